@@ -1,0 +1,70 @@
+"""Aleatoric and epistemic uncertainty for MONAI. The names below are the public interface."""
+
+from monai_uq._version import __version__
+from monai_uq.bundle import bundle_path, copy_bundle, default_device, find_bundle_root, initialize_run, list_bundles
+from monai_uq.data.cases import LabelledCases, median_spacing, select_cases, split_cases
+from monai_uq.data.decathlon import find_images, read_decathlon
+from monai_uq.data.phantoms import data_or_phantoms, write_organ_phantoms
+from monai_uq.errors import InputError, SamplingError
+from monai_uq.handlers.checkpoints import TrainingCheckpoints
+from monai_uq.handlers.progress import InferenceProgress, TrainingProgress
+from monai_uq.handlers.schedule import LearningRateSchedule
+from monai_uq.handlers.scores import SegmentationScores
+from monai_uq.inferers.dropout import find_dropout
+from monai_uq.inferers.mc_dropout import MCDropoutInferer
+from monai_uq.metrics.error_detection import compute_error_auroc
+from monai_uq.networks.dropout_unet import DropoutUNet
+from monai_uq.networks.weights import ModelSpec, load_weights, read_spec, save_weights
+from monai_uq.report.panel import PanelRow, plot_uncertainty_panel
+from monai_uq.transforms.decomposition import SoftmaxVarianceDecomposition, SoftmaxVarianceDecompositiond
+from monai_uq.transforms.intensity import StandardizeIntensity, StandardizeIntensityd
+from monai_uq.transforms.inverse import InvertGeometryd
+from monai_uq.transforms.loading import LoadCased
+from monai_uq.transforms.maps import LabelFromProbabilityd, UnpackUncertaintyd
+from monai_uq.transforms.saving import SaveMapsd
+from monai_uq.uncertainty.result import UncertaintyResult
+
+__all__ = [
+    "DropoutUNet",
+    "InferenceProgress",
+    "InputError",
+    "InvertGeometryd",
+    "LabelFromProbabilityd",
+    "LabelledCases",
+    "LearningRateSchedule",
+    "LoadCased",
+    "MCDropoutInferer",
+    "ModelSpec",
+    "PanelRow",
+    "SamplingError",
+    "SaveMapsd",
+    "SegmentationScores",
+    "SoftmaxVarianceDecomposition",
+    "SoftmaxVarianceDecompositiond",
+    "StandardizeIntensity",
+    "StandardizeIntensityd",
+    "TrainingCheckpoints",
+    "TrainingProgress",
+    "UncertaintyResult",
+    "UnpackUncertaintyd",
+    "__version__",
+    "bundle_path",
+    "compute_error_auroc",
+    "copy_bundle",
+    "data_or_phantoms",
+    "default_device",
+    "find_bundle_root",
+    "find_dropout",
+    "find_images",
+    "initialize_run",
+    "list_bundles",
+    "load_weights",
+    "median_spacing",
+    "plot_uncertainty_panel",
+    "read_decathlon",
+    "read_spec",
+    "save_weights",
+    "select_cases",
+    "split_cases",
+    "write_organ_phantoms",
+]

@@ -1,0 +1,1 @@
+"""Data set layouts, splits, input checks and phantoms."""

@@ -1,0 +1,79 @@
+"""Synthetic scans with known labels, for trying a bundle without data."""
+
+import atexit
+import json
+import logging
+import shutil
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+
+import nibabel as nib
+import numpy as np
+from monai.config import PathLike
+from scipy.ndimage import gaussian_filter
+from scipy.spatial.transform import Rotation
+
+logger = logging.getLogger(__name__)
+
+
+def write_organ_phantoms(folder: PathLike, num_cases: int = 20, seed: int = 0) -> Path:
+    """Write a Decathlon data set: a bent organ in two parts, whose outline fades into noise on one side."""
+    root, rng = Path(folder), np.random.default_rng(seed)
+    entries = []
+    for index in range(num_cases):
+        entry = {"image": f"imagesTr/phantom_{index:03}.nii.gz", "label": f"labelsTr/phantom_{index:03}.nii.gz"}
+        for array, name in zip(_organ(rng), entry.values(), strict=True):
+            save_volume(array, np.eye(4), root / name)
+        entries.append(entry)
+    description = {
+        "name": "Phantoms",
+        "modality": {"0": "MRI"},
+        "labels": {"0": "background", "1": "anterior", "2": "posterior"},
+        "training": entries,
+    }
+    (root / "dataset.json").write_text(json.dumps(description, indent=1), encoding="utf-8")
+    return root
+
+
+def data_or_phantoms(dataset_dir: PathLike | None, write_phantoms: Callable[[Path], Path]) -> PathLike:
+    """``dataset_dir`` if given, otherwise a temporary folder of phantoms, with a warning."""
+    if dataset_dir is not None:
+        return dataset_dir
+    rule = "=" * 79
+    logger.warning(
+        "\n%s\nNo --dataset_dir was given: TRAINING ON BUILT-IN PHANTOMS.\n"
+        "The weights will be of no use on real scans.\n%s",
+        rule,
+        rule,
+    )
+    folder = Path(tempfile.mkdtemp(prefix="monai_uq_phantoms_"))
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    return write_phantoms(folder)
+
+
+def save_volume(array: np.ndarray, affine: np.ndarray, path: Path) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    nib.save(nib.Nifti1Image(array, affine), path)
+
+
+def smooth_noise(rng: np.random.Generator, shape: tuple[int, ...], sigma: float) -> np.ndarray:
+    """Noise of unit variance whose features are about ``sigma`` voxels wide."""
+    noise = gaussian_filter(rng.standard_normal(shape), sigma)
+    return noise / noise.std()
+
+
+def _organ(rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+    shape = tuple(rng.integers((30, 42, 30), (36, 50, 36)))
+    points = np.moveaxis(np.indices(shape), 0, -1) - (np.array(shape) / 2 + rng.uniform(-2, 2, 3))
+    x, y, z = np.moveaxis(points @ Rotation.from_rotvec(rng.uniform(-0.2, 0.2, 3)).as_matrix(), -1, 0)
+    width, length, height = rng.uniform((6.5, 14, 5.5), (9, 18, 7.5))
+    taper = 1 + 0.25 * np.tanh(y / length)
+    bend = z + 3 * (y / length) ** 2
+    radius = np.sqrt((x / width / taper) ** 2 + (y / length) ** 2 + (bend / height / taper) ** 2)
+    inside = radius + 0.04 * smooth_noise(rng, shape, 2.5) < 1
+    label = np.where(y > rng.uniform(-1, 1), 1, 2) * inside
+    contrast = 1 - 0.75 / (1 + np.exp(-(x - width / 2) / 1.5))
+    image = gaussian_filter(contrast * np.choose(label, (0, 1.2, 0.8)), 0.8)
+    image += 0.1 * smooth_noise(rng, shape, 3) + 0.15 * rng.standard_normal(shape)
+    return (100 * (image + 1)).astype(np.float32), label.astype(np.uint8)

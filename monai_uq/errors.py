@@ -1,0 +1,9 @@
+"""The errors that a user can mend."""
+
+
+class InputError(ValueError):
+    """A file, folder or setting cannot be used. The message names it, the cause and the fix."""
+
+
+class SamplingError(InputError):
+    """The network cannot give meaningful samples. The message says how to get them."""

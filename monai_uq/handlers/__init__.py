@@ -1,0 +1,1 @@
+"""Ignite handlers for training and evaluation."""

@@ -1,0 +1,110 @@
+"""Keeping the best weights of a training run, and resuming it."""
+
+import logging
+import shutil
+from dataclasses import asdict
+from pathlib import Path
+
+import torch
+from ignite.engine import Engine, Events
+from monai.config import PathLike
+from monai.engines import SupervisedTrainer
+
+from monai_uq.errors import InputError
+from monai_uq.files import atomic_path
+from monai_uq.networks.weights import (
+    ModelSpec,
+    describe_weights,
+    load_weights,
+    read_checkpoint,
+    read_spec,
+    save_weights,
+)
+
+logger = logging.getLogger(__name__)
+
+
+class TrainingCheckpoints:
+    """Write ``model.pt``, the weights of the best validation, and ``last.pt``, the state after the latest epoch.
+
+    Attach it to the trainer after the ``ValidationHandler``. Weights already in ``output_dir`` are never lost.
+
+    Args:
+        output_dir: folder of the two files.
+        spec: stored with the weights.
+        evaluator: the validator, whose key metric picks the best epoch.
+        resume: continue from ``last.pt``.
+        patience: stop after this many epochs without a better validation. None trains to the end.
+    """
+
+    def __init__(
+        self,
+        output_dir: PathLike,
+        spec: ModelSpec,
+        evaluator: Engine,
+        resume: bool = False,
+        patience: int | None = None,
+    ) -> None:
+        self.best_path = Path(str(output_dir)) / "model.pt"
+        self.last_path = self.best_path.with_name("last.pt")
+        self.spec = spec
+        self.evaluator = evaluator
+        self.resume = resume
+        self.patience = patience
+
+    def attach(self, trainer: Engine) -> None:
+        trainer.add_event_handler(Events.STARTED, self._resume if self.resume else self._protect_existing)
+        trainer.add_event_handler(Events.EPOCH_COMPLETED, self._save)
+        trainer.add_event_handler(Events.COMPLETED, self._conclude)
+
+    def _protect_existing(self) -> None:
+        for path in (self.best_path, self.last_path):
+            if path.exists():
+                raise InputError(
+                    f"{path}: exists, and training never overwrites weights. Choose another --output_dir, "
+                    "or continue that run with --resume true."
+                )
+
+    def _resume(self, trainer: SupervisedTrainer) -> None:
+        if not self.last_path.exists():
+            raise InputError(f"{self.last_path}: no such file, so there is no run to resume. Leave out --resume.")
+        before, now = asdict(read_spec(self.last_path)), asdict(self.spec)
+        if changed := [name for name in now if before[name] != now[name]]:
+            raise InputError(
+                f"{self.last_path}: that run had other {' and '.join(changed)}. Repeat its data and settings, "
+                "or start afresh in another --output_dir."
+            )
+        state = read_checkpoint(self.last_path)
+        if state["epoch"] >= trainer.state.max_epochs:
+            raise InputError(f"{self.last_path}: has trained {state['epoch']} epochs already. Raise --max_epochs.")
+        load_weights(trainer.network, self.last_path)
+        trainer.optimizer.load_state_dict(state["optimizer"])
+        trainer.state.epoch = state["epoch"]
+        trainer.state.iteration = state["epoch"] * trainer.state.epoch_length
+        vars(self.evaluator.state).update(state["validation"])
+        backup = self.best_path.with_name(f"model_until_epoch_{state['epoch']}.pt")
+        if self.best_path.exists() and not backup.exists():
+            with atomic_path(backup) as partial:
+                shutil.copyfile(self.best_path, partial)
+        logger.info("Resuming after epoch %d.", state["epoch"])
+
+    def _save(self, trainer: SupervisedTrainer) -> None:
+        epoch = trainer.state.epoch
+        validation = {key: vars(self.evaluator.state)[key] for key in ("best_metric", "best_metric_epoch")}
+        never_validated = validation["best_metric_epoch"] == -1
+        if never_validated or validation["best_metric_epoch"] == epoch:
+            save_weights(trainer.network, self.spec, self.best_path)
+        state = {
+            "model": describe_weights(trainer.network, self.spec),
+            "optimizer": trainer.optimizer.state_dict(),
+            "epoch": epoch,
+            "validation": validation,
+        }
+        with atomic_path(self.last_path) as partial, partial.open("wb") as file:
+            torch.save(state, file)
+        if self.patience and not never_validated and epoch - validation["best_metric_epoch"] >= self.patience:
+            logger.info("Stopping early: no better validation in %d epochs.", self.patience)
+            trainer.terminate()
+
+    def _conclude(self) -> None:
+        logger.info("The weights are in %s. Pass that as --checkpoint to inference.", self.best_path)

@@ -1,0 +1,1 @@
+"""Samplers that wrap MONAI's inferers."""

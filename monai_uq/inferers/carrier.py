@@ -1,0 +1,28 @@
+"""Carrying maps from an inferer to a transform, in the metadata of the one tensor that engines pass on."""
+
+from typing import Any
+
+import torch
+from monai.data import MetaTensor, list_data_collate
+
+from monai_uq.uncertainty.result import UncertaintyResult
+
+RESULT_KEY = "uncertainty"
+
+
+def with_meta_of(inputs: torch.Tensor, output: torch.Tensor) -> MetaTensor:
+    """``output`` (B, ...) with the geometry and history of ``inputs``, in a form that can be decollated."""
+    source: Any = inputs
+    # A lone image given a batch axis by hand keeps its unbatched metadata, as it would through a network.
+    if not (isinstance(inputs, MetaTensor) and (inputs.is_batch or len(inputs) == 1)):
+        item = MetaTensor(torch.empty(0))
+        if isinstance(inputs, MetaTensor):
+            item.copy_meta_from(inputs)
+        source = list_data_collate([item] * len(inputs))
+    return MetaTensor(output).copy_meta_from(source)
+
+
+def carry(result: UncertaintyResult, prediction: MetaTensor) -> MetaTensor:
+    """Store ``result`` in the metadata of ``prediction``, where decollation splits it by case."""
+    prediction.meta[RESULT_KEY] = {**result.maps(), "activation": result.activation}
+    return prediction

@@ -1,0 +1,33 @@
+"""Writing tables and summaries."""
+
+import csv
+import json
+import math
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from monai_uq.files import atomic_path
+
+_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
+
+
+def write_csv(rows: Sequence[Mapping[str, Any]], path: Path) -> None:
+    """Write rows under the keys of the first. NaN is an empty cell, and no text can run as a spreadsheet formula."""
+    with atomic_path(path) as partial, partial.open("w", newline="", encoding="utf-8") as file:
+        writer = csv.DictWriter(file, list(rows[0]))
+        writer.writeheader()
+        writer.writerows({column: _cell(value) for column, value in row.items()} for row in rows)
+
+
+def write_json(content: Any, path: Path) -> None:
+    """Write strict JSON, with null for NaN."""
+    strict = json.loads(json.dumps(content), parse_constant=lambda _: None)
+    with atomic_path(path) as partial:
+        partial.write_text(json.dumps(strict, indent=1) + "\n", encoding="utf-8")
+
+
+def _cell(value: Any) -> Any:
+    if isinstance(value, float):
+        return "" if math.isnan(value) else f"{value:.6g}"
+    return f"'{value}" if isinstance(value, str) and value.startswith(_FORMULA_STARTS) else value

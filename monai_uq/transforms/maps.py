@@ -1,0 +1,100 @@
+"""From an inferer's prediction to maps under their own keys, and from probabilities to labels."""
+
+from collections.abc import Hashable, Iterable, Mapping
+from typing import Any, Literal, get_args
+
+import torch
+from monai.data import MetaTensor
+from monai.transforms import Transform
+from monai.utils import look_up_option
+
+from monai_uq.errors import InputError
+from monai_uq.inferers.carrier import RESULT_KEY
+from monai_uq.uncertainty.result import Reduction, reduce_variance
+
+# What a map holds decides how it is resampled and what fills cropped space. Entropies count as variances.
+MapKind = Literal["softmax", "sigmoid", "variance", "label"]
+KIND_KEY = "map_kind"
+
+
+class UnpackUncertaintyd(Transform):
+    """Add the maps that a decollated prediction carries, as "prob", "aleatoric" and "epistemic".
+
+    Entropies, if the inferer made them, come under their own names. Place it first in the postprocessing.
+
+    Args:
+        key: key of the inferer's output, which is otherwise left as it is.
+        reduction: form of the variances. "summary" is (1, *spatial): the foreground's for two classes, else the
+            trace. "trace" is always the sum over classes, and "diagonal" is (K, *spatial).
+    """
+
+    def __init__(self, key: Hashable = "pred", reduction: Reduction = "summary") -> None:
+        self.key = key
+        self.reduction = look_up_option(reduction, get_args(Reduction))
+
+    def __call__(self, data: Mapping[Hashable, Any]) -> dict[Hashable, Any]:
+        prediction = data[self.key]
+        if RESULT_KEY not in getattr(prediction, "meta", {}):
+            raise InputError(
+                f"{self.key!r} carries no uncertainty maps. Predict with MCDropoutInferer, and place "
+                "UnpackUncertaintyd first in the postprocessing: Invertd discards the maps."
+            )
+        if prediction.is_batch:
+            raise InputError(f"{self.key!r} is a whole batch. Split it with monai.data.decollate_batch first.")
+        prediction = MetaTensor(prediction.as_tensor()).copy_meta_from(prediction)
+        maps = dict(prediction.meta.pop(RESULT_KEY))
+        activation = maps.pop("activation")
+        output = {**data, self.key: prediction}
+        for name, map_ in maps.items():
+            # Indexing an image that was batched by hand leaves its metadata whole.
+            map_ = map_[0] if map_.dim() > prediction.dim() else map_
+            if name in ("aleatoric", "epistemic"):
+                map_ = reduce_variance(map_, activation, self.reduction)
+            key, kind = ("prob", activation) if name == "mean" else (name, "variance")
+            output[key] = tagged(map_, prediction, kind)
+        return output
+
+
+class LabelFromProbabilityd(Transform):
+    """Add the label map of a probability map: the likeliest class for softmax, a threshold for sigmoid.
+
+    Args:
+        key: key of the probabilities (K, *spatial), from :class:`UnpackUncertaintyd`.
+        new_key: key of the labels: (1, *spatial), or one 0/1 mask a channel for several sigmoid channels.
+        label_values: the data set's label values, background included. By default the class indices.
+        threshold: probability above which a sigmoid channel is foreground.
+    """
+
+    def __init__(
+        self,
+        key: Hashable = "prob",
+        new_key: Hashable = "seg",
+        label_values: Iterable[int] | None = None,
+        threshold: float = 0.5,
+    ) -> None:
+        self.key = key
+        self.new_key = new_key
+        self.label_values = None if label_values is None else torch.tensor(sorted(label_values))
+        self.threshold = threshold
+
+    def __call__(self, data: Mapping[Hashable, Any]) -> dict[Hashable, Any]:
+        probabilities = data[self.key]
+        values = probabilities.as_subclass(torch.Tensor)
+        if len(values) == 1 or getattr(probabilities, "meta", {}).get(KIND_KEY) == "sigmoid":
+            labels, num_classes = (values > self.threshold).long(), 2
+        else:
+            labels, num_classes = values.max(dim=0, keepdim=True).indices, len(values)
+        if self.label_values is not None:
+            if len(self.label_values) != num_classes:
+                raise InputError(f"label_values has {len(self.label_values)} values for {num_classes} classes.")
+            labels = self.label_values.to(labels.device)[labels]
+        return {**data, self.new_key: tagged(labels, probabilities, "label")}
+
+
+def tagged(values: torch.Tensor, like: torch.Tensor, kind: MapKind) -> MetaTensor:
+    """``values`` with the metadata of ``like``, marked as a map of this kind."""
+    output = MetaTensor(values)
+    if isinstance(like, MetaTensor):
+        output.copy_meta_from(like)
+    output.meta[KIND_KEY] = kind
+    return output

@@ -1,0 +1,84 @@
+"""Saving maps so that they overlay their image exactly."""
+
+from collections.abc import Hashable, Mapping
+from pathlib import Path
+from typing import Any
+
+import nibabel as nib
+import numpy as np
+import torch
+from monai.config import KeysCollection, PathLike
+from monai.data import MetaTensor
+from monai.data.utils import to_affine_nd
+from monai.transforms import MapTransform
+
+from monai_uq.data.images import image_stem, is_nifti
+from monai_uq.errors import InputError
+from monai_uq.files import atomic_path
+from monai_uq.transforms.maps import KIND_KEY
+
+_GEOMETRY_FIELDS = (
+    *("qform_code", "quatern_b", "quatern_c", "quatern_d", "qoffset_x", "qoffset_y", "qoffset_z"),
+    *("sform_code", "srow_x", "srow_y", "srow_z", "xyzt_units"),
+)
+
+
+def map_path(output_dir: PathLike, case: str, name: Hashable) -> Path:
+    return Path(str(output_dir)) / case / f"{case}_{name}.nii.gz"
+
+
+class SaveMapsd(MapTransform):
+    """Write each key to ``output_dir/CASE/CASE_KEY.nii.gz``: labels as integers, every other map as float32.
+
+    CASE is the item's "case" if it has one, otherwise the image's file name without its extension.
+    Several channels go along the fourth axis.
+
+    Args:
+        keys: MetaTensors (K, *spatial), usually after :class:`InvertGeometryd`.
+        output_dir: created if need be.
+    """
+
+    def __init__(self, keys: KeysCollection, output_dir: PathLike, allow_missing_keys: bool = False) -> None:
+        super().__init__(keys, allow_missing_keys)
+        self.output_dir = output_dir
+        self._source_of: dict[str, str] = {}
+
+    def __call__(self, data: Mapping[Hashable, Any]) -> dict[Hashable, Any]:
+        for key in self.key_iterator(data):
+            source = str(getattr(data[key], "meta", {}).get("filename_or_obj", ""))
+            case = str(data.get("case") or image_stem(source))
+            if not isinstance(data[key], MetaTensor) or case in ("", ".", "..") or Path(case).name != case:
+                raise InputError(
+                    f"{key!r} cannot be saved as case {case!r}: it must be a MetaTensor from a loaded image, "
+                    'or the item needs a plain name under "case".'
+                )
+            if (other := self._source_of.setdefault(case.casefold(), source)) != source:
+                raise InputError(
+                    f"{source}: its maps would overwrite those of {other}. Rename one file, or give each item "
+                    'a name of its own under "case".'
+                )
+            with atomic_path(map_path(self.output_dir, case, key)) as partial:
+                nib.save(_to_nifti(data[key], source), partial)
+        return dict(data)
+
+
+def _to_nifti(map_: MetaTensor, source: str) -> nib.Nifti1Image:
+    values = map_.as_tensor().detach().cpu()
+    if map_.meta.get(KIND_KEY) == "label" or not values.is_floating_point():
+        array = values.to(torch.uint8 if values.min() >= 0 and values.max() <= 255 else torch.int32).numpy()
+    else:
+        array = values.float().numpy()
+    shape = array.shape[1:]
+    array = array[0] if len(array) == 1 else np.moveaxis(array, 0, -1).reshape(*(*shape, 1, 1)[:3], -1)
+    image = nib.Nifti1Image(array, to_affine_nd(3, map_.affine.cpu().numpy()))
+    image.set_qform(image.affine, code="aligned")
+    image.header.set_xyzt_units("mm")
+    original_affine = torch.as_tensor(map_.meta.get("original_affine", torch.nan)).double()
+    if is_nifti(source) and Path(source).is_file() and torch.allclose(map_.affine.double(), original_affine):
+        # Programs disagree about a header whose sform, qform and pixdim conflict. A copy is read as the image is.
+        header: Any = nib.load(source).header
+        for field in _GEOMETRY_FIELDS:
+            image.header[field] = header[field]
+        image.header["pixdim"][:4] = header["pixdim"][:4]
+        return nib.Nifti1Image(array, None, image.header)
+    return image

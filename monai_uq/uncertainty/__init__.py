@@ -1,0 +1,1 @@
+"""Moments of sampled probabilities and their decomposition, as pure tensor code."""

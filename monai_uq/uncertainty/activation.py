@@ -1,0 +1,60 @@
+"""From network outputs to probabilities and back. Tensors are (B, K, *spatial)."""
+
+import warnings
+from typing import Literal
+
+import torch
+
+from monai_uq.errors import InputError
+
+Activation = Literal["softmax", "sigmoid"]
+
+
+def to_probabilities(output: torch.Tensor, activation: Activation, from_logits: bool = True) -> torch.Tensor:
+    """Probabilities in float32, or float64 for such an output. A logit that overflowed counts as very large."""
+    output = output.to(torch.promote_types(output.dtype, torch.float32))
+    if not from_logits:
+        return output
+    if activation == "sigmoid":
+        return output.sigmoid()
+    largest = torch.finfo(output.dtype).max / 2
+    return output.clamp(-largest, largest).softmax(dim=1)
+
+
+def to_logits(probabilities: torch.Tensor, activation: Activation) -> torch.Tensor:
+    """Finite logits whose activation gives these probabilities."""
+    limits = torch.finfo(probabilities.dtype)
+    logits = probabilities.clamp(min=limits.tiny).log_()
+    if activation == "sigmoid":
+        logits -= (1 - probabilities).clamp_(min=limits.eps / 2).log_()
+    return logits
+
+
+def check_output(output: torch.Tensor, activation: Activation, from_logits: bool | None) -> None:
+    """Refuse an output that ``activation`` would turn into a wrong map without any error.
+
+    ``from_logits=None`` means logits that must not look like probabilities.
+    """
+    if output.dim() < 2:
+        raise InputError(f"The output has shape {tuple(output.shape)}, but needs a class axis after the first.")
+    if activation == "softmax" and output.shape[1] == 1:
+        raise InputError('The output has one channel, whose softmax is always 1. Pass activation="sigmoid".')
+    if from_logits:
+        return
+    is_probability = bool(((output >= 0) & (output <= 1)).all())
+    if is_probability and activation == "softmax":
+        is_probability = bool(((output.sum(dim=1, dtype=torch.float32) - 1).abs() < 1e-2).all())
+    if from_logits is False and not is_probability:
+        raise InputError(
+            f"from_logits is False, but the values are not {activation} probabilities (they run from "
+            f"{output.min():.3g} to {output.max():.3g}). Pass from_logits=True, or the other activation."
+        )
+    if from_logits is None and is_probability:
+        advice = (
+            f"The values look like probabilities, and a second {activation} would flatten them. "
+            "Pass from_logits=False, or from_logits=True if they really are logits."
+        )
+        if activation == "softmax":
+            raise InputError(advice)
+        # Logits can lie within [0, 1] by chance; they cannot also sum to 1 everywhere.
+        warnings.warn(advice, stacklevel=2)
