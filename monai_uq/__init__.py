@@ -2,18 +2,25 @@
 
 from monai_uq._version import __version__
 from monai_uq.bundle import bundle_path, copy_bundle, default_device, find_bundle_root, initialize_run, list_bundles
-from monai_uq.data.cases import LabelledCases, median_spacing, select_cases, split_cases
+from monai_uq.data.cases import LabelledCases, median_spacing
 from monai_uq.data.decathlon import find_images, read_decathlon
-from monai_uq.data.phantoms import data_or_phantoms, write_organ_phantoms
+from monai_uq.data.lesions import find_lesion_images, read_lesion_cases
+from monai_uq.data.patches import LesionPatchDataset
+from monai_uq.data.phantoms import data_or_phantoms, write_lesion_phantoms, write_organ_phantoms
+from monai_uq.data.splits import select_cases, split_cases, split_folds
 from monai_uq.errors import InputError, SamplingError
 from monai_uq.handlers.checkpoints import TrainingCheckpoints
 from monai_uq.handlers.progress import InferenceProgress, TrainingProgress
 from monai_uq.handlers.schedule import LearningRateSchedule
 from monai_uq.handlers.scores import SegmentationScores
 from monai_uq.inferers.dropout import find_dropout
+from monai_uq.inferers.kendall_gal import KendallGalInferer
 from monai_uq.inferers.mc_dropout import MCDropoutInferer
+from monai_uq.losses.kendall_gal import KendallGalLoss
 from monai_uq.metrics.error_detection import compute_error_auroc
 from monai_uq.networks.dropout_unet import DropoutUNet
+from monai_uq.networks.kendall_gal import KendallGalHead
+from monai_uq.networks.multiscale_unet import MultiscaleUNet
 from monai_uq.networks.weights import ModelSpec, load_weights, read_spec, save_weights
 from monai_uq.report.panel import PanelRow, plot_uncertainty_panel
 from monai_uq.transforms.decomposition import SoftmaxVarianceDecomposition, SoftmaxVarianceDecompositiond
@@ -29,12 +36,17 @@ __all__ = [
     "InferenceProgress",
     "InputError",
     "InvertGeometryd",
+    "KendallGalHead",
+    "KendallGalInferer",
+    "KendallGalLoss",
     "LabelFromProbabilityd",
     "LabelledCases",
     "LearningRateSchedule",
+    "LesionPatchDataset",
     "LoadCased",
     "MCDropoutInferer",
     "ModelSpec",
+    "MultiscaleUNet",
     "PanelRow",
     "SamplingError",
     "SaveMapsd",
@@ -56,15 +68,19 @@ __all__ = [
     "find_bundle_root",
     "find_dropout",
     "find_images",
+    "find_lesion_images",
     "initialize_run",
     "list_bundles",
     "load_weights",
     "median_spacing",
     "plot_uncertainty_panel",
     "read_decathlon",
+    "read_lesion_cases",
     "read_spec",
     "save_weights",
     "select_cases",
     "split_cases",
+    "split_folds",
+    "write_lesion_phantoms",
     "write_organ_phantoms",
 ]

@@ -36,6 +36,15 @@ def write_organ_phantoms(folder: PathLike, num_cases: int = 20, seed: int = 0) -
     return root
 
 
+def write_lesion_phantoms(folder: PathLike, num_cases: int = 10, seed: int = 0) -> Path:
+    """Write one folder a case, with four sequences of a skull-stripped head and its lesions. The first has none."""
+    root, rng = Path(folder), np.random.default_rng(seed)
+    for index in range(num_cases):
+        for name, array in _head(rng, num_lesions=min(index, rng.integers(1, 4))).items():
+            save_volume(array, np.diag([2.0, 2.0, 2.0, 1.0]), root / f"phantom_{index:03}" / f"{name}.nii.gz")
+    return root
+
+
 def data_or_phantoms(dataset_dir: PathLike | None, write_phantoms: Callable[[Path], Path]) -> PathLike:
     """``dataset_dir`` if given, otherwise a temporary folder of phantoms, with a warning."""
     if dataset_dir is not None:
@@ -77,3 +86,19 @@ def _organ(rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
     image = gaussian_filter(contrast * np.choose(label, (0, 1.2, 0.8)), 0.8)
     image += 0.1 * smooth_noise(rng, shape, 3) + 0.15 * rng.standard_normal(shape)
     return (100 * (image + 1)).astype(np.float32), label.astype(np.uint8)
+
+
+def _head(rng: np.random.Generator, num_lesions: int) -> dict[str, np.ndarray]:
+    shape = (40, 44, 36)
+    points = np.moveaxis(np.indices(shape), 0, -1) - np.array(shape) / 2
+    brain = np.linalg.norm(points / (17, 19, 15), axis=-1) < 1
+    lesions = np.zeros(shape, dtype=bool)
+    for _ in range(num_lesions):
+        radius = np.linalg.norm((points - rng.uniform(-7, 7, 3)) / rng.uniform(2.5, 5.5, 3), axis=-1)
+        lesions |= radius + 0.1 * smooth_noise(rng, shape, 2) < 1
+    blurred, anatomy = gaussian_filter(lesions.astype(float), 0.8), smooth_noise(rng, shape, 2)
+    volumes = {"lesions": (lesions & brain).astype(np.uint8)}
+    for name, contrast in {"DWI": 0.9, "FLAIR": 0.6, "T1": -0.3, "T2": 0.4}.items():
+        image = 1 + contrast * blurred + 0.08 * anatomy + 0.1 * rng.standard_normal(shape)
+        volumes[name] = (100 * image * brain).astype(np.float32)
+    return volumes

@@ -78,12 +78,7 @@ def decompose(
     The total follows from the mean alone, so the aleatoric part is what the epistemic part leaves of it.
     That is equation 4 exactly, and it still adds up after windows have been blended.
     """
-    if not bool(mean.isfinite().all()):
-        raise SamplingError(
-            f"{int((~mean.isfinite()).sum())} of the predicted values are NaN. Check the input and the weights for "
-            "NaN, and try without mixed precision."
-        )
-    mean = mean.clamp(0, 1)
+    mean = require_finite(mean).clamp(0, 1)
     total = mean * (1 - mean)
     if epistemic.dim() == mean.dim():
         epistemic = torch.minimum(epistemic, total)
@@ -95,6 +90,15 @@ def decompose(
     predictive = entropy(mean, activation)
     information = torch.minimum(mutual_information.clamp(min=0), predictive)
     return UncertaintyResult(mean, aleatoric, epistemic, activation, predictive, predictive - information, information)
+
+
+def require_finite(statistic: torch.Tensor) -> torch.Tensor:
+    if bad_values := int((~statistic.isfinite()).sum()):
+        raise SamplingError(
+            f"{bad_values} of the predicted values are NaN or infinite. Check the input and the weights for NaN, "
+            "and try without mixed precision."
+        )
+    return statistic
 
 
 def _split_matrices(

@@ -1,0 +1,46 @@
+"""The last layer of Kendall and Gal (2017): a Gaussian over each voxel's logits."""
+
+from collections.abc import Sequence
+
+import torch
+from monai.networks.layers import Conv, same_padding
+from torch import nn
+
+from monai_uq.errors import InputError
+
+# exp(2 * 20) still fits float32 with room for sums.
+_MAX_LOG_STD = 20.0
+
+
+class KendallGalHead(nn.Module):
+    """Map any backbone's features (B, F, *spatial) to (B, 2K, *spatial): K logit means, then K log standard deviations.
+
+    Train it with ``KendallGalLoss`` and predict with ``KendallGalInferer``.
+
+    Args:
+        spatial_dims: 2 or 3.
+        in_channels: F.
+        out_channels: K.
+        kernel_size: odd size of the convolution.
+    """
+
+    def __init__(
+        self, spatial_dims: int, in_channels: int, out_channels: int, kernel_size: int | Sequence[int] = 1
+    ) -> None:
+        super().__init__()
+        convolution = Conv[Conv.CONV, spatial_dims]
+        self.conv = convolution(in_channels, 2 * out_channels, kernel_size, padding=same_padding(kernel_size))
+
+    def forward(self, features: torch.Tensor) -> torch.Tensor:
+        return self.conv(features)
+
+
+def split_mean_and_std(output: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Mean and standard deviation of the logits, each (B, K, *spatial) in at least float32."""
+    if output.dim() < 2 or output.shape[1] % 2:
+        raise InputError(
+            f"The output has shape {tuple(output.shape)}, not a mean and a log standard deviation for each class. "
+            "End the network with a KendallGalHead."
+        )
+    mean, log_std = output.to(torch.promote_types(output.dtype, torch.float32)).chunk(2, dim=1)
+    return mean, log_std.clamp(max=_MAX_LOG_STD).exp()
