@@ -8,6 +8,7 @@ from monai_uq._version import __version__
 from monai_uq.bundle import copy_bundle, list_bundles
 from monai_uq.demo import run_demo
 from monai_uq.errors import InputError
+from monai_uq.report.analysis import write_analysis
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
@@ -34,4 +35,15 @@ def _parser() -> argparse.ArgumentParser:
     copy.add_argument("name", choices=list_bundles())
     copy.add_argument("parent", nargs="?", type=Path, default=Path(), help="the copy is PARENT/NAME; default: here")
     copy.set_defaults(command=lambda name, parent: print(copy_bundle(name, parent)))
+
+    analyse = commands.add_parser("analyse", help="make the tables and figures of Kwon et al. for one or more runs")
+    analyse.add_argument("runs", nargs="+", type=Path, metavar="RUN", help="an output_dir, or a folder of folds")
+    analyse.add_argument(
+        "--output_dir", "--output-dir", type=Path, default=Path("analysis"), help="default: %(default)s"
+    )
+    analyse.add_argument("--cases", nargs="+", metavar="CASE", help="cases to draw; default: three")
+    analyse.add_argument(
+        "--top_fraction", "--top-fraction", type=float, default=0.01, help="of the joint density; default: %(default)s"
+    )
+    analyse.set_defaults(command=lambda **options: print(f"The analysis is in {write_analysis(**options)}."))
     return parser

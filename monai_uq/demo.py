@@ -7,12 +7,10 @@ import sys
 from pathlib import Path
 
 from monai_uq.bundle import bundle_path
-from monai_uq.data.decathlon import read_decathlon
-from monai_uq.data.images import read_image
 from monai_uq.data.phantoms import write_organ_phantoms
+from monai_uq.data.runs import read_run
 from monai_uq.errors import InputError
-from monai_uq.report.panel import PanelRow, plot_uncertainty_panel
-from monai_uq.transforms.saving import map_path
+from monai_uq.report.panel import plot_uncertainty_panel
 
 _SMALL_NETWORK = {"features": [8, 16, 32], "batch_size": 2, "learning_rate": 0.01, "steps_per_epoch": 20}
 
@@ -24,11 +22,7 @@ def run_demo(output_dir: Path, max_epochs: int) -> None:
     training, maps = output_dir / "training", output_dir / "maps"
     _run_bundle(["train"], dataset_dir=data, output_dir=training, max_epochs=max_epochs, **_SMALL_NETWORK)
     _run_bundle(["inference", "evaluate"], dataset_dir=data, output_dir=maps, checkpoint=training / "model.pt")
-    rows = []
-    for case in read_decathlon(data).cases[-3:]:
-        outputs = (map_path(maps, case["case"], name) for name in ("seg", "aleatoric", "epistemic"))
-        rows.append(PanelRow(case["case"], *map(read_image, (case["image"], case["label"], *outputs))))
-    plot_uncertainty_panel(rows, output_dir / "demo.png")
+    plot_uncertainty_panel({case.name: case for case in read_run(maps)[:3]}, output_dir / "demo.png")
     summary = json.loads((maps / "summary.json").read_bytes())
     print(f"\nDice on {summary['cases']} unseen phantoms: {summary['mean_dice']:.2f}")
     print(f"Maps:    {maps}\nPicture: {output_dir / 'demo.png'}")

@@ -1,4 +1,4 @@
-"""Reading one image file, with checks."""
+"""Reading one image file, with checks, and comparing grids."""
 
 from pathlib import Path
 
@@ -8,6 +8,7 @@ import torch
 from monai.config import PathLike
 from monai.data import ITKReader, MetaTensor, NibabelReader
 from monai.data.utils import affine_to_spacing, correct_nifti_header_if_necessary, to_affine_nd
+from monai.transforms import ResampleToMatch
 from nibabel.orientations import io_orientation
 
 from monai_uq.errors import InputError
@@ -84,3 +85,17 @@ def describe_grid(image: MetaTensor) -> str:
         f"{'x'.join(map(str, image.shape[1:]))} voxels of {'x'.join(f'{s:.4g}' for s in affine_to_spacing(affine))} mm"
         f", {''.join(nib.aff2axcodes(affine))}, origin {affine[:3, 3].round(2).tolist()}"
     )
+
+
+def onto_grid(image: MetaTensor, reference: MetaTensor, mode: str) -> torch.Tensor:
+    """The values of ``image`` at the voxels of ``reference``, matched in world space; 0 where it has none."""
+    if same_grid(image, reference):
+        return image.as_tensor()
+    marked = MetaTensor(torch.cat([image.as_tensor(), torch.ones(1, *image.shape[1:])]), affine=image.affine)
+    resampled = torch.Tensor(ResampleToMatch(mode=mode, padding_mode="zeros")(marked, reference))
+    if resampled[-1].mean() < 0.1:
+        raise InputError(
+            f"{image.meta['filename_or_obj']}: covers under a tenth of {reference.meta['filename_or_obj']} in world "
+            "space. Register the sequences to each other first."
+        )
+    return resampled[:-1].as_subclass(torch.Tensor)

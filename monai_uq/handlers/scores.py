@@ -1,7 +1,6 @@
 """Scoring predictions against labels, on the input's grid."""
 
 import logging
-import math
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -11,20 +10,10 @@ from ignite.engine import Engine, Events
 from monai.config import PathLike
 
 from monai_uq.metrics.error_detection import compute_error_auroc
+from monai_uq.metrics.overlap import dice, mean_of_defined
 from monai_uq.tables import write_csv, write_json
 
 logger = logging.getLogger(__name__)
-
-
-def mean_of_defined(values: Iterable[float]) -> float:
-    defined = [value for value in values if not math.isnan(value)]
-    return float(np.mean(defined)) if defined else math.nan
-
-
-def dice(y_pred: np.ndarray, y: np.ndarray) -> float:
-    """Dice of two masks: 0 for a false alarm in an empty case, NaN if both are empty."""
-    size = int(y_pred.sum() + y.sum())
-    return 2 * int((y_pred & y).sum()) / size if size else math.nan
 
 
 class SegmentationScores:

@@ -46,7 +46,7 @@ class KendallGalInferer(MCDropoutInferer):
 
     def _decompose(self, statistics: list[torch.Tensor]) -> UncertaintyResult:
         mean, aleatoric, epistemic = map(require_finite, statistics)
-        return UncertaintyResult(mean.clamp(0, 1), aleatoric, epistemic, self.activation)
+        return UncertaintyResult(mean.clamp(0, 1), aleatoric, epistemic, self.activation, variance_of="logit")
 
 
 def _expected_probability(mean: torch.Tensor, std: torch.Tensor, activation: Activation) -> torch.Tensor:

@@ -89,7 +89,7 @@ class InvertGeometryd(MapTransform):
             values = torch.cat([1 - values.sum(dim=0, keepdim=True), values])
         if kind == "label":
             return tagged(values.round().to(map_.dtype), moving, kind)
-        return tagged(values.clamp(0, None if kind == "variance" else 1), moving, kind)
+        return tagged(values.clamp(0, 1 if kind in ("softmax", "sigmoid") else None), moving, kind)
 
     def _undo(self, step: InvertibleTransform, moving: MetaTensor, image_channels: int) -> MetaTensor:
         if type(step).__module__.startswith(_GEOMETRY_MODULES):

@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from monai.config import PathLike
 from monai.data import MetaTensor
-from monai.transforms import ResampleToMatch, Transform
+from monai.transforms import Transform
 from monai.utils import ensure_tuple
 
-from monai_uq.data.images import describe_grid, read_image, same_grid
+from monai_uq.data.images import describe_grid, onto_grid, read_image, same_grid
 from monai_uq.errors import InputError
 
 
@@ -40,7 +40,7 @@ class LoadCased(Transform):
         for sequence in sequences:
             if (sequence.as_tensor().flatten(1).std(dim=1) == 0).any():
                 raise InputError(f"{sequence.meta['filename_or_obj']}: every voxel has one value. Export it again.")
-        image = torch.cat([_onto_grid(sequence, sequences[0], "bilinear") for sequence in sequences])
+        image = torch.cat([onto_grid(sequence, sequences[0], "bilinear") for sequence in sequences])
         case["image"] = MetaTensor(image, meta=dict(sequences[0].meta))
         if "label" in case:
             case["label"] = self._load_label(case["label"], sequences)
@@ -63,18 +63,5 @@ class LoadCased(Transform):
                 f"{path}: holds the label value(s) {', '.join(f'{value:g}' for value in unknown[:5])}, but only "
                 f"{self.label_values.int().tolist()} are known. Mend the file, or the data set's list of labels."
             )
-        classes = torch.bucketize(_onto_grid(label, reference, "nearest").round(), self.label_values)
+        classes = torch.bucketize(onto_grid(label, reference, "nearest").round(), self.label_values)
         return MetaTensor(classes.to(torch.int16), meta={**reference.meta, "filename_or_obj": str(path)})
-
-
-def _onto_grid(image: MetaTensor, reference: MetaTensor, mode: str) -> torch.Tensor:
-    if same_grid(image, reference):
-        return image.as_tensor()
-    marked = MetaTensor(torch.cat([image.as_tensor(), torch.ones(1, *image.shape[1:])]), affine=image.affine)
-    resampled = torch.Tensor(ResampleToMatch(mode=mode, padding_mode="zeros")(marked, reference))
-    if resampled[-1].mean() < 0.1:
-        raise InputError(
-            f"{image.meta['filename_or_obj']}: covers under a tenth of {reference.meta['filename_or_obj']} in world "
-            "space. Register the sequences to each other first."
-        )
-    return resampled[:-1].as_subclass(torch.Tensor)

@@ -13,7 +13,7 @@ from monai_uq.inferers.carrier import RESULT_KEY
 from monai_uq.uncertainty.result import Reduction, reduce_variance
 
 # What a map holds decides how it is resampled and what fills cropped space. Entropies count as variances.
-MapKind = Literal["softmax", "sigmoid", "variance", "label"]
+MapKind = Literal["softmax", "sigmoid", "variance", "logit_variance", "label"]
 KIND_KEY = "map_kind"
 
 
@@ -44,13 +44,14 @@ class UnpackUncertaintyd(Transform):
         prediction = MetaTensor(prediction.as_tensor()).copy_meta_from(prediction)
         maps = dict(prediction.meta.pop(RESULT_KEY))
         activation = maps.pop("activation")
+        variance_kind = "logit_variance" if maps.pop("variance_of") == "logit" else "variance"
         output = {**data, self.key: prediction}
         for name, map_ in maps.items():
             # Indexing an image that was batched by hand leaves its metadata whole.
             map_ = map_[0] if map_.dim() > prediction.dim() else map_
             if name in ("aleatoric", "epistemic"):
                 map_ = reduce_variance(map_, activation, self.reduction)
-            key, kind = ("prob", activation) if name == "mean" else (name, "variance")
+            key, kind = ("prob", activation) if name == "mean" else (name, variance_kind)
             output[key] = tagged(map_, prediction, kind)
         return output
 

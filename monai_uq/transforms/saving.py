@@ -13,6 +13,7 @@ from monai.data.utils import to_affine_nd
 from monai.transforms import MapTransform
 
 from monai_uq.data.images import image_stem, is_nifti
+from monai_uq.data.runs import describe_map, map_path
 from monai_uq.errors import InputError
 from monai_uq.files import atomic_path
 from monai_uq.transforms.maps import KIND_KEY
@@ -21,10 +22,6 @@ _GEOMETRY_FIELDS = (
     *("qform_code", "quatern_b", "quatern_c", "quatern_d", "qoffset_x", "qoffset_y", "qoffset_z"),
     *("sform_code", "srow_x", "srow_y", "srow_z", "xyzt_units"),
 )
-
-
-def map_path(output_dir: PathLike, case: str, name: Hashable) -> Path:
-    return Path(str(output_dir)) / case / f"{case}_{name}.nii.gz"
 
 
 class SaveMapsd(MapTransform):
@@ -73,6 +70,7 @@ def _to_nifti(map_: MetaTensor, source: str) -> nib.Nifti1Image:
     image = nib.Nifti1Image(array, to_affine_nd(3, map_.affine.cpu().numpy()))
     image.set_qform(image.affine, code="aligned")
     image.header.set_xyzt_units("mm")
+    image.header["descrip"] = describe_map(map_.meta.get(KIND_KEY, "map"))
     original_affine = torch.as_tensor(map_.meta.get("original_affine", torch.nan)).double()
     if is_nifti(source) and Path(source).is_file() and torch.allclose(map_.affine.double(), original_affine):
         # Programs disagree about a header whose sform, qform and pixdim conflict. A copy is read as the image is.

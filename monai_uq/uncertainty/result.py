@@ -9,6 +9,7 @@ import torch
 from monai_uq.uncertainty.activation import Activation
 
 Reduction = Literal["summary", "trace", "diagonal"]
+VarianceOf = Literal["probability", "logit"]
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,7 @@ class UncertaintyResult:
         predictive_entropy: entropy of ``mean`` in nats: (B, 1, *spatial) for softmax, one a channel for sigmoid.
         expected_entropy: the samples' mean entropy, the aleatoric part of ``predictive_entropy``.
         mutual_information: the epistemic part. The three entropies are None unless asked for.
+        variance_of: "probability", but "logit" from ``KendallGalInferer``.
     """
 
     mean: torch.Tensor
@@ -32,6 +34,7 @@ class UncertaintyResult:
     predictive_entropy: torch.Tensor | None = None
     expected_entropy: torch.Tensor | None = None
     mutual_information: torch.Tensor | None = None
+    variance_of: VarianceOf = "probability"
 
     @property
     def total(self) -> torch.Tensor:

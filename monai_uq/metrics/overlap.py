@@ -1,0 +1,17 @@
+"""Overlap of predicted and true labels."""
+
+import math
+from collections.abc import Iterable
+
+import numpy as np
+
+
+def mean_of_defined(values: Iterable[float]) -> float:
+    defined = [value for value in values if not math.isnan(value)]
+    return float(np.mean(defined)) if defined else math.nan
+
+
+def dice(y_pred: np.ndarray, y: np.ndarray) -> float:
+    """Dice of two masks: 0 for a false alarm in an empty case, NaN if both are empty."""
+    size = int(y_pred.sum() + y.sum())
+    return 2 * int((y_pred & y).sum()) / size if size else math.nan
