@@ -100,8 +100,9 @@ def _find_scans(root: Path) -> list[_Scans]:
         raise InputError(f"{root}: holds no images ({', '.join(IMAGE_ENDINGS)}). Give their folder with --dataset_dir.")
     # Folders of one name, such as each patient's "baseline", are told apart by their parents.
     repeated = {name for name, count in Counter(scan.name for scan in scans.values()).items() if count > 1}
+    parents = {scan.location.parent for scan in scans.values() if scan.name in repeated}
     for scan in scans.values():
-        if scan.name in repeated and (parts := scan.location.relative_to(root).parts):
+        if scan.location.parent in parents and (parts := scan.location.relative_to(root).parts):
             scan.name = "_".join(parts)
             scan.patient = scan.name if scan.location.name.isdecimal() else "_".join(parts[:-1]) or scan.name
     return sorted(scans.values(), key=lambda scan: scan.name)

@@ -34,6 +34,10 @@ class MultiscaleUNet(nn.Module):
             if variance_head
             else nn.Conv3d(32, out_channels, 3, padding=1)
         )
+        for conv in self.modules():
+            if isinstance(conv, nn.Conv3d) and conv.bias is not None:
+                nn.init.kaiming_normal_(conv.weight, nonlinearity="relu")
+                nn.init.zeros_(conv.bias)
 
     def forward(self, image: torch.Tensor) -> torch.Tensor:
         context = self.context(functional.avg_pool3d(_pad_to_even(image), 2))
@@ -64,9 +68,6 @@ class _Branch(nn.Module):
 
 def _block(in_channels: int, out_channels: int, kernel_size: int) -> nn.Sequential:
     conv = nn.Conv3d(in_channels, out_channels, kernel_size, padding=kernel_size // 2)
-    nn.init.kaiming_normal_(conv.weight, nonlinearity="relu")
-    if conv.bias is not None:
-        nn.init.zeros_(conv.bias)
     return nn.Sequential(conv, nn.ELU(inplace=True), nn.BatchNorm3d(out_channels, eps=1e-3))
 
 

@@ -78,18 +78,31 @@ class InvertGeometryd(MapTransform):
     def _invert(self, map_: torch.Tensor, image: MetaTensor, kind: MapKind) -> MetaTensor:
         if kind in ("softmax", "sigmoid") and (map_.min() < 0 or map_.max() > 1 + 1e-3):
             raise InputError(f"A {kind} map must hold probabilities, not logits. Apply the activation first.")
+        if kind == "label":
+            return self._invert_labels(map_, image)
         # Inverses fill with 0. Leaving the background out and restoring it as the remainder fills it with 1.
-        moving = MetaTensor((map_[1:] if kind == "softmax" else map_).float()).copy_meta_from(image)
-        moving.applied_operations = [_with_interpolation(step, kind == "label") for step in image.applied_operations]
+        moved = self._resample(map_[1:] if kind == "softmax" else map_, image)
+        values = moved.as_tensor()
+        if kind == "softmax":
+            values = torch.cat([1 - values.sum(dim=0, keepdim=True), values])
+        return tagged(values.clamp(0, 1 if kind in ("softmax", "sigmoid") else None), moved, kind)
+
+    def _invert_labels(self, labels: torch.Tensor, image: MetaTensor) -> MetaTensor:
+        """Move the voxels' indices and look the labels up: MONAI's nearest modes shift the grid in several ways."""
+        axes = (torch.arange(size, dtype=torch.float32, device=labels.device) for size in labels.shape[1:])
+        indices = torch.meshgrid(*axes, indexing="ij")
+        moved = self._resample(torch.stack([torch.ones_like(indices[0]), *indices]), image)
+        coverage, *positions = moved.as_tensor()
+        nearest = [(position / coverage.clamp(min=0.5)).round().long() for position in positions]
+        return tagged(labels[:, *nearest] * (coverage >= 0.5), moved, "label")
+
+    def _resample(self, values: torch.Tensor, image: MetaTensor) -> MetaTensor:
+        moving = MetaTensor(values.float()).copy_meta_from(image)
+        moving.applied_operations = [_with_linear_mode(operation) for operation in image.applied_operations]
         for step in reversed(self.steps):
             moving = self._undo(step, moving, len(image))
         _place_on_original_grid(moving)
-        values = moving.as_tensor()
-        if kind == "softmax":
-            values = torch.cat([1 - values.sum(dim=0, keepdim=True), values])
-        if kind == "label":
-            return tagged(values.round().to(map_.dtype), moving, kind)
-        return tagged(values.clamp(0, 1 if kind in ("softmax", "sigmoid") else None), moving, kind)
+        return moving
 
     def _undo(self, step: InvertibleTransform, moving: MetaTensor, image_channels: int) -> MetaTensor:
         if type(step).__module__.startswith(_GEOMETRY_MODULES):
@@ -111,28 +124,25 @@ class InvertGeometryd(MapTransform):
                 return step.inverse(tensor)
             with allow_missing_keys_mode(step):
                 return step.inverse({self.orig_key: tensor})[self.orig_key]
-        except (RuntimeError, IndexError) as error:
+        except (RuntimeError, IndexError, ValueError) as error:
             raise InputError(
                 f"{_source(tensor)}: {type(step).__name__} cannot be undone ({error}). As transform, pass the very "
-                "object that preprocessed the image."
+                "object that preprocessed the image. ToTensord erases the image's history: use EnsureTyped."
             ) from error
 
 
-def _with_interpolation(operation: Mapping, nearest: bool) -> dict:
+def _with_linear_mode(operation: Mapping) -> dict:
     """A copy of a recorded operation whose inverse neither overshoots nor smears the map's edge outwards."""
     info = {
-        key: _with_interpolation(value, nearest)
-        if isinstance(value, Mapping) and TraceKeys.CLASS_NAME in value
-        else value
+        key: _with_linear_mode(value) if isinstance(value, Mapping) and TraceKeys.CLASS_NAME in value else value
         for key, value in operation.get(TraceKeys.EXTRA_INFO, {}).items()
     }
     if "mode" in info and "padding_mode" in info:
-        info["mode"] = "nearest" if nearest else "bilinear"
+        info["mode"] = "bilinear"
         # Spacing covers the whole image, but its rounded shape can end just short of the last voxel.
         info["padding_mode"] = "border" if operation[TraceKeys.CLASS_NAME] == "SpatialResample" else "zeros"
     elif "mode" in info and "align_corners" in info:
-        info["mode"] = "nearest-exact" if nearest else "bilinear"
-        info["align_corners"] = TraceKeys.NONE if nearest else info["align_corners"]
+        info["mode"] = "bilinear"
     return {**operation, TraceKeys.EXTRA_INFO: info}
 
 

@@ -38,7 +38,7 @@ class LoadCased(Transform):
                 f"({', '.join(self.channels)}). Give images with these channels, or a model trained on yours."
             )
         for sequence in sequences:
-            if (sequence.as_tensor().flatten(1).std(dim=1) == 0).any():
+            if torch.eq(*sequence.as_tensor().flatten(1).aminmax(dim=1)).any():
                 raise InputError(f"{sequence.meta['filename_or_obj']}: every voxel has one value. Export it again.")
         image = torch.cat([onto_grid(sequence, sequences[0], "bilinear") for sequence in sequences])
         case["image"] = MetaTensor(image, meta=dict(sequences[0].meta))

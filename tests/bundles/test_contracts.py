@@ -1,0 +1,60 @@
+"""What MONAI's own tools ask of every bundle."""
+
+import pytest
+import torch
+from helpers import config_files
+from monai.bundle import ConfigWorkflow, ckpt_export, verify_metadata, verify_net_in_out
+from monai.data import load_net_with_metadata
+
+import monai_uq
+
+BUNDLES = monai_uq.list_bundles()
+
+
+@pytest.fixture(params=BUNDLES)
+def bundle(request):
+    """A bundle's name, and the overrides that give it data and weights."""
+    name = request.param
+    data, weights = {"hippocampus_uq": ("organ_data", None), "stroke_lesion_uq": ("lesion_data", "lesion_weights")}[
+        name
+    ]
+    checkpoint = request.getfixturevalue(weights) if weights else monai_uq.bundle_path(name) / "models" / "model.pt"
+    return name, str(request.getfixturevalue(data)), str(checkpoint)
+
+
+@pytest.mark.parametrize(
+    ("kind", "configs"), [("train", ["train"]), ("infer", ["inference"]), ("infer", ["inference", "evaluate"])]
+)
+def test_check_properties(bundle, kind, configs, tmp_path):
+    name, data, checkpoint = bundle
+    options = {"dataset_dir": data, "output_dir": str(tmp_path), "checkpoint": checkpoint, "section": "all"}
+    workflow = ConfigWorkflow(config_files(name, *configs), workflow_type=kind, **options)
+    workflow.initialize()
+    assert workflow.check_properties() == []
+
+
+@pytest.mark.parametrize("name", BUNDLES)
+def test_verify_metadata(name, real_data, caplog):
+    verify_metadata(config_files(name, "metadata")[0], str(real_data / "meta_schema_20240725.json"), create_dir=False)
+    assert (monai_uq.bundle_path(name) / "LICENSE").is_file()
+    assert "not a medical device" in (monai_uq.bundle_path(name) / "docs" / "README.md").read_text(encoding="utf-8")
+
+
+def test_verify_net_in_out_and_ckpt_export(bundle, tmp_path):
+    name, _, checkpoint = bundle
+    metadata, config = config_files(name, "metadata", "inference")
+    options = {"net_id": "network_def", "meta_file": metadata, "config_file": config, "checkpoint": checkpoint}
+    verify_net_in_out(device="cpu", **options)
+    ckpt_export(filepath=str(tmp_path / "model.ts"), ckpt_file=checkpoint, **options)
+    exported = load_net_with_metadata(str(tmp_path / "model.ts"))[0]
+    workflow = ConfigWorkflow(config, workflow_type="infer", checkpoint=checkpoint)
+    workflow.initialize()
+    network = monai_uq.load_weights(workflow.network_def, checkpoint)
+    image = torch.randn(1, len(monai_uq.read_spec(checkpoint).channels), 9, 10, 11)
+    inferer = monai_uq.MCDropoutInferer(2, activation="sigmoid", seed=0)
+    torch.testing.assert_close(inferer.predict(image, exported).mean, inferer.predict(image, network).mean)
+
+
+@pytest.mark.parametrize("name", BUNDLES)
+def test_shipped_weights_are_small(name):
+    assert sum(path.stat().st_size for path in monai_uq.bundle_path(name).glob("models/*")) <= 10e6

@@ -1,0 +1,60 @@
+import json
+
+import numpy as np
+import pytest
+from helpers import noise, save
+
+from monai_uq import InputError, find_images, read_decathlon
+
+DESCRIPTION = {
+    "modality": {"1": "ADC", "0": "T2"},
+    "labels": {"0": "background", "4": "tumeur à droite"},
+    "training": [{"image": "./imagesTr/a.1.nii.gz", "label": "labelsTr\\a.1.nii.gz"}],
+}
+
+
+@pytest.fixture
+def root(tmp_path):
+    save(tmp_path / "imagesTr" / "a.1.nii.gz", noise(2, 2, 2, 2))
+    save(tmp_path / "labelsTr" / "a.1.nii.gz", np.zeros((2, 2, 2), np.uint8))
+    (tmp_path / "imagesTr" / "._a.1.nii.gz").write_bytes(b"junk")
+    return tmp_path
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_channels_and_classes_come_from_the_description(root, encoding):
+    (root / "dataset.json").write_text(json.dumps(DESCRIPTION, ensure_ascii=False), encoding=encoding)
+    source = read_decathlon(root)
+    assert source.channels == ["T2", "ADC"]
+    assert source.labels == {0: "background", 4: "tumeur à droite"}
+    assert [case["case"] for case in source.cases] == ["a.1"]
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ({"training": []}, 'dataset.json: "training" lists no cases'),
+        ({"training": [{"image": "imagesTr/a.1.nii.gz"}]}, 'has no "label" path'),
+        ({"training": [{"image": "imagesTr/a.1.nii.gz", "label": "b.nii.gz"}]}, "b.nii.gz: this label .* missing"),
+        ({"training": DESCRIPTION["training"] * 2}, "both are case 'a.1'"),
+        ({"labels": {"0": "background"}}, "background alone"),
+        ({"labels": {"tumour": 1}}, '"labels" must map whole numbers'),
+    ],
+)
+def test_a_faulty_description_is_named_with_the_cause(root, change, cause):
+    (root / "dataset.json").write_text(json.dumps(DESCRIPTION | change))
+    with pytest.raises(InputError, match=cause):
+        read_decathlon(root)
+
+
+def test_broken_json_is_named_with_its_line(root):
+    (root / "dataset.json").write_text('{\n"labels": }')
+    with pytest.raises(InputError, match=r"dataset\.json: is not valid JSON.*line 2"):
+        read_decathlon(root)
+
+
+def test_inference_takes_a_folder_or_a_root_and_skips_junk(root):
+    assert find_images(root) == find_images(root / "imagesTr")
+    assert [case["case"] for case in find_images(root)] == ["a.1"]
+    save(root / "imagesTs" / "new.NII", noise(2, 2, 2))
+    assert [case["case"] for case in find_images(root)] == ["new"]

@@ -1,0 +1,32 @@
+import pytest
+import torch
+from helpers import TINY_HIPPOCAMPUS, dropout_net, load, run_bundle
+from monai.inferers import SlidingWindowInferer
+
+from monai_uq import MCDropoutInferer
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+
+
+@pytest.mark.parametrize("amp", [False, True])
+def test_the_gpu_agrees_with_the_cpu_and_keeps_its_random_state(amp):
+    image, network = torch.randn(1, 1, 16, 16, 16), dropout_net()
+    inferer = MCDropoutInferer(50, SlidingWindowInferer(8, sw_batch_size=8), seed=0)
+    on_cpu = inferer.predict(image, network).epistemic
+    state = torch.cuda.get_rng_state()
+    with torch.autocast("cuda", enabled=amp):
+        first, second = (inferer.predict(image.cuda(), network.cuda()).epistemic for _ in range(2))
+    assert first.dtype == torch.float32
+    assert torch.equal(torch.cuda.get_rng_state(), state)
+    torch.testing.assert_close(first, second)
+    assert first.mean().item() == pytest.approx(on_cpu.mean().item(), rel=0.05)
+
+
+def test_weights_trained_on_the_gpu_predict_on_both_devices(organ_data, tmp_path):
+    run_bundle("hippocampus_uq", "train", dataset_dir=organ_data, output_dir=tmp_path, max_epochs=1, **TINY_HIPPOCAMPUS)
+    maps = []
+    for device in ("cuda", "cpu"):
+        options = {"checkpoint": tmp_path / "model.pt", "output_dir": tmp_path / device, "device": device}
+        run_bundle("hippocampus_uq", "inference", dataset_dir=organ_data, **options)
+        maps.append(load(tmp_path / device / "phantom_000" / "phantom_000_prob.nii.gz"))
+    assert abs(maps[0] - maps[1]).mean() < 0.02
