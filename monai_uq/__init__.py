@@ -6,19 +6,28 @@ from monai_uq.data.cases import LabelledCases, median_spacing
 from monai_uq.data.decathlon import find_images, read_decathlon
 from monai_uq.data.lesions import find_lesion_images, read_lesion_cases
 from monai_uq.data.patches import LesionPatchDataset
-from monai_uq.data.phantoms import data_or_phantoms, write_lesion_phantoms, write_organ_phantoms
+from monai_uq.data.phantoms import data_or_phantoms, write_heart_phantoms, write_lesion_phantoms, write_organ_phantoms
 from monai_uq.data.runs import CaseMaps, read_run
-from monai_uq.data.splits import select_cases, split_cases, split_folds
+from monai_uq.data.shape_patches import ShapePatchDataset, prepare_shape_batch
+from monai_uq.data.shape_samples import contour_samples, mesh_samples
+from monai_uq.data.short_axis import find_short_axis_images, read_short_axis_cases
+from monai_uq.data.splits import select_cases, split_by_number, split_cases, split_folds
 from monai_uq.errors import InputError, SamplingError
 from monai_uq.handlers.analysis import UncertaintyAnalysis
 from monai_uq.handlers.checkpoints import TrainingCheckpoints
+from monai_uq.handlers.filled_dice import FilledDice
 from monai_uq.handlers.progress import InferenceProgress, TrainingProgress
 from monai_uq.handlers.schedule import LearningRateSchedule
 from monai_uq.handlers.scores import SegmentationScores
+from monai_uq.handlers.surface_outputs import ShapeModesPlot, SurfaceReport
+from monai_uq.handlers.surface_scores import SurfaceCalibrator, SurfaceScores
 from monai_uq.inferers.dropout import find_dropout
 from monai_uq.inferers.kendall_gal import KendallGalInferer
 from monai_uq.inferers.mc_dropout import MCDropoutInferer
+from monai_uq.inferers.short_axis import ShortAxisInferer
+from monai_uq.inferers.surface import SurfaceInferer
 from monai_uq.losses.kendall_gal import KendallGalLoss
+from monai_uq.losses.surface import MarginalLikelihoodLoss, PPCALowerBoundLoss, SurfaceLoss, VertexErrorLoss
 from monai_uq.metrics.error_detection import compute_error_auroc
 from monai_uq.metrics.variance_statistics import (
     MeanUncertainty,
@@ -30,21 +39,40 @@ from monai_uq.metrics.variance_statistics import (
 from monai_uq.networks.dropout_unet import DropoutUNet
 from monai_uq.networks.kendall_gal import KendallGalHead
 from monai_uq.networks.multiscale_unet import MultiscaleUNet
+from monai_uq.networks.nine_conv_net import NineConvSurfaceNet
+from monai_uq.networks.surface_heads import DeterministicPCAHead, DirectVertexHead, PPCASurfaceHead
+from monai_uq.networks.surface_nets import build_surface_network, surface_outputs
+from monai_uq.networks.template_net import TemplateSurfaceNet
 from monai_uq.networks.weights import ModelSpec, load_weights, read_spec, save_weights
 from monai_uq.report.analysis import write_analysis
+from monai_uq.report.contours import plot_contours
 from monai_uq.report.density import plot_joint_density
 from monai_uq.report.panel import plot_uncertainty_panel
+from monai_uq.report.shapes import plot_mesh, plot_shape_modes
+from monai_uq.shapes.calibration import SurfaceCalibration
+from monai_uq.shapes.contours import contour_from_mask
+from monai_uq.shapes.gaussian import SurfaceResult, VertexGaussian
+from monai_uq.shapes.mesh_fitting import meshes_from_masks
+from monai_uq.shapes.placed import PlacedSurface
+from monai_uq.shapes.shape_model import ShapeModel
 from monai_uq.transforms.decomposition import SoftmaxVarianceDecomposition, SoftmaxVarianceDecompositiond
 from monai_uq.transforms.intensity import StandardizeIntensity, StandardizeIntensityd
 from monai_uq.transforms.inverse import InvertGeometryd
 from monai_uq.transforms.loading import LoadCased
 from monai_uq.transforms.maps import LabelFromProbabilityd, UnpackUncertaintyd
 from monai_uq.transforms.saving import SaveMapsd
+from monai_uq.transforms.slices import CropFieldd, SliceSpacingd
+from monai_uq.transforms.structures import StructureMasksd, TraceContoursd
+from monai_uq.transforms.surfaces import PlaceSurfaced, SaveSurfaced
 from monai_uq.uncertainty.result import UncertaintyResult
 
 __all__ = [
     "CaseMaps",
+    "CropFieldd",
+    "DeterministicPCAHead",
+    "DirectVertexHead",
     "DropoutUNet",
+    "FilledDice",
     "InferenceProgress",
     "InputError",
     "InvertGeometryd",
@@ -57,27 +85,54 @@ __all__ = [
     "LesionPatchDataset",
     "LoadCased",
     "MCDropoutInferer",
+    "MarginalLikelihoodLoss",
     "MeanUncertainty",
     "ModelSpec",
     "MultiscaleUNet",
+    "NineConvSurfaceNet",
+    "PPCALowerBoundLoss",
+    "PPCASurfaceHead",
+    "PlaceSurfaced",
+    "PlacedSurface",
     "SamplingError",
     "SaveMapsd",
+    "SaveSurfaced",
     "SegmentationScores",
+    "ShapeModel",
+    "ShapeModesPlot",
+    "ShapePatchDataset",
+    "ShortAxisInferer",
+    "SliceSpacingd",
     "SoftmaxVarianceDecomposition",
     "SoftmaxVarianceDecompositiond",
     "StandardizeIntensity",
     "StandardizeIntensityd",
+    "StructureMasksd",
+    "SurfaceCalibration",
+    "SurfaceCalibrator",
+    "SurfaceInferer",
+    "SurfaceLoss",
+    "SurfaceReport",
+    "SurfaceResult",
+    "SurfaceScores",
+    "TemplateSurfaceNet",
+    "TraceContoursd",
     "TrainingCheckpoints",
     "TrainingProgress",
     "UncertaintyAnalysis",
     "UncertaintyResult",
     "UnpackUncertaintyd",
+    "VertexErrorLoss",
+    "VertexGaussian",
     "__version__",
+    "build_surface_network",
     "bundle_path",
     "compute_error_auroc",
     "compute_mean_uncertainty",
     "compute_uncertainty_by_band",
     "compute_uncertainty_by_region",
+    "contour_from_mask",
+    "contour_samples",
     "copy_bundle",
     "data_or_phantoms",
     "default_device",
@@ -86,21 +141,32 @@ __all__ = [
     "find_images",
     "find_lesion_images",
     "find_most_uncertain",
+    "find_short_axis_images",
     "initialize_run",
     "list_bundles",
     "load_weights",
     "median_spacing",
+    "mesh_samples",
+    "meshes_from_masks",
+    "plot_contours",
     "plot_joint_density",
+    "plot_mesh",
+    "plot_shape_modes",
     "plot_uncertainty_panel",
+    "prepare_shape_batch",
     "read_decathlon",
     "read_lesion_cases",
     "read_run",
+    "read_short_axis_cases",
     "read_spec",
     "save_weights",
     "select_cases",
+    "split_by_number",
     "split_cases",
     "split_folds",
+    "surface_outputs",
     "write_analysis",
+    "write_heart_phantoms",
     "write_lesion_phantoms",
     "write_organ_phantoms",
 ]

@@ -20,11 +20,11 @@ def write_csv(rows: Sequence[Mapping[str, Any]], path: Path) -> None:
         writer.writerows({column: _cell(value) for column, value in row.items()} for row in rows)
 
 
-def write_json(content: Any, path: Path) -> None:
+def write_json(content: Any, path: Path, indent: int | None = 1) -> None:
     """Write strict JSON, with null for NaN."""
     strict = json.loads(json.dumps(content), parse_constant=lambda _: None)
     with atomic_path(path) as partial:
-        partial.write_text(json.dumps(strict, indent=1) + "\n", encoding="utf-8")
+        partial.write_text(json.dumps(strict, indent=indent) + "\n", encoding="utf-8")
 
 
 def _cell(value: Any) -> Any:

@@ -1,5 +1,7 @@
 """Reading one image file, with checks, and comparing grids."""
 
+import os
+from collections.abc import Iterator
 from pathlib import Path
 
 import nibabel as nib
@@ -20,6 +22,13 @@ IMAGE_ENDINGS = (*NIFTI_ENDINGS, ".nrrd", ".mha", ".mhd")
 def is_image_file(path: Path) -> bool:
     """Whether this is an image, and not one of the hidden ``._*`` companions that archives hold."""
     return path.is_file() and path.name.lower().endswith(IMAGE_ENDINGS) and not path.name.startswith(".")
+
+
+def walk_images(root: Path) -> Iterator[Path]:
+    """The images in a folder and all below it, in the order of their names."""
+    for folder, subfolders, names in os.walk(root, followlinks=True):
+        subfolders[:] = sorted(name for name in subfolders if not name.startswith((".", "__MACOSX")))
+        yield from filter(is_image_file, (Path(folder, name) for name in sorted(names)))
 
 
 def is_nifti(path: PathLike) -> bool:

@@ -3,7 +3,7 @@
 import os
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -11,7 +11,7 @@ from monai.config import PathLike
 from monai.utils import ensure_tuple
 
 from monai_uq.data.cases import Case, LabelledCases, check_unique_names, existing_folder
-from monai_uq.data.images import IMAGE_ENDINGS, image_stem, is_image_file
+from monai_uq.data.images import IMAGE_ENDINGS, image_stem, walk_images
 from monai_uq.errors import InputError
 
 _ISLES_2015 = re.compile(r"(?:VSD|SMIR)\..*\.(?:MR_)?(?P<sequence>[^.]+)\.\d+", re.IGNORECASE)
@@ -83,7 +83,7 @@ def find_lesion_images(dataset_dir: PathLike | None, sequences: Sequence[str]) -
 def _find_scans(root: Path) -> list[_Scans]:
     root = Path(os.path.abspath(root))  # noqa: PTH100 (a link keeps the name that the user gave it)
     scans: dict[str | Path, _Scans] = {}
-    for path in _image_files(root):
+    for path in walk_images(root):
         stem, folder = image_stem(path), path.parent
         if bids := _BIDS.fullmatch(stem):
             scan = scans.setdefault(bids["case"], _Scans(bids["case"], bids["patient"], folder))
@@ -106,9 +106,3 @@ def _find_scans(root: Path) -> list[_Scans]:
             scan.name = "_".join(parts)
             scan.patient = scan.name if scan.location.name.isdecimal() else "_".join(parts[:-1]) or scan.name
     return sorted(scans.values(), key=lambda scan: scan.name)
-
-
-def _image_files(root: Path) -> Iterator[Path]:
-    for folder, subfolders, names in os.walk(root, followlinks=True):
-        subfolders[:] = sorted(name for name in subfolders if not name.startswith((".", "__MACOSX")))
-        yield from filter(is_image_file, (Path(folder, name) for name in sorted(names)))

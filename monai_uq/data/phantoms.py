@@ -45,6 +45,16 @@ def write_lesion_phantoms(folder: PathLike, num_cases: int = 10, seed: int = 0) 
     return root
 
 
+def write_heart_phantoms(folder: PathLike, num_patients: int = 15, seed: int = 0) -> Path:
+    """Write ACDC's layout: stacks with a tapering left ventricle somewhere in them, and an empty slice at each end."""
+    root, rng = Path(folder), np.random.default_rng(seed)
+    for number in range(1, num_patients + 1):
+        for array, ending in zip(_heart(rng), ("", "_gt"), strict=True):
+            path = root / "training" / f"patient{number:03}" / f"patient{number:03}_frame01{ending}.nii.gz"
+            save_volume(array, np.diag([1.5, 1.5, 10.0, 1.0]), path)
+    return root
+
+
 def data_or_phantoms(dataset_dir: PathLike | None, write_phantoms: Callable[[Path], Path]) -> PathLike:
     """``dataset_dir`` if given, otherwise a temporary folder of phantoms, with a warning."""
     if dataset_dir is not None:
@@ -86,6 +96,18 @@ def _organ(rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
     image = gaussian_filter(contrast * np.choose(label, (0, 1.2, 0.8)), 0.8)
     image += 0.1 * smooth_noise(rng, shape, 3) + 0.15 * rng.standard_normal(shape)
     return (100 * (image + 1)).astype(np.float32), label.astype(np.uint8)
+
+
+def _heart(rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+    shape = (96, 104, 7)
+    x, y, _ = np.indices(shape) - np.array([*rng.uniform(36, 62, 2), 0])[:, None, None, None]
+    cavity = rng.uniform(13, 19) * np.array([0, 1, 1, 0.9, 0.75, 0.5, 0])
+    outside = (cavity + rng.uniform(4, 6)) * (cavity > 0)
+    radius = np.hypot(x * rng.uniform(0.9, 1.1), y) * (1 + 0.04 * smooth_noise(rng, shape, 7))
+    label = np.select([radius < cavity, radius < outside, np.hypot(x + outside, y / 1.4) < 0.7 * outside], [3, 2, 1])
+    image = gaussian_filter(np.choose(label, (0.6, 1.4, 0.2, 1.6)), (1, 1, 0))
+    image += 0.15 * smooth_noise(rng, shape, 3) + 0.08 * rng.standard_normal(shape)
+    return (100 * image).astype(np.float32), label.astype(np.uint8)
 
 
 def _head(rng: np.random.Generator, num_lesions: int) -> dict[str, np.ndarray]:

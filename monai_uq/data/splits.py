@@ -1,6 +1,7 @@
 """Dividing cases by patient."""
 
 import logging
+import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
@@ -93,6 +94,30 @@ def split_folds(
         logger.warning("Too few patients to set one aside: validation uses the training patients, and flatters.")
     test = [patients[index] for index in sorted(tested)]
     return _flatten_sections({"training": training, "validation": validation or training, "test": test})
+
+
+def split_by_number(cases: Sequence[Case]) -> dict[str, list[Case]]:
+    """Deal patients into sections by the number that ends their names, or else by their place in order.
+
+    Numbers divisible by 5 are "test", those that leave 3 "calibration", and every fifteenth from 1
+    "validation". ACDC numbers its patients by diagnosis, so each section gets its share of each.
+    """
+    patients = group_by_patient(cases)
+    endings = [re.search(r"\d+$", patient[0].get("patient", patient[0]["case"])) for patient in patients]
+    numbers = [int(ending[0]) for ending in endings if ending]
+    sections: dict[str, list[list[Case]]] = {"training": [], "validation": [], "calibration": [], "test": []}
+    for place, patient in enumerate(patients):
+        number = numbers[place] if len(set(numbers)) == len(patients) else place + 1
+        other = "validation" if number % 15 == 1 else "training"
+        sections[{0: "test", 3: "calibration"}.get(number % 5, other)].append(patient)
+    if not sections["validation"] and sections["training"]:
+        sections["validation"].append(sections["training"].pop())
+    if not sections["training"]:
+        raise InputError(
+            f"{len(patients)} labelled patient(s), such as {cases[0]['image']}, leave none for training once "
+            "validation, calibration and test patients are set aside. Add patients."
+        )
+    return _flatten_sections(sections)
 
 
 def _flatten_sections(sections: Mapping[str, Sequence[Sequence[Case]]]) -> dict[str, list[Case]]:

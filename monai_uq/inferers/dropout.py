@@ -2,7 +2,7 @@
 
 import secrets
 import threading
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -33,7 +33,14 @@ def find_dropout(network: nn.Module) -> dict[str, float]:
 def dropout_only(network: Any, seed: int | None) -> Iterator[None]:
     """Put ``network`` in eval mode but for its dropout, and draw from ``seed``; afterwards undo both."""
     layers = _require_dropout(network)
-    with _SAMPLING_LOCK, _private_random_state(network, seed):
+    with training_only(network, layers), _private_random_state(network, seed):
+        yield
+
+
+@contextmanager
+def training_only(network: nn.Module, layers: Container[nn.Module]) -> Iterator[None]:
+    """Put ``network`` in eval mode but for ``layers``; afterwards give every module its own mode back."""
+    with _SAMPLING_LOCK:
         modes = {module: module.training for module in network.modules()}
         try:
             for module in modes:

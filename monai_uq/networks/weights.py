@@ -30,6 +30,7 @@ class ModelSpec:
         labels: name of each label value. Class ``k`` of the network is the ``k``-th smallest value.
         settings: the bundle's own choices, such as voxel size, widths and dropout rate. Plain Python values.
         split: the cases of each section, such as "training". Cases are reduced to their names.
+        calibration: what held-out cases said about the weights' spread, by kind. Plain Python values.
     """
 
     bundle: str
@@ -37,6 +38,7 @@ class ModelSpec:
     labels: dict[int, str]
     settings: dict[str, Any]
     split: dict[str, list[Any]] = field(default_factory=dict)
+    calibration: dict[str, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         self.labels = dict(sorted((int(value), name) for value, name in self.labels.items()))

@@ -1,0 +1,76 @@
+"""Contours through a whole stack of slices, with no hint of where the organ is."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from monai.inferers import Inferer
+from torch.nn import functional
+
+from monai_uq.errors import InputError
+from monai_uq.inferers.dropout import training_only
+from monai_uq.inferers.surface import Members, SurfaceInferer, as_members
+from monai_uq.inferers.windows import plain
+from monai_uq.networks.template_net import TemplateSurfaceNet, find_centre
+
+
+class ShortAxisInferer(Inferer):
+    """Find the ventricle in a stack, predict its contours in each slice, and say which slices hold it.
+
+    Args:
+        inferer: predicts the contours.
+        roi_size: side in pixels of the square that it is given. None gives it the whole slices.
+        locate: False takes the square from the middle, and takes every slice to hold the ventricle.
+    """
+
+    def __init__(self, inferer: SurfaceInferer, roi_size: int | None = None, locate: bool = True) -> None:
+        self.inferer = inferer
+        self.roi_size = roi_size
+        self.locate = locate
+
+    @torch.no_grad()
+    def __call__(self, inputs: torch.Tensor, network: Any, *args: Any, **kwargs: Any) -> dict[str, torch.Tensor]:
+        """For stacks (B, C, X, Y, Z), the tensors of :class:`SurfaceInferer` and the logits of "presence".
+
+        Each begins with the axes (B, Z). Positions are in pixels from the middle of the whole slice.
+        """
+        stacks = [self._predict(stack.permute(3, 0, 1, 2), network) for stack in plain(inputs)]
+        return {name: torch.stack([stack[name] for stack in stacks]) for name in stacks[0]}
+
+    def _predict(self, slices: torch.Tensor, network: Members) -> dict[str, torch.Tensor]:
+        middle = centre = (np.array(slices.shape[2:]) - 1) / 2
+        if self.locate:
+            # One centre for the whole stack: the clear middle slices lead the faint apex.
+            weights = _segment(slices, network)[0][:, -1].sigmoid().mean(dim=0, keepdim=True)
+            leader: Any = as_members(network)[0]
+            centre = middle + find_centre(weights, 2 * leader.head.shape_model.radius())[0].cpu().numpy()
+        offset = np.zeros(2)
+        if self.roi_size is not None:
+            slices, corner = crop_slices(slices, centre, self.roi_size)
+            offset = corner + (self.roi_size - 1) / 2 - middle
+        result = self.inferer.predict(slices, network)
+        result = result.apply(lambda part: replace(part, mean=part.mean + part.mean.new_tensor(offset)))
+        presence = _segment(slices, network)[1] if self.locate else slices.new_full((len(slices),), torch.inf)
+        return {**result.to_tensors(), "presence": presence}
+
+
+def crop_slices(slices: torch.Tensor, centre: np.ndarray, size: int) -> tuple[torch.Tensor, np.ndarray]:
+    """The square around ``centre`` of slices (Z, C, X, Y), 0 beyond their edges, and the index of its corner."""
+    corner = np.round(centre - (size - 1) / 2).astype(int)
+    beyond = corner + size - slices.shape[2:]
+    return functional.pad(slices, (-corner[1], beyond[1], -corner[0], beyond[0])), corner
+
+
+def _segment(slices: torch.Tensor, network: Members) -> tuple[torch.Tensor, torch.Tensor]:
+    outputs = []
+    for member in as_members(network):
+        if not isinstance(member, TemplateSurfaceNet):
+            raise InputError(
+                f"A {type(member).__name__} cannot find the ventricle in a stack. Evaluate it with small_field.json "
+                "or full_field.json, or give slices that are centred on the ventricle with --locate false."
+            )
+        with training_only(member, ()):
+            outputs.append(member.segment(slices))
+    masks, presence = (torch.stack(parts).mean(dim=0) for parts in zip(*outputs, strict=True))
+    return masks, presence

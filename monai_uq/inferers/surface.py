@@ -1,0 +1,62 @@
+"""Predicting a Gaussian over a shape's vertices, with an epistemic part from dropout or an ensemble."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from monai.inferers import Inferer
+from torch import nn
+
+from monai_uq.errors import InputError, SamplingError
+from monai_uq.inferers.dropout import TRAIN_WITH_DROPOUT, dropout_only, training_only
+from monai_uq.inferers.windows import plain
+from monai_uq.networks.surface_heads import find_surface_head
+from monai_uq.shapes.gaussian import SurfaceResult, VertexGaussian
+
+Members = nn.Module | Sequence[nn.Module]
+
+
+class SurfaceInferer(Inferer):
+    """Run a network that ends in a surface head, or a list of them, and combine by the law of total variance.
+
+    The networks and the global random state are left as they were found.
+
+    Args:
+        num_samples: dropout passes through each network. 1 is one pass with dropout off.
+        seed: makes every call draw the same masks.
+    """
+
+    def __init__(self, num_samples: int = 20, seed: int | None = None) -> None:
+        if not isinstance(num_samples, int) or num_samples < 1:
+            raise InputError(f"num_samples is {num_samples!r}, but must be a whole number of at least 1.")
+        self.num_samples = num_samples
+        self.seed = seed
+
+    def __call__(self, inputs: torch.Tensor, network: Any, *args: Any, **kwargs: Any) -> dict[str, torch.Tensor]:
+        """The result of :meth:`predict` as tensors that an engine can decollate for ``PlaceSurfaced``."""
+        return self.predict(inputs, network).to_tensors()
+
+    @torch.no_grad()
+    def predict(self, inputs: torch.Tensor, network: Members) -> SurfaceResult:
+        """The shapes in images (B, C, *spatial), in the units of the shape model."""
+        gaussians = []
+        for index, member in enumerate(as_members(network)):
+            gaussians += self._sample(plain(inputs), member, None if self.seed is None else self.seed + index)
+        return SurfaceResult.from_members(gaussians)
+
+    def _sample(self, inputs: torch.Tensor, network: nn.Module, seed: int | None) -> list[VertexGaussian]:
+        head = find_surface_head(network)
+        with dropout_only(network, seed) if self.num_samples > 1 else training_only(network, ()):
+            outputs = [network(inputs) for _ in range(self.num_samples)]
+        if not all(output.isfinite().all() for output in outputs):
+            raise SamplingError("The network's output is not finite. Check the image's intensities and the weights.")
+        if len(outputs) > 1 and all(torch.equal(output, outputs[0]) for output in outputs):
+            raise SamplingError(
+                f"All {len(outputs)} samples are identical: no dropout reaches the surface head. "
+                f"{TRAIN_WITH_DROPOUT} Or do without an epistemic part, with num_samples=1."
+            )
+        return [head.distribution(output.float()) for output in outputs]
+
+
+def as_members(network: Members) -> list[nn.Module]:
+    return list(network) if isinstance(network, Sequence | nn.ModuleList) else [network]

@@ -1,0 +1,25 @@
+"""Choosing a surface network by name, and running one for training."""
+
+from typing import Any, Literal
+
+import torch
+from monai.utils import look_up_option
+from torch import nn
+
+from monai_uq.networks.nine_conv_net import NineConvSurfaceNet
+from monai_uq.networks.template_net import TemplateSurfaceNet
+from monai_uq.shapes.shape_model import ShapeModel
+
+_BACKBONES = {"template": TemplateSurfaceNet, "nine_conv": NineConvSurfaceNet}
+
+
+def build_surface_network(
+    in_channels: int, shape_model: ShapeModel, backbone: Literal["template", "nine_conv"], **options: Any
+) -> nn.Module:
+    """A :class:`TemplateSurfaceNet` or :class:`NineConvSurfaceNet`, so that weights can name their own."""
+    return look_up_option(backbone, _BACKBONES)(in_channels, shape_model, **options)
+
+
+def surface_outputs(image: torch.Tensor, network: nn.Module) -> dict[str, torch.Tensor]:
+    """A trainer's inferer: everything that the network predicts, for :class:`SurfaceLoss`."""
+    return network.outputs(image) if isinstance(network, TemplateSurfaceNet) else {"surface": network(image)}

@@ -1,0 +1,1 @@
+"""Contours and meshes with corresponding vertices, their shape model, and Gaussians over them."""

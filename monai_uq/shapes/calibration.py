@@ -1,0 +1,78 @@
+"""Making predicted regions and intervals hold the share of the truth that they claim."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+import numpy as np
+from scipy.stats import chi
+
+from monai_uq.errors import InputError
+
+INTERVAL_LEVEL = 0.9
+_LEVELS = np.array([0.05, *np.arange(0.1, 0.91, 0.1), 0.95, 0.975, 0.99])
+
+
+@dataclass(frozen=True)
+class SurfaceCalibration:
+    """What held-out cases say about a model's spread. The defaults change nothing, and mean uncalibrated.
+
+    Attributes:
+        variance_scale: multiplies every covariance.
+        radius_factors: errors have heavier tails than a Gaussian, so each level has its own factor on the
+            Gaussian's radius. They are for 5%, 10%, 20% and so on to 90%, then 95%, 97.5% and 99%.
+        constant_variance: the one variance a coordinate, in mm², that fits the errors best. It is the baseline.
+        interval_factors: for each named area or volume, the standard deviations that its 90% interval spans each way.
+    """
+
+    variance_scale: float = 1.0
+    radius_factors: list[float] | None = None
+    constant_variance: float = math.nan
+    interval_factors: dict[str, float] = field(default_factory=dict)
+
+    @classmethod
+    def fit(
+        cls,
+        squared_radii: np.ndarray,
+        squared_errors: np.ndarray,
+        dims: int,
+        size_errors: Mapping[str, np.ndarray] | None = None,
+    ) -> "SurfaceCalibration":
+        """Fit to the uncalibrated predictions for cases that training never saw.
+
+        Args:
+            squared_radii: (N,) squared Mahalanobis distances of the true vertices.
+            squared_errors: (N,) their squared distances in mm².
+            dims: dimensions of one error: 2 for an ellipse, 1 for a band along the normal.
+            size_errors: for each named size, its absolute errors in predicted standard deviations. One with
+                fewer than the 9 that a 90% conformal interval needs stays uncalibrated.
+        """
+        if not len(squared_radii) or not np.isfinite(squared_radii).all():
+            raise InputError("The calibration cases have no vertices, or some are not finite. Check their labels.")
+        scale = float(np.mean(squared_radii)) / dims
+        factors = np.quantile(np.sqrt(squared_radii / scale), _LEVELS) / chi.ppf(_LEVELS, dims)
+        intervals = {}
+        for name, errors in (size_errors or {}).items():
+            if (rank := math.ceil(round((len(errors) + 1) * INTERVAL_LEVEL, 9))) <= len(errors):
+                intervals[name] = float(np.sort(errors)[rank - 1]) / math.sqrt(scale)
+        return cls(scale, factors.tolist(), float(np.mean(squared_errors)) / dims, intervals)
+
+    @property
+    def is_fitted(self) -> bool:
+        return self.radius_factors is not None
+
+    def radius(self, level: float, dims: int) -> float:
+        """Mahalanobis radius, under the scaled covariance, of the region that holds this share of true vertices."""
+        if not 0 < level < 1:
+            raise InputError(f"level is {level}, but must lie between 0 and 1, such as 0.95.")
+        if self.radius_factors is None:
+            return float(chi.ppf(level, dims))
+        radii = chi.ppf(_LEVELS, dims)
+        inner = np.clip(level, _LEVELS[0], _LEVELS[-1])
+        fitted = np.interp(chi.ppf(inner, dims), radii, radii * self.radius_factors)
+        return float(fitted * chi.ppf(level, dims) / chi.ppf(inner, dims))
+
+    def interval(self, name: str, size: float, std: float) -> tuple[float, float]:
+        """The 90% interval of an area or volume, whose ``std`` comes from the scaled covariance."""
+        spread = std * self.interval_factors.get(name, float(chi.ppf(INTERVAL_LEVEL, 1)))
+        return max(size - spread, 0.0), size + spread

@@ -1,0 +1,89 @@
+"""A predicted surface together with its place in the world."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from nibabel.affines import apply_affine
+
+from monai_uq.shapes.calibration import SurfaceCalibration
+from monai_uq.shapes.contours import fill_contour
+from monai_uq.shapes.gaussian import SurfaceResult
+from monai_uq.shapes.meshes import fill_mesh
+
+
+@dataclass(frozen=True)
+class PlacedSurface:
+    """One case's mesh (B = 1, D = 3), or its contours in each of B slices (D = 2).
+
+    Attributes:
+        result: in mm along ``axes`` from ``origins``, with the calibration's scale applied.
+        origins: (B, 3) in RAS mm.
+        axes: (3, D), unit vectors in RAS.
+        cells: edges or faces of all the vertices.
+        structures: the label values inside each block of vertices, from the innermost to the outermost.
+        presence: (B,) probability that the slice holds the structures.
+        present: (B,) whether it is taken to. The other slices' contours only widen the volumes' intervals.
+        calibration: gives the radii of regions and the widths of intervals.
+        affine: voxel-to-RAS matrix of the input file.
+        shape: of the input file.
+    """
+
+    result: SurfaceResult
+    origins: np.ndarray
+    axes: np.ndarray
+    cells: torch.Tensor
+    structures: dict[str, list[int]]
+    presence: np.ndarray
+    present: np.ndarray
+    calibration: SurfaceCalibration
+    affine: np.ndarray
+    shape: tuple[int, ...]
+
+    @property
+    def dims(self) -> int:
+        return self.axes.shape[1]
+
+    @property
+    def slices(self) -> np.ndarray:
+        """(B,) index of each slice along the input's third axis."""
+        return apply_affine(np.linalg.inv(self.affine), self.origins)[:, 2].round().astype(int)
+
+    @property
+    def parts(self) -> dict[str, slice]:
+        """The vertices of each structure."""
+        count = self.result.aleatoric.mean.shape[1] // len(self.structures)
+        return {name: slice(index * count, (index + 1) * count) for index, name in enumerate(self.structures)}
+
+    @property
+    def label_values(self) -> list[int]:
+        """For each structure, the label of what lies inside it and outside the one before."""
+        values = list(self.structures.values())
+        return [min(set(outer) - set(inner)) for inner, outer in zip([[], *values], values, strict=False)]
+
+    def to_world(self, points: Any) -> np.ndarray:
+        """RAS mm (B, V, 3) of points (B, V, D)."""
+        return self.origins[:, None] + np.asarray(points) @ self.axes.T
+
+    def from_world(self, points: np.ndarray) -> np.ndarray:
+        return (points - self.origins[:, None]) @ np.linalg.pinv(self.axes).T
+
+    def to_voxels(self, points: Any) -> np.ndarray:
+        """Indices (B, V, 3) in the input file of points (B, V, D)."""
+        return apply_affine(np.linalg.inv(self.affine), self.to_world(points))
+
+    def fill(self) -> np.ndarray:
+        """Masks (S, X, Y, Z) of the inside of each structure's mean, on the input's grid."""
+        voxels = self.to_voxels(self.result.aleatoric.mean)
+        if self.dims == 3:
+            return fill_mesh(voxels[0], self.cells.numpy(), self.shape)[None]
+        masks = np.zeros((len(self.structures), *self.shape), dtype=bool)
+        for vertices, index in zip(voxels[self.present], self.slices[self.present], strict=True):
+            masks[..., index] = [fill_contour(vertices[part, :2], self.shape[:2]) for part in self.parts.values()]
+        return masks
+
+
+def shells(masks: np.ndarray) -> np.ndarray:
+    """Of nested masks (S, ...), each without the one before: cavity and wall from endocardium and epicardium."""
+    return np.concatenate([masks[:1], masks[1:] & ~masks[:-1]])

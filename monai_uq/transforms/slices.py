@@ -1,0 +1,87 @@
+"""Resampling and cropping a stack of slices within their planes."""
+
+import zlib
+from collections.abc import Hashable, Mapping
+from typing import Any, get_args
+
+import numpy as np
+import torch
+from monai.config import KeysCollection
+from monai.data import MetaTensor
+from monai.transforms import MapTransform, Transform
+from monai.utils import look_up_option
+from nibabel.affines import apply_affine, from_matvec, voxel_sizes
+from torch.nn import functional
+
+from monai_uq.data.images import describe_grid
+from monai_uq.data.shape_patches import CentreOn
+from monai_uq.data.shape_samples import middle_slices
+from monai_uq.errors import InputError
+from monai_uq.inferers.short_axis import crop_slices
+
+
+class SliceSpacingd(MapTransform):
+    """Resample each slice of (C, X, Y, Z) to square pixels. Slices never mix, even in a sheared stack.
+
+    Args:
+        keys: MetaTensors on one grid.
+        pixel_size: in mm.
+    """
+
+    def __init__(self, keys: KeysCollection, pixel_size: float) -> None:
+        super().__init__(keys)
+        self.pixel_size = pixel_size
+
+    def __call__(self, data: Mapping[Hashable, Any]) -> dict[Hashable, Any]:
+        return {**data, **{key: self._resample(data[key]) for key in self.key_iterator(data)}}
+
+    def _resample(self, stack: MetaTensor) -> MetaTensor:
+        spacing = voxel_sizes(stack.affine)
+        if spacing[:2].max() > 1.5 * max(spacing[:2].min(), spacing[2]):
+            raise InputError(
+                f"{stack.meta['filename_or_obj']}: has {describe_grid(stack)}, so its slices do not lie along the "
+                "third axis. Save the short-axis stack with the slices last, as the scanner does."
+            )
+        zoom = spacing[:2] / self.pixel_size
+        slices = stack.as_tensor().permute(3, 0, 1, 2)
+        # With the factors given and not recomputed, the pixels have exactly this size, and the corner stays.
+        slices = functional.interpolate(slices, scale_factor=tuple(zoom), mode="bilinear", antialias=True)
+        to_old = from_matvec(np.diag([*1 / zoom, 1]), [*(1 / zoom - 1) / 2, 0])
+        return _on_grid(slices, stack, to_old)
+
+
+class CropFieldd(Transform):
+    """Cut the "image" of a labelled stack down to the task of Tóthová et al.: a square field in the middle slices.
+
+    Args:
+        field_size: in pixels.
+        mid_slices: number of slices kept, from the middle of the true ventricle.
+        centre_on: the true "shape", or the whole "image".
+        max_shift: the field lies up to this many pixels off, by an amount that the case's name fixes.
+    """
+
+    def __init__(self, field_size: int, mid_slices: int, centre_on: CentreOn = "shape", max_shift: float = 0) -> None:
+        self.field_size = field_size
+        self.mid_slices = mid_slices
+        self.centre_on = look_up_option(centre_on, get_args(CentreOn))
+        self.max_shift = max_shift
+
+    def __call__(self, data: Mapping[Hashable, Any]) -> dict[Hashable, Any]:
+        image = data["image"]
+        if "presence" not in data or not (data["presence"] == 1).any():
+            raise InputError(
+                f"{image.meta['filename_or_obj']}: has no true contours to place the field by. Use the field "
+                "overlays with evaluate.json and labelled cases, or leave them out."
+            )
+        kept = middle_slices(data["presence"].numpy(), self.mid_slices)
+        centre = (np.array(image.shape[1:3]) - 1) / 2
+        if self.centre_on == "shape":
+            centre = np.nanmean(apply_affine(np.linalg.inv(image.affine), data["vertices"][kept]), axis=(0, 1))[:2]
+        shift = np.random.default_rng(zlib.crc32(data["case"].encode())).uniform(-1, 1, 2) * self.max_shift
+        slices, corner = crop_slices(image.as_tensor().permute(3, 0, 1, 2)[kept], centre + shift, self.field_size)
+        return {**data, "image": _on_grid(slices, image, from_matvec(np.eye(3), np.array([*corner, kept[0]])))}
+
+
+def _on_grid(slices: torch.Tensor, source: MetaTensor, to_source: np.ndarray) -> MetaTensor:
+    meta = {**source.meta, "affine": source.affine @ torch.from_numpy(to_source).double()}
+    return MetaTensor(slices.permute(1, 2, 3, 0).contiguous(), meta=meta)

@@ -1,0 +1,122 @@
+"""From a surface inferer's tensors to world space, labels and files."""
+
+import logging
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from monai.config import PathLike
+from monai.data import MetaTensor
+from monai.transforms import Transform
+from nibabel.affines import apply_affine, voxel_sizes
+from torch import nn
+
+from monai_uq.data.surface_files import write_contours, write_meshes
+from monai_uq.errors import InputError
+from monai_uq.networks.surface_heads import find_surface_head
+from monai_uq.shapes.calibration import SurfaceCalibration
+from monai_uq.shapes.contours import nest_contours, untangle
+from monai_uq.shapes.gaussian import SurfaceResult
+from monai_uq.shapes.placed import PlacedSurface, shells
+
+logger = logging.getLogger(__name__)
+
+_MIN_WALL_MM = 0.5
+
+
+class PlaceSurfaced(Transform):
+    """Add "surface", a :class:`PlacedSurface` in mm, and "seg", its filled labels on the input file's grid.
+
+    It reads "pred" from ``SurfaceInferer`` (a mesh) or ``ShortAxisInferer`` (contours), and the preprocessed
+    "image". Contours are kept from crossing, and count in the likeliest unbroken run of slices.
+
+    Args:
+        network: the one that predicted, for its edges or faces.
+        structures: the label values inside each, from the innermost to the outermost.
+        calibration: a ``ModelSpec``'s ``calibration["surface"]``. None leaves the spread as predicted, and says so.
+    """
+
+    def __init__(
+        self, network: nn.Module, structures: Mapping[str, Sequence[int]], calibration: Mapping[str, Any] | None = None
+    ) -> None:
+        self.cells = find_surface_head(network).shape_model.cells.cpu()
+        self.structures = {name: list(values) for name, values in structures.items()}
+        self.calibration = SurfaceCalibration(**calibration or {})
+
+    def __call__(self, data: Mapping[Hashable, Any]) -> dict[Hashable, Any]:
+        image, dims = data["image"], self.cells.shape[1]
+        tensors = {name: tensor.cpu().double() for name, tensor in data["pred"].items()}
+        logits = tensors.pop("presence", torch.tensor([torch.inf]))
+        result = SurfaceResult.from_tensors({name: it[None] if dims == 3 else it for name, it in tensors.items()})
+        affine = image.affine.cpu().numpy()
+        spacing = voxel_sizes(affine)[:dims]
+        if np.ptp(spacing) > 1e-3 * spacing[0]:
+            raise InputError(f"{_source(image)}: has pixels of {spacing} mm. Resample it to equal sides first.")
+        result = result.apply(lambda part: part.scaled(spacing[0], self.calibration.variance_scale))
+        middles = np.tile((np.array(image.shape[1:]) - 1) / 2, (len(logits), 1))
+        present = _likeliest_run(logits.numpy())
+        if dims == 2:
+            middles[:, 2] = np.arange(len(logits))
+            mean = torch.from_numpy(np.stack([self._nest(vertices) for vertices in result.aleatoric.mean.numpy()]))
+            result = result.apply(lambda part: replace(part, mean=mean))
+        if not present.any():
+            logger.warning("%s: no slice seems to hold the %s.", _source(image), " or ".join(self.structures))
+        surface = PlacedSurface(
+            result,
+            origins=apply_affine(affine, middles),
+            axes=affine[:3, :dims] / spacing,
+            cells=self.cells,
+            structures=self.structures,
+            presence=logits.sigmoid().numpy(),
+            present=present,
+            calibration=self.calibration,
+            affine=np.asarray(image.meta["original_affine"]),
+            shape=tuple(int(size) for size in image.meta["spatial_shape"]),
+        )
+        labels = torch.from_numpy(np.tensordot(surface.label_values, shells(surface.fill()), 1))
+        seg = MetaTensor(labels[None], meta={**image.meta, "affine": torch.from_numpy(surface.affine)})
+        return {**data, "surface": surface, "seg": seg}
+
+    def _nest(self, vertices: np.ndarray) -> np.ndarray:
+        rings = np.split(vertices, len(self.structures))
+        rings[-1] = untangle(rings[-1], _MIN_WALL_MM)
+        for outer in reversed(range(1, len(rings))):
+            rings[outer - 1], rings[outer] = nest_contours(rings[outer - 1], rings[outer], _MIN_WALL_MM)
+        return np.concatenate(rings)
+
+
+class SaveSurfaced(Transform):
+    """Write the "surface" of a "case" to ``output_dir/CASE``: contours as JSON and markups, a mesh as VTK.
+
+    Args:
+        output_dir: created if need be.
+        num_meshes: number of sampled meshes.
+        seed: fixes them.
+    """
+
+    def __init__(self, output_dir: PathLike, num_meshes: int = 5, seed: int | None = 0) -> None:
+        self.output_dir = Path(str(output_dir))
+        self.num_meshes = num_meshes
+        self.seed = seed
+
+    def __call__(self, data: Mapping[Hashable, Any]) -> dict[Hashable, Any]:
+        surface, case = data["surface"], data["case"]
+        if surface.dims == 2:
+            write_contours(surface, self.output_dir / case, case)
+        else:
+            write_meshes(surface, self.output_dir / case, case, self.num_meshes, self.seed)
+        return dict(data)
+
+
+def _likeliest_run(logits: np.ndarray) -> np.ndarray:
+    """Mask of the neighbouring slices whose logits have the largest sum; empty if that is not above 0."""
+    sums = np.concatenate([[0], logits.clip(-30, 30).cumsum()])
+    start, stop = np.unravel_index(np.triu(sums - sums[:, None]).argmax(), (len(sums), len(sums)))
+    return (start <= np.arange(len(logits))) & (np.arange(len(logits)) < stop)
+
+
+def _source(image: MetaTensor) -> str:
+    return str(image.meta.get("filename_or_obj", "The image"))
