@@ -47,3 +47,8 @@ def lesion_weights(lesion_data, tmp_path_factory):
     folder = tmp_path_factory.mktemp("lesion_training")
     run_bundle("stroke_lesion_uq", "train", dataset_dir=lesion_data, output_dir=folder, max_epochs=1, **TINY_STROKE)
     return folder / "model.pt"
+
+
+@pytest.fixture(scope="session")
+def heart_data(tmp_path_factory):
+    return monai_uq.write_heart_phantoms(tmp_path_factory.mktemp("hearts"), num_patients=5)

@@ -71,7 +71,9 @@ def write_meshes(surface: PlacedSurface, folder: Path, case: str, num_samples: i
 def _write_vtk(points: np.ndarray, faces: np.ndarray, arrays: Mapping[str, np.ndarray], state: str, path: Path) -> None:
     with atomic_path(path) as partial, partial.open("w", encoding="ascii", newline="\n") as file:
         # Without SPACE=RAS in the title, Slicer takes the points as LPS and mirrors the mesh.
-        file.write(f"# vtk DataFile Version 3.0\nmonai_uq {FORMAT_VERSION} {state} SPACE=RAS\nASCII\nDATASET POLYDATA\n")
+        file.write(
+            f"# vtk DataFile Version 3.0\nmonai_uq {FORMAT_VERSION} {state} SPACE=RAS\nASCII\nDATASET POLYDATA\n"
+        )
         np.savetxt(file, points, "%.4f", header=f"POINTS {len(points)} float", comments="")
         np.savetxt(file, faces, "3 %d %d %d", header=f"POLYGONS {len(faces)} {4 * len(faces)}", comments="")
         if arrays:

@@ -32,7 +32,9 @@ class FilledDice(Metric):
         for vertices, masks in zip(shapes, truth["masks"][present].cpu().numpy() > 0.5, strict=True):
             size = masks.shape[1:]
             for part, mask in zip(np.split(vertices + (np.array(size) - 1) / 2, len(masks)), masks, strict=True):
-                self.dices.append(dice(fill_mesh(part, cells, size) if len(size) == 3 else fill_contour(part, size), mask))
+                self.dices.append(
+                    dice(fill_mesh(part, cells, size) if len(size) == 3 else fill_contour(part, size), mask)
+                )
 
     def compute(self) -> float:
         return mean_of_defined(self.dices)

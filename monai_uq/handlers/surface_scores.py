@@ -99,7 +99,8 @@ class SurfaceCalibrator(_SurfaceMeasurer):
     def _write(self, evaluator: Any) -> None:
         cases = list(self.errors.values())
         size_errors = {
-            name: np.abs(rows[:, 0] - rows[:, 2]) / rows[:, 1].clip(min=1e-9) for name, rows in pool_sizes(cases).items()
+            name: np.abs(rows[:, 0] - rows[:, 2]) / rows[:, 1].clip(min=1e-9)
+            for name, rows in pool_sizes(cases).items()
         }
         calibration = SurfaceCalibration.fit(
             np.concatenate([case.squared_radii for case in cases]),

@@ -49,10 +49,13 @@ class NineConvSurfaceNet(nn.Module):
             nn.init.kaiming_normal_(conv.weight, nonlinearity="relu")
             layers += [conv, nn.ReLU(inplace=True), *[nn.MaxPool2d(2)] * (index in _POOL_AFTER)]
         self.backbone = nn.Sequential(*layers)
+        self.image_size = image_size
         self.in_features = widths[-1] * (-(-image_size // first_stride) // 8) ** 2
         kind = look_up_option(head, _HEADS)
         self.head = kind(self.in_features, shape_model, **head_options if kind is PPCASurfaceHead else {})
 
     def forward(self, image: torch.Tensor) -> torch.Tensor:
+        if image.shape[2] != self.image_size or image.shape[3] != self.image_size:
+            raise InputError(f"This network takes squares of {self.image_size} pixels. Crop the image to that size.")
         # Without this, one step of an adaptive optimiser moves the output in proportion to the number of features.
         return self.head(self.backbone(image) * self.in_features**-0.5)

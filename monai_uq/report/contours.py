@@ -18,9 +18,7 @@ _VERTEX_LEVELS = (0.3, 0.95, 0.999)
 _ROWS = ("30% ellipses, coloured by direction", "least sure vertex: 30, 95, 99.9%", "sampled contours")
 
 
-def plot_contours(
-    surface: PlacedSurface, image: MetaTensor, path: PathLike, truth: torch.Tensor | None = None
-) -> None:
+def plot_contours(surface: PlacedSurface, image: MetaTensor, path: PathLike, truth: torch.Tensor | None = None) -> None:
     """Save up to four slices, each with its ellipses, one vertex's regions, and sampled contours.
 
     The mean is cyan and the truth red. Slices are shown as they are stored, with the first axis to the right.

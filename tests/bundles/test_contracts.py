@@ -15,10 +15,9 @@ BUNDLES = monai_uq.list_bundles()
 def bundle(request):
     """A bundle's name, and the overrides that give it data and weights."""
     name = request.param
-    data, weights = {"hippocampus_uq": ("organ_data", None), "stroke_lesion_uq": ("lesion_data", "lesion_weights")}[
-        name
-    ]
-    checkpoint = request.getfixturevalue(weights) if weights else monai_uq.bundle_path(name) / "models" / "model.pt"
+    data = {"stroke_lesion_uq": "lesion_data", "cardiac_contour_ppca": "heart_data"}.get(name, "organ_data")
+    shipped = monai_uq.bundle_path(name) / "models" / "model.pt"
+    checkpoint = request.getfixturevalue("lesion_weights") if name == "stroke_lesion_uq" else shipped
     return name, str(request.getfixturevalue(data)), str(checkpoint)
 
 
@@ -50,9 +49,13 @@ def test_verify_net_in_out_and_ckpt_export(bundle, tmp_path):
     workflow = ConfigWorkflow(config, workflow_type="infer", checkpoint=checkpoint)
     workflow.initialize()
     network = monai_uq.load_weights(workflow.network_def, checkpoint)
-    image = torch.randn(1, len(monai_uq.read_spec(checkpoint).channels), 9, 10, 11)
-    inferer = monai_uq.MCDropoutInferer(2, activation="sigmoid", seed=0)
-    torch.testing.assert_close(inferer.predict(image, exported).mean, inferer.predict(image, network).mean)
+    size = (40, 44) if name == "cardiac_contour_ppca" else (9, 10, 11)
+    image = torch.randn(1, len(monai_uq.read_spec(checkpoint).channels), *size)
+    if name.endswith("_ppca"):
+        torch.testing.assert_close(exported.eval()(image), network.eval()(image), atol=1e-3, rtol=1e-3)
+    else:
+        inferer = monai_uq.MCDropoutInferer(2, activation="sigmoid", seed=0)
+        torch.testing.assert_close(inferer.predict(image, exported).mean, inferer.predict(image, network).mean)
 
 
 @pytest.mark.parametrize("name", BUNDLES)
