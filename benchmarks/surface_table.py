@@ -27,12 +27,17 @@ def run(configs, **overrides):
     subprocess.run(command, stdout=sys.stderr, check=True)
 
 
-def measure(method, field, data, output_dir, section):
+def measure(method, field, data, output_dir, section, steps_per_epoch):
     overlays, overrides = METHODS[method]
     folder = output_dir.resolve() / f"{method}_{field}"
     if not (folder / "trained").exists():
         overrides = overrides | {"output_dir": str(folder), "resume": (folder / "last.pt").exists()}
-        run(["train", "paper", *overlays, field, "short_schedule"], dataset_dir=data, **overrides)
+        run(
+            ["train", "paper", *overlays, field, "short_schedule"],
+            dataset_dir=data,
+            steps_per_epoch=steps_per_epoch,
+            **overrides,
+        )
         (folder / "trained").touch()
     if not (folder / section / "summary.json").exists():
         options = {"checkpoint": str(folder / "model.pt"), "output_dir": str(folder / section), "section": section}
@@ -52,12 +57,14 @@ def main():
     parser.add_argument("--methods", nargs="+", choices=METHODS, default=METHODS)
     parser.add_argument("--fields", nargs="+", default=["small_field", "full_field"])
     parser.add_argument("--section", default="test")
+    parser.add_argument("--steps_per_epoch", type=int, default=200)
     options = parser.parse_args()
     data = str(options.dataset_dir.resolve())
     rows = [["Method", *(f"{field} {score}" for field in options.fields for score in ("Dice", "RMSE, px"))]]
     rows.append(["---"] * len(rows[0]))
     for method in options.methods:
-        summaries = [measure(method, field, data, options.output_dir, options.section) for field in options.fields]
+        settings = data, options.output_dir, options.section, options.steps_per_epoch
+        summaries = [measure(method, field, *settings) for field in options.fields]
         rows.append([method, *(cell for summary in summaries for cell in cells(summary))])
     print("\n".join(f"| {' | '.join(row)} |" for row in rows))
 

@@ -40,7 +40,7 @@ def write_lesion_phantoms(folder: PathLike, num_cases: int = 10, seed: int = 0) 
     """Write one folder a case, with four sequences of a skull-stripped head and its lesions. The first has none."""
     root, rng = Path(folder), np.random.default_rng(seed)
     for index in range(num_cases):
-        for name, array in _head(rng, num_lesions=min(index, rng.integers(1, 4))).items():
+        for name, array in _head(rng, num_lesions=min(index, int(rng.integers(1, 4)))).items():
             save_volume(array, np.diag([2.0, 2.0, 2.0, 1.0]), root / f"phantom_{index:03}" / f"{name}.nii.gz")
     return root
 

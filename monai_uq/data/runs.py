@@ -4,7 +4,7 @@ import json
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import nibabel as nib
 import numpy as np
@@ -66,7 +66,7 @@ class CaseMaps:
 
 
 def load_volume(volume: Volume) -> MetaTensor:
-    return volume.detach().cpu().float() if isinstance(volume, MetaTensor) else read_image(volume)
+    return cast(MetaTensor, volume.detach().cpu().float()) if isinstance(volume, MetaTensor) else read_image(volume)
 
 
 def map_path(output_dir: PathLike, case: str, name: Hashable) -> Path:

@@ -18,7 +18,7 @@ def group_by_patient(cases: Sequence[Case]) -> list[list[Case]]:
     """Each patient's cases, patients in the order of their names. A case without a patient is its own."""
     groups = defaultdict(list)
     for case in cases:
-        groups[case.get("patient", case["case"])].append(case)
+        groups[_patient_of(case)].append(case)
     return [groups[patient] for patient in sorted(groups)]
 
 
@@ -103,7 +103,7 @@ def split_by_number(cases: Sequence[Case]) -> dict[str, list[Case]]:
     "validation". ACDC numbers its patients by diagnosis, so each section gets its share of each.
     """
     patients = group_by_patient(cases)
-    endings = [re.search(r"\d+$", patient[0].get("patient", patient[0]["case"])) for patient in patients]
+    endings = [re.search(r"\d+$", _patient_of(patient[0])) for patient in patients]
     numbers = [int(ending[0]) for ending in endings if ending]
     sections: dict[str, list[list[Case]]] = {"training": [], "validation": [], "calibration": [], "test": []}
     for place, patient in enumerate(patients):
@@ -118,6 +118,10 @@ def split_by_number(cases: Sequence[Case]) -> dict[str, list[Case]]:
             "validation, calibration and test patients are set aside. Add patients."
         )
     return _flatten_sections(sections)
+
+
+def _patient_of(case: Case) -> str:
+    return str(case.get("patient", case["case"]))
 
 
 def _flatten_sections(sections: Mapping[str, Sequence[Sequence[Case]]]) -> dict[str, list[Case]]:

@@ -49,7 +49,7 @@ class SurfaceScores(_SurfaceMeasurer):
     """Write ``scores.csv`` by case, ``slices.csv`` by contour, and ``summary.json`` with coverage and likelihood."""
 
     def _write(self, evaluator: Any) -> None:
-        rows = [{"case": case, **errors.scores} for case, errors in self.errors.items()]
+        rows: list[dict[str, Any]] = [{"case": case, **errors.scores} for case, errors in self.errors.items()]
         slices = [{"case": case, **row} for case, errors in self.errors.items() for row in errors.slices]
         summary = {name: mean_of_defined(row[name] for row in rows) for name in rows[0] if name != "case"}
         for structure in dict.fromkeys(row["structure"] for row in slices):

@@ -102,9 +102,9 @@ def _measure_mesh(
     normals, points = vertex_normals(total.mean, surface.cells), surface.to_voxels(total.mean)[0]
     distances = distance_along(y, points, surface.to_voxels(total.mean + normals)[0] - points)
     variances = total.std_along(normals)[0].numpy() ** 2
-    masks: Any = (torch.from_numpy(mask)[None, None] for mask in (y_pred, y))
+    first, second = (torch.from_numpy(mask)[None, None] for mask in (y_pred, y))
     spacing = voxel_sizes(surface.affine).tolist()
-    between = compute_average_surface_distance(*masks, include_background=True, symmetric=True, spacing=spacing)
+    between = compute_average_surface_distance(first, second, include_background=True, symmetric=True, spacing=spacing)
     scores = scores | {"surface_distance_mm": between.item(), "normal_distance_mm": float(distances.mean())}
     return SurfaceErrors(1, distances**2, distances**2 / variances, np.log(variances), sizes, scores, [])
 

@@ -99,7 +99,7 @@ def _pool(cases: Sequence[CaseMaps], select: Callable[[CaseMaps, np.ndarray], Ma
         aleatoric, epistemic = case.read_variances()
         for name, mask in select(case, aleatoric).items():
             parts = aleatoric[mask].astype(np.float64), epistemic[mask].astype(np.float64)
-            uncertain = (sum(parts) > UNCERTAIN_VARIANCE).sum() if case.variance_of == "probability" else math.nan
+            uncertain = (np.add(*parts) > UNCERTAIN_VARIANCE).sum() if case.variance_of == "probability" else math.nan
             sums[name] = sums.get(name, 0) + np.array([mask.sum(), parts[0].sum(), parts[1].sum(), uncertain])
     return {
         name: MeanUncertainty(int(voxels), *(float(total / voxels) if voxels else math.nan for total in totals))

@@ -66,7 +66,7 @@ class TemplateSurfaceNet(nn.Module):
         masks, presence = self.segment(image)
         logits, model = masks.detach(), self.head.shape_model
         proposal = self._fit(logits)
-        vertices = model(proposal)
+        vertices = self.head.shape_model(proposal)
         rays = self._rays(vertices, vertex_normals(vertices, model.cells))
         profiles = self._own_profiles(logits, rays)
         blur = (profiles.sigmoid() * (-profiles).sigmoid()).sum(dim=2, keepdim=True)
@@ -93,7 +93,7 @@ class TemplateSurfaceNet(nn.Module):
         # The latent is drawn to 0. The shift has no prior, and is only held where no edge constrains it.
         prior = functional.pad(torch.ones_like(model.variances), [0, dims])
         for variance in self.edge_variances:
-            vertices = model(coefficients)
+            vertices = self.head.shape_model(coefficients)
             normals = vertex_normals(vertices, model.cells)
             offsets = self._edge_offsets(self._own_profiles(logits, self._rays(vertices, normals)))
             effect = torch.einsum("bvd,vdk->bkv", normals, basis)

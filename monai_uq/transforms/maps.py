@@ -44,15 +44,17 @@ class UnpackUncertaintyd(Transform):
         prediction = MetaTensor(prediction.as_tensor()).copy_meta_from(prediction)
         maps = dict(prediction.meta.pop(RESULT_KEY))
         activation = maps.pop("activation")
-        variance_kind = "logit_variance" if maps.pop("variance_of") == "logit" else "variance"
+        variance_kind: MapKind = "logit_variance" if maps.pop("variance_of") == "logit" else "variance"
         output = {**data, self.key: prediction}
         for name, map_ in maps.items():
             # Indexing an image that was batched by hand leaves its metadata whole.
             map_ = map_[0] if map_.dim() > prediction.dim() else map_
             if name in ("aleatoric", "epistemic"):
                 map_ = reduce_variance(map_, activation, self.reduction)
-            key, kind = ("prob", activation) if name == "mean" else (name, variance_kind)
-            output[key] = tagged(map_, prediction, kind)
+            if name == "mean":
+                output["prob"] = tagged(map_, prediction, activation)
+            else:
+                output[name] = tagged(map_, prediction, variance_kind)
         return output
 
 

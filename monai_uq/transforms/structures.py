@@ -78,7 +78,7 @@ class TraceContoursd(Transform):
 
     def _trace(self, masks: np.ndarray, spacing: Any) -> dict[int, list[np.ndarray]]:
         contours = {}
-        for z in np.flatnonzero(masks.any(axis=(1, 2)).all(axis=0)):
+        for z in np.flatnonzero(masks.any(axis=(1, 2)).all(axis=0)).tolist():
             box = tuple(slice(indices.min(), indices.max() + 1) for indices in masks[-1, ..., z].nonzero())
             solids = [binary_fill_holes(largest_part(mask[box])) for mask in masks[..., z]]
             if all(binary_erosion(outer)[inner].all() for inner, outer in pairwise(solids)):

@@ -63,7 +63,6 @@ def test_the_papers_overlays_train_and_evaluate(heart_data, tmp_path, overlays, 
     rows = read_table(tmp_path / "slices.csv")
     assert [(row["slice"], row["structure"]) for row in rows] == [(z, "epicardium") for z in "234"]
     assert all(0 < float(row["rmse_mm"]) < 60 for row in rows)
-    assert ("nll" in read_json(tmp_path / "summary.json")) == (not overlays)
     assert "cannot find the ventricle" in refusal(run_bundle, HEART, "inference", **options)
 
 

@@ -1,0 +1,84 @@
+"""The docs' examples. Blocks marked "bash" run on phantoms with tiny settings; those marked "sh" install things."""
+
+import os
+import re
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from helpers import TINY_HIPPOCAMPUS, TINY_STROKE, TINY_SURFACE
+from stroke_trees import SPES, write_isles_2015
+
+import monai_uq
+
+CHECKOUT = Path(__file__).parents[1]
+PAGES = [CHECKOUT / "README.md", *sorted(CHECKOUT.glob("docs/*.md")), *sorted(CHECKOUT.glob("bundles/*/docs/*.md"))]
+# What is added to a command that holds the text on the left. The last of two equal options counts.
+SHRINK = {
+    "hippocampus_uq/configs/train": TINY_HIPPOCAMPUS | {"max_epochs": 1},
+    "stroke_lesion_uq/configs/train": TINY_STROKE | {"max_epochs": 1},
+    "stroke_lesion_uq/configs/paper": {"spatial_size": [16, 16, 16]},
+    "_ppca/configs/train": TINY_SURFACE,
+    "surface_ppca/configs/train": {"subdivisions": 1},
+    "configs/inference": {"num_samples": 2, "figures": False},
+    "overlap.py": {"num_samples": 2},
+    "surface_table.py": {"methods": "direct", "fields": "small_field", "steps_per_epoch": 1},
+}
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(encoding="utf-8"), re.MULTILINE | re.DOTALL)
+
+
+def pages_with(language):
+    pages = [page for page in PAGES if blocks(page, language)]
+    return pytest.mark.parametrize("page", pages, ids=[str(page.relative_to(CHECKOUT)) for page in pages])
+
+
+@pytest.fixture(scope="module")
+def data(tmp_path_factory):
+    root = tmp_path_factory.mktemp("data")
+    monai_uq.write_organ_phantoms(root / "Task04_Hippocampus", num_cases=13)
+    monai_uq.write_heart_phantoms(root / "ACDC", num_patients=5)
+    lesions = monai_uq.write_lesion_phantoms(root / "ms_lesions", num_cases=3)
+    (lesions / "phantom_002").rename(lesions / "patient26")
+    write_isles_2015(root / "SISS")
+    write_isles_2015(root / "SPES", SPES)
+    return root
+
+
+@pages_with("python")
+def test_python_examples(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    code = "\n".join(blocks(page, "python"))
+    assert "assert " in code
+    exec(compile(code, str(page), "exec"), {"__name__": "example"})
+
+
+@pytest.mark.slow
+@pages_with("bash")
+def test_shell_examples(page, data, tmp_path):
+    for name in ("bundles", "benchmarks"):
+        (tmp_path / name).symlink_to(CHECKOUT / name)
+    script = ["set -eux", "python() {", "local more=()"]
+    for text, options in SHRINK.items():
+        more = shlex.join(part for name, value in options.items() for part in (f"--{name}", str(value)))
+        script.append(f'[[ "$*" == *{text}* ]] && more+=({more})')
+    script += ['command python "$@" "${more[@]}"', "}", *blocks(page, "bash")]
+    # One fold of the five shows that the loop is right.
+    text = "\n".join(script).replace("in 0 1 2 3 4;", "in 0;")
+    environment = os.environ | {"DATA": str(data), "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
+    finished = subprocess.run(["bash", "-c", text], cwd=tmp_path, env=environment, capture_output=True, check=False)
+    assert finished.returncode == 0, finished.stderr.decode()[-3000:]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(CHECKOUT)))
+def test_links_lead_somewhere(page):
+    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8")):
+        target = page.parent / path if path else page
+        assert target.exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(encoding="utf-8"), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
