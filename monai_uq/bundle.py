@@ -1,6 +1,7 @@
 """Finding and copying bundles, and setting up the process that runs one."""
 
 import inspect
+import re
 import shutil
 import sys
 from pathlib import Path
@@ -67,6 +68,9 @@ def initialize_run(seed: int | None) -> None:
 def find_input_error(error: BaseException | None) -> InputError | None:
     """The :class:`InputError` beneath the errors that MONAI's parser and transforms wrap around it."""
     while error is not None and not isinstance(error, InputError):
+        # A DataLoader's worker hands over only the text of its traceback.
+        if found := re.search(r"^monai_uq\.errors\.InputError: (.*)", str(error), re.MULTILINE):
+            return InputError(found[1])
         error = error.__cause__ or error.__context__
     return error
 

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import nibabel as nib
 import numpy as np
@@ -25,10 +26,20 @@ def is_image_file(path: Path) -> bool:
 
 
 def walk_images(root: Path) -> Iterator[Path]:
-    """The images in a folder and all below it, in the order of their names."""
+    """The images in a folder and all below it, in the order of their names. Folders of our own maps are passed over."""
     for folder, subfolders, names in os.walk(root, followlinks=True):
         subfolders[:] = sorted(name for name in subfolders if not name.startswith((".", "__MACOSX")))
-        yield from filter(is_image_file, (Path(folder, name) for name in sorted(names)))
+        images = list(filter(is_image_file, (Path(folder, name) for name in sorted(names))))
+        if not all(map(_is_our_map, images)):
+            yield from images
+
+
+def _is_our_map(path: Path) -> bool:
+    try:
+        header: Any = nib.load(path).header
+        return header["descrip"].item().startswith(b"monai_uq ")
+    except Exception:  # Another format, or a damaged file that read_image will name.
+        return False
 
 
 def is_nifti(path: PathLike) -> bool:
@@ -51,6 +62,8 @@ def read_image(path: PathLike) -> MetaTensor:
         array, header = reader.get_data(reader.read(path))
     except Exception as error:  # Each reader and each kind of damage has an error type of its own.
         raise InputError(f"{path}: cannot be read as an image ({error}). Export or download it again.") from error
+    if unit := {1: "metres", 3: "microns"}.get(int(header.get("xyzt_units", 0)) % 8):
+        raise InputError(f"{path}: gives its voxel size in {unit}. Save it in mm, or mend the header's xyzt_units.")
     shape = (*(int(size) for size in header["spatial_shape"]), 1, 1)[:3]
     data = np.moveaxis(np.asarray(array, dtype=np.float32).reshape(*shape, -1), -1, 0).copy()
     if bad_voxels := np.count_nonzero(~np.isfinite(data)):

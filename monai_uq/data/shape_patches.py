@@ -8,7 +8,7 @@ from typing import Any, Literal, get_args
 import numpy as np
 import torch
 from ignite.utils import convert_tensor
-from monai.utils import look_up_option
+from monai.utils import ensure_tuple_rep, look_up_option
 from scipy.spatial.transform import Rotation
 from torch.nn import functional
 
@@ -45,7 +45,7 @@ class ShapePatchDataset(torch.utils.data.Dataset):
     def __init__(
         self,
         shapes: ShapeSamples,
-        patch_size: Sequence[int],
+        patch_size: int | Sequence[int],
         centre_on: CentreOn = "shape",
         max_shift: float = 0,
         max_rotation: float = 0,
@@ -62,7 +62,7 @@ class ShapePatchDataset(torch.utils.data.Dataset):
         self.centre_on = look_up_option(centre_on, get_args(CentreOn))
         self.max_shift, self.max_rotation, self.max_scale = max_shift, max_rotation, max_scale
         self.flip, self.intensity, self.background_fraction = flip, intensity, background_fraction
-        axes = [torch.arange(size) - (size - 1) / 2 for size in patch_size]
+        axes = [torch.arange(size) - (size - 1) / 2 for size in ensure_tuple_rep(patch_size, shapes.cells.shape[1])]
         self._points = torch.stack(torch.meshgrid(axes, indexing="ij"), dim=-1)
 
     def __len__(self) -> int:

@@ -60,9 +60,16 @@ def contour_samples(stacks: Sequence[dict[str, Any]], mid_slices: int | None = N
 
     The stacks need "image" and "masks" on one grid, and "vertices" and "presence" from ``TraceContoursd``.
     """
-    samples = []
+    samples: list[ShapeSample] = []
+    windings = set()
     for index in range(len(stacks)):
         stack = stacks[index]
+        windings.add(stack.get("clockwise", 0))
+        if windings not in ({0}, {1}):
+            raise InputError(
+                f"{_truth(stack)}: in voxel indices, its curves and those before do not all run the same way round, "
+                "so their landmarks would not correspond. Draw all one way, on images stored in one orientation."
+            )
         image, masks, presence = stack["image"].as_tensor(), _as_bytes(stack["masks"]), stack["presence"].numpy()
         if not len(closed := np.flatnonzero(presence == 1)):
             raise InputError(f"{_truth(stack)}: no slice has a closed contour. Check --structures, or remove the case.")

@@ -15,6 +15,8 @@ from monai_uq.tables import write_csv
 
 logger = logging.getLogger(__name__)
 
+_LOW_CONFIDENCE = 0.5
+
 
 class SurfaceReport:
     """Write ``cases.csv``, with confidence and volume intervals, and a picture of each item's "surface".
@@ -45,16 +47,23 @@ class SurfaceReport:
             low, high = surface.calibration.interval(f"volume_{value}", volume, std)
             row |= {f"volume_ml_{value}": volume, f"volume_ml_{value}_low": low, f"volume_ml_{value}_high": high}
             calibrated &= f"volume_{value}" in surface.calibration.interval_factors
+        if surface.present.any() and row["confidence"] < _LOW_CONFIDENCE:
+            logger.warning("%s: has a confidence of only %.2f. Look at it before you use it.", case, row["confidence"])
         self.rows.append(row | {"calibrated": calibrated})
-        if self.figures and surface.dims == 3:
+        if not self.figures or not surface.present.any():
+            return
+        if surface.dims == 3:
             plot_mesh(surface, self.output_dir / case / f"{case}_mesh.png")
-        elif self.figures and surface.present.any():
+        else:
             plot_contours(surface, item["image"], self.output_dir / case / f"{case}_contours.png", item.get("vertices"))
 
     def _write(self) -> None:
         write_csv(self.rows, self.output_dir / "cases.csv")
         if not self.rows[0]["calibrated"]:
-            logger.warning("The intervals are uncalibrated, and may be far too narrow. Run calibrate.json first.")
+            logger.warning(
+                "The intervals are uncalibrated, and may be far too narrow. To calibrate the weights, run "
+                "inference.json followed by calibrate.json on 9 or more labelled cases."
+            )
 
 
 class ShapeModesPlot:

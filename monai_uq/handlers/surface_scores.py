@@ -14,6 +14,7 @@ from monai_uq.metrics.overlap import mean_of_defined
 from monai_uq.metrics.surface_errors import SurfaceErrors, measure_surface, pool_sizes, summarize_spread
 from monai_uq.networks.weights import ModelSpec, save_weights
 from monai_uq.shapes.calibration import SurfaceCalibration
+from monai_uq.shapes.placed import PlacedSurface
 from monai_uq.tables import write_csv, write_json
 
 logger = logging.getLogger(__name__)
@@ -40,6 +41,10 @@ class _SurfaceMeasurer:
             item = {**batch, **output}
             self.errors[item["case"]] = measure_surface(item["surface"], item)
             self.calibration = item["surface"].calibration
+            self._check(item["case"], item["surface"])
+
+    def _check(self, case: str, surface: PlacedSurface) -> None:
+        pass
 
     def _write(self, evaluator: Any) -> None:
         raise NotImplementedError
@@ -86,15 +91,20 @@ class SurfaceCalibrator(_SurfaceMeasurer):
         if self.path.exists():
             raise InputError(f"{self.path}: exists, and weights are never overwritten. Choose another --output_dir.")
 
-    def _measure(self, evaluator: Any) -> None:
-        super()._measure(evaluator)
-        if trained := set(self.errors).intersection(self.spec.split.get("training", ())):
+    def _check(self, case: str, surface: PlacedSurface) -> None:
+        self.num_members = surface.result.num_members
+        if case in self.spec.split.get("training", ()):
             raise InputError(
-                f"{min(trained)}: is a training case, whose small errors would make every region too small. "
+                f"{case}: is a training case, whose small errors would make every region too small. "
                 "Calibrate with --section calibration, or on other cases."
             )
         if self.calibration.is_fitted:
             raise InputError("These surfaces are calibrated already. Give PlaceSurfaced no calibration.")
+        if not surface.present.any():
+            raise InputError(
+                f"{case}: nothing was found in it, and an error without a spread would make every interval boundless. "
+                "Check the image, train for longer, or calibrate without this case."
+            )
 
     def _write(self, evaluator: Any) -> None:
         cases = list(self.errors.values())
@@ -112,7 +122,7 @@ class SurfaceCalibrator(_SurfaceMeasurer):
             logger.warning("The intervals of %s stay uncalibrated: they need 9 cases.", ", ".join(rest))
         # Cases that calibrated the weights can no longer test them.
         split = {name: [case for case in names if case not in self.errors] for name, names in self.spec.split.items()}
-        stored = {**self.spec.calibration, "surface": asdict(calibration)}
-        spec = replace(self.spec, calibration=stored, split=split | {"calibration": list(self.errors)})
-        save_weights(evaluator.network, spec, self.path)
+        split["calibration"] = sorted([*split.get("calibration", ()), *self.errors])
+        stored = {**self.spec.calibration, "surface": asdict(replace(calibration, num_members=self.num_members))}
+        save_weights(evaluator.network, replace(self.spec, calibration=stored, split=split), self.path)
         logger.info("Variances are scaled by %.2f. The weights are in %s.", calibration.variance_scale, self.path)

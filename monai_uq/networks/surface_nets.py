@@ -6,6 +6,7 @@ import torch
 from monai.utils import look_up_option
 from torch import nn
 
+from monai_uq.errors import InputError
 from monai_uq.networks.nine_conv_net import NineConvSurfaceNet
 from monai_uq.networks.template_net import TemplateSurfaceNet
 from monai_uq.shapes.shape_model import ShapeModel
@@ -17,6 +18,8 @@ def build_surface_network(
     in_channels: int, shape_model: ShapeModel, backbone: Literal["template", "nine_conv"], **options: Any
 ) -> nn.Module:
     """A :class:`TemplateSurfaceNet` or :class:`NineConvSurfaceNet`, so that weights can name their own."""
+    if backbone == "template" and "head" in options:
+        raise InputError("Only the paper's network has the baselines' heads. List paper.json before their overlays.")
     return look_up_option(backbone, _BACKBONES)(in_channels, shape_model, **options)
 
 

@@ -41,6 +41,10 @@ class ModelSpec:
     calibration: dict[str, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
+        if not isinstance(self.labels, Mapping):
+            raise InputError(
+                f"labels is {self.labels!r}, but must name each value, as {{0: 'background', 1: 'organ'}}."
+            )
         self.labels = dict(sorted((int(value), name) for value, name in self.labels.items()))
         self.split = {
             section: [case if isinstance(case, str) else case["case"] for case in cases]

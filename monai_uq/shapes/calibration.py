@@ -23,12 +23,14 @@ class SurfaceCalibration:
             Gaussian's radius. They are for 5%, 10%, 20% and so on to 90%, then 95%, 97.5% and 99%.
         constant_variance: the one variance a coordinate, in mm², that fits the errors best. It is the baseline.
         interval_factors: for each named area or volume, the standard deviations that its 90% interval spans each way.
+        num_members: the dropout samples or networks behind each prediction. The covariance depends on their number.
     """
 
     variance_scale: float = 1.0
     radius_factors: list[float] | None = None
     constant_variance: float = math.nan
     interval_factors: dict[str, float] = field(default_factory=dict)
+    num_members: int | None = None
 
     @classmethod
     def fit(

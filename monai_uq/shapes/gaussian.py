@@ -109,6 +109,10 @@ class SurfaceResult:
         factors = {"aleatoric_factor": self.aleatoric.factor, "epistemic_factor": self.epistemic.factor}
         return {"mean": self.aleatoric.mean, "noise": self.aleatoric.noise, **factors}
 
+    @property
+    def num_members(self) -> int:
+        return self.epistemic.factor.shape[-1]
+
     @cached_property
     def total(self) -> VertexGaussian:
         """The Gaussian with the mean and covariance of the members' mixture."""

@@ -77,7 +77,7 @@ class PlacedSurface:
         """Masks (S, X, Y, Z) of the inside of each structure's mean, on the input's grid."""
         voxels = self.to_voxels(self.result.aleatoric.mean)
         if self.dims == 3:
-            return fill_mesh(voxels[0], self.cells.numpy(), self.shape)[None]
+            return fill_mesh(voxels[0], self.cells.numpy(), self.shape)[None] & self.present[0]
         masks = np.zeros((len(self.structures), *self.shape), dtype=bool)
         for vertices, index in zip(voxels[self.present], self.slices[self.present], strict=True):
             masks[..., index] = [fill_contour(vertices[part, :2], self.shape[:2]) for part in self.parts.values()]

@@ -19,6 +19,8 @@ from monai_uq.data.shape_samples import middle_slices
 from monai_uq.errors import InputError
 from monai_uq.inferers.short_axis import crop_slices
 
+_MIN_VENTRICLE_MM = 30
+
 
 class SliceSpacingd(MapTransform):
     """Resample each slice of (C, X, Y, Z) to square pixels. Slices never mix, even in a sheared stack.
@@ -42,10 +44,18 @@ class SliceSpacingd(MapTransform):
                 f"{stack.meta['filename_or_obj']}: has {describe_grid(stack)}, so its slices do not lie along the "
                 "third axis. Save the short-axis stack with the slices last, as the scanner does."
             )
+        if np.allclose(spacing, 1) and stack.shape[3] < _MIN_VENTRICLE_MM:
+            raise InputError(
+                f"{stack.meta['filename_or_obj']}: has {describe_grid(stack)}, too thin for a ventricle, so its voxel "
+                "size was probably lost. Restore it: ACDC's files keep it in pixdim, and not in nibabel's affine."
+            )
         zoom = spacing[:2] / self.pixel_size
         slices = stack.as_tensor().permute(3, 0, 1, 2)
-        # With the factors given and not recomputed, the pixels have exactly this size, and the corner stays.
-        slices = functional.interpolate(slices, scale_factor=tuple(zoom), mode="bilinear", antialias=True)
+        # Torch copies an axis that would gain less than one pixel, whatever the factor, so that takes two steps.
+        gain = np.array(slices.shape[2:]) * (zoom - 1)
+        for factors in [(2.0, 2.0), zoom / 2] if ((gain > 0.01) & (gain < 1)).any() else [zoom]:
+            # With the factors given and not recomputed, the pixels have exactly this size, and the corner stays.
+            slices = functional.interpolate(slices, scale_factor=tuple(factors), mode="bilinear", antialias=True)
         to_old = from_matvec(np.diag([*1 / zoom, 1]), [*(1 / zoom - 1) / 2, 0])
         return _on_grid(slices, stack, to_old)
 

@@ -49,7 +49,8 @@ class TraceContoursd(Transform):
     """Add the true contours of a stack: traced from its "masks", or read from its file of "landmarks".
 
     "vertices" is (Z, S * V, 3) in RAS mm, and NaN in slices without closed contours. "presence" (Z,) is 1 in
-    slices with them, 0 in empty ones, and NaN where the wall is open or has no cavity. Landmarks also give "masks".
+    slices with them, 0 in empty ones, and NaN where the wall is open or has no cavity. Landmarks also give "masks",
+    and the share of their curves that ran "clockwise" in voxel indices, which are reversed from their first point.
 
     Args:
         num_structures: S. A slice's landmarks are that many curves, which are told apart by their areas.
@@ -64,6 +65,9 @@ class TraceContoursd(Transform):
         case, image = dict(data), data["image"]
         if "landmarks" in case:
             contours = self._read_landmarks(Path(case["landmarks"]), image)
+            drawn = [ring for rings in contours.values() for ring in rings]
+            case["clockwise"] = float(np.mean([not shapely.LinearRing(ring).is_ccw for ring in drawn]))
+            contours = {z: list(map(_counter_clockwise, rings)) for z, rings in contours.items()}
             case["masks"] = self._fill(contours, image, case["landmarks"])
         elif "masks" in case:
             contours = self._trace(case["masks"].numpy() > 0.5, voxel_sizes(image.affine)[:2])
@@ -103,7 +107,7 @@ class TraceContoursd(Transform):
                 )
             if not ring.is_simple:
                 raise InputError(f"{path}: a curve in slice {z} crosses itself. Put its points in order.")
-            contours[z].append(shapely.get_coordinates(ring if ring.is_ccw else ring.reverse())[:-1])
+            contours[z].append(voxels[:, :2])
         for z, rings in contours.items():
             if len(rings) != self.num_structures:
                 raise InputError(
@@ -118,3 +122,7 @@ class TraceContoursd(Transform):
         for z, rings in contours.items():
             masks[..., z] = [soft_fill(ring, image.shape[1:3]) for ring in rings]
         return MetaTensor(masks, meta={**image.meta, "filename_or_obj": source})
+
+
+def _counter_clockwise(ring: np.ndarray) -> np.ndarray:
+    return ring if shapely.LinearRing(ring).is_ccw else np.roll(ring[::-1], 1, axis=0)

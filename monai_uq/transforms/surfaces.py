@@ -20,6 +20,7 @@ from monai_uq.networks.surface_heads import find_surface_head
 from monai_uq.shapes.calibration import SurfaceCalibration
 from monai_uq.shapes.contours import nest_contours, untangle
 from monai_uq.shapes.gaussian import SurfaceResult
+from monai_uq.shapes.geometry import enclosed_size
 from monai_uq.shapes.placed import PlacedSurface, shells
 
 logger = logging.getLogger(__name__)
@@ -62,15 +63,23 @@ class PlaceSurfaced(Transform):
             middles[:, 2] = np.arange(len(logits))
             mean = torch.from_numpy(np.stack([self._nest(vertices) for vertices in result.aleatoric.mean.numpy()]))
             result = result.apply(lambda part: replace(part, mean=mean))
+        else:
+            # A mesh that finds no edges shrinks until it is inside out.
+            present = enclosed_size(result.aleatoric.mean, self.cells).numpy() > 0
         if not present.any():
-            logger.warning("%s: no slice seems to hold the %s.", _source(image), " or ".join(self.structures))
+            logger.warning("%s: no %s was found.", _source(image), " or ".join(self.structures))
+        if self.calibration.num_members not in (None, result.num_members):
+            logger.warning(
+                "%s: has %d sample(s), but the calibration had %d, so its regions may hold another share of the truth.",
+                *(_source(image), result.num_members, self.calibration.num_members),
+            )
         surface = PlacedSurface(
             result,
             origins=apply_affine(affine, middles),
             axes=affine[:3, :dims] / spacing,
             cells=self.cells,
             structures=self.structures,
-            presence=logits.sigmoid().numpy(),
+            presence=logits.sigmoid().numpy() if dims == 2 else present.astype(float),
             present=present,
             calibration=self.calibration,
             affine=np.asarray(image.meta["original_affine"]),
@@ -106,7 +115,7 @@ class SaveSurfaced(Transform):
         surface, case = data["surface"], data["case"]
         if surface.dims == 2:
             write_contours(surface, self.output_dir / case, case)
-        else:
+        elif surface.present.any():
             write_meshes(surface, self.output_dir / case, case, self.num_meshes, self.seed)
         return dict(data)
 

@@ -1,5 +1,7 @@
 """What MONAI's own tools ask of every bundle."""
 
+import json
+
 import pytest
 import torch
 from helpers import config_files
@@ -61,3 +63,11 @@ def test_verify_net_in_out_and_ckpt_export(bundle, tmp_path):
 @pytest.mark.parametrize("name", BUNDLES)
 def test_shipped_weights_are_small(name):
     assert sum(path.stat().st_size for path in monai_uq.bundle_path(name).glob("models/*")) <= 10e6
+
+
+@pytest.mark.parametrize("name", BUNDLES)
+def test_no_config_takes_the_command_lines_false_for_true(name):
+    for path in monai_uq.bundle_path(name).glob("configs/*.json"):
+        text = path.read_text(encoding="utf-8")
+        for switch in (key for key, value in json.loads(text).items() if isinstance(value, bool)):
+            assert text.count(f"@{switch}") == text.count(f"str2bool(str(@{switch}))"), (path, switch)

@@ -37,13 +37,13 @@ def predict(images, output_dir, **overrides):
 
 
 def logged_epochs(folder, name):
-    return [event.step for event in EventAccumulator(str(folder / "tensorboard")).Reload().Scalars(name)]
+    return sorted(event.step for event in EventAccumulator(str(folder / "tensorboard")).Reload().Scalars(name))
 
 
 def test_the_command_trains_on_phantoms_from_any_folder_and_says_so(tmp_path):
     options = [part for name, value in TINY_HIPPOCAMPUS.items() for part in (f"--{name}", value)]
     arguments = ["run", "training", "--config_file", *config_files(BUNDLE, "train"), "--max_epochs", 1, *options]
-    finished = run_module("monai.bundle", *arguments, "--output_dir", 2024, cwd=tmp_path)
+    finished = run_module("monai.bundle", *arguments, "--resume", "false", "--output_dir", 2024, cwd=tmp_path)
     assert finished.returncode == 0, finished.stderr
     assert "TRAINING ON BUILT-IN PHANTOMS" in finished.stdout
     assert finished.stdout.count("Epoch 1/1") == 1
@@ -155,3 +155,17 @@ def test_sampling_costs_no_accuracy_at_the_trained_rate(real_data):
     with torch.no_grad():
         plain, sampled = (logits.argmax(dim=1) for logits in (network(image), workflow.inferer(image, network)))
     assert 2 * ((plain == sampled) & (plain > 0)).sum() / ((plain > 0).sum() + (sampled > 0).sum()) > 0.98
+
+
+def test_a_margin_of_zeros_changes_nothing(tmp_path):
+    save(tmp_path / "plain.nii.gz", noise(9, 10, 8))
+    save(tmp_path / "padded.nii.gz", np.pad(noise(9, 10, 8), 4))
+    predict(tmp_path, tmp_path / "out")
+    plain, padded = (load(map_path(tmp_path / "out", name, "aleatoric")) for name in ("plain", "padded"))
+    np.testing.assert_allclose(padded, np.pad(plain, 4), atol=1e-6)
+
+
+@pytest.mark.filterwarnings("ignore:This process .* is multi-threaded")
+def test_a_blank_image_is_named_by_a_loaders_worker_too(tmp_path):
+    save(tmp_path / "blank.nii.gz", np.zeros((8, 8, 8), np.float32))
+    assert "blank.nii.gz: " in refusal(predict, tmp_path, tmp_path / "out", num_workers=1)

@@ -39,7 +39,7 @@ def test_the_shape_model_is_stored_drawn_and_blind_to_held_out_patients(heart_da
 
 
 def test_calibration_goes_into_new_weights_and_holds_on_its_own_cases(heart_data, heart_weights, tmp_path):
-    options = {"dataset_dir": heart_data, "checkpoint": heart_weights, "locate": False, **QUICK}
+    options = {"dataset_dir": heart_data, "checkpoint": heart_weights, "locate": "false", **QUICK}
     calibrate = (HEART, "inference", "calibrate")
     assert "is a training case" in refusal(run_bundle, *calibrate, output_dir=tmp_path, section="training", **options)
     run_bundle(*calibrate, output_dir=tmp_path, **options)
@@ -107,6 +107,8 @@ def test_the_shipped_weights_find_a_real_heart_off_centre_and_mirrored(real_data
 def test_a_stack_without_a_heart_gets_no_contours_and_no_confidence(tmp_path):
     save(tmp_path / "noise.nii.gz", noise(90, 90, 4), np.diag([1.5, 1.5, 10, 1]))
     run_bundle(HEART, "inference", dataset_dir=tmp_path, output_dir=tmp_path / "out", num_samples=2)
+    run_bundle(HEART, "inference", dataset_dir=tmp_path, output_dir=tmp_path / "out", num_samples=2)
+    assert [row["case"] for row in read_table(tmp_path / "out" / "cases.csv")] == ["noise"]
     assert read_json(tmp_path / "out" / "noise" / "noise_contours.json")["contours"] == []
     assert float(read_table(tmp_path / "out" / "cases.csv")[0]["confidence"]) == 0
 
@@ -126,3 +128,22 @@ def test_the_shipped_mesh_lies_on_a_real_hippocampus_in_any_orientation(real_dat
     np.testing.assert_allclose([plain.min(axis=0), plain.max(axis=0)], [inside.min(0), inside.max(0)], atol=3)
     seg = nib.as_closest_canonical(nib.load(tmp_path / "out" / "turned" / "turned_seg.nii.gz"))
     assert dice(seg.get_fdata() > 0, label.get_fdata() > 0) > 0.83
+
+
+def test_a_baseline_without_the_papers_network_is_refused(heart_data, tmp_path):
+    message = refusal(run_bundle, HEART, "train", "direct", dataset_dir=heart_data, output_dir=tmp_path)
+    assert "List paper.json before" in message
+
+
+def test_calibration_refuses_a_case_in_which_nothing_is_found(tmp_path):
+    for name, array in (("a", noise(90, 90, 3)), ("a_gt", np.zeros((90, 90, 3), np.uint8))):
+        save(tmp_path / f"{name}.nii.gz", array, np.diag([1.5, 1.5, 10, 1]))
+    options = {"dataset_dir": tmp_path, "output_dir": tmp_path, "section": "all", **QUICK}
+    assert "a: nothing was found" in refusal(run_bundle, HEART, "inference", "calibrate", **options)
+
+
+def test_calibrating_on_other_cases_does_not_turn_the_old_ones_into_test_cases(heart_data, tmp_path):
+    shipped = monai_uq.read_spec(monai_uq.bundle_path(HEART) / "models" / "model.pt")
+    options = {"dataset_dir": heart_data, "output_dir": tmp_path, "locate": False, **QUICK}
+    run_bundle(HEART, "inference", "calibrate", **options)
+    assert monai_uq.read_spec(tmp_path / "model.pt").split == shipped.split

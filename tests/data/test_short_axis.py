@@ -3,11 +3,13 @@
 import json
 import logging
 
+import nibabel as nib
 import numpy as np
 import pytest
 import torch
 from helpers import oblique_affine, refusal, save
 from known_shapes import HEART, ball_mask, circle
+from monai.data import MetaTensor
 from monai.transforms import Compose
 from nibabel.affines import apply_affine
 
@@ -132,3 +134,32 @@ def test_acdcs_split_is_by_patient_number(real_data):
     patients = {name: {int(case["patient"][-3:]) for case in cases} for name, cases in split.items()}
     assert patients["test"] == set(range(5, 101, 5))
     assert sum(map(len, patients.values())) == 99
+
+
+def test_clockwise_landmarks_start_at_the_same_point_and_must_all_be_so(unlabelled):
+    backwards = [np.roll(curve(radius)[::-1], 1, axis=0) for radius in (7, 12)]
+    write_markups(dict(zip("ab", backwards, strict=True)), unlabelled / "a_gt.mrk.json")
+    stacks = read(unlabelled)
+    assert len(monai_uq.contour_samples(stacks, 1).samples) == 1
+    np.testing.assert_allclose(stacks[0]["vertices"][1, :50], curve(7), atol=1e-3)
+    write_markups({"a": curve(7), "b": curve(12)}, unlabelled / "a_gt.mrk.json")
+    assert "the same way round" in refusal(monai_uq.contour_samples, stacks + read(unlabelled))
+
+
+@pytest.mark.parametrize("pixel", [0.9, 1.5, 1.8, 1.805, 2.2])
+def test_resampled_slices_stay_in_place(pixel):
+    ramp = (pixel * torch.arange(256.0))[None, :, None, None].expand(1, 256, 8, 2)
+    stack = MetaTensor(ramp, affine=torch.diag(torch.tensor([pixel, pixel, 10, 1])))
+    resampled = monai_uq.SliceSpacingd("image", 1.8)({"image": stack})["image"]
+    position = apply_affine(resampled.affine, (100, 0, 0))[0]
+    assert resampled[0, 100, 2, 0].item() == pytest.approx(position, abs=0.08)
+
+
+def test_a_lost_voxel_size_and_other_units_are_named(labelled):
+    for name in ("a", "a_gt"):
+        save(labelled / f"{name}.nii.gz", stack_label())
+    assert "voxel size was probably lost" in refusal(read, labelled)
+    image = nib.Nifti1Image(stack_label(), AFFINE / [[1000], [1000], [1000], [1]])
+    image.header.set_xyzt_units("meter", "sec")
+    nib.save(image, labelled / "a.nii.gz")
+    assert "a.nii.gz: gives its voxel size in metres" in refusal(read, labelled)

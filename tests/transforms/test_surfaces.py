@@ -129,3 +129,11 @@ def test_a_mesh_errs_by_its_distance_along_the_normal():
     assert scores["normal_distance_mm"] == pytest.approx(3, abs=0.3)
     assert scores["surface_distance_mm"] == pytest.approx(3, abs=0.4)
     assert scores["dice_1"] == pytest.approx(2 * 6**3 / (6**3 + 7.5**3), abs=0.03)
+
+
+def test_a_mesh_that_is_inside_out_counts_as_not_found(tmp_path):
+    sphere = icosphere(2)[0]
+    item = monai_uq.SaveSurfaced(tmp_path)(placed(-6 * sphere, sphere[..., None], CUBES, (21, 19, 23)))
+    assert not item["seg"].any()
+    assert label_volumes(item["surface"])[1] == (0, 0)
+    assert not list(tmp_path.iterdir())
