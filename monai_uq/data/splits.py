@@ -34,6 +34,7 @@ def split_cases(
 
     The test cases are the last. The two other fractions are of the rest. Unbroken runs of names
     keep together the scans of one person, which data sets tend to number consecutively.
+    Cases that ``max_training_cases`` leaves out form a section "unused".
     """
     patients = group_by_patient(cases)
     num_test = int(len(patients) * test_fraction)
@@ -53,6 +54,9 @@ def split_cases(
         "calibration": patients[calibration_start:test_start],
         "test": patients[test_start:],
     }
+    # Named, so that select_cases does not take them for new test cases.
+    if unused := patients[len(sections["training"]) : validation_start]:
+        sections["unused"] = unused
     return _flatten_sections(sections)
 
 

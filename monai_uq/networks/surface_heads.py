@@ -101,8 +101,9 @@ class PPCASurfaceHead(SurfaceHead):
         correlation = torch.eye(size, device=raw.device).repeat(raw.shape[0], 1, 1)
         correlation[:, rows, columns] = lower * size**-0.5
         is_random = torch.arange(size, device=raw.device) < self.num_random
-        scale = (is_random * units * (log_std + log_spread).clamp(-12, 8).exp())[:, :, None] * correlation
-        log_noise = (log_noise + 2 * log_spread + self.log_vertex_noise).clamp(-8, 16)
+        # The upper bounds keep the spread on an unfamiliar image near the size of the shape itself.
+        scale = (is_random * units * (log_std + log_spread).clamp(-12, 3).exp())[:, :, None] * correlation
+        log_noise = (log_noise + 2 * log_spread + self.log_vertex_noise).clamp(-8, 6)
         noise = (model.residual_variance + small.square()) * log_noise.exp()
         if self.noise_variance > 0:
             noise = torch.full_like(noise, self.noise_variance)

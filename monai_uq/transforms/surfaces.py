@@ -58,11 +58,13 @@ class PlaceSurfaced(Transform):
             raise InputError(f"{_source(image)}: has pixels of {spacing} mm. Resample it to equal sides first.")
         result = result.apply(lambda part: part.scaled(spacing[0], self.calibration.variance_scale))
         middles = np.tile((np.array(image.shape[1:]) - 1) / 2, (len(logits), 1))
-        present = _likeliest_run(logits.numpy())
         if dims == 2:
             middles[:, 2] = np.arange(len(logits))
             mean = torch.from_numpy(np.stack([self._nest(vertices) for vertices in result.aleatoric.mean.numpy()]))
             result = result.apply(lambda part: replace(part, mean=mean))
+            outermost = np.split(mean.numpy(), len(self.structures), axis=1)[-1]
+            # Without locating, every slice is certain, and none is dropped for its contour.
+            present = _likeliest_run(logits.numpy(), _jumps(outermost) & logits[1:].isfinite().numpy())
         else:
             # A mesh that finds no edges shrinks until it is inside out.
             present = enclosed_size(result.aleatoric.mean, self.cells).numpy() > 0
@@ -120,11 +122,19 @@ class SaveSurfaced(Transform):
         return dict(data)
 
 
-def _likeliest_run(logits: np.ndarray) -> np.ndarray:
-    """Mask of the neighbouring slices whose logits have the largest sum; empty if that is not above 0."""
-    sums = np.concatenate([[0], logits.clip(-30, 30).cumsum()])
-    start, stop = np.unravel_index(np.triu(sums - sums[:, None]).argmax(), (len(sums), len(sums)))
-    return (start <= np.arange(len(logits))) & (np.arange(len(logits)) < stop)
+def _jumps(contours: np.ndarray) -> np.ndarray:
+    """Whether each of the contours (Z, V, 2) lies clear of the next, so that they outline two different things."""
+    centres = contours.mean(axis=1)
+    radii = np.linalg.norm(contours - centres[:, None], axis=2).max(axis=1)
+    return np.linalg.norm(np.diff(centres, axis=0), axis=1) > radii[:-1] + radii[1:]
+
+
+def _likeliest_run(logits: np.ndarray, jumps: np.ndarray) -> np.ndarray:
+    """Mask of the neighbouring slices, with no jump, whose logits have the largest sum; empty if that is below 0."""
+    through, piece = logits.clip(-30, 30).cumsum(), np.concatenate([[0], jumps.cumsum()])
+    sums = np.triu(through - np.concatenate([[0], through[:-1]])[:, None]) * (piece == piece[:, None])
+    first, last = np.unravel_index(sums.argmax(), sums.shape)
+    return (first <= np.arange(len(logits))) & (np.arange(len(logits)) <= last) & (sums.max() > 0)
 
 
 def _source(image: MetaTensor) -> str:

@@ -32,7 +32,8 @@ def test_named_test_cases_take_their_patient_along():
 
 def test_fewer_training_cases_change_no_other_section():
     few, everything = split_cases(CASES, max_training_cases=2), split_cases(CASES)
-    assert few == everything | {"training": everything["training"][:4]}
+    assert few == everything | {"training": everything["training"][:4], "unused": everything["training"][4:]}
+    assert select_cases(CASES, {section: names(cases) for section, cases in few.items()}) == everything["test"]
 
 
 def test_the_test_section_never_holds_a_training_case():

@@ -33,6 +33,15 @@ def test_only_a_random_shift_lets_the_centre_vary(shift_variance):
     assert (centres.std(dim=0).min() > 1e-3) == shift_variance
 
 
+def test_features_far_out_of_range_give_a_spread_of_the_order_of_the_shape():
+    model = ellipse_model()
+    head = monai_uq.PPCASurfaceHead(1, model)
+    torch.nn.init.ones_(head.linear.weight[4:8])
+    torch.nn.init.ones_(head.linear.weight[-2:])
+    gaussian = head.distribution(head(torch.tensor([[1e3]]), proposal=torch.zeros(1, 4)))
+    assert gaussian.ellipses(radius=1)[0].max() < 2 * model.radius()
+
+
 def test_ten_thousand_vertices_never_make_a_vertex_by_vertex_matrix():
     class Largest(TorchDispatchMode):
         size = 0

@@ -71,6 +71,13 @@ def test_the_ventricle_is_one_unbroken_run_of_slices(presence, expected):
     assert (surface_confidence(item["surface"]) > 0) == bool(expected)
 
 
+@pytest.mark.parametrize(("logit", "expected"), [(9.0, [1, 2, 3]), (np.inf, [0, 1, 2, 3, 4, 5])])
+def test_the_run_ends_where_the_contours_jump_to_another_ring(logit, expected):
+    mean = RINGS + np.array([-25, 0, 4, 8, 30, 30])[:, None, None] * np.array([1, 0])
+    surface = placed(mean, np.zeros((6, 100, 2, 1)), STACK, (91, 27, 6), [logit] * 6)["surface"]
+    assert np.flatnonzero(surface.present).tolist() == expected
+
+
 def test_crossing_contours_are_parted():
     crossing = np.concatenate([circle(8, (3, 0)), circle(9)])[None]
     surface = placed(crossing, np.zeros((1, 100, 2, 1)), STACK, (31, 27, 1))["surface"]
