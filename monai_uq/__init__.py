@@ -21,11 +21,14 @@ from monai_uq.handlers.schedule import LearningRateSchedule
 from monai_uq.handlers.scores import SegmentationScores
 from monai_uq.handlers.surface_outputs import ShapeModesPlot, SurfaceReport
 from monai_uq.handlers.surface_scores import SurfaceCalibrator, SurfaceScores
+from monai_uq.inferers.augmentation import AugmentationInferer
 from monai_uq.inferers.dropout import find_dropout
+from monai_uq.inferers.ensemble import EnsembleInferer
 from monai_uq.inferers.kendall_gal import KendallGalInferer
 from monai_uq.inferers.mc_dropout import MCDropoutInferer
 from monai_uq.inferers.short_axis import ShortAxisInferer
 from monai_uq.inferers.surface import SurfaceInferer
+from monai_uq.inferers.views import Augmentation
 from monai_uq.losses.kendall_gal import KendallGalLoss
 from monai_uq.losses.surface import MarginalLikelihoodLoss, PPCALowerBoundLoss, SurfaceLoss, VertexErrorLoss
 from monai_uq.metrics.error_detection import compute_error_auroc
@@ -37,6 +40,7 @@ from monai_uq.metrics.variance_statistics import (
     find_most_uncertain,
 )
 from monai_uq.networks.dropout_unet import DropoutUNet
+from monai_uq.networks.ensembles import load_ensemble, read_ensemble_spec
 from monai_uq.networks.kendall_gal import KendallGalHead
 from monai_uq.networks.multiscale_unet import MultiscaleUNet
 from monai_uq.networks.nine_conv_net import NineConvSurfaceNet
@@ -56,6 +60,7 @@ from monai_uq.shapes.mesh_fitting import meshes_from_masks
 from monai_uq.shapes.placed import PlacedSurface
 from monai_uq.shapes.shape_model import ShapeModel
 from monai_uq.transforms.decomposition import SoftmaxVarianceDecomposition, SoftmaxVarianceDecompositiond
+from monai_uq.transforms.drop_in import SaveUncertaintyd
 from monai_uq.transforms.intensity import StandardizeIntensity, StandardizeIntensityd
 from monai_uq.transforms.inverse import InvertGeometryd
 from monai_uq.transforms.loading import LoadCased
@@ -67,11 +72,14 @@ from monai_uq.transforms.surfaces import PlaceSurfaced, SaveSurfaced
 from monai_uq.uncertainty.result import UncertaintyResult
 
 __all__ = [
+    "Augmentation",
+    "AugmentationInferer",
     "CaseMaps",
     "CropFieldd",
     "DeterministicPCAHead",
     "DirectVertexHead",
     "DropoutUNet",
+    "EnsembleInferer",
     "FilledDice",
     "InferenceProgress",
     "InputError",
@@ -97,6 +105,7 @@ __all__ = [
     "SamplingError",
     "SaveMapsd",
     "SaveSurfaced",
+    "SaveUncertaintyd",
     "SegmentationScores",
     "ShapeModel",
     "ShapeModesPlot",
@@ -144,6 +153,7 @@ __all__ = [
     "find_short_axis_images",
     "initialize_run",
     "list_bundles",
+    "load_ensemble",
     "load_weights",
     "median_spacing",
     "mesh_samples",
@@ -155,6 +165,7 @@ __all__ = [
     "plot_uncertainty_panel",
     "prepare_shape_batch",
     "read_decathlon",
+    "read_ensemble_spec",
     "read_lesion_cases",
     "read_run",
     "read_short_axis_cases",

@@ -8,6 +8,7 @@ from monai_uq._version import __version__
 from monai_uq.bundle import copy_bundle, list_bundles
 from monai_uq.demo import run_demo
 from monai_uq.errors import InputError
+from monai_uq.overlay.writing import SOURCES, write_overlay
 from monai_uq.report.analysis import write_analysis
 
 
@@ -35,6 +36,30 @@ def _parser() -> argparse.ArgumentParser:
     copy.add_argument("name", choices=list_bundles())
     copy.add_argument("parent", nargs="?", type=Path, default=Path(), help="the copy is PARENT/NAME; default: here")
     copy.set_defaults(command=lambda name, parent: print(copy_bundle(name, parent)))
+
+    overlay = commands.add_parser(
+        "overlay",
+        help="inspect your own bundle, and write an overlay that adds the maps",
+        description="Builds the bundle's network, so it runs the config's code, as monai.bundle does.",
+    )
+    overlay.add_argument("bundle", type=Path, help="its folder, or its inference config")
+    overlay.add_argument("--output", type=Path, help="default: BUNDLE_uq.json, here")
+    overlay.add_argument("--source", nargs="+", choices=SOURCES, help="default: dropout if it works, else augmentation")
+    overlay.add_argument("--checkpoints", nargs="+", type=Path, metavar="PATH", help="an ensemble: a folder, or files")
+    overlay.add_argument(
+        "--add_dropout", "--add-dropout", type=float, metavar="RATE", help="to a network that was trained without"
+    )
+    overlay.add_argument(
+        "--flip_axes", "--flip-axes", nargs="*", type=int, metavar="AXIS", help="default: those of the training"
+    )
+    overlay.add_argument("--activation", choices=["softmax", "sigmoid"], help="default: as the postprocessing shows")
+    overlay.add_argument(
+        "--output_key",
+        "--output-key",
+        type=lambda key: int(key) if key.isdigit() else key,
+        help="which of the network's several outputs is the prediction",
+    )
+    overlay.set_defaults(command=write_overlay)
 
     analyse = commands.add_parser("analyse", help="make the tables and figures of Kwon et al. for one or more runs")
     analyse.add_argument("runs", nargs="+", type=Path, metavar="RUN", help="an output_dir, or a folder of folds")

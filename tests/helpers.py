@@ -21,9 +21,9 @@ TINY_SURFACE = {"features": [4, 8], "batch_size": 2, "steps_per_epoch": 2, "max_
 TINY_STROKE = {"batch_size": 4, "patches_per_case": 4, "validation_patches_per_case": 4, "patch_size": [8, 8, 8]}
 
 
-def dropout_net(spatial_dims=3, in_channels=1, out_channels=3, rate=0.3, kernel_size=3):
+def dropout_net(spatial_dims=3, in_channels=1, out_channels=3, rate=0.3, kernel_size=3, seed=0):
     """A seeded network with batch norm and dropout, in eval mode."""
-    torch.manual_seed(0)
+    torch.manual_seed(seed)
     conv, norm = getattr(nn, f"Conv{spatial_dims}d"), getattr(nn, f"BatchNorm{spatial_dims}d")
     first = conv(in_channels, 8, kernel_size, padding=kernel_size // 2)
     return nn.Sequential(first, norm(8), nn.ReLU(), nn.Dropout(rate), conv(8, out_channels, 1)).eval()

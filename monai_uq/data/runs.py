@@ -73,9 +73,9 @@ def map_path(output_dir: PathLike, case: str, name: Hashable) -> Path:
     return Path(str(output_dir)) / case / f"{case}_{name}.nii.gz"
 
 
-def describe_map(kind: str) -> str:
+def describe_map(kind: str, source: str) -> str:
     """The description in a map's NIfTI header, by which it says what it holds wherever it is copied."""
-    return f"monai_uq {FORMAT_VERSION} {kind}"
+    return f"monai_uq {FORMAT_VERSION} {kind} {source}".rstrip()
 
 
 def write_manifest(output_dir: Path, cases: Sequence[Mapping[str, str]]) -> None:
@@ -126,5 +126,5 @@ def _case_maps(output_dir: Path, name: str, image: str | None = None, label: str
         header: Any = nib.load(aleatoric).header
     except (OSError, EOFError, nib.filebasedimages.ImageFileError) as error:
         raise InputError(f"{aleatoric}: cannot be read as an image ({error}). Predict the case again.") from error
-    of_logits = header["descrip"].item().endswith(b" logit_variance")
+    of_logits = b"logit_variance" in header["descrip"].item().split()
     return CaseMaps(name, prediction, aleatoric, epistemic, image, label, "logit" if of_logits else "probability")

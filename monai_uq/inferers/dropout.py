@@ -1,57 +1,54 @@
-"""Finding a network's dropout, and switching it on for a while."""
+"""Finding the layers of a network that dropout sampling uses."""
 
-import secrets
-import threading
-from collections.abc import Container, Iterator
-from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
-from monai.networks.layers import DropPath
 from torch import nn
 
 from monai_uq.errors import SamplingError
 
-_DROPOUT_TYPES = (nn.modules.dropout._DropoutNd, DropPath)
-_SCRIPTED_NAMES = {*nn.modules.dropout.__all__, DropPath.__name__}
-# Dropout draws from torch's global generators, so two samplers must take turns.
-_SAMPLING_LOCK = threading.RLock()
+# By class name, which also finds scripted layers and those of timm and torchvision: the attribute that holds the rate.
+# A layer is listed only if its own training flag governs nothing but randomness.
+_RATE_ATTRIBUTES = dict.fromkeys(nn.modules.dropout.__all__, "p") | {
+    "DropPath": "drop_prob",
+    "StochasticDepth": "p",
+    "MBConvBlock": "drop_connect_rate",
+    "MultiheadAttention": "dropout",
+}
+_ACTIVATIONS = {"ReLU", "ReLU6", "LeakyReLU", "PReLU", "ELU", "SELU", "GELU", "SiLU", "Mish", "Swish"}
 
 TRAIN_WITH_DROPOUT = (
     "Build the network with dropout (MONAI calls the argument dropout, dropout_prob, dropout_rate or drop_rate) "
-    "and train it at that rate."
+    "and train it at that rate. For weights as they are, use AugmentationInferer or EnsembleInferer."
 )
 
 
 def find_dropout(network: nn.Module) -> dict[str, float]:
-    """Name and rate of each dropout layer of ``network`` that can be random. Layers at rate 0 are left out."""
-    rates = {name: _rate(module) for name, module in network.named_modules() if _is_dropout(module)}
-    return {name: rate for name, rate in rates.items() if 0 < rate < 1}
+    """Name and rate of each layer of ``network`` that ``MCDropoutInferer`` samples. Layers at rate 0 are left out."""
+    return {name: rate for name, rate in _inner_dropout(network).items() if 0 < rate < 1}
 
 
-@contextmanager
-def dropout_only(network: Any, seed: int | None) -> Iterator[None]:
-    """Put ``network`` in eval mode but for its dropout, and draw from ``seed``; afterwards undo both."""
-    layers = _require_dropout(network)
-    with training_only(network, layers), _private_random_state(network, seed):
-        yield
+def find_logit_dropout(network: nn.Module) -> list[str]:
+    """DynUNet's layers that drop the logits themselves. Sampling them would speckle even the clearest voxels."""
+    heads = [(name, module) for name, module in network.named_modules() if "UnetOutBlock" in _class_names(module)]
+    layers = (pair for name, head in heads for pair in head.named_modules(prefix=name))
+    return [name for name, layer in layers if _rate(layer) is not None]
 
 
-@contextmanager
-def training_only(network: nn.Module, layers: Container[nn.Module]) -> Iterator[None]:
-    """Put ``network`` in eval mode but for ``layers``; afterwards give every module its own mode back."""
-    with _SAMPLING_LOCK:
-        modes = {module: module.training for module in network.modules()}
-        try:
-            for module in modes:
-                module.training = module in layers
-            yield
-        finally:
-            for module, training in modes.items():
-                module.training = training
+def find_places_for_dropout(network: nn.Module) -> list[str]:
+    """The layers after which dropout is added: the network's own at rate 0, or else its activations."""
+    modules = {name: it for name, it in network.named_modules() if not isinstance(it, torch.jit.ScriptModule)}
+    idle = [name for name, rate in _inner_dropout(network).items() if rate == 0]
+    places = [name for name in idle if isinstance(modules.get(name), nn.modules.dropout._DropoutNd)]
+    if places := places or [name for name, module in modules.items() if _ACTIVATIONS & set(_class_names(module))]:
+        return places
+    raise SamplingError(
+        f"Dropout cannot be added to the {type(network).__name__}: it has no dropout or activation modules outside "
+        "TorchScript. Use the original module, or AugmentationInferer."
+    )
 
 
-def _require_dropout(network: Any) -> set[nn.Module]:
+def require_switchable(network: Any) -> None:
     if not isinstance(network, nn.Module):
         raise SamplingError(
             f"The network is a {type(network).__name__}, in which dropout cannot be found. Pass the torch.nn.Module "
@@ -59,40 +56,42 @@ def _require_dropout(network: Any) -> set[nn.Module]:
         )
     if isinstance(network, torch.jit.TopLevelTracedModule) or not hasattr(network, "training"):
         raise SamplingError(
-            "The network is traced or frozen, which fixes its dropout for good. Use the original module, or export "
-            "it with torch.jit.script and no freezing."
+            "The network is traced or frozen, which fixes its dropout for good. Use the original module, export "
+            "it with torch.jit.script and no freezing, or use AugmentationInferer or EnsembleInferer."
         )
-    modules = dict(network.named_modules())
-    if layers := {modules[name] for name in find_dropout(network)}:
-        return layers
-    if count := sum(map(_is_dropout, modules.values())):
-        cause = f"All {count} dropout layers of the {type(network).__name__} have rate 0 (or 1)"
+
+
+def explain_no_dropout(network: nn.Module) -> SamplingError:
+    """Why a pass through ``network`` drew no mask."""
+    kind = getattr(network, "original_name", type(network).__name__)
+    if layers := list(find_dropout(network)):
+        return SamplingError(
+            f"All samples are identical, although {', '.join(layers[:3])} was switched on: that dropout never runs, "
+            f"or does not reach this output. {TRAIN_WITH_DROPOUT}"
+        )
+    if count := len(_inner_dropout(network)):
+        cause = f"All {count} dropout layers of the {kind} have rate 0 (or 1)"
     else:
-        cause = f"The {type(network).__name__} has no dropout layers"
-    raise SamplingError(
-        f"{cause}, so its samples cannot differ. {TRAIN_WITH_DROPOUT} Calls of torch.nn.functional.dropout cannot be "
-        "switched on alone: replace them with torch.nn.Dropout modules, which keeps the weights valid."
+        cause = f"The {kind} has no dropout layers"
+    return SamplingError(
+        f"{cause}, so its samples cannot differ. {TRAIN_WITH_DROPOUT} If it calls functional dropout behind "
+        "'if self.training' or in TorchScript, replace those calls with torch.nn.Dropout modules."
     )
 
 
-def _is_dropout(module: nn.Module) -> bool:
+def _inner_dropout(network: nn.Module) -> dict[str, float]:
+    on_logits = find_logit_dropout(network)
+    rates = {name: _rate(module) for name, module in network.named_modules() if name not in on_logits}
+    return {name: rate for name, rate in rates.items() if rate is not None}
+
+
+def _rate(module: nn.Module) -> float | None:
+    attributes = [_RATE_ATTRIBUTES[name] for name in _class_names(module) if name in _RATE_ATTRIBUTES]
+    rate = getattr(module, attributes[0], None) if attributes else None
+    return float(rate) if isinstance(rate, int | float) else None
+
+
+def _class_names(module: nn.Module) -> list[str]:
     if isinstance(module, torch.jit.ScriptModule):
-        return getattr(module, "original_name", None) in _SCRIPTED_NAMES
-    return isinstance(module, _DROPOUT_TYPES)
-
-
-def _rate(module: nn.Module) -> float:
-    return float(getattr(module, "p", getattr(module, "drop_prob", 0)))
-
-
-@contextmanager
-def _private_random_state(network: nn.Module, seed: int | None) -> Iterator[None]:
-    seed = secrets.randbits(63) if seed is None else seed
-    with ExitStack() as restore:
-        restore.callback(torch.set_rng_state, torch.get_rng_state())
-        torch.default_generator.manual_seed(seed)
-        for device in {weight.device for weight in network.parameters() if weight.device.type != "cpu"}:
-            backend = torch.get_device_module(device)
-            restore.callback(backend.set_rng_state, backend.get_rng_state(device), device)
-            backend.set_rng_state(torch.Generator(device).manual_seed(seed).get_state(), device)
-        yield
+        return [getattr(module, "original_name", "")]
+    return [kind.__name__ for kind in type(module).__mro__]

@@ -9,8 +9,8 @@ from monai.inferers import Inferer
 from torch.nn import functional
 
 from monai_uq.errors import InputError
-from monai_uq.inferers.dropout import training_only
-from monai_uq.inferers.surface import Members, SurfaceInferer, as_members
+from monai_uq.inferers.network_state import as_members, evaluating
+from monai_uq.inferers.surface import Members, SurfaceInferer
 from monai_uq.inferers.windows import plain
 from monai_uq.networks.template_net import TemplateSurfaceNet, find_centre
 
@@ -70,7 +70,7 @@ def _segment(slices: torch.Tensor, network: Members) -> tuple[torch.Tensor, torc
                 f"A {type(member).__name__} cannot find the ventricle in a stack. Evaluate it with small_field.json "
                 "or full_field.json, or give slices that are centred on the ventricle with --locate false."
             )
-        with training_only(member, ()):
+        with evaluating([member]):
             outputs.append(member.segment(slices))
     masks, presence = (torch.stack(parts).mean(dim=0) for parts in zip(*outputs, strict=True))
     return masks, presence

@@ -8,7 +8,8 @@ from monai.inferers import Inferer
 from torch import nn
 
 from monai_uq.errors import InputError, SamplingError
-from monai_uq.inferers.dropout import TRAIN_WITH_DROPOUT, dropout_only, training_only
+from monai_uq.inferers.dropout_switch import dropout_on
+from monai_uq.inferers.network_state import as_members, evaluating, private_random_state
 from monai_uq.inferers.windows import plain
 from monai_uq.networks.surface_heads import find_surface_head
 from monai_uq.shapes.gaussian import SurfaceResult, VertexGaussian
@@ -46,17 +47,13 @@ class SurfaceInferer(Inferer):
 
     def _sample(self, inputs: torch.Tensor, network: nn.Module, seed: int | None) -> list[VertexGaussian]:
         head = find_surface_head(network)
-        with dropout_only(network, seed) if self.num_samples > 1 else training_only(network, ()):
+        with private_random_state([network], seed), (dropout_on if self.num_samples > 1 else evaluating)([network]):
             outputs = [network(inputs) for _ in range(self.num_samples)]
         if not all(output.isfinite().all() for output in outputs):
             raise SamplingError("The network's output is not finite. Check the image's intensities and the weights.")
         if len(outputs) > 1 and all(torch.equal(output, outputs[0]) for output in outputs):
             raise SamplingError(
                 f"All {len(outputs)} samples are identical: no dropout reaches the surface head. "
-                f"{TRAIN_WITH_DROPOUT} Or do without an epistemic part, with num_samples=1."
+                "Train with dropout, or pass num_samples=1: an epistemic part then needs a list of networks."
             )
         return [head.distribution(output.float()) for output in outputs]
-
-
-def as_members(network: Members) -> list[nn.Module]:
-    return list(network) if isinstance(network, Sequence | nn.ModuleList) else [network]

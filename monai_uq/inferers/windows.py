@@ -4,16 +4,24 @@ Each window draws its own dropout masks. Blending windows within a sample would 
 and shrink the variance, so each window is sampled on its own and its statistics are blended instead.
 """
 
-import warnings
+import copy
 from collections.abc import Callable
 from typing import Any
 
 import torch
-from monai.inferers import SimpleInferer, SliceInferer, SlidingWindowInferer, SlidingWindowInfererAdapt
+from monai.inferers import (
+    AvgMerger,
+    PatchInferer,
+    SimpleInferer,
+    SliceInferer,
+    SlidingWindowInferer,
+    SlidingWindowInfererAdapt,
+)
 
-Predictor = Callable[..., torch.Tensor]
-# Given a function that draws one sample, gives maps (B, *, *spatial) that may be averaged between windows.
-Summarizer = Callable[[Callable[[], torch.Tensor]], list[torch.Tensor]]
+# What a network returns for an image.
+Run = Callable[[torch.Tensor, Any], Any]
+# Given an image and the way to run networks on it, gives maps (B, *, *spatial) that may be averaged between windows.
+Summarizer = Callable[[torch.Tensor, Run], list[torch.Tensor]]
 
 # These only average what the network returns. A subclass with a __call__ of its own may do anything.
 _AVERAGING_CALLS = [
@@ -21,12 +29,55 @@ _AVERAGING_CALLS = [
 ]
 
 
-def sample_statistics(
-    inferer: Callable, inputs: torch.Tensor, predictor: Predictor, summarize: Summarizer, *args: Any, **kwargs: Any
-) -> list[torch.Tensor]:
-    """The maps that ``summarize`` makes of the samples of ``predictor``, over the whole of ``inputs``."""
-    averages = type(inferer).__call__ in _AVERAGING_CALLS and "process_fn" not in kwargs
-    return (_sample_inside if averages else _sample_around)(inferer, inputs, predictor, summarize, *args, **kwargs)
+class Windows:
+    """The user's inferer, with the further arguments of one call.
+
+    Attributes:
+        inside: whether each window is sampled, or the inferer as a whole.
+        repeats: whether an inferer that is sampled as a whole has run the network more than once a case.
+    """
+
+    def __init__(self, inferer: Any, *args: Any, **kwargs: Any) -> None:
+        self.inferer, self.args, self.kwargs = inferer, args, kwargs
+        self.inside = _only_averages(inferer) and "process_fn" not in kwargs
+        self.repeats = False
+
+    def visible_axes(self, spatial_dims: int) -> list[int]:
+        """The input's spatial axes that a sampled image has, in order."""
+        across = self.inferer.spatial_dim if self.inside and isinstance(self.inferer, SliceInferer) else None
+        return [axis for axis in range(spatial_dims) if axis != across]
+
+    def statistics(self, inputs: torch.Tensor, summarize: Summarizer) -> list[torch.Tensor]:
+        """The maps of ``summarize`` over the whole of ``inputs``."""
+        return self._blend(inputs, summarize) if self.inside else summarize(inputs, self._run_inferer)
+
+    def _blend(self, inputs: torch.Tensor, summarize: Summarizer) -> list[torch.Tensor]:
+        inferer, widths = copy.copy(self.inferer) if isinstance(self.inferer, PatchInferer) else self.inferer, []
+        before, after = None, None
+        if isinstance(inferer, PatchInferer):
+            # Its own steps belong to each sample, not to their statistics.
+            before, after = inferer.preprocessing, inferer.postprocessing
+            inferer.preprocessing = inferer.postprocessing = inferer.output_keys = None
+
+        def summarize_window(window: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+            def run(image: torch.Tensor, network: Callable) -> Any:
+                output = network(before(image) if before else image, *args, **kwargs)
+                return after(output) if after else output
+
+            statistics = summarize(plain(window).to(inputs.dtype), run)
+            widths[:] = [statistic.shape[1] for statistic in statistics]
+            # One tensor, since buffered windows silently drop every output but the first.
+            return torch.cat(statistics, dim=1)
+
+        # Windows are blended in the dtype of the input, and half precision would flush small variances to 0.
+        wide = inputs if inputs.dtype in (torch.float32, torch.float64) else inputs.float()
+        return list(plain(inferer(wide, summarize_window, *self.args, **self.kwargs)).split(widths, dim=1))
+
+    def _run_inferer(self, image: torch.Tensor, network: Callable) -> Any:
+        counted = _CountingNetwork(network)
+        output = self.inferer(image, counted, *self.args, **self.kwargs)
+        self.repeats |= counted.num_images > len(image)
+        return output
 
 
 def plain(tensor: torch.Tensor) -> torch.Tensor:
@@ -34,45 +85,20 @@ def plain(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.as_subclass(torch.Tensor)
 
 
-def _sample_inside(
-    inferer: Callable, inputs: torch.Tensor, predictor: Predictor, summarize: Summarizer, *args: Any, **kwargs: Any
-) -> list[torch.Tensor]:
-    widths: list[int] = []
-
-    def summarize_window(window: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
-        window = window.to(inputs.dtype)
-        statistics = summarize(lambda: predictor(window, *args, **kwargs))
-        widths[:] = [statistic.shape[1] for statistic in statistics]
-        # One tensor, since buffered windows silently drop every output but the first.
-        return torch.cat(statistics, dim=1)
-
-    # Windows are blended in the dtype of the input, and half precision would flush small variances to 0.
-    low_precision = inputs.dtype in (torch.float16, torch.bfloat16)
-    blended = inferer(inputs.float() if low_precision else inputs, summarize_window, *args, **kwargs)
-    return list(plain(blended).split(widths, dim=1))
+def _only_averages(inferer: Any) -> bool:
+    if type(inferer).__call__ is PatchInferer.__call__:
+        return inferer.merger_cls is AvgMerger and set(inferer.merger_kwargs) <= {"device", "count_dtype"}
+    return type(inferer).__call__ in _AVERAGING_CALLS
 
 
-def _sample_around(
-    inferer: Callable, inputs: torch.Tensor, predictor: Predictor, summarize: Summarizer, *args: Any, **kwargs: Any
-) -> list[torch.Tensor]:
-    windows = passes = 0
+class _CountingNetwork:
+    def __init__(self, network: Callable) -> None:
+        self._network = network
+        self.num_images = 0
 
-    def counting_predictor(window: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
-        nonlocal windows
-        windows += len(window)
-        return predictor(window, *args, **kwargs)
+    def __call__(self, image: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        self.num_images += len(image)
+        return self._network(image, *args, **kwargs)
 
-    def draw() -> torch.Tensor:
-        nonlocal passes
-        passes += 1
-        return plain(inferer(inputs, counting_predictor, *args, **kwargs))
-
-    statistics = summarize(draw)
-    if windows > passes * len(inputs):
-        warnings.warn(
-            f"{type(inferer).__name__} runs the network several times a case, and is sampled as a whole. Wherever it "
-            "averages those runs, the epistemic variance is too small. MONAI's SlidingWindowInferer and SliceInferer "
-            "are sampled inside each window and have no such bias.",
-            stacklevel=2,
-        )
-    return statistics
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._network, name)

@@ -18,6 +18,8 @@ logger = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 _SPEC_KEY = "monai_uq.spec"
+# Where training scripts keep the weights beside an optimiser's state.
+_WEIGHTS_KEYS = ("model", "state_dict", "model_state_dict", "network", "net")
 
 
 @dataclass
@@ -113,6 +115,8 @@ def read_spec(path: PathLike, bundle: str | None = None) -> ModelSpec:
 def load_weights(network: nn.Module, path: PathLike) -> nn.Module:
     """Load a weights file into ``network`` and return it. Every tensor must fit."""
     weights, expected = _read_weights(path), network.state_dict()
+    if not any(name.startswith("module.") for name in expected):
+        nn.modules.utils.consume_prefix_in_state_dict_if_present(weights, "module.")
     faults = [f"{name} is missing" for name in expected if name not in weights]
     for name, tensor in weights.items():
         if name not in expected or not isinstance(tensor, torch.Tensor):
@@ -129,6 +133,10 @@ def load_weights(network: nn.Module, path: PathLike) -> nn.Module:
     return network
 
 
-def _read_weights(path: PathLike) -> Mapping[str, Any]:
+def has_spec(path: PathLike) -> bool:
+    return _SPEC_KEY in getattr(_read_weights(path), "_metadata", {})
+
+
+def _read_weights(path: PathLike) -> dict[str, Any]:
     content = read_checkpoint(path)
-    return content["model"] if isinstance(content.get("model"), dict) else content
+    return next((content[key] for key in _WEIGHTS_KEYS if isinstance(content.get(key), dict)), content)

@@ -19,7 +19,7 @@ from monai.utils import TraceKeys, ensure_tuple_rep, look_up_option
 
 from monai_uq.data.images import grid_offset
 from monai_uq.errors import InputError
-from monai_uq.transforms.maps import KIND_KEY, MapKind, tagged
+from monai_uq.transforms.maps import KIND_KEY, SOURCE_KEY, MapKind, tagged
 
 _GEOMETRY_MODULES = ("monai.transforms.spatial", "monai.transforms.croppad")
 _PROBE_VALUE = 0.37
@@ -73,6 +73,7 @@ class InvertGeometryd(MapTransform):
                     f"{self.orig_key!r}, {tuple(image.shape[1:])}. Has it been inverted already?"
                 )
             output[key] = self._invert(map_.as_subclass(torch.Tensor), image, look_up_option(kind, get_args(MapKind)))
+            output[key].meta[SOURCE_KEY] = getattr(map_, "meta", {}).get(SOURCE_KEY, "")
         return output
 
     def _invert(self, map_: torch.Tensor, image: MetaTensor, kind: MapKind) -> MetaTensor:

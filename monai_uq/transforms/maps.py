@@ -15,6 +15,7 @@ from monai_uq.uncertainty.result import Reduction, reduce_variance
 # What a map holds decides how it is resampled and what fills cropped space. Entropies count as variances.
 MapKind = Literal["softmax", "sigmoid", "variance", "logit_variance", "label"]
 KIND_KEY = "map_kind"
+SOURCE_KEY = "map_source"
 
 
 class UnpackUncertaintyd(Transform):
@@ -36,14 +37,14 @@ class UnpackUncertaintyd(Transform):
         prediction = data[self.key]
         if RESULT_KEY not in getattr(prediction, "meta", {}):
             raise InputError(
-                f"{self.key!r} carries no uncertainty maps. Predict with MCDropoutInferer, and place "
+                f"{self.key!r} carries no uncertainty maps. Predict with an inferer of monai_uq, and place "
                 "UnpackUncertaintyd first in the postprocessing: Invertd discards the maps."
             )
         if prediction.is_batch:
             raise InputError(f"{self.key!r} is a whole batch. Split it with monai.data.decollate_batch first.")
         prediction = MetaTensor(prediction.as_tensor()).copy_meta_from(prediction)
         maps = dict(prediction.meta.pop(RESULT_KEY))
-        activation = maps.pop("activation")
+        activation, prediction.meta[SOURCE_KEY] = maps.pop("activation"), maps.pop("source")
         variance_kind: MapKind = "logit_variance" if maps.pop("variance_of") == "logit" else "variance"
         output = {**data, self.key: prediction}
         for name, map_ in maps.items():

@@ -16,7 +16,7 @@ from monai_uq.data.images import image_stem, is_nifti
 from monai_uq.data.runs import describe_map, map_path
 from monai_uq.errors import InputError
 from monai_uq.files import atomic_path
-from monai_uq.transforms.maps import KIND_KEY
+from monai_uq.transforms.maps import KIND_KEY, SOURCE_KEY
 
 _GEOMETRY_FIELDS = (
     *("qform_code", "quatern_b", "quatern_c", "quatern_d", "qoffset_x", "qoffset_y", "qoffset_z"),
@@ -70,7 +70,7 @@ def _to_nifti(map_: MetaTensor, source: str) -> nib.Nifti1Image:
     image = nib.Nifti1Image(array, to_affine_nd(3, map_.affine.cpu().numpy()))
     image.set_qform(image.affine, code="aligned")
     image.header.set_xyzt_units("mm")
-    image.header["descrip"] = describe_map(map_.meta.get(KIND_KEY, "map"))
+    image.header["descrip"] = describe_map(map_.meta.get(KIND_KEY, "map"), map_.meta.get(SOURCE_KEY, ""))
     original_affine = torch.as_tensor(map_.meta.get("original_affine", torch.nan)).double()
     if is_nifti(source) and Path(source).is_file() and torch.allclose(map_.affine.double(), original_affine):
         # Programs disagree about a header whose sform, qform and pixdim conflict. A copy is read as the image is.

@@ -30,6 +30,12 @@ def to_logits(probabilities: torch.Tensor, activation: Activation) -> torch.Tens
     return logits
 
 
+def looks_like_probabilities(output: torch.Tensor, activation: Activation) -> bool:
+    if not ((output >= 0) & (output <= 1)).all():
+        return False
+    return activation == "sigmoid" or bool(((output.sum(dim=1, dtype=torch.float32) - 1).abs() < 1e-2).all())
+
+
 def check_output(output: torch.Tensor, activation: Activation, from_logits: bool | None) -> None:
     """Refuse an output that ``activation`` would turn into a wrong map without any error.
 
@@ -41,9 +47,7 @@ def check_output(output: torch.Tensor, activation: Activation, from_logits: bool
         raise InputError('The output has one channel, whose softmax is always 1. Pass activation="sigmoid".')
     if from_logits:
         return
-    is_probability = bool(((output >= 0) & (output <= 1)).all())
-    if is_probability and activation == "softmax":
-        is_probability = bool(((output.sum(dim=1, dtype=torch.float32) - 1).abs() < 1e-2).all())
+    is_probability = looks_like_probabilities(output, activation)
     if from_logits is False and not is_probability:
         raise InputError(
             f"from_logits is False, but the values are not {activation} probabilities (they run from "

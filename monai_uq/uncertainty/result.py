@@ -25,6 +25,8 @@ class UncertaintyResult:
         expected_entropy: the samples' mean entropy, the aleatoric part of ``predictive_entropy``.
         mutual_information: the epistemic part. The three entropies are None unless asked for.
         variance_of: "probability", but "logit" from ``KendallGalInferer``.
+        source: what made the samples differ: "dropout", "added_dropout=RATE", "augmentation" or "ensemble", joined
+            by "+". It is empty for samples from elsewhere.
     """
 
     mean: torch.Tensor
@@ -35,6 +37,7 @@ class UncertaintyResult:
     expected_entropy: torch.Tensor | None = None
     mutual_information: torch.Tensor | None = None
     variance_of: VarianceOf = "probability"
+    source: str = ""
 
     @property
     def total(self) -> torch.Tensor:

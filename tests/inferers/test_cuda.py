@@ -3,7 +3,7 @@ import torch
 from helpers import TINY_HIPPOCAMPUS, dropout_net, load, run_bundle
 from monai.inferers import SlidingWindowInferer
 
-from monai_uq import MCDropoutInferer
+from monai_uq import Augmentation, MCDropoutInferer
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 
@@ -20,6 +20,15 @@ def test_the_gpu_agrees_with_the_cpu_and_keeps_its_random_state(amp):
     assert torch.equal(torch.cuda.get_rng_state(), state)
     torch.testing.assert_close(first, second)
     assert first.mean().item() == pytest.approx(on_cpu.mean().item(), rel=0.05)
+
+
+def test_windows_run_on_the_gpu_while_the_maps_stay_on_the_cpu():
+    windows = SlidingWindowInferer(8, sw_device="cuda", device="cpu")
+    members = [dropout_net(seed=seed).cuda() for seed in range(2)]
+    inferer = MCDropoutInferer(4, windows, seed=0, augmentation=Augmentation([0]))
+    epistemic = inferer.predict(torch.randn(1, 1, 12, 12, 12), members).epistemic
+    assert epistemic.device.type == "cpu"
+    assert epistemic.mean() > 0
 
 
 def test_weights_trained_on_the_gpu_predict_on_both_devices(organ_data, tmp_path):

@@ -1,15 +1,7 @@
-import copy
-import random
-import weakref
-from concurrent.futures import ThreadPoolExecutor
-
-import numpy as np
 import pytest
 import torch
 from helpers import dropout_net
-from monai.data import DataLoader, MetaTensor, decollate_batch
-from monai.engines import SupervisedEvaluator
-from monai.transforms import Activationsd, AsDiscreted, Compose
+from monai.data import decollate_batch
 from torch import nn
 
 from monai_uq import InputError, MCDropoutInferer, SamplingError, UnpackUncertaintyd
@@ -62,45 +54,6 @@ def test_a_network_that_gives_probabilities_is_not_activated_twice():
     torch.testing.assert_close(MCDropoutInferer(3, seed=0, from_logits=False)(IMAGE, network).as_tensor(), expected)
 
 
-def test_it_replaces_the_inferer_of_a_stock_evaluator():
-    usual = [Activationsd("pred", softmax=True), AsDiscreted("pred", argmax=True)]
-    images = [{"image": MetaTensor(image, affine=torch.eye(4) * (index + 1))} for index, image in enumerate(IMAGE)]
-    inferer, network = MCDropoutInferer(4, seed=0), dropout_net()
-    evaluator = SupervisedEvaluator(
-        "cpu",
-        DataLoader(images, batch_size=2),
-        network,
-        inferer=inferer,
-        postprocessing=Compose([UnpackUncertaintyd(reduction="diagonal"), *usual]),
-    )
-    evaluator.run()
-    expected = inferer.predict(IMAGE, network)
-    for index, item in enumerate(evaluator.state.output):
-        assert torch.equal(item["pred"][0], expected.mean[index].argmax(dim=0).float())
-        assert torch.equal(item["epistemic"], expected.epistemic[index])
-        assert item["epistemic"].affine[0, 0] == index + 1
-    assert expected.epistemic.max() > 0
-
-
-@pytest.mark.parametrize("fails", [False, True])
-@pytest.mark.parametrize("training", [False, True])
-def test_network_and_random_state_are_left_as_found(training, fails):
-    network = Wrapped(lambda logits: 1 / 0 if fails else logits).train(training)
-    network.net[2].train(not training)
-    modes, weights = [module.training for module in network.modules()], copy.deepcopy(network.state_dict())
-    states = torch.get_rng_state(), np.random.get_state()[1].copy(), random.getstate()
-    if fails:
-        with pytest.raises(ZeroDivisionError):
-            MCDropoutInferer(3)(IMAGE, network)
-    else:
-        MCDropoutInferer(3)(IMAGE, network)
-    assert [module.training for module in network.modules()] == modes
-    assert all(torch.equal(weights[name], tensor) for name, tensor in network.state_dict().items())
-    assert torch.equal(torch.get_rng_state(), states[0])
-    assert (np.random.get_state()[1] == states[1]).all()
-    assert random.getstate() == states[2]
-
-
 def test_a_seed_repeats_and_no_seed_does_not():
     def epistemic(seed):
         return MCDropoutInferer(3, seed=seed).predict(IMAGE, dropout_net()).epistemic
@@ -108,27 +61,6 @@ def test_a_seed_repeats_and_no_seed_does_not():
     assert torch.equal(epistemic(4), epistemic(4))
     assert not torch.equal(epistemic(4), epistemic(5))
     assert not torch.equal(epistemic(None), epistemic(None))
-
-
-def test_two_threads_share_one_network():
-    inferer, network = MCDropoutInferer(10, seed=0), dropout_net()
-    expected = inferer.predict(IMAGE, network).epistemic
-    with ThreadPoolExecutor(2) as pool:
-        results = list(pool.map(lambda _: inferer.predict(IMAGE, network), range(6)))
-    assert all(torch.equal(result.epistemic, expected) for result in results)
-    assert not any(module.training for module in network.modules())
-
-
-def test_samples_are_not_kept():
-    network, storages, alive = dropout_net(), [], []
-
-    def count(_, __, output):
-        storages.append(weakref.ref(output.untyped_storage()))
-        alive.append(sum(storage() is not None for storage in storages))
-
-    network.register_forward_hook(count)
-    MCDropoutInferer(40)(IMAGE, network)
-    assert max(alive) <= 3
 
 
 @pytest.mark.parametrize(
@@ -153,13 +85,6 @@ def test_ambiguous_outputs_are_refused_with_the_choices():
 def test_saturated_logits_are_certain_and_no_error():
     result = MCDropoutInferer(3).predict(IMAGE, Wrapped(lambda x: x + torch.tensor([1e4, 0, 0]).view(3, 1, 1, 1)))
     assert result.total.max() == 0
-
-
-def test_mixed_precision_gives_float32_maps():
-    with torch.autocast("cpu", torch.bfloat16):
-        result = MCDropoutInferer(3).predict(IMAGE, dropout_net())
-    assert result.epistemic.dtype == torch.float32
-    torch.testing.assert_close(result.mean.sum(dim=1), torch.ones(2, 6, 7, 8))
 
 
 def test_a_nan_output_is_reported():

@@ -2,7 +2,7 @@ import pytest
 import torch
 from helpers import dropout_net
 from monai.data import MetaTensor
-from monai.inferers import SliceInferer, SlidingWindowInferer
+from monai.inferers import PatchInferer, SliceInferer, SlidingWindowInferer, SlidingWindowSplitter
 from torch import nn
 
 from monai_uq import MCDropoutInferer
@@ -31,6 +31,25 @@ def test_the_variance_is_the_known_one_at_any_overlap(overlap, mode):
 def test_slices_are_sampled_inside_their_windows():
     windows = SliceInferer(roi_size=(8, 8), sw_batch_size=64, overlap=0.5)
     assert mean_epistemic(windows) == pytest.approx(known_variance(), rel=0.05)
+
+
+def test_patches_are_sampled_inside_with_the_inferers_own_steps_on_each_sample():
+    steps = {"preprocessing": lambda patch: patch * 4, "postprocessing": lambda output: {"logits": output / 4}}
+    patches = PatchInferer(SlidingWindowSplitter(8, 0.5), batch_size=16, output_keys=["logits"], **steps)
+    assert mean_epistemic(patches) == pytest.approx(known_variance(), rel=0.05)
+    assert patches.output_keys == ["logits"]
+
+
+def test_an_unknown_inferer_gets_the_networks_own_outputs_and_attributes():
+    network = dropout_net(2)
+    network.register_forward_hook(lambda _, __, output: {"first": output, "second": -output})
+
+    def inferer(image, network):
+        return {"sum": network(image.to(next(network.parameters()).device))["first"] + 1, "image": image}
+
+    image = torch.randn(1, 1, 5, 5)
+    result = MCDropoutInferer(3, inferer, seed=0, output_key="sum").predict(image, network)
+    torch.testing.assert_close(result.epistemic, MCDropoutInferer(3, seed=0).predict(image, dropout_net(2)).epistemic)
 
 
 def test_sampling_around_windows_shrinks_the_variance_and_says_so():

@@ -1,0 +1,40 @@
+"""Test-time augmentation as a MONAI inferer."""
+
+from collections.abc import Callable
+from typing import Any
+
+from monai_uq.errors import SamplingError
+from monai_uq.inferers.sampling import SamplingInferer, require_several
+from monai_uq.inferers.views import Augmentation
+from monai_uq.inferers.windows import Windows
+from monai_uq.uncertainty.activation import Activation
+
+
+class AugmentationInferer(SamplingInferer):
+    """Predict from flipped and mildly changed views of the image, in eval mode. It needs no dropout.
+
+    The epistemic part is the disagreement between views that should all give one answer.
+    ``augmentation`` says which views; the other arguments are those of ``MCDropoutInferer``.
+    """
+
+    def __init__(
+        self,
+        num_samples: int = 8,
+        inferer: Callable | None = None,
+        activation: Activation = "softmax",
+        seed: int | None = None,
+        *,
+        entropy: bool = False,
+        from_logits: bool | None = None,
+        output_key: int | str | None = None,
+        augmentation: Augmentation | None = None,
+    ) -> None:
+        super().__init__(require_several(num_samples), inferer, activation, seed, entropy, from_logits, output_key)
+        self.augmentation = augmentation or Augmentation()
+
+    def _conclude(self, members: list[Any], windows: Windows, samples_differ: bool) -> None:
+        if not samples_differ:
+            raise SamplingError(
+                "Every view gives the identical output. Check that the image is not blank, and give the "
+                "Augmentation flip_axes, intensity or noise."
+            )

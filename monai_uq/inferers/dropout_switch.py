@@ -1,0 +1,136 @@
+"""Switching dropout on for one thread, while any other still sees the network as it was."""
+
+import copy
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+
+from monai_uq.inferers.dropout import (
+    explain_no_dropout,
+    find_dropout,
+    find_logit_dropout,
+    find_places_for_dropout,
+    require_switchable,
+)
+from monai_uq.inferers.network_state import evaluating, modules_of
+
+_FUNCTIONS = {
+    functional.dropout,
+    functional.dropout1d,
+    functional.dropout2d,
+    functional.dropout3d,
+    functional.alpha_dropout,
+    functional.feature_alpha_dropout,
+}
+
+
+class DropoutSwitch(TorchFunctionMode):
+    """While entered, functional dropout is on in this thread, and transformers avoid the fused path that skips it.
+
+    Attributes:
+        networks: those to call.
+        draws: how often dropout has run. TorchScript's cannot be counted.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.networks: list[nn.Module] = []
+        self.draws = 0
+
+    def __torch_function__(self, function: Callable, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function in _FUNCTIONS and 0 < kwargs["p"] < 1:
+            self.draws += 1
+            # In place it could spoil the window for the next sample.
+            kwargs = kwargs | {"training": True, "inplace": False}
+        return function(*args, **kwargs or {})
+
+    @contextmanager
+    def must_draw(self, network: nn.Module) -> Iterator[None]:
+        """Refuse ``network`` if the block draws no mask. Functional dropout shows in no other way."""
+        before, modules = self.draws, dict(network.named_modules())
+        yield
+        scripted = any(isinstance(modules[name], torch.jit.ScriptModule) for name in find_dropout(network))
+        if self.draws == before and not scripted:
+            raise explain_no_dropout(network)
+
+    def switched_on(self, layer: nn.Module, **changes: float) -> Callable:
+        """The forward pass of a training twin of ``layer``, which shares its weights and its children."""
+        twin = copy.copy(layer)
+        vars(twin).update(training=True, **changes)
+
+        def forward(*args: Any, **kwargs: Any) -> Any:
+            self.draws += 1
+            return twin.forward(*args, **kwargs)
+
+        return forward
+
+
+@contextmanager
+def dropout_on(networks: Sequence[Any], added_rate: float | None = None) -> Iterator[DropoutSwitch]:
+    """Put ``networks`` in eval mode, with their dropout on in this thread alone, and with more at ``added_rate``."""
+    switch = DropoutSwitch()
+    with ExitStack() as stack:
+        stack.enter_context(evaluating(networks))
+        for network in networks:
+            require_switchable(network)
+            # TorchScript heeds nothing but its flags, so they are set on a copy.
+            switch.networks.append(copy.deepcopy(network) if isinstance(network, torch.jit.ScriptModule) else network)
+        forwards: dict[nn.Module, Callable] = {}
+        for network in switch.networks:
+            forwards |= _sampling_forwards(network, switch, added_rate, stack)
+        for layer, forward in forwards.items():
+            stack.enter_context(_forward_in_this_thread(layer, forward))
+        if any(hasattr(it, "_orig_mod") or it._compiled_call_impl for it in modules_of(networks)):
+            # A compiled graph holds the dropout as it was when it was compiled.
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
+        stack.enter_context(switch)
+        yield switch
+
+
+def _sampling_forwards(
+    network: nn.Module, switch: DropoutSwitch, added_rate: float | None, stack: ExitStack
+) -> dict[nn.Module, Callable]:
+    modules, forwards = dict(network.named_modules()), {}
+    for layer in map(modules.__getitem__, find_dropout(network)):
+        if isinstance(layer, torch.jit.ScriptModule):
+            stack.callback(setattr, layer, "training", False)
+            layer.training = True
+        else:
+            forwards[layer] = switch.switched_on(layer)
+    for layer in map(modules.__getitem__, find_logit_dropout(network)):
+        if not isinstance(layer, torch.jit.ScriptModule):
+            forwards[layer] = nn.Identity()
+    if added_rate is not None:
+        for layer in map(modules.__getitem__, find_places_for_dropout(network)):
+            is_dropout = isinstance(layer, nn.modules.dropout._DropoutNd)
+            forwards[layer] = (
+                switch.switched_on(layer, p=added_rate) if is_dropout else _then_dropout(layer, added_rate)
+            )
+    return forwards
+
+
+def _then_dropout(layer: nn.Module, rate: float) -> Callable:
+    forward = layer.forward
+    return lambda *args, **kwargs: functional.dropout(forward(*args, **kwargs), rate)
+
+
+@contextmanager
+def _forward_in_this_thread(layer: Any, forward: Callable) -> Iterator[None]:
+    thread, usual, had_its_own = threading.get_ident(), layer.forward, "forward" in vars(layer)
+
+    def by_thread(*args: Any, **kwargs: Any) -> Any:
+        return (forward if threading.get_ident() == thread else usual)(*args, **kwargs)
+
+    vars(layer)["forward"] = by_thread
+    try:
+        yield
+    finally:
+        del vars(layer)["forward"]
+        if had_its_own:
+            vars(layer)["forward"] = usual

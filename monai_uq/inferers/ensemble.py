@@ -1,0 +1,44 @@
+"""An ensemble's members as the samples."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+from monai_uq.errors import SamplingError
+from monai_uq.inferers.sampling import FirstPass, SamplingInferer
+from monai_uq.inferers.windows import Windows
+from monai_uq.uncertainty.activation import Activation
+
+
+class EnsembleInferer(SamplingInferer):
+    """Predict once with each of several networks, in eval mode. The epistemic part is their disagreement.
+
+    In place of the network, pass a list or an ``nn.ModuleList``, such as ``load_ensemble`` makes of a folder of
+    checkpoints. The arguments are those of ``MCDropoutInferer``.
+    """
+
+    def __init__(
+        self,
+        inferer: Callable | None = None,
+        activation: Activation = "softmax",
+        seed: int | None = None,
+        *,
+        entropy: bool = False,
+        from_logits: bool | None = None,
+        output_key: int | str | None = None,
+    ) -> None:
+        super().__init__(1, inferer, activation, seed, entropy, from_logits, output_key)
+
+    def _prepare(self, members: list[Any], stack: ExitStack) -> tuple[list[Any], FirstPass]:
+        if len(members) < 2:
+            raise SamplingError(
+                "An ensemble needs two or more networks. Pass a list of them, or load_ensemble(network, folder)."
+            )
+        return super()._prepare(members, stack)
+
+    def _conclude(self, members: list[Any], windows: Windows, samples_differ: bool) -> None:
+        if not samples_differ:
+            raise SamplingError(
+                f"All {len(members)} networks give identical outputs. Load each checkpoint into a network of its own, "
+                "as load_ensemble does."
+            )

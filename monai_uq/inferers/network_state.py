@@ -1,0 +1,55 @@
+"""Holding networks in eval mode, and the random state private, for the length of a call."""
+
+import secrets
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+
+# Random layers draw from torch's global generators, so two samplers must take turns.
+_SAMPLING_LOCK = threading.RLock()
+
+
+def as_members(network: Any) -> list[Any]:
+    """The networks of an ensemble, or the one network, each without its parallel wrapper."""
+    return [_unwrap(member) for member in (network if isinstance(network, Sequence | nn.ModuleList) else [network])]
+
+
+def modules_of(networks: Sequence[Any]) -> list[nn.Module]:
+    """Every module, once. A plain function has none."""
+    return list(nn.ModuleList(network for network in networks if isinstance(network, nn.Module)).modules())[1:]
+
+
+@contextmanager
+def evaluating(networks: Sequence[Any]) -> Iterator[None]:
+    """Put the modules that are training into eval mode, and back afterwards."""
+    with _SAMPLING_LOCK, ExitStack() as restore:
+        for module in modules_of(networks):
+            if getattr(module, "training", False):
+                restore.callback(setattr, module, "training", True)
+                module.training = False
+        yield
+
+
+@contextmanager
+def private_random_state(networks: Sequence[Any], seed: int | None) -> Iterator[None]:
+    """Draw from ``seed`` on the CPU and on the networks' devices, and restore their generators afterwards."""
+    seed = secrets.randbits(63) if seed is None else seed
+    devices = {weight.device for module in modules_of(networks) for weight in module.parameters(recurse=False)}
+    with _SAMPLING_LOCK, ExitStack() as restore:
+        restore.callback(torch.set_rng_state, torch.get_rng_state())
+        torch.default_generator.manual_seed(seed)
+        for device in devices - {torch.device("cpu")}:
+            backend = torch.get_device_module(device)
+            restore.callback(backend.set_rng_state, backend.get_rng_state(device), device)
+            backend.set_rng_state(torch.Generator(device).manual_seed(seed).get_state(), device)
+        yield
+
+
+def _unwrap(network: Any) -> Any:
+    # A distributed forward pass waits for ranks that may have fewer windows; a parallel one runs in other threads.
+    inner = getattr(network, "_orig_mod", network)
+    return inner.module if isinstance(inner, nn.parallel.DistributedDataParallel | nn.DataParallel) else network

@@ -1,0 +1,143 @@
+"""The changed views of an image that test-time augmentation predicts from."""
+
+import itertools
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+import nibabel as nib
+import torch
+from monai.data import MetaTensor
+from monai.data.utils import to_affine_nd
+from monai.utils import ensure_tuple
+
+from monai_uq.errors import InputError
+from monai_uq.inferers.windows import plain
+
+# Below this Dice with the unflipped labels, the network does not know a flip. Fewer voxels cannot tell.
+_MIN_AGREEMENT, _MIN_VOXELS = 0.7, 100
+
+
+@dataclass(frozen=True)
+class View:
+    """One way to see a window (B, C, *spatial), and to undo that in the output.
+
+    Attributes:
+        flips: tensor dimensions.
+        swaps: output channels that a flip exchanges.
+        intensity: gain, offset and noise level, each (1, C).
+    """
+
+    flips: tuple[int, ...] = ()
+    swaps: Mapping[int, int] = field(default_factory=dict)
+    intensity: tuple[torch.Tensor, ...] = ()
+
+    def apply(self, image: torch.Tensor) -> torch.Tensor:
+        if self.intensity:
+            gain, offset, noise = (
+                it.to(image.device).view(*it.shape, *[1] * (image.dim() - 2)) for it in self.intensity
+            )
+            changed = image * gain + offset + noise * torch.randn(image.shape, device=image.device)
+            # Exact zeros are padding or a stripped background, which training never saw otherwise.
+            image = changed.where(image != 0, 0).to(image.dtype if image.is_floating_point() else changed.dtype)
+        return image.flip(self.flips) if self.flips else image
+
+    def undo(self, output: torch.Tensor) -> torch.Tensor:
+        if self.swaps:
+            if not set(self.swaps) <= set(range(output.shape[1])):
+                raise InputError(f"swap_labels names {sorted(self.swaps)}, but there are {output.shape[1]} channels.")
+            output = output[:, [self.swaps.get(channel, channel) for channel in range(output.shape[1])]]
+        return output.flip(self.flips) if self.flips and output.dim() > 2 else output
+
+
+class Augmentation:
+    """Which flips and intensity changes to sample. The first sample is the image as it is.
+
+    Args:
+        flip_axes: spatial axes of the input to flip, in every combination. Name those that training flipped.
+            The default is every axis but left-right, by the image's affine; a flip that the network turns out
+            not to know is then left out, with a warning.
+        swap_labels: pairs of output channels, such as left and right kidney, that a left-right flip exchanges.
+        intensity: each channel's contrast changes by up to this share, and its brightness by up to this many
+            standard deviations. Exact zeros stay.
+        noise: standard deviation of added noise, relative to the channel's own.
+    """
+
+    def __init__(
+        self,
+        flip_axes: int | Sequence[int] | None = None,
+        swap_labels: Sequence[Sequence[int]] = (),
+        intensity: float = 0.1,
+        noise: float = 0.05,
+    ) -> None:
+        channels = [channel for pair in swap_labels for channel in ensure_tuple(pair)]
+        if any(len(ensure_tuple(pair)) != 2 for pair in swap_labels) or len(set(channels)) < len(channels):
+            raise InputError(f"swap_labels is {swap_labels!r}, but must be pairs of channels, as [[2, 3], [4, 5]].")
+        if swap_labels and flip_axes is None:
+            raise InputError("swap_labels needs a left-right flip. Name that axis among flip_axes.")
+        if not (0 <= intensity < 1 and noise >= 0):
+            raise InputError(f"intensity is {intensity} and noise {noise}, but they must be in [0, 1) and at least 0.")
+        self.flip_axes = None if flip_axes is None else sorted(set(ensure_tuple(flip_axes)))
+        self.swaps = {first: second for pair in swap_labels for first, second in (pair, pair[::-1])}
+        self.intensity = intensity
+        self.noise = noise
+
+    def choose_axes(self, image: torch.Tensor, visible: Sequence[int]) -> list[int]:
+        """The axes to flip in one case (1, C, *spatial), of which the network sees the ``visible``."""
+        if self.flip_axes is not None:
+            if not set(self.flip_axes) <= set(visible):
+                raise InputError(f"flip_axes is {self.flip_axes}, but the network sees the spatial axes {visible}.")
+            return self.flip_axes
+        if (left_right := _left_right_axis(image)) is None:
+            warnings.warn(
+                "The input is no MetaTensor, so left and right are unknown and nothing is flipped. "
+                "Name the axes with Augmentation(flip_axes=...).",
+                stacklevel=2,
+            )
+            return []
+        return [axis for axis in visible if axis != left_right]
+
+    def views(self, image: torch.Tensor, axes: Sequence[int], visible: Sequence[int], count: int) -> list[View]:
+        """Views that cycle through the flips of ``axes``, the single ones first. All windows of a case share them."""
+        left_right = _left_right_axis(image) if len(axes) != 1 or isinstance(image, MetaTensor) else axes[0]
+        if self.swaps and left_right not in axes:
+            raise InputError(
+                f"swap_labels needs a left-right flip, but flip_axes is {list(axes)} and the image's left-right axis "
+                f"is {'unknown, as it is no MetaTensor' if left_right is None else left_right}."
+            )
+        values = plain(image).reshape(1, image.shape[1], -1).float()
+        std, mean = (it.cpu() for it in torch.std_mean(values, dim=2, correction=0))
+        flips = itertools.cycle([it for size in range(len(axes) + 1) for it in itertools.combinations(axes, size)])
+        # A generator of their own keeps the views apart from the noise that earlier windows have drawn.
+        views, generator = [View()], torch.Generator().manual_seed(torch.initial_seed())
+        for flipped in itertools.islice(flips, 1, count):
+            contrast, brightness = self.intensity * (2 * torch.rand(2, *std.shape, generator=generator) - 1)
+            intensity = (1 + contrast, brightness * std - contrast * mean, self.noise * std)
+            dimensions = tuple(2 + visible.index(axis) for axis in flipped)
+            swaps = self.swaps if left_right in flipped else {}
+            views.append(View(dimensions, swaps, intensity if self.intensity or self.noise else ()))
+        return views
+
+
+class FlipAgreement:
+    """The Dice between the labels after each single flip and the unflipped ones, over all windows of a case."""
+
+    def __init__(self, visible: Sequence[int]) -> None:
+        self.visible = visible
+        self.counts: dict[int, torch.Tensor] = {}
+
+    def update(self, view: View, labels: torch.Tensor, unflipped: torch.Tensor) -> None:
+        axis, foreground = self.visible[view.flips[0] - 2], labels != 0
+        counts = torch.stack([(foreground & (labels == unflipped)).sum(), foreground.sum() + (unflipped != 0).sum()])
+        self.counts[axis] = self.counts.get(axis, 0) + counts
+
+    def unknown_flips(self) -> dict[int, float]:
+        dices = {axis: float(2 * same / both) for axis, (same, both) in self.counts.items() if both >= _MIN_VOXELS}
+        return {axis: dice for axis, dice in dices.items() if dice < _MIN_AGREEMENT}
+
+
+def _left_right_axis(image: torch.Tensor) -> int | None:
+    if not isinstance(image, MetaTensor):
+        return None
+    affine = image.affine.reshape(-1, *image.affine.shape[-2:])[0]
+    return int(nib.io_orientation(to_affine_nd(3, affine.cpu().numpy()))[:, 0].argmin())

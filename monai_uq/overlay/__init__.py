@@ -1,0 +1,1 @@
+"""Adding uncertainty to a bundle of someone else, without touching its files."""

@@ -1,0 +1,159 @@
+"""Choosing the sources of samples for a bundle, and writing the overlay that uses them."""
+
+import json
+import shlex
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from monai_uq.errors import InputError
+from monai_uq.files import atomic_path
+from monai_uq.inferers.dropout import find_places_for_dropout
+from monai_uq.inferers.mc_dropout import MCDropoutInferer
+from monai_uq.networks.ensembles import find_checkpoints, load_ensemble
+from monai_uq.overlay.bundle_configs import BundleConfigs
+from monai_uq.overlay.inspection import Inspection, inspect_bundle
+from monai_uq.uncertainty.activation import Activation
+
+SOURCES = ("dropout", "augmentation", "ensemble")
+# With more classes, a scan's probabilities take gigabytes.
+_MAX_SAVED_CLASSES = 16
+
+
+def write_overlay(
+    bundle: Path,
+    output: Path | None = None,
+    source: Sequence[str] | None = None,
+    checkpoints: Sequence[Path] | None = None,
+    add_dropout: float | None = None,
+    flip_axes: Sequence[int] | None = None,
+    activation: Activation | None = None,
+    output_key: int | str | None = None,
+) -> None:
+    """Print what ``bundle`` allows, write its overlay, and print the command that runs both."""
+    configs = BundleConfigs(bundle)
+    output = (output or Path(f"{configs.root.name}_uq.json")).resolve()
+    if output.exists() or output.suffix != ".json":
+        raise InputError(f"{output}: exists already, or is no .json file. Remove it, or choose another --output.")
+    found = inspect_bundle(configs, activation, output_key)
+    files = [str(path.resolve()) for path in find_checkpoints(checkpoints)] if checkpoints else []
+    if files:
+        load_ensemble(found.network, files)
+    augmentation, flips = _choose_flips(configs, found, flip_axes)
+    _print_findings(configs, found, flips, len(files))
+
+    sources = set(source or ()) | {
+        name for name, asked in zip(SOURCES, (add_dropout, flip_axes, checkpoints), strict=True) if asked is not None
+    }
+    sources = sources or {"dropout" if found.has_dropout else "augmentation"}
+    if "ensemble" in sources and not files:
+        raise InputError("An ensemble needs weights. Pass --checkpoints FOLDER, or two or more files.")
+    if "dropout" in sources and not found.has_dropout and add_dropout is None:
+        raise InputError(f"{configs.path}: has no dropout to sample. Choose another --source, or --add_dropout 0.1.")
+    chosen = " + ".join(name for name in SOURCES if name in sources)
+    if add_dropout is not None:
+        MCDropoutInferer(added_dropout=add_dropout)
+        chosen += (
+            f". Dropout is ADDED in {len(find_places_for_dropout(found.network))} places. The weights were not trained "
+            "with it: compare the labels with the bundle's own. The maps' headers say added_dropout"
+        )
+    sampler = _sampler(configs, found, sources, augmentation)
+    sampler |= {
+        key: it for key, it in {"added_dropout": add_dropout, "output_key": output_key}.items() if it is not None
+    }
+    with atomic_path(output) as partial:
+        partial.write_text(json.dumps(_overlay(configs, found, sampler, files), indent=4) + "\n", encoding="utf-8")
+    config_files = json.dumps([str(configs.path), str(output)], ensure_ascii=False)
+    command = ["python", "-m", "monai.bundle", "run", *{configs.run_id()} - {"run"}, "--config_file", config_files]
+    command += ["--bundle_root", str(configs.root)] * ("bundle_root" in configs.parser)
+    print(f"\nChosen: {chosen}.\nWrote {output}. Run it with your usual overrides added:\n\n{shlex.join(command)}")
+
+
+def _choose_flips(configs: BundleConfigs, found: Inspection, asked: Sequence[int] | None) -> tuple[dict, str]:
+    """The arguments of the ``Augmentation``, and the reason for them."""
+    sided, left_right = configs.sided_labels(), found.left_right_axis
+    if asked is not None:
+        if not set(asked) <= set(found.visible_axes):
+            raise InputError(f"--flip_axes is {list(asked)}, but the network sees the axes {found.visible_axes}.")
+        if not (sided and asked and left_right in (None, *asked)):
+            return {"flip_axes": list(asked)}, f"flips of the axes {list(asked)}, as you said"
+        if left_right is None:
+            return {"flip_axes": list(asked)}, f"flips of the axes {list(asked)}; if one is left-right, add swap_labels"
+        pairs = configs.label_pairs()
+        return {"flip_axes": list(asked), "swap_labels": pairs}, (
+            f"flips of the axes {list(asked)}, as you said, exchanging {len(pairs)} pair(s) of left and right labels; "
+            f"{len(sided) - 2 * len(pairs)} sided label(s) have no twin, and are wrong in flipped samples"
+        )
+    if (trained := configs.training_flips(len(found.visible_axes))) is None:
+        return {}, "the training's flips are unknown, so every flip but left-right is tried on each case"
+    axes = [found.visible_axes[axis] for axis in trained]
+    if sided and axes and left_right in (None, *axes):
+        axes = [axis for axis in axes if left_right not in (None, axis)]
+        return {"flip_axes": axes}, f"flips of the axes {axes}; labels tell left from right, so that flip is left out"
+    return {"flip_axes": axes}, f"flips of the axes {axes}, as in training" if axes else "no flips, as in training"
+
+
+def _print_findings(configs: BundleConfigs, found: Inspection, flips: str, num_checkpoints: int) -> None:
+    outputs = "probabilities" if found.from_logits is False else "logits"
+    where = (
+        "inside each window" if found.samples_inside else "as a whole: where it averages, dropout's variance shrinks"
+    )
+    rows = {
+        "Bundle": configs.path,
+        "Network": f"{type(found.network).__name__}, {found.num_classes} channel(s) of {outputs}",
+        "Activation": f"{found.activation}: {found.activation_reason}",
+        "Inferer": f"{type(found.inferer).__name__}, sampled {where}",
+        "Dropout": f"{'yes' if found.has_dropout else 'no'}: {found.dropout}",
+        "Augmentation": f"yes: intensity changes; {flips}",
+        "Ensemble": f"yes: {num_checkpoints} checkpoints fit" if num_checkpoints else "no: it needs --checkpoints",
+    }
+    if found.mends_inversion:
+        rows["Labels"] = "Invertd will leave NormalizeIntensityd alone, which MONAI 1.6.2 would undo on the prediction"
+    print("\n".join(f"{name + ':':<14}{text}" for name, text in rows.items()))
+
+
+def _sampler(configs: BundleConfigs, found: Inspection, sources: set[str], augmentation: dict) -> dict[str, Any]:
+    kind = "MCDropout" if "dropout" in sources else "Augmentation" if "augmentation" in sources else "Ensemble"
+    sampler: dict[str, Any] = {"_target_": f"monai_uq.{kind}Inferer", "inferer": configs.evaluator.get("inferer")}
+    sampler |= {"activation": found.activation, "from_logits": found.from_logits, "seed": 0}
+    if kind != "Ensemble":
+        sampler["num_samples"] = "@uq_num_samples"
+    if "augmentation" in sources:
+        sampler["augmentation"] = {"_target_": "monai_uq.Augmentation", **augmentation}
+    return sampler
+
+
+def _overlay(configs: BundleConfigs, found: Inspection, sampler: dict, checkpoints: list[str]) -> dict[str, Any]:
+    evaluator, overlay = configs.evaluator_id, dict[str, Any]()
+    if "num_samples" in sampler:
+        overlay["uq_num_samples"] = 20 if "MCDropout" in sampler["_target_"] and not checkpoints else 8
+    maps = ["prob"] * (found.num_classes <= _MAX_SAVED_CLASSES) + ["aleatoric", "epistemic"]
+    maps = [name for name in maps if name not in found.saved_endings] if found.saved_endings else ["seg", *maps]
+    fallback = "@output_dir" if "output_dir" in configs.parser else "uncertainty"
+    preprocessing = configs.preprocessing_id()
+    overlay |= {
+        "uq_maps": maps,
+        "uq_output_dir": None if found.saved_endings else fallback,
+        "uq_inferer": sampler,
+        "uq_postprocessing": {
+            "_target_": "monai_uq.SaveUncertaintyd",
+            "preprocessing": f"@{preprocessing}"
+            if preprocessing
+            else f"$@{evaluator}::val_data_loader.dataset.transform",
+            "postprocessing": configs.evaluator.get("postprocessing"),
+            "output_dir": "@uq_output_dir",
+            "maps": "@uq_maps",
+            "orig_key": found.image_key,
+        },
+        # As expressions, which MONAI's check of a bundle's properties accepts in place of the usual ids.
+        f"{evaluator}::inferer": "$@uq_inferer",
+        f"{evaluator}::postprocessing": "$@uq_postprocessing",
+    }
+    if checkpoints:
+        network = {"network": configs.evaluator["network"], "checkpoints": checkpoints}
+        overlay["uq_network"] = {"_target_": "monai_uq.load_ensemble", **network}
+        overlay[f"{evaluator}::network"] = "$@uq_network"
+    if "compile" in configs.evaluator:
+        # A compiling evaluator replaces the metadata in which the maps travel.
+        overlay[f"{evaluator}::compile"] = False
+    return overlay

@@ -1,0 +1,109 @@
+"""One transform that adds the maps to a pipeline that has a postprocessing of its own."""
+
+import copy
+import os
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from monai.config import PathLike
+from monai.data import MetaTensor
+from monai.transforms import Compose, Invertd, NormalizeIntensityd, SaveImaged, Transform
+from monai.utils import TraceKeys, ensure_tuple
+
+from monai_uq.errors import InputError
+from monai_uq.transforms.inverse import InvertGeometryd
+from monai_uq.transforms.maps import LabelFromProbabilityd, UnpackUncertaintyd
+from monai_uq.transforms.saving import SaveMapsd
+from monai_uq.uncertainty.result import Reduction
+
+_MAPS = ("prob", "aleatoric", "epistemic", "predictive_entropy", "expected_entropy", "mutual_information")
+
+
+class SaveUncertaintyd(Transform):
+    """Save the maps of a decollated "pred" on the input's grid, then run the pipeline's own postprocessing.
+
+    Args:
+        preprocessing: the very object that preprocessed the image.
+        output_dir: the maps go to ``output_dir/CASE``. By default that of the postprocessing's ``SaveImaged``,
+            whose ``data_root_dir`` is followed too.
+        postprocessing: runs as it would without maps, except that its ``Invertd`` leaves ``NormalizeIntensityd``
+            alone: undoing that rescales the prediction. It is not changed itself.
+        maps: which to save. By default all that the inferer made, and "seg" if there is no postprocessing.
+        reduction: as in :class:`UnpackUncertaintyd`.
+        orig_key: key of the preprocessed image.
+    """
+
+    def __init__(
+        self,
+        preprocessing: Callable | None,
+        output_dir: PathLike | None = None,
+        postprocessing: Callable | None = None,
+        maps: Sequence[str] | None = None,
+        reduction: Reduction = "summary",
+        orig_key: Hashable = "image",
+    ) -> None:
+        steps = steps_of(postprocessing)
+        self.maps = ensure_tuple(maps) if maps is not None else (*_MAPS, *["seg"] * (not steps))
+        if unknown := set(self.maps) - {"seg", *_MAPS}:
+            raise InputError(f"maps names {sorted(unknown)}, but must be among seg, {', '.join(_MAPS)}.")
+        layouts: list[Any] = [step.saver.folder_layout for step in steps if isinstance(step, SaveImaged)]
+        if taken := {getattr(layout, "postfix", None) for layout in layouts}.intersection(self.maps):
+            raise InputError(f"The postprocessing saves files that end in {taken} too. Leave that out of maps.")
+        if output_dir is None and not layouts:
+            raise InputError("The postprocessing has no SaveImaged to put the maps beside. Pass output_dir.")
+        self.output_dir = Path(str(layouts[0].output_dir if output_dir is None else output_dir))
+        self.data_root_dir = getattr(layouts[0], "data_root_dir", "") if layouts else ""
+        self.unpack = UnpackUncertaintyd(reduction=reduction)
+        inverted = [name for name in _MAPS if name in self.maps or (name == "prob" and "seg" in self.maps)]
+        self.invert = InvertGeometryd(inverted, Compose(preprocessing), orig_key, allow_missing_keys=True)
+        self.savers: dict[Path, SaveMapsd] = {}
+        self.postprocessing = postprocessing
+        if any(isinstance(step, Invertd) for step in steps):
+            self.postprocessing = _with_steps(postprocessing, [_mended(step) for step in steps])
+
+    def __call__(self, data: Mapping[Hashable, Any]) -> Any:
+        unpacked = self.unpack(data)
+        maps = self.invert(unpacked)
+        self._saver(unpacked["pred"])(LabelFromProbabilityd()(maps) if "seg" in self.maps else maps)
+        item = {**data, "pred": unpacked["pred"]}
+        return item if self.postprocessing is None else self.postprocessing(item)
+
+    def _saver(self, prediction: MetaTensor) -> SaveMapsd:
+        folder = self.output_dir
+        if self.data_root_dir:
+            folder /= os.path.relpath(Path(prediction.meta["filename_or_obj"]).parent, self.data_root_dir)
+        return self.savers.setdefault(folder, SaveMapsd(self.maps, folder, allow_missing_keys=True))
+
+
+def steps_of(transform: Callable | None) -> list[Any]:
+    if type(transform) is Compose:
+        return list(transform.flatten().transforms)
+    return [] if transform is None else [transform]
+
+
+def _with_steps(transform: Any, steps: Sequence[Callable]) -> Compose:
+    changed = copy.copy(transform) if type(transform) is Compose else Compose()
+    changed.transforms = tuple(steps)
+    return changed
+
+
+def _mended(step: Any) -> Callable:
+    """An ``Invertd`` that sees neither the normalisation among the transforms nor its record on the image."""
+    if not isinstance(step, Invertd):
+        return step
+    invert, forward = copy.copy(step), steps_of(step.transform)
+    skipped = [it for it in forward if isinstance(it, NormalizeIntensityd)]
+    invert.transform = _with_steps(step.transform, [it for it in forward if it not in skipped])
+
+    def invert_geometry(data: Mapping[Hashable, Any]) -> dict[Hashable, Any]:
+        images = {key: data[key] for key in invert.orig_keys if isinstance(data.get(key), MetaTensor)}
+        inverted = invert({**data, **{key: _without_normalization(image) for key, image in images.items()}})
+        return inverted | {key: image for key, image in images.items() if key not in invert.keys}
+
+    return invert_geometry if skipped else step
+
+
+def _without_normalization(image: MetaTensor) -> MetaTensor:
+    kept = [it for it in image.applied_operations if it[TraceKeys.CLASS_NAME] != "NormalizeIntensity"]
+    return MetaTensor(image.as_tensor(), meta=dict(image.meta), applied_operations=kept)
