@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from foreign_bundles import write_bundle
 from helpers import TINY_HIPPOCAMPUS, TINY_STROKE, TINY_SURFACE
 from stroke_trees import SPES, write_isles_2015
 
@@ -24,6 +25,7 @@ SHRINK = {
     "surface_ppca/configs/train": {"subdivisions": 1},
     "configs/inference": {"num_samples": 2, "figures": False},
     "overlap.py": {"num_samples": 2},
+    "sources.py": {"num_samples": 2},
     "surface_table.py": {"methods": "direct", "fields": "small_field", "steps_per_epoch": 1},
 }
 
@@ -44,6 +46,7 @@ def data(tmp_path_factory):
     monai_uq.write_heart_phantoms(root / "ACDC", num_patients=5)
     lesions = monai_uq.write_lesion_phantoms(root / "ms_lesions", num_cases=3)
     (lesions / "phantom_002").rename(lesions / "patient26")
+    write_bundle(root / "my_bundle", "no_activation")
     write_isles_2015(root / "SISS")
     write_isles_2015(root / "SPES", SPES)
     return root

@@ -134,13 +134,17 @@ class _Call:
         if axes and any(map(torch.is_tensor, [*self.windows.args, *self.windows.kwargs.values()])):
             raise InputError("The network takes further tensors, which would not be flipped. Pass flip_axes=[].")
         while True:
-            agreement = FlipAgreement(visible) if augmentation.flip_axes is None else None
+            agreement = FlipAgreement(visible)
             views = augmentation.views(case, axes, visible, self.sampler.num_samples)
             statistics = self.statistics(case, views, agreement)
-            if agreement is None or not (unknown := agreement.unknown_flips()):
+            if not (unknown := agreement.unknown_flips()):
                 return statistics
             axes = [axis for axis in axes if axis not in unknown]
             found = " and ".join(f"axis {axis} (Dice {dice:.2f})" for axis, dice in unknown.items())
+            if augmentation.flip_axes is not None:
+                advice = "Unless the case is hard, the network was not trained so: mend flip_axes or swap_labels."
+                warnings.warn(f"Flipping {found} changes the labels. {advice}", stacklevel=2)
+                return statistics
             warnings.warn(
                 f"Flipping {found} changes the labels, so the case is sampled again without. Name the flips that "
                 "the network was trained with, as Augmentation(flip_axes=...), to treat all cases alike.",
@@ -170,13 +174,13 @@ class _Call:
                     # Outputs are compared, not variances: those of saturated probabilities are rightly 0.
                     self.samples_differ = self.samples_differ or not torch.equal(sample, first)
                 if agreement and index == 0 and len(view.flips) == 1 and sample.dim() > 2:
-                    agreement.update(view, self._labels(sample), self._labels(first))
+                    agreement.update(view, self._masks(sample), self._masks(first))
                 yield sample
 
-    def _labels(self, output: torch.Tensor) -> torch.Tensor:
-        return (
-            output.max(dim=1)[1] if self.sampler.activation == "softmax" else self.sampler._probabilities(output) > 0.5
-        )
+    def _masks(self, output: torch.Tensor) -> torch.Tensor:
+        if self.sampler.activation == "softmax":
+            return output == output.amax(dim=1, keepdim=True)
+        return self.sampler._probabilities(output) > 0.5
 
 
 def require_several(num_samples: int) -> int:

@@ -14,8 +14,8 @@ from monai.utils import ensure_tuple
 from monai_uq.errors import InputError
 from monai_uq.inferers.windows import plain
 
-# Below this Dice with the unflipped labels, the network does not know a flip. Fewer voxels cannot tell.
-_MIN_AGREEMENT, _MIN_VOXELS = 0.7, 100
+# Below this Dice of any class with the unflipped labels, the network does not know a flip. Fewer voxels cannot tell.
+_MIN_AGREEMENT, _MIN_VOXELS = 0.5, 100
 
 
 @dataclass(frozen=True)
@@ -120,20 +120,22 @@ class Augmentation:
 
 
 class FlipAgreement:
-    """The Dice between the labels after each single flip and the unflipped ones, over all windows of a case."""
+    """Each class's Dice between the labels after a single flip and the unflipped ones, over all windows of a case."""
 
     def __init__(self, visible: Sequence[int]) -> None:
         self.visible = visible
         self.counts: dict[int, torch.Tensor] = {}
 
-    def update(self, view: View, labels: torch.Tensor, unflipped: torch.Tensor) -> None:
-        axis, foreground = self.visible[view.flips[0] - 2], labels != 0
-        counts = torch.stack([(foreground & (labels == unflipped)).sum(), foreground.sum() + (unflipped != 0).sum()])
+    def update(self, view: View, masks: torch.Tensor, unflipped: torch.Tensor) -> None:
+        """Count one window's masks, both (B, K, *spatial)."""
+        axis, space = self.visible[view.flips[0] - 2], (0, *range(2, masks.dim()))
+        counts = torch.stack([(masks & unflipped).sum(space), masks.sum(space) + unflipped.sum(space)])
         self.counts[axis] = self.counts.get(axis, 0) + counts
 
     def unknown_flips(self) -> dict[int, float]:
-        dices = {axis: float(2 * same / both) for axis, (same, both) in self.counts.items() if both >= _MIN_VOXELS}
-        return {axis: dice for axis, dice in dices.items() if dice < _MIN_AGREEMENT}
+        """The axes that fail, with the Dice of their worst class."""
+        dices = {axis: (2 * same / both)[both >= _MIN_VOXELS].tolist() for axis, (same, both) in self.counts.items()}
+        return {axis: min(values) for axis, values in dices.items() if min(values, default=1) < _MIN_AGREEMENT}
 
 
 def _left_right_axis(image: torch.Tensor) -> int | None:

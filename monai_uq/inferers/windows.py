@@ -52,11 +52,11 @@ class Windows:
         return self._blend(inputs, summarize) if self.inside else summarize(inputs, self._run_inferer)
 
     def _blend(self, inputs: torch.Tensor, summarize: Summarizer) -> list[torch.Tensor]:
-        inferer, widths = copy.copy(self.inferer) if isinstance(self.inferer, PatchInferer) else self.inferer, []
-        before, after = None, None
+        inferer, before, after = self.inferer, None, None
+        widths: list[int] = []
         if isinstance(inferer, PatchInferer):
             # Its own steps belong to each sample, not to their statistics.
-            before, after = inferer.preprocessing, inferer.postprocessing
+            inferer, before, after = copy.copy(inferer), inferer.preprocessing, inferer.postprocessing
             inferer.preprocessing = inferer.postprocessing = inferer.output_keys = None
 
         def summarize_window(window: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:

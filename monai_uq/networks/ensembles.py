@@ -25,8 +25,9 @@ def find_checkpoints(checkpoints: Checkpoints) -> list[Path]:
         raise InputError("An ensemble needs weights. Pass --checkpoints FOLDER, or a list of files.")
     paths = [Path(str(path)) for path in ensure_tuple(checkpoints)]
     if len(paths) == 1 and (folder := paths[0]).is_dir():
-        if (folder / "last.pt").exists():
-            raise InputError(f"{folder}: is one training run, not an ensemble. Give the folder that holds the runs.")
+        # MONAI's CheckpointSaver names a run's files as model_epoch=3.pt.
+        if (folder / "last.pt").exists() or any(folder.glob("*=*.pt")):
+            raise InputError(f"{folder}: looks like one training run. Give the folder of the runs, or name the files.")
         layouts = ([path for pattern in layout for path in folder.glob(pattern)] for layout in _LAYOUTS)
         paths = sorted(path for path in next(filter(None, layouts), []) if not path.name.startswith("."))
     if len(paths) < 2:

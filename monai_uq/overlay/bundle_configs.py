@@ -1,5 +1,6 @@
 """Reading what a foreign bundle's configs say."""
 
+import json
 import re
 import sys
 from collections.abc import Iterator
@@ -7,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from monai.bundle import ConfigParser
+from monai.utils import ensure_tuple
 
 from monai_uq.errors import InputError
 
@@ -29,10 +31,11 @@ class BundleConfigs:
         self.parser = ConfigParser(_read(self.path))
         self.metadata = _read(path) if (path := _find_config(self.path.parent, "metadata")) else {}
         self.parser["_meta_"] = self.metadata
-        # Nothing is predicted here, so the machine that inspects needs no GPU.
-        self.parser.update(
-            {key: it for key, it in {"bundle_root": str(self.root), "device": "cpu"}.items() if key in self.parser}
-        )
+        if "bundle_root" in self.parser:
+            self.parser["bundle_root"] = str(self.root)
+        if "device" in self.parser:
+            # Nothing is predicted here, so the machine that inspects needs no GPU.
+            self.parser["device"] = "$torch.device('cpu')" if "torch.device" in str(self.parser["device"]) else "cpu"
         self.parser.resolve_macro_and_relative_ids()
         parts = {"val_data_loader", "network"}
         ids = [name for name, config in _components(self.parser.get()) if parts <= set(config)]
@@ -72,6 +75,19 @@ class BundleConfigs:
             name = found[1].replace("#", "::")
         return name
 
+    def moved(self, part: str, holder: str) -> Any:
+        """The config of the evaluator's ``part``, with its references to itself pointing at ``holder::part``."""
+        text = json.dumps(self.evaluator.get(part))
+        return json.loads(text.replace(f"@{self.evaluator_id}::{part}::", f"@{holder}::{part}::"))
+
+    def without_own_weights(self) -> dict[str, bool]:
+        """Overrides that keep the bundle from loading weights, by the zoo's switch or in a list of handlers."""
+        loaders = [
+            name for name, it in _components(self.parser.get()) if str(it["_target_"]).endswith("CheckpointLoader")
+        ]
+        listed = {f"{name}::_disabled_": True for name in loaders if name.rpartition("::")[2].isdigit()}
+        return listed | ({"load_pretrain": False} if "load_pretrain" in self.parser else {})
+
     def preprocessing_id(self) -> str | None:
         name = f"{self.evaluator_id}::val_data_loader"
         for part in ("dataset", "transform"):
@@ -105,10 +121,12 @@ class BundleConfigs:
 
     def training_flips(self, spatial_dims: int) -> list[int] | None:
         """The network's spatial axes that the training config flips, or None if that cannot be told."""
-        if (path := _find_config(self.path.parent, "train")) is None:
+        try:
+            training = _read(_find_config(self.path.parent, "train") or self.path.with_name("train.json"))
+        except InputError:
             return None
         axes: set[int] = set()
-        for _, config in _components(_read(path)):
+        for _, config in _components(training):
             kind, named = str(config["_target_"]).rpartition(".")[2], config.get("spatial_axis")
             if not kind.startswith(("RandFlip", "RandAxisFlip")) or config.get("_disabled_") or config.get("prob") == 0:
                 continue
@@ -117,8 +135,8 @@ class BundleConfigs:
             if kind.startswith("RandAxisFlip"):
                 axes.update(range(spatial_dims))
             # RandFlipd flips several axes only all at once, which does not teach each by itself.
-            elif isinstance(named, int) or len(named or ()) == 1:
-                axes.add((named if isinstance(named, int) else named[0]) % spatial_dims)
+            elif named is not None and len(ensure_tuple(named)) == 1:
+                axes.add(ensure_tuple(named)[0] % spatial_dims)
         return sorted(axes)
 
 

@@ -12,6 +12,7 @@ from monai_uq.inferers.dropout import find_places_for_dropout
 from monai_uq.inferers.mc_dropout import MCDropoutInferer
 from monai_uq.networks.ensembles import find_checkpoints, load_ensemble
 from monai_uq.overlay.bundle_configs import BundleConfigs
+from monai_uq.overlay.flips import choose_flips
 from monai_uq.overlay.inspection import Inspection, inspect_bundle
 from monai_uq.uncertainty.activation import Activation
 
@@ -39,16 +40,16 @@ def write_overlay(
     files = [str(path.resolve()) for path in find_checkpoints(checkpoints)] if checkpoints else []
     if files:
         load_ensemble(found.network, files)
-    augmentation, flips = _choose_flips(configs, found, flip_axes)
-    _print_findings(configs, found, flips, len(files))
+    augmentation, flips = choose_flips(configs, found, flip_axes)
+    _print_findings(configs, found, flips, files)
 
     sources = set(source or ()) | {
         name for name, asked in zip(SOURCES, (add_dropout, flip_axes, checkpoints), strict=True) if asked is not None
     }
-    sources = sources or {"dropout" if found.has_dropout else "augmentation"}
+    sources = sources or {"dropout" if found.probe.has_dropout else "augmentation"}
     if "ensemble" in sources and not files:
         raise InputError("An ensemble needs weights. Pass --checkpoints FOLDER, or two or more files.")
-    if "dropout" in sources and not found.has_dropout and add_dropout is None:
+    if "dropout" in sources and not found.probe.has_dropout and add_dropout is None:
         raise InputError(f"{configs.path}: has no dropout to sample. Choose another --source, or --add_dropout 0.1.")
     chosen = " + ".join(name for name in SOURCES if name in sources)
     if add_dropout is not None:
@@ -69,32 +70,8 @@ def write_overlay(
     print(f"\nChosen: {chosen}.\nWrote {output}. Run it with your usual overrides added:\n\n{shlex.join(command)}")
 
 
-def _choose_flips(configs: BundleConfigs, found: Inspection, asked: Sequence[int] | None) -> tuple[dict, str]:
-    """The arguments of the ``Augmentation``, and the reason for them."""
-    sided, left_right = configs.sided_labels(), found.left_right_axis
-    if asked is not None:
-        if not set(asked) <= set(found.visible_axes):
-            raise InputError(f"--flip_axes is {list(asked)}, but the network sees the axes {found.visible_axes}.")
-        if not (sided and asked and left_right in (None, *asked)):
-            return {"flip_axes": list(asked)}, f"flips of the axes {list(asked)}, as you said"
-        if left_right is None:
-            return {"flip_axes": list(asked)}, f"flips of the axes {list(asked)}; if one is left-right, add swap_labels"
-        pairs = configs.label_pairs()
-        return {"flip_axes": list(asked), "swap_labels": pairs}, (
-            f"flips of the axes {list(asked)}, as you said, exchanging {len(pairs)} pair(s) of left and right labels; "
-            f"{len(sided) - 2 * len(pairs)} sided label(s) have no twin, and are wrong in flipped samples"
-        )
-    if (trained := configs.training_flips(len(found.visible_axes))) is None:
-        return {}, "the training's flips are unknown, so every flip but left-right is tried on each case"
-    axes = [found.visible_axes[axis] for axis in trained]
-    if sided and axes and left_right in (None, *axes):
-        axes = [axis for axis in axes if left_right not in (None, axis)]
-        return {"flip_axes": axes}, f"flips of the axes {axes}; labels tell left from right, so that flip is left out"
-    return {"flip_axes": axes}, f"flips of the axes {axes}, as in training" if axes else "no flips, as in training"
-
-
-def _print_findings(configs: BundleConfigs, found: Inspection, flips: str, num_checkpoints: int) -> None:
-    outputs = "probabilities" if found.from_logits is False else "logits"
+def _print_findings(configs: BundleConfigs, found: Inspection, flips: str, checkpoints: list[str]) -> None:
+    outputs = "probabilities" if found.probe.final_activation else "logits"
     where = (
         "inside each window" if found.samples_inside else "as a whole: where it averages, dropout's variance shrinks"
     )
@@ -103,19 +80,23 @@ def _print_findings(configs: BundleConfigs, found: Inspection, flips: str, num_c
         "Network": f"{type(found.network).__name__}, {found.num_classes} channel(s) of {outputs}",
         "Activation": f"{found.activation}: {found.activation_reason}",
         "Inferer": f"{type(found.inferer).__name__}, sampled {where}",
-        "Dropout": f"{'yes' if found.has_dropout else 'no'}: {found.dropout}",
+        "Dropout": f"{'yes' if found.probe.has_dropout else 'no'}: {found.probe.dropout}",
         "Augmentation": f"yes: intensity changes; {flips}",
-        "Ensemble": f"yes: {num_checkpoints} checkpoints fit" if num_checkpoints else "no: it needs --checkpoints",
+        "Ensemble": f"yes: {', '.join(checkpoints)} fit" if checkpoints else "no: it needs --checkpoints",
     }
     if found.mends_inversion:
         rows["Labels"] = "Invertd will leave NormalizeIntensityd alone, which MONAI 1.6.2 would undo on the prediction"
+    if found.may_move_by_hand:
+        rows["Check"] = "if the bundle's own steps flip or shift the image, the maps are not moved back: overlay one"
     print("\n".join(f"{name + ':':<14}{text}" for name, text in rows.items()))
 
 
 def _sampler(configs: BundleConfigs, found: Inspection, sources: set[str], augmentation: dict) -> dict[str, Any]:
     kind = "MCDropout" if "dropout" in sources else "Augmentation" if "augmentation" in sources else "Ensemble"
-    sampler: dict[str, Any] = {"_target_": f"monai_uq.{kind}Inferer", "inferer": configs.evaluator.get("inferer")}
-    sampler |= {"activation": found.activation, "from_logits": found.from_logits, "seed": 0}
+    sampler: dict[str, Any] = {"_target_": f"monai_uq.{kind}Inferer", "inferer": configs.moved("inferer", "uq_inferer")}
+    # None keeps the check that refuses probabilities in place of logits.
+    from_logits = False if found.probe.final_activation else None
+    sampler |= {"activation": found.activation, "from_logits": from_logits, "seed": 0}
     if kind != "Ensemble":
         sampler["num_samples"] = "@uq_num_samples"
     if "augmentation" in sources:
@@ -140,7 +121,7 @@ def _overlay(configs: BundleConfigs, found: Inspection, sampler: dict, checkpoin
             "preprocessing": f"@{preprocessing}"
             if preprocessing
             else f"$@{evaluator}::val_data_loader.dataset.transform",
-            "postprocessing": configs.evaluator.get("postprocessing"),
+            "postprocessing": configs.moved("postprocessing", "uq_postprocessing"),
             "output_dir": "@uq_output_dir",
             "maps": "@uq_maps",
             "orig_key": found.image_key,
@@ -150,9 +131,10 @@ def _overlay(configs: BundleConfigs, found: Inspection, sampler: dict, checkpoin
         f"{evaluator}::postprocessing": "$@uq_postprocessing",
     }
     if checkpoints:
-        network = {"network": configs.evaluator["network"], "checkpoints": checkpoints}
+        network = {"network": configs.moved("network", "uq_network"), "checkpoints": checkpoints}
         overlay["uq_network"] = {"_target_": "monai_uq.load_ensemble", **network}
         overlay[f"{evaluator}::network"] = "$@uq_network"
+        overlay |= configs.without_own_weights()
     if "compile" in configs.evaluator:
         # A compiling evaluator replaces the metadata in which the maps travel.
         overlay[f"{evaluator}::compile"] = False

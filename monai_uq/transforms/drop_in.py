@@ -6,13 +6,15 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import torch
 from monai.config import PathLike
 from monai.data import MetaTensor
 from monai.transforms import Compose, Invertd, NormalizeIntensityd, SaveImaged, Transform
 from monai.utils import TraceKeys, ensure_tuple
 
+from monai_uq.data.images import image_stem
 from monai_uq.errors import InputError
-from monai_uq.transforms.inverse import InvertGeometryd
+from monai_uq.transforms.inverse import InvertByAffined, InvertGeometryd
 from monai_uq.transforms.maps import LabelFromProbabilityd, UnpackUncertaintyd
 from monai_uq.transforms.saving import SaveMapsd
 from monai_uq.uncertainty.result import Reduction
@@ -47,7 +49,8 @@ class SaveUncertaintyd(Transform):
         self.maps = ensure_tuple(maps) if maps is not None else (*_MAPS, *["seg"] * (not steps))
         if unknown := set(self.maps) - {"seg", *_MAPS}:
             raise InputError(f"maps names {sorted(unknown)}, but must be among seg, {', '.join(_MAPS)}.")
-        layouts: list[Any] = [step.saver.folder_layout for step in steps if isinstance(step, SaveImaged)]
+        savers: list[Any] = [step.saver for step in steps if isinstance(step, SaveImaged)]
+        self.their_saver, layouts = savers[0] if savers else None, [saver.folder_layout for saver in savers]
         if taken := {getattr(layout, "postfix", None) for layout in layouts}.intersection(self.maps):
             raise InputError(f"The postprocessing saves files that end in {taken} too. Leave that out of maps.")
         if output_dir is None and not layouts:
@@ -57,23 +60,42 @@ class SaveUncertaintyd(Transform):
         self.unpack = UnpackUncertaintyd(reduction=reduction)
         inverted = [name for name in _MAPS if name in self.maps or (name == "prob" and "seg" in self.maps)]
         self.invert = InvertGeometryd(inverted, Compose(preprocessing), orig_key, allow_missing_keys=True)
+        inverts = any(isinstance(step, Invertd) for step in steps)
+        # Only a pipeline that places its own labels by the affine vouches for that affine.
+        by_affine = savers and savers[0].meta_kwargs["resample"] and not inverts
+        self.fallback = InvertByAffined(inverted, Compose(), orig_key, allow_missing_keys=True) if by_affine else None
         self.savers: dict[Path, SaveMapsd] = {}
         self.postprocessing = postprocessing
-        if any(isinstance(step, Invertd) for step in steps):
+        if inverts:
             self.postprocessing = _with_steps(postprocessing, [_mended(step) for step in steps])
 
     def __call__(self, data: Mapping[Hashable, Any]) -> Any:
         unpacked = self.unpack(data)
-        maps = self.invert(unpacked)
-        self._saver(unpacked["pred"])(LabelFromProbabilityd()(maps) if "seg" in self.maps else maps)
+        image = data[self.invert.orig_key]
+        try:
+            maps = self.invert(unpacked)
+        except InputError:
+            if self.fallback is None or not _has_moved(image):
+                raise
+            maps = self.fallback(unpacked)
+        self._save(LabelFromProbabilityd()(maps) if "seg" in self.maps else maps, image)
         item = {**data, "pred": unpacked["pred"]}
         return item if self.postprocessing is None else self.postprocessing(item)
 
-    def _saver(self, prediction: MetaTensor) -> SaveMapsd:
+    def _save(self, maps: dict[Hashable, Any], image: MetaTensor) -> None:
         folder = self.output_dir
-        if self.data_root_dir:
-            folder /= os.path.relpath(Path(prediction.meta["filename_or_obj"]).parent, self.data_root_dir)
-        return self.savers.setdefault(folder, SaveMapsd(self.maps, folder, allow_missing_keys=True))
+        if self.their_saver and "filename_or_obj" in image.meta:
+            subject = self.their_saver.fname_formatter(image.meta, self.their_saver)["subject"]
+            maps = maps | {"case": image_stem(str(subject))}
+            if self.data_root_dir:
+                folder /= os.path.relpath(Path(subject).parent, self.data_root_dir)
+        self.savers.setdefault(folder, SaveMapsd(self.maps, folder, allow_missing_keys=True))(maps)
+
+
+def _has_moved(image: Any) -> bool:
+    """Whether the affine records the preprocessing at all."""
+    original = getattr(image, "meta", {}).get("original_affine")
+    return original is not None and not torch.allclose(image.affine, torch.as_tensor(original).to(image.affine))
 
 
 def steps_of(transform: Callable | None) -> list[Any]:

@@ -13,6 +13,7 @@ from monai.transforms import (
     MapTransform,
     NormalizeIntensity,
     NormalizeIntensityd,
+    SpatialResample,
     allow_missing_keys_mode,
 )
 from monai.utils import TraceKeys, ensure_tuple_rep, look_up_option
@@ -55,7 +56,7 @@ class InvertGeometryd(MapTransform):
         self.steps = [
             step
             for step in steps
-            if isinstance(step, InvertibleTransform) and (not isinstance(step, MapTransform) or orig_key in step.keys)
+            if isinstance(step, InvertibleTransform) and orig_key in getattr(step, "keys", [orig_key])
         ]
 
     def __call__(self, data: Mapping[Hashable, Any]) -> dict[Hashable, Any]:
@@ -130,6 +131,25 @@ class InvertGeometryd(MapTransform):
                 f"{_source(tensor)}: {type(step).__name__} cannot be undone ({error}). As transform, pass the very "
                 "object that preprocessed the image. ToTensord erases the image's history: use EnsureTyped."
             ) from error
+
+
+class InvertByAffined(InvertGeometryd):
+    """For an image whose history is lost: resample from its affine to the file's, as ``SaveImaged`` does."""
+
+    def _resample(self, values: torch.Tensor, image: MetaTensor) -> MetaTensor:
+        grid = {
+            "dst_affine": image.meta["original_affine"],
+            "spatial_size": [int(n) for n in image.meta["spatial_shape"]],
+        }
+        moved, coverage = (
+            SpatialResample(padding_mode=padding)(MetaTensor(it, meta=dict(image.meta)), **grid)
+            for it, padding in ((values.float(), "border"), (torch.ones_like(values[:1]).float(), "zeros"))
+        )
+        moved = MetaTensor(
+            moved.as_subclass(torch.Tensor) * (coverage.as_subclass(torch.Tensor) > 0.01), meta=dict(image.meta)
+        )
+        moved.affine = torch.as_tensor(grid["dst_affine"]).double()
+        return moved
 
 
 def _with_linear_mode(operation: Mapping) -> dict:

@@ -30,7 +30,7 @@ def to_logits(probabilities: torch.Tensor, activation: Activation) -> torch.Tens
     return logits
 
 
-def looks_like_probabilities(output: torch.Tensor, activation: Activation) -> bool:
+def _looks_like_probabilities(output: torch.Tensor, activation: Activation) -> bool:
     if not ((output >= 0) & (output <= 1)).all():
         return False
     return activation == "sigmoid" or bool(((output.sum(dim=1, dtype=torch.float32) - 1).abs() < 1e-2).all())
@@ -47,7 +47,7 @@ def check_output(output: torch.Tensor, activation: Activation, from_logits: bool
         raise InputError('The output has one channel, whose softmax is always 1. Pass activation="sigmoid".')
     if from_logits:
         return
-    is_probability = looks_like_probabilities(output, activation)
+    is_probability = _looks_like_probabilities(output, activation)
     if from_logits is False and not is_probability:
         raise InputError(
             f"from_logits is False, but the values are not {activation} probabilities (they run from "
@@ -62,3 +62,9 @@ def check_output(output: torch.Tensor, activation: Activation, from_logits: bool
             raise InputError(advice)
         # Logits can lie within [0, 1] by chance; they cannot also sum to 1 everywhere.
         warnings.warn(advice, stacklevel=2)
+    elif from_logits is None and output.dim() > 2 and _looks_like_probabilities(output, "sigmoid"):
+        warnings.warn(
+            'The values all lie between 0 and 1, as after a sigmoid. If so, pass activation="sigmoid" and '
+            "from_logits=False; if they really are logits, from_logits=True.",
+            stacklevel=2,
+        )

@@ -39,6 +39,20 @@ def test_isles_trains_and_evaluates_given_only_its_folder(write, tmp_path):
         np.testing.assert_array_equal(nib.load(case.epistemic).affine, nib.load(case.truth).affine)
 
 
+@pytest.mark.parametrize("source", ["ensemble", "augmentation"])
+def test_the_other_sources_are_overlays_and_folds_never_score_their_training_cases(lesion_data, tmp_path, source):
+    for fold in range(2):
+        train(lesion_data, tmp_path / "folds" / str(fold), fold=fold, seed=fold)
+    options = {"checkpoints": tmp_path / "folds", "checkpoint": tmp_path / "folds" / "0" / "model.pt"}
+    options |= {"dataset_dir": lesion_data, "output_dir": tmp_path / "out", "num_samples": 2, "roi_size": [32] * 3}
+    if source == "ensemble":
+        assert "is among these weights' test" in refusal(run_bundle, BUNDLE, "inference", "evaluate", source, **options)
+    run_bundle(BUNDLE, "inference", source, **options)
+    saved = nib.load(monai_uq.read_run(tmp_path / "out")[0].epistemic)
+    assert saved.header["descrip"].item().decode().endswith(source)
+    assert saved.get_fdata().max() > 0
+
+
 def test_the_units_of_a_sequence_do_not_change_the_maps(tmp_path):
     data = write_isles_2022(tmp_path / "data")
     train(data, tmp_path / "run")

@@ -55,6 +55,17 @@ def test_each_case_of_a_batch_has_its_own_orientation():
     assert seen == [[], [1], [], [0]]
 
 
+@pytest.mark.parametrize("activation", ["softmax", "sigmoid"])
+def test_a_large_background_does_not_hide_an_unknown_flip(activation):
+    def corner(image):
+        logits = torch.full_like(image, -9.0)
+        logits[:, :, :, :1] = 9
+        return torch.cat([-logits, logits], dim=1) + image / 100
+
+    with pytest.warns(UserWarning, match=r"Flipping axis 1 \(Dice 0.00\) changes the labels. Unless"):
+        AugmentationInferer(2, activation=activation, augmentation=Augmentation([1]))(ONES, corner)
+
+
 def test_a_default_flip_that_the_network_does_not_know_is_left_out():
     image = MetaTensor(ONES + torch.rand(ONES.shape))
     with pytest.warns(UserWarning, match=r"Flipping axis 1 \(Dice 0.00\)"):
@@ -69,6 +80,7 @@ def test_without_an_orientation_nothing_is_flipped():
     assert result.epistemic.max() < 1e-3
 
 
+@pytest.mark.filterwarnings("ignore:Flipping axis")
 @pytest.mark.parametrize(("swap_labels", "variance"), [((), 0.25), ([[1, 2]], 0)])
 def test_a_chosen_left_right_flip_can_exchange_labels(swap_labels, variance):
     inferer = AugmentationInferer(4, augmentation=Augmentation([0, 1], swap_labels), seed=0)

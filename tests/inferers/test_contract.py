@@ -20,6 +20,8 @@ from torch import nn
 import monai_uq
 from monai_uq import Augmentation, AugmentationInferer, EnsembleInferer, MCDropoutInferer
 
+# Untrained networks know no flips.
+pytestmark = pytest.mark.filterwarnings("ignore:Flipping axis")
 IMAGE = torch.randn(2, 1, 6, 7, 8, generator=torch.Generator().manual_seed(1))
 FLIPS = {"augmentation": Augmentation([0, 1])}
 # The inferer, its own arguments, and the number of networks.

@@ -9,6 +9,8 @@ from torch import nn
 
 from monai_uq import Augmentation, AugmentationInferer, MCDropoutInferer, SamplingError, find_dropout
 
+# Untrained networks know no flips, and their logits can be small.
+pytestmark = pytest.mark.filterwarnings("ignore:Flipping axis", "ignore:The values all lie")
 IMAGE = torch.randn(1, 1, 64, 64, generator=torch.Generator().manual_seed(0))
 DYNUNET = (2, 1, 2, [3] * 4, [1, 2, 2, 2], [2] * 3, [4, 4, 8, 8])
 

@@ -54,6 +54,11 @@ def test_a_network_that_gives_probabilities_is_not_activated_twice():
     torch.testing.assert_close(MCDropoutInferer(3, seed=0, from_logits=False)(IMAGE, network).as_tensor(), expected)
 
 
+def test_a_final_sigmoid_under_the_default_softmax_is_pointed_out():
+    with pytest.warns(UserWarning, match="as after a sigmoid"):
+        MCDropoutInferer(3)(IMAGE, Wrapped(torch.sigmoid))
+
+
 def test_a_seed_repeats_and_no_seed_does_not():
     def epistemic(seed):
         return MCDropoutInferer(3, seed=seed).predict(IMAGE, dropout_net()).epistemic

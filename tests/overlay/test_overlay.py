@@ -109,6 +109,8 @@ def test_other_sources_are_chosen_by_their_options_and_named_in_the_maps(overlay
     printed = overlay(bundle, *options)
     assert "Dropout:      no: " in printed
     assert "dropout layers of the UNet have rate 0" in printed
+    if "ensemble" in source:
+        (bundle / "models" / "model.pt").unlink()
     assert ("ADDED" in printed) == ("added" in source)
     run_printed(printed)
     saved = nib.load(bundle / "eval" / "scan" / "scan_epistemic.nii.gz")
@@ -123,6 +125,7 @@ def test_other_sources_are_chosen_by_their_options_and_named_in_the_maps(overlay
         ("no_dropout", FLIPS, None, [], {"flip_axes": [0, 2]}),
         ("no_dropout", FLIPS, SIDED, [], {"flip_axes": [2]}),
         ("no_dropout", [], SIDED, ["--flip_axes", 0], {"flip_axes": [0], "swap_labels": [[1, 2]]}),
+        ("no_dropout", FLIPS, SIDED, ["--flip_axes", 0], {"flip_axes": [0]}),
         ("slices", [step("RandAxisFlipd")], None, [], {"flip_axes": [0, 1]}),
         ("slices", [step("RandAxisFlipd")], SIDED, [], {"flip_axes": []}),
     ],
@@ -136,7 +139,7 @@ def test_flips_are_those_of_training_unless_they_swap_labels(
 
 def test_a_network_with_several_outputs_that_ends_in_a_softmax(overlay, tmp_path):
     network = {"_target_": "foreign_bundles.TwoOutputs", "in_channels": 1, "out_channels": 3, "kernel_size": 1}
-    changes = {"network_def": network, "evaluator#inferer": WINDOWS}
+    changes = {"network_def": network, "evaluator#inferer": WINDOWS | {"roi_size": 12, "cval": "@#sw_batch_size"}}
     bundle = write_bundle(tmp_path / "theirs", "no_activation", changes, training=[])
     with pytest.raises(SystemExit, match=r"--output_key, one of \['features', 'classes'\]"):
         overlay(bundle)
@@ -144,6 +147,38 @@ def test_a_network_with_several_outputs_that_ends_in_a_softmax(overlay, tmp_path
     assert "3 channel(s) of probabilities" in printed
     run_printed(printed)
     np.testing.assert_allclose(load(bundle / "eval" / "scan" / "scan_prob.nii.gz").sum(axis=3), 1, atol=1e-5)
+
+
+def test_the_activation_is_read_from_the_networks_last_step_and_not_from_its_values(overlay, tmp_path):
+    convolution = {"_target_": "torch.nn.Conv3d", "in_channels": 1, "out_channels": 3, "kernel_size": 1}
+    network = "$torch.nn.Sequential(torch.nn.Conv3d(1, 3, 1), torch.nn.Sigmoid())"
+    printed = overlay(write_bundle(tmp_path / "ends", "no_activation", {"network_def": network}))
+    assert "sigmoid: the network ends in it" in printed
+    flat = {
+        "network_def": convolution,
+        "network": "$(@network_def.weight.data.zero_(), @network_def.bias.data.fill_(0.5), @network_def)[2]",
+    }
+    assert "3 channel(s) of logits" in overlay(
+        write_bundle(tmp_path / "flat", "no_activation", flat), "--activation", "sigmoid"
+    )
+
+
+def test_a_bundle_that_resamples_as_it_saves_gets_its_maps_the_same_way(overlay, tmp_path):
+    _, pre, _, (softmax, _, argmax) = PIPELINES["no_dropout"]
+    saver = step("SaveImaged", "pred", output_dir="@output_dir", resample=True)
+    changes = {
+        "preprocessing#transforms": [*pre, step("ToTensord")],
+        "postprocessing#transforms": [softmax, argmax, saver],
+    }
+    for name, change in {"usual": {}, "lost": changes}.items():
+        run_printed(overlay(write_bundle(tmp_path / name, "no_dropout", change, training=[])), uq_num_samples=2)
+    usual, lost = (load(tmp_path / name / "eval" / "scan" / "scan_prob.nii.gz") for name in ("usual", "lost"))
+    np.testing.assert_allclose(lost, usual, atol=1e-4)
+
+
+def test_steps_that_may_move_voxels_without_a_record_are_pointed_out(overlay, tmp_path):
+    flip = {"preprocessing#transforms#1": step("Lambdad", func="$lambda image: image.flip(1)")}
+    assert "Check: " in overlay(write_bundle(tmp_path / "theirs", "sigmoid_regions", flip))
 
 
 def test_files_of_one_name_follow_the_savers_folders_or_are_refused(overlay, tmp_path):
@@ -154,6 +189,9 @@ def test_files_of_one_name_follow_the_savers_folders_or_are_refused(overlay, tmp
     assert "would overwrite" in refusal(run_printed, printed, uq_num_samples=2)
     run_printed(printed, uq_num_samples=2, **{"postprocessing#transforms#3#data_root_dir": str(tmp_path / "data")})
     assert {"t2_seg.nii.gz", "t2_epistemic.nii.gz"} < {path.name for path in (bundle / "eval" / "b" / "t2").iterdir()}
+    by_folder = "$lambda meta, saver: {'subject': meta['filename_or_obj'].split('/')[-2] + '_scan'}"
+    run_printed(printed, uq_num_samples=2, **{"postprocessing#transforms#3#output_name_formatter": by_folder})
+    assert (bundle / "eval" / "b_scan" / "b_scan_epistemic.nii.gz").exists()
 
 
 @pytest.mark.parametrize(
@@ -166,6 +204,7 @@ def test_files_of_one_name_follow_the_savers_folders_or_are_refused(overlay, tmp
         ({}, ["--output", "theirs/configs/inference.json"], "exists already"),
         ({"postprocessing#transforms": []}, [], "Pass --activation softmax"),
         ({"imports": ["$import missing_package"], "network": "$missing_package.net()"}, [], "cannot be built.*missing"),
+        ({"postprocessing#transforms#0": step("Activationsd", "pred", other="$torch.tanh")}, [], "Pass --activation"),
         ({"evaluator": None}, [], "has 0 evaluators"),
         ({"evaluator#decollate": False}, [], "postprocesses whole batches"),
     ],
