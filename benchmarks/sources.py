@@ -5,7 +5,6 @@ import logging
 import tempfile
 import time
 from collections import defaultdict
-from pathlib import Path
 
 import numpy as np
 import torch
@@ -71,13 +70,15 @@ def measure(name, options, output_dir):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("dataset_dir")
-    parser.add_argument("checkpoints", help="a folder of training runs; the first is the single network")
+    parser.add_argument("checkpoints", nargs="?", help="a folder of runs; by default the shipped network alone")
     parser.add_argument("--num_samples", type=int, default=8)
     options = vars(parser.parse_args())
-    options |= {"checkpoint": str(find_checkpoints(Path(options["checkpoints"]))[0]), "device": "cpu"}
+    options["device"] = "cpu"
+    if options["checkpoints"]:
+        options["checkpoint"] = str(find_checkpoints(options["checkpoints"])[0])
     logging.disable(logging.WARNING)
     with tempfile.TemporaryDirectory() as output_dir:
-        rows = [measure(name, options, output_dir) for name in SOURCES]
+        rows = [measure(name, options, output_dir) for name in SOURCES if options["checkpoints"] or name != "Ensemble"]
     head = ["Source", "Dice", "ECE", "NLL", "AUROC, total", "AUROC, epistemic", "Epistemic share", "Seconds a case"]
     print("\n".join(f"| {' | '.join(row)} |" for row in [head, ["---"] * len(head), *rows]))
 

@@ -9,7 +9,11 @@ from pathlib import Path
 
 import pytest
 from foreign_bundles import write_bundle
-from helpers import TINY_HIPPOCAMPUS, TINY_STROKE, TINY_SURFACE
+from helpers import TINY_HIPPOCAMPUS, TINY_STROKE, TINY_SURFACE, dropout_net, load, noise, save
+from monai.data import DataLoader, Dataset
+from monai.engines import SupervisedEvaluator
+from monai.inferers import SlidingWindowInferer
+from monai.transforms import AsDiscreted, Compose, LoadImaged, NormalizeIntensityd, SaveImaged
 from stroke_trees import SPES, write_isles_2015
 
 import monai_uq
@@ -58,6 +62,22 @@ def test_python_examples(page, tmp_path, monkeypatch):
     code = "\n".join(blocks(page, "python"))
     assert "assert " in code
     exec(compile(code, str(page), "exec"), {"__name__": "example"})
+
+
+def test_the_readmes_drop_in(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    preprocessing = Compose([LoadImaged("image", ensure_channel_first=True), NormalizeIntensityd("image")])
+    yours = {
+        "device": "cpu",
+        "loader": DataLoader(Dataset([{"image": save(tmp_path / "scan.nii", noise(9, 8, 7))}], preprocessing)),
+        "network": dropout_net(),
+        "inferer": SlidingWindowInferer(8),
+        "preprocessing": preprocessing,
+        "postprocessing": Compose([AsDiscreted("pred", argmax=True), SaveImaged("pred", output_dir="labels")]),
+    }
+    exec(blocks(PAGES[0], "py")[0], {"monai_uq": monai_uq, "SupervisedEvaluator": SupervisedEvaluator} | yours)
+    assert load("maps/scan/scan_epistemic.nii.gz").max() > 0
+    assert (load("maps/scan/scan_prob.nii.gz").argmax(axis=3) == load("labels/scan/scan_trans.nii.gz")).all()
 
 
 @pytest.mark.slow
