@@ -32,7 +32,10 @@ class KendallGalHead(nn.Module):
         self.conv = convolution(in_channels, 2 * out_channels, kernel_size, padding=same_padding(kernel_size))
 
     def forward(self, features: torch.Tensor) -> torch.Tensor:
-        return self.conv(features)
+        mean, spread = self.conv(features).chunk(2, dim=1)
+        # Above 1 the deviation grows linearly, as the mean does. An exponential outruns the mean on strong
+        # features, and then has no gradient to come back by.
+        return torch.cat([mean, spread.clamp(max=0) + spread.relu().log1p()], dim=1)
 
 
 def split_mean_and_std(output: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:

@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch import nn
 
-from monai_uq import DropoutUNet, MultiscaleUNet, find_dropout
+from monai_uq import DropoutUNet, KendallGalHead, MultiscaleUNet, find_dropout
 
 
 @pytest.mark.parametrize(
@@ -27,6 +27,15 @@ def test_the_multiscale_network_has_the_papers_layers():
 @pytest.mark.parametrize("network", [MultiscaleUNet(2, 3), DropoutUNet(3, 2, 3, (4, 8, 8))], ids=type)
 def test_any_window_size_works(network, shape):
     assert network.eval()(torch.zeros(1, 2, *shape)).shape == (1, 3, *shape)
+
+
+def test_the_baselines_deviation_never_outruns_its_mean():
+    head = KendallGalHead(1, 1, 1)
+    nn.init.ones_(head.conv.weight)
+    nn.init.zeros_(head.conv.bias)
+    mean, log_std = head(torch.tensor([[[-3.0, 0, 2, 500]]]))[0]
+    assert mean.tolist() == [-3, 0, 2, 500]
+    assert log_std.exp().tolist() == pytest.approx([0.049787, 1, 3, 501], rel=1e-4)
 
 
 def test_the_context_branch_is_aligned_so_that_a_window_sees_what_the_volume_sees():
