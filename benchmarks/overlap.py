@@ -1,7 +1,9 @@
 """Epistemic variance through sliding windows, relative to sampling each whole hippocampus volume at once."""
 
 import argparse
-from collections import Counter, defaultdict
+import random
+from collections import defaultdict
+from itertools import cycle
 
 import torch
 from monai.bundle import ConfigWorkflow
@@ -11,28 +13,37 @@ import monai_uq
 
 
 class Replay(torch.nn.Module):
-    """Draw the n-th sample of each window once, so that all methods and overlaps compare the same samples."""
+    """Give every window, and the whole volume, the same set of channel masks, each in an order of its own.
 
-    def __init__(self, network):
+    Within one pass the windows' masks are then independent, as usual, but the noise of drawing few samples
+    cancels in the comparison.
+    """
+
+    def __init__(self, network, seeds):
         super().__init__()
-        self.network, self.samples, self.calls = network, {}, Counter()
+        self.network, self.seeds, self.samples = network, seeds, {}
+        self.shuffle = random.Random(seeds[0]).sample
+        # The inferer refuses a network in which no dropout runs, as in a replay.
+        self.mark = torch.nn.Dropout()
 
     def forward(self, window):
-        content = hash(window.numpy().tobytes())
-        self.calls[content] += 1
-        if (key := (content, self.calls[content])) not in self.samples:
-            self.samples[key] = self.network(window)
-        return self.samples[key]
+        self.mark(torch.ones(1))
+        if (content := window.numpy().tobytes()) not in self.samples:
+            self.samples[content] = cycle([self.draw(window, it) for it in self.shuffle(self.seeds, len(self.seeds))])
+        # A copy, since sliding windows weight their outputs in place.
+        return next(self.samples[content]).clone()
+
+    def draw(self, window, seed):
+        torch.manual_seed(seed)
+        return self.network(window)
 
 
-def summed_epistemic(image, network, roi_size, num_samples, seed):
-    sums, replay = {}, Replay(network)
-    whole = monai_uq.MCDropoutInferer(num_samples, seed=4 * seed).predict(image, network)
-    for index, overlap in enumerate((0, 0.25, 0.5), start=1):
+def summed_epistemic(image, network, roi_size, num_samples, case):
+    sums, replay = {}, Replay(network, range(case * num_samples, (case + 1) * num_samples))
+    whole = monai_uq.MCDropoutInferer(num_samples).predict(image, replay)
+    for overlap in (0, 0.25, 0.5):
         windows = SlidingWindowInferer(roi_size, overlap=overlap, mode="gaussian")
-        replay.calls.clear()
-        inside = monai_uq.MCDropoutInferer(num_samples, windows, seed=4 * seed + index).predict(image, replay)
-        replay.calls.clear()
+        inside = monai_uq.MCDropoutInferer(num_samples, windows).predict(image, replay)
         loop = torch.stack([windows(image, replay).softmax(dim=1) for _ in range(num_samples)])
         sums[overlap] = torch.stack([inside.epistemic.sum(), loop.var(dim=0, correction=0).sum()])
     return whole.epistemic.sum(), sums
@@ -41,7 +52,7 @@ def summed_epistemic(image, network, roi_size, num_samples, seed):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("dataset_dir")
-    parser.add_argument("--roi_size", type=int, nargs=3, default=[32, 48, 32])
+    parser.add_argument("--roi_size", type=int, nargs=3, default=[-1, 40, -1], help="-1 is the whole side")
     parser.add_argument("--num_samples", type=int, default=10)
     parser.add_argument("--section", default="test")
     options = parser.parse_args()
@@ -50,9 +61,9 @@ def main():
     workflow = ConfigWorkflow(configs, workflow_type="infer", **overrides)
     workflow.initialize()
     network, reference, totals = workflow.evaluator.network, 0, defaultdict(int)
-    for seed, case in enumerate(workflow.dataset):
+    for index, case in enumerate(workflow.dataset):
         whole, sums = summed_epistemic(
-            case["image"].as_tensor()[None], network, options.roi_size, options.num_samples, seed
+            case["image"].as_tensor()[None], network, options.roi_size, options.num_samples, index
         )
         reference += whole
         for overlap, pair in sums.items():
