@@ -1,7 +1,8 @@
 """Dropout, augmentation and an ensemble on the hippocampus test cases: Dice, calibration, error detection and cost."""
 
 import argparse
-import logging
+import contextlib
+import sys
 import tempfile
 import time
 from collections import defaultdict
@@ -76,8 +77,7 @@ def main():
     options["device"] = "cpu"
     if options["checkpoints"]:
         options["checkpoint"] = str(find_checkpoints(options["checkpoints"])[0])
-    logging.disable(logging.WARNING)
-    with tempfile.TemporaryDirectory() as output_dir:
+    with tempfile.TemporaryDirectory() as output_dir, contextlib.redirect_stdout(sys.stderr):
         rows = [measure(name, options, output_dir) for name in SOURCES if options["checkpoints"] or name != "Ensemble"]
     head = ["Source", "Dice", "ECE", "NLL", "AUROC, total", "AUROC, epistemic", "Epistemic share", "Seconds a case"]
     print("\n".join(f"| {' | '.join(row)} |" for row in [head, ["---"] * len(head), *rows]))

@@ -2,7 +2,7 @@
 
 import os
 import re
-import shlex
+import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -17,6 +17,7 @@ from monai.transforms import AsDiscreted, Compose, LoadImaged, NormalizeIntensit
 from stroke_trees import SPES, write_isles_2015
 
 import monai_uq
+from monai_uq.cli import main
 
 CHECKOUT = Path(__file__).parents[1]
 PAGES = [CHECKOUT / "README.md", *sorted(CHECKOUT.glob("docs/*.md")), *sorted(CHECKOUT.glob("bundles/*/docs/*.md"))]
@@ -28,6 +29,8 @@ SHRINK = {
     "_ppca/configs/train": TINY_SURFACE,
     "surface_ppca/configs/train": {"subdivisions": 1},
     "configs/inference": {"num_samples": 2, "figures": False},
+    # Barely trained weights find no ventricle by themselves.
+    "runs/heart/calibrated": {"locate": False},
     "overlap.py": {"num_samples": 2},
     "sources.py": {"num_samples": 2},
     "surface_table.py": {"methods": "direct", "fields": "small_field", "steps_per_epoch": 1},
@@ -80,21 +83,35 @@ def test_the_readmes_drop_in(tmp_path, monkeypatch):
     assert (load("maps/scan/scan_prob.nii.gz").argmax(axis=3) == load("labels/scan/scan_trans.nii.gz")).all()
 
 
-@pytest.mark.slow
-@pages_with("bash")
-def test_shell_examples(page, data, tmp_path):
-    for name in ("bundles", "benchmarks"):
-        (tmp_path / name).symlink_to(CHECKOUT / name)
-    script = ["set -eux", "python() {", "local more=()"]
-    for text, options in SHRINK.items():
-        more = shlex.join(part for name, value in options.items() for part in (f"--{name}", str(value)))
-        script.append(f'[[ "$*" == *{text}* ]] && more+=({more})')
-    script += ['command python "$@" "${more[@]}"', "}", *blocks(page, "bash")]
+def commands_of(page, data):
+    """Bash expands the examples, and they run in this process: each would spend seconds importing MONAI."""
+    recorders = [f"{name}() {{ printf '%s\\t' {name} \"$@\"; echo; }}" for name in ("python", "monai-uq")]
     # One fold of the five shows that the loop is right.
-    text = "\n".join(script).replace("in 0 1 2 3 4;", "in 0;")
-    environment = os.environ | {"DATA": str(data), "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
-    finished = subprocess.run(["bash", "-c", text], cwd=tmp_path, env=environment, capture_output=True, check=False)
-    assert finished.returncode == 0, finished.stderr.decode()[-3000:]
+    script = "\n".join(["set -eu", *recorders, *blocks(page, "bash")]).replace("in 0 1 2 3 4;", "in 0;")
+    lines = subprocess.check_output(["bash", "-c", script], env=os.environ | {"DATA": str(data)}, text=True)
+    return [line.split("\t")[:-1] for line in lines.splitlines()]
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:Flipping axis", "ignore:The values all lie")
+@pages_with("bash")
+def test_shell_examples(page, data, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name in ("bundles", "benchmarks"):
+        Path(name).symlink_to(CHECKOUT / name)
+    for program, *arguments in commands_of(page, data):
+        for text, options in SHRINK.items():
+            if text in " ".join(arguments) and program == "python":
+                arguments += [part for name, value in options.items() for part in (f"--{name}", str(value))]
+        if program == "monai-uq":
+            main(arguments)
+        elif arguments[0] == "-m":
+            monkeypatch.setattr(sys, "argv", arguments[1:])
+            runpy.run_module(arguments[1], run_name="__main__")
+        else:
+            monkeypatch.setattr(sys, "argv", arguments)
+            runpy.run_path(arguments[0], run_name="__main__")
+    assert list(Path("runs").glob("**/*.*"))
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(CHECKOUT)))
