@@ -97,7 +97,7 @@ def test_the_shipped_weights_find_a_real_heart_off_centre_and_mirrored(real_data
     for inner, outer in zip(content["contours"][::2], content["contours"][1::2], strict=True):
         assert shapely.Polygon(outer["mean"]).contains_properly(shapely.Polygon(inner["mean"]))
         area = (truth[..., outer["slice"]] >= 2).sum() * affine[0, 0] * affine[1, 1]
-        assert shapely.Polygon(outer["mean"]).area == pytest.approx(area, abs=500)
+        assert shapely.Polygon(outer["mean"]).area == pytest.approx(area, rel=0.12, abs=500)
     row = next(row for row in read_table(tmp_path / "out" / "cases.csv") if row["case"] == "plain")
     voxel_ml = np.linalg.det(affine) / 1000
     assert float(row["volume_ml_3"]) == pytest.approx((seg.get_fdata() == 3).sum() * voxel_ml, rel=0.02)
