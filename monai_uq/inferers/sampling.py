@@ -154,7 +154,7 @@ class _Call:
     def _samples(
         self, image: torch.Tensor, run: Run, views: Sequence[View], agreement: FlipAgreement | None
     ) -> Iterator[torch.Tensor]:
-        first = None
+        first = unflipped = None
         for index, member in enumerate(self.members):
             for view in views:
                 unchecked = index == self.num_checked
@@ -174,7 +174,8 @@ class _Call:
                     # Outputs are compared, not variances: those of saturated probabilities are rightly 0.
                     self.samples_differ = self.samples_differ or not torch.equal(sample, first)
                 if agreement and index == 0 and len(view.flips) == 1 and sample.dim() > 2:
-                    agreement.update(view, self._masks(sample), self._masks(first))
+                    unflipped = self._masks(first) if unflipped is None else unflipped
+                    agreement.update(view, self._masks(sample), unflipped)
                 yield sample
 
     def _masks(self, output: torch.Tensor) -> torch.Tensor:

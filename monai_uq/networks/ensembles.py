@@ -43,11 +43,11 @@ def load_ensemble(network: nn.Module, checkpoints: Checkpoints) -> nn.ModuleList
     paths = find_checkpoints(checkpoints)
     if all(map(has_spec, paths)):
         read_ensemble_spec(paths)
-    members = {index: load_weights(copy.deepcopy(network), path).eval() for index, path in enumerate(paths)}
-    for first, second in itertools.combinations(members, 2):
+    members = [load_weights(copy.deepcopy(network), path) for path in paths]
+    for first, second in itertools.combinations(range(len(members)), 2):
         if all(map(torch.equal, members[first].state_dict().values(), members[second].state_dict().values())):
             raise InputError(f"{paths[first]} and {paths[second]}: hold the same weights. Leave one of them out.")
-    return nn.ModuleList(members.values()).eval()
+    return nn.ModuleList(members).eval()
 
 
 def read_ensemble_spec(checkpoints: Checkpoints, bundle: str | None = None) -> ModelSpec:

@@ -12,7 +12,7 @@ from monai_uq.inferers.network_state import as_members
 from monai_uq.inferers.windows import Windows
 from monai_uq.overlay.bundle_configs import BundleConfigs
 from monai_uq.overlay.probe import Probe, probe_network
-from monai_uq.transforms.drop_in import steps_of
+from monai_uq.transforms.inverse import steps_of
 from monai_uq.uncertainty.activation import Activation
 
 

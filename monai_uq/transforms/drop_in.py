@@ -14,7 +14,7 @@ from monai.utils import TraceKeys, ensure_tuple
 
 from monai_uq.data.images import image_stem
 from monai_uq.errors import InputError
-from monai_uq.transforms.inverse import InvertByAffined, InvertGeometryd
+from monai_uq.transforms.inverse import InvertByAffined, InvertGeometryd, steps_of
 from monai_uq.transforms.maps import LabelFromProbabilityd, UnpackUncertaintyd
 from monai_uq.transforms.saving import SaveMapsd
 from monai_uq.uncertainty.result import Reduction
@@ -96,12 +96,6 @@ def _has_moved(image: Any) -> bool:
     """Whether the affine records the preprocessing at all."""
     original = getattr(image, "meta", {}).get("original_affine")
     return original is not None and not torch.allclose(image.affine, torch.as_tensor(original).to(image.affine))
-
-
-def steps_of(transform: Callable | None) -> list[Any]:
-    if type(transform) is Compose:
-        return list(transform.flatten().transforms)
-    return [] if transform is None else [transform]
 
 
 def _with_steps(transform: Any, steps: Sequence[Callable]) -> Compose:

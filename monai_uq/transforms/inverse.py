@@ -52,10 +52,9 @@ class InvertGeometryd(MapTransform):
         super().__init__(keys, allow_missing_keys)
         self.orig_key = orig_key
         self.kinds = ensure_tuple_rep(kinds, len(self.keys))
-        steps = transform.flatten().transforms if type(transform) is Compose else [transform]
         self.steps = [
             step
-            for step in steps
+            for step in steps_of(transform)
             if isinstance(step, InvertibleTransform) and orig_key in getattr(step, "keys", [orig_key])
         ]
 
@@ -150,6 +149,12 @@ class InvertByAffined(InvertGeometryd):
         )
         moved.affine = torch.as_tensor(grid["dst_affine"]).double()
         return moved
+
+
+def steps_of(transform: Callable | None) -> list[Any]:
+    if type(transform) is Compose:
+        return list(transform.flatten().transforms)
+    return [] if transform is None else [transform]
 
 
 def _with_linear_mode(operation: Mapping) -> dict:
