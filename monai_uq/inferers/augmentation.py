@@ -8,6 +8,7 @@ from monai_uq.inferers.sampling import SamplingInferer, require_several
 from monai_uq.inferers.views import Augmentation
 from monai_uq.inferers.windows import Windows
 from monai_uq.uncertainty.activation import Activation
+from monai_uq.uncertainty.result import Reduction
 
 
 class AugmentationInferer(SamplingInferer):
@@ -28,8 +29,11 @@ class AugmentationInferer(SamplingInferer):
         from_logits: bool | None = None,
         output_key: int | str | None = None,
         augmentation: Augmentation | None = None,
+        reduction: Reduction = "diagonal",
+        sample_batch_size: int | None = None,
     ) -> None:
-        super().__init__(require_several(num_samples), inferer, activation, seed, entropy, from_logits, output_key)
+        shared = inferer, activation, seed, entropy, from_logits, output_key, reduction, sample_batch_size
+        super().__init__(require_several(num_samples), *shared)
         self.augmentation = augmentation or Augmentation()
 
     def _conclude(self, members: list[Any], windows: Windows, samples_differ: bool) -> None:

@@ -24,6 +24,6 @@ def with_meta_of(inputs: torch.Tensor, output: torch.Tensor) -> MetaTensor:
 
 def carry(result: UncertaintyResult, prediction: MetaTensor) -> MetaTensor:
     """Store ``result`` in the metadata of ``prediction``, where decollation splits it by case."""
-    words = {"activation": result.activation, "variance_of": result.variance_of, "source": result.source}
-    prediction.meta[RESULT_KEY] = result.maps() | words
+    words = {name: getattr(result, name) for name in ("activation", "variance_of", "source", "reduction")}
+    prediction.meta[RESULT_KEY] = result.tensors() | words
     return prediction

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 from torch.nn import functional
@@ -18,6 +19,7 @@ from monai_uq.inferers.dropout import (
     find_places_for_dropout,
     require_switchable,
 )
+from monai_uq.inferers.kernels import cheap_dropout, suits_cheap_dropout
 from monai_uq.inferers.network_state import evaluating, modules_of
 
 _FUNCTIONS = {
@@ -42,10 +44,13 @@ class DropoutSwitch(TorchFunctionMode):
         super().__init__()
         self.networks: list[nn.Module] = []
         self.draws = 0
+        self._bits = np.random.SFC64(torch.initial_seed())
 
     def __torch_function__(self, function: Callable, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function in _FUNCTIONS and 0 < kwargs["p"] < 1:
             self.draws += 1
+            if function is functional.dropout and suits_cheap_dropout(args[0]):
+                return cheap_dropout(args[0], kwargs["p"], self._bits)
             # In place it could spoil the window for the next sample.
             kwargs = kwargs | {"training": True, "inplace": False}
         return function(*args, **kwargs or {})

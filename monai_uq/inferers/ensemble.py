@@ -5,9 +5,11 @@ from contextlib import ExitStack
 from typing import Any
 
 from monai_uq.errors import SamplingError
-from monai_uq.inferers.sampling import FirstPass, SamplingInferer
+from monai_uq.inferers.passes import FirstPass
+from monai_uq.inferers.sampling import SamplingInferer
 from monai_uq.inferers.windows import Windows
 from monai_uq.uncertainty.activation import Activation
+from monai_uq.uncertainty.result import Reduction
 
 
 class EnsembleInferer(SamplingInferer):
@@ -26,8 +28,9 @@ class EnsembleInferer(SamplingInferer):
         entropy: bool = False,
         from_logits: bool | None = None,
         output_key: int | str | None = None,
+        reduction: Reduction = "diagonal",
     ) -> None:
-        super().__init__(1, inferer, activation, seed, entropy, from_logits, output_key)
+        super().__init__(1, inferer, activation, seed, entropy, from_logits, output_key, reduction)
 
     def _prepare(self, members: list[Any], stack: ExitStack) -> tuple[list[Any], FirstPass]:
         if len(members) < 2:

@@ -1,10 +1,13 @@
 """Equation 3 of Kwon et al. (2018): the uncertainty of Kendall and Gal (2017), in logit space."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from typing import Any
 
 import torch
 
 from monai_uq.inferers.mc_dropout import MCDropoutInferer
+from monai_uq.inferers.tally import Tally
+from monai_uq.inferers.windows import Statistics
 from monai_uq.networks.kendall_gal import split_mean_and_std
 from monai_uq.uncertainty.activation import Activation, check_output, to_probabilities
 from monai_uq.uncertainty.moments import RunningMoments, require_finite
@@ -32,27 +35,36 @@ class KendallGalInferer(MCDropoutInferer):
     ) -> None:
         super().__init__(num_samples, inferer, activation, seed, from_logits=True, output_key=output_key)
 
-    def _check_output(self, output: torch.Tensor) -> None:
+    def _check_output(self, output: torch.Tensor, network: Any) -> None:
         check_output(split_mean_and_std(output)[0], self.activation, from_logits=True)
 
-    def _summarize(self, samples: Iterator[torch.Tensor]) -> list[torch.Tensor]:
-        probabilities, variances, means = RunningMoments(), RunningMoments(), RunningMoments()
-        for sample in samples:
-            mean, std = split_mean_and_std(sample)
-            probabilities.update(_expected_probability(mean, std, self.activation))
-            variances.update(std.square())
-            means.update(mean)
-        return [probabilities.mean, variances.mean, means.variance]
+    def _new_tally(self) -> Tally:
+        return _LogitTally(self.activation)
 
-    def _decompose(self, statistics: list[torch.Tensor]) -> UncertaintyResult:
-        mean, aleatoric, epistemic = map(require_finite, statistics)
+    def _decompose(self, statistics: Statistics) -> UncertaintyResult:
+        mean, aleatoric, epistemic = (require_finite(statistics[name]) for name in ("mean", "aleatoric", "epistemic"))
         return UncertaintyResult(mean.clamp(0, 1), aleatoric, epistemic, self.activation, variance_of="logit")
+
+
+class _LogitTally(Tally):
+    def __init__(self, activation: Activation) -> None:
+        super().__init__(activation, from_logits=False, entropy=False, reduction="diagonal")
+        self.variances, self.means = RunningMoments(), RunningMoments()
+
+    def update(self, output: torch.Tensor) -> None:
+        mean, std = split_mean_and_std(output)
+        super().update(_expected_probability(mean, std, self.activation))
+        self.variances.update(std.square())
+        self.means.update(mean)
+
+    def statistics(self) -> Statistics:
+        return super().statistics() | {"aleatoric": self.variances.mean, "epistemic": self.means.variance}
 
 
 def _expected_probability(mean: torch.Tensor, std: torch.Tensor, activation: Activation) -> torch.Tensor:
     """Average over fixed, evenly spread, mirrored noise, which adds no speckle and favours no class by its sign."""
     points = torch.quasirandom.SobolEngine(mean.shape[1]).draw(2 * _NUM_NOISE_PAIRS) + 0.25 / _NUM_NOISE_PAIRS
-    noise = torch.special.ndtri(points[points[:, 0] < 0.5]).to(mean)
+    noise = torch.special.ndtri(points[points[:, 0] < 0.5]).to(mean, non_blocking=True)
     noise = torch.cat([noise, -noise]).view(-1, mean.shape[1], *[1] * (mean.dim() - 2))
     total = torch.zeros_like(mean)
     for draw in noise:

@@ -8,10 +8,12 @@ from typing import Any
 from monai_uq.errors import InputError
 from monai_uq.inferers.dropout import explain_no_dropout
 from monai_uq.inferers.dropout_switch import dropout_on
-from monai_uq.inferers.sampling import FirstPass, SamplingInferer, require_several
+from monai_uq.inferers.passes import FirstPass
+from monai_uq.inferers.sampling import SamplingInferer, require_several
 from monai_uq.inferers.views import Augmentation
 from monai_uq.inferers.windows import Windows
 from monai_uq.uncertainty.activation import Activation
+from monai_uq.uncertainty.result import Reduction
 
 
 class MCDropoutInferer(SamplingInferer):
@@ -33,6 +35,10 @@ class MCDropoutInferer(SamplingInferer):
         augmentation: also gives each pass another view of the image.
         added_dropout: rate of dropout to add to a network that was trained without, at its idle dropout layers
             or else after its activations. The maps then show sensitivity to that noise, and say so in ``source``.
+        reduction: "summary" or "trace" keeps one variance a voxel in place of one a class, which bounds the memory.
+        sample_batch_size: the samples that share one pass. By default it is fitted to the size of the windows.
+        tolerance: makes sampling adaptive. A window stops after one sample if no predictive variance in it
+            reaches this, and after four if none reaches ten times this. 0.01 is measured.
     """
 
     def __init__(
@@ -47,8 +53,17 @@ class MCDropoutInferer(SamplingInferer):
         output_key: int | str | None = None,
         augmentation: Augmentation | None = None,
         added_dropout: float | None = None,
+        reduction: Reduction = "diagonal",
+        sample_batch_size: int | None = None,
+        tolerance: float | None = None,
     ) -> None:
-        super().__init__(require_several(num_samples), inferer, activation, seed, entropy, from_logits, output_key)
+        shared = inferer, activation, seed, entropy, from_logits, output_key, reduction, sample_batch_size
+        super().__init__(require_several(num_samples), *shared)
+        if tolerance is not None and not (isinstance(tolerance, int | float) and 0 <= tolerance < 0.025):
+            raise InputError(f"tolerance is {tolerance!r}, but must be at least 0 and below 0.025, or None.")
+        if tolerance is not None and augmentation is not None:
+            raise InputError("Adaptive sampling would stop before it has seen every flip. Pass tolerance=None.")
+        self.tolerance = tolerance
         if added_dropout is not None and not 0 < added_dropout < 1:
             raise InputError(f"added_dropout is {added_dropout!r}, but must be a rate between 0 and 1, or None.")
         self.augmentation = augmentation

@@ -1,8 +1,7 @@
-"""What every source of samples shares: from networks and views to moments, and from moments to one result."""
+"""What every source of samples shares: its arguments, and the way from an image to one result."""
 
-import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from collections.abc import Callable
+from contextlib import ExitStack, nullcontext
 from dataclasses import replace
 from typing import Any, get_args
 
@@ -11,22 +10,25 @@ from monai.data import MetaTensor
 from monai.inferers import Inferer, SimpleInferer
 from monai.utils import look_up_option
 
-from monai_uq.errors import InputError, SamplingError
+from monai_uq.errors import InputError
 from monai_uq.inferers.carrier import carry, with_meta_of
 from monai_uq.inferers.network_state import as_members, evaluating, private_random_state
-from monai_uq.inferers.views import Augmentation, FlipAgreement, View
-from monai_uq.inferers.windows import Run, Windows, plain
-from monai_uq.uncertainty.activation import Activation, check_output, to_logits, to_probabilities
-from monai_uq.uncertainty.moments import ProbabilityMoments, decompose
-from monai_uq.uncertainty.result import UncertaintyResult
-
-FirstPass = Callable[[Any], AbstractContextManager]
+from monai_uq.inferers.passes import FirstPass, Passes
+from monai_uq.inferers.stream import SampleStream
+from monai_uq.inferers.tally import Tally
+from monai_uq.inferers.views import Augmentation, View
+from monai_uq.inferers.windows import Statistics, Windows
+from monai_uq.networks.kendall_gal import refuse_variance_head
+from monai_uq.uncertainty.activation import Activation, check_output, to_logits
+from monai_uq.uncertainty.moments import decompose
+from monai_uq.uncertainty.result import Reduction, UncertaintyResult
 
 
 class SamplingInferer(Inferer):
     """Takes ``num_samples`` samples from a network, or from each of a list. ``MCDropoutInferer`` has the arguments."""
 
     augmentation: Augmentation | None = None
+    tolerance: float | None = None
 
     def __init__(
         self,
@@ -37,6 +39,8 @@ class SamplingInferer(Inferer):
         entropy: bool,
         from_logits: bool | None,
         output_key: int | str | None,
+        reduction: Reduction = "diagonal",
+        sample_batch_size: int | None = None,
     ) -> None:
         self.num_samples = num_samples
         self.inferer = SimpleInferer() if inferer is None else inferer
@@ -45,6 +49,10 @@ class SamplingInferer(Inferer):
         self.entropy = entropy
         self.from_logits = from_logits
         self.output_key = output_key
+        self.reduction: Reduction = look_up_option(reduction, get_args(Reduction))
+        self.sample_batch_size = sample_batch_size
+        if sample_batch_size is not None and (not isinstance(sample_batch_size, int) or sample_batch_size < 1):
+            raise InputError(f"sample_batch_size is {sample_batch_size!r}, but must be at least 1, or None.")
         if isinstance(self.inferer, SamplingInferer):
             raise InputError(
                 "Samplers cannot be nested. To combine sources, pass a list of networks to any of them, "
@@ -74,17 +82,18 @@ class SamplingInferer(Inferer):
         with ExitStack() as stack:
             stack.enter_context(evaluating(members))
             stack.enter_context(private_random_state(members, self.seed))
-            call = _Call(self, windows, *self._prepare(members, stack))
+            networks, first_pass = self._prepare(members, stack)
+            batch_size = self.sample_batch_size if windows.any_batch else 1
+            passes = Passes(networks, batch_size, self.output_key, first_pass, self._check_output, windows.any_batch)
+            stream = SampleStream(windows, passes, self._new_tally, self.tolerance)
             if self.augmentation is None:
-                statistics = call.statistics(inputs, [View()] * self.num_samples)
+                statistics = stream.statistics(inputs, [View()] * self.num_samples)
             else:
-                # Each case has its own orientation and intensities, and a batch of windows could mix cases.
-                cases = [inputs] if len(inputs) == 1 else [inputs[index : index + 1] for index in range(len(inputs))]
-                by_case = [call.augmented_statistics(case, self.augmentation) for case in cases]
-                statistics = by_case[0] if len(cases) == 1 else [torch.cat(it) for it in zip(*by_case, strict=True)]
-        self._conclude(members, windows, call.samples_differ)
+                statistics = stream.augmented_statistics(inputs, self.augmentation, self.num_samples)
+        self._conclude(members, windows, bool(stream.samples_differ))
         sources = [*self._sources(), *["augmentation"] * bool(self.augmentation), *["ensemble"] * (len(members) > 1)]
-        return replace(self._decompose(statistics), source="+".join(sources))
+        extras: dict = {name: statistics.pop(name, None) for name in ("disagreement", "samples_spent")}
+        return replace(self._decompose(statistics), source="+".join(sources), **extras)
 
     def _prepare(self, members: list[Any], stack: ExitStack) -> tuple[list[Any], FirstPass]:
         """The networks to call, and what watches the first pass of each."""
@@ -96,109 +105,18 @@ class SamplingInferer(Inferer):
     def _sources(self) -> list[str]:
         return []
 
-    def _check_output(self, output: torch.Tensor) -> None:
+    def _check_output(self, output: torch.Tensor, network: Any) -> None:
+        refuse_variance_head(network, output)
         check_output(output, self.activation, self.from_logits)
 
-    def _probabilities(self, output: torch.Tensor) -> torch.Tensor:
-        return to_probabilities(output, self.activation, self.from_logits is not False)
+    def _new_tally(self) -> Tally:
+        return Tally(self.activation, self.from_logits is not False, self.entropy, self.reduction)
 
-    def _summarize(self, samples: Iterator[torch.Tensor]) -> list[torch.Tensor]:
-        moments = ProbabilityMoments(self.activation, self.entropy)
-        for sample in samples:
-            moments.update(self._probabilities(sample))
-        return moments.statistics()
-
-    def _decompose(self, statistics: list[torch.Tensor]) -> UncertaintyResult:
-        return decompose(self.activation, *statistics)
-
-
-class _Call:
-    """The state of one call, which must not live on an inferer that threads share."""
-
-    def __init__(self, sampler: SamplingInferer, windows: Windows, members: list[Any], first_pass: FirstPass) -> None:
-        self.sampler, self.windows, self.members, self.first_pass = sampler, windows, members, first_pass
-        self.num_checked = 0
-        self.samples_differ = False
-
-    def statistics(
-        self, inputs: torch.Tensor, views: Sequence[View], agreement: FlipAgreement | None = None
-    ) -> list[torch.Tensor]:
-        def summarize(image: torch.Tensor, run: Run) -> list[torch.Tensor]:
-            return self.sampler._summarize(self._samples(image, run, views, agreement))
-
-        return self.windows.statistics(inputs, summarize)
-
-    def augmented_statistics(self, case: torch.Tensor, augmentation: Augmentation) -> list[torch.Tensor]:
-        visible = self.windows.visible_axes(case.dim() - 2)
-        axes = augmentation.choose_axes(case, visible)
-        if axes and any(map(torch.is_tensor, [*self.windows.args, *self.windows.kwargs.values()])):
-            raise InputError("The network takes further tensors, which would not be flipped. Pass flip_axes=[].")
-        while True:
-            agreement = FlipAgreement(visible)
-            views = augmentation.views(case, axes, visible, self.sampler.num_samples)
-            statistics = self.statistics(case, views, agreement)
-            if not (unknown := agreement.unknown_flips()):
-                return statistics
-            axes = [axis for axis in axes if axis not in unknown]
-            found = " and ".join(f"axis {axis} (Dice {dice:.2f})" for axis, dice in unknown.items())
-            if augmentation.flip_axes is not None:
-                advice = "Unless the case is hard, the network was not trained so: mend flip_axes or swap_labels."
-                warnings.warn(f"Flipping {found} changes the labels. {advice}", stacklevel=2)
-                return statistics
-            warnings.warn(
-                f"Flipping {found} changes the labels, so the case is sampled again without. Name the flips that "
-                "the network was trained with, as Augmentation(flip_axes=...), to treat all cases alike.",
-                stacklevel=2,
-            )
-
-    def _samples(
-        self, image: torch.Tensor, run: Run, views: Sequence[View], agreement: FlipAgreement | None
-    ) -> Iterator[torch.Tensor]:
-        first = unflipped = None
-        for index, member in enumerate(self.members):
-            for view in views:
-                unchecked = index == self.num_checked
-                with self.first_pass(member) if unchecked else nullcontext():
-                    sample = view.undo(plain(select_output(run(view.apply(image), member), self.sampler.output_key)))
-                if unchecked:
-                    self.sampler._check_output(sample)
-                    self.num_checked += 1
-                if first is None:
-                    first = sample
-                elif sample.shape != first.shape:
-                    raise InputError(
-                        f"Network {index} returns the shape {tuple(sample.shape)}, but network 0 {tuple(first.shape)}. "
-                        "An ensemble's members must predict the same classes."
-                    )
-                else:
-                    # Outputs are compared, not variances: those of saturated probabilities are rightly 0.
-                    self.samples_differ = self.samples_differ or not torch.equal(sample, first)
-                if agreement and index == 0 and len(view.flips) == 1 and sample.dim() > 2:
-                    unflipped = self._masks(first) if unflipped is None else unflipped
-                    agreement.update(view, self._masks(sample), unflipped)
-                yield sample
-
-    def _masks(self, output: torch.Tensor) -> torch.Tensor:
-        if self.sampler.activation == "softmax":
-            return output == output.amax(dim=1, keepdim=True)
-        return self.sampler._probabilities(output) > 0.5
+    def _decompose(self, statistics: Statistics) -> UncertaintyResult:
+        return decompose(self.activation, **statistics, reduction=self.reduction)
 
 
 def require_several(num_samples: int) -> int:
     if not isinstance(num_samples, int) or num_samples < 2:
         raise InputError(f"num_samples is {num_samples!r}, but a variance needs a whole number of at least 2.")
     return num_samples
-
-
-def select_output(output: Any, key: int | str | None) -> torch.Tensor:
-    if isinstance(output, torch.Tensor):
-        return output
-    if isinstance(output, Mapping | Sequence):
-        outputs = output if isinstance(output, Mapping) else dict(enumerate(output))
-        keys = [name for name, value in outputs.items() if isinstance(value, torch.Tensor)]
-        if key in keys or (key is None and len(keys) == 1):
-            return outputs[keys[0] if key is None else key]
-        advice = f"Say which is the prediction with output_key, one of {keys}."
-    else:
-        advice = "Wrap it in a module that returns the logits."
-    raise SamplingError(f"The network returns a {type(output).__name__}, not one tensor. {advice}")

@@ -34,9 +34,8 @@ class View:
 
     def apply(self, image: torch.Tensor) -> torch.Tensor:
         if self.intensity:
-            gain, offset, noise = (
-                it.to(image.device).view(*it.shape, *[1] * (image.dim() - 2)) for it in self.intensity
-            )
+            shape = (1, -1, *[1] * (image.dim() - 2))
+            gain, offset, noise = (it.to(image.device, non_blocking=True).view(shape) for it in self.intensity)
             changed = image * gain + offset + noise * torch.randn(image.shape, device=image.device)
             # Exact zeros are padding or a stripped background, which training never saw otherwise.
             image = changed.where(image != 0, 0).to(image.dtype if image.is_floating_point() else changed.dtype)

@@ -20,8 +20,9 @@ from monai.inferers import (
 
 # What a network returns for an image.
 Run = Callable[[torch.Tensor, Any], Any]
-# Given an image and the way to run networks on it, gives maps (B, *, *spatial) that may be averaged between windows.
-Summarizer = Callable[[torch.Tensor, Run], list[torch.Tensor]]
+# Maps (B, *, *spatial) that may be averaged between windows, and what makes them of an image.
+Statistics = dict[str, torch.Tensor]
+Summarizer = Callable[[torch.Tensor, Run], Statistics]
 
 # These only average what the network returns. A subclass with a __call__ of its own may do anything.
 _AVERAGING_CALLS = [
@@ -34,12 +35,14 @@ class Windows:
 
     Attributes:
         inside: whether each window is sampled, or the inferer as a whole.
+        any_batch: whether a network may be run on any batch of the images, as no further argument is tied to them.
         repeats: whether an inferer that is sampled as a whole has run the network more than once a case.
     """
 
     def __init__(self, inferer: Any, *args: Any, **kwargs: Any) -> None:
         self.inferer, self.args, self.kwargs = inferer, args, kwargs
         self.inside = _only_averages(inferer) and "process_fn" not in kwargs
+        self.any_batch = self.inside and not (args or kwargs or getattr(inferer, "with_coord", False))
         self.repeats = False
 
     def visible_axes(self, spatial_dims: int) -> list[int]:
@@ -47,13 +50,13 @@ class Windows:
         across = self.inferer.spatial_dim if self.inside and isinstance(self.inferer, SliceInferer) else None
         return [axis for axis in range(spatial_dims) if axis != across]
 
-    def statistics(self, inputs: torch.Tensor, summarize: Summarizer) -> list[torch.Tensor]:
+    def statistics(self, inputs: torch.Tensor, summarize: Summarizer) -> Statistics:
         """The maps of ``summarize`` over the whole of ``inputs``."""
         return self._blend(inputs, summarize) if self.inside else summarize(inputs, self._run_inferer)
 
-    def _blend(self, inputs: torch.Tensor, summarize: Summarizer) -> list[torch.Tensor]:
+    def _blend(self, inputs: torch.Tensor, summarize: Summarizer) -> Statistics:
         inferer, before, after = self.inferer, None, None
-        widths: list[int] = []
+        widths: dict[str, int] = {}
         if isinstance(inferer, PatchInferer):
             # Its own steps belong to each sample, not to their statistics.
             inferer, before, after = copy.copy(inferer), inferer.preprocessing, inferer.postprocessing
@@ -65,13 +68,14 @@ class Windows:
                 return after(output) if after else output
 
             statistics = summarize(plain(window).to(inputs.dtype), run)
-            widths[:] = [statistic.shape[1] for statistic in statistics]
+            widths.update({name: statistic.shape[1] for name, statistic in statistics.items()})
             # One tensor, since buffered windows silently drop every output but the first.
-            return torch.cat(statistics, dim=1)
+            return torch.cat(list(statistics.values()), dim=1)
 
         # Windows are blended in the dtype of the input, and half precision would flush small variances to 0.
         wide = inputs if inputs.dtype in (torch.float32, torch.float64) else inputs.float()
-        return list(plain(inferer(wide, summarize_window, *self.args, **self.kwargs)).split(widths, dim=1))
+        blended = plain(inferer(wide, summarize_window, *self.args, **self.kwargs))
+        return dict(zip(widths, blended.split(list(widths.values()), dim=1), strict=True))
 
     def _run_inferer(self, image: torch.Tensor, network: Callable) -> Any:
         counted = _CountingNetwork(network)

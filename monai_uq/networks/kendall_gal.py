@@ -47,3 +47,13 @@ def split_mean_and_std(output: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor
         )
     mean, log_std = output.to(torch.promote_types(output.dtype, torch.float32)).chunk(2, dim=1)
     return mean, log_std.clamp(max=_MAX_LOG_STD).exp()
+
+
+def refuse_variance_head(network: object, output: torch.Tensor) -> None:
+    """For samplers of plain logits, which would take the head's deviations for further classes."""
+    heads = [it for it in network.modules() if isinstance(it, KendallGalHead)] if isinstance(network, nn.Module) else []
+    if heads and output.shape[1:2] == (heads[-1].conv.out_channels,):
+        raise InputError(
+            "The network ends in a KendallGalHead, half of whose channels are deviations, not classes. Predict with "
+            "KendallGalInferer, which takes a list of networks too; in a bundle, leave out this overlay."
+        )

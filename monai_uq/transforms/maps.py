@@ -13,7 +13,7 @@ from monai_uq.inferers.carrier import RESULT_KEY
 from monai_uq.uncertainty.result import Reduction, reduce_variance
 
 # What a map holds decides how it is resampled and what fills cropped space. Entropies count as variances.
-MapKind = Literal["softmax", "sigmoid", "variance", "logit_variance", "label"]
+MapKind = Literal["softmax", "sigmoid", "variance", "logit_variance", "label", "disagreement", "samples_spent"]
 KIND_KEY = "map_kind"
 SOURCE_KEY = "map_source"
 
@@ -21,7 +21,7 @@ SOURCE_KEY = "map_source"
 class UnpackUncertaintyd(Transform):
     """Add the maps that a decollated prediction carries, as "prob", "aleatoric" and "epistemic".
 
-    Entropies, if the inferer made them, come under their own names. Place it first in the postprocessing.
+    Its other maps, such as "disagreement", come under their own names. Place it first in the postprocessing.
 
     Args:
         key: key of the inferer's output, which is otherwise left as it is.
@@ -46,16 +46,18 @@ class UnpackUncertaintyd(Transform):
         maps = dict(prediction.meta.pop(RESULT_KEY))
         activation, prediction.meta[SOURCE_KEY] = maps.pop("activation"), maps.pop("source")
         variance_kind: MapKind = "logit_variance" if maps.pop("variance_of") == "logit" else "variance"
+        if (reduced := maps.pop("reduction")) not in ("diagonal", self.reduction):
+            raise InputError(f"The inferer kept only the {reduced!r} of the variances. Give both the same reduction.")
         output = {**data, self.key: prediction}
         for name, map_ in maps.items():
             # Indexing an image that was batched by hand leaves its metadata whole.
             map_ = map_[0] if map_.dim() > prediction.dim() else map_
-            if name in ("aleatoric", "epistemic"):
+            if name in ("aleatoric", "epistemic") and reduced == "diagonal":
                 map_ = reduce_variance(map_, activation, self.reduction)
             if name == "mean":
                 output["prob"] = tagged(map_, prediction, activation)
             else:
-                output[name] = tagged(map_, prediction, variance_kind)
+                output[name] = tagged(map_, prediction, name if name in get_args(MapKind) else variance_kind)
         return output
 
 

@@ -4,7 +4,7 @@ import torch
 
 from monai_uq.errors import SamplingError
 from monai_uq.uncertainty.activation import Activation
-from monai_uq.uncertainty.result import UncertaintyResult
+from monai_uq.uncertainty.result import Reduction, UncertaintyResult, first_counted_class
 
 
 class RunningMoments:
@@ -31,6 +31,10 @@ class RunningMoments:
         left, right = (step.unsqueeze(1), step.unsqueeze(2)) if self.covariance else (step, step)
         self._squares.addcmul_(left, right, value=(self.count - 1) / self.count)
 
+    def keep(self, rows: torch.Tensor) -> None:
+        """Go on with these items of the batch alone."""
+        self.mean, self._squares = self.mean[rows], self._squares[rows]
+
     @property
     def variance(self) -> torch.Tensor:
         """Divided by the number of samples, as in the paper."""
@@ -43,21 +47,54 @@ class ProbabilityMoments:
     def __init__(self, activation: Activation, with_entropy: bool = False, covariance: bool = False) -> None:
         self.activation: Activation = activation
         self.probabilities = RunningMoments(covariance)
-        self.with_entropy = with_entropy
-        self._entropy_sum: torch.Tensor | float = 0.0
+        self.entropies = RunningMoments() if with_entropy else None
 
     def update(self, probabilities: torch.Tensor) -> None:
         self.probabilities.update(probabilities)
-        if self.with_entropy:
-            self._entropy_sum += entropy(probabilities, self.activation)
+        if self.entropies:
+            self.entropies.update(entropy(probabilities, self.activation))
 
-    def statistics(self) -> list[torch.Tensor]:
-        """Mean, epistemic variance and, if asked for, mutual information: the maps that windows may average."""
-        mean = self.probabilities.mean
-        statistics = [mean, self.probabilities.variance]
-        if self.with_entropy:
-            statistics.append(entropy(mean, self.activation) - self._entropy_sum / self.probabilities.count)
+    def keep(self, rows: torch.Tensor) -> None:
+        for moments in filter(None, (self.probabilities, self.entropies)):
+            moments.keep(rows)
+
+    def statistics(self) -> dict[str, torch.Tensor]:
+        """The maps that windows may average, by the names of :func:`decompose`'s arguments."""
+        statistics = {"mean": self.probabilities.mean, "epistemic": self.probabilities.variance}
+        if self.entropies:
+            statistics["mutual_information"] = entropy(statistics["mean"], self.activation) - self.entropies.mean
         return statistics
+
+
+class LabelVotes:
+    """How often each label is the likeliest in a stream of probability samples."""
+
+    _votes: torch.Tensor
+
+    def __init__(self, activation: Activation) -> None:
+        self.activation = activation
+        self.count = 0
+
+    def update(self, probabilities: torch.Tensor) -> None:
+        if not self.count:
+            self._votes = torch.zeros_like(probabilities)
+        self.count += 1
+        if self.activation == "sigmoid":
+            self._votes += probabilities > 0.5
+        else:
+            likeliest = probabilities == probabilities.amax(dim=1, keepdim=True)
+            # A tie splits its vote. This is many times faster than an argmax across channels.
+            likeliest = likeliest.view(torch.uint8).to(probabilities.dtype)
+            self._votes.addcdiv_(likeliest, likeliest.sum(dim=1, keepdim=True))
+
+    def keep(self, rows: torch.Tensor) -> None:
+        self._votes = self._votes[rows]
+
+    @property
+    def disagreement(self) -> torch.Tensor:
+        """The share of the pairs of samples whose labels differ, shaped as :func:`entropy`."""
+        pairs = self._votes * (self.count - self._votes) / max(self.count * (self.count - 1), 1)
+        return 2 * pairs if self.activation == "sigmoid" else pairs.sum(dim=1, keepdim=True)
 
 
 def entropy(probabilities: torch.Tensor, activation: Activation) -> torch.Tensor:
@@ -72,28 +109,39 @@ def decompose(
     mean: torch.Tensor,
     epistemic: torch.Tensor,
     mutual_information: torch.Tensor | None = None,
+    reduction: Reduction = "diagonal",
 ) -> UncertaintyResult:
-    """Complete the decomposition. ``epistemic`` is (B, K, *spatial), or (B, K, K, *spatial) for full matrices.
+    """Complete the decomposition, in place. ``epistemic`` has the form of ``reduction``, or is (B, K, K, *spatial).
 
     The total follows from the mean alone, so the aleatoric part is what the epistemic part leaves of it.
     That is equation 4 exactly, and it still adds up after windows have been blended.
     """
-    mean = require_finite(mean).clamp(0, 1)
-    total = mean * (1 - mean)
+    mean = require_finite(mean).clamp_(0, 1)
+    total = total_variance(mean, activation, reduction)
     if epistemic.dim() == mean.dim():
-        epistemic = torch.minimum(epistemic, total)
-        aleatoric = total.sub_(epistemic)
+        aleatoric = total.sub_(epistemic.clamp_(max=total))
     else:
         aleatoric, epistemic = _split_matrices(mean, total, epistemic, activation)
     if mutual_information is None:
-        return UncertaintyResult(mean, aleatoric, epistemic, activation)
+        return UncertaintyResult(mean, aleatoric, epistemic, activation, reduction=reduction)
     predictive = entropy(mean, activation)
     information = torch.minimum(mutual_information.clamp(min=0), predictive)
-    return UncertaintyResult(mean, aleatoric, epistemic, activation, predictive, predictive - information, information)
+    entropies = predictive, predictive - information, information
+    return UncertaintyResult(mean, aleatoric, epistemic, activation, *entropies, reduction=reduction)
+
+
+def total_variance(mean: torch.Tensor, activation: Activation, reduction: Reduction) -> torch.Tensor:
+    """The predictive variance in the form of ``reduction``. A sum never holds all its K terms."""
+    if reduction == "diagonal":
+        return (1 - mean).mul_(mean)
+    total = torch.zeros_like(mean[:, :1])
+    for channel in mean[:, first_counted_class(mean.shape[1], activation, reduction) :].split(1, dim=1):
+        total.addcmul_(channel, 1 - channel)
+    return total
 
 
 def require_finite(statistic: torch.Tensor) -> torch.Tensor:
-    if bad_values := int((~statistic.isfinite()).sum()):
+    if not statistic.sum().isfinite() and (bad_values := int((~statistic.isfinite()).sum())):
         raise SamplingError(
             f"{bad_values} of the predicted values are NaN or infinite. Check the input and the weights for NaN, "
             "and try without mixed precision."

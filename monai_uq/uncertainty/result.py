@@ -27,6 +27,9 @@ class UncertaintyResult:
         variance_of: "probability", but "logit" from ``KendallGalInferer``.
         source: what made the samples differ: "dropout", "added_dropout=RATE", "augmentation" or "ensemble", joined
             by "+". It is empty for samples from elsewhere.
+        disagreement: the chance that two samples give a voxel different labels, shaped as the entropies.
+        samples_spent: (B, 1, *spatial), the number of samples behind each voxel, if sampling was adaptive.
+        reduction: the form of the two variances. Unless it is "diagonal", they are (B, 1, *spatial).
     """
 
     mean: torch.Tensor
@@ -38,6 +41,9 @@ class UncertaintyResult:
     mutual_information: torch.Tensor | None = None
     variance_of: VarianceOf = "probability"
     source: str = ""
+    disagreement: torch.Tensor | None = None
+    samples_spent: torch.Tensor | None = None
+    reduction: Reduction = "diagonal"
 
     @property
     def total(self) -> torch.Tensor:
@@ -45,24 +51,28 @@ class UncertaintyResult:
         return self.aleatoric + self.epistemic
 
     def maps(self) -> dict[str, torch.Tensor]:
-        """The tensors that are present, by attribute name."""
+        """The mean, the variances and any entropies, by attribute name."""
+        return {name: it for name, it in self.tensors().items() if name not in ("disagreement", "samples_spent")}
+
+    def tensors(self) -> dict[str, torch.Tensor]:
+        """Every tensor that is present, by attribute name."""
         values = {field.name: getattr(self, field.name) for field in fields(self)}
         return {name: value for name, value in values.items() if isinstance(value, torch.Tensor)}
 
     def apply(self, function: Callable[[torch.Tensor], torch.Tensor]) -> Self:
         """A result with ``function`` applied to each tensor, such as ``torch.Tensor.cpu``."""
-        changes: dict = {name: function(value) for name, value in self.maps().items()}
+        changes: dict = {name: function(value) for name, value in self.tensors().items()}
         return replace(self, **changes)
 
 
-def reduce_variance(diagonal: torch.Tensor, activation: Activation, reduction: Reduction) -> torch.Tensor:
-    """Reduce per-class variances (K, *spatial) to (1, *spatial), unless ``reduction`` is "diagonal".
-
-    "summary" is the trace, except for a two-class softmax: both classes have one variance, so
-    the foreground's is kept, which equals that of the same model written with a sigmoid.
-    """
+def reduce_variance(diagonal: torch.Tensor, activation: Activation, reduction: Reduction, dim: int = 0) -> torch.Tensor:
+    """Reduce the K variances along ``dim`` to one, unless ``reduction`` is "diagonal"."""
     if reduction == "diagonal":
         return diagonal
-    if reduction == "summary" and activation == "softmax" and len(diagonal) == 2:
-        return diagonal[1:]
-    return diagonal.sum(dim=0, keepdim=True)
+    first = first_counted_class(diagonal.shape[dim], activation, reduction)
+    return diagonal.narrow(dim, first, diagonal.shape[dim] - first).sum(dim=dim, keepdim=True)
+
+
+def first_counted_class(num_classes: int, activation: Activation, reduction: Reduction) -> int:
+    """A "summary" is the trace, but of a two-class softmax the foreground's variance alone, as with a sigmoid."""
+    return int(reduction == "summary" and activation == "softmax" and num_classes == 2)

@@ -1,0 +1,118 @@
+"""Running networks on many views of a window, as fast as each network allows."""
+
+import logging
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+
+from monai_uq.errors import InputError, SamplingError
+from monai_uq.inferers.kernels import FastKernels
+from monai_uq.inferers.network_state import modules_of
+from monai_uq.inferers.views import View
+from monai_uq.inferers.windows import Run, plain
+
+logger = logging.getLogger(__name__)
+
+FirstPass = Callable[[Any], AbstractContextManager]
+
+# The voxels and the samples of one batch. Larger batches fall out of a CPU's cache.
+_CPU_BATCH, _GPU_BATCH = (1 << 17, 4), (1 << 23, 20)
+
+
+class Passes:
+    """The passes of one call. What a network cannot take is given up for the rest of it.
+
+    Args:
+        networks: ready to be called.
+        batch_size: the samples that share a pass. None fits it to the size of the window.
+        output_key: of the prediction among several outputs.
+        first_pass: watches the first pass of each network.
+        check_output: is given each network's first output, and the network.
+        any_batch: whether batches may be split, and their memory layout changed.
+    """
+
+    def __init__(
+        self,
+        networks: list[Any],
+        batch_size: int | None,
+        output_key: int | str | None,
+        first_pass: FirstPass,
+        check_output: Callable[[torch.Tensor, Any], None],
+        any_batch: bool,
+    ) -> None:
+        self.networks, self.output_key = networks, output_key
+        self.first_pass, self.check_output = first_pass, check_output
+        self.any_batch = self.tuned = any_batch and not any(map(_mixes_its_batch, modules_of(networks)))
+        self.batch_size = batch_size if self.any_batch else 1
+        self.max_images: float = math.inf
+        self.num_checked = 0
+
+    def samples(self, image: torch.Tensor, run: Run, views: Sequence[View]) -> Iterator[tuple[int, View, torch.Tensor]]:
+        """For each network and view: the network's index, the view, and the output with the view undone."""
+        for index in range(len(self.networks)):
+            done = 0
+            while done < len(views):
+                batch = views[done : done + self._samples_a_pass(image)]
+                try:
+                    outputs = self._run(index, torch.cat([view.apply(image) for view in batch]), run)
+                except Exception as error:  # A network that wants one layout or batch size may raise anything.
+                    if isinstance(error, InputError) or not self._give_way(error, len(batch) * len(image)):
+                        raise
+                    continue
+                done += len(batch)
+                for view, output in zip(batch, outputs.chunk(len(batch)), strict=True):
+                    yield index, view, view.undo(output)
+
+    def _samples_a_pass(self, image: torch.Tensor) -> int:
+        voxels, most = _CPU_BATCH if image.is_cpu else _GPU_BATCH
+        wanted = self.batch_size or min(voxels // image[:, :1].numel(), most)
+        return max(1, int(min(wanted, self.max_images / len(image))))
+
+    def _run(self, index: int, images: torch.Tensor, run: Run) -> torch.Tensor:
+        network, unchecked = self.networks[index], index == self.num_checked
+        parts = images.split(int(self.max_images)) if len(images) > self.max_images else [images]
+        with (
+            self.first_pass(network) if unchecked else nullcontext(),
+            FastKernels() if self.tuned and images.is_cpu else nullcontext(),
+        ):
+            outputs = [plain(select_output(run(part, network), self.output_key)) for part in parts]
+        output = outputs[0] if len(outputs) == 1 else torch.cat(outputs)
+        if self.tuned and output.shape[:1] != images.shape[:1]:
+            raise ValueError(f"{len(images)} images gave the shape {tuple(output.shape)}.")
+        if unchecked:
+            self.check_output(output, network)
+            self.num_checked += 1
+        return output
+
+    def _give_way(self, error: Exception, num_images: int) -> bool:
+        """Whether there is a more modest way to try."""
+        num_images = int(min(num_images, self.max_images))
+        if isinstance(error, torch.OutOfMemoryError) or "can't allocate memory" in str(error):
+            self.max_images = num_images // 2
+            logger.warning("Memory ran out with %d window(s) a pass.", num_images)
+            return self.any_batch and num_images > 1
+        was_tuned, self.tuned, self.batch_size = self.tuned, False, 1
+        return was_tuned
+
+
+def _mixes_its_batch(module: Any) -> bool:
+    """Batch norm without running statistics would normalise the samples by each other."""
+    name = getattr(module, "original_name", type(module).__name__)
+    return "BatchNorm" in name and getattr(module, "running_mean", True) is None
+
+
+def select_output(output: Any, key: int | str | None) -> torch.Tensor:
+    if isinstance(output, torch.Tensor):
+        return output
+    if isinstance(output, Mapping | Sequence):
+        outputs = output if isinstance(output, Mapping) else dict(enumerate(output))
+        keys = [name for name, value in outputs.items() if isinstance(value, torch.Tensor)]
+        if key in keys or (key is None and len(keys) == 1):
+            return outputs[keys[0] if key is None else key]
+        advice = f"Say which is the prediction with output_key, one of {keys}."
+    else:
+        advice = "Wrap it in a module that returns the logits."
+    raise SamplingError(f"The network returns a {type(output).__name__}, not one tensor. {advice}")

@@ -1,0 +1,121 @@
+"""From the samples of each window to the statistics of a whole image."""
+
+import warnings
+from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import pairwise
+from typing import Any
+
+import torch
+
+from monai_uq.errors import InputError
+from monai_uq.inferers.passes import Passes
+from monai_uq.inferers.views import Augmentation, FlipAgreement, View
+from monai_uq.inferers.windows import Run, Statistics, Windows
+
+# After this many samples, a window stops if its doubt is below this multiple of the tolerance.
+_STOPS = {1: 1, 4: 10}
+
+
+class SampleStream:
+    """The state of one call, which must not live on an inferer that threads share.
+
+    Args:
+        windows: the user's inferer.
+        passes: gives the samples.
+        new_tally: makes the running statistics of a batch of windows.
+        tolerance: the doubt below which a window is not sampled further. None samples all alike.
+    """
+
+    def __init__(self, windows: Windows, passes: Passes, new_tally: Callable, tolerance: float | None) -> None:
+        self.windows, self.passes, self.new_tally, self.tolerance = windows, passes, new_tally, tolerance
+        self.samples_differ: Any = False
+
+    def statistics(
+        self, inputs: torch.Tensor, views: Sequence[View], agreement: FlipAgreement | None = None
+    ) -> Statistics:
+        return self.windows.statistics(inputs, partial(self._summarize, views=views, agreement=agreement))
+
+    def augmented_statistics(self, inputs: torch.Tensor, augmentation: Augmentation, count: int) -> Statistics:
+        if len(inputs) == 1:
+            return self._augmented_case(inputs, augmentation, count)
+        # Each case has its own orientation and intensities, and a batch of windows could mix cases.
+        cases = [self._augmented_case(inputs[index : index + 1], augmentation, count) for index in range(len(inputs))]
+        return {name: torch.cat([case[name] for case in cases]) for name in cases[0]}
+
+    def _augmented_case(self, case: torch.Tensor, augmentation: Augmentation, count: int) -> Statistics:
+        visible = self.windows.visible_axes(case.dim() - 2)
+        axes = augmentation.choose_axes(case, visible)
+        if axes and any(map(torch.is_tensor, [*self.windows.args, *self.windows.kwargs.values()])):
+            raise InputError("The network takes further tensors, which would not be flipped. Pass flip_axes=[].")
+        while True:
+            agreement = FlipAgreement(visible)
+            views = augmentation.views(case, axes, visible, count)
+            statistics = self.statistics(case, views, agreement)
+            if not (unknown := agreement.unknown_flips()):
+                return statistics
+            axes = [axis for axis in axes if axis not in unknown]
+            found = " and ".join(f"axis {axis} (Dice {dice:.2f})" for axis, dice in unknown.items())
+            if augmentation.flip_axes is not None:
+                advice = "Unless the case is hard, the network was not trained so: mend flip_axes or swap_labels."
+                warnings.warn(f"Flipping {found} changes the labels. {advice}", stacklevel=2)
+                return statistics
+            warnings.warn(
+                f"Flipping {found} changes the labels, so the case is sampled again without. Name the flips that "
+                "the network was trained with, as Augmentation(flip_axes=...), to treat all cases alike.",
+                stacklevel=2,
+            )
+
+    def _summarize(
+        self, image: torch.Tensor, run: Run, views: Sequence[View], agreement: FlipAgreement | None
+    ) -> Statistics:
+        tally = self.new_tally()
+        if self.tolerance is None:
+            self._count(tally, image, run, views, agreement)
+            return tally.statistics()
+        # Until two samples have been seen to differ, a single one cannot show that the network is certain.
+        fewest = 1 if self.samples_differ else 2
+        stops = {max(count, fewest): factor for count, factor in _STOPS.items() if max(count, fewest) < len(views)}
+        whole: Statistics = {}
+        rows = torch.arange(len(image), device=image.device)
+        for start, stop in pairwise([0, *stops, len(views)]):
+            self._count(tally, image[rows], run, views[start:stop], agreement)
+            part = tally.statistics()
+            part["samples_spent"] = torch.full_like(part["mean"][:, :1], stop * len(self.passes.networks))
+            for name, statistic in part.items():
+                whole[name] = whole[name].index_copy(0, rows, statistic) if start else statistic.clone()
+            # Written so that a NaN counts as doubt.
+            doubtful = ~(tally.doubt() < self.tolerance * stops.get(stop, 0))
+            if not doubtful.any():
+                break
+            if self.passes.any_batch:
+                tally.keep(doubtful)
+                rows = rows[doubtful]
+        return whole
+
+    def _count(
+        self, tally: Any, image: torch.Tensor, run: Run, views: Sequence[View], agreement: FlipAgreement | None
+    ) -> None:
+        first = unflipped = None
+        for index, view, sample in self.passes.samples(image, run, views):
+            if first is None:
+                first = sample
+            elif sample.shape != first.shape:
+                raise InputError(
+                    f"Network {index} returns the shape {tuple(sample.shape)}, but network 0 {tuple(first.shape)}. "
+                    "An ensemble's members must predict the same classes."
+                )
+            elif self.samples_differ is not True:
+                # Reading the answer from a GPU would stall it.
+                differ = _differ(sample, first)
+                self.samples_differ = bool(differ) if differ.is_cpu else differ | self.samples_differ
+            if agreement and index == 0 and len(view.flips) == 1 and sample.dim() > 2:
+                unflipped = tally.masks(first) if unflipped is None else unflipped
+                agreement.update(view, tally.masks(sample), unflipped)
+            tally.update(sample)
+
+
+def _differ(sample: torch.Tensor, first: torch.Tensor) -> torch.Tensor:
+    """Beyond the rounding between batches. Outputs are compared: saturated probabilities rightly have no variance."""
+    others = [0, *range(2, first.dim())]
+    return ~((sample - first).abs().amax(others) <= 1e-5 * first.abs().amax(others)).all()

@@ -1,0 +1,43 @@
+"""The running statistics of one batch of windows."""
+
+import torch
+
+from monai_uq.inferers.windows import Statistics
+from monai_uq.uncertainty.activation import Activation, to_probabilities
+from monai_uq.uncertainty.moments import LabelVotes, ProbabilityMoments
+from monai_uq.uncertainty.result import Reduction, reduce_variance
+
+
+class Tally:
+    """Takes samples (B, K, *spatial) as the network gives them."""
+
+    def __init__(self, activation: Activation, from_logits: bool, entropy: bool, reduction: Reduction) -> None:
+        self.activation: Activation = activation
+        self.reduction: Reduction = reduction
+        self.from_logits = from_logits
+        self.moments, self.votes = ProbabilityMoments(activation, entropy), LabelVotes(activation)
+
+    def update(self, output: torch.Tensor) -> None:
+        probabilities = to_probabilities(output.contiguous(), self.activation, self.from_logits)
+        self.moments.update(probabilities)
+        self.votes.update(probabilities)
+
+    def statistics(self) -> Statistics:
+        statistics = self.moments.statistics()
+        epistemic = reduce_variance(statistics["epistemic"], self.activation, self.reduction, dim=1)
+        return statistics | {"epistemic": epistemic, "disagreement": self.votes.disagreement}
+
+    def masks(self, output: torch.Tensor) -> torch.Tensor:
+        """Where each class is predicted."""
+        if self.activation == "softmax":
+            return output == output.amax(dim=1, keepdim=True)
+        return to_probabilities(output, self.activation, self.from_logits) > 0.5
+
+    def doubt(self) -> torch.Tensor:
+        """(B,) the largest predictive variance of any class at any voxel."""
+        mean = self.moments.probabilities.mean
+        return (mean * (1 - mean)).flatten(1).amax(dim=1)
+
+    def keep(self, rows: torch.Tensor) -> None:
+        self.moments.keep(rows)
+        self.votes.keep(rows)
