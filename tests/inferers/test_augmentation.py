@@ -36,7 +36,9 @@ def test_every_axis_but_left_right_is_flipped_by_default(affine, left_right):
         seen.add(tuple(axis for axis in range(3) if window.diff(dim=2 + axis).mean() < 0))
         return halves(left_right)(window)
 
-    result = AugmentationInferer(augmentation=Augmentation(noise=0), seed=0).predict(image, network)
+    result = AugmentationInferer(augmentation=Augmentation(noise=0), seed=0, sample_batch_size=1).predict(
+        image, network
+    )
     others = tuple(axis for axis in range(3) if axis != left_right)
     assert seen == {(), others[:1], others[1:], others}
     assert torch.equal(labels(result), halves(left_right)(ONES).argmax(dim=1))
@@ -51,7 +53,7 @@ def test_each_case_of_a_batch_has_its_own_orientation():
         seen.append([axis for axis in range(3) if window.diff(dim=2 + axis).mean() < 0])
         return torch.cat([window, -window], dim=1) / 1000
 
-    AugmentationInferer(2, augmentation=Augmentation(noise=0))(image, network)
+    AugmentationInferer(2, augmentation=Augmentation(noise=0), sample_batch_size=1)(image, network)
     assert seen == [[], [1], [], [0]]
 
 
@@ -100,7 +102,7 @@ def test_intensity_changes_are_mild_shared_by_windows_and_spare_exact_zeros():
     image, windows = torch.tensor([0.0, 900, 1000, 1100]).repeat(1, 1, 4, 2), []
 
     def network(window):
-        windows.append(window)
+        windows.extend(window.split(1))
         return torch.cat([window, -window], dim=1) / 1000
 
     inferer = AugmentationInferer(9, SlidingWindowInferer(4, overlap=0), augmentation=Augmentation([], noise=0))

@@ -70,7 +70,8 @@ def test_maps_are_the_moments_of_the_samples(source):
 
     def record(_, inputs, output):
         # The image rises along every axis, which shows how it was flipped.
-        samples.append(output.flip([axis for axis in (2, 3) if inputs[0].diff(dim=axis).mean() < 0]))
+        for view, sample in zip(inputs[0].split(1), output.split(1), strict=True):
+            samples.append(sample.flip([axis for axis in (2, 3) if view.diff(dim=axis).mean() < 0]))
 
     for member in members_of(network):
         member.register_forward_hook(record)
@@ -178,7 +179,7 @@ def test_samples_are_not_kept(source):
     network = source.network()
     for member in members_of(network):
         member.register_forward_hook(count)
-    source.inferer(**{"num_samples": 12} if source.options else {})(IMAGE, network)
+    source.inferer(**{"num_samples": 48} if source.options else {})(IMAGE, network)
     assert len(alive) >= 12
     assert max(alive) <= 3
 

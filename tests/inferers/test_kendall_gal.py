@@ -11,7 +11,7 @@ from monai_uq import InputError, KendallGalInferer
 
 def test_the_variances_are_those_of_equation_3():
     network, outputs = dropout_net(2, out_channels=6), []
-    network.register_forward_hook(lambda _, __, output: outputs.append(output.clone()))
+    network.register_forward_hook(lambda _, __, output: outputs.extend(output.clone().split(2)))
     result = KendallGalInferer(6).predict(torch.randn(2, 1, 5, 4), network)
     mean, log_std = torch.stack(outputs).chunk(2, dim=2)
     torch.testing.assert_close(result.aleatoric, (2 * log_std).exp().mean(dim=0))

@@ -21,7 +21,7 @@ class Wrapped(nn.Module):
 @pytest.mark.parametrize("shape", [(2, 1, 9, 8), (2, 1, 5, 6, 7)])
 def test_maps_are_the_moments_of_the_networks_own_samples(shape):
     network, outputs = dropout_net(len(shape) - 2), []
-    network.register_forward_hook(lambda _, __, output: outputs.append(output.clone()))
+    network.register_forward_hook(lambda _, __, output: outputs.extend(output.clone().split(2)))
     result = MCDropoutInferer(7).predict(torch.randn(shape), network)
     p = torch.stack(outputs).softmax(dim=2)
     assert len(p) == 7

@@ -49,7 +49,8 @@ def test_an_unknown_inferer_gets_the_networks_own_outputs_and_attributes():
 
     image = torch.randn(1, 1, 5, 5)
     result = MCDropoutInferer(3, inferer, seed=0, output_key="sum").predict(image, network)
-    torch.testing.assert_close(result.epistemic, MCDropoutInferer(3, seed=0).predict(image, dropout_net(2)).epistemic)
+    direct = MCDropoutInferer(3, lambda image, network: network(image), seed=0).predict(image, dropout_net(2))
+    torch.testing.assert_close(result.epistemic, direct.epistemic)
 
 
 def test_sampling_around_windows_shrinks_the_variance_and_says_so():
