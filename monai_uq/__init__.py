@@ -14,13 +14,16 @@ from monai_uq.data.short_axis import find_short_axis_images, read_short_axis_cas
 from monai_uq.data.splits import select_cases, split_by_number, split_cases, split_folds
 from monai_uq.errors import InputError, SamplingError
 from monai_uq.handlers.analysis import UncertaintyAnalysis
+from monai_uq.handlers.calibrators import SegmentationCalibrator, SurfaceCalibrator
+from monai_uq.handlers.case_report import CaseReport
 from monai_uq.handlers.checkpoints import TrainingCheckpoints
 from monai_uq.handlers.filled_dice import FilledDice
+from monai_uq.handlers.metric import UncertaintyMetric
 from monai_uq.handlers.progress import InferenceProgress, TrainingProgress
 from monai_uq.handlers.schedule import LearningRateSchedule
 from monai_uq.handlers.scores import SegmentationScores
 from monai_uq.handlers.surface_outputs import ShapeModesPlot, SurfaceReport
-from monai_uq.handlers.surface_scores import SurfaceCalibrator, SurfaceScores
+from monai_uq.handlers.surface_scores import SurfaceScores
 from monai_uq.inferers.augmentation import AugmentationInferer
 from monai_uq.inferers.dropout import find_dropout
 from monai_uq.inferers.ensemble import EnsembleInferer
@@ -31,7 +34,17 @@ from monai_uq.inferers.surface import SurfaceInferer
 from monai_uq.inferers.views import Augmentation
 from monai_uq.losses.kendall_gal import KendallGalLoss
 from monai_uq.losses.surface import MarginalLikelihoodLoss, PPCALowerBoundLoss, SurfaceLoss, VertexErrorLoss
+from monai_uq.metrics.cumulative import (
+    BrierScoreMetric,
+    ErrorDetectionMetric,
+    FilteredDiceMetric,
+    IntervalCoverageMetric,
+    IntervalWidthMetric,
+    NegativeLogLikelihoodMetric,
+    RiskCoverageMetric,
+)
 from monai_uq.metrics.error_detection import compute_error_auroc
+from monai_uq.metrics.ranking import compute_risk_coverage
 from monai_uq.metrics.variance_statistics import (
     MeanUncertainty,
     compute_mean_uncertainty,
@@ -65,6 +78,7 @@ from monai_uq.transforms.intensity import StandardizeIntensity, StandardizeInten
 from monai_uq.transforms.inverse import InvertGeometryd
 from monai_uq.transforms.loading import LoadCased
 from monai_uq.transforms.maps import LabelFromProbabilityd, UnpackUncertaintyd
+from monai_uq.transforms.measures import MeasureCased, ScaleTemperatured
 from monai_uq.transforms.saving import SaveMapsd
 from monai_uq.transforms.slices import CropFieldd, SliceSpacingd
 from monai_uq.transforms.structures import StructureMasksd, TraceContoursd
@@ -74,15 +88,21 @@ from monai_uq.uncertainty.result import UncertaintyResult
 __all__ = [
     "Augmentation",
     "AugmentationInferer",
+    "BrierScoreMetric",
     "CaseMaps",
+    "CaseReport",
     "CropFieldd",
     "DeterministicPCAHead",
     "DirectVertexHead",
     "DropoutUNet",
     "EnsembleInferer",
+    "ErrorDetectionMetric",
     "FilledDice",
+    "FilteredDiceMetric",
     "InferenceProgress",
     "InputError",
+    "IntervalCoverageMetric",
+    "IntervalWidthMetric",
     "InvertGeometryd",
     "KendallGalHead",
     "KendallGalInferer",
@@ -95,17 +115,22 @@ __all__ = [
     "MCDropoutInferer",
     "MarginalLikelihoodLoss",
     "MeanUncertainty",
+    "MeasureCased",
     "ModelSpec",
     "MultiscaleUNet",
+    "NegativeLogLikelihoodMetric",
     "NineConvSurfaceNet",
     "PPCALowerBoundLoss",
     "PPCASurfaceHead",
     "PlaceSurfaced",
     "PlacedSurface",
+    "RiskCoverageMetric",
     "SamplingError",
     "SaveMapsd",
     "SaveSurfaced",
     "SaveUncertaintyd",
+    "ScaleTemperatured",
+    "SegmentationCalibrator",
     "SegmentationScores",
     "ShapeModel",
     "ShapeModesPlot",
@@ -129,6 +154,7 @@ __all__ = [
     "TrainingCheckpoints",
     "TrainingProgress",
     "UncertaintyAnalysis",
+    "UncertaintyMetric",
     "UncertaintyResult",
     "UnpackUncertaintyd",
     "VertexErrorLoss",
@@ -138,6 +164,7 @@ __all__ = [
     "bundle_path",
     "compute_error_auroc",
     "compute_mean_uncertainty",
+    "compute_risk_coverage",
     "compute_uncertainty_by_band",
     "compute_uncertainty_by_region",
     "contour_from_mask",

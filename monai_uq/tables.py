@@ -12,10 +12,14 @@ from monai_uq.files import atomic_path
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
 
-def write_csv(rows: Sequence[Mapping[str, Any]], path: Path) -> None:
-    """Write rows under the keys of the first. NaN is an empty cell, and no text can run as a spreadsheet formula."""
-    with atomic_path(path) as partial, partial.open("w", newline="", encoding="utf-8") as file:
-        writer = csv.DictWriter(file, list(rows[0]))
+def write_csv(rows: Sequence[Mapping[str, Any]], path: Path, columns: Sequence[str] = ()) -> None:
+    """Write ``columns``, then all other keys. NaN is an empty cell, and no text can run as a spreadsheet formula."""
+    columns = list(dict.fromkeys([*columns, *(column for row in rows for column in row)]))
+    with (
+        atomic_path(path) as partial,
+        partial.open("w", newline="", encoding="utf-8", errors="backslashreplace") as file,
+    ):
+        writer = csv.DictWriter(file, columns)
         writer.writeheader()
         writer.writerows({column: _cell(value) for column, value in row.items()} for row in rows)
 

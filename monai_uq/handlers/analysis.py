@@ -4,16 +4,16 @@ import logging
 from pathlib import Path
 from typing import Any
 
-from ignite.engine import Engine, Events
 from monai.config import PathLike
 
 from monai_uq.data.runs import read_folder, read_run, write_manifest
+from monai_uq.handlers.ledger import CaseHandler
 from monai_uq.report.analysis import write_analysis
 
 logger = logging.getLogger(__name__)
 
 
-class UncertaintyAnalysis:
+class UncertaintyAnalysis(CaseHandler):
     """Record each case's image and label in ``evaluation.json``, and run :func:`write_analysis` into ``analysis/``.
 
     The evaluator's items need "case", and "image" and "label" as loaded from files.
@@ -27,19 +27,12 @@ class UncertaintyAnalysis:
         self.output_dir = Path(str(output_dir)).resolve()
         # Read at once, so that a mistyped folder does not cost a whole evaluation.
         self.other_runs = {} if compare_with is None else {str(compare_with): read_run(compare_with)}
-        self._cases: list[dict[str, str]] = []
 
-    def attach(self, evaluator: Engine) -> None:
-        evaluator.add_event_handler(Events.STARTED, lambda: self._cases.clear())
-        evaluator.add_event_handler(Events.ITERATION_COMPLETED, self._record)
-        evaluator.add_event_handler(Events.COMPLETED, self._write)
+    def _note(self, item: dict[str, Any]) -> dict[str, str]:
+        return {key: str(Path(item[key].meta["filename_or_obj"]).absolute()) for key in ("image", "label")}
 
-    def _record(self, evaluator: Any) -> None:
-        for item in evaluator.state.batch:
-            files = {key: str(Path(item[key].meta["filename_or_obj"]).absolute()) for key in ("image", "label")}
-            self._cases.append({"case": item["case"], **files})
-
-    def _write(self) -> None:
-        write_manifest(self.output_dir, self._cases)
-        runs = {"this run": read_folder(self.output_dir), **self.other_runs}
-        logger.info("The analysis is in %s.", write_analysis(runs, self.output_dir / "analysis"))
+    def _write(self, entries: dict[str, Any], errors: dict[str, str], evaluator: Any) -> None:
+        write_manifest(self.output_dir, [{"case": case, **files} for case, files in entries.items()])
+        if entries:
+            runs = {"this run": read_folder(self.output_dir), **self.other_runs}
+            logger.info("The analysis is in %s.", write_analysis(runs, self.output_dir / "analysis"))

@@ -1,25 +1,30 @@
 """Scoring predictions against labels, on the input's grid."""
 
 import logging
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from ignite.engine import Engine, Events
 from monai.config import PathLike
 
-from monai_uq.metrics.error_detection import compute_error_auroc
+from monai_uq.handlers.labelled import MARGIN, LabelledItem
+from monai_uq.handlers.ledger import CaseHandler
+from monai_uq.metrics import probabilities
+from monai_uq.metrics.cumulative import FilteredDiceMetric
+from monai_uq.metrics.error_detection import compute_error_auroc, near_foreground
 from monai_uq.metrics.overlap import dice, mean_of_defined
+from monai_uq.metrics.ranking import summarize_ranking
 from monai_uq.tables import write_csv, write_json
 
 logger = logging.getLogger(__name__)
 
 
-class SegmentationScores:
-    """Write ``scores.csv``, with each case's Dice and error-detection AUROC, and their means to ``summary.json``.
+class SegmentationScores(CaseHandler):
+    """Write each case's scores to ``scores.csv``, and their means to ``summary.json``.
 
     The evaluator's items need "case", "seg", "aleatoric" and "epistemic", and "label" as class indices.
+    With "prob" the probabilities are scored too, and with "row" the ranking and the intervals.
 
     Args:
         output_dir: folder of the two files.
@@ -31,31 +36,51 @@ class SegmentationScores:
         self.label_values = np.array(sorted(label_values))
         self.rows: list[dict[str, Any]] = []
 
-    def attach(self, evaluator: Engine) -> None:
-        evaluator.add_event_handler(Events.STARTED, lambda: self.rows.clear())
-        evaluator.add_event_handler(Events.ITERATION_COMPLETED, self._score_batch)
-        evaluator.add_event_handler(Events.COMPLETED, self._write)
-
-    def _score_batch(self, evaluator: Any) -> None:
-        for batch, output in zip(evaluator.state.batch, evaluator.state.output, strict=True):
-            self.rows.append(self._score({**batch, **output}))
-
-    def _score(self, item: Mapping[str, Any]) -> dict[str, Any]:
+    def _note(self, item: dict[str, Any]) -> dict[str, float]:
         predicted = np.asarray(item["seg"][0].cpu())
         true = self.label_values[np.asarray(item["label"][0].cpu())]
         total = np.asarray((item["aleatoric"] + item["epistemic"]).sum(dim=0).cpu())
         dices = {f"dice_{value}": dice(predicted == value, true == value) for value in self.label_values[1:]}
-        return {
-            "case": item["case"],
-            "mean_dice": mean_of_defined(dices.values()),
-            **dices,
-            "error_auroc": compute_error_auroc(total, predicted, true),
-        }
+        auroc = compute_error_auroc(total, predicted, true, MARGIN)
+        scores = {"mean_dice": mean_of_defined(dices.values()), **dices, "error_auroc": auroc}
+        return scores | _score_uncertainty(LabelledItem(item)) if "prob" in item else scores
 
-    def _write(self, evaluator: Engine) -> None:
-        means = {name: mean_of_defined(row[name] for row in self.rows) for name in self.rows[0] if name != "case"}
-        evaluator.state.metrics.update(means)
-        write_csv(self.rows, self.output_dir / "scores.csv")
-        write_json({"format_version": 1, "cases": len(self.rows), **means}, self.output_dir / "summary.json")
-        figures = "  ".join(f"{name} {value:.4f}" for name, value in means.items())
-        logger.info("%d case(s)  %s. The tables are in %s.", len(self.rows), figures, self.output_dir)
+    def _write(self, entries: dict[str, Any], errors: dict[str, str], evaluator: Any) -> None:
+        self.rows = [{"case": case, **scores} for case, scores in entries.items()]
+        summary = summarize_scores(list(entries.values()))
+        evaluator.state.metrics.update(summary)
+        write_scores(self.rows, errors, summary, self.output_dir)
+
+
+def summarize_scores(cases: Sequence[Mapping[str, float]]) -> dict[str, float]:
+    """The mean of each score and, if the cases have a "confidence", how well it ranks them."""
+    summary = {name: mean_of_defined(case[name] for case in cases) for name in (cases[0] if cases else ())}
+    if "confidence" in summary:
+        summary |= summarize_ranking([it["confidence"] for it in cases], [1 - it["mean_dice"] for it in cases])
+    return summary
+
+
+def write_scores(rows: list[dict[str, Any]], errors: dict[str, str], summary: dict[str, Any], folder: Path) -> None:
+    write_csv([*rows, *({"case": case, "error": error} for case, error in errors.items())], folder / "scores.csv")
+    header = {"format_version": 1, "cases": len(rows), "failed_cases": len(errors)}
+    write_json(header | summary, folder / "summary.json")
+    shown = ("mean_dice", "dice_", "error_auroc", "coverage_", "spearman")
+    figures = "  ".join(f"{name} {value:.4f}" for name, value in summary.items() if name.startswith(shown))
+    logger.info("%d case(s)  %s. The tables are in %s.", len(rows), figures, folder)
+
+
+def _score_uncertainty(case: LabelledItem) -> dict[str, float]:
+    near = (*case.near, case.activation)
+    scores = {"brier": probabilities.brier_score(*near), "nll": probabilities.negative_log_likelihood(*near)}
+    if probabilities.has_binning:
+        scores["ece"] = probabilities.expected_calibration_error(probabilities.reliability_bins(*near))
+    counted = near_foreground((case.predicted + case.truth)[0].numpy() > 0, MARGIN)
+    filtered: Any = FilteredDiceMetric()([case.labels_and_doubt[:, counted]], [case.truth[:, counted]])
+    scores["filtered_dice_score"] = filtered[0, 0].item()
+    if "row" in case.item:
+        scores["confidence"] = case.item["row"]["confidence"]
+        for value, (volume, low, high, truth) in case.volumes.items():
+            scores[f"volume_{value}_mean_error"] = abs(volume - truth)
+            scores[f"volume_{value}_interval_coverage"] = float(low <= truth <= high)
+            scores[f"volume_{value}_interval_width"] = high - low
+    return scores

@@ -1,128 +1,74 @@
-"""Scoring predicted surfaces against the truth, and calibrating their spread on it."""
+"""Scoring predicted surfaces against the truth."""
 
-import logging
-from dataclasses import asdict, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from ignite.engine import Engine, Events
 from monai.config import PathLike
 
-from monai_uq.errors import InputError
+from monai_uq.handlers.ledger import CaseHandler
+from monai_uq.handlers.scores import summarize_scores, write_scores
 from monai_uq.metrics.overlap import mean_of_defined
-from monai_uq.metrics.surface_errors import SurfaceErrors, measure_surface, pool_sizes, summarize_spread
-from monai_uq.networks.weights import ModelSpec, save_weights
+from monai_uq.metrics.surface_errors import SurfaceErrors, measure_surface, summarize_sizes, summarize_spread
+from monai_uq.review import ejection
 from monai_uq.shapes.calibration import SurfaceCalibration
-from monai_uq.shapes.placed import PlacedSurface
-from monai_uq.tables import write_csv, write_json
-
-logger = logging.getLogger(__name__)
+from monai_uq.tables import write_csv
 
 
-class _SurfaceMeasurer:
-    """Measures each item's "surface", from ``PlaceSurfaced``, against its "masks" and "vertices"."""
+class SurfaceScores(CaseHandler):
+    """Write ``scores.csv`` by case, ``slices.csv`` by contour, and ``summary.json`` with coverage and likelihood.
+
+    It measures each item's "surface", from ``PlaceSurfaced``, against its "masks" and "vertices".
+    """
 
     def __init__(self, output_dir: PathLike) -> None:
         self.output_dir = Path(str(output_dir))
-        self.errors: dict[str, SurfaceErrors] = {}
-        self.calibration = SurfaceCalibration()
 
-    def attach(self, evaluator: Engine) -> None:
-        evaluator.add_event_handler(Events.STARTED, self._start)
-        evaluator.add_event_handler(Events.ITERATION_COMPLETED, self._measure)
-        evaluator.add_event_handler(Events.COMPLETED, self._write)
+    def _note(self, item: dict[str, Any]) -> dict[str, Any]:
+        note = note_surface_errors(item)
+        scores = note["errors"]["scores"]
+        scores["mean_dice"] = mean_of_defined(value for name, value in scores.items() if name.startswith("dice_"))
+        scores["confidence"] = item["row"]["confidence"]
+        return note | {"calibration": asdict(item["surface"].calibration)}
 
-    def _start(self, evaluator: Any) -> None:
-        self.errors.clear()
-
-    def _measure(self, evaluator: Any) -> None:
-        for batch, output in zip(evaluator.state.batch, evaluator.state.output, strict=True):
-            item = {**batch, **output}
-            self.errors[item["case"]] = measure_surface(item["surface"], item)
-            self.calibration = item["surface"].calibration
-            self._check(item["case"], item["surface"])
-
-    def _check(self, case: str, surface: PlacedSurface) -> None:
-        pass
-
-    def _write(self, evaluator: Any) -> None:
-        raise NotImplementedError
-
-
-class SurfaceScores(_SurfaceMeasurer):
-    """Write ``scores.csv`` by case, ``slices.csv`` by contour, and ``summary.json`` with coverage and likelihood."""
-
-    def _write(self, evaluator: Any) -> None:
-        rows: list[dict[str, Any]] = [{"case": case, **errors.scores} for case, errors in self.errors.items()]
-        slices = [{"case": case, **row} for case, errors in self.errors.items() for row in errors.slices]
-        summary = {name: mean_of_defined(row[name] for row in rows) for name in rows[0] if name != "case"}
+    def _write(self, entries: dict[str, Any], errors: dict[str, str], evaluator: Any) -> None:
+        cases = {case: SurfaceErrors.from_plain(note["errors"]) for case, note in entries.items()}
+        summary: dict[str, Any] = summarize_scores([it.scores for it in cases.values()])
+        slices = [{"case": case, **row} for case, it in cases.items() for row in it.slices]
         for structure in dict.fromkeys(row["structure"] for row in slices):
             for score in ("filled_dice", "rmse_mm"):
                 values = np.array([row[score] for row in slices if row["structure"] == structure])
                 mean = summary[f"{structure}_{score}"] = mean_of_defined(values)
                 summary[f"{structure}_{score}_std"] = mean_of_defined((values - mean) ** 2) ** 0.5
-        summary |= summarize_spread(list(self.errors.values()), self.calibration)
-        evaluator.state.metrics.update(summary)
-        write_csv(rows, self.output_dir / "scores.csv")
         if slices:
             write_csv(slices, self.output_dir / "slices.csv")
-        header = {"format_version": 1, "cases": len(rows), "calibrated": self.calibration.is_fitted}
-        write_json(header | summary, self.output_dir / "summary.json")
-        shown = (f"{name} {value:.4f}" for name, value in summary.items() if name.startswith(("dice", "coverage")))
-        logger.info("%d case(s)  %s. The tables are in %s.", len(rows), "  ".join(shown), self.output_dir)
+        calibration = SurfaceCalibration()
+        if notes := list(entries.values()):
+            calibration = SurfaceCalibration(**notes[0]["calibration"])
+            summary |= summarize_spread(list(cases.values()), calibration)
+            summary |= summarize_sizes(pool_with_ejection(notes), calibration)
+        evaluator.state.metrics.update(summary)
+        rows = [{"case": case, **it.scores} for case, it in cases.items()]
+        write_scores(rows, errors, {"calibrated": calibration.is_fitted} | summary, self.output_dir)
 
 
-class SurfaceCalibrator(_SurfaceMeasurer):
-    """Fit a :class:`SurfaceCalibration` to uncalibrated surfaces, and write the weights with it to ``model.pt``.
+def note_surface_errors(item: Mapping[str, Any]) -> dict[str, Any]:
+    surface = item["surface"]
+    errors = measure_surface(surface, item)
+    cavity = errors.sizes[f"volume_{surface.label_values[0]}"][0].tolist()
+    return {"errors": errors.to_plain(), "phase": [patient_of(item), cavity]}
 
-    Args:
-        output_dir: must not hold a ``model.pt`` yet.
-        spec: of the evaluator's network. Its training cases are refused.
-    """
 
-    def __init__(self, output_dir: PathLike, spec: ModelSpec) -> None:
-        super().__init__(output_dir)
-        self.path = self.output_dir / "model.pt"
-        self.spec = spec
+def patient_of(item: Mapping[str, Any]) -> str | None:
+    """Whose stack of contours this is. A mesh has no phases."""
+    return item.get("patient") if item["surface"].dims == 2 else None
 
-    def _start(self, evaluator: Any) -> None:
-        super()._start(evaluator)
-        if self.path.exists():
-            raise InputError(f"{self.path}: exists, and weights are never overwritten. Choose another --output_dir.")
 
-    def _check(self, case: str, surface: PlacedSurface) -> None:
-        self.num_members = surface.result.num_members
-        if case in self.spec.split.get("training", ()):
-            raise InputError(
-                f"{case}: is a training case, whose small errors would make every region too small. "
-                "Calibrate with --section calibration, or on other cases."
-            )
-        if self.calibration.is_fitted:
-            raise InputError("These surfaces are calibrated already. Give PlaceSurfaced no calibration.")
-        if not surface.present.any():
-            raise InputError(
-                f"{case}: nothing was found in it, and an error without a spread would make every interval boundless. "
-                "Check the image, train for longer, or calibrate without this case."
-            )
-
-    def _write(self, evaluator: Any) -> None:
-        cases = list(self.errors.values())
-        size_errors = {
-            name: np.abs(rows[:, 0] - rows[:, 2]) / rows[:, 1].clip(min=1e-9)
-            for name, rows in pool_sizes(cases).items()
-        }
-        calibration = SurfaceCalibration.fit(
-            np.concatenate([case.squared_radii for case in cases]),
-            np.concatenate([case.squared_errors for case in cases]),
-            cases[0].dims,
-            size_errors,
-        )
-        if rest := sorted(set(size_errors) - set(calibration.interval_factors)):
-            logger.warning("The intervals of %s stay uncalibrated: they need 9 cases.", ", ".join(rest))
-        # Cases that calibrated the weights can no longer test them.
-        split = {name: [case for case in names if case not in self.errors] for name, names in self.spec.split.items()}
-        split["calibration"] = sorted([*split.get("calibration", ()), *self.errors])
-        stored = {**self.spec.calibration, "surface": asdict(replace(calibration, num_members=self.num_members))}
-        save_weights(evaluator.network, replace(self.spec, calibration=stored, split=split), self.path)
-        logger.info("Variances are scaled by %.2f. The weights are in %s.", calibration.variance_scale, self.path)
+def pool_with_ejection(notes: Sequence[Mapping[str, Any]]) -> dict[str, np.ndarray]:
+    """For each area, volume and any ejection fraction, rows of prediction, standard deviation and truth."""
+    sizes = {name: [row for it in notes for row in it["errors"]["sizes"][name]] for name in notes[0]["errors"]["sizes"]}
+    if fractions := ejection.ejection_fractions(note["phase"] for note in notes):
+        sizes[ejection.NAME] = list(fractions.values())
+    return {name: np.reshape(rows, (-1, 3)) for name, rows in sizes.items()}

@@ -1,5 +1,6 @@
 """How far a predicted surface lies from the truth, and whether its spread said so."""
 
+import json
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -45,6 +46,16 @@ class SurfaceErrors:
     scores: dict[str, float]
     slices: list[dict[str, Any]]
 
+    def to_plain(self) -> dict[str, Any]:
+        return json.loads(json.dumps(vars(self), default=lambda array: array.tolist()))
+
+    @classmethod
+    def from_plain(cls, plain: Mapping[str, Any]) -> "SurfaceErrors":
+        arrays = (np.array(plain[name]) for name in ("squared_errors", "squared_radii", "log_determinants"))
+        errors, radii, determinants = arrays
+        sizes = {name: np.reshape(rows, (-1, 3)) for name, rows in plain["sizes"].items()}
+        return cls(plain["dims"], errors, radii, determinants, sizes, plain["scores"], plain["slices"])
+
 
 def measure_surface(surface: PlacedSurface, truth: Mapping[str, Any]) -> SurfaceErrors:
     """Compare with the "masks" on the input's grid and, for contours, the "vertices" of ``TraceContoursd``."""
@@ -62,7 +73,7 @@ def measure_surface(surface: PlacedSurface, truth: Mapping[str, Any]) -> Surface
 
 
 def summarize_spread(cases: Sequence[SurfaceErrors], calibration: SurfaceCalibration) -> dict[str, float]:
-    """Coverage, size and likelihood over all vertices, beside those of one constant variance; and of the intervals."""
+    """Coverage, size and likelihood over all vertices, beside those of one constant variance."""
     squared_errors, squared_radii, log_determinants = (
         np.concatenate([getattr(case, name) for case in cases])
         for name in ("squared_errors", "squared_radii", "log_determinants")
@@ -82,17 +93,19 @@ def summarize_spread(cases: Sequence[SurfaceErrors], calibration: SurfaceCalibra
                 summary[f"{prefix}coverage_{percent}"] = float(np.mean(radii <= radius**2))
                 sizes = unit_ball * radius**dims * np.exp(determinants / 2)
                 summary[f"{prefix}{size_name}_{percent}"] = float(sizes.mean())
-    for name, rows in pool_sizes(cases).items():
+    return summary
+
+
+def summarize_sizes(sizes: Mapping[str, np.ndarray], calibration: SurfaceCalibration) -> dict[str, float]:
+    """Error, coverage and width, from rows of prediction, standard deviation and truth for each named size."""
+    summary = {}
+    for name, rows in sizes.items():
         if len(rows):
             low, high = np.array([calibration.interval(name, size, std) for size, std, _ in rows]).T
             summary[f"{name}_mean_error"] = float(np.abs(rows[:, 0] - rows[:, 2]).mean())
             summary[f"{name}_interval_coverage"] = float(np.mean((low <= rows[:, 2]) & (rows[:, 2] <= high)))
             summary[f"{name}_interval_width"] = float(np.mean(high - low))
     return summary
-
-
-def pool_sizes(cases: Sequence[SurfaceErrors]) -> dict[str, np.ndarray]:
-    return {name: np.concatenate([case.sizes[name] for case in cases]) for name in cases[0].sizes}
 
 
 def _measure_mesh(

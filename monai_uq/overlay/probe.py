@@ -12,7 +12,7 @@ from monai_uq.errors import SamplingError
 from monai_uq.inferers.dropout import find_dropout
 from monai_uq.inferers.mc_dropout import MCDropoutInferer
 from monai_uq.inferers.network_state import evaluating
-from monai_uq.inferers.sampling import select_output
+from monai_uq.inferers.passes import select_output
 from monai_uq.uncertainty.activation import Activation
 
 _SIDE = 64

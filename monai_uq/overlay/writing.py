@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from monai.utils import ensure_tuple
+
 from monai_uq.errors import InputError
 from monai_uq.files import atomic_path
 from monai_uq.inferers.dropout import find_places_for_dropout
@@ -129,6 +131,7 @@ def _overlay(configs: BundleConfigs, found: Inspection, sampler: dict, checkpoin
         # As expressions, which MONAI's check of a bundle's properties accepts in place of the usual ids.
         f"{evaluator}::inferer": "$@uq_inferer",
         f"{evaluator}::postprocessing": "$@uq_postprocessing",
+        "finalize": ["$@uq_postprocessing.write_report()", *ensure_tuple(configs.parser.get("finalize", ()))],
     }
     if checkpoints:
         network = {"network": configs.moved("network", "uq_network"), "checkpoints": checkpoints}

@@ -8,8 +8,8 @@ import numpy as np
 from scipy.stats import chi
 
 from monai_uq.errors import InputError
+from monai_uq.review.conformal import INTERVAL_LEVEL, cases_needed, conformal_factor
 
-INTERVAL_LEVEL = 0.9
 _LEVELS = np.array([0.05, *np.arange(0.1, 0.91, 0.1), 0.95, 0.975, 0.99])
 
 
@@ -22,8 +22,9 @@ class SurfaceCalibration:
         radius_factors: errors have heavier tails than a Gaussian, so each level has its own factor on the
             Gaussian's radius. They are for 5%, 10%, 20% and so on to 90%, then 95%, 97.5% and 99%.
         constant_variance: the one variance a coordinate, in mm², that fits the errors best. It is the baseline.
-        interval_factors: for each named area or volume, the standard deviations that its 90% interval spans each way.
+        interval_factors: for each named area or volume, the standard deviations that its interval spans each way.
         num_members: the dropout samples or networks behind each prediction. The covariance depends on their number.
+        interval_level: the share of true sizes that the intervals hold.
     """
 
     variance_scale: float = 1.0
@@ -31,6 +32,7 @@ class SurfaceCalibration:
     constant_variance: float = math.nan
     interval_factors: dict[str, float] = field(default_factory=dict)
     num_members: int | None = None
+    interval_level: float = INTERVAL_LEVEL
 
     @classmethod
     def fit(
@@ -39,6 +41,7 @@ class SurfaceCalibration:
         squared_errors: np.ndarray,
         dims: int,
         size_errors: Mapping[str, np.ndarray] | None = None,
+        level: float = INTERVAL_LEVEL,
     ) -> "SurfaceCalibration":
         """Fit to the uncalibrated predictions for cases that training never saw.
 
@@ -47,17 +50,19 @@ class SurfaceCalibration:
             squared_errors: (N,) their squared distances in mm².
             dims: dimensions of one error: 2 for an ellipse, 1 for a band along the normal.
             size_errors: for each named size, its absolute errors in predicted standard deviations. One with
-                fewer than the 9 that a 90% conformal interval needs stays uncalibrated.
+                fewer than a conformal interval needs, 9 at 90%, stays uncalibrated.
+            level: of the intervals.
         """
         if not len(squared_radii) or not np.isfinite(squared_radii).all():
             raise InputError("The calibration cases have no vertices, or some are not finite. Check their labels.")
         scale = float(np.mean(squared_radii)) / dims
         factors = np.quantile(np.sqrt(squared_radii / scale), _LEVELS) / chi.ppf(_LEVELS, dims)
-        intervals = {}
-        for name, errors in (size_errors or {}).items():
-            if (rank := math.ceil(round((len(errors) + 1) * INTERVAL_LEVEL, 9))) <= len(errors):
-                intervals[name] = float(np.sort(errors)[rank - 1]) / math.sqrt(scale)
-        return cls(scale, factors.tolist(), float(np.mean(squared_errors)) / dims, intervals)
+        intervals = {
+            name: conformal_factor(errors, level) / math.sqrt(scale)
+            for name, errors in (size_errors or {}).items()
+            if len(errors) >= cases_needed(level)
+        }
+        return cls(scale, factors.tolist(), float(np.mean(squared_errors)) / dims, intervals, interval_level=level)
 
     @property
     def is_fitted(self) -> bool:
@@ -75,6 +80,6 @@ class SurfaceCalibration:
         return float(fitted * chi.ppf(level, dims) / chi.ppf(inner, dims))
 
     def interval(self, name: str, size: float, std: float) -> tuple[float, float]:
-        """The 90% interval of an area or volume, whose ``std`` comes from the scaled covariance."""
-        spread = std * self.interval_factors.get(name, float(chi.ppf(INTERVAL_LEVEL, 1)))
+        """The interval of an area or volume, whose ``std`` comes from the scaled covariance."""
+        spread = std * self.interval_factors.get(name, float(chi.ppf(self.interval_level, 1)))
         return max(size - spread, 0.0), size + spread

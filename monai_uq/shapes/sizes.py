@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 import torch
@@ -31,20 +32,36 @@ def label_volumes(surface: PlacedSurface) -> dict[int, tuple[float, float]]:
     return volumes
 
 
-def surface_confidence(surface: PlacedSurface) -> float:
-    """The Dice to expect between two sampled surfaces, averaged over the labels; 0 if nothing was found."""
+def surface_row(surface: PlacedSurface) -> dict[str, Any]:
+    """The columns of ``cases.csv``. The two variances are means over the vertices, along the normal, in mm²."""
+    confidences, calibration = label_confidences(surface), surface.calibration
+    row: dict[str, Any] = {"confidence": float(np.mean(list(confidences.values())))}
+    for value, (volume, std) in sorted(label_volumes(surface).items()):
+        low, high = calibration.interval(f"volume_{value}", volume, std)
+        row |= {f"volume_ml_{value}": volume, f"volume_ml_{value}_low": low, f"volume_ml_{value}_high": high}
+    row["calibrated"] = all(f"volume_{value}" in calibration.interval_factors for value in confidences)
+    row["interval_level"] = calibration.interval_level
+    row |= {f"confidence_{value}": confidence for value, confidence in sorted(confidences.items())}
+    normals = vertex_normals(surface.result.total.mean, surface.cells)
+    for name in ("aleatoric", "epistemic"):
+        row[name] = float(getattr(surface.result, name).std_along(normals)[surface.present].square().mean())
+    return row
+
+
+def label_confidences(surface: PlacedSurface) -> dict[int, float]:
+    """The Dice to expect between two sampled surfaces, for each label; 0 if nothing was found."""
     if not surface.present.any():
-        return 0.0
+        return dict.fromkeys(surface.label_values, 0.0)
     total = surface.result.total
     # Two draws of a Gaussian lie 2 / sqrt(pi) standard deviations apart on average.
     gaps = 2 / math.sqrt(math.pi) * total.std_along(vertex_normals(total.mean, surface.cells))
-    dices = []
-    for _, gradient in _label_gradients(surface):
+    dices = {}
+    for value, gradient in _label_gradients(surface):
         sizes = _size(surface, gradient)[0].clip(min=0)
         differing = (gradient.norm(dim=2) * gaps).sum(dim=1).numpy()[surface.present].sum()
         differing += (2 * surface.presence * (1 - surface.presence) * sizes).sum()
-        dices.append(max(0.0, 1 - differing / max(2 * sizes[surface.present].sum(), 1e-9)))
-    return float(np.mean(dices))
+        dices[value] = max(0.0, float(1 - differing / max(2 * sizes[surface.present].sum(), 1e-9)))
+    return dices
 
 
 def _gradients(surface: PlacedSurface) -> Iterator[torch.Tensor]:

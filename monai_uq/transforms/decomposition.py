@@ -55,7 +55,7 @@ class SoftmaxVarianceDecomposition(Transform):
             moments.update(to_probabilities(output, self.activation, self.from_logits is not False))
         if (count := moments.probabilities.count) < 2:
             raise InputError(f"A variance needs at least 2 samples along the first axis, but there are {count}.")
-        result = decompose(self.activation, **moments.statistics()).apply(lambda map_: map_[0])
+        result = decompose(self.activation, **moments.statistics(), reduction="diagonal").apply(lambda map_: map_[0])
         if self.reduction != "full":
             result = replace(
                 result,

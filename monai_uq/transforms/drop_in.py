@@ -14,8 +14,10 @@ from monai.utils import TraceKeys, ensure_tuple
 
 from monai_uq.data.images import image_stem
 from monai_uq.errors import InputError
+from monai_uq.report.review import write_review
 from monai_uq.transforms.inverse import InvertByAffined, InvertGeometryd, steps_of
 from monai_uq.transforms.maps import LabelFromProbabilityd, UnpackUncertaintyd
+from monai_uq.transforms.measures import MeasureCased, review_entry
 from monai_uq.transforms.saving import SaveMapsd
 from monai_uq.uncertainty.result import Reduction
 
@@ -24,6 +26,8 @@ _MAPS = ("prob", "aleatoric", "epistemic", "predictive_entropy", "expected_entro
 
 class SaveUncertaintyd(Transform):
     """Save the maps of a decollated "pred" on the input's grid, then run the pipeline's own postprocessing.
+
+    It adds "row" as :class:`MeasureCased` does, measured on the network's grid. Call :meth:`write_report` at the end.
 
     Args:
         preprocessing: the very object that preprocessed the image.
@@ -65,6 +69,8 @@ class SaveUncertaintyd(Transform):
         by_affine = savers and savers[0].meta_kwargs["resample"] and not inverts
         self.fallback = InvertByAffined(inverted, Compose(), orig_key, allow_missing_keys=True) if by_affine else None
         self.savers: dict[Path, SaveMapsd] = {}
+        self.measure = MeasureCased(ignore_empty=True)
+        self.entries: dict[str, dict[str, Any]] = {}
         self.postprocessing = postprocessing
         if inverts:
             self.postprocessing = _with_steps(postprocessing, [_mended(step) for step in steps])
@@ -78,11 +84,19 @@ class SaveUncertaintyd(Transform):
             if self.fallback is None or not _has_moved(image):
                 raise
             maps = self.fallback(unpacked)
-        self._save(LabelFromProbabilityd()(maps) if "seg" in self.maps else maps, image)
-        item = {**data, "pred": unpacked["pred"]}
+        case = self._save(LabelFromProbabilityd()(maps) if "seg" in self.maps else maps, image)
+        # The probabilities of many classes are too large to invert for this alone.
+        measured = self.measure(unpacked)
+        self.entries[case] = review_entry(measured, image)
+        item = {"row": measured["row"], **data, "pred": unpacked["pred"]}
         return item if self.postprocessing is None else self.postprocessing(item)
 
-    def _save(self, maps: dict[Hashable, Any], image: MetaTensor) -> None:
+    def write_report(self) -> None:
+        """Write ``cases.csv`` and ``report.html`` of the cases so far to ``output_dir``."""
+        write_review(dict(sorted(self.entries.items())), {}, {}, self.output_dir)
+
+    def _save(self, maps: dict[Hashable, Any], image: MetaTensor) -> str:
+        """Returns the case's folder within ``output_dir``."""
         folder = self.output_dir
         if self.their_saver and "filename_or_obj" in image.meta:
             subject = self.their_saver.fname_formatter(image.meta, self.their_saver)["subject"]
@@ -90,6 +104,8 @@ class SaveUncertaintyd(Transform):
             if self.data_root_dir:
                 folder /= os.path.relpath(Path(subject).parent, self.data_root_dir)
         self.savers.setdefault(folder, SaveMapsd(self.maps, folder, allow_missing_keys=True))(maps)
+        case = maps.get("case") or image_stem(str(image.meta.get("filename_or_obj", "")))
+        return (folder / str(case)).relative_to(self.output_dir).as_posix()
 
 
 def _has_moved(image: Any) -> bool:

@@ -22,6 +22,7 @@ from monai_uq.shapes.contours import nest_contours, untangle
 from monai_uq.shapes.gaussian import SurfaceResult
 from monai_uq.shapes.geometry import enclosed_size
 from monai_uq.shapes.placed import PlacedSurface, shells
+from monai_uq.shapes.sizes import surface_row
 
 logger = logging.getLogger(__name__)
 
@@ -29,7 +30,7 @@ _MIN_WALL_MM = 0.5
 
 
 class PlaceSurfaced(Transform):
-    """Add "surface", a :class:`PlacedSurface` in mm, and "seg", its filled labels on the input file's grid.
+    """Add "surface", a :class:`PlacedSurface` in mm; "seg", its labels on the input's grid; and its table "row".
 
     It reads "pred" from ``SurfaceInferer`` (a mesh) or ``ShortAxisInferer`` (contours), and the preprocessed
     "image". Contours are kept from crossing, and count in the likeliest unbroken run of slices.
@@ -89,7 +90,7 @@ class PlaceSurfaced(Transform):
         )
         labels = torch.from_numpy(np.tensordot(surface.label_values, shells(surface.fill()), 1))
         seg = MetaTensor(labels[None], meta={**image.meta, "affine": torch.from_numpy(surface.affine)})
-        return {**data, "surface": surface, "seg": seg}
+        return {**data, "surface": surface, "seg": seg, "row": surface_row(surface)}
 
     def _nest(self, vertices: np.ndarray) -> np.ndarray:
         rings = np.split(vertices, len(self.structures))

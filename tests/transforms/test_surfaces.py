@@ -16,7 +16,7 @@ from vtkmodules.vtkIOLegacy import vtkPolyDataReader
 import monai_uq
 from monai_uq.metrics.surface_errors import measure_surface, summarize_spread
 from monai_uq.shapes.meshes import icosphere
-from monai_uq.shapes.sizes import label_volumes, surface_confidence
+from monai_uq.shapes.sizes import label_volumes, surface_row
 
 STACK, CUBES = oblique_affine((1.5, 1.5, 8)), oblique_affine((2, 2, 2))
 RINGS = np.concatenate([circle(6, (3, -2)), circle(9, (3, -2))])
@@ -68,7 +68,7 @@ def test_labels_keep_the_data_sets_values():
 def test_the_ventricle_is_one_unbroken_run_of_slices(presence, expected):
     item = rings(presence=np.array(presence, dtype=float))
     assert np.flatnonzero(item["seg"].numpy().any(axis=(0, 1, 2))).tolist() == expected
-    assert (surface_confidence(item["surface"]) > 0) == bool(expected)
+    assert (item["row"]["confidence"] > 0) == bool(expected)
 
 
 @pytest.mark.parametrize(("logit", "expected"), [(9.0, [1, 2, 3]), (np.inf, [0, 1, 2, 3, 4, 5])])
@@ -99,7 +99,7 @@ def test_volumes_and_their_spread_agree_with_sampled_shapes():
 def test_a_doubtful_slice_widens_the_volume_and_lowers_the_confidence():
     sure, unsure = (rings(presence=(30.0, logit))["surface"] for logit in (30.0, 0.1))
     assert label_volumes(unsure)[3][1] > 4 * label_volumes(sure)[3][1]
-    assert surface_confidence(unsure) < surface_confidence(sure) < 1
+    assert surface_row(unsure)["confidence"] < surface_row(sure)["confidence"] < 1
 
 
 def test_vtk_reads_the_mesh_with_outward_faces_and_its_uncertainty(tmp_path):

@@ -1,0 +1,118 @@
+"""Our measures as MONAI metrics. Call one on batches or lists of cases, then ``aggregate()`` it."""
+
+from typing import Any, get_args
+
+import numpy as np
+import torch
+from monai.metrics import CumulativeIterationMetric
+from monai.utils import look_up_option
+
+from monai_uq.errors import InputError
+from monai_uq.metrics.error_detection import compute_error_auroc
+from monai_uq.metrics.filtered_dice import filtered_dice
+from monai_uq.metrics.probabilities import brier_score, counted_voxels, negative_log_likelihood
+from monai_uq.metrics.ranking import summarize_ranking
+from monai_uq.uncertainty.activation import Activation
+
+
+class CaseMetric(CumulativeIterationMetric):
+    """A row of figures a case. The first is aggregated, as the mean over the cases where it is defined."""
+
+    def aggregate(self) -> torch.Tensor:
+        return self.get_buffer()[:, 0].nanmean()
+
+    def _compute_tensor(self, y_pred: torch.Tensor, y: Any = None, **kwargs: Any) -> torch.Tensor:
+        pairs = zip(*(it.as_subclass(torch.Tensor).cpu() for it in (y_pred, y)), strict=True)
+        return torch.tensor(np.array([np.ravel(self._compute_case(*pair)) for pair in pairs]), dtype=torch.float64)
+
+    def _compute_case(self, y_pred: torch.Tensor, y: torch.Tensor) -> Any:
+        raise NotImplementedError
+
+
+class ProbabilityMetric(CaseMetric):
+    def __init__(self, activation: Activation = "softmax", margin: float | None = None) -> None:
+        super().__init__()
+        self.activation: Activation = look_up_option(activation, get_args(Activation))
+        self.margin = margin
+
+
+class BrierScoreMetric(ProbabilityMetric):
+    """Squared error of probabilities (B, K, *spatial), against class indices (B, 1, *spatial) or a mask a channel.
+
+    Args:
+        activation: "softmax" sums over the classes, and "sigmoid" averages over the channels.
+        margin: count only the voxels within this many of the predicted or true foreground. None counts all.
+    """
+
+    def _compute_case(self, y_pred: torch.Tensor, y: torch.Tensor) -> float:
+        return brier_score(*counted_voxels(y_pred, y, self.activation, self.margin), self.activation)
+
+
+class NegativeLogLikelihoodMetric(ProbabilityMetric):
+    """In nats a voxel. Inputs and arguments are those of :class:`BrierScoreMetric`."""
+
+    def _compute_case(self, y_pred: torch.Tensor, y: torch.Tensor) -> float:
+        return negative_log_likelihood(*counted_voxels(y_pred, y, self.activation, self.margin), self.activation)
+
+
+class ErrorDetectionMetric(CaseMetric):
+    """:func:`compute_error_auroc` of labels and uncertainty, stacked as (B, 2, *spatial), against (B, 1, *spatial)."""
+
+    def __init__(self, margin: float = 2) -> None:
+        super().__init__()
+        self.margin = margin
+
+    def _compute_case(self, y_pred: torch.Tensor, y: torch.Tensor) -> float:
+        labels, uncertainty = _labels_and_uncertainty(y_pred, y)
+        return compute_error_auroc(uncertainty, labels, y[0].numpy(), self.margin)
+
+
+class FilteredDiceMetric(CaseMetric):
+    """The QU-BraTS score, as a mean over the labels. Inputs are those of :class:`ErrorDetectionMetric`.
+
+    Uncertainty runs from 0 to 1. Voxels whose true label is negative do not count, as those outside the brain.
+    The buffer also has the areas under the curves of Dice, filtered true positives and filtered true negatives.
+    """
+
+    def _compute_case(self, y_pred: torch.Tensor, y: torch.Tensor) -> np.ndarray:
+        labels, uncertainty, true = (
+            it[y[0].numpy() >= 0] for it in (*_labels_and_uncertainty(y_pred, y), y[0].numpy())
+        )
+        if ((uncertainty < 0) | (uncertainty > 1 + 1e-3)).any():
+            raise InputError(f"The uncertainty reaches {uncertainty.max():.3g}. Scale it to run from 0 to 1.")
+        values = np.union1d(labels[labels > 0], true[true > 0])
+        rows = [filtered_dice(uncertainty, labels == value, true == value) for value in values]
+        return np.mean(rows, axis=0) if rows else np.full(4, np.nan)
+
+
+class RiskCoverageMetric(CaseMetric):
+    """The AURC of confidences (B, 1) and risks (B, 1), such as 1 minus Dice. Lower is better."""
+
+    def aggregate(self) -> torch.Tensor:
+        return torch.tensor(summarize_ranking(*self.get_buffer().numpy().T)["aurc"], dtype=torch.float64)
+
+    def _compute_case(self, y_pred: torch.Tensor, y: torch.Tensor) -> list[float]:
+        return [y_pred.item(), y.item()]
+
+
+class IntervalCoverageMetric(CaseMetric):
+    """The share of true sizes (B, S) within their intervals (B, S, 2)."""
+
+    def _compute_case(self, y_pred: torch.Tensor, y: torch.Tensor) -> float:
+        return float(((y_pred[:, 0] <= y) & (y <= y_pred[:, 1])).double().mean())
+
+
+class IntervalWidthMetric(CaseMetric):
+    """The mean width of the intervals. Inputs are those of :class:`IntervalCoverageMetric`."""
+
+    def _compute_case(self, y_pred: torch.Tensor, y: torch.Tensor) -> float:
+        return float(y_pred.diff(dim=1).mean())
+
+
+def _labels_and_uncertainty(y_pred: torch.Tensor, y: torch.Tensor) -> np.ndarray:
+    if y_pred.shape != (2, *y.shape[1:]) or len(y) != 1:
+        raise InputError(
+            f"y_pred has shape {tuple(y_pred.shape)} and y {tuple(y.shape)}. Give the labels and the uncertainty as "
+            "the two channels of y_pred, and the true labels as the one of y."
+        )
+    return y_pred.numpy()

@@ -1,0 +1,34 @@
+"""How well confidence ranks cases. Arguments are (N,); the risk of a case is usually 1 minus its Dice."""
+
+import math
+
+import numpy as np
+from numpy.typing import ArrayLike
+from scipy.stats import spearmanr
+
+
+def compute_risk_coverage(confidence: ArrayLike, risk: ArrayLike) -> np.ndarray:
+    """The mean risk of the 1, 2, ... N most confident cases. Tied cases share their risks; NaN risks are left out."""
+    confidence, risk = _defined(confidence, risk)
+    _, group, counts = np.unique(-confidence, return_inverse=True, return_counts=True)
+    ordered = np.repeat(np.bincount(group, risk) / counts, counts)
+    return ordered.cumsum() / np.arange(1, len(ordered) + 1)
+
+
+def summarize_ranking(confidence: ArrayLike, risk: ArrayLike) -> dict[str, float]:
+    """The AURC, the share that it closes of the gap between random and perfect order, and Spearman against -risk."""
+    confidence, risk = _defined(confidence, risk)
+    if not len(risk):
+        return dict.fromkeys(("aurc", "aurc_gap_closed", "spearman"), math.nan)
+    aurc, perfect = (float(compute_risk_coverage(it, risk).mean()) for it in (confidence, -risk))
+    varies = np.ptp(risk) > 0
+    return {
+        "aurc": aurc,
+        "aurc_gap_closed": float((risk.mean() - aurc) / (risk.mean() - perfect)) if varies else math.nan,
+        "spearman": float(spearmanr(confidence, -risk).statistic) if varies and np.ptp(confidence) else math.nan,
+    }
+
+
+def _defined(confidence: ArrayLike, risk: ArrayLike) -> tuple[np.ndarray, np.ndarray]:
+    first, second = np.asarray(confidence, dtype=float), np.asarray(risk, dtype=float)
+    return np.nan_to_num(first, nan=-np.inf)[~np.isnan(second)], second[~np.isnan(second)]

@@ -1,0 +1,112 @@
+"""The most doubtful slices of a case, as plain values that the page draws."""
+
+from typing import Any
+
+import numpy as np
+from monai.data import MetaTensor
+from monai.data.utils import to_affine_nd
+
+from monai_uq.report.encoding import ellipses_path, encode_anatomy, encode_variance, outline_path, ring_path
+from monai_uq.report.planes import Plane, slice_axis
+from monai_uq.shapes.placed import PlacedSurface
+
+_NUM_SLICES = 2
+# Of the highest variance in the case. Less is not worth a look.
+_NOTABLE = 0.2
+
+
+def map_views(
+    image: MetaTensor, labels: MetaTensor, aleatoric: MetaTensor, epistemic: MetaTensor, kind: str, truth: Any = None
+) -> list[dict[str, Any]]:
+    """Of maps (C, *spatial) on one grid. The image may lie on another. ``labels`` are class indices, or masks."""
+    affine, masks, variances = (
+        _affine(aleatoric),
+        _volumes(labels),
+        [_volumes(it).sum(0) for it in (aleatoric, epistemic)],
+    )
+    total = variances[0] + variances[1]
+    doubtful, axis = total > _NOTABLE * total.max(), slice_axis(affine, total.shape)
+    interest = doubtful | _foreground(masks, truth)
+    views = []
+    for index in _most_doubtful((total * doubtful).sum(axis=tuple({0, 1, 2} - {axis}))):
+        plane = Plane.around(interest, affine, axis, index)
+        maps = [encode_variance(plane.picture(it), kind) for it in variances]
+        views.append(_view(plane, image, truth) | {"outlines": _outlines(plane, masks), "maps": maps})
+    return views
+
+
+def surface_views(image: MetaTensor, surface: PlacedSurface, truth: Any = None) -> list[dict[str, Any]]:
+    """Contours, or a mesh's outline, with the 95% regions of the vertices in the slice."""
+    total, masks = surface.result.total, surface.fill()
+    points = surface.to_world(total.mean)[surface.present]
+    covariances = (surface.axes @ total.vertex_covariance().numpy() @ surface.axes.T)[surface.present]
+    axis = (
+        slice_axis(surface.affine, surface.shape)
+        if surface.dims == 3
+        else int(np.abs(np.linalg.solve(surface.affine[:3, :3], surface.axes)).sum(axis=1).argmin())
+    )
+    slices = surface.to_voxels(total.mean)[surface.present][..., axis].round().astype(int)
+    count = surface.shape[axis]
+    doubt = np.bincount(slices.clip(0, count - 1).ravel(), np.einsum("...ii", covariances).ravel(), count)
+    interest = _foreground(masks, truth)
+    colours, views = np.argsort(np.argsort(surface.label_values)).tolist(), []
+    for index in _most_doubtful(doubt):
+        plane, here = Plane.around(interest, surface.affine, axis, index), slices == index
+        centres, turn = (
+            plane.project(points[here])[:, :2],
+            (plane.project(np.eye(3)) - plane.project(np.zeros(3)))[:, :2],
+        )
+        outlines, step = _outlines(plane, masks), 1
+        if surface.dims == 2 and len(centres):
+            outlines, step = (
+                [[k, ring_path(centres[part])] for k, part in zip(colours, surface.parts.values(), strict=True)],
+                3,
+            )
+        radius = surface.calibration.radius(0.95, 2 if surface.dims == 2 else 1)
+        ellipses = ellipses_path(centres[::step], turn.T @ covariances[here][::step] @ turn, radius)
+        views.append(_view(plane, image, truth) | {"outlines": outlines, "ellipses": ellipses, "maps": []})
+    return views
+
+
+def _view(plane: Plane, image: MetaTensor, truth: Any) -> dict[str, Any]:
+    return {
+        "axis": plane.axis,
+        "slice": plane.index,
+        "size_mm": plane.size_mm.round(2).tolist(),
+        "letters": plane.letters,
+        "anatomy": encode_anatomy(plane.picture(_volumes(image[:1])[0].astype(np.float32), _affine(image), np.nan)),
+        "truth": "" if truth is None else "".join(path for _, path in _outlines(plane, _volumes(truth))),
+    }
+
+
+def _outlines(plane: Plane, labels: np.ndarray) -> list[list[Any]]:
+    """A number for its colour and a path, for each label of each channel."""
+    pictures = [plane.picture(channel.astype(np.int16, copy=False)) for channel in labels]
+    return [
+        [channel + int(value) - 1, outline_path(picture == value, plane.pixel_mm)]
+        for channel, picture in enumerate(pictures)
+        for value in np.unique(picture[picture != 0])
+    ]
+
+
+def _most_doubtful(doubt: np.ndarray) -> list[int]:
+    """Slices that are no neighbours; the middle one if nothing is in doubt."""
+    chosen: list[int] = []
+    for index in np.argsort(-doubt, kind="stable"):
+        if doubt[index] > 0 and len(chosen) < _NUM_SLICES and all(abs(index - other) > 1 for other in chosen):
+            chosen.append(int(index))
+    return chosen or [len(doubt) // 2]
+
+
+def _foreground(masks: np.ndarray, truth: Any) -> Any:
+    return masks.any(axis=0) | (False if truth is None else _volumes(truth).any(axis=0))
+
+
+def _volumes(tensor: Any) -> np.ndarray:
+    """(C, X, Y, Z), also of a 2D image."""
+    values = np.asarray((tensor.float() if tensor.is_floating_point() else tensor).detach().cpu())
+    return values.reshape(*values.shape, *[1] * (4 - values.ndim))
+
+
+def _affine(tensor: MetaTensor) -> np.ndarray:
+    return to_affine_nd(3, tensor.affine.cpu().numpy())
