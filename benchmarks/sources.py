@@ -74,7 +74,7 @@ def main():
     parser.add_argument("checkpoints", nargs="?", help="a folder of runs; by default the shipped network alone")
     parser.add_argument("--num_samples", type=int, default=8)
     options = vars(parser.parse_args())
-    options["device"] = "cpu"
+    options |= {"device": "cpu", "calibration": None}
     if options["checkpoints"]:
         options["checkpoint"] = str(find_checkpoints(options["checkpoints"])[0])
     with tempfile.TemporaryDirectory() as output_dir, contextlib.redirect_stdout(sys.stderr):

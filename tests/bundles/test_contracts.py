@@ -51,12 +51,12 @@ def test_verify_net_in_out_and_ckpt_export(bundle, tmp_path):
     workflow = ConfigWorkflow(config, workflow_type="infer", checkpoint=checkpoint)
     workflow.initialize()
     network = monai_uq.load_weights(workflow.network_def, checkpoint)
-    size = (40, 44) if name == "cardiac_contour_ppca" else (9, 10, 11)
+    size = (40, 44) if name == "cardiac_contour_ppca" else (7, 8, 6)
     image = torch.randn(1, len(monai_uq.read_spec(checkpoint).channels), *size)
     if name.endswith("_ppca"):
         torch.testing.assert_close(exported.eval()(image), network.eval()(image), atol=1e-3, rtol=1e-3)
     else:
-        inferer = monai_uq.MCDropoutInferer(2, activation="sigmoid", seed=0)
+        inferer = monai_uq.MCDropoutInferer(2, lambda image, network: network(image), "sigmoid", seed=0)
         torch.testing.assert_close(inferer.predict(image, exported).mean, inferer.predict(image, network).mean)
 
 

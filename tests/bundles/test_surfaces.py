@@ -42,7 +42,8 @@ def test_calibration_goes_into_new_weights_and_holds_on_its_own_cases(heart_data
     options = {"dataset_dir": heart_data, "checkpoint": heart_weights, "locate": "false", **QUICK}
     calibrate = (HEART, "inference", "calibrate")
     assert "is a training case" in refusal(run_bundle, *calibrate, output_dir=tmp_path, section="training", **options)
-    run_bundle(*calibrate, output_dir=tmp_path, **options)
+    assert "need at least 9" in refusal(run_bundle, *calibrate, output_dir=tmp_path, **options)
+    run_bundle(*calibrate, output_dir=tmp_path, level="$None", **options)
     assert "never overwritten" in refusal(run_bundle, *calibrate, output_dir=tmp_path, **options)
     assert not monai_uq.read_spec(heart_weights).calibration
     options |= {"checkpoint": tmp_path / "model.pt", "section": "calibration"}
@@ -70,7 +71,7 @@ def test_the_mesh_bundle_trains_calibrates_and_writes_meshes(organ_data, tmp_pat
     options = {"dataset_dir": organ_data, "output_dir": tmp_path}
     run_bundle(MESH, "train", subdivisions=1, patch_size=[16, 16, 16], **TINY_SURFACE, **options)
     options |= {"checkpoint": tmp_path / "model.pt", "output_dir": tmp_path / "out", "num_samples": 2}
-    run_bundle(MESH, "inference", "calibrate", section="validation", **options)
+    run_bundle(MESH, "inference", "calibrate", section="validation", level=0.5, **options)
     run_bundle(MESH, "inference", "evaluate", num_meshes=1, **options | {"checkpoint": tmp_path / "out" / "model.pt"})
     names = {path.name.removeprefix("phantom_005_") for path in (tmp_path / "out" / "phantom_005").iterdir()}
     assert names == {"seg.nii.gz", "mesh.vtk", "mesh.png", "sample_1.vtk"}
@@ -139,11 +140,11 @@ def test_calibration_refuses_a_case_in_which_nothing_is_found(tmp_path):
     for name, array in (("a", noise(90, 90, 3)), ("a_gt", np.zeros((90, 90, 3), np.uint8))):
         save(tmp_path / f"{name}.nii.gz", array, np.diag([1.5, 1.5, 10, 1]))
     options = {"dataset_dir": tmp_path, "output_dir": tmp_path, "section": "all", **QUICK}
-    assert "a: nothing was found" in refusal(run_bundle, HEART, "inference", "calibrate", **options)
+    assert "a: nothing was found" in refusal(run_bundle, HEART, "inference", "calibrate", level=0.5, **options)
 
 
 def test_calibrating_on_other_cases_does_not_turn_the_old_ones_into_test_cases(heart_data, tmp_path):
     shipped = monai_uq.read_spec(monai_uq.bundle_path(HEART) / "models" / "model.pt")
     options = {"dataset_dir": heart_data, "output_dir": tmp_path, "locate": False, **QUICK}
-    run_bundle(HEART, "inference", "calibrate", **options)
+    run_bundle(HEART, "inference", "calibrate", level=0.5, **options)
     assert monai_uq.read_spec(tmp_path / "model.pt").split == shipped.split

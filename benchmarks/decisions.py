@@ -1,0 +1,173 @@
+"""On test cases: whether confidence ranks clean and degraded scans, and whether volume intervals hold."""
+
+import argparse
+import contextlib
+import sys
+import tempfile
+from collections import defaultdict
+
+import numpy as np
+import torch
+from degrade import FAULTS
+from monai.bundle import ConfigWorkflow
+from monai.data import decollate_batch, list_data_collate
+from monai.transforms import Compose
+from scipy.stats import norm
+
+import monai_uq
+from monai_uq.handlers.labelled import LabelledItem
+from monai_uq.inferers.dropout_switch import dropout_on
+from monai_uq.metrics.ranking import summarize_ranking
+from monai_uq.review.conformal import conformal_factor
+from monai_uq.review.ejection import ejection_fractions
+from monai_uq.review.lesions import voxel_ml
+
+SEVERITIES = {"clean": None, "moderate": (0, 1), "severe": (1, 2)}
+SCORES = ("variance_per_boundary", "variance_per_foreground", "entropy_per_boundary", "entropy_per_foreground")
+LEVEL, REPEATS = 0.9, 1000
+
+
+def open_bundle(name, output_dir, **options):
+    files = [str(monai_uq.bundle_path(name) / "configs" / f"{config}.json") for config in ("inference", "evaluate")]
+    workflow = ConfigWorkflow(files, logging_file=False, output_dir=output_dir, device="cpu", **options)
+    workflow.initialize()
+    return workflow.parser.get_parsed_content
+
+
+def predict_hippocampus(part):
+    """For each severity, a list of the scans made of each case. The faults come between loading and the rest."""
+    load, *rest = part("preprocessing").transforms
+    rng, scans = np.random.default_rng(0), defaultdict(list)
+    for case in map(load, part("cases")):
+        for name, severities in SEVERITIES.items():
+            scans[name].append([])
+            for fault in FAULTS.values() if severities else [None]:
+                image = case["image"].clone()
+                if fault:
+                    image[0] = torch.from_numpy(fault(image[0].numpy(), rng.uniform(*severities), rng))
+                batch = list_data_collate([Compose(rest)(case | {"image": image})])
+                scans[name][-1].append(measure_scan(part, batch, with_samples=not fault))
+    return scans
+
+
+@torch.no_grad()
+def measure_scan(part, batch, with_samples):
+    image, network, windows = batch["image"], part("network").eval(), part("windows")
+    batch["pred"] = part("inferer")(image, network)
+    case = LabelledItem(part("postprocessing")(decollate_batch(batch)[0]))
+    scan = case.item["row"] | {"dice": case.mean_dice, "volumes": case.volumes, "spreads": case.item["spreads_ml"]}
+    scan["entropy"] = torch.special.entr(windows(image, network).softmax(dim=1)).sum(dim=1).mean().item()
+    if with_samples:
+        # Whole samples, which the inferer never holds.
+        with dropout_on([network]):
+            labels = [windows(image, network).max(dim=1).indices for _ in range(part("num_samples"))]
+        counts = [np.bincount(it.flatten(), minlength=len(case.probabilities)) for it in labels]
+        scan["sample_std"] = np.std(counts, axis=0, ddof=1) * voxel_ml(image.affine[0].numpy())
+    return scan
+
+
+def with_interval(statistic, groups, digits=2):
+    """Of the rows of all groups, with its 95% interval when whole groups are drawn again."""
+    rng = np.random.default_rng(0)
+    draws = [rng.integers(len(groups), size=len(groups)) for _ in range(REPEATS)]
+    values = np.array([statistic(np.concatenate([groups[i] for i in draw])) for draw in [range(len(groups)), *draws]])
+    columns = zip(values[0], *np.nanpercentile(values[1:], [2.5, 97.5], axis=0), strict=True)
+    return [f"{value:.{digits}f} ({low:.{digits}f} to {high:.{digits}f})" for value, low, high in columns]
+
+
+def ranking_rows(scans):
+    def figures(rows):
+        summary = summarize_ranking(rows[:, 0], 1 - rows[:, 1])
+        return summary["spearman"], summary["aurc_gap_closed"]
+
+    for names in (["clean"], ["clean", "moderate"], ["clean", "moderate", "severe"]):
+        cases = [[scan for part in parts for scan in part] for parts in zip(*map(scans.get, names), strict=True)]
+        dices = [scan["dice"] for case in cases for scan in case]
+        title = f"{' + '.join(names)}: {len(dices)} scans, Dice {np.mean(dices):.2f}"
+        for score in ("confidence", *SCORES, "entropy"):
+            sign = 1 if score == "confidence" else -1
+            groups = [np.array([[sign * scan[score], scan["dice"]] for scan in case]) for case in cases]
+            yield [title * (score == "confidence"), score, *with_interval(figures, groups)]
+
+
+def interval_rows(title, patients, num_calibration):
+    """Each patient has rows of error, the spread that we calibrate, the raw standard deviation and our half-width."""
+
+    def held(rows, reach):
+        return np.mean(rows[:, 0] <= reach), np.mean(2 * reach)
+
+    rng, ours, constant = np.random.default_rng(0), [], []
+    for _ in range(REPEATS):
+        order = np.split(rng.permutation(len(patients)), [min(num_calibration, len(patients) // 2)])
+        fit, rest = (np.concatenate([patients[index] for index in part]) for part in order)
+        with contextlib.suppress(monai_uq.InputError):
+            ours.append(held(rest, conformal_factor(fit[:, 0] / fit[:, 1], LEVEL) * rest[:, 1]))
+            constant.append(held(rest, conformal_factor(fit[:, 0], LEVEL)))
+    for method, splits in (("ours, over splits", ours), ("constant width, over splits", constant)):
+        columns = (
+            zip(np.mean(splits, axis=0), *np.percentile(splits, [2.5, 97.5], axis=0), strict=True) if splits else ()
+        )
+        yield [title * (splits is ours), method, *("{:.2f} ({:.2f} to {:.2f})".format(*it) for it in columns)]
+    yield ["", "ours, as shipped", *with_interval(lambda rows: held(rows, rows[:, 3]), patients)]
+    yield ["", "raw spread", *with_interval(lambda rows: held(rows, norm.ppf(0.5 + LEVEL / 2) * rows[:, 2]), patients)]
+
+
+def hippocampus_intervals(scans):
+    def rows(case, value):
+        table = []
+        for scan in case:
+            volume, _, high, truth = scan["volumes"][value]
+            std = scan["sample_std"][value] if "sample_std" in scan else np.nan
+            table.append([abs(volume - truth), scan["spreads"][value], std, high - volume])
+        return np.array(table)
+
+    for value in scans["clean"][0][0]["volumes"]:
+        yield from interval_rows(f"hippocampus_uq, label {value}", [rows(it, value) for it in scans["clean"]], 19)
+    for name in ("moderate", "severe"):
+        cases = [np.concatenate([rows(case, value) for value in case[0]["volumes"]]) for case in scans[name]]
+        figures = with_interval(lambda it: (np.mean(it[:, 0] <= it[:, 3]), np.mean(2 * it[:, 3])), cases)
+        yield [f"hippocampus_uq, {name} faults", "ours, as shipped", *figures]
+
+
+def surface_intervals(name, part):
+    part("evaluator").run()
+    notes = {case: record["SurfaceScores"] for case, record in part("evaluator").state.ledger.items()}
+    calibration, sizes = monai_uq.SurfaceCalibration(**part("calibration")), defaultdict(lambda: defaultdict(list))
+    for case, note in notes.items():
+        for size, rows in note["errors"]["sizes"].items():
+            if size.startswith("volume"):
+                sizes[size][note["phase"][0] or case] += rows
+    for patient, row in ejection_fractions(note["phase"] for note in notes.values()).items():
+        sizes["ejection_fraction"][patient] = [row]
+    for size, patients in sizes.items():
+        factors = [1, calibration.variance_scale**-0.5, calibration.interval_factors[size]]
+        tables = [
+            np.array([[abs(it - true), *np.multiply(std, factors)] for it, std, true in rows])
+            for rows in patients.values()
+        ]
+        yield from interval_rows(f"{name}, {size}", tables, 19)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("hippocampus_dir")
+    parser.add_argument("heart_dir", nargs="?", help="adds the two surface bundles")
+    parser.add_argument("--num_samples", type=int, default=20)
+    options = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(sys.stderr):
+        settings = {"dataset_dir": options.hippocampus_dir, "num_samples": options.num_samples, "saved": "seg"}
+        scans = predict_hippocampus(open_bundle("hippocampus_uq", f"{folder}/maps", **settings))
+        ranking, intervals = list(ranking_rows(scans)), list(hippocampus_intervals(scans))
+        surfaces = {"hippocampus_surface_ppca": options.hippocampus_dir, "cardiac_contour_ppca": options.heart_dir}
+        for name, data in surfaces.items() if options.heart_dir else ():
+            intervals += surface_intervals(name, open_bundle(name, f"{folder}/{name}", dataset_dir=data, figures=False))
+    tables = {
+        ("Cases", "Score", "Spearman", "AURC gap closed"): ranking,
+        ("Size", "Interval", "Holds", "Width"): intervals,
+    }
+    for head, rows in tables.items():
+        print("\n".join(f"| {' | '.join(row)} |" for row in [head, ["---"] * len(head), *rows]), end="\n\n")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,23 @@
+"""Opening a page in headless Chromium, with no network."""
+
+import contextlib
+import os
+import shutil
+
+import pytest
+from selenium import webdriver
+
+FLAGS = ["--headless", "--disable-gpu", "--disable-quic", "--disable-component-update", "--window-size=1500,1100"]
+
+
+@contextlib.contextmanager
+def chromium():
+    if not (shutil.which("chromium") and shutil.which("chromedriver")):
+        pytest.skip("chromium and chromedriver are not installed")
+    options = webdriver.ChromeOptions()
+    options.binary_location = shutil.which("chromium")
+    # Chromium's sandbox does not start under root.
+    for flag in [*FLAGS, "--host-resolver-rules=MAP * ~NOTFOUND", *["--no-sandbox"] * (os.geteuid() == 0)]:
+        options.add_argument(flag)
+    with webdriver.Chrome(options, webdriver.ChromeService(shutil.which("chromedriver"))) as driver:
+        yield driver
