@@ -1,5 +1,6 @@
 """Faster CPU kernels for the same arithmetic, chosen call by call so that the network itself is never changed."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -16,13 +17,65 @@ class FastKernels(TorchFunctionMode):
     """While entered, this thread's float32 convolutions on the CPU run in oneDNN with the channels last.
 
     Left alone, torch unfolds the image for a batch of one, which is several times slower.
+
+    Args:
+        shared: kept from pass to pass, to compute the convolutions before the first dropout once.
     """
 
+    def __init__(self, shared: "SharedLayers | None" = None) -> None:
+        super().__init__()
+        self.faster = _FASTER
+        if shared:
+            shared.restart()
+            self.faster = _FASTER | dict.fromkeys((torch.conv2d, torch.conv3d), shared.convolve)
+
     def __torch_function__(self, function: Callable, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        faster = _FASTER.get(function)
+        faster = self.faster.get(function)
         if faster and args and _is_plain_cpu_image(args[0]) and (output := faster(*args, **kwargs or {})) is not None:
             return output
         return function(*args, **kwargs or {})
+
+
+class SharedLayers:
+    """The leading convolutions of the passes over one window.
+
+    One is reused only if its weights and every input value are the same. Each pass that repeats them all tries
+    one more, until one differs, so that no more is held than the samples really share.
+    """
+
+    def __init__(self) -> None:
+        self._known: list[tuple[torch.Tensor, tuple, torch.Tensor]] = []
+        self._position = 0
+        self._depth: float = math.inf
+
+    def restart(self) -> None:
+        self._position = 0
+
+    def forget(self) -> None:
+        self._known.clear()
+
+    def convolve(self, image: torch.Tensor, *rest: Any, **named: Any) -> torch.Tensor | None:
+        position, self._position = self._position, self._position + 1
+        if named or position >= self._depth or position > len(self._known):
+            return _convolve(image, *rest, **named)
+        if position == len(self._known):
+            if (output := _convolve(image, *rest)) is not None:
+                # Copies, since the network may go on to change either in place.
+                self._known.append((image.clone(), rest, output.clone()))
+            self._position += self._depth == math.inf
+            return output
+        before, arguments, known = self._known[position]
+        if len(rest) == len(arguments) and all(map(_is_same, rest, arguments)) and torch.equal(image, before):
+            return known.clone()
+        if image.shape == before.shape:
+            self._depth = position
+        del self._known[position:]
+        self._position += 1
+        return _convolve(image, *rest)
+
+
+def _is_same(first: Any, second: Any) -> bool:
+    return first is second or (not any(map(torch.is_tensor, (first, second))) and first == second)
 
 
 def suits_cheap_dropout(values: Any) -> bool:
@@ -64,6 +117,15 @@ def _convolve(image: torch.Tensor, weight: torch.Tensor, *rest: Any, **named: An
     return torch.mkldnn_convolution(_channels_last(image), weight, bias, padding, stride, dilation, groups)
 
 
+def _convolve_transposed(image: torch.Tensor, weight: torch.Tensor, *rest: Any, **named: Any) -> torch.Tensor | None:
+    if named or len(rest) != 6 or image.dim() != weight.dim() or rest[4] != 1 or type(rest[1]) is not tuple:
+        return None
+    bias, stride, padding, extra, _, dilation = rest
+    # Of torch's operators, only this one always takes oneDNN's kernel.
+    convolve = torch.ops.mkldnn._convolution_transpose_pointwise
+    return convolve(_channels_last(image), weight, bias, padding, extra, stride, dilation, 1, "none", [], "")
+
+
 def _instance_norm(
     image: torch.Tensor, running_mean: Any = None, running_var: Any = None, *rest: Any, **named: Any
 ) -> torch.Tensor | None:
@@ -91,6 +153,8 @@ def _group_norm(image: torch.Tensor, num_groups: int, weight: Any = None, bias: 
 _FASTER: dict[Callable, Callable] = {
     torch.conv2d: _convolve,
     torch.conv3d: _convolve,
+    torch.conv_transpose2d: _convolve_transposed,
+    torch.conv_transpose3d: _convolve_transposed,
     functional.instance_norm: _instance_norm,
     functional.group_norm: _group_norm,
 }

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from monai_uq.errors import InputError, SamplingError
-from monai_uq.inferers.kernels import FastKernels
+from monai_uq.inferers.kernels import FastKernels, SharedLayers
 from monai_uq.inferers.network_state import modules_of
 from monai_uq.inferers.views import View
 from monai_uq.inferers.windows import Run, plain
@@ -49,6 +49,7 @@ class Passes:
         self.batch_size = batch_size if self.any_batch else 1
         self.max_images: float = math.inf
         self.num_checked = 0
+        self.shared = [SharedLayers() for _ in networks]
 
     def samples(self, image: torch.Tensor, run: Run, views: Sequence[View]) -> Iterator[tuple[int, View, torch.Tensor]]:
         """For each network and view: the network's index, the view, and the output with the view undone."""
@@ -65,6 +66,7 @@ class Passes:
                 done += len(batch)
                 for view, output in zip(batch, outputs.chunk(len(batch)), strict=True):
                     yield index, view, view.undo(output)
+            self.shared[index].forget()
 
     def _samples_a_pass(self, image: torch.Tensor) -> int:
         voxels, most = _CPU_BATCH if image.is_cpu else _GPU_BATCH
@@ -76,7 +78,9 @@ class Passes:
         parts = images.split(int(self.max_images)) if len(images) > self.max_images else [images]
         with (
             self.first_pass(network) if unchecked else nullcontext(),
-            FastKernels() if self.tuned and images.is_cpu else nullcontext(),
+            FastKernels(self.shared[index] if len(parts) == 1 else None)
+            if self.tuned and images.is_cpu
+            else nullcontext(),
         ):
             outputs = [plain(select_output(run(part, network), self.output_key)) for part in parts]
         output = outputs[0] if len(outputs) == 1 else torch.cat(outputs)

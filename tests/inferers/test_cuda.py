@@ -1,3 +1,5 @@
+import warnings
+
 import pytest
 import torch
 from helpers import TINY_HIPPOCAMPUS, dropout_net, load, run_bundle
@@ -39,3 +41,31 @@ def test_weights_trained_on_the_gpu_predict_on_both_devices(organ_data, tmp_path
         run_bundle("hippocampus_uq", "inference", dataset_dir=organ_data, **options)
         maps.append(load(tmp_path / device / "phantom_000" / "phantom_000_prob.nii.gz"))
     assert abs(maps[0] - maps[1]).mean() < 0.02
+
+
+def test_the_sample_loop_never_waits_for_the_gpu():
+    network, image = dropout_net().cuda(), torch.randn(1, 1, 16, 16, 16, device="cuda")
+
+    def waits(num_samples):
+        torch.cuda.set_sync_debug_mode("warn")
+        try:
+            with warnings.catch_warnings(record=True) as caught:
+                warnings.simplefilter("always")
+                MCDropoutInferer(num_samples, SlidingWindowInferer(8), sample_batch_size=2).predict(image, network)
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+        return sum("synchroniz" in str(it.message) for it in caught)
+
+    waits(2)
+    assert waits(20) == waits(4)
+
+
+def test_a_batch_too_large_for_the_gpu_is_split():
+    network, image = dropout_net().cuda(), torch.randn(1, 1, 96, 96, 96, device="cuda")
+    torch.cuda.empty_cache()
+    torch.cuda.set_per_process_memory_fraction(6e8 / torch.cuda.get_device_properties(0).total_memory)
+    try:
+        result = MCDropoutInferer(40, sample_batch_size=40).predict(image, network)
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+    assert result.epistemic.mean() > 0

@@ -1,0 +1,93 @@
+"""The networks, images and windows that the benchmarks of speed and memory share."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from monai.bundle import ConfigWorkflow
+from monai.inferers import SlidingWindowInferer
+from monai.networks.nets import DynUNet, SegResNet, UNet
+
+import monai_uq
+
+LESION_WEIGHTS = Path(__file__).resolve().parent / "weights" / "ms_lesions.pt"
+
+
+@dataclass
+class Workload:
+    """``batch_sizes`` are the numbers of windows a pass that are worth a try."""
+
+    network: torch.nn.Module
+    image: torch.Tensor
+    roi_size: tuple
+    batch_sizes: tuple = (1, 2, 4)
+    activation: str = "softmax"
+    overlap: float = 0.25
+
+    def windows(self, batch_size):
+        return SlidingWindowInferer(self.roi_size, batch_size, self.overlap, mode="gaussian")
+
+    def ours(self, num_samples, **options):
+        windows = self.windows(self.batch_sizes[len(self.batch_sizes) // 2] if self.activation == "sigmoid" else 1)
+        return monai_uq.MCDropoutInferer(
+            num_samples, windows, self.activation, **{"seed": 0} | options, from_logits=True
+        )
+
+
+def open_bundle(name, *configs, **options):
+    """A function that builds any part of the bundle by its id."""
+    files = [str(monai_uq.bundle_path(name) / "configs" / f"{config}.json") for config in ("inference", *configs)]
+    workflow = ConfigWorkflow(files, logging_file=False, **options)
+    workflow.initialize()
+    return workflow.parser.get_parsed_content
+
+
+def hippocampus(data, device):
+    part = open_bundle("hippocampus_uq", dataset_dir=data and f"{data}/Task04_Hippocampus", device=device)
+    image = part("dataset")[0]["image"].as_tensor() if data else torch.randn(1, 36, 50, 36)
+    return Workload(part("network").eval(), image[None].to(device), part("roi_size"), (1,))
+
+
+def lesion_bundle(data, patient="patient26", **options):
+    folder = data and f"{data}/ms_lesions/{patient}"
+    return open_bundle("stroke_lesion_uq", dataset_dir=folder, checkpoint=str(LESION_WEIGHTS), **options)
+
+
+def lesions(data, device, patient="patient26"):
+    part = lesion_bundle(data, patient, device=device)
+    image = part("dataset")[0]["image"].as_tensor() if data else torch.randn(len(part("spec").channels), 64, 76, 64)
+    sizes = (4, 8, 16) if device == "cpu" else (16, 64, 256)
+    return Workload(part("network").eval(), image[None].to(device), part("roi_size"), sizes, "sigmoid", part("overlap"))
+
+
+def stock(build, side):
+    """An untrained network on four windows."""
+
+    def workload(data, device):
+        torch.manual_seed(0)
+        image = torch.randn(1, 1, side * 7 // 4, side * 7 // 4, side, device=device)
+        return Workload(build().to(device).eval(), image, (side,) * 3)
+
+    return workload
+
+
+def many_classes(shape, num_classes, device="cpu"):
+    """A network so small that the maps take all the memory."""
+    torch.manual_seed(0)
+    layers = (
+        torch.nn.Conv3d(1, 4, 3, padding=1),
+        torch.nn.ReLU(),
+        torch.nn.Dropout(0.1),
+        torch.nn.Conv3d(4, num_classes, 1),
+    )
+    image = torch.randn(1, 1, *shape, device=device)
+    return Workload(torch.nn.Sequential(*layers).to(device).eval(), image, (64, 64, 60), overlap=0.0)
+
+
+WORKLOADS = {
+    "hippocampus": hippocampus,
+    "lesions": lesions,
+    "UNet": stock(lambda: UNet(3, 1, 2, (16, 32, 64, 128, 256), (2, 2, 2, 2), num_res_units=2, dropout=0.1), 64),
+    "SegResNet": stock(lambda: SegResNet(dropout_prob=0.2), 64),
+    "DynUNet": stock(lambda: DynUNet(3, 1, 2, [3] * 4, [1, 2, 2, 2], [2] * 3, [16, 32, 64, 128], dropout=0.1), 48),
+}

@@ -1,0 +1,135 @@
+"""The shortcuts of sampling give what the plain way gives."""
+
+import numpy as np
+import pytest
+import torch
+from helpers import dropout_net
+from monai.inferers import SlidingWindowInferer
+from monai.networks.nets import DynUNet, SegResNet, UNet
+from torch import nn
+
+import monai_uq
+from monai_uq import InputError, MCDropoutInferer, SamplingError
+from monai_uq.inferers.kernels import FastKernels, cheap_dropout
+
+NETWORKS = {
+    "UNet": lambda: UNet(3, 1, 2, (4, 8, 16), (2, 2), num_res_units=1),
+    "UNet 2D": lambda: UNet(2, 1, 2, (4, 8), (2,), norm="batch"),
+    "SegResNet": lambda: SegResNet(blocks_down=(1, 1), blocks_up=(1,)),
+    "DynUNet": lambda: DynUNet(3, 1, 2, [3] * 3, [1, 2, 2], [2] * 2, [4, 8, 16]),
+}
+IMAGE = torch.randn(1, 1, 8, 8, 8, generator=torch.Generator().manual_seed(0))
+
+
+@pytest.mark.parametrize("name", NETWORKS)
+@torch.no_grad()
+def test_fast_kernels_are_as_exact_as_torchs_own(name):
+    network = NETWORKS[name]().eval()
+    image = 5 + torch.randn(2, 1, *[16] * (2 if "2D" in name else 3))
+    with FastKernels():
+        fast = network(image)
+    torch.testing.assert_close(fast.double(), network.double()(image.double()), atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last_3d])
+def test_cheap_masks_have_dropouts_distribution(layout):
+    values, bits = (1 + torch.rand(2, 5, 33, 34, 35)).to(memory_format=layout), np.random.SFC64(0)
+    first, second = (cheap_dropout(values, 0.3, bits) for _ in range(2))
+    kept = first != 0
+    torch.testing.assert_close(first[kept], values[kept] / 0.7, rtol=1e-4, atol=0)
+    assert kept.float().mean().item() == pytest.approx(0.7, abs=0.003)
+    for other in (second != 0, *(kept.roll(1, axis) for axis in range(5))):
+        assert (kept & other).float().mean().item() == pytest.approx(0.49, abs=0.003)
+
+
+class Stem(nn.Module):
+    """Changes its layers' outputs in place, and may add noise that no dropout switch sees."""
+
+    def __init__(self, noise):
+        super().__init__()
+        self.layers, self.noise = nn.ModuleList(nn.Conv3d(2, 2, 3, padding=1) for _ in range(4)), noise
+
+    def forward(self, image):
+        features = self.layers[0](image.repeat(1, 2, 1, 1, 1)).mul_(2)
+        features = self.layers[1](features + self.noise * torch.randn(features.shape)).add_(1).relu_()
+        return self.layers[3](self.layers[2](nn.functional.dropout(features, 0.3)))
+
+
+@pytest.mark.parametrize(("noise", "most"), [(0, 2 * 2 * 12 + 8), (1, 2 * 3 * 12 + 4)])
+def test_shared_layers_run_once_and_change_nothing(noise, most, monkeypatch):
+    network, image, calls, convolve = Stem(noise), IMAGE.repeat(1, 1, 2, 1, 1).cumsum(2), [], torch.mkldnn_convolution
+    monkeypatch.setattr(torch, "mkldnn_convolution", lambda *args: calls.append(1) or convolve(*args))
+    inferer = MCDropoutInferer(12, SlidingWindowInferer(8, overlap=0), seed=0, sample_batch_size=1)
+    shared = inferer.predict(image, network)
+    assert 0 < len(calls) <= most
+    monkeypatch.setattr("monai_uq.inferers.passes.FastKernels", lambda _: FastKernels())
+    torch.testing.assert_close(shared.maps(), inferer.predict(image, network).maps())
+
+
+def test_batches_shrink_when_memory_runs_out():
+    network, sizes = dropout_net(), []
+
+    def limit(_, inputs):
+        if len(inputs[0]) > 3:
+            raise torch.OutOfMemoryError
+        sizes.append(len(inputs[0]))
+
+    network.register_forward_pre_hook(limit)
+    result = MCDropoutInferer(10, SlidingWindowInferer(4, 8, overlap=0), seed=0).predict(IMAGE, network)
+    assert sum(sizes) == 10 * 8
+    assert result.epistemic.mean() > 0
+    network.register_forward_pre_hook(lambda *_: torch.empty(1 << 60))
+    with pytest.raises(RuntimeError):
+        MCDropoutInferer(2).predict(IMAGE, network)
+
+
+def test_a_network_that_needs_its_own_layout_and_batch_gets_them():
+    network = nn.Sequential(*dropout_net(), nn.Identity())
+    network[-1].forward = lambda features: features.view(1, 3, -1).view(features.shape)
+    assert MCDropoutInferer(4).predict(IMAGE, network).epistemic.mean() > 0
+
+
+@pytest.mark.parametrize("classes", [2, 5])
+@pytest.mark.parametrize("reduction", ["summary", "trace"])
+def test_summary_maps_are_the_sums_of_the_full_ones(classes, reduction):
+    network, windows = dropout_net(out_channels=classes), SlidingWindowInferer(6, overlap=0.5)
+    full, small = (MCDropoutInferer(5, windows, seed=0, reduction=it) for it in ("diagonal", reduction))
+    assert small.predict(IMAGE, network).epistemic.shape[1] == 1
+    unpack = monai_uq.UnpackUncertaintyd(reduction=reduction)
+    expected, actual = (unpack({"pred": it(IMAGE, network)[0]}) for it in (full, small))
+    for key in ("prob", "aleatoric", "epistemic", "disagreement"):
+        torch.testing.assert_close(actual[key], expected[key])
+
+
+class Threshold(nn.Module):
+    """The image is the mean logit."""
+
+    def forward(self, image):
+        return image + nn.functional.dropout(torch.ones_like(image), 0.5) - 1
+
+
+def test_adaptive_sampling_spends_its_samples_where_there_is_doubt():
+    image = torch.tensor([0.0, -9, -3.7, 9, 1]).repeat_interleave(8).expand(1, 1, 8, 40)
+    windows = SlidingWindowInferer(8, 2, overlap=0)
+    exact, adaptive = (
+        MCDropoutInferer(200, windows, "sigmoid", 0, tolerance=it).predict(image, Threshold()) for it in (None, 0.01)
+    )
+    assert exact.samples_spent is None
+    # The first batch takes two samples, to see that dropout works at all.
+    assert adaptive.samples_spent[0, 0, 0, ::8].tolist() == [200, 2, 4, 1, 200]
+    for name, map_ in exact.maps().items():
+        torch.testing.assert_close(
+            *(it.view(8, 5, 8).mean(dim=(0, 2)) for it in (adaptive.maps()[name], map_)), atol=0.005, rtol=0.02
+        )
+
+
+def test_adaptive_sampling_hides_no_fault():
+    certain = torch.full((1, 1, 8, 8), -20.0)
+    inferer = MCDropoutInferer(20, SlidingWindowInferer(4), "sigmoid", tolerance=0.01)
+    with pytest.raises(SamplingError, match="no dropout"):
+        inferer(certain, nn.Identity())
+    certain[..., -1, -1] = torch.nan
+    with pytest.raises(SamplingError, match="NaN"):
+        inferer(certain, Threshold())
+    with pytest.raises(InputError, match=r"tolerance is 0\.5"):
+        MCDropoutInferer(tolerance=0.5)
