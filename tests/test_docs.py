@@ -99,6 +99,7 @@ def test_shell_examples(page, data, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for name in ("bundles", "benchmarks"):
         Path(name).symlink_to(CHECKOUT / name)
+    monkeypatch.syspath_prepend(CHECKOUT / "benchmarks")
     for program, *arguments in commands_of(page, data):
         for text, options in SHRINK.items():
             if text in " ".join(arguments) and program == "python":

@@ -99,6 +99,8 @@ def _sampler(configs: BundleConfigs, found: Inspection, sources: set[str], augme
     # None keeps the check that refuses probabilities in place of logits.
     from_logits = False if found.probe.final_activation else None
     sampler |= {"activation": found.activation, "from_logits": from_logits, "seed": 0}
+    if found.num_classes > _MAX_SAVED_CLASSES:
+        sampler["reduction"] = "summary"
     if kind != "Ensemble":
         sampler["num_samples"] = "@uq_num_samples"
     if "augmentation" in sources:

@@ -8,7 +8,7 @@ import nibabel as nib
 import numpy as np
 import pytest
 from foreign_bundles import PIPELINES, SHAPE, WINDOWS, step, write_bundle, write_weights
-from helpers import load, oblique_affine, refusal, run_module, save
+from helpers import load, oblique_affine, read_table, refusal, run_module, save
 from monai.bundle import ConfigWorkflow, run
 
 import monai_uq
@@ -51,6 +51,10 @@ def test_labels_stay_right_and_the_maps_appear_beside_them(overlay, tmp_path, pi
     assert ("Activation:   sigmoid" in printed) == (pipeline == "sigmoid_regions")
     run_printed(printed, output_dir=str(tmp_path / "out"), uq_num_samples=4)
     assert contents(bundle) == before
+    (row,) = read_table(tmp_path / "out" / "cases.csv")
+    assert row["case"] == "scan"
+    assert 0 <= float(row["confidence"]) <= 1
+    assert "scan" in (tmp_path / "out" / "report.html").read_text(encoding="utf-8")
 
     # The reference normalises with a step that no version of MONAI undoes, and has no transform of ours.
     steps = [
