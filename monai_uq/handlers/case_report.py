@@ -39,8 +39,11 @@ class CaseReport(CaseHandler):
         entry |= {"dice": case.mean_dice, "true_volumes": [it[3] for it in case.volumes.values()]}
         return entry | ({"reliability": reliability_bins(*case.near, case.activation).tolist()} if has_binning else {})
 
+    def _names(self, entries: dict[str, Any]) -> dict[int, str]:
+        return self.labels
+
     def _write(self, entries: dict[str, Any], errors: dict[str, str], evaluator: Any) -> None:
-        write_review(entries, errors, self.labels, self.output_dir)
+        write_review(entries, errors, self._names(entries), self.output_dir)
         if not all(entry["row"]["calibrated"] for entry in entries.values()):
             logger.warning(
                 "The intervals are uncalibrated, and may be far too narrow. To calibrate the weights, run "

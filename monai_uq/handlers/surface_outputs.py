@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Mapping
 from dataclasses import asdict
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -56,6 +57,7 @@ class SurfaceReport(CaseReport):
             "scale": "",
             "phase": [patient_of(item), label_volumes(surface)[surface.label_values[0]]],
             "calibration": asdict(surface.calibration),
+            "structures": list(surface.structures.values()),
         }
         return entry | _against_truth(item) if "masks" in item else entry
 
@@ -74,6 +76,12 @@ class SurfaceReport(CaseReport):
                 entries[case] = entry | {"row": entry["row"] | columns}
         self.rows = [{"case": case, **entry["row"]} for case, entry in entries.items()]
         super()._write(entries, errors, evaluator)
+
+    def _names(self, entries: dict[str, Any]) -> dict[int, str]:
+        """A surface may enclose several labels, and is filled with the lowest."""
+        nested = next(iter(entries.values()))["structures"] if entries else []
+        shells = [sorted(set(outer) - set(inner)) for inner, outer in pairwise([[], *nested])]
+        return {shell[0]: " + ".join(self.labels.get(it, f"label {it}") for it in shell) for shell in shells}
 
 
 def _against_truth(item: dict[str, Any]) -> dict[str, Any]:

@@ -3,11 +3,13 @@
 from typing import Any
 
 import numpy as np
+import torch
 from monai.data import MetaTensor
 from monai.data.utils import to_affine_nd
 
 from monai_uq.report.encoding import ellipses_path, encode_anatomy, encode_variance, outline_path, ring_path
 from monai_uq.report.planes import Plane, slice_axis
+from monai_uq.shapes.geometry import vertex_normals
 from monai_uq.shapes.placed import PlacedSurface
 
 _NUM_SLICES = 2
@@ -36,10 +38,10 @@ def map_views(
 
 
 def surface_views(image: MetaTensor, surface: PlacedSurface, truth: Any = None) -> list[dict[str, Any]]:
-    """Contours, or a mesh's outline, with the 95% regions of the vertices in the slice."""
+    """Contours, or a mesh's outline, with the 95% regions of the vertices in the slice. A mesh's are lines."""
     total, masks = surface.result.total, surface.fill()
     points = surface.to_world(total.mean)[surface.present]
-    covariances = (surface.axes @ total.vertex_covariance().numpy() @ surface.axes.T)[surface.present]
+    covariances = (surface.axes @ _calibrated_covariances(surface).numpy() @ surface.axes.T)[surface.present]
     axis = (
         slice_axis(surface.affine, surface.shape)
         if surface.dims == 3
@@ -66,6 +68,16 @@ def surface_views(image: MetaTensor, surface: PlacedSurface, truth: Any = None) 
         ellipses = ellipses_path(centres[::step], turn.T @ covariances[here][::step] @ turn, radius)
         views.append(_view(plane, image, truth) | {"outlines": outlines, "ellipses": ellipses, "maps": []})
     return views
+
+
+def _calibrated_covariances(surface: PlacedSurface) -> torch.Tensor:
+    """(B, V, D, D). A mesh's errors are measured along its normals alone."""
+    total = surface.result.total
+    if surface.dims == 2:
+        return total.vertex_covariance()
+    normals = vertex_normals(total.mean, surface.cells)
+    steps = normals * total.std_along(normals)[..., None]
+    return steps[..., None] * steps[..., None, :]
 
 
 def _view(plane: Plane, image: MetaTensor, truth: Any) -> dict[str, Any]:

@@ -129,6 +129,7 @@ def test_the_shipped_mesh_lies_on_a_real_hippocampus_in_any_orientation(real_dat
     np.testing.assert_allclose([plain.min(axis=0), plain.max(axis=0)], [inside.min(0), inside.max(0)], atol=3)
     seg = nib.as_closest_canonical(nib.load(tmp_path / "out" / "turned" / "turned_seg.nii.gz"))
     assert dice(seg.get_fdata() > 0, label.get_fdata() > 0) > 0.83
+    assert "Anterior + Posterior, ml" in (tmp_path / "out" / "report.html").read_text(encoding="utf-8")
 
 
 def test_a_baseline_without_the_papers_network_is_refused(heart_data, tmp_path):
