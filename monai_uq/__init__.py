@@ -12,6 +12,7 @@ from monai_uq.data.shape_patches import ShapePatchDataset, prepare_shape_batch
 from monai_uq.data.shape_samples import contour_samples, mesh_samples
 from monai_uq.data.short_axis import find_short_axis_images, read_short_axis_cases
 from monai_uq.data.splits import select_cases, split_by_number, split_cases, split_folds
+from monai_uq.engines.batch import BatchEvaluator
 from monai_uq.errors import InputError, SamplingError
 from monai_uq.handlers.analysis import UncertaintyAnalysis
 from monai_uq.handlers.calibrators import SegmentationCalibrator, SurfaceCalibrator
@@ -19,6 +20,7 @@ from monai_uq.handlers.case_report import CaseReport
 from monai_uq.handlers.checkpoints import TrainingCheckpoints
 from monai_uq.handlers.filled_dice import FilledDice
 from monai_uq.handlers.metric import UncertaintyMetric
+from monai_uq.handlers.parallel import ParallelTraining
 from monai_uq.handlers.progress import InferenceProgress, TrainingProgress
 from monai_uq.handlers.schedule import LearningRateSchedule
 from monai_uq.handlers.scores import SegmentationScores
@@ -61,6 +63,7 @@ from monai_uq.networks.surface_heads import DeterministicPCAHead, DirectVertexHe
 from monai_uq.networks.surface_nets import build_surface_network, surface_outputs
 from monai_uq.networks.template_net import TemplateSurfaceNet
 from monai_uq.networks.weights import ModelSpec, load_weights, read_spec, save_weights
+from monai_uq.processes import join_processes
 from monai_uq.report.analysis import write_analysis
 from monai_uq.report.contours import plot_contours
 from monai_uq.report.density import plot_joint_density
@@ -88,6 +91,7 @@ from monai_uq.uncertainty.result import UncertaintyResult
 __all__ = [
     "Augmentation",
     "AugmentationInferer",
+    "BatchEvaluator",
     "BrierScoreMetric",
     "CaseMaps",
     "CaseReport",
@@ -122,6 +126,7 @@ __all__ = [
     "NineConvSurfaceNet",
     "PPCALowerBoundLoss",
     "PPCASurfaceHead",
+    "ParallelTraining",
     "PlaceSurfaced",
     "PlacedSurface",
     "RiskCoverageMetric",
@@ -179,6 +184,7 @@ __all__ = [
     "find_most_uncertain",
     "find_short_axis_images",
     "initialize_run",
+    "join_processes",
     "list_bundles",
     "load_ensemble",
     "load_weights",

@@ -1,6 +1,5 @@
 """Finding and copying bundles, and setting up the process that runs one."""
 
-import inspect
 import re
 import shutil
 import sys
@@ -8,11 +7,11 @@ from pathlib import Path
 from types import TracebackType
 
 import torch
-from monai.bundle import ConfigWorkflow
 from monai.config import PathLike
 from monai.utils import set_determinism
 
 from monai_uq.errors import InputError
+from monai_uq.launch import check_overrides, find_launch
 
 _PACKAGE = Path(__file__).resolve().parent
 # A wheel holds the bundles inside the package, a checkout beside it.
@@ -45,12 +44,9 @@ def find_bundle_root(name: str) -> str:
     A config cannot see its own path, and MONAI's usual ``"."`` is the working directory. Asking the
     workflow that evaluates the config lets a copied bundle use its own weights from anywhere.
     """
-    frame = inspect.currentframe()
-    while frame is not None:
-        workflow = frame.f_locals.get("self")
-        if type(workflow) is ConfigWorkflow and workflow.config_root_path.resolve().name == "configs":
-            return str(workflow.config_root_path.resolve().parent)
-        frame = frame.f_back
+    launch = find_launch()
+    if launch and (configs := launch.workflow.config_root_path.resolve()).name == "configs":
+        return str(configs.parent)
     return str(bundle_path(name))
 
 
@@ -60,9 +56,11 @@ def default_device() -> torch.device:
 
 
 def initialize_run(seed: int | None) -> None:
-    """Seed the process, and let an uncaught :class:`InputError` end it with its message alone."""
-    set_determinism(seed)
+    """Seed the process, report misspelt overrides, and let an :class:`InputError` end it with its message alone."""
     sys.excepthook = _show_input_error
+    set_determinism(seed)
+    if launch := find_launch():
+        check_overrides(launch, _BUNDLES.glob("*/configs/*.json"))
 
 
 def find_input_error(error: BaseException | None) -> InputError | None:

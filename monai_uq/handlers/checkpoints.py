@@ -11,7 +11,9 @@ from monai.config import PathLike
 from monai.engines import SupervisedTrainer
 
 from monai_uq.errors import InputError
-from monai_uq.files import atomic_path
+from monai_uq.files import atomic_path, checksum, remove_partial_files
+from monai_uq.handlers.random_state import get_random_state, reseed, set_random_state
+from monai_uq.launch import find_launch
 from monai_uq.networks.weights import (
     ModelSpec,
     describe_weights,
@@ -20,6 +22,8 @@ from monai_uq.networks.weights import (
     read_spec,
     save_weights,
 )
+from monai_uq.processes import gather, num_processes, rank, require_joined
+from monai_uq.run_record import RunRecord, read_record
 
 logger = logging.getLogger(__name__)
 
@@ -27,10 +31,11 @@ logger = logging.getLogger(__name__)
 class TrainingCheckpoints:
     """Write ``model.pt``, the weights of the best validation, and ``last.pt``, the state after the latest epoch.
 
+    The run is recorded in ``training_run.json``. Of several processes, the first writes.
     Attach it to the trainer after the ``ValidationHandler``. Weights already in ``output_dir`` are never lost.
 
     Args:
-        output_dir: folder of the two files.
+        output_dir: folder of the files.
         spec: stored with the weights.
         evaluator: the validator, whose key metric picks the best epoch.
         resume: continue from ``last.pt``.
@@ -51,11 +56,24 @@ class TrainingCheckpoints:
         self.evaluator = evaluator
         self.resume = resume
         self.patience = patience
+        self._launch = find_launch()
 
     def attach(self, trainer: Engine) -> None:
-        trainer.add_event_handler(Events.STARTED, self._resume if self.resume else self._protect_existing)
+        trainer.add_event_handler(Events.STARTED, self._start)
         trainer.add_event_handler(Events.EPOCH_COMPLETED, self._save)
         trainer.add_event_handler(Events.COMPLETED, self._conclude)
+
+    def _start(self, trainer: SupervisedTrainer) -> None:
+        require_joined("multi_gpu_train.json")
+        path, earlier = self.best_path.with_name("training_run.json"), []
+        if self.resume:
+            self._resume(trainer)
+            if record := read_record(path):
+                earlier = [*record.pop("earlier", ()), record]
+        else:
+            self._protect_existing()
+        remove_partial_files(path.parent)
+        self._record = RunRecord(path, self._launch, trainer.state.device, epoch=trainer.state.epoch, earlier=earlier)
 
     def _protect_existing(self) -> None:
         for path in (self.best_path, self.last_path):
@@ -67,7 +85,8 @@ class TrainingCheckpoints:
 
     def _resume(self, trainer: SupervisedTrainer) -> None:
         if not self.last_path.exists():
-            raise InputError(f"{self.last_path}: no such file, so there is no run to resume. Leave out --resume.")
+            fix = "Start afresh in another --output_dir" if self.best_path.exists() else "Leave out --resume"
+            raise InputError(f"{self.last_path}: no such file, so there is no run to resume. {fix}.")
         before, now = asdict(read_spec(self.last_path)), asdict(self.spec)
         if changed := [name for name in now if before[name] != now[name]]:
             raise InputError(
@@ -82,6 +101,12 @@ class TrainingCheckpoints:
         trainer.state.epoch = state["epoch"]
         trainer.state.iteration = state["epoch"] * trainer.state.epoch_length
         vars(self.evaluator.state).update(state["validation"])
+        if len(state.get("random", ())) == num_processes():
+            set_random_state(trainer, state["random"][rank()])
+        else:
+            reseed(trainer)
+        if rank():
+            return
         backup = self.best_path.with_name(f"model_until_epoch_{state['epoch']}.pt")
         if self.best_path.exists() and not backup.exists():
             with atomic_path(backup) as partial:
@@ -91,20 +116,28 @@ class TrainingCheckpoints:
     def _save(self, trainer: SupervisedTrainer) -> None:
         epoch = trainer.state.epoch
         validation = {key: vars(self.evaluator.state)[key] for key in ("best_metric", "best_metric_epoch")}
+        # All processes must stop in the same epoch, even if their validations differ by a rounding.
+        validation, random = gather(validation)[0], gather(get_random_state(trainer))
         never_validated = validation["best_metric_epoch"] == -1
-        if never_validated or validation["best_metric_epoch"] == epoch:
-            save_weights(trainer.network, self.spec, self.best_path)
-        state = {
-            "model": describe_weights(trainer.network, self.spec),
-            "optimizer": trainer.optimizer.state_dict(),
-            "epoch": epoch,
-            "validation": validation,
-        }
-        with atomic_path(self.last_path) as partial, partial.open("wb") as file:
-            torch.save(state, file)
+        if rank() == 0:
+            if never_validated or validation["best_metric_epoch"] == epoch:
+                save_weights(trainer.network, self.spec, self.best_path)
+            state = {
+                "model": describe_weights(trainer.network, self.spec),
+                "optimizer": trainer.optimizer.state_dict(),
+                "epoch": epoch,
+                "validation": validation,
+                "random": random,
+            }
+            with atomic_path(self.last_path) as partial, partial.open("wb") as file:
+                torch.save(state, file)
+            outputs = {path.name: checksum(path) for path in (self.best_path, self.last_path) if path.exists()}
+            self._record.update(epoch=epoch, outputs=outputs, **validation)
         if self.patience and not never_validated and epoch - validation["best_metric_epoch"] >= self.patience:
             logger.info("Stopping early: no better validation in %d epochs.", self.patience)
             trainer.terminate()
 
     def _conclude(self) -> None:
-        logger.info("The weights are in %s. Pass that as --checkpoint to inference.", self.best_path)
+        self._record.end("finished")
+        if rank() == 0:
+            logger.info("The weights are in %s. Pass that as --checkpoint to inference.", self.best_path)

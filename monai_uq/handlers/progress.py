@@ -12,6 +12,7 @@ from monai.config import PathLike
 from monai.engines import SupervisedTrainer
 
 from monai_uq.errors import InputError
+from monai_uq.processes import gather, num_processes, rank
 
 logger = logging.getLogger(__name__)
 
@@ -33,7 +34,7 @@ class TrainingProgress:
         self._start = time.monotonic()
 
     def attach(self, trainer: Engine) -> None:
-        ProgressBar(disable=None).attach(trainer)
+        ProgressBar(disable=True if rank() else None).attach(trainer)
         trainer.add_event_handler(Events.ITERATION_COMPLETED, self._record_loss)
         trainer.add_event_handler(Events.EPOCH_COMPLETED, self._report)
 
@@ -48,8 +49,11 @@ class TrainingProgress:
         from torch.utils.tensorboard import SummaryWriter
 
         epoch = trainer.state.epoch
-        scalars = {"train_loss": sum(self._losses) / len(self._losses)}
+        losses = [loss for part in gather(self._losses) for loss in part]
         self._losses.clear()
+        if rank():
+            return
+        scalars = {"train_loss": sum(losses) / len(losses)}
         if self.evaluator.state.epoch == epoch:
             scalars |= self.evaluator.state.metrics
         with SummaryWriter(self.log_dir) as writer:
@@ -68,8 +72,17 @@ class InferenceProgress:
 
     def attach(self, evaluator: Engine) -> None:
         evaluator.add_event_handler(Events.ITERATION_COMPLETED, self._report)
-        evaluator.add_event_handler(Events.COMPLETED, lambda: logger.info("The outputs are in %s.", self.output_dir))
+        evaluator.add_event_handler(Events.COMPLETED, self._conclude)
+
+    def _conclude(self) -> None:
+        if rank() == 0:
+            logger.info("The outputs are in %s.", self.output_dir)
 
     def _report(self, evaluator: Any) -> None:
-        state = evaluator.state
-        logger.info("%d/%d  %s", state.iteration, state.epoch_length, ", ".join(item["case"] for item in state.batch))
+        logger.info("%s  %s", position(evaluator), ", ".join(item["case"] for item in evaluator.state.batch))
+
+
+def position(evaluator: Engine) -> str:
+    """How far this process is through its cases."""
+    process = f" in process {rank()}" if num_processes() > 1 else ""
+    return f"{evaluator.state.iteration}/{evaluator.state.epoch_length}{process}"

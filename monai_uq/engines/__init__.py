@@ -1,0 +1,1 @@
+"""The evaluator that takes a batch of cases through a bundle."""

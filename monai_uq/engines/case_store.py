@@ -1,0 +1,155 @@
+"""What each case of a batch has written, and from what, so that an equal run can keep it and no other does."""
+
+import hashlib
+import json
+import logging
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from monai_uq.data.cases import Case
+from monai_uq.files import checksum, remove_partial_files, watching_writes
+from monai_uq.run_record import FORMAT_VERSION, RunRecord, plain_json, read_record
+from monai_uq.tables import write_json
+
+logger = logging.getLogger(__name__)
+
+# Ids that cannot change a case's result. The case's own files stand for the two that say where it is.
+_WITHOUT_EFFECT = ("output_dir", "num_workers", "resume", "finalize", "dataset_dir")
+_JOINING = "$monai_uq.join_processes(@device)"
+# These headers can name any file as their voxels.
+_DETACHED_HEADERS = (".mhd", ".nhdr", ".hdr", ".img")
+
+
+def run_key(record: RunRecord, *more: Any) -> str | None:
+    """A checksum of all that decides the results, apart from the cases. None if some of it cannot be seen."""
+    content = record.content
+    settings, config = (
+        {name: value for name, value in content[part].items() if name not in _WITHOUT_EFFECT}
+        for part in ("settings", "config")
+    )
+    if isinstance(config.get("initialize"), list):
+        config["initialize"] = [step for step in config["initialize"] if step != _JOINING]
+    named_files = [checksum(path) for path in _paths(settings) if path.is_file()]
+    origin = [content[part] for part in ("versions", "device", "seed", "checkpoints", "network_sha256")]
+    return _digest([origin, sorted(settings.items()), sorted(config.items()), named_files, more])
+
+
+class CaseStore:
+    """A record for each case in ``output_dir/.records``: its key, its outputs' checksums, and its ledger entries.
+
+    Args:
+        key: from :func:`run_key`. With None, nothing that is stored will be reused.
+    """
+
+    def __init__(self, output_dir: Path, key: str | None) -> None:
+        self.output_dir = output_dir.absolute()
+        self.key = key
+
+    def case_key(self, case: Case) -> str | None:
+        """A checksum of the run, the case's description and the content of its files."""
+        try:
+            inputs = [_describe_input(path) for path in _paths({**case, "case": None, "patient": None})]
+        except OSError:
+            return None  # Loading will say what is wrong.
+        return self.key and _digest([self.key, case, inputs])
+
+    def finished(self, name: str, key: str | None) -> dict[str, Any] | None:
+        """The case's ledger entries, if it was finished under ``key`` and its outputs are as they were written."""
+        record, outputs = self._read(name)
+        if key and record.get("key") == key and all(self._unchanged(*output) for output in outputs.items()):
+            return json.loads(record["entries"])
+        return None
+
+    @contextmanager
+    def writing(self, name: str) -> Iterator[dict[str, str]]:
+        """Yield the checksum of each file that the block writes, by its path.
+
+        Each is recorded before it appears, so that a later run knows the outputs of a case that was killed.
+        """
+        earlier, written = self._read(name)[1], {}
+
+        def note(path: Path, sha256: str) -> None:
+            path = path.absolute()
+            inside = path.is_relative_to(self.output_dir)
+            output = (path.relative_to(self.output_dir) if inside else path).as_posix()
+            written[output] = sha256
+            earlier[output] = [*earlier.get(output, ()), sha256]
+            self._write(name, earlier)
+
+        for folder in {(self.output_dir / output).parent for output in earlier} | {self.output_dir / name}:
+            if folder != self.output_dir:
+                remove_partial_files(folder)
+        with watching_writes(note):
+            yield written
+
+    def finish(self, name: str, key: str | None, written: Mapping[str, str], entries: dict[str, Any]) -> None:
+        """Record the case, and remove its earlier outputs that were not written again."""
+        # A run that writes nothing for a case, as calibration does, leaves the folder's results alone.
+        if written:
+            self._remove(name, keep=written)
+            # As text, since strict JSON has no NaN or infinity.
+            text = plain_json(entries)
+            self._write(name, {output: [sha256] for output, sha256 in written.items()}, key=text and key, entries=text)
+
+    def discard(self, name: str) -> None:
+        """Remove the outputs of a case that has failed, whichever run wrote them."""
+        if self._read(name)[0]:
+            try:
+                self._remove(name, keep={})
+                self._path(name).unlink()
+            except OSError as error:
+                logger.warning("%s: its earlier outputs cannot be removed (%s). Do not use them.", name, error)
+        with suppress(OSError):
+            (self.output_dir / name).rmdir()
+
+    def _remove(self, name: str, keep: Mapping[str, str]) -> None:
+        for output, checksums in self._read(name)[1].items():
+            path = self.output_dir / output
+            if output in keep or not path.exists():
+                continue
+            if path.resolve().is_relative_to(self.output_dir.resolve()) and self._unchanged(output, checksums):
+                path.unlink()
+            else:
+                logger.warning("%s: is not from this run, but stays, since it was edited or lies elsewhere.", path)
+
+    def _unchanged(self, output: str, checksums: list[str]) -> bool:
+        try:
+            return checksum(self.output_dir / output) in checksums
+        except OSError:
+            return False
+
+    def _path(self, name: str) -> Path:
+        return self.output_dir / ".records" / f"{name}.json"
+
+    def _read(self, name: str) -> tuple[dict[str, Any], dict[str, list[str]]]:
+        record = read_record(self._path(name))
+        return (record, record["outputs"]) if isinstance(record.get("outputs"), dict) else ({}, {})
+
+    def _write(self, name: str, outputs: Mapping[str, list[str]], **more: Any) -> None:
+        write_json({"format_version": FORMAT_VERSION, "outputs": outputs, **more}, self._path(name))
+
+
+def _digest(content: Any) -> str | None:
+    text = plain_json(content)
+    return text and hashlib.sha256(text.encode()).hexdigest()
+
+
+def _paths(content: Any) -> Iterator[Path]:
+    """The files and folders that it names."""
+    if isinstance(content, str | os.PathLike):
+        if os.fspath(content) and os.path.exists(content):  # noqa: PTH110 - Path.exists raises on a long text.
+            yield Path(content).absolute()
+    elif isinstance(content, Mapping | list | tuple):
+        for part in content.values() if isinstance(content, Mapping) else content:
+            yield from _paths(part)
+
+
+def _describe_input(path: Path) -> Any:
+    if path.is_dir():
+        return [(file, checksum(file)) for file in sorted(path.rglob("*")) if file.is_file()]
+    beside = sorted(path.parent.iterdir()) if path.suffix.lower() in _DETACHED_HEADERS else []
+    stamps = [(file, file.stat().st_size, file.stat().st_mtime_ns) for file in beside if file.is_file()]
+    return path, checksum(path), stamps

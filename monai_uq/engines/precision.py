@@ -1,0 +1,34 @@
+"""Mixed precision for the layers that can bear it."""
+
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from monai.inferers import Inferer
+from torch import nn
+
+from monai_uq.networks.dropout_unet import DropoutUNet
+from monai_uq.networks.surface_heads import SurfaceHead
+
+
+class MixedPrecisionInferer(Inferer):
+    """Run ``inferer`` under ``torch.autocast`` with these options; of a surface network, only the U-Net.
+
+    Half precision has steps of 0.06 pixels at 100 from the centre, which is too coarse for vertices and their fit.
+    """
+
+    def __init__(self, inferer: Inferer, **options: Any) -> None:
+        self.inferer = inferer
+        self.options = options
+
+    def __call__(self, inputs: torch.Tensor, network: Any, *args: Any, **kwargs: Any) -> Any:
+        autocast = torch.autocast(inputs.device.type, **self.options)
+        modules: list[nn.Module] = list(network.modules())
+        with ExitStack() as stack:
+            if any(isinstance(module, SurfaceHead) for module in modules):
+                for unet in (module for module in modules if isinstance(module, DropoutUNet)):
+                    unet.forward = autocast(unet.forward)  # type: ignore[method-assign]
+                    stack.callback(delattr, unet, "forward")
+            else:
+                stack.enter_context(autocast)
+            return self.inferer(inputs, network, *args, **kwargs)

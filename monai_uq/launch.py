@@ -1,0 +1,110 @@
+"""How the config that is being evaluated was started, and which of its overrides MONAI would ignore."""
+
+import difflib
+import inspect
+import logging
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import monai.bundle
+from monai.bundle import ConfigParser, ConfigWorkflow, ReferenceResolver
+from monai.bundle.utils import DEFAULT_MLFLOW_SETTINGS
+from monai.utils import ensure_tuple
+
+from monai_uq.errors import InputError
+
+logger = logging.getLogger(__name__)
+
+# Ids that MONAI, its experiment tracking and MONAI Label read or set, whatever the config does with them.
+_TRACKING: Any = DEFAULT_MLFLOW_SETTINGS["configs"]
+_READ_FROM_OUTSIDE = {"_meta_", "imports", "bundle_root", "device", "displayable_configs", *_TRACKING}
+_NEARLY_EQUAL, _SURELY_MEANT, _PERHAPS_MEANT = 0.9, 0.75, 0.5
+
+
+@dataclass(frozen=True)
+class Launch:
+    """A workflow, with the files and overrides given to ``monai.bundle run``. Without that runner there are none."""
+
+    workflow: ConfigWorkflow
+    config_files: list[str] = field(default_factory=list)
+    overrides: dict[str, Any] = field(default_factory=dict)
+
+
+def find_launch() -> Launch | None:
+    """The launch of the workflow that is evaluating a config in this thread. A config cannot see that itself."""
+    workflow, frame = None, inspect.currentframe()
+    while frame is not None:
+        if type(owner := frame.f_locals.get("self")) is ConfigWorkflow:
+            if workflow not in (None, owner):
+                break
+            workflow = owner
+        elif workflow is not None and frame.f_code is monai.bundle.run.__code__:
+            given = frame.f_locals
+            stored = monai.bundle.update_kwargs(given["args_file"])
+            files = ensure_tuple(given["config_file"] or stored.get("config_file"))
+            runners_own = inspect.signature(ConfigWorkflow).parameters.keys() | {"workflow_name"}
+            overrides = {name: it for name, it in (stored | given["override"]).items() if name not in runners_own}
+            return Launch(workflow, list(map(str, files)), overrides)
+        frame = frame.f_back
+    return None if workflow is None else Launch(workflow)
+
+
+def check_overrides(launch: Launch, our_configs: Iterable[Path]) -> None:
+    """Refuse an id that nothing reads and that is nearly one that is read. Warn of any other that nothing reads.
+
+    Args:
+        our_configs: their ids are exempt unless overridden, since an overlay may leave those of its base unused.
+    """
+    workflow = launch.workflow
+    config: Any = workflow.parser.get()
+    files = launch.config_files
+    # The parser has replaced the macros by now, so they are looked for in what it was given.
+    loaded = ConfigParser.load_config_files(files[0] if len(files) == 1 else files)
+    read = {*_references([config, loaded, launch.overrides]), workflow.init_id, workflow.run_id, workflow.final_id}
+    ours: dict[str, set[str]] = {}
+    for path in our_configs:
+        for name in ConfigParser.load_config_file(path):
+            ours.setdefault(name, set()).add(path.name)
+    # An id that holds code can be run by its name.
+    added = [name for name in config if name not in ours and not any(map(_is_code, _texts(config[name])))]
+    for name in dict.fromkeys([*launch.overrides, *added]):
+        id_, shown = ReferenceResolver.normalize_id(name), f"--{name}" if name in launch.overrides else repr(name)
+        if _is_read(id_, read | _READ_FROM_OUTSIDE):
+            if launch.overrides.get(name, "") is None and workflow.parser.get(id_) is not None:
+                logger.warning("%s None has no effect, since MONAI drops it. Pass %s '$None'.", shown, shown)
+            continue
+        message = f"{shown} has no effect: nothing in these configs reads it."
+        if name not in loaded and (unlisted := ours.get(name, set()) - {Path(file).name for file in files}):
+            message += f" It belongs to {', '.join(sorted(unlisted))}."
+        # A name of ours is seldom a slip, and neither is one beside the name that it resembles.
+        unsure, sure = (_NEARLY_EQUAL, _NEARLY_EQUAL) if name in ours else (_PERHAPS_MEANT, _SURELY_MEANT)
+        meant = difflib.get_close_matches(id_.casefold(), read - launch.overrides.keys(), 1, unsure)
+        if meant and not (name in ours and name in loaded):
+            message += f" Did you mean {meant[0].replace('::', '#')}?"
+            if files and difflib.get_close_matches(id_.casefold(), meant, 1, sure):
+                raise InputError(message)
+        logger.warning("%s", message)
+
+
+def _is_read(id_: str, read: set[str]) -> bool:
+    """Whether it, a part of it or something that holds it is read."""
+    return any(f"{id_}::".startswith(f"{other}::") or other.startswith(f"{id_}::") for other in read)
+
+
+def _references(config: Any) -> Iterator[str]:
+    for text in _texts(config):
+        yield from ReferenceResolver.match_refs_pattern(f"@{text[1:]}" if text.startswith("%") else text)
+
+
+def _is_code(text: str) -> bool:
+    return text == "_target_" or text.startswith(("$", "@"))
+
+
+def _texts(config: Any) -> Iterator[str]:
+    if isinstance(config, str):
+        yield config
+    elif isinstance(config, Mapping | list | tuple):
+        for part in config.items() if isinstance(config, Mapping) else config:
+            yield from _texts(part)

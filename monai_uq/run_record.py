@@ -1,0 +1,124 @@
+"""The record of a run: what made its results, so that they can be traced, and reused only by an equal run."""
+
+import hashlib
+import json
+import os
+import platform
+from datetime import UTC, datetime
+from functools import cache
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import monai
+import torch
+from monai.utils import get_seed
+
+from monai_uq._version import __version__
+from monai_uq.files import checksum
+from monai_uq.launch import Launch
+from monai_uq.networks.ensembles import find_checkpoints
+from monai_uq.processes import num_processes, rank
+from monai_uq.tables import write_json
+
+FORMAT_VERSION = 1
+_LIBRARIES = ("numpy", "scipy", "nibabel", "scikit-image", "pytorch-ignite")
+
+
+class RunRecord:
+    """A JSON file, which the first process writes at once as "unfinished". ``docs/runs.md`` has its keys."""
+
+    def __init__(self, path: Path, launch: Launch | None, device: torch.device, **more: Any) -> None:
+        settings = _settings(launch) if launch else {}
+        self.path = path
+        self.content: dict[str, Any] = {
+            "format_version": FORMAT_VERSION,
+            "status": "unfinished",
+            "started": _now(),
+            "versions": _versions(),
+            "device": torch.cuda.get_device_name(device) if device.type == "cuda" else device.type,
+            "processes": num_processes(),
+            "seed": settings.get("seed", get_seed()),
+            "checkpoints": {str(file.absolute()): checksum(file) for file in _checkpoints(settings)},
+            **more,
+            "config_files": [str(Path(file).absolute()) for file in launch.config_files] if launch else [],
+            "overrides": launch.overrides if launch else {},
+            "settings": settings,
+            "config": merged_config(launch) if launch else {},
+        }
+        self.update()
+
+    def update(self, **content: Any) -> None:
+        self.content |= content
+        if rank() == 0:
+            write_json(json.loads(json.dumps(self.content, default=str, skipkeys=True)), self.path)
+
+    def end(self, status: str, **content: Any) -> None:
+        self.update(status=status, ended=_now(), **content)
+
+
+def read_record(path: Path) -> dict[str, Any]:
+    """A stored record, or nothing if it is missing, damaged or of another format."""
+    try:
+        record = json.loads(path.read_bytes())
+    except (OSError, ValueError):
+        return {}
+    return record if isinstance(record, dict) and record.get("format_version") == FORMAT_VERSION else {}
+
+
+def merged_config(launch: Launch) -> dict[str, Any]:
+    """The base, its overlays and the overrides as one config, not yet evaluated."""
+    config: Any = launch.workflow.parser.get()
+    return {name: value for name, value in config.items() if name != "_meta_"}
+
+
+def plain_json(content: Any) -> str | None:
+    """``content`` as JSON, or None if it holds an object whose state JSON would not show."""
+
+    def as_text(value: Any) -> str:
+        return str(value) if isinstance(value, torch.device) else os.fspath(value)
+
+    try:
+        return json.dumps(content, default=as_text)
+    except (TypeError, ValueError):
+        return None
+
+
+def network_checksum(network: torch.nn.Module) -> str:
+    """SHA-256 of the names and values of its tensors, wherever they came from."""
+    digest = hashlib.sha256()
+    for name, tensor in network.state_dict().items():
+        digest.update(name.encode())
+        digest.update(tensor.cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
+    return digest.hexdigest()
+
+
+def _settings(launch: Launch) -> dict[str, Any]:
+    """The top-level ids that the run has read and that came to plain values, except the lists of cases."""
+    values = launch.workflow.parser.ref_resolver.resolved_content
+    texts = {name: plain_json(values[name]) for name in merged_config(launch) if name in values}
+    return {name: json.loads(text) for name, text in texts.items() if text and name not in ("cases", "split")}
+
+
+def _checkpoints(settings: dict[str, Any]) -> list[Path]:
+    if settings.get("checkpoints"):
+        return find_checkpoints(settings["checkpoints"])
+    return [path for path in [Path(str(settings.get("checkpoint")))] if path.is_file()]
+
+
+@cache
+def _versions() -> dict[str, str]:
+    # Installs from different commits can share a version number.
+    sources = "".join(map(checksum, sorted(Path(__file__).parent.rglob("*.py"))))
+    return {
+        "monai_uq": __version__,
+        "monai_uq_source": hashlib.sha256(sources.encode()).hexdigest(),
+        "python": platform.python_version(),
+        "monai": monai.__version__,
+        "torch": str(torch.__version__),
+        **{name: version(name) for name in _LIBRARIES},
+    }
+
+
+def _now() -> str:
+    return datetime.now(UTC).isoformat(timespec="seconds")

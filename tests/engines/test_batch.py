@@ -1,0 +1,231 @@
+import errno
+import hashlib
+import json
+import os
+import shutil
+from pathlib import Path
+
+import monai
+import numpy as np
+import pytest
+import torch
+from helpers import config_files, dropout_net, load, noise, refusal, run_bundle, save
+from monai.bundle import ConfigWorkflow, run
+from monai.data import DataLoader, Dataset
+from monai.transforms import Compose
+
+import monai_uq
+from monai_uq.data.runs import map_path
+from monai_uq.files import atomic_path
+from monai_uq.handlers.ledger import CaseHandler
+
+BUNDLE = "hippocampus_uq"
+
+
+@pytest.fixture
+def images(tmp_path):
+    for seed, name in enumerate("ab"):
+        save(tmp_path / "images" / f"{name}.nii", noise(8, 8, 8, seed=seed))
+    return tmp_path / "images"
+
+
+@pytest.fixture
+def out(tmp_path):
+    return tmp_path / "out"
+
+
+@pytest.fixture
+def predict(images, out, organ_weights):
+    """Run the bundle, without its tables, and return the number of cases that were kept."""
+
+    def predict(*overlays, **overrides):
+        options = {"dataset_dir": str(images), "output_dir": str(out), "checkpoint": str(organ_weights)}
+        options |= {"num_samples": 8, "roi_size": 8, "handlers": []} | overrides
+        run(config_file=[*config_files(BUNDLE, "inference"), *map(str, overlays)], **options)
+        return record_of(out)["cases"]["kept"]
+
+    return predict
+
+
+def record_of(out):
+    return json.loads((out / "run.json").read_bytes())
+
+
+def sha256(path):
+    return hashlib.sha256(path.read_bytes()).hexdigest()
+
+
+class Table(CaseHandler):
+    def _note(self, item):
+        if item["case"] == "handler":
+            raise KeyError("no such column")
+        return 1
+
+    def _write(self, entries, errors, evaluator):
+        self.entries, self.errors = entries, errors
+
+
+def evaluate(names, out, network=None, after=lambda item: item):
+    """Cases fail where their names say. Returns the table, the final message, and the names that were loaded."""
+    loaded, table = [], Table()
+
+    def read(item):
+        loaded.append(item["case"])
+        if item["case"] == "loading":
+            raise OSError("unplugged")
+        return {**item, "image": monai.data.MetaTensor(torch.rand(1 + (item["case"] == "network"), 4, 4, 4))}
+
+    def check(item):
+        if item["case"] == "postprocessing":
+            raise ZeroDivisionError("empty")
+        return after(item)
+
+    steps = [monai_uq.UnpackUncertaintyd(), monai_uq.SaveMapsd("aleatoric", out), check]
+    evaluator = monai_uq.BatchEvaluator(
+        "cpu",
+        DataLoader(Dataset([{"case": name} for name in names], read)),
+        network or dropout_net(),
+        out,
+        inferer=monai_uq.MCDropoutInferer(2),
+        postprocessing=Compose(steps),
+        val_handlers=[table],
+    )
+    return table, refusal(evaluator.run), loaded
+
+
+def test_a_failure_at_any_stage_costs_only_its_case(out):
+    bad = ["handler", "loading", "network", "postprocessing"]
+    table, message, _ = evaluate(["first", *bad, "last"], out)
+    assert list(table.entries) == ["first", "last"]
+    assert list(table.errors) == bad
+    assert table.errors["postprocessing"] == "ZeroDivisionError: empty"
+    assert message.startswith("4 of 6 case(s) failed:")
+    assert "loading: OSError: unplugged" in message
+    assert sorted(path.parent.name for path in out.glob("*/*.nii.gz")) == ["first", "last"]
+    assert (record_of(out)["status"], record_of(out)["errors"]) == ("failed", table.errors)
+
+
+def test_a_network_that_cannot_be_sampled_is_given_up(out):
+    table, message, loaded = evaluate("abcdefgh", out, dropout_net(rate=0))
+    assert loaded == ["a", "b", "c"]
+    assert len(table.errors) == 8
+    assert "a and 2 more: " in message
+    assert "d and 4 more: Not tried" in message
+
+
+def test_equal_failures_that_do_not_blame_the_network_stop_nothing(out):
+    def only_the_last(item):
+        assert item["case"] == "e", "too large"
+        return item
+
+    assert list(evaluate("abcde", out, after=only_the_last)[0].entries) == ["e"]
+
+
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs a full device")
+def test_a_full_disk_ends_the_batch(out):
+    def fill(item):
+        with atomic_path(out / "large"):
+            Path("/dev/full").write_bytes(b"0")
+
+    _, message, loaded = evaluate("abc", out, after=fill)
+    assert os.strerror(errno.ENOSPC) in message
+    assert loaded == ["a"]
+
+
+def test_an_unwritable_folder_is_named_before_any_case_is_read(tmp_path):
+    # Permissions do not stop root, but nobody can make a folder in a file.
+    (tmp_path / "file").touch()
+    _, message, loaded = evaluate("abc", tmp_path / "file" / "out")
+    assert "run.json: cannot be written" in message
+    assert loaded == []
+
+
+def test_the_record_holds_versions_seed_settings_and_the_weights_checksum(predict, out, organ_weights):
+    predict(seed=7, roi_size="$4 * 2")
+    record = record_of(out)
+    assert (record["format_version"], record["status"], record["seed"]) == (1, "finished", 7)
+    assert (record["versions"]["monai"], record["versions"]["monai_uq"]) == (monai.__version__, monai_uq.__version__)
+    assert record["checkpoints"] == {str(organ_weights): sha256(organ_weights)}
+    assert (record["settings"]["roi_size"], record["config"]["roi_size"]) == (8, "$4 * 2")
+    assert record["overrides"]["num_samples"] == 8
+
+
+@pytest.mark.parametrize(("bundle", "data"), [(BUNDLE, "organ_data"), ("cardiac_contour_ppca", "heart_data")])
+def test_an_equal_run_keeps_its_cases_and_its_tables(bundle, data, request, organ_weights, out):
+    options = {"dataset_dir": request.getfixturevalue(data), "output_dir": out, "section": "all", "num_samples": 2}
+    options |= {"checkpoint": organ_weights} if bundle == BUNDLE else {"figures": False}
+    options |= {"dataset#data": "$@cases[:2]"}
+    if bundle == BUNDLE:
+        # The analysis reads only the maps, and takes seconds to draw.
+        options["evaluator#val_handlers"] = "$[it for it in @handlers if 'Analysis' not in type(it).__name__]"
+    run_bundle(bundle, "inference", "evaluate", **options)
+    tables = {name: (out / name).read_bytes() for name in ("cases.csv", "scores.csv", "summary.json", "report.html")}
+    written = {path: path.stat().st_mtime_ns for path in out.glob("p*/*")}
+    for name in tables:
+        (out / name).unlink()
+    run_bundle(bundle, "inference", "evaluate", **options)
+    assert record_of(out)["cases"] == {"all": 2, "kept": 2, "failed": 0}
+    assert record_of(out)["outputs"]["scores.csv"] == sha256(out / "scores.csv")
+    assert {name: (out / name).read_bytes() for name in tables} == tables
+    assert {path: path.stat().st_mtime_ns for path in written} == written
+
+
+def test_other_settings_are_never_reused(predict, tmp_path):
+    overlay = tmp_path / "mine.json"
+    overlay.write_text('{"windows#mode": "gaussian"}')
+    assert [predict(), predict(overlay), predict(resume="false")] == [0, 2, 0]
+    overlay.write_text('{"windows#mode": "constant"}')
+    assert [predict(overlay), predict(overlay, seed=1)] == [0, 0]
+
+
+def test_other_weights_under_the_same_name_are_never_reused(predict, organ_weights, tmp_path):
+    checkpoint = shutil.copyfile(organ_weights, tmp_path / "model.pt")
+    predict(checkpoint=str(checkpoint))
+    weights = torch.load(checkpoint, weights_only=True)
+    next(iter(weights.values())).mul_(2)
+    torch.save(weights, checkpoint)
+    assert predict(checkpoint=str(checkpoint)) == 0
+
+
+def test_a_changed_input_or_a_damaged_output_or_record_is_redone(predict, images, out):
+    predict()
+    before, stamp = load(map_path(out, "a", "prob")), (images / "a.nii").stat()
+    save(images / "a.nii", noise(8, 8, 8, seed=5))
+    os.utime(images / "a.nii", ns=(stamp.st_atime_ns, stamp.st_mtime_ns))
+    assert predict() == 1
+    assert not np.array_equal(load(map_path(out, "a", "prob")), before)
+    map_path(out, "a", "epistemic").unlink()
+    map_path(out, "b", "prob").write_bytes(b"")
+    assert predict() == 0
+    (out / ".records" / "b.json").write_text("{")
+    assert predict() == 1
+
+
+@pytest.mark.filterwarnings("ignore:This process .* is multi-threaded")
+def test_stale_outputs_go_and_the_users_files_stay(predict, images, out):
+    predict(entropy=True)
+    (out / "a" / "a_notes.txt").write_text("mine")
+    map_path(out, "a", "seg").write_bytes(b"corrected in a viewer")
+    (images / "a.nii").write_bytes(b"truncated")
+    assert "a.nii" in refusal(predict, num_workers=1)
+    assert sorted(path.name for path in (out / "a").iterdir()) == ["a_notes.txt", "a_seg.nii.gz"]
+    assert map_path(out, "b", "prob").exists()
+    assert not map_path(out, "b", "mutual_information").exists()
+
+
+def test_nothing_is_kept_if_a_handler_of_the_users_would_miss_it(predict):
+    handlers = [{"_target_": "ignite.handlers.Timer"}]
+    assert [predict(handlers=handlers), predict(handlers=handlers)] == [0, 0]
+
+
+def test_nothing_is_kept_if_python_code_may_have_changed_a_setting(predict, images, out, organ_weights):
+    predict()
+    options = {"dataset_dir": str(images), "output_dir": str(out), "checkpoint": str(organ_weights), "handlers": []}
+    workflow = ConfigWorkflow(
+        config_files(BUNDLE, "inference"), workflow_type="infer", num_samples=8, roi_size=8, **options
+    )
+    workflow.initialize()
+    workflow.inferer.num_samples = 3
+    workflow.run()
+    assert record_of(out)["cases"]["kept"] == 0
+    assert predict() == 0
