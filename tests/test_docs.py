@@ -123,3 +123,8 @@ def test_links_lead_somewhere(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(encoding="utf-8"), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
+
+
+def test_the_api_reference_is_current():
+    writer = runpy.run_path(str(CHECKOUT / "docs" / "write_api.py"))
+    assert writer["PAGE"].read_text(encoding="utf-8") == writer["render"](), "Run python docs/write_api.py."
