@@ -1,5 +1,6 @@
 """Lists of cases."""
 
+import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,12 +9,16 @@ from typing import Any
 import numpy as np
 from monai.config import PathLike
 from monai.utils import ensure_tuple
+from nibabel.affines import voxel_sizes
 
-from monai_uq.data.images import read_ras_spacing
+from monai_uq.data.images import open_image, ras_axes
 from monai_uq.errors import InputError
 
-# "case" is the name of its outputs, "image" a path or one path a sequence; "label" and "patient" are optional.
+# "case" is the name of its outputs, "image" a path or one path a sequence. Optional are "label", "patient",
+# "phase", the index of one volume of a 4D image, and "fault", which says why it cannot be loaded.
 Case = dict[str, Any]
+
+LABEL_NAMES = ("ot", "msk", "lesion", "lesions", "label", "labels", "seg", "segmentation", "mask", "gt")
 
 
 @dataclass(frozen=True)
@@ -26,26 +31,37 @@ class LabelledCases:
     labels: dict[int, str]
 
 
-def existing_folder(dataset_dir: PathLike | None) -> Path:
+def existing_source(dataset_dir: PathLike | None) -> Path:
+    """The folder, list of cases or single image that ``dataset_dir`` names. A dataset.json stands for its folder."""
     if dataset_dir is None:
         raise InputError("No data were given. Pass their folder with --dataset_dir.")
-    folder = Path(str(dataset_dir)).expanduser()
-    if not folder.is_dir():
-        raise InputError(f"{folder}: no such folder. Pass the folder of the data with --dataset_dir.")
-    return folder
+    source = Path(str(dataset_dir)).expanduser()
+    if not source.exists():
+        raise InputError(f"{source}: no such folder or file. Pass the folder of the data with --dataset_dir.")
+    return source.parent if source.name == "dataset.json" else source
+
+
+def folded(name: str) -> str:
+    """Equal for names that some file system takes for the same, by ignoring capitals or how accents are stored."""
+    return unicodedata.normalize("NFC", name).casefold()
 
 
 def check_unique_names(cases: list[Case]) -> list[Case]:
-    """Refuse cases whose outputs would overwrite each other, on a file system that ignores capitals too."""
+    """Refuse cases whose outputs would overwrite each other."""
     seen: dict[str, Case] = {}
     for case in cases:
-        other = seen.setdefault(case["case"].casefold(), case)
+        other = seen.setdefault(folded(case["case"]), case)
         if other is not case:
             raise InputError(f"{other['image']} and {case['image']}: both are case {case['case']!r}. Rename one.")
     return cases
 
 
+def by_name(cases: Sequence[Case]) -> list[Case]:
+    """The cases in the order of their names, which must differ."""
+    return check_unique_names(sorted(cases, key=lambda case: case["case"]))
+
+
 def median_spacing(cases: Sequence[Case]) -> list[float]:
     """The cases' median voxel size in mm, along right, anterior and superior."""
-    spacings = [read_ras_spacing(ensure_tuple(case["image"])[0]) for case in cases]
-    return np.median(spacings, axis=0).round(4).tolist()
+    affines = [open_image(ensure_tuple(case["image"])[0]).affine for case in cases]
+    return np.median([voxel_sizes(affine)[ras_axes(affine)] for affine in affines], axis=0).round(4).tolist()

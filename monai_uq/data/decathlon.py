@@ -1,69 +1,121 @@
-"""The layout of the Medical Segmentation Decathlon, and plain folders of images."""
+"""Data sets with one image a case: the layouts of the Decathlon and nnU-Net, lists of cases, and plain folders."""
 
-import json
 import logging
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
+import numpy as np
 from monai.config import PathLike
 
-from monai_uq.data.cases import Case, LabelledCases, check_unique_names, existing_folder
-from monai_uq.data.images import IMAGE_ENDINGS, image_stem, is_image_file
+from monai_uq.data.case_lists import is_case_list, read_case_list
+from monai_uq.data.cases import Case, LabelledCases, check_unique_names, existing_source
+from monai_uq.data.descriptions import (
+    CHANNEL_FILE,
+    DESCRIPTION,
+    EXAMPLE,
+    group_channels,
+    read_described_cases,
+    read_description,
+    select_channels,
+)
+from monai_uq.data.folders import find_scans, name_apart, no_images_in
+from monai_uq.data.images import read_image
 from monai_uq.errors import InputError
 
 logger = logging.getLogger(__name__)
 
-_EXAMPLE = (
-    '{"modality": {"0": "MRI"}, "labels": {"0": "background", "1": "organ"}, '
-    '"training": [{"image": "imagesTr/a.nii.gz", "label": "labelsTr/a.nii.gz"}]}'
-)
+LABEL_FOLDERS = ("labels", "labelsTr", "labelsTs")
+_MAX_LABEL_VALUES = 256
 
 
-def read_decathlon(dataset_dir: PathLike | None) -> LabelledCases:
-    """The labelled cases, channels and classes that ``dataset_dir/dataset.json`` lists."""
-    root = existing_folder(dataset_dir)
-    path = root / "dataset.json"
-    if not path.is_file():
-        raise InputError(f"{root}: has no dataset.json. Give the data set's root, or write one like {_EXAMPLE}")
-    try:
-        description = json.loads(path.read_bytes())
-    except ValueError as error:
-        raise InputError(f"{path}: is not valid JSON ({error}). Mend it, and save it as UTF-8.") from error
-    modalities, labels = (_numbered_names(path, description, key) for key in ("modality", "labels"))
-    labels = {0: "background"} | labels
-    if len(labels) < 2:
-        raise InputError(f'{path}: "labels" names the background alone. Add a structure, as in {_EXAMPLE}')
-    entries = description.get("training")
-    if not entries or not isinstance(entries, list):
-        raise InputError(f'{path}: "training" lists no cases. Write it as in {_EXAMPLE}')
-    cases = sorted((_case(path, entry) for entry in entries), key=lambda case: case["case"])
-    return LabelledCases(root, check_unique_names(cases), list(modalities.values()), labels)
+def read_decathlon(dataset_dir: PathLike | None, channels: Sequence[str] | None = None) -> LabelledCases:
+    """The labelled cases, channels and classes of a folder with a ``dataset.json``, or of a CSV list.
+
+    A list's classes are those of a ``dataset.json`` beside it, or else the values that its labels hold.
+
+    Args:
+        channels: those of a trained model. Several are matched to the data set's by name.
+    """
+    source = existing_source(dataset_dir)
+    several = list(channels) if channels and len(channels) > 1 else None
+    if is_case_list(source):
+        cases, columns = read_case_list(source, several, labelled=True)
+        if not (source.parent / DESCRIPTION).is_file():
+            return LabelledCases(source.parent, cases, columns, _labels_held(source, cases))
+        description = read_description(source.parent)
+        names = description.channels if columns == ["image"] else columns
+        return LabelledCases(source.parent, cases, names, description.labels)
+    if not (source / DESCRIPTION).is_file():
+        raise InputError(
+            f"{source}: has no dataset.json. Give the data set's root or a CSV list of cases, or write one like {EXAMPLE}"
+        )
+    found = read_described_cases(source)
+    if several is None:
+        return found
+    cases = select_channels(found.cases, found.channels, several, source / DESCRIPTION)
+    return LabelledCases(source, cases, several, found.labels)
 
 
-def find_images(dataset_dir: PathLike | None) -> list[Case]:
-    """The images in a folder; of a data set's root, those in ``imagesTs`` or, if it has none, ``imagesTr``."""
-    root = existing_folder(dataset_dir)
-    for folder in (root / "imagesTs", root / "imagesTr", root):
-        if paths := sorted(filter(is_image_file, folder.glob("*"))):
-            logger.info("Found %d image(s) in %s.", len(paths), folder)
-            return check_unique_names([{"case": image_stem(path), "image": str(path)} for path in paths])
-    raise InputError(f"{root}: holds no images ({', '.join(IMAGE_ENDINGS)}). Give their folder with --dataset_dir.")
+def find_images(dataset_dir: PathLike | None, channels: Sequence[str] | None = None) -> list[Case]:
+    """The images in a CSV list, or in a folder and below it; of a data set's root, in ``imagesTs`` or ``imagesTr``.
+
+    Args:
+        channels: those of the model. With several, files ``CASE_0000``, ``CASE_0001`` and so on are one case even
+            without a ``dataset.json``, and are matched by name with one.
+    """
+    source = existing_source(dataset_dir)
+    several = list(channels) if channels and len(channels) > 1 else None
+    if is_case_list(source):
+        return read_case_list(source, several)[0]
+    return find_in_folder(source, several)
 
 
-def _numbered_names(path: Path, description: Any, key: str) -> dict[int, str]:
-    entry = description.get(key) if isinstance(description, dict) else None
-    if not entry or not isinstance(entry, dict) or not all(number.strip().isdecimal() for number in entry):
-        raise InputError(f'{path}: "{key}" must map whole numbers to names, as in {_EXAMPLE}')
-    return dict(sorted((int(number), str(name)) for number, name in entry.items()))
+def find_in_folder(source: Path, channels: Sequence[str] | None) -> list[Case]:
+    """As :func:`find_images`, with any number of ``channels`` matched by name."""
+    for folder in (source / "imagesTs", source / "imagesTr", source):
+        if folder.exists() and (scans := find_scans(folder, LABEL_FOLDERS)):
+            break
+    else:
+        raise no_images_in(source)
+    root = dataset_root(folder)
+    numbered = any(scan.name.endswith("_0000") for scan in scans)
+    description = read_description(root) if root and (numbered or channels) else None
+    # In a plain folder, scan_0000 and scan_0001 are two cases. So they are if the Decathlon's list says so.
+    if description and numbered and not _lists_channel_files(description.content):
+        cases = group_channels(scans, len(description.channels))
+    elif not description and channels and all(CHANNEL_FILE.fullmatch(scan.name) for scan in scans) and numbered:
+        cases = group_channels(scans, len(channels))
+    else:
+        cases = [{"case": name, "image": str(scan.path)} for name, scan in zip(name_apart(scans), scans, strict=True)]
+    if description and channels:
+        cases = select_channels(cases, description.channels, channels, description.path)
+    logger.info("Found %d image(s) in %s.", len(cases), folder)
+    return check_unique_names(cases)
 
 
-def _case(path: Path, entry: Any) -> Case:
-    files = {}
-    for key in ("image", "label"):
-        if not isinstance(entry, dict) or not isinstance(entry.get(key), str):
-            raise InputError(f'{path}: the "training" entry {entry} has no "{key}" path. Add one, or remove the entry.')
-        file = path.parent / entry[key].replace("\\", "/")
-        if not file.is_file():
-            raise InputError(f"{file}: this {key} is listed in {path}, but missing. Restore it, or remove the entry.")
-        files[key] = str(file)
-    return {"case": image_stem(files["image"]), **files}
+def dataset_root(folder: Path) -> Path | None:
+    """The folder of the ``dataset.json`` that describes this one, if any does."""
+    root = folder.absolute().parent if folder.absolute().name in ("imagesTr", "imagesTs") else folder
+    return root if (root / DESCRIPTION).is_file() else None
+
+
+def _lists_channel_files(content: dict) -> bool:
+    return "_0000." in str([content.get("training"), content.get("test")])
+
+
+def _labels_held(path: Path, cases: Sequence[Case]) -> dict[int, str]:
+    counts: Counter[int] = Counter()
+    for case in cases:
+        with suppress(InputError):  # It is named when its case is loaded.
+            values = np.unique(read_image(case["label"]).numpy().round())
+            if len(values) > _MAX_LABEL_VALUES or values[0] < 0:
+                continue
+            counts.update(values[values > 0].astype(int).tolist())
+    if not counts:
+        raise InputError(f"{path}: none of its labels, such as {cases[0]['label']}, can be read and marks anything.")
+    logger.info(
+        "Label values: %s.", ", ".join(f"{value} in {count} case(s)" for value, count in sorted(counts.items()))
+    )
+    return {0: "background"} | {value: f"label {value}" for value in sorted(counts)}

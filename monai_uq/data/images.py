@@ -1,45 +1,26 @@
-"""Reading one image file, with checks, and comparing grids."""
+"""Reading one image, in any format and with checks, and comparing grids."""
 
-import os
-from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import nibabel as nib
 import numpy as np
 import torch
 from monai.config import PathLike
-from monai.data import ITKReader, MetaTensor, NibabelReader
-from monai.data.utils import affine_to_spacing, correct_nifti_header_if_necessary, to_affine_nd
+from monai.data import MetaTensor
+from monai.data.utils import to_affine_nd
 from monai.transforms import ResampleToMatch
-from nibabel.orientations import io_orientation
+from nibabel.affines import voxel_sizes
+from nibabel.orientations import inv_ornt_aff, io_orientation
 
+from monai_uq.data.dicom import open_dicom
+from monai_uq.data.dicom_files import series_at
+from monai_uq.data.formats import IMAGE_ENDINGS, NIFTI_ENDINGS, ImageHeader, naming_damage, open_itk, open_nifti
+from monai_uq.data.limits import check_voxel_count, describe_spacing
 from monai_uq.errors import InputError
 
-NIFTI_ENDINGS = (".nii.gz", ".nii")
-IMAGE_ENDINGS = (*NIFTI_ENDINGS, ".nrrd", ".mha", ".mhd")
 
-
-def is_image_file(path: Path) -> bool:
-    """Whether this is an image, and not one of the hidden ``._*`` companions that archives hold."""
-    return path.is_file() and path.name.lower().endswith(IMAGE_ENDINGS) and not path.name.startswith(".")
-
-
-def walk_images(root: Path) -> Iterator[Path]:
-    """The images in a folder and all below it, in the order of their names. Folders of our own maps are passed over."""
-    for folder, subfolders, names in os.walk(root, followlinks=True):
-        subfolders[:] = sorted(name for name in subfolders if not name.startswith((".", "__MACOSX")))
-        images = list(filter(is_image_file, (Path(folder, name) for name in sorted(names))))
-        if not all(map(_is_our_map, images)):
-            yield from images
-
-
-def _is_our_map(path: Path) -> bool:
-    try:
-        header: Any = nib.load(path).header
-        return header["descrip"].item().startswith(b"monai_uq ")
-    except Exception:  # Another format, or a damaged file that read_image will name.
-        return False
+def has_image_ending(path: PathLike) -> bool:
+    return str(path).lower().endswith(IMAGE_ENDINGS)
 
 
 def is_nifti(path: PathLike) -> bool:
@@ -53,39 +34,68 @@ def image_stem(path: PathLike) -> str:
     return name[: len(name) - len(ending)]
 
 
-def read_image(path: PathLike) -> MetaTensor:
-    """Read a NIfTI, NRRD or MetaImage file as float32 (C, X, Y, Z), with its voxel-to-RAS affine in mm."""
-    if not Path(path).exists():
+def image_files(path: PathLike) -> list[Path]:
+    """The files in which an image is stored, to see whether it has changed."""
+    path = Path(path)
+    if path.suffix.lower() in (".mhd", ".nhdr"):
+        return sorted(it for it in path.parent.iterdir() if it.name.startswith(f"{path.stem}.") and it.is_file())
+    if has_image_ending(path) and not path.is_dir():
+        return [path]
+    with naming_damage(path):
+        return [it.path for it in series_at(path)]
+
+
+def open_image(path: PathLike) -> ImageHeader:
+    """The header of a NIfTI, NRRD or MetaImage file, or of the DICOM series that is in a folder or holds a file."""
+    path = Path(path)
+    if not path.exists():
         raise InputError(f"{path}: no such file.")
-    reader = NibabelReader() if is_nifti(path) else ITKReader()
-    try:
-        array, header = reader.get_data(reader.read(path))
-    except Exception as error:  # Each reader and each kind of damage has an error type of its own.
-        raise InputError(f"{path}: cannot be read as an image ({error}). Export or download it again.") from error
-    if unit := {1: "metres", 3: "microns"}.get(int(header.get("xyzt_units", 0)) % 8):
-        raise InputError(f"{path}: gives its voxel size in {unit}. Save it in mm, or mend the header's xyzt_units.")
-    shape = (*(int(size) for size in header["spatial_shape"]), 1, 1)[:3]
-    data = np.moveaxis(np.asarray(array, dtype=np.float32).reshape(*shape, -1), -1, 0).copy()
-    if bad_voxels := np.count_nonzero(~np.isfinite(data)):
-        raise InputError(f"{path}: {bad_voxels} voxels are NaN or infinite. Replace them with the background value.")
-    affine = to_affine_nd(3, np.asarray(header["affine"], dtype=np.float64))
+    with naming_damage(path):
+        if path.is_dir() or not has_image_ending(path):
+            header = open_dicom(path)
+        else:
+            header = open_nifti(path) if is_nifti(path) else open_itk(path)
+    if min(*header.shape, header.volumes) < 1:
+        raise InputError(f"{path}: has no voxels. Export or download it again.")
+    check_voxel_count(path, [*header.shape, header.volumes] if header.volumes > 1 else header.shape)
+    spacing = voxel_sizes(header.affine)
+    if not np.isfinite(header.affine).all() or not abs(np.linalg.det(header.affine)) > 0.1 * spacing.prod():
+        raise InputError(
+            f"{path}: its affine, {header.affine[:3].round(3).tolist()}, does not place it in space. Mend its header."
+        )
+    return header
+
+
+def read_image(path: PathLike, phase: int | None = None) -> MetaTensor:
+    """Read an image, or one ``phase`` of it, as float32 (C, X, Y, Z) with its voxel-to-RAS affine in mm."""
+    header = open_image(path)
+    if phase is None and header.in_time and header.volumes > 1:
+        raise InputError(f"{path}: holds {header.volumes} phases, where one volume is needed. Keep the files of one.")
+    if phase is not None and phase not in range(header.volumes):
+        raise InputError(f"{path}: has no phase {phase!r}, but only 0 to {header.volumes - 1}.")
+    with naming_damage(path):
+        array = header.read(phase)
+    if array.dtype.kind not in "biuf":
+        raise InputError(f"{path}: holds complex numbers or colours. Save it with one real number a voxel.")
+    with np.errstate(over="ignore"):
+        # Torch turns the file's order of axes into its own several times faster than NumPy.
+        data = torch.from_numpy(np.require(array, np.float32, "W")).movedim(-1, 0).contiguous()
+    if not all(extreme.isfinite() for extreme in data.aminmax()):
+        raise InputError(
+            f"{path}: {int((~data.isfinite()).sum())} voxels are NaN or infinite. Replace them with the background value."
+        )
     meta = {
         "filename_or_obj": str(path),
-        "original_affine": affine.copy(),
-        "spatial_shape": np.array(shape),
+        "original_affine": header.affine.copy(),
+        "spatial_shape": np.array(header.shape),
         "original_channel_dim": -1,
     }
-    return MetaTensor(torch.from_numpy(data), affine=torch.as_tensor(affine), meta=meta)
+    return MetaTensor(data, affine=torch.as_tensor(header.affine), meta=meta)
 
 
-def read_ras_spacing(path: PathLike) -> np.ndarray:
-    """Voxel size in mm along the axes nearest to right, anterior and superior. Of NIfTI, only the header is read."""
-    try:
-        image = correct_nifti_header_if_necessary(nib.load(Path(path)))
-    except Exception:  # Another format, or a damaged file that read_image will name.
-        image = read_image(path)
-    affine = np.asarray(image.affine)
-    return affine_to_spacing(affine)[np.argsort(io_orientation(affine)[:, 0])]
+def ras_axes(affine: np.ndarray) -> np.ndarray:
+    """The array's axes that lie nearest to right, anterior and superior."""
+    return np.argsort(io_orientation(affine)[:, 0])
 
 
 def same_grid(first: MetaTensor, second: MetaTensor) -> bool:
@@ -104,15 +114,27 @@ def grid_offset(first: torch.Tensor, second: torch.Tensor, shape: tuple[int, ...
 def describe_grid(image: MetaTensor) -> str:
     affine = np.asarray(image.affine)
     return (
-        f"{'x'.join(map(str, image.shape[1:]))} voxels of {'x'.join(f'{s:.4g}' for s in affine_to_spacing(affine))} mm"
+        f"{'x'.join(map(str, image.shape[1:]))} voxels of {describe_spacing(voxel_sizes(affine))}"
         f", {''.join(nib.aff2axcodes(affine))}, origin {affine[:3, 3].round(2).tolist()}"
     )
 
 
+def turn_like(image: MetaTensor, affine: np.ndarray | torch.Tensor) -> MetaTensor:
+    """``image`` (C, X, Y, Z) with its axes swapped and flipped to run as nearly as can be along those of ``affine``."""
+    own = to_affine_nd(3, np.asarray(image.affine.cpu(), dtype=np.float64))
+    turn = io_orientation(np.linalg.solve(to_affine_nd(3, torch.as_tensor(affine).cpu().double().numpy()), own))
+    if (turn == [[0, 1], [1, 1], [2, 1]]).all():
+        return image
+    flipped = image.as_tensor().flip((1 + np.flatnonzero(turn[:, 1] < 0)).tolist())
+    values = flipped.permute(0, *(1 + turn[:, 0].argsort()).tolist()).contiguous()
+    turned = torch.from_numpy(own @ inv_ornt_aff(turn, image.shape[1:]))
+    return MetaTensor(values, meta={**image.meta, "affine": turned})
+
+
 def onto_grid(image: MetaTensor, reference: MetaTensor, mode: str) -> torch.Tensor:
     """The values of ``image`` at the voxels of ``reference``, matched in world space; 0 where it has none."""
-    if same_grid(image, reference):
-        return image.as_tensor()
+    if same_grid(turned := turn_like(image, reference.affine), reference):
+        return turned.as_tensor()
     marked = MetaTensor(torch.cat([image.as_tensor(), torch.ones(1, *image.shape[1:])]), affine=image.affine)
     resampled = torch.Tensor(ResampleToMatch(mode=mode, padding_mode="zeros")(marked, reference))
     if resampled[-1].mean() < 0.1:

@@ -1,22 +1,24 @@
-"""Data sets with several sequences a case: ISLES 2015, ISLES 2022 (BIDS), and one folder a case."""
+"""Several sequences a case: ISLES 2015, ISLES 2022 (BIDS), one folder a case, nnU-Net, and lists."""
 
 import os
 import re
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from monai.config import PathLike
 from monai.utils import ensure_tuple
 
-from monai_uq.data.cases import Case, LabelledCases, check_unique_names, existing_folder
-from monai_uq.data.images import IMAGE_ENDINGS, image_stem, walk_images
+from monai_uq.data.case_lists import is_case_list, read_case_list
+from monai_uq.data.cases import LABEL_NAMES, Case, LabelledCases, check_unique_names, existing_source
+from monai_uq.data.decathlon import dataset_root, find_in_folder
+from monai_uq.data.descriptions import DESCRIPTION, read_described_cases, select_channels
+from monai_uq.data.folders import find_scans, no_images_in
 from monai_uq.errors import InputError
 
 _ISLES_2015 = re.compile(r"(?:VSD|SMIR)\..*\.(?:MR_)?(?P<sequence>[^.]+)\.\d+", re.IGNORECASE)
 _BIDS = re.compile(r"(?P<case>(?P<patient>sub-[^_]+)(?:_ses-[^_]+)?)_(?:.*_)?(?P<sequence>[^_]+)")
-_LABEL_NAMES = ("ot", "msk", "lesion", "lesions", "label", "labels", "seg", "mask", "gt")
 # Labels are drawn on these, so the first that is present gives the grid of the outputs.
 _LEADING_SEQUENCES = ("dwi", "flair")
 
@@ -50,41 +52,71 @@ def read_lesion_cases(
     label_name: str | None = None,
     label_value: int = 1,
 ) -> LabelledCases:
-    """The labelled cases under ``dataset_dir``, each with one file a sequence.
+    """The labelled cases under a folder, in its ``dataset.json`` or in a CSV list, with one file a sequence.
 
     Args:
         sequences: names of the input sequences, in any capitals. Outputs lie on the first one's grid.
             By default every sequence found, led by DWI or FLAIR.
-        label_name: name of the label's file, without its extension or the case's name. By default any of
-            OT, msk, lesion(s), label(s), seg, mask and gt.
+        label_name: name of the label's file, without its extension or the case's name, or of a list's column.
+            By default any of OT, msk, lesion(s), label(s), seg, segmentation, mask and gt.
         label_value: the value of lesion voxels.
     """
-    root = existing_folder(dataset_dir)
+    root, labels = existing_source(dataset_dir), {0: "background", label_value: "lesion"}
+    channels = None if sequences is None else [str(name).lower() for name in ensure_tuple(sequences)]
+    if is_case_list(root):
+        channels = channels or _leading_first(read_case_list(root, None, True, label_name)[1])
+        return LabelledCases(root.parent, read_case_list(root, channels, True, label_name)[0], channels, labels)
+    if _is_described(root):
+        found = read_described_cases(root)
+        channels = channels or [name.lower() for name in found.channels]
+        cases = select_channels(found.cases, found.channels, channels, root / DESCRIPTION)
+        return LabelledCases(root, cases, channels, labels)
     scans = _find_scans(root)
-    label_names = _LABEL_NAMES if label_name is None else (label_name.lower(),)
-    if sequences is None:
-        found = {name for scan in scans for name in scan.files}.difference(_LABEL_NAMES, label_names)
-        channels = sorted(found, key=lambda name: (name not in _LEADING_SEQUENCES, name))
-    else:
-        channels = [str(name).lower() for name in ensure_tuple(sequences)]
+    label_names = LABEL_NAMES if label_name is None else (label_name.lower(),)
+    if channels is None:
+        channels = _leading_first({name for scan in scans for name in scan.files}.difference(LABEL_NAMES, label_names))
     if not channels:
         raise InputError(f"{root}: holds labels, but no images. Give the folder that holds both with --dataset_dir.")
     fix = "Give a folder whose cases have one label each, and say what the file is called with --label_name."
     cases = [{**scan.case(channels), "label": scan.file(label_names, "label", fix)} for scan in scans]
-    return LabelledCases(root, check_unique_names(cases), channels, {0: "background", label_value: "lesion"})
+    return LabelledCases(root, check_unique_names(cases), channels, labels)
 
 
 def find_lesion_images(dataset_dir: PathLike | None, sequences: Sequence[str]) -> list[Case]:
-    """The cases under ``dataset_dir``, with these sequences in this order. Labels are not needed."""
-    channels = [name.lower() for name in sequences]
-    return check_unique_names([scan.case(channels) for scan in _find_scans(existing_folder(dataset_dir))])
+    """The cases under a folder or in a CSV list, with these sequences in this order. Labels are not needed.
+
+    A case that lacks a sequence fails when it is loaded, unless all do.
+    """
+    root, channels = existing_source(dataset_dir), [name.lower() for name in sequences]
+    if is_case_list(root):
+        return read_case_list(root, channels)[0]
+    if _is_described(root) or (root.name in ("imagesTr", "imagesTs") and dataset_root(root)):
+        return find_in_folder(root, channels)
+    cases = []
+    for scan in _find_scans(root):
+        try:
+            cases.append(scan.case(channels))
+        except InputError as error:
+            files = [str(path) for paths in scan.files.values() for path in paths]
+            cases.append({"case": scan.name, "patient": scan.patient, "image": files, "fault": str(error)})
+    if all("fault" in case for case in cases):
+        raise InputError(cases[0]["fault"])
+    return check_unique_names(cases)
+
+
+def _is_described(root: Path) -> bool:
+    return (root / DESCRIPTION).is_file() and any((root / name).is_dir() for name in ("imagesTr", "imagesTs"))
+
+
+def _leading_first(names: Iterable[str]) -> list[str]:
+    return sorted(names, key=lambda name: (name not in _LEADING_SEQUENCES, name))
 
 
 def _find_scans(root: Path) -> list[_Scans]:
     root = Path(os.path.abspath(root))  # noqa: PTH100 (a link keeps the name that the user gave it)
     scans: dict[str | Path, _Scans] = {}
-    for path in walk_images(root):
-        stem, folder = image_stem(path), path.parent
+    for found in find_scans(root):
+        path, stem, folder = found.path, found.name, found.path.parent
         if bids := _BIDS.fullmatch(stem):
             scan = scans.setdefault(bids["case"], _Scans(bids["case"], bids["patient"], folder))
             sequence = bids["sequence"]
@@ -97,7 +129,7 @@ def _find_scans(root: Path) -> list[_Scans]:
             scan = scans.setdefault(folder, _Scans(folder.name, folder.name, folder))
         scan.files[sequence.lower()].append(path)
     if not scans:
-        raise InputError(f"{root}: holds no images ({', '.join(IMAGE_ENDINGS)}). Give their folder with --dataset_dir.")
+        raise no_images_in(root)
     # Folders of one name, such as each patient's "baseline", are told apart by their parents.
     repeated = {name for name, count in Counter(scan.name for scan in scans.values()).items() if count > 1}
     parents = {scan.location.parent for scan in scans.values() if scan.name in repeated}

@@ -1,44 +1,63 @@
 """Loading a case, with the checks that every bundle shares."""
 
+import logging
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from monai.config import PathLike
 from monai.data import MetaTensor
 from monai.transforms import Transform
-from monai.utils import ensure_tuple
+from monai.utils import ensure_tuple, ensure_tuple_rep
+from nibabel.affines import voxel_sizes
 
-from monai_uq.data.images import describe_grid, onto_grid, read_image, same_grid
+from monai_uq.data.images import describe_grid, onto_grid, open_image, ras_axes, read_image, same_grid, turn_like
+from monai_uq.data.limits import check_resampling, check_spacing, check_voxel_count
 from monai_uq.errors import InputError
+
+logger = logging.getLogger(__name__)
 
 
 class LoadCased(Transform):
     """Load "image" as float32 (C, X, Y, Z) and, if the case has one, "label" as class indices (1, X, Y, Z).
 
-    "image" is one file, or one file a sequence. Sequences are resampled onto the first one's grid.
-    The label must lie on the grid of one of them.
+    "image" is one file or DICOM series, or one a sequence. Sequences are resampled onto the first one's grid.
+    The label must lie on the grid of one of them, with its axes in any order and direction. A "phase" picks one
+    volume of a 4D image, and a "fault", which a search for cases noted, is raised here.
 
     Args:
         channels: names of the C channels that the network takes.
         label_values: the values that a label may hold. The ``k``-th smallest becomes class ``k``.
+        spacing: voxel size in mm, along right, anterior and superior, to which a later step resamples. An image
+            for which that is absurd is then refused before it is read.
     """
 
-    def __init__(self, channels: Sequence[str], label_values: Iterable[int] = (0, 1)) -> None:
+    def __init__(
+        self,
+        channels: Sequence[str],
+        label_values: Iterable[int] = (0, 1),
+        spacing: Sequence[float] | float | None = None,
+    ) -> None:
+        self.spacing = None if spacing is None else np.array(ensure_tuple_rep(spacing, 3), dtype=float)
         self.channels = list(channels)
         self.label_values = torch.tensor(sorted(label_values), dtype=torch.float32)
 
     def __call__(self, data: Mapping[Hashable, Any]) -> dict[Hashable, Any]:
         case = dict(data)
+        if "fault" in case:
+            raise InputError(case["fault"])
         paths = ensure_tuple(case["image"])
-        sequences = [read_image(path) for path in paths]
+        self._check_headers(paths)
+        sequences = [read_image(path, case.get("phase")) for path in paths]
         if (found := sum(len(sequence) for sequence in sequences)) != len(self.channels):
             raise InputError(
                 f"{', '.join(map(str, paths))}: has {found} channel(s), but the model takes {len(self.channels)} "
-                f"({', '.join(self.channels)}). Give images with these channels, or a model trained on yours."
+                f"({', '.join(self.channels)}). Give images with these channels, or a model trained on yours. "
+                "If they are phases in time, save each as a file of its own."
             )
         for sequence in sequences:
-            if torch.eq(*sequence.as_tensor().flatten(1).aminmax(dim=1)).any():
+            if any(torch.equal(*channel.aminmax()) for channel in sequence.as_tensor()):
                 raise InputError(f"{sequence.meta['filename_or_obj']}: every voxel has one value. Export it again.")
         image = torch.cat([onto_grid(sequence, sequences[0], "bilinear") for sequence in sequences])
         case["image"] = MetaTensor(image, meta=dict(sequences[0].meta))
@@ -46,16 +65,30 @@ class LoadCased(Transform):
             case["label"] = self._load_label(case["label"], sequences)
         return case
 
+    def _check_headers(self, paths: Sequence[PathLike]) -> None:
+        headers = [open_image(path) for path in paths]
+        for path, header in zip(paths, headers, strict=True):
+            check_spacing(path, voxel_sizes(header.affine))
+            if header.doubt:
+                logger.warning("%s: %s", path, header.doubt)
+        first, axes = headers[0], ras_axes(headers[0].affine)
+        check_voxel_count(paths[0], [*first.shape, len(self.channels)], "with all channels on its grid, has")
+        if self.spacing is not None:
+            spacing = voxel_sizes(first.affine)[axes]
+            # To MONAI's Spacing, a size that is not positive keeps the image's own.
+            target = np.where(self.spacing > 0, self.spacing, spacing)
+            check_resampling(paths[0], [first.shape[axis] for axis in axes], spacing, target, len(self.channels))
+
     def _load_label(self, path: PathLike, sequences: Sequence[MetaTensor]) -> MetaTensor:
         label, reference = read_image(path), sequences[0]
         if len(label) != 1:
             raise InputError(f"{path}: has {len(label)} channels. A label needs one whole number a voxel.")
-        if not any(same_grid(label, sequence) for sequence in sequences):
+        if not any(same_grid(turn_like(label, sequence.affine), sequence) for sequence in sequences):
             raise InputError(
                 f"{path}: the label's grid ({describe_grid(label)}) differs from that of its image "
                 f"{reference.meta['filename_or_obj']} ({describe_grid(reference)}). Resample the label onto the image."
             )
-        values = label.as_tensor().unique()
+        values = torch.from_numpy(np.unique(label.numpy()))
         # Labels stored as scaled integers or floats are whole only to within rounding.
         unknown = values[(values[:, None] - self.label_values).abs().amin(dim=1) > 1e-2]
         if len(unknown):

@@ -7,11 +7,14 @@ from typing import Any
 import nibabel as nib
 import numpy as np
 import torch
+from isal import igzip
 from monai.config import KeysCollection, PathLike
 from monai.data import MetaTensor
 from monai.data.utils import to_affine_nd
 from monai.transforms import MapTransform
+from nibabel.affines import voxel_sizes
 
+from monai_uq.data.formats import read_nifti_header
 from monai_uq.data.images import image_stem, is_nifti
 from monai_uq.data.runs import describe_map, map_path
 from monai_uq.errors import InputError
@@ -54,27 +57,36 @@ class SaveMapsd(MapTransform):
                     f"{source}: its maps would overwrite those of {other}. Rename one file, or give each item "
                     'a name of its own under "case".'
                 )
+            # ISA-L compresses as well as nibabel's zlib, in a tenth of the time.
+            content = igzip.compress(_to_nifti(data[key], source).to_bytes(), compresslevel=1, mtime=0)
             with atomic_path(map_path(self.output_dir, case, key)) as partial:
-                nib.save(_to_nifti(data[key], source), partial)
+                partial.write_bytes(content)
         return dict(data)
 
 
 def _to_nifti(map_: MetaTensor, source: str) -> nib.Nifti1Image:
     values = map_.as_tensor().detach().cpu()
     if map_.meta.get(KIND_KEY) == "label" or not values.is_floating_point():
-        array = values.to(torch.uint8 if values.min() >= 0 and values.max() <= 255 else torch.int32).numpy()
+        lowest, highest = values.aminmax()
+        values = values.to(torch.uint8 if lowest >= 0 and highest <= 255 else torch.int32)
     else:
-        array = values.float().numpy()
-    shape = array.shape[1:]
-    array = array[0] if len(array) == 1 else np.moveaxis(array, 0, -1).reshape(*(*shape, 1, 1)[:3], -1)
-    image = nib.Nifti1Image(array, to_affine_nd(3, map_.affine.cpu().numpy()))
-    image.set_qform(image.affine, code="aligned")
+        values = values.float()
+    if len(values) > 1:
+        values = values.reshape(*(*values.shape, 1, 1)[:4])
+    # In the file's order of axes, into which torch turns it faster than NumPy.
+    array = values.permute(0, *range(values.dim() - 1, 0, -1)).contiguous().squeeze(0).numpy().T
+    affine = to_affine_nd(3, map_.affine.cpu().numpy())
+    image = nib.Nifti1Image(array, affine)
+    directions = affine[:3, :3] / voxel_sizes(affine)
+    # A qform cannot hold the shear of a tilted gantry, and would put the map elsewhere.
+    if np.allclose(directions.T @ directions, np.eye(3), atol=1e-3):
+        image.set_qform(affine, code="aligned")
     image.header.set_xyzt_units("mm")
     image.header["descrip"] = describe_map(map_.meta.get(KIND_KEY, "map"), map_.meta.get(SOURCE_KEY, ""))
     original_affine = torch.as_tensor(map_.meta.get("original_affine", torch.nan)).double()
     if is_nifti(source) and Path(source).is_file() and torch.allclose(map_.affine.double(), original_affine):
         # Programs disagree about a header whose sform, qform and pixdim conflict. A copy is read as the image is.
-        header: Any = nib.load(source).header
+        header = read_nifti_header(source)
         for field in _GEOMETRY_FIELDS:
             image.header[field] = header[field]
         image.header["pixdim"][:4] = header["pixdim"][:4]
