@@ -83,7 +83,7 @@ from monai_uq.transforms.loading import LoadCased
 from monai_uq.transforms.maps import LabelFromProbabilityd, UnpackUncertaintyd
 from monai_uq.transforms.measures import MeasureCased, ScaleTemperatured
 from monai_uq.transforms.saving import SaveMapsd
-from monai_uq.transforms.slices import CropFieldd, SliceSpacingd
+from monai_uq.transforms.slices import CropFieldd, OrientStackd, SliceSpacingd
 from monai_uq.transforms.structures import StructureMasksd, TraceContoursd
 from monai_uq.transforms.surfaces import PlaceSurfaced, SaveSurfaced
 from monai_uq.uncertainty.result import UncertaintyResult
@@ -124,6 +124,7 @@ __all__ = [
     "MultiscaleUNet",
     "NegativeLogLikelihoodMetric",
     "NineConvSurfaceNet",
+    "OrientStackd",
     "PPCALowerBoundLoss",
     "PPCASurfaceHead",
     "ParallelTraining",

@@ -2,13 +2,14 @@
 
 import csv
 import io
-import json
 import logging
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import takewhile
 from pathlib import Path
+
+import charset_normalizer
 
 from monai_uq.data.cases import LABEL_NAMES, Case, by_name
 from monai_uq.data.folders import Scan, name_apart, scan_at
@@ -18,6 +19,7 @@ from monai_uq.errors import InputError
 logger = logging.getLogger(__name__)
 
 _SPREADSHEET_ENDINGS = (".xlsx", ".xls", ".ods", ".numbers")
+_ENCODINGS = ["utf_8", "utf_16", "cp1252"]
 _ROLES = {"image": "image", "images": "image", "case": "case", "patient": "patient", "subject": "patient"}
 _FIX = 'Head the columns "image" (or each with its sequence), and optionally "label", "case" and "patient".'
 
@@ -102,10 +104,9 @@ def _read_table(path: Path, roles: dict[str, str], wanted: set[str]) -> _Table:
     if path.suffix.lower() in _SPREADSHEET_ENDINGS:
         raise InputError(f'{path}: is a workbook. Save its list of cases as "CSV UTF-8".')
     try:
-        content = path.read_bytes()
-        text = content.decode(json.detect_encoding(content))
-        readings = [_split(text, delimiter) for delimiter in ",;\t"]
-    except (OSError, ValueError, csv.Error) as error:
+        text = charset_normalizer.from_path(path, cp_isolation=_ENCODINGS, threshold=100).best() or ""
+        readings = [_split(str(text), delimiter) for delimiter in ",;\t"]
+    except (OSError, csv.Error) as error:
         raise InputError(f'{path}: cannot be read as text ({error}). Save it as "CSV UTF-8".') from error
     headers = [
         (line, headings, rows)
@@ -114,7 +115,7 @@ def _read_table(path: Path, roles: dict[str, str], wanted: set[str]) -> _Table:
         if wanted.intersection(headings := [roles.get(_plain(cell), _plain(cell)) for cell in row])
     ]
     if not headers:
-        raise InputError(f"{path}: has no row of headings. {_FIX}")
+        raise InputError(f'{path}: has no row of headings. {_FIX} Save it as "CSV UTF-8".')
     # A title such as "Images" has fewer cells than the true headings below it.
     start, headings, rows = max(headers, key=lambda it: (len({*it[1]} & {*wanted, *roles.values()}), -it[0]))
     below = {line: row for line, row in rows.items() if line > start and row != rows[start]}
@@ -128,8 +129,8 @@ def _read_table(path: Path, roles: dict[str, str], wanted: set[str]) -> _Table:
 
 def _split(text: str, delimiter: str) -> dict[int, list[str]]:
     reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
-    rows = {reader.line_num: [cell.strip() for cell in row] for row in reader}
-    return {line: row for line, row in rows.items() if any(row)}
+    rows = ((reader.line_num, [cell.strip() for cell in row]) for row in reader)
+    return {line: row for line, row in rows if any(row)}
 
 
 def _plain(heading: str) -> str:

@@ -1,5 +1,6 @@
 """Lists of cases."""
 
+import os
 import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -44,6 +45,11 @@ def existing_source(dataset_dir: PathLike | None) -> Path:
 def folded(name: str) -> str:
     """Equal for names that some file system takes for the same, by ignoring capitals or how accents are stored."""
     return unicodedata.normalize("NFC", name).casefold()
+
+
+def legible(name: str) -> str:
+    """A file's name as text that tables can hold. Old archives store accents in bytes that are not UTF-8."""
+    return os.fsencode(name).decode(errors="replace")
 
 
 def check_unique_names(cases: list[Case]) -> list[Case]:

@@ -26,7 +26,7 @@ from monai_uq.errors import InputError
 
 logger = logging.getLogger(__name__)
 
-LABEL_FOLDERS = ("labels", "labelsTr", "labelsTs")
+LABEL_FOLDERS = ("labels", "labelstr", "labelsts", "masks", "segmentations")
 _MAX_LABEL_VALUES = 256
 
 
@@ -49,7 +49,7 @@ def read_decathlon(dataset_dir: PathLike | None, channels: Sequence[str] | None 
         return LabelledCases(source.parent, cases, names, description.labels)
     if not (source / DESCRIPTION).is_file():
         raise InputError(
-            f"{source}: has no dataset.json. Give the data set's root or a CSV list of cases, or write one like {EXAMPLE}"
+            f"{source}: has no dataset.json. Give the data set's root or a CSV list, or write one like {EXAMPLE}"
         )
     found = read_described_cases(source)
     if several is None:

@@ -89,6 +89,12 @@ def series_at(path: Path) -> list[Slice]:
     return series[0]
 
 
+def _is_scan(kind: str, tags: pydicom.Dataset) -> bool:
+    """Converters store slices as secondary captures. Unlike screenshots, those are grey and have a place."""
+    is_placed = "ImagePositionPatient" in tags and tags.get("PhotometricInterpretation") == "MONOCHROME2"
+    return bool(_SCAN_CLASSES.search(kind)) or (kind == "Secondary Capture Image Storage" and is_placed)
+
+
 @lru_cache(maxsize=50_000)
 def _read_slice(path: Path, *_changed: int) -> Slice | None:
     """Kept until the file changes, since each phase and each series of a folder asks for all of its files."""
@@ -97,7 +103,7 @@ def _read_slice(path: Path, *_changed: int) -> Slice | None:
         with naming_damage(path), warnings.catch_warnings(action="ignore"):  # Many scanners' UIDs are invalid.
             tags = pydicom.dcmread(path, stop_before_pixels=True)
             kind = tags.file_meta.get("MediaStorageSOPClassUID") or tags.SOPClassUID
-            if "TransferSyntaxUID" in tags.file_meta and not _SCAN_CLASSES.search(kind.name):
+            if "TransferSyntaxUID" in tags.file_meta and not _is_scan(kind.name, tags):
                 return None
             if "LOCALIZER" in (image_type := tags.get("ImageType") or ()):
                 return None

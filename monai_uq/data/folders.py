@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from monai_uq.data.cases import folded
+from monai_uq.data.cases import folded, legible
 from monai_uq.data.dicom_files import is_dicom_file, list_series, name_series
 from monai_uq.data.formats import IMAGE_ENDINGS, read_nifti_header
 from monai_uq.data.images import has_image_ending, image_stem
@@ -42,7 +42,8 @@ def scan_at(path: Path) -> Scan:
 def find_scans(root: Path, skipped: Collection[str] = ()) -> list[Scan]:
     """The scans in a folder and all below it, in the order of their names; or the one that ``root`` is.
 
-    Junk, folders of our own maps and subfolders named in ``skipped`` are passed over. A damaged file is listed.
+    Junk, folders of our own maps and subfolders whose lower-case names are ``skipped`` are passed over.
+    A damaged file is listed.
     """
     return list(_walk(root, skipped)) if root.is_dir() else [scan_at(root)]
 
@@ -64,12 +65,12 @@ def name_apart(scans: Sequence[Scan]) -> list[str]:
         holders[folded(scan.name)].add(folder)
         endings[folder, folded(scan.name)].add(_ending(scan))
     clashing = {folder for group in holders.values() if len(group) > 1 for folder in group}
-    shared = len(os.path.commonprefix([folder.parts for folder in clashing]))
+    shared = len(Path(os.path.commonpath(clashing)).parts) if clashing else 0
     names = []
     for scan, folder in zip(scans, folders, strict=True):
-        before = folder.parts[max(shared, 1) :] if folder in clashing else ()
+        before = folder.parts[shared:] if folder in clashing else ()
         after = re.findall(r"\w+", _ending(scan)) if len(endings[folder, folded(scan.name)]) > 1 else ()
-        names.append("_".join([*before, scan.name, *after]))
+        names.append(legible("_".join([*before, scan.name, *after])))
     return names
 
 
@@ -81,13 +82,12 @@ def _walk(root: Path, skipped: Collection[str]) -> Iterator[Scan]:
     for name, subfolders, files in os.walk(root, followlinks=True, onerror=_warn_unreadable):
         folder = Path(name)
         # A link to a folder above would list every image again and again.
-        above = {it.resolve() for it in (folder, *folder.parents) if it.is_relative_to(root)} | {
-            *root.resolve().parents
-        }
+        above = {it.resolve() for it in (folder, *folder.parents) if it.is_relative_to(root)}
+        above.update(root.resolve().parents)
         subfolders[:] = sorted(
             it
             for it in subfolders
-            if not it.startswith(_JUNK_FOLDERS) and it not in skipped and (folder / it).resolve() not in above
+            if not it.startswith(_JUNK_FOLDERS) and it.lower() not in skipped and (folder / it).resolve() not in above
         )
         images = [folder / file for file in sorted(files) if has_image_ending(file) and not file.startswith(".")]
         if not all(map(_is_our_map, images)):

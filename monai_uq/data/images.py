@@ -13,7 +13,6 @@ from nibabel.affines import voxel_sizes
 from nibabel.orientations import inv_ornt_aff, io_orientation
 
 from monai_uq.data.dicom import open_dicom
-from monai_uq.data.dicom_files import series_at
 from monai_uq.data.formats import IMAGE_ENDINGS, NIFTI_ENDINGS, ImageHeader, naming_damage, open_itk, open_nifti
 from monai_uq.data.limits import check_voxel_count, describe_spacing
 from monai_uq.errors import InputError
@@ -21,6 +20,11 @@ from monai_uq.errors import InputError
 
 def has_image_ending(path: PathLike) -> bool:
     return str(path).lower().endswith(IMAGE_ENDINGS)
+
+
+def is_image_file(path: Path) -> bool:
+    """Whether this is an image, and not one of the hidden ``._*`` companions that archives hold."""
+    return path.is_file() and has_image_ending(path) and not path.name.startswith(".")
 
 
 def is_nifti(path: PathLike) -> bool:
@@ -32,17 +36,6 @@ def image_stem(path: PathLike) -> str:
     name = Path(path).name
     ending = next((ending for ending in IMAGE_ENDINGS if name.lower().endswith(ending)), Path(name).suffix)
     return name[: len(name) - len(ending)]
-
-
-def image_files(path: PathLike) -> list[Path]:
-    """The files in which an image is stored, to see whether it has changed."""
-    path = Path(path)
-    if path.suffix.lower() in (".mhd", ".nhdr"):
-        return sorted(it for it in path.parent.iterdir() if it.name.startswith(f"{path.stem}.") and it.is_file())
-    if has_image_ending(path) and not path.is_dir():
-        return [path]
-    with naming_damage(path):
-        return [it.path for it in series_at(path)]
 
 
 def open_image(path: PathLike) -> ImageHeader:
@@ -81,9 +74,8 @@ def read_image(path: PathLike, phase: int | None = None) -> MetaTensor:
         # Torch turns the file's order of axes into its own several times faster than NumPy.
         data = torch.from_numpy(np.require(array, np.float32, "W")).movedim(-1, 0).contiguous()
     if not all(extreme.isfinite() for extreme in data.aminmax()):
-        raise InputError(
-            f"{path}: {int((~data.isfinite()).sum())} voxels are NaN or infinite. Replace them with the background value."
-        )
+        count = int((~data.isfinite()).sum())
+        raise InputError(f"{path}: {count} voxels are NaN or infinite. Replace them with the background value.")
     meta = {
         "filename_or_obj": str(path),
         "original_affine": header.affine.copy(),

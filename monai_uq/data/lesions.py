@@ -11,10 +11,10 @@ from monai.config import PathLike
 from monai.utils import ensure_tuple
 
 from monai_uq.data.case_lists import is_case_list, read_case_list
-from monai_uq.data.cases import LABEL_NAMES, Case, LabelledCases, check_unique_names, existing_source
+from monai_uq.data.cases import LABEL_NAMES, Case, LabelledCases, check_unique_names, existing_source, legible
 from monai_uq.data.decathlon import dataset_root, find_in_folder
 from monai_uq.data.descriptions import DESCRIPTION, read_described_cases, select_channels
-from monai_uq.data.folders import find_scans, no_images_in
+from monai_uq.data.folders import find_scans, no_images_in, scan_at
 from monai_uq.errors import InputError
 
 _ISLES_2015 = re.compile(r"(?:VSD|SMIR)\..*\.(?:MR_)?(?P<sequence>[^.]+)\.\d+", re.IGNORECASE)
@@ -71,7 +71,7 @@ def read_lesion_cases(
         channels = channels or [name.lower() for name in found.channels]
         cases = select_channels(found.cases, found.channels, channels, root / DESCRIPTION)
         return LabelledCases(root, cases, channels, labels)
-    scans = _find_scans(root)
+    scans = _find_scans(root, channels)
     label_names = LABEL_NAMES if label_name is None else (label_name.lower(),)
     if channels is None:
         channels = _leading_first({name for scan in scans for name in scan.files}.difference(LABEL_NAMES, label_names))
@@ -93,7 +93,7 @@ def find_lesion_images(dataset_dir: PathLike | None, sequences: Sequence[str]) -
     if _is_described(root) or (root.name in ("imagesTr", "imagesTs") and dataset_root(root)):
         return find_in_folder(root, channels)
     cases = []
-    for scan in _find_scans(root):
+    for scan in _find_scans(root, channels):
         try:
             cases.append(scan.case(channels))
         except InputError as error:
@@ -112,7 +112,23 @@ def _leading_first(names: Iterable[str]) -> list[str]:
     return sorted(names, key=lambda name: (name not in _LEADING_SEQUENCES, name))
 
 
-def _find_scans(root: Path) -> list[_Scans]:
+def _split_flat(scan: _Scans, sequences: Sequence[str] | None) -> list[_Scans]:
+    """The cases of a folder that holds several, as ``CASE_SEQUENCE``; or else the folder's one case."""
+    wanted = {*(sequences or ()), *LABEL_NAMES, *_LEADING_SEQUENCES}
+    if wanted & {*scan.files}:
+        return [scan]
+    cases: dict[str, _Scans] = {}
+    for path in (path for paths in scan.files.values() for path in paths):
+        stem = scan_at(path).name
+        endings = [name for name in wanted if stem.lower().endswith(f"_{name}")]
+        length = max(map(len, endings), default=len(stem.rpartition("_")[2]))
+        if not (name := stem[: -length - 1]):
+            return [scan]
+        cases.setdefault(name, _Scans(name, name, scan.location)).files[stem[-length:].lower()].append(path)
+    return list(cases.values()) if any(wanted & {*case.files} for case in cases.values()) else [scan]
+
+
+def _find_scans(root: Path, sequences: Sequence[str] | None) -> list[_Scans]:
     root = Path(os.path.abspath(root))  # noqa: PTH100 (a link keeps the name that the user gave it)
     scans: dict[str | Path, _Scans] = {}
     for found in find_scans(root):
@@ -137,4 +153,7 @@ def _find_scans(root: Path) -> list[_Scans]:
         if scan.location.parent in parents and (parts := scan.location.relative_to(root).parts):
             scan.name = "_".join(parts)
             scan.patient = scan.name if scan.location.name.isdecimal() else "_".join(parts[:-1]) or scan.name
-    return sorted(scans.values(), key=lambda scan: scan.name)
+    cases = [case for scan in scans.values() for case in _split_flat(scan, sequences)]
+    for case in cases:
+        case.name, case.patient = legible(case.name), legible(case.patient)
+    return sorted(cases, key=lambda case: case.name)

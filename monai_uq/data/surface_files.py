@@ -8,7 +8,6 @@ import numpy as np
 
 from monai_uq.data.markups import write_markups
 from monai_uq.files import atomic_path
-from monai_uq.shapes.calibration import INTERVAL_LEVEL
 from monai_uq.shapes.geometry import vertex_normals
 from monai_uq.shapes.placed import PlacedSurface
 from monai_uq.shapes.sizes import structure_sizes
@@ -46,7 +45,7 @@ def write_contours(surface: PlacedSurface, folder: Path, case: str) -> None:
         "format_version": FORMAT_VERSION,
         "space": "RAS",
         "calibrated": calibration.is_fitted,
-        "interval_level": INTERVAL_LEVEL,
+        "interval_level": calibration.interval_level,
         "radii": {str(level): calibration.radius(level, 2) for level in _LEVELS},
     }
     write_json({**header, "contours": contours}, folder / f"{case}_contours.json", indent=None)

@@ -60,6 +60,8 @@ class SurfaceErrors:
 def measure_surface(surface: PlacedSurface, truth: Mapping[str, Any]) -> SurfaceErrors:
     """Compare with the "masks" on the input's grid and, for contours, the "vertices" of ``TraceContoursd``."""
     predicted, true = surface.fill(), np.asarray(truth["masks"].cpu()) > 0.5
+    if surface.dims == 2:
+        predicted, true = (np.moveaxis(masks, 1 + surface.slice_axis, -1) for masks in (predicted, true))
     # A field of a few slices is not judged on the others.
     seen = surface.slices if surface.dims == 2 else slice(None)
     scores, sizes, voxel_ml = {}, {}, abs(np.linalg.det(surface.affine)) / 1000

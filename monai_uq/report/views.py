@@ -42,11 +42,7 @@ def surface_views(image: MetaTensor, surface: PlacedSurface, truth: Any = None) 
     total, masks = surface.result.total, surface.fill()
     points = surface.to_world(total.mean)[surface.present]
     covariances = (surface.axes @ _calibrated_covariances(surface).numpy() @ surface.axes.T)[surface.present]
-    axis = (
-        slice_axis(surface.affine, surface.shape)
-        if surface.dims == 3
-        else int(np.abs(np.linalg.solve(surface.affine[:3, :3], surface.axes)).sum(axis=1).argmin())
-    )
+    axis = slice_axis(surface.affine, surface.shape) if surface.dims == 3 else surface.slice_axis
     slices = surface.to_voxels(total.mean)[surface.present][..., axis].round().astype(int)
     count = surface.shape[axis]
     doubt = np.bincount(slices.clip(0, count - 1).ravel(), np.einsum("...ii", covariances).ravel(), count)

@@ -46,9 +46,14 @@ class PlacedSurface:
         return self.axes.shape[1]
 
     @property
+    def slice_axis(self) -> int:
+        """The input's axis that runs across the contours."""
+        return int(np.abs(np.linalg.solve(self.affine[:3, :3], self.axes)).sum(axis=1).argmin())
+
+    @property
     def slices(self) -> np.ndarray:
-        """(B,) index of each slice along the input's third axis."""
-        return apply_affine(np.linalg.inv(self.affine), self.origins)[:, 2].round().astype(int)
+        """(B,) index of each slice along that axis."""
+        return apply_affine(np.linalg.inv(self.affine), self.origins)[:, self.slice_axis].round().astype(int)
 
     @property
     def parts(self) -> dict[str, slice]:
@@ -79,8 +84,9 @@ class PlacedSurface:
         if self.dims == 3:
             return fill_mesh(voxels[0], self.cells.numpy(), self.shape)[None] & self.present[0]
         masks = np.zeros((len(self.structures), *self.shape), dtype=bool)
-        for vertices, index in zip(voxels[self.present], self.slices[self.present], strict=True):
-            masks[..., index] = [fill_contour(vertices[part, :2], self.shape[:2]) for part in self.parts.values()]
+        stack, in_plane = np.moveaxis(masks, 1 + self.slice_axis, -1), np.delete(voxels, self.slice_axis, axis=-1)
+        for vertices, index in zip(in_plane[self.present], self.slices[self.present], strict=True):
+            stack[..., index] = [fill_contour(vertices[part], stack.shape[1:3]) for part in self.parts.values()]
         return masks
 
 

@@ -24,7 +24,7 @@ def label_volumes(surface: PlacedSurface) -> dict[int, tuple[float, float]]:
     """
     volumes = {}
     doubt = surface.presence * (1 - surface.presence) * surface.calibration.variance_scale
-    ml = abs(np.linalg.det(np.column_stack([surface.axes, surface.affine[:3, 2]])[:, :3])) / 1000
+    ml = abs(np.linalg.det(np.column_stack([surface.axes, surface.affine[:3, surface.slice_axis]])[:, :3])) / 1000
     for value, gradient in _label_gradients(surface):
         sizes, stds = _size(surface, gradient)
         variance = stds[surface.present].sum() ** 2 + (doubt * sizes**2).sum()

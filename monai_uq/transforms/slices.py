@@ -1,4 +1,4 @@
-"""Resampling and cropping a stack of slices within their planes."""
+"""Turning a stack of slices, and resampling and cropping it within their planes."""
 
 import zlib
 from collections.abc import Hashable, Mapping
@@ -13,13 +13,31 @@ from monai.utils import look_up_option
 from nibabel.affines import apply_affine, from_matvec, voxel_sizes
 from torch.nn import functional
 
-from monai_uq.data.images import describe_grid
+from monai_uq.data.images import describe_grid, turn_like
+from monai_uq.data.limits import check_resampling
 from monai_uq.data.shape_patches import CentreOn
 from monai_uq.data.shape_samples import middle_slices
 from monai_uq.errors import InputError
 from monai_uq.inferers.short_axis import crop_slices
 
 _MIN_VENTRICLE_MM = 30
+# In RAS. Both leave a stack in LPS as it is, and their uneven parts keep a grid at 45 degrees from tying.
+_TOWARDS_BASE, _TOWARDS_LEFT = np.array([1, -0.8, 0.7]), np.array([-1, -0.6, 0.1])
+
+
+class OrientStackd(MapTransform):
+    """Swap and flip the axes of a short-axis stack (C, X, Y, Z), so that it does not matter how it was stored.
+
+    The slices come last and run from the apex to the base, the first axis runs to the patient's left, and the axes
+    are right-handed. ``Orientationd`` cannot do this, since the heart's long axis is near none of the body's.
+
+    Args:
+        keys: MetaTensors on one grid.
+    """
+
+    def __call__(self, data: Mapping[Hashable, Any]) -> dict[Hashable, Any]:
+        standard = _standard_axes(data[self.first_key(dict(data))].affine.cpu().numpy())
+        return {**data, **{key: turn_like(data[key], standard) for key in self.key_iterator(data)}}
 
 
 class SliceSpacingd(MapTransform):
@@ -39,7 +57,7 @@ class SliceSpacingd(MapTransform):
 
     def _resample(self, stack: MetaTensor) -> MetaTensor:
         spacing = voxel_sizes(stack.affine)
-        if spacing[:2].max() > 1.5 * max(spacing[:2].min(), spacing[2]):
+        if _slice_axis(spacing) != 2:
             raise InputError(
                 f"{stack.meta['filename_or_obj']}: has {describe_grid(stack)}, so its slices do not lie along the "
                 "third axis. Save the short-axis stack with the slices last, as the scanner does."
@@ -49,6 +67,8 @@ class SliceSpacingd(MapTransform):
                 f"{stack.meta['filename_or_obj']}: has {describe_grid(stack)}, too thin for a ventricle, so its voxel "
                 "size was probably lost. Restore it: ACDC's files keep it in pixdim, and not in nibabel's affine."
             )
+        source, copies = stack.meta.get("filename_or_obj", "The stack"), len(stack) * stack.shape[3]
+        check_resampling(source, stack.shape[1:3], spacing[:2], np.full(2, self.pixel_size), copies)
         zoom = spacing[:2] / self.pixel_size
         slices = stack.as_tensor().permute(3, 0, 1, 2)
         # Torch copies an axis that would gain less than one pixel, whatever the factor, so that takes two steps.
@@ -90,6 +110,21 @@ class CropFieldd(Transform):
         shift = np.random.default_rng(zlib.crc32(data["case"].encode())).uniform(-1, 1, 2) * self.max_shift
         slices, corner = crop_slices(image.as_tensor().permute(3, 0, 1, 2)[kept], centre + shift, self.field_size)
         return {**data, "image": _on_grid(slices, image, from_matvec(np.eye(3), np.array([*corner, kept[0]])))}
+
+
+def _slice_axis(spacing: np.ndarray) -> int:
+    """The axis of clearly thicker voxels, or else the third."""
+    return int(spacing.argmax()) if spacing.max() > 1.5 * np.median(spacing) else 2
+
+
+def _standard_axes(affine: np.ndarray) -> np.ndarray:
+    """``affine`` with its columns in the order and directions of :class:`OrientStackd`."""
+    spacing = voxel_sizes(affine)
+    in_plane = list((affine[:3, :3] / spacing).T)
+    across = in_plane.pop(_slice_axis(spacing))
+    first, second = sorted(in_plane, key=lambda axis: -abs(axis @ _TOWARDS_LEFT))
+    first, across = first * np.copysign(1, first @ _TOWARDS_LEFT), across * np.copysign(1, across @ _TOWARDS_BASE)
+    return from_matvec(np.column_stack([first, second * np.sign(np.linalg.det([first, second, across])), across]))
 
 
 def _on_grid(slices: torch.Tensor, source: MetaTensor, to_source: np.ndarray) -> MetaTensor:

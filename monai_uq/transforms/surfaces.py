@@ -14,6 +14,7 @@ from monai.transforms import Transform
 from nibabel.affines import apply_affine, voxel_sizes
 from torch import nn
 
+from monai_uq.data.images import turn_like
 from monai_uq.data.surface_files import write_contours, write_meshes
 from monai_uq.errors import InputError
 from monai_uq.networks.surface_heads import find_surface_head
@@ -90,7 +91,7 @@ class PlaceSurfaced(Transform):
         )
         labels = torch.from_numpy(np.tensordot(surface.label_values, shells(surface.fill()), 1))
         seg = MetaTensor(labels[None], meta={**image.meta, "affine": torch.from_numpy(surface.affine)})
-        return {**data, "surface": surface, "seg": seg, "row": surface_row(surface)}
+        return {**data, **_truth_as_stored(data, surface), "surface": surface, "seg": seg, "row": surface_row(surface)}
 
     def _nest(self, vertices: np.ndarray) -> np.ndarray:
         rings = np.split(vertices, len(self.structures))
@@ -121,6 +122,15 @@ class SaveSurfaced(Transform):
         elif surface.present.any():
             write_meshes(surface, self.output_dir / case, case, self.num_meshes, self.seed)
         return dict(data)
+
+
+def _truth_as_stored(data: Mapping[Hashable, Any], surface: PlacedSurface) -> dict[Hashable, Any]:
+    """A stack's truth on the input file's grid and in its order of slices, from which ``OrientStackd`` turned it."""
+    if "vertices" not in data or not isinstance(data.get("masks"), MetaTensor):
+        return {}
+    runs_back = data["masks"].affine[:3, 2].cpu().numpy() @ surface.affine[:3, surface.slice_axis] < 0
+    by_slice: dict[Hashable, Any] = {key: data[key].flip(0) for key in ("vertices", "presence") if runs_back}
+    return {"masks": turn_like(data["masks"], surface.affine), **by_slice}
 
 
 def _jumps(contours: np.ndarray) -> np.ndarray:

@@ -1,0 +1,93 @@
+import numpy as np
+import pytest
+from helpers import save
+
+import monai_uq
+from monai_uq import InputError, find_images, read_decathlon
+
+PLAIN = "case,image,label\nZoë,scans/é 1.nii,drawn/1.nii\n007,scans/2.nii,drawn/2.nii\n"
+SAVED = {
+    "byte order mark": PLAIN.encode("utf-8-sig"),
+    "Excel on Windows": PLAIN.replace(",", ";").replace("/", "\\").replace("\n", "\r\n").encode("cp1252"),
+    "Unicode text": PLAIN.replace(",", "\t").encode("utf-16"),
+    "separator line": f"sep=;\n{PLAIN.replace(',', ';')}".encode(),
+    "title and empty rows": f"Images,,\n,,\n{PLAIN},,\n\n".encode(),
+    "empty columns": ("," + PLAIN.replace("\n", ",,\n,")).encode(),
+    "spaces and quotes": PLAIN.replace(",", " , ").replace("scans/2.nii ", '"""scans/2.nii"""').encode(),
+    "headings": PLAIN.replace("case,image,label", "Case ID,Image path,Mask").encode(),
+    "notes": PLAIN.replace("\n", ',"a, b;\nc"\n').encode(),
+}
+
+
+def write(folder, text):
+    (folder / "cases.csv").write_bytes(text if isinstance(text, bytes) else text.encode())
+    return folder / "cases.csv"
+
+
+@pytest.fixture
+def root(tmp_path):
+    for value in (1, 2):
+        save(tmp_path / "drawn" / f"{value}.nii", np.full((2, 2, 2), 2.0 * value))
+    return tmp_path
+
+
+@pytest.mark.parametrize("form", SAVED)
+def test_a_list_as_a_spreadsheet_saves_it(root, form):
+    source = read_decathlon(write(root, SAVED[form]))
+    assert source.cases == [
+        {"case": "007", "image": str(root / "scans/2.nii"), "label": str(root / "drawn/2.nii")},
+        {"case": "Zoë", "image": str(root / "scans/é 1.nii"), "label": str(root / "drawn/1.nii")},
+    ]
+    assert list(source.labels) == [0, 2, 4]
+
+
+def test_a_description_beside_the_list_names_the_labels(root):
+    (root / "dataset.json").write_text('{"modality": {"0": "T1"}, "labels": {"2": "head"}}')
+    source = read_decathlon(write(root, PLAIN))
+    assert (source.channels, source.labels) == (["T1"], {0: "background", 2: "head"})
+
+
+def test_cases_are_named_after_their_files(tmp_path):
+    cases = find_images(write(tmp_path, "image\na/t1.nii\nb/t1.nii\n/data/c.nrrd\n"))
+    assert [(case["case"], case["image"]) for case in cases][1:] == [
+        ("b_t1", str(tmp_path / "b/t1.nii")),
+        ("c", "/data/c.nrrd"),
+    ]
+
+
+def test_a_column_for_each_sequence(tmp_path):
+    path = write(tmp_path, "Patient,T1,FLAIR,Age,Lesion\nx,p1_t1.nii,p1_flair.nii,61,p1_msk.nii\n")
+    source = monai_uq.read_lesion_cases(path)
+    assert (source.channels, source.cases[0]["case"], source.cases[0]["patient"]) == (["flair", "t1"], "p1", "x")
+    images = [str(tmp_path / f"p1_{name}.nii") for name in ("flair", "t1")]
+    assert source.cases[0]["image"] == monai_uq.find_lesion_images(path, ["FLAIR", "T1"])[0]["image"] == images
+
+
+def test_a_hearts_patient_comes_from_its_column(tmp_path):
+    path = write(tmp_path, "image,patient,label\na.nii,x,a.mrk.json\nb.nii,x,b.mrk.json\n")
+    assert [case["patient"] for case in monai_uq.find_short_axis_images(path)] == ["x", "x"]
+    assert monai_uq.read_short_axis_cases(path)[1]["landmarks"] == str(tmp_path / "b.mrk.json")
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("", "no row of headings"),
+        ("a.nii\nb.nii\n", "no row of headings"),
+        ("image,case\n", "lists no cases"),
+        ("image,case\na.nii,a\n,b\n", "line 3 has no image"),
+        ("image,case\na,1.nii,a\n", "line 2 has more cells"),
+        ("image,Image path\na.nii,b.nii\n", "needs one column 'image', but has 2"),
+        ("image,case\na.nii,../a\n", "line 2 .* cannot name a folder"),
+        ("image,case\na.nii,a\nb.nii,A\n", "both are case"),
+    ],
+)
+def test_a_faulty_list_is_named_with_the_cause(tmp_path, text, cause):
+    with pytest.raises(InputError, match=cause):
+        find_images(write(tmp_path, text))
+
+
+def test_a_workbook_is_refused_with_the_fix(tmp_path):
+    (tmp_path / "cases.xlsx").write_bytes(b"PK")
+    with pytest.raises(InputError, match="CSV UTF-8"):
+        find_images(tmp_path / "cases.xlsx")

@@ -1,0 +1,132 @@
+"""One scan, written in each of the forms that people have it in."""
+
+import gzip
+
+import nibabel as nib
+import numpy as np
+import pydicom
+from helpers import save
+from nibabel.affines import apply_affine, voxel_sizes
+from pydicom.uid import ExplicitVRLittleEndian, MRImageStorage, generate_uid
+
+TO_LPS = np.diag([-1, -1, 1, 1])
+SLICES_FIRST = [[1, -1], [2, 1], [0, -1]]
+
+
+def turned(array, affine, turn=SLICES_FIRST):
+    image = nib.Nifti1Image(array, affine).as_reoriented(turn)
+    return np.asarray(image.dataobj), image.affine
+
+
+def write_nrrd(path, array, affine, space="left-posterior-superior", detached=False):
+    """A fourth axis is stored first, as a list, which is how 3D Slicer saves a sequence."""
+    matrix = affine if space.startswith("right") else TO_LPS @ affine
+    *directions, origin = ("({},{},{})".format(*column) for column in matrix[:3].T)
+    array, extra = (np.moveaxis(array, 3, 0), 1) if array.ndim == 4 else (array, 0)
+    lines = [
+        f"NRRD0004\ntype: float\ndimension: {array.ndim}\nspace: {space}\nendian: little\nencoding: gzip",
+        f"sizes: {' '.join(map(str, array.shape))}\nkinds: {'list ' * extra}domain domain domain",
+        f"space directions: {'none ' * extra}{' '.join(directions)}\nspace origin: {origin}",
+        f"data file: {path.stem}.raw.gz\n" if detached else "\n",
+    ]
+    return _write(path, lines, gzip.compress(array.astype("<f4").tobytes("F")), ".raw.gz" if detached else None)
+
+
+def write_metaimage(path, array, affine):
+    lps, spacing, detached = TO_LPS @ affine, voxel_sizes(affine), path.suffix == ".mhd"
+    fields = {"TransformMatrix": (lps[:3, :3] / spacing).T.ravel(), "Offset": lps[:3, 3], "ElementSpacing": spacing}
+    lines = [
+        "ObjectType = Image\nNDims = 3\nBinaryData = True\nBinaryDataByteOrderMSB = False",
+        *(f"{name} = {' '.join(map(str, values))}" for name, values in (fields | {"DimSize": array.shape}).items()),
+        f"ElementType = MET_FLOAT\nElementDataFile = {f'{path.stem}.raw' if detached else 'LOCAL'}\n",
+    ]
+    return _write(path, lines, array.astype("<f4").tobytes("F"), ".raw" if detached else None)
+
+
+def _write(path, lines, voxels, detached):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes("\n".join(lines).encode() + (b"" if detached else voxels))
+    if detached:
+        path.with_suffix(detached).write_bytes(voxels)
+    return path
+
+
+def write_dicom(folder, array, affine, name="{}.dcm", kind=MRImageStorage, syntax=ExplicitVRLittleEndian, **more):
+    """Whole numbers (X, Y, Z) or (X, Y, Z, phases). Neither names nor instance numbers are in the slices' order."""
+    folder.mkdir(parents=True, exist_ok=True)
+    array, lps, spacing = array.reshape(*array.shape[:3], -1), TO_LPS @ affine, voxel_sizes(affine)
+    numbers, series = np.random.default_rng(0).permutation(np.prod(array.shape[2:])), generate_uid()
+    for number, (z, phase) in zip(numbers.tolist(), np.ndindex(array.shape[2:]), strict=True):
+        slope = 0.5 if z % 2 else 1
+        values = {
+            "SOPClassUID": kind,
+            "SOPInstanceUID": generate_uid(),
+            "StudyInstanceUID": "1.2.3",
+            "SeriesInstanceUID": series,
+            "InstanceNumber": number,
+            "TriggerTime": 300 * phase + z,
+            "ImagePositionPatient": apply_affine(lps, (0, 0, z)).round(6).tolist(),
+            "ImageOrientationPatient": (lps[:3, :2] / spacing[:2]).T.ravel().round(8).tolist(),
+            "PixelSpacing": spacing[1::-1].round(8).tolist(),
+            "SliceThickness": 0.7,
+            "Columns": array.shape[0],
+            "Rows": array.shape[1],
+            "SamplesPerPixel": 1,
+            "PhotometricInterpretation": "MONOCHROME2",
+            "BitsAllocated": 16,
+            "BitsStored": 16,
+            "HighBit": 15,
+            "PixelRepresentation": 1,
+            "RescaleSlope": slope,
+            "RescaleIntercept": -100,
+            "PixelData": ((array[..., z, phase].T + 100) / slope).astype("<i2").tobytes(),
+        }
+        tags = pydicom.Dataset()
+        for keyword, value in (values | more).items():
+            if value is not None:
+                setattr(tags, keyword, value(z) if callable(value) else value)
+        tags.file_meta = pydicom.dataset.FileMetaDataset()
+        tags.file_meta.TransferSyntaxUID = syntax
+        tags.save_as(folder / name.format(number), enforce_file_format=True)
+    return folder
+
+
+def _write_nifti(path, image):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(image.to_bytes())
+    return path
+
+
+def _scaled_integers(stem, array, affine):
+    image = nib.Nifti1Image(((array + 100) * 4).astype(np.int16), affine)
+    image.header.set_slope_inter(0.25, -100)
+    return _write_nifti(ending(stem, ".nii"), image)
+
+
+def _qform_only(stem, array, affine):
+    image = nib.Nifti1Image(array, None, nib.Nifti1Header(endianness=">"))
+    image.set_qform(affine, 1)
+    return _write_nifti(ending(stem, ".nii"), image)
+
+
+def ending(stem, text):
+    return stem.with_name(stem.name + text)
+
+
+# Each takes a path without an ending, whole numbers (X, Y, Z) and their affine, and returns what it wrote.
+FORMS = {
+    "nii.gz": lambda stem, *scan: save(ending(stem, ".nii.gz"), *scan),
+    "capitals": lambda stem, *scan: save(ending(stem, ".NII.GZ"), *scan),
+    "nifti-2": lambda stem, *scan: _write_nifti(ending(stem, ".nii"), nib.Nifti2Image(*scan)),
+    "big-endian qform": _qform_only,
+    "scaled integers": _scaled_integers,
+    "trailing axis": lambda stem, array, affine: save(ending(stem, ".nii"), array[..., None], affine),
+    "turned": lambda stem, *scan: save(ending(stem, ".nii.gz"), *turned(*scan)),
+    "nrrd": lambda stem, *scan: write_nrrd(ending(stem, ".nrrd"), *scan),
+    "nrrd in RAS": lambda stem, *scan: write_nrrd(ending(stem, ".NRRD"), *scan, "right-anterior-superior"),
+    "nhdr": lambda stem, *scan: write_nrrd(ending(stem, ".nhdr"), *scan, detached=True),
+    "mha": lambda stem, *scan: write_metaimage(ending(stem, ".mha"), *scan),
+    "turned MHA": lambda stem, *scan: write_metaimage(ending(stem, ".MHA"), *turned(*scan, [[2, 1], [1, -1], [0, 1]])),
+    "mhd": lambda stem, *scan: write_metaimage(ending(stem, ".mhd"), *scan),
+    "dicom": write_dicom,
+}
