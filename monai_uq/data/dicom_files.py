@@ -120,7 +120,8 @@ def _read_slice(path: Path, *_changed: int) -> Slice | None:
                 cause = "holds several frames in one file" if is_packed else "is in colour or inverted"
                 fault = f"{path}: {cause}, which is not read. Convert it to NIfTI, for example with dcm2niix."
                 return replace(found, series=series, fault=fault)
-            steps = np.reshape(tags.ImageOrientationPatient, (2, 3)) * np.array(tags.PixelSpacing)[::-1, None]
+            directions, sizes = np.reshape(tags.ImageOrientationPatient, (2, 3)), np.array(tags.PixelSpacing)[::-1]
+            steps = directions * (sizes / np.linalg.norm(directions, axis=1))[:, None]
             return replace(
                 found,
                 series=series,

@@ -11,9 +11,10 @@ from monai.config import PathLike
 from monai_uq.data.case_lists import is_case_list, read_case_list
 from monai_uq.data.cases import Case, by_name, existing_source
 from monai_uq.data.decathlon import LABEL_FOLDERS, dataset_root, find_images, read_decathlon
+from monai_uq.data.dicom_files import list_series
 from monai_uq.data.folders import Scan, find_scans, name_apart
 from monai_uq.data.formats import IMAGE_ENDINGS
-from monai_uq.data.images import has_image_ending, open_image
+from monai_uq.data.images import open_image
 from monai_uq.data.markups import MARKUPS_ENDING
 from monai_uq.errors import InputError
 
@@ -38,7 +39,7 @@ def read_short_axis_cases(dataset_dir: PathLike | None) -> list[Case]:
         truths = _find_truths(scans)
         cases = [case | {"label": truth} for case, truth in zip(_as_cases(scans), truths, strict=True)]
     for case in cases:
-        if not has_image_ending(case["label"]):
+        if _is_markups(Path(case["label"])):
             case["landmarks"] = case.pop("label")
         if ("label" in case) != ("label" in cases[0]):
             raise InputError(
@@ -97,6 +98,10 @@ def _find_truths(scans: Sequence[Scan]) -> list[str]:
             raise InputError(f"{found[0]} and {found[1]}: either could be the truth of the case. Keep one.")
         truths.append(found[0])
     return truths
+
+
+def _is_markups(path: Path) -> bool:
+    return not list_series(path) if path.is_dir() else path.suffix.lower() == ".json"
 
 
 def _with_patient(case: Case) -> Case:

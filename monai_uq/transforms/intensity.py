@@ -28,7 +28,11 @@ class StandardizeIntensity(Transform):
     def __call__(self, image: torch.Tensor) -> MetaTensor:
         output = convert_to_tensor(image, dtype=torch.float32, track_meta=True).clone()
         for channel in output.as_subclass(torch.Tensor):
-            used = channel != 0 if self.nonzero else torch.ones_like(channel, dtype=torch.bool)
+            used = torch.ones_like(channel, dtype=torch.bool)
+            if self.nonzero:
+                # Resampling leaves rounding errors of about 1e-16 in the background beside the tissue.
+                used = channel.abs() > 1e-11 * channel.abs().max()
+                channel *= used
             values = channel[used].double()
             if len(values):
                 values = values.clamp(*np.percentile(values.cpu(), [self.clip_percent, 100 - self.clip_percent]))

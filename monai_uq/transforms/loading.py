@@ -8,9 +8,11 @@ import numpy as np
 import torch
 from monai.config import PathLike
 from monai.data import MetaTensor
+from monai.data.utils import AFFINE_TOL
 from monai.transforms import Transform
 from monai.utils import ensure_tuple, ensure_tuple_rep
 from nibabel.affines import voxel_sizes
+from scipy.linalg import polar
 
 from monai_uq.data.images import describe_grid, onto_grid, open_image, ras_axes, read_image, same_grid, turn_like
 from monai_uq.data.limits import check_resampling, check_spacing, check_voxel_count
@@ -30,7 +32,7 @@ class LoadCased(Transform):
         channels: names of the C channels that the network takes.
         label_values: the values that a label may hold. The ``k``-th smallest becomes class ``k``.
         spacing: voxel size in mm, along right, anterior and superior, to which a later step resamples. An image
-            for which that is absurd is then refused before it is read.
+            for which that is absurd is then refused before it is read, and all formats resample to one grid.
     """
 
     def __init__(
@@ -48,7 +50,7 @@ class LoadCased(Transform):
         if "fault" in case:
             raise InputError(case["fault"])
         paths = ensure_tuple(case["image"])
-        self._check_headers(paths)
+        is_resampled = self._check_headers(paths)
         sequences = [read_image(path, case.get("phase")) for path in paths]
         if (found := sum(len(sequence) for sequence in sequences)) != len(self.channels):
             raise InputError(
@@ -63,9 +65,12 @@ class LoadCased(Transform):
         case["image"] = MetaTensor(image, meta=dict(sequences[0].meta))
         if "label" in case:
             case["label"] = self._load_label(case["label"], sequences)
+        for key in {"image", "label"} & {*case} if is_resampled else ():
+            case[key].affine = _without_ties(case[key].affine)
         return case
 
-    def _check_headers(self, paths: Sequence[PathLike]) -> None:
+    def _check_headers(self, paths: Sequence[PathLike]) -> bool:
+        """Refuse what is absurd, and say whether the image will be resampled."""
         headers = [open_image(path) for path in paths]
         for path, header in zip(paths, headers, strict=True):
             check_spacing(path, voxel_sizes(header.affine))
@@ -73,11 +78,13 @@ class LoadCased(Transform):
                 logger.warning("%s: %s", path, header.doubt)
         first, axes = headers[0], ras_axes(headers[0].affine)
         check_voxel_count(paths[0], [*first.shape, len(self.channels)], "with all channels on its grid, has")
-        if self.spacing is not None:
-            spacing = voxel_sizes(first.affine)[axes]
-            # To MONAI's Spacing, a size that is not positive keeps the image's own.
-            target = np.where(self.spacing > 0, self.spacing, spacing)
-            check_resampling(paths[0], [first.shape[axis] for axis in axes], spacing, target, len(self.channels))
+        if self.spacing is None:
+            return False
+        spacing = voxel_sizes(first.affine)[axes]
+        # To MONAI's Spacing, a size that is not positive keeps the image's own.
+        target = np.where(self.spacing > 0, self.spacing, spacing)
+        check_resampling(paths[0], [first.shape[axis] for axis in axes], spacing, target, len(self.channels))
+        return not np.allclose(spacing, target, atol=AFFINE_TOL)
 
     def _load_label(self, path: PathLike, sequences: Sequence[MetaTensor]) -> MetaTensor:
         label, reference = read_image(path), sequences[0]
@@ -98,3 +105,16 @@ class LoadCased(Transform):
             )
         classes = torch.bucketize(onto_grid(label, reference, "nearest").round(), self.label_values)
         return MetaTensor(classes.to(torch.int16), meta={**reference.meta, "filename_or_obj": str(path)})
+
+
+def _without_ties(affine: torch.Tensor) -> torch.Tensor:
+    """Nearly the same affine, whose last digits, which differ by format, no longer decide the grid of ``Spacing``.
+
+    That aligns grids by a corner if the axes are square to within 1e-8, and otherwise by the centre. It also rounds
+    the size, which from 0.5 mm to 1 mm often ends in exactly a half.
+    """
+    matrix, sizes = affine.numpy().copy(), voxel_sizes(affine.numpy())
+    directions = matrix[:3, :3] / sizes
+    square = polar(directions)[0]
+    matrix[:3, :3] = (square if np.allclose(square, directions, atol=2e-5) else directions) * sizes * (1 + 1e-5)
+    return torch.from_numpy(matrix)

@@ -21,6 +21,7 @@ from monai_uq.errors import InputError
 from monai_uq.inferers.short_axis import crop_slices
 
 _MIN_VENTRICLE_MM = 30
+_ROUNDING = 1 + 5e-7
 # In RAS. Both leave a stack in LPS as it is, and their uneven parts keep a grid at 45 degrees from tying.
 _TOWARDS_BASE, _TOWARDS_LEFT = np.array([1, -0.8, 0.7]), np.array([-1, -0.6, 0.1])
 
@@ -70,6 +71,9 @@ class SliceSpacingd(MapTransform):
         source, copies = stack.meta.get("filename_or_obj", "The stack"), len(stack) * stack.shape[3]
         check_resampling(source, stack.shape[1:3], spacing[:2], np.full(2, self.pixel_size), copies)
         zoom = spacing[:2] / self.pixel_size
+        # Torch rounds sizes down, so the last digit of a pixel size, which differs by format, could cost a pixel.
+        sizes = zoom * stack.shape[1:3]
+        zoom = np.where(np.floor(sizes * _ROUNDING) > sizes, zoom * _ROUNDING, zoom)
         slices = stack.as_tensor().permute(3, 0, 1, 2)
         # Torch copies an axis that would gain less than one pixel, whatever the factor, so that takes two steps.
         gain = np.array(slices.shape[2:]) * (zoom - 1)

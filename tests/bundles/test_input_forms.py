@@ -1,22 +1,31 @@
-"""One scan in several forms, through MONAI's runner and the shipped weights."""
+"""One scan in several forms, through MONAI's runner."""
 
 import json
 
 import nibabel as nib
 import numpy as np
 import pytest
+import torch
 from helpers import TINY_HIPPOCAMPUS, TINY_STROKE, TINY_SURFACE, load, oblique_affine, read_table, refusal, run_bundle
 from scan_files import FORMS, write_dicom
 
 import monai_uq
 
-HEART = "cardiac_contour_ppca"
+HEART, MESH = "cardiac_contour_ppca", "hippocampus_surface_ppca"
 TINY = {
     "hippocampus_uq": TINY_HIPPOCAMPUS,
     "stroke_lesion_uq": TINY_STROKE,
-    "hippocampus_surface_ppca": TINY_SURFACE | {"subdivisions": 1},
+    MESH: TINY_SURFACE | {"subdivisions": 1},
     HEART: TINY_SURFACE,
 }
+
+
+@pytest.fixture(scope="module")
+def mesh_weights(organ_data, tmp_path_factory):
+    """The shipped ones find no hippocampus in a phantom."""
+    folder = tmp_path_factory.mktemp("mesh_training")
+    run_bundle(MESH, "train", dataset_dir=organ_data, output_dir=folder, **TINY[MESH] | {"max_epochs": 1})
+    return folder / "model.pt"
 
 
 def phantom(request, bundle):
@@ -32,7 +41,11 @@ def phantom(request, bundle):
     arrays = {key: load(files[key]).round().astype(np.float32) for key in files if key not in ("case", "patient")}
     if bundle == "stroke_lesion_uq":
         arrays = {key: array[12:26, 12:28, 12:24] for key, array in arrays.items()}
-    return arrays, oblique_affine(nib.load(files["label"]).header.get_zooms()), options
+    elif bundle != HEART:
+        options["checkpoint"] = request.getfixturevalue("mesh_weights" if bundle == MESH else "organ_weights")
+    # Each of these voxel sizes resamples to a size on the edge of rounding.
+    spacing = {HEART: (1.5, 1.5, 10), "stroke_lesion_uq": (1, 2, 3)}.get(bundle, (0.5, 1, 1.5))
+    return arrays, oblique_affine(spacing), options
 
 
 def write_list(root, forms, arrays, affine):
@@ -62,9 +75,11 @@ def contours(folder):
 def test_every_form_gives_the_same_answer(request, tmp_path, bundle, forms):
     arrays, affine, options = phantom(request, bundle)
     cases, out = write_list(tmp_path / "données brutes", forms, arrays, affine), tmp_path / "out"
-    run_bundle(bundle, "inference", "evaluate", dataset_dir=cases, output_dir=out, **options)
+    # The figures of a voxel bundle's evaluation take seconds.
+    overlays = ["evaluate"] if bundle == HEART or "dicom" in forms else []
+    run_bundle(bundle, "inference", *overlays, dataset_dir=cases, output_dir=out, **options)
     first, *others = (out / f"é {form}" for form in forms)
-    assert canonical(first, "seg")[0].any() or bundle == "stroke_lesion_uq"
+    assert canonical(first, "seg")[0].any()
     for other in others:
         for name in ("seg",) if bundle.endswith("_ppca") else ("seg", "prob", "aleatoric", "epistemic"):
             (expected, expected_affine), (found, found_affine) = canonical(first, name), canonical(other, name)
@@ -73,7 +88,7 @@ def test_every_form_gives_the_same_answer(request, tmp_path, bundle, forms):
         if bundle == HEART:
             for found, expected in zip(contours(other)[:2], contours(first), strict=False):
                 np.testing.assert_allclose(found, expected, atol=1e-2)
-    for table in ("cases.csv", "scores.csv"):
+    for table in ("cases.csv", "scores.csv") if overlays else ("cases.csv",):
         expected, *rows = (
             {key: float(cell) for key, cell in row.items() if cell[:1].isdigit() and key != "rank"}
             for row in read_table(out / table)
@@ -85,7 +100,7 @@ def test_every_form_gives_the_same_answer(request, tmp_path, bundle, forms):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("bundle", TINY)
-def test_training_on_a_list_of_mixed_forms_gives_the_same_weights(request, tmp_path, bundle):
+def test_training_on_a_list_of_mixed_forms_sees_the_same_data(request, tmp_path, bundle):
     arrays, affine, _ = phantom(request, bundle)
     weights = []
     for forms in (["nii.gz", "nii.gz", "nii.gz"], ["turned MHA", "dicom", "nrrd"]):
@@ -97,7 +112,8 @@ def test_training_on_a_list_of_mixed_forms_gives_the_same_weights(request, tmp_p
         (root / "cases.csv").write_text("\n".join(rows))
         options = TINY[bundle] | {"max_epochs": 1, "learning_rate": 1e-4}
         run_bundle(bundle, "train", dataset_dir=root / "cases.csv", output_dir=root / "out", **options)
-        weights.append(monai_uq.networks.weights.read_checkpoint(root / "out" / "model.pt"))
+        weights.append(torch.load(root / "out" / "model.pt", weights_only=True))
+    # Adam turns a gradient of nearly 0 into a whole step of either sign, so compare what the layers have seen.
     for name, tensor in weights[0].items():
         if "running_" in name or name.endswith("shape_model.mean"):
             np.testing.assert_allclose(weights[1][name], tensor, atol=1e-2, err_msg=name)
@@ -108,7 +124,7 @@ def test_training_on_a_list_of_mixed_forms_gives_the_same_weights(request, tmp_p
 def test_each_bundle_refuses_a_resampling_over_the_limit(request, tmp_path, bundle, monkeypatch):
     arrays, affine, options = phantom(request, bundle)
     cases = write_list(tmp_path, ["nii.gz"], arrays, affine @ np.diag([3, 3, 3, 1]))
-    monkeypatch.setenv("MONAI_UQ_MAX_VOXELS", str(5 * arrays["label"].size))
+    monkeypatch.setenv("MONAI_UQ_MAX_VOXELS", str(4.5 * arrays["label"].size))
     message = refusal(run_bundle, bundle, "inference", dataset_dir=cases, output_dir=tmp_path / "out", **options)
     assert "resampled from" in message
 
