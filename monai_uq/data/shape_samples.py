@@ -67,8 +67,8 @@ def contour_samples(stacks: Sequence[dict[str, Any]], mid_slices: int | None = N
         windings.add(stack.get("clockwise", 0))
         if windings not in ({0}, {1}):
             raise InputError(
-                f"{_truth(stack)}: in voxel indices, its curves and those before do not all run the same way round, "
-                "so their landmarks would not correspond. Draw all one way, on images stored in one orientation."
+                f"{_truth(stack)}: its curves and those before do not all run the same way round, "
+                "so their landmarks would not correspond. Draw all one way, as seen from the heart's base."
             )
         image, masks, presence = stack["image"].as_tensor(), _as_bytes(stack["masks"]), stack["presence"].numpy()
         if not len(closed := np.flatnonzero(presence == 1)):

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from monai_uq.data.cases import Case
+from monai_uq.data.dicom_files import is_dicom_file
 from monai_uq.files import checksum, remove_partial_files, watching_writes
 from monai_uq.run_record import FORMAT_VERSION, RunRecord, plain_json, read_record
 from monai_uq.tables import write_json
@@ -150,6 +151,7 @@ def _paths(content: Any) -> Iterator[Path]:
 def _describe_input(path: Path) -> Any:
     if path.is_dir():
         return [(file, checksum(file)) for file in sorted(path.rglob("*")) if file.is_file()]
-    beside = sorted(path.parent.iterdir()) if path.suffix.lower() in _DETACHED_HEADERS else []
+    has_more = path.suffix.lower() in _DETACHED_HEADERS or is_dicom_file(path)
+    beside = sorted(path.parent.iterdir()) if has_more else []
     stamps = [(file, file.stat().st_size, file.stat().st_mtime_ns) for file in beside if file.is_file()]
     return path, checksum(path), stamps

@@ -6,7 +6,17 @@ import nibabel as nib
 import numpy as np
 import pytest
 import torch
-from helpers import TINY_HIPPOCAMPUS, TINY_STROKE, TINY_SURFACE, load, oblique_affine, read_table, refusal, run_bundle
+from helpers import (
+    TINY_HIPPOCAMPUS,
+    TINY_STROKE,
+    TINY_SURFACE,
+    load,
+    noise,
+    oblique_affine,
+    read_table,
+    refusal,
+    run_bundle,
+)
 from scan_files import FORMS, write_dicom
 
 import monai_uq
@@ -136,3 +146,15 @@ def test_the_phases_of_a_dicom_cine_give_an_ejection_fraction(heart_data, tmp_pa
     rows = read_table(tmp_path / "cases.csv")
     low, high = sorted(float(row["volume_ml_3"]) for row in rows)
     assert float(rows[0]["ejection_fraction_percent"]) == pytest.approx(100 * (1 - low / high), abs=0.01)
+
+
+def test_a_damaged_series_fails_alone_and_a_changed_one_is_predicted_again(organ_weights, tmp_path):
+    scan, folder, out = noise(8, 8, 4).round(), tmp_path / "in", tmp_path / "out"
+    for name in "ab":
+        write_dicom(folder / "study", scan, np.eye(4), name + "{}", SeriesDescription=name)
+    options = {"dataset_dir": folder, "output_dir": out, "checkpoint": organ_weights, "num_samples": 2}
+    run_bundle("hippocampus_uq", "inference", **options)
+    path = folder / "study" / "a3"
+    path.write_bytes(path.read_bytes()[:-20])
+    assert "a3: cannot be read" in refusal(run_bundle, "hippocampus_uq", "inference", **options)
+    assert [path.parent.name for path in out.glob("*/*_seg.nii.gz")] == ["study_b"]

@@ -143,3 +143,13 @@ def test_a_cine_file_on_its_own_is_split(tmp_path):
     cases = monai_uq.find_short_axis_images(tmp_path)
     assert (names(cases), names(cases, "phase")) == (["p_4d_phase01", "p_4d_phase02"], [0, 1])
     assert len({*names(cases, "patient")}) == 1
+
+
+def test_hearts_in_nnunets_layout(tmp_path):
+    (tmp_path / "dataset.json").write_text(json.dumps(NNUNET | {"channel_names": {"0": "cine"}}))
+    touch(
+        tmp_path,
+        *(f"{it}.nrrd" for phase in ("ED", "ES") for it in (f"imagesTr/p_{phase}_0000", f"labelsTr/p_{phase}")),
+    )
+    for cases in (monai_uq.read_short_axis_cases(tmp_path), monai_uq.find_short_axis_images(tmp_path)):
+        assert (names(cases), names(cases, "patient")) == (["p_ED", "p_ES"], ["p", "p"])

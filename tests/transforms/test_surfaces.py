@@ -42,8 +42,10 @@ def read_vtk(path):
 
 
 def test_contours_and_covariances_are_written_in_world_millimetres(tmp_path):
-    monai_uq.SaveSurfaced(tmp_path)(rings((1.0, 0), presence=(-9.0, 9.0), calibration={"variance_scale": 4}))
+    calibration = {"variance_scale": 4, "interval_level": 0.8}
+    monai_uq.SaveSurfaced(tmp_path)(rings((1.0, 0), presence=(-9.0, 9.0), calibration=calibration))
     content = json.loads((tmp_path / "scan" / "scan_contours.json").read_bytes())
+    assert content["interval_level"] == 0.8
     assert [(it["slice"], it["structure"]) for it in content["contours"]] == [(1, "endocardium"), (1, "epicardium")]
     outer = content["contours"][1]
     world = apply_affine(STACK, np.column_stack([circle(9, (18, 11)), np.ones(50)]))
