@@ -12,7 +12,7 @@ from monai.utils import ensure_tuple
 from torch import nn
 
 from monai_uq.errors import InputError
-from monai_uq.networks.weights import ModelSpec, has_spec, load_weights, read_spec
+from monai_uq.networks.weights import ModelSpec, apply_weights, has_spec, read_spec, read_weights, spec_of
 
 Checkpoints = PathLike | Sequence[PathLike]
 # Tried in turn: a training run a fold, a bundle a fold, and a file a fold.
@@ -41,9 +41,10 @@ def find_checkpoints(checkpoints: Checkpoints) -> list[Path]:
 def load_ensemble(network: nn.Module, checkpoints: Checkpoints) -> nn.ModuleList:
     """A copy of ``network`` for each checkpoint of :func:`find_checkpoints`, in eval mode. Every tensor must fit."""
     paths = find_checkpoints(checkpoints)
-    if all(map(has_spec, paths)):
-        read_ensemble_spec(paths)
-    members = [load_weights(copy.deepcopy(network), path) for path in paths]
+    stored = [read_weights(path) for path in paths]
+    if all(map(has_spec, stored)):
+        _require_alike(list(map(spec_of, stored, paths)), paths)
+    members = [apply_weights(copy.deepcopy(network), stored.pop(0), path) for path in paths]
     for first, second in itertools.combinations(range(len(members)), 2):
         if all(map(torch.equal, members[first].state_dict().values(), members[second].state_dict().values())):
             raise InputError(f"{paths[first]} and {paths[second]}: hold the same weights. Leave one of them out.")
@@ -54,15 +55,19 @@ def read_ensemble_spec(checkpoints: Checkpoints, bundle: str | None = None) -> M
     """The first member's :class:`ModelSpec`. A case that any member has learnt from is a training case of all."""
     paths = find_checkpoints(checkpoints)
     specs = [read_spec(path, bundle) for path in paths]
-    for path, spec in zip(paths, specs, strict=True):
-        if (spec.channels, spec.labels) != (specs[0].channels, specs[0].labels):
-            raise InputError(
-                f"{path}: was trained for {spec.channels} and {spec.labels}, but {paths[0]} for {specs[0].channels} "
-                f"and {specs[0].labels}. An ensemble's members must share their channels and labels."
-            )
+    _require_alike(specs, paths)
     section_of: dict[str, str] = {}
     for section in dict.fromkeys(["training", "validation", *specs[0].split]):
         for case in (case for spec in specs for case in spec.split.get(section, ())):
             section_of.setdefault(case, section)
     split = {section: [case for case in section_of if section_of[case] == section] for section in specs[0].split}
     return replace(specs[0], split=split, calibration={})
+
+
+def _require_alike(specs: Sequence[ModelSpec], paths: Sequence[Path]) -> None:
+    for path, spec in zip(paths, specs, strict=True):
+        if (spec.channels, spec.labels) != (specs[0].channels, specs[0].labels):
+            raise InputError(
+                f"{path}: was trained for {spec.channels} and {spec.labels}, but {paths[0]} for {specs[0].channels} "
+                f"and {specs[0].labels}. An ensemble's members must share their channels and labels."
+            )

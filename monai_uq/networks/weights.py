@@ -99,7 +99,11 @@ def save_weights(network: nn.Module, spec: ModelSpec, path: PathLike) -> None:
 
 def read_spec(path: PathLike, bundle: str | None = None) -> ModelSpec:
     """The :class:`ModelSpec` in a weights file or training state, checked to come from ``bundle`` if given."""
-    stored = getattr(_read_weights(path), "_metadata", {}).get(_SPEC_KEY)
+    return spec_of(read_weights(path), path, bundle)
+
+
+def spec_of(weights: Mapping[str, Any], path: PathLike, bundle: str | None = None) -> ModelSpec:
+    stored = getattr(weights, "_metadata", {}).get(_SPEC_KEY)
     if stored is None:
         raise InputError(
             f"{path}: these weights do not fit the bundle: they do not say which channels, classes and voxel size "
@@ -114,7 +118,11 @@ def read_spec(path: PathLike, bundle: str | None = None) -> ModelSpec:
 
 def load_weights(network: nn.Module, path: PathLike) -> nn.Module:
     """Load a weights file into ``network`` and return it. Every tensor must fit."""
-    weights, expected = _read_weights(path), network.state_dict()
+    return apply_weights(network, read_weights(path), path)
+
+
+def apply_weights(network: nn.Module, weights: dict[str, Any], path: PathLike) -> nn.Module:
+    expected = network.state_dict()
     if not any(name.startswith("module.") for name in expected):
         nn.modules.utils.consume_prefix_in_state_dict_if_present(weights, "module.")
     faults = [f"{name} is missing" for name in expected if name not in weights]
@@ -133,10 +141,10 @@ def load_weights(network: nn.Module, path: PathLike) -> nn.Module:
     return network
 
 
-def has_spec(path: PathLike) -> bool:
-    return _SPEC_KEY in getattr(_read_weights(path), "_metadata", {})
+def has_spec(weights: Mapping[str, Any]) -> bool:
+    return _SPEC_KEY in getattr(weights, "_metadata", {})
 
 
-def _read_weights(path: PathLike) -> dict[str, Any]:
+def read_weights(path: PathLike) -> dict[str, Any]:
     content = read_checkpoint(path)
     return next((content[key] for key in _WEIGHTS_KEYS if isinstance(content.get(key), dict)), content)

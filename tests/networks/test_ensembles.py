@@ -30,6 +30,15 @@ def test_members_give_their_own_eval_outputs(tmp_path, pattern, form):
     torch.testing.assert_close(result.epistemic, p.var(dim=0, correction=0))
 
 
+def test_each_checkpoint_is_read_once(tmp_path, monkeypatch):
+    paths, read, load = [tmp_path / "0.pt", tmp_path / "1.pt"], [], torch.load
+    for seed, path in enumerate(paths):
+        save_weights(dropout_net(seed=seed), ModelSpec("mine", ["T1"], {0: "background", 1: "organ"}, {}), path)
+    monkeypatch.setattr(torch, "load", lambda path, **options: read.append(path) or load(path, **options))
+    load_ensemble(dropout_net(), tmp_path)
+    assert read == paths
+
+
 def test_what_is_no_ensemble_is_refused(tmp_path):
     write_folds(tmp_path / "twice", "{}.pt", seeds=(0, 1, 0))
     write_folds(tmp_path / "one", "{}.pt", seeds=(0,))
