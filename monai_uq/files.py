@@ -8,9 +8,12 @@ from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from pathlib import Path
 
+from filelock import FileLock, Timeout
+
 from monai_uq.errors import InputError
 
 _PARTIAL = ".partial"
+_LOCK_SECONDS = 10
 _watcher: ContextVar[Callable[[Path, str], None] | None] = ContextVar("watcher", default=None)
 
 
@@ -32,7 +35,7 @@ def atomic_path(path: Path) -> Iterator[Path]:
         finally:
             partial.unlink(missing_ok=True)
     except OSError as error:
-        raise InputError(f"{path}: cannot be written ({error}). Choose a writable output_dir.") from error
+        raise _unwritable(path, error) from error
 
 
 @contextmanager
@@ -43,6 +46,27 @@ def watching_writes(watcher: Callable[[Path, str], None] | None) -> Iterator[Non
         yield
     finally:
         _watcher.reset(token)
+
+
+@contextmanager
+def claiming(folder: Path) -> Iterator[None]:
+    """Keep other runs out of ``folder``, and clear up after a killed one. A killed process loses its claim."""
+    # Waiting a little lets the loading workers of a killed process, which share its lock, notice and end.
+    lock = FileLock(folder / ".lock", timeout=_LOCK_SECONDS, thread_local=False)
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        lock.acquire()
+    except Timeout as error:
+        raise InputError(
+            f"{folder}: another run is writing there. Wait for it, stop it, or choose another --output_dir."
+        ) from error
+    except OSError as error:
+        raise _unwritable(folder, error) from error
+    try:
+        remove_partial_files(folder)
+        yield
+    finally:
+        lock.release()
 
 
 def remove_partial_files(folder: Path) -> None:
@@ -56,3 +80,7 @@ def checksum(path: Path) -> str:
     """SHA-256, as ``sha256sum`` prints it."""
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _unwritable(path: Path, error: OSError) -> InputError:
+    return InputError(f"{path}: cannot be written ({error}). Choose a writable output_dir.")

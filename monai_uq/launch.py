@@ -25,11 +25,16 @@ _NEARLY_EQUAL, _SURELY_MEANT, _PERHAPS_MEANT = 0.9, 0.75, 0.5
 
 @dataclass(frozen=True)
 class Launch:
-    """A workflow, with the files and overrides given to ``monai.bundle run``. Without that runner there are none."""
+    """A workflow, with the files and overrides given to ``monai.bundle run``. Without that runner there are none.
+
+    Attributes:
+        is_typed: whether the runner was called from the command line.
+    """
 
     workflow: ConfigWorkflow
     config_files: list[str] = field(default_factory=list)
     overrides: dict[str, Any] = field(default_factory=dict)
+    is_typed: bool = False
 
 
 def find_launch() -> Launch | None:
@@ -46,7 +51,8 @@ def find_launch() -> Launch | None:
             files = ensure_tuple(given["config_file"] or stored.get("config_file"))
             runners_own = inspect.signature(ConfigWorkflow).parameters.keys() | {"workflow_name"}
             overrides = {name: it for name, it in (stored | given["override"]).items() if name not in runners_own}
-            return Launch(workflow, list(map(str, files)), overrides)
+            is_typed = frame.f_back is not None and frame.f_back.f_globals.get("__package__") == "fire"
+            return Launch(workflow, list(map(str, files)), overrides, is_typed)
         frame = frame.f_back
     return None if workflow is None else Launch(workflow)
 
@@ -73,7 +79,11 @@ def check_overrides(launch: Launch, our_configs: Iterable[Path]) -> None:
         id_, shown = ReferenceResolver.normalize_id(name), f"--{name}" if name in launch.overrides else repr(name)
         if _is_read(id_, read | _READ_FROM_OUTSIDE):
             if launch.overrides.get(name, "") is None and workflow.parser.get(id_) is not None:
-                logger.warning("%s None has no effect, since MONAI drops it. Pass %s '$None'.", shown, shown)
+                message = f"{shown} None has no effect, since MONAI drops it. Pass {shown} '$None'."
+                # A program may pass None to mean the default.
+                if launch.is_typed:
+                    raise InputError(message)
+                logger.warning("%s", message)
             continue
         message = f"{shown} has no effect: nothing in these configs reads it."
         if name not in loaded and (unlisted := ours.get(name, set()) - {Path(file).name for file in files}):

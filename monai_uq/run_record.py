@@ -1,9 +1,12 @@
 """The record of a run: what made its results, so that they can be traced, and reused only by an equal run."""
 
 import hashlib
+import inspect
 import json
 import os
 import platform
+import sys
+from contextlib import suppress
 from datetime import UTC, datetime
 from functools import cache
 from importlib.metadata import version
@@ -15,6 +18,8 @@ import torch
 from monai.utils import get_seed
 
 from monai_uq._version import __version__
+from monai_uq.bundle import find_input_error
+from monai_uq.errors import InputError
 from monai_uq.files import checksum
 from monai_uq.launch import Launch
 from monai_uq.networks.ensembles import find_checkpoints
@@ -23,6 +28,7 @@ from monai_uq.tables import write_json
 
 FORMAT_VERSION = 1
 _LIBRARIES = ("numpy", "scipy", "nibabel", "scikit-image", "pytorch-ignite")
+_VERSIONED = {"monai_uq", "monai", "torch", "numpy", "scipy", "nibabel", "skimage", "ignite"}
 
 
 class RunRecord:
@@ -41,6 +47,7 @@ class RunRecord:
             "seed": settings.get("seed", get_seed()),
             "checkpoints": {str(file.absolute()): checksum(file) for file in _checkpoints(settings)},
             **more,
+            "scripts": _scripts(launch) if launch else {},
             "config_files": [str(Path(file).absolute()) for file in launch.config_files] if launch else [],
             "overrides": launch.overrides if launch else {},
             "settings": settings,
@@ -55,6 +62,11 @@ class RunRecord:
 
     def end(self, status: str, **content: Any) -> None:
         self.update(status=status, ended=_now(), **content)
+
+    def fail(self, error: BaseException) -> None:
+        """Note what has ended the run, unless that is the folder itself."""
+        with suppress(InputError):
+            self.end("failed", error=str(find_input_error(error) or repr(error)))
 
 
 def read_record(path: Path) -> dict[str, Any]:
@@ -106,13 +118,26 @@ def _checkpoints(settings: dict[str, Any]) -> list[Path]:
     return [path for path in [Path(str(settings.get("checkpoint")))] if path.is_file()]
 
 
+def _scripts(launch: Launch) -> dict[str, str]:
+    """The checksum of each other package or module that the config has imported, or made an object of."""
+    made = launch.workflow.parser.ref_resolver.resolved_content.values()
+    names = {module.__name__.partition(".")[0] for module in map(inspect.getmodule, made) if module}
+    return {name: _source_checksum(name) for name in sorted(names - _VERSIONED - sys.stdlib_module_names)}
+
+
+def _source_checksum(name: str) -> str:
+    module = sys.modules.get(name)
+    files = [file for folder in getattr(module, "__path__", ()) for file in sorted(Path(folder).rglob("*.py"))]
+    files = files or [Path(getattr(module, "__file__", None) or "")]
+    return hashlib.sha256("".join(checksum(file) for file in files if file.is_file()).encode()).hexdigest()
+
+
 @cache
 def _versions() -> dict[str, str]:
-    # Installs from different commits can share a version number.
-    sources = "".join(map(checksum, sorted(Path(__file__).parent.rglob("*.py"))))
     return {
         "monai_uq": __version__,
-        "monai_uq_source": hashlib.sha256(sources.encode()).hexdigest(),
+        # Installs from different commits can share a version number.
+        "monai_uq_source": _source_checksum("monai_uq"),
         "python": platform.python_version(),
         "monai": monai.__version__,
         "torch": str(torch.__version__),

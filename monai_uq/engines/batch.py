@@ -2,7 +2,8 @@
 
 import logging
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -17,19 +18,19 @@ from monai_uq.engines.case_loading import CaseShare, Failure, LoadedCase
 from monai_uq.engines.case_store import CaseStore, run_key
 from monai_uq.engines.precision import MixedPrecisionInferer
 from monai_uq.errors import InputError
-from monai_uq.files import remove_partial_files, watching_writes
+from monai_uq.files import claiming, watching_writes
 from monai_uq.handlers.ledger import ERROR, CaseHandler, ledger_of
 from monai_uq.handlers.progress import InferenceProgress, position
 from monai_uq.launch import find_launch
 from monai_uq.processes import gather, rank, require_joined
-from monai_uq.run_record import RunRecord, network_checksum
+from monai_uq.run_record import RunRecord, network_checksum, read_record
 from monai_uq.transforms.inverse import steps_of
 
 logger = logging.getLogger(__name__)
 
 # If the network is blamed in the same words for this many cases, and none has succeeded, the rest are not tried.
 _NETWORK_FAILURES = 3
-_MESSAGES_SHOWN = 5
+_SHOWN = 5
 
 
 class BatchEvaluator(SupervisedEvaluator):
@@ -59,7 +60,8 @@ class BatchEvaluator(SupervisedEvaluator):
     ) -> None:
         super().__init__(torch.device(device), val_data_loader, network, **options)
         self.output_dir = Path(str(output_dir))
-        self.resume = resume and _can_skip_cases(options)
+        # We cannot tell whether the files of MONAI's saver are still there.
+        self.resume = resume and not any(isinstance(it, SaveImaged) for it in steps_of(options.get("postprocessing")))
         self.mixed_precision = amp and self.state.device.type == "cuda"
         if self.mixed_precision:
             self.inferer = MixedPrecisionInferer(self.inferer, **self.amp_kwargs)
@@ -70,7 +72,7 @@ class BatchEvaluator(SupervisedEvaluator):
     def run(self, global_epoch: int = 1) -> None:  # type: ignore[override]
         require_joined("multi_gpu_inference.json")
         self._store = CaseStore(self.output_dir, None)
-        self._share = CaseShare(self.data_loader, self._store, self.resume)
+        self._share = CaseShare(self.data_loader, self._store, self.resume and self._handlers_can_skip_cases())
         self._failures: dict[str, Failure] = {}
         self._kept: list[str] = []
         self._outputs: dict[str, str] = {}
@@ -78,15 +80,30 @@ class BatchEvaluator(SupervisedEvaluator):
         self.state.epoch, self.state.max_epochs, self.state.iteration = global_epoch - 1, max(global_epoch, 1), 0
         # A process without cases takes one idle step, since it must still meet the others at the end.
         self.state.epoch_length = max(len(self._share), 1)
-        Engine.run(self, self._cases(), self.state.max_epochs)
-        self._conclude()
+        self._record: RunRecord | None = None
+        with claiming(self.output_dir) if rank() == 0 else nullcontext():
+            try:
+                Engine.run(self, self._cases(), self.state.max_epochs)
+            except Exception as error:
+                if self._record:
+                    self._record.fail(error)
+                raise
+            self._conclude()
 
     def _start(self) -> None:
         ledger_of(self).clear()
         if rank() == 0:
-            remove_partial_files(self.output_dir)
-        facts = {"network_sha256": network_checksum(self.network), "mixed_precision": self.mixed_precision}
-        self._record = RunRecord(self.output_dir / "run.json", self._launch, self.state.device, **facts)
+            self._store.remove_partial_records()
+        path = self.output_dir / "run.json"
+        earlier = read_record(path)
+        facts = {
+            "network_sha256": network_checksum(self.network),
+            "mixed_precision": self.mixed_precision,
+            "left_over": sorted({*earlier.get("outputs", ()), *earlier.get("left_over", ())}),
+        }
+        self._record = RunRecord(path, self._launch, self.state.device, **facts)
+        # No process may write before the first has claimed the folder.
+        gather(None)
         # Outside the runner, or after a first run, code may have changed what the config made.
         if self._launch and self._launch.config_files and not self._has_run:
             made = self._launch.workflow.parser.ref_resolver.resolved_content
@@ -108,9 +125,9 @@ class BatchEvaluator(SupervisedEvaluator):
             self._kept.append(case.name)
             logger.info("%s  %s is kept from an earlier run.", position(self), case.name)
         elif self._shared_failure:
-            self._fail(case.name, f"Not tried, because: {self._shared_failure}")
+            self._fail(case, f"Not tried, because: {self._shared_failure}")
         elif failure := case.failure or self._predict(case):
-            self._fail(case.name, failure.message)
+            self._fail(case, failure.message)
             self._weigh(case.name, failure)
         case.batch = None
         return self.state.output
@@ -119,6 +136,9 @@ class BatchEvaluator(SupervisedEvaluator):
         if event_name == Events.COMPLETED:
             with watching_writes(self._note_output):
                 super()._fire_event(event_name, *args, **kwargs)
+        elif event_name == Events.EPOCH_COMPLETED and self.state.key_metric_name and not all(gather(self._num_done)):
+            # A MONAI metric that has seen no case raises, or leaves the other processes waiting for its values.
+            logger.warning("The evaluator's metrics are not computed, since a process has finished no case.")
         # _predict fires this one, so that handlers see only real predictions, and their errors are the case's.
         elif event_name != Events.ITERATION_COMPLETED:
             super()._fire_event(event_name, *args, **kwargs)
@@ -129,19 +149,19 @@ class BatchEvaluator(SupervisedEvaluator):
     def _predict(self, case: LoadedCase) -> Failure | None:
         self.state.batch = case.batch
         try:
-            with self._store.writing(case.name) as written:
+            with self._store.writing(case.name) as case.written:
                 super()._iteration(self, case.batch)
                 super()._fire_event(Events.ITERATION_COMPLETED)
-            self._store.finish(case.name, case.key, written, ledger_of(self).setdefault(case.name, {}))
+            self._store.finish(case.name, case.key, case.written, ledger_of(self).setdefault(case.name, {}))
         except Exception as error:
             self.state.batch = self.state.output = None
             return Failure.from_error(error)
         self._num_done += 1
         return None
 
-    def _fail(self, name: str, message: str) -> None:
-        ledger_of(self)[name] = {ERROR: message}
-        self._store.discard(name)
+    def _fail(self, case: LoadedCase, message: str) -> None:
+        ledger_of(self)[case.name] = {ERROR: message}
+        self._store.discard(case.name, case.written)
 
     def _weigh(self, name: str, failure: Failure) -> None:
         """Tell of a failure, in full only once, and decide whether the remaining cases would share it."""
@@ -157,21 +177,27 @@ class BatchEvaluator(SupervisedEvaluator):
         errors = {name: record[ERROR] for name, record in ledger_of(self).items() if ERROR in record}
         # Gathering also holds the others until the first has written the tables.
         errors = dict(sorted(error for part in gather(errors) for error in part.items()))
-        total, kept = sum(gather(len(self._share))), sum(gather(len(self._kept)))
-        counts = {"all": total, "kept": kept, "failed": len(errors)}
-        self._record.end("failed" if errors else "finished", cases=counts, errors=errors, outputs=self._outputs)
+        names, kept = {name for part in gather(list(ledger_of(self))) for name in part}, sum(gather(len(self._kept)))
         # torchrun ends every process as soon as one fails, so only the one that writes may.
-        if errors and rank() == 0:
-            raise InputError(f"{len(errors)} of {total} case(s) failed:\n{_summary(errors)}\nSee {self._record.path}.")
+        if rank() or not self._record:
+            return
+        earlier = {*self._record.content["left_over"], *self._store.names()} - names - self._outputs.keys()
+        if left_over := sorted(name for name in earlier if (self.output_dir / name).exists()):
+            shown = ", ".join(left_over[:_SHOWN] + ["..."] * (len(left_over) > _SHOWN))
+            logger.warning("%s: also holds outputs of earlier runs, not of this one: %s", self.output_dir, shown)
+        counts = {"all": len(names), "kept": kept, "failed": len(errors)}
+        outcome = {"cases": counts, "errors": errors, "outputs": self._outputs, "left_over": left_over}
+        self._record.end("failed" if errors else "finished", **outcome)
+        if errors:
+            summary = _summary(errors)
+            raise InputError(f"{len(errors)} of {len(names)} case(s) failed:\n{summary}\nSee {self._record.path}.")
 
-
-def _can_skip_cases(options: Mapping[str, Any]) -> bool:
-    handlers: Sequence[Any] = options.get("val_handlers") or ()
-    return (
-        all(isinstance(handler, CaseHandler | InferenceProgress) for handler in handlers)
-        and not options.get("key_val_metric")
-        and not any(isinstance(step, SaveImaged) for step in steps_of(options.get("postprocessing")))
-    )
+    def _handlers_can_skip_cases(self) -> bool:
+        """Any other handler or metric would miss the cases that are kept."""
+        owners = [
+            getattr(handler, "__self__", None) for handler, *_ in self._event_handlers[Events.ITERATION_COMPLETED]
+        ]
+        return all(isinstance(owner, CaseHandler | InferenceProgress) for owner in owners)
 
 
 def _summary(errors: Mapping[str, str]) -> str:
@@ -182,4 +208,4 @@ def _summary(errors: Mapping[str, str]) -> str:
         f"  {first}{f' and {len(others)} more' if others else ''}: {message}"
         for message, (first, *others) in cases_of.items()
     ]
-    return "\n".join(lines[:_MESSAGES_SHOWN] + ["  ..."] * (len(lines) > _MESSAGES_SHOWN))
+    return "\n".join(lines[:_SHOWN] + ["  ..."] * (len(lines) > _SHOWN))

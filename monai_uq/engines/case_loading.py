@@ -2,7 +2,7 @@
 
 import errno
 import traceback
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from torch.utils.data import Dataset, DistributedSampler
@@ -44,13 +44,18 @@ class Failure:
 
 @dataclass
 class LoadedCase:
-    """One of: the collated ``batch`` of the case, the ledger ``entries`` of an earlier run, or a ``failure``."""
+    """One of: the collated ``batch`` of the case, the ledger ``entries`` of an earlier run, or a ``failure``.
+
+    Attributes:
+        written: the checksum of each file that this run has written for it.
+    """
 
     name: str
     key: str | None = None
     batch: Any = None
     entries: dict[str, Any] | None = None
     failure: Failure | None = None
+    written: dict[str, str] = field(default_factory=dict)
 
 
 class CaseShare(Dataset):

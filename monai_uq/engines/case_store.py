@@ -11,6 +11,7 @@ from typing import Any
 
 from monai_uq.data.cases import Case
 from monai_uq.data.dicom_files import is_dicom_file
+from monai_uq.errors import InputError
 from monai_uq.files import checksum, remove_partial_files, watching_writes
 from monai_uq.run_record import FORMAT_VERSION, RunRecord, plain_json, read_record
 from monai_uq.tables import write_json
@@ -19,6 +20,7 @@ logger = logging.getLogger(__name__)
 
 # Ids that cannot change a case's result. The case's own files stand for the two that say where it is.
 _WITHOUT_EFFECT = ("output_dir", "num_workers", "resume", "finalize", "dataset_dir")
+_SET_ASIDE = ".earlier"
 _JOINING = "$monai_uq.join_processes(@device)"
 # These headers can name any file as their voxels.
 _DETACHED_HEADERS = (".mhd", ".nhdr", ".hdr", ".img")
@@ -34,7 +36,7 @@ def run_key(record: RunRecord, *more: Any) -> str | None:
     if isinstance(config.get("initialize"), list):
         config["initialize"] = [step for step in config["initialize"] if step != _JOINING]
     named_files = [checksum(path) for path in _paths(settings) if path.is_file()]
-    origin = [content[part] for part in ("versions", "device", "seed", "checkpoints", "network_sha256")]
+    origin = [content[part] for part in ("versions", "scripts", "device", "seed", "checkpoints", "network_sha256")]
     return _digest([origin, sorted(settings.items()), sorted(config.items()), named_files, more])
 
 
@@ -48,6 +50,15 @@ class CaseStore:
     def __init__(self, output_dir: Path, key: str | None) -> None:
         self.output_dir = output_dir.absolute()
         self.key = key
+        self._folder = self.output_dir / ".records"
+
+    def remove_partial_records(self) -> None:
+        remove_partial_files(self._folder)
+
+    def names(self) -> set[str]:
+        """The cases that have outputs here, from any run."""
+        names = (path.stem for path in self._folder.glob("*.json"))
+        return {name for name in names if any((self.output_dir / it).exists() for it in self._read(name)[1])}
 
     def case_key(self, case: Case) -> str | None:
         """A checksum of the run, the case's description and the content of its files."""
@@ -88,31 +99,44 @@ class CaseStore:
 
     def finish(self, name: str, key: str | None, written: Mapping[str, str], entries: dict[str, Any]) -> None:
         """Record the case, and remove its earlier outputs that were not written again."""
-        # A run that writes nothing for a case, as calibration does, leaves the folder's results alone.
+        # A run that writes nothing for a case leaves the folder's results alone.
         if written:
-            self._remove(name, keep=written)
+            for output in self._stale_outputs(name, keep=written):
+                (self.output_dir / output).unlink()
             # As text, since strict JSON has no NaN or infinity.
             text = plain_json(entries)
             self._write(name, {output: [sha256] for output, sha256 in written.items()}, key=text and key, entries=text)
 
-    def discard(self, name: str) -> None:
-        """Remove the outputs of a case that has failed, whichever run wrote them."""
-        if self._read(name)[0]:
-            try:
-                self._remove(name, keep={})
-                self._path(name).unlink()
-            except OSError as error:
-                logger.warning("%s: its earlier outputs cannot be removed (%s). Do not use them.", name, error)
+    def discard(self, name: str, written: Mapping[str, str]) -> None:
+        """Remove what a case has ``written`` before it failed, and rename its outputs of earlier runs.
+
+        Those must not pass for this run's, but a mistaken setting that fails every case must not destroy them.
+        """
+        record, outputs = self._read(name)
+        aside: dict[str, list[str]] = {}
+        try:
+            for output in self._stale_outputs(name, keep={}):
+                if output in written:
+                    (self.output_dir / output).unlink()
+                else:
+                    renamed = output.removesuffix(_SET_ASIDE) + _SET_ASIDE
+                    (self.output_dir / output).replace(self.output_dir / renamed)
+                    aside.setdefault(renamed, []).extend(outputs[output])
+            if record:
+                self._write(name, aside)
+        except (OSError, InputError) as error:
+            logger.warning("%s: its earlier outputs cannot be set aside (%s). Do not use them.", name, error)
         with suppress(OSError):
             (self.output_dir / name).rmdir()
 
-    def _remove(self, name: str, keep: Mapping[str, str]) -> None:
+    def _stale_outputs(self, name: str, keep: Mapping[str, str]) -> Iterator[str]:
+        """Those that are still as we wrote them."""
         for output, checksums in self._read(name)[1].items():
             path = self.output_dir / output
             if output in keep or not path.exists():
                 continue
             if path.resolve().is_relative_to(self.output_dir.resolve()) and self._unchanged(output, checksums):
-                path.unlink()
+                yield output
             else:
                 logger.warning("%s: is not from this run, but stays, since it was edited or lies elsewhere.", path)
 
@@ -123,7 +147,7 @@ class CaseStore:
             return False
 
     def _path(self, name: str) -> Path:
-        return self.output_dir / ".records" / f"{name}.json"
+        return self._folder / f"{name}.json"
 
     def _read(self, name: str) -> tuple[dict[str, Any], dict[str, list[str]]]:
         record = read_record(self._path(name))

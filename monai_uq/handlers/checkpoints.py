@@ -2,6 +2,7 @@
 
 import logging
 import shutil
+from contextlib import ExitStack
 from dataclasses import asdict
 from pathlib import Path
 
@@ -11,7 +12,7 @@ from monai.config import PathLike
 from monai.engines import SupervisedTrainer
 
 from monai_uq.errors import InputError
-from monai_uq.files import atomic_path, checksum, remove_partial_files
+from monai_uq.files import atomic_path, checksum, claiming
 from monai_uq.handlers.random_state import get_random_state, reseed, set_random_state
 from monai_uq.launch import find_launch
 from monai_uq.networks.weights import (
@@ -56,23 +57,26 @@ class TrainingCheckpoints:
         self.evaluator = evaluator
         self.resume = resume
         self.patience = patience
-        self._launch = find_launch()
+        self._launch, self._claim = find_launch(), ExitStack()
+        self._record: RunRecord | None = None
 
     def attach(self, trainer: Engine) -> None:
         trainer.add_event_handler(Events.STARTED, self._start)
         trainer.add_event_handler(Events.EPOCH_COMPLETED, self._save)
         trainer.add_event_handler(Events.COMPLETED, self._conclude)
+        trainer.add_event_handler(Events.EXCEPTION_RAISED, self._fail)
 
     def _start(self, trainer: SupervisedTrainer) -> None:
         require_joined("multi_gpu_train.json")
         path, earlier = self.best_path.with_name("training_run.json"), []
+        if rank() == 0:
+            self._claim.enter_context(claiming(path.parent))
         if self.resume:
             self._resume(trainer)
             if record := read_record(path):
                 earlier = [*record.pop("earlier", ()), record]
         else:
             self._protect_existing()
-        remove_partial_files(path.parent)
         self._record = RunRecord(path, self._launch, trainer.state.device, epoch=trainer.state.epoch, earlier=earlier)
 
     def _protect_existing(self) -> None:
@@ -132,12 +136,24 @@ class TrainingCheckpoints:
             with atomic_path(self.last_path) as partial, partial.open("wb") as file:
                 torch.save(state, file)
             outputs = {path.name: checksum(path) for path in (self.best_path, self.last_path) if path.exists()}
-            self._record.update(epoch=epoch, outputs=outputs, **validation)
+            if self._record:
+                self._record.update(epoch=epoch, outputs=outputs, **validation)
         if self.patience and not never_validated and epoch - validation["best_metric_epoch"] >= self.patience:
             logger.info("Stopping early: no better validation in %d epochs.", self.patience)
             trainer.terminate()
 
     def _conclude(self) -> None:
-        self._record.end("finished")
+        with self._claim:
+            if self._record:
+                self._record.end("finished")
+        self._record = None
         if rank() == 0:
             logger.info("The weights are in %s. Pass that as --checkpoint to inference.", self.best_path)
+
+    def _fail(self, trainer: Engine, error: BaseException) -> None:
+        with self._claim:
+            if self._record and isinstance(error, Exception):
+                self._record.fail(error)
+        self._record = None
+        # Ignite takes an error for handled unless it is raised again.
+        raise error

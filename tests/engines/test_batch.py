@@ -136,8 +136,29 @@ def test_an_unwritable_folder_is_named_before_any_case_is_read(tmp_path):
     # Permissions do not stop root, but nobody can make a folder in a file.
     (tmp_path / "file").touch()
     _, message, loaded = evaluate("abc", tmp_path / "file" / "out")
-    assert "run.json: cannot be written" in message
+    assert "out: cannot be written" in message
     assert loaded == []
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs file permissions")
+def test_so_is_a_read_only_one(out):
+    out.mkdir(mode=0o555)
+    user = os.geteuid()
+    os.seteuid(user or 65534)
+    try:
+        message = refusal(monai_uq.BatchEvaluator("cpu", DataLoader(Dataset([{"case": "a"}])), dropout_net(), out).run)
+    finally:
+        os.seteuid(user)
+    assert os.strerror(errno.EACCES) in message
+    assert "Choose a writable output_dir" in message
+
+
+def test_a_metric_that_has_seen_no_case_does_not_hide_the_failures(out):
+    metric = {"brier": monai_uq.UncertaintyMetric(monai_uq.BrierScoreMetric())}
+    loader = DataLoader(Dataset([{"case": "a"}]))
+    evaluator = monai_uq.BatchEvaluator("cpu", loader, dropout_net(), out, key_val_metric=metric)
+    assert refusal(evaluator.run).startswith("1 of 1 case(s) failed")
+    assert evaluator.state.metrics == {}
 
 
 def test_the_record_holds_versions_seed_settings_and_the_weights_checksum(predict, out, organ_weights):
@@ -208,14 +229,60 @@ def test_stale_outputs_go_and_the_users_files_stay(predict, images, out):
     map_path(out, "a", "seg").write_bytes(b"corrected in a viewer")
     (images / "a.nii").write_bytes(b"truncated")
     assert "a.nii" in refusal(predict, num_workers=1)
-    assert sorted(path.name for path in (out / "a").iterdir()) == ["a_notes.txt", "a_seg.nii.gz"]
+    left = sorted(path.name for path in (out / "a").iterdir() if path.suffix != ".earlier")
+    assert left == ["a_notes.txt", "a_seg.nii.gz"]
     assert map_path(out, "b", "prob").exists()
     assert not map_path(out, "b", "mutual_information").exists()
 
 
+def test_a_setting_that_fails_every_case_destroys_no_earlier_result(predict, out):
+    predict()
+    earlier = map_path(out, "a", "prob").read_bytes()
+    for _ in range(2):
+        assert "2 of 2 case(s) failed" in refusal(predict, roi_size=[8, 8])
+    assert not list(out.glob("*/*.nii.gz"))
+    assert (out / "a" / "a_prob.nii.gz.earlier").read_bytes() == earlier
+    assert predict() == 0
+    assert not list(out.glob("*/*.earlier"))
+
+
+def test_what_other_runs_have_left_in_the_folder_is_named(predict, images, out):
+    predict(handlers=[{"_target_": "monai_uq.CaseReport", "output_dir": "@output_dir"}])
+    assert record_of(out)["left_over"] == []
+    (images / "b.nii").unlink()
+    for _ in range(2):
+        predict()
+        assert record_of(out)["left_over"] == ["b", "cases.csv", "report.html"]
+
+
+def test_an_edited_script_of_the_users_is_never_reused(predict, tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    (tmp_path / "my_steps.py").write_text("def keep(item):\n    return item\n")
+    step = {"preprocessing#transforms#1": {"_target_": "my_steps.keep", "_mode_": "callable"}}
+    assert [predict(**step), predict(**step)] == [0, 2]
+    (tmp_path / "my_steps.py").write_text("def keep(item):\n    return dict(item)\n")
+    assert predict(**step) == 0
+
+
 def test_nothing_is_kept_if_a_handler_of_the_users_would_miss_it(predict):
-    handlers = [{"_target_": "ignite.handlers.Timer"}]
-    assert [predict(handlers=handlers), predict(handlers=handlers)] == [0, 0]
+    steps = ["$@evaluator.add_event_handler(monai.engines.workflow.Events.ITERATION_COMPLETED, lambda: None)"]
+    assert [predict(run=[*steps, "$@evaluator.run()"]) for _ in range(2)] == [0, 0]
+
+
+def test_calibration_is_refused_while_a_case_fails_and_then_resumes(organ_data, out, tmp_path):
+    data = shutil.copytree(organ_data, tmp_path / "data")
+    label = data / "labelsTr" / "phantom_001.nii.gz"
+    whole = label.read_bytes()
+    options = {"dataset_dir": data, "section": "all", "level": 0.5, "num_samples": 2, "dataset#data": "$@cases[:2]"}
+    label.write_bytes(whole[: len(whole) // 2])
+    assert "Nothing is calibrated" in refusal(run_bundle, BUNDLE, "inference", "calibrate", output_dir=out, **options)
+    assert record_of(out)["status"] == "failed"
+    assert not (out / "model.pt").exists()
+    label.write_bytes(whole)
+    for folder in (out, tmp_path / "unbroken"):
+        run_bundle(BUNDLE, "inference", "calibrate", output_dir=folder, **options)
+    assert record_of(out)["cases"]["kept"] == 1
+    assert monai_uq.read_spec(out / "model.pt") == monai_uq.read_spec(tmp_path / "unbroken" / "model.pt")
 
 
 def test_nothing_is_kept_if_python_code_may_have_changed_a_setting(predict, images, out, organ_weights):

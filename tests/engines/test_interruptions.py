@@ -1,66 +1,79 @@
 import json
-import os
 import shutil
-import signal
-import subprocess
-import sys
 
-import numpy as np
 import pytest
 import torch
-from helpers import TINY_HIPPOCAMPUS, config_files, load, read_table, refusal, run_bundle
+from helpers import TINY_HIPPOCAMPUS, TINY_SURFACE, refusal, run_bundle
+from killed_runs import kill_while_writing
 
+from monai_uq import files
 from monai_uq.files import checksum
 
 BUNDLE = "hippocampus_uq"
-
-
-def kill_at(line, config, **overrides):
-    """Run the real command, and kill it when it has printed ``line``."""
-    command = [sys.executable, "-m", "monai.bundle", "run", "--config_file", *config_files(BUNDLE, config)]
-    command += [str(part) for name, value in overrides.items() for part in (f"--{name}", value)]
-    environment = os.environ | {"OMP_NUM_THREADS": str(torch.get_num_threads())}
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=environment) as process:
-        assert any(line in printed for printed in process.stdout)
-        process.kill()
-    assert process.returncode == -signal.SIGKILL
 
 
 def read_json(path):
     return json.loads(path.read_bytes())
 
 
-@pytest.mark.slow
-def test_killed_training_resumes_to_the_weights_of_an_unbroken_run(organ_data, tmp_path):
-    options = {"dataset_dir": organ_data, "max_epochs": 8, "val_interval": 1, **TINY_HIPPOCAMPUS}
-    kill_at("Epoch 3/8", "train", output_dir=tmp_path / "killed", **options)
-    killed = read_json(tmp_path / "killed" / "training_run.json")
-    assert killed["status"] == "unfinished"
-    assert 2 <= killed["epoch"] < 8
-    run_bundle(BUNDLE, "train", output_dir=tmp_path / "killed", resume=True, **options)
-    run_bundle(BUNDLE, "train", output_dir=tmp_path / "unbroken", **options)
-    resumed, unbroken = (torch.load(tmp_path / name / "last.pt", weights_only=True) for name in ("killed", "unbroken"))
-    torch.testing.assert_close(resumed["model"], unbroken["model"], rtol=0, atol=0)
-    assert read_json(tmp_path / "killed" / "training_run.json")["earlier"][0]["epoch"] == killed["epoch"]
-    assert not list((tmp_path / "killed").glob(".*"))
+def content_of(folder):
+    """Every file but the run's own record, which holds its times."""
+    paths = (path for path in folder.rglob("*") if path.is_file() and path.name != "run.json")
+    return {path.relative_to(folder): checksum(path) for path in paths}
 
 
 @pytest.mark.slow
-def test_a_killed_batch_resumes_without_redoing_finished_cases(organ_data, organ_weights, tmp_path):
-    options = {"dataset_dir": organ_data, "checkpoint": organ_weights, "num_samples": 2}
+@pytest.mark.parametrize(
+    ("bundle", "data", "options"),
+    [
+        (BUNDLE, "organ_data", TINY_HIPPOCAMPUS),
+        ("cardiac_contour_ppca", "heart_data", TINY_SURFACE),
+    ],
+)
+def test_killed_training_resumes_to_the_weights_of_an_unbroken_run(bundle, data, options, request, tmp_path):
+    options = options | {"dataset_dir": request.getfixturevalue(data), "max_epochs": 2, "device": "cpu"}
     killed, unbroken = tmp_path / "killed", tmp_path / "unbroken"
-    kill_at("3/6", "inference", output_dir=killed, **options)
+    kill_while_writing("last.pt", 2, bundle, "train", output_dir=killed, **options)
+    assert read_json(killed / "training_run.json")["status"] == "unfinished"
+    run_bundle(bundle, "train", output_dir=killed, resume=True, **options)
+    run_bundle(bundle, "train", output_dir=unbroken, **options)
+    resumed, expected = (torch.load(folder / "model.pt", weights_only=True) for folder in (killed, unbroken))
+    torch.testing.assert_close(resumed, expected, rtol=0, atol=0)
+    assert read_json(killed / "training_run.json")["earlier"][0]["epoch"] == 1
+    assert not list(killed.glob(".partial*"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("ending", "count"), [("_aleatoric.nii.gz", 2), ("phantom_001.json", 2)])
+def test_a_killed_batch_resumes_without_redoing_finished_cases(ending, count, organ_data, organ_weights, tmp_path):
+    options = {"dataset_dir": organ_data, "checkpoint": organ_weights, "num_samples": 2, "device": "cpu"}
+    options |= {"dataset#data": "$@cases[:2]"}
+    killed, unbroken = tmp_path / "killed", tmp_path / "unbroken"
+    kill_while_writing(ending, count, BUNDLE, "inference", output_dir=killed, **options)
     assert read_json(killed / "run.json")["status"] == "unfinished"
-    finished = {path: path.stat().st_mtime_ns for path in killed.glob("phantom_00[01]/*")}
+    finished = {path: path.stat().st_mtime_ns for path in killed.glob("phantom_000/*")}
     for folder in (killed, unbroken):
         run_bundle(BUNDLE, "inference", output_dir=folder, **options)
-    assert 2 <= read_json(killed / "run.json")["cases"]["kept"] < 6
+    assert read_json(killed / "run.json")["cases"]["kept"] == 1
     assert {path: path.stat().st_mtime_ns for path in finished} == finished
-    files = [sorted(path.relative_to(folder) for path in folder.rglob("*")) for folder in (killed, unbroken)]
-    assert files[0] == files[1]
-    for path in unbroken.glob("*/*.nii.gz"):
-        np.testing.assert_array_equal(load(killed / path.relative_to(unbroken)), load(path))
-    assert read_table(killed / "cases.csv") == read_table(unbroken / "cases.csv")
+    assert content_of(killed) == content_of(unbroken)
+
+
+@pytest.mark.parametrize("config", ["train", "inference"])
+def test_a_folder_in_which_another_run_is_writing_is_refused(config, organ_data, tmp_path, monkeypatch):
+    monkeypatch.setattr(files, "_LOCK_SECONDS", 0)
+    with files.claiming(tmp_path):
+        message = refusal(run_bundle, BUNDLE, config, dataset_dir=organ_data, output_dir=tmp_path)
+    assert "another run is writing there" in message
+    assert not list(tmp_path.glob("*.json"))
+
+
+def test_failed_training_says_so_and_frees_its_folder(organ_data, tmp_path):
+    options = {"dataset_dir": organ_data, "output_dir": tmp_path, "learning_rate": 1e30, **TINY_HIPPOCAMPUS}
+    message = refusal(run_bundle, BUNDLE, "train", **options)
+    with files.claiming(tmp_path):
+        record = read_json(tmp_path / "training_run.json")
+    assert (record["status"], record["error"]) == ("failed", message)
 
 
 def test_training_is_recorded(organ_weights):
@@ -84,4 +97,4 @@ def test_a_training_state_without_random_states_resumes(organ_data, organ_weight
 def test_an_unwritable_folder_ends_training_before_its_first_epoch(organ_data, tmp_path):
     (tmp_path / "file").touch()
     options = {"dataset_dir": organ_data, "output_dir": tmp_path / "file" / "run", **TINY_HIPPOCAMPUS}
-    assert "training_run.json: cannot be written" in refusal(run_bundle, BUNDLE, "train", **options)
+    assert "run: cannot be written" in refusal(run_bundle, BUNDLE, "train", **options)

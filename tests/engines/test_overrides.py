@@ -1,6 +1,7 @@
 import json
 import logging
 
+import fire
 import pytest
 from helpers import config_files, refusal
 from monai.bundle import ConfigWorkflow, run
@@ -64,6 +65,11 @@ def test_other_overrides_without_effect_are_warned_of(start):
     assert start("inference", seed="$None", dataset_dir=None) == []
 
 
+def test_none_on_the_command_line_is_refused():
+    command = ["--config_file", *config_files("stroke_lesion_uq", "train"), "--dataset_dir", "None", "--fold", "None"]
+    assert refusal(fire.Fire, run, command).endswith("Pass --fold '$None'.")
+
+
 def test_a_workflow_made_in_python_warns(caplog):
     caplog.set_level(logging.WARNING, "monai_uq")
     ConfigWorkflow(config_files("hippocampus_uq", "train"), logging_file=False, max_epoch=1).initialize()
@@ -105,3 +111,4 @@ def test_the_bundles_own_overlays_pass(start, bundle):
     of_inference = names & {"evaluate", "ensemble", "multi_gpu_inference", "small_field"}
     assert start("train", *sorted(of_training), bundle=bundle) == []
     assert start("inference", *sorted(of_inference), bundle=bundle) == []
+    assert start("inference", "calibrate", "multi_gpu_inference", bundle=bundle) == []

@@ -25,6 +25,23 @@ def test_half_precision_reaches_a_surface_networks_unet_and_not_its_geometry(hea
         torch.testing.assert_close(half[name], full[name], atol=0.05, rtol=0.01)
 
 
+@pytest.mark.parametrize("overlays", [[], ["augmentation"]])
+def test_half_precision_leaves_the_moments_in_float32(overlays, organ_data):
+    options = {"dataset_dir": str(organ_data), "num_samples": 4, "roi_size": 12, "device": "cpu"}
+    workflow = ConfigWorkflow(config_files("hippocampus_uq", "inference", *overlays), workflow_type="infer", **options)
+    workflow.initialize()
+    network, image = workflow.parser.get_parsed_content("network"), workflow.dataset[0]["image"][None]
+    image, types = image[..., 10:22, 10:22, 10:22], []
+    network.register_forward_hook(lambda _, __, out: types.append(out.dtype))
+    half = MixedPrecisionInferer(workflow.inferer.predict, dtype=torch.float16)(image, network)
+    assert set(types) == {torch.float16}
+    full = workflow.inferer.predict(image, network)
+    for name in ("mean", "aleatoric", "epistemic"):
+        assert getattr(half, name).dtype == torch.float32
+        expected = getattr(full, name).as_tensor()
+        assert (getattr(half, name) - expected).abs().sum() < 0.05 * expected.sum()
+
+
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 @pytest.mark.parametrize(
     ("bundle", "data"),

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import socket
 import subprocess
@@ -39,6 +40,16 @@ def predict(bundle, folder, *overlays, **overrides):
     run_bundle(bundle, "inference", *overlays, output_dir=f"{bundle}/{folder}", **options | overrides)
 
 
+def calibrate(folder, *overlays, **overrides):
+    """With a metric of MONAI's kind beside the calibrator. The cases are not shared out evenly."""
+    options = {"dataset_dir": "organs", "section": "all", "dataset#data": "$@cases[:3]", "level": 0.5, "num_samples": 2}
+    options["evaluator#key_val_metric"] = "${'brier': monai_uq.UncertaintyMetric(monai_uq.BrierScoreMetric())}"
+    options["run"] = ["$@evaluator.run()", f"$torch.save(@evaluator.state.metrics, '{folder}/metrics_{rank()}.pt')"]
+    run_bundle(
+        "hippocampus_uq", "inference", "calibrate", *overlays, output_dir=folder, device="cpu", **options | overrides
+    )
+
+
 def fit_line(batch_size, steps, handlers):
     """The weights after one epoch of plain gradient descent on some points."""
     torch.manual_seed(0)
@@ -50,6 +61,10 @@ def fit_line(batch_size, steps, handlers):
     return network.state_dict()
 
 
+def numbers_in(path):
+    return [float(number) for number in re.findall(r"-?\d+\.\d+(?:e-?\d+)?", path.read_text())]
+
+
 def work():
     # The group stays open from run to run, until the last.
     for bundle, options in TRAINING.items():
@@ -57,6 +72,7 @@ def work():
         run_bundle(bundle, "train", "multi_gpu_train", output_dir=bundle, device="cpu", finalize=keep, **options)
         predict(bundle, "two", "multi_gpu_inference", finalize=["$torch.distributed.barrier()"])
     torch.save(fit_line(1, 5, [monai_uq.ParallelTraining()]), f"line_{rank()}.pt")
+    calibrate("calibrated_two", "multi_gpu_inference", finalize=["$torch.distributed.barrier()"])
     run_bundle(
         "hippocampus_uq",
         "inference",
@@ -116,11 +132,26 @@ def test_two_processes_give_the_maps_and_table_of_one(launched, bundle, monkeypa
     assert sorted(path.relative_to(two) for path in two.rglob("*")) == files
     for name in (name for name in files if name.suffix == ".gz"):
         np.testing.assert_allclose(load(two / name), load(one / name), atol=1e-5)
+    for name in (name for name in files if name.suffix == ".vtk" or name.name.endswith("_contours.json")):
+        assert numbers_in(two / name) == pytest.approx(numbers_in(one / name), abs=1e-2)
     rows = read_table(two / "cases.csv")
     assert len(rows) == NUM_CASES[bundle] == json.loads((two / "run.json").read_bytes())["cases"]["all"]
     for row, expected in zip(rows, read_table(one / "cases.csv"), strict=True):
         assert row["case"] == expected["case"]
         assert float(row["confidence"]) == pytest.approx(float(expected["confidence"]), abs=1e-3)
+
+
+@pytest.mark.slow
+def test_two_processes_give_the_calibration_and_metrics_of_one(launched, monkeypatch):
+    monkeypatch.chdir(launched[0])
+    calibrate("calibrated_one")
+    folders = (Path("calibrated_one"), Path("calibrated_two"))
+    one, two = (monai_uq.read_spec(folder / "model.pt").calibration["segmentation"] for folder in folders)
+    assert two.pop("source") == one.pop("source")
+    for name in one:
+        assert two[name] == pytest.approx(one[name], rel=1e-3)
+    one, two = (torch.load(folder / "metrics_0.pt", weights_only=True) for folder in folders)
+    assert two["brier"] == pytest.approx(one["brier"], rel=1e-4)
 
 
 @pytest.mark.slow
