@@ -80,6 +80,7 @@ class CaseStore:
         """Yield the checksum of each file that the block writes, by its path.
 
         Each is recorded before it appears, so that a later run knows the outputs of a case that was killed.
+        An earlier output that someone has edited is renamed, not overwritten.
         """
         earlier, written = self._read(name)[1], {}
 
@@ -87,6 +88,9 @@ class CaseStore:
             path = path.absolute()
             inside = path.is_relative_to(self.output_dir)
             output = (path.relative_to(self.output_dir) if inside else path).as_posix()
+            if output in earlier and path.is_file() and (now := checksum(path)) not in earlier[output]:
+                edited = path.replace(path.with_name(f"{path.name}.edited_{now[:8]}"))
+                logger.warning("%s: had been changed since it was written, and is now %s.", path, edited.name)
             written[output] = sha256
             earlier[output] = [*earlier.get(output, ()), sha256]
             self._write(name, earlier)

@@ -216,8 +216,9 @@ def test_a_changed_input_or_a_damaged_output_or_record_is_redone(predict, images
     assert predict() == 1
     assert not np.array_equal(load(map_path(out, "a", "prob")), before)
     map_path(out, "a", "epistemic").unlink()
-    map_path(out, "b", "prob").write_bytes(b"")
+    map_path(out, "b", "prob").write_bytes(b"edited")
     assert predict() == 0
+    assert [path.read_bytes() for path in out.glob("*/*.edited_*")] == [b"edited"]
     (out / ".records" / "b.json").write_text("{")
     assert predict() == 1
 
