@@ -49,7 +49,7 @@ def main():
     parser.add_argument("--patient", default="patient26")
     parser.add_argument("--num_samples", type=int, default=20)
     parser.add_argument("--reference_samples", type=int, default=200)
-    parser.add_argument("--tolerance", type=float, default=0.01)
+    parser.add_argument("--tolerance", type=float, default=0.08)
     parser.add_argument("--seeds", type=int, default=2)
     parser.add_argument("--cache", type=Path, help="a file that keeps the reference")
     options = parser.parse_args()

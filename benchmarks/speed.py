@@ -13,7 +13,7 @@ from workloads import WORKLOADS
 
 import monai_uq
 
-TOLERANCE = 0.01
+TOLERANCE = 0.08
 
 
 def timed(function, image):

@@ -93,7 +93,9 @@ def split_folds(
     num_validation = round(len(rest) * validation_fraction)
     training, validation = rest[num_validation:], rest[:num_validation]
     if not training:
-        raise InputError(f"No patient is left for training beside {cases[0]['image']}. Add cases, or pass --fold None.")
+        raise InputError(
+            f"No patient is left for training beside {cases[0]['image']}. Add cases, or pass --fold '$None'."
+        )
     if not validation:
         logger.warning("Too few patients to set one aside: validation uses the training patients, and flatters.")
     test = [patients[index] for index in sorted(tested)]

@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Mapping
 from dataclasses import asdict
-from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -79,8 +78,8 @@ class SurfaceReport(CaseReport):
 
     def _names(self, entries: dict[str, Any]) -> dict[int, str]:
         """A surface may enclose several labels, and is filled with the lowest."""
-        nested = next(iter(entries.values()))["structures"] if entries else []
-        shells = [sorted(set(outer) - set(inner)) for inner, outer in pairwise([[], *nested])]
+        nested: list[list[int]] = next(iter(entries.values()))["structures"] if entries else []
+        shells = [sorted(set(outer) - set(inner)) for inner, outer in zip([[], *nested], nested, strict=False)]
         return {shell[0]: " + ".join(self.labels.get(it, f"label {it}") for it in shell) for shell in shells}
 
 

@@ -38,21 +38,24 @@ class DropoutSwitch(TorchFunctionMode):
     Attributes:
         networks: those to call.
         draws: how often dropout has run. TorchScript's cannot be counted.
+        scripted: TorchScript's dropout layers, whose flags are set.
     """
 
     def __init__(self) -> None:
         super().__init__()
         self.networks: list[nn.Module] = []
         self.draws = 0
+        self.scripted: list[nn.Module] = []
+        self._on = True
         self._bits = np.random.SFC64(torch.initial_seed())
 
     def __torch_function__(self, function: Callable, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function in _FUNCTIONS and 0 < kwargs["p"] < 1:
             self.draws += 1
-            if function is functional.dropout and suits_cheap_dropout(args[0]):
+            if function is functional.dropout and self._on and suits_cheap_dropout(args[0]):
                 return cheap_dropout(args[0], kwargs["p"], self._bits)
             # In place it could spoil the window for the next sample.
-            kwargs = kwargs | {"training": True, "inplace": False}
+            kwargs = kwargs | {"training": self._on, "inplace": False}
         return function(*args, **kwargs or {})
 
     @contextmanager
@@ -64,13 +67,28 @@ class DropoutSwitch(TorchFunctionMode):
         if self.draws == before and not scripted:
             raise explain_no_dropout(network)
 
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """No dropout for the length of the block."""
+        self._turn(False)
+        try:
+            yield
+        finally:
+            self._turn(True)
+
+    def _turn(self, on: bool) -> None:
+        self._on = on
+        for layer in self.scripted:
+            layer.training = on
+
     def switched_on(self, layer: nn.Module, **changes: float) -> Callable:
         """The forward pass of a training twin of ``layer``, which shares its weights and its children."""
         twin = copy.copy(layer)
-        vars(twin).update(training=True, **changes)
+        vars(twin).update(changes)
 
         def forward(*args: Any, **kwargs: Any) -> Any:
             self.draws += 1
+            twin.training = self._on
             return twin.forward(*args, **kwargs)
 
         return forward
@@ -106,6 +124,7 @@ def _sampling_forwards(
         if isinstance(layer, torch.jit.ScriptModule):
             stack.callback(setattr, layer, "training", False)
             layer.training = True
+            switch.scripted.append(layer)
         else:
             forwards[layer] = switch.switched_on(layer)
     for layer in map(modules.__getitem__, find_logit_dropout(network)):

@@ -8,8 +8,9 @@ from typing import Any
 from monai_uq.errors import InputError
 from monai_uq.inferers.dropout import explain_no_dropout
 from monai_uq.inferers.dropout_switch import dropout_on
-from monai_uq.inferers.passes import FirstPass
+from monai_uq.inferers.passes import Passes
 from monai_uq.inferers.sampling import SamplingInferer, require_several
+from monai_uq.inferers.screen import Screen
 from monai_uq.inferers.views import Augmentation
 from monai_uq.inferers.windows import Windows
 from monai_uq.uncertainty.activation import Activation
@@ -37,8 +38,8 @@ class MCDropoutInferer(SamplingInferer):
             or else after its activations. The maps then show sensitivity to that noise, and say so in ``source``.
         reduction: "summary" or "trace" keeps one variance a voxel in place of one a class, which bounds the memory.
         sample_batch_size: the samples that share one pass. By default it is fitted to the size of the windows.
-        tolerance: makes sampling adaptive. A window stops after one sample if no predictive variance in it
-            reaches this, and after four if none reaches ten times this. 0.01 is measured.
+        tolerance: makes sampling adaptive. Each window first gets one pass without dropout. If no predictive
+            variance in it reaches this, it keeps that pass and has no epistemic variance. 0.08 is measured.
     """
 
     def __init__(
@@ -59,19 +60,18 @@ class MCDropoutInferer(SamplingInferer):
     ) -> None:
         shared = inferer, activation, seed, entropy, from_logits, output_key, reduction, sample_batch_size
         super().__init__(require_several(num_samples), *shared)
-        if tolerance is not None and not (isinstance(tolerance, int | float) and 0 <= tolerance < 0.025):
-            raise InputError(f"tolerance is {tolerance!r}, but must be at least 0 and below 0.025, or None.")
-        if tolerance is not None and augmentation is not None:
-            raise InputError("Adaptive sampling would stop before it has seen every flip. Pass tolerance=None.")
+        if tolerance is not None and not (isinstance(tolerance, int | float) and 0 <= tolerance < 0.25):
+            raise InputError(f"tolerance is {tolerance!r}, but must be at least 0 and below 0.25, or None.")
         self.tolerance = tolerance
         if added_dropout is not None and not 0 < added_dropout < 1:
             raise InputError(f"added_dropout is {added_dropout!r}, but must be a rate between 0 and 1, or None.")
         self.augmentation = augmentation
         self.added_dropout = added_dropout
 
-    def _prepare(self, members: list[Any], stack: ExitStack) -> tuple[list[Any], FirstPass]:
+    def _prepare(self, members: list[Any], stack: ExitStack, new_passes: Callable) -> tuple[Passes, Screen | None]:
         switch = stack.enter_context(dropout_on(members, self.added_dropout))
-        return switch.networks, switch.must_draw
+        screen = Screen(new_passes(switch.networks), switch.paused, self.tolerance) if self.tolerance else None
+        return new_passes(switch.networks, first_pass=switch.must_draw), screen
 
     def _conclude(self, members: list[Any], windows: Windows, samples_differ: bool) -> None:
         if not samples_differ:

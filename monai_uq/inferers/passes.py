@@ -16,8 +16,6 @@ from monai_uq.inferers.windows import Run, plain
 
 logger = logging.getLogger(__name__)
 
-FirstPass = Callable[[Any], AbstractContextManager]
-
 # The voxels and the samples of one batch. Larger batches fall out of a CPU's cache.
 _CPU_BATCH, _GPU_BATCH = (1 << 17, 4), (1 << 23, 20)
 
@@ -29,9 +27,9 @@ class Passes:
         networks: ready to be called.
         batch_size: the samples that share a pass. None fits it to the size of the window.
         output_key: of the prediction among several outputs.
-        first_pass: watches the first pass of each network.
         check_output: is given each network's first output, and the network.
         any_batch: whether batches may be split, and their memory layout changed.
+        first_pass: watches the first pass of each network.
     """
 
     def __init__(
@@ -39,9 +37,9 @@ class Passes:
         networks: list[Any],
         batch_size: int | None,
         output_key: int | str | None,
-        first_pass: FirstPass,
         check_output: Callable[[torch.Tensor, Any], None],
         any_batch: bool,
+        first_pass: Callable[[Any], AbstractContextManager] = nullcontext,
     ) -> None:
         self.networks, self.output_key = networks, output_key
         self.first_pass, self.check_output = first_pass, check_output

@@ -1,8 +1,9 @@
 """What every source of samples shares: its arguments, and the way from an image to one result."""
 
 from collections.abc import Callable
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 from typing import Any, get_args
 
 import torch
@@ -13,7 +14,8 @@ from monai.utils import look_up_option
 from monai_uq.errors import InputError
 from monai_uq.inferers.carrier import carry, with_meta_of
 from monai_uq.inferers.network_state import as_members, evaluating, private_random_state
-from monai_uq.inferers.passes import FirstPass, Passes
+from monai_uq.inferers.passes import Passes
+from monai_uq.inferers.screen import Screen
 from monai_uq.inferers.stream import SampleStream
 from monai_uq.inferers.tally import Tally
 from monai_uq.inferers.views import Augmentation, View
@@ -28,7 +30,6 @@ class SamplingInferer(Inferer):
     """Takes ``num_samples`` samples from a network, or from each of a list. ``MCDropoutInferer`` has the arguments."""
 
     augmentation: Augmentation | None = None
-    tolerance: float | None = None
 
     def __init__(
         self,
@@ -82,10 +83,15 @@ class SamplingInferer(Inferer):
         with ExitStack() as stack:
             stack.enter_context(evaluating(members))
             stack.enter_context(private_random_state(members, self.seed))
-            networks, first_pass = self._prepare(members, stack)
-            batch_size = self.sample_batch_size if windows.any_batch else 1
-            passes = Passes(networks, batch_size, self.output_key, first_pass, self._check_output, windows.any_batch)
-            stream = SampleStream(windows, passes, self._new_tally, self.tolerance)
+            new_passes = partial(
+                Passes,
+                batch_size=self.sample_batch_size,
+                output_key=self.output_key,
+                check_output=self._check_output,
+                any_batch=windows.any_batch,
+            )
+            passes, screen = self._prepare(members, stack, new_passes)
+            stream = SampleStream(windows, passes, self._new_tally, screen)
             if self.augmentation is None:
                 statistics = stream.statistics(inputs, [View()] * self.num_samples)
             else:
@@ -95,9 +101,9 @@ class SamplingInferer(Inferer):
         extras: dict = {name: statistics.pop(name, None) for name in ("disagreement", "samples_spent")}
         return replace(self._decompose(statistics), source="+".join(sources), **extras)
 
-    def _prepare(self, members: list[Any], stack: ExitStack) -> tuple[list[Any], FirstPass]:
-        """The networks to call, and what watches the first pass of each."""
-        return members, nullcontext
+    def _prepare(self, members: list[Any], stack: ExitStack, new_passes: Callable) -> tuple[Passes, Screen | None]:
+        """What gives the samples, and what finds the windows that need none."""
+        return new_passes(members), None
 
     def _conclude(self, members: list[Any], windows: Windows, samples_differ: bool) -> None:
         raise NotImplementedError

@@ -3,18 +3,15 @@
 import warnings
 from collections.abc import Callable, Sequence
 from functools import partial
-from itertools import pairwise
 from typing import Any
 
 import torch
 
 from monai_uq.errors import InputError
 from monai_uq.inferers.passes import Passes
+from monai_uq.inferers.screen import Screen
 from monai_uq.inferers.views import Augmentation, FlipAgreement, View
 from monai_uq.inferers.windows import Run, Statistics, Windows
-
-# After this many samples, a window stops if its doubt is below this multiple of the tolerance.
-_STOPS = {1: 1, 4: 10}
 
 
 class SampleStream:
@@ -24,11 +21,11 @@ class SampleStream:
         windows: the user's inferer.
         passes: gives the samples.
         new_tally: makes the running statistics of a batch of windows.
-        tolerance: the doubt below which a window is not sampled further. None samples all alike.
+        screen: finds the windows that need no samples. None samples all alike.
     """
 
-    def __init__(self, windows: Windows, passes: Passes, new_tally: Callable, tolerance: float | None) -> None:
-        self.windows, self.passes, self.new_tally, self.tolerance = windows, passes, new_tally, tolerance
+    def __init__(self, windows: Windows, passes: Passes, new_tally: Callable, screen: Screen | None) -> None:
+        self.windows, self.passes, self.new_tally, self.screen = windows, passes, new_tally, screen
         self.samples_differ: Any = False
 
     def statistics(
@@ -69,34 +66,23 @@ class SampleStream:
     def _summarize(
         self, image: torch.Tensor, run: Run, views: Sequence[View], agreement: FlipAgreement | None
     ) -> Statistics:
-        tally = self.new_tally()
-        if self.tolerance is None:
-            self._count(tally, image, run, views, agreement)
-            return tally.statistics()
-        # Until two samples have been seen to differ, a single one cannot show that the network is certain.
-        fewest = 1 if self.samples_differ else 2
-        stops = {max(count, fewest): factor for count, factor in _STOPS.items() if max(count, fewest) < len(views)}
-        whole: Statistics = {}
-        rows = torch.arange(len(image), device=image.device)
-        for start, stop in pairwise([0, *stops, len(views)]):
-            self._count(tally, image[rows], run, views[start:stop], agreement)
-            part = tally.statistics()
-            part["samples_spent"] = torch.full_like(part["mean"][:, :1], stop * len(self.passes.networks))
-            for name, statistic in part.items():
-                whole[name] = whole[name].index_copy(0, rows, statistic) if start else statistic.clone()
-            # Written so that a NaN counts as doubt.
-            doubtful = ~(tally.doubt() < self.tolerance * stops.get(stop, 0))
-            if not doubtful.any():
-                break
-            if self.passes.any_batch:
-                tally.keep(doubtful)
-                rows = rows[doubtful]
-        return whole
+        if self.screen is None:
+            return self._sample(image, run, views, agreement)
+        statistics, doubtful = self.screen(image, run, self.new_tally())
+        if not self.samples_differ:
+            # A network whose dropout does not work must not pass for certain.
+            doubtful[0] = True
+        if doubtful.any():
+            rows = doubtful if self.passes.any_batch else torch.ones_like(doubtful)
+            for name, statistic in self._sample(image[rows], run, views, agreement).items():
+                statistics[name][rows] = statistic
+            statistics["samples_spent"][rows] = len(views) * len(self.passes.networks)
+        return statistics
 
-    def _count(
-        self, tally: Any, image: torch.Tensor, run: Run, views: Sequence[View], agreement: FlipAgreement | None
-    ) -> None:
-        first = unflipped = None
+    def _sample(
+        self, image: torch.Tensor, run: Run, views: Sequence[View], agreement: FlipAgreement | None
+    ) -> Statistics:
+        tally, first, unflipped = self.new_tally(), None, None
         for index, view, sample in self.passes.samples(image, run, views):
             if first is None:
                 first = sample
@@ -113,6 +99,7 @@ class SampleStream:
                 unflipped = tally.masks(first) if unflipped is None else unflipped
                 agreement.update(view, tally.masks(sample), unflipped)
             tally.update(sample)
+        return tally.statistics()
 
 
 def _differ(sample: torch.Tensor, first: torch.Tensor) -> torch.Tensor:

@@ -32,12 +32,3 @@ class Tally:
         if self.activation == "softmax":
             return output == output.amax(dim=1, keepdim=True)
         return to_probabilities(output, self.activation, self.from_logits) > 0.5
-
-    def doubt(self) -> torch.Tensor:
-        """(B,) the largest predictive variance of any class at any voxel."""
-        mean = self.moments.probabilities.mean
-        return (mean * (1 - mean)).flatten(1).amax(dim=1)
-
-    def keep(self, rows: torch.Tensor) -> None:
-        self.moments.keep(rows)
-        self.votes.keep(rows)

@@ -21,7 +21,15 @@ from monai_uq.transforms.measures import MeasureCased, review_entry
 from monai_uq.transforms.saving import SaveMapsd
 from monai_uq.uncertainty.result import Reduction
 
-_MAPS = ("prob", "aleatoric", "epistemic", "predictive_entropy", "expected_entropy", "mutual_information")
+_MAPS = (
+    "prob",
+    "aleatoric",
+    "epistemic",
+    "predictive_entropy",
+    "expected_entropy",
+    "mutual_information",
+    "samples_spent",
+)
 
 
 class SaveUncertaintyd(Transform):

@@ -31,10 +31,6 @@ class RunningMoments:
         left, right = (step.unsqueeze(1), step.unsqueeze(2)) if self.covariance else (step, step)
         self._squares.addcmul_(left, right, value=(self.count - 1) / self.count)
 
-    def keep(self, rows: torch.Tensor) -> None:
-        """Go on with these items of the batch alone."""
-        self.mean, self._squares = self.mean[rows], self._squares[rows]
-
     @property
     def variance(self) -> torch.Tensor:
         """Divided by the number of samples, as in the paper."""
@@ -53,10 +49,6 @@ class ProbabilityMoments:
         self.probabilities.update(probabilities)
         if self.entropies:
             self.entropies.update(entropy(probabilities, self.activation))
-
-    def keep(self, rows: torch.Tensor) -> None:
-        for moments in filter(None, (self.probabilities, self.entropies)):
-            moments.keep(rows)
 
     def statistics(self) -> dict[str, torch.Tensor]:
         """The maps that windows may average, by the names of :func:`decompose`'s arguments."""
@@ -86,9 +78,6 @@ class LabelVotes:
             # A tie splits its vote. This is many times faster than an argmax across channels.
             likeliest = likeliest.view(torch.uint8).to(probabilities.dtype)
             self._votes.addcdiv_(likeliest, likeliest.sum(dim=1, keepdim=True))
-
-    def keep(self, rows: torch.Tensor) -> None:
-        self._votes = self._votes[rows]
 
     @property
     def disagreement(self) -> torch.Tensor:

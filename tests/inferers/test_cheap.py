@@ -109,18 +109,29 @@ class Threshold(nn.Module):
 
 
 def test_adaptive_sampling_spends_its_samples_where_there_is_doubt():
-    image = torch.tensor([0.0, -9, -3.7, 9, 1]).repeat_interleave(8).expand(1, 1, 8, 40)
+    image = torch.tensor([-9, 0.0, -7, 9, 1]).repeat_interleave(8).expand(1, 1, 8, 40)
     windows = SlidingWindowInferer(8, 2, overlap=0)
     exact, adaptive = (
         MCDropoutInferer(200, windows, "sigmoid", 0, tolerance=it).predict(image, Threshold()) for it in (None, 0.01)
     )
     assert exact.samples_spent is None
-    # The first batch takes two samples, to see that dropout works at all.
-    assert adaptive.samples_spent[0, 0, 0, ::8].tolist() == [200, 2, 4, 1, 200]
+    # The first window is sampled, to see that dropout works at all.
+    assert adaptive.samples_spent[0, 0, 0, ::8].tolist() == [200, 200, 0, 0, 200]
     for name, map_ in exact.maps().items():
         torch.testing.assert_close(
             *(it.view(8, 5, 8).mean(dim=(0, 2)) for it in (adaptive.maps()[name], map_)), atol=0.005, rtol=0.02
         )
+
+
+@pytest.mark.parametrize("prepare", [lambda it: it, torch.jit.script], ids=["eager", "scripted"])
+def test_a_certain_window_keeps_the_plain_prediction(prepare):
+    network = nn.Sequential(nn.Dropout(0.1), nn.Conv2d(64, 1, 1, bias=False)).eval()
+    nn.init.constant_(network[1].weight, 1 / 64)
+    image = torch.tensor([-0.5, -6, 0.5]).repeat_interleave(32).expand(1, 64, 32, 96)
+    inferer = MCDropoutInferer(4, SlidingWindowInferer(32, overlap=0), "sigmoid", 0, tolerance=0.08, entropy=True)
+    result = inferer.predict(image, prepare(network))
+    torch.testing.assert_close(result.mean[..., 32:64], network(image).sigmoid()[..., 32:64])
+    assert [bool(it.any()) for it in result.epistemic.split(32, dim=3)] == [True, False, True]
 
 
 def test_adaptive_sampling_hides_no_fault():
