@@ -11,7 +11,8 @@ from pathlib import Path
 
 import charset_normalizer
 
-from monai_uq.data.cases import LABEL_NAMES, Case, by_name
+from monai_uq.data.cases import LABEL_NAMES, Case, by_name, listed_path
+from monai_uq.data.dicom_files import is_dicom_file
 from monai_uq.data.folders import Scan, name_apart, scan_at
 from monai_uq.data.images import has_image_ending
 from monai_uq.errors import InputError
@@ -20,6 +21,8 @@ logger = logging.getLogger(__name__)
 
 _SPREADSHEET_ENDINGS = (".xlsx", ".xls", ".ods", ".numbers")
 _ENCODINGS = ["utf_8", "utf_16", "cp1252"]
+# Otherwise all whose patient is "n/a" would be one person.
+_EMPTY_CELLS = ("", "-", "?", "na", "n/a", "#n/a", "nan", "null", "none", "unknown")
 _ROLES = {"image": "image", "images": "image", "case": "case", "patient": "patient", "subject": "patient"}
 _FIX = 'Head the columns "image" (or each with its sequence), and optionally "label", "case" and "patient".'
 
@@ -74,12 +77,12 @@ class _Table:
             raise InputError(f"{self.path}: needs one column {heading!r}, but has {count} among: {found}. {_FIX}")
         index = self.headings.index(heading)
         for line, row in self.rows.items():
-            if not row[index]:
+            if row[index].lower() in _EMPTY_CELLS:
                 raise InputError(f"{self.path}: line {line} has no {heading}. Fill the cell, or remove the row.")
         return [row[index] for row in self.rows.values()]
 
     def paths(self, heading: str) -> list[Path]:
-        return list(map(self._locate, self.cells(heading)))
+        return [listed_path(self.path.parent, cell) for cell in self.cells(heading)]
 
     def names(self, heading: str) -> list[str]:
         for line, name in zip(self.rows, names := self.cells(heading), strict=True):
@@ -88,15 +91,16 @@ class _Table:
         return names
 
     def holds_images(self, heading: str) -> bool:
-        cells = filter(None, (row[self.headings.index(heading)] for row in self.rows.values()))
-        return any(has_image_ending(it) or ("/" in it.replace("\\", "/") and self._exists(it)) for it in cells)
+        cells = (row[self.headings.index(heading)] for row in self.rows.values())
+        paths = (listed_path(self.path.parent, cell) for cell in cells if cell.strip("./"))
+        return any(has_image_ending(path) or _is_series(path) for path in paths)
 
-    def _exists(self, cell: str) -> bool:
-        return len(cell) < 250 and self._locate(cell).exists()
 
-    def _locate(self, cell: str) -> Path:
-        # Windows' "Copy as path" adds quotes.
-        return self.path.parent / re.sub("^~(?=/)", Path.home().as_posix(), cell.strip('"').replace("\\", "/"))
+def _is_series(path: Path) -> bool:
+    try:
+        return any(map(is_dicom_file, path.iterdir() if path.is_dir() else [path]))
+    except (OSError, ValueError):  # A note that is too long or odd for a path.
+        return False
 
 
 def _read_table(path: Path, roles: dict[str, str], wanted: set[str]) -> _Table:

@@ -1,6 +1,7 @@
 """Lists of cases."""
 
 import os
+import re
 import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -45,6 +46,14 @@ def existing_source(dataset_dir: PathLike | None) -> Path:
 def folded(name: str) -> str:
     """Equal for names that some file system takes for the same, by ignoring capitals or how accents are stored."""
     return unicodedata.normalize("NFC", name).casefold()
+
+
+def listed_path(folder: Path, text: str) -> Path:
+    """A path as a list in ``folder`` gives it, written on any system. macOS stores accents apart from their letters."""
+    # Windows' "Copy as path" adds quotes.
+    text = re.sub("^~(?=/)", Path.home().as_posix(), text.strip().strip('"').replace("\\", "/"))
+    paths = [folder / it for it in (text, unicodedata.normalize("NFC", text), unicodedata.normalize("NFD", text))]
+    return next(filter(os.path.exists, paths), paths[0])
 
 
 def legible(name: str) -> str:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from monai_uq.data.cases import Case, LabelledCases, by_name
+from monai_uq.data.cases import Case, LabelledCases, by_name, listed_path
 from monai_uq.data.folders import Scan, find_scans, name_apart, scan_at
 from monai_uq.data.images import image_stem
 from monai_uq.errors import InputError
@@ -61,7 +61,7 @@ def read_described_cases(root: Path) -> LabelledCases:
         entries = content.get("training")
         if not entries or not isinstance(entries, list):
             raise InputError(f'{path}: "training" lists no cases. Write it as in {EXAMPLE}')
-        images, labels = ([_listed_path(path, entry, key) for entry in entries] for key in ("image", "label"))
+        images, labels = ([_entry_path(path, entry, key) for entry in entries] for key in ("image", "label"))
         cases = [
             {"case": name, "image": _listed_image(path, image, count), "label": _existing(path, label, "label")}
             for name, image, label in zip(name_apart(list(map(scan_at, images))), images, labels, strict=True)
@@ -107,24 +107,28 @@ def select_channels(cases: Sequence[Case], given: Sequence[str], wanted: Sequenc
 
 def _numbered_names(path: Path, content: Any, key: str) -> dict[int, str]:
     entry = content.get(key) if isinstance(content, dict) else None
-    if not entry or not isinstance(entry, dict) or not all(number.strip().isdecimal() for number in entry):
+    if not entry or not isinstance(entry, dict) or not all(map(_is_whole, entry)) or not all(entry.values()):
         raise InputError(f'{path}: "{key}" must map whole numbers to names, as in {EXAMPLE}')
-    return dict(sorted((int(number), str(name)) for number, name in entry.items()))
+    return dict(sorted((int(float(number)), str(name).strip()) for number, name in entry.items()))
 
 
 def _nnunet_labels(path: Path, entry: Any) -> dict[int, str]:
-    if not isinstance(entry, dict) or "ignore" in entry or not all(str(it).isdecimal() for it in entry.values()):
+    if not isinstance(entry, dict) or "ignore" in entry or not all(map(_is_whole, entry.values())):
         raise InputError(
             f'{path}: "labels" must give each name one whole number, as in {{"background": 0, "organ": 1}}. '
             'Regions and an "ignore" label are not supported.'
         )
-    return dict(sorted((int(number), name) for name, number in entry.items()))
+    return dict(sorted((int(float(number)), name) for name, number in entry.items()))
 
 
-def _listed_path(path: Path, entry: Any, key: str) -> Path:
+def _is_whole(number: Any) -> bool:
+    return str(number).strip().removesuffix(".0").isdecimal()
+
+
+def _entry_path(path: Path, entry: Any, key: str) -> Path:
     if not isinstance(entry, dict) or not isinstance(entry.get(key), str):
         raise InputError(f'{path}: the "training" entry {entry} has no "{key}" path. Add one, or remove the entry.')
-    return path.parent / entry[key].strip().replace("\\", "/")
+    return listed_path(path.parent, entry[key])
 
 
 def _listed_image(path: Path, image: Path, count: int) -> str | list[str]:

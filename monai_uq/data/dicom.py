@@ -1,6 +1,5 @@
 """Stacking a DICOM series by the positions and cardiac phases of its slices."""
 
-import warnings
 from functools import partial
 from pathlib import Path
 
@@ -9,8 +8,8 @@ import pydicom
 from monai.data.utils import orientation_ras_lps
 from nibabel.affines import from_matvec
 
-from monai_uq.data.dicom_files import Slice, series_at
-from monai_uq.data.formats import ImageHeader, naming_damage
+from monai_uq.data.dicom_files import Slice, reading_dicom, series_at
+from monai_uq.data.formats import ImageHeader
 from monai_uq.errors import InputError
 
 _SAME_PLACE_MM = 0.02
@@ -82,7 +81,7 @@ def _read_grid(grid: list[list[Slice]], phase: int | None) -> np.ndarray:
 
 
 def _read_pixels(path: Path) -> np.ndarray:
-    with naming_damage(path), warnings.catch_warnings(action="ignore"):
+    with reading_dicom(path):
         tags = pydicom.dcmread(path)
         if "JPEG" in tags.file_meta.TransferSyntaxUID.name:
             import itk  # It has the codecs for which pydicom would need plug-ins.

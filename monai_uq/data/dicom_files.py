@@ -3,7 +3,8 @@
 import re
 import warnings
 from collections import Counter, defaultdict
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from pathlib import Path
@@ -35,6 +36,13 @@ class Slice:
     steps: tuple[float, ...] = ()
     time: float = 0
     is_cine: bool = False
+
+
+@contextmanager
+def reading_dicom(path: Path) -> Iterator[None]:
+    """Name damage, and keep quiet about the UIDs and other values in which most scanners depart from the standard."""
+    with naming_damage(path), warnings.catch_warnings(action="ignore"), pydicom.config.disable_value_validation():
+        yield
 
 
 def is_dicom_file(path: Path) -> bool:
@@ -100,7 +108,7 @@ def _read_slice(path: Path, *_changed: int) -> Slice | None:
     """Kept until the file changes, since each phase and each series of a folder asks for all of its files."""
     found = Slice(path)
     try:
-        with naming_damage(path), warnings.catch_warnings(action="ignore"):  # Many scanners' UIDs are invalid.
+        with reading_dicom(path):
             tags = pydicom.dcmread(path, stop_before_pixels=True)
             kind = tags.file_meta.get("MediaStorageSOPClassUID") or tags.SOPClassUID
             if "TransferSyntaxUID" in tags.file_meta and not _is_scan(kind.name, tags):

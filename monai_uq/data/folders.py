@@ -18,6 +18,7 @@ logger = logging.getLogger(__name__)
 
 # Archives, network drives and Windows keep copies of files in these.
 _JUNK_FOLDERS = (".", "__MACOSX", "@eaDir", "$RECYCLE.BIN", "#recycle")
+_UNREAD_ENDINGS = (".hdr", ".mgz", ".mgh", ".mnc", ".par")
 
 
 @dataclass(frozen=True)
@@ -93,6 +94,10 @@ def _walk(root: Path, skipped: Collection[str]) -> Iterator[Scan]:
         if not all(map(_is_our_map, images)):
             yield from (Scan(path, image_stem(path)) for path in images)
         yield from _series_in(folder)
+        if unread := [it for it in sorted(files) if it.lower().endswith(_UNREAD_ENDINGS) and not it.startswith(".")]:
+            logger.warning(
+                "%s: passed over. To use it, convert it to NIfTI.", ", ".join(str(folder / it) for it in unread)
+            )
 
 
 def _series_in(folder: Path) -> list[Scan]:

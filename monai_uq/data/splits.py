@@ -4,6 +4,7 @@ import logging
 import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from unicodedata import normalize
 
 import numpy as np
 from monai.utils import ensure_tuple
@@ -141,10 +142,12 @@ def select_cases(cases: Sequence[Case], split: Mapping[str, Sequence[str]], sect
     sections = {"test", "all", *split}
     if section not in sections:
         raise InputError(f"section is {section!r}, but must be one of: {', '.join(sorted(sections))}.")
-    names = {case["case"] for case in cases}
+    # A copy from macOS stores its accents in another way, and is still the same case.
+    split = {name: [normalize("NFC", case) for case in members] for name, members in split.items()}
+    names = {normalize("NFC", case["case"]) for case in cases}
     unknown = names.difference(*split.values())
     wanted = names if section == "all" else {*split.get(section, ()), *(unknown if section == "test" else ())}
-    chosen = [case for case in cases if case["case"] in wanted]
+    chosen = [case for case in cases if normalize("NFC", case["case"]) in wanted]
     if chosen and unknown == names:
         logger.warning("The weights know none of these cases by name. If any is a renamed training case, it flatters.")
     if not chosen:

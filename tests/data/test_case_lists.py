@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 from helpers import save
+from scan_files import write_dicom
 
 import monai_uq
 from monai_uq import InputError, find_images, read_decathlon
@@ -55,6 +56,19 @@ def test_cases_are_named_after_their_files(tmp_path):
     ]
 
 
+def test_accents_that_macos_has_stored_apart_name_the_same_file_and_case(tmp_path):
+    path = save(tmp_path / "Zoe\u0308.nii", np.ones((2, 2, 2)))
+    cases = find_images(write(tmp_path, "image\nZoë.nii\n"))
+    assert path.samefile(cases[0]["image"])
+    assert monai_uq.select_cases(cases, {"training": ["Zoë"]}, "training") == cases
+
+
+def test_a_column_of_dicom_folders_is_a_sequence_and_one_of_other_folders_is_not(tmp_path):
+    write_dicom(tmp_path / "series", np.ones((2, 2, 2)), np.eye(4))
+    path = write(tmp_path, f"case,DWI,Source,Note,label\na,series,{tmp_path},{'long ' * 99},a.nii\n")
+    assert monai_uq.read_lesion_cases(path).channels == ["dwi"]
+
+
 def test_a_column_for_each_sequence(tmp_path):
     path = write(tmp_path, "Patient,T1,FLAIR,Age,Lesion\nx,p1_t1.nii,p1_flair.nii,61,p1_msk.nii\n")
     source = monai_uq.read_lesion_cases(path)
@@ -76,6 +90,7 @@ def test_a_hearts_patient_comes_from_its_column(tmp_path):
         ("a.nii\nb.nii\n", "no row of headings"),
         ("image,case\n", "lists no cases"),
         ("image,case\na.nii,a\n,b\n", "line 3 has no image"),
+        ("image,patient\na.nii,N/A\nb.nii,N/A\n", "line 2 has no patient"),
         ("image,case\na,1.nii,a\n", "line 2 has more cells"),
         ("image,Image path\na.nii,b.nii\n", "needs one column 'image', but has 2"),
         ("image,case\na.nii,../a\n", "line 2 .* cannot name a folder"),

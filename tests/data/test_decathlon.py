@@ -38,6 +38,7 @@ def test_channels_and_classes_come_from_the_description(root, encoding):
         ({"training": [{"image": "imagesTr/a.1.nii.gz", "label": "b.nii.gz"}]}, "b.nii.gz: this label .* missing"),
         ({"training": DESCRIPTION["training"] * 2}, "both are case 'a.1'"),
         ({"labels": {"0": "background"}}, "background alone"),
+        ({"modality": {"0": None}}, '"modality" must map whole numbers to names'),
         ({"labels": {"tumour": 1}}, '"labels" must map whole numbers'),
     ],
 )

@@ -132,10 +132,11 @@ def test_what_is_no_even_stack_is_found_and_then_refused(tmp_path, array, tags, 
         LOAD(case)
 
 
-def test_sunnybrook_is_read_as_itk_reads_it_and_its_phases_are_split(real_data):
+def test_sunnybrook_is_read_as_itk_reads_it_and_its_phases_are_split(real_data, caplog):
     folder = real_data / "sunnybrook_dicom"
     cases = {case["case"]: case for case in find_short_axis_images(folder)}
     assert list(cases) == ["one_phase", "two_phases_phase01", "two_phases_phase02"]
+    assert "Invalid value" not in caplog.text
     expected = LoadImage("ITKReader")(folder / "one_phase")
     for name in ("one_phase", "two_phases_phase02"):
         image = LOAD(cases[name])["image"]

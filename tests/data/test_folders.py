@@ -1,4 +1,5 @@
 import json
+import logging
 import os
 import sys
 
@@ -61,6 +62,12 @@ def test_equal_names_are_told_apart(tmp_path, paths, expected):
 @pytest.mark.skipif(sys.platform != "linux", reason="other systems allow no such name")
 def test_a_name_from_an_old_archive_can_be_written_to_a_table(tmp_path):
     assert names(find_images(touch(tmp_path, os.fsdecode(b"Zo\xeb.nii")))) == ["Zo\ufffd"]
+
+
+def test_an_image_that_is_not_read_is_named(tmp_path, caplog, monkeypatch):
+    monkeypatch.setattr(logging.getLogger("monai_uq"), "propagate", True)
+    assert names(find_images(touch(tmp_path, "a.nii", "b.mgz"))) == ["a"]
+    assert "b.mgz: passed over" in caplog.text
 
 
 def test_one_file_is_a_data_set(tmp_path):
