@@ -1,6 +1,7 @@
 """NIfTI, NRRD and MetaImage files, opened so that the header can be judged before any voxel is read."""
 
 import math
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -101,7 +102,21 @@ def open_itk(path: Path) -> ImageHeader:
         origin[axis] = io.GetOrigin(axis)
     affine = np.asarray(orientation_ras_lps(from_matvec(matrix, origin)))
     volumes = math.prod(sizes[3:]) * io.GetNumberOfComponents()
-    return ImageHeader(sizes[:3], affine, volumes, partial(_read_itk, path, io, sizes[:3]))
+    return ImageHeader(sizes[:3], affine, volumes, partial(_read_itk, path, io, sizes[:3]), doubt=_itk_doubt(path))
+
+
+def _itk_doubt(path: Path) -> str:
+    """ITK ignores units, and fills in without a word what a header leaves out."""
+    with path.open("rb") as file:
+        text = re.split(r"\n\r?\n|ElementDataFile", file.read(1 << 20).decode("latin-1"))[0]
+    units = re.findall(r'"([^"]+)"', "".join(re.findall(r"^(?:space )?units:.*", text, re.MULTILINE)))
+    if wrong := {*units} & {"m", "cm", "um", "micron", "microns", "nm"}:
+        raise InputError(f"{path}: gives its voxel size in {wrong.pop()}. Save it in mm.")
+    if not re.search(r"^(space directions|spacings|ElementSpacing|ElementSize)\b", text, re.MULTILINE):
+        raise InputError(f"{path}: gives no voxel size. Save it with its voxel size and orientation.")
+    if re.search(r"^(space: *(left|right|RAS|LAS|LPS)|TransformMatrix|Orientation|Rotation)", text, re.M | re.I):
+        return ""
+    return "gives no orientation, so it is taken to be LPS. Save it with its orientation."
 
 
 def _read_itk(path: Path, io: Any, shape: tuple[int, ...], volume: int | None) -> np.ndarray:

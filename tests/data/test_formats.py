@@ -1,4 +1,5 @@
 import gzip
+import logging
 import tracemalloc
 
 import nibabel as nib
@@ -95,6 +96,31 @@ def test_a_fourth_axis_holds_channels_or_phases(tmp_path, write):
 def test_a_faulty_header_is_named(tmp_path, fields, cause):
     with pytest.raises(InputError, match=f"a.nii.gz: .*{cause}"):
         loaded(with_header(tmp_path / "a.nii.gz", **fields))
+
+
+@pytest.mark.parametrize(
+    ("form", "line", "changed", "cause"),
+    [
+        ("nrrd", b"endian:", b'space units: "um" "um" "um"\nendian:', "voxel size in um"),
+        ("mha", b"ElementSpacing", b"Comment", "no voxel size"),
+    ],
+)
+def test_what_itk_would_assume_of_a_voxel_size_is_refused(tmp_path, form, line, changed, cause):
+    path = FORMS[form](tmp_path / "a", SCAN, AFFINE)
+    path.write_bytes(path.read_bytes().replace(line, changed, 1))
+    with pytest.raises(InputError, match=cause):
+        loaded(path)
+
+
+def test_an_image_without_an_orientation_gets_a_warning(tmp_path, caplog, monkeypatch):
+    monkeypatch.setattr(logging.getLogger("monai_uq"), "propagate", True)
+    loaded(write_metaimage(tmp_path / "placed.mha", SCAN, AFFINE))
+    loaded(write_nrrd(tmp_path / "placed.nrrd", SCAN, AFFINE))
+    assert not caplog.text
+    loaded(write_nrrd(tmp_path / "a.nrrd", SCAN, AFFINE, "scanner-xyz"))
+    loaded(with_header(tmp_path / "a.nii.gz", sform_code=0))
+    assert "a.nrrd: gives no orientation" in caplog.text
+    assert "a.nii.gz: has neither sform nor qform" in caplog.text
 
 
 @pytest.mark.parametrize(
