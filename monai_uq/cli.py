@@ -3,11 +3,13 @@
 import argparse
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from monai_uq._version import __version__
 from monai_uq.bundle import copy_bundle, list_bundles
 from monai_uq.demo import run_demo
 from monai_uq.errors import InputError
+from monai_uq.label.writing import describe_start, write_app
 from monai_uq.overlay.writing import SOURCES, write_overlay
 from monai_uq.report.analysis import write_analysis
 
@@ -18,6 +20,13 @@ def main(arguments: Sequence[str] | None = None) -> None:
         options.pop("command")(**options)
     except (InputError, OSError) as error:
         raise SystemExit(f"error: {error}") from error
+
+
+def _write_label_app(studies: Path | None, port: int, **options: Any) -> None:
+    served = write_app(**options)
+    if studies is None:
+        (studies := served.folder / "studies").mkdir()
+    print(describe_start(served, studies, port))
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -60,6 +69,27 @@ def _parser() -> argparse.ArgumentParser:
         help="which of the network's several outputs is the prediction",
     )
     overlay.set_defaults(command=write_overlay)
+
+    label = commands.add_parser(
+        "label-app",
+        help="write a MONAI Label app that shows the uncertainty, ranks the cases and retrains",
+        description="Copies the bundle into DIR. It runs the config's code, as monai.bundle does.",
+    )
+    label.add_argument("folder", type=Path, metavar="DIR", help="a new or empty folder")
+    label.add_argument(
+        "--bundle",
+        default="hippocampus_uq",
+        help=f"a folder, or one of {', '.join(list_bundles())}; default: %(default)s",
+    )
+    weights = label.add_mutually_exclusive_group()
+    weights.add_argument("--checkpoint", type=Path, help="weights to serve; default: the bundle's models/model.pt")
+    weights.add_argument("--untrained", action="store_true", help="start with no weights")
+    label.add_argument("--labels", nargs="+", metavar="[VALUE=]NAME", help="default: of the weights, or the metadata")
+    label.add_argument("--channels", nargs="+", metavar="NAME", help="of the images, for our bundles without weights")
+    label.add_argument("--overlay", type=Path, help="for the inference config; default for your own bundle: written")
+    label.add_argument("--studies", type=Path, help="the folder of images in the printed command; default: DIR/studies")
+    label.add_argument("--port", type=int, default=8000, help="in the printed command; default: %(default)s")
+    label.set_defaults(command=_write_label_app)
 
     analyse = commands.add_parser("analyse", help="make the tables and figures of Kwon et al. for one or more runs")
     analyse.add_argument("runs", nargs="+", type=Path, metavar="RUN", help="an output_dir, or a folder of folds")

@@ -1,0 +1,1 @@
+"""A MONAI Label app. Only ``app`` and ``tasks`` import MONAI Label."""

@@ -1,0 +1,111 @@
+"""The app that ``monai-uq label-app`` writes a folder for."""
+
+from collections.abc import Callable
+from functools import wraps
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlencode
+
+from fastapi import HTTPException
+from monailabel.interfaces.app import MONAILabelApp
+from monailabel.tasks.activelearning.random import Random
+from monailabel.utils.async_tasks.utils import processes
+
+from monai_uq._version import __version__
+from monai_uq.bundle import find_input_error
+from monai_uq.errors import InputError
+from monai_uq.label.datastore import convert_submissions, find_image
+from monai_uq.label.ranking import STRATEGIES, ScoreBook
+from monai_uq.label.served import ServedBundle
+from monai_uq.label.tasks import (
+    BandsTask,
+    BundleTraining,
+    LabelTask,
+    Predictor,
+    UncertaintyScoring,
+    UncertaintyStrategy,
+)
+
+
+def _explained(function: Callable) -> Callable:
+    """Send the message of an InputError to the viewer. MONAI Label answers any other error with a bare 500."""
+
+    @wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return function(*args, **kwargs)
+        except HTTPException:
+            raise
+        except Exception as error:
+            if cause := find_input_error(error):
+                raise HTTPException(422, str(cause)) from error
+            raise
+
+    return call
+
+
+class UncertaintyApp(MONAILabelApp):
+    """Serves one bundle's labels and uncertainty, ranks the unlabelled cases, and trains on the submitted ones."""
+
+    def __init__(self, app_dir: str, studies: str, conf: dict[str, str]) -> None:
+        self.bundle = ServedBundle.of_app(Path(app_dir))
+        self.predictor, self.book = Predictor(self.bundle), ScoreBook(self.bundle)
+        super().__init__(
+            app_dir,
+            studies,
+            conf,
+            name=f"monai_uq: {self.bundle.name}",
+            description="Segmentation with uncertainty. Research software, not a medical device.",
+            version=__version__,
+            # Slicer makes a segment of each, so the bands are not among them.
+            labels=list(self.bundle.segments),
+        )
+
+    def init_datastore(self) -> Any:
+        datastore = super().init_datastore()
+        convert_submissions(datastore, self.bundle)
+        datastore.save_label = _explained(datastore.save_label)
+        return datastore
+
+    def init_infers(self) -> dict[str, Any]:
+        return {"segmentation": LabelTask(self.predictor), "uncertainty": BandsTask(self.predictor)}
+
+    def init_trainers(self) -> dict[str, Any]:
+        return {"segmentation": BundleTraining(self.bundle)} if self.bundle.config_files("train") else {}
+
+    def init_strategies(self) -> dict[str, Any]:
+        return {name: UncertaintyStrategy(self.book, name) for name in STRATEGIES} | {"random": Random()}
+
+    def init_scoring_methods(self) -> dict[str, Any]:
+        return {"uncertainty": UncertaintyScoring(self.book)}
+
+    @_explained
+    def infer(self, request: dict[str, Any], datastore: Any = None) -> dict[str, Any]:
+        """Also store the scores and float maps of an image of the studies, and give the maps' addresses."""
+        if request.get("model") not in self._infers:
+            raise InputError(f"There is no model {request.get('model')!r}. Choose one of: {', '.join(self._infers)}.")
+        datastore, case = datastore or self.datastore(), request["image"]
+        with self.predictor.lock:
+            # An uploaded file has no place in the datastore.
+            maps = {} if Path(case).is_file() else self._store_prediction(case, datastore)
+            result = super().infer(request, datastore)
+        result["params"]["maps"] = maps
+        return result
+
+    @_explained
+    def train(self, request: dict[str, Any]) -> Any:
+        return super().train(request)
+
+    def async_scoring(self, method: str | None, params: Any = None) -> Any:
+        # Asked for after every next sample. A process takes seconds to start, and a running one sees new weights.
+        if processes("scoring") or not self.book.outdated(self.datastore().get_unlabeled_images()):
+            return {}
+        return super().async_scoring(method, params)
+
+    def _store_prediction(self, case: str, datastore: Any) -> dict[str, str]:
+        prediction, addresses = self.predictor(find_image(datastore, case)), {}
+        self.book.write(case, prediction.image, prediction.version, scores=prediction.scores)
+        for name, path in prediction.maps.items():
+            datastore.save_label(case, str(path), f"uq_{name}", {"model_version": prediction.version})
+            addresses[name] = f"/datastore/label?{urlencode({'label': case, 'tag': f'uq_{name}'})}"
+        return addresses

@@ -1,0 +1,112 @@
+"""Scoring unlabelled cases, and choosing the next one."""
+
+import hashlib
+import json
+import logging
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from monai_uq.bundle import find_input_error
+from monai_uq.files import atomic_path
+from monai_uq.label.prediction import Prediction
+from monai_uq.label.served import FORMAT_VERSION, ServedBundle
+
+logger = logging.getLogger(__name__)
+
+# The score that each strategy goes by, and the sign that puts the most useful case lowest.
+STRATEGIES = {"least_confident": ("confidence", 1), "most_epistemic": ("epistemic", -1)}
+
+
+class ScoreBook:
+    """Each case's scores, in a file of its own under ``scores`` in the app.
+
+    They are not kept in the datastore: the scoring process would rewrite its whole index over the server's changes.
+    """
+
+    def __init__(self, bundle: ServedBundle) -> None:
+        self.bundle = bundle
+
+    def read(self, case: str) -> dict[str, Any]:
+        """The case's "scores" or "error", and the "model_version" that gave it. Empty if the image has changed."""
+        try:
+            record = json.loads(self._path(case).read_bytes())
+            return record if record["stamp"] == file_stamp(record["image"]) else {}
+        except (OSError, ValueError):
+            return {}
+
+    def write(self, case: str, image: str, version: str | None, **outcome: Any) -> None:
+        record = {"format_version": FORMAT_VERSION, "case": case, "image": image, "stamp": file_stamp(image)}
+        with atomic_path(self._path(case)) as partial:
+            partial.write_text(json.dumps(record | {"model_version": version} | outcome, indent=1), encoding="utf-8")
+
+    def outdated(self, cases: list[str]) -> list[str]:
+        """The cases that the served weights have not seen, those without any score first."""
+        if (version := self.bundle.version()) is None:
+            return []
+        versions = {case: self.read(case).get("model_version") for case in cases}
+        return sorted((case for case in cases if versions[case] != version), key=lambda case: bool(versions[case]))
+
+    def renew(self, list_cases: Callable[[], list[str]], find_image: Callable[[str], str]) -> dict[str, Any]:
+        """Score the outdated cases, and try the failed ones again. Starts over if the weights change meanwhile."""
+        outcomes: dict[str, str | None] = {}
+        version = None
+        while version != (version := self.bundle.version()):
+            failed = [case for case in list_cases() if "error" in self.read(case)]
+            for case in dict.fromkeys([*self.outdated(list_cases()), *failed]):
+                if self.bundle.version() != version:
+                    break
+                outcomes[case] = self._score(case, find_image, version)
+        errors = {case: error for case, error in outcomes.items() if error}
+        return {"model_version": version, "scored": len(outcomes) - len(errors), "failed": errors}
+
+    def choose(self, last_served: Mapping[str, float], strategy: str) -> str | None:
+        """The next of the cases, each given with the time when it was last served, or 0.
+
+        None is served again while another has waited longer. Among those never served, the scored come first,
+        then the unscored in a shuffled order, since neighbouring names are often one patient, then the unreadable.
+        """
+        column, sign = STRATEGIES[strategy]
+
+        def rank(case: str) -> tuple[float, int, float, float]:
+            record = self.read(case)
+            score = record.get("scores", {}).get(column)
+            group = 2 if "error" in record else int(score is None)
+            return last_served[case], group, sign * (score or 0), shuffled_place(f"order of {case}")
+
+        return min(last_served, key=rank, default=None)
+
+    def _score(self, case: str, find_image: Callable[[str], str], version: str | None) -> str | None:
+        image = ""
+        try:
+            image = find_image(case)
+            self.write(case, image, version, scores=Prediction(self.bundle, image).scores)
+        except Exception as error:  # A bundle's own loader may raise anything.
+            message = describe_error(error)
+            logger.warning("%s cannot be scored: %s", case, message)
+            self.write(case, image, version, error=message)
+            return message
+        logger.info("Scored %s.", case)
+        return None
+
+    def _path(self, case: str) -> Path:
+        return self.bundle.folder / "scores" / f"{hashlib.sha256(case.encode()).hexdigest()[:24]}.json"
+
+
+def shuffled_place(name: str) -> float:
+    """A number from 0 to 1 that looks random, and that the name fixes."""
+    return int.from_bytes(hashlib.sha256(name.encode()).digest()[:4]) / 2**32
+
+
+def file_stamp(path: str) -> list[int] | None:
+    """Size and time of a file, which change when it is replaced."""
+    return [(status := Path(path).stat()).st_size, status.st_mtime_ns] if Path(path).is_file() else None
+
+
+def describe_error(error: BaseException) -> str:
+    """The message at the root of the errors that MONAI wraps around one another."""
+    if found := find_input_error(error):
+        return str(found)
+    while error.__cause__:
+        error = error.__cause__
+    return f"{type(error).__name__}: {error}"

@@ -1,0 +1,108 @@
+"""From the file that a viewer submits to a training label. Segments are matched by name, and bands never pass."""
+
+import itertools
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from monai.data import MetaTensor
+from nibabel.affines import apply_affine
+
+from monai_uq.data.images import describe_grid, read_image, same_grid
+from monai_uq.errors import InputError
+from monai_uq.label.bands import BANDS
+from monai_uq.label.served import ServedBundle
+
+# In a stored label's info: the file holds the model's own values.
+CONVERTED = "uq_converted"
+
+
+def read_submission(bundle: ServedBundle, path: str, info: Mapping[str, Any], image_path: str) -> MetaTensor:
+    """The label values (1, X, Y, Z) on the image's grid, as the bundle numbers them.
+
+    Args:
+        path: a label map, or Slicer's ``.seg.nrrd`` with its layers.
+        info: what came with it. If that names no segments, the file must hold the bundle's own values.
+    """
+    submitted, image = read_image(path), read_image(image_path)
+    layers = _onto_grid(submitted, image, path)
+    if np.abs(layers - layers.round()).max() > 0.01:
+        raise InputError(f"{path}: holds fractions, so it is no label map. Submit whole-numbered segments.")
+    layers = layers.round().astype(int)
+    in_header = _segments_in_header(path)
+    names = in_header or _segments_in_info(info, layers) or {(0, value): it for value, it in bundle.labels.items()}
+    known = {name: value for value, name in bundle.labels.items()} | bundle.segments
+    value_of = {name.casefold(): value for name, value in known.items()}
+    label = np.zeros(layers.shape[1:], dtype=int)
+    for index, layer in enumerate(layers):
+        for value in np.unique(layer[layer != 0]).tolist():
+            name = names.get((index, value))
+            # Only in a file of segments is the anatomy whole beneath a band.
+            if name in BANDS and in_header:
+                continue
+            if name in BANDS:
+                raise InputError(
+                    f"The segment {name} shows uncertainty, and would hide the anatomy beneath it. Remove the "
+                    "uncertainty segments, and submit again."
+                )
+            if name is None or name.strip().casefold() not in value_of:
+                what = f"the value {value}, which nothing names" if name is None else f"the segment {name!r}"
+                raise InputError(
+                    f"{path}: holds {what}, but the model knows only {bundle.segments}. Remove or rename it, "
+                    "and submit again."
+                )
+            # A layer of background must not erase what lies in other layers.
+            if new_value := value_of[name.strip().casefold()]:
+                label[layer == value] = new_value
+    return MetaTensor(torch.from_numpy(label[None]), meta=dict(image.meta))
+
+
+def _segments_in_header(path: str) -> dict[tuple[int, int], str]:
+    """Names by layer and value."""
+    if not path.lower().endswith(".nrrd"):
+        return {}
+    import nrrd
+
+    header = nrrd.read_header(path)
+    names = {}
+    for number in itertools.takewhile(lambda number: f"Segment{number}_Name" in header, itertools.count()):
+        layer, value = header.get(f"Segment{number}_Layer", number), header.get(f"Segment{number}_LabelValue", 1)
+        names[int(layer), int(value)] = header[f"Segment{number}_Name"]
+    return names
+
+
+def _segments_in_info(info: Mapping[str, Any], layers: np.ndarray) -> dict[tuple[int, int], str]:
+    if info.get(CONVERTED):
+        return {}
+    # A prediction that the server was asked to store.
+    if served := info.get("params", {}).get("label_names"):
+        return {(0, value): name for name, value in served.items()}
+    segments = info.get("label_info") or []
+    values = list(range(1, len(segments) + 1))
+    stated = [segment.get("idx", value) for segment, value in zip(segments, values, strict=True)]
+    # Slicer numbers the voxels by place in this list. Its "idx" rises too, but also counts segments that it left out.
+    if stated != sorted(stated) or layers.max() > len(segments):
+        values = stated
+    return {(0, value): str(segment.get("name")) for value, segment in zip(values, segments, strict=True)}
+
+
+def _onto_grid(label: MetaTensor, image: MetaTensor, path: str | Path) -> np.ndarray:
+    """A viewer may crop a label or reverse its axes, but its voxels are still those of the image."""
+    if same_grid(label, image):
+        return label.numpy()
+    exact = np.linalg.solve(np.asarray(image.affine), np.asarray(label.affine))
+    matrix, corners = exact.round(), np.array(list(np.ndindex(2, 2, 2))) * (np.array(label.shape[1:]) - 1)
+    moved = apply_affine(matrix, corners)
+    aligned = np.abs(apply_affine(exact, corners) - moved).max() < 0.05
+    permutes = np.array_equal(matrix[:3, :3] @ matrix[:3, :3].T, np.eye(3))
+    if not (aligned and permutes) or moved.min() < 0 or (moved >= image.shape[1:]).any():
+        raise InputError(
+            f"{path}: the label's grid ({describe_grid(label)}) differs from that of its image "
+            f"{image.meta['filename_or_obj']} ({describe_grid(image)}). Export it with that image as the reference."
+        )
+    layers = np.zeros((len(label), *image.shape[1:]), dtype=np.float32)
+    voxels = np.argwhere(label.numpy().any(axis=0))
+    layers[:, *apply_affine(matrix, voxels).astype(int).T] = label.numpy()[:, *voxels.T]
+    return layers
