@@ -34,6 +34,7 @@ from monai_uq.inferers.mc_dropout import MCDropoutInferer
 from monai_uq.inferers.short_axis import ShortAxisInferer
 from monai_uq.inferers.surface import SurfaceInferer
 from monai_uq.inferers.views import Augmentation
+from monai_uq.label.stock import ServeLabeld, train_for_stock_app
 from monai_uq.losses.kendall_gal import KendallGalLoss
 from monai_uq.losses.surface import MarginalLikelihoodLoss, PPCALowerBoundLoss, SurfaceLoss, VertexErrorLoss
 from monai_uq.metrics.cumulative import (
@@ -138,6 +139,7 @@ __all__ = [
     "ScaleTemperatured",
     "SegmentationCalibrator",
     "SegmentationScores",
+    "ServeLabeld",
     "ShapeModel",
     "ShapeModesPlot",
     "ShapePatchDataset",
@@ -210,6 +212,7 @@ __all__ = [
     "split_cases",
     "split_folds",
     "surface_outputs",
+    "train_for_stock_app",
     "write_analysis",
     "write_heart_phantoms",
     "write_lesion_phantoms",

@@ -1,1 +1,1 @@
-"""A MONAI Label app. Only ``app`` and ``tasks`` import MONAI Label."""
+"""A MONAI Label app. Only ``app`` and ``tasks`` need MONAI Label."""

@@ -1,5 +1,6 @@
 """The app that ``monai-uq label-app`` writes a folder for."""
 
+import threading
 from collections.abc import Callable
 from functools import wraps
 from pathlib import Path
@@ -50,6 +51,8 @@ class UncertaintyApp(MONAILabelApp):
     def __init__(self, app_dir: str, studies: str, conf: dict[str, str]) -> None:
         self.bundle = ServedBundle.of_app(Path(app_dir))
         self.predictor, self.book = Predictor(self.bundle), ScoreBook(self.bundle)
+        # Batch inference uses threads, which would share the random state.
+        self._inferring = threading.Lock()
         super().__init__(
             app_dir,
             studies,
@@ -71,7 +74,7 @@ class UncertaintyApp(MONAILabelApp):
         return {"segmentation": LabelTask(self.predictor), "uncertainty": BandsTask(self.predictor)}
 
     def init_trainers(self) -> dict[str, Any]:
-        return {"segmentation": BundleTraining(self.bundle)} if self.bundle.config_files("train") else {}
+        return {"segmentation": BundleTraining(self.bundle)} if self.bundle.can_train else {}
 
     def init_strategies(self) -> dict[str, Any]:
         return {name: UncertaintyStrategy(self.book, name) for name in STRATEGIES} | {"random": Random()}
@@ -85,9 +88,9 @@ class UncertaintyApp(MONAILabelApp):
         if request.get("model") not in self._infers:
             raise InputError(f"There is no model {request.get('model')!r}. Choose one of: {', '.join(self._infers)}.")
         datastore, case = datastore or self.datastore(), request["image"]
-        with self.predictor.lock:
+        with self._inferring:
             # An uploaded file has no place in the datastore.
-            maps = {} if Path(case).is_file() else self._store_prediction(case, datastore)
+            maps = {} if Path(case).exists() else self._store_prediction(case, datastore)
             result = super().infer(request, datastore)
         result["params"]["maps"] = maps
         return result

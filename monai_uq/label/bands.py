@@ -27,22 +27,22 @@ def find_bands(prediction: Prediction, kind: str) -> np.ndarray:
     if kind not in EDGES:
         raise InputError(f"uncertainty is {kind!r}, but must be one of: {', '.join(EDGES)}.")
     if prediction.surface is not None:
-        variance = _variance_of_fill(prediction.surface, kind)
+        variance: Any = _variance_of_fill(prediction.surface, kind)
     else:
         names = ("aleatoric", "epistemic") if kind == "total" else ("epistemic",)
         if missing := [name for name in names if name not in prediction.maps]:
             raise InputError(f"{prediction.bundle.folder / 'inference.json'}: saves no {missing[0]} map. Add it.")
-        variance = sum(_variance_of_class(prediction.maps[name], len(prediction.bundle.labels)) for name in names)
+        variance = sum(_read_variance(prediction.maps[name]) for name in names)
+        # A sum over a softmax's classes counts the doubt between two of them twice.
+        variance = variance.sum(axis=0) / 2 if prediction.sums_rival_classes else variance.max(axis=0)
     return np.digitize(variance, EDGES[kind])
 
 
-def _variance_of_class(path: Path, num_classes: int) -> Any:
+def _read_variance(path: Path) -> Any:
     header: Any = nib.load(path).header
     if b"logit_variance" in header["descrip"].item():
         raise InputError("These weights give variances of the logit, which have no bands. Load the float maps.")
-    channels = read_image(path).numpy()
-    # A sum over classes counts the doubt between two of them twice.
-    return channels.sum(axis=0) / (2 if num_classes > 2 or len(channels) > 1 else 1)
+    return read_image(path).numpy()
 
 
 def _variance_of_fill(surface: PlacedSurface, kind: str) -> np.ndarray:

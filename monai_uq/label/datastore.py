@@ -8,12 +8,14 @@ from typing import Any
 
 from monai.utils import str2bool
 
-from monai_uq.data.images import is_image_file
+from monai_uq.data.images import IMAGE_ENDINGS
 from monai_uq.errors import InputError
 from monai_uq.label.files import write_label
 from monai_uq.label.served import ServedBundle
 from monai_uq.label.submissions import CONVERTED, read_submission
 from monai_uq.label.training import Training
+from monai_uq.label.training_config import default_epochs
+from monai_uq.transforms.loading import LoadCased
 
 logger = logging.getLogger(__name__)
 
@@ -25,7 +27,7 @@ def convert_submissions(datastore: Any, bundle: ServedBundle) -> None:
     save = datastore.save_label
 
     def save_label(image_id: str, label_filename: str, label_tag: str, label_info: dict, *args: Any) -> str:
-        if label_tag != FINAL or not is_image_file(Path(label_filename)):
+        if label_tag != FINAL or not label_filename.lower().endswith(IMAGE_ENDINGS):
             return save(image_id, label_filename, label_tag, label_info, *args)
         label = read_submission(bundle, label_filename, label_info or {}, find_image(datastore, image_id))
         names = [{"name": name, "idx": value} for value, name in bundle.labels.items() if value]
@@ -46,7 +48,7 @@ def train_on_datastore(bundle: ServedBundle, datastore: Any, request: Mapping[st
     """Train on the final labels. Those that cannot be used are left out, and named under "skipped" in the stats."""
     training, cases, skipped = Training(bundle), [], {}
     try:
-        max_epochs = int(request.get("max_epochs", training.default_epochs()))
+        max_epochs = int(request.get("max_epochs", default_epochs(bundle)))
         val_split, pretrained = float(request.get("val_split", 0.2)), str2bool(str(request.get("pretrained", True)))
     except (TypeError, ValueError) as error:
         raise InputError(f"max_epochs and val_split take numbers, and pretrained true or false ({error}).") from error
@@ -57,6 +59,8 @@ def train_on_datastore(bundle: ServedBundle, datastore: Any, request: Mapping[st
             try:
                 path, info = datastore.get_label_uri(case, FINAL), datastore.get_label_info(case, FINAL)
                 write_label(read_submission(bundle, path, info, image), label)
+                if bundle.channels is not None:
+                    LoadCased(bundle.channels)({"image": image})
                 cases.append({"case": case, "image": image, "label": str(label)})
             except InputError as error:
                 logger.warning("%s is left out of the training. %s", case, error)

@@ -12,11 +12,12 @@ from monai.bundle import ConfigParser
 from monai.data import MetaTensor, decollate_batch, list_data_collate
 from monai.transforms import apply_transform
 
-from monai_uq.data.images import is_image_file, onto_grid, read_image
+from monai_uq.data.images import IMAGE_ENDINGS, onto_grid, read_image
 from monai_uq.errors import InputError
 from monai_uq.label.served import ServedBundle
 from monai_uq.networks.weights import load_weights
-from monai_uq.overlay.bundle_configs import BundleConfigs, _components
+from monai_uq.overlay.bundle_configs import BundleConfigs, find_components
+from monai_uq.uncertainty.result import first_counted_class
 
 MAPS = ("prob", "aleatoric", "epistemic")
 
@@ -32,6 +33,7 @@ class Prediction:
         scores: the case's columns of ``cases.csv``, with None for a number that is not finite.
         maps: the file of each float map, by name. Surface bundles have none.
         surface: a surface bundle's ``PlacedSurface``, or None.
+        sums_rival_classes: whether the variance maps count every class of a softmax.
     """
 
     def __init__(self, bundle: ServedBundle, image: str, weights: Path | None = None) -> None:
@@ -43,7 +45,10 @@ class Prediction:
         parser["output_dir"] = str(self._folder / "maps")
         with bundle.importable():
             parts = (self._our_parts if bundle.is_ours else self._foreign_parts)(parser, weights or bundle.weights)
-            item = self._run(*parts)
+            item, num_channels = self._run(*parts, image_key=parser.get("uq_postprocessing::orig_key", "image"))
+        softmax = getattr(parts[1], "activation", None) == "softmax"
+        reduction = parser.get("reduction", "summary") if bundle.is_ours else "summary"
+        self.sums_rival_classes = softmax and not first_counted_class(num_channels, "softmax", reduction)
         self.scores = plain_scores(item.get("row", {}))
         self.surface = item.get("surface")
         self.maps = {name: path for name in MAPS for path in self._folder.glob(f"maps/**/*_{name}.nii.gz")}
@@ -51,7 +56,8 @@ class Prediction:
     def label(self) -> MetaTensor:
         """The label values (1, X, Y, Z), on the image's grid."""
         # Someone else's bundle is served the file that it saves, whatever its postprocessing did on the way.
-        files = [*filter(is_image_file, self._folder.glob("label/**/*")), *self._folder.glob("maps/**/*_seg.nii.gz")]
+        saved = filter(lambda path: path.name.endswith(IMAGE_ENDINGS), self._folder.glob("label/**/*"))
+        files = [*saved, *self._folder.glob("maps/**/*_seg.nii.gz")]
         if not files:
             raise InputError(f"{self.bundle.root}: its postprocessing saves no label as NIfTI, NRRD or MetaImage.")
         label, image = read_image(files[0]), read_image(self.image)
@@ -78,7 +84,7 @@ class Prediction:
     def _foreign_parts(self, parser: ConfigParser, weights: Path) -> list[Any]:
         evaluator = BundleConfigs(self.bundle.root).evaluator_id
         parser.resolve_macro_and_relative_ids()
-        savers = [name for name, it in _components(parser.get()) if str(it["_target_"]).endswith("SaveImaged")]
+        savers = [name for name, it in find_components(parser.get()) if str(it["_target_"]).endswith("SaveImaged")]
         for name in savers:
             keys = str(parser[name].get("keys"))
             saves_label = "pred" in keys and parser[name].get("output_postfix") not in MAPS
@@ -92,14 +98,18 @@ class Prediction:
         return parts
 
     @torch.no_grad()
-    def _run(self, preprocessing: Any, inferer: Any, network: Any, postprocessing: Any) -> dict[str, Any]:
+    def _run(
+        self, preprocessing: Any, inferer: Any, network: Any, postprocessing: Any, image_key: str
+    ) -> tuple[dict[str, Any], int]:
+        """The item after the postprocessing, and the number of channels that went into it."""
         members = network if isinstance(network, list | tuple) else [network]
         device = next(members[0].parameters()).device
         for member in members:
             member.eval()
-        item = apply_transform(preprocessing, {"case": "case", "image": self.image})
-        prediction = inferer(list_data_collate([item["image"]]).to(device), network)
-        return apply_transform(postprocessing, item | {"pred": decollate_batch(prediction, detach=True)[0]})
+        item = apply_transform(preprocessing, {"case": "case", image_key: self.image})
+        batch = inferer(list_data_collate([item[image_key]]).to(device), network)
+        pred = decollate_batch(batch, detach=True)[0]
+        return apply_transform(postprocessing, item | {"pred": pred}), len(pred)
 
 
 def plain_scores(row: dict[str, Any]) -> dict[str, Any]:

@@ -32,7 +32,7 @@ class ScoreBook:
         try:
             record = json.loads(self._path(case).read_bytes())
             return record if record["stamp"] == file_stamp(record["image"]) else {}
-        except (OSError, ValueError):
+        except (OSError, ValueError, KeyError):
             return {}
 
     def write(self, case: str, image: str, version: str | None, **outcome: Any) -> None:

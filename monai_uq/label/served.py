@@ -42,13 +42,12 @@ class ServedBundle:
         path = folder / SETTINGS
         try:
             settings = json.loads(path.read_bytes())
-            version, name, channels = settings["format_version"], settings["bundle"], settings["channels"]
-            labels = dict(sorted((int(value), name) for value, name in settings["labels"].items()))
-        except (OSError, ValueError, KeyError) as error:
+            if (version := settings["format_version"]) <= FORMAT_VERSION:
+                labels = dict(sorted((int(value), name) for value, name in settings["labels"].items()))
+                return cls(folder.resolve(), settings["bundle"], labels, settings["channels"])
+        except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
             raise InputError(f"{path}: cannot be read ({error!r}). Write the app with monai-uq label-app.") from error
-        if version > FORMAT_VERSION:
-            raise InputError(f"{path}: has format {version}, newer than {FORMAT_VERSION}. Upgrade monai_uq.")
-        return cls(folder.resolve(), name, labels, channels)
+        raise InputError(f"{path}: has format {version}, newer than {FORMAT_VERSION}. Upgrade monai_uq.")
 
     @property
     def root(self) -> Path:
@@ -61,6 +60,11 @@ class ServedBundle:
     @property
     def is_ours(self) -> bool:
         return self.channels is not None
+
+    @property
+    def can_train(self) -> bool:
+        """An ensemble is served from files that a training would not replace."""
+        return bool(self.config_files("train")) and "load_ensemble" not in str(self.overlay("inference"))
 
     @cached_property
     def structures(self) -> dict[str, list[int]]:

@@ -6,34 +6,43 @@ from pathlib import Path
 from typing import Any
 
 from monai.bundle import ConfigWorkflow
+from monai.config import PathLike
 from monai.transforms import Transform
 
+from monai_uq.errors import InputError
 from monai_uq.label.datastore import train_on_datastore
 from monai_uq.label.prediction import plain_scores
 from monai_uq.label.served import ServedBundle
 from monai_uq.label.writing import describe_bundle
+from monai_uq.networks.weights import read_spec
+from monai_uq.review.calibration import SegmentationCalibration
+from monai_uq.shapes.calibration import SurfaceCalibration
 from monai_uq.transforms.inverse import steps_of
+
+_CALIBRATIONS = {SegmentationCalibration: "segmentation", SurfaceCalibration: "surface"}
 
 
 class ServeLabeld(Transform):
     """Run a postprocessing without its savers, and leave the label in "pred" and the scores in "result".
 
     The stock app prefers a config's ``post_transforms`` to its ``postprocessing``, and nothing else reads that id.
+
+    Args:
+        checkpoint: the served weights. After a training that app reloads their tensors, but not their calibration.
     """
 
-    def __init__(self, postprocessing: Callable) -> None:
-        self.steps = [step for step in steps_of(postprocessing) if not hasattr(step, "output_dir")]
+    def __init__(self, postprocessing: Callable, checkpoint: PathLike) -> None:
+        self.steps: list[Any] = [step for step in steps_of(postprocessing) if not hasattr(step, "output_dir")]
+        self.checkpoint = checkpoint
 
     def __call__(self, data: Mapping[Hashable, Any]) -> dict[Hashable, Any]:
-        item = {"case": "case", **data}
+        item, calibrations = dict(data), read_spec(self.checkpoint).calibration
         for step in self.steps:
+            if (kind := type(getattr(step, "calibration", None))) in _CALIBRATIONS:
+                step.calibration = kind(**calibrations.get(_CALIBRATIONS[kind], {}))
             item = step(item)
-        return {
-            **data,
-            "seg": item["seg"],
-            "pred": item["seg"][0].short(),
-            "result": {"scores": plain_scores(item["row"])},
-        }
+        label = item["seg"].cpu()
+        return {**data, "seg": label, "pred": label.short(), "result": {"scores": plain_scores(item["row"])}}
 
 
 def train_for_stock_app() -> None:
@@ -43,8 +52,12 @@ def train_for_stock_app() -> None:
     shape model to be derived from phantoms, and with Slicer's empty run id evaluates the whole config.
     """
     callers = list(_callers())
-    asked = (it for it in callers if {"request", "datastore"} <= it.keys() and hasattr(it.get("self"), "bundle_path"))
-    if (task := next(asked, None)) is None or any(isinstance(it.get("bundle"), ServedBundle) for it in callers):
+    if any(isinstance(it.get("bundle"), ServedBundle) for it in callers):
+        return
+    if any("monailabel_train.json" in str(it.get("config_file")) for it in callers):
+        raise InputError("In MONAI Label's monaibundle app this bundle trains in one process. Turn off multi_gpu.")
+    asked = (it for it in callers if "datastore" in it and type(it.get("self")).__name__ == "BundleTrainTask")
+    if (task := next(asked, None)) is None:
         return
     root = Path(task["self"].bundle_path).resolve()
     bundle = describe_bundle(ServedBundle(root.parents[1], root.name, {}, None))

@@ -13,6 +13,7 @@ from nibabel.affines import apply_affine
 from monai_uq.data.images import describe_grid, read_image, same_grid
 from monai_uq.errors import InputError
 from monai_uq.label.bands import BANDS
+from monai_uq.label.files import holds_bands, read_header
 from monai_uq.label.served import ServedBundle
 
 # In a stored label's info: the file holds the model's own values.
@@ -27,6 +28,8 @@ def read_submission(bundle: ServedBundle, path: str, info: Mapping[str, Any], im
         info: what came with it. If that names no segments, the file must hold the bundle's own values.
     """
     submitted, image = read_image(path), read_image(image_path)
+    if holds_bands(path):
+        raise InputError(f"{path}: holds the uncertainty bands, not anatomy. Submit the label.")
     layers = _onto_grid(submitted, image, path)
     if np.abs(layers - layers.round()).max() > 0.01:
         raise InputError(f"{path}: holds fractions, so it is no label map. Submit whole-numbered segments.")
@@ -61,11 +64,7 @@ def read_submission(bundle: ServedBundle, path: str, info: Mapping[str, Any], im
 
 def _segments_in_header(path: str) -> dict[tuple[int, int], str]:
     """Names by layer and value."""
-    if not path.lower().endswith(".nrrd"):
-        return {}
-    import nrrd
-
-    header = nrrd.read_header(path)
+    header = read_header(path)
     names = {}
     for number in itertools.takewhile(lambda number: f"Segment{number}_Name" in header, itertools.count()):
         layer, value = header.get(f"Segment{number}_Layer", number), header.get(f"Segment{number}_LabelValue", 1)
@@ -80,12 +79,17 @@ def _segments_in_info(info: Mapping[str, Any], layers: np.ndarray) -> dict[tuple
     if served := info.get("params", {}).get("label_names"):
         return {(0, value): name for name, value in served.items()}
     segments = info.get("label_info") or []
-    values = list(range(1, len(segments) + 1))
-    stated = [segment.get("idx", value) for segment, value in zip(segments, values, strict=True)]
+    by_place = {place: str(it.get("name")) for place, it in enumerate(segments, start=1)}
+    by_idx = {it.get("idx", place): by_place[place] for place, it in enumerate(segments, start=1)}
     # Slicer numbers the voxels by place in this list. Its "idx" rises too, but also counts segments that it left out.
-    if stated != sorted(stated) or layers.max() > len(segments):
-        values = stated
-    return {(0, value): str(segment.get("name")) for value, segment in zip(values, segments, strict=True)}
+    values, may_be_slicers = set(np.unique(layers).tolist()) - {0}, list(by_idx) == sorted(by_idx)
+    fits_place = may_be_slicers and values <= by_place.keys()
+    if fits_place and values <= by_idx.keys() and any(by_idx[value] != by_place[value] for value in values):
+        raise InputError(
+            f"The label's values {sorted(values)} may mean {by_place} or {by_idx}. Move the background and scribbles "
+            "to the end of the segments, or number label_info from 1 without gaps."
+        )
+    return {(0, value): name for value, name in (by_place if fits_place else by_idx).items()}
 
 
 def _onto_grid(label: MetaTensor, image: MetaTensor, path: str | Path) -> np.ndarray:

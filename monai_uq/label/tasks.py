@@ -2,8 +2,8 @@
 
 import os
 import tempfile
-import threading
 import time
+from abc import abstractmethod
 from pathlib import Path
 from typing import Any
 
@@ -18,11 +18,12 @@ from monai_uq.data.images import read_image
 from monai_uq.errors import InputError
 from monai_uq.label.bands import BANDS, EDGES, find_bands
 from monai_uq.label.datastore import train_on_datastore
-from monai_uq.label.files import write_label
+from monai_uq.label.files import LABEL_ENDINGS, write_label
 from monai_uq.label.prediction import Prediction
 from monai_uq.label.ranking import STRATEGIES, ScoreBook, file_stamp
 from monai_uq.label.served import ServedBundle
 from monai_uq.label.training import Training
+from monai_uq.label.training_config import default_epochs
 
 _SERVED_AT = "uq_served_at"
 
@@ -32,18 +33,15 @@ class Predictor:
 
     def __init__(self, bundle: ServedBundle) -> None:
         self.bundle = bundle
-        # Batch inference uses threads, which would share the random state.
-        self.lock = threading.RLock()
         self._latest: tuple[Any, Prediction] | None = None
 
     def __call__(self, image: str) -> Prediction:
-        with self.lock:
-            if (version := self.bundle.version()) is None:
-                raise InputError(f"{self.bundle.name} has no weights yet. Submit a few labels, then train.")
-            key = (version, image, file_stamp(image))
-            if self._latest is None or self._latest[0] != key:
-                self._latest = key, Prediction(self.bundle, image)
-            return self._latest[1]
+        if (version := self.bundle.version()) is None:
+            raise InputError(f"{self.bundle.name} has no weights yet. Submit a few labels, then train.")
+        key = (version, image, file_stamp(image))
+        if self._latest is None or self._latest[0] != key:
+            self._latest = key, Prediction(self.bundle, image)
+        return self._latest[1]
 
 
 class SegmentsTask(InferTask):
@@ -61,20 +59,19 @@ class SegmentsTask(InferTask):
         return str(self.predictor.bundle.weights) if self.is_valid() or not validate else None
 
     def __call__(self, request: dict[str, Any]) -> tuple[str, dict[str, Any]]:
+        if (ending := request.get("result_extension") or ".nii.gz") not in LABEL_ENDINGS:
+            raise InputError(f"result_extension is {ending!r}, but must be one of: {', '.join(LABEL_ENDINGS)}.")
         prediction = self.predictor(request["image"])
         segments = self.segments(prediction, request)
         # The server removes this file once it is sent.
-        handle, name = tempfile.mkstemp(suffix=request.get("result_extension") or ".nii.gz")
+        handle, name = tempfile.mkstemp(suffix=ending)
         os.close(handle)
-        try:
-            write_label(segments, Path(name))
-        except InputError:
-            Path(name).unlink()
-            raise
+        write_label(segments, Path(name), are_bands=tuple(self.labels) == BANDS)
         return name, {"label_names": self.labels, "scores": prediction.scores, "model_version": prediction.version}
 
+    @abstractmethod
     def segments(self, prediction: Prediction, request: dict[str, Any]) -> MetaTensor:
-        raise NotImplementedError
+        """(1, X, Y, Z), on the image's grid."""
 
 
 class LabelTask(SegmentsTask):
@@ -127,7 +124,7 @@ class BundleTraining(TrainTask):
     def __init__(self, bundle: ServedBundle) -> None:
         super().__init__(f"Train {bundle.name} on the submitted labels")
         self.bundle = bundle
-        self._config = {"max_epochs": Training(bundle).default_epochs(), "pretrained": True, "val_split": 0.2}
+        self._config = {"max_epochs": default_epochs(bundle), "pretrained": True, "val_split": 0.2}
 
     def config(self) -> dict[str, Any]:
         return self._config

@@ -2,18 +2,16 @@
 
 import json
 import logging
+import math
 import shutil
 import time
-from collections import UserDict, UserList
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 from filelock import FileLock, Timeout
 from ignite.engine import Events
-from monai.bundle import ConfigParser
 
 from monai_uq.data.cases import Case
 from monai_uq.errors import InputError
@@ -21,14 +19,10 @@ from monai_uq.files import atomic_path
 from monai_uq.label.prediction import Prediction
 from monai_uq.label.ranking import describe_error, shuffled_place
 from monai_uq.label.served import ServedBundle
-from monai_uq.networks.weights import load_weights, read_spec
+from monai_uq.label.training_config import configure_training
+from monai_uq.networks.weights import load_weights
 
 logger = logging.getLogger(__name__)
-
-_EPOCH_IDS = ("max_epochs", "epochs", "num_epochs")
-# A handful of cases would otherwise make an epoch of one or two steps.
-_MIN_STEPS_PER_EPOCH = 20
-_FINE_TUNING_RATE = 0.1
 
 
 class Training:
@@ -41,16 +35,19 @@ class Training:
         self.bundle = bundle
         self._work = bundle.folder / "training" / bundle.name
         self._stats_path = self._work.with_name(f"{bundle.name}.json")
-
-    def default_epochs(self) -> int:
-        parser = self.bundle.parser("train")
-        return next(
-            (it for name in ("train::trainer::max_epochs", *_EPOCH_IDS) if type(it := parser.get(name)) is int), 50
-        )
+        self._lock_path = self._work.with_name(f"{bundle.name}.lock")
 
     def stats(self) -> dict[str, Any]:
         """The progress of the latest run, under the names that 3D Slicer reads."""
-        return json.loads(self._stats_path.read_bytes()) if self._stats_path.exists() else {}
+        if (stats := self._read_stats()).get("status") != "running":
+            return stats
+        try:
+            with FileLock(self._lock_path, blocking=False):
+                # A killed process has lost its lock, and had no time to say so.
+                stats = self._read_stats()
+                return stats | {"status": "stopped"} if stats["status"] == "running" else stats
+        except Timeout:
+            return stats
 
     def __call__(
         self, cases: Sequence[Case], max_epochs: int, val_split: float = 0.2, pretrained: bool = True, **notes: Any
@@ -58,7 +55,7 @@ class Training:
         """Train on cases with "case", "image" and "label". ``notes`` are added to the stats, which are returned."""
         self._work.parent.mkdir(exist_ok=True)
         try:
-            lock = FileLock(self._work.with_name(f"{self.bundle.name}.lock")).acquire(blocking=False)
+            lock = FileLock(self._lock_path).acquire(timeout=0.5)
         except Timeout as error:
             raise InputError(f"{self.bundle.root}: is being trained already. Wait, or stop that run.") from error
         with lock, self.bundle.importable():
@@ -71,18 +68,18 @@ class Training:
                 Prediction(self.bundle, split["validation"][0]["image"], weights)
                 self._publish(weights)
             except Exception as error:
-                self._write_stats(self.stats() | {"status": "failed", "error": describe_error(error)})
+                self._write_stats(self._read_stats() | {"status": "failed", "error": describe_error(error)})
                 raise
             finally:
                 shutil.rmtree(self._work, ignore_errors=True)
             outcome = {"status": "done", "total_time": f"{time.monotonic() - start:.0f} s"}
             names = {f"{section}_cases": [case["case"] for case in cases] for section, cases in split.items()}
-            self._write_stats(self.stats() | outcome | names | {"model_version": self.bundle.version()})
-            return self.stats()
+            self._write_stats(self._read_stats() | outcome | names | {"model_version": self.bundle.version()})
+            return self._read_stats()
 
     def _split(self, cases: Sequence[Case], max_epochs: int, val_split: float) -> dict[str, list[Case]]:
         if not cases:
-            raise InputError("No case has a usable label. Submit one first.")
+            raise InputError("No case has a usable label. Submit one, or mend those under skipped in the train_stats.")
         if max_epochs < 1 or not val_split < 1:
             raise InputError(f"max_epochs is {max_epochs} and val_split {val_split}. Give at least 1, and below 1.")
         # By name alone, so that a case stays on its side as more are labelled.
@@ -94,9 +91,7 @@ class Training:
         return {"training": training, "validation": validation}
 
     def _train(self, split: dict[str, list[Case]], max_epochs: int, fine_tune: bool) -> Path:
-        parser = self.bundle.parser("train")
-        parser.update({name: max_epochs for name in (*_EPOCH_IDS, "train::trainer::max_epochs") if name in parser})
-        weights = (self._configure_ours if self.bundle.is_ours else self._configure_foreign)(parser, split, fine_tune)
+        parser, weights = configure_training(self.bundle, split, max_epochs, fine_tune, self._work)
         if "initialize" in parser:
             parser.get_parsed_content("initialize")
         trainer = parser.get_parsed_content("train::trainer")
@@ -114,49 +109,15 @@ class Training:
             torch.save(trainer.network.state_dict(), weights)
         return weights
 
-    def _configure_ours(self, parser: ConfigParser, split: dict[str, list[Case]], fine_tune: bool) -> Path:
-        # Objects that a config does not look into, since a case may be named "$x" or "@x".
-        source = self.bundle.source([*split["training"], *split["validation"]])
-        parser.update({"source": source, "labels": source.labels, "split": UserDict(split)})
-        parser.update({"output_dir": str(self._work), "resume": False})
-        if parser.get("steps_per_epoch", 0) is None:
-            steps = len(split["training"]) // parser.get_parsed_content("batch_size")
-            parser["steps_per_epoch"] = max(steps, _MIN_STEPS_PER_EPOCH)
-        if fine_tune:
-            spec = read_spec(self.bundle.weights)
-            # The network, its voxel size and its shape model stay those of the weights.
-            ids = {"network": "network_options"}
-            parser.update({ids.get(key, key): it for key, it in spec.settings.items()})
-            if "shape_model" in spec.settings:
-                parser["shape_model"] = {"_target_": "monai_uq.ShapeModel", **spec.settings["shape_model"]}
-            if "learning_rate" not in self.bundle.overlay("train"):
-                parser["learning_rate"] = _FINE_TUNING_RATE * parser["learning_rate"]
-            parser["spec"] = replace(spec, split=_merged(spec.split, split), calibration={})
-        parser.parse(reset=True)
-        return self._work / "model.pt"
-
-    def _configure_foreign(self, parser: ConfigParser, split: dict[str, list[Case]], fine_tune: bool) -> Path:
-        if missing := [name for name in ("train::trainer", "train::dataset::data") if name not in parser]:
-            raise InputError(f"{self.bundle.config_files('train')[0]}: has no {missing[0]}, which the app needs.")
-        # It writes under bundle_root, so that is a copy, without the weights that it will make.
-        shutil.copytree(self.bundle.root, self._work, ignore=shutil.ignore_patterns("model.pt"))
-        parser["bundle_root"] = str(self._work)
-        folders = {"ckpt_dir": self._work / "models", "output_dir": self._work / "eval"}
-        parser.update({name: str(folder) for name, folder in folders.items() if name in parser})
-        for name, section in (("train::dataset::data", "training"), ("validate::dataset::data", "validation")):
-            if name in parser:
-                parser[name] = UserList({key: case[key] for key in ("image", "label")} for case in split[section])
-        return self._work / "models" / "model.pt"
-
     def _report(self, trainer: Any, validator: Any) -> None:
         progress = {"epoch": trainer.state.epoch}
         if validator is not None and validator.state.best_metric_epoch != -1:
             name, best = validator.state.key_metric_name, float(validator.state.best_metric)
-            progress["validation"] = {name: best if best == best else None}
+            progress["validation"] = {name: best if math.isfinite(best) else None}
             # Slicer shows this one as an accuracy.
             if "loss" not in name and 0 <= best <= 1:
                 progress["best_metric"] = best
-        self._write_stats(self.stats() | progress)
+        self._write_stats(self._read_stats() | progress)
 
     def _publish(self, weights: Path) -> None:
         if version := self.bundle.version():
@@ -167,14 +128,9 @@ class Training:
             shutil.copyfile(weights, partial)
         logger.info("The new weights are served from %s.", self.bundle.weights)
 
+    def _read_stats(self) -> dict[str, Any]:
+        return json.loads(self._stats_path.read_bytes()) if self._stats_path.exists() else {}
+
     def _write_stats(self, stats: dict[str, Any]) -> None:
         with atomic_path(self._stats_path) as partial:
             partial.write_text(json.dumps(stats, indent=1), encoding="utf-8")
-
-
-def _merged(before: Mapping[str, list[str]], now: Mapping[str, list[Case]]) -> dict[str, list[str]]:
-    """The sections of fine-tuned weights. A case that either run trained on is a training case."""
-    section_of = {name: section for section, names in before.items() for name in names}
-    section_of |= {case["case"]: "validation" for case in now["validation"]}
-    section_of |= dict.fromkeys([*before.get("training", ()), *(case["case"] for case in now["training"])], "training")
-    return {section: [name for name, it in section_of.items() if it == section] for section in {**before, **now}}

@@ -38,7 +38,7 @@ class BundleConfigs:
             self.parser["device"] = "$torch.device('cpu')" if "torch.device" in str(self.parser["device"]) else "cpu"
         self.parser.resolve_macro_and_relative_ids()
         parts = {"val_data_loader", "network"}
-        ids = [name for name, config in _components(self.parser.get()) if parts <= set(config)]
+        ids = [name for name, config in find_components(self.parser.get()) if parts <= set(config)]
         if len(ids) != 1:
             raise InputError(
                 f"{self.path}: has {len(ids)} evaluators with a network and a val_data_loader, but an overlay needs "
@@ -83,7 +83,7 @@ class BundleConfigs:
     def without_own_weights(self) -> dict[str, bool]:
         """Overrides that keep the bundle from loading weights, by the zoo's switch or in a list of handlers."""
         loaders = [
-            name for name, it in _components(self.parser.get()) if str(it["_target_"]).endswith("CheckpointLoader")
+            name for name, it in find_components(self.parser.get()) if str(it["_target_"]).endswith("CheckpointLoader")
         ]
         listed = {f"{name}::_disabled_": True for name in loaders if name.rpartition("::")[2].isdigit()}
         return listed | ({"load_pretrain": False} if "load_pretrain" in self.parser else {})
@@ -126,7 +126,7 @@ class BundleConfigs:
         except InputError:
             return None
         axes: set[int] = set()
-        for _, config in _components(training):
+        for _, config in find_components(training):
             kind, named = str(config["_target_"]).rpartition(".")[2], config.get("spatial_axis")
             if not kind.startswith(("RandFlip", "RandAxisFlip")) or config.get("_disabled_") or config.get("prob") == 0:
                 continue
@@ -151,9 +151,9 @@ def _read(path: Path) -> dict[str, Any]:
         raise InputError(f"{path}: is no config that MONAI can read ({error}). Mend it first.") from error
 
 
-def _components(config: Any, name: str = "") -> Iterator[tuple[str, dict]]:
+def find_components(config: Any, name: str = "") -> Iterator[tuple[str, dict]]:
     if isinstance(config, dict) and "_target_" in config:
         yield name, config
     if isinstance(config, dict | list):
         for key, child in config.items() if isinstance(config, dict) else enumerate(config):
-            yield from _components(child, f"{name}::{key}" if name else str(key))
+            yield from find_components(child, f"{name}::{key}" if name else str(key))

@@ -1,0 +1,131 @@
+"""Small MONAI Label apps, their studies, and a real server on the loopback address."""
+
+import json
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import time
+from contextlib import contextmanager, suppress
+
+import nibabel as nib
+from helpers import TINY_HIPPOCAMPUS, TINY_STROKE, TINY_SURFACE, load, oblique_affine, save
+
+from monai_uq.label.writing import write_app
+
+# What 3D Slicer adds to every request for a prediction.
+SLICER = {"result_extension": ".nrrd", "result_dtype": "uint8"}
+TINY_TRAINING = {
+    "hippocampus_uq": TINY_HIPPOCAMPUS,
+    "stroke_lesion_uq": TINY_STROKE,
+    "cardiac_contour_ppca": TINY_SURFACE,
+    "hippocampus_surface_ppca": TINY_SURFACE,
+}
+
+
+def update_json(path, changes):
+    path.write_text(json.dumps(json.loads(path.read_bytes()) | changes), encoding="utf-8")
+
+
+def small_app(folder, bundle="hippocampus_uq", **options):
+    served = write_app(folder, bundle, **options)
+    update_json(served.folder / "train.json", TINY_TRAINING[bundle])
+    update_json(served.folder / "inference.json", {"num_samples": 2})
+    return served
+
+
+def organ_cases(data, folder, count, spacing=(0.9, 1.1, 1.3)):
+    """Oblique, anisotropic phantoms: images in ``folder/studies``, and their labels in ``folder/truth``."""
+    cases, affine = [], oblique_affine(spacing)
+    for path in sorted((data / "imagesTr").iterdir())[:count]:
+        image = save(folder / "studies" / path.name, load(path), affine)
+        label = save(folder / "truth" / path.name, load(data / "labelsTr" / path.name), affine)
+        cases.append({"case": path.name.removesuffix(".nii.gz"), "image": str(image), "label": str(label)})
+    return cases
+
+
+def bundle_cases(bundle, request, folder):
+    """Two cases for one of our bundles, laid out as by :func:`organ_cases`, and weights if none are shipped."""
+    if bundle.startswith("hippocampus"):
+        weights = request.getfixturevalue("organ_weights") if bundle == "hippocampus_uq" else None
+        return organ_cases(request.getfixturevalue("organ_data"), folder, 2), weights
+    weights, pairs = None, {}
+    if bundle == "cardiac_contour_ppca":
+        for label in sorted(request.getfixturevalue("heart_data").glob("**/*_gt.nii.gz"))[:2]:
+            image = load(str(label).replace("_gt", ""))
+            pairs[label.parent.name] = image, load(label), oblique_affine((1.5, 1.4, 10))
+    else:
+        weights = request.getfixturevalue("lesion_weights")
+        for case in sorted(request.getfixturevalue("lesion_data").iterdir())[1:3]:
+            image = nib.concat_images([case / f"{name}.nii.gz" for name in ("dwi", "flair", "t1", "t2")])
+            (label,) = (path for path in case.iterdir() if path.name[:2] not in ("dw", "fl", "t1", "t2"))
+            pairs[case.name] = image.get_fdata(dtype="float32"), load(label), oblique_affine((2, 2.2, 1.8))
+    return [
+        {
+            "case": name,
+            "image": str(save(folder / "studies" / f"{name}.nii.gz", image, affine)),
+            "label": str(save(folder / "truth" / f"{name}.nii.gz", label, affine)),
+        }
+        for name, (image, label, affine) in pairs.items()
+    ], weights
+
+
+def read_as_slicer_does(path):
+    """The values (X, Y, Z) of a file, and the LPS points of three of its voxels, by SimpleITK."""
+    import SimpleITK
+
+    image = SimpleITK.ReadImage(str(path))
+    points = [image.TransformIndexToPhysicalPoint(index) for index in ((0, 0, 0), (9, 0, 3), (2, 7, 0), (1, 2, 5))]
+    return SimpleITK.GetArrayFromImage(image).T, points
+
+
+def slicer_options(info, section, name):
+    """The request that Slicer makes of a task's table of options."""
+    return {key: it[0] if isinstance(it, list) else it for key, it in info[section][name]["config"].items()}
+
+
+def slicer_segments(*names):
+    return {"label_info": [{"name": name, "idx": number} for number, name in enumerate(names, start=1)]}
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def wait_for(condition, seconds=300):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "Timed out."
+        time.sleep(0.2)
+    return result
+
+
+@contextmanager
+def running_server(command, folder, **environment):
+    """Start a server, and yield MONAI Label's own client for it. Its log is printed for a failing test."""
+    from monailabel.client import MONAILabelClient
+
+    assert command[command.index("--host") + 1] == "127.0.0.1"
+    (downloads := folder / "downloads").mkdir(exist_ok=True)
+    client = MONAILabelClient(f"http://127.0.0.1:{command[command.index('--port') + 1]}", str(downloads), "slicer")
+    environment = os.environ | {"MONAI_LABEL_SESSION_PATH": str(folder / "sessions")} | environment
+
+    def is_up():
+        assert server.poll() is None, "The server has stopped."
+        with suppress(ConnectionError):
+            return client.info()
+
+    with (folder / "server.log").open("w") as log:
+        server = subprocess.Popen(command, cwd=folder, env=environment, stdout=log, stderr=log, start_new_session=True)
+    try:
+        wait_for(is_up)
+        yield client
+    finally:
+        with suppress(ProcessLookupError):
+            os.killpg(server.pid, signal.SIGKILL)
+        server.wait()
+        shutil.rmtree(downloads)
+        print((folder / "server.log").read_text(errors="replace")[-8000:])
