@@ -22,6 +22,7 @@ TITLES = {
     "shapes": "Shapes",
     "report": "Figures",
     "data": "Data",
+    "label": "MONAI Label's own app",
     "": "Runs and errors",
 }
 

@@ -8,14 +8,20 @@ import socket
 import subprocess
 import time
 from contextlib import contextmanager, suppress
+from pathlib import Path
 
 import nibabel as nib
 from helpers import TINY_HIPPOCAMPUS, TINY_STROKE, TINY_SURFACE, load, oblique_affine, save
 
+from monai_uq import read_spec
 from monai_uq.label.writing import write_app
 
+# The shipped weights find little in phantoms.
+REAL_DATA = os.environ.get("MONAI_UQ_DATA")
 # What 3D Slicer adds to every request for a prediction.
 SLICER = {"result_extension": ".nrrd", "result_dtype": "uint8"}
+# Just enough for both parts of a phantom to be found.
+LEARNS = TINY_HIPPOCAMPUS | {"learning_rate": 0.03, "steps_per_epoch": 60, "patch_size": [20, 20, 20]}
 TINY_TRAINING = {
     "hippocampus_uq": TINY_HIPPOCAMPUS,
     "stroke_lesion_uq": TINY_STROKE,
@@ -35,10 +41,10 @@ def small_app(folder, bundle="hippocampus_uq", **options):
     return served
 
 
-def organ_cases(data, folder, count, spacing=(0.9, 1.1, 1.3)):
-    """Oblique, anisotropic phantoms: images in ``folder/studies``, and their labels in ``folder/truth``."""
+def organ_cases(data, folder, count, spacing=(0.9, 1.0, 1.15)):
+    """Oblique, anisotropic copies: images in ``folder/studies``, and their labels in ``folder/truth``."""
     cases, affine = [], oblique_affine(spacing)
-    for path in sorted((data / "imagesTr").iterdir())[:count]:
+    for path in sorted((data / "imagesTr").glob("[!.]*"))[:count]:
         image = save(folder / "studies" / path.name, load(path), affine)
         label = save(folder / "truth" / path.name, load(data / "labelsTr" / path.name), affine)
         cases.append({"case": path.name.removesuffix(".nii.gz"), "image": str(image), "label": str(label)})
@@ -48,19 +54,21 @@ def organ_cases(data, folder, count, spacing=(0.9, 1.1, 1.3)):
 def bundle_cases(bundle, request, folder):
     """Two cases for one of our bundles, laid out as by :func:`organ_cases`, and weights if none are shipped."""
     if bundle.startswith("hippocampus"):
-        weights = request.getfixturevalue("organ_weights") if bundle == "hippocampus_uq" else None
-        return organ_cases(request.getfixturevalue("organ_data"), folder, 2), weights
+        data = Path(REAL_DATA, "Task04_Hippocampus") if REAL_DATA else request.getfixturevalue("organ_data")
+        return organ_cases(data, folder, 2), None
     weights, pairs = None, {}
     if bundle == "cardiac_contour_ppca":
-        for label in sorted(request.getfixturevalue("heart_data").glob("**/*_gt.nii.gz"))[:2]:
+        data = Path(REAL_DATA, "ACDC") if REAL_DATA else request.getfixturevalue("heart_data")
+        for label in sorted(data.glob("**/*_gt.nii.gz"))[:2]:
             image = load(str(label).replace("_gt", ""))
-            pairs[label.parent.name] = image, load(label), oblique_affine((1.5, 1.4, 10))
+            pairs[label.name.removesuffix("_gt.nii.gz")] = image, load(label), oblique_affine((1.5, 1.4, 10))
     else:
         weights = request.getfixturevalue("lesion_weights")
         for case in sorted(request.getfixturevalue("lesion_data").iterdir())[1:3]:
-            image = nib.concat_images([case / f"{name}.nii.gz" for name in ("dwi", "flair", "t1", "t2")])
-            (label,) = (path for path in case.iterdir() if path.name[:2] not in ("dw", "fl", "t1", "t2"))
-            pairs[case.name] = image.get_fdata(dtype="float32"), load(label), oblique_affine((2, 2.2, 1.8))
+            files = {path.name.removesuffix(".nii.gz").lower(): path for path in case.iterdir()}
+            image = nib.concat_images([files.pop(name.lower()) for name in read_spec(weights).channels])
+            (label,) = files.values()
+            pairs[case.name] = image.get_fdata(dtype="float32"), load(label), oblique_affine((2, 2, 2))
     return [
         {
             "case": name,
@@ -128,4 +136,4 @@ def running_server(command, folder, **environment):
             os.killpg(server.pid, signal.SIGKILL)
         server.wait()
         shutil.rmtree(downloads)
-        print((folder / "server.log").read_text(errors="replace")[-8000:])
+        print((folder / "server.log").read_text(errors="replace")[-6000:])

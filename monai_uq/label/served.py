@@ -111,7 +111,8 @@ class ServedBundle:
         return parser
 
     def overlay(self, kind: str) -> dict[str, Any]:
-        return ConfigParser.load_config_files([str(path) for path in self.config_files(kind)[1:]])
+        files = self.config_files(kind)
+        return ConfigParser.load_config_file(str(files[1])) if len(files) > 1 else {}
 
     def version(self) -> str | None:
         """A digest of the weights and the inference configs, which fix the predictions. None without weights."""

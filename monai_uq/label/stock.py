@@ -42,7 +42,7 @@ class ServeLabeld(Transform):
                 step.calibration = kind(**calibrations.get(_CALIBRATIONS[kind], {}))
             item = step(item)
         label = item["seg"].cpu()
-        return {**data, "seg": label, "pred": label.short(), "result": {"scores": plain_scores(item["row"])}}
+        return {**data, "seg": label, "pred": label[0].short(), "result": {"scores": plain_scores(item["row"])}}
 
 
 def train_for_stock_app() -> None:

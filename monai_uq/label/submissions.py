@@ -13,7 +13,7 @@ from nibabel.affines import apply_affine
 from monai_uq.data.images import describe_grid, read_image, same_grid
 from monai_uq.errors import InputError
 from monai_uq.label.bands import BANDS
-from monai_uq.label.files import holds_bands, read_header
+from monai_uq.label.files import holds_bands, read_header, read_label
 from monai_uq.label.served import ServedBundle
 
 # In a stored label's info: the file holds the model's own values.
@@ -27,7 +27,7 @@ def read_submission(bundle: ServedBundle, path: str, info: Mapping[str, Any], im
         path: a label map, or Slicer's ``.seg.nrrd`` with its layers.
         info: what came with it. If that names no segments, the file must hold the bundle's own values.
     """
-    submitted, image = read_image(path), read_image(image_path)
+    submitted, image = read_label(path), read_image(image_path)
     if holds_bands(path):
         raise InputError(f"{path}: holds the uncertainty bands, not anatomy. Submit the label.")
     layers = _onto_grid(submitted, image, path)

@@ -54,7 +54,7 @@ def _continue_from_weights(parser: ConfigParser, bundle: ServedBundle, split: Sp
     spec = read_spec(bundle.weights)
     parser["spec"] = replace(spec, split=_merged(spec.split, split), calibration={})
     # By reference: text from a weights file must not become part of a config, which would run it.
-    for name in spec.settings.keys() & parser.get().keys():
+    for name in (spec.settings.keys() & parser.get().keys()) - {"network"}:
         parser[name] = f"$@spec.settings['{name}']"
     if "shape_model" in spec.settings:
         parser["network_options"] = "$@spec.settings['network']"

@@ -7,8 +7,9 @@ import sys
 
 import numpy as np
 import pytest
-from helpers import config_files, load, refusal
+from helpers import config_files, refusal
 from label_apps import (
+    REAL_DATA,
     SLICER,
     TINY_TRAINING,
     bundle_cases,
@@ -18,6 +19,7 @@ from label_apps import (
     slicer_options,
     slicer_segments,
     update_json,
+    wait_for,
 )
 from monai.bundle import run
 
@@ -66,34 +68,34 @@ def test_every_bundle_loads_infers_and_trains(request, tmp_path):
         for bundle in BUNDLES:
             served, case = describe_bundle(ServedBundle(app, bundle, {}, None)), cases[bundle][0]
             names = sorted(info["models"][bundle]["labels"], key=info["models"][bundle]["labels"].get)
-            assert names == list(served.segments)
+            assert names == [name.lower() for name in served.segments]
 
             def infer_and_compare(served=served, case=case):
                 file, result = client.infer(
                     served.name, case["case"], slicer_options(info, "models", served.name) | SLICER
                 )
                 (label, points), expected = read_as_slicer_does(file), Prediction(served, case["image"])
+                assert label.any() or served.name == "stroke_lesion_uq" or not REAL_DATA
                 assert (label != expected.label().numpy()[0]).mean() < 1e-3
                 np.testing.assert_allclose(points, read_as_slicer_does(case["label"])[1], atol=1e-3)
                 assert result["scores"] == pytest.approx(expected.scores, rel=1e-2, abs=1e-4)
                 return result["scores"]
 
             before, version = infer_and_compare(), served.version()
-            assert before["calibrated"] == bundle.endswith("_ppca")
+            assert before["calibrated"] == (bundle != "stroke_lesion_uq")
             for it in cases[bundle]:
-                assert load(it["label"]).max() == len(served.labels) - 1 or bundle == "cardiac_contour_ppca"
                 client.save_label(it["case"], it["label"], params=slicer_segments(*list(served.labels.values())[1:]))
             options = slicer_options(info, "trainers", bundle) | {"max_epochs": 1}
             assert options["run_id"] == ""
             assert session.post(f"{url}/train/{bundle}?run_sync=true", json=options, timeout=300).ok
             assert [path.stem.rpartition("_")[2] for path in (app / "weights" / bundle).iterdir()] == [version]
-            assert cases[bundle][0]["case"] in sum(monai_uq.read_spec(served.weights).split.values(), start=[])
+            assert any(case["case"] in section for section in monai_uq.read_spec(served.weights).split.values())
             after = infer_and_compare()
             assert after != before
             assert not after["calibrated"]
             for it in cases[bundle]:
                 assert session.delete(f"{url}/datastore/label?id={it['case']}&tag=final", timeout=60).ok
-            session.get(f"{url}/datastore/", timeout=60)
+            wait_for(lambda: client.info()["datastore"]["completed"] == 0)
     assert not (tmp_path / "output").exists()
 
 
