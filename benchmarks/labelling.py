@@ -71,7 +71,7 @@ def main():
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--pool", type=int, default=60, help="unlabelled cases, drawn from the training cases")
     parser.add_argument("--batch", type=int, default=3, help="cases labelled before each training")
-    parser.add_argument("--rounds", type=int, default=4, help="after the first batch, which is random")
+    parser.add_argument("--rounds", type=int, default=3, help="after the first batch, which is random")
     parser.add_argument("--steps", type=int, default=200, help="of each training")
     parser.add_argument("--num_samples", type=int, default=4)
     options = parser.parse_args()

@@ -11,17 +11,16 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import nibabel as nib
+import torch
 from helpers import TINY_HIPPOCAMPUS, TINY_STROKE, TINY_SURFACE, load, oblique_affine, save
 
-from monai_uq import read_spec
+from monai_uq import read_spec, save_weights
 from monai_uq.label.writing import write_app
 
 # The shipped weights find little in phantoms.
 REAL_DATA = os.environ.get("MONAI_UQ_DATA")
 # What 3D Slicer adds to every request for a prediction.
 SLICER = {"result_extension": ".nrrd", "result_dtype": "uint8"}
-# Just enough for both parts of a phantom to be found.
-LEARNS = TINY_HIPPOCAMPUS | {"learning_rate": 0.03, "steps_per_epoch": 60, "patch_size": [20, 20, 20]}
 TINY_TRAINING = {
     "hippocampus_uq": TINY_HIPPOCAMPUS,
     "stroke_lesion_uq": TINY_STROKE,
@@ -39,6 +38,19 @@ def small_app(folder, bundle="hippocampus_uq", **options):
     update_json(served.folder / "train.json", TINY_TRAINING[bundle])
     update_json(served.folder / "inference.json", {"num_samples": 2})
     return served
+
+
+@torch.no_grad()
+def balance_classes(served, image):
+    """Barely trained weights give every voxel one label, which would hide any fault of geometry."""
+    parser = served.parser("inference")
+    network = parser.get_parsed_content("network").eval()
+    logits = network(parser.get_parsed_content("preprocessing")({"image": image})["image"].as_tensor()[None])
+    last = [module for module in network.modules() if isinstance(module, torch.nn.Conv3d)][-1]
+    std, mean = torch.std_mean(logits, dim=(0, 2, 3, 4))
+    last.bias.sub_(mean).mul_(3 / std)
+    last.weight.mul_((3 / std).view(-1, 1, 1, 1, 1))
+    save_weights(network, read_spec(served.weights), served.weights)
 
 
 def organ_cases(data, folder, count, spacing=(0.9, 1.0, 1.15)):

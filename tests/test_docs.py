@@ -32,6 +32,7 @@ SHRINK = {
     # Barely trained weights find no ventricle by themselves.
     "runs/heart/calibrated": {"locate": False},
     "overlap.py": {"num_samples": 2},
+    "labelling.py": {"seeds": 1, "rounds": 1, "pool": 3, "batch": 1, "steps": 1, "num_samples": 2},
     "sources.py": {"num_samples": 2},
     "surface_table.py": {"methods": "direct", "fields": "small_field", "steps_per_epoch": 1},
 }

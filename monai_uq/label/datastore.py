@@ -8,7 +8,7 @@ from typing import Any
 
 from monai.utils import str2bool
 
-from monai_uq.data.images import IMAGE_ENDINGS
+from monai_uq.data.images import has_image_ending
 from monai_uq.errors import InputError
 from monai_uq.label.files import write_label
 from monai_uq.label.served import ServedBundle
@@ -27,7 +27,7 @@ def convert_submissions(datastore: Any, bundle: ServedBundle) -> None:
     save = datastore.save_label
 
     def save_label(image_id: str, label_filename: str, label_tag: str, label_info: dict, *args: Any) -> str:
-        if label_tag != FINAL or not label_filename.lower().endswith(IMAGE_ENDINGS):
+        if label_tag != FINAL or not has_image_ending(label_filename):
             return save(image_id, label_filename, label_tag, label_info, *args)
         label = read_submission(bundle, label_filename, label_info or {}, find_image(datastore, image_id))
         names = [{"name": name, "idx": value} for value, name in bundle.labels.items() if value]

@@ -12,7 +12,7 @@ from monai.bundle import ConfigParser
 from monai.data import MetaTensor, decollate_batch, list_data_collate
 from monai.transforms import apply_transform
 
-from monai_uq.data.images import IMAGE_ENDINGS, onto_grid, read_image
+from monai_uq.data.images import is_image_file, onto_grid, read_image
 from monai_uq.errors import InputError
 from monai_uq.label.served import ServedBundle
 from monai_uq.networks.weights import load_weights
@@ -45,9 +45,9 @@ class Prediction:
         parser["output_dir"] = str(self._folder / "maps")
         with bundle.importable():
             parts = (self._our_parts if bundle.is_ours else self._foreign_parts)(parser, weights or bundle.weights)
-            item, num_channels = self._run(*parts, image_key=parser.get("uq_postprocessing::orig_key", "image"))
+            item, num_channels = self._run(parser.get("uq_postprocessing::orig_key", "image"), *parts)
         softmax = getattr(parts[1], "activation", None) == "softmax"
-        reduction = parser.get("reduction", "summary") if bundle.is_ours else "summary"
+        reduction: Any = parser.get("reduction", "summary") if bundle.is_ours else "summary"
         self.sums_rival_classes = softmax and not first_counted_class(num_channels, "softmax", reduction)
         self.scores = plain_scores(item.get("row", {}))
         self.surface = item.get("surface")
@@ -56,7 +56,7 @@ class Prediction:
     def label(self) -> MetaTensor:
         """The label values (1, X, Y, Z), on the image's grid."""
         # Someone else's bundle is served the file that it saves, whatever its postprocessing did on the way.
-        saved = filter(lambda path: path.name.endswith(IMAGE_ENDINGS), self._folder.glob("label/**/*"))
+        saved = filter(is_image_file, self._folder.glob("label/**/*"))
         files = [*saved, *self._folder.glob("maps/**/*_seg.nii.gz")]
         if not files:
             raise InputError(f"{self.bundle.root}: its postprocessing saves no label as NIfTI, NRRD or MetaImage.")
@@ -99,17 +99,18 @@ class Prediction:
 
     @torch.no_grad()
     def _run(
-        self, preprocessing: Any, inferer: Any, network: Any, postprocessing: Any, image_key: str
+        self, image_key: str, preprocessing: Any, inferer: Any, network: Any, postprocessing: Any
     ) -> tuple[dict[str, Any], int]:
         """The item after the postprocessing, and the number of channels that went into it."""
         members = network if isinstance(network, list | tuple) else [network]
         device = next(members[0].parameters()).device
         for member in members:
             member.eval()
-        item = apply_transform(preprocessing, {"case": "case", image_key: self.image})
+        item: Any = apply_transform(preprocessing, {"case": "case", image_key: self.image})
         batch = inferer(list_data_collate([item[image_key]]).to(device), network)
         pred = decollate_batch(batch, detach=True)[0]
-        return apply_transform(postprocessing, item | {"pred": pred}), len(pred)
+        item = apply_transform(postprocessing, item | {"pred": pred})
+        return item, len(pred)
 
 
 def plain_scores(row: dict[str, Any]) -> dict[str, Any]:

@@ -17,6 +17,7 @@ from monai.bundle import ConfigParser
 from monai_uq.bundle import default_device
 from monai_uq.data.cases import LabelledCases
 from monai_uq.errors import InputError
+from monai_uq.files import checksum
 from monai_uq.networks.weights import read_spec
 
 FORMAT_VERSION = 1
@@ -118,11 +119,8 @@ class ServedBundle:
         """A digest of the weights and the inference configs, which fix the predictions. None without weights."""
         if not self.weights.exists():
             return None
-        digest = hashlib.sha256()
-        for path in (self.weights, *self.config_files("inference")):
-            with path.open("rb") as file:
-                digest.update(hashlib.file_digest(file, "sha256").digest())
-        return digest.hexdigest()[:16]
+        checksums = map(checksum, (self.weights, *self.config_files("inference")))
+        return hashlib.sha256("".join(checksums).encode()).hexdigest()[:16]
 
     @contextmanager
     def importable(self) -> Iterator[None]:

@@ -6,7 +6,7 @@ import nibabel as nib
 import numpy as np
 import pytest
 from helpers import load, save
-from label_apps import LEARNS, SLICER, read_as_slicer_does, slicer_segments, small_app, update_json
+from label_apps import SLICER, balance_classes, read_as_slicer_does, slicer_segments, small_app
 
 from monai_uq.label.bands import BANDS
 
@@ -28,7 +28,6 @@ def start(tmp_path, monkeypatch):
 
 def test_from_no_weights_to_a_first_prediction(start, cases, tmp_path):
     served = small_app(tmp_path / "app", untrained=True, labels=["3=head", "7=tail"])
-    update_json(served.folder / "train.json", LEARNS)
     app = start(served)
     assert (app.info()["models"], app.info()["labels"]) == ({}, ["head", "tail"])
     name = app.next_sample({"strategy": "least_confident"})["id"]
@@ -46,6 +45,7 @@ def test_from_no_weights_to_a_first_prediction(start, cases, tmp_path):
     np.testing.assert_array_equal(load(app.datastore().get_label_uri(name, "final")), np.array([0, 3, 7])[load(truth)])
     app.train({"model": "segmentation", "max_epochs": 1})
     assert app.info()["models"]["segmentation"]["labels"] == {"head": 1, "tail": 2}
+    balance_classes(served, cases[0]["image"])
     label = read_as_slicer_does(app.infer(request)["file"])[0]
     assert np.unique(label).tolist() == [0, 1, 2]
     np.testing.assert_array_equal(np.array([0, 3, 7])[label], app.predictor(cases[int(name[-1])]["image"]).label()[0])

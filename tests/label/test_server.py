@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 from helpers import load, run_bundle, save
 from label_apps import (
-    LEARNS,
     SLICER,
     TINY_TRAINING,
+    balance_classes,
     free_port,
     organ_cases,
     read_as_slicer_does,
@@ -23,6 +23,7 @@ from label_apps import (
 
 from monai_uq.cli import main
 from monai_uq.label.bands import BANDS
+from monai_uq.label.served import ServedBundle
 
 monailabel = pytest.importorskip("monailabel.client")
 requests = pytest.importorskip("requests")
@@ -46,16 +47,16 @@ def finished(client, kind, count):
     return wait_for(status)["status"]
 
 
-def test_the_whole_loop(organ_data, tmp_path, capsys):
+def test_the_whole_loop(organ_data, organ_weights, tmp_path, capsys):
     cases = {case["case"]: case for case in organ_cases(organ_data, tmp_path, 4)}
     app, studies = tmp_path / "my app", tmp_path / "studies"
     (studies / "broken.nii.gz").write_bytes(b"not an image")
-    run_bundle("hippocampus_uq", "train", dataset_dir=organ_data, output_dir=tmp_path, max_epochs=1, **LEARNS)
-    options = ["--checkpoint", tmp_path / "model.pt", "--studies", studies, "--port", free_port()]
+    options = ["--checkpoint", organ_weights, "--studies", studies, "--port", free_port()]
     main(list(map(str, ["label-app", app, *options])))
     command = shlex.split(capsys.readouterr().out.splitlines()[-1])
     update_json(app / "train.json", TINY_TRAINING["hippocampus_uq"])
     update_json(app / "inference.json", {"num_samples": 2})
+    balance_classes(served := ServedBundle.of_app(app), cases["phantom_000"]["image"])
 
     with running_server(command, tmp_path) as client:
         info = client.info()
@@ -76,11 +77,12 @@ def test_the_whole_loop(organ_data, tmp_path, capsys):
         alone = save(
             tmp_path / "alone" / f"{name}.nii.gz", load(cases[name]["image"]), nib.load(cases[name]["image"]).affine
         )
-        run = {"checkpoint": tmp_path / "model.pt", "num_samples": 2, "output_dir": tmp_path / "run"}
+        run = {"checkpoint": served.weights, "num_samples": 2, "output_dir": tmp_path / "run"}
         run_bundle("hippocampus_uq", "inference", dataset_dir=alone.parent, **run)
         file, before = client.infer("segmentation", name, slicer_options(info, "models", "segmentation") | SLICER)
         label, points = read_as_slicer_does(file)
-        assert (label.dtype, np.unique(label).tolist()) == (np.uint8, [0, 1, 2])
+        assert label.dtype == np.uint8
+        assert np.unique(label).tolist() == [0, 1, 2]
         np.testing.assert_array_equal(label, load(tmp_path / "run" / name / f"{name}_seg.nii.gz"))
         np.testing.assert_allclose(points, read_as_slicer_does(cases[name]["image"])[1], atol=1e-3)
         assert before["scores"]["confidence"] == pytest.approx(confidences[0], abs=1e-4)
