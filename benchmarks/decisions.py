@@ -9,10 +9,11 @@ from collections import defaultdict
 import numpy as np
 import torch
 from degrade import FAULTS
-from monai.bundle import ConfigWorkflow
+from measuring import print_table
 from monai.data import decollate_batch, list_data_collate
 from monai.transforms import Compose
 from scipy.stats import norm
+from workloads import open_bundle
 
 import monai_uq
 from monai_uq.handlers.labelled import LabelledItem
@@ -24,14 +25,8 @@ from monai_uq.review.lesions import voxel_ml
 
 SEVERITIES = {"clean": None, "moderate": (0, 1), "severe": (1, 2)}
 SCORES = ("variance_per_boundary", "variance_per_foreground", "entropy_per_boundary", "entropy_per_foreground")
+INTERVAL_COLUMNS = ("Size", "Interval", "Holds", "Width")
 LEVEL, REPEATS = 0.9, 1000
-
-
-def open_bundle(name, output_dir, **options):
-    files = [str(monai_uq.bundle_path(name) / "configs" / f"{config}.json") for config in ("inference", "evaluate")]
-    workflow = ConfigWorkflow(files, logging_file=False, output_dir=output_dir, device="cpu", **options)
-    workflow.initialize()
-    return workflow.parser.get_parsed_content
 
 
 def predict_hippocampus(part):
@@ -52,7 +47,8 @@ def predict_hippocampus(part):
 
 @torch.no_grad()
 def measure_scan(part, batch, with_samples):
-    image, network, windows = batch["image"], part("network").eval(), part("windows")
+    network, windows = part("network").eval(), part("windows")
+    image = batch["image"].to(part("device"))
     batch["pred"] = part("inferer")(image, network)
     case = LabelledItem(part("postprocessing")(decollate_batch(batch)[0]))
     scan = case.item["row"] | {"dice": case.mean_dice, "volumes": case.volumes, "spreads": case.item["spreads_ml"]}
@@ -61,7 +57,7 @@ def measure_scan(part, batch, with_samples):
         # Whole samples, which the inferer never holds.
         with dropout_on([network]):
             labels = [windows(image, network).max(dim=1).indices for _ in range(part("num_samples"))]
-        counts = [np.bincount(it.flatten(), minlength=len(case.probabilities)) for it in labels]
+        counts = [np.bincount(it.flatten().cpu(), minlength=len(case.probabilities)) for it in labels]
         scan["sample_std"] = np.std(counts, axis=0, ddof=1) * voxel_ml(image.affine[0].numpy())
     return scan
 
@@ -154,19 +150,18 @@ def main():
     parser.add_argument("heart_dir", nargs="?", help="adds the two surface bundles")
     parser.add_argument("--num_samples", type=int, default=20)
     options = parser.parse_args()
-    with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(sys.stderr):
-        settings = {"dataset_dir": options.hippocampus_dir, "num_samples": options.num_samples, "saved": "seg"}
-        scans = predict_hippocampus(open_bundle("hippocampus_uq", f"{folder}/maps", **settings))
-        ranking, intervals = list(ranking_rows(scans)), list(hippocampus_intervals(scans))
+    with tempfile.TemporaryDirectory() as folder:
+        with contextlib.redirect_stdout(sys.stderr):
+            settings = {"dataset_dir": options.hippocampus_dir, "num_samples": options.num_samples, "saved": "seg"}
+            scans = predict_hippocampus(open_bundle("hippocampus_uq", "evaluate", output_dir=folder, **settings))
+        print_table(["Cases", "Score", "Spearman", "AURC gap closed"], ranking_rows(scans))
+        print_table(INTERVAL_COLUMNS, hippocampus_intervals(scans))
         surfaces = {"hippocampus_surface_ppca": options.hippocampus_dir, "cardiac_contour_ppca": options.heart_dir}
         for name, data in surfaces.items() if options.heart_dir else ():
-            intervals += surface_intervals(name, open_bundle(name, f"{folder}/{name}", dataset_dir=data, figures=False))
-    tables = {
-        ("Cases", "Score", "Spearman", "AURC gap closed"): ranking,
-        ("Size", "Interval", "Holds", "Width"): intervals,
-    }
-    for head, rows in tables.items():
-        print("\n".join(f"| {' | '.join(row)} |" for row in [head, ["---"] * len(head), *rows]), end="\n\n")
+            with contextlib.redirect_stdout(sys.stderr):
+                part = open_bundle(name, "evaluate", output_dir=f"{folder}/{name}", dataset_dir=data, figures=False)
+                rows = list(surface_intervals(name, part))
+            print_table(INTERVAL_COLUMNS, rows)
 
 
 if __name__ == "__main__":

@@ -11,6 +11,7 @@ from collections import defaultdict
 from pathlib import Path
 
 import numpy as np
+from measuring import print_table
 from monai.metrics import compute_dice
 from monai.networks import one_hot
 
@@ -83,11 +84,11 @@ def main():
                 dice[count][order].append(score)
                 print(f"seed {seed}, {order}, {count}: {score:.4f}, {time.process_time():.0f} s", file=sys.stderr)
     logging.disable(logging.NOTSET)
-    rows = [["Cases labelled", *ORDERS], ["---"] * 3]
+    rows = []
     for count, scores in dice.items():
         cells = [f"{np.mean(it):.3f} ({', '.join(f'{one:.3f}' for one in it)})" for it in scores.values()]
         rows.append([str(count), *cells])
-    print("\n".join(f"| {' | '.join(row)} |" for row in rows))
+    print_table(["Cases labelled", *ORDERS], rows)
 
 
 if __name__ == "__main__":

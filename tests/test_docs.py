@@ -31,6 +31,7 @@ SHRINK = {
     "configs/inference": {"num_samples": 2, "figures": False},
     # Barely trained weights find no ventricle by themselves.
     "runs/heart/calibrated": {"locate": False},
+    "/calibrate.json": {"level": 0.5},
     "overlap.py": {"num_samples": 2},
     "labelling.py": {"seeds": 1, "rounds": 1, "pool": 3, "batch": 1, "steps": 1, "num_samples": 2},
     "sources.py": {"num_samples": 2},
