@@ -30,7 +30,7 @@ def fastest(method, workload, num_samples):
     return list(method(workload, num_samples))[np.argmin(seconds)] if seconds else None
 
 
-def compare(name, workload, num_samples, repeats):
+def compare(name, workload, peers, num_samples, repeats):
     """The median seconds and megabytes of each method."""
 
     def ours(**options):
@@ -40,7 +40,7 @@ def compare(name, workload, num_samples, repeats):
 
         return run
 
-    methods = {"one pass": rivals.plain, "fastest pass": rivals.deterministic} | rivals.PEERS
+    methods = {"one pass": rivals.plain, "fastest pass": rivals.deterministic} | {it: rivals.PEERS[it] for it in peers}
     runs = {method: fastest(variants, workload, num_samples) for method, variants in methods.items()}
     runs |= {"exact": ours(), "adaptive": ours(tolerance=TOLERANCE) if name == "lesions" else None}
     runs["exact"](workload.image[(..., *map(slice, workload.roi_size))])
@@ -52,7 +52,10 @@ def compare(name, workload, num_samples, repeats):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", nargs="?", help="the folder of the data sets; without it the images are noise")
-    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument(
+        "--workloads", nargs="+", choices=WORKLOADS, default=[it for it in WORKLOADS if it != "lesions"]
+    )
+    parser.add_argument("--peers", nargs="+", choices=rivals.PEERS, default=list(rivals.PEERS))
     parser.add_argument("--num_samples", type=int, default=20)
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--device", default=monai_uq.default_device().type)
@@ -60,8 +63,8 @@ def main():
     with contextlib.redirect_stdout(sys.stderr):
         for name in options.workloads:
             workload = WORKLOADS[name](options.data, options.device)
-            results[name] = compare(name, workload, options.num_samples, options.repeats)
-    methods = ["one pass", "fastest pass", *rivals.PEERS, "exact", "adaptive"]
+            results[name] = compare(name, workload, options.peers, options.num_samples, options.repeats)
+    methods = ["one pass", "fastest pass", *options.peers, "exact", "adaptive"]
     rows = [
         [method, *("{:.3g} s, {:.0f} MB".format(*it[method]) if method in it else "" for it in results.values())]
         for method in methods

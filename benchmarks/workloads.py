@@ -1,12 +1,13 @@
 """The networks, images and windows that the benchmarks of speed and memory share."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
 from monai.bundle import ConfigWorkflow
 from monai.inferers import SlidingWindowInferer
 from monai.networks.nets import DynUNet, SegResNet, UNet
+from monai.transforms import CenterSpatialCrop
 
 import monai_uq
 
@@ -60,6 +61,12 @@ def lesions(data, device, patient="patient26"):
     return Workload(part("network").eval(), image[None].to(device), part("roi_size"), sizes, "sigmoid", part("overlap"))
 
 
+def lesion_block(data, device):
+    """The middle of the case, small enough to repeat every method on."""
+    whole = lesions(data, device)
+    return replace(whole, image=CenterSpatialCrop(64)(whole.image[0]).as_tensor()[None].contiguous())
+
+
 def stock(build, side):
     """An untrained network on four windows."""
 
@@ -86,6 +93,7 @@ def many_classes(shape, num_classes, device="cpu"):
 
 WORKLOADS = {
     "hippocampus": hippocampus,
+    "lesion_block": lesion_block,
     "lesions": lesions,
     "UNet": stock(lambda: UNet(3, 1, 2, (16, 32, 64, 128, 256), (2, 2, 2, 2), num_res_units=2, dropout=0.1), 64),
     "SegResNet": stock(lambda: SegResNet(dropout_prob=0.2), 64),
