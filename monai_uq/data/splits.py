@@ -138,7 +138,7 @@ def _flatten_sections(sections: Mapping[str, Sequence[Sequence[Case]]]) -> dict[
 
 
 def select_cases(cases: Sequence[Case], split: Mapping[str, Sequence[str]], section: str = "test") -> list[Case]:
-    """The cases in one section of a model's split, or "all". Cases that the split does not know count as "test"."""
+    """The cases in one section of a model's split, or "all". New cases serve as "test" or "calibration"."""
     sections = {"test", "all", *split}
     if section not in sections:
         raise InputError(f"section is {section!r}, but must be one of: {', '.join(sorted(sections))}.")
@@ -146,7 +146,8 @@ def select_cases(cases: Sequence[Case], split: Mapping[str, Sequence[str]], sect
     split = {name: [normalize("NFC", case) for case in members] for name, members in split.items()}
     names = {normalize("NFC", case["case"]) for case in cases}
     unknown = names.difference(*split.values())
-    wanted = names if section == "all" else {*split.get(section, ()), *(unknown if section == "test" else ())}
+    new = unknown if section in ("test", "calibration") else ()
+    wanted = names if section == "all" else {*split.get(section, ()), *new}
     chosen = [case for case in cases if normalize("NFC", case["case"]) in wanted]
     if chosen and unknown == names:
         logger.warning("The weights know none of these cases by name. If any is a renamed training case, it flatters.")

@@ -54,3 +54,10 @@ def test_the_hippocampus_test_cases_are_the_last_forty(real_data):
     cases = read_decathlon(real_data / "Task04_Hippocampus").cases
     tested = names(split_cases(cases, max_test_cases=40)["test"])
     assert (len(tested), tested[0], tested[-1]) == (40, "hippocampus_299", "hippocampus_351")
+
+
+def test_new_cases_can_calibrate_but_never_pass_for_training_cases():
+    trained, kept, held, new = names(CASES[:4])
+    split = {"training": [trained], "calibration": [kept], "test": [held]}
+    assert names(select_cases(CASES[:4], split, "calibration")) == [kept, new]
+    assert names(select_cases(CASES[:4], split, "training")) == [trained]
