@@ -147,6 +147,8 @@ class TrainingCheckpoints:
             if self._record:
                 self._record.end("finished")
         self._record = None
+        # No process may go on to load the weights before the first has written them.
+        gather(None)
         if rank() == 0:
             logger.info("The weights are in %s. Pass that as --checkpoint to inference.", self.best_path)
 
