@@ -12,13 +12,25 @@ from monai.transforms import ResampleToMatch
 from scipy import ndimage
 from workloads import lesion_bundle, lesions
 
+from monai_uq import MCDropoutInferer
 from monai_uq.metrics.overlap import dice
+from monai_uq.uncertainty.moments import decompose
 
 
 def reference_maps(workload, num_samples, cache):
+    """Windows that are equal, as in the air around the brain, are sampled once."""
     if cache and cache.exists():
         return torch.load(cache, weights_only=True)
-    maps = workload.ours(num_samples, seed=1000).predict(workload.image, workload.network).maps()
+    known = {}
+
+    def moments(window):
+        if (key := window.numpy().tobytes()) not in known:
+            inferer = MCDropoutInferer(num_samples, None, workload.activation, 1000 + len(known), from_logits=True)
+            result = inferer.predict(window, workload.network)
+            known[key] = torch.cat([result.mean, result.epistemic], dim=1)
+        return known[key].clone()
+
+    maps = decompose(workload.activation, *workload.windows(1)(workload.image, moments).chunk(2, dim=1)).maps()
     if cache:
         cache.parent.mkdir(parents=True, exist_ok=True)
         torch.save(maps, cache)
