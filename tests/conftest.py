@@ -13,6 +13,11 @@ if "PYTEST_XDIST_WORKER" in os.environ:
     os.environ["OMP_NUM_THREADS"] = "1"
 
 
+def pytest_collection_modifyitems(items):
+    """The longest files go first, so that no worker ends alone."""
+    items.sort(key=lambda item: item.path.name not in ("test_installed.py", "test_docs.py"))
+
+
 @pytest.fixture(autouse=True)
 def _restore_excepthook(monkeypatch):
     monkeypatch.setattr(sys, "excepthook", sys.excepthook)

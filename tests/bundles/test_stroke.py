@@ -27,6 +27,7 @@ def evaluate(data, run, **overrides):
     [lambda root: write_isles_2015(root, SISS), lambda root: write_isles_2015(root, SPES), write_isles_2022],
     ids=["SISS", "SPES", "2022"],
 )
+@pytest.mark.slow
 def test_isles_trains_and_evaluates_given_only_its_folder(write, tmp_path):
     data = write(tmp_path / "data")
     train(data, tmp_path / "run")
@@ -63,6 +64,7 @@ def test_the_units_of_a_sequence_do_not_change_the_maps(tmp_path):
 
 
 @pytest.mark.parametrize("estimator", ["log_mean_exp", "one_draw"])
+@pytest.mark.slow
 def test_the_baseline_is_evaluated_beside_the_papers_method(estimator, tmp_path):
     data = write_isles_2015(tmp_path / "data")
     train(data, tmp_path / "kwon")

@@ -78,7 +78,10 @@ def test_every_bundle_loads_infers_and_trains(request, tmp_path):
                 assert label.any() or served.name == "stroke_lesion_uq" or not REAL_DATA
                 assert (label != expected.label().numpy()[0]).mean() < 1e-3
                 np.testing.assert_allclose(points, read_as_slicer_does(case["label"])[1], atol=1e-3)
-                assert result["scores"] == pytest.approx(expected.scores, rel=1e-2, abs=1e-4)
+                assert result["scores"] == {
+                    name: pytest.approx(it, rel=1e-2, abs=1e-4) if isinstance(it, float) else it
+                    for name, it in expected.scores.items()
+                }
                 return result["scores"]
 
             before, version = infer_and_compare(), served.version()
