@@ -12,6 +12,9 @@ from pydicom.uid import ExplicitVRLittleEndian, MRImageStorage, generate_uid
 TO_LPS = np.diag([-1, -1, 1, 1])
 SLICES_FIRST = [[1, -1], [2, 1], [0, -1]]
 
+# MONAI Label holds pydicom at version 2.
+AS_A_STANDARD_FILE = {"write_like_original": False} if pydicom.__version__ < "3" else {"enforce_file_format": True}
+
 
 def turned(array, affine, turn=SLICES_FIRST):
     image = nib.Nifti1Image(array, affine).as_reoriented(turn)
@@ -87,7 +90,7 @@ def write_dicom(folder, array, affine, name="{}.dcm", kind=MRImageStorage, synta
                 setattr(tags, keyword, value(z) if callable(value) else value)
         tags.file_meta = pydicom.dataset.FileMetaDataset()
         tags.file_meta.TransferSyntaxUID = syntax
-        tags.save_as(folder / name.format(number), enforce_file_format=True)
+        tags.save_as(folder / name.format(number), **AS_A_STANDARD_FILE)
     return folder
 
 
