@@ -1,4 +1,4 @@
-"""The price of adaptive sampling on a whole lesion case, against many samples and beside exact sampling's own noise."""
+"""The price of adaptive sampling on a lesion case, against many samples and beside exact sampling's own noise."""
 
 import argparse
 import contextlib
@@ -25,7 +25,8 @@ def reference_maps(workload, num_samples, cache):
 
     def moments(window):
         if (key := window.numpy().tobytes()) not in known:
-            inferer = MCDropoutInferer(num_samples, None, workload.activation, 1000 + len(known), from_logits=True)
+            seed = 1000 + len(known)
+            inferer = MCDropoutInferer(num_samples, None, "sigmoid", seed, from_logits=True, sample_batch_size=20)
             result = inferer.predict(window, workload.network)
             known[key] = torch.cat([result.mean, result.epistemic], dim=1)
         return known[key].clone()
@@ -64,9 +65,13 @@ def main():
     parser.add_argument("--tolerance", type=float, default=0.08)
     parser.add_argument("--seeds", type=int, default=2)
     parser.add_argument("--cache", type=Path, help="a file that keeps the reference")
+    parser.add_argument("--half", action="store_true", help="only one hemisphere, in half the time")
     options = parser.parse_args()
     with contextlib.redirect_stdout(sys.stderr):
         workload, truth = lesions(options.data, "cpu", options.patient), true_mask(options.data, options.patient)
+    if options.half:
+        middle = len(truth) // 2
+        workload.image, truth = workload.image[:, :, :middle], truth[:middle]
     reference = reference_maps(workload, options.reference_samples, options.cache)
     rows = [
         [f"T = {options.reference_samples}", f"{dice(np.asarray(reference['mean'][0, 0] > 0.5), truth):.4f}", *[""] * 5]
