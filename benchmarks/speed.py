@@ -17,7 +17,9 @@ TOLERANCE = 0.08
 
 
 def timed(function, image):
-    seconds, megabytes = measure(function, image)
+    # On a GPU every method gets half precision, which is how the bundles run.
+    with torch.autocast("cuda", enabled=image.is_cuda):
+        seconds, megabytes = measure(function, image)
     return seconds * getattr(function, "share", 1), megabytes
 
 
@@ -34,16 +36,12 @@ def compare(name, workload, peers, num_samples, repeats):
     """The median seconds and megabytes of each method."""
 
     def ours(**options):
-        def run(image):
-            with torch.autocast("cuda", enabled=image.is_cuda):
-                return workload.ours(num_samples, **options)(image, workload.network)
-
-        return run
+        return lambda image: workload.ours(num_samples, **options)(image, workload.network)
 
     methods = {"one pass": rivals.plain, "fastest pass": rivals.deterministic} | {it: rivals.PEERS[it] for it in peers}
     runs = {method: fastest(variants, workload, num_samples) for method, variants in methods.items()}
     runs |= {"exact": ours(), "adaptive": ours(tolerance=TOLERANCE) if name == "lesions" else None}
-    runs["exact"](workload.image[(..., *map(slice, workload.roi_size))])
+    timed(runs["exact"], workload.image[(..., *map(slice, workload.roi_size))])
     rounds = [{method: timed(run, workload.image) for method, run in runs.items() if run} for _ in range(repeats)]
     print(name, rounds, file=sys.stderr, flush=True)
     return {method: np.median([it[method] for it in rounds], axis=0) for method in rounds[0]}
