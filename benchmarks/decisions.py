@@ -16,12 +16,12 @@ from scipy.stats import norm
 from workloads import open_bundle
 
 import monai_uq
+from monai_uq.calibration.ejection import ejection_fractions
 from monai_uq.handlers.labelled import LabelledItem
 from monai_uq.inferers.dropout_switch import dropout_on
 from monai_uq.metrics.ranking import summarize_ranking
-from monai_uq.review.conformal import conformal_factor
-from monai_uq.review.ejection import ejection_fractions
-from monai_uq.review.lesions import voxel_ml
+from monai_uq.prediction.lesions import voxel_ml
+from monai_uq.uncertainty.conformal import conformal_factor
 
 SEVERITIES = {"clean": None, "moderate": (0, 1), "severe": (1, 2)}
 SCORES = ("variance_per_boundary", "variance_per_foreground", "entropy_per_boundary", "entropy_per_foreground")

@@ -16,7 +16,7 @@ from monai.metrics import compute_dice
 from monai.networks import one_hot
 
 import monai_uq
-from monai_uq.data.images import read_image
+from monai_uq.io.images import read_image
 from monai_uq.label.prediction import Prediction
 from monai_uq.label.ranking import ScoreBook
 from monai_uq.label.served import ServedBundle

@@ -17,7 +17,7 @@ from monai.networks import one_hot
 import monai_uq
 from monai_uq.inferers.sampling import SamplingInferer
 from monai_uq.metrics.error_detection import near_foreground
-from monai_uq.networks.ensembles import find_checkpoints
+from monai_uq.training.ensembles import find_checkpoints
 
 CONFIGS = monai_uq.bundle_path("hippocampus_uq") / "configs"
 # The overlays of each row.

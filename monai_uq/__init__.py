@@ -1,19 +1,14 @@
 """Aleatoric and epistemic uncertainty for MONAI. The names below are the public interface."""
 
 from monai_uq._version import __version__
+from monai_uq.base.errors import InputError, SamplingError
+from monai_uq.base.processes import join_processes
 from monai_uq.bundle import bundle_path, copy_bundle, default_device, find_bundle_root, initialize_run, list_bundles
-from monai_uq.data.cases import LabelledCases, median_spacing
-from monai_uq.data.decathlon import find_images, read_decathlon
-from monai_uq.data.lesions import find_lesion_images, read_lesion_cases
-from monai_uq.data.patches import LesionPatchDataset
-from monai_uq.data.phantoms import data_or_phantoms, write_heart_phantoms, write_lesion_phantoms, write_organ_phantoms
-from monai_uq.data.runs import CaseMaps, read_run
-from monai_uq.data.shape_patches import ShapePatchDataset, prepare_shape_batch
-from monai_uq.data.shape_samples import contour_samples, mesh_samples
-from monai_uq.data.short_axis import find_short_axis_images, read_short_axis_cases
-from monai_uq.data.splits import select_cases, split_by_number, split_cases, split_folds
+from monai_uq.cases.case import LabelledCases, median_spacing
+from monai_uq.cases.decathlon import find_images, read_decathlon
+from monai_uq.cases.lesions import find_lesion_images, read_lesion_cases
+from monai_uq.cases.short_axis import find_short_axis_images, read_short_axis_cases
 from monai_uq.engines.batch import BatchEvaluator
-from monai_uq.errors import InputError, SamplingError
 from monai_uq.handlers.analysis import UncertaintyAnalysis
 from monai_uq.handlers.calibrators import SegmentationCalibrator, SurfaceCalibrator
 from monai_uq.handlers.case_report import CaseReport
@@ -34,6 +29,7 @@ from monai_uq.inferers.mc_dropout import MCDropoutInferer
 from monai_uq.inferers.short_axis import ShortAxisInferer
 from monai_uq.inferers.surface import SurfaceInferer
 from monai_uq.inferers.views import Augmentation
+from monai_uq.io.runs import CaseMaps, read_run
 from monai_uq.label.stock import ServeLabeld, train_for_stock_app
 from monai_uq.losses.kendall_gal import KendallGalLoss
 from monai_uq.losses.surface import MarginalLikelihoodLoss, PPCALowerBoundLoss, SurfaceLoss, VertexErrorLoss
@@ -56,15 +52,12 @@ from monai_uq.metrics.variance_statistics import (
     find_most_uncertain,
 )
 from monai_uq.networks.dropout_unet import DropoutUNet
-from monai_uq.networks.ensembles import load_ensemble, read_ensemble_spec
 from monai_uq.networks.kendall_gal import KendallGalHead
 from monai_uq.networks.multiscale_unet import MultiscaleUNet
 from monai_uq.networks.nine_conv_net import NineConvSurfaceNet
 from monai_uq.networks.surface_heads import DeterministicPCAHead, DirectVertexHead, PPCASurfaceHead
 from monai_uq.networks.surface_nets import build_surface_network, surface_outputs
 from monai_uq.networks.template_net import TemplateSurfaceNet
-from monai_uq.networks.weights import ModelSpec, load_weights, read_spec, save_weights
-from monai_uq.processes import join_processes
 from monai_uq.report.analysis import write_analysis
 from monai_uq.report.contours import plot_contours
 from monai_uq.report.density import plot_joint_density
@@ -76,6 +69,18 @@ from monai_uq.shapes.gaussian import SurfaceResult, VertexGaussian
 from monai_uq.shapes.mesh_fitting import meshes_from_masks
 from monai_uq.shapes.placed import PlacedSurface
 from monai_uq.shapes.shape_model import ShapeModel
+from monai_uq.training.ensembles import load_ensemble, read_ensemble_spec
+from monai_uq.training.patches import LesionPatchDataset
+from monai_uq.training.phantoms import (
+    data_or_phantoms,
+    write_heart_phantoms,
+    write_lesion_phantoms,
+    write_organ_phantoms,
+)
+from monai_uq.training.shape_patches import ShapePatchDataset, prepare_shape_batch
+from monai_uq.training.shape_samples import contour_samples, mesh_samples
+from monai_uq.training.splits import select_cases, split_by_number, split_cases, split_folds
+from monai_uq.training.weights import ModelSpec, load_weights, read_spec, save_weights
 from monai_uq.transforms.decomposition import SoftmaxVarianceDecomposition, SoftmaxVarianceDecompositiond
 from monai_uq.transforms.drop_in import SaveUncertaintyd
 from monai_uq.transforms.intensity import StandardizeIntensity, StandardizeIntensityd

@@ -10,7 +10,7 @@ import torch
 from monai.config import PathLike
 from monai.utils import set_determinism
 
-from monai_uq.errors import InputError
+from monai_uq.base.errors import InputError
 from monai_uq.launch import check_overrides, find_launch
 
 _PACKAGE = Path(__file__).resolve().parent
@@ -67,7 +67,7 @@ def find_input_error(error: BaseException | None) -> InputError | None:
     """The :class:`InputError` beneath the errors that MONAI's parser and transforms wrap around it."""
     while error is not None and not isinstance(error, InputError):
         # A DataLoader's worker hands over only the text of its traceback.
-        if found := re.search(r"^monai_uq\.errors\.InputError: (.*)", str(error), re.MULTILINE):
+        if found := re.search(r"^monai_uq\.base\.errors\.InputError: (.*)", str(error), re.MULTILINE):
             return InputError(found[1])
         error = error.__cause__ or error.__context__
     return error

@@ -13,7 +13,7 @@ from monai.bundle import ConfigParser, ConfigWorkflow, ReferenceResolver
 from monai.bundle.utils import DEFAULT_MLFLOW_SETTINGS
 from monai.utils import ensure_tuple
 
-from monai_uq.errors import InputError
+from monai_uq.base.errors import InputError
 
 logger = logging.getLogger(__name__)
 

@@ -14,15 +14,15 @@ from monai.engines import SupervisedEvaluator
 from monai.transforms import SaveImaged
 from torch.utils.data import DataLoader
 
+from monai_uq.base.errors import InputError
+from monai_uq.base.files import claiming, watching_writes
+from monai_uq.base.processes import gather, rank, require_joined
 from monai_uq.engines.case_loading import CaseShare, Failure, LoadedCase
 from monai_uq.engines.case_store import CaseStore, run_key
 from monai_uq.engines.precision import MixedPrecisionInferer
-from monai_uq.errors import InputError
-from monai_uq.files import claiming, watching_writes
 from monai_uq.handlers.ledger import ERROR, CaseHandler, ledger_of
 from monai_uq.handlers.progress import InferenceProgress, position
 from monai_uq.launch import find_launch
-from monai_uq.processes import gather, rank, require_joined
 from monai_uq.run_record import RunRecord, network_checksum, read_record
 from monai_uq.transforms.inverse import steps_of
 

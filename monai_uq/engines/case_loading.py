@@ -7,11 +7,11 @@ from typing import Any
 
 from torch.utils.data import Dataset, DistributedSampler
 
+from monai_uq.base.errors import InputError, SamplingError
+from monai_uq.base.processes import num_processes, rank
 from monai_uq.bundle import find_input_error
-from monai_uq.data.cases import Case, check_unique_names
+from monai_uq.cases.case import Case, check_unique_names
 from monai_uq.engines.case_store import CaseStore
-from monai_uq.errors import InputError, SamplingError
-from monai_uq.processes import num_processes, rank
 
 _DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EROFS)
 

@@ -9,12 +9,12 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from monai_uq.data.cases import Case
-from monai_uq.data.dicom_files import is_dicom_file
-from monai_uq.errors import InputError
-from monai_uq.files import checksum, remove_partial_files, watching_writes
+from monai_uq.base.errors import InputError
+from monai_uq.base.files import checksum, remove_partial_files, watching_writes
+from monai_uq.cases.case import Case
+from monai_uq.io.dicom_files import is_dicom_file
+from monai_uq.io.tables import write_json
 from monai_uq.run_record import FORMAT_VERSION, RunRecord, plain_json, read_record
-from monai_uq.tables import write_json
 
 logger = logging.getLogger(__name__)
 

@@ -6,8 +6,8 @@ from typing import Any
 
 from monai.config import PathLike
 
-from monai_uq.data.runs import read_folder, read_run, write_manifest
 from monai_uq.handlers.ledger import CaseHandler
+from monai_uq.io.runs import read_folder, read_run, write_manifest
 from monai_uq.report.analysis import write_analysis
 
 logger = logging.getLogger(__name__)

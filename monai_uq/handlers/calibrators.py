@@ -9,18 +9,18 @@ import numpy as np
 from monai.config import PathLike
 from torch import nn
 
-from monai_uq.errors import InputError
+from monai_uq.base.errors import InputError
+from monai_uq.calibration.segmentation import SegmentationCalibration
+from monai_uq.calibration.temperature import fit_temperature, loss_by_temperature
 from monai_uq.handlers.labelled import LabelledItem
 from monai_uq.handlers.ledger import CaseHandler
 from monai_uq.handlers.surface_scores import note_surface_errors, pool_with_ejection
 from monai_uq.inferers.network_state import as_members
 from monai_uq.metrics.surface_errors import SurfaceErrors
-from monai_uq.networks.weights import ModelSpec, save_weights
-from monai_uq.review.calibration import SegmentationCalibration
-from monai_uq.review.conformal import INTERVAL_LEVEL, cases_needed, conformal_factor, require_cases
-from monai_uq.review.temperature import fit_temperature, loss_by_temperature
 from monai_uq.shapes.calibration import SurfaceCalibration
+from monai_uq.training.weights import ModelSpec, save_weights
 from monai_uq.transforms.maps import SOURCE_KEY
+from monai_uq.uncertainty.conformal import INTERVAL_LEVEL, cases_needed, conformal_factor, require_cases
 
 logger = logging.getLogger(__name__)
 

@@ -11,11 +11,13 @@ from ignite.engine import Engine, Events
 from monai.config import PathLike
 from monai.engines import SupervisedTrainer
 
-from monai_uq.errors import InputError
-from monai_uq.files import atomic_path, checksum, claiming
+from monai_uq.base.errors import InputError
+from monai_uq.base.files import atomic_path, checksum, claiming
+from monai_uq.base.processes import gather, num_processes, rank, require_joined
 from monai_uq.handlers.random_state import get_random_state, reseed, set_random_state
 from monai_uq.launch import find_launch
-from monai_uq.networks.weights import (
+from monai_uq.run_record import RunRecord, read_record
+from monai_uq.training.weights import (
     ModelSpec,
     describe_weights,
     load_weights,
@@ -23,8 +25,6 @@ from monai_uq.networks.weights import (
     read_spec,
     save_weights,
 )
-from monai_uq.processes import gather, num_processes, rank, require_joined
-from monai_uq.run_record import RunRecord, read_record
 
 logger = logging.getLogger(__name__)
 

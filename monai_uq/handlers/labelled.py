@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from monai_uq.errors import InputError
+from monai_uq.base.errors import InputError
 from monai_uq.inferers.windows import plain
 from monai_uq.metrics.overlap import dice, mean_of_defined
 from monai_uq.metrics.probabilities import counted_voxels
-from monai_uq.review.lesions import voxel_ml
+from monai_uq.prediction.lesions import voxel_ml
 from monai_uq.transforms.maps import KIND_KEY
 
 # Voxels farther than this from any foreground are certain and right, and would flatter every measure.

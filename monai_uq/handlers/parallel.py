@@ -10,8 +10,8 @@ from ignite.engine import Events
 from monai.engines import IterationEvents, SupervisedTrainer
 from torch.utils.data import DataLoader, Sampler
 
+from monai_uq.base.processes import gather, num_processes, rank
 from monai_uq.handlers.random_state import reseed
-from monai_uq.processes import gather, num_processes, rank
 
 
 class ParallelTraining:

@@ -11,8 +11,8 @@ from ignite.handlers import ProgressBar
 from monai.config import PathLike
 from monai.engines import SupervisedTrainer
 
-from monai_uq.errors import InputError
-from monai_uq.processes import gather, num_processes, rank
+from monai_uq.base.errors import InputError
+from monai_uq.base.processes import gather, num_processes, rank
 
 logger = logging.getLogger(__name__)
 

@@ -8,7 +8,7 @@ import torch
 from monai.engines import SupervisedTrainer
 from monai.transforms import Randomizable, Transform
 
-from monai_uq.processes import rank
+from monai_uq.base.processes import rank
 
 
 def get_random_state(trainer: SupervisedTrainer) -> dict[str, Any]:

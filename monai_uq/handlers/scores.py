@@ -10,12 +10,12 @@ from monai.config import PathLike
 
 from monai_uq.handlers.labelled import MARGIN, LabelledItem
 from monai_uq.handlers.ledger import CaseHandler
+from monai_uq.io.tables import write_csv, write_json
 from monai_uq.metrics import probabilities
 from monai_uq.metrics.cumulative import FilteredDiceMetric
 from monai_uq.metrics.error_detection import compute_error_auroc, near_foreground
 from monai_uq.metrics.overlap import dice, mean_of_defined
 from monai_uq.metrics.ranking import summarize_ranking
-from monai_uq.tables import write_csv, write_json
 
 logger = logging.getLogger(__name__)
 

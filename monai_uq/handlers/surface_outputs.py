@@ -10,6 +10,7 @@ import numpy as np
 from ignite.engine import Engine, Events
 from monai.config import PathLike
 
+from monai_uq.calibration import ejection
 from monai_uq.handlers.case_report import CaseReport
 from monai_uq.handlers.surface_scores import patient_of
 from monai_uq.metrics.overlap import mean_of_defined
@@ -18,7 +19,6 @@ from monai_uq.networks.surface_heads import find_surface_head
 from monai_uq.report.contours import plot_contours
 from monai_uq.report.shapes import plot_mesh, plot_shape_modes
 from monai_uq.report.views import surface_views
-from monai_uq.review import ejection
 from monai_uq.shapes.calibration import SurfaceCalibration
 from monai_uq.shapes.sizes import label_volumes
 

@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 from monai.config import PathLike
 
+from monai_uq.calibration import ejection
 from monai_uq.handlers.ledger import CaseHandler
 from monai_uq.handlers.scores import summarize_scores, write_scores
+from monai_uq.io.tables import write_csv
 from monai_uq.metrics.overlap import mean_of_defined
 from monai_uq.metrics.surface_errors import SurfaceErrors, measure_surface, summarize_sizes, summarize_spread
-from monai_uq.review import ejection
 from monai_uq.shapes.calibration import SurfaceCalibration
-from monai_uq.tables import write_csv
 
 
 class SurfaceScores(CaseHandler):

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from monai_uq.errors import SamplingError
+from monai_uq.base.errors import SamplingError
 from monai_uq.inferers.sampling import SamplingInferer, require_several
 from monai_uq.inferers.views import Augmentation
 from monai_uq.inferers.windows import Windows

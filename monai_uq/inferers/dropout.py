@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from monai_uq.errors import SamplingError
+from monai_uq.base.errors import SamplingError
 
 # By class name, which also finds scripted layers and those of timm and torchvision: the attribute that holds the rate.
 # A layer is listed only if its own training flag governs nothing but randomness.

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
-from monai_uq.errors import SamplingError
+from monai_uq.base.errors import SamplingError
 from monai_uq.inferers.passes import Passes
 from monai_uq.inferers.sampling import SamplingInferer
 from monai_uq.inferers.screen import Screen

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
-from monai_uq.errors import InputError
+from monai_uq.base.errors import InputError
 from monai_uq.inferers.dropout import explain_no_dropout
 from monai_uq.inferers.dropout_switch import dropout_on
 from monai_uq.inferers.passes import Passes

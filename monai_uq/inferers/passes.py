@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from monai_uq.errors import InputError, SamplingError
+from monai_uq.base.errors import InputError, SamplingError
 from monai_uq.inferers.kernels import FastKernels, SharedLayers
 from monai_uq.inferers.network_state import modules_of
 from monai_uq.inferers.views import View

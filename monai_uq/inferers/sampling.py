@@ -11,7 +11,7 @@ from monai.data import MetaTensor
 from monai.inferers import Inferer, SimpleInferer
 from monai.utils import look_up_option
 
-from monai_uq.errors import InputError
+from monai_uq.base.errors import InputError
 from monai_uq.inferers.carrier import carry, with_meta_of
 from monai_uq.inferers.network_state import as_members, evaluating, private_random_state
 from monai_uq.inferers.passes import Passes

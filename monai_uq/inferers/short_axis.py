@@ -8,7 +8,7 @@ import torch
 from monai.inferers import Inferer
 from torch.nn import functional
 
-from monai_uq.errors import InputError
+from monai_uq.base.errors import InputError
 from monai_uq.inferers.network_state import as_members, evaluating
 from monai_uq.inferers.surface import Members, SurfaceInferer
 from monai_uq.inferers.windows import plain

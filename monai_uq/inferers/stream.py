@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from monai_uq.errors import InputError
+from monai_uq.base.errors import InputError
 from monai_uq.inferers.passes import Passes
 from monai_uq.inferers.screen import Screen
 from monai_uq.inferers.views import Augmentation, FlipAgreement, View

@@ -7,7 +7,7 @@ import torch
 from monai.inferers import Inferer
 from torch import nn
 
-from monai_uq.errors import InputError, SamplingError
+from monai_uq.base.errors import InputError, SamplingError
 from monai_uq.inferers.dropout_switch import dropout_on
 from monai_uq.inferers.network_state import as_members, evaluating, private_random_state
 from monai_uq.inferers.windows import plain

@@ -11,7 +11,7 @@ from monai.data import MetaTensor
 from monai.data.utils import to_affine_nd
 from monai.utils import ensure_tuple
 
-from monai_uq.errors import InputError
+from monai_uq.base.errors import InputError
 from monai_uq.inferers.windows import plain
 
 # Below this Dice of any class with the unflipped labels, the network does not know a flip. Fewer voxels cannot tell.

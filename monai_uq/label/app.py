@@ -13,8 +13,8 @@ from monailabel.tasks.activelearning.random import Random
 from monailabel.utils.async_tasks.utils import processes
 
 from monai_uq._version import __version__
+from monai_uq.base.errors import InputError
 from monai_uq.bundle import find_input_error
-from monai_uq.errors import InputError
 from monai_uq.label.datastore import convert_submissions, find_image
 from monai_uq.label.ranking import STRATEGIES, ScoreBook
 from monai_uq.label.served import ServedBundle

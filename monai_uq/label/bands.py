@@ -8,8 +8,8 @@ import nibabel as nib
 import numpy as np
 import torch
 
-from monai_uq.data.images import read_image
-from monai_uq.errors import InputError
+from monai_uq.base.errors import InputError
+from monai_uq.io.images import read_image
 from monai_uq.label.prediction import Prediction
 from monai_uq.shapes.placed import PlacedSurface
 

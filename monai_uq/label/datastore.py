@@ -8,8 +8,8 @@ from typing import Any
 
 from monai.utils import str2bool
 
-from monai_uq.data.images import has_image_ending
-from monai_uq.errors import InputError
+from monai_uq.base.errors import InputError
+from monai_uq.io.images import has_image_ending
 from monai_uq.label.files import write_label
 from monai_uq.label.served import ServedBundle
 from monai_uq.label.submissions import CONVERTED, read_submission

@@ -11,9 +11,9 @@ import numpy as np
 from monai.data import MetaTensor
 from nibabel.affines import from_matvec
 
-from monai_uq.data.images import is_nifti, read_image
-from monai_uq.data.runs import map_path
-from monai_uq.errors import InputError
+from monai_uq.base.errors import InputError
+from monai_uq.io.images import is_nifti, read_image
+from monai_uq.io.runs import map_path
 from monai_uq.transforms.saving import SaveMapsd
 
 LABEL_ENDINGS = (".nrrd", ".nii.gz", ".nii")

@@ -12,11 +12,11 @@ from monai.bundle import ConfigParser
 from monai.data import MetaTensor, decollate_batch, list_data_collate
 from monai.transforms import apply_transform
 
-from monai_uq.data.images import is_image_file, onto_grid, read_image
-from monai_uq.errors import InputError
+from monai_uq.base.errors import InputError
+from monai_uq.io.images import is_image_file, onto_grid, read_image
 from monai_uq.label.served import ServedBundle
-from monai_uq.networks.weights import load_weights
 from monai_uq.overlay.bundle_configs import BundleConfigs, find_components
+from monai_uq.training.weights import load_weights
 from monai_uq.uncertainty.result import first_counted_class
 
 MAPS = ("prob", "aleatoric", "epistemic")

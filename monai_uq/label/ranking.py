@@ -7,8 +7,8 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+from monai_uq.base.files import atomic_path
 from monai_uq.bundle import find_input_error
-from monai_uq.files import atomic_path
 from monai_uq.label.prediction import Prediction
 from monai_uq.label.served import FORMAT_VERSION, ServedBundle
 

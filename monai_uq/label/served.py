@@ -14,11 +14,11 @@ from typing import Any, Self
 
 from monai.bundle import ConfigParser
 
+from monai_uq.base.errors import InputError
+from monai_uq.base.files import checksum
 from monai_uq.bundle import default_device
-from monai_uq.data.cases import LabelledCases
-from monai_uq.errors import InputError
-from monai_uq.files import checksum
-from monai_uq.networks.weights import read_spec
+from monai_uq.cases.case import LabelledCases
+from monai_uq.training.weights import read_spec
 
 FORMAT_VERSION = 1
 SETTINGS = "app.json"

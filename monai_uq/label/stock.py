@@ -9,14 +9,14 @@ from monai.bundle import ConfigWorkflow
 from monai.config import PathLike
 from monai.transforms import Transform
 
-from monai_uq.errors import InputError
+from monai_uq.base.errors import InputError
+from monai_uq.calibration.segmentation import SegmentationCalibration
 from monai_uq.label.datastore import train_on_datastore
 from monai_uq.label.prediction import plain_scores
 from monai_uq.label.served import ServedBundle
 from monai_uq.label.writing import describe_bundle
-from monai_uq.networks.weights import read_spec
-from monai_uq.review.calibration import SegmentationCalibration
 from monai_uq.shapes.calibration import SurfaceCalibration
+from monai_uq.training.weights import read_spec
 from monai_uq.transforms.inverse import steps_of
 
 _CALIBRATIONS = {SegmentationCalibration: "segmentation", SurfaceCalibration: "surface"}

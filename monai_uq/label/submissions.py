@@ -10,8 +10,8 @@ import torch
 from monai.data import MetaTensor
 from nibabel.affines import apply_affine
 
-from monai_uq.data.images import describe_grid, read_image, same_grid
-from monai_uq.errors import InputError
+from monai_uq.base.errors import InputError
+from monai_uq.io.images import describe_grid, read_image, same_grid
 from monai_uq.label.bands import BANDS
 from monai_uq.label.files import holds_bands, read_header, read_label
 from monai_uq.label.served import ServedBundle

@@ -14,8 +14,8 @@ from monailabel.interfaces.tasks.scoring import ScoringMethod
 from monailabel.interfaces.tasks.strategy import Strategy
 from monailabel.interfaces.tasks.train import TrainTask
 
-from monai_uq.data.images import read_image
-from monai_uq.errors import InputError
+from monai_uq.base.errors import InputError
+from monai_uq.io.images import read_image
 from monai_uq.label.bands import BANDS, EDGES, find_bands
 from monai_uq.label.datastore import train_on_datastore
 from monai_uq.label.files import LABEL_ENDINGS, write_label

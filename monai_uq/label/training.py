@@ -13,14 +13,14 @@ import torch
 from filelock import FileLock, Timeout
 from ignite.engine import Events
 
-from monai_uq.data.cases import Case
-from monai_uq.errors import InputError
-from monai_uq.files import atomic_path
+from monai_uq.base.errors import InputError
+from monai_uq.base.files import atomic_path
+from monai_uq.cases.case import Case
 from monai_uq.label.prediction import Prediction
 from monai_uq.label.ranking import describe_error, shuffled_place
 from monai_uq.label.served import ServedBundle
 from monai_uq.label.training_config import configure_training
-from monai_uq.networks.weights import load_weights
+from monai_uq.training.weights import load_weights
 
 logger = logging.getLogger(__name__)
 

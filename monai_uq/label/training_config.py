@@ -9,10 +9,10 @@ from pathlib import Path
 
 from monai.bundle import ConfigParser
 
-from monai_uq.data.cases import Case
-from monai_uq.errors import InputError
+from monai_uq.base.errors import InputError
+from monai_uq.cases.case import Case
 from monai_uq.label.served import ServedBundle
-from monai_uq.networks.weights import read_spec
+from monai_uq.training.weights import read_spec
 
 Split = Mapping[str, list[Case]]
 

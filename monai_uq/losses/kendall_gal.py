@@ -9,7 +9,7 @@ from monai.utils import look_up_option
 from torch import nn
 from torch.nn import functional
 
-from monai_uq.errors import InputError
+from monai_uq.base.errors import InputError
 from monai_uq.networks.kendall_gal import split_mean_and_std
 from monai_uq.uncertainty.activation import Activation
 

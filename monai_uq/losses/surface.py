@@ -9,7 +9,7 @@ from torch import nn
 from torch.distributions import MultivariateNormal, Normal
 from torch.nn import functional
 
-from monai_uq.errors import InputError
+from monai_uq.base.errors import InputError
 from monai_uq.networks.surface_heads import PPCASurfaceHead, SurfaceHead
 from monai_uq.shapes.gaussian import VertexGaussian
 

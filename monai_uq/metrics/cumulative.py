@@ -7,7 +7,7 @@ import torch
 from monai.metrics import CumulativeIterationMetric
 from monai.utils import look_up_option
 
-from monai_uq.errors import InputError
+from monai_uq.base.errors import InputError
 from monai_uq.metrics.error_detection import compute_error_auroc
 from monai_uq.metrics.filtered_dice import filtered_dice
 from monai_uq.metrics.probabilities import brier_score, counted_voxels, negative_log_likelihood

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from monai.utils import optional_import
 
-from monai_uq.errors import InputError
+from monai_uq.base.errors import InputError
 from monai_uq.metrics.error_detection import near_foreground
 from monai_uq.uncertainty.activation import Activation
 

@@ -6,7 +6,7 @@ import torch
 from monai.networks.layers import Conv, same_padding
 from torch import nn
 
-from monai_uq.errors import InputError
+from monai_uq.base.errors import InputError
 
 # exp(2 * 20) still fits float32 with room for sums.
 _MAX_LOG_STD = 20.0

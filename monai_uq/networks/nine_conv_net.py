@@ -7,7 +7,7 @@ import torch
 from monai.utils import look_up_option
 from torch import nn
 
-from monai_uq.errors import InputError
+from monai_uq.base.errors import InputError
 from monai_uq.networks.surface_heads import DeterministicPCAHead, DirectVertexHead, PPCASurfaceHead
 from monai_uq.shapes.shape_model import ShapeModel
 

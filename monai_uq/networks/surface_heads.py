@@ -3,7 +3,7 @@
 import torch
 from torch import nn
 
-from monai_uq.errors import InputError
+from monai_uq.base.errors import InputError
 from monai_uq.shapes.gaussian import VertexGaussian
 from monai_uq.shapes.shape_model import ShapeModel
 

@@ -6,7 +6,7 @@ import torch
 from monai.utils import look_up_option
 from torch import nn
 
-from monai_uq.errors import InputError
+from monai_uq.base.errors import InputError
 from monai_uq.networks.nine_conv_net import NineConvSurfaceNet
 from monai_uq.networks.template_net import TemplateSurfaceNet
 from monai_uq.shapes.shape_model import ShapeModel

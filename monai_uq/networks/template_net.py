@@ -6,7 +6,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from monai_uq.errors import InputError
+from monai_uq.base.errors import InputError
 from monai_uq.networks.dropout_unet import DropoutUNet
 from monai_uq.networks.surface_heads import PPCASurfaceHead
 from monai_uq.shapes.geometry import vertex_normals

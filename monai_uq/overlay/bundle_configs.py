@@ -10,7 +10,7 @@ from typing import Any
 from monai.bundle import ConfigParser
 from monai.utils import ensure_tuple
 
-from monai_uq.errors import InputError
+from monai_uq.base.errors import InputError
 
 _SIDE = re.compile(r"(?<![a-z])(left|right)(?![a-z])")
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from monai_uq.errors import InputError
+from monai_uq.base.errors import InputError
 from monai_uq.overlay.bundle_configs import BundleConfigs
 from monai_uq.overlay.inspection import Inspection
 

@@ -7,7 +7,7 @@ from monai.inferers import SimpleInferer
 from monai.transforms import Activationsd, AsDiscreted, Invertd, Lambdad, NormalizeIntensityd, Orientationd, SaveImaged
 from monai.utils import ensure_tuple
 
-from monai_uq.errors import InputError, SamplingError
+from monai_uq.base.errors import InputError, SamplingError
 from monai_uq.inferers.network_state import as_members
 from monai_uq.inferers.windows import Windows
 from monai_uq.overlay.bundle_configs import BundleConfigs

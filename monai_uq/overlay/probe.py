@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from monai_uq.errors import SamplingError
+from monai_uq.base.errors import SamplingError
 from monai_uq.inferers.dropout import find_dropout
 from monai_uq.inferers.mc_dropout import MCDropoutInferer
 from monai_uq.inferers.network_state import evaluating

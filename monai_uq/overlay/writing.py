@@ -8,14 +8,14 @@ from typing import Any
 
 from monai.utils import ensure_tuple
 
-from monai_uq.errors import InputError
-from monai_uq.files import atomic_path
+from monai_uq.base.errors import InputError
+from monai_uq.base.files import atomic_path
 from monai_uq.inferers.dropout import find_places_for_dropout
 from monai_uq.inferers.mc_dropout import MCDropoutInferer
-from monai_uq.networks.ensembles import find_checkpoints, load_ensemble
 from monai_uq.overlay.bundle_configs import BundleConfigs
 from monai_uq.overlay.flips import choose_flips
 from monai_uq.overlay.inspection import Inspection, inspect_bundle
+from monai_uq.training.ensembles import find_checkpoints, load_ensemble
 from monai_uq.uncertainty.activation import Activation
 
 SOURCES = ("dropout", "augmentation", "ensemble")

@@ -8,8 +8,9 @@ from pathlib import Path
 import numpy as np
 from monai.config import PathLike
 
-from monai_uq.data.runs import CaseMaps, read_run
-from monai_uq.errors import InputError
+from monai_uq.base.errors import InputError
+from monai_uq.io.runs import CaseMaps, read_run
+from monai_uq.io.tables import write_csv
 from monai_uq.metrics.overlap import dice, mean_of_defined
 from monai_uq.metrics.variance_statistics import (
     compute_mean_uncertainty,
@@ -18,7 +19,6 @@ from monai_uq.metrics.variance_statistics import (
 )
 from monai_uq.report.density import plot_joint_density
 from monai_uq.report.panel import plot_uncertainty_panel
-from monai_uq.tables import write_csv
 
 _DEFAULT_PANELS = 3
 

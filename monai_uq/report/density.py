@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 from monai.config import PathLike
 
-from monai_uq.data.runs import CaseMaps
+from monai_uq.io.runs import CaseMaps
 from monai_uq.metrics.variance_statistics import find_most_uncertain
 from monai_uq.report.figures import new_figure, save_figure
 

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 from monai.config import PathLike
 
-from monai_uq.files import atomic_path
+from monai_uq.base.files import atomic_path
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

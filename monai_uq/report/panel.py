@@ -8,8 +8,8 @@ from monai.config import PathLike
 from monai.data import MetaTensor
 from monai.transforms import Orientation
 
-from monai_uq.data.images import onto_grid
-from monai_uq.data.runs import CaseMaps, load_volume
+from monai_uq.io.images import onto_grid
+from monai_uq.io.runs import CaseMaps, load_volume
 from monai_uq.report.figures import new_figure, save_figure
 
 # For the RAS axis that is cut: the directions at the picture's left and top.

@@ -8,10 +8,10 @@ from typing import Any
 
 import jinja2
 
-from monai_uq.files import atomic_path
+from monai_uq.base.files import atomic_path
+from monai_uq.io.tables import write_csv
 from monai_uq.report.encoding import SCALES, palette
 from monai_uq.report.evidence import plot_evidence
-from monai_uq.tables import write_csv
 
 logger = logging.getLogger(__name__)
 

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 import numpy as np
 from scipy.stats import chi
 
-from monai_uq.errors import InputError
-from monai_uq.review.conformal import INTERVAL_LEVEL, cases_needed, conformal_factor
+from monai_uq.base.errors import InputError
+from monai_uq.uncertainty.conformal import INTERVAL_LEVEL, cases_needed, conformal_factor
 
 _LEVELS = np.array([0.05, *np.arange(0.1, 0.91, 0.1), 0.95, 0.975, 0.99])
 

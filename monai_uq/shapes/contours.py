@@ -6,7 +6,7 @@ from scipy.ndimage import binary_fill_holes, gaussian_filter, label
 from skimage.draw import polygon2mask
 from skimage.measure import find_contours
 
-from monai_uq.errors import InputError
+from monai_uq.base.errors import InputError
 
 # In pixels: enough to remove the staircase, and to shrink a radius of 10 by only 0.03.
 _SMOOTHING = 0.8

@@ -10,7 +10,7 @@ from scipy.sparse.linalg import spsolve
 from scipy.spatial import KDTree
 from skimage.measure import marching_cubes
 
-from monai_uq.errors import InputError
+from monai_uq.base.errors import InputError
 from monai_uq.shapes.contours import largest_part
 from monai_uq.shapes.geometry import vertex_normals
 from monai_uq.shapes.meshes import icosphere, mesh_edges, mirror_order

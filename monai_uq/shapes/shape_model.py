@@ -6,7 +6,7 @@ import torch
 from monai.config import NdarrayOrTensor
 from torch import nn
 
-from monai_uq.errors import InputError
+from monai_uq.base.errors import InputError
 
 
 class ShapeModel(nn.Module):

@@ -10,7 +10,7 @@ from monai.data import MetaTensor
 from monai.transforms import MapTransform, Transform
 from monai.utils import look_up_option
 
-from monai_uq.errors import InputError
+from monai_uq.base.errors import InputError
 from monai_uq.uncertainty.activation import Activation, check_output, to_probabilities
 from monai_uq.uncertainty.moments import ProbabilityMoments, decompose
 from monai_uq.uncertainty.result import Reduction, UncertaintyResult, reduce_variance

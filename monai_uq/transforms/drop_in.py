@@ -12,8 +12,8 @@ from monai.data import MetaTensor
 from monai.transforms import Compose, Invertd, NormalizeIntensityd, SaveImaged, Transform
 from monai.utils import TraceKeys, ensure_tuple
 
-from monai_uq.data.images import image_stem
-from monai_uq.errors import InputError
+from monai_uq.base.errors import InputError
+from monai_uq.io.images import image_stem
 from monai_uq.report.review import write_review
 from monai_uq.transforms.inverse import InvertByAffined, InvertGeometryd, steps_of
 from monai_uq.transforms.maps import LabelFromProbabilityd, UnpackUncertaintyd

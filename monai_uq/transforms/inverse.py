@@ -18,8 +18,8 @@ from monai.transforms import (
 )
 from monai.utils import TraceKeys, ensure_tuple_rep, look_up_option
 
-from monai_uq.data.images import grid_offset
-from monai_uq.errors import InputError
+from monai_uq.base.errors import InputError
+from monai_uq.io.images import grid_offset
 from monai_uq.transforms.maps import KIND_KEY, SOURCE_KEY, MapKind, tagged
 
 _GEOMETRY_MODULES = ("monai.transforms.spatial", "monai.transforms.croppad")

@@ -14,9 +14,9 @@ from monai.utils import ensure_tuple, ensure_tuple_rep
 from nibabel.affines import voxel_sizes
 from scipy.linalg import polar
 
-from monai_uq.data.images import describe_grid, onto_grid, open_image, ras_axes, read_image, same_grid, turn_like
-from monai_uq.data.limits import check_resampling, check_spacing, check_voxel_count
-from monai_uq.errors import InputError
+from monai_uq.base.errors import InputError
+from monai_uq.io.images import describe_grid, onto_grid, open_image, ras_axes, read_image, same_grid, turn_like
+from monai_uq.io.limits import check_resampling, check_spacing, check_voxel_count
 
 logger = logging.getLogger(__name__)
 

@@ -8,7 +8,7 @@ from monai.data import MetaTensor
 from monai.transforms import Transform
 from monai.utils import look_up_option
 
-from monai_uq.errors import InputError
+from monai_uq.base.errors import InputError
 from monai_uq.inferers.carrier import RESULT_KEY
 from monai_uq.uncertainty.result import Reduction, reduce_variance
 

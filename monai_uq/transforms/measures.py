@@ -10,14 +10,14 @@ from monai.data.utils import to_affine_nd
 from monai.transforms import Transform
 from monai.utils import look_up_option
 
-from monai_uq.errors import InputError
+from monai_uq.base.errors import InputError
+from monai_uq.calibration.segmentation import SegmentationCalibration
+from monai_uq.calibration.temperature import scale_temperature
 from monai_uq.inferers.windows import plain
+from monai_uq.prediction.confidence import Score, score_case
+from monai_uq.prediction.lesions import list_lesions, voxel_ml
+from monai_uq.prediction.structures import doubt_per_voxel, find_structures
 from monai_uq.report.views import map_views
-from monai_uq.review.calibration import SegmentationCalibration
-from monai_uq.review.confidence import Score, score_case
-from monai_uq.review.lesions import list_lesions, voxel_ml
-from monai_uq.review.structures import doubt_per_voxel, find_structures
-from monai_uq.review.temperature import scale_temperature
 from monai_uq.transforms.maps import KIND_KEY, SOURCE_KEY, LabelFromProbabilityd, tagged
 from monai_uq.uncertainty.moments import entropy, total_variance
 

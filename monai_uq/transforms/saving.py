@@ -14,11 +14,11 @@ from monai.data.utils import to_affine_nd
 from monai.transforms import MapTransform
 from nibabel.affines import voxel_sizes
 
-from monai_uq.data.formats import read_nifti_header
-from monai_uq.data.images import image_stem, is_nifti
-from monai_uq.data.runs import describe_map, map_path
-from monai_uq.errors import InputError
-from monai_uq.files import atomic_path
+from monai_uq.base.errors import InputError
+from monai_uq.base.files import atomic_path
+from monai_uq.io.formats import read_nifti_header
+from monai_uq.io.images import image_stem, is_nifti
+from monai_uq.io.runs import describe_map, map_path
 from monai_uq.transforms.maps import KIND_KEY, SOURCE_KEY
 
 _GEOMETRY_FIELDS = (

@@ -15,8 +15,8 @@ from monai.transforms import Transform
 from nibabel.affines import apply_affine, voxel_sizes
 from scipy.ndimage import binary_erosion, binary_fill_holes
 
-from monai_uq.data.markups import read_markups
-from monai_uq.errors import InputError
+from monai_uq.base.errors import InputError
+from monai_uq.io.markups import read_markups
 from monai_uq.shapes.contours import contour_from_mask, largest_part, soft_fill
 
 

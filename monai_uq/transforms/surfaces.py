@@ -14,9 +14,9 @@ from monai.transforms import Transform
 from nibabel.affines import apply_affine, voxel_sizes
 from torch import nn
 
-from monai_uq.data.images import turn_like
-from monai_uq.data.surface_files import write_contours, write_meshes
-from monai_uq.errors import InputError
+from monai_uq.base.errors import InputError
+from monai_uq.io.images import turn_like
+from monai_uq.io.surface_files import write_contours, write_meshes
 from monai_uq.networks.surface_heads import find_surface_head
 from monai_uq.shapes.calibration import SurfaceCalibration
 from monai_uq.shapes.contours import nest_contours, untangle

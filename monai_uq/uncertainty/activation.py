@@ -5,7 +5,7 @@ from typing import Literal
 
 import torch
 
-from monai_uq.errors import InputError
+from monai_uq.base.errors import InputError
 
 Activation = Literal["softmax", "sigmoid"]
 

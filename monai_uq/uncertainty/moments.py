@@ -2,7 +2,7 @@
 
 import torch
 
-from monai_uq.errors import SamplingError
+from monai_uq.base.errors import SamplingError
 from monai_uq.uncertainty.activation import Activation
 from monai_uq.uncertainty.result import Reduction, UncertaintyResult, first_counted_class
 

@@ -21,7 +21,7 @@ from monai.bundle import ConfigWorkflow, run
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import monai_uq
-from monai_uq.data.runs import map_path
+from monai_uq.io.runs import map_path
 
 BUNDLE = "hippocampus_uq"
 

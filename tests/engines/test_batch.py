@@ -15,9 +15,9 @@ from monai.data import DataLoader, Dataset
 from monai.transforms import Compose
 
 import monai_uq
-from monai_uq.data.runs import map_path
-from monai_uq.files import atomic_path
+from monai_uq.base.files import atomic_path
 from monai_uq.handlers.ledger import CaseHandler
+from monai_uq.io.runs import map_path
 
 BUNDLE = "hippocampus_uq"
 

@@ -6,8 +6,8 @@ import torch
 from helpers import TINY_HIPPOCAMPUS, TINY_SURFACE, refusal, run_bundle
 from killed_runs import kill_while_writing
 
-from monai_uq import files
-from monai_uq.files import checksum
+from monai_uq.base import files
+from monai_uq.base.files import checksum
 
 BUNDLE = "hippocampus_uq"
 

@@ -17,7 +17,7 @@ from monai.data import DataLoader
 from monai.engines import SupervisedTrainer
 
 import monai_uq
-from monai_uq.processes import rank
+from monai_uq.base.processes import rank
 
 TRAINING = {
     "hippocampus_uq": TINY_HIPPOCAMPUS | {"dataset_dir": "organs", "max_epochs": 1, "steps_per_epoch": 3},

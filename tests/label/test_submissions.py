@@ -6,7 +6,7 @@ from helpers import noise, oblique_affine, refusal, save
 from label_apps import slicer_segments
 from nibabel.affines import from_matvec
 
-from monai_uq.data.images import read_image
+from monai_uq.io.images import read_image
 from monai_uq.label.bands import BANDS
 from monai_uq.label.files import write_label
 from monai_uq.label.served import ServedBundle

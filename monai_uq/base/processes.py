@@ -1,0 +1,60 @@
+"""The processes of a run under ``torchrun``. Without it, there is one."""
+
+import os
+from datetime import timedelta
+from typing import TypeVar
+
+import torch
+import torch.distributed as dist
+
+from monai_uq.base.errors import InputError
+
+Value = TypeVar("Value")
+
+# A process with quick cases waits for the rest of the batch. torchrun ends all of them if one dies.
+_PATIENCE = timedelta(days=7)
+
+
+def join_processes(device: torch.device | str) -> None:
+    """Under ``torchrun``, join the other processes, and take a GPU of its own if ``device`` is "cuda"."""
+    if _joined() or "WORLD_SIZE" not in os.environ:
+        return
+    device = torch.device(device)
+    if device.type == "cuda":
+        wanted, present = int(os.environ["LOCAL_WORLD_SIZE"]), torch.cuda.device_count()
+        if device.index is not None or wanted > present:
+            raise InputError(
+                f"{wanted} processes need a GPU each, but the device is {device} and there are {present}. "
+                "Lower --nproc_per_node, choose GPUs with CUDA_VISIBLE_DEVICES, or pass --device cpu."
+            )
+        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+    dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=_PATIENCE)
+
+
+def require_joined(overlay: str) -> None:
+    """Refuse processes that would each do all the work, and overwrite each other's files."""
+    if dist.is_available() and dist.is_torchelastic_launched() and os.environ["WORLD_SIZE"] != "1" and not _joined():
+        raise InputError(
+            f"torchrun started {os.environ['WORLD_SIZE']} processes that do not know of each other. "
+            f"List the bundle's {overlay} last in --config_file."
+        )
+
+
+def rank() -> int:
+    return dist.get_rank() if _joined() else 0
+
+
+def num_processes() -> int:
+    return dist.get_world_size() if _joined() else 1
+
+
+def gather(value: Value) -> list[Value]:
+    """Every process's ``value``, by rank. Each waits here for the others."""
+    values = [value] * num_processes()
+    if len(values) > 1:
+        dist.all_gather_object(values, value)
+    return values
+
+
+def _joined() -> bool:
+    return dist.is_available() and dist.is_initialized()

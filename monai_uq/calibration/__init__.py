@@ -1,0 +1,1 @@
+"""What labelled cases say about a model's probabilities and sizes."""

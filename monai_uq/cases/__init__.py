@@ -1,0 +1,1 @@
+"""Finding cases in folders, data sets and lists."""

@@ -1,0 +1,146 @@
+"""The ``dataset.json`` of the Medical Segmentation Decathlon and of nnU-Net."""
+
+import json
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from monai_uq.base.errors import InputError
+from monai_uq.cases.case import Case, LabelledCases, by_name, listed_path
+from monai_uq.cases.folders import Scan, find_scans, name_apart, scan_at
+from monai_uq.io.images import image_stem
+
+DESCRIPTION = "dataset.json"
+EXAMPLE = (
+    '{"modality": {"0": "MRI"}, "labels": {"0": "background", "1": "organ"}, '
+    '"training": [{"image": "imagesTr/a.nii.gz", "label": "labelsTr/a.nii.gz"}]}'
+)
+CHANNEL_FILE = re.compile(r"(?P<case>.+)_(?P<channel>\d{4})")
+
+
+@dataclass(frozen=True)
+class Description:
+    """A ``dataset.json``, with the names of its channels and label values."""
+
+    path: Path
+    content: dict[str, Any]
+    channels: list[str]
+    labels: dict[int, str]
+
+
+def read_description(root: Path) -> Description:
+    path = root / DESCRIPTION
+    try:
+        content = json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise InputError(f"{path}: is not valid JSON ({error}). Mend it, and save it as UTF-8.") from error
+    if isinstance(content, dict) and "channel_names" in content:
+        channels, labels = _numbered_names(path, content, "channel_names"), _nnunet_labels(path, content.get("labels"))
+    else:
+        channels, labels = (_numbered_names(path, content, key) for key in ("modality", "labels"))
+    labels = {0: "background"} | labels
+    if len(labels) < 2:
+        raise InputError(f'{path}: "labels" names the background alone. Add a structure, as in {EXAMPLE}')
+    return Description(path, content, list(channels.values()), labels)
+
+
+def read_described_cases(root: Path) -> LabelledCases:
+    """The labelled cases that ``root/dataset.json`` lists or, for nnU-Net, that are in ``imagesTr``."""
+    description = read_description(root)
+    content, path, count = description.content, description.path, len(description.channels)
+    if "channel_names" in content and "training" not in content:
+        cases = group_channels(find_scans(root / "imagesTr") if (root / "imagesTr").is_dir() else [], count)
+        if not cases:
+            raise InputError(f"{root / 'imagesTr'}: holds no images. Put them there, named like a_0000.nii.gz.")
+        for case in cases:
+            case["label"] = str(root / "labelsTr" / f"{case['case']}{content.get('file_ending', '.nii.gz')}")
+    else:
+        entries = content.get("training")
+        if not entries or not isinstance(entries, list):
+            raise InputError(f'{path}: "training" lists no cases. Write it as in {EXAMPLE}')
+        images, labels = ([_entry_path(path, entry, key) for entry in entries] for key in ("image", "label"))
+        cases = [
+            {"case": name, "image": _listed_image(path, image, count), "label": _existing(path, label, "label")}
+            for name, image, label in zip(name_apart(list(map(scan_at, images))), images, labels, strict=True)
+        ]
+    return LabelledCases(root, by_name(cases), description.channels, description.labels)
+
+
+def group_channels(scans: Sequence[Scan], count: int) -> list[Case]:
+    """Cases from nnU-Net's files ``CASE_0000``, ``CASE_0001`` and so on. Any other file is a case of its own."""
+    groups: dict[tuple[Path, str], list[tuple[int | None, Path]]] = defaultdict(list)
+    for scan in scans:
+        match = CHANNEL_FILE.fullmatch(scan.name)
+        name, number = (match["case"], int(match["channel"])) if match else (scan.name, None)
+        groups[scan.path.parent, name].append((number, scan.path))
+    names = name_apart([Scan(files[0][1], name) for (_, name), files in groups.items()])
+    cases = []
+    for name, files in zip(names, groups.values(), strict=True):
+        numbers, paths = [number for number, _ in files], [str(path) for _, path in files]
+        cases.append({"case": name, "image": paths if len(paths) > 1 else paths[0]})
+        if numbers not in ([None], list(range(count))):
+            cases[-1]["fault"] = f"{', '.join(paths)}: case {name} needs one file each from _0000 to _{count - 1:04}."
+    return cases
+
+
+def select_channels(cases: Sequence[Case], given: Sequence[str], wanted: Sequence[str], path: Path) -> list[Case]:
+    """The cases, whose channels are named ``given`` in ``path``, with those named ``wanted`` in that order."""
+    given, wanted = ([name.lower() for name in names] for names in (given, wanted))
+    if given == wanted:
+        return list(cases)
+    if not set(wanted) <= set(given) or len(set(given)) < len(given):
+        raise InputError(f"{path}: names the channels {given}, but {wanted} are needed. Add or rename them.")
+    chosen = []
+    for case in cases:
+        if "fault" in case:
+            chosen.append(case)
+        elif isinstance(case["image"], str):
+            fault = f"{case['image']}: holds {given} in one file, but {wanted} are needed. Save one file a channel."
+            chosen.append(case | {"fault": fault})
+        else:
+            chosen.append(case | {"image": [case["image"][given.index(name)] for name in wanted]})
+    return chosen
+
+
+def _numbered_names(path: Path, content: Any, key: str) -> dict[int, str]:
+    entry = content.get(key) if isinstance(content, dict) else None
+    if not entry or not isinstance(entry, dict) or not all(map(_is_whole, entry)) or not all(entry.values()):
+        raise InputError(f'{path}: "{key}" must map whole numbers to names, as in {EXAMPLE}')
+    return dict(sorted((int(float(number)), str(name).strip()) for number, name in entry.items()))
+
+
+def _nnunet_labels(path: Path, entry: Any) -> dict[int, str]:
+    if not isinstance(entry, dict) or "ignore" in entry or not all(map(_is_whole, entry.values())):
+        raise InputError(
+            f'{path}: "labels" must give each name one whole number, as in {{"background": 0, "organ": 1}}. '
+            'Regions and an "ignore" label are not supported.'
+        )
+    return dict(sorted((int(float(number)), name) for name, number in entry.items()))
+
+
+def _is_whole(number: Any) -> bool:
+    return str(number).strip().removesuffix(".0").isdecimal()
+
+
+def _entry_path(path: Path, entry: Any, key: str) -> Path:
+    if not isinstance(entry, dict) or not isinstance(entry.get(key), str):
+        raise InputError(f'{path}: the "training" entry {entry} has no "{key}" path. Add one, or remove the entry.')
+    return listed_path(path.parent, entry[key])
+
+
+def _listed_image(path: Path, image: Path, count: int) -> str | list[str]:
+    """The first nnU-Net lists ``a.nii.gz`` for the files ``a_0000.nii.gz`` and so on."""
+    stem = image_stem(image)
+    files = [image.with_name(f"{stem}_{number:04}{image.name[len(stem) :]}") for number in range(count)]
+    if image.exists() or not files[0].exists():
+        return _existing(path, image, "image")
+    return [_existing(path, file, "image") for file in files] if count > 1 else str(files[0])
+
+
+def _existing(path: Path, file: Path, what: str) -> str:
+    if not file.exists():
+        raise InputError(f"{file}: this {what} is listed in {path}, but missing. Restore it, or remove the entry.")
+    return str(file)

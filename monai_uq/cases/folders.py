@@ -1,0 +1,122 @@
+"""Finding the images below a folder, and giving each a name of its own."""
+
+import logging
+import os
+import re
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from monai_uq.base.errors import InputError
+from monai_uq.cases.case import folded, legible
+from monai_uq.io.dicom_files import is_dicom_file, list_series, name_series
+from monai_uq.io.formats import IMAGE_ENDINGS, read_nifti_header
+from monai_uq.io.images import has_image_ending, image_stem
+
+logger = logging.getLogger(__name__)
+
+# Archives, network drives and Windows keep copies of files in these.
+_JUNK_FOLDERS = (".", "__MACOSX", "@eaDir", "$RECYCLE.BIN", "#recycle")
+_UNREAD_ENDINGS = (".hdr", ".mgz", ".mgh", ".mnc", ".par")
+
+
+@dataclass(frozen=True)
+class Scan:
+    """An image file, a folder that holds one DICOM series, or one file of a series that shares its folder."""
+
+    path: Path
+    name: str
+
+
+def scan_at(path: Path) -> Scan:
+    """The scan that a user has named. It need not exist."""
+    if has_image_ending(path):
+        return Scan(path, image_stem(path))
+    if is_dicom_file(path) and path.parent.is_dir():
+        for scan, members in zip(_series_in(path.parent), list_series(path.parent), strict=True):
+            if any(it.path == path for it in members):
+                return Scan(path, scan.name)
+    return Scan(path, _folder_name(path))
+
+
+def find_scans(root: Path, skipped: Collection[str] = ()) -> list[Scan]:
+    """The scans in a folder and all below it, in the order of their names; or the one that ``root`` is.
+
+    Junk, folders of our own maps and subfolders whose lower-case names are ``skipped`` are passed over.
+    A damaged file is listed.
+    """
+    return list(_walk(root, skipped)) if root.is_dir() else [scan_at(root)]
+
+
+def no_images_in(root: Path) -> InputError:
+    return InputError(
+        f"{root}: holds no images ({', '.join(IMAGE_ENDINGS)}, or DICOM series). Give their folder with --dataset_dir."
+    )
+
+
+def name_apart(scans: Sequence[Scan]) -> list[str]:
+    """Each scan's own name. Where two folders share one, all their scans get the folders' names in front.
+
+    Files of one name in one folder keep their endings, as in ``a_nii`` and ``a_nrrd``.
+    """
+    folders = [Path(os.path.abspath(scan.path.parent)) for scan in scans]  # noqa: PTH100 (a link keeps its name)
+    holders, endings = defaultdict(set), defaultdict(set)
+    for scan, folder in zip(scans, folders, strict=True):
+        holders[folded(scan.name)].add(folder)
+        endings[folder, folded(scan.name)].add(_ending(scan))
+    clashing = {folder for group in holders.values() if len(group) > 1 for folder in group}
+    shared = len(Path(os.path.commonpath(clashing)).parts) if clashing else 0
+    names = []
+    for scan, folder in zip(scans, folders, strict=True):
+        before = folder.parts[shared:] if folder in clashing else ()
+        after = re.findall(r"\w+", _ending(scan)) if len(endings[folder, folded(scan.name)]) > 1 else ()
+        names.append(legible("_".join([*before, scan.name, *after])))
+    return names
+
+
+def _ending(scan: Scan) -> str:
+    return scan.path.name[len(image_stem(scan.path)) :] if has_image_ending(scan.path) else "dicom"
+
+
+def _walk(root: Path, skipped: Collection[str]) -> Iterator[Scan]:
+    for name, subfolders, files in os.walk(root, followlinks=True, onerror=_warn_unreadable):
+        folder = Path(name)
+        # A link to a folder above would list every image again and again.
+        above = {it.resolve() for it in (folder, *folder.parents) if it.is_relative_to(root)}
+        above.update(root.resolve().parents)
+        subfolders[:] = sorted(
+            it
+            for it in subfolders
+            if not it.startswith(_JUNK_FOLDERS) and it.lower() not in skipped and (folder / it).resolve() not in above
+        )
+        images = [folder / file for file in sorted(files) if has_image_ending(file) and not file.startswith(".")]
+        if not all(map(_is_our_map, images)):
+            yield from (Scan(path, image_stem(path)) for path in images)
+        yield from _series_in(folder)
+        if unread := [it for it in sorted(files) if it.lower().endswith(_UNREAD_ENDINGS) and not it.startswith(".")]:
+            logger.warning(
+                "%s: passed over. To use it, convert it to NIfTI.", ", ".join(str(folder / it) for it in unread)
+            )
+
+
+def _series_in(folder: Path) -> list[Scan]:
+    series, name = list_series(folder), _folder_name(folder)
+    if len(series) == 1:
+        return [Scan(folder, name)]
+    return [Scan(members[0].path, f"{name}_{own}") for members, own in zip(series, name_series(series), strict=True)]
+
+
+def _folder_name(folder: Path) -> str:
+    return Path(os.path.abspath(folder)).name  # noqa: PTH100 (a link keeps the name that the user gave it)
+
+
+def _warn_unreadable(error: OSError) -> None:
+    logger.warning("%s: cannot be searched for images (%s).", error.filename, error.strerror)
+
+
+def _is_our_map(path: Path) -> bool:
+    try:
+        return path.is_file() and read_nifti_header(path)["descrip"].item().startswith(b"monai_uq ")
+    except Exception:  # Another format, or a damaged file that read_image will name.
+        return False

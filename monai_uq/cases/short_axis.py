@@ -1,0 +1,120 @@
+"""Short-axis stacks: as ACDC lays them out, ``NAME.nii.gz`` beside ``NAME_gt.nii.gz``, or in any other layout."""
+
+import logging
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+from pathlib import Path
+
+from monai.config import PathLike
+
+from monai_uq.base.errors import InputError
+from monai_uq.cases.case import Case, by_name, existing_source
+from monai_uq.cases.case_lists import is_case_list, read_case_list
+from monai_uq.cases.decathlon import LABEL_FOLDERS, dataset_root, find_images, read_decathlon
+from monai_uq.cases.folders import Scan, find_scans, name_apart
+from monai_uq.io.dicom_files import list_series
+from monai_uq.io.formats import IMAGE_ENDINGS
+from monai_uq.io.images import open_image
+from monai_uq.io.markups import MARKUPS_ENDING
+
+logger = logging.getLogger(__name__)
+
+_PHASE = re.compile(r"(?:^|[-_ ])(?:frame_?\d+|phase_?\d+|ED|ES)$|^(?:ED|ES)_", re.IGNORECASE)
+
+
+def read_short_axis_cases(dataset_dir: PathLike | None) -> list[Case]:
+    """The labelled stacks of a CSV list, of a ``dataset.json``, or under a folder or its ``training`` folder.
+
+    In a folder, a stack has a "label", ``NAME_gt.nii.gz``; or "landmarks", which are 3D Slicer's closed curves in
+    ``NAME_gt.mrk.json`` or in a folder ``NAME_gt``. Its patient is NAME without ``_frameNN``, ``_ED`` or ``_ES``.
+    """
+    source = existing_source(dataset_dir)
+    if is_case_list(source):
+        cases = read_case_list(source, ["image"], labelled=True)[0]
+    elif (source / "imagesTr").is_dir() and dataset_root(source):
+        cases = read_decathlon(source).cases
+    else:
+        scans = _find_stacks(source, "training", with_cines=False)
+        truths = _find_truths(scans)
+        cases = [case | {"label": truth} for case, truth in zip(_as_cases(scans), truths, strict=True)]
+    for case in cases:
+        if _is_markups(Path(case["label"])):
+            case["landmarks"] = case.pop("label")
+        if ("label" in case) != ("label" in cases[0]):
+            raise InputError(
+                f"{cases[0]['image']} and {case['image']}: one has a label and one has landmarks, whose vertices "
+                "would not correspond. Give all cases the same kind."
+            )
+    return by_name(list(map(_with_patient, cases)))
+
+
+def find_short_axis_images(dataset_dir: PathLike | None) -> list[Case]:
+    """The stacks of a CSV list or under a folder; of ACDC's root, those in ``testing`` or else ``training``.
+
+    A 4D file or a DICOM series with several phases gives a case for each, ``NAME_phase01`` and so on, of one patient.
+    """
+    source = existing_source(dataset_dir)
+    if is_case_list(source) or dataset_root(source):
+        cases = find_images(source)
+    else:
+        cases = _as_cases(_find_stacks(source, "testing", "training", with_cines=True))
+    return by_name([phase for case in cases for phase in _split_phases(_with_patient(case))])
+
+
+def _find_stacks(root: Path, *preferred: str, with_cines: bool) -> list[Scan]:
+    folder = next((root / name for name in preferred if (root / name).is_dir()), root)
+    scans = [scan for scan in find_scans(folder, LABEL_FOLDERS) if not scan.name.lower().endswith("_gt")]
+    # ACDC has each patient's whole cine, NAME_4d, beside two of its frames.
+    framed = {(scan.path.parent, f"{_PHASE.sub('', scan.name)}_4d") for scan in scans}
+    scans = [
+        it for it in scans if not it.name.endswith("_4d") or (with_cines and (it.path.parent, it.name) not in framed)
+    ]
+    if not scans:
+        raise InputError(
+            f"{folder}: holds no images ({', '.join(IMAGE_ENDINGS)}, or DICOM series) other than *_gt"
+            f"{'' if with_cines else ' and *_4d'}. Give a folder of short-axis stacks with --dataset_dir."
+        )
+    logger.info("Found %d stack(s) in %s.", len(scans), folder)
+    return scans
+
+
+def _as_cases(scans: Sequence[Scan]) -> list[Case]:
+    return [{"case": name, "image": str(scan.path)} for name, scan in zip(name_apart(scans), scans, strict=True)]
+
+
+def _find_truths(scans: Sequence[Scan]) -> list[str]:
+    beside = defaultdict(list)
+    for folder in {scan.path.parent for scan in scans}:
+        for path in sorted(folder.iterdir()):
+            beside[folder, path.name.lower()].append(str(path))
+    truths = []
+    for scan in scans:
+        names = (f"{scan.name.lower()}_gt{ending}" for ending in (*IMAGE_ENDINGS, MARKUPS_ENDING, ""))
+        found = [path for name in names for path in beside[scan.path.parent, name]]
+        if not found:
+            raise InputError(f"{scan.path}: has no label {scan.name}_gt.nii.gz beside it. Add it, or move the image.")
+        if len(found) > 1:
+            raise InputError(f"{found[0]} and {found[1]}: either could be the truth of the case. Keep one.")
+        truths.append(found[0])
+    return truths
+
+
+def _is_markups(path: Path) -> bool:
+    return not list_series(path) if path.is_dir() else path.suffix.lower() == ".json"
+
+
+def _with_patient(case: Case) -> Case:
+    """A stack that is named after its phase alone belongs to its folder."""
+    return {"patient": _PHASE.sub("", case["case"]) or Path(case["image"]).absolute().parent.name} | case
+
+
+def _split_phases(case: Case) -> list[Case]:
+    try:
+        count = open_image(case["image"]).volumes if isinstance(case["image"], str) else 1
+    except InputError:  # It is named when its case is loaded.
+        count = 1
+    if count == 1:
+        return [case]
+    digits = max(2, len(str(count)))
+    return [case | {"case": f"{case['case']}_phase{it + 1:0{digits}}", "phase": it} for it in range(count)]

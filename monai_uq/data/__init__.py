@@ -1,1 +1,0 @@
-"""Data set layouts, splits, input checks and phantoms."""

@@ -1,0 +1,137 @@
+"""Reading one image, in any format and with checks, and comparing grids."""
+
+from pathlib import Path
+
+import nibabel as nib
+import numpy as np
+import torch
+from monai.config import PathLike
+from monai.data import MetaTensor
+from monai.data.utils import to_affine_nd
+from monai.transforms import ResampleToMatch
+from nibabel.affines import voxel_sizes
+from nibabel.orientations import inv_ornt_aff, io_orientation
+
+from monai_uq.base.errors import InputError
+from monai_uq.io.dicom import open_dicom
+from monai_uq.io.formats import IMAGE_ENDINGS, NIFTI_ENDINGS, ImageHeader, naming_damage, open_itk, open_nifti
+from monai_uq.io.limits import check_voxel_count, describe_spacing
+
+
+def has_image_ending(path: PathLike) -> bool:
+    return str(path).lower().endswith(IMAGE_ENDINGS)
+
+
+def is_image_file(path: Path) -> bool:
+    """Whether this is an image, and not one of the hidden ``._*`` companions that archives hold."""
+    return path.is_file() and has_image_ending(path) and not path.name.startswith(".")
+
+
+def is_nifti(path: PathLike) -> bool:
+    return str(path).lower().endswith(NIFTI_ENDINGS)
+
+
+def image_stem(path: PathLike) -> str:
+    """The file's name without its extension, dots within the name kept."""
+    name = Path(path).name
+    ending = next((ending for ending in IMAGE_ENDINGS if name.lower().endswith(ending)), Path(name).suffix)
+    return name[: len(name) - len(ending)]
+
+
+def open_image(path: PathLike) -> ImageHeader:
+    """The header of a NIfTI, NRRD or MetaImage file, or of the DICOM series that is in a folder or holds a file."""
+    path = Path(path)
+    if not path.exists():
+        raise InputError(f"{path}: no such file.")
+    with naming_damage(path):
+        if path.is_dir() or not has_image_ending(path):
+            header = open_dicom(path)
+        else:
+            header = open_nifti(path) if is_nifti(path) else open_itk(path)
+    if min(*header.shape, header.volumes) < 1:
+        raise InputError(f"{path}: has no voxels. Export or download it again.")
+    check_voxel_count(path, [*header.shape, header.volumes] if header.volumes > 1 else header.shape)
+    spacing = voxel_sizes(header.affine)
+    if not np.isfinite(header.affine).all() or not abs(np.linalg.det(header.affine)) > 0.1 * spacing.prod():
+        raise InputError(
+            f"{path}: its affine, {header.affine[:3].round(3).tolist()}, does not place it in space. Mend its header."
+        )
+    return header
+
+
+def read_image(path: PathLike, phase: int | None = None) -> MetaTensor:
+    """Read an image, or one ``phase`` of it, as float32 (C, X, Y, Z) with its voxel-to-RAS affine in mm."""
+    header = open_image(path)
+    if phase is None and header.in_time and header.volumes > 1:
+        raise InputError(f"{path}: holds {header.volumes} phases, where one volume is needed. Keep the files of one.")
+    if phase is not None and phase not in range(header.volumes):
+        raise InputError(f"{path}: has no phase {phase!r}, but only 0 to {header.volumes - 1}.")
+    with naming_damage(path):
+        array = header.read(phase)
+    if array.dtype.kind not in "biuf":
+        raise InputError(f"{path}: holds complex numbers or colours. Save it with one real number a voxel.")
+    with np.errstate(over="ignore"):
+        # Torch turns the file's order of axes into its own several times faster than NumPy.
+        data = torch.from_numpy(np.require(array, np.float32, "W")).movedim(-1, 0).contiguous()
+    if not all(extreme.isfinite() for extreme in data.aminmax()):
+        count = int((~data.isfinite()).sum())
+        raise InputError(f"{path}: {count} voxels are NaN or infinite. Replace them with the background value.")
+    meta = {
+        "filename_or_obj": str(path),
+        "original_affine": header.affine.copy(),
+        "spatial_shape": np.array(header.shape),
+        "original_channel_dim": -1,
+    }
+    return MetaTensor(data, affine=torch.as_tensor(header.affine), meta=meta)
+
+
+def ras_axes(affine: np.ndarray) -> np.ndarray:
+    """The array's axes that lie nearest to right, anterior and superior."""
+    return np.argsort(io_orientation(affine)[:, 0])
+
+
+def same_grid(first: MetaTensor, second: MetaTensor) -> bool:
+    """Whether both have one shape and their corner voxels lie within a twentieth of a voxel of each other."""
+    return first.shape[1:] == second.shape[1:] and grid_offset(first.affine, second.affine, first.shape[1:]) < 0.05
+
+
+def grid_offset(first: torch.Tensor, second: torch.Tensor, shape: tuple[int, ...]) -> float:
+    """Largest distance along an axis, in voxels, between a grid's corners as placed by two affines."""
+    rank = len(shape)
+    matrices = [to_affine_nd(rank, np.asarray(affine.cpu(), dtype=np.float64)) for affine in (first, second)]
+    corners = np.array([[*(np.array(corner) * shape), 1] for corner in np.ndindex(*[2] * rank)]).T
+    return float(np.abs(np.linalg.solve(matrices[0], matrices[1] @ corners) - corners).max())
+
+
+def describe_grid(image: MetaTensor) -> str:
+    affine = np.asarray(image.affine)
+    return (
+        f"{'x'.join(map(str, image.shape[1:]))} voxels of {describe_spacing(voxel_sizes(affine))}"
+        f", {''.join(nib.aff2axcodes(affine))}, origin {affine[:3, 3].round(2).tolist()}"
+    )
+
+
+def turn_like(image: MetaTensor, affine: np.ndarray | torch.Tensor) -> MetaTensor:
+    """``image`` (C, X, Y, Z) with its axes swapped and flipped to run as nearly as can be along those of ``affine``."""
+    own = to_affine_nd(3, np.asarray(image.affine.cpu(), dtype=np.float64))
+    turn = io_orientation(np.linalg.solve(to_affine_nd(3, torch.as_tensor(affine).cpu().double().numpy()), own))
+    if (turn == [[0, 1], [1, 1], [2, 1]]).all():
+        return image
+    flipped = image.as_tensor().flip((1 + np.flatnonzero(turn[:, 1] < 0)).tolist())
+    values = flipped.permute(0, *(1 + turn[:, 0].argsort()).tolist()).contiguous()
+    turned = torch.from_numpy(own @ inv_ornt_aff(turn, image.shape[1:]))
+    return MetaTensor(values, meta={**image.meta, "affine": turned})
+
+
+def onto_grid(image: MetaTensor, reference: MetaTensor, mode: str) -> torch.Tensor:
+    """The values of ``image`` at the voxels of ``reference``, matched in world space; 0 where it has none."""
+    if same_grid(turned := turn_like(image, reference.affine), reference):
+        return turned.as_tensor()
+    marked = MetaTensor(torch.cat([image.as_tensor(), torch.ones(1, *image.shape[1:])]), affine=image.affine)
+    resampled = torch.Tensor(ResampleToMatch(mode=mode, padding_mode="zeros")(marked, reference))
+    if resampled[-1].mean() < 0.1:
+        raise InputError(
+            f"{image.meta['filename_or_obj']}: covers under a tenth of {reference.meta['filename_or_obj']} in world "
+            "space. Register the sequences to each other first."
+        )
+    return resampled[:-1].as_subclass(torch.Tensor)

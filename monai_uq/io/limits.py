@@ -1,0 +1,64 @@
+"""Sizes that are refused from a header alone, before they take any memory."""
+
+import math
+import os
+from collections.abc import Sequence
+
+import numpy as np
+from monai.config import PathLike
+
+from monai_uq.base.errors import InputError
+
+MAX_VOXELS_VARIABLE = "MONAI_UQ_MAX_VOXELS"
+DEFAULT_MAX_VOXELS = 100_000_000
+_MIN_VOXEL_MM, _MAX_VOXEL_MM = 0.005, 100
+# Centimetres taken for millimetres make a factor of 10, and no scanner's protocol comes near it on every axis.
+_MAX_ZOOM = 8
+
+
+def check_voxel_count(source: PathLike, sizes: Sequence[float], cause: str = "declares") -> None:
+    """Refuse an array of these ``sizes``, channels included, if it is over the limit."""
+    if (count := math.prod(map(float, sizes))) > (limit := _max_voxels()):
+        raise InputError(
+            f"{source}: {cause} {'x'.join(f'{size:.0f}' for size in sizes)} voxels, {count:,.0f} in all, over the "
+            f"limit of {limit:,.0f}. If its size and voxel size are right, crop it, or raise the limit with the "
+            f"environment variable {MAX_VOXELS_VARIABLE}."
+        )
+
+
+def check_spacing(source: PathLike, spacing: np.ndarray) -> None:
+    """Refuse a voxel size, in mm, that no scan has."""
+    if not ((spacing >= _MIN_VOXEL_MM) & (spacing <= _MAX_VOXEL_MM)).all():
+        raise InputError(
+            f"{source}: has voxels of {describe_spacing(spacing)}, outside {_MIN_VOXEL_MM} to {_MAX_VOXEL_MM} mm. "
+            "Mend its header, which must give the voxel size in mm."
+        )
+
+
+def check_resampling(
+    source: PathLike, shape: Sequence[int], spacing: np.ndarray, target: np.ndarray, copies: int = 1
+) -> None:
+    """Refuse to resample ``copies`` arrays of ``shape`` from one voxel size to another, if the result is absurd."""
+    zoom = spacing / target
+    sizes = [*np.ceil(zoom * shape), *([copies] if copies > 1 else [])]
+    check_voxel_count(source, sizes, f"resampled from {describe_spacing(spacing)} to {describe_spacing(target)}, has")
+    if (zoom >= _MAX_ZOOM).all() or (zoom <= 1 / _MAX_ZOOM).all():
+        raise InputError(
+            f"{source}: has voxels of {describe_spacing(spacing)}, far from the model's {describe_spacing(target)}, so "
+            "its units are probably wrong. Mend its header or, if that is right, resample the image first."
+        )
+
+
+def describe_spacing(spacing: np.ndarray) -> str:
+    return "x".join(f"{size:.4g}" for size in spacing) + " mm"
+
+
+def _max_voxels() -> float:
+    text = os.environ.get(MAX_VOXELS_VARIABLE) or str(DEFAULT_MAX_VOXELS)
+    try:
+        limit = float(text)
+    except ValueError:
+        limit = math.nan
+    if not limit >= 1:
+        raise InputError(f"{MAX_VOXELS_VARIABLE} is {text!r}, but must be a number of voxels, such as 3e8.")
+    return limit

@@ -1,0 +1,62 @@
+"""Closed curves in 3D Slicer's markups format."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from monai_uq.base.errors import InputError
+from monai_uq.io.tables import write_json
+
+MARKUPS_ENDING = ".mrk.json"
+# Slicer compares this text, and does not fetch it.
+_SCHEMA = (
+    "https://raw.githubusercontent.com/slicer/slicer/master/Modules/Loadable/Markups/Resources/Schema/"
+    "markups-schema-v1.0.3.json#"
+)
+_SIGNS = {"LPS": np.array([-1, -1, 1]), "RAS": np.array([1, 1, 1])}
+
+
+def write_markups(curves: Mapping[str, np.ndarray], path: Path) -> None:
+    """Write named closed curves, each (V, 3) in RAS mm."""
+    markups = [
+        {
+            "type": "ClosedCurve",
+            "name": name,
+            "coordinateSystem": "LPS",
+            "coordinateUnits": "mm",
+            "controlPoints": [
+                {"id": str(number), "label": str(number), "position": position, "positionStatus": "defined"}
+                for number, position in enumerate((points * _SIGNS["LPS"]).round(4).tolist(), start=1)
+            ],
+            "display": {"pointLabelsVisibility": False, "propertiesLabelVisibility": False, "glyphScale": 1.0},
+        }
+        for name, points in curves.items()
+    ]
+    write_json({"@schema": _SCHEMA, "markups": markups}, path)
+
+
+def read_markups(path: Path) -> list[np.ndarray]:
+    """The control points (V, 3), in RAS mm, of each markup in a file or in a folder of files."""
+    files = sorted(path.glob(f"[!.]*{MARKUPS_ENDING}")) if path.is_dir() else [path]
+    curves = []
+    for file in files:
+        try:
+            curves += [_points(markup) for markup in json.loads(file.read_bytes())["markups"]]
+        except (ValueError, KeyError, TypeError, AttributeError) as error:
+            raise InputError(
+                f"{file}: cannot be read as markups ({error!r}). Place every point, and save it again from 3D Slicer."
+            ) from error
+    if not curves:
+        raise InputError(f"{path}: holds no curves. Save them from 3D Slicer as *{MARKUPS_ENDING}.")
+    return curves
+
+
+def _points(markup: Mapping[str, Any]) -> np.ndarray:
+    controls = markup["controlPoints"]
+    points = np.array([point["position"] for point in controls], dtype=float).reshape(len(controls), 3)
+    if not np.isfinite(points).all() or any(point.get("positionStatus", "defined") != "defined" for point in controls):
+        raise ValueError("a point is not placed")
+    return points * _SIGNS[markup.get("coordinateSystem", "LPS")]

@@ -1,0 +1,130 @@
+"""The outputs of a run on disk, and reading them back."""
+
+import json
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, cast
+
+import nibabel as nib
+import numpy as np
+from monai.config import PathLike
+from monai.data import MetaTensor
+
+from monai_uq.base.errors import InputError
+from monai_uq.io.images import describe_grid, onto_grid, read_image, same_grid
+from monai_uq.io.tables import write_json
+from monai_uq.uncertainty.result import VarianceOf
+
+MANIFEST = "evaluation.json"
+FORMAT_VERSION = 1
+
+Volume = MetaTensor | PathLike
+
+
+@dataclass(frozen=True)
+class CaseMaps:
+    """One case under one method. Each volume is a MetaTensor (C, X, Y, Z), or a file that is read when needed.
+
+    Attributes:
+        name: of the case.
+        prediction: labels, with 0 for background.
+        aleatoric: variance on the prediction's grid. Several channels are summed.
+        epistemic: likewise.
+        image: its first channel is shown in pictures.
+        truth: true labels.
+        variance_of: "probability" for Kwon's equation 4, "logit" for Kendall and Gal's equation 3.
+    """
+
+    name: str
+    prediction: Volume
+    aleatoric: Volume
+    epistemic: Volume
+    image: Volume | None = None
+    truth: Volume | None = None
+    variance_of: VarianceOf = "probability"
+
+    def read_variances(self) -> tuple[np.ndarray, np.ndarray]:
+        """Aleatoric and epistemic variance, each (X, Y, Z)."""
+        aleatoric, epistemic = map(load_volume, (self.aleatoric, self.epistemic))
+        if not same_grid(aleatoric, epistemic):
+            raise InputError(
+                f"{self.name}: the aleatoric map ({describe_grid(aleatoric)}) and the epistemic map "
+                f"({describe_grid(epistemic)}) lie on different grids. Predict the case again."
+            )
+        return aleatoric.as_tensor().sum(dim=0).numpy(), epistemic.as_tensor().sum(dim=0).numpy()
+
+    def read_labels(self) -> tuple[np.ndarray, np.ndarray]:
+        """Predicted and true labels, each (X, Y, Z) on the prediction's grid."""
+        if self.truth is None:
+            raise InputError(f"{self.name}: has no true labels. Use the outputs of an evaluation, not of inference.")
+        prediction = load_volume(self.prediction)
+        if len(prediction) > 1:
+            raise InputError(f"{self.name}: the prediction has {len(prediction)} channels. Give one label a voxel.")
+        truth = onto_grid(load_volume(self.truth), prediction, "nearest")
+        return prediction.as_tensor()[0].round().int().numpy(), truth[0].round().int().numpy()
+
+
+def load_volume(volume: Volume) -> MetaTensor:
+    return cast(MetaTensor, volume.detach().cpu().float()) if isinstance(volume, MetaTensor) else read_image(volume)
+
+
+def map_path(output_dir: PathLike, case: str, name: Hashable) -> Path:
+    return Path(str(output_dir)) / case / f"{case}_{name}.nii.gz"
+
+
+def describe_map(kind: str, source: str) -> str:
+    """The description in a map's NIfTI header, by which it says what it holds wherever it is copied."""
+    return f"monai_uq {FORMAT_VERSION} {kind} {source}".rstrip()
+
+
+def write_manifest(output_dir: Path, cases: Sequence[Mapping[str, str]]) -> None:
+    """Record the "case", "image" and "label" of each evaluated case, beside its maps."""
+    write_json({"format_version": FORMAT_VERSION, "cases": cases}, output_dir / MANIFEST)
+
+
+def read_run(folder: PathLike) -> list[CaseMaps]:
+    """The cases whose maps are in ``folder`` or below it, so that the folds of a cross-validation are pooled.
+
+    The outputs of an evaluation come with their images and labels. Other maps from ``SaveMapsd`` come alone.
+    """
+    root = Path(str(folder))
+    found: dict[str, CaseMaps] = {}
+    for output_dir in sorted({path.parents[1] for path in root.glob("**/*/*_aleatoric.nii.gz")}):
+        for case in read_folder(output_dir):
+            if (other := found.setdefault(case.name, case)) is not case:
+                raise InputError(
+                    f"{other.aleatoric} and {case.aleatoric}: are two results for one case. Give the folder of one run."
+                )
+    if not found:
+        raise InputError(f"{root}: holds no CASE/CASE_aleatoric.nii.gz. Give the output_dir of a finished run.")
+    if len({case.variance_of for case in found.values()}) > 1:
+        raise InputError(f"{root}: mixes variances of probabilities and of logits. Give the folder of one run.")
+    return [found[name] for name in sorted(found)]
+
+
+def read_folder(output_dir: Path) -> list[CaseMaps]:
+    """The cases in one ``output_dir``: those of its last evaluation, or without one all that have maps."""
+    manifest = output_dir / MANIFEST
+    if not manifest.is_file():
+        names = sorted(path.name for path in output_dir.iterdir())
+        return [_case_maps(output_dir, name) for name in names if map_path(output_dir, name, "aleatoric").is_file()]
+    try:
+        stored = json.loads(manifest.read_bytes())
+        version = int(stored["format_version"])
+        entries = [(it["case"], it["image"], it["label"]) for it in stored["cases"] if version <= FORMAT_VERSION]
+    except (ValueError, KeyError, TypeError) as error:
+        raise InputError(f"{manifest}: is damaged ({error!r}). Run the evaluation again.") from error
+    if version > FORMAT_VERSION:
+        raise InputError(f"{manifest}: has format {version}, newer than {FORMAT_VERSION}. Upgrade monai_uq.")
+    return [_case_maps(output_dir, *entry) for entry in entries]
+
+
+def _case_maps(output_dir: Path, name: str, image: str | None = None, label: str | None = None) -> CaseMaps:
+    prediction, aleatoric, epistemic = (map_path(output_dir, name, key) for key in ("seg", "aleatoric", "epistemic"))
+    try:
+        header: Any = nib.load(aleatoric).header
+    except (OSError, EOFError, nib.filebasedimages.ImageFileError) as error:
+        raise InputError(f"{aleatoric}: cannot be read as an image ({error}). Predict the case again.") from error
+    of_logits = b"logit_variance" in header["descrip"].item().split()
+    return CaseMaps(name, prediction, aleatoric, epistemic, image, label, "logit" if of_logits else "probability")

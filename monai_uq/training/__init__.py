@@ -1,0 +1,1 @@
+"""Splits, patches, phantoms and weights files."""

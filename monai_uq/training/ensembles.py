@@ -1,0 +1,73 @@
+"""An ensemble from a folder of checkpoints."""
+
+import copy
+import itertools
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+from monai.config import PathLike
+from monai.utils import ensure_tuple
+from torch import nn
+
+from monai_uq.base.errors import InputError
+from monai_uq.training.weights import ModelSpec, apply_weights, has_spec, read_spec, read_weights, spec_of
+
+Checkpoints = PathLike | Sequence[PathLike]
+# Tried in turn: a training run a fold, a bundle a fold, and a file a fold.
+_LAYOUTS = (["*/model.pt"], ["*/models/model.pt"], ["*.pt", "*.pth"])
+
+
+def find_checkpoints(checkpoints: Checkpoints) -> list[Path]:
+    """The files given, or a folder's ``*/model.pt``, else ``*/models/model.pt``, else ``*.pt`` and ``*.pth``."""
+    if checkpoints is None:
+        raise InputError("An ensemble needs weights. Pass --checkpoints FOLDER, or a list of files.")
+    paths = [Path(str(path)) for path in ensure_tuple(checkpoints)]
+    if len(paths) == 1 and (folder := paths[0]).is_dir():
+        # MONAI's CheckpointSaver names a run's files as model_epoch=3.pt.
+        if (folder / "last.pt").exists() or any(folder.glob("*=*.pt")):
+            raise InputError(f"{folder}: looks like one training run. Give the folder of the runs, or name the files.")
+        layouts = ([path for pattern in layout for path in folder.glob(pattern)] for layout in _LAYOUTS)
+        paths = sorted(path for path in next(filter(None, layouts), []) if not path.name.startswith("."))
+    if len(paths) < 2:
+        raise InputError(
+            f"{checkpoints}: is not two or more checkpoints. Give a list of files, or a folder with FOLD/model.pt "
+            "or FOLD.pt for each member."
+        )
+    return paths
+
+
+def load_ensemble(network: nn.Module, checkpoints: Checkpoints) -> nn.ModuleList:
+    """A copy of ``network`` for each checkpoint of :func:`find_checkpoints`, in eval mode. Every tensor must fit."""
+    paths = find_checkpoints(checkpoints)
+    stored = [read_weights(path) for path in paths]
+    if all(map(has_spec, stored)):
+        _require_alike(list(map(spec_of, stored, paths)), paths)
+    members = [apply_weights(copy.deepcopy(network), stored.pop(0), path) for path in paths]
+    for first, second in itertools.combinations(range(len(members)), 2):
+        if all(map(torch.equal, members[first].state_dict().values(), members[second].state_dict().values())):
+            raise InputError(f"{paths[first]} and {paths[second]}: hold the same weights. Leave one of them out.")
+    return nn.ModuleList(members).eval()
+
+
+def read_ensemble_spec(checkpoints: Checkpoints, bundle: str | None = None) -> ModelSpec:
+    """The first member's :class:`ModelSpec`. A case that any member has learnt from is a training case of all."""
+    paths = find_checkpoints(checkpoints)
+    specs = [read_spec(path, bundle) for path in paths]
+    _require_alike(specs, paths)
+    section_of: dict[str, str] = {}
+    for section in dict.fromkeys(["training", "validation", *specs[0].split]):
+        for case in (case for spec in specs for case in spec.split.get(section, ())):
+            section_of.setdefault(case, section)
+    split = {section: [case for case in section_of if section_of[case] == section] for section in specs[0].split}
+    return replace(specs[0], split=split, calibration={})
+
+
+def _require_alike(specs: Sequence[ModelSpec], paths: Sequence[Path]) -> None:
+    for path, spec in zip(paths, specs, strict=True):
+        if (spec.channels, spec.labels) != (specs[0].channels, specs[0].labels):
+            raise InputError(
+                f"{path}: was trained for {spec.channels} and {spec.labels}, but {paths[0]} for {specs[0].channels} "
+                f"and {specs[0].labels}. An ensemble's members must share their channels and labels."
+            )

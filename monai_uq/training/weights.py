@@ -1,0 +1,150 @@
+"""Weights files: a plain state dictionary that also says what it was trained for."""
+
+import logging
+from collections import OrderedDict
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from monai.config import PathLike
+from torch import nn
+
+from monai_uq.base.errors import InputError
+from monai_uq.base.files import atomic_path
+
+logger = logging.getLogger(__name__)
+
+FORMAT_VERSION = 1
+_SPEC_KEY = "monai_uq.spec"
+# Where training scripts keep the weights beside an optimiser's state.
+_WEIGHTS_KEYS = ("model", "state_dict", "model_state_dict", "network", "net")
+
+
+@dataclass
+class ModelSpec:
+    """What inference must know to use a set of weights as they were trained.
+
+    Args:
+        bundle: name of the bundle that trained them.
+        channels: names of the input channels, in order.
+        labels: name of each label value. Class ``k`` of the network is the ``k``-th smallest value.
+        settings: the bundle's own choices, such as voxel size, widths and dropout rate. Plain Python values.
+        split: the cases of each section, such as "training". Cases are reduced to their names.
+        calibration: what held-out cases said about the weights' spread, by kind. Plain Python values.
+    """
+
+    bundle: str
+    channels: list[str]
+    labels: dict[int, str]
+    settings: dict[str, Any]
+    split: dict[str, list[Any]] = field(default_factory=dict)
+    calibration: dict[str, Any] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.labels, Mapping):
+            raise InputError(
+                f"labels is {self.labels!r}, but must name each value, as {{0: 'background', 1: 'organ'}}."
+            )
+        self.labels = dict(sorted((int(value), name) for value, name in self.labels.items()))
+        self.split = {
+            section: [case if isinstance(case, str) else case["case"] for case in cases]
+            for section, cases in self.split.items()
+        }
+
+    def to_stored(self) -> dict[str, Any]:
+        return {"format_version": FORMAT_VERSION, **asdict(self)}
+
+    @classmethod
+    def from_stored(cls, stored: Mapping[str, Any], path: PathLike) -> "ModelSpec":
+        fields = dict(stored)
+        if (version := fields.pop("format_version")) > FORMAT_VERSION:
+            raise InputError(f"{path}: has format {version}, newer than {FORMAT_VERSION}. Upgrade monai_uq.")
+        return cls(**fields)
+
+
+def read_checkpoint(path: PathLike) -> dict[str, Any]:
+    """Read a file of tensors and plain values onto the CPU. Files that would run code are refused."""
+    if not Path(path).is_file():
+        raise InputError(f"{path}: no such weights file. Train the bundle, then pass --checkpoint OUT/model.pt.")
+    try:
+        content = torch.load(path, map_location="cpu", weights_only=True)
+    except Exception as error:  # Damaged archives and forbidden pickles raise many types.
+        raise InputError(
+            f"{path}: is damaged, or holds more than tensors and plain values ({type(error).__name__}). "
+            "Use the model.pt that training wrote."
+        ) from error
+    if not isinstance(content, dict):
+        raise InputError(f"{path}: holds a {type(content).__name__}, not weights. Use the model.pt from training.")
+    return content
+
+
+def describe_weights(network: nn.Module, spec: ModelSpec) -> OrderedDict[str, torch.Tensor]:
+    """The network's state dictionary, with ``spec`` in the metadata that torch stores beside the tensors.
+
+    There it cannot be parted from the weights, and MONAI's loaders and ``ckpt_export`` still see a plain file.
+    """
+    state: Any = network.state_dict()
+    state.update({name: tensor.cpu().contiguous() for name, tensor in state.items()})
+    state._metadata[_SPEC_KEY] = spec.to_stored()
+    return state
+
+
+def save_weights(network: nn.Module, spec: ModelSpec, path: PathLike) -> None:
+    """Write the network's weights and their :class:`ModelSpec` to one file."""
+    with atomic_path(Path(path)) as partial, partial.open("wb") as file:
+        torch.save(describe_weights(network, spec), file)
+
+
+def read_spec(path: PathLike, bundle: str | None = None) -> ModelSpec:
+    """The :class:`ModelSpec` in a weights file or training state, checked to come from ``bundle`` if given."""
+    return spec_of(read_weights(path), path, bundle)
+
+
+def spec_of(weights: Mapping[str, Any], path: PathLike, bundle: str | None = None) -> ModelSpec:
+    stored = getattr(weights, "_metadata", {}).get(_SPEC_KEY)
+    if stored is None:
+        raise InputError(
+            f"{path}: these weights do not fit the bundle: they do not say which channels, classes and voxel size "
+            "they were trained for. Use the model.pt from the bundle's training, or write one with "
+            "monai_uq.save_weights."
+        )
+    spec = ModelSpec.from_stored(stored, path)
+    if bundle not in (None, spec.bundle):
+        raise InputError(f"{path}: these weights do not fit {bundle}. Use them with the bundle {spec.bundle}.")
+    return spec
+
+
+def load_weights(network: nn.Module, path: PathLike) -> nn.Module:
+    """Load a weights file into ``network`` and return it. Every tensor must fit."""
+    return apply_weights(network, read_weights(path), path)
+
+
+def apply_weights(network: nn.Module, weights: dict[str, Any], path: PathLike) -> nn.Module:
+    expected = network.state_dict()
+    if not any(name.startswith("module.") for name in expected):
+        nn.modules.utils.consume_prefix_in_state_dict_if_present(weights, "module.")
+    faults = [f"{name} is missing" for name in expected if name not in weights]
+    for name, tensor in weights.items():
+        if name not in expected or not isinstance(tensor, torch.Tensor):
+            faults.append(f"{name} is not in the network")
+        elif tensor.shape != expected[name].shape:
+            faults.append(f"{name} has shape {tuple(tensor.shape)}, not {tuple(expected[name].shape)}")
+    if faults:
+        raise InputError(
+            f"{path}: these weights do not fit the {type(network).__name__}: {faults[0]}, with {len(faults) - 1} more "
+            "differences. Use the network settings that they were trained with."
+        )
+    network.load_state_dict(weights)
+    logger.info("Loaded weights from %s.", path)
+    return network
+
+
+def has_spec(weights: Mapping[str, Any]) -> bool:
+    return _SPEC_KEY in getattr(weights, "_metadata", {})
+
+
+def read_weights(path: PathLike) -> dict[str, Any]:
+    content = read_checkpoint(path)
+    return next((content[key] for key in _WEIGHTS_KEYS if isinstance(content.get(key), dict)), content)

@@ -1,0 +1,69 @@
+import numpy as np
+import pytest
+import torch
+from known_maps import blob_logits, item_of
+
+from monai_uq import InputError, MeasureCased, ScaleTemperatured
+from monai_uq.calibration.ejection import ejection_fractions
+from monai_uq.calibration.temperature import fit_temperature, loss_by_temperature
+from monai_uq.uncertainty.conformal import conformal_factor
+
+CALIBRATION = {"temperature": 2.0, "interval_factors": {"volume_1": 0.25}, "num_cases": 9, "source": "ensemble"}
+
+
+@pytest.mark.parametrize(("count", "level", "expected"), [(9, 0.9, 0.9), (25, 0.9, 24 / 26), (19, 0.95, 0.95)])
+def test_intervals_hold_their_share_of_heavy_tailed_errors(count, level, expected):
+    errors = np.abs(np.random.default_rng(0).standard_t(2, (6000, count + 1)))
+    assert np.mean([row[0] <= conformal_factor(row[1:], level) for row in errors]) == pytest.approx(expected, abs=0.012)
+
+
+@pytest.mark.parametrize(
+    ("count", "level", "message"),
+    [(8, 0.9, "at least 9 .* Add 1, .* at most 0.88"), (50, 0.99, "at least 99"), (50, 90, "between 0 and 1")],
+)
+def test_too_few_cases_are_refused_with_the_number_needed(count, level, message):
+    with pytest.raises(InputError, match=message):
+        conformal_factor(np.ones(count), level)
+
+
+@pytest.mark.parametrize(("activation", "temperature"), [("softmax", 1.7), ("sigmoid", 0.6)])
+def test_the_temperature_that_made_the_labels_is_found(activation, temperature):
+    torch.manual_seed(0)
+    logits = 2.5 * torch.randn(3 if activation == "softmax" else 1, 200_000)
+    if activation == "softmax":
+        probabilities, labels = logits.softmax(dim=0), torch.multinomial((logits / temperature).softmax(dim=0).T, 1).T
+    else:
+        probabilities, labels = logits.sigmoid(), torch.bernoulli((logits / temperature).sigmoid())
+    losses = loss_by_temperature(probabilities, labels, activation)
+    assert fit_temperature([losses]) == pytest.approx(temperature, rel=0.03)
+
+
+def test_a_temperature_keeps_the_labels_the_sums_and_the_shares():
+    item = item_of(blob_logits([(9, 10, 8), (16, 10, 8)]), entropy=True)
+    scaled = ScaleTemperatured(CALIBRATION)(item)
+    p = (item["prob"].log() / 2).softmax(dim=0)
+    torch.testing.assert_close(scaled["prob"], p)
+    near = item["prob"].amax(dim=0) < 0.999
+    total, before = ((it["aleatoric"] + it["epistemic"])[0, near] for it in (scaled, item))
+    torch.testing.assert_close(total, (p * (1 - p)).sum(dim=0)[near], rtol=1e-3, atol=0)
+    torch.testing.assert_close(scaled["epistemic"][0, near] / total, item["epistemic"][0, near] / before)
+    torch.testing.assert_close(scaled["predictive_entropy"][0], -(p * p.log()).sum(dim=0))
+
+
+def test_a_calibration_is_used_for_its_own_source_alone(caplog):
+    item, other = item_of(blob_logits([(9, 10, 8)])), CALIBRATION | {"source": "dropout"}
+    plain, own, foreign = (MeasureCased(calibration=it)(item)["row"] for it in (None, CALIBRATION, other))
+    assert own["calibrated"]
+    assert own["volume_ml_1_high"] - own["volume_ml_1"] == pytest.approx(
+        (plain["volume_ml_1_high"] - own["volume_ml_1"]) / 4
+    )
+    assert foreign == plain
+    assert "is for dropout, not ensemble" in caplog.text
+    assert ScaleTemperatured(other)(item)["prob"] is item["prob"]
+
+
+def test_the_ejection_fraction_and_its_spread_match_a_simulation():
+    phases = [("a", [60, 3, 50]), ("a", [150, 5, 160]), ("one", [90, 1]), (None, [9, 1]), (None, [5, 1])]
+    fractions = ejection_fractions([*phases, ("lost", [0, 0]), ("lost", [80, 2])])
+    systole, diastole = np.random.default_rng(0).normal([60, 150], [3, 5], (100_000, 2)).T
+    assert fractions == {"a": pytest.approx([60, np.std(100 * systole / diastole), 68.75], rel=0.01)}
