@@ -16,11 +16,11 @@ from scipy.stats import norm
 from workloads import open_bundle
 
 import monai_uq
+from monai_uq.base.grid import voxel_ml
 from monai_uq.calibration.ejection import ejection_fractions
 from monai_uq.handlers.labelled import LabelledItem
 from monai_uq.inferers.dropout_switch import dropout_on
 from monai_uq.metrics.ranking import summarize_ranking
-from monai_uq.prediction.lesions import voxel_ml
 from monai_uq.uncertainty.conformal import conformal_factor
 
 SEVERITIES = {"clean": None, "moderate": (0, 1), "severe": (1, 2)}
@@ -51,7 +51,7 @@ def measure_scan(part, batch, with_samples):
     image = batch["image"].to(part("device"))
     batch["pred"] = part("inferer")(image, network)
     case = LabelledItem(part("postprocessing")(decollate_batch(batch)[0]))
-    scan = case.item["row"] | {"dice": case.mean_dice, "volumes": case.volumes, "spreads": case.item["spreads_ml"]}
+    scan = case.item["row"] | {"dice": case.mean_dice, "volumes": case.volumes, "spreads": case.item["spreads"]}
     scan["entropy"] = torch.special.entr(windows(image, network).softmax(dim=1)).sum(dim=1).mean().item()
     if with_samples:
         # Whole samples, which the inferer never holds.

@@ -70,6 +70,7 @@ from monai_uq.shapes.mesh_fitting import meshes_from_masks
 from monai_uq.shapes.placed import PlacedSurface
 from monai_uq.shapes.shape_model import ShapeModel
 from monai_uq.training.ensembles import load_ensemble, read_ensemble_spec
+from monai_uq.training.label_survey import survey_labels
 from monai_uq.training.patches import LesionPatchDataset
 from monai_uq.training.phantoms import (
     data_or_phantoms,
@@ -79,7 +80,7 @@ from monai_uq.training.phantoms import (
 )
 from monai_uq.training.shape_patches import ShapePatchDataset, prepare_shape_batch
 from monai_uq.training.shape_samples import contour_samples, mesh_samples
-from monai_uq.training.splits import select_cases, split_by_number, split_cases, split_folds
+from monai_uq.training.splits import resumed_split, select_cases, split_by_number, split_cases, split_folds
 from monai_uq.training.weights import ModelSpec, load_weights, read_spec, save_weights
 from monai_uq.transforms.decomposition import SoftmaxVarianceDecomposition, SoftmaxVarianceDecompositiond
 from monai_uq.transforms.drop_in import SaveUncertaintyd
@@ -211,12 +212,14 @@ __all__ = [
     "read_run",
     "read_short_axis_cases",
     "read_spec",
+    "resumed_split",
     "save_weights",
     "select_cases",
     "split_by_number",
     "split_cases",
     "split_folds",
     "surface_outputs",
+    "survey_labels",
     "train_for_stock_app",
     "write_analysis",
     "write_heart_phantoms",

@@ -11,7 +11,7 @@ from monai.config import PathLike
 from monai.utils import set_determinism
 
 from monai_uq.base.errors import InputError
-from monai_uq.launch import check_overrides, find_launch
+from monai_uq.launch import check_overrides, find_launch, keep_paths_as_given
 
 _PACKAGE = Path(__file__).resolve().parent
 # A wheel holds the bundles inside the package, a checkout beside it.
@@ -60,6 +60,7 @@ def initialize_run(seed: int | None) -> None:
     sys.excepthook = _show_input_error
     set_determinism(seed)
     if launch := find_launch():
+        keep_paths_as_given(launch)
         check_overrides(launch, _BUNDLES.glob("*/configs/*.json"))
 
 
@@ -67,7 +68,7 @@ def find_input_error(error: BaseException | None) -> InputError | None:
     """The :class:`InputError` beneath the errors that MONAI's parser and transforms wrap around it."""
     while error is not None and not isinstance(error, InputError):
         # A DataLoader's worker hands over only the text of its traceback.
-        if found := re.search(r"^monai_uq\.base\.errors\.InputError: (.*)", str(error), re.MULTILINE):
+        if found := re.search(r"^monai_uq\.base\.errors\.\w+Error: (.*)", str(error), re.MULTILINE):
             return InputError(found[1])
         error = error.__cause__ or error.__context__
     return error

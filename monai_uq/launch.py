@@ -3,8 +3,10 @@
 import difflib
 import inspect
 import logging
+import sys
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +22,7 @@ logger = logging.getLogger(__name__)
 # Ids that MONAI, its experiment tracking and MONAI Label read or set, whatever the config does with them.
 _TRACKING: Any = DEFAULT_MLFLOW_SETTINGS["configs"]
 _READ_FROM_OUTSIDE = {"_meta_", "imports", "bundle_root", "device", "displayable_configs", *_TRACKING}
+_PATH_IDS = ("checkpoint", "compare_with", "bundle_root")
 _NEARLY_EQUAL, _SURELY_MEANT, _PERHAPS_MEANT = 0.9, 0.75, 0.5
 
 
@@ -55,6 +58,28 @@ def find_launch() -> Launch | None:
             return Launch(workflow, list(map(str, files)), overrides, is_typed)
         frame = frame.f_back
     return None if workflow is None else Launch(workflow)
+
+
+def keep_paths_as_given(launch: Launch) -> None:
+    """Undo what the runner does to a path: MONAI turns # into ::, and its parser reads 2024_01 or a#1 as Python."""
+    parser = launch.workflow.parser
+    config: Any = parser.get()
+    typed = _typed_options() if launch.is_typed else {}
+    for name, value in config.items():
+        is_path = name.endswith("_dir") or name in _PATH_IDS
+        text = typed.get(name, value) if is_path else value
+        # A list of checkpoints, a quoted text and None are meant as Python.
+        if not isinstance(text, str) or text == "None" or text.startswith(("$", "@", "%", "[", "(", "'", '"')):
+            text = value
+        parts = ensure_tuple(text)
+        is_plain = all(isinstance(part, str) and not part.startswith(("$", "@", "%")) for part in parts)
+        if is_plain and (text != value or any("#" in part for part in parts)):
+            parser.ref_resolver.resolved_content[name] = text
+
+
+def _typed_options() -> dict[str, str]:
+    words = [part for word in sys.argv for part in (word.split("=", 1) if word.startswith("--") else [word])]
+    return {name[2:].replace("-", "_"): text for name, text in pairwise(words) if name.startswith("--")}
 
 
 def check_overrides(launch: Launch, our_configs: Iterable[Path]) -> None:

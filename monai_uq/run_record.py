@@ -5,6 +5,7 @@ import inspect
 import json
 import os
 import platform
+import re
 import sys
 from contextlib import suppress
 from datetime import UTC, datetime
@@ -22,6 +23,7 @@ from monai_uq.base.errors import InputError
 from monai_uq.base.files import checksum
 from monai_uq.base.processes import num_processes, rank
 from monai_uq.bundle import find_input_error
+from monai_uq.io.receipts import read_versioned
 from monai_uq.io.tables import write_json
 from monai_uq.launch import Launch
 from monai_uq.training.ensembles import find_checkpoints
@@ -32,10 +34,13 @@ _VERSIONED = {"monai_uq", "monai", "torch", "numpy", "scipy", "nibabel", "skimag
 
 
 class RunRecord:
-    """A JSON file, which the first process writes at once as "unfinished". ``docs/runs.md`` has its keys."""
+    """A JSON file, which the first process writes at once as "unfinished". ``docs/runs.md`` has its keys.
+
+    Its paths start at its own folder, so that it says nothing of the folders above.
+    """
 
     def __init__(self, path: Path, launch: Launch | None, device: torch.device, **more: Any) -> None:
-        settings = _settings(launch) if launch else {}
+        settings = resolved_settings(launch) if launch else {}
         self.path = path
         self.content: dict[str, Any] = {
             "format_version": FORMAT_VERSION,
@@ -58,7 +63,8 @@ class RunRecord:
     def update(self, **content: Any) -> None:
         self.content |= content
         if rank() == 0:
-            write_json(json.loads(json.dumps(self.content, default=str, skipkeys=True)), self.path)
+            content = json.loads(json.dumps(self.content, default=str, skipkeys=True))
+            write_json(_with_relative_paths(content, self.path.parent), self.path)
 
     def end(self, status: str, **content: Any) -> None:
         self.update(status=status, ended=_now(), **content)
@@ -71,11 +77,7 @@ class RunRecord:
 
 def read_record(path: Path) -> dict[str, Any]:
     """A stored record, or nothing if it is missing, damaged or of another format."""
-    try:
-        record = json.loads(path.read_bytes())
-    except (OSError, ValueError):
-        return {}
-    return record if isinstance(record, dict) and record.get("format_version") == FORMAT_VERSION else {}
+    return read_versioned(path, FORMAT_VERSION)
 
 
 def merged_config(launch: Launch) -> dict[str, Any]:
@@ -105,11 +107,30 @@ def network_checksum(network: torch.nn.Module) -> str:
     return digest.hexdigest()
 
 
-def _settings(launch: Launch) -> dict[str, Any]:
+def resolved_settings(launch: Launch) -> dict[str, Any]:
     """The top-level ids that the run has read and that came to plain values, except the lists of cases."""
     values = launch.workflow.parser.ref_resolver.resolved_content
     texts = {name: plain_json(values[name]) for name in merged_config(launch) if name in values}
     return {name: json.loads(text) for name, text in texts.items() if text and name not in ("cases", "split")}
+
+
+def _with_relative_paths(content: Any, folder: Path) -> Any:
+    """Nested JSON in which each absolute path, alone or within a message, starts at ``folder``."""
+    if isinstance(content, dict):
+        return {_with_relative_paths(key, folder): _with_relative_paths(it, folder) for key, it in content.items()}
+    if isinstance(content, list):
+        return [_with_relative_paths(part, folder) for part in content]
+    if not isinstance(content, str):
+        return content
+    if content.startswith("$"):  # An expression, in which a slash may divide.
+        return content
+    folder = Path(os.path.abspath(folder))  # noqa: PTH100 (links keep their names, as in the paths that were given)
+    if content == str(folder):
+        return "."
+    for steps_up, ancestor in enumerate([folder, *folder.parents]):
+        start = re.escape(str(ancestor).rstrip(os.sep) + os.sep)
+        content = re.sub(rf"(?<![^\s(\['\"]){start}(?=\S)", "../" * steps_up or "./", content)
+    return content
 
 
 def _checkpoints(settings: dict[str, Any]) -> list[Path]:

@@ -7,3 +7,7 @@ class InputError(ValueError):
 
 class SamplingError(InputError):
     """The network cannot give meaningful samples. The message says how to get them."""
+
+
+class WriteError(InputError):
+    """An output cannot be written, through no fault of its case."""

@@ -15,6 +15,7 @@ class SegmentationCalibration:
         interval_factors: for each "volume_K", how many times its spread the interval spans each way.
         num_cases: behind these figures.
         source: of the samples. The figures hold for no other.
+        spread_grid: where the undecided voxels were counted: "network", or "input" in weights of format 1.
     """
 
     temperature: float = 1.0
@@ -22,6 +23,7 @@ class SegmentationCalibration:
     interval_factors: dict[str, float] = field(default_factory=dict)
     num_cases: int = 0
     source: str = ""
+    spread_grid: str = "network"
 
     def for_source(self, source: str) -> "SegmentationCalibration":
         return self if source == self.source else SegmentationCalibration()

@@ -11,10 +11,9 @@ from typing import Any
 import numpy as np
 from monai.config import PathLike
 from monai.utils import ensure_tuple
-from nibabel.affines import voxel_sizes
 
 from monai_uq.base.errors import InputError
-from monai_uq.io.images import open_image, ras_axes
+from monai_uq.io.images import open_image, oriented_affine, ras_axes
 
 # "case" is the name of its outputs, "image" a path or one path a sequence. Optional are "label", "patient",
 # "phase", the index of one volume of a 4D image, and "fault", which says why it cannot be loaded.
@@ -76,7 +75,8 @@ def by_name(cases: Sequence[Case]) -> list[Case]:
     return check_unique_names(sorted(cases, key=lambda case: case["case"]))
 
 
-def median_spacing(cases: Sequence[Case]) -> list[float]:
-    """The cases' median voxel size in mm, along right, anterior and superior."""
-    affines = [open_image(ensure_tuple(case["image"])[0]).affine for case in cases]
-    return np.median([voxel_sizes(affine)[ras_axes(affine)] for affine in affines], axis=0).round(4).tolist()
+def median_spacing(cases: Sequence[Case], orientation: str | None = None) -> list[float]:
+    """The cases' median voxel size in mm, along right, anterior and superior. ``orientation`` is ``LoadCased``'s."""
+    grids = [open_image(ensure_tuple(case["image"])[0]).grid for case in cases]
+    spacings = [grid.spacing[ras_axes(oriented_affine(grid, orientation))] for grid in grids]
+    return np.median(spacings, axis=0).round(4).tolist()

@@ -5,7 +5,7 @@ import io
 import logging
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import takewhile
 from pathlib import Path
 
@@ -15,15 +15,21 @@ from monai_uq.base.errors import InputError
 from monai_uq.cases.case import LABEL_NAMES, Case, by_name, listed_path
 from monai_uq.cases.folders import Scan, name_apart, scan_at
 from monai_uq.io.dicom_files import is_dicom_file
-from monai_uq.io.images import has_image_ending
+from monai_uq.io.images import has_image_ending, has_unread_ending
 
 logger = logging.getLogger(__name__)
 
 _SPREADSHEET_ENDINGS = (".xlsx", ".xls", ".ods", ".numbers")
 _ENCODINGS = ["utf_8", "utf_16", "cp1252"]
+# No Western word is made of accented letters alone. One of another alphabet looks so when read as Windows-1252.
+_OTHER_ALPHABET = re.compile(r"(?<![A-Za-z\xa1-\xff])[\xa1-\xff]{2,}(?![A-Za-z\xa1-\xff])")
+_UNKNOWN_ENCODING = 'its encoding is not UTF-8, UTF-16 or Windows-1252. Save it as "CSV UTF-8".'
+_LINE_BREAK = re.compile(r"[\r\n]")
 # Otherwise all whose patient is "n/a" would be one person.
 _EMPTY_CELLS = ("", "-", "?", "na", "n/a", "#n/a", "nan", "null", "none", "unknown")
 _ROLES = {"image": "image", "images": "image", "case": "case", "patient": "patient", "subject": "patient"}
+# Headings that mean the images where no column is headed so, or where that one holds their names.
+_FILE_HEADINGS = ("file", "path", "filename", "filepath", "scan", "volume")
 _FIX = 'Head the columns "image" (or each with its sequence), and optionally "label", "case" and "patient".'
 
 
@@ -42,7 +48,7 @@ def read_case_list(
         label_name: heading of the labels, if it is none of the usual ones.
     """
     roles = _ROLES | dict.fromkeys(LABEL_NAMES if label_name is None else [_plain(label_name)], "label")
-    table = _read_table(path, roles, {"image", "label", *map(_plain, channels or ())})
+    table = _read_table(path, roles, {"image", "label", *_FILE_HEADINGS, *map(_plain, channels or ())})
     if "image" in table.headings and not (channels and {*map(_plain, channels)} <= {*table.headings}):
         channels = ["image"]
     elif channels is None:
@@ -70,6 +76,7 @@ class _Table:
     path: Path
     headings: list[str]
     rows: dict[int, list[str]]
+    is_unicode: bool
 
     def cells(self, heading: str) -> list[str]:
         if (count := self.headings.count(heading)) != 1:
@@ -79,6 +86,8 @@ class _Table:
         for line, row in self.rows.items():
             if row[index].lower() in _EMPTY_CELLS:
                 raise InputError(f"{self.path}: line {line} has no {heading}. Fill the cell, or remove the row.")
+            if not self.is_unicode and _OTHER_ALPHABET.search(row[index]):
+                raise InputError(f"{self.path}: line {line} reads as {row[index]!r}, so {_UNKNOWN_ENCODING}")
         return [row[index] for row in self.rows.values()]
 
     def paths(self, heading: str) -> list[Path]:
@@ -91,9 +100,34 @@ class _Table:
         return names
 
     def holds_images(self, heading: str) -> bool:
-        cells = (row[self.headings.index(heading)] for row in self.rows.values())
-        paths = (listed_path(self.path.parent, cell) for cell in cells if cell.strip("./"))
-        return any(has_image_ending(path) or _is_series(path) for path in paths)
+        return self._holds_images(self.headings.index(heading))
+
+    def with_roles_settled(self) -> "_Table":
+        """Where several columns could have one role, as "Image ID" and "File", give it to the one with the files."""
+        headings = list(self.headings)
+        for role, others in (("image", _FILE_HEADINGS), ("label", ())):
+            columns = [index for index, heading in enumerate(headings) if heading in (role, *others)]
+            with_files = list(filter(self._holds_images, columns))
+            if own := [index for index in with_files if headings[index] == role]:
+                with_files = own
+            if len(with_files) != 1:
+                continue
+            for index in columns:
+                if index == with_files[0]:
+                    headings[index] = role
+                elif headings[index] == role:
+                    headings[index] = "case" if role == "image" and "case" not in headings else ""
+        return replace(self, headings=headings)
+
+    def _holds_images(self, column: int) -> bool:
+        return any(_names_image(self.path.parent, row[column]) for row in self.rows.values())
+
+
+def _names_image(folder: Path, cell: str) -> bool:
+    if not cell.strip('./ "'):
+        return False
+    path = listed_path(folder, cell)
+    return has_image_ending(path) or has_unread_ending(path) or _is_series(path)
 
 
 def _is_series(path: Path) -> bool:
@@ -108,33 +142,56 @@ def _read_table(path: Path, roles: dict[str, str], wanted: set[str]) -> _Table:
     if path.suffix.lower() in _SPREADSHEET_ENDINGS:
         raise InputError(f'{path}: is a workbook. Save its list of cases as "CSV UTF-8".')
     try:
-        text = charset_normalizer.from_path(path, cp_isolation=_ENCODINGS, threshold=100).best() or ""
-        readings = [_split(str(text), delimiter) for delimiter in ",;\t"]
+        text = charset_normalizer.from_path(path, cp_isolation=_ENCODINGS, threshold=100).best()
+        readings = {delimiter: _split(str(text), delimiter) for delimiter in ",;\t"}
     except (OSError, csv.Error) as error:
         raise InputError(f'{path}: cannot be read as text ({error}). Save it as "CSV UTF-8".') from error
+    if text is None:
+        raise InputError(f"{path}: {_UNKNOWN_ENCODING}")
     headers = [
-        (line, headings, rows)
-        for rows in readings
+        (line, headings, delimiter)
+        for delimiter, rows in readings.items()
         for line, row in rows.items()
         if wanted.intersection(headings := [roles.get(_plain(cell), _plain(cell)) for cell in row])
     ]
     if not headers:
         raise InputError(f'{path}: has no row of headings. {_FIX} Save it as "CSV UTF-8".')
     # A title such as "Images" has fewer cells than the true headings below it.
-    start, headings, rows = max(headers, key=lambda it: (len({*it[1]} & {*wanted, *roles.values()}), -it[0]))
+    start, headings, delimiter = max(headers, key=lambda it: (len({*it[1]} & {*wanted, *roles.values()}), -it[0]))
+    rows = readings[delimiter]
+    _refuse_swallowed_rows(path, rows, delimiter)
     below = {line: row for line, row in rows.items() if line > start and row != rows[start]}
     if not below:
         raise InputError(f"{path}: lists no cases below its headings.")
     for line, row in below.items():
         if any(row[len(headings) :]):
             raise InputError(f"{path}: line {line} has more cells than there are headings. Put quotes around its text.")
-    return _Table(path, headings, {line: row + [""] * len(headings) for line, row in below.items()})
+    padded = {line: row + [""] * len(headings) for line, row in below.items()}
+    return _Table(path, headings, padded, is_unicode=text.encoding != "cp1252").with_roles_settled()
+
+
+def _refuse_swallowed_rows(path: Path, rows: dict[int, list[str]], delimiter: str) -> None:
+    """A stray quote, as in an inch or a ditto mark, makes one cell of all up to the next quote."""
+    for line, row in rows.items():
+        for cell in row:
+            parts = re.split(rf"[{delimiter}\r\n]", cell)
+            if _LINE_BREAK.search(cell) and any(_names_image(path.parent, part) for part in parts):
+                raise InputError(
+                    f"{path}: a quote in line {line} is not closed there, and hides the rows below it. "
+                    "Remove it, or save the list from a spreadsheet."
+                )
 
 
 def _split(text: str, delimiter: str) -> dict[int, list[str]]:
+    """The rows that are not empty, by the line on which each begins."""
     reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
-    rows = ((reader.line_num, [cell.strip() for cell in row]) for row in reader)
-    return {line: row for line, row in rows if any(row)}
+    rows, line = {}, 1
+    for row in reader:
+        # A cell keeps a line break at its start, by which a ditto mark shows.
+        if any(cell.strip() for cell in row):
+            rows[line] = [cell.strip() if not _LINE_BREAK.search(cell.rstrip()) else cell.rstrip() for cell in row]
+        line = reader.line_num + 1
+    return rows
 
 
 def _plain(heading: str) -> str:

@@ -23,6 +23,7 @@ from monai_uq.cases.descriptions import (
 )
 from monai_uq.cases.folders import find_scans, name_apart, no_images_in
 from monai_uq.io.images import read_image
+from monai_uq.io.labels import plain_name, segment_names
 
 logger = logging.getLogger(__name__)
 
@@ -33,7 +34,7 @@ _MAX_LABEL_VALUES = 256
 def read_decathlon(dataset_dir: PathLike | None, channels: Sequence[str] | None = None) -> LabelledCases:
     """The labelled cases, channels and classes of a folder with a ``dataset.json``, or of a CSV list.
 
-    A list's classes are those of a ``dataset.json`` beside it, or else the values that its labels hold.
+    A list's classes are those of a ``dataset.json`` beside it, or else the segments or values that its labels hold.
 
     Args:
         channels: those of a trained model. Several are matched to the data set's by name.
@@ -105,7 +106,20 @@ def _lists_channel_files(content: dict) -> bool:
     return "_0000." in str([content.get("training"), content.get("test")])
 
 
+def _segments_held(cases: Sequence[Case]) -> dict[int, str]:
+    """The labels of files whose segments have names. Each keeps the first value that it had, if that is still free."""
+    labels = {0: "background"}
+    for case in cases:
+        with suppress(InputError):  # It is named when its case is loaded.
+            for (_, value), name in segment_names(case["label"]).items():
+                if plain_name(name) not in ("", *map(plain_name, labels.values())):
+                    labels[max(labels) + 1 if value in labels else value] = name
+    return dict(sorted(labels.items())) if len(labels) > 1 else {}
+
+
 def _labels_held(path: Path, cases: Sequence[Case]) -> dict[int, str]:
+    if named := _segments_held(cases):
+        return named
     counts: Counter[int] = Counter()
     for case in cases:
         with suppress(InputError):  # It is named when its case is loaded.

@@ -1,6 +1,5 @@
 """Finding the images below a folder, and giving each a name of its own."""
 
-import logging
 import os
 import re
 from collections import defaultdict
@@ -11,14 +10,12 @@ from pathlib import Path
 from monai_uq.base.errors import InputError
 from monai_uq.cases.case import folded, legible
 from monai_uq.io.dicom_files import is_dicom_file, list_series, name_series
-from monai_uq.io.formats import IMAGE_ENDINGS, read_nifti_header
-from monai_uq.io.images import has_image_ending, image_stem
-
-logger = logging.getLogger(__name__)
+from monai_uq.io.formats import IMAGE_ENDINGS
+from monai_uq.io.images import has_image_ending, has_unread_ending, image_stem
+from monai_uq.io.nifti import read_nifti_header
 
 # Archives, network drives and Windows keep copies of files in these.
 _JUNK_FOLDERS = (".", "__MACOSX", "@eaDir", "$RECYCLE.BIN", "#recycle")
-_UNREAD_ENDINGS = (".hdr", ".mgz", ".mgh", ".mnc", ".par")
 
 
 @dataclass(frozen=True)
@@ -31,7 +28,7 @@ class Scan:
 
 def scan_at(path: Path) -> Scan:
     """The scan that a user has named. It need not exist."""
-    if has_image_ending(path):
+    if _has_ending(path):
         return Scan(path, image_stem(path))
     if is_dicom_file(path) and path.parent.is_dir():
         for scan, members in zip(_series_in(path.parent), list_series(path.parent), strict=True):
@@ -43,8 +40,8 @@ def scan_at(path: Path) -> Scan:
 def find_scans(root: Path, skipped: Collection[str] = ()) -> list[Scan]:
     """The scans in a folder and all below it, in the order of their names; or the one that ``root`` is.
 
-    Junk, folders of our own maps and subfolders whose lower-case names are ``skipped`` are passed over.
-    A damaged file is listed.
+    Junk, our own maps and subfolders whose lower-case names are ``skipped`` are passed over.
+    Damaged files, formats that are not read and folders that cannot be opened are listed, and fail when loaded.
     """
     return list(_walk(root, skipped)) if root.is_dir() else [scan_at(root)]
 
@@ -75,12 +72,17 @@ def name_apart(scans: Sequence[Scan]) -> list[str]:
     return names
 
 
+def _has_ending(path: Path) -> bool:
+    return has_image_ending(path) or has_unread_ending(path)
+
+
 def _ending(scan: Scan) -> str:
-    return scan.path.name[len(image_stem(scan.path)) :] if has_image_ending(scan.path) else "dicom"
+    return scan.path.name[len(image_stem(scan.path)) :] if _has_ending(scan.path) else "dicom"
 
 
 def _walk(root: Path, skipped: Collection[str]) -> Iterator[Scan]:
-    for name, subfolders, files in os.walk(root, followlinks=True, onerror=_warn_unreadable):
+    closed: list[OSError] = []
+    for name, subfolders, files in os.walk(root, followlinks=True, onerror=closed.append):
         folder = Path(name)
         # A link to a folder above would list every image again and again.
         above = {it.resolve() for it in (folder, *folder.parents) if it.is_relative_to(root)}
@@ -90,14 +92,17 @@ def _walk(root: Path, skipped: Collection[str]) -> Iterator[Scan]:
             for it in subfolders
             if not it.startswith(_JUNK_FOLDERS) and it.lower() not in skipped and (folder / it).resolve() not in above
         )
-        images = [folder / file for file in sorted(files) if has_image_ending(file) and not file.startswith(".")]
-        if not all(map(_is_our_map, images)):
-            yield from (Scan(path, image_stem(path)) for path in images)
-        yield from _series_in(folder)
-        if unread := [it for it in sorted(files) if it.lower().endswith(_UNREAD_ENDINGS) and not it.startswith(".")]:
-            logger.warning(
-                "%s: passed over. To use it, convert it to NIfTI.", ", ".join(str(folder / it) for it in unread)
-            )
+        paths = [folder / file for file in sorted(files) if not file.startswith(".")]
+        images = [Scan(path, image_stem(path)) for path in paths if has_image_ending(path) and not _is_our_map(path)]
+        yield from images
+        # A file that lies beside an image of its name has been converted already.
+        unread = (Scan(path, image_stem(path)) for path in paths if has_unread_ending(path))
+        yield from (scan for scan in unread if scan.name not in {image.name for image in images})
+        try:
+            yield from _series_in(folder)
+        except PermissionError:  # Its names can be listed, but its files not reached.
+            yield Scan(folder, _folder_name(folder))
+    yield from (Scan(Path(error.filename), _folder_name(Path(error.filename))) for error in closed)
 
 
 def _series_in(folder: Path) -> list[Scan]:
@@ -109,10 +114,6 @@ def _series_in(folder: Path) -> list[Scan]:
 
 def _folder_name(folder: Path) -> str:
     return Path(os.path.abspath(folder)).name  # noqa: PTH100 (a link keeps the name that the user gave it)
-
-
-def _warn_unreadable(error: OSError) -> None:
-    logger.warning("%s: cannot be searched for images (%s).", error.filename, error.strerror)
 
 
 def _is_our_map(path: Path) -> bool:

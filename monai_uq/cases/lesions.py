@@ -16,6 +16,7 @@ from monai_uq.cases.case_lists import is_case_list, read_case_list
 from monai_uq.cases.decathlon import dataset_root, find_in_folder
 from monai_uq.cases.descriptions import DESCRIPTION, read_described_cases, select_channels
 from monai_uq.cases.folders import find_scans, no_images_in, scan_at
+from monai_uq.io.images import has_image_ending, has_unread_ending
 
 _ISLES_2015 = re.compile(r"(?:VSD|SMIR)\..*\.(?:MR_)?(?P<sequence>[^.]+)\.\d+", re.IGNORECASE)
 _BIDS = re.compile(r"(?P<case>(?P<patient>sub-[^_]+)(?:_ses-[^_]+)?)_(?:.*_)?(?P<sequence>[^_]+)")
@@ -25,12 +26,13 @@ _LEADING_SEQUENCES = ("dwi", "flair")
 
 @dataclass
 class _Scans:
-    """The files of one case, by sequence name in lower case."""
+    """The files of one case, by sequence name in lower case, or why they cannot be listed."""
 
     name: str
     patient: str
     location: Path
     files: dict[str, list[Path]] = field(default_factory=lambda: defaultdict(list))
+    fault: str = ""
 
     def file(self, names: Sequence[str], what: str, fix: str) -> str:
         paths = [path for name in names for path in self.files.get(name, ())]
@@ -41,6 +43,8 @@ class _Scans:
         return str(paths[0])
 
     def case(self, sequences: Sequence[str]) -> Case:
+        if self.fault:
+            raise InputError(self.fault)
         fix = "Give each case one such file, or train with a list of --sequences that all cases have."
         image = [self.file([name], f"sequence {name!r}", fix) for name in sequences]
         return {"case": self.name, "patient": self.patient, "image": image}
@@ -74,7 +78,8 @@ def read_lesion_cases(
     scans = _find_scans(root, channels)
     label_names = LABEL_NAMES if label_name is None else (label_name.lower(),)
     if channels is None:
-        channels = _leading_first({name for scan in scans for name in scan.files}.difference(LABEL_NAMES, label_names))
+        names = {name for scan in scans for name, paths in scan.files.items() if not has_unread_ending(paths[0])}
+        channels = _leading_first(names.difference(LABEL_NAMES, label_names))
     if not channels:
         raise InputError(f"{root}: holds labels, but no images. Give the folder that holds both with --dataset_dir.")
     fix = "Give a folder whose cases have one label each, and say what the file is called with --label_name."
@@ -133,6 +138,10 @@ def _find_scans(root: Path, sequences: Sequence[str] | None) -> list[_Scans]:
     scans: dict[str | Path, _Scans] = {}
     for found in find_scans(root):
         path, stem, folder = found.path, found.name, found.path.parent
+        if not os.access(path, os.R_OK | os.X_OK * path.is_dir()) and not has_image_ending(path):
+            # It may hold any number of cases, so it cannot pass for a spare sequence of its parent.
+            scans[path] = _Scans(stem, stem, path, fault=f"{path}: cannot be opened. Give yourself access to it.")
+            continue
         if bids := _BIDS.fullmatch(stem):
             scan = scans.setdefault(bids["case"], _Scans(bids["case"], bids["patient"], folder))
             sequence = bids["sequence"]

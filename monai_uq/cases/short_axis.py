@@ -1,7 +1,6 @@
 """Short-axis stacks: as ACDC lays them out, ``NAME.nii.gz`` beside ``NAME_gt.nii.gz``, or in any other layout."""
 
 import logging
-import re
 from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
@@ -13,14 +12,13 @@ from monai_uq.cases.case import Case, by_name, existing_source
 from monai_uq.cases.case_lists import is_case_list, read_case_list
 from monai_uq.cases.decathlon import LABEL_FOLDERS, dataset_root, find_images, read_decathlon
 from monai_uq.cases.folders import Scan, find_scans, name_apart
+from monai_uq.cases.patients import PHASE
 from monai_uq.io.dicom_files import list_series
 from monai_uq.io.formats import IMAGE_ENDINGS
 from monai_uq.io.images import open_image
 from monai_uq.io.markups import MARKUPS_ENDING
 
 logger = logging.getLogger(__name__)
-
-_PHASE = re.compile(r"(?:^|[-_ ])(?:frame_?\d+|phase_?\d+|ED|ES)$|^(?:ED|ES)_", re.IGNORECASE)
 
 
 def read_short_axis_cases(dataset_dir: PathLike | None) -> list[Case]:
@@ -66,7 +64,7 @@ def _find_stacks(root: Path, *preferred: str, with_cines: bool) -> list[Scan]:
     folder = next((root / name for name in preferred if (root / name).is_dir()), root)
     scans = [scan for scan in find_scans(folder, LABEL_FOLDERS) if not scan.name.lower().endswith("_gt")]
     # ACDC has each patient's whole cine, NAME_4d, beside two of its frames.
-    framed = {(scan.path.parent, f"{_PHASE.sub('', scan.name)}_4d") for scan in scans}
+    framed = {(scan.path.parent, f"{PHASE.sub('', scan.name)}_4d") for scan in scans}
     scans = [
         it for it in scans if not it.name.endswith("_4d") or (with_cines and (it.path.parent, it.name) not in framed)
     ]
@@ -106,7 +104,7 @@ def _is_markups(path: Path) -> bool:
 
 def _with_patient(case: Case) -> Case:
     """A stack that is named after its phase alone belongs to its folder."""
-    return {"patient": _PHASE.sub("", case["case"]) or Path(case["image"]).absolute().parent.name} | case
+    return {"patient": PHASE.sub("", case["case"]) or Path(case["image"]).absolute().parent.name} | case
 
 
 def _split_phases(case: Case) -> list[Case]:

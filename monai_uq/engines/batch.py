@@ -4,6 +4,7 @@ import logging
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import nullcontext
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -15,16 +16,19 @@ from monai.transforms import SaveImaged
 from torch.utils.data import DataLoader
 
 from monai_uq.base.errors import InputError
-from monai_uq.base.files import claiming, watching_writes
+from monai_uq.base.files import claiming, remove_partial_files
 from monai_uq.base.processes import gather, rank, require_joined
 from monai_uq.engines.case_loading import CaseShare, Failure, LoadedCase
-from monai_uq.engines.case_store import CaseStore, run_key
+from monai_uq.engines.case_store import CaseStore, files_of, named_paths, run_key
+from monai_uq.engines.plan import RUN_RECORD, require_free_outputs
 from monai_uq.engines.precision import MixedPrecisionInferer
 from monai_uq.handlers.ledger import ERROR, CaseHandler, ledger_of
 from monai_uq.handlers.progress import InferenceProgress, position
+from monai_uq.io.receipts import RECEIPTS_FOLDER, cases_with_files
+from monai_uq.io.writer import adopt, noting_writes, protecting, writing_case
 from monai_uq.launch import find_launch
-from monai_uq.run_record import RunRecord, network_checksum, read_record
-from monai_uq.transforms.inverse import steps_of
+from monai_uq.prediction.way_back import steps_of
+from monai_uq.run_record import RunRecord, network_checksum, read_record, resolved_settings
 
 logger = logging.getLogger(__name__)
 
@@ -60,8 +64,9 @@ class BatchEvaluator(SupervisedEvaluator):
     ) -> None:
         super().__init__(torch.device(device), val_data_loader, network, **options)
         self.output_dir = Path(str(output_dir))
+        self._steps = steps_of(options.get("postprocessing"))
         # We cannot tell whether the files of MONAI's saver are still there.
-        self.resume = resume and not any(isinstance(it, SaveImaged) for it in steps_of(options.get("postprocessing")))
+        self.resume = resume and not any(isinstance(it, SaveImaged) for it in self._steps)
         self.mixed_precision = amp and self.state.device.type == "cuda"
         if self.mixed_precision:
             self.inferer = MixedPrecisionInferer(self.inferer, **self.amp_kwargs)
@@ -76,12 +81,16 @@ class BatchEvaluator(SupervisedEvaluator):
         self._failures: dict[str, Failure] = {}
         self._kept: list[str] = []
         self._outputs: dict[str, str] = {}
-        self._num_done, self._shared_failure = 0, ""
+        self._shared_failure: Failure | None = None
+        self._num_done = 0
         self.state.epoch, self.state.max_epochs, self.state.iteration = global_epoch - 1, max(global_epoch, 1), 0
         # A process without cases takes one idle step, since it must still meet the others at the end.
         self.state.epoch_length = max(len(self._share), 1)
         self._record: RunRecord | None = None
-        with claiming(self.output_dir) if rank() == 0 else nullcontext():
+        inputs = [path for case in self._share.dataset.data for path in files_of(case)]
+        inputs += named_paths(resolved_settings(self._launch)) if self._launch else ()
+        with claiming(self.output_dir) if rank() == 0 else nullcontext(), protecting(inputs):
+            self._check_outputs()
             try:
                 Engine.run(self, self._cases(), self.state.max_epochs)
             except Exception as error:
@@ -90,11 +99,19 @@ class BatchEvaluator(SupervisedEvaluator):
                 raise
             self._conclude()
 
+    def _check_outputs(self) -> None:
+        if rank() == 0:
+            remove_partial_files(self.output_dir / RECEIPTS_FOLDER)
+            earlier = read_record(self.output_dir / RUN_RECORD).get("outputs", {})
+            adopt({self.output_dir / name: sha256 for name, sha256 in earlier.items() if ".." not in Path(name).parts})
+        # No process may look before the first has claimed the folder.
+        gather(None)
+        cases = [case["case"] for case in self._share.dataset.data]
+        require_free_outputs(self.output_dir, cases, [*self._steps, *self._handlers()])
+
     def _start(self) -> None:
         ledger_of(self).clear()
-        if rank() == 0:
-            self._store.remove_partial_records()
-        path = self.output_dir / "run.json"
+        path = self.output_dir / RUN_RECORD
         earlier = read_record(path)
         facts = {
             "network_sha256": network_checksum(self.network),
@@ -102,7 +119,7 @@ class BatchEvaluator(SupervisedEvaluator):
             "left_over": sorted({*earlier.get("outputs", ()), *earlier.get("left_over", ())}),
         }
         self._record = RunRecord(path, self._launch, self.state.device, **facts)
-        # No process may write before the first has claimed the folder.
+        # No process may write while another still checks the folder.
         gather(None)
         # Outside the runner, or after a first run, code may have changed what the config made.
         if self._launch and self._launch.config_files and not self._has_run:
@@ -125,17 +142,20 @@ class BatchEvaluator(SupervisedEvaluator):
             self._kept.append(case.name)
             logger.info("%s  %s is kept from an earlier run.", position(self), case.name)
         elif self._shared_failure:
-            self._fail(case, f"Not tried, because: {self._shared_failure}")
+            self._fail(
+                case, replace(self._shared_failure, message=f"Not tried, because: {self._shared_failure.message}")
+            )
         elif failure := case.failure or self._predict(case):
-            self._fail(case, failure.message)
+            self._fail(case, failure)
             self._weigh(case.name, failure)
         case.batch = None
         return self.state.output
 
     def _fire_event(self, event_name: Any, *args: Any, **kwargs: Any) -> None:
         if event_name == Events.COMPLETED:
-            with watching_writes(self._note_output):
+            with noting_writes() as written:
                 super()._fire_event(event_name, *args, **kwargs)
+            self._outputs = {os.path.relpath(path, self.output_dir): sha256 for path, sha256 in written.items()}
         elif event_name == Events.EPOCH_COMPLETED and self.state.key_metric_name and not all(gather(self._num_done)):
             # A MONAI metric that has seen no case raises, or leaves the other processes waiting for its values.
             logger.warning("The evaluator's metrics are not computed, since a process has finished no case.")
@@ -143,25 +163,24 @@ class BatchEvaluator(SupervisedEvaluator):
         elif event_name != Events.ITERATION_COMPLETED:
             super()._fire_event(event_name, *args, **kwargs)
 
-    def _note_output(self, path: Path, sha256: str) -> None:
-        self._outputs[os.path.relpath(path, self.output_dir)] = sha256
-
     def _predict(self, case: LoadedCase) -> Failure | None:
         self.state.batch = case.batch
         try:
-            with self._store.writing(case.name) as case.written:
+            with noting_writes() as written, writing_case(self.output_dir, case.name):
                 super()._iteration(self, case.batch)
                 super()._fire_event(Events.ITERATION_COMPLETED)
-            self._store.finish(case.name, case.key, case.written, ledger_of(self).setdefault(case.name, {}))
+            self._store.finish(case.name, case.key, written, ledger_of(self).setdefault(case.name, {}))
         except Exception as error:
             self.state.batch = self.state.output = None
             return Failure.from_error(error)
         self._num_done += 1
         return None
 
-    def _fail(self, case: LoadedCase, message: str) -> None:
-        ledger_of(self)[case.name] = {ERROR: message}
-        self._store.discard(case.name, case.written)
+    def _fail(self, case: LoadedCase, failure: Failure) -> None:
+        ledger_of(self)[case.name] = {ERROR: failure.message}
+        # Where only the writing has failed, the earlier results are as good as they were.
+        if not failure.of_writing:
+            self._store.set_aside(case.name)
 
     def _weigh(self, name: str, failure: Failure) -> None:
         """Tell of a failure, in full only once, and decide whether the remaining cases would share it."""
@@ -171,7 +190,7 @@ class BatchEvaluator(SupervisedEvaluator):
         logger.error("%s  %s failed %s", position(self), name, told)
         never_worked = failure.of_network and not self._num_done and not self._kept
         if failure.of_disk or (never_worked and len(alike) + 1 == _NETWORK_FAILURES):
-            self._shared_failure = failure.message
+            self._shared_failure = failure
 
     def _conclude(self) -> None:
         errors = {name: record[ERROR] for name, record in ledger_of(self).items() if ERROR in record}
@@ -181,7 +200,9 @@ class BatchEvaluator(SupervisedEvaluator):
         # torchrun ends every process as soon as one fails, so only the one that writes may.
         if rank() or not self._record:
             return
-        earlier = {*self._record.content["left_over"], *self._store.names()} - names - self._outputs.keys()
+        earlier = (
+            {*self._record.content["left_over"], *cases_with_files(self.output_dir)} - names - self._outputs.keys()
+        )
         if left_over := sorted(name for name in earlier if (self.output_dir / name).exists()):
             shown = ", ".join(left_over[:_SHOWN] + ["..."] * (len(left_over) > _SHOWN))
             logger.warning("%s: also holds outputs of earlier runs, not of this one: %s", self.output_dir, shown)
@@ -194,10 +215,11 @@ class BatchEvaluator(SupervisedEvaluator):
 
     def _handlers_can_skip_cases(self) -> bool:
         """Any other handler or metric would miss the cases that are kept."""
-        owners = [
-            getattr(handler, "__self__", None) for handler, *_ in self._event_handlers[Events.ITERATION_COMPLETED]
-        ]
-        return all(isinstance(owner, CaseHandler | InferenceProgress) for owner in owners)
+        return all(isinstance(handler, CaseHandler | InferenceProgress) for handler in self._handlers())
+
+    def _handlers(self) -> list[Any]:
+        """The objects that see each finished case; None for a plain function."""
+        return [getattr(method, "__self__", None) for method, *_ in self._event_handlers[Events.ITERATION_COMPLETED]]
 
 
 def _summary(errors: Mapping[str, str]) -> str:

@@ -2,12 +2,12 @@
 
 import errno
 import traceback
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from torch.utils.data import Dataset, DistributedSampler
 
-from monai_uq.base.errors import InputError, SamplingError
+from monai_uq.base.errors import InputError, SamplingError, WriteError
 from monai_uq.base.processes import num_processes, rank
 from monai_uq.bundle import find_input_error
 from monai_uq.cases.case import Case, check_unique_names
@@ -23,12 +23,14 @@ class Failure:
     Attributes:
         traceback: of an error that no check of ours has explained.
         of_network: whether it blames the network rather than the case.
+        of_writing: whether the case was predicted, and a file could not be written.
         of_disk: whether nothing more can be written.
     """
 
     message: str
     traceback: str = ""
     of_network: bool = False
+    of_writing: bool = False
     of_disk: bool = False
 
     @classmethod
@@ -37,25 +39,21 @@ class Failure:
         while cause.__cause__ is not None:
             cause = cause.__cause__
         if known := find_input_error(error):
-            of_disk = isinstance(cause, OSError) and cause.errno in _DISK_ERRORS
-            return cls(str(known), of_network=isinstance(known, SamplingError), of_disk=of_disk)
+            of_writing = isinstance(known, WriteError)
+            of_disk = of_writing and isinstance(cause, OSError) and cause.errno in _DISK_ERRORS
+            return cls(str(known), "", isinstance(known, SamplingError), of_writing, of_disk)
         return cls(f"{type(cause).__name__}: {cause}", "".join(traceback.format_exception(error)))
 
 
 @dataclass
 class LoadedCase:
-    """One of: the collated ``batch`` of the case, the ledger ``entries`` of an earlier run, or a ``failure``.
-
-    Attributes:
-        written: the checksum of each file that this run has written for it.
-    """
+    """One of: the collated ``batch`` of the case, the ledger ``entries`` of an earlier run, or a ``failure``."""
 
     name: str
     key: str | None = None
     batch: Any = None
     entries: dict[str, Any] | None = None
     failure: Failure | None = None
-    written: dict[str, str] = field(default_factory=dict)
 
 
 class CaseShare(Dataset):

@@ -1,14 +1,17 @@
 """The analyses of Kwon et al. (2018) at the end of an evaluation."""
 
+import json
 import logging
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from monai.config import PathLike
 
 from monai_uq.handlers.ledger import CaseHandler
-from monai_uq.io.runs import read_folder, read_run, write_manifest
-from monai_uq.report.analysis import write_analysis
+from monai_uq.io.runs import MANIFEST, read_folder, read_run, write_manifest
+from monai_uq.report.analysis import analysis_paths, write_analysis
+from monai_uq.transforms.loading import LABEL_NAMES_KEY
 
 logger = logging.getLogger(__name__)
 
@@ -26,10 +29,16 @@ class UncertaintyAnalysis(CaseHandler):
     def __init__(self, output_dir: PathLike, compare_with: PathLike | None = None) -> None:
         self.output_dir = Path(str(output_dir)).resolve()
         # Read at once, so that a mistyped folder does not cost a whole evaluation.
-        self.other_runs = {} if compare_with is None else {str(compare_with): read_run(compare_with)}
+        self.other_runs = (
+            {} if compare_with is None else {Path(str(compare_with)).resolve().name: read_run(compare_with)}
+        )
 
-    def _note(self, item: dict[str, Any]) -> dict[str, str]:
-        return {key: str(Path(item[key].meta["filename_or_obj"]).absolute()) for key in ("image", "label")}
+    def planned_tables(self, cases: Sequence[str]) -> list[Path]:
+        return [self.output_dir / MANIFEST, *analysis_paths(self.output_dir / "analysis", cases)]
+
+    def _note(self, item: dict[str, Any]) -> dict[str, Any]:
+        files = {key: str(Path(item[key].meta["filename_or_obj"]).absolute()) for key in ("image", "label")}
+        return files | {"label_names": json.loads(item["label"].meta.get(LABEL_NAMES_KEY, "null"))}
 
     def _write(self, entries: dict[str, Any], errors: dict[str, str], evaluator: Any) -> None:
         write_manifest(self.output_dir, [{"case": case, **files} for case, files in entries.items()])

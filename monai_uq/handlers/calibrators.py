@@ -12,14 +12,17 @@ from torch import nn
 from monai_uq.base.errors import InputError
 from monai_uq.calibration.segmentation import SegmentationCalibration
 from monai_uq.calibration.temperature import fit_temperature, loss_by_temperature
+from monai_uq.cases.case import Case
 from monai_uq.handlers.labelled import LabelledItem
 from monai_uq.handlers.ledger import CaseHandler
 from monai_uq.handlers.surface_scores import note_surface_errors, pool_with_ejection
 from monai_uq.inferers.network_state import as_members
 from monai_uq.metrics.surface_errors import SurfaceErrors
+from monai_uq.prediction.maps import SOURCE_KEY
 from monai_uq.shapes.calibration import SurfaceCalibration
+from monai_uq.training.members import moved_to
+from monai_uq.training.splits import sections_by_patient
 from monai_uq.training.weights import ModelSpec, save_weights
-from monai_uq.transforms.maps import SOURCE_KEY
 from monai_uq.uncertainty.conformal import INTERVAL_LEVEL, cases_needed, conformal_factor, require_cases
 
 logger = logging.getLogger(__name__)
@@ -44,15 +47,16 @@ class _Calibrator(CaseHandler):
         if isinstance(evaluator.network, nn.ModuleList):
             raise InputError("An ensemble has no one weights file to hold a calibration. Calibrate a single network.")
         # Refused now, it costs no prediction.
-        if cases := getattr(getattr(evaluator.data_loader, "dataset", None), "data", None):
-            self._require_usable([case["case"] for case in cases])
+        if cases := _cases_of(evaluator):
+            self._require_usable(cases)
 
-    def _require_usable(self, cases: list[str]) -> None:
-        if seen := sorted(set(cases).intersection(self.spec.split.get("training", ()))):
-            raise InputError(
-                f"{seen[0]}: is a training case, whose small errors would make every region too small. "
-                "Calibrate with --section calibration, or on other cases."
-            )
+    def _require_usable(self, cases: list[Case]) -> None:
+        for name, section in sections_by_patient(cases, self.spec.split).items():
+            if section in ("training", "validation"):
+                raise InputError(
+                    f"{name}: is a {section} case of these weights, whose small errors would make every region too "
+                    "small. Calibrate with --section calibration, or on other cases."
+                )
         if self.level is not None:
             require_cases(len(cases), self.level)
 
@@ -60,13 +64,18 @@ class _Calibrator(CaseHandler):
         if errors:
             # The cases that fail are seldom the easy ones.
             raise InputError(f"{next(iter(errors.values()))} Nothing is calibrated while {len(errors)} case(s) fail.")
-        self._require_usable(list(entries))
+        given = {case["case"]: case for case in _cases_of(evaluator)}
+        cases = [given.get(name, {"case": name}) for name in entries]
+        self._require_usable(cases)
         stored = {**self.spec.calibration, self.kind: asdict(self._fit(entries))}
         # Cases that calibrated the weights can no longer test them.
-        split = {name: [case for case in names if case not in entries] for name, names in self.spec.split.items()}
-        split["calibration"] = sorted([*split.get("calibration", ()), *entries])
+        split = moved_to("calibration", cases, self.spec.split)
         save_weights(as_members(evaluator.network)[0], replace(self.spec, calibration=stored, split=split), self.path)
         logger.info("The calibrated weights are in %s. Pass that as --checkpoint.", self.path)
+
+
+def _cases_of(evaluator: Any) -> list[Case]:
+    return list(getattr(getattr(evaluator.data_loader, "dataset", None), "data", ()))
 
 
 class SegmentationCalibrator(_Calibrator):
@@ -76,7 +85,7 @@ class SegmentationCalibrator(_Calibrator):
 
     Args:
         output_dir: must not hold a ``model.pt`` yet.
-        spec: of the evaluator's network. Its training cases are refused.
+        spec: of the evaluator's network. Its training and validation cases are refused.
         level: the share of true volumes that the intervals are to hold. Too few cases for it are refused.
     """
 
@@ -89,9 +98,12 @@ class SegmentationCalibrator(_Calibrator):
     def _note(self, item: dict[str, Any]) -> dict[str, Any]:
         if item["row"]["calibrated"]:
             raise InputError("These maps are calibrated already. Give the postprocessing no calibration.")
-        case, spreads = LabelledItem(item), item["spreads_ml"]
+        case, spreads = LabelledItem(item), item["spreads"]
         return {
-            "errors": {f"volume_{value}": abs(it[0] - it[3]) / spreads[value] for value, it in case.volumes.items()},
+            "errors": {
+                f"volume_{value}": abs(volume.predicted - volume.truth) / spreads[value]
+                for value, volume in case.volumes.items()
+            },
             "losses": loss_by_temperature(case.probabilities, case.truth, case.activation),
             "source": item["prob"].meta[SOURCE_KEY],
         }
@@ -110,7 +122,7 @@ class SurfaceCalibrator(_Calibrator):
 
     Args:
         output_dir: must not hold a ``model.pt`` yet.
-        spec: of the evaluator's network. Its training cases are refused.
+        spec: of the evaluator's network. Its training and validation cases are refused.
         level: the share of true sizes that the intervals are to hold. Too few cases for it are refused.
             None is 90%, and with too few cases calibrates the vertices' regions alone.
     """

@@ -3,20 +3,21 @@
 import logging
 import shutil
 from contextlib import ExitStack
-from dataclasses import asdict
 from pathlib import Path
 
-import torch
 from ignite.engine import Engine, Events
 from monai.config import PathLike
 from monai.engines import SupervisedTrainer
 
 from monai_uq.base.errors import InputError
-from monai_uq.base.files import atomic_path, checksum, claiming
+from monai_uq.base.files import checksum, claiming
 from monai_uq.base.processes import gather, num_processes, rank, require_joined
 from monai_uq.handlers.random_state import get_random_state, reseed, set_random_state
+from monai_uq.io.tables import write_csv
+from monai_uq.io.writer import new_file, require_free
 from monai_uq.launch import find_launch
 from monai_uq.run_record import RunRecord, read_record
+from monai_uq.training.members import cases_in
 from monai_uq.training.weights import (
     ModelSpec,
     describe_weights,
@@ -24,6 +25,7 @@ from monai_uq.training.weights import (
     read_checkpoint,
     read_spec,
     save_weights,
+    write_checkpoint,
 )
 
 logger = logging.getLogger(__name__)
@@ -32,8 +34,8 @@ logger = logging.getLogger(__name__)
 class TrainingCheckpoints:
     """Write ``model.pt``, the weights of the best validation, and ``last.pt``, the state after the latest epoch.
 
-    The run is recorded in ``training_run.json``. Of several processes, the first writes.
-    Attach it to the trainer after the ``ValidationHandler``. Weights already in ``output_dir`` are never lost.
+    The run is recorded in ``training_run.json``, and its cases in ``split.csv``. Of several processes, the first
+    writes. Attach it to the trainer after the ``ValidationHandler``. Weights in ``output_dir`` are never lost.
 
     Args:
         output_dir: folder of the files.
@@ -77,6 +79,13 @@ class TrainingCheckpoints:
                 earlier = [*record.pop("earlier", ()), record]
         else:
             self._protect_existing()
+        split_path = path.with_name("split.csv")
+        rows = [{"case": case["case"], "section": name} for name, cases in self.spec.given_cases.items() for case in cases]
+        lists_split = bool(rows) and not (self.resume and split_path.exists())
+        if rank() == 0:
+            require_free([path, self.best_path, self.last_path, *([split_path] if lists_split else [])])
+            if lists_split:
+                write_csv(rows, split_path)
         self._record = RunRecord(path, self._launch, trainer.state.device, epoch=trainer.state.epoch, earlier=earlier)
 
     def _protect_existing(self) -> None:
@@ -91,8 +100,7 @@ class TrainingCheckpoints:
         if not self.last_path.exists():
             fix = "Start afresh in another --output_dir" if self.best_path.exists() else "Leave out --resume"
             raise InputError(f"{self.last_path}: no such file, so there is no run to resume. {fix}.")
-        before, now = asdict(read_spec(self.last_path)), asdict(self.spec)
-        if changed := [name for name in now if before[name] != now[name]]:
+        if changed := _differences(read_spec(self.last_path), self.spec):
             raise InputError(
                 f"{self.last_path}: that run had other {' and '.join(changed)}. Repeat its data and settings, "
                 "or start afresh in another --output_dir."
@@ -113,7 +121,7 @@ class TrainingCheckpoints:
             return
         backup = self.best_path.with_name(f"model_until_epoch_{state['epoch']}.pt")
         if self.best_path.exists() and not backup.exists():
-            with atomic_path(backup) as partial:
+            with new_file(backup) as partial:
                 shutil.copyfile(self.best_path, partial)
         logger.info("Resuming after epoch %d.", state["epoch"])
 
@@ -133,8 +141,7 @@ class TrainingCheckpoints:
                 "validation": validation,
                 "random": random,
             }
-            with atomic_path(self.last_path) as partial, partial.open("wb") as file:
-                torch.save(state, file)
+            write_checkpoint(state, self.last_path)
             outputs = {path.name: checksum(path) for path in (self.best_path, self.last_path) if path.exists()}
             if self._record:
                 self._record.update(epoch=epoch, outputs=outputs, **validation)
@@ -159,3 +166,17 @@ class TrainingCheckpoints:
         self._record = None
         # Ignite takes an error for handled unless it is raised again.
         raise error
+
+
+def _differences(before: ModelSpec, now: ModelSpec) -> list[str]:
+    """The fields in which a resumed run departs from the stored one. A setting that was not stored does not."""
+    changed = [name for name in ("bundle", "channels", "labels") if getattr(before, name) != getattr(now, name)]
+    if any(now.settings.get(name) != value for name, value in before.settings.items()):
+        changed.append("settings")
+    cases = list({case["case"]: case for cases in now.given_cases.values() for case in cases}.values())
+    listed = cases_in(cases, before.split)
+    for section in {*before.split, *now.split}:
+        names = ({case["case"] for case in part.get(section, ())} for part in (listed, now.given_cases))
+        if next(names) != next(names) or len(before.split.get(section, ())) != len(now.split.get(section, ())):
+            return [*changed, "split"]
+    return changed

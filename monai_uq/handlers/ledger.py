@@ -1,9 +1,14 @@
 """What the handlers of an evaluator have noted of each case, kept in one place so that it can be stored and merged."""
 
+from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import torch.distributed as dist
 from ignite.engine import Engine, Events
+
+from monai_uq.io.writer import require_free
+from monai_uq.transforms.measures import measured_last
 
 # For each case: each handler's entry, or under ERROR why the case failed. All of it is JSON.
 Ledger = dict[str, dict[str, Any]]
@@ -22,7 +27,12 @@ class CaseHandler:
         evaluator.add_event_handler(Events.ITERATION_COMPLETED, self._note_batch)
         evaluator.add_event_handler(Events.COMPLETED, self._finish)
 
+    def planned_tables(self, cases: Sequence[str]) -> list[Path]:
+        """The files that it writes at the end of a run of these cases."""
+        return []
+
     def _start(self, evaluator: Any) -> None:
+        require_free(self.planned_tables([]))
         ledger_of(evaluator).clear()
 
     def _note(self, item: dict[str, Any]) -> Any:
@@ -35,7 +45,7 @@ class CaseHandler:
 
     def _note_batch(self, evaluator: Any) -> None:
         for batch, output in zip(evaluator.state.batch, evaluator.state.output, strict=True):
-            item = {**batch, **output}
+            item = measured_last({**batch, **output})
             ledger_of(evaluator).setdefault(item["case"], {})[type(self).__name__] = self._note(item)
 
     def _finish(self, evaluator: Any) -> None:

@@ -8,12 +8,13 @@ from monai.metrics import CumulativeIterationMetric
 
 from monai_uq.handlers.labelled import LabelledItem
 from monai_uq.metrics import cumulative
+from monai_uq.transforms.measures import measured_last
 
 
 class UncertaintyMetric(IgniteMetricHandler):
     """Feed a metric from an evaluator's decollated items, as its ``key_val_metric`` or among ``additional_metrics``.
 
-    The items need the maps, "label" as class indices on their grid and, for cases and volumes, :class:`MeasureCased`.
+    The items need the maps, "label" as class indices and, for cases and volumes, :class:`MeasureCased`.
 
     Args:
         metric: one of ours; or any of MONAI's that takes probabilities and one-hot labels, as
@@ -27,7 +28,7 @@ class UncertaintyMetric(IgniteMetricHandler):
         self.update(self._inputs_of_batch(engine.state.output))
 
     def _inputs_of_batch(self, items: list[dict[str, Any]]) -> Any:
-        return tuple(zip(*(self._inputs(LabelledItem(item)) for item in items), strict=True))
+        return tuple(zip(*(self._inputs(LabelledItem(measured_last(item))) for item in items), strict=True))
 
     def _inputs(self, case: LabelledItem) -> tuple[torch.Tensor, torch.Tensor]:
         match self.metric_fn:
@@ -36,7 +37,7 @@ class UncertaintyMetric(IgniteMetricHandler):
             case cumulative.ErrorDetectionMetric():
                 return case.labels_and_variance, case.truth
             case cumulative.FilteredDiceMetric():
-                return case.labels_and_doubt, case.truth
+                return case.labels_and_doubt, case.truth_near_foreground
             case cumulative.RiskCoverageMetric():
                 return _tensor([case.item["row"]["confidence"]]), _tensor([1 - case.mean_dice])
             case cumulative.IntervalCoverageMetric() | cumulative.IntervalWidthMetric():

@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 from monai.config import PathLike
 
-from monai_uq.handlers.labelled import MARGIN, LabelledItem
+from monai_uq.handlers.labelled import MARGIN, LabelledItem, onto_maps, true_classes
 from monai_uq.handlers.ledger import CaseHandler
 from monai_uq.io.tables import write_csv, write_json
 from monai_uq.metrics import probabilities
 from monai_uq.metrics.cumulative import FilteredDiceMetric
-from monai_uq.metrics.error_detection import compute_error_auroc, near_foreground
+from monai_uq.metrics.error_detection import compute_error_auroc
 from monai_uq.metrics.overlap import dice, mean_of_defined
 from monai_uq.metrics.ranking import summarize_ranking
 
@@ -24,7 +24,8 @@ class SegmentationScores(CaseHandler):
     """Write each case's scores to ``scores.csv``, and their means to ``summary.json``.
 
     The evaluator's items need "case", "seg", "aleatoric" and "epistemic", and "label" as class indices.
-    With "prob" the probabilities are scored too, and with "row" the ranking and the intervals.
+    They are compared in world space, on the grid of the maps. With "prob" the probabilities are scored too, and
+    with "row" the ranking and the intervals.
 
     Args:
         output_dir: folder of the two files.
@@ -36,12 +37,15 @@ class SegmentationScores(CaseHandler):
         self.label_values = np.array(sorted(label_values))
         self.rows: list[dict[str, Any]] = []
 
+    def planned_tables(self, cases: Sequence[str]) -> list[Path]:
+        return [self.output_dir / "scores.csv", self.output_dir / "summary.json"]
+
     def _note(self, item: dict[str, Any]) -> dict[str, float]:
-        predicted = np.asarray(item["seg"][0].cpu())
-        true = self.label_values[np.asarray(item["label"][0].cpu())]
-        total = np.asarray((item["aleatoric"] + item["epistemic"]).sum(dim=0).cpu())
+        variance = item["aleatoric"] + item["epistemic"]
+        predicted = np.asarray(onto_maps(item["seg"], variance, item)[0])
+        true = self.label_values[true_classes(item, variance, len(self.label_values))[0].numpy()]
         dices = {f"dice_{value}": dice(predicted == value, true == value) for value in self.label_values[1:]}
-        auroc = compute_error_auroc(total, predicted, true, MARGIN)
+        auroc = compute_error_auroc(np.asarray(variance.sum(dim=0).cpu()), predicted, true, MARGIN)
         scores = {"mean_dice": mean_of_defined(dices.values()), **dices, "error_auroc": auroc}
         return scores | _score_uncertainty(LabelledItem(item)) if "prob" in item else scores
 
@@ -72,10 +76,8 @@ def write_scores(rows: list[dict[str, Any]], errors: dict[str, str], summary: di
 def _score_uncertainty(case: LabelledItem) -> dict[str, float]:
     near = (*case.near, case.activation)
     scores = {"brier": probabilities.brier_score(*near), "nll": probabilities.negative_log_likelihood(*near)}
-    if probabilities.has_binning:
-        scores["ece"] = probabilities.expected_calibration_error(probabilities.reliability_bins(*near))
-    counted = near_foreground((case.predicted + case.truth)[0].numpy() > 0, MARGIN)
-    filtered: Any = FilteredDiceMetric()([case.labels_and_doubt[:, counted]], [case.truth[:, counted]])
+    scores["ece"] = probabilities.expected_calibration_error(probabilities.reliability_bins(*near))
+    filtered: Any = FilteredDiceMetric()([case.labels_and_doubt], [case.truth_near_foreground])
     scores["filtered_dice_score"] = filtered[0, 0].item()
     if "row" in case.item:
         scores["confidence"] = case.item["row"]["confidence"]

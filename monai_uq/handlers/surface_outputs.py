@@ -1,7 +1,7 @@
 """The table and pictures of a surface bundle's run."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -10,13 +10,16 @@ import numpy as np
 from ignite.engine import Engine, Events
 from monai.config import PathLike
 
+from monai_uq.base.processes import rank
 from monai_uq.calibration import ejection
 from monai_uq.handlers.case_report import CaseReport
 from monai_uq.handlers.surface_scores import patient_of
+from monai_uq.io.writer import require_free
 from monai_uq.metrics.overlap import mean_of_defined
 from monai_uq.metrics.surface_errors import measure_surface
 from monai_uq.networks.surface_heads import find_surface_head
 from monai_uq.report.contours import plot_contours
+from monai_uq.report.review import report_id, review_paths
 from monai_uq.report.shapes import plot_mesh, plot_shape_modes
 from monai_uq.report.views import surface_views
 from monai_uq.shapes.calibration import SurfaceCalibration
@@ -37,12 +40,25 @@ class SurfaceReport(CaseReport):
         output_dir: the pictures go to ``CASE/CASE_contours.png`` or ``CASE/CASE_mesh.png``.
         figures: False draws none of those.
         labels: name of each label value.
+        report_names: as in :class:`CaseReport`.
     """
 
-    def __init__(self, output_dir: PathLike, figures: bool = True, labels: Mapping[int, str] | None = None) -> None:
-        super().__init__(output_dir, labels)
+    def __init__(
+        self,
+        output_dir: PathLike,
+        figures: bool = True,
+        labels: Mapping[int, str] | None = None,
+        report_names: bool = False,
+    ) -> None:
+        super().__init__(output_dir, labels, report_names)
         self.figures = figures
         self.rows: list[dict[str, Any]] = []
+
+    def planned_files(self, case: str) -> list[Path]:
+        return [self.output_dir / case / f"{case}_{kind}.png" for kind in ("mesh", "contours") if self.figures]
+
+    def planned_tables(self, cases: Sequence[str]) -> list[Path]:
+        return review_paths(self.output_dir)
 
     def _note(self, item: dict[str, Any]) -> dict[str, Any]:
         case, surface, row = item["case"], item["surface"], item["row"]
@@ -54,6 +70,7 @@ class SurfaceReport(CaseReport):
             "row": row,
             "views": surface_views(item["image"], surface, item.get("masks")),
             "scale": "",
+            "report_id": report_id(item["image"]),
             "phase": [patient_of(item), label_volumes(surface)[surface.label_values[0]]],
             "calibration": asdict(surface.calibration),
             "structures": list(surface.structures.values()),
@@ -91,7 +108,7 @@ def _against_truth(item: dict[str, Any]) -> dict[str, Any]:
     return {
         "dice": mean_of_defined(errors.scores[f"dice_{value}"] for value in values),
         "true_volumes": [float(errors.sizes[f"volume_{value}"][0, 2]) for value in values],
-        "reliability": np.array([count * _LEVELS, inside, np.full_like(_LEVELS, count)]).tolist(),
+        "reliability": np.array([[count * _LEVELS, inside, np.full_like(_LEVELS, count)]]).tolist(),
     }
 
 
@@ -113,7 +130,9 @@ class ShapeModesPlot:
         self.path = Path(str(output_dir)) / "modes.png"
 
     def attach(self, trainer: Engine) -> None:
+        trainer.add_event_handler(Events.STARTED, lambda: require_free([self.path]))
         trainer.add_event_handler(Events.EPOCH_COMPLETED(once=1), self._plot)
 
     def _plot(self, trainer: Any) -> None:
-        plot_shape_modes(find_surface_head(trainer.network).shape_model, self.path)
+        if rank() == 0:
+            plot_shape_modes(find_surface_head(trainer.network).shape_model, self.path)

@@ -26,6 +26,9 @@ class SurfaceScores(CaseHandler):
     def __init__(self, output_dir: PathLike) -> None:
         self.output_dir = Path(str(output_dir))
 
+    def planned_tables(self, cases: Sequence[str]) -> list[Path]:
+        return [self.output_dir / name for name in ("scores.csv", "summary.json", "slices.csv")]
+
     def _note(self, item: dict[str, Any]) -> dict[str, Any]:
         note = note_surface_errors(item)
         scores = note["errors"]["scores"]

@@ -6,7 +6,6 @@ from typing import Any
 from monai_uq.base.errors import SamplingError
 from monai_uq.inferers.sampling import SamplingInferer, require_several
 from monai_uq.inferers.views import Augmentation
-from monai_uq.inferers.windows import Windows
 from monai_uq.uncertainty.activation import Activation
 from monai_uq.uncertainty.result import Reduction
 
@@ -36,7 +35,7 @@ class AugmentationInferer(SamplingInferer):
         super().__init__(require_several(num_samples), *shared)
         self.augmentation = augmentation or Augmentation()
 
-    def _conclude(self, members: list[Any], windows: Windows, samples_differ: bool) -> None:
+    def _conclude(self, members: list[Any], samples_differ: bool) -> None:
         if not samples_differ:
             raise SamplingError(
                 "Every view gives the identical output. Check that the image is not blank, and give the "

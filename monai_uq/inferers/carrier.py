@@ -8,6 +8,8 @@ from monai.data import MetaTensor, list_data_collate
 from monai_uq.uncertainty.result import UncertaintyResult
 
 RESULT_KEY = "uncertainty"
+# Marks a prediction whose input was a plain tensor, so that its affine is only a default.
+UNPLACED_KEY = "unplaced"
 
 
 def with_meta_of(inputs: torch.Tensor, output: torch.Tensor) -> MetaTensor:
@@ -18,6 +20,8 @@ def with_meta_of(inputs: torch.Tensor, output: torch.Tensor) -> MetaTensor:
         item = MetaTensor(torch.empty(0))
         if isinstance(inputs, MetaTensor):
             item.copy_meta_from(inputs)
+        else:
+            item.meta[UNPLACED_KEY] = True
         source = list_data_collate([item] * len(inputs))
     return MetaTensor(output).copy_meta_from(source)
 

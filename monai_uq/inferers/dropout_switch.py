@@ -30,6 +30,7 @@ _FUNCTIONS = {
     functional.alpha_dropout,
     functional.feature_alpha_dropout,
 }
+_OTHER_DRAWS = {"bernoulli", "bernoulli_", "normal", "normal_", "uniform_", "rand", "randn", "rand_like", "randn_like"}
 
 
 class DropoutSwitch(TorchFunctionMode):
@@ -38,6 +39,7 @@ class DropoutSwitch(TorchFunctionMode):
     Attributes:
         networks: those to call.
         draws: how often dropout has run. TorchScript's cannot be counted.
+        draws_shared: whether a network has drawn for a whole batch at once, as when its weights are dropped.
         scripted: TorchScript's dropout layers, whose flags are set.
     """
 
@@ -46,23 +48,39 @@ class DropoutSwitch(TorchFunctionMode):
         self.networks: list[nn.Module] = []
         self.draws = 0
         self.scripted: list[nn.Module] = []
+        self.draws_shared = False
         self._on = True
+        self._first_pass: tuple[int, set[torch.Size]] | None = None
         self._bits = np.random.SFC64(torch.initial_seed())
 
     def __torch_function__(self, function: Callable, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function in _FUNCTIONS and 0 < kwargs["p"] < 1:
             self.draws += 1
+            self._note_draw(args[0])
             if function is functional.dropout and self._on and suits_cheap_dropout(args[0]):
                 return cheap_dropout(args[0], kwargs["p"], self._bits)
             # In place it could spoil the window for the next sample.
             kwargs = kwargs | {"training": self._on, "inplace": False}
-        return function(*args, **kwargs or {})
+        output = function(*args, **kwargs or {})
+        if getattr(function, "__name__", "") in _OTHER_DRAWS:
+            self._note_draw(output)
+        return output
+
+    def _note_draw(self, drawn: torch.Tensor) -> None:
+        if self._first_pass is not None:
+            num_images, weight_shapes = self._first_pass
+            is_per_image = drawn.dim() > 0 and len(drawn) % num_images == 0 and drawn.shape not in weight_shapes
+            self.draws_shared |= not is_per_image
 
     @contextmanager
-    def must_draw(self, network: nn.Module) -> Iterator[None]:
+    def must_draw(self, network: nn.Module, num_images: int) -> Iterator[None]:
         """Refuse ``network`` if the block draws no mask. Functional dropout shows in no other way."""
         before, modules = self.draws, dict(network.named_modules())
-        yield
+        self._first_pass = num_images, {weight.shape for weight in (*network.parameters(), *network.buffers())}
+        try:
+            yield
+        finally:
+            self._first_pass = None
         scripted = any(isinstance(modules[name], torch.jit.ScriptModule) for name in find_dropout(network))
         if self.draws == before and not scripted:
             raise explain_no_dropout(network)

@@ -8,7 +8,6 @@ from monai_uq.base.errors import SamplingError
 from monai_uq.inferers.passes import Passes
 from monai_uq.inferers.sampling import SamplingInferer
 from monai_uq.inferers.screen import Screen
-from monai_uq.inferers.windows import Windows
 from monai_uq.uncertainty.activation import Activation
 from monai_uq.uncertainty.result import Reduction
 
@@ -40,7 +39,7 @@ class EnsembleInferer(SamplingInferer):
             )
         return super()._prepare(members, stack, new_passes)
 
-    def _conclude(self, members: list[Any], windows: Windows, samples_differ: bool) -> None:
+    def _conclude(self, members: list[Any], samples_differ: bool) -> None:
         if not samples_differ:
             raise SamplingError(
                 f"All {len(members)} networks give identical outputs. Load each checkpoint into a network of its own, "

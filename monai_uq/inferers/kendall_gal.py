@@ -9,11 +9,10 @@ from monai_uq.inferers.mc_dropout import MCDropoutInferer
 from monai_uq.inferers.tally import Tally
 from monai_uq.inferers.windows import Statistics
 from monai_uq.networks.kendall_gal import split_mean_and_std
-from monai_uq.uncertainty.activation import Activation, check_output, to_probabilities
+from monai_uq.uncertainty.activation import Activation, check_output
+from monai_uq.uncertainty.logit_noise import expected_probability
 from monai_uq.uncertainty.moments import RunningMoments, require_finite
 from monai_uq.uncertainty.result import UncertaintyResult
-
-_NUM_NOISE_PAIRS = 16
 
 
 class KendallGalInferer(MCDropoutInferer):
@@ -38,8 +37,8 @@ class KendallGalInferer(MCDropoutInferer):
     def _check_output(self, output: torch.Tensor, network: Any) -> None:
         check_output(split_mean_and_std(output)[0], self.activation, from_logits=True)
 
-    def _new_tally(self) -> Tally:
-        return _LogitTally(self.activation)
+    def _new_tally(self, num_voxels: int) -> Tally:
+        return _LogitTally(self.activation, num_voxels)
 
     def _decompose(self, statistics: Statistics) -> UncertaintyResult:
         mean, aleatoric, epistemic = (require_finite(statistics[name]) for name in ("mean", "aleatoric", "epistemic"))
@@ -47,26 +46,15 @@ class KendallGalInferer(MCDropoutInferer):
 
 
 class _LogitTally(Tally):
-    def __init__(self, activation: Activation) -> None:
-        super().__init__(activation, from_logits=False, entropy=False, reduction="diagonal")
+    def __init__(self, activation: Activation, num_voxels: int) -> None:
+        super().__init__(activation, from_logits=False, entropy=False, reduction="diagonal", num_voxels=num_voxels)
         self.variances, self.means = RunningMoments(), RunningMoments()
 
     def update(self, output: torch.Tensor) -> None:
         mean, std = split_mean_and_std(output)
-        super().update(_expected_probability(mean, std, self.activation))
+        super().update(expected_probability(mean, std, self.activation))
         self.variances.update(std.square())
         self.means.update(mean)
 
     def statistics(self) -> Statistics:
         return super().statistics() | {"aleatoric": self.variances.mean, "epistemic": self.means.variance}
-
-
-def _expected_probability(mean: torch.Tensor, std: torch.Tensor, activation: Activation) -> torch.Tensor:
-    """Average over fixed, evenly spread, mirrored noise, which adds no speckle and favours no class by its sign."""
-    points = torch.quasirandom.SobolEngine(mean.shape[1]).draw(2 * _NUM_NOISE_PAIRS) + 0.25 / _NUM_NOISE_PAIRS
-    noise = torch.special.ndtri(points[points[:, 0] < 0.5]).to(mean, non_blocking=True)
-    noise = torch.cat([noise, -noise]).view(-1, mean.shape[1], *[1] * (mean.dim() - 2))
-    total = torch.zeros_like(mean)
-    for draw in noise:
-        total += to_probabilities(torch.addcmul(mean, std, draw), activation)
-    return total / len(noise)

@@ -60,8 +60,8 @@ class SharedLayers:
             return _convolve(image, *rest, **named)
         if position == len(self._known):
             if (output := _convolve(image, *rest)) is not None:
-                # Copies, since the network may go on to change either in place.
-                self._known.append((image.clone(), rest, output.clone()))
+                # Copies, since the network may change any of them in place, as dropped weights do.
+                self._known.append((image.clone(), tuple(map(_copy_of, rest)), output.clone()))
             self._position += self._depth == math.inf
             return output
         before, arguments, known = self._known[position]
@@ -74,8 +74,14 @@ class SharedLayers:
         return _convolve(image, *rest)
 
 
+def _copy_of(argument: Any) -> Any:
+    return argument.clone() if torch.is_tensor(argument) else argument
+
+
 def _is_same(first: Any, second: Any) -> bool:
-    return first is second or (not any(map(torch.is_tensor, (first, second))) and first == second)
+    if torch.is_tensor(first) and torch.is_tensor(second):
+        return torch.equal(first, second)
+    return not (torch.is_tensor(first) or torch.is_tensor(second)) and first == second
 
 
 def suits_cheap_dropout(values: Any) -> bool:

@@ -1,6 +1,5 @@
 """Monte Carlo dropout as a MONAI inferer."""
 
-import warnings
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
@@ -12,7 +11,6 @@ from monai_uq.inferers.passes import Passes
 from monai_uq.inferers.sampling import SamplingInferer, require_several
 from monai_uq.inferers.screen import Screen
 from monai_uq.inferers.views import Augmentation
-from monai_uq.inferers.windows import Windows
 from monai_uq.uncertainty.activation import Activation
 from monai_uq.uncertainty.result import Reduction
 
@@ -41,6 +39,8 @@ class MCDropoutInferer(SamplingInferer):
         tolerance: makes sampling adaptive. Each window first gets one pass without dropout. If no predictive
             variance in it reaches this, it keeps that pass and has no epistemic variance. 0.08 is measured.
     """
+
+    draws_in_network = True
 
     def __init__(
         self,
@@ -71,18 +71,13 @@ class MCDropoutInferer(SamplingInferer):
     def _prepare(self, members: list[Any], stack: ExitStack, new_passes: Callable) -> tuple[Passes, Screen | None]:
         switch = stack.enter_context(dropout_on(members, self.added_dropout))
         screen = Screen(new_passes(switch.networks), switch.paused, self.tolerance) if self.tolerance else None
-        return new_passes(switch.networks, first_pass=switch.must_draw), screen
+        return new_passes(
+            switch.networks, first_pass=switch.must_draw, draws_shared=lambda: switch.draws_shared
+        ), screen
 
-    def _conclude(self, members: list[Any], windows: Windows, samples_differ: bool) -> None:
+    def _conclude(self, members: list[Any], samples_differ: bool) -> None:
         if not samples_differ:
             raise explain_no_dropout(members[0])
-        if windows.repeats:
-            warnings.warn(
-                f"{type(self.inferer).__name__} runs the network several times a case, and is sampled as a whole. "
-                "Wherever it averages those runs, the epistemic variance is too small. MONAI's SlidingWindowInferer, "
-                "SliceInferer and PatchInferer are sampled inside each window and have no such bias.",
-                stacklevel=2,
-            )
 
     def _sources(self) -> list[str]:
         return ["dropout" if self.added_dropout is None else f"added_dropout={self.added_dropout:g}"]

@@ -2,7 +2,7 @@
 
 import secrets
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -35,14 +35,16 @@ def evaluating(networks: Sequence[Any]) -> Iterator[None]:
 
 
 @contextmanager
-def private_random_state(networks: Sequence[Any], seed: int | None) -> Iterator[None]:
-    """Draw from ``seed`` on the CPU and on the networks' devices, and restore their generators afterwards."""
+def private_random_state(
+    networks: Sequence[Any], seed: int | None, more_devices: Iterable[torch.device] = ()
+) -> Iterator[None]:
+    """Draw from ``seed`` on the CPU, on the networks' devices and on ``more_devices``, and restore those generators."""
     seed = secrets.randbits(63) if seed is None else seed
     devices = {weight.device for module in modules_of(networks) for weight in module.parameters(recurse=False)}
     with _SAMPLING_LOCK, ExitStack() as restore:
         restore.callback(torch.set_rng_state, torch.get_rng_state())
         torch.default_generator.manual_seed(seed)
-        for device in devices - {torch.device("cpu")}:
+        for device in {torch.empty(0, device=it).device for it in (*devices, *more_devices)} - {torch.device("cpu")}:
             backend = torch.get_device_module(device)
             restore.callback(backend.set_rng_state, backend.get_rng_state(device), device)
             backend.set_rng_state(torch.Generator(device).manual_seed(seed).get_state(), device)

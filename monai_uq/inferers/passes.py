@@ -29,7 +29,8 @@ class Passes:
         output_key: of the prediction among several outputs.
         check_output: is given each network's first output, and the network.
         any_batch: whether batches may be split, and their memory layout changed.
-        first_pass: watches the first pass of each network.
+        first_pass: watches the first pass of each network, given the network and the number of images.
+        draws_shared: says whether the samples of one pass would share a random draw.
     """
 
     def __init__(
@@ -39,10 +40,12 @@ class Passes:
         output_key: int | str | None,
         check_output: Callable[[torch.Tensor, Any], None],
         any_batch: bool,
-        first_pass: Callable[[Any], AbstractContextManager] = nullcontext,
+        first_pass: Callable[[Any, int], AbstractContextManager] = lambda *_: nullcontext(),
+        draws_shared: Callable[[], bool] = lambda: False,
     ) -> None:
         self.networks, self.output_key = networks, output_key
         self.first_pass, self.check_output = first_pass, check_output
+        self.draws_shared = draws_shared
         self.any_batch = self.tuned = any_batch and not any(map(_mixes_its_batch, modules_of(networks)))
         self.batch_size = batch_size if self.any_batch else 1
         self.max_images: float = math.inf
@@ -61,12 +64,16 @@ class Passes:
                     if isinstance(error, InputError) or not self._give_way(error, len(batch) * len(image)):
                         raise
                     continue
+                if len(batch) > 1 and self.draws_shared():
+                    continue
                 done += len(batch)
                 for view, output in zip(batch, outputs.chunk(len(batch)), strict=True):
                     yield index, view, view.undo(output)
             self.shared[index].forget()
 
     def _samples_a_pass(self, image: torch.Tensor) -> int:
+        if self.draws_shared():
+            return 1
         voxels, most = _CPU_BATCH if image.is_cpu else _GPU_BATCH
         wanted = self.batch_size or min(voxels // image[:, :1].numel(), most)
         return max(1, int(min(wanted, self.max_images / len(image))))
@@ -75,7 +82,7 @@ class Passes:
         network, unchecked = self.networks[index], index == self.num_checked
         parts = images.split(int(self.max_images)) if len(images) > self.max_images else [images]
         with (
-            self.first_pass(network) if unchecked else nullcontext(),
+            self.first_pass(network, len(parts[0])) if unchecked else nullcontext(),
             FastKernels(self.shared[index] if len(parts) == 1 else None)
             if self.tuned and images.is_cpu
             else nullcontext(),

@@ -1,5 +1,6 @@
 """What every source of samples shares: its arguments, and the way from an image to one result."""
 
+import math
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
@@ -23,13 +24,15 @@ from monai_uq.inferers.windows import Statistics, Windows
 from monai_uq.networks.kendall_gal import refuse_variance_head
 from monai_uq.uncertainty.activation import Activation, check_output, to_logits
 from monai_uq.uncertainty.moments import decompose
-from monai_uq.uncertainty.result import Reduction, UncertaintyResult
+from monai_uq.uncertainty.result import BY_PRODUCTS, Reduction, UncertaintyResult
 
 
 class SamplingInferer(Inferer):
     """Takes ``num_samples`` samples from a network, or from each of a list. ``MCDropoutInferer`` has the arguments."""
 
     augmentation: Augmentation | None = None
+    # Whether each run of the network draws anew, so that averaging its runs would shrink the variance.
+    draws_in_network = False
 
     def __init__(
         self,
@@ -80,9 +83,10 @@ class SamplingInferer(Inferer):
             raise InputError(f"The input is a {type(inputs).__name__}. Pass a tensor of shape (B, C, *spatial).")
         if not (members := as_members(network)):
             raise InputError("The list of networks is empty. Pass a network, or two or more.")
+        windows.refuses_averaging = self.draws_in_network
         with ExitStack() as stack:
             stack.enter_context(evaluating(members))
-            stack.enter_context(private_random_state(members, self.seed))
+            stack.enter_context(private_random_state(members, self.seed, [inputs.device, *windows.devices]))
             new_passes = partial(
                 Passes,
                 batch_size=self.sample_batch_size,
@@ -91,21 +95,21 @@ class SamplingInferer(Inferer):
                 any_batch=windows.any_batch,
             )
             passes, screen = self._prepare(members, stack, new_passes)
-            stream = SampleStream(windows, passes, self._new_tally, screen)
+            stream = SampleStream(windows, passes, partial(self._new_tally, math.prod(inputs.shape[2:])), screen)
             if self.augmentation is None:
                 statistics = stream.statistics(inputs, [View()] * self.num_samples)
             else:
                 statistics = stream.augmented_statistics(inputs, self.augmentation, self.num_samples)
-        self._conclude(members, windows, bool(stream.samples_differ))
+        self._conclude(members, bool(stream.samples_differ))
         sources = [*self._sources(), *["augmentation"] * bool(self.augmentation), *["ensemble"] * (len(members) > 1)]
-        extras: dict = {name: statistics.pop(name, None) for name in ("disagreement", "samples_spent")}
+        extras: dict = {name: statistics.pop(name, None) for name in BY_PRODUCTS}
         return replace(self._decompose(statistics), source="+".join(sources), **extras)
 
     def _prepare(self, members: list[Any], stack: ExitStack, new_passes: Callable) -> tuple[Passes, Screen | None]:
         """What gives the samples, and what finds the windows that need none."""
         return new_passes(members), None
 
-    def _conclude(self, members: list[Any], windows: Windows, samples_differ: bool) -> None:
+    def _conclude(self, members: list[Any], samples_differ: bool) -> None:
         raise NotImplementedError
 
     def _sources(self) -> list[str]:
@@ -115,8 +119,8 @@ class SamplingInferer(Inferer):
         refuse_variance_head(network, output)
         check_output(output, self.activation, self.from_logits)
 
-    def _new_tally(self) -> Tally:
-        return Tally(self.activation, self.from_logits is not False, self.entropy, self.reduction)
+    def _new_tally(self, num_voxels: int) -> Tally:
+        return Tally(self.activation, self.from_logits is not False, self.entropy, self.reduction, num_voxels)
 
     def _decompose(self, statistics: Statistics) -> UncertaintyResult:
         return decompose(self.activation, **statistics, reduction=self.reduction)

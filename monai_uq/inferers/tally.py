@@ -9,12 +9,14 @@ from monai_uq.uncertainty.result import Reduction, reduce_variance
 
 
 class Tally:
-    """Takes samples (B, K, *spatial) as the network gives them."""
+    """The running moments and votes of samples (B, K, *spatial), from windows of an image with ``num_voxels``."""
 
-    def __init__(self, activation: Activation, from_logits: bool, entropy: bool, reduction: Reduction) -> None:
+    def __init__(
+        self, activation: Activation, from_logits: bool, entropy: bool, reduction: Reduction, num_voxels: int
+    ) -> None:
         self.activation: Activation = activation
         self.reduction: Reduction = reduction
-        self.from_logits = from_logits
+        self.from_logits, self.num_voxels = from_logits, num_voxels
         self.moments, self.votes = ProbabilityMoments(activation, entropy), LabelVotes(activation)
 
     def update(self, output: torch.Tensor) -> None:
@@ -25,7 +27,8 @@ class Tally:
     def statistics(self) -> Statistics:
         statistics = self.moments.statistics()
         epistemic = reduce_variance(statistics["epistemic"], self.activation, self.reduction, dim=1)
-        return statistics | {"epistemic": epistemic, "disagreement": self.votes.disagreement}
+        votes = self.votes.shares(self.num_voxels)
+        return statistics | {"epistemic": epistemic, "disagreement": self.votes.disagreement, "votes": votes}
 
     def masks(self, output: torch.Tensor) -> torch.Tensor:
         """Where each class is predicted."""

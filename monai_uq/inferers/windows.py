@@ -18,6 +18,9 @@ from monai.inferers import (
     SlidingWindowInfererAdapt,
 )
 
+from monai_uq.base.errors import SamplingError
+from monai_uq.inferers.averaging import WatchedNetwork
+
 # What a network returns for an image.
 Run = Callable[[torch.Tensor, Any], Any]
 # Maps (B, *, *spatial) that may be averaged between windows, and what makes them of an image.
@@ -36,14 +39,16 @@ class Windows:
     Attributes:
         inside: whether each window is sampled, or the inferer as a whole.
         any_batch: whether a network may be run on any batch of the images, as no further argument is tied to them.
-        repeats: whether an inferer that is sampled as a whole has run the network more than once a case.
+        refuses_averaging: whether an inferer that is sampled as a whole must still be checked for averaging.
+        devices: any other than the input's on which the inferer runs its windows.
     """
 
     def __init__(self, inferer: Any, *args: Any, **kwargs: Any) -> None:
         self.inferer, self.args, self.kwargs = inferer, args, kwargs
         self.inside = _only_averages(inferer) and "process_fn" not in kwargs
         self.any_batch = self.inside and not (args or kwargs or getattr(inferer, "with_coord", False))
-        self.repeats = False
+        self.refuses_averaging = False
+        self.devices = [torch.device(inferer.sw_device)] if getattr(inferer, "sw_device", None) is not None else []
 
     def visible_axes(self, spatial_dims: int) -> list[int]:
         """The input's spatial axes that a sampled image has, in order."""
@@ -78,9 +83,20 @@ class Windows:
         return dict(zip(widths, blended.split(list(widths.values()), dim=1), strict=True))
 
     def _run_inferer(self, image: torch.Tensor, network: Callable) -> Any:
-        counted = _CountingNetwork(network)
-        output = self.inferer(image, counted, *self.args, **self.kwargs)
-        self.repeats |= counted.num_images > len(image)
+        def infer(network: Callable) -> Any:
+            return self.inferer(image, network, *self.args, **self.kwargs)
+
+        watched = WatchedNetwork(network)
+        output = infer(watched)
+        if self.refuses_averaging and watched.num_images > len(image):
+            if watched.is_averaged_by(infer):
+                raise SamplingError(
+                    f"{getattr(self.inferer, '__name__', type(self.inferer).__name__)} averages several runs of the "
+                    "network, each with dropout masks of its own, which would make the epistemic variance too small. "
+                    "Use MONAI's SlidingWindowInferer, SliceInferer or PatchInferer, which are sampled inside each "
+                    "window, or tiles that do not overlap. For flips, pass augmentation=Augmentation()."
+                )
+            self.refuses_averaging = False
         return output
 
 
@@ -93,16 +109,3 @@ def _only_averages(inferer: Any) -> bool:
     if type(inferer).__call__ is PatchInferer.__call__:
         return inferer.merger_cls is AvgMerger and set(inferer.merger_kwargs) <= {"device", "count_dtype"}
     return type(inferer).__call__ in _AVERAGING_CALLS
-
-
-class _CountingNetwork:
-    def __init__(self, network: Callable) -> None:
-        self._network = network
-        self.num_images = 0
-
-    def __call__(self, image: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
-        self.num_images += len(image)
-        return self._network(image, *args, **kwargs)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._network, name)

@@ -4,12 +4,12 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
-import pydicom
 from monai.data.utils import orientation_ras_lps
 from nibabel.affines import from_matvec
 
 from monai_uq.base.errors import InputError
-from monai_uq.io.dicom_files import Slice, reading_dicom, series_at
+from monai_uq.base.grid import Grid
+from monai_uq.io.dicom_files import Slice, read_tags, reading_dicom, series_at
 from monai_uq.io.formats import ImageHeader
 
 _SAME_PLACE_MM = 0.02
@@ -41,7 +41,8 @@ def open_dicom(path: Path) -> ImageHeader:
             f"between {below} and {above}. Restore any that are missing, or resample the series to an even grid."
         )
     affine = np.asarray(orientation_ras_lps(to_lps))
-    return ImageHeader((*first.shape, len(grid)), affine, len(grid[0]), partial(_read_grid, grid), in_time=True)
+    voxel_grid = Grid((*first.shape, len(grid)), affine, affine)
+    return ImageHeader(voxel_grid, len(grid[0]), partial(_read_grid, grid), in_time=True)
 
 
 def _by_place_and_time(path: Path, slices: list[Slice], normal: np.ndarray) -> list[list[Slice]]:
@@ -82,7 +83,7 @@ def _read_grid(grid: list[list[Slice]], phase: int | None) -> np.ndarray:
 
 def _read_pixels(path: Path) -> np.ndarray:
     with reading_dicom(path):
-        tags = pydicom.dcmread(path)
+        tags = read_tags(path)
         if "JPEG" in tags.file_meta.TransferSyntaxUID.name:
             import itk  # It has the codecs for which pydicom would need plug-ins.
 

@@ -1,10 +1,11 @@
 """Sorting a folder's DICOM files into series."""
 
+import os
 import re
 import warnings
 from collections import Counter, defaultdict
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from pathlib import Path
@@ -12,11 +13,13 @@ from typing import Any
 
 import numpy as np
 import pydicom
-from pydicom.misc import is_dicom
+from pydicom.uid import ExplicitVRLittleEndian, ImplicitVRLittleEndian
 
 from monai_uq.base.errors import InputError
-from monai_uq.io.formats import IMAGE_ENDINGS, naming_damage
+from monai_uq.io.formats import IMAGE_ENDINGS, UNREAD_ENDINGS, naming_damage
 
+# A file without the standard's preamble begins with its first tag: of the group 2 or 8, with a short value.
+_BARE_START = re.compile(rb"(?s)[\x02\x08]\x00.\x00(?:[A-Z]{2}.\x00|.\x00\x00\x00)")
 _SCAN_CLASSES = re.compile(r"\b(MR|CT|PET|Positron Emission Tomography) Image Storage")
 
 
@@ -26,6 +29,7 @@ class Slice:
 
     path: Path
     fault: str = ""
+    patient: str = ""
     study: str = ""
     series: str = ""
     number: str = ""
@@ -47,11 +51,34 @@ def reading_dicom(path: Path) -> Iterator[None]:
 
 def is_dicom_file(path: Path) -> bool:
     """By its content, since most have no ending; or by its ending, so that a damaged one is not overlooked."""
-    if path.name.startswith(".") or path.name.lower().endswith(IMAGE_ENDINGS):
+    if path.name.startswith(".") or path.name.lower().endswith((*IMAGE_ENDINGS, *UNREAD_ENDINGS)):
         return False
-    with suppress(OSError):
-        return path.suffix.lower() in (".dcm", ".ima") or (path.is_file() and is_dicom(path))
-    return False
+    if path.suffix.lower() in (".dcm", ".ima"):
+        return True
+    try:
+        if path.is_symlink():
+            path.stat()
+        if not path.is_file():
+            return False
+        with path.open("rb") as file:
+            start = file.read(132)
+    except OSError:
+        # What cannot be opened may be a slice, or a link to a folder of them, unless its ending says otherwise.
+        return os.path.lexists(path) and not path.suffix[1:].isalpha()
+    return start[128:] == b"DICM" or bool(_BARE_START.match(start))
+
+
+def read_tags(path: Path, stop_before_pixels: bool = False) -> pydicom.Dataset:
+    """Also of a file without the preamble and the group that says how it is encoded."""
+    with path.open("rb") as file:
+        start = file.read(132)
+    if start[128:] != b"DICM" and not _BARE_START.match(start):
+        raise ValueError("it has no DICOM header")
+    tags = pydicom.dcmread(path, stop_before_pixels=stop_before_pixels, force=True)
+    if start[128:] != b"DICM" and "TransferSyntaxUID" not in tags.file_meta:
+        is_explicit = start[4:6].isalpha()
+        tags.file_meta.TransferSyntaxUID = ExplicitVRLittleEndian if is_explicit else ImplicitVRLittleEndian
+    return tags
 
 
 def list_series(folder: Path) -> list[list[Slice]]:
@@ -103,26 +130,36 @@ def _is_scan(kind: str, tags: pydicom.Dataset) -> bool:
     return bool(_SCAN_CLASSES.search(kind)) or (kind == "Secondary Capture Image Storage" and is_placed)
 
 
+def _is_other_examination(kind: str) -> bool:
+    """Such as ultrasound or an X-ray: an image that somebody may expect a result for."""
+    return "Image Storage" in kind and "Secondary Capture" not in kind
+
+
 @lru_cache(maxsize=50_000)
 def _read_slice(path: Path, *_changed: int) -> Slice | None:
     """Kept until the file changes, since each phase and each series of a folder asks for all of its files."""
     found = Slice(path)
     try:
         with reading_dicom(path):
-            tags = pydicom.dcmread(path, stop_before_pixels=True)
+            tags = read_tags(path, stop_before_pixels=True)
             kind = tags.file_meta.get("MediaStorageSOPClassUID") or tags.SOPClassUID
-            if "TransferSyntaxUID" in tags.file_meta and not _is_scan(kind.name, tags):
+            is_scan = _is_scan(kind.name, tags) or "TransferSyntaxUID" not in tags.file_meta
+            if not is_scan and not _is_other_examination(kind.name):
                 return None
             if "LOCALIZER" in (image_type := tags.get("ImageType") or ()):
                 return None
             found = replace(
                 found,
+                patient=str(tags.get("PatientID") or ""),
                 study=tags.get("StudyInstanceUID", ""),
                 number=str(tags.get("SeriesNumber") or ""),
                 description=tags.get("SeriesDescription", ""),
                 instance=f"{tags.get('SOPInstanceUID')} {tags.get('InstanceNumber')}",
             )
             series = tags.SeriesInstanceUID or "unnamed"
+            if not is_scan:
+                fault = f"{path}: is of the kind {kind.name!r}, and only MR, CT and PET series are read. Move it away."
+                return replace(found, series=series, fault=fault)
             is_packed = int(tags.get("NumberOfFrames") or 1) > 1 or "Enhanced" in kind.name or "MOSAIC" in image_type
             if is_packed or tags.PhotometricInterpretation != "MONOCHROME2":
                 cause = "holds several frames in one file" if is_packed else "is in colour or inverted"

@@ -10,16 +10,25 @@ from monai.data import MetaTensor
 from monai.data.utils import to_affine_nd
 from monai.transforms import ResampleToMatch
 from nibabel.affines import voxel_sizes
-from nibabel.orientations import inv_ornt_aff, io_orientation
+from nibabel.orientations import axcodes2ornt, inv_ornt_aff, io_orientation
 
 from monai_uq.base.errors import InputError
+from monai_uq.base.grid import Grid
 from monai_uq.io.dicom import open_dicom
-from monai_uq.io.formats import IMAGE_ENDINGS, NIFTI_ENDINGS, ImageHeader, naming_damage, open_itk, open_nifti
+from monai_uq.io.formats import IMAGE_ENDINGS, NIFTI_ENDINGS, UNREAD_ENDINGS, ImageHeader, naming_damage
+from monai_uq.io.itk_formats import open_itk
 from monai_uq.io.limits import check_voxel_count, describe_spacing
+from monai_uq.io.nifti import open_nifti
+
+VIEWER_AFFINE_KEY = "viewer_affine"
 
 
 def has_image_ending(path: PathLike) -> bool:
     return str(path).lower().endswith(IMAGE_ENDINGS)
+
+
+def has_unread_ending(path: PathLike) -> bool:
+    return str(path).lower().endswith(UNREAD_ENDINGS)
 
 
 def is_image_file(path: Path) -> bool:
@@ -34,34 +43,62 @@ def is_nifti(path: PathLike) -> bool:
 def image_stem(path: PathLike) -> str:
     """The file's name without its extension, dots within the name kept."""
     name = Path(path).name
-    ending = next((ending for ending in IMAGE_ENDINGS if name.lower().endswith(ending)), Path(name).suffix)
+    known = (*IMAGE_ENDINGS, *UNREAD_ENDINGS)
+    ending = next((ending for ending in known if name.lower().endswith(ending)), Path(name).suffix)
     return name[: len(name) - len(ending)]
 
 
 def open_image(path: PathLike) -> ImageHeader:
     """The header of a NIfTI, NRRD or MetaImage file, or of the DICOM series that is in a folder or holds a file."""
     path = Path(path)
-    if not path.exists():
-        raise InputError(f"{path}: no such file.")
     with naming_damage(path):
+        if not path.exists():
+            raise InputError(f"{path}: no such file.")
+        if has_unread_ending(path) and not path.is_dir():
+            raise InputError(f"{path}: is in a format that is not read. Convert it to NIfTI, or move it away.")
         if path.is_dir() or not has_image_ending(path):
             header = open_dicom(path)
         else:
             header = open_nifti(path) if is_nifti(path) else open_itk(path)
-    if min(*header.shape, header.volumes) < 1:
+    shape, affine = header.grid.shape, header.grid.affine
+    if min(*shape, header.volumes) < 1:
         raise InputError(f"{path}: has no voxels. Export or download it again.")
-    check_voxel_count(path, [*header.shape, header.volumes] if header.volumes > 1 else header.shape)
-    spacing = voxel_sizes(header.affine)
-    if not np.isfinite(header.affine).all() or not abs(np.linalg.det(header.affine)) > 0.1 * spacing.prod():
+    if not np.isfinite(affine).all() or not abs(np.linalg.det(affine)) > 0.1 * header.grid.spacing.prod():
         raise InputError(
-            f"{path}: its affine, {header.affine[:3].round(3).tolist()}, does not place it in space. Mend its header."
+            f"{path}: its affine, {affine[:3].round(3).tolist()}, does not place it in space. Mend its header."
         )
     return header
 
 
-def read_image(path: PathLike, phase: int | None = None) -> MetaTensor:
-    """Read an image, or one ``phase`` of it, as float32 (C, X, Y, Z) with its voxel-to-RAS affine in mm."""
+def oriented_affine(grid: Grid, orientation: str | None) -> np.ndarray:
+    """The grid's affine or, if its file gives no orientation, one whose axes run as ``orientation`` states."""
+    if grid.is_oriented or orientation is None:
+        return grid.affine
+    affine = np.zeros((4, 4))
+    affine[3, 3] = 1
+    for axis, (world_axis, sign) in enumerate(parse_orientation(orientation)):
+        affine[int(world_axis), axis] = sign * grid.spacing[axis]
+    return affine
+
+
+def parse_orientation(orientation: str) -> np.ndarray:
+    """(3, 2): for each axis of the array, the RAS axis along which it runs, and the sign."""
+    letters = str(orientation).upper()
+    if len(letters) != 3 or not all(set(letters) & set(pair) for pair in ("LR", "AP", "SI")):
+        raise InputError(
+            f"orientation is {orientation!r}, but must say towards where each of the three axes runs, as RAS or LPS."
+        )
+    return axcodes2ornt(tuple(letters))
+
+
+def read_image(path: PathLike, phase: int | None = None, orientation: str | None = None) -> MetaTensor:
+    """Read an image, or one ``phase`` of it, as float32 (C, X, Y, Z) with its voxel-to-RAS affine in mm.
+
+    ``orientation`` is that of a file which gives none.
+    """
     header = open_image(path)
+    grid, affine = header.grid, oriented_affine(header.grid, orientation)
+    check_voxel_count(path, [*grid.shape, header.volumes] if header.volumes > 1 else grid.shape)
     if phase is None and header.in_time and header.volumes > 1:
         raise InputError(f"{path}: holds {header.volumes} phases, where one volume is needed. Keep the files of one.")
     if phase is not None and phase not in range(header.volumes):
@@ -78,11 +115,13 @@ def read_image(path: PathLike, phase: int | None = None) -> MetaTensor:
         raise InputError(f"{path}: {count} voxels are NaN or infinite. Replace them with the background value.")
     meta = {
         "filename_or_obj": str(path),
-        "original_affine": header.affine.copy(),
-        "spatial_shape": np.array(header.shape),
+        "original_affine": affine.copy(),
+        "spatial_shape": np.array(grid.shape),
         "original_channel_dim": -1,
     }
-    return MetaTensor(data, affine=torch.as_tensor(header.affine), meta=meta)
+    if grid.measured_axes == 3:
+        meta[VIEWER_AFFINE_KEY] = grid.viewer_affine.copy()
+    return MetaTensor(data, affine=torch.as_tensor(affine), meta=meta)
 
 
 def ras_axes(affine: np.ndarray) -> np.ndarray:
@@ -101,6 +140,11 @@ def grid_offset(first: torch.Tensor, second: torch.Tensor, shape: tuple[int, ...
     matrices = [to_affine_nd(rank, np.asarray(affine.cpu(), dtype=np.float64)) for affine in (first, second)]
     corners = np.array([[*(np.array(corner) * shape), 1] for corner in np.ndindex(*[2] * rank)]).T
     return float(np.abs(np.linalg.solve(matrices[0], matrices[1] @ corners) - corners).max())
+
+
+def source_of(image: MetaTensor) -> str:
+    """Its file, for a message."""
+    return str(image.meta.get("filename_or_obj", "The image"))
 
 
 def describe_grid(image: MetaTensor) -> str:
@@ -131,7 +175,7 @@ def onto_grid(image: MetaTensor, reference: MetaTensor, mode: str) -> torch.Tens
     resampled = torch.Tensor(ResampleToMatch(mode=mode, padding_mode="zeros")(marked, reference))
     if resampled[-1].mean() < 0.1:
         raise InputError(
-            f"{image.meta['filename_or_obj']}: covers under a tenth of {reference.meta['filename_or_obj']} in world "
+            f"{source_of(image)}: covers under a tenth of {source_of(reference)} in world "
             "space. Register the sequences to each other first."
         )
     return resampled[:-1].as_subclass(torch.Tensor)

@@ -26,6 +26,11 @@ def check_voxel_count(source: PathLike, sizes: Sequence[float], cause: str = "de
         )
 
 
+def is_plausible_spacing(spacing: np.ndarray) -> bool:
+    """Whether anything is imaged with such voxels, in mm. A larger size comes from a wrong unit."""
+    return bool((spacing <= _MAX_VOXEL_MM).all())
+
+
 def check_spacing(source: PathLike, spacing: np.ndarray) -> None:
     """Refuse a voxel size, in mm, that no scan has."""
     if not ((spacing >= _MIN_VOXEL_MM) & (spacing <= _MAX_VOXEL_MM)).all():

@@ -6,8 +6,10 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from monai.utils import ensure_tuple
 
 from monai_uq.base.errors import InputError
+from monai_uq.io.formats import millimetres_in
 from monai_uq.io.tables import write_json
 
 MARKUPS_ENDING = ".mrk.json"
@@ -59,4 +61,8 @@ def _points(markup: Mapping[str, Any]) -> np.ndarray:
     points = np.array([point["position"] for point in controls], dtype=float).reshape(len(controls), 3)
     if not np.isfinite(points).all() or any(point.get("positionStatus", "defined") != "defined" for point in controls):
         raise ValueError("a point is not placed")
-    return points * _SIGNS[markup.get("coordinateSystem", "LPS")]
+    # A unit is a code, or a list of the code, its scheme and its meaning.
+    unit = ensure_tuple(markup.get("coordinateUnits", "mm"))[0]
+    if (unit_mm := millimetres_in(unit)) is None:
+        raise ValueError(f"the coordinateUnits {unit!r} are no known length")
+    return points * unit_mm * _SIGNS[markup.get("coordinateSystem", "LPS")]

@@ -1,6 +1,7 @@
 """The outputs of a run on disk, and reading them back."""
 
 import json
+import os
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,11 +14,13 @@ from monai.data import MetaTensor
 
 from monai_uq.base.errors import InputError
 from monai_uq.io.images import describe_grid, onto_grid, read_image, same_grid
+from monai_uq.io.labels import in_frame_of, read_label
 from monai_uq.io.tables import write_json
 from monai_uq.uncertainty.result import VarianceOf
 
 MANIFEST = "evaluation.json"
-FORMAT_VERSION = 1
+# Format 1 of the manifest has absolute paths, and no names of the labels.
+MANIFEST_VERSION, MAP_VERSION = 2, 1
 
 Volume = MetaTensor | PathLike
 
@@ -34,6 +37,7 @@ class CaseMaps:
         image: its first channel is shown in pictures.
         truth: true labels.
         variance_of: "probability" for Kwon's equation 4, "logit" for Kendall and Gal's equation 3.
+        label_names: by value, to match the segments of a true label from 3D Slicer.
     """
 
     name: str
@@ -43,6 +47,7 @@ class CaseMaps:
     image: Volume | None = None
     truth: Volume | None = None
     variance_of: VarianceOf = "probability"
+    label_names: Mapping[int, str] | None = None
 
     def read_variances(self) -> tuple[np.ndarray, np.ndarray]:
         """Aleatoric and epistemic variance, each (X, Y, Z)."""
@@ -61,8 +66,14 @@ class CaseMaps:
         prediction = load_volume(self.prediction)
         if len(prediction) > 1:
             raise InputError(f"{self.name}: the prediction has {len(prediction)} channels. Give one label a voxel.")
-        truth = onto_grid(load_volume(self.truth), prediction, "nearest")
-        return prediction.as_tensor()[0].round().int().numpy(), truth[0].round().int().numpy()
+        return prediction.as_tensor()[0].round().int().numpy(), self.read_truth(prediction)
+
+    def read_truth(self, grid: MetaTensor) -> np.ndarray:
+        """The true labels (X, Y, Z) on the grid of another volume."""
+        truth: Any = self.truth
+        stored = load_volume(truth) if isinstance(truth, MetaTensor) else read_label(truth, self.label_names)
+        placed = in_frame_of(stored, grid)
+        return onto_grid(stored if placed is None else placed, grid, "nearest")[0].round().int().numpy()
 
 
 def load_volume(volume: Volume) -> MetaTensor:
@@ -75,12 +86,14 @@ def map_path(output_dir: PathLike, case: str, name: Hashable) -> Path:
 
 def describe_map(kind: str, source: str) -> str:
     """The description in a map's NIfTI header, by which it says what it holds wherever it is copied."""
-    return f"monai_uq {FORMAT_VERSION} {kind} {source}".rstrip()
+    return f"monai_uq {MAP_VERSION} {kind} {source}".rstrip()
 
 
-def write_manifest(output_dir: Path, cases: Sequence[Mapping[str, str]]) -> None:
-    """Record the "case", "image" and "label" of each evaluated case, beside its maps."""
-    write_json({"format_version": FORMAT_VERSION, "cases": cases}, output_dir / MANIFEST)
+def write_manifest(output_dir: Path, cases: Sequence[Mapping[str, Any]]) -> None:
+    """Record the "case", "image", "label" and "label_names" of each evaluated case. Paths start at ``output_dir``."""
+    folder = output_dir.resolve()
+    relative = [{**case, **{key: os.path.relpath(case[key], folder) for key in ("image", "label")}} for case in cases]
+    write_json({"format_version": MANIFEST_VERSION, "cases": relative}, output_dir / MANIFEST)
 
 
 def read_run(folder: PathLike) -> list[CaseMaps]:
@@ -112,19 +125,27 @@ def read_folder(output_dir: Path) -> list[CaseMaps]:
     try:
         stored = json.loads(manifest.read_bytes())
         version = int(stored["format_version"])
-        entries = [(it["case"], it["image"], it["label"]) for it in stored["cases"] if version <= FORMAT_VERSION]
+        entries = [
+            (it["case"], output_dir / it["image"], output_dir / it["label"], it.get("label_names"))
+            for it in stored["cases"]
+            if version <= MANIFEST_VERSION
+        ]
     except (ValueError, KeyError, TypeError) as error:
         raise InputError(f"{manifest}: is damaged ({error!r}). Run the evaluation again.") from error
-    if version > FORMAT_VERSION:
-        raise InputError(f"{manifest}: has format {version}, newer than {FORMAT_VERSION}. Upgrade monai_uq.")
+    if version > MANIFEST_VERSION:
+        raise InputError(f"{manifest}: has format {version}, newer than {MANIFEST_VERSION}. Upgrade monai_uq.")
     return [_case_maps(output_dir, *entry) for entry in entries]
 
 
-def _case_maps(output_dir: Path, name: str, image: str | None = None, label: str | None = None) -> CaseMaps:
+def _case_maps(
+    output_dir: Path, name: str, image: Path | None = None, label: Path | None = None, label_names: Any = None
+) -> CaseMaps:
     prediction, aleatoric, epistemic = (map_path(output_dir, name, key) for key in ("seg", "aleatoric", "epistemic"))
     try:
         header: Any = nib.load(aleatoric).header
     except (OSError, EOFError, nib.filebasedimages.ImageFileError) as error:
         raise InputError(f"{aleatoric}: cannot be read as an image ({error}). Predict the case again.") from error
     of_logits = b"logit_variance" in header["descrip"].item().split()
-    return CaseMaps(name, prediction, aleatoric, epistemic, image, label, "logit" if of_logits else "probability")
+    return CaseMaps(
+        name, prediction, aleatoric, epistemic, image, label, "logit" if of_logits else "probability", label_names
+    )

@@ -1,4 +1,4 @@
-"""Writing predicted contours and meshes, in RAS mm."""
+"""Writing predicted contours and meshes, in RAS mm as viewers place the image."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from monai_uq.base.files import atomic_path
 from monai_uq.io.markups import write_markups
 from monai_uq.io.tables import write_json
+from monai_uq.io.writer import new_file
 from monai_uq.shapes.geometry import vertex_normals
 from monai_uq.shapes.placed import PlacedSurface
 from monai_uq.shapes.sizes import structure_sizes
@@ -17,10 +17,17 @@ FORMAT_VERSION = 1
 _LEVELS = (0.3, 0.5, 0.9, 0.95, 0.99)
 
 
+def surface_paths(folder: Path, case: str, dims: int, num_samples: int) -> list[Path]:
+    """The files of contours (``dims`` is 2), or those of a mesh and its samples."""
+    if dims == 2:
+        return [folder / f"{case}_contours.json", folder / f"{case}_contours.mrk.json"]
+    return [folder / f"{case}_mesh.vtk", *(folder / f"{case}_sample_{n}.vtk" for n in range(1, num_samples + 1))]
+
+
 def write_contours(surface: PlacedSurface, folder: Path, case: str) -> None:
     """Write ``CASE_contours.json`` and ``CASE_contours.mrk.json``."""
-    result, calibration, axes = surface.result, surface.calibration, surface.axes
-    means = surface.to_world(result.aleatoric.mean)
+    result, calibration, axes = surface.result, surface.calibration, surface.viewer_axes
+    means = surface.to_viewer(result.aleatoric.mean)
     total, epistemic = (axes @ part.vertex_covariance().numpy() @ axes.T for part in (result.total, result.epistemic))
     contours: list[dict[str, Any]] = []
     sizes = structure_sizes(surface)
@@ -48,9 +55,10 @@ def write_contours(surface: PlacedSurface, folder: Path, case: str) -> None:
         "interval_level": calibration.interval_level,
         "radii": {str(level): calibration.radius(level, 2) for level in _LEVELS},
     }
-    write_json({**header, "contours": contours}, folder / f"{case}_contours.json", indent=None)
+    json_path, markups_path = surface_paths(folder, case, 2, 0)
+    write_json({**header, "contours": contours}, json_path, indent=None)
     curves = {f"{entry['structure']} {entry['slice']}": np.array(entry["mean"]) for entry in contours}
-    write_markups(curves, folder / f"{case}_contours.mrk.json")
+    write_markups(curves, markups_path)
 
 
 def write_meshes(surface: PlacedSurface, folder: Path, case: str, num_samples: int, seed: int | None) -> None:
@@ -60,15 +68,16 @@ def write_meshes(surface: PlacedSurface, folder: Path, case: str, num_samples: i
     parts = {"std_mm": total, "aleatoric_std_mm": result.aleatoric, "epistemic_std_mm": result.epistemic}
     arrays = {name: part.std_along(normals)[0].numpy() for name, part in parts.items()}
     arrays["band_95_mm"] = surface.calibration.radius(0.95, 1) * arrays["std_mm"]
-    faces = surface.cells.numpy()[:, :: 1 if np.linalg.det(surface.axes) > 0 else -1]
+    faces = surface.cells.numpy()[:, :: 1 if np.linalg.det(surface.viewer_axes) > 0 else -1]
     state = "calibrated" if surface.calibration.is_fitted else "uncalibrated"
-    _write_vtk(surface.to_world(total.mean)[0], faces, arrays, state, folder / f"{case}_mesh.vtk")
-    for number, sample in enumerate(total.sample(num_samples, seed), start=1):
-        _write_vtk(surface.to_world(sample)[0], faces, {}, state, folder / f"{case}_sample_{number}.vtk")
+    mesh_path, *sample_paths = surface_paths(folder, case, 3, num_samples)
+    _write_vtk(surface.to_viewer(total.mean)[0], faces, arrays, state, mesh_path)
+    for path, sample in zip(sample_paths, total.sample(num_samples, seed), strict=True):
+        _write_vtk(surface.to_viewer(sample)[0], faces, {}, state, path)
 
 
 def _write_vtk(points: np.ndarray, faces: np.ndarray, arrays: Mapping[str, np.ndarray], state: str, path: Path) -> None:
-    with atomic_path(path) as partial, partial.open("w", encoding="ascii", newline="\n") as file:
+    with new_file(path) as partial, partial.open("w", encoding="ascii", newline="\n") as file:
         # Without SPACE=RAS in the title, Slicer takes the points as LPS and mirrors the mesh.
         file.write(
             f"# vtk DataFile Version 3.0\nmonai_uq {FORMAT_VERSION} {state} SPACE=RAS\nASCII\nDATASET POLYDATA\n"

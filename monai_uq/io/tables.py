@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from monai_uq.base.files import atomic_path
+from monai_uq.io.writer import new_file
 
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
@@ -16,7 +16,7 @@ def write_csv(rows: Sequence[Mapping[str, Any]], path: Path, columns: Sequence[s
     """Write ``columns``, then all other keys. NaN is an empty cell, and no text can run as a spreadsheet formula."""
     columns = list(dict.fromkeys([*columns, *(column for row in rows for column in row)]))
     with (
-        atomic_path(path) as partial,
+        new_file(path) as partial,
         partial.open("w", newline="", encoding="utf-8", errors="backslashreplace") as file,
     ):
         writer = csv.DictWriter(file, columns)
@@ -27,7 +27,7 @@ def write_csv(rows: Sequence[Mapping[str, Any]], path: Path, columns: Sequence[s
 def write_json(content: Any, path: Path, indent: int | None = 1) -> None:
     """Write strict JSON, with null for NaN."""
     strict = json.loads(json.dumps(content), parse_constant=lambda _: None)
-    with atomic_path(path) as partial:
+    with new_file(path) as partial:
         partial.write_text(json.dumps(strict, indent=indent) + "\n", encoding="utf-8")
 
 

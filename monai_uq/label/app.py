@@ -15,7 +15,9 @@ from monailabel.utils.async_tasks.utils import processes
 from monai_uq._version import __version__
 from monai_uq.base.errors import InputError
 from monai_uq.bundle import find_input_error
-from monai_uq.label.datastore import convert_submissions, find_image
+from monai_uq.io.marks import mark_of
+from monai_uq.label.datastore import FINAL, convert_submissions, find_image
+from monai_uq.label.prediction import MAPS
 from monai_uq.label.ranking import STRATEGIES, ScoreBook
 from monai_uq.label.served import ServedBundle
 from monai_uq.label.tasks import (
@@ -88,6 +90,8 @@ class UncertaintyApp(MONAILabelApp):
         if request.get("model") not in self._infers:
             raise InputError(f"There is no model {request.get('model')!r}. Choose one of: {', '.join(self._infers)}.")
         datastore, case = datastore or self.datastore(), request["image"]
+        if request.get("save_label") and request.get("label_tag") == FINAL and datastore.get_label_uri(case, FINAL):
+            raise InputError(f"{case}: has a final label, which a prediction never replaces. Choose another label_tag.")
         with self._inferring:
             # An uploaded file has no place in the datastore.
             maps = {} if Path(case).exists() else self._store_prediction(case, datastore)
@@ -106,6 +110,10 @@ class UncertaintyApp(MONAILabelApp):
         return super().async_scoring(method, params)
 
     def _store_prediction(self, case: str, datastore: Any) -> dict[str, str]:
+        for name in MAPS:
+            stored = datastore.get_label_uri(case, f"uq_{name}")
+            if stored and Path(stored).is_file() and not mark_of(Path(stored)):
+                raise InputError(f"{stored}: is not an output of monai_uq, and one would replace it. Move it away.")
         prediction, addresses = self.predictor(find_image(datastore, case)), {}
         self.book.write(case, prediction.image, prediction.version, scores=prediction.scores)
         for name, path in prediction.maps.items():

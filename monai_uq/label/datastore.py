@@ -60,7 +60,7 @@ def train_on_datastore(bundle: ServedBundle, datastore: Any, request: Mapping[st
                 path, info = datastore.get_label_uri(case, FINAL), datastore.get_label_info(case, FINAL)
                 write_label(read_submission(bundle, path, info, image), label)
                 if bundle.channels is not None:
-                    LoadCased(bundle.channels)({"image": image})
+                    LoadCased(bundle.channels, orientation=bundle.overlay("train").get("orientation"))({"image": image})
                 cases.append({"case": case, "image": image, "label": str(label)})
             except InputError as error:
                 logger.warning("%s is left out of the training. %s", case, error)

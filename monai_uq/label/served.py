@@ -12,6 +12,7 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any, Self
 
+import numpy as np
 from monai.bundle import ConfigParser
 
 from monai_uq.base.errors import InputError
@@ -85,6 +86,14 @@ class ServedBundle:
             if shell := sorted(names.keys() & set(outer) - set(inner)):
                 names[shell[0]] += [names.pop(value)[0] for value in shell[1:]]
         return {" + ".join(parts): value for value, parts in names.items()}
+
+    def as_segments(self, label: np.ndarray) -> np.ndarray:
+        """Label values with each replaced by that of its segment."""
+        merged = label.copy()
+        for inner, outer in pairwise([[], *self.structures.values()]):
+            if shell := sorted(set(outer) - set(inner)):
+                merged[np.isin(label, shell)] = shell[0]
+        return merged
 
     def source(self, cases: list[dict[str, Any]]) -> LabelledCases:
         # A config evaluates the text in a dict or list that starts with $ or @, and leaves other objects alone.

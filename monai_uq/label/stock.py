@@ -15,9 +15,9 @@ from monai_uq.label.datastore import train_on_datastore
 from monai_uq.label.prediction import plain_scores
 from monai_uq.label.served import ServedBundle
 from monai_uq.label.writing import describe_bundle
+from monai_uq.prediction.way_back import steps_of
 from monai_uq.shapes.calibration import SurfaceCalibration
 from monai_uq.training.weights import read_spec
-from monai_uq.transforms.inverse import steps_of
 
 _CALIBRATIONS = {SegmentationCalibration: "segmentation", SurfaceCalibration: "surface"}
 

@@ -1,6 +1,5 @@
 """From the file that a viewer submits to a training label. Segments are matched by name, and bands never pass."""
 
-import itertools
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -11,9 +10,11 @@ from monai.data import MetaTensor
 from nibabel.affines import apply_affine
 
 from monai_uq.base.errors import InputError
-from monai_uq.io.images import describe_grid, read_image, same_grid
+from monai_uq.io.images import describe_grid, read_image
+from monai_uq.io.input_grid import input_grid
+from monai_uq.io.labels import in_frame_of, segment_names
 from monai_uq.label.bands import BANDS
-from monai_uq.label.files import holds_bands, read_header, read_label
+from monai_uq.label.files import holds_bands
 from monai_uq.label.served import ServedBundle
 
 # In a stored label's info: the file holds the model's own values.
@@ -27,14 +28,14 @@ def read_submission(bundle: ServedBundle, path: str, info: Mapping[str, Any], im
         path: a label map, or Slicer's ``.seg.nrrd`` with its layers.
         info: what came with it. If that names no segments, the file must hold the bundle's own values.
     """
-    submitted, image = read_label(path), read_image(image_path)
+    submitted, image = read_image(path), read_image(image_path)
     if holds_bands(path):
         raise InputError(f"{path}: holds the uncertainty bands, not anatomy. Submit the label.")
     layers = _onto_grid(submitted, image, path)
     if np.abs(layers - layers.round()).max() > 0.01:
         raise InputError(f"{path}: holds fractions, so it is no label map. Submit whole-numbered segments.")
     layers = layers.round().astype(int)
-    in_header = _segments_in_header(path)
+    in_header = segment_names(path)
     names = in_header or _segments_in_info(info, layers) or {(0, value): it for value, it in bundle.labels.items()}
     known = {name: value for value, name in bundle.labels.items()} | bundle.segments
     value_of = {name.casefold(): value for name, value in known.items()}
@@ -62,16 +63,6 @@ def read_submission(bundle: ServedBundle, path: str, info: Mapping[str, Any], im
     return MetaTensor(torch.from_numpy(label[None]), meta=dict(image.meta))
 
 
-def _segments_in_header(path: str) -> dict[tuple[int, int], str]:
-    """Names by layer and value."""
-    header = read_header(path)
-    names = {}
-    for number in itertools.takewhile(lambda number: f"Segment{number}_Name" in header, itertools.count()):
-        layer, value = header.get(f"Segment{number}_Layer", number), header.get(f"Segment{number}_LabelValue", 1)
-        names[int(layer), int(value)] = header[f"Segment{number}_Name"]
-    return names
-
-
 def _segments_in_info(info: Mapping[str, Any], layers: np.ndarray) -> dict[tuple[int, int], str]:
     if info.get(CONVERTED):
         return {}
@@ -94,14 +85,19 @@ def _segments_in_info(info: Mapping[str, Any], layers: np.ndarray) -> dict[tuple
 
 def _onto_grid(label: MetaTensor, image: MetaTensor, path: str | Path) -> np.ndarray:
     """A viewer may crop a label or reverse its axes, but its voxels are still those of the image."""
-    if same_grid(label, image):
-        return label.numpy()
-    exact = np.linalg.solve(np.asarray(image.affine), np.asarray(label.affine))
-    matrix, corners = exact.round(), np.array(list(np.ndindex(2, 2, 2))) * (np.array(label.shape[1:]) - 1)
-    moved = apply_affine(matrix, corners)
-    aligned = np.abs(apply_affine(exact, corners) - moved).max() < 0.05
-    permutes = np.array_equal(matrix[:3, :3] @ matrix[:3, :3].T, np.eye(3))
-    if not (aligned and permutes) or moved.min() < 0 or (moved >= image.shape[1:]).any():
+    placed = in_frame_of(label, image)
+    if placed is not None:
+        return placed.numpy()
+    corners = np.array(list(np.ndindex(2, 2, 2))) * (np.array(label.shape[1:]) - 1)
+    for image_affine in (input_grid(image).viewer_affine, np.asarray(image.affine)):
+        exact = np.linalg.solve(image_affine, np.asarray(label.affine))
+        matrix = exact.round()
+        moved = apply_affine(matrix, corners)
+        aligned = np.abs(apply_affine(exact, corners) - moved).max() < 0.05
+        permutes = np.array_equal(matrix[:3, :3] @ matrix[:3, :3].T, np.eye(3))
+        if aligned and permutes and moved.min() >= 0 and (moved < image.shape[1:]).all():
+            break
+    else:
         raise InputError(
             f"{path}: the label's grid ({describe_grid(label)}) differs from that of its image "
             f"{image.meta['filename_or_obj']} ({describe_grid(image)}). Export it with that image as the reference."

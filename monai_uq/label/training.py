@@ -15,27 +15,32 @@ from ignite.engine import Events
 
 from monai_uq.base.errors import InputError
 from monai_uq.base.files import atomic_path
-from monai_uq.cases.case import Case
+from monai_uq.cases.case import Case, by_name
+from monai_uq.cases.patients import group_by_patient, patient_of
+from monai_uq.io.images import read_image
+from monai_uq.io.writer import new_file
 from monai_uq.label.prediction import Prediction
 from monai_uq.label.ranking import describe_error, shuffled_place
 from monai_uq.label.served import ServedBundle
 from monai_uq.label.training_config import configure_training
+from monai_uq.metrics.overlap import dice, mean_of_defined
 from monai_uq.training.weights import load_weights
 
 logger = logging.getLogger(__name__)
 
 
 class Training:
-    """Trains in a folder of its own, and replaces the served weights only once the new ones have made a prediction.
+    """Trains in a folder of its own, and replaces the served weights only if the new ones do no worse in validation.
 
-    The weights that they replace go to ``weights/NAME`` in the app.
+    The weights that are then not served go to ``weights/NAME`` in the app.
     """
 
     def __init__(self, bundle: ServedBundle) -> None:
         self.bundle = bundle
-        self._work = bundle.folder / "training" / bundle.name
-        self._stats_path = self._work.with_name(f"{bundle.name}.json")
-        self._lock_path = self._work.with_name(f"{bundle.name}.lock")
+        self._stats_path = bundle.folder / "training" / f"{bundle.name}.json"
+        self._lock_path = self._stats_path.with_suffix(".lock")
+        # It is removed after each run, so it has a name that no folder of the user's has.
+        self._work = self._stats_path.with_name(f".monai_uq_{bundle.name}")
 
     def stats(self) -> dict[str, Any]:
         """The progress of the latest run, under the names that 3D Slicer reads."""
@@ -54,6 +59,10 @@ class Training:
     ) -> dict[str, Any]:
         """Train on cases with "case", "image" and "label". ``notes`` are added to the stats, which are returned."""
         self._work.parent.mkdir(exist_ok=True)
+        if self._stats_path.exists() and not {"status", "total_epochs"} <= self._read_stats().keys():
+            raise InputError(
+                f"{self._stats_path}: is not an output of monai_uq, and one would replace it. Move it away."
+            )
         try:
             lock = FileLock(self._lock_path).acquire(timeout=0.5)
         except Timeout as error:
@@ -65,14 +74,17 @@ class Training:
             try:
                 split = self._split(cases, max_epochs, val_split)
                 weights = self._train(split, max_epochs, pretrained and self.bundle.weights.exists())
-                Prediction(self.bundle, split["validation"][0]["image"], weights)
-                self._publish(weights)
+                Prediction(self.bundle, split["training"][0]["image"], weights)
+                dices = self._compare(weights, split["validation"])
+                is_served = dices.get("new", 1) >= dices.get("served", 0)
+                self._publish(weights, is_served)
             except Exception as error:
                 self._write_stats(self._read_stats() | {"status": "failed", "error": describe_error(error)})
                 raise
             finally:
                 shutil.rmtree(self._work, ignore_errors=True)
-            outcome = {"status": "done", "total_time": f"{time.monotonic() - start:.0f} s"}
+            outcome: dict[str, Any] = {"status": "done", "total_time": f"{time.monotonic() - start:.0f} s"}
+            outcome |= {"new_weights_served": is_served, "validation_dice": dices}
             names = {f"{section}_cases": [case["case"] for case in cases] for section, cases in split.items()}
             self._write_stats(self._read_stats() | outcome | names | {"model_version": self.bundle.version()})
             return self._read_stats()
@@ -82,13 +94,24 @@ class Training:
             raise InputError("No case has a usable label. Submit one, or mend those under skipped in the train_stats.")
         if max_epochs < 1 or not val_split < 1:
             raise InputError(f"max_epochs is {max_epochs} and val_split {val_split}. Give at least 1, and below 1.")
-        # By name alone, so that a case stays on its side as more are labelled.
-        validation = [case for case in cases if shuffled_place(case["case"]) < val_split]
-        training = [case for case in cases if case not in validation]
-        if not (training and validation):
-            logger.warning("No case is set aside: validation uses the training cases, and flatters.")
-            training = validation = list(cases)
-        return {"training": training, "validation": validation}
+        # By name alone, so that a patient stays on their side as more are labelled.
+        patients = sorted(group_by_patient(cases), key=lambda patient: shuffled_place(patient_of(patient[0])))
+        count = sum(shuffled_place(patient_of(patient[0])) < val_split for patient in patients)
+        count = min(max(count, int(val_split > 0)), len(patients) - 1)
+        sections = {"training": patients[count:], "validation": patients[:count]}
+        return {name: by_name([case for patient in own for case in patient]) for name, own in sections.items()}
+
+    def _compare(self, weights: Path, cases: Sequence[Case]) -> dict[str, float]:
+        """The mean Dice of the "new" and the "served" weights on the cases. Empty if there is nothing to compare."""
+        if not cases or not self.bundle.weights.exists():
+            return {}
+        dices: dict[str, list[float]] = {"new": [], "served": []}
+        for case in cases:
+            truth = self.bundle.as_segments(read_image(case["label"]).numpy())
+            for name, path in (("new", weights), ("served", self.bundle.weights)):
+                label = Prediction(self.bundle, case["image"], path).label().numpy()
+                dices[name] += [dice(label == value, truth == value) for value in self.bundle.segments.values()]
+        return {name: mean_of_defined(values) for name, values in dices.items()}
 
     def _train(self, split: dict[str, list[Case]], max_epochs: int, fine_tune: bool) -> Path:
         parser, weights = configure_training(self.bundle, split, max_epochs, fine_tune, self._work)
@@ -119,11 +142,18 @@ class Training:
                 progress["best_metric"] = best
         self._write_stats(self._read_stats() | progress)
 
-    def _publish(self, weights: Path) -> None:
+    def _publish(self, weights: Path, is_served: bool) -> None:
+        if not is_served:
+            kept = self.bundle.folder / "weights" / self.bundle.name / f"{time.strftime('%Y%m%d_%H%M%S')}_not_served.pt"
+            with new_file(kept) as partial:
+                shutil.copyfile(weights, partial)
+            logger.info("The served weights do better on the validation cases, and stay. The new ones are in %s.", kept)
+            return
         if version := self.bundle.version():
             name = f"{time.strftime('%Y%m%d_%H%M%S')}_{version}.pt"
-            with atomic_path(self.bundle.folder / "weights" / self.bundle.name / name) as partial:
+            with new_file(self.bundle.folder / "weights" / self.bundle.name / name) as partial:
                 shutil.copyfile(self.bundle.weights, partial)
+        # The one file of the user's that is replaced, which is what they have asked for. Its copy was made above.
         with atomic_path(self.bundle.weights) as partial:
             shutil.copyfile(weights, partial)
         logger.info("The new weights are served from %s.", self.bundle.weights)

@@ -12,6 +12,7 @@ from monai.bundle import ConfigParser
 from monai_uq.base.errors import InputError
 from monai_uq.cases.case import Case
 from monai_uq.label.served import ServedBundle
+from monai_uq.training.members import Members, moved_to, section_by_name
 from monai_uq.training.weights import read_spec
 
 Split = Mapping[str, list[Case]]
@@ -79,9 +80,8 @@ def _configure_foreign(parser: ConfigParser, bundle: ServedBundle, split: Split,
             parser[name] = UserList({key: case[key] for key in ("image", "label")} for case in split[section])
 
 
-def _merged(before: Mapping[str, list[str]], now: Split) -> dict[str, list[str]]:
+def _merged(before: Members, now: Split) -> dict[str, list[str]]:
     """The sections of fine-tuned weights. A case that either run trained on is a training case."""
-    section_of = {name: section for section, names in before.items() for name in names}
-    section_of |= {case["case"]: "validation" for case in now["validation"]}
-    section_of |= dict.fromkeys([*before.get("training", ()), *(case["case"] for case in now["training"])], "training")
-    return {section: [name for name, it in section_of.items() if it == section] for section in {**before, **now}}
+    earlier = section_by_name(now["validation"], before)
+    validation = [case for case in now["validation"] if earlier.get(case["case"]) != "training"]
+    return moved_to("training", now["training"], moved_to("validation", validation, before))

@@ -70,26 +70,36 @@ class ErrorDetectionMetric(CaseMetric):
 class FilteredDiceMetric(CaseMetric):
     """The QU-BraTS score, as a mean over the labels. Inputs are those of :class:`ErrorDetectionMetric`.
 
-    Uncertainty runs from 0 to 1. Voxels whose true label is negative do not count, as those outside the brain.
+    Uncertainty runs from 0 to 1. A negative true label marks background outside the brain, which counts for Dice alone.
     The buffer also has the areas under the curves of Dice, filtered true positives and filtered true negatives.
     """
 
     def _compute_case(self, y_pred: torch.Tensor, y: torch.Tensor) -> np.ndarray:
-        labels, uncertainty, true = (
-            it[y[0].numpy() >= 0] for it in (*_labels_and_uncertainty(y_pred, y), y[0].numpy())
-        )
+        labels, uncertainty, true = *_labels_and_uncertainty(y_pred, y), y[0].numpy()
         if ((uncertainty < 0) | (uncertainty > 1 + 1e-3)).any():
             raise InputError(f"The uncertainty reaches {uncertainty.max():.3g}. Scale it to run from 0 to 1.")
         values = np.union1d(labels[labels > 0], true[true > 0])
-        rows = [filtered_dice(uncertainty, labels == value, true == value) for value in values]
-        return np.mean(rows, axis=0) if rows else np.full(4, np.nan)
+        # A case that is rightly empty counts too, as one empty structure.
+        rows = [
+            filtered_dice(uncertainty, labels == value, true == value, true >= 0) for value in values.tolist() or [1]
+        ]
+        return np.mean(rows, axis=0)
 
 
 class RiskCoverageMetric(CaseMetric):
-    """The AURC of confidences (B, 1) and risks (B, 1), such as 1 minus Dice. Lower is better."""
+    """The risk that remains among the most confident cases, of confidences (B, 1) and risks (B, 1). Lower is better.
+
+    Args:
+        measure: "mean_selective_risk" is the mean of :func:`compute_risk_coverage`. "aurc" is the area under that
+            curve by the trapezoid rule, as in the failure-detection benchmark of Zenk et al.
+    """
+
+    def __init__(self, measure: str = "mean_selective_risk") -> None:
+        super().__init__()
+        self.measure = look_up_option(measure, ("mean_selective_risk", "aurc"))
 
     def aggregate(self) -> torch.Tensor:
-        return torch.tensor(summarize_ranking(*self.get_buffer().numpy().T)["aurc"], dtype=torch.float64)
+        return torch.tensor(summarize_ranking(*self.get_buffer().numpy().T)[self.measure], dtype=torch.float64)
 
     def _compute_case(self, y_pred: torch.Tensor, y: torch.Tensor) -> list[float]:
         return [y_pred.item(), y.item()]

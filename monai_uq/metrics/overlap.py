@@ -12,6 +12,6 @@ def mean_of_defined(values: Iterable[float]) -> float:
 
 
 def dice(y_pred: np.ndarray, y: np.ndarray) -> float:
-    """Dice of two masks: 0 for a false alarm in an empty case, NaN if both are empty."""
+    """Dice of two masks: 0 for a false alarm in an empty case, and 1 if both are empty."""
     size = int(y_pred.sum() + y.sum())
-    return 2 * int((y_pred & y).sum()) / size if size else math.nan
+    return 2 * int((y_pred & y).sum()) / size if size else 1.0

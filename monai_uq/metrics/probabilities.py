@@ -4,16 +4,13 @@ import math
 
 import numpy as np
 import torch
-from monai.utils import optional_import
 
 from monai_uq.base.errors import InputError
 from monai_uq.metrics.error_detection import near_foreground
 from monai_uq.uncertainty.activation import Activation
 
-# MONAI has this from version 1.6.
-calibration_binning, has_binning = optional_import("monai.metrics", name="calibration_binning")
-
 _FLOOR = 1e-7
+_NUM_BINS = 20
 
 
 def counted_voxels(
@@ -54,11 +51,18 @@ def negative_log_likelihood(y_pred: torch.Tensor, y: torch.Tensor, activation: A
 
 
 def reliability_bins(y_pred: torch.Tensor, y: torch.Tensor, activation: Activation) -> np.ndarray:
-    """Of :func:`counted_voxels`: (3, 20) sums of probability, truth and voxels, of all structures, in MONAI's bins."""
+    """Of :func:`counted_voxels`: (S, 3, 20), for each structure the sums of probability, truth and voxels by bin."""
     first = int(activation == "softmax" and len(y_pred) > 1)
-    mean, share, count = calibration_binning(y_pred[None, first:], y[None, first:])
-    return torch.stack([mean * count, share * count, count]).nansum(dim=(1, 2)).double().numpy()
+    # As in MONAI, a bin holds its upper edge, and the edges are spread a little so that rounding does not decide.
+    upper_edges = torch.linspace(0, 1 + torch.finfo(torch.float32).eps, _NUM_BINS + 1)[1:]
+    bins = []
+    for probability, truth in zip(y_pred[first:], y[first:], strict=True):
+        index = torch.bucketize(probability.float().contiguous(), upper_edges).clamp(max=_NUM_BINS - 1).numpy()
+        bins.append([np.bincount(index, weights, _NUM_BINS) for weights in (probability.numpy(), truth.numpy(), None)])
+    return np.array(bins, dtype=float)
 
 
 def expected_calibration_error(bins: np.ndarray) -> float:
-    return float(np.abs(bins[0] - bins[1]).sum() / bins[2].sum()) if bins[2].any() else math.nan
+    """Of :func:`reliability_bins`: the mean of the structures' own errors, so that opposite ones do not cancel."""
+    probability, truth, count = bins.transpose(1, 0, 2)
+    return float(np.mean(np.abs(probability - truth).sum(axis=1) / count.sum(axis=1))) if count.any() else math.nan

@@ -16,17 +16,28 @@ def compute_risk_coverage(confidence: ArrayLike, risk: ArrayLike) -> np.ndarray:
 
 
 def summarize_ranking(confidence: ArrayLike, risk: ArrayLike) -> dict[str, float]:
-    """The AURC, the share that it closes of the gap between random and perfect order, and Spearman against -risk."""
+    """How well ``confidence`` orders the cases.
+
+    "aurc" is the area under the risk-coverage curve from one case to all, by the trapezoid rule. "aurc_gap_closed" is
+    the share that it closes of the gap between a random and a perfect order. "mean_selective_risk" is the curve's mean,
+    and "spearman" is against -risk.
+    """
     confidence, risk = _defined(confidence, risk)
     if not len(risk):
-        return dict.fromkeys(("aurc", "aurc_gap_closed", "spearman"), math.nan)
-    aurc, perfect = (float(compute_risk_coverage(it, risk).mean()) for it in (confidence, -risk))
+        return dict.fromkeys(("aurc", "aurc_gap_closed", "mean_selective_risk", "spearman"), math.nan)
+    curve = compute_risk_coverage(confidence, risk)
+    aurc, perfect, random = map(_area, (curve, compute_risk_coverage(-risk, risk), np.full_like(risk, risk.mean())))
     varies = np.ptp(risk) > 0
     return {
         "aurc": aurc,
-        "aurc_gap_closed": float((risk.mean() - aurc) / (risk.mean() - perfect)) if varies else math.nan,
+        "aurc_gap_closed": (random - aurc) / (random - perfect) if varies else math.nan,
+        "mean_selective_risk": float(curve.mean()),
         "spearman": float(spearmanr(confidence, -risk).statistic) if varies and np.ptp(confidence) else math.nan,
     }
+
+
+def _area(curve: np.ndarray) -> float:
+    return float((curve[1:] + curve[:-1]).sum() / 2 / len(curve))
 
 
 def _defined(confidence: ArrayLike, risk: ArrayLike) -> tuple[np.ndarray, np.ndarray]:

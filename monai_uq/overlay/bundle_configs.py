@@ -11,8 +11,7 @@ from monai.bundle import ConfigParser
 from monai.utils import ensure_tuple
 
 from monai_uq.base.errors import InputError
-
-_SIDE = re.compile(r"(?<![a-z])(left|right)(?![a-z])")
+from monai_uq.cases.sides import names_a_side, without_side
 
 
 class BundleConfigs:
@@ -109,14 +108,14 @@ class BundleConfigs:
 
     def sided_labels(self) -> dict[int, str]:
         """The output channels whose names say left or right."""
-        names = {key: str(name).lower() for key, name in self.tensor_format("outputs").get("channel_def", {}).items()}
-        return {int(key): name for key, name in names.items() if str(key).isdigit() and _SIDE.search(name)}
+        names = {key: str(name) for key, name in self.tensor_format("outputs").get("channel_def", {}).items()}
+        return {int(key): name for key, name in names.items() if str(key).isdigit() and names_a_side(name)}
 
     def label_pairs(self) -> list[list[int]]:
         """The channels whose names differ by left and right alone."""
         twins: dict[str, list[int]] = {}
         for channel, name in self.sided_labels().items():
-            twins.setdefault(_SIDE.sub("", name), []).append(channel)
+            twins.setdefault(without_side(name), []).append(channel)
         return [channels for channels in twins.values() if len(channels) == 2]
 
     def training_flips(self, spatial_dims: int) -> list[int] | None:

@@ -12,7 +12,7 @@ from monai_uq.inferers.network_state import as_members
 from monai_uq.inferers.windows import Windows
 from monai_uq.overlay.bundle_configs import BundleConfigs
 from monai_uq.overlay.probe import Probe, probe_network
-from monai_uq.transforms.inverse import steps_of
+from monai_uq.prediction.way_back import steps_of
 from monai_uq.uncertainty.activation import Activation
 
 
@@ -23,7 +23,6 @@ class Inspection:
     Attributes:
         visible_axes: those that the network sees.
         saved_endings: of the files that the bundle writes.
-        may_move_by_hand: both chains have steps of their own, which could move voxels and leave no record.
     """
 
     network: Any
@@ -38,7 +37,6 @@ class Inspection:
     image_key: str
     saved_endings: list[str]
     mends_inversion: bool
-    may_move_by_hand: bool
 
 
 def inspect_bundle(configs: BundleConfigs, activation: Activation | None, output_key: int | str | None) -> Inspection:
@@ -75,7 +73,6 @@ def inspect_bundle(configs: BundleConfigs, activation: Activation | None, output
         image_key=str(inverters[0].orig_keys[0]) if inverters else "image",
         saved_endings=[getattr(it.saver.folder_layout, "postfix", "") for it in post if isinstance(it, SaveImaged)],
         mends_inversion=any(isinstance(step, NormalizeIntensityd) for step in inverted),
-        may_move_by_hand=any(map(_is_own_code, pre)) and any(map(_is_own_code, post)),
     )
 
 
@@ -85,10 +82,6 @@ def _input_size(configs: BundleConfigs, network: Any, inferer: Any) -> tuple[int
     kernel = next((it.shape for it in getattr(network, "parameters", list)() if it.dim() > 3), (1,) * 5)
     shape = roi_size if len(roi_size) > 1 else stated.get("spatial_shape") or ["*"] * (len(kernel) - 2)
     return stated.get("num_channels") or kernel[1], tuple(shape)
-
-
-def _is_own_code(step: Any) -> bool:
-    return isinstance(step, Lambdad) or not type(step).__module__.startswith("monai")
 
 
 def _require_usual_pipeline(configs: BundleConfigs, inferer: Any) -> None:

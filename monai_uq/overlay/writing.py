@@ -9,9 +9,9 @@ from typing import Any
 from monai.utils import ensure_tuple
 
 from monai_uq.base.errors import InputError
-from monai_uq.base.files import atomic_path
 from monai_uq.inferers.dropout import find_places_for_dropout
 from monai_uq.inferers.mc_dropout import MCDropoutInferer
+from monai_uq.io.writer import new_file
 from monai_uq.overlay.bundle_configs import BundleConfigs
 from monai_uq.overlay.flips import choose_flips
 from monai_uq.overlay.inspection import Inspection, inspect_bundle
@@ -64,7 +64,7 @@ def write_overlay(
     sampler |= {
         key: it for key, it in {"added_dropout": add_dropout, "output_key": output_key}.items() if it is not None
     }
-    with atomic_path(output) as partial:
+    with new_file(output) as partial:
         partial.write_text(json.dumps(_overlay(configs, found, sampler, files), indent=4) + "\n", encoding="utf-8")
     config_files = json.dumps([str(configs.path), str(output)], ensure_ascii=False)
     command = ["python", "-m", "monai.bundle", "run", *{configs.run_id()} - {"run"}, "--config_file", config_files]
@@ -74,9 +74,7 @@ def write_overlay(
 
 def _print_findings(configs: BundleConfigs, found: Inspection, flips: str, checkpoints: list[str]) -> None:
     outputs = "probabilities" if found.probe.final_activation else "logits"
-    where = (
-        "inside each window" if found.samples_inside else "as a whole: where it averages, dropout's variance shrinks"
-    )
+    where = "inside each window" if found.samples_inside else "as a whole"
     rows = {
         "Bundle": configs.path,
         "Network": f"{type(found.network).__name__}, {found.num_classes} channel(s) of {outputs}",
@@ -88,8 +86,6 @@ def _print_findings(configs: BundleConfigs, found: Inspection, flips: str, check
     }
     if found.mends_inversion:
         rows["Labels"] = "Invertd will leave NormalizeIntensityd alone, which MONAI 1.6.2 would undo on the prediction"
-    if found.may_move_by_hand:
-        rows["Check"] = "if the bundle's own steps flip or shift the image, the maps are not moved back: overlay one"
     print("\n".join(f"{name + ':':<14}{text}" for name, text in rows.items()))
 
 
@@ -119,6 +115,8 @@ def _overlay(configs: BundleConfigs, found: Inspection, sampler: dict, checkpoin
     overlay |= {
         "uq_maps": maps,
         "uq_output_dir": None if found.saved_endings else fallback,
+        "uq_always_present": [],
+        "uq_report_names": False,
         "uq_inferer": sampler,
         "uq_postprocessing": {
             "_target_": "monai_uq.SaveUncertaintyd",
@@ -129,6 +127,9 @@ def _overlay(configs: BundleConfigs, found: Inspection, sampler: dict, checkpoin
             "output_dir": "@uq_output_dir",
             "maps": "@uq_maps",
             "orig_key": found.image_key,
+            "always_present": "@uq_always_present",
+            "report_names": "@uq_report_names",
+            "cases": f"$getattr(@{evaluator}::val_data_loader.dataset, 'data', ())",
         },
         # As expressions, which MONAI's check of a bundle's properties accepts in place of the usual ids.
         f"{evaluator}::inferer": "$@uq_inferer",

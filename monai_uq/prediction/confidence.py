@@ -1,7 +1,7 @@
 """How far to trust a case, and each of its structures."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Literal, get_args
 
 import numpy as np
@@ -17,28 +17,57 @@ Score = Literal[
 ]
 
 
-def score_case(structures: Mapping[int, Structure], score: Score, ignore_empty: bool) -> dict[str, float]:
-    """The "confidence" of the case and of each label by ``score``, then the case's mean of every score."""
-    scores = {value: _scores(structure) for value, structure in structures.items()}
-    confidences = {value: _as_confidence(score, it[score]) for value, it in scores.items()}
-    found = [value for value, structure in structures.items() if structure.size]
-    counted = [confidences[value] for value in (found if ignore_empty else structures)]
+def score_case(
+    structures: Mapping[int, Structure],
+    sizes: Mapping[int, float],
+    score: Score,
+    ignore_empty: bool,
+    always_present: Collection[int],
+) -> dict[str, float]:
+    """The "confidence" of the case and of each label by ``score``, then the case's mean of every score.
+
+    Args:
+        sizes: of the structures in the final label, in the network's voxels.
+        ignore_empty: leave out the structures that no sample has marked, unless that is all of them.
+        always_present: the structures that every scan holds, so that finding none is a failure.
+    """
+    scores = {value: _scores(structure, sizes[value]) for value, structure in structures.items()}
+    confidences = {}
+    for value, of_structure in scores.items():
+        if sizes[value]:
+            confidences[value] = _as_confidence(score, of_structure[score])
+        else:
+            confidences[value] = 0.0 if value in always_present else of_structure["pairwise_dice"]
+    counted = [value for value in structures if not ignore_empty or sizes[value] or confidences[value] < 1]
+    counted = counted or list(structures)
     return {
-        "confidence": float(np.mean(counted)) if found else 0.0,
+        "confidence": float(np.mean([confidences[value] for value in counted])),
         **{f"confidence_{value}": confidence for value, confidence in confidences.items()},
-        **{name: ratio(sum(scores[value][name] for value in found), len(found)) for name in get_args(Score)},
+        **{name: _mean_of_defined([scores[value][name] for value in counted]) for name in get_args(Score)},
     }
 
 
-def _scores(structure: Structure) -> dict[str, float]:
+def _scores(structure: Structure, size: float) -> dict[str, float]:
     amounts = {"variance": structure.variance, "entropy": structure.entropy}
-    sizes = {"boundary": structure.boundary, "foreground": structure.size}
+    sizes = {"boundary": max(structure.boundary, 1) if size else 0, "foreground": size}
     ratios = {f"{kind}_per_{part}": ratio(amounts[kind], sizes[part]) for kind in amounts for part in sizes}
-    return {"pairwise_dice": structure.pairwise_dice, **ratios}
+    return {"pairwise_dice": structure.pairwise_dice if size else _agreement_on_nothing(structure), **ratios}
+
+
+def _agreement_on_nothing(structure: Structure) -> float:
+    """The mean Dice of two samples of a structure that the label lacks. Two empty ones score 1.
+
+    Those that mark something overlap as the ratio of sums says. They count only as far as they are the minority: their
+    agreement is no reason to trust an empty label.
+    """
+    empty = structure.chance_of_nothing
+    return empty**2 + min(empty, 1 - empty) * structure.pairwise_dice
 
 
 def _as_confidence(score: Score, value: float) -> float:
-    """From 0, as for an empty prediction, to 1."""
-    if score == "pairwise_dice":
-        return value
-    return 0.0 if math.isnan(value) else 1 / (1 + value)
+    return value if score == "pairwise_dice" else 1 / (1 + value)
+
+
+def _mean_of_defined(values: list[float]) -> float:
+    defined = [value for value in values if not math.isnan(value)]
+    return ratio(sum(defined), len(defined))

@@ -1,13 +1,11 @@
 """The sums over each structure's doubtful voxels, from which its confidence and its volume's spread follow."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Self
 
 import numpy as np
-import torch
 from scipy import ndimage
-
-from monai_uq.uncertainty.activation import Activation
 
 # Voxels surer than this count for nothing, so that no amount of background changes a score.
 _CERTAIN = 0.01
@@ -17,32 +15,35 @@ _UNDECIDED = 0.05
 
 @dataclass(frozen=True)
 class Structure:
-    """One foreground class of one case. All sums are in voxels.
+    """One structure of one case, on the network's grid. All sums are in voxels.
 
     Attributes:
         box: bounds of the arrays below, which hold all of the structure and of the doubt about it.
-        mask: where it is predicted.
+        mask: where the network marks it.
         probability: of the structure, and 0 where that is negligible.
+        votes: the share of the samples that have the voxel in the structure.
         differing: the chance that one sample has the voxel in the structure and another has not.
     """
 
     box: tuple[slice, ...]
     mask: np.ndarray
     probability: np.ndarray
+    votes: np.ndarray
     differing: np.ndarray
 
-    @property
-    def size(self) -> int:
-        return int(self.mask.sum())
+    @classmethod
+    def of(
+        cls, box: tuple[slice, ...], mask: np.ndarray, probability: np.ndarray, votes: np.ndarray, differing: np.ndarray
+    ) -> Self:
+        return cls(box, mask, probability * (probability > _CERTAIN), votes, differing)
 
     @property
     def spread(self) -> float:
-        """Half the voxels that may go either way, and never 0."""
-        return (np.count_nonzero(np.abs(self.probability - 0.5) < 0.5 - _UNDECIDED) + 1) / 2
+        return spread_of(self.probability)
 
     @property
     def boundary(self) -> int:
-        return self.size - int(ndimage.binary_erosion(self.mask).sum())
+        return int(self.mask.sum() - ndimage.binary_erosion(self.mask).sum())
 
     @property
     def variance(self) -> float:
@@ -56,44 +57,56 @@ class Structure:
 
     @property
     def pairwise_dice(self) -> float:
-        return pairwise_dice(self.mask, self.differing)
+        return pairwise_dice(self.votes.sum(dtype=np.float64), self.differing.sum(dtype=np.float64))
+
+    @property
+    def chance_of_nothing(self) -> float:
+        """That a sample marks no voxel. A patch of votes is there as often as its likeliest voxel, by itself."""
+        patches, count = connected_pieces(self.votes > 0)
+        return float(np.prod(1 - ndimage.maximum(self.votes, patches, np.arange(1, count + 1)))) if count else 1.0
+
+    def sure_regions(self) -> tuple[np.ndarray, np.ndarray]:
+        """The connected regions in which it is plausible, numbered, and the numbers of those with a sure voxel."""
+        regions, _ = connected_pieces((self.probability > 0) | (self.votes > 0))
+        return regions, np.unique(regions[self.probability > 1 - _UNDECIDED])
+
+    def without(self, removed: np.ndarray) -> Self:
+        """With neither structure nor doubt in a mask of the box."""
+        parts = {name: getattr(self, name) * ~removed for name in ("mask", "probability", "votes", "differing")}
+        return replace(self, **parts)
+
+    def within_box(self, voxels: np.ndarray, shape: tuple[int, ...]) -> tuple[np.ndarray, tuple[np.ndarray, ...]]:
+        """Of flat indices (N,) into a grid of ``shape``, with -1 for none: which are in the box, and their places."""
+        places = np.array(np.unravel_index(voxels.clip(min=0), shape)).T - [side.start for side in self.box]
+        inside = (voxels >= 0) & ((places >= 0) & (places < self.mask.shape)).all(axis=1)
+        return inside, tuple(places[inside].T)
 
     def _doubtful(self) -> np.ndarray:
         return self.probability[np.abs(self.probability - 0.5) < 0.5 - _CERTAIN].astype(np.float64)
 
 
-def pairwise_dice(mask: np.ndarray, differing: np.ndarray) -> float:
-    """Twice the overlap of two samples over their sizes, each summed over all pairs; 0 for an empty ``mask``."""
-    if not mask.any():
-        return 0.0
-    # A share f of the samples has the voxel, and they differ with the chance 2 f (1 - f).
-    lead = np.sqrt((0.25 - differing / 2).clip(min=0))
-    size = (0.5 + np.where(mask, lead, -lead)).sum(dtype=np.float64)
-    return max(0.0, 1 - float(differing.sum(dtype=np.float64) / (2 * size)))
+def spread_of(probability: np.ndarray) -> float:
+    """Half the voxels that may go either way, and never 0."""
+    return (np.count_nonzero(np.abs(probability - 0.5) < 0.5 - _UNDECIDED) + 1) / 2
 
 
-def find_structures(probabilities: torch.Tensor, disagreement: torch.Tensor, activation: Activation) -> list[Structure]:
-    """Each sigmoid channel, or each softmax class but the first, of maps (K, *spatial) as an inferer gives them."""
-    values, differing = probabilities.numpy(), disagreement.numpy()
-    if activation == "sigmoid":
-        boxes = [bounding_box((channel > _CERTAIN) | (it > 0)) for channel, it in zip(values, differing, strict=True)]
-        return [
-            Structure(box, values[k][box] > 0.5, _plausible(values[k][box]), differing[k][box])
-            for k, box in enumerate(boxes)
-        ]
-    labels = probabilities.max(dim=0).indices.numpy()
-    # Where samples differ, they nearly always differ between the two likeliest classes.
-    contested, runners_up = torch.from_numpy(differing[0] > 0), np.zeros_like(labels, dtype=np.int16)
-    rivals = probabilities[:, contested].scatter(0, torch.from_numpy(labels)[contested][None], -1)
-    runners_up[contested.numpy()] = rivals.max(dim=0).indices.numpy()
-    structures = []
-    for k in range(1, len(values)):
-        involved = (labels == k) | (runners_up == k)
-        box = bounding_box(involved | (values[k] > _CERTAIN))
-        structures.append(
-            Structure(box, labels[box] == k, _plausible(values[k][box]), differing[0][box] * involved[box])
-        )
-    return structures
+def pairwise_dice(mean_size: float, mean_difference: float) -> float:
+    """Twice the overlap of two samples over their sizes, each summed over all pairs. To agree on nothing is 1.
+
+    Args:
+        mean_size: of a sample, in voxels.
+        mean_difference: the number of voxels that only one of two samples has.
+    """
+    return max(0.0, 1 - float(mean_difference / (2 * mean_size))) if mean_size > 0 else 1.0
+
+
+def connected_pieces(mask: np.ndarray) -> tuple[np.ndarray, int]:
+    """The pieces that touch at no corner, numbered from 1, and their count."""
+    return ndimage.label(mask, np.ones((3,) * mask.ndim)) if mask.size else (np.zeros(mask.shape, dtype=int), 0)
+
+
+def box_of_doubt(probability: np.ndarray, votes: np.ndarray) -> tuple[slice, ...]:
+    return bounding_box((probability > _CERTAIN) | (votes > 0))
 
 
 def bounding_box(mask: np.ndarray) -> tuple[slice, ...]:
@@ -103,17 +116,5 @@ def bounding_box(mask: np.ndarray) -> tuple[slice, ...]:
     return tuple(slice(int(it[0]), int(it[-1]) + 1) if len(it) else slice(0, 0) for it in filled)
 
 
-def doubt_per_voxel(variance: np.ndarray, structures: list[Structure]) -> float:
-    """The sum of a map (*spatial) over the voxels where any structure is plausible, for each predicted voxel."""
-    plausible = np.zeros(variance.shape, dtype=bool)
-    for structure in structures:
-        plausible[structure.box] |= structure.probability > 0
-    return ratio(float(variance[plausible].sum(dtype=np.float64)), sum(it.size for it in structures))
-
-
-def ratio(amount: float, voxels: int) -> float:
+def ratio(amount: float, voxels: float) -> float:
     return amount / voxels if voxels else math.nan
-
-
-def _plausible(probability: np.ndarray) -> np.ndarray:
-    return probability * (probability > _CERTAIN)

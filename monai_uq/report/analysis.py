@@ -11,6 +11,7 @@ from monai.config import PathLike
 from monai_uq.base.errors import InputError
 from monai_uq.io.runs import CaseMaps, read_run
 from monai_uq.io.tables import write_csv
+from monai_uq.io.writer import require_free
 from monai_uq.metrics.overlap import dice, mean_of_defined
 from monai_uq.metrics.variance_statistics import (
     compute_mean_uncertainty,
@@ -40,6 +41,7 @@ def write_analysis(
     folder = Path(str(output_dir))
     titled = runs if isinstance(runs, Mapping) else dict(zip(_titles(runs), map(read_run, runs), strict=True))
     drawn = _cases_to_draw(titled, cases)
+    require_free(analysis_paths(folder, drawn))
     plot_joint_density(titled, folder / "joint_density.png", top_fraction)
     tables: dict[str, list[dict]] = {"means": [], "bands": [], "regions": []}
     for title, run in titled.items():
@@ -58,6 +60,11 @@ def write_analysis(
         panel = {f"{title}\n{name}": case for title, run in titled.items() for case in run if case.name == name}
         plot_uncertainty_panel(panel, folder / f"panel_{name}.png")
     return folder
+
+
+def analysis_paths(folder: Path, drawn: Sequence[str]) -> list[Path]:
+    names = ["joint_density.png", "means.csv", "bands.csv", "regions.csv", *(f"panel_{name}.png" for name in drawn)]
+    return [folder / name for name in names]
 
 
 def _titles(folders: Sequence[PathLike]) -> list[str]:
@@ -85,4 +92,4 @@ def _cases_to_draw(runs: Mapping[str, Sequence[CaseMaps]], wanted: Sequence[str]
 def _mean_dice(case: CaseMaps) -> float:
     y_pred, y = case.read_labels()
     values = np.union1d(y_pred[y_pred != 0], y[y != 0])
-    return mean_of_defined(dice(y_pred == value, y == value) for value in values)
+    return mean_of_defined(dice(y_pred == value, y == value) for value in values.tolist() or [1])

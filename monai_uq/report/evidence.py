@@ -36,13 +36,15 @@ def _plot_risk(confidence: np.ndarray, risk: np.ndarray) -> Any:
 
 
 def _plot_reliability(bins: np.ndarray, of_regions: bool) -> Any:
-    ax, filled = new_figure(4.4, 3.3).subplots(), bins[:, bins[2] > 0]
+    """``bins`` is (S, 3, number of bins), with one curve a structure."""
+    ax = new_figure(4.4, 3.3).subplots()
     ax.plot([0, 1], [0, 1], "--", color="grey")
-    ax.plot(*filled[:2] / filled[2], "o-", markersize=4)
+    for stated, observed, count in bins:
+        ax.plot(stated[count > 0] / count[count > 0], observed[count > 0] / count[count > 0], "o-", markersize=4)
     if of_regions:
         ax.set(xlabel="Level of the regions", ylabel="Share of true vertices inside")
         ax.set_title("Reliability", fontsize=10)
     else:
-        ax.set(xlabel="Probability of a structure", ylabel="Share of voxels in it")
+        ax.set(xlabel="Probability of a structure (one curve each)", ylabel="Share of voxels in it")
         ax.set_title(f"Reliability near the foreground: ECE {expected_calibration_error(bins):.3f}", fontsize=10)
     return ax.figure

@@ -5,7 +5,8 @@ from typing import TYPE_CHECKING
 
 from monai.config import PathLike
 
-from monai_uq.base.files import atomic_path
+from monai_uq.io.marks import SOFTWARE
+from monai_uq.io.writer import new_file
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -19,5 +20,7 @@ def new_figure(width: float, height: float) -> "Figure":
 
 
 def save_figure(figure: "Figure", path: PathLike) -> None:
-    with atomic_path(Path(path)) as partial:
-        figure.savefig(partial, dpi=90)
+    with new_file(Path(path)) as partial:
+        # By this the writer knows a figure of ours. Other formats get a receipt.
+        metadata = {"Software": SOFTWARE} if partial.suffix == ".png" else None
+        figure.savefig(partial, dpi=90, metadata=metadata)

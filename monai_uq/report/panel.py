@@ -45,9 +45,10 @@ def _cut(case: CaseMaps, axis: int) -> tuple[dict[str, np.ndarray], float]:
     volumes: dict[str, Any] = dict(zip(("aleatoric", "epistemic"), case.read_variances(), strict=True))
     # Of several sigmoid masks, the last that is set gives the colour.
     volumes["prediction"] = np.max([np.asarray(mask) * (index + 1) for index, mask in enumerate(grid)], axis=0)
-    for name, volume, mode in (("image", case.image, "bilinear"), ("truth", case.truth, "nearest")):
-        if volume is not None:
-            volumes[name] = onto_grid(load_volume(volume), grid, mode)[0].numpy()
+    if case.image is not None:
+        volumes["image"] = onto_grid(load_volume(case.image), grid, "bilinear")[0].numpy()
+    if case.truth is not None:
+        volumes["truth"] = case.read_truth(grid)
     stack: Any = Orientation("RAS", labels=None)(MetaTensor(np.stack(list(volumes.values())), affine=grid.affine))
     volumes = dict(zip(volumes, stack.numpy(), strict=True))
     across, up = (other for other in range(3) if other != axis)

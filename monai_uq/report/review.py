@@ -7,46 +7,83 @@ from pathlib import Path
 from typing import Any
 
 import jinja2
+import torch
+from monai.data import MetaTensor
 
-from monai_uq.base.files import atomic_path
+from monai_uq.io.fingerprints import FINGERPRINT_KEY, fingerprint
 from monai_uq.io.tables import write_csv
+from monai_uq.io.writer import new_file
+from monai_uq.prediction.maps import KIND_KEY
 from monai_uq.report.encoding import SCALES, palette
 from monai_uq.report.evidence import plot_evidence
+from monai_uq.report.views import map_views
 
 logger = logging.getLogger(__name__)
 
+_UNITS = {"volume_ml": "ml", "area_mm2": "mm²", "pixels": "pixels"}
 _OUTLINE_COLOURS = ("#00e5ff", "#7cff4f", "#ff9df5", "#ffb300", "#9fa8ff", "#ffffff")
 
 
+def review_entry(
+    item: Mapping[Any, Any], image: MetaTensor, labels: MetaTensor, truth: torch.Tensor | None = None
+) -> dict[str, Any]:
+    """What :func:`write_review` takes of an item after ``MeasureCased``. ``labels`` are as in ``map_views``."""
+    scale = item["aleatoric"].meta[KIND_KEY]
+    views = map_views(image, labels, item["aleatoric"], item["epistemic"], scale, truth)
+    entry = {"views": views, "scale": scale, "report_id": report_id(image)}
+    return entry | {key: item[key] for key in ("row", "lesions") if key in item}
+
+
+def report_id(image: MetaTensor) -> int:
+    """Nine digits that follow from the scan's voxels, so that a page which was passed on stays valid after a rerun."""
+    return int(image.meta.get(FINGERPRINT_KEY) or fingerprint(image), 16) % (9 * 10**8) + 10**8
+
+
+def review_paths(output_dir: Path) -> list[Path]:
+    return [output_dir / "cases.csv", output_dir / "report.html"]
+
+
 def write_review(
-    entries: Mapping[str, Mapping[str, Any]], errors: Mapping[str, str], names: Mapping[int, str], output_dir: Path
+    entries: Mapping[str, Mapping[str, Any]],
+    errors: Mapping[str, str],
+    names: Mapping[int, str],
+    output_dir: Path,
+    report_names: bool = False,
 ) -> None:
     """Write ``cases.csv``, ``report.html`` and, if the entries have "lesions", ``lesions.csv``.
 
     Args:
-        entries: for each case its "row", "views" and the "scale" of their maps; with labels also its "dice",
-            "true_volumes" and "reliability".
+        entries: for each case its "row", "report_id", "views" and the "scale" of their maps; with labels also its
+            "dice", "true_volumes" and "reliability".
         errors: why each of the other cases failed.
         names: of the label values.
+        report_names: show the cases' names and errors on the page. Otherwise it names nobody, and can be passed on.
     """
+    table_path, page_path = review_paths(output_dir)
     failed = [{"case": case, "error": error} for case, error in errors.items()]
-    rows = [{"case": case, **entry["row"]} for case, entry in entries.items()]
-    write_csv([*rows, *failed], output_dir / "cases.csv", columns=("case", "confidence"))
+    rows = [{"case": case, **entry["row"], "report_id": entry["report_id"]} for case, entry in entries.items()]
+    write_csv([*rows, *failed], table_path, columns=("case", "confidence"))
     if any("lesions" in entry for entry in entries.values()):
+        size_names = ["volume_ml"] if not any(entry["lesions"] for entry in entries.values()) else []
         lesions = [{"case": case, **lesion} for case, entry in entries.items() for lesion in entry["lesions"]]
-        write_csv(lesions, output_dir / "lesions.csv", columns=("case", "label", "voxels", "volume_ml"))
-    ranked = dict(sorted(entries.items(), key=lambda pair: pair[1]["row"]["confidence"]))
+        write_csv(lesions, output_dir / "lesions.csv", columns=("case", "label", "voxels", *size_names))
+    titled = [(case if report_names else entry["report_id"], entry) for case, entry in entries.items()]
+    ranked = sorted(titled, key=lambda pair: (pair[1]["row"]["confidence"], pair[0]))
     columns = dict.fromkeys(column for row in rows for column in row)
     values = [int(it.removeprefix("confidence_")) for it in columns if it.startswith("confidence_")]
-    first = next(iter(ranked.values()), {})
+    first = ranked[0][1] if ranked else {}
     loader = jinja2.PackageLoader("monai_uq.report", ".")
     environment = jinja2.Environment(
         loader=loader, autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
     environment.filters["figure"] = _figure
+    environment.tests["empty"] = _is_empty
     page = environment.get_template("review.html").render(
         entries=ranked,
-        errors=errors,
+        errors=errors if report_names else {},
+        num_failed=len(errors),
+        report_names=report_names,
+        units={name: unit for name, unit in _UNITS.items() if any(column.startswith(name) for column in columns)},
         labels={value: names.get(value, f"label {value}") for value in values},
         columns=columns,
         first=first,
@@ -54,11 +91,15 @@ def write_review(
         powers=SCALES.get(first.get("scale", "")),
         gradient=",".join(f"#{colour.tobytes().hex()}" for colour in palette()),
         colours=_OUTLINE_COLOURS,
-        plots=plot_evidence(list(ranked.values())),
+        plots=plot_evidence([entry for _, entry in ranked]),
     )
-    with atomic_path(output_dir / "report.html") as partial:
+    with new_file(page_path) as partial:
         partial.write_text(page, encoding="utf-8", errors="backslashreplace")
-    logger.info("Review the cases in %s.", output_dir / "report.html")
+    logger.info("Review the cases in %s.", page_path)
+
+
+def _is_empty(row: Mapping[str, Any]) -> bool:
+    return not any(size for column, size in row.items() if column.rpartition("_")[0] in _UNITS)
 
 
 def _figure(value: float) -> str:

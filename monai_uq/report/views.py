@@ -6,7 +6,10 @@ import numpy as np
 import torch
 from monai.data import MetaTensor
 from monai.data.utils import to_affine_nd
+from nibabel.affines import voxel_sizes
+from scipy.ndimage import affine_transform
 
+from monai_uq.io.input_grid import input_grid, loaded_affine
 from monai_uq.report.encoding import ellipses_path, encode_anatomy, encode_variance, outline_path, ring_path
 from monai_uq.report.planes import Plane, slice_axis
 from monai_uq.shapes.geometry import vertex_normals
@@ -20,13 +23,13 @@ _NOTABLE = 0.2
 def map_views(
     image: MetaTensor, labels: MetaTensor, aleatoric: MetaTensor, epistemic: MetaTensor, kind: str, truth: Any = None
 ) -> list[dict[str, Any]]:
-    """Of maps (C, *spatial) on one grid. The image may lie on another. ``labels`` are class indices, or masks."""
-    affine, masks, variances = (
-        _affine(aleatoric),
-        _volumes(labels),
-        [_volumes(it).sum(0) for it in (aleatoric, epistemic)],
-    )
+    """Of maps (C, *spatial) on one grid. The image and the ``labels``, indices or masks, may lie on others."""
+    affine, variances = _affine(aleatoric), [_volumes(it).sum(0) for it in (aleatoric, epistemic)]
     total = variances[0] + variances[1]
+    masks = _volumes(labels)
+    if masks.shape[1:] != total.shape or not np.allclose(_affine(labels), affine, atol=1e-3):
+        to_labels = np.linalg.solve(_affine(labels), affine)
+        masks = np.stack([affine_transform(mask, to_labels, output_shape=total.shape, order=0) for mask in masks])
     doubtful, axis = total > _NOTABLE * total.max(), slice_axis(affine, total.shape)
     interest = doubtful | _foreground(masks, truth)
     views = []
@@ -77,11 +80,14 @@ def _calibrated_covariances(surface: PlacedSurface) -> torch.Tensor:
 
 
 def _view(plane: Plane, image: MetaTensor, truth: Any) -> dict[str, Any]:
+    grid = input_grid(image)
     return {
         "axis": plane.axis,
         "slice": plane.index,
         "size_mm": plane.size_mm.round(2).tolist(),
-        "letters": plane.letters,
+        "letters": plane.letters if grid.is_oriented else "",
+        "is_measured": grid.measured_axes > 0
+        and bool(np.allclose(grid.spacing, voxel_sizes(loaded_affine(image)), rtol=1e-3)),
         "anatomy": encode_anatomy(plane.picture(_volumes(image[:1])[0].astype(np.float32), _affine(image), np.nan)),
         "truth": "" if truth is None else "".join(path for _, path in _outlines(plane, _volumes(truth))),
     }

@@ -1,6 +1,6 @@
 """A predicted surface together with its place in the world."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -28,6 +28,7 @@ class PlacedSurface:
         calibration: gives the radii of regions and the widths of intervals.
         affine: voxel-to-RAS matrix of the input file.
         shape: of the input file.
+        world_to_viewer: 4 x 4, from this world to that in which viewers place the input file.
     """
 
     result: SurfaceResult
@@ -40,6 +41,7 @@ class PlacedSurface:
     calibration: SurfaceCalibration
     affine: np.ndarray
     shape: tuple[int, ...]
+    world_to_viewer: np.ndarray = field(default_factory=lambda: np.eye(4))
 
     @property
     def dims(self) -> int:
@@ -70,6 +72,14 @@ class PlacedSurface:
     def to_world(self, points: Any) -> np.ndarray:
         """RAS mm (B, V, 3) of points (B, V, D)."""
         return self.origins[:, None] + np.asarray(points) @ self.axes.T
+
+    def to_viewer(self, points: Any) -> np.ndarray:
+        """As :meth:`to_world`, for files that a viewer lays over the image."""
+        return apply_affine(self.world_to_viewer, self.to_world(points))
+
+    @property
+    def viewer_axes(self) -> np.ndarray:
+        return self.world_to_viewer[:3, :3] @ self.axes
 
     def from_world(self, points: np.ndarray) -> np.ndarray:
         return (points - self.origins[:, None]) @ np.linalg.pinv(self.axes).T

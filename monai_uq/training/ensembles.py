@@ -56,11 +56,10 @@ def read_ensemble_spec(checkpoints: Checkpoints, bundle: str | None = None) -> M
     paths = find_checkpoints(checkpoints)
     specs = [read_spec(path, bundle) for path in paths]
     _require_alike(specs, paths)
-    section_of: dict[str, str] = {}
-    for section in dict.fromkeys(["training", "validation", *specs[0].split]):
-        for case in (case for spec in specs for case in spec.split.get(section, ())):
-            section_of.setdefault(case, section)
-    split = {section: [case for case in section_of if section_of[case] == section] for section in specs[0].split}
+    split: dict[str, list[str]] = {}
+    for spec in specs:
+        for section, members in spec.split.items():
+            split[section] = list(dict.fromkeys([*split.get(section, ()), *members]))
     return replace(specs[0], split=split, calibration={})
 
 

@@ -5,14 +5,18 @@ import json
 import logging
 import shutil
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 import nibabel as nib
 import numpy as np
 from monai.config import PathLike
+from monai.utils import str2bool
 from scipy.ndimage import gaussian_filter
 from scipy.spatial.transform import Rotation
+
+from monai_uq.base.errors import InputError
+from monai_uq.io.writer import new_file, writing_case
 
 logger = logging.getLogger(__name__)
 
@@ -20,11 +24,11 @@ logger = logging.getLogger(__name__)
 def write_organ_phantoms(folder: PathLike, num_cases: int = 20, seed: int = 0) -> Path:
     """Write a Decathlon data set: a bent organ in two parts, whose outline fades into noise on one side."""
     root, rng = Path(folder), np.random.default_rng(seed)
-    entries = []
+    entries, volumes = [], {}
     for index in range(num_cases):
         entry = {"image": f"imagesTr/phantom_{index:03}.nii.gz", "label": f"labelsTr/phantom_{index:03}.nii.gz"}
         for array, name in zip(_organ(rng), entry.values(), strict=True):
-            save_volume(array, np.eye(4), root / name)
+            volumes[root / name] = nib.Nifti1Image(array, np.eye(4))
         entries.append(entry)
     description = {
         "name": "Phantoms",
@@ -32,48 +36,59 @@ def write_organ_phantoms(folder: PathLike, num_cases: int = 20, seed: int = 0) -
         "labels": {"0": "background", "1": "anterior", "2": "posterior"},
         "training": entries,
     }
-    (root / "dataset.json").write_text(json.dumps(description, indent=1), encoding="utf-8")
-    return root
+    return _write(root, volumes, description)
 
 
 def write_lesion_phantoms(folder: PathLike, num_cases: int = 10, seed: int = 0) -> Path:
     """Write one folder a case, with four sequences of a skull-stripped head and its lesions. The first has none."""
     root, rng = Path(folder), np.random.default_rng(seed)
+    volumes = {}
     for index in range(num_cases):
         for name, array in _head(rng, num_lesions=min(index, int(rng.integers(1, 4)))).items():
-            save_volume(array, np.diag([2.0, 2.0, 2.0, 1.0]), root / f"phantom_{index:03}" / f"{name}.nii.gz")
-    return root
+            volumes[root / f"phantom_{index:03}" / f"{name}.nii.gz"] = nib.Nifti1Image(
+                array, np.diag([2.0, 2.0, 2.0, 1.0])
+            )
+    return _write(root, volumes)
 
 
 def write_heart_phantoms(folder: PathLike, num_patients: int = 15, seed: int = 0) -> Path:
     """Write ACDC's layout: stacks with a tapering left ventricle somewhere in them, and an empty slice at each end."""
     root, rng = Path(folder), np.random.default_rng(seed)
+    volumes = {}
     for number in range(1, num_patients + 1):
         for array, ending in zip(_heart(rng), ("", "_gt"), strict=True):
             path = root / "training" / f"patient{number:03}" / f"patient{number:03}_frame01{ending}.nii.gz"
-            save_volume(array, np.diag([1.5, 1.5, 10.0, 1.0]), path)
-    return root
+            volumes[path] = nib.Nifti1Image(array, np.diag([1.5, 1.5, 10.0, 1.0]))
+    return _write(root, volumes)
 
 
-def data_or_phantoms(dataset_dir: PathLike | None, write_phantoms: Callable[[Path], Path]) -> PathLike:
-    """``dataset_dir`` if given, otherwise a temporary folder of phantoms, with a warning."""
+def data_or_phantoms(
+    dataset_dir: PathLike | None, write_phantoms: Callable[[Path], Path], phantoms: bool | str = False
+) -> PathLike:
+    """``dataset_dir`` or, if ``phantoms`` asks for them, a temporary folder of phantoms."""
+    if str2bool(str(phantoms)) == (dataset_dir is not None):
+        raise InputError(
+            "Training needs either your data, with --dataset_dir FOLDER, or --phantoms true, which tries the bundle on "
+            "synthetic scans and gives weights of no use on real ones."
+        )
     if dataset_dir is not None:
         return dataset_dir
-    rule = "=" * 79
-    logger.warning(
-        "\n%s\nNo --dataset_dir was given: TRAINING ON BUILT-IN PHANTOMS.\n"
-        "The weights will be of no use on real scans.\n%s",
-        rule,
-        rule,
-    )
+    logger.info("Training on built-in phantoms.")
     folder = Path(tempfile.mkdtemp(prefix="monai_uq_phantoms_"))
     atexit.register(shutil.rmtree, folder, ignore_errors=True)
     return write_phantoms(folder)
 
 
-def save_volume(array: np.ndarray, affine: np.ndarray, path: Path) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    nib.save(nib.Nifti1Image(array, affine), path)
+def _write(root: Path, volumes: Mapping[Path, nib.Nifti1Image], description: Mapping | None = None) -> Path:
+    """All or nothing, so that a folder of real data is left as it is."""
+    with writing_case(root, ".phantoms"):
+        for path, volume in volumes.items():
+            with new_file(path) as partial:
+                nib.save(volume, partial)
+        if description:
+            with new_file(root / "dataset.json") as partial:
+                partial.write_text(json.dumps(description, indent=1), encoding="utf-8")
+    return root
 
 
 def smooth_noise(rng: np.random.Generator, shape: tuple[int, ...], sigma: float) -> np.ndarray:

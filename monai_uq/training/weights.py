@@ -1,5 +1,7 @@
 """Weights files: a plain state dictionary that also says what it was trained for."""
 
+import copy
+import io
 import logging
 from collections import OrderedDict
 from collections.abc import Mapping
@@ -12,11 +14,12 @@ from monai.config import PathLike
 from torch import nn
 
 from monai_uq.base.errors import InputError
-from monai_uq.base.files import atomic_path
+from monai_uq.io.writer import new_file
+from monai_uq.training.members import as_members, without_names
 
 logger = logging.getLogger(__name__)
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _SPEC_KEY = "monai_uq.spec"
 # Where training scripts keep the weights beside an optimiser's state.
 _WEIGHTS_KEYS = ("model", "state_dict", "model_state_dict", "network", "net")
@@ -31,7 +34,8 @@ class ModelSpec:
         channels: names of the input channels, in order.
         labels: name of each label value. Class ``k`` of the network is the ``k``-th smallest value.
         settings: the bundle's own choices, such as voxel size, widths and dropout rate. Plain Python values.
-        split: the cases of each section, such as "training". Cases are reduced to their names.
+        split: the cases of each section, such as "training". Cases are reduced to salted hashes of their
+            voxels, and names to salted hashes when they are stored. :func:`select_cases` finds the cases again.
         calibration: what held-out cases said about the weights' spread, by kind. Plain Python values.
     """
 
@@ -48,19 +52,22 @@ class ModelSpec:
                 f"labels is {self.labels!r}, but must name each value, as {{0: 'background', 1: 'organ'}}."
             )
         self.labels = dict(sorted((int(value), name) for value, name in self.labels.items()))
-        self.split = {
-            section: [case if isinstance(case, str) else case["case"] for case in cases]
-            for section, cases in self.split.items()
+        # Not a field, so that it is never stored.
+        self.given_cases = {
+            section: [case for case in cases if not isinstance(case, str)] for section, cases in self.split.items()
         }
+        self.split = as_members(self.split)
 
     def to_stored(self) -> dict[str, Any]:
-        return {"format_version": FORMAT_VERSION, **asdict(self)}
+        return {"format_version": FORMAT_VERSION, **asdict(self), "split": without_names(self.split)}
 
     @classmethod
     def from_stored(cls, stored: Mapping[str, Any], path: PathLike) -> "ModelSpec":
-        fields = dict(stored)
+        fields = copy.deepcopy(dict(stored))
         if (version := fields.pop("format_version")) > FORMAT_VERSION:
             raise InputError(f"{path}: has format {version}, newer than {FORMAT_VERSION}. Upgrade monai_uq.")
+        if version == 1 and "segmentation" in fields.get("calibration", {}):
+            fields["calibration"]["segmentation"]["spread_grid"] = "input"
         return cls(**fields)
 
 
@@ -92,9 +99,16 @@ def describe_weights(network: nn.Module, spec: ModelSpec) -> OrderedDict[str, to
 
 
 def save_weights(network: nn.Module, spec: ModelSpec, path: PathLike) -> None:
-    """Write the network's weights and their :class:`ModelSpec` to one file."""
-    with atomic_path(Path(path)) as partial, partial.open("wb") as file:
-        torch.save(describe_weights(network, spec), file)
+    """Write the network's weights and their :class:`ModelSpec` to one file. It replaces only weights of ours."""
+    write_checkpoint(describe_weights(network, spec), Path(path))
+
+
+def write_checkpoint(content: Mapping[str, Any], path: Path) -> None:
+    # Given a path, torch would store the file's name in it, and report a full disk as a RuntimeError.
+    buffer = io.BytesIO()
+    torch.save(content, buffer)
+    with new_file(path) as partial:
+        partial.write_bytes(buffer.getbuffer())
 
 
 def read_spec(path: PathLike, bundle: str | None = None) -> ModelSpec:

@@ -11,6 +11,8 @@ from monai.transforms import MapTransform, Transform
 from monai.utils import look_up_option
 
 from monai_uq.base.errors import InputError
+from monai_uq.inferers.windows import plain
+from monai_uq.prediction.maps import REDUCTION_KEY, tagged
 from monai_uq.uncertainty.activation import Activation, check_output, to_probabilities
 from monai_uq.uncertainty.moments import ProbabilityMoments, decompose
 from monai_uq.uncertainty.result import Reduction, UncertaintyResult, reduce_variance
@@ -63,7 +65,11 @@ class SoftmaxVarianceDecomposition(Transform):
                 epistemic=reduce_variance(result.epistemic, self.activation, self.reduction),
             )
         if isinstance(first, MetaTensor):
-            return result.apply(lambda map_: MetaTensor(map_).copy_meta_from(first))
+            # Marked, so that InvertGeometryd keeps their sums.
+            like = tagged(first.as_tensor(), first, "variance")
+            like.meta[REDUCTION_KEY] = self.reduction
+            result = result.apply(lambda map_: tagged(map_, like, "variance"))
+            return replace(result, mean=tagged(plain(result.mean), like, self.activation))
         return result
 
 

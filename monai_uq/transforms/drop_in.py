@@ -1,23 +1,29 @@
 """One transform that adds the maps to a pipeline that has a postprocessing of its own."""
 
-import copy
 import os
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import torch
+import numpy as np
 from monai.config import PathLike
-from monai.data import MetaTensor
-from monai.transforms import Compose, Invertd, NormalizeIntensityd, SaveImaged, Transform
-from monai.utils import TraceKeys, ensure_tuple
+from monai.transforms import Transform
+from monai.utils import ensure_tuple, str2bool
 
 from monai_uq.base.errors import InputError
 from monai_uq.io.images import image_stem
-from monai_uq.report.review import write_review
-from monai_uq.transforms.inverse import InvertByAffined, InvertGeometryd, steps_of
-from monai_uq.transforms.maps import LabelFromProbabilityd, UnpackUncertaintyd
-from monai_uq.transforms.measures import MeasureCased, review_entry
+from monai_uq.io.input_grid import affine_of, loaded_affine
+from monai_uq.io.receipts import Receipt
+from monai_uq.io.writer import require_free
+from monai_uq.prediction.final_label import FinalLabel
+from monai_uq.prediction.maps import SOURCE_KEY, label_of
+from monai_uq.prediction.sampled import SAMPLED_KEY
+from monai_uq.prediction.way_back import HistoryError, WayBackByAffine
+from monai_uq.report.review import review_entry, review_paths, write_review
+from monai_uq.transforms.inverse import InvertGeometryd
+from monai_uq.transforms.maps import UnpackUncertaintyd
+from monai_uq.transforms.measures import MeasureCased
+from monai_uq.transforms.own_postprocessing import OwnPostprocessing
 from monai_uq.transforms.saving import SaveMapsd
 from monai_uq.uncertainty.result import Reduction
 
@@ -33,9 +39,10 @@ _MAPS = (
 
 
 class SaveUncertaintyd(Transform):
-    """Save the maps of a decollated "pred" on the input's grid, then run the pipeline's own postprocessing.
+    """Run the pipeline's own postprocessing on a decollated "pred", and save its maps on the input's grid.
 
-    It adds "row" as :class:`MeasureCased` does, measured on the network's grid. Call :meth:`write_report` at the end.
+    It adds "row" as :class:`MeasureCased` does, for the label that the postprocessing saves or returns. Call
+    :meth:`write_report` at the end.
 
     Args:
         preprocessing: the very object that preprocessed the image.
@@ -46,6 +53,9 @@ class SaveUncertaintyd(Transform):
         maps: which to save. By default all that the inferer made, and "seg" if there is no postprocessing.
         reduction: as in :class:`UnpackUncertaintyd`.
         orig_key: key of the preprocessed image.
+        always_present: the label values that every scan holds, whose confidence is 0 if they are not found.
+        report_names: show the cases' names on the page, which is then no longer fit to pass on.
+        cases: the data set's items. Given them, it refuses a file that is in the way before the first prediction.
     """
 
     def __init__(
@@ -56,13 +66,16 @@ class SaveUncertaintyd(Transform):
         maps: Sequence[str] | None = None,
         reduction: Reduction = "summary",
         orig_key: Hashable = "image",
+        always_present: Iterable[int] = (),
+        report_names: bool = False,
+        cases: Iterable[Any] = (),
     ) -> None:
-        steps = steps_of(postprocessing)
-        self.maps = ensure_tuple(maps) if maps is not None else (*_MAPS, *["seg"] * (not steps))
+        self.preprocessing, self.orig_key = preprocessing, orig_key
+        self.postprocessing = OwnPostprocessing(postprocessing, orig_key)
+        self.maps = ensure_tuple(maps) if maps is not None else (*_MAPS, *([] if postprocessing else ["seg"]))
         if unknown := set(self.maps) - {"seg", *_MAPS}:
             raise InputError(f"maps names {sorted(unknown)}, but must be among seg, {', '.join(_MAPS)}.")
-        savers: list[Any] = [step.saver for step in steps if isinstance(step, SaveImaged)]
-        self.their_saver, layouts = savers[0] if savers else None, [saver.folder_layout for saver in savers]
+        layouts = [saver.folder_layout for saver in self.postprocessing.savers]
         if taken := {getattr(layout, "postfix", None) for layout in layouts}.intersection(self.maps):
             raise InputError(f"The postprocessing saves files that end in {taken} too. Leave that out of maps.")
         if output_dir is None and not layouts:
@@ -70,80 +83,64 @@ class SaveUncertaintyd(Transform):
         self.output_dir = Path(str(layouts[0].output_dir if output_dir is None else output_dir))
         self.data_root_dir = getattr(layouts[0], "data_root_dir", "") if layouts else ""
         self.unpack = UnpackUncertaintyd(reduction=reduction)
-        inverted = [name for name in _MAPS if name in self.maps or (name == "prob" and "seg" in self.maps)]
-        self.invert = InvertGeometryd(inverted, Compose(preprocessing), orig_key, allow_missing_keys=True)
-        inverts = any(isinstance(step, Invertd) for step in steps)
-        # Only a pipeline that places its own labels by the affine vouches for that affine.
-        by_affine = savers and savers[0].meta_kwargs["resample"] and not inverts
-        self.fallback = InvertByAffined(inverted, Compose(), orig_key, allow_missing_keys=True) if by_affine else None
+        inverted = [name for name in _MAPS if name in (*self.maps, "aleatoric", "epistemic")]
+        self.invert = InvertGeometryd(inverted, preprocessing, orig_key, allow_missing_keys=True)  # type: ignore[arg-type]
         self.savers: dict[Path, SaveMapsd] = {}
-        self.measure = MeasureCased(ignore_empty=True)
+        self.measure = MeasureCased(ignore_empty=True, always_present=always_present)
+        self.report_names = str2bool(str(report_names))
         self.entries: dict[str, dict[str, Any]] = {}
-        self.postprocessing = postprocessing
-        if inverts:
-            self.postprocessing = _with_steps(postprocessing, [_mended(step) for step in steps])
+        require_free(review_paths(self.output_dir))
+        for case in cases:
+            if isinstance(case, Mapping) and isinstance(ensure_tuple(case.get(orig_key))[0], str | os.PathLike):
+                self._require_free(*self._place(case, {"filename_or_obj": str(ensure_tuple(case[orig_key])[0])}))
 
     def __call__(self, data: Mapping[Hashable, Any]) -> Any:
         unpacked = self.unpack(data)
-        image = data[self.invert.orig_key]
-        try:
-            maps = self.invert(unpacked)
-        except InputError:
-            if self.fallback is None or not _has_moved(image):
-                raise
-            maps = self.fallback(unpacked)
-        case = self._save(LabelFromProbabilityd()(maps) if "seg" in self.maps else maps, image)
-        # The probabilities of many classes are too large to invert for this alone.
-        measured = self.measure(unpacked)
-        self.entries[case] = review_entry(measured, image)
-        item = {"row": measured["row"], **data, "pred": unpacked["pred"]}
-        return item if self.postprocessing is None else self.postprocessing(item)
+        maps = self._inverted(unpacked)
+        sampled = maps[SAMPLED_KEY]
+        saver, case = self._place(data, data[self.orig_key].meta)
+        self._require_free(saver, case)
+        output, theirs = self.postprocessing({**data, "pred": unpacked["pred"]})
+        if theirs is None:
+            prob = maps["prob"] if "prob" in self.maps else sampled.way_back.move(maps["prob"], sampled.activation)
+            theirs = label_of(prob)
+        label = FinalLabel(theirs, sampled, self.postprocessing.inverts)
+        maps["seg"] = label.on_input_grid()
+        maps["seg"].meta[SOURCE_KEY] = sampled.source
+        if "seg" in self.maps:
+            label = FinalLabel(maps["seg"], sampled)
+        measured = self.measure.of_label(label, maps)
+        saver(maps | {"case": case})
+        shown = sampled.way_back.resample(data[self.orig_key].as_tensor()[:1])
+        name = (Path(saver.output_dir) / case).relative_to(self.output_dir).as_posix()
+        self.entries[name] = review_entry(measured, shown, label.outlines())
+        return {"row": measured["row"], **output} if isinstance(output, Mapping) else output
 
     def write_report(self) -> None:
         """Write ``cases.csv`` and ``report.html`` of the cases so far to ``output_dir``."""
-        write_review(dict(sorted(self.entries.items())), {}, {}, self.output_dir)
+        write_review(dict(sorted(self.entries.items())), {}, {}, self.output_dir, self.report_names)
 
-    def _save(self, maps: dict[Hashable, Any], image: MetaTensor) -> str:
-        """Returns the case's folder within ``output_dir``."""
-        folder = self.output_dir
-        if self.their_saver and "filename_or_obj" in image.meta:
-            subject = self.their_saver.fname_formatter(image.meta, self.their_saver)["subject"]
-            maps = maps | {"case": image_stem(str(subject))}
+    def _inverted(self, item: dict[Hashable, Any]) -> dict[Hashable, Any]:
+        try:
+            return self.invert(item)
+        except HistoryError:
+            image = item[self.orig_key]
+            # Only a pipeline that places its own labels by the affine vouches for that affine.
+            if not self.postprocessing.places_by_affine or np.allclose(affine_of(image), loaded_affine(image)):
+                raise
+            return self.invert.along(WayBackByAffine(None, item, self.orig_key), item)
+
+    def _place(self, item: Mapping[Hashable, Any], meta: Mapping[str, Any]) -> tuple[SaveMapsd, str]:
+        """What saves this case's maps, and its name there. Both follow the postprocessing's own saver."""
+        folder, case = self.output_dir, item.get("case") or image_stem(str(meta.get("filename_or_obj", "")))
+        if self.postprocessing.savers and "filename_or_obj" in meta:
+            theirs = self.postprocessing.savers[0]
+            subject = theirs.fname_formatter(meta, theirs)["subject"]
+            case = image_stem(str(subject))
             if self.data_root_dir:
                 folder /= os.path.relpath(Path(subject).parent, self.data_root_dir)
-        self.savers.setdefault(folder, SaveMapsd(self.maps, folder, allow_missing_keys=True))(maps)
-        case = maps.get("case") or image_stem(str(image.meta.get("filename_or_obj", "")))
-        return (folder / str(case)).relative_to(self.output_dir).as_posix()
+        return self.savers.setdefault(folder, SaveMapsd(self.maps, folder, allow_missing_keys=True)), str(case)
 
-
-def _has_moved(image: Any) -> bool:
-    """Whether the affine records the preprocessing at all."""
-    original = getattr(image, "meta", {}).get("original_affine")
-    return original is not None and not torch.allclose(image.affine, torch.as_tensor(original).to(image.affine))
-
-
-def _with_steps(transform: Any, steps: Sequence[Callable]) -> Compose:
-    changed = copy.copy(transform) if type(transform) is Compose else Compose()
-    changed.transforms = tuple(steps)
-    return changed
-
-
-def _mended(step: Any) -> Callable:
-    """An ``Invertd`` that sees neither the normalisation among the transforms nor its record on the image."""
-    if not isinstance(step, Invertd):
-        return step
-    invert, forward = copy.copy(step), steps_of(step.transform)
-    skipped = [it for it in forward if isinstance(it, NormalizeIntensityd)]
-    invert.transform = _with_steps(step.transform, [it for it in forward if it not in skipped])
-
-    def invert_geometry(data: Mapping[Hashable, Any]) -> dict[Hashable, Any]:
-        images = {key: data[key] for key in invert.orig_keys if isinstance(data.get(key), MetaTensor)}
-        inverted = invert({**data, **{key: _without_normalization(image) for key, image in images.items()}})
-        return inverted | {key: image for key, image in images.items() if key not in invert.keys}
-
-    return invert_geometry if skipped else step
-
-
-def _without_normalization(image: MetaTensor) -> MetaTensor:
-    kept = [it for it in image.applied_operations if it[TraceKeys.CLASS_NAME] != "NormalizeIntensity"]
-    return MetaTensor(image.as_tensor(), meta=dict(image.meta), applied_operations=kept)
+    def _require_free(self, saver: SaveMapsd, case: str) -> None:
+        if case:
+            require_free(saver.planned_files(case), Receipt(Path(saver.output_dir), case))

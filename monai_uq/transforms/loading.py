@@ -1,6 +1,6 @@
 """Loading a case, with the checks that every bundle shares."""
 
-import logging
+import json
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -15,10 +15,21 @@ from nibabel.affines import voxel_sizes
 from scipy.linalg import polar
 
 from monai_uq.base.errors import InputError
-from monai_uq.io.images import describe_grid, onto_grid, open_image, ras_axes, read_image, same_grid, turn_like
+from monai_uq.io.fingerprints import FINGERPRINT_KEY, fingerprint
+from monai_uq.io.images import (
+    describe_grid,
+    onto_grid,
+    open_image,
+    oriented_affine,
+    parse_orientation,
+    ras_axes,
+    read_image,
+)
+from monai_uq.io.labels import in_frame_of, read_label
 from monai_uq.io.limits import check_resampling, check_spacing, check_voxel_count
 
-logger = logging.getLogger(__name__)
+# As JSON, which survives collation.
+LABEL_NAMES_KEY = "label_names"
 
 
 class LoadCased(Transform):
@@ -30,9 +41,11 @@ class LoadCased(Transform):
 
     Args:
         channels: names of the C channels that the network takes.
-        label_values: the values that a label may hold. The ``k``-th smallest becomes class ``k``.
+        label_values: the values that a label may hold. The ``k``-th smallest becomes class ``k``. Given each with its
+            name, the segments of a ``.seg.nrrd`` are matched by name.
         spacing: voxel size in mm, along right, anterior and superior, to which a later step resamples. An image
             for which that is absurd is then refused before it is read, and all formats resample to one grid.
+        orientation: towards where the axes run in files that do not say, such as "LAS". With None they are refused.
     """
 
     def __init__(
@@ -40,10 +53,15 @@ class LoadCased(Transform):
         channels: Sequence[str],
         label_values: Iterable[int] = (0, 1),
         spacing: Sequence[float] | float | None = None,
+        orientation: str | None = None,
     ) -> None:
         self.spacing = None if spacing is None else np.array(ensure_tuple_rep(spacing, 3), dtype=float)
         self.channels = list(channels)
-        self.label_values = torch.tensor(sorted(label_values), dtype=torch.float32)
+        self.label_values = torch.tensor(sorted(map(int, label_values)), dtype=torch.float32)
+        self.label_names = dict(label_values) if isinstance(label_values, Mapping) else None
+        self.orientation = orientation
+        if orientation is not None:
+            parse_orientation(orientation)
 
     def __call__(self, data: Mapping[Hashable, Any]) -> dict[Hashable, Any]:
         case = dict(data)
@@ -51,7 +69,7 @@ class LoadCased(Transform):
             raise InputError(case["fault"])
         paths = ensure_tuple(case["image"])
         is_resampled = self._check_headers(paths)
-        sequences = [read_image(path, case.get("phase")) for path in paths]
+        sequences = [read_image(path, case.get("phase"), self.orientation) for path in paths]
         if (found := sum(len(sequence) for sequence in sequences)) != len(self.channels):
             raise InputError(
                 f"{', '.join(map(str, paths))}: has {found} channel(s), but the model takes {len(self.channels)} "
@@ -62,7 +80,7 @@ class LoadCased(Transform):
             if any(torch.equal(*channel.aminmax()) for channel in sequence.as_tensor()):
                 raise InputError(f"{sequence.meta['filename_or_obj']}: every voxel has one value. Export it again.")
         image = torch.cat([onto_grid(sequence, sequences[0], "bilinear") for sequence in sequences])
-        case["image"] = MetaTensor(image, meta=dict(sequences[0].meta))
+        case["image"] = MetaTensor(image, meta={**sequences[0].meta, FINGERPRINT_KEY: fingerprint(sequences[0])})
         if "label" in case:
             case["label"] = self._load_label(case["label"], sequences)
         for key in {"image", "label"} & {*case} if is_resampled else ():
@@ -73,26 +91,32 @@ class LoadCased(Transform):
         """Refuse what is absurd, and say whether the image will be resampled."""
         headers = [open_image(path) for path in paths]
         for path, header in zip(paths, headers, strict=True):
-            check_spacing(path, voxel_sizes(header.affine))
-            if header.doubt:
-                logger.warning("%s: %s", path, header.doubt)
-        first, axes = headers[0], ras_axes(headers[0].affine)
+            if header.unmeasured:
+                raise InputError(f"{path}: {header.unmeasured}")
+            check_spacing(path, header.grid.spacing)
+            if not header.grid.is_oriented and self.orientation is None:
+                raise InputError(
+                    f"{path}: does not say where left, anterior and superior are, which the model must know. Save it "
+                    "with its orientation, or state towards where its axes run, as in --orientation LAS."
+                )
+        first = headers[0].grid
         check_voxel_count(paths[0], [*first.shape, len(self.channels)], "with all channels on its grid, has")
         if self.spacing is None:
             return False
-        spacing = voxel_sizes(first.affine)[axes]
+        axes = ras_axes(oriented_affine(first, self.orientation))
+        spacing = first.spacing[axes]
         # To MONAI's Spacing, a size that is not positive keeps the image's own.
         target = np.where(self.spacing > 0, self.spacing, spacing)
         check_resampling(paths[0], [first.shape[axis] for axis in axes], spacing, target, len(self.channels))
         return not np.allclose(spacing, target, atol=AFFINE_TOL)
 
     def _load_label(self, path: PathLike, sequences: Sequence[MetaTensor]) -> MetaTensor:
-        label, reference = read_image(path), sequences[0]
-        if len(label) != 1:
-            raise InputError(f"{path}: has {len(label)} channels. A label needs one whole number a voxel.")
-        if not any(same_grid(turn_like(label, sequence.affine), sequence) for sequence in sequences):
+        stored, reference = read_label(path, self.label_names, self.orientation), sequences[0]
+        placed = (in_frame_of(stored, sequence) for sequence in sequences)
+        label = next((candidate for candidate in placed if candidate is not None), None)
+        if label is None:
             raise InputError(
-                f"{path}: the label's grid ({describe_grid(label)}) differs from that of its image "
+                f"{path}: the label's grid ({describe_grid(stored)}) differs from that of its image "
                 f"{reference.meta['filename_or_obj']} ({describe_grid(reference)}). Resample the label onto the image."
             )
         values = torch.from_numpy(np.unique(label.numpy()))
@@ -104,7 +128,8 @@ class LoadCased(Transform):
                 f"{self.label_values.int().tolist()} are known. Mend the file, or the data set's list of labels."
             )
         classes = torch.bucketize(onto_grid(label, reference, "nearest").round(), self.label_values)
-        return MetaTensor(classes.to(torch.int16), meta={**reference.meta, "filename_or_obj": str(path)})
+        meta = {**reference.meta, "filename_or_obj": str(path), LABEL_NAMES_KEY: json.dumps(self.label_names)}
+        return MetaTensor(classes.to(torch.int16), meta=meta)
 
 
 def _without_ties(affine: torch.Tensor) -> torch.Tensor:

@@ -1,27 +1,24 @@
 """From an inferer's prediction to maps under their own keys, and from probabilities to labels."""
 
 from collections.abc import Hashable, Iterable, Mapping
-from typing import Any, Literal, get_args
+from typing import Any, get_args
 
-import torch
 from monai.data import MetaTensor
 from monai.transforms import Transform
 from monai.utils import look_up_option
 
 from monai_uq.base.errors import InputError
 from monai_uq.inferers.carrier import RESULT_KEY
+from monai_uq.prediction.maps import REDUCTION_KEY, SOURCE_KEY, MapKind, label_of, tagged
+from monai_uq.prediction.sampled import SAMPLED_KEY, SampledMaps
 from monai_uq.uncertainty.result import Reduction, reduce_variance
-
-# What a map holds decides how it is resampled and what fills cropped space. Entropies count as variances.
-MapKind = Literal["softmax", "sigmoid", "variance", "logit_variance", "label", "disagreement", "samples_spent"]
-KIND_KEY = "map_kind"
-SOURCE_KEY = "map_source"
 
 
 class UnpackUncertaintyd(Transform):
     """Add the maps that a decollated prediction carries, as "prob", "aleatoric" and "epistemic".
 
-    Its other maps, such as "disagreement", come under their own names. Place it first in the postprocessing.
+    Its other maps, such as "disagreement", come under their own names, and "sampled" keeps them all on the network's
+    grid, for :class:`MeasureCased`. Place it first in the postprocessing.
 
     Args:
         key: key of the inferer's output, which is otherwise left as it is.
@@ -48,6 +45,7 @@ class UnpackUncertaintyd(Transform):
         variance_kind: MapKind = "logit_variance" if maps.pop("variance_of") == "logit" else "variance"
         if (reduced := maps.pop("reduction")) not in ("diagonal", self.reduction):
             raise InputError(f"The inferer kept only the {reduced!r} of the variances. Give both the same reduction.")
+        prediction.meta[REDUCTION_KEY] = self.reduction
         output = {**data, self.key: prediction}
         for name, map_ in maps.items():
             # Indexing an image that was batched by hand leaves its metadata whole.
@@ -56,9 +54,12 @@ class UnpackUncertaintyd(Transform):
                 map_ = reduce_variance(map_, activation, self.reduction)
             if name == "mean":
                 output["prob"] = tagged(map_, prediction, activation)
+            elif name == "votes":
+                votes = map_
             else:
                 output[name] = tagged(map_, prediction, name if name in get_args(MapKind) else variance_kind)
-        return output
+        sampled = SampledMaps(output["prob"], output["aleatoric"], output["epistemic"], output["disagreement"], votes)
+        return output | {SAMPLED_KEY: sampled}
 
 
 class LabelFromProbabilityd(Transform):
@@ -80,27 +81,8 @@ class LabelFromProbabilityd(Transform):
     ) -> None:
         self.key = key
         self.new_key = new_key
-        self.label_values = None if label_values is None else torch.tensor(sorted(label_values))
+        self.label_values = None if label_values is None else sorted(label_values)
         self.threshold = threshold
 
     def __call__(self, data: Mapping[Hashable, Any]) -> dict[Hashable, Any]:
-        probabilities = data[self.key]
-        values = probabilities.as_subclass(torch.Tensor)
-        if len(values) == 1 or getattr(probabilities, "meta", {}).get(KIND_KEY) == "sigmoid":
-            labels, num_classes = (values > self.threshold).long(), 2
-        else:
-            labels, num_classes = values.max(dim=0, keepdim=True).indices, len(values)
-        if self.label_values is not None:
-            if len(self.label_values) != num_classes:
-                raise InputError(f"label_values has {len(self.label_values)} values for {num_classes} classes.")
-            labels = self.label_values.to(labels.device)[labels]
-        return {**data, self.new_key: tagged(labels, probabilities, "label")}
-
-
-def tagged(values: torch.Tensor, like: torch.Tensor, kind: MapKind) -> MetaTensor:
-    """``values`` with the metadata of ``like``, marked as a map of this kind."""
-    output = MetaTensor(values)
-    if isinstance(like, MetaTensor):
-        output.copy_meta_from(like)
-    output.meta[KIND_KEY] = kind
-    return output
+        return {**data, self.new_key: label_of(data[self.key], self.label_values, self.threshold)}

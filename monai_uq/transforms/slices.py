@@ -57,7 +57,7 @@ class SliceSpacingd(MapTransform):
         return {**data, **{key: self._resample(data[key]) for key in self.key_iterator(data)}}
 
     def _resample(self, stack: MetaTensor) -> MetaTensor:
-        spacing = voxel_sizes(stack.affine)
+        spacing = voxel_sizes(stack.affine.cpu().numpy())
         if _slice_axis(spacing) != 2:
             raise InputError(
                 f"{stack.meta['filename_or_obj']}: has {describe_grid(stack)}, so its slices do not lie along the "

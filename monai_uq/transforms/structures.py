@@ -16,6 +16,7 @@ from nibabel.affines import apply_affine, voxel_sizes
 from scipy.ndimage import binary_erosion, binary_fill_holes
 
 from monai_uq.base.errors import InputError
+from monai_uq.io.input_grid import input_grid
 from monai_uq.io.markups import read_markups
 from monai_uq.shapes.contours import contour_from_mask, largest_part, soft_fill
 
@@ -29,7 +30,7 @@ class StructureMasksd(Transform):
     """
 
     def __init__(self, structures: Mapping[str, Sequence[int]], label_values: Iterable[int]) -> None:
-        known = sorted(label_values)
+        known = sorted(map(int, label_values))
         nested = [set(), *map(set, structures.values()), set(known)]
         if not structures or not all(inner < outer for inner, outer in pairwise(nested)):
             raise InputError(
@@ -98,7 +99,7 @@ class TraceContoursd(Transform):
                     f"{path}: a curve has {len(curve)} points, but num_vertices is {self.num_vertices}. "
                     "Give every curve the same landmarks, and their number with --num_vertices."
                 )
-            voxels = apply_affine(np.linalg.inv(image.affine), curve)
+            voxels = apply_affine(np.linalg.inv(input_grid(image).to_viewer @ image.affine.numpy()), curve)
             z, ring = round(voxels[0, 2]), shapely.LinearRing(voxels[:, :2])
             if np.abs(voxels[:, 2] - z).max() > 0.5 or voxels.min() < -0.5 or (voxels + 0.5 > image.shape[1:]).any():
                 raise InputError(

@@ -15,8 +15,10 @@ from nibabel.affines import apply_affine, voxel_sizes
 from torch import nn
 
 from monai_uq.base.errors import InputError
-from monai_uq.io.images import turn_like
-from monai_uq.io.surface_files import write_contours, write_meshes
+from monai_uq.io.images import onto_grid, source_of, turn_like
+from monai_uq.io.input_grid import input_grid
+from monai_uq.io.surface_files import surface_paths, write_contours, write_meshes
+from monai_uq.io.writer import writing_case
 from monai_uq.networks.surface_heads import find_surface_head
 from monai_uq.shapes.calibration import SurfaceCalibration
 from monai_uq.shapes.contours import nest_contours, untangle
@@ -57,8 +59,13 @@ class PlaceSurfaced(Transform):
         affine = image.affine.cpu().numpy()
         spacing = voxel_sizes(affine)[:dims]
         if np.ptp(spacing) > 1e-3 * spacing[0]:
-            raise InputError(f"{_source(image)}: has pixels of {spacing} mm. Resample it to equal sides first.")
-        result = result.apply(lambda part: part.scaled(spacing[0], self.calibration.variance_scale))
+            raise InputError(f"{source_of(image)}: has pixels of {spacing} mm. Resample it to equal sides first.")
+        calibration = self.calibration
+        if calibration.num_members not in (None, result.num_members):
+            message = "%s: is left uncalibrated, since it has %d sample(s) and the calibration had %d."
+            logger.warning(message, source_of(image), result.num_members, calibration.num_members)
+            calibration = SurfaceCalibration()
+        result = result.apply(lambda part: part.scaled(spacing[0], calibration.variance_scale))
         middles = np.tile((np.array(image.shape[1:]) - 1) / 2, (len(logits), 1))
         if dims == 2:
             middles[:, 2] = np.arange(len(logits))
@@ -71,12 +78,8 @@ class PlaceSurfaced(Transform):
             # A mesh that finds no edges shrinks until it is inside out.
             present = enclosed_size(result.aleatoric.mean, self.cells).numpy() > 0
         if not present.any():
-            logger.warning("%s: no %s was found.", _source(image), " or ".join(self.structures))
-        if self.calibration.num_members not in (None, result.num_members):
-            logger.warning(
-                "%s: has %d sample(s), but the calibration had %d, so its regions may hold another share of the truth.",
-                *(_source(image), result.num_members, self.calibration.num_members),
-            )
+            logger.warning("%s: no %s was found.", source_of(image), " or ".join(self.structures))
+        grid = input_grid(image)
         surface = PlacedSurface(
             result,
             origins=apply_affine(affine, middles),
@@ -85,9 +88,10 @@ class PlaceSurfaced(Transform):
             structures=self.structures,
             presence=logits.sigmoid().numpy() if dims == 2 else present.astype(float),
             present=present,
-            calibration=self.calibration,
-            affine=np.asarray(image.meta["original_affine"]),
-            shape=tuple(int(size) for size in image.meta["spatial_shape"]),
+            calibration=calibration,
+            affine=grid.affine,
+            shape=grid.shape,
+            world_to_viewer=grid.to_viewer,
         )
         labels = torch.from_numpy(np.tensordot(surface.label_values, shells(surface.fill()), 1))
         seg = MetaTensor(labels[None], meta={**image.meta, "affine": torch.from_numpy(surface.affine)})
@@ -115,19 +119,27 @@ class SaveSurfaced(Transform):
         self.num_meshes = num_meshes
         self.seed = seed
 
+    def planned_files(self, case: str) -> list[Path]:
+        folder = self.output_dir / case
+        return [path for dims in (2, 3) for path in surface_paths(folder, case, dims, self.num_meshes)]
+
     def __call__(self, data: Mapping[Hashable, Any]) -> dict[Hashable, Any]:
         surface, case = data["surface"], data["case"]
-        if surface.dims == 2:
-            write_contours(surface, self.output_dir / case, case)
-        elif surface.present.any():
-            write_meshes(surface, self.output_dir / case, case, self.num_meshes, self.seed)
+        with writing_case(self.output_dir, case):
+            if surface.dims == 2:
+                write_contours(surface, self.output_dir / case, case)
+            elif surface.present.any():
+                write_meshes(surface, self.output_dir / case, case, self.num_meshes, self.seed)
         return dict(data)
 
 
 def _truth_as_stored(data: Mapping[Hashable, Any], surface: PlacedSurface) -> dict[Hashable, Any]:
-    """A stack's truth on the input file's grid and in its order of slices, from which ``OrientStackd`` turned it."""
-    if "vertices" not in data or not isinstance(data.get("masks"), MetaTensor):
+    """The truth on the input file's grid and in its order of slices, wherever the preprocessing has turned it."""
+    if not isinstance(data.get("masks"), MetaTensor):
         return {}
+    if "vertices" not in data:
+        stored = MetaTensor(torch.empty(1, *surface.shape), affine=torch.from_numpy(surface.affine))
+        return {"masks": MetaTensor(onto_grid(data["masks"].cpu(), stored, "nearest"), affine=stored.affine)}
     runs_back = data["masks"].affine[:3, 2].cpu().numpy() @ surface.affine[:3, surface.slice_axis] < 0
     by_slice: dict[Hashable, Any] = {key: data[key].flip(0) for key in ("vertices", "presence") if runs_back}
     return {"masks": turn_like(data["masks"], surface.affine), **by_slice}
@@ -146,7 +158,3 @@ def _likeliest_run(logits: np.ndarray, jumps: np.ndarray) -> np.ndarray:
     sums = np.triu(through - np.concatenate([[0], through[:-1]])[:, None]) * (piece == piece[:, None])
     first, last = np.unravel_index(sums.argmax(), sums.shape)
     return (first <= np.arange(len(logits))) & (np.arange(len(logits)) <= last) & (sums.max() > 0)
-
-
-def _source(image: MetaTensor) -> str:
-    return str(image.meta.get("filename_or_obj", "The image"))

@@ -8,6 +8,7 @@ import torch
 from monai_uq.base.errors import InputError
 
 Activation = Literal["softmax", "sigmoid"]
+_NEAR_AN_END = 0.01
 
 
 def to_probabilities(output: torch.Tensor, activation: Activation, from_logits: bool = True) -> torch.Tensor:
@@ -53,18 +54,21 @@ def check_output(output: torch.Tensor, activation: Activation, from_logits: bool
             f"from_logits is False, but the values are not {activation} probabilities (they run from "
             f"{output.min():.3g} to {output.max():.3g}). Pass from_logits=True, or the other activation."
         )
-    if from_logits is None and is_probability:
+    if from_logits is False or not _looks_like_probabilities(output, "sigmoid"):
+        return
+    # An untrained network's logits can lie within [0, 1] by chance, but seldom press against an end without passing it.
+    reaches_an_end = output.dim() > 2 and bool(output.min() < _NEAR_AN_END or output.max() > 1 - _NEAR_AN_END)
+    if is_probability:
         advice = (
             f"The values look like probabilities, and a second {activation} would flatten them. "
             "Pass from_logits=False, or from_logits=True if they really are logits."
         )
-        if activation == "softmax":
-            raise InputError(advice)
-        # Logits can lie within [0, 1] by chance; they cannot also sum to 1 everywhere.
-        warnings.warn(advice, stacklevel=2)
-    elif from_logits is None and output.dim() > 2 and _looks_like_probabilities(output, "sigmoid"):
-        warnings.warn(
+    else:
+        advice = (
             'The values all lie between 0 and 1, as after a sigmoid. If so, pass activation="sigmoid" and '
-            "from_logits=False; if they really are logits, from_logits=True.",
-            stacklevel=2,
+            "from_logits=False; if they really are logits, from_logits=True."
         )
+    if reaches_an_end or (is_probability and activation == "softmax"):
+        raise InputError(advice)
+    if is_probability or output.dim() > 2:
+        warnings.warn(advice, stacklevel=2)

@@ -6,6 +6,9 @@ from monai_uq.base.errors import SamplingError
 from monai_uq.uncertainty.activation import Activation
 from monai_uq.uncertainty.result import Reduction, UncertaintyResult, first_counted_class
 
+# Beyond this many voxels times classes, a softmax's classes share a few tallies of votes, to bound the memory.
+_MAX_EXACT_VOTES, _NUM_SHARED_TALLIES = 1 << 26, 7
+
 
 class RunningMoments:
     """Mean and variance of a stream of tensors, by Welford's update: constant memory, and never negative.
@@ -79,11 +82,30 @@ class LabelVotes:
             likeliest = likeliest.view(torch.uint8).to(probabilities.dtype)
             self._votes.addcdiv_(likeliest, likeliest.sum(dim=1, keepdim=True))
 
+    def shares(self, num_voxels: int) -> torch.Tensor:
+        """The share of the samples that vote for each structure, in the form that :func:`votes_for` reads."""
+        if self.activation == "sigmoid":
+            return self._votes / self.count
+        shares = self._votes[:, 1:] / self.count
+        if shares.shape[1] <= _NUM_SHARED_TALLIES or shares.shape[1] * num_voxels <= _MAX_EXACT_VOTES:
+            return shares
+        return torch.stack([shares[:, first::_NUM_SHARED_TALLIES].sum(1) for first in range(_NUM_SHARED_TALLIES)], 1)
+
     @property
     def disagreement(self) -> torch.Tensor:
         """The share of the pairs of samples whose labels differ, shaped as :func:`entropy`."""
         pairs = self._votes * (self.count - self._votes) / max(self.count * (self.count - 1), 1)
         return 2 * pairs if self.activation == "sigmoid" else pairs.sum(dim=1, keepdim=True)
+
+
+def votes_for(structure: int, votes: torch.Tensor, probabilities: torch.Tensor) -> torch.Tensor:
+    """One structure's share of the votes (*spatial), from the ``votes`` and the S structures' ``probabilities``.
+
+    Where there are fewer tallies than structures, a voxel's tally goes to the likeliest of those that share it.
+    """
+    tally = structure % len(votes)
+    sharing = probabilities[tally :: len(votes)]
+    return votes[tally] if len(sharing) == 1 else votes[tally] * (probabilities[structure] == sharing.amax(dim=0))
 
 
 def entropy(probabilities: torch.Tensor, activation: Activation) -> torch.Tensor:

@@ -10,6 +10,8 @@ from monai_uq.uncertainty.activation import Activation
 
 Reduction = Literal["summary", "trace", "diagonal"]
 VarianceOf = Literal["probability", "logit"]
+# What sampling gives beside the decomposition.
+BY_PRODUCTS = ("disagreement", "votes", "samples_spent")
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,8 @@ class UncertaintyResult:
         source: what made the samples differ: "dropout", "added_dropout=RATE", "augmentation" or "ensemble", joined
             by "+". It is empty for samples from elsewhere.
         disagreement: the chance that two samples give a voxel different labels, shaped as the entropies.
+        votes: (B, S, *spatial), the share of the samples that give a voxel each structure. The classes of a very
+            large softmax share 7 channels.
         samples_spent: (B, 1, *spatial), the number of samples behind each voxel, if sampling was adaptive.
         reduction: the form of the two variances. Unless it is "diagonal", they are (B, 1, *spatial).
     """
@@ -44,6 +48,7 @@ class UncertaintyResult:
     disagreement: torch.Tensor | None = None
     samples_spent: torch.Tensor | None = None
     reduction: Reduction = "diagonal"
+    votes: torch.Tensor | None = None
 
     @property
     def total(self) -> torch.Tensor:
@@ -52,7 +57,7 @@ class UncertaintyResult:
 
     def maps(self) -> dict[str, torch.Tensor]:
         """The mean, the variances and any entropies, by attribute name."""
-        return {name: it for name, it in self.tensors().items() if name not in ("disagreement", "samples_spent")}
+        return {name: it for name, it in self.tensors().items() if name not in BY_PRODUCTS}
 
     def tensors(self) -> dict[str, torch.Tensor]:
         """Every tensor that is present, by attribute name."""

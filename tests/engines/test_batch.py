@@ -15,9 +15,9 @@ from monai.data import DataLoader, Dataset
 from monai.transforms import Compose
 
 import monai_uq
-from monai_uq.base.files import atomic_path
 from monai_uq.handlers.ledger import CaseHandler
 from monai_uq.io.runs import map_path
+from monai_uq.io.writer import new_file
 
 BUNDLE = "hippocampus_uq"
 
@@ -124,7 +124,7 @@ def test_equal_failures_that_do_not_blame_the_network_stop_nothing(out):
 @pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs a full device")
 def test_a_full_disk_ends_the_batch(out):
     def fill(item):
-        with atomic_path(out / "large"):
+        with new_file(out / "large"):
             Path("/dev/full").write_bytes(b"0")
 
     _, message, loaded = evaluate("abc", out, after=fill)

@@ -1,0 +1,82 @@
+"""Which scans are one person's. Patients are the unit of every split."""
+
+import re
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import lru_cache
+from pathlib import Path
+
+from monai.utils import ensure_tuple
+from scipy.cluster.hierarchy import DisjointSet
+
+from monai_uq.base.errors import InputError
+from monai_uq.cases.case import Case
+from monai_uq.io.dicom_files import series_at
+from monai_uq.io.fingerprints import fingerprint
+from monai_uq.io.images import has_image_ending, read_image
+
+PHASE = re.compile(r"(?:^|[-_ ])(?:frame_?\d+|phase_?\d+|ED|ES)$|^(?:ED|ES)_", re.IGNORECASE)
+DECATHLON_HIPPOCAMPUS = re.compile(r"hippocampus_(\d{3})")
+_BIDS_SUBJECT = re.compile(r"sub-[A-Za-z0-9]+(?=_)")
+_VISIT = re.compile(r"(?<=.)[-_ ](?:(?:visit|ses|session|tp|timepoint)[-_]?\d+|baseline|follow-?up\d*)$", re.IGNORECASE)
+
+
+def patient_of(case: Case) -> str:
+    """The case's "patient", or else what its name says."""
+    if "patient" in case:
+        return str(case["patient"])
+    name = case["case"]
+    if numbered := DECATHLON_HIPPOCAMPUS.fullmatch(name):
+        # An odd number and the next are the two sides of one scan: their intensities agree to a few percent.
+        return f"hippocampus_pair_{(int(numbered[1]) + 1) // 2:03}"
+    if subject := _BIDS_SUBJECT.match(name):
+        return subject[0]
+    return _VISIT.sub("", PHASE.sub("", name)) or name
+
+
+def group_by_patient(cases: Sequence[Case]) -> list[list[Case]]:
+    """Each patient's cases, patients in the order of their first case's name.
+
+    Cases are joined by :func:`patient_of`, by a DICOM patient ID, and where one is a copy of another's scan.
+    """
+    cases = sorted(cases, key=lambda case: case["case"])
+    dicom_ids = [_dicom_patient(case) if "patient" not in case else None for case in cases]
+    # Some anonymisers give everybody one ID.
+    has_ids = len(set(dicom_ids) - {None}) > 1
+    first_with: dict[tuple[str, str], int] = {}
+    joined = DisjointSet(range(len(cases)))
+    for index, (case, dicom_id) in enumerate(zip(cases, dicom_ids, strict=True)):
+        signs = {"patient": patient_of(case), "dicom": dicom_id if has_ids else None, "scan": fingerprint_of(case)}
+        for kind, sign in signs.items():
+            if sign:
+                joined.merge(index, first_with.setdefault((kind, sign), index))
+    return [[cases[index] for index in group] for group in sorted(map(sorted, joined.subsets()))]
+
+
+def fingerprint_of(case: Case) -> str | None:
+    """Of the case's first image. None if that cannot be read, which is reported when the case is loaded."""
+    path = _first_image(case)
+    with suppress(InputError, OSError):
+        if path is not None:
+            status = path.stat()
+            return _fingerprint(path.absolute(), case.get("phase"), status.st_ctime_ns, status.st_size)
+    return None
+
+
+@lru_cache(maxsize=100_000)
+def _fingerprint(path: Path, phase: int | None, *_changed: int) -> str:
+    """Kept until the file changes, since a run asks for each several times."""
+    return fingerprint(read_image(path, phase))
+
+
+def _dicom_patient(case: Case) -> str | None:
+    path = _first_image(case)
+    with suppress(InputError, OSError):
+        if path is not None and path.exists() and not has_image_ending(path):
+            return series_at(path)[0].patient or None
+    return None
+
+
+def _first_image(case: Case) -> Path | None:
+    image = ensure_tuple(case.get("image"))[0]
+    return Path(image) if isinstance(image, str | Path) else None

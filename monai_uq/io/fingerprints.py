@@ -1,0 +1,19 @@
+"""Knowing a scan by its voxels, which survives renaming and names nobody."""
+
+import hashlib
+
+import numpy as np
+import torch
+
+FINGERPRINT_KEY = "fingerprint"
+
+
+def fingerprint(image: torch.Tensor) -> str:
+    """SHA-256 of the values of an image's first channel that are not 0, in rising order.
+
+    It is the same in any format, with the axes in any order and direction, and with any margin of zeros.
+    """
+    values = image.as_subclass(torch.Tensor)[0].detach().cpu().float().numpy()
+    values = values[values != 0]
+    values.sort()
+    return hashlib.sha256(np.ascontiguousarray(values, dtype="<f4").data).hexdigest()

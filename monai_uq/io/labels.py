@@ -1,0 +1,81 @@
+"""Reading a true label: its segments by their names, and its voxels on its image's grid."""
+
+import itertools
+import re
+from collections.abc import Mapping
+from pathlib import Path
+
+import torch
+from monai.config import PathLike
+from monai.data import MetaTensor
+
+from monai_uq.base.errors import InputError
+from monai_uq.io.formats import naming_damage
+from monai_uq.io.images import VIEWER_AFFINE_KEY, read_image, same_grid, turn_like
+from monai_uq.io.itk_formats import read_nrrd_header
+
+# What Slicer calls a segment, and what we call a label value, that nobody has named.
+_PLACEHOLDER = re.compile(r"(segment|label)\d*")
+
+
+def segment_names(path: PathLike) -> dict[tuple[int, int], str]:
+    """The names in a file of 3D Slicer's segments, by layer and value. Empty for any other file."""
+    with naming_damage(path):
+        header = read_nrrd_header(Path(path))
+    names = {}
+    for number in itertools.takewhile(lambda number: f"Segment{number}_Name" in header, itertools.count()):
+        layer, value = header.get(f"Segment{number}_Layer", number), header.get(f"Segment{number}_LabelValue", 1)
+        names[int(layer), int(value)] = header[f"Segment{number}_Name"]
+    return names
+
+
+def plain_name(name: str) -> str:
+    """The same for "Left kidney" and "left_kidney". Empty for a placeholder."""
+    plain = re.sub(r"[\W_]+", "", name.casefold())
+    return "" if _PLACEHOLDER.fullmatch(plain) else plain
+
+
+def read_label(path: PathLike, names: Mapping[int, str] | None = None, orientation: str | None = None) -> MetaTensor:
+    """The label values (1, X, Y, Z) of a file.
+
+    Slicer numbers segments in the order in which they were drawn, so those with names get their values from ``names``.
+    """
+    label = read_image(path, orientation=orientation)
+    if len(label) != 1:
+        raise InputError(f"{path}: has {len(label)} channels. A label needs one whole number a voxel.")
+    segments = {value: name for (_, value), name in segment_names(path).items()}
+    value_of = {plain_name(name): int(value) for value, name in (names or {}).items() if plain_name(name)}
+    structures = [name for value, name in (names or {}).items() if int(value)]
+    has_names = any(map(plain_name, segments.values())) and any(map(plain_name, structures))
+    # One segment cannot be mistaken for another where there is only one structure.
+    if not has_names or len(structures) == len(segments) == 1:
+        return label
+    drawn = label.as_tensor().round()
+    values = label.as_tensor().clone()
+    for value, name in segments.items():
+        inside = drawn == value
+        if plain_name(name) not in value_of and inside.any():
+            raise InputError(
+                f"{path}: holds the segment {name!r}, but the structures are {', '.join(structures)}. "
+                "Rename or remove the segment."
+            )
+        values[inside] = value_of.get(plain_name(name), 0)
+    if unnamed := set(drawn.unique().tolist()) - {0, *segments}:
+        raise InputError(f"{path}: holds the value {unnamed.pop():g}, which no segment has. Save it again from Slicer.")
+    return MetaTensor(values, meta=dict(label.meta))
+
+
+def in_frame_of(label: MetaTensor, image: MetaTensor) -> MetaTensor | None:
+    """``label`` with the axes and affine of ``image``, if it covers the same voxels; otherwise None.
+
+    Where a header holds two matrices, the program that saved the label may have taken either.
+    """
+    for label_affine, image_affine in itertools.product(_frames(label), _frames(image)):
+        turned = turn_like(MetaTensor(label.as_tensor(), affine=label_affine), image_affine)
+        if same_grid(turned, MetaTensor(image.as_tensor(), affine=image_affine)):
+            return MetaTensor(turned.as_tensor(), meta={**label.meta, "affine": image.affine})
+    return None
+
+
+def _frames(image: MetaTensor) -> list[torch.Tensor]:
+    return [image.affine, torch.as_tensor(image.meta.get(VIEWER_AFFINE_KEY, image.affine))]

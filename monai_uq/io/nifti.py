@@ -1,0 +1,94 @@
+"""NIfTI files."""
+
+import math
+from pathlib import Path
+from typing import IO, Any
+
+import nibabel as nib
+import numpy as np
+from isal import igzip
+from monai.config import PathLike
+from nibabel.affines import voxel_sizes
+from nibabel.arrayproxy import ArrayProxy
+
+from monai_uq.base.errors import InputError
+from monai_uq.base.grid import Grid
+from monai_uq.io.formats import ImageHeader, in_millimetres, select_volume
+
+_UNIT_MM = {1: 1000.0, 3: 0.001}
+_SCANNER_FORM = 1
+_LPS_TO_RAS = np.diag([-1.0, -1.0, 1.0, 1.0])
+
+
+def read_nifti_header(path: PathLike) -> Any:
+    """The header as it is stored, without its extensions."""
+    with _stream(path) as stream:
+        start = stream.read(nib.Nifti2Header.sizeof_hdr)
+    for kind in (nib.Nifti1Header, nib.Nifti2Header):
+        if kind.may_contain_header(start):
+            return kind(start[: kind.sizeof_hdr], check=False)
+    raise InputError(f"{path}: cannot be read as an image (it has no NIfTI header). Export or download it again.")
+
+
+def open_nifti(path: Path) -> ImageHeader:
+    header = read_nifti_header(path)
+    sizes = (*header.get_data_shape(), 1, 1)
+    shape, unmeasured = sizes[:3], ""
+    if not header["sform_code"] and not header["pixdim"][1:4][np.array(shape) > 1].all():
+        unmeasured = "has a voxel size of 0. Mend its header, which must give the voxel size in mm."
+    # The standard has any smaller offset mean the end of the header.
+    header["vox_offset"] = max(header["vox_offset"], header.single_vox_offset)
+    header.check_fix()
+
+    def read(volume: int | None) -> np.ndarray:
+        with _stream(path) as stream:
+            array = np.asarray(ArrayProxy(stream, header, mmap=False))
+            stream.read(1)  # Only at its end does gzip compare the checksum.
+        return select_volume(array.reshape(*shape, -1, order="F"), volume)
+
+    if _has_two_voxel_sizes(header):
+        unmeasured = "gives two voxel sizes, one in its sform and one in pixdim. Make them agree."
+    measured_axes = 0 if unmeasured else 3
+    if not unmeasured and len(header.get_data_shape()) < 3:
+        measured_axes, unmeasured = 2, "is a 2D image, without a slice thickness. Give a volume."
+    affine, unit_mm = _affine(header), _UNIT_MM.get(int(header["xyzt_units"]) % 8, 1.0)
+    affines = (in_millimetres(matrix, unit_mm) for matrix in (affine, _viewer_affine(header, affine)))
+    grid = Grid(shape, next(affines), next(affines), measured_axes, bool(header["sform_code"] or header["qform_code"]))
+    return ImageHeader(grid, math.prod(sizes[3:]), read, unmeasured=unmeasured)
+
+
+def _stream(path: PathLike) -> IO[bytes]:
+    return igzip.open(path) if str(path).lower().endswith(".gz") else Path(path).open("rb")
+
+
+def _affine(header: Any) -> np.ndarray:
+    """The sform, unless its scale contradicts pixdim: then, as in MONAI, pixdim counts."""
+    affine, pixdim = header.get_best_affine().astype(np.float64), header["pixdim"][1:4]
+    scale = voxel_sizes(affine)
+    if not header["sform_code"] or np.allclose(scale, pixdim, rtol=1e-3):
+        return affine
+    if header["qform_code"]:
+        return header.get_qform()
+    if np.allclose(pixdim, 1):  # Never set.
+        return affine
+    return affine * [*pixdim / scale.clip(min=1e-12), 1]
+
+
+def _has_two_voxel_sizes(header: Any) -> bool:
+    """With no qform to settle it, and neither left at 1."""
+    if header["qform_code"] or not header["sform_code"]:
+        return False
+    scale, pixdim = voxel_sizes(header.get_sform()), header["pixdim"][1:4]
+    return not (np.allclose(scale, pixdim, rtol=1e-3) or np.allclose(scale, 1) or np.allclose(pixdim, 1))
+
+
+def _viewer_affine(header: Any, affine: np.ndarray) -> np.ndarray:
+    """ITK takes the qform, unless the sform is the scanner's own and has no shear. With neither, it assumes LPS."""
+    if not header["qform_code"]:
+        return affine if header["sform_code"] else _LPS_TO_RAS @ np.diag([*header["pixdim"][1:4], 1])
+    qform = header.get_qform()
+    directions = affine[:3, :3] / voxel_sizes(affine).clip(min=1e-12)
+    is_square = np.allclose(directions.T @ directions, np.eye(3), atol=1e-4)
+    if (header["sform_code"] == _SCANNER_FORM and is_square) or np.allclose(qform, affine, atol=1e-3):
+        return affine
+    return qform

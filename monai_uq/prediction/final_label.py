@@ -1,0 +1,207 @@
+"""The label that the user gets, after their own threshold and postprocessing, tied to the maps that it came from."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from monai.data import MetaTensor
+from nibabel.affines import apply_affine
+
+from monai_uq.base.errors import InputError
+from monai_uq.base.grid import voxel_ml
+from monai_uq.inferers.windows import plain
+from monai_uq.io.images import source_of
+from monai_uq.io.input_grid import affine_of, input_grid, loaded_affine
+from monai_uq.prediction.maps import INVERTED_KEY, VALUES_KEY
+from monai_uq.prediction.sampled import SampledMaps
+from monai_uq.prediction.structures import Structure
+
+_MIN_VOXELS = 20
+
+
+@dataclass(frozen=True)
+class FoundStructure:
+    """One structure of the label.
+
+    Attributes:
+        number: its class, from 1, or its value where the postprocessing has given it another.
+        voxels: flat indices of its voxels, on the label's grid.
+        doubt: what the samples say of it, on the network's grid.
+    """
+
+    number: int
+    voxels: np.ndarray
+    doubt: Structure
+
+
+def is_label(values: Any) -> bool:
+    """Whether these are whole numbers from 0, and not logits or probabilities."""
+    if not isinstance(values, torch.Tensor | np.ndarray):
+        return False
+    tensor = plain(values) if isinstance(values, torch.Tensor) else torch.from_numpy(values.astype(np.float32))
+    return not tensor.is_floating_point() or bool(tensor.min() >= 0 and (tensor == tensor.round()).all())
+
+
+class FinalLabel:
+    """A label on any grid: one value a voxel, or one mask a class or structure.
+
+    Args:
+        label: (C, *spatial) or (*spatial). If it has lost its metadata, its shape says where it lies.
+        is_inverted: decides that, where the network's grid and the input's have one shape.
+    """
+
+    def __init__(self, label: Any, sampled: SampledMaps, is_inverted: bool = False) -> None:
+        self.sampled, network = sampled, sampled.probabilities
+        self.grid = input_grid(network)
+        values = plain(label).detach().cpu().numpy() if isinstance(label, torch.Tensor) else np.asarray(label)
+        self.values = (values if values.ndim == network.dim() else values[None]).astype(np.int32)
+        self.shape = self.values.shape[1:]
+        meta = getattr(label, "meta", {})
+        self.class_values: Sequence[int] | None = meta.get(VALUES_KEY)
+        if len(self.values) not in (1, sampled.num_structures, len(network)) or self.values.ndim != network.dim():
+            raise InputError(
+                f"{source_of(network)}: its label has the shape {values.shape}, which is neither one channel nor one "
+                f"for each of the network's {len(network)}. Keep the channels first, and convert it after saving."
+            )
+        fits_network, fits_input = self.shape == network.shape[1:], (*self.shape, 1)[:3] == self.grid.shape
+        if meta.get("spatial_shape") is not None or meta.get("affine") is network.affine:
+            self.affine = affine_of(label)
+            is_inverted = meta.get(INVERTED_KEY) or len(label.applied_operations) < len(network.applied_operations)
+        elif fits_network or fits_input:
+            on_input = fits_input and (is_inverted or not fits_network)
+            self.affine = loaded_affine(network) if on_input else affine_of(network)
+        else:
+            raise InputError(
+                f"{source_of(network)}: its label has the size {self.shape} and no affine, so it cannot be measured. "
+                "Let each step of the postprocessing return a MetaTensor."
+            )
+        self._is_on_input = fits_input and np.allclose(self.affine, loaded_affine(network), atol=1e-3)
+        self._is_on_network = fits_network and np.allclose(self.affine, affine_of(network), atol=1e-3)
+        if self._is_on_network and self._is_on_input and is_inverted and sampled.way_back:
+            self._is_on_network = False
+
+    @property
+    def voxel_size(self) -> float:
+        """Of a voxel of the label, in the unit of the grid's ``size_name``. Pixels are counted as they are."""
+        if self.grid.size_name == "pixels":
+            return 1.0
+        return self.grid.voxel_size * voxel_ml(self.affine) / voxel_ml(loaded_affine(self.sampled.probabilities))
+
+    def voxel_size_of(self, map_: MetaTensor) -> float:
+        """Of a voxel of another grid, in the same unit."""
+        return self.voxel_size * voxel_ml(affine_of(map_)) / voxel_ml(self.affine)
+
+    @property
+    def viewer_affine(self) -> np.ndarray:
+        return self.grid.viewer_affine @ np.linalg.solve(loaded_affine(self.sampled.probabilities), self.affine)
+
+    def network_voxels(self, voxels: np.ndarray) -> np.ndarray:
+        """For flat indices into the label, those of the nearest voxels of the network's grid, or -1 beyond it."""
+        network = self.sampled.probabilities
+        if self._is_on_network:
+            return voxels
+        if self._is_on_input and self.sampled.way_back:
+            return self._nearest_voxels[voxels]
+        places = np.zeros((len(voxels), 3))
+        places[:, : len(self.shape)] = np.array(np.unravel_index(voxels, self.shape)).T
+        places = apply_affine(np.linalg.solve(affine_of(network), self.affine), places)[:, : len(self.shape)].round()
+        inside = ((places >= 0) & (places < network.shape[1:])).all(axis=1)
+        return np.where(inside, np.ravel_multi_index(tuple(places.astype(int).T), network.shape[1:], mode="clip"), -1)
+
+    def on_input_grid(self) -> MetaTensor:
+        """The same values, by nearest neighbour."""
+        way_back: Any = self.sampled.way_back
+        values, nearest = torch.from_numpy(self.values), way_back.nearest_voxels
+        if self._is_on_network:
+            return way_back.move(values, "label")
+        if not self._is_on_input:
+            places = np.zeros((nearest.numel(), 3))
+            places[:, : len(self.shape)] = np.indices(nearest.shape[1:]).reshape(len(self.shape), -1).T
+            places = apply_affine(np.linalg.solve(self.affine, affine_of(nearest)), places)[
+                :, : len(self.shape)
+            ].round()
+            inside = ((places >= 0) & (places < self.shape)).all(axis=1)
+            flat = np.ravel_multi_index(tuple(places.astype(int).T), self.shape, mode="clip")
+            values = (values.flatten(1)[:, flat] * inside).view(-1, *nearest.shape[1:])
+        return MetaTensor(values).copy_meta_from(nearest)
+
+    @cached_property
+    def structures(self) -> list[FoundStructure]:
+        """In the order of their numbers. A region that the network was sure of, and the label lacks, is gone."""
+        return [
+            FoundStructure(number, voxels, self._without_removed(doubt, voxels))
+            for number, voxels, doubt in self._candidates()
+        ]
+
+    def outlines(self) -> MetaTensor:
+        """(1, *spatial) of each structure's place among them, from 1; or, if they overlap, a mask each."""
+        overlap = self.sampled.activation == "sigmoid" and len(self.values) > 1
+        drawn = np.zeros((len(self.structures) if overlap else 1, *self.shape), dtype=np.int16)
+        for place, structure in enumerate(self.structures):
+            drawn[place * overlap].flat[structure.voxels] = 1 if overlap else place + 1
+        return MetaTensor(drawn, affine=torch.from_numpy(self.affine))
+
+    @cached_property
+    def _nearest_voxels(self) -> np.ndarray:
+        return plain(self.sampled.way_back.nearest_voxels).cpu().numpy().ravel()  # type: ignore[union-attr]
+
+    def _candidates(self) -> Iterator[tuple[int, np.ndarray, Structure]]:
+        sampled, count = self.sampled, self.sampled.num_structures
+        if len(self.values) > 1:
+            for index, mask in enumerate(self.values[-count:]):
+                yield index + 1, np.flatnonzero(mask), sampled.structure(index)
+            return
+        marked = np.flatnonzero(self.values)
+        values = self.values.ravel()[marked]
+        if self.class_values is not None and set(np.unique(values).tolist()) <= set(self.class_values):
+            for index, value in enumerate(self.class_values[1:]):
+                yield index + 1, marked[values == value], sampled.structure(index)
+            return
+        for value, outcomes in sorted(self._outcomes_by_value(marked, values).items()):
+            is_one_structure = (
+                len(outcomes) == 1 and outcomes[0] > 0 and (sampled.activation == "softmax" or count == 1)
+            )
+            doubt = sampled.structure(outcomes[0] - 1) if is_one_structure else sampled.union(outcomes)
+            yield value, marked[values == value], doubt
+
+    def _outcomes_by_value(self, marked: np.ndarray, values: np.ndarray) -> dict[int, list[int]]:
+        """Which of the network's outcomes each value stands for. A postprocessing may renumber and merge them."""
+        sampled, nearest = self.sampled, self.network_voxels(marked)
+        beneath = np.where(nearest >= 0, sampled.outcomes.ravel()[nearest], 0)
+        are_classes = sampled.activation == "softmax" or sampled.num_structures == 1
+        classes = range(1, sampled.num_structures + 1) if are_classes else range(0)
+        by_value: dict[int, list[int]] = {}
+        for outcome in np.unique(beneath[beneath > 0]).tolist():
+            above = values[beneath == outcome]
+            # A speck can vanish under its neighbour, which is no renumbering.
+            if len(above) >= _MIN_VOXELS or not are_classes or _commonest(above) not in classes:
+                by_value.setdefault(_commonest(above), []).append(outcome)
+        is_renumbered = any(outcomes != [value] for value, outcomes in by_value.items())
+        if are_classes and not is_renumbered and values.max(initial=0) < classes.stop:
+            return {index: [index] for index in classes}
+        for value in set(np.unique(values).tolist()) - by_value.keys():
+            by_value[value] = [_commonest(beneath[values == value]) or (value if value in classes else 1)]
+        return by_value or {1: [1]}
+
+    def _without_removed(self, doubt: Structure, voxels: np.ndarray) -> Structure:
+        regions, sure = doubt.sure_regions()
+        if not len(sure) or (len(sure) == 1 and len(voxels) >= doubt.mask.sum() * self._voxels_per_network_voxel / 2):
+            return doubt
+        _, places = doubt.within_box(self.network_voxels(voxels), self.sampled.probabilities.shape[1:])
+        kept = np.unique(regions[places])
+        # A label that lies nowhere near what the network found has not merely lost some pieces.
+        if len(voxels) and not kept.any():
+            return doubt
+        return doubt.without(np.isin(regions, np.setdiff1d(sure, kept)))
+
+    @property
+    def _voxels_per_network_voxel(self) -> float:
+        return self.voxel_size_of(self.sampled.probabilities) / self.voxel_size
+
+
+def _commonest(values: np.ndarray) -> int:
+    distinct, counts = np.unique(values, return_counts=True)
+    return int(distinct[counts.argmax()])

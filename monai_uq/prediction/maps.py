@@ -1,0 +1,48 @@
+"""Maps that say in their metadata what they hold."""
+
+from collections.abc import Sequence
+from typing import Literal
+
+import torch
+from monai.data import MetaTensor
+
+from monai_uq.base.errors import InputError
+from monai_uq.inferers.windows import plain
+
+# What a map holds decides how it is resampled and what fills cropped space. Entropies count as variances.
+MapKind = Literal["softmax", "sigmoid", "variance", "logit_variance", "label", "disagreement", "samples_spent"]
+KIND_KEY = "map_kind"
+SOURCE_KEY = "map_source"
+# Of the variances: "summary", "trace" or "diagonal".
+REDUCTION_KEY = "map_reduction"
+# Set once a map is back on the input's grid.
+INVERTED_KEY = "map_inverted"
+# Of a label that we made: the value of each class, background included.
+VALUES_KEY = "map_values"
+
+
+def tagged(values: torch.Tensor, like: torch.Tensor, kind: MapKind) -> MetaTensor:
+    """``values`` with the metadata of ``like``, marked as a map of this kind."""
+    output = MetaTensor(values)
+    if isinstance(like, MetaTensor):
+        output.copy_meta_from(like)
+    output.meta[KIND_KEY] = kind
+    return output
+
+
+def label_of(
+    probabilities: torch.Tensor, label_values: Sequence[int] | None = None, threshold: float = 0.5
+) -> MetaTensor:
+    """The likeliest class (1, *spatial) of softmax probabilities (K, *spatial), or a mask for each sigmoid channel."""
+    values = plain(probabilities)
+    if len(values) == 1 or getattr(probabilities, "meta", {}).get(KIND_KEY) == "sigmoid":
+        classes, num_classes = (values > threshold).long(), 2
+    else:
+        classes, num_classes = values.max(dim=0, keepdim=True).indices, len(values)
+    if label_values is not None:
+        if len(label_values) != num_classes:
+            raise InputError(f"label_values has {len(label_values)} values for {num_classes} classes.")
+        classes = torch.tensor(label_values, device=classes.device)[classes]
+    label = tagged(classes, probabilities, "label")
+    label.meta[VALUES_KEY] = tuple(range(num_classes) if label_values is None else label_values)
+    return label

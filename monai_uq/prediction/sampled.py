@@ -1,0 +1,119 @@
+"""One case's maps as they were sampled, on the network's grid.
+
+Doubt is measured here, where it does not depend on the scan's voxel size: interpolating a sharp edge onto a finer
+grid makes voxels that only look undecided.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import torch
+from monai.data import MetaTensor
+
+from monai_uq.inferers.windows import plain
+from monai_uq.prediction.maps import KIND_KEY, SOURCE_KEY
+from monai_uq.prediction.structures import Structure, box_of_doubt
+from monai_uq.prediction.way_back import WayBack
+from monai_uq.uncertainty.activation import Activation
+from monai_uq.uncertainty.moments import votes_for
+
+SAMPLED_KEY = "sampled"
+
+
+@dataclass(frozen=True, repr=False)
+class SampledMaps:
+    """Each map is (C, *spatial), as in ``UncertaintyResult``. The S structures are the classes but the background.
+
+    Attributes:
+        way_back: to the input's grid, once it is known.
+    """
+
+    probabilities: MetaTensor
+    aleatoric: torch.Tensor
+    epistemic: torch.Tensor
+    disagreement: torch.Tensor
+    votes: torch.Tensor
+    way_back: WayBack | None = None
+
+    @property
+    def activation(self) -> Activation:
+        return self.probabilities.meta[KIND_KEY]
+
+    @property
+    def source(self) -> str:
+        return self.probabilities.meta.get(SOURCE_KEY, "")
+
+    @property
+    def num_structures(self) -> int:
+        return len(self.probabilities) - (self.activation == "softmax")
+
+    @cached_property
+    def outcomes(self) -> np.ndarray:
+        """(*spatial): the likeliest class or, with bit ``s`` for each sigmoid channel ``s``, those above a half."""
+        if self.activation == "softmax":
+            return self._probabilities.max(dim=0).indices.numpy()
+        outcomes = np.zeros(self._probabilities.shape[1:], dtype=np.int64)
+        for bit, channel in enumerate(self._probabilities.numpy()):
+            outcomes |= (channel > 0.5).astype(np.int64) << bit
+        return outcomes
+
+    def structure(self, index: int) -> Structure:
+        """One of the S, from 0."""
+        of_structures = self._probabilities[len(self.probabilities) - self.num_structures :]
+        probability, votes = of_structures[index].numpy(), votes_for(index, self._votes, of_structures).numpy()
+        box = box_of_doubt(probability, votes)
+        probability, votes = probability[box], votes[box]
+        if self.activation == "sigmoid":
+            return Structure.of(box, probability > 0.5, probability, votes, self._disagreement[index][box])
+        differing = votes * (1 - votes) * self._differing_per_variance[box]
+        return Structure.of(box, self.outcomes[box] == index + 1, probability, votes, differing)
+
+    def union(self, outcomes: Sequence[int]) -> Structure:
+        """What a postprocessing gives one label value: several classes, or several combinations of sigmoid channels."""
+        if self.activation == "softmax":
+            of_structures = self._probabilities[1:]
+            probability = self._probabilities[list(outcomes)].sum(dim=0).numpy()
+            votes = torch.stack([self._votes_for_class(k, of_structures) for k in outcomes]).sum(dim=0).numpy()
+            differing = votes * (1 - votes) * self._differing_per_variance
+        else:
+            # Which samples agree across channels is not kept, so the channels count as independent.
+            probability, votes = (_chance_of(outcomes, part.numpy()) for part in (self._probabilities, self._votes))
+            differing = 2 * votes * (1 - votes)
+        box = box_of_doubt(probability, votes)
+        return Structure.of(box, np.isin(self.outcomes[box], outcomes), probability[box], votes[box], differing[box])
+
+    def _votes_for_class(self, class_index: int, of_structures: torch.Tensor) -> torch.Tensor:
+        return votes_for(class_index - 1, self._votes, of_structures) if class_index else 1 - self._votes.sum(dim=0)
+
+    @cached_property
+    def _probabilities(self) -> torch.Tensor:
+        return plain(self.probabilities).cpu()
+
+    @cached_property
+    def _votes(self) -> torch.Tensor:
+        return plain(self.votes).cpu().clamp(0, 1)
+
+    @cached_property
+    def _disagreement(self) -> np.ndarray:
+        return plain(self.disagreement).cpu().numpy()
+
+    @cached_property
+    def _differing_per_variance(self) -> np.ndarray:
+        """Shares a softmax's disagreement out among its classes, by the variance f (1 - f) of each one's votes.
+
+        In one window of T samples it is 2 T / (T - 1). It is less where windows differ, which is no sampling's doing.
+        """
+        foreground = self._votes.sum(dim=0).clamp(max=1)
+        variance = foreground * (1 - foreground)
+        for votes in self._votes:
+            variance += votes * (1 - votes)
+        return 2 * self._disagreement[0] / variance.clamp(min=1e-12).numpy()
+
+
+def _chance_of(outcomes: Sequence[int], channels: np.ndarray) -> np.ndarray:
+    total = np.zeros_like(channels[0])
+    for outcome in outcomes:
+        total += np.prod([chance if outcome >> bit & 1 else 1 - chance for bit, chance in enumerate(channels)], axis=0)
+    return total

@@ -1,0 +1,176 @@
+"""From the network's grid back to the input's, without undoing anything that was done to the intensities."""
+
+from collections.abc import Callable, Hashable, Mapping
+from copy import deepcopy
+from functools import cached_property
+from typing import Any
+
+import torch
+from monai.data import MetaTensor
+from monai.transforms import Compose, InvertibleTransform, NormalizeIntensity, NormalizeIntensityd, SpatialResample
+from monai.utils import TraceKeys
+
+from monai_uq.base.errors import InputError
+from monai_uq.io.images import grid_offset, source_of
+from monai_uq.prediction.maps import INVERTED_KEY, MapKind, tagged
+from monai_uq.prediction.own_steps import Movement, find_moving_steps, inverse_of, name_step, run_step
+
+_GEOMETRY_MODULES = ("monai.transforms.spatial", "monai.transforms.croppad")
+_PROBE_VALUE = 0.37
+
+
+class HistoryError(InputError):
+    """The image's recorded steps do not lead back to its file. Its affine may still."""
+
+
+class WayBack:
+    """The way back of one image, through the steps that its preprocessing has recorded.
+
+    Args:
+        preprocessing: the very object that preprocessed it.
+        item: holds the preprocessed image, not batched, under ``key``.
+    """
+
+    def __init__(self, preprocessing: Callable | None, item: Mapping[Hashable, Any], key: Hashable = "image") -> None:
+        self.image, self.key, self.steps = item[key], key, steps_of(preprocessing)
+        if not isinstance(self.image, MetaTensor) or self.image.is_batch:
+            raise InputError(f"{key!r} must be one preprocessed MetaTensor. Decollate the batch first.")
+        self.moving_steps = find_moving_steps(self.steps, item, key)
+
+    def move(self, map_: torch.Tensor, kind: MapKind) -> MetaTensor:
+        """A map (K, *spatial) on the input's grid. Space that was cropped away becomes certain background."""
+        values = map_.as_subclass(torch.Tensor)
+        if kind in ("softmax", "sigmoid") and (values.min() < 0 or values.max() > 1 + 1e-3):
+            raise InputError(f"A {kind} map must hold probabilities, not logits. Apply the activation first.")
+        if kind == "label":
+            nearest = self.nearest_voxels
+            indices = nearest.as_tensor()[0].to(values.device)
+            return tagged(values.flatten(1)[:, indices.clamp(min=0)] * (indices >= 0), nearest, kind)
+        # Inverses fill with 0. Leaving the background out and restoring it as the remainder fills it with 1.
+        moved = self.resample(values[1:] if kind == "softmax" else values)
+        values = moved.as_tensor()
+        if kind == "softmax":
+            values = torch.cat([1 - values.sum(dim=0, keepdim=True), values])
+        return tagged(values.clamp(0, 1 if kind in ("softmax", "sigmoid") else None), moved, kind)
+
+    @cached_property
+    def nearest_voxels(self) -> MetaTensor:
+        """(1, *input's spatial): the flat index of the network's voxel that is nearest to each, or -1 if cropped away.
+
+        The indices themselves are moved, since MONAI's nearest modes shift the grid in several ways.
+        """
+        shape = self.image.shape[1:]
+        axes = (torch.arange(size, dtype=torch.float32, device=self.image.device) for size in shape)
+        indices = torch.meshgrid(*axes, indexing="ij")
+        moved = self.resample(torch.stack([torch.ones_like(indices[0]), *indices]))
+        coverage, *positions = moved.as_tensor()
+        flat = torch.zeros_like(coverage, dtype=torch.long)
+        for size, position in zip(shape, positions, strict=True):
+            flat = flat * size + (position / coverage.clamp(min=0.5)).round().long().clamp(0, size - 1)
+        return tagged(flat.where(coverage >= 0.5, -1)[None], moved, "label")
+
+    def resample(self, values: torch.Tensor) -> MetaTensor:
+        """Any values (C, *spatial), interpolated linearly, and 0 where the image was cropped."""
+        moved = self._resample(values.float())
+        moved.meta[INVERTED_KEY] = True
+        return moved
+
+    def _resample(self, values: torch.Tensor) -> MetaTensor:
+        moving = MetaTensor(values).copy_meta_from(self.image)
+        moving.applied_operations = [_with_linear_mode(operation) for operation in self.image.applied_operations]
+        for position, step in reversed(list(enumerate(self.steps))):
+            try:
+                moving = self._undo(step, position, moving)
+            except (RuntimeError, IndexError, ValueError) as error:
+                if isinstance(error, InputError | torch.OutOfMemoryError):
+                    raise
+                raise HistoryError(
+                    f"{source_of(moving)}: {name_step(step, position)} cannot be undone ({error}). As transform, pass "
+                    "the very object that preprocessed the image. ToTensord erases its history: use EnsureTyped."
+                ) from error
+        _place_on_original_grid(moving)
+        return moving
+
+    def _undo(self, step: Any, position: int, moving: MetaTensor) -> MetaTensor:
+        if self.moving_steps.get(position) is Movement.RECORDED_IN_THE_AFFINE:
+            raise HistoryError(
+                f"{source_of(moving)}: {name_step(step, position)} moves the voxels and has no inverse, so the maps "
+                "cannot be put back. Make MONAI's spatial transforms steps of their own."
+            )
+        if position in self.moving_steps:
+            inverse: Any = inverse_of(step, self.key)
+            if not _keeps_values(inverse(self._constant_like(moving))):
+                raise InputError(
+                    f"{source_of(moving)}: the inverse of {name_step(step, position)} changes both the places and the "
+                    "values, which would spoil the maps. Split it into two steps."
+                )
+            return inverse(moving)
+        if not isinstance(step, InvertibleTransform) or self.key not in getattr(step, "keys", [self.key]):
+            return moving
+        if type(step).__module__.startswith(_GEOMETRY_MODULES):
+            return run_step(step.inverse, moving, self.key)
+        # Any other step may move voxels or change values. A constant image shows which.
+        probe = self._constant_like(moving)
+        probed = run_step(step.inverse, probe, self.key)
+        if not isinstance(step, NormalizeIntensity | NormalizeIntensityd) and _keeps_values(probed):
+            return run_step(step.inverse, moving, self.key)
+        moving.applied_operations = (probed if isinstance(probed, MetaTensor) else probe).applied_operations
+        return moving
+
+    def _constant_like(self, moving: MetaTensor) -> MetaTensor:
+        probe = MetaTensor(torch.full((len(self.image), *moving.shape[1:]), _PROBE_VALUE)).copy_meta_from(moving)
+        probe.applied_operations = deepcopy(moving.applied_operations)
+        return probe
+
+
+class WayBackByAffine(WayBack):
+    """For an image whose history is lost: resample from its affine to the file's, as ``SaveImaged`` does."""
+
+    def _resample(self, values: torch.Tensor) -> MetaTensor:
+        meta = self.image.meta
+        grid = {"dst_affine": meta["original_affine"], "spatial_size": [int(size) for size in meta["spatial_shape"]]}
+        moved, coverage = (
+            SpatialResample(padding_mode=padding)(MetaTensor(part, meta=dict(meta)), **grid).as_subclass(torch.Tensor)
+            for part, padding in ((values, "border"), (torch.ones_like(values[:1]), "zeros"))
+        )
+        placed = MetaTensor(moved * (coverage > 0.01), meta=dict(meta))
+        placed.affine = torch.as_tensor(grid["dst_affine"]).double()
+        return placed
+
+
+def steps_of(transform: Callable | None) -> list[Any]:
+    if type(transform) is Compose:
+        return list(transform.flatten().transforms)
+    return [] if transform is None else [transform]
+
+
+def _keeps_values(inverted_probe: Any) -> bool:
+    return isinstance(inverted_probe, MetaTensor) and bool(abs(inverted_probe.max() - _PROBE_VALUE) < 1e-5)
+
+
+def _with_linear_mode(operation: Mapping) -> dict:
+    """A copy of a recorded operation whose inverse neither overshoots nor smears the map's edge outwards."""
+    info = {
+        key: _with_linear_mode(value) if isinstance(value, Mapping) and TraceKeys.CLASS_NAME in value else value
+        for key, value in operation.get(TraceKeys.EXTRA_INFO, {}).items()
+    }
+    if "mode" in info and "padding_mode" in info:
+        info["mode"] = "bilinear"
+        # Spacing covers the whole image, but its rounded shape can end just short of the last voxel.
+        info["padding_mode"] = "border" if operation[TraceKeys.CLASS_NAME] == "SpatialResample" else "zeros"
+    elif "mode" in info and "align_corners" in info:
+        info["mode"] = "bilinear"
+    return {**operation, TraceKeys.EXTRA_INFO: info}
+
+
+def _place_on_original_grid(map_: MetaTensor) -> None:
+    """Check that the map is back where the image was loaded, and remove the rounding errors from its affine."""
+    shape = tuple(map_.shape[1:])
+    loaded_shape = tuple(int(size) for size in map_.meta.get("spatial_shape", shape))
+    loaded_affine = torch.as_tensor(map_.meta.get("original_affine", map_.affine))
+    if shape != loaded_shape or grid_offset(loaded_affine, map_.affine, shape) > 0.05:
+        raise HistoryError(
+            f"{source_of(map_)}: undoing the preprocessing gives a grid of {shape} that is not the file's own, "
+            f"{loaded_shape}. Pass the whole preprocessing as transform, and use only invertible spatial steps in it."
+        )
+    map_.affine = loaded_affine.double()
