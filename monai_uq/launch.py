@@ -63,7 +63,7 @@ def find_launch() -> Launch | None:
 def keep_paths_as_given(launch: Launch) -> None:
     """Undo what the runner does to a path: MONAI turns # into ::, and its parser reads 2024_01 or a#1 as Python."""
     parser = launch.workflow.parser
-    config: Any = parser.get()
+    config = _as_written(launch) | launch.overrides
     typed = _typed_options() if launch.is_typed else {}
     for name, value in config.items():
         is_path = name.endswith("_dir") or name in _PATH_IDS
@@ -73,8 +73,13 @@ def keep_paths_as_given(launch: Launch) -> None:
             text = value
         parts = ensure_tuple(text)
         is_plain = all(isinstance(part, str) and not part.startswith(("$", "@", "%")) for part in parts)
-        if is_plain and (text != value or any("#" in part for part in parts)):
+        if is_plain and (text != value or any("#" in part for part in parts)) and name in parser.get():
             parser.ref_resolver.resolved_content[name] = text
+
+
+def _as_written(launch: Launch) -> dict[str, Any]:
+    files = launch.config_files
+    return ConfigParser.load_config_files(files[0] if len(files) == 1 else files)
 
 
 def _typed_options() -> dict[str, str]:
@@ -92,7 +97,7 @@ def check_overrides(launch: Launch, our_configs: Iterable[Path]) -> None:
     config: Any = workflow.parser.get()
     files = launch.config_files
     # The parser has replaced the macros by now, so they are looked for in what it was given.
-    loaded = ConfigParser.load_config_files(files[0] if len(files) == 1 else files)
+    loaded = _as_written(launch)
     read = {*_references([config, loaded, launch.overrides]), workflow.init_id, workflow.run_id, workflow.final_id}
     ours: dict[str, set[str]] = {}
     for path in our_configs:

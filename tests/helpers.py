@@ -59,6 +59,11 @@ def read_table(path):
         return list(csv.DictReader(file))
 
 
+def section_of(weights, section):
+    """The names of a section's cases, from the table that training leaves beside the weights."""
+    return [row["case"] for row in read_table(weights.with_name("split.csv")) if row["section"] == section]
+
+
 def config_files(bundle, *names):
     return [str(monai_uq.bundle_path(bundle) / "configs" / f"{name}.json") for name in names]
 
@@ -74,9 +79,9 @@ def run_module(*arguments, cwd):
     return subprocess.run(command, cwd=cwd, capture_output=True, text=True, check=False)
 
 
-def refusal(function, *args, **kwargs):
+def refusal(function, *args, kind=Exception, **kwargs):
     """The message of the InputError that a call ends with, however MONAI has wrapped it."""
-    with pytest.raises(Exception) as caught:  # noqa: PT011
+    with pytest.raises(kind) as caught:
         function(*args, **kwargs)
     error = find_input_error(caught.value)
     assert error is not None, repr(caught.value)

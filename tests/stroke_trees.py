@@ -16,7 +16,9 @@ def lesion(present=True):
 
 def write_isles_2015(root, sequences=SISS, num_cases=5):
     for case in range(1, num_cases + 1):
-        volumes = {f"MR_{name}": noise(*SHAPE, seed=seed) + 80 * lesion() for seed, name in enumerate(sequences)}
+        volumes = {
+            f"MR_{name}": noise(*SHAPE, seed=10 * case + seed) + 80 * lesion() for seed, name in enumerate(sequences)
+        }
         for offset, (name, array) in enumerate((volumes | {"OT": lesion()}).items()):
             stem = f"VSD.Brain.XX.O.{name}.{70600 + 10 * case + offset}"
             save(root / "training" / str(case) / stem / f"{stem}.nii", array)
@@ -30,7 +32,7 @@ def write_isles_2022(root, num_cases=5):
     for case in range(1, num_cases + 1):
         folder, name = f"sub-strokecase{case:04}/ses-0001", f"sub-strokecase{case:04}_ses-0001"
         mask = lesion(case > 1).astype(np.float64)
-        save(root / folder / "dwi" / f"{name}_dwi.nii.gz", noise(*SHAPE) + 80 * mask, coarse)
+        save(root / folder / "dwi" / f"{name}_dwi.nii.gz", noise(*SHAPE) + 80 * mask + case / 1000, coarse)
         save(
             root / folder / "dwi" / f"{name}_adc.nii.gz",
             (noise(*SHAPE, seed=1) - 40 * mask) / 1e3 ** (case % 2),

@@ -175,7 +175,7 @@ def _refuse_swallowed_rows(path: Path, rows: dict[int, list[str]], delimiter: st
     for line, row in rows.items():
         for cell in row:
             parts = re.split(rf"[{delimiter}\r\n]", cell)
-            if _LINE_BREAK.search(cell) and any(_names_image(path.parent, part) for part in parts):
+            if _spans_rows(cell, delimiter) and any(_names_image(path.parent, part) for part in parts):
                 raise InputError(
                     f"{path}: a quote in line {line} is not closed there, and hides the rows below it. "
                     "Remove it, or save the list from a spreadsheet."
@@ -187,11 +187,15 @@ def _split(text: str, delimiter: str) -> dict[int, list[str]]:
     reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
     rows, line = {}, 1
     for row in reader:
-        # A cell keeps a line break at its start, by which a ditto mark shows.
         if any(cell.strip() for cell in row):
-            rows[line] = [cell.strip() if not _LINE_BREAK.search(cell.rstrip()) else cell.rstrip() for cell in row]
+            rows[line] = [cell if _spans_rows(cell, delimiter) else cell.strip() for cell in row]
         line = reader.line_num + 1
     return rows
+
+
+def _spans_rows(cell: str, delimiter: str) -> bool:
+    """A line break that only ends a cell is a slip of the typist."""
+    return bool(_LINE_BREAK.search(cell if delimiter in cell else cell.rstrip()))
 
 
 def _plain(heading: str) -> str:

@@ -41,15 +41,16 @@ def group_by_patient(cases: Sequence[Case]) -> list[list[Case]]:
     """
     cases = sorted(cases, key=lambda case: case["case"])
     dicom_ids = [_dicom_patient(case) if "patient" not in case else None for case in cases]
-    # Some anonymisers give everybody one ID.
-    has_ids = len(set(dicom_ids) - {None}) > 1
+    scans = list(map(fingerprint_of, cases))
+    # Some anonymisers give everybody one ID, and some trial data sets are a scan or two under many names.
+    has_ids, has_scans = len(set(dicom_ids) - {None}) > 1, len(set(scans) - {None}) > 2
     first_with: dict[tuple[str, str], int] = {}
     joined = DisjointSet(range(len(cases)))
-    for index, (case, dicom_id) in enumerate(zip(cases, dicom_ids, strict=True)):
-        signs = {"patient": patient_of(case), "dicom": dicom_id if has_ids else None, "scan": fingerprint_of(case)}
+    for index, case in enumerate(cases):
+        signs = {"patient": patient_of(case), "dicom": has_ids and dicom_ids[index], "scan": has_scans and scans[index]}
         for kind, sign in signs.items():
             if sign:
-                joined.merge(index, first_with.setdefault((kind, sign), index))
+                joined.merge(index, first_with.setdefault((kind, str(sign)), index))
     return [[cases[index] for index in group] for group in sorted(map(sorted, joined.subsets()))]
 
 

@@ -10,7 +10,8 @@ _SIDE = re.compile(
 
 
 def names_a_side(name: str) -> bool:
-    return bool(_SIDE.search(_words(name)))
+    # L5 is a vertebra.
+    return bool(_SIDE.search(_words(re.sub(r"(?<![A-Za-z])L[1-6](?!\d)", "", str(name)))))
 
 
 def without_side(name: str) -> str:

@@ -80,7 +80,9 @@ class TrainingCheckpoints:
         else:
             self._protect_existing()
         split_path = path.with_name("split.csv")
-        rows = [{"case": case["case"], "section": name} for name, cases in self.spec.given_cases.items() for case in cases]
+        rows = [
+            {"case": case["case"], "section": name} for name, cases in self.spec.given_cases.items() for case in cases
+        ]
         lists_split = bool(rows) and not (self.resume and split_path.exists())
         if rank() == 0:
             require_free([path, self.best_path, self.last_path, *([split_path] if lists_split else [])])

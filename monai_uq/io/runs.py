@@ -126,7 +126,7 @@ def read_folder(output_dir: Path) -> list[CaseMaps]:
         stored = json.loads(manifest.read_bytes())
         version = int(stored["format_version"])
         entries = [
-            (it["case"], output_dir / it["image"], output_dir / it["label"], it.get("label_names"))
+            (it["case"], str(output_dir / it["image"]), str(output_dir / it["label"]), it.get("label_names"))
             for it in stored["cases"]
             if version <= MANIFEST_VERSION
         ]
@@ -138,7 +138,7 @@ def read_folder(output_dir: Path) -> list[CaseMaps]:
 
 
 def _case_maps(
-    output_dir: Path, name: str, image: Path | None = None, label: Path | None = None, label_names: Any = None
+    output_dir: Path, name: str, image: str | None = None, label: str | None = None, label_names: Any = None
 ) -> CaseMaps:
     prediction, aleatoric, epistemic = (map_path(output_dir, name, key) for key in ("seg", "aleatoric", "epistemic"))
     try:

@@ -61,7 +61,8 @@ def _agreement_on_nothing(structure: Structure) -> float:
     agreement is no reason to trust an empty label.
     """
     empty = structure.chance_of_nothing
-    return empty**2 + min(empty, 1 - empty) * structure.pairwise_dice
+    both_empty = max(0.0, empty * (1 - (1 - empty) * structure.pairs_per_independent_pair))
+    return both_empty + min(empty, 1 - empty) * structure.pairwise_dice
 
 
 def _as_confidence(score: Score, value: float) -> float:

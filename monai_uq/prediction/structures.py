@@ -65,6 +65,12 @@ class Structure:
         patches, count = connected_pieces(self.votes > 0)
         return float(np.prod(1 - ndimage.maximum(self.votes, patches, np.arange(1, count + 1)))) if count else 1.0
 
+    @property
+    def pairs_per_independent_pair(self) -> float:
+        """T / (T - 1), by which two different samples of T differ more often than two independent draws of them."""
+        independent = 2 * (self.votes * (1 - self.votes)).sum(dtype=np.float64)
+        return float(self.differing.sum(dtype=np.float64) / independent) if independent else 1.0
+
     def sure_regions(self) -> tuple[np.ndarray, np.ndarray]:
         """The connected regions in which it is plausible, numbered, and the numbers of those with a sure voxel."""
         regions, _ = connected_pieces((self.probability > 0) | (self.votes > 0))

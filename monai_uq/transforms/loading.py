@@ -100,6 +100,7 @@ class LoadCased(Transform):
                     "with its orientation, or state towards where its axes run, as in --orientation LAS."
                 )
         first = headers[0].grid
+        check_voxel_count(paths[0], first.shape)
         check_voxel_count(paths[0], [*first.shape, len(self.channels)], "with all channels on its grid, has")
         if self.spacing is None:
             return False

@@ -56,8 +56,9 @@ def check_output(output: torch.Tensor, activation: Activation, from_logits: bool
         )
     if from_logits is False or not _looks_like_probabilities(output, "sigmoid"):
         return
-    # An untrained network's logits can lie within [0, 1] by chance, but seldom press against an end without passing it.
-    reaches_an_end = output.dim() > 2 and bool(output.min() < _NEAR_AN_END or output.max() > 1 - _NEAR_AN_END)
+    # An untrained network's logits can lie within [0, 1] by chance, but do not crowd at its ends and yet vary.
+    at_an_end = (output < _NEAR_AN_END) | (output > 1 - _NEAR_AN_END)
+    is_saturated = output.dim() > 2 and bool(at_an_end.float().mean() > 0.25 and output.max() > 10 * output.min())
     if is_probability:
         advice = (
             f"The values look like probabilities, and a second {activation} would flatten them. "
@@ -68,7 +69,7 @@ def check_output(output: torch.Tensor, activation: Activation, from_logits: bool
             'The values all lie between 0 and 1, as after a sigmoid. If so, pass activation="sigmoid" and '
             "from_logits=False; if they really are logits, from_logits=True."
         )
-    if reaches_an_end or (is_probability and activation == "softmax"):
+    if is_saturated or (is_probability and activation == "softmax"):
         raise InputError(advice)
     if is_probability or output.dim() > 2:
         warnings.warn(advice, stacklevel=2)

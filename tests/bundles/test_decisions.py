@@ -2,6 +2,7 @@
 
 import json
 
+import monai
 import nibabel as nib
 import numpy as np
 import pytest
@@ -10,7 +11,6 @@ from helpers import config_files, load, read_table, refusal, run_bundle, save
 from monai.bundle import ConfigWorkflow
 
 import monai_uq
-from monai_uq.metrics.probabilities import has_binning
 
 ORGAN, HEART = "hippocampus_uq", "cardiac_contour_ppca"
 
@@ -43,12 +43,12 @@ def test_metric_handlers_agree_with_the_summary(organ_data, organ_weights, tmp_p
         "brier": monai_uq.BrierScoreMetric(margin=2),
         "nll": monai_uq.NegativeLogLikelihoodMetric(margin=2),
         "error_auroc": monai_uq.ErrorDetectionMetric(),
-        "aurc": monai_uq.RiskCoverageMetric(),
+        "aurc": monai_uq.RiskCoverageMetric("aurc"),
         "coverage": monai_uq.IntervalCoverageMetric(),
         "width": monai_uq.IntervalWidthMetric(),
         "filtered": monai_uq.FilteredDiceMetric(),
     }
-    if has_binning:
+    if hasattr(monai.metrics, "CalibrationErrorMetric"):
         from monai.metrics import CalibrationErrorMetric
 
         metrics["monai"] = CalibrationErrorMetric()
@@ -104,7 +104,7 @@ def test_the_shipped_hippocampus_is_calibrated_and_heeds_noise_but_not_padding(r
 def test_two_phases_give_an_ejection_fraction_and_a_page_of_ellipses(real_data, tmp_path):
     for path in (real_data / "ACDC" / "training" / "patient001").glob("*frame*"):
         (tmp_path / path.name).symlink_to(path)
-    options = {"dataset_dir": tmp_path, "output_dir": tmp_path / "out", "num_samples": 2, "figures": False}
+    options = {"dataset_dir": tmp_path, "output_dir": tmp_path / "out", "figures": False}
     run_bundle(HEART, "inference", "evaluate", section="all", **options)
     diastole, systole = read_table(tmp_path / "out" / "cases.csv")
     low, fraction, high = (float(systole[f"ejection_fraction_percent{end}"]) for end in ("_low", "", "_high"))

@@ -16,6 +16,7 @@ from helpers import (
     run_bundle,
     run_module,
     save,
+    section_of,
 )
 from monai.bundle import ConfigWorkflow, run
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
@@ -43,11 +44,12 @@ def logged_epochs(folder, name):
 def test_the_command_trains_on_phantoms_from_any_folder_and_says_so(tmp_path):
     options = [part for name, value in TINY_HIPPOCAMPUS.items() for part in (f"--{name}", value)]
     arguments = ["run", "training", "--config_file", *config_files(BUNDLE, "train"), "--max_epochs", 1, *options]
-    finished = run_module("monai.bundle", *arguments, "--resume", "false", "--output_dir", 2024, cwd=tmp_path)
+    arguments += ["--phantoms", "true"]
+    finished = run_module("monai.bundle", *arguments, "--resume", "false", "--output_dir", "2024_1#a", cwd=tmp_path)
     assert finished.returncode == 0, finished.stderr
-    assert "TRAINING ON BUILT-IN PHANTOMS" in finished.stdout
+    assert "built-in phantoms" in finished.stdout
     assert finished.stdout.count("Epoch 1/1") == 1
-    assert monai_uq.read_spec(tmp_path / "2024" / "model.pt").labels[2] == "posterior"
+    assert monai_uq.read_spec(tmp_path / "2024_1#a" / "model.pt").labels[2] == "posterior"
 
 
 def test_the_command_ends_bad_input_with_a_short_message_and_a_failure(tmp_path):
@@ -81,12 +83,13 @@ def test_other_decathlon_data_give_their_own_channels_classes_and_grid(tmp_path)
     train(data, tmp_path / "run")
     options = {"checkpoint": tmp_path / "run" / "model.pt", "num_samples": 2, "entropy": True}
     run_bundle(BUNDLE, "inference", "evaluate", dataset_dir=data, output_dir=tmp_path / "out", **options)
-    maps = {path.name[2:-7]: nib.load(path) for path in (tmp_path / "out" / "4").iterdir()}
+    (case,) = section_of(tmp_path / "run" / "model.pt", "test")
+    maps = {path.name[2:-7]: nib.load(path) for path in (tmp_path / "out" / case).iterdir()}
     assert len(maps) == 7
     for name, map_ in maps.items():
         assert map_.shape == ((*shape, 3) if name == "prob" else shape)
         assert map_.get_data_dtype() == (np.uint8 if name == "seg" else np.float32)
-        np.testing.assert_array_equal(map_.affine, nib.load(data / "imagesTr" / "4.nii.gz").affine)
+        np.testing.assert_array_equal(map_.affine, nib.load(data / "imagesTr" / f"{case}.nii.gz").affine)
     seg = maps["seg"].get_fdata()
     np.testing.assert_array_equal(seg, np.array([0, 3, 8])[maps["prob"].get_fdata().argmax(axis=-1)])
     (row,) = read_table(tmp_path / "out" / "scores.csv")

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import shapely
 import torch
-from helpers import TINY_SURFACE, load, noise, read_table, refusal, run_bundle, save
+from helpers import TINY_SURFACE, load, noise, read_table, refusal, run_bundle, save, section_of
 from nibabel.affines import apply_affine
 
 import monai_uq
@@ -29,7 +29,7 @@ def read_json(path):
 def test_the_shape_model_is_stored_drawn_and_blind_to_held_out_patients(heart_data, heart_weights, tmp_path):
     assert (heart_weights.parent / "modes.png").stat().st_size > 5000
     other = monai_uq.write_heart_phantoms(tmp_path / "data", num_patients=5, seed=1)
-    for name in monai_uq.read_spec(heart_weights).split["training"]:
+    for name in section_of(heart_weights, "training"):
         for path in heart_data.rglob(f"{name}*"):
             (other / path.relative_to(heart_data)).write_bytes(path.read_bytes())
     run_bundle(HEART, "train", dataset_dir=other, output_dir=tmp_path, **TINY_SURFACE)
@@ -71,9 +71,11 @@ def test_the_mesh_bundle_trains_calibrates_and_writes_meshes(organ_data, tmp_pat
     options = {"dataset_dir": organ_data, "output_dir": tmp_path}
     run_bundle(MESH, "train", subdivisions=1, patch_size=[16, 16, 16], **TINY_SURFACE, **options)
     options |= {"checkpoint": tmp_path / "model.pt", "output_dir": tmp_path / "out", "num_samples": 2}
-    run_bundle(MESH, "inference", "calibrate", section="validation", level=0.5, **options)
+    others = monai_uq.write_organ_phantoms(tmp_path / "others", num_cases=1, seed=1)
+    run_bundle(MESH, "inference", "calibrate", level=0.5, **options | {"dataset_dir": others})
     run_bundle(MESH, "inference", "evaluate", num_meshes=1, **options | {"checkpoint": tmp_path / "out" / "model.pt"})
-    names = {path.name.removeprefix("phantom_005_") for path in (tmp_path / "out" / "phantom_005").iterdir()}
+    (case,) = section_of(tmp_path / "model.pt", "test")
+    names = {path.name.removeprefix(f"{case}_") for path in (tmp_path / "out" / case).iterdir()}
     assert names == {"seg.nii.gz", "mesh.vtk", "mesh.png", "sample_1.vtk"}
     summary = read_json(tmp_path / "out" / "summary.json")
     assert summary["calibrated"]
@@ -86,7 +88,7 @@ def test_the_shipped_weights_find_a_real_heart_off_centre_and_mirrored(real_data
     affine = np.diag([*scan.header.get_zooms(), 1])
     nib.save(scan, tmp_path / "plain.nii.gz")
     save(tmp_path / "moved.nii.gz", np.flipud(scan.get_fdata()[40:]), affine)
-    run_bundle(HEART, "inference", dataset_dir=tmp_path, output_dir=tmp_path / "out", num_samples=3)
+    run_bundle(HEART, "inference", dataset_dir=tmp_path, output_dir=tmp_path / "out")
     assert dice(np.flipud(load(tmp_path / "out" / "moved" / "moved_seg.nii.gz")) == 3, truth[40:] == 3) > 0.9
     folder = tmp_path / "out" / "plain"
     seg = nib.load(folder / "plain_seg.nii.gz")
@@ -148,4 +150,6 @@ def test_calibrating_on_other_cases_does_not_turn_the_old_ones_into_test_cases(h
     shipped = monai_uq.read_spec(monai_uq.bundle_path(HEART) / "models" / "model.pt")
     options = {"dataset_dir": heart_data, "output_dir": tmp_path, "locate": False, **QUICK}
     run_bundle(HEART, "inference", "calibrate", level=0.5, **options)
-    assert monai_uq.read_spec(tmp_path / "model.pt").split == shipped.split
+    split = monai_uq.read_spec(tmp_path / "model.pt").split
+    assert set(split["calibration"]) > set(shipped.split["calibration"])
+    assert split | {"calibration": []} == shipped.split | {"calibration": []}

@@ -166,7 +166,7 @@ def test_the_record_holds_versions_seed_settings_and_the_weights_checksum(predic
     record = record_of(out)
     assert (record["format_version"], record["status"], record["seed"]) == (1, "finished", 7)
     assert (record["versions"]["monai"], record["versions"]["monai_uq"]) == (monai.__version__, monai_uq.__version__)
-    assert record["checkpoints"] == {str(organ_weights): sha256(organ_weights)}
+    assert record["checkpoints"] == {os.path.relpath(organ_weights, out): sha256(organ_weights)}
     assert (record["settings"]["roi_size"], record["config"]["roi_size"]) == (8, "$4 * 2")
     assert record["overrides"]["num_samples"] == 8
 

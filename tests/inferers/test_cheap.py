@@ -144,3 +144,30 @@ def test_adaptive_sampling_hides_no_fault():
         inferer(certain, Threshold())
     with pytest.raises(InputError, match=r"tolerance is 0\.5"):
         MCDropoutInferer(tolerance=0.5)
+
+
+class DroppedWeights(torch.nn.Module):
+    """DropConnect ahead of a dropout layer that hardly matters. Its logit has a variance of 0.25."""
+
+    def __init__(self, in_place):
+        super().__init__()
+        self.convolution, self.in_place = torch.nn.Conv3d(4, 1, 1, bias=False), in_place
+        self.of_weights, self.dropout = torch.nn.Dropout(0.5), torch.nn.Dropout(1e-6)
+
+    def forward(self, image):
+        weights = self.of_weights(torch.full_like(self.convolution.weight, 0.25))
+        if not self.in_place:
+            return self.dropout(torch.nn.functional.conv3d(image, weights))
+        self.convolution.weight.data.copy_(weights)
+        return self.dropout(self.convolution(image))
+
+
+@pytest.mark.parametrize("in_place", [False, True])
+@pytest.mark.parametrize("sample_batch_size", [None, 1, 400])
+def test_dropped_weights_are_drawn_anew_for_every_sample(in_place, sample_batch_size):
+    inferer = MCDropoutInferer(
+        2000, activation="sigmoid", seed=0, from_logits=True, sample_batch_size=sample_batch_size
+    )
+    epistemic = inferer.predict(torch.ones(1, 4, 2, 2, 2), DroppedWeights(in_place)).epistemic
+    samples = torch.tensor([bin(mask).count("1") / 2 for mask in range(16)]).sigmoid()
+    assert epistemic.mean().item() == pytest.approx(samples.var(correction=0).item(), rel=0.1)

@@ -196,3 +196,9 @@ def test_a_classifier_gives_one_variance_a_class(source):
     epistemic = source.inferer().predict(IMAGE, members).epistemic
     assert epistemic.shape == (2, 3)
     assert (epistemic > 0).all()
+
+
+def test_a_second_sigmoid_on_saturated_probabilities_is_refused():
+    network = torch.nn.Sequential(dropout_net(out_channels=1), torch.nn.Sigmoid())
+    with pytest.raises(monai_uq.InputError, match="from_logits=False"):
+        monai_uq.MCDropoutInferer(2, activation="sigmoid").predict(500 * torch.randn(1, 1, 6, 6, 6), network)

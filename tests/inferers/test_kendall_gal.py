@@ -7,6 +7,7 @@ from scipy.stats import norm
 from torch import nn
 
 from monai_uq import InputError, KendallGalInferer
+from monai_uq.uncertainty.logit_noise import expected_probability
 
 
 def test_the_variances_are_those_of_equation_3():
@@ -44,3 +45,23 @@ def test_the_mean_probability_matches_quadrature(mean, std):
 def test_a_network_without_the_head_is_refused():
     with pytest.raises(InputError, match="KendallGalHead"):
         KendallGalInferer(2).predict(torch.zeros(1, 1, 4, 4), dropout_net(2))
+
+
+def test_the_mean_probability_is_the_same_in_every_channel():
+    means = 2.5 * torch.eye(14)[None]
+    probabilities = expected_probability(means, torch.full_like(means, 1.5), "softmax")[0]
+    assert probabilities.diagonal().tolist() == pytest.approx([0.334] * 14, abs=1e-3)
+
+
+@pytest.mark.parametrize(("num_classes", "most_std"), [(2, 0), (3, 1), (5, 3), (9, 10), (3, 1e4)])
+def test_the_mean_probability_matches_a_simulation_and_follows_a_permutation(num_classes, most_std):
+    torch.manual_seed(0)
+    mean, std = 3 * torch.randn(1, num_classes, 8), most_std * torch.rand(1, num_classes, 8) ** 2
+    noisy, order = mean + std * torch.randn(100_000, num_classes, 8), torch.randperm(num_classes)
+    for activation, simulated in {"softmax": noisy.softmax(dim=1), "sigmoid": noisy.sigmoid()}.items():
+        ours = expected_probability(mean, std, activation)
+        # A sigmoid's 32 quantiles are within 1 / 64 of the steepest curve.
+        torch.testing.assert_close(
+            ours[0], simulated.mean(dim=0), atol=0.01 if activation == "softmax" else 0.02, rtol=0
+        )
+        torch.testing.assert_close(expected_probability(mean[:, order], std[:, order], activation), ours[:, order])

@@ -5,7 +5,7 @@ from monai.data import MetaTensor
 from monai.inferers import PatchInferer, SliceInferer, SlidingWindowInferer, SlidingWindowSplitter
 from torch import nn
 
-from monai_uq import MCDropoutInferer
+from monai_uq import MCDropoutInferer, SamplingError
 
 RATE, LOGIT, NUM_SAMPLES = 0.3, 1.5, 10
 
@@ -53,10 +53,18 @@ def test_an_unknown_inferer_gets_the_networks_own_outputs_and_attributes():
     torch.testing.assert_close(result.epistemic, direct.epistemic)
 
 
-def test_sampling_around_windows_shrinks_the_variance_and_says_so():
-    windows = SlidingWindowInferer(8, sw_batch_size=16, overlap=0.5)
-    with pytest.warns(UserWarning, match="epistemic variance is too small"):
-        assert mean_epistemic(lambda image, network: windows(image, network)) < 0.5 * known_variance()
+@pytest.mark.parametrize("mode", ["constant", "gaussian"])
+def test_an_own_inferer_that_averages_its_windows_is_refused(mode):
+    windows = SlidingWindowInferer(8, sw_batch_size=16, overlap=0.25, mode=mode)
+    with pytest.raises(SamplingError, match="epistemic variance too small"):
+        mean_epistemic(lambda image, network: windows(image, network))
+
+
+def test_an_own_inferer_that_only_tiles_gives_the_whole_variance():
+    def halves(image, network):
+        return torch.cat([network(half) for half in image.chunk(2, dim=2)], dim=2)
+
+    assert mean_epistemic(halves) == pytest.approx(known_variance(), rel=0.05)
 
 
 def test_overlaps_leave_no_seams():

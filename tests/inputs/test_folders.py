@@ -1,5 +1,4 @@
 import json
-import logging
 import os
 import sys
 
@@ -64,10 +63,8 @@ def test_a_name_from_an_old_archive_can_be_written_to_a_table(tmp_path):
     assert names(find_images(touch(tmp_path, os.fsdecode(b"Zo\xeb.nii")))) == ["Zo\ufffd"]
 
 
-def test_an_image_that_is_not_read_is_named(tmp_path, caplog, monkeypatch):
-    monkeypatch.setattr(logging.getLogger("monai_uq"), "propagate", True)
-    assert names(find_images(touch(tmp_path, "a.nii", "b.mgz"))) == ["a"]
-    assert "b.mgz: passed over" in caplog.text
+def test_an_image_that_is_not_read_is_a_case_unless_it_was_converted(tmp_path):
+    assert names(find_images(touch(tmp_path, "a.nii", "a.mgz", "b.mgz", "c.hdr", "c.img"))) == ["a", "b", "c"]
 
 
 def test_one_file_is_a_data_set(tmp_path):

@@ -1,5 +1,4 @@
 import gzip
-import logging
 import tracemalloc
 
 import nibabel as nib
@@ -85,7 +84,7 @@ def test_a_fourth_axis_holds_channels_or_phases(tmp_path, write):
 @pytest.mark.parametrize(
     ("fields", "cause"),
     [
-        ({"xyzt_units": 1}, "in metres"),
+        ({"xyzt_units": 1}, "900x1400x2200 mm"),
         ({"sform_code": 0, "pixdim": [1, 0, 1, 1, 1, 1, 1, 1]}, "voxel size of 0"),
         ({"srow_x": [np.nan, 0, 0, 0]}, "does not place it"),
         ({"srow_x": [0, 0, 0, 0]}, "does not place it"),
@@ -101,7 +100,7 @@ def test_a_faulty_header_is_named(tmp_path, fields, cause):
 @pytest.mark.parametrize(
     ("form", "line", "changed", "cause"),
     [
-        ("nrrd", b"endian:", b'space units: "um" "um" "um"\nendian:', "voxel size in um"),
+        ("nrrd", b"endian:", b'space units: "px" "px" "px"\nendian:', "voxel size in 'px'"),
         ("mha", b"ElementSpacing", b"Comment", "no voxel size"),
     ],
 )
@@ -112,15 +111,18 @@ def test_what_itk_would_assume_of_a_voxel_size_is_refused(tmp_path, form, line, 
         loaded(path)
 
 
-def test_an_image_without_an_orientation_gets_a_warning(tmp_path, caplog, monkeypatch):
-    monkeypatch.setattr(logging.getLogger("monai_uq"), "propagate", True)
-    loaded(write_metaimage(tmp_path / "placed.mha", SCAN, AFFINE))
-    loaded(write_nrrd(tmp_path / "placed.nrrd", SCAN, AFFINE))
-    assert not caplog.text
-    loaded(write_nrrd(tmp_path / "a.nrrd", SCAN, AFFINE, "scanner-xyz"))
-    loaded(with_header(tmp_path / "a.nii.gz", sform_code=0))
-    assert "a.nrrd: gives no orientation" in caplog.text
-    assert "a.nii.gz: has neither sform nor qform" in caplog.text
+def test_an_image_without_an_orientation_is_refused_until_that_is_stated(tmp_path):
+    for path in (
+        write_nrrd(tmp_path / "a.nrrd", SCAN, AFFINE, "scanner-xyz"),
+        with_header(tmp_path / "a.nii.gz", sform_code=0),
+    ):
+        with pytest.raises(InputError, match=rf"{path.name}: does not say where left.*--orientation"):
+            loaded(path)
+        assert nib.aff2axcodes(loaded(path, orientation="pil").affine.numpy()) == ("P", "I", "L")
+    placed = write_metaimage(tmp_path / "placed.mha", SCAN, AFFINE)
+    np.testing.assert_allclose(loaded(placed, orientation="PIL").affine, AFFINE, atol=1e-4)
+    with pytest.raises(InputError, match="as RAS or LPS"):
+        loaded(placed, orientation="RLS")
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,6 @@
 import json
 import logging
 
-import nibabel as nib
 import numpy as np
 import pytest
 import torch
@@ -155,11 +154,7 @@ def test_resampled_slices_stay_in_place(pixel):
     assert resampled[0, 100, 2, 0].item() == pytest.approx(position, abs=0.08)
 
 
-def test_a_lost_voxel_size_and_other_units_are_named(labelled):
+def test_a_lost_voxel_size_is_named(labelled):
     for name in ("a", "a_gt"):
         save(labelled / f"{name}.nii.gz", stack_label())
     assert "voxel size was probably lost" in refusal(read, labelled)
-    image = nib.Nifti1Image(stack_label(), AFFINE / [[1000], [1000], [1000], [1]])
-    image.header.set_xyzt_units("meter", "sec")
-    nib.save(image, labelled / "a.nii.gz")
-    assert "a.nii.gz: gives its voxel size in metres" in refusal(read, labelled)

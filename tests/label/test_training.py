@@ -110,3 +110,16 @@ def test_someone_elses_bundle_trains_by_its_own_config(cases, tmp_path):
     update_json(served.folder / "inference.json", {"uq_num_samples": 2})
     assert Training(served)(cases[:1], max_epochs=2)["epoch"] == 2
     assert 0 < (tensors(root / "models" / "model.pt") - tensors(served.weights)).abs().max() < 1e-3
+
+
+def test_worse_weights_are_kept_but_not_served(served, cases, monkeypatch):
+    version, training = served.version(), Training(served)
+    assert set(training._compare(served.weights, cases[:1]).values()) == {
+        training._compare(served.weights, cases[:1])["new"]
+    }
+    monkeypatch.setattr(Training, "_compare", lambda *_: {"new": 0.2, "served": 0.7})
+    stats = training(cases, max_epochs=1, val_split=0.5)
+    assert (stats["status"], stats["new_weights_served"], served.version()) == ("done", False, version)
+    assert not set(stats["training_cases"]) & set(stats["validation_cases"])
+    (kept,) = (served.folder / "weights" / served.name).iterdir()
+    assert kept.name.endswith("_not_served.pt")

@@ -1,9 +1,10 @@
 from itertools import permutations
 
+import monai
 import numpy as np
 import pytest
 import torch
-from sklearn.metrics import brier_score_loss, log_loss, roc_auc_score
+from sklearn.metrics import auc, brier_score_loss, log_loss, roc_auc_score
 
 import monai_uq
 from monai_uq import InputError
@@ -37,13 +38,24 @@ def test_far_background_does_not_flatter_a_score_with_a_margin():
     assert torch.equal(metric(p, y), metric(*larger))
 
 
-@pytest.mark.skipif(not probabilities.has_binning, reason="MONAI has calibration metrics from 1.6")
-def test_the_calibration_error_matches_a_plain_histogram():
-    p, y = (it[0] for it in cases(3))
-    values, hits = p[1:].flatten().numpy(), (y == torch.arange(1, 3).view(2, 1, 1)).flatten().numpy()
-    expected = np.abs(np.bincount((values * 20).astype(int), values - hits)).sum() / len(values)
+def calibration_error(p, y):
     bins = probabilities.reliability_bins(*probabilities.counted_voxels(p, y, "softmax", None), "softmax")
-    assert probabilities.expected_calibration_error(bins) == pytest.approx(expected, rel=1e-5)
+    return probabilities.expected_calibration_error(bins)
+
+
+@pytest.mark.parametrize("num_classes", [2, 3, 6])
+def test_the_calibration_error_is_monais(num_classes):
+    if not hasattr(monai.metrics, "CalibrationErrorMetric"):
+        pytest.skip("MONAI has calibration metrics from 1.6")
+    p, y = (it[0] for it in cases(num_classes))
+    one_hot = (y == torch.arange(num_classes).view(-1, 1, 1)).float()
+    theirs = monai.metrics.CalibrationErrorMetric(num_bins=20, include_background=False)(p[None], one_hot[None])
+    assert calibration_error(p, y) == pytest.approx(theirs.mean().item(), rel=1e-5)
+
+
+def test_opposite_errors_of_two_structures_do_not_cancel():
+    p = torch.tensor([0.0, 0.5, 0.5]).view(3, 1).expand(3, 100)
+    assert calibration_error(p, torch.tensor([[1] * 90 + [2] * 10])) == pytest.approx(0.4)
 
 
 def test_error_detection_matches_scikit_learn():
@@ -58,20 +70,35 @@ def test_filtered_dice_matches_a_loop_over_thresholds():
     p, y = (it[:1] for it in cases(1))
     y[..., 0] = -1
     doubt = 4 * p * (1 - p)
-    predicted, true, values = (it[y >= 0].numpy() for it in (p > 0.5, y > 0, doubt))
+    predicted, true, brain, values = (it.numpy() for it in (p > 0.5, y > 0, y >= 0, doubt))
     curves, thresholds = [], np.linspace(0, 1, 41)
     for threshold in thresholds:
-        a, b = predicted[values <= threshold], true[values <= threshold]
+        kept = values <= threshold
+        a, b = predicted & kept, true & kept
         dice = 2 * (a & b).sum() / (a.sum() + b.sum()) if a.any() or b.any() else 1
-        curves.append(
-            [dice, 1 - (a & b).sum() / (predicted & true).sum(), 1 - (~a & ~b).sum() / (~predicted & ~true).sum()]
-        )
+        right = [predicted & true & brain, ~predicted & ~true & brain]
+        curves.append([dice, *(1 - (voxels & kept).sum() / voxels.sum() for voxels in right)])
     areas = [sum((curve[1:] + curve[:-1]) / 2 * np.diff(thresholds)) for curve in np.array(curves).T]
     result = monai_uq.FilteredDiceMetric()(torch.cat([p > 0.5, doubt], dim=1), y)
     assert result[0].tolist() == pytest.approx([(areas[0] + 1 - areas[1] + 1 - areas[2]) / 3, *areas])
 
 
-def test_aurc_is_the_mean_over_every_way_to_break_ties():
+def test_a_false_alarm_outside_the_brain_lowers_the_filtered_dice():
+    predicted, truth = torch.tensor([1.0, 1, 0, 0]), torch.tensor([1.0, -1, 0, 0])
+    result = monai_uq.FilteredDiceMetric()(torch.stack([predicted, torch.zeros(4)])[None], truth[None, None])
+    assert result[0, 1].item() == pytest.approx(2 / 3)
+
+
+def test_aurc_is_the_trapezoid_area_that_the_failure_benchmark_reports():
+    rng = np.random.default_rng(0)
+    confidence, risk = rng.random((2, 30))
+    curve = [risk[confidence >= lowest].mean() for lowest in sorted(confidence, reverse=True)]
+    metric = monai_uq.RiskCoverageMetric("aurc")
+    metric(torch.tensor(confidence)[:, None], torch.tensor(risk)[:, None])
+    assert metric.aggregate().item() == pytest.approx(auc(np.arange(1, 31) / 30, curve))
+
+
+def test_the_selective_risk_is_the_mean_over_every_way_to_break_ties():
     confidence, risk = np.array([0.9, 0.5, 0.5, 0.5, 0.7, 0]), np.array([0.1, 0.4, 0, 0.3, 0.2, 1])
     orders = [list(it) for it in permutations(range(6)) if (np.diff(confidence[list(it)]) <= 0).all()]
     expected = np.mean([[risk[order][:n].mean() for n in range(1, 7)] for order in orders])

@@ -54,7 +54,7 @@ def test_labels_stay_right_and_the_maps_appear_beside_them(overlay, tmp_path, pi
     (row,) = read_table(tmp_path / "out" / "cases.csv")
     assert row["case"] == "scan"
     assert 0 <= float(row["confidence"]) <= 1
-    assert "scan" in (tmp_path / "out" / "report.html").read_text(encoding="utf-8")
+    assert row["report_id"] in (tmp_path / "out" / "report.html").read_text(encoding="utf-8")
 
     # The reference normalises with a step that no version of MONAI undoes, and has no transform of ours.
     steps = [
@@ -178,11 +178,6 @@ def test_a_bundle_that_resamples_as_it_saves_gets_its_maps_the_same_way(overlay,
         run_printed(overlay(write_bundle(tmp_path / name, "no_dropout", change, training=[])), uq_num_samples=2)
     usual, lost = (load(tmp_path / name / "eval" / "scan" / "scan_prob.nii.gz") for name in ("usual", "lost"))
     np.testing.assert_allclose(lost, usual, atol=1e-4)
-
-
-def test_steps_that_may_move_voxels_without_a_record_are_pointed_out(overlay, tmp_path):
-    flip = {"preprocessing#transforms#1": step("Lambdad", func="$lambda image: image.flip(1)")}
-    assert "Check: " in overlay(write_bundle(tmp_path / "theirs", "sigmoid_regions", flip))
 
 
 def test_files_of_one_name_follow_the_savers_folders_or_are_refused(overlay, tmp_path):

@@ -42,7 +42,7 @@ def test_the_manifest_of_format_1_opens_and_leaves_out_stale_maps(tmp_path):
     cases = [{"case": "a", "image": "/data/a.nii.gz", "label": "/data/a_label.nii.gz"}]
     (tmp_path / "evaluation.json").write_text(json.dumps({"format_version": 1, "cases": cases}))
     assert [(case.name, case.truth) for case in read_run(tmp_path)] == [("a", "/data/a_label.nii.gz")]
-    (tmp_path / "evaluation.json").write_text(json.dumps({"format_version": 2, "cases": cases}))
+    (tmp_path / "evaluation.json").write_text(json.dumps({"format_version": 3, "cases": cases}))
     with pytest.raises(InputError, match="Upgrade monai_uq"):
         read_run(tmp_path)
 

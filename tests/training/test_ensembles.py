@@ -2,7 +2,15 @@ import pytest
 import torch
 from helpers import dropout_net
 
-from monai_uq import EnsembleInferer, InputError, ModelSpec, load_ensemble, read_ensemble_spec, save_weights
+from monai_uq import (
+    EnsembleInferer,
+    InputError,
+    ModelSpec,
+    load_ensemble,
+    read_ensemble_spec,
+    save_weights,
+    select_cases,
+)
 
 IMAGE = torch.randn(1, 1, 4, 5, 6, generator=torch.Generator().manual_seed(0))
 STORED = {
@@ -72,7 +80,8 @@ def test_a_case_that_any_member_has_learnt_from_tests_nothing(tmp_path):
     splits = [{"training": ["a"], "test": ["b", "c"]}, {"training": ["b"], "test": ["a", "c"]}]
     for fold, split in enumerate(splits):
         save_weights(dropout_net(seed=fold), ModelSpec("x", ["T1"], {0: "no"}, {}, split), tmp_path / f"{fold}.pt")
-    assert read_ensemble_spec(tmp_path).split == {"training": ["a", "b"], "test": ["c"]}
+    cases = [{"case": name, "image": "x"} for name in "abc"]
+    assert select_cases(cases, read_ensemble_spec(tmp_path).split) == cases[2:]
     save_weights(dropout_net(seed=2), ModelSpec("x", ["T2"], {0: "no"}, {}), tmp_path / "2.pt")
     with pytest.raises(InputError, match="must share their channels"):
         load_ensemble(dropout_net(), tmp_path)

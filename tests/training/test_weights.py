@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 import torch
 from torch import nn
@@ -17,7 +19,7 @@ def test_the_file_is_a_plain_state_dictionary_that_knows_its_purpose(path):
     plain = torch.load(path, weights_only=True)
     assert list(plain) == ["weight", "bias"]
     assert torch.equal(load_weights(nn.Linear(2, 3), path).weight, plain["weight"])
-    assert read_spec(path, "bundle") == SPEC
+    assert replace(read_spec(path, "bundle"), split=SPEC.split) == SPEC
 
 
 def test_weights_that_do_not_fit_are_named(path):

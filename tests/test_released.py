@@ -1,0 +1,60 @@
+"""What version 0.1.0 has stored still opens, and its configs still run."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+from helpers import TINY_HIPPOCAMPUS, config_files, read_table, refusal, run_bundle
+from monai.bundle import run
+
+import monai_uq
+
+BUNDLE = "hippocampus_uq"
+
+
+@pytest.fixture
+def released(tmp_path):
+    return Path(shutil.copytree(Path(__file__).parent / "released", tmp_path / "released"))
+
+
+def test_its_outputs_are_replaced_and_its_calibration_gives_the_same_intervals(released):
+    (before,) = read_table(released / "out" / "cases.csv")
+    assert monai_uq.read_run(released / "out")[0].truth == "/data/study/scans/a_label.nii.gz"
+    options = {"dataset_dir": released / "list.csv", "checkpoint": released / "calibrated" / "model.pt"}
+    run_bundle(BUNDLE, "inference", "evaluate", output_dir=released / "out", num_samples=2, device="cpu", **options)
+    (after,) = read_table(released / "out" / "cases.csv")
+    assert after["calibrated"] == "True"
+    for column in (name for name in before if name.startswith("volume")):
+        assert float(after[column]) == pytest.approx(float(before[column]), rel=1e-3)
+    assert not list(released.rglob("*.edited_*"))
+
+
+def test_its_weights_keep_their_training_cases_out_of_calibration_and_lose_their_names(released, organ_data):
+    options = {"dataset_dir": organ_data, "checkpoint": released / "training" / "model.pt", "level": 0.5}
+    options |= {"output_dir": released / "again", "num_samples": 2}
+    assert "is a training case" in refusal(run_bundle, BUNDLE, "inference", "calibrate", section="training", **options)
+    run_bundle(BUNDLE, "inference", "calibrate", section="test", **options)
+    assert b"phantom_" not in (released / "again" / "model.pt").read_bytes()
+    cases, split = monai_uq.read_decathlon(organ_data).cases, monai_uq.read_spec(released / "again" / "model.pt").split
+    assert monai_uq.select_cases(cases, split, "training") == cases[:4]
+    assert monai_uq.select_cases(cases, split, "calibration") == cases[5:]
+
+
+def test_its_training_resumes_with_its_own_split(released, organ_data):
+    options = {"dataset_dir": organ_data, "output_dir": released / "training", "resume": True, "max_epochs": 2}
+    run_bundle(BUNDLE, "train", **TINY_HIPPOCAMPUS, **options)
+    sections = [row["section"] for row in sorted(read_table(released / "training" / "split.csv"), key=str)]
+    assert sections == ["training"] * 4 + ["validation", "test"]
+
+
+@pytest.mark.parametrize("bundle", monai_uq.list_bundles())
+def test_its_configs_give_the_rows_of_ours(bundle, released, request, tmp_path):
+    data = {"cardiac_contour_ppca": "heart_data", "stroke_lesion_uq": "lesion_data"}.get(bundle, "organ_data")
+    weights = monai_uq.bundle_path(bundle) / "models" / "model.pt"
+    weights = weights if weights.exists() else request.getfixturevalue("lesion_weights")
+    options = {"dataset_dir": str(request.getfixturevalue(data)), "checkpoint": str(weights), "num_samples": 2}
+    options |= {"dataset#data": "$@cases[:1]"} | ({"figures": False} if "ppca" in bundle else {})
+    theirs = str(released / "bundles" / bundle / "configs" / "inference.json")
+    for name, config in {"theirs": theirs, "ours": config_files(bundle, "inference")}.items():
+        run(config_file=config, output_dir=str(tmp_path / name), **options)
+    assert read_table(tmp_path / "theirs" / "cases.csv") == read_table(tmp_path / "ours" / "cases.csv")
