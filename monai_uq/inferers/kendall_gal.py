@@ -34,7 +34,7 @@ class KendallGalInferer(MCDropoutInferer):
     ) -> None:
         super().__init__(num_samples, inferer, activation, seed, from_logits=True, output_key=output_key)
 
-    def _check_output(self, output: torch.Tensor, network: Any) -> None:
+    def _check_output(self, output: torch.Tensor, network: Any, is_activated: bool | None) -> None:
         check_output(split_mean_and_std(output)[0], self.activation, from_logits=True)
 
     def _new_tally(self, num_voxels: int) -> Tally:

@@ -10,6 +10,7 @@ import torch
 
 from monai_uq.base.errors import InputError, SamplingError
 from monai_uq.inferers.kernels import FastKernels, SharedLayers
+from monai_uq.inferers.last_activation import LastActivation
 from monai_uq.inferers.network_state import modules_of
 from monai_uq.inferers.views import View
 from monai_uq.inferers.windows import Run, plain
@@ -27,7 +28,7 @@ class Passes:
         networks: ready to be called.
         batch_size: the samples that share a pass. None fits it to the size of the window.
         output_key: of the prediction among several outputs.
-        check_output: is given each network's first output, and the network.
+        check_output: is given each network's first output, the network, and whether it applied an activation.
         any_batch: whether batches may be split, and their memory layout changed.
         first_pass: watches the first pass of each network, given the network and the number of images.
         draws_shared: says whether the samples of one pass would share a random draw.
@@ -38,7 +39,7 @@ class Passes:
         networks: list[Any],
         batch_size: int | None,
         output_key: int | str | None,
-        check_output: Callable[[torch.Tensor, Any], None],
+        check_output: Callable[[torch.Tensor, Any, bool | None], None],
         any_batch: bool,
         first_pass: Callable[[Any, int], AbstractContextManager] = lambda *_: nullcontext(),
         draws_shared: Callable[[], bool] = lambda: False,
@@ -81,18 +82,20 @@ class Passes:
     def _run(self, index: int, images: torch.Tensor, run: Run) -> torch.Tensor:
         network, unchecked = self.networks[index], index == self.num_checked
         parts = images.split(int(self.max_images)) if len(images) > self.max_images else [images]
+        last = LastActivation() if unchecked and not any(map(_is_compiled, modules_of([network]))) else None
         with (
             self.first_pass(network, len(parts[0])) if unchecked else nullcontext(),
             FastKernels(self.shared[index] if len(parts) == 1 else None)
             if self.tuned and images.is_cpu
             else nullcontext(),
+            last or nullcontext(),
         ):
             outputs = [plain(select_output(run(part, network), self.output_key)) for part in parts]
         output = outputs[0] if len(outputs) == 1 else torch.cat(outputs)
         if self.tuned and output.shape[:1] != images.shape[:1]:
             raise ValueError(f"{len(images)} images gave the shape {tuple(output.shape)}.")
         if unchecked:
-            self.check_output(output, network)
+            self.check_output(output, network, last.could_have_made(output) if last else None)
             self.num_checked += 1
         return output
 
@@ -105,6 +108,12 @@ class Passes:
             return self.any_batch and num_images > 1
         was_tuned, self.tuned, self.batch_size = self.tuned, False, 1
         return was_tuned
+
+
+def _is_compiled(module: Any) -> bool:
+    return (
+        isinstance(module, torch.jit.ScriptModule) or hasattr(module, "_orig_mod") or bool(module._compiled_call_impl)
+    )
 
 
 def _mixes_its_batch(module: Any) -> bool:

@@ -115,9 +115,9 @@ class SamplingInferer(Inferer):
     def _sources(self) -> list[str]:
         return []
 
-    def _check_output(self, output: torch.Tensor, network: Any) -> None:
+    def _check_output(self, output: torch.Tensor, network: Any, is_activated: bool | None) -> None:
         refuse_variance_head(network, output)
-        check_output(output, self.activation, self.from_logits)
+        check_output(output, self.activation, self.from_logits, is_activated)
 
     def _new_tally(self, num_voxels: int) -> Tally:
         return Tally(self.activation, self.from_logits is not False, self.entropy, self.reduction, num_voxels)

@@ -1,15 +1,15 @@
 """Running a network on noise, to see what it returns and whether its dropout works. Its weights do not matter."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.overrides import TorchFunctionMode
 
 from monai_uq.base.errors import SamplingError
 from monai_uq.inferers.dropout import find_dropout
+from monai_uq.inferers.last_activation import LastActivation
 from monai_uq.inferers.mc_dropout import MCDropoutInferer
 from monai_uq.inferers.network_state import evaluating
 from monai_uq.inferers.passes import select_output
@@ -45,7 +45,7 @@ def probe_network(network: Any, channels: int, shape: Sequence[Any], output_key:
     for size in dict.fromkeys([tuple(min(side, _SIDE) for side in sides), tuple(sides)]):
         image = torch.randn(1, channels, *size, generator=torch.Generator().manual_seed(0))
         try:
-            with evaluating([network]), _LastActivation() as last:
+            with evaluating([network]), LastActivation() as last:
                 outputs = network(image)
         except (RuntimeError, TypeError, ValueError):
             continue
@@ -57,19 +57,3 @@ def probe_network(network: Any, channels: int, shape: Sequence[Any], output_key:
             return Probe(False, str(error).partition(". ")[0], *found)
         return Probe(True, f"{layers or 'functional dropout'}, and two samples differ", *found)
     return Probe(bool(rates), f"{layers or 'no active layers'}; untried, as the network does not run on a noise image")
-
-
-class _LastActivation(TorchFunctionMode):
-    # The values cannot tell: untrained logits often lie between 0 and 1.
-    last: tuple[Activation, torch.Tensor] | None = None
-
-    def __torch_function__(self, function: Callable, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result: Any = function(*args, **kwargs or {})
-        name: Any = getattr(function, "__name__", "")
-        if name in ("softmax", "sigmoid"):
-            self.last = name, result
-        return result
-
-    def that_made(self, output: torch.Tensor) -> Activation | None:
-        same = self.last and self.last[1].untyped_storage().data_ptr() == output.untyped_storage().data_ptr()
-        return self.last[0] if self.last and same else None

@@ -37,10 +37,13 @@ def _looks_like_probabilities(output: torch.Tensor, activation: Activation) -> b
     return activation == "sigmoid" or bool(((output.sum(dim=1, dtype=torch.float32) - 1).abs() < 1e-2).all())
 
 
-def check_output(output: torch.Tensor, activation: Activation, from_logits: bool | None) -> None:
+def check_output(
+    output: torch.Tensor, activation: Activation, from_logits: bool | None, is_activated: bool | None = None
+) -> None:
     """Refuse an output that ``activation`` would turn into a wrong map without any error.
 
-    ``from_logits=None`` means logits that must not look like probabilities.
+    ``from_logits=None`` means logits that must not look like probabilities. ``is_activated`` says whether the
+    network was seen to apply an activation, and is None where that cannot be seen.
     """
     if output.dim() < 2:
         raise InputError(f"The output has shape {tuple(output.shape)}, but needs a class axis after the first.")
@@ -56,9 +59,10 @@ def check_output(output: torch.Tensor, activation: Activation, from_logits: bool
         )
     if from_logits is False or not _looks_like_probabilities(output, "sigmoid"):
         return
-    # An untrained network's logits can lie within [0, 1] by chance, but do not crowd at its ends and yet vary.
-    at_an_end = (output < _NEAR_AN_END) | (output > 1 - _NEAR_AN_END)
-    is_saturated = output.dim() > 2 and bool(at_an_end.float().mean() > 0.25 and output.max() > 10 * output.min())
+    if is_activated is None:
+        # An untrained network's logits can lie within [0, 1] by chance, but seldom crowd at its ends.
+        at_an_end = (output < _NEAR_AN_END) | (output > 1 - _NEAR_AN_END)
+        is_activated = output.dim() > 2 and bool(at_an_end.float().mean() > 0.25)
     if is_probability:
         advice = (
             f"The values look like probabilities, and a second {activation} would flatten them. "
@@ -69,7 +73,7 @@ def check_output(output: torch.Tensor, activation: Activation, from_logits: bool
             'The values all lie between 0 and 1, as after a sigmoid. If so, pass activation="sigmoid" and '
             "from_logits=False; if they really are logits, from_logits=True."
         )
-    if is_saturated or (is_probability and activation == "softmax"):
+    if is_activated or (is_probability and activation == "softmax"):
         raise InputError(advice)
     if is_probability or output.dim() > 2:
         warnings.warn(advice, stacklevel=2)

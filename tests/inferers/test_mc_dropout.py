@@ -54,8 +54,8 @@ def test_a_network_that_gives_probabilities_is_not_activated_twice():
     torch.testing.assert_close(MCDropoutInferer(3, seed=0, from_logits=False)(IMAGE, network).as_tensor(), expected)
 
 
-def test_a_final_sigmoid_under_the_default_softmax_is_pointed_out():
-    with pytest.warns(UserWarning, match="as after a sigmoid"):
+def test_a_final_sigmoid_under_the_default_softmax_is_refused():
+    with pytest.raises(InputError, match="as after a sigmoid"):
         MCDropoutInferer(3)(IMAGE, Wrapped(torch.sigmoid))
 
 

@@ -1,0 +1,31 @@
+"""Seeing whether a network ends in an activation. Its values cannot tell: untrained logits often lie within [0, 1]."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from monai_uq.uncertainty.activation import Activation
+
+
+class LastActivation(TorchFunctionMode):
+    """While entered, it remembers the latest softmax or sigmoid. It does not see into TorchScript."""
+
+    _last: tuple[Activation, torch.Tensor] | None = None
+
+    def __torch_function__(self, function: Callable, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result: Any = function(*args, **kwargs or {})
+        name: Any = getattr(function, "__name__", "").removesuffix("_")
+        if name in ("softmax", "sigmoid"):
+            self._last = name, result
+        return result
+
+    def that_made(self, output: torch.Tensor) -> Activation | None:
+        """The activation whose very result ``output`` is."""
+        same = self._last and self._last[1].untyped_storage().data_ptr() == output.untyped_storage().data_ptr()
+        return self._last[0] if self._last and same else None
+
+    def could_have_made(self, output: torch.Tensor) -> bool:
+        """Whether one had a result of that shape, which may since have been clamped or averaged."""
+        return self._last is not None and self._last[1].shape[1:] == output.shape[1:]
