@@ -30,7 +30,7 @@ class OnePass(SamplingInferer):
     def __init__(self, inferer):
         super().__init__(1, inferer, "softmax", None, False, None, None)
 
-    def _conclude(self, members, windows, samples_differ):
+    def _conclude(self, members, samples_differ):
         pass
 
 
