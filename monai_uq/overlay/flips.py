@@ -29,7 +29,10 @@ def choose_flips(configs: BundleConfigs, found: Inspection, asked: Sequence[int]
     if left_right in trained:
         return {"flip_axes": axes}, f"flips of the axes {axes}; training did not exchange left and right, so nor do we"
     pairs = configs.label_pairs()
-    return {"flip_axes": axes, "swap_labels": pairs}, (
-        f"flips of the axes {axes}, as you said, exchanging {len(pairs)} pair(s) of left and right labels; "
-        f"{len(sided) - 2 * len(pairs)} sided label(s) have no twin, and are wrong in flipped samples"
-    )
+    if lone := sorted(sided.keys() - {channel for pair in pairs for channel in pair}):
+        raise InputError(
+            f"The label {sided[lone[0]]!r} has no twin on the other side, and would be wrong in flipped samples. "
+            f"Leave the axis {left_right} out of --flip_axes."
+        )
+    reason = f"flips of the axes {axes}, as you said, exchanging {len(pairs)} pair(s) of left and right labels"
+    return {"flip_axes": axes, "swap_labels": pairs}, reason

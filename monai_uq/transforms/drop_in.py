@@ -81,6 +81,8 @@ class SaveUncertaintyd(Transform):
         if output_dir is None and not layouts:
             raise InputError("The postprocessing has no SaveImaged to put the maps beside. Pass output_dir.")
         self.output_dir = Path(str(layouts[0].output_dir if output_dir is None else output_dir))
+        if "::" in str(self.output_dir):
+            raise InputError(f"{self.output_dir}: MONAI's configs turn each # into ::. Choose an output_dir without.")
         self.data_root_dir = getattr(layouts[0], "data_root_dir", "") if layouts else ""
         self.unpack = UnpackUncertaintyd(reduction=reduction)
         inverted = [name for name in _MAPS if name in (*self.maps, "aleatoric", "epistemic")]
@@ -105,9 +107,9 @@ class SaveUncertaintyd(Transform):
             prob = maps["prob"] if "prob" in self.maps else sampled.way_back.move(maps["prob"], sampled.activation)
             theirs = label_of(prob)
         label = FinalLabel(theirs, sampled, self.postprocessing.inverts)
-        maps["seg"] = label.on_input_grid()
-        maps["seg"].meta[SOURCE_KEY] = sampled.source
         if "seg" in self.maps:
+            maps["seg"] = label.on_input_grid()
+            maps["seg"].meta[SOURCE_KEY] = sampled.source
             label = FinalLabel(maps["seg"], sampled)
         measured = self.measure.of_label(label, maps)
         saver(maps | {"case": case})

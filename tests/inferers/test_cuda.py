@@ -5,7 +5,7 @@ import torch
 from helpers import TINY_HIPPOCAMPUS, dropout_net, load, run_bundle
 from monai.inferers import SlidingWindowInferer
 
-from monai_uq import Augmentation, MCDropoutInferer
+from monai_uq import Augmentation, AugmentationInferer, MCDropoutInferer
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 
@@ -69,3 +69,10 @@ def test_a_batch_too_large_for_the_gpu_is_split():
     finally:
         torch.cuda.set_per_process_memory_fraction(1.0)
     assert result.epistemic.mean() > 0
+
+
+def test_a_seed_repeats_with_a_function_as_the_network():
+    network, image = dropout_net().cuda(), torch.randn(1, 1, 8, 8, 8, device="cuda")
+    inferer = AugmentationInferer(4, seed=0, augmentation=Augmentation([0]))
+    first, second = (inferer.predict(image, lambda window: network(window)).epistemic for _ in range(2))
+    torch.testing.assert_close(first, second)
