@@ -2,13 +2,13 @@
 
 from monai_uq._version import __version__
 from monai_uq.base.errors import InputError, SamplingError
-from monai_uq.base.processes import join_processes
-from monai_uq.bundle import bundle_path, copy_bundle, default_device, find_bundle_root, initialize_run, list_bundles
+from monai_uq.base.processes import default_device, join_processes
 from monai_uq.cases.case import LabelledCases, median_spacing
 from monai_uq.cases.decathlon import find_images, read_decathlon
 from monai_uq.cases.lesions import find_lesion_images, read_lesion_cases
 from monai_uq.cases.short_axis import find_short_axis_images, read_short_axis_cases
 from monai_uq.engines.batch import BatchEvaluator
+from monai_uq.engines.startup import find_bundle_root, initialize_run
 from monai_uq.handlers.analysis import UncertaintyAnalysis
 from monai_uq.handlers.calibrators import SegmentationCalibrator, SurfaceCalibrator
 from monai_uq.handlers.case_report import CaseReport
@@ -44,13 +44,7 @@ from monai_uq.metrics.cumulative import (
 )
 from monai_uq.metrics.error_detection import compute_error_auroc
 from monai_uq.metrics.ranking import compute_risk_coverage
-from monai_uq.metrics.variance_statistics import (
-    MeanUncertainty,
-    compute_mean_uncertainty,
-    compute_uncertainty_by_band,
-    compute_uncertainty_by_region,
-    find_most_uncertain,
-)
+from monai_uq.models.catalogue import bundle_path, copy_bundle, list_bundles
 from monai_uq.networks.dropout_unet import DropoutUNet
 from monai_uq.networks.kendall_gal import KendallGalHead
 from monai_uq.networks.multiscale_unet import MultiscaleUNet
@@ -63,6 +57,13 @@ from monai_uq.report.contours import plot_contours
 from monai_uq.report.density import plot_joint_density
 from monai_uq.report.panel import plot_uncertainty_panel
 from monai_uq.report.shapes import plot_mesh, plot_shape_modes
+from monai_uq.report.variance_statistics import (
+    MeanUncertainty,
+    compute_mean_uncertainty,
+    compute_uncertainty_by_band,
+    compute_uncertainty_by_region,
+    find_most_uncertain,
+)
 from monai_uq.shapes.calibration import SurfaceCalibration
 from monai_uq.shapes.contours import contour_from_mask
 from monai_uq.shapes.gaussian import SurfaceResult, VertexGaussian

@@ -7,9 +7,9 @@ from typing import Any
 
 from monai_uq._version import __version__
 from monai_uq.base.errors import InputError
-from monai_uq.bundle import copy_bundle, list_bundles
 from monai_uq.demo import run_demo
 from monai_uq.label.writing import describe_start, write_app
+from monai_uq.models.catalogue import copy_bundle, list_bundles
 from monai_uq.overlay.writing import SOURCES, write_overlay
 from monai_uq.report.analysis import write_analysis
 

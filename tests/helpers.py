@@ -14,7 +14,7 @@ from scipy.spatial.transform import Rotation
 from torch import nn
 
 import monai_uq
-from monai_uq.bundle import find_input_error
+from monai_uq.base.errors import find_input_error
 
 TINY_HIPPOCAMPUS = {"features": [4, 8], "batch_size": 2, "steps_per_epoch": 2, "patch_size": [16, 16, 16]}
 TINY_SURFACE = {"features": [4, 8], "batch_size": 2, "steps_per_epoch": 2, "max_epochs": 2, "num_modes": 4}

@@ -15,6 +15,16 @@ Value = TypeVar("Value")
 _PATIENCE = timedelta(days=7)
 
 
+def default_device() -> torch.device:
+    """The GPU when there is one, otherwise the CPU."""
+    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
+def is_one_of_several() -> bool:
+    """Whether ``torchrun`` has started other processes beside this one, joined or not."""
+    return dist.is_available() and dist.is_torchelastic_launched() and os.environ["WORLD_SIZE"] != "1"
+
+
 def join_processes(device: torch.device | str) -> None:
     """Under ``torchrun``, join the other processes, and take a GPU of its own if ``device`` is "cuda"."""
     if _joined() or "WORLD_SIZE" not in os.environ:
@@ -33,7 +43,7 @@ def join_processes(device: torch.device | str) -> None:
 
 def require_joined(overlay: str) -> None:
     """Refuse processes that would each do all the work, and overwrite each other's files."""
-    if dist.is_available() and dist.is_torchelastic_launched() and os.environ["WORLD_SIZE"] != "1" and not _joined():
+    if is_one_of_several() and not _joined():
         raise InputError(
             f"torchrun started {os.environ['WORLD_SIZE']} processes that do not know of each other. "
             f"List the bundle's {overlay} last in --config_file."

@@ -28,6 +28,7 @@ _LINE_BREAK = re.compile(r"[\r\n]")
 # Otherwise all whose patient is "n/a" would be one person.
 _EMPTY_CELLS = ("", "-", "?", "na", "n/a", "#n/a", "nan", "null", "none", "unknown")
 _ROLES = {"image": "image", "images": "image", "case": "case", "patient": "patient", "subject": "patient"}
+_ROLES |= {"participant": "patient", "mrn": "patient"}
 # Headings that mean the images where no column is headed so, or where that one holds their names.
 _FILE_HEADINGS = ("file", "path", "filename", "filepath", "scan", "volume")
 _FIX = 'Head the columns "image" (or each with its sequence), and optionally "label", "case" and "patient".'

@@ -18,7 +18,12 @@ from monai_uq.io.images import has_image_ending, read_image
 PHASE = re.compile(r"(?:^|[-_ ])(?:frame_?\d+|phase_?\d+|ED|ES)$|^(?:ED|ES)_", re.IGNORECASE)
 DECATHLON_HIPPOCAMPUS = re.compile(r"hippocampus_(\d{3})")
 _BIDS_SUBJECT = re.compile(r"sub-[A-Za-z0-9]+(?=_)")
-_VISIT = re.compile(r"(?<=.)[-_ ](?:(?:visit|ses|session|tp|timepoint)[-_]?\d+|baseline|follow-?up\d*)$", re.IGNORECASE)
+# All from the first word that names a visit or a side: "P01_visit2_T1", "P01_post" and "P01_left" are P01's.
+_VISIT = re.compile(
+    r"(?<=\d)[-_ ](?:pre|post|left|right)(?:[-_ ]|$).*"
+    r"|(?<=.)[-_ ](?:(?:visit|ses|session|tp|timepoint)[-_]?\d+|baseline|follow-?up\d*)(?:[-_ ]|$).*",
+    re.IGNORECASE,
+)
 
 
 def patient_of(case: Case) -> str:

@@ -4,7 +4,7 @@ import re
 
 # As a word in several languages, or as a letter beside the name: "Kidney_L", "LeftLung", "r. femur".
 _SIDE = re.compile(
-    r"\b(?:left|right|l|r|lt|rt|link(?:s|e[rs]?)|recht(?:s|e[rs]?)|gauche|droite?|izquierd[ao]|derech[ao]"
+    r"\b(?:left|right|l|r|lt|rt|lh|rh|link(?:s|e[rs]?)|recht(?:s|e[rs]?)|gauche|droite?|izquierd[ao]|derech[ao]"
     r"|sinist(?:er|r[aou]m?)|dext(?:er|r[aou]m?)|destr[ao])\b"
 )
 

@@ -1,1 +1,1 @@
-"""The evaluator that takes a batch of cases through a bundle."""
+"""The workflow as MONAI's evaluators, and what a bundle's config calls at its start."""

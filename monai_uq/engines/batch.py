@@ -18,17 +18,17 @@ from torch.utils.data import DataLoader
 from monai_uq.base.errors import InputError
 from monai_uq.base.files import claiming, remove_partial_files
 from monai_uq.base.processes import gather, rank, require_joined
-from monai_uq.engines.case_loading import CaseShare, Failure, LoadedCase
-from monai_uq.engines.case_store import CaseStore, files_of, named_paths, run_key
-from monai_uq.engines.plan import RUN_RECORD, require_free_outputs
-from monai_uq.engines.precision import MixedPrecisionInferer
 from monai_uq.handlers.ledger import ERROR, CaseHandler, ledger_of
 from monai_uq.handlers.progress import InferenceProgress, position
 from monai_uq.io.receipts import RECEIPTS_FOLDER, cases_with_files
 from monai_uq.io.writer import adopt, noting_writes, protecting, writing_case
-from monai_uq.launch import find_launch
+from monai_uq.models.precision import MixedPrecisionInferer
 from monai_uq.prediction.way_back import steps_of
-from monai_uq.run_record import RunRecord, network_checksum, read_record, resolved_settings
+from monai_uq.upstream.launch import find_launch
+from monai_uq.workflow.case_store import CaseStore, files_of, named_paths, run_key
+from monai_uq.workflow.loading import CaseShare, Failure, LoadedCase
+from monai_uq.workflow.plan import RUN_RECORD, require_free_outputs
+from monai_uq.workflow.record import RunRecord, network_checksum, read_record, resolved_settings
 
 logger = logging.getLogger(__name__)
 

@@ -15,8 +15,6 @@ from monai_uq.base.processes import gather, num_processes, rank, require_joined
 from monai_uq.handlers.random_state import get_random_state, reseed, set_random_state
 from monai_uq.io.tables import write_csv
 from monai_uq.io.writer import new_file, require_free
-from monai_uq.launch import find_launch
-from monai_uq.run_record import RunRecord, read_record
 from monai_uq.training.members import cases_in
 from monai_uq.training.weights import (
     ModelSpec,
@@ -27,6 +25,8 @@ from monai_uq.training.weights import (
     save_weights,
     write_checkpoint,
 )
+from monai_uq.upstream.launch import find_launch
+from monai_uq.workflow.record import RunRecord, read_record
 
 logger = logging.getLogger(__name__)
 

@@ -4,7 +4,8 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_leaves, tree_map_only
+
+from monai_uq.upstream.torch_internals import tree_leaves, tree_map_only
 
 
 class WatchedNetwork:

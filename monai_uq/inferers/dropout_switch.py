@@ -21,6 +21,7 @@ from monai_uq.inferers.dropout import (
 )
 from monai_uq.inferers.kernels import cheap_dropout, suits_cheap_dropout
 from monai_uq.inferers.network_state import evaluating, modules_of
+from monai_uq.upstream.torch_internals import is_compiled
 
 _FUNCTIONS = {
     functional.dropout,
@@ -127,7 +128,7 @@ def dropout_on(networks: Sequence[Any], added_rate: float | None = None) -> Iter
             forwards |= _sampling_forwards(network, switch, added_rate, stack)
         for layer, forward in forwards.items():
             stack.enter_context(_forward_in_this_thread(layer, forward))
-        if any(hasattr(it, "_orig_mod") or it._compiled_call_impl for it in modules_of(networks)):
+        if any(map(is_compiled, modules_of(networks))):
             # A compiled graph holds the dropout as it was when it was compiled.
             stack.enter_context(torch.compiler.set_stance("force_eager"))
         stack.enter_context(switch)

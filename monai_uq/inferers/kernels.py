@@ -9,6 +9,8 @@ import torch
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
+from monai_uq.upstream.torch_internals import fused_transposed_convolution
+
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 _MIN_CHEAP_MASK, _MASK_BLOCK = 1 << 15, 1 << 18
 
@@ -128,7 +130,7 @@ def _convolve_transposed(image: torch.Tensor, weight: torch.Tensor, *rest: Any, 
         return None
     bias, stride, padding, extra, _, dilation = rest
     # Of torch's operators, only this one always takes oneDNN's kernel.
-    convolve = torch.ops.mkldnn._convolution_transpose_pointwise
+    convolve = fused_transposed_convolution()
     return convolve(_channels_last(image), weight, bias, padding, extra, stride, dilation, 1, "none", [], "")
 
 

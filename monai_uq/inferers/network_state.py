@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from monai_uq.upstream.torch_internals import uncompiled
+
 # Random layers draw from torch's global generators, so two samplers must take turns.
 _SAMPLING_LOCK = threading.RLock()
 
@@ -53,5 +55,5 @@ def private_random_state(
 
 def _unwrap(network: Any) -> Any:
     # A distributed forward pass waits for ranks that may have fewer windows; a parallel one runs in other threads.
-    inner = getattr(network, "_orig_mod", network)
+    inner = uncompiled(network)
     return inner.module if isinstance(inner, nn.parallel.DistributedDataParallel | nn.DataParallel) else network

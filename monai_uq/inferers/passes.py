@@ -14,6 +14,7 @@ from monai_uq.inferers.last_activation import LastActivation
 from monai_uq.inferers.network_state import modules_of
 from monai_uq.inferers.views import View
 from monai_uq.inferers.windows import Run, plain
+from monai_uq.upstream.torch_internals import is_compiled
 
 logger = logging.getLogger(__name__)
 
@@ -82,7 +83,7 @@ class Passes:
     def _run(self, index: int, images: torch.Tensor, run: Run) -> torch.Tensor:
         network, unchecked = self.networks[index], index == self.num_checked
         parts = images.split(int(self.max_images)) if len(images) > self.max_images else [images]
-        last = LastActivation() if unchecked and not any(map(_is_compiled, modules_of([network]))) else None
+        last = LastActivation() if unchecked and not any(map(_is_scripted_or_compiled, modules_of([network]))) else None
         with (
             self.first_pass(network, len(parts[0])) if unchecked else nullcontext(),
             FastKernels(self.shared[index] if len(parts) == 1 else None)
@@ -110,10 +111,8 @@ class Passes:
         return was_tuned
 
 
-def _is_compiled(module: Any) -> bool:
-    return (
-        isinstance(module, torch.jit.ScriptModule) or hasattr(module, "_orig_mod") or bool(module._compiled_call_impl)
-    )
+def _is_scripted_or_compiled(module: Any) -> bool:
+    return isinstance(module, torch.jit.ScriptModule) or is_compiled(module)
 
 
 def _mixes_its_batch(module: Any) -> bool:

@@ -13,8 +13,7 @@ from monailabel.tasks.activelearning.random import Random
 from monailabel.utils.async_tasks.utils import processes
 
 from monai_uq._version import __version__
-from monai_uq.base.errors import InputError
-from monai_uq.bundle import find_input_error
+from monai_uq.base.errors import InputError, find_input_error
 from monai_uq.io.marks import mark_of
 from monai_uq.label.datastore import FINAL, convert_submissions, find_image
 from monai_uq.label.prediction import MAPS

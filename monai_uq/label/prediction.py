@@ -15,7 +15,7 @@ from monai.transforms import apply_transform
 from monai_uq.base.errors import InputError
 from monai_uq.io.images import is_image_file, onto_grid, read_image
 from monai_uq.label.served import ServedBundle
-from monai_uq.overlay.bundle_configs import BundleConfigs, find_components
+from monai_uq.models.bundle_configs import BundleConfigs, find_components
 from monai_uq.training.weights import load_weights
 from monai_uq.uncertainty.result import first_counted_class
 

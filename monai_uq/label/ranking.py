@@ -7,8 +7,8 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+from monai_uq.base.errors import describe_error
 from monai_uq.base.files import atomic_path
-from monai_uq.bundle import find_input_error
 from monai_uq.label.prediction import Prediction
 from monai_uq.label.served import FORMAT_VERSION, ServedBundle
 
@@ -101,12 +101,3 @@ def shuffled_place(name: str) -> float:
 def file_stamp(path: str) -> list[int] | None:
     """Size and time of a file, which change when it is replaced."""
     return [(status := Path(path).stat()).st_size, status.st_mtime_ns] if Path(path).is_file() else None
-
-
-def describe_error(error: BaseException) -> str:
-    """The message at the root of the errors that MONAI wraps around one another."""
-    if found := find_input_error(error):
-        return str(found)
-    while error.__cause__:
-        error = error.__cause__
-    return f"{type(error).__name__}: {error}"

@@ -17,7 +17,7 @@ from monai.bundle import ConfigParser
 
 from monai_uq.base.errors import InputError
 from monai_uq.base.files import checksum
-from monai_uq.bundle import default_device
+from monai_uq.base.processes import default_device
 from monai_uq.cases.case import LabelledCases
 from monai_uq.training.weights import read_spec
 

@@ -1,7 +1,6 @@
 """What our bundles' configs call to work in MONAI Label's own monaibundle app."""
 
-import inspect
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +17,7 @@ from monai_uq.label.writing import describe_bundle
 from monai_uq.prediction.way_back import steps_of
 from monai_uq.shapes.calibration import SurfaceCalibration
 from monai_uq.training.weights import read_spec
+from monai_uq.upstream import launch
 
 _CALIBRATIONS = {SegmentationCalibration: "segmentation", SurfaceCalibration: "surface"}
 
@@ -51,7 +51,7 @@ def train_for_stock_app() -> None:
     That app only swaps in its lists of files. It does not say which segment is which, would leave the voxel size and
     shape model to be derived from phantoms, and with Slicer's empty run id evaluates the whole config.
     """
-    callers = list(_callers())
+    callers = [frame.f_locals for frame in launch.callers()]
     if any(isinstance(it.get("bundle"), ServedBundle) for it in callers):
         return
     if any("monailabel_train.json" in str(it.get("config_file")) for it in callers):
@@ -64,10 +64,3 @@ def train_for_stock_app() -> None:
     train_on_datastore(bundle, task["datastore"], task["request"])
     workflow = next(it["self"] for it in callers if isinstance(it.get("self"), ConfigWorkflow))
     workflow.parser["trained"], workflow.run_id = [], "trained"
-
-
-def _callers() -> Iterator[Mapping[str, Any]]:
-    """The local names of each function that led here. A config has no other way to see who runs it."""
-    frame = inspect.currentframe()
-    while frame := frame and frame.f_back:
-        yield frame.f_locals

@@ -13,14 +13,14 @@ import torch
 from filelock import FileLock, Timeout
 from ignite.engine import Events
 
-from monai_uq.base.errors import InputError
+from monai_uq.base.errors import InputError, describe_error
 from monai_uq.base.files import atomic_path
 from monai_uq.cases.case import Case, by_name
 from monai_uq.cases.patients import group_by_patient, patient_of
 from monai_uq.io.images import read_image
 from monai_uq.io.writer import new_file
 from monai_uq.label.prediction import Prediction
-from monai_uq.label.ranking import describe_error, shuffled_place
+from monai_uq.label.ranking import shuffled_place
 from monai_uq.label.served import ServedBundle
 from monai_uq.label.training_config import configure_training
 from monai_uq.metrics.overlap import dice, mean_of_defined

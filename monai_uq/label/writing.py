@@ -13,10 +13,10 @@ from dataclasses import replace
 from pathlib import Path
 
 from monai_uq.base.errors import InputError
-from monai_uq.bundle import bundle_path, list_bundles
 from monai_uq.label.bands import BANDS
 from monai_uq.label.served import FORMAT_VERSION, SETTINGS, ServedBundle
-from monai_uq.overlay.bundle_configs import BundleConfigs
+from monai_uq.models.bundle_configs import BundleConfigs
+from monai_uq.models.catalogue import bundle_path, list_bundles
 from monai_uq.overlay.writing import write_overlay
 from monai_uq.training.weights import load_weights
 

@@ -12,9 +12,9 @@ from monai_uq.base.errors import InputError
 from monai_uq.inferers.dropout import find_places_for_dropout
 from monai_uq.inferers.mc_dropout import MCDropoutInferer
 from monai_uq.io.writer import new_file
-from monai_uq.overlay.bundle_configs import BundleConfigs
-from monai_uq.overlay.flips import choose_flips
-from monai_uq.overlay.inspection import Inspection, inspect_bundle
+from monai_uq.models.bundle_configs import BundleConfigs
+from monai_uq.models.flips import choose_flips
+from monai_uq.models.inspection import Inspection, inspect_bundle
 from monai_uq.training.ensembles import find_checkpoints, load_ensemble
 from monai_uq.uncertainty.activation import Activation
 

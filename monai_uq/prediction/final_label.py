@@ -193,7 +193,8 @@ class FinalLabel:
         _, places = doubt.within_box(self.network_voxels(voxels), self.sampled.probabilities.shape[1:])
         kept = np.unique(regions[places])
         # A label that lies nowhere near what the network found has not merely lost some pieces.
-        if len(voxels) and not kept.any():
+        # Nor has an empty one: there the doubt is all that says how much may have been missed.
+        if not kept.any():
             return doubt
         return doubt.without(np.isin(regions, np.setdiff1d(sure, kept)))
 

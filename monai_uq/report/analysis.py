@@ -13,13 +13,13 @@ from monai_uq.io.runs import CaseMaps, read_run
 from monai_uq.io.tables import write_csv
 from monai_uq.io.writer import require_free
 from monai_uq.metrics.overlap import dice, mean_of_defined
-from monai_uq.metrics.variance_statistics import (
+from monai_uq.report.density import plot_joint_density
+from monai_uq.report.panel import plot_uncertainty_panel
+from monai_uq.report.variance_statistics import (
     compute_mean_uncertainty,
     compute_uncertainty_by_band,
     compute_uncertainty_by_region,
 )
-from monai_uq.report.density import plot_joint_density
-from monai_uq.report.panel import plot_uncertainty_panel
 
 _DEFAULT_PANELS = 3
 

@@ -127,9 +127,11 @@ def select_cases(cases: Sequence[Case], split: Members, section: str = "test") -
         of_new_patients = section if section in ("test", "calibration") else None
         chosen = [case for case in cases if known.get(case["case"], of_new_patients) == section]
     if not chosen:
+        # A calibration refuses the cases that training has seen, so it must not be sent to them.
+        others = "their test cases with --section test" if section == "calibration" else "every one with --section all"
         raise InputError(
             f"None of the {len(cases)} cases, such as {cases[0]['image']}, is among these weights' {section} cases. "
-            "Give other cases, or use every one with --section all."
+            f"Give cases of other patients, or use {others}."
         )
     logger.info("Section %r holds %d of the %d labelled cases.", section, len(chosen), len(cases))
     return chosen

@@ -16,6 +16,7 @@ from torch import nn
 from monai_uq.base.errors import InputError
 from monai_uq.io.writer import new_file
 from monai_uq.training.members import as_members, without_names
+from monai_uq.upstream.torch_internals import metadata_of
 
 logger = logging.getLogger(__name__)
 
@@ -94,7 +95,7 @@ def describe_weights(network: nn.Module, spec: ModelSpec) -> OrderedDict[str, to
     """
     state: Any = network.state_dict()
     state.update({name: tensor.cpu().contiguous() for name, tensor in state.items()})
-    state._metadata[_SPEC_KEY] = spec.to_stored()
+    metadata_of(state)[_SPEC_KEY] = spec.to_stored()
     return state
 
 
@@ -117,7 +118,7 @@ def read_spec(path: PathLike, bundle: str | None = None) -> ModelSpec:
 
 
 def spec_of(weights: Mapping[str, Any], path: PathLike, bundle: str | None = None) -> ModelSpec:
-    stored = getattr(weights, "_metadata", {}).get(_SPEC_KEY)
+    stored = metadata_of(weights).get(_SPEC_KEY)
     if stored is None:
         raise InputError(
             f"{path}: these weights do not fit the bundle: they do not say which channels, classes and voxel size "
@@ -156,7 +157,7 @@ def apply_weights(network: nn.Module, weights: dict[str, Any], path: PathLike) -
 
 
 def has_spec(weights: Mapping[str, Any]) -> bool:
-    return _SPEC_KEY in getattr(weights, "_metadata", {})
+    return _SPEC_KEY in metadata_of(weights)
 
 
 def read_weights(path: PathLike) -> dict[str, Any]:

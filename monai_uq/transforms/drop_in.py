@@ -17,13 +17,13 @@ from monai_uq.io.receipts import Receipt
 from monai_uq.io.writer import require_free
 from monai_uq.prediction.final_label import FinalLabel
 from monai_uq.prediction.maps import SOURCE_KEY, label_of
+from monai_uq.prediction.own_postprocessing import OwnPostprocessing
 from monai_uq.prediction.sampled import SAMPLED_KEY
 from monai_uq.prediction.way_back import HistoryError, WayBackByAffine
 from monai_uq.report.review import review_entry, review_paths, write_review
 from monai_uq.transforms.inverse import InvertGeometryd
 from monai_uq.transforms.maps import UnpackUncertaintyd
 from monai_uq.transforms.measures import MeasureCased
-from monai_uq.transforms.own_postprocessing import OwnPostprocessing
 from monai_uq.transforms.saving import SaveMapsd
 from monai_uq.uncertainty.result import Reduction
 

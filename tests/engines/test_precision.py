@@ -6,7 +6,7 @@ import torch
 from helpers import config_files, load, run_bundle
 from monai.bundle import ConfigWorkflow
 
-from monai_uq.engines.precision import MixedPrecisionInferer
+from monai_uq.models.precision import MixedPrecisionInferer
 
 
 def test_half_precision_reaches_a_surface_networks_unet_and_not_its_geometry(heart_data):

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from monai_uq.base.errors import InputError
-from monai_uq.overlay.bundle_configs import BundleConfigs
-from monai_uq.overlay.inspection import Inspection
+from monai_uq.models.bundle_configs import BundleConfigs
+from monai_uq.models.inspection import Inspection
 
 
 def choose_flips(configs: BundleConfigs, found: Inspection, asked: Sequence[int] | None) -> tuple[dict[str, Any], str]:

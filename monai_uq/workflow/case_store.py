@@ -14,7 +14,7 @@ from monai_uq.cases.case import Case
 from monai_uq.io.dicom_files import is_dicom_file
 from monai_uq.io.receipts import Receipt
 from monai_uq.io.writer import is_input
-from monai_uq.run_record import RunRecord, plain_json
+from monai_uq.workflow.record import RunRecord, plain_json
 
 logger = logging.getLogger(__name__)
 

@@ -1,63 +1,27 @@
-"""How the config that is being evaluated was started, and which of its overrides MONAI would ignore."""
+"""The overrides of a config that MONAI would ignore or garble."""
 
 import difflib
-import inspect
 import logging
 import sys
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
-import monai.bundle
-from monai.bundle import ConfigParser, ConfigWorkflow, ReferenceResolver
+from monai.bundle import ConfigParser, ReferenceResolver
 from monai.bundle.utils import DEFAULT_MLFLOW_SETTINGS
 from monai.utils import ensure_tuple
 
 from monai_uq.base.errors import InputError
+from monai_uq.upstream.launch import Launch
 
 logger = logging.getLogger(__name__)
 
 # Ids that MONAI, its experiment tracking and MONAI Label read or set, whatever the config does with them.
 _TRACKING: Any = DEFAULT_MLFLOW_SETTINGS["configs"]
 _READ_FROM_OUTSIDE = {"_meta_", "imports", "bundle_root", "device", "displayable_configs", *_TRACKING}
-_PATH_IDS = ("checkpoint", "compare_with", "bundle_root")
+_PATH_IDS = ("checkpoint", "calibration", "compare_with", "bundle_root")
 _NEARLY_EQUAL, _SURELY_MEANT, _PERHAPS_MEANT = 0.9, 0.75, 0.5
-
-
-@dataclass(frozen=True)
-class Launch:
-    """A workflow, with the files and overrides given to ``monai.bundle run``. Without that runner there are none.
-
-    Attributes:
-        is_typed: whether the runner was called from the command line.
-    """
-
-    workflow: ConfigWorkflow
-    config_files: list[str] = field(default_factory=list)
-    overrides: dict[str, Any] = field(default_factory=dict)
-    is_typed: bool = False
-
-
-def find_launch() -> Launch | None:
-    """The launch of the workflow that is evaluating a config in this thread. A config cannot see that itself."""
-    workflow, frame = None, inspect.currentframe()
-    while frame is not None:
-        if type(owner := frame.f_locals.get("self")) is ConfigWorkflow:
-            if workflow not in (None, owner):
-                break
-            workflow = owner
-        elif workflow is not None and frame.f_code is monai.bundle.run.__code__:
-            given = frame.f_locals
-            stored = monai.bundle.update_kwargs(given["args_file"])
-            files = ensure_tuple(given["config_file"] or stored.get("config_file"))
-            runners_own = inspect.signature(ConfigWorkflow).parameters.keys() | {"workflow_name"}
-            overrides = {name: it for name, it in (stored | given["override"]).items() if name not in runners_own}
-            is_typed = frame.f_back is not None and frame.f_back.f_globals.get("__package__") == "fire"
-            return Launch(workflow, list(map(str, files)), overrides, is_typed)
-        frame = frame.f_back
-    return None if workflow is None else Launch(workflow)
 
 
 def keep_paths_as_given(launch: Launch) -> None:

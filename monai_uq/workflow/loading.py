@@ -7,11 +7,10 @@ from typing import Any
 
 from torch.utils.data import Dataset, DistributedSampler
 
-from monai_uq.base.errors import InputError, SamplingError, WriteError
+from monai_uq.base.errors import InputError, SamplingError, WriteError, find_input_error
 from monai_uq.base.processes import num_processes, rank
-from monai_uq.bundle import find_input_error
 from monai_uq.cases.case import Case, check_unique_names
-from monai_uq.engines.case_store import CaseStore
+from monai_uq.workflow.case_store import CaseStore
 
 _DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EROFS)
 

@@ -10,8 +10,8 @@ from monai.utils import ensure_tuple
 from monai_uq.base.errors import InputError, SamplingError
 from monai_uq.inferers.network_state import as_members
 from monai_uq.inferers.windows import Windows
-from monai_uq.overlay.bundle_configs import BundleConfigs
-from monai_uq.overlay.probe import Probe, probe_network
+from monai_uq.models.bundle_configs import BundleConfigs
+from monai_uq.models.probe import Probe, probe_network
 from monai_uq.prediction.way_back import steps_of
 from monai_uq.uncertainty.activation import Activation
 
