@@ -17,7 +17,7 @@ from monai.networks import one_hot
 
 import monai_uq
 from monai_uq.io.images import read_image
-from monai_uq.label.prediction import Prediction
+from monai_uq.label.prediction import ServedCase
 from monai_uq.label.ranking import ScoreBook
 from monai_uq.label.served import ServedBundle
 from monai_uq.label.training import Training
@@ -30,7 +30,7 @@ SMALL_NETWORK = {"features": [8, 16, 32], "patch_size": [24, 32, 24], "learning_
 def mean_dice(served, cases):
     scores = []
     for case in cases:
-        labels = Prediction(served, case["image"]).label(), read_image(case["label"]).round()
+        labels = ServedCase(served, case["image"]).label(), read_image(case["label"]).round()
         scores.append(compute_dice(*(one_hot(it[None], len(served.labels)) for it in labels), False).mean().item())
     return np.mean(scores)
 

@@ -7,20 +7,24 @@ from monai_uq.cases.case import LabelledCases, median_spacing
 from monai_uq.cases.decathlon import find_images, read_decathlon
 from monai_uq.cases.lesions import find_lesion_images, read_lesion_cases
 from monai_uq.cases.short_axis import find_short_axis_images, read_short_axis_cases
-from monai_uq.engines.batch import BatchEvaluator
+from monai_uq.engines.batch import BatchEvaluator, TaskEvaluator
 from monai_uq.engines.startup import find_bundle_root, initialize_run
-from monai_uq.handlers.analysis import UncertaintyAnalysis
-from monai_uq.handlers.calibrators import SegmentationCalibrator, SurfaceCalibrator
-from monai_uq.handlers.case_report import CaseReport
 from monai_uq.handlers.checkpoints import TrainingCheckpoints
 from monai_uq.handlers.filled_dice import FilledDice
 from monai_uq.handlers.metric import UncertaintyMetric
 from monai_uq.handlers.parallel import ParallelTraining
 from monai_uq.handlers.progress import InferenceProgress, TrainingProgress
 from monai_uq.handlers.schedule import LearningRateSchedule
-from monai_uq.handlers.scores import SegmentationScores
-from monai_uq.handlers.surface_outputs import ShapeModesPlot, SurfaceReport
-from monai_uq.handlers.surface_scores import SurfaceScores
+from monai_uq.handlers.shape_modes import ShapeModesPlot
+from monai_uq.handlers.tables import (
+    CaseReport,
+    SegmentationCalibrator,
+    SegmentationScores,
+    SurfaceCalibrator,
+    SurfaceReport,
+    SurfaceScores,
+    UncertaintyAnalysis,
+)
 from monai_uq.inferers.augmentation import AugmentationInferer
 from monai_uq.inferers.dropout import find_dropout
 from monai_uq.inferers.ensemble import EnsembleInferer
@@ -44,7 +48,12 @@ from monai_uq.metrics.cumulative import (
 )
 from monai_uq.metrics.error_detection import compute_error_auroc
 from monai_uq.metrics.ranking import compute_risk_coverage
+from monai_uq.models.bundled import SegmentationModel, SurfaceModel
 from monai_uq.models.catalogue import bundle_path, copy_bundle, list_bundles
+from monai_uq.models.model import Model
+from monai_uq.models.networks import build_network
+from monai_uq.models.opening import open_model
+from monai_uq.models.samplers import build_inferer, build_windows
 from monai_uq.networks.dropout_unet import DropoutUNet
 from monai_uq.networks.kendall_gal import KendallGalHead
 from monai_uq.networks.multiscale_unet import MultiscaleUNet
@@ -90,17 +99,21 @@ from monai_uq.transforms.inverse import InvertGeometryd
 from monai_uq.transforms.loading import LoadCased
 from monai_uq.transforms.maps import LabelFromProbabilityd, UnpackUncertaintyd
 from monai_uq.transforms.measures import MeasureCased, ScaleTemperatured
+from monai_uq.transforms.preprocessing import build_preprocessing
 from monai_uq.transforms.saving import SaveMapsd
 from monai_uq.transforms.slices import CropFieldd, OrientStackd, SliceSpacingd
 from monai_uq.transforms.structures import StructureMasksd, TraceContoursd
 from monai_uq.transforms.surfaces import PlaceSurfaced, SaveSurfaced
 from monai_uq.uncertainty.result import UncertaintyResult
+from monai_uq.workflow.api import Run, calibrate, evaluate, predict
+from monai_uq.workflow.tasks import CalibrateTask, EvaluateTask, PredictTask
 
 __all__ = [
     "Augmentation",
     "AugmentationInferer",
     "BatchEvaluator",
     "BrierScoreMetric",
+    "CalibrateTask",
     "CaseMaps",
     "CaseReport",
     "CropFieldd",
@@ -109,6 +122,7 @@ __all__ = [
     "DropoutUNet",
     "EnsembleInferer",
     "ErrorDetectionMetric",
+    "EvaluateTask",
     "FilledDice",
     "FilteredDiceMetric",
     "InferenceProgress",
@@ -128,6 +142,7 @@ __all__ = [
     "MarginalLikelihoodLoss",
     "MeanUncertainty",
     "MeasureCased",
+    "Model",
     "ModelSpec",
     "MultiscaleUNet",
     "NegativeLogLikelihoodMetric",
@@ -138,13 +153,16 @@ __all__ = [
     "ParallelTraining",
     "PlaceSurfaced",
     "PlacedSurface",
+    "PredictTask",
     "RiskCoverageMetric",
+    "Run",
     "SamplingError",
     "SaveMapsd",
     "SaveSurfaced",
     "SaveUncertaintyd",
     "ScaleTemperatured",
     "SegmentationCalibrator",
+    "SegmentationModel",
     "SegmentationScores",
     "ServeLabeld",
     "ShapeModel",
@@ -161,9 +179,11 @@ __all__ = [
     "SurfaceCalibrator",
     "SurfaceInferer",
     "SurfaceLoss",
+    "SurfaceModel",
     "SurfaceReport",
     "SurfaceResult",
     "SurfaceScores",
+    "TaskEvaluator",
     "TemplateSurfaceNet",
     "TraceContoursd",
     "TrainingCheckpoints",
@@ -175,8 +195,13 @@ __all__ = [
     "VertexErrorLoss",
     "VertexGaussian",
     "__version__",
+    "build_inferer",
+    "build_network",
+    "build_preprocessing",
     "build_surface_network",
+    "build_windows",
     "bundle_path",
+    "calibrate",
     "compute_error_auroc",
     "compute_mean_uncertainty",
     "compute_risk_coverage",
@@ -187,6 +212,7 @@ __all__ = [
     "copy_bundle",
     "data_or_phantoms",
     "default_device",
+    "evaluate",
     "find_bundle_root",
     "find_dropout",
     "find_images",
@@ -201,11 +227,13 @@ __all__ = [
     "median_spacing",
     "mesh_samples",
     "meshes_from_masks",
+    "open_model",
     "plot_contours",
     "plot_joint_density",
     "plot_mesh",
     "plot_shape_modes",
     "plot_uncertainty_panel",
+    "predict",
     "prepare_shape_batch",
     "read_decathlon",
     "read_ensemble_spec",

@@ -55,20 +55,34 @@ def naming_write_errors(path: Path) -> Iterator[None]:
 
 
 @contextmanager
-def claiming(folder: Path) -> Iterator[None]:
-    """Keep other runs out of ``folder``, and clear up after a killed one. A killed process loses its claim."""
-    # Waiting a little lets the loading workers of a killed process, which share its lock, notice and end.
-    lock = FileLock(folder / ".lock", timeout=_LOCK_SECONDS, thread_local=False)
+def claiming(folder: Path, shard: int | None = None) -> Iterator[None]:
+    """Keep other runs out of ``folder``, and clear up after a killed one. A killed process loses its claim.
+
+    A ``shard`` keeps out only a whole run, and another of its own number.
+    """
+    own = folder / (".lock" if shard is None else f".lock_{shard}")
     with naming_write_errors(folder):
         folder.mkdir(parents=True, exist_ok=True)
+    with _locked(own):
+        for other in folder.glob(".lock_*") if shard is None else [folder / ".lock"]:
+            with _locked(other):
+                pass
+        remove_partial_files(folder)
+        yield
+
+
+@contextmanager
+def _locked(path: Path) -> Iterator[None]:
+    # Waiting a little lets the loading workers of a killed process, which share its lock, notice and end.
+    lock = FileLock(path, timeout=_LOCK_SECONDS, thread_local=False)
+    with naming_write_errors(path.parent):
         try:
             lock.acquire()
         except Timeout as error:
             raise InputError(
-                f"{folder}: another run is writing there. Wait for it, stop it, or choose another --output_dir."
+                f"{path.parent}: another run is writing there. Wait for it, stop it, or choose another --output_dir."
             ) from error
     try:
-        remove_partial_files(folder)
         yield
     finally:
         lock.release()

@@ -41,6 +41,17 @@ def join_processes(device: torch.device | str) -> None:
     dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=_PATIENCE)
 
 
+def join_processes_on(device: torch.device | str | None) -> None:
+    """As :func:`join_processes`, on the best device by default."""
+    if is_one_of_several():
+        join_processes(device or default_device())
+
+
+def leave_processes() -> None:
+    if _joined():
+        dist.destroy_process_group()
+
+
 def require_joined(overlay: str) -> None:
     """Refuse processes that would each do all the work, and overwrite each other's files."""
     if is_one_of_several() and not _joined():

@@ -1,8 +1,15 @@
 """What held-out cases say about a segmentation model's probabilities and volumes."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
-from monai_uq.uncertainty.conformal import INTERVAL_LEVEL
+import numpy as np
+
+from monai_uq.base.errors import InputError
+from monai_uq.calibration.key import fits
+from monai_uq.calibration.temperature import fit_temperature
+from monai_uq.uncertainty.conformal import INTERVAL_LEVEL, cases_needed, conformal_factor
 
 
 @dataclass(frozen=True)
@@ -14,8 +21,11 @@ class SegmentationCalibration:
         interval_level: the share of true volumes that the intervals hold.
         interval_factors: for each "volume_K", how many times its spread the interval spans each way.
         num_cases: behind these figures.
-        source: of the samples. The figures hold for no other.
+        source: of the samples.
         spread_grid: where the undecided voxels were counted: "network", or "input" in weights of format 1.
+        constant_unit: the name of a size, such as "volume_ml", if every spread is taken as 1 in that unit.
+        always_present: the label values that every calibration case held.
+        key: what else the predictions were made with. The figures hold for no other.
     """
 
     temperature: float = 1.0
@@ -24,10 +34,43 @@ class SegmentationCalibration:
     num_cases: int = 0
     source: str = ""
     spread_grid: str = "network"
+    constant_unit: str = ""
+    always_present: list[int] | None = None
+    key: dict[str, Any] = field(default_factory=dict)
 
-    def for_source(self, source: str) -> "SegmentationCalibration":
-        return self if source == self.source else SegmentationCalibration()
+    @classmethod
+    def fit(cls, notes: Sequence[Mapping[str, Any]], level: float) -> "SegmentationCalibration":
+        """From each case's "errors" in spreads, its "present" values and any "losses" by temperature."""
+        errors: dict[str, list[float]] = {}
+        for note in notes:
+            for name, error in note["errors"].items():
+                errors.setdefault(name, []).append(error)
+        factors = {
+            name: conformal_factor(np.array(values), level)
+            for name, values in errors.items()
+            if len(values) >= cases_needed(level)
+        }
+        units = sorted({note["constant_unit"] for note in notes})
+        if len(units) > 1:
+            raise InputError(f"The cases' sizes are {' and '.join(units)}. Calibrate on cases of one kind.")
+        losses = [note["losses"] for note in notes if "losses" in note]
+        return cls(
+            temperature=fit_temperature(losses) if losses else 1.0,
+            interval_level=level,
+            interval_factors=factors,
+            num_cases=len(notes),
+            source=notes[0]["key"].get("source", ""),
+            constant_unit=units[0],
+            always_present=sorted(set.intersection(*(set(note["present"]) for note in notes))),
+            key=dict(notes[0]["key"]),
+        )
+
+    def for_prediction(self, key: Mapping[str, Any], size_name: str) -> "SegmentationCalibration":
+        """Itself, or none if the prediction was made in another way or has sizes in another unit."""
+        own = {"unit": self.constant_unit or size_name} | ({"source": self.source} if self.source else {}) | self.key
+        return self if not self.num_cases or fits(own, {**key, "unit": size_name}) else SegmentationCalibration()
 
     def interval(self, name: str, size: float, spread: float) -> tuple[float, float]:
+        """Both ends are NaN if the spread is."""
         reach = spread * self.interval_factors.get(name, 1)
-        return max(size - reach, 0.0), size + reach
+        return float(np.maximum(size - reach, 0.0)), size + reach

@@ -1,10 +1,18 @@
 """Temperature scaling of the mean probability (K, *spatial). It changes no label."""
 
+from collections.abc import Mapping
+
 import numpy as np
 import torch
+from monai.data import MetaTensor
 from scipy.interpolate import CubicSpline
 
+from monai_uq.inferers.windows import plain
+from monai_uq.io.runs import KIND_KEY
+from monai_uq.prediction.maps import REDUCTION_KEY, tagged
+from monai_uq.prediction.voxels import ENTROPIES, VARIANCES
 from monai_uq.uncertainty.activation import Activation
+from monai_uq.uncertainty.moments import entropy, total_variance
 
 _TEMPERATURES = np.geomspace(0.25, 4, 17)
 _VOXELS_A_STRATUM = 20_000
@@ -17,6 +25,30 @@ def scale_temperature(probabilities: torch.Tensor, activation: Activation, tempe
     if activation == "sigmoid":
         return powers / (powers + (1 - probabilities) ** (1 / temperature))
     return powers / powers.sum(dim=0, keepdim=True)
+
+
+def scale_maps(maps: Mapping[str, MetaTensor], temperature: float) -> dict[str, MetaTensor]:
+    """The "prob" of ``maps`` under a temperature. Its variances and entropies follow, and keep their two shares."""
+    before, activation = plain(maps["prob"]), maps["prob"].meta[KIND_KEY]
+    after = scale_temperature(before, activation, temperature)
+    scaled = {"prob": tagged(after, maps["prob"], activation)}
+    variances = [name for name in VARIANCES if name in maps and maps[name].meta[KIND_KEY] == "variance"]
+    if variances:
+        reduction = maps[variances[0]].meta.get(REDUCTION_KEY, "summary")
+        totals = [total_variance(probabilities[None], activation, reduction)[0] for probabilities in (before, after)]
+        scaled |= _stretched(maps, variances, *totals)
+    entropies = [name for name in ENTROPIES if name in maps]
+    if entropies:
+        totals = [entropy(probabilities[None], activation)[0] for probabilities in (before, after)]
+        scaled |= _stretched(maps, entropies, *totals)
+    return scaled
+
+
+def _stretched(
+    maps: Mapping[str, MetaTensor], names: list[str], before: torch.Tensor, after: torch.Tensor
+) -> dict[str, MetaTensor]:
+    factor = (after / before).where(before > 0, 1)
+    return {name: tagged(plain(maps[name]) * factor, maps[name], "variance") for name in names}
 
 
 def loss_by_temperature(probabilities: torch.Tensor, classes: torch.Tensor, activation: Activation) -> list[float]:

@@ -38,7 +38,7 @@ def existing_source(dataset_dir: PathLike | None) -> Path:
         raise InputError("No data were given. Pass their folder with --dataset_dir.")
     source = Path(str(dataset_dir)).expanduser()
     if not source.exists():
-        raise InputError(f"{source}: no such folder or file. Pass the folder of the data with --dataset_dir.")
+        raise InputError(f"{source}: no such folder or file. Check the path of the data.")
     return source.parent if source.name == "dataset.json" else source
 
 
@@ -66,7 +66,10 @@ def check_unique_names(cases: list[Case]) -> list[Case]:
     for case in cases:
         other = seen.setdefault(folded(case["case"]), case)
         if other is not case:
-            raise InputError(f"{other['image']} and {case['image']}: both are case {case['case']!r}. Rename one.")
+            raise InputError(
+                f"{other['image']} and {case['image']}: both are case {case['case']!r}. Rename one, since its outputs "
+                "would overwrite the other's."
+            )
     return cases
 
 

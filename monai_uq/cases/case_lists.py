@@ -16,6 +16,7 @@ from monai_uq.cases.case import LABEL_NAMES, Case, by_name, listed_path
 from monai_uq.cases.folders import Scan, name_apart, scan_at
 from monai_uq.io.dicom_files import is_dicom_file
 from monai_uq.io.images import has_image_ending, has_unread_ending
+from monai_uq.io.pictures import is_picture
 
 logger = logging.getLogger(__name__)
 
@@ -128,7 +129,7 @@ def _names_image(folder: Path, cell: str) -> bool:
     if not cell.strip('./ "'):
         return False
     path = listed_path(folder, cell)
-    return has_image_ending(path) or has_unread_ending(path) or _is_series(path)
+    return has_image_ending(path) or has_unread_ending(path) or is_picture(path) or _is_series(path)
 
 
 def _is_series(path: Path) -> bool:

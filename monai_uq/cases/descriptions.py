@@ -3,15 +3,16 @@
 import json
 import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from monai_uq.base.errors import InputError
 from monai_uq.cases.case import Case, LabelledCases, by_name, listed_path
-from monai_uq.cases.folders import Scan, find_scans, name_apart, scan_at
+from monai_uq.cases.folders import Scan, find_pictures, find_scans, name_apart, scan_at
 from monai_uq.io.images import image_stem
+from monai_uq.io.pictures import is_picture
 
 DESCRIPTION = "dataset.json"
 EXAMPLE = (
@@ -52,7 +53,9 @@ def read_described_cases(root: Path) -> LabelledCases:
     description = read_description(root)
     content, path, count = description.content, description.path, len(description.channels)
     if "channel_names" in content and "training" not in content:
-        cases = group_channels(find_scans(root / "imagesTr") if (root / "imagesTr").is_dir() else [], count)
+        folder = root / "imagesTr"
+        scans = (find_scans(folder) or list(map(scan_at, find_pictures(folder)))) if folder.is_dir() else []
+        cases = group_channels(scans, count)
         if not cases:
             raise InputError(f"{root / 'imagesTr'}: holds no images. Put them there, named like a_0000.nii.gz.")
         for case in cases:
@@ -81,7 +84,8 @@ def group_channels(scans: Sequence[Scan], count: int) -> list[Case]:
     for name, files in zip(names, groups.values(), strict=True):
         numbers, paths = [number for number, _ in files], [str(path) for _, path in files]
         cases.append({"case": name, "image": paths if len(paths) > 1 else paths[0]})
-        if numbers not in ([None], list(range(count))):
+        # One colour picture holds all its channels.
+        if numbers not in ([None], list(range(count))) and not (numbers == [0] and is_picture(paths[0])):
             cases[-1]["fault"] = f"{', '.join(paths)}: case {name} needs one file each from _0000 to _{count - 1:04}."
     return cases
 
@@ -112,13 +116,32 @@ def _numbered_names(path: Path, content: Any, key: str) -> dict[int, str]:
     return dict(sorted((int(float(number)), str(name).strip()) for number, name in entry.items()))
 
 
+def region_values(content: Mapping[str, Any]) -> dict[str, list[int]]:
+    """The label values under each name of an nnU-Net's description, other than "ignore"."""
+    return {
+        name: [int(float(value)) for value in _listed(values)]
+        for name, values in content["labels"].items()
+        if name != "ignore"
+    }
+
+
 def _nnunet_labels(path: Path, entry: Any) -> dict[int, str]:
-    if not isinstance(entry, dict) or "ignore" in entry or not all(map(_is_whole, entry.values())):
+    """The values that lie only in regions get no name, and the "ignore" value is no label."""
+    if not isinstance(entry, dict) or not all(
+        _is_whole(value) for values in entry.values() for value in _listed(values)
+    ):
         raise InputError(
-            f'{path}: "labels" must give each name one whole number, as in {{"background": 0, "organ": 1}}. '
-            'Regions and an "ignore" label are not supported.'
+            f'{path}: "labels" must give each name a whole number, or several for a region, as in '
+            '{"background": 0, "organ": 1}.'
         )
-    return dict(sorted((int(float(number)), name) for name, number in entry.items()))
+    regions = region_values({"labels": entry})
+    labels = {value: f"label {value}" for values in regions.values() for value in values}
+    labels |= {values[0]: name for name, values in regions.items() if len(values) == 1}
+    return dict(sorted(labels.items()))
+
+
+def _listed(values: Any) -> list[Any]:
+    return values if isinstance(values, list) else [values]
 
 
 def _is_whole(number: Any) -> bool:

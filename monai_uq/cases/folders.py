@@ -12,7 +12,9 @@ from monai_uq.cases.case import folded, legible
 from monai_uq.io.dicom_files import is_dicom_file, list_series, name_series
 from monai_uq.io.formats import IMAGE_ENDINGS
 from monai_uq.io.images import has_image_ending, has_unread_ending, image_stem
+from monai_uq.io.marks import mark_of
 from monai_uq.io.nifti import read_nifti_header
+from monai_uq.io.pictures import is_picture
 
 # Archives, network drives and Windows keep copies of files in these.
 _JUNK_FOLDERS = (".", "__MACOSX", "@eaDir", "$RECYCLE.BIN", "#recycle")
@@ -46,9 +48,20 @@ def find_scans(root: Path, skipped: Collection[str] = ()) -> list[Scan]:
     return list(_walk(root, skipped)) if root.is_dir() else [scan_at(root)]
 
 
+def find_pictures(root: Path, skipped: Collection[str] = ()) -> list[Path]:
+    """The 2D pictures in a folder and below it, other than our own."""
+    return [
+        path
+        for path in sorted(root.rglob("*"))
+        if is_picture(path)
+        and not any(part.startswith(_JUNK_FOLDERS) or part.lower() in skipped for part in path.relative_to(root).parts)
+        and not mark_of(path)
+    ]
+
+
 def no_images_in(root: Path) -> InputError:
     return InputError(
-        f"{root}: holds no images ({', '.join(IMAGE_ENDINGS)}, or DICOM series). Give their folder with --dataset_dir."
+        f"{root}: holds no images ({', '.join(IMAGE_ENDINGS)}, or DICOM series). Give the folder that does."
     )
 
 
@@ -73,7 +86,7 @@ def name_apart(scans: Sequence[Scan]) -> list[str]:
 
 
 def _has_ending(path: Path) -> bool:
-    return has_image_ending(path) or has_unread_ending(path)
+    return has_image_ending(path) or has_unread_ending(path) or is_picture(path)
 
 
 def _ending(scan: Scan) -> str:

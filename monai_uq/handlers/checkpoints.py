@@ -89,6 +89,7 @@ class TrainingCheckpoints:
             if lists_split:
                 write_csv(rows, split_path)
         self._record = RunRecord(path, self._launch, trainer.state.device, epoch=trainer.state.epoch, earlier=earlier)
+        self._record.update()
 
     def _protect_existing(self) -> None:
         for path in (self.best_path, self.last_path):

@@ -6,15 +6,14 @@ import torch
 from monai.handlers import IgniteMetricHandler
 from monai.metrics import CumulativeIterationMetric
 
-from monai_uq.handlers.labelled import LabelledItem
 from monai_uq.metrics import cumulative
-from monai_uq.transforms.measures import measured_last
+from monai_uq.transforms.items import result_of
 
 
 class UncertaintyMetric(IgniteMetricHandler):
     """Feed a metric from an evaluator's decollated items, as its ``key_val_metric`` or among ``additional_metrics``.
 
-    The items need the maps, "label" as class indices and, for cases and volumes, :class:`MeasureCased`.
+    The items need the maps, and "label" as class indices.
 
     Args:
         metric: one of ours; or any of MONAI's that takes probabilities and one-hot labels, as
@@ -27,24 +26,27 @@ class UncertaintyMetric(IgniteMetricHandler):
     def iteration_completed(self, engine: Any) -> None:
         self.update(self._inputs_of_batch(engine.state.output))
 
-    def _inputs_of_batch(self, items: list[dict[str, Any]]) -> Any:
-        return tuple(zip(*(self._inputs(LabelledItem(measured_last(item))) for item in items), strict=True))
+    def _inputs_of_batch(self, items: list[dict[Any, Any]]) -> Any:
+        return tuple(zip(*(self._inputs(result_of(item)) for item in items), strict=True))
 
-    def _inputs(self, case: LabelledItem) -> tuple[torch.Tensor, torch.Tensor]:
+    def _inputs(self, result: Any) -> tuple[torch.Tensor, torch.Tensor]:
+        case = result.comparison
         match self.metric_fn:
             case cumulative.ProbabilityMetric():
-                return case.probabilities, case.truth
+                return case.probabilities, case.true_classes
             case cumulative.ErrorDetectionMetric():
-                return case.labels_and_variance, case.truth
+                return torch.cat([case.labels, case.variance]), case.true_labels
             case cumulative.FilteredDiceMetric():
-                return case.labels_and_doubt, case.truth_near_foreground
+                return case.labels_and_doubt, case.true_labels_near_foreground
             case cumulative.RiskCoverageMetric():
-                return _tensor([case.item["row"]["confidence"]]), _tensor([1 - case.mean_dice])
+                return _tensor([result.row["confidence"]]), _tensor([1 - case.mean_dice])
             case cumulative.IntervalCoverageMetric() | cumulative.IntervalWidthMetric():
-                volumes = _tensor(list(case.volumes.values()))
-                return volumes[:, 1:3], volumes[:, 3]
-        classes = range(len(case.probabilities)) if len(case.probabilities) > 1 else [1]
-        return case.probabilities, torch.cat([case.truth == k for k in classes]).float()
+                return _tensor([result.intervals[value] for value in case.true_sizes]), _tensor(
+                    [*case.true_sizes.values()]
+                )
+        if result.prediction.activation == "sigmoid":
+            return case.probabilities, case.true_classes.float()
+        return case.probabilities, torch.cat([case.true_classes == k for k in range(len(case.probabilities))]).float()
 
 
 def _tensor(values: list) -> torch.Tensor:

@@ -12,7 +12,7 @@ from monai.config import PathLike
 from monai.engines import SupervisedTrainer
 
 from monai_uq.base.errors import InputError
-from monai_uq.base.processes import gather, num_processes, rank
+from monai_uq.base.processes import gather, rank
 
 logger = logging.getLogger(__name__)
 
@@ -65,12 +65,14 @@ class TrainingProgress:
 
 
 class InferenceProgress:
-    """Log each finished case, and at the end where its outputs are."""
+    """Log each finished case, and at the end where its outputs are. A :class:`BatchEvaluator` does so by itself."""
 
     def __init__(self, output_dir: PathLike) -> None:
         self.output_dir = output_dir
 
     def attach(self, evaluator: Engine) -> None:
+        if hasattr(evaluator, "table_handlers"):
+            return
         evaluator.add_event_handler(Events.ITERATION_COMPLETED, self._report)
         evaluator.add_event_handler(Events.COMPLETED, self._conclude)
 
@@ -79,10 +81,5 @@ class InferenceProgress:
             logger.info("The outputs are in %s.", self.output_dir)
 
     def _report(self, evaluator: Any) -> None:
-        logger.info("%s  %s", position(evaluator), ", ".join(item["case"] for item in evaluator.state.batch))
-
-
-def position(evaluator: Engine) -> str:
-    """How far this process is through its cases."""
-    process = f" in process {rank()}" if num_processes() > 1 else ""
-    return f"{evaluator.state.iteration}/{evaluator.state.epoch_length}{process}"
+        names = ", ".join(item["case"] for item in evaluator.state.batch)
+        logger.info("%d/%d  %s", evaluator.state.iteration, evaluator.state.epoch_length, names)

@@ -1,5 +1,6 @@
 """Carrying maps from an inferer to a transform, in the metadata of the one tensor that engines pass on."""
 
+import json
 from typing import Any
 
 import torch
@@ -26,8 +27,8 @@ def with_meta_of(inputs: torch.Tensor, output: torch.Tensor) -> MetaTensor:
     return MetaTensor(output).copy_meta_from(source)
 
 
-def carry(result: UncertaintyResult, prediction: MetaTensor) -> MetaTensor:
-    """Store ``result`` in the metadata of ``prediction``, where decollation splits it by case."""
+def carry(result: UncertaintyResult, prediction: MetaTensor, sampling: dict[str, Any]) -> MetaTensor:
+    """Store ``result`` and its ``sampling`` in the metadata of ``prediction``, where decollation splits it by case."""
     words = {name: getattr(result, name) for name in ("activation", "variance_of", "source", "reduction")}
-    prediction.meta[RESULT_KEY] = result.tensors() | words
+    prediction.meta[RESULT_KEY] = result.tensors() | words | {"sampling": json.dumps(sampling)}
     return prediction

@@ -13,6 +13,7 @@ from monai.inferers import Inferer, SimpleInferer
 from monai.utils import look_up_option
 
 from monai_uq.base.errors import InputError
+from monai_uq.base.settings import is_on, settings_of
 from monai_uq.inferers.carrier import carry, with_meta_of
 from monai_uq.inferers.network_state import as_members, evaluating, private_random_state
 from monai_uq.inferers.passes import Passes
@@ -31,6 +32,7 @@ class SamplingInferer(Inferer):
     """Takes ``num_samples`` samples from a network, or from each of a list. ``MCDropoutInferer`` has the arguments."""
 
     augmentation: Augmentation | None = None
+    tolerance: float | None = None
     # Whether each run of the network draws anew, so that averaging its runs would shrink the variance.
     draws_in_network = False
 
@@ -50,7 +52,7 @@ class SamplingInferer(Inferer):
         self.inferer = SimpleInferer() if inferer is None else inferer
         self.activation: Activation = look_up_option(activation, get_args(Activation))
         self.seed = seed
-        self.entropy = entropy
+        self.entropy = is_on(entropy)
         self.from_logits = from_logits
         self.output_key = output_key
         self.reduction: Reduction = look_up_option(reduction, get_args(Reduction))
@@ -70,12 +72,22 @@ class SamplingInferer(Inferer):
         """
         result = self._sample(inputs, network, Windows(self.inferer, *args, **kwargs))
         prediction = result.mean.clone() if self.from_logits is False else to_logits(result.mean, self.activation)
-        return carry(result, with_meta_of(inputs, prediction))
+        return carry(result, with_meta_of(inputs, prediction), self.sampling(len(as_members(network))))
 
     def predict(self, inputs: torch.Tensor, network: Any, *args: Any, **kwargs: Any) -> UncertaintyResult:
         """Mean, aleatoric and epistemic maps, each (B, K, *spatial), and MetaTensors if ``inputs`` is one."""
         result = self._sample(inputs, network, Windows(self.inferer, *args, **kwargs))
         return result.apply(lambda map_: with_meta_of(inputs, map_)) if isinstance(inputs, MetaTensor) else result
+
+    def sampling(self, num_members: int) -> dict[str, Any]:
+        """What decides the samples of so many networks, apart from the seed. A calibration holds for these alone."""
+        return {
+            "source": self._source(num_members),
+            "num_samples": self.num_samples * num_members,
+            "windows": settings_of(self.inferer),
+            "tolerance": self.tolerance or 0,
+            "augmentation": settings_of(self.augmentation and vars(self.augmentation)),
+        }
 
     @torch.no_grad()
     def _sample(self, inputs: torch.Tensor, network: Any, windows: Windows) -> UncertaintyResult:
@@ -101,9 +113,8 @@ class SamplingInferer(Inferer):
             else:
                 statistics = stream.augmented_statistics(inputs, self.augmentation, self.num_samples)
         self._conclude(members, bool(stream.samples_differ))
-        sources = [*self._sources(), *["augmentation"] * bool(self.augmentation), *["ensemble"] * (len(members) > 1)]
         extras: dict = {name: statistics.pop(name, None) for name in BY_PRODUCTS}
-        return replace(self._decompose(statistics), source="+".join(sources), **extras)
+        return replace(self._decompose(statistics), source=self._source(len(members)), **extras)
 
     def _prepare(self, members: list[Any], stack: ExitStack, new_passes: Callable) -> tuple[Passes, Screen | None]:
         """What gives the samples, and what finds the windows that need none."""
@@ -111,6 +122,14 @@ class SamplingInferer(Inferer):
 
     def _conclude(self, members: list[Any], samples_differ: bool) -> None:
         raise NotImplementedError
+
+    def _source(self, num_members: int) -> str:
+        sources = self._sources()
+        if self.augmentation:
+            sources.append("augmentation")
+        if num_members > 1:
+            sources.append("ensemble")
+        return "+".join(sources)
 
     def _sources(self) -> list[str]:
         return []

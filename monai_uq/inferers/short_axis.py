@@ -9,6 +9,7 @@ from monai.inferers import Inferer
 from torch.nn import functional
 
 from monai_uq.base.errors import InputError
+from monai_uq.base.settings import is_on
 from monai_uq.inferers.network_state import as_members, evaluating
 from monai_uq.inferers.surface import Members, SurfaceInferer
 from monai_uq.inferers.windows import plain
@@ -27,7 +28,7 @@ class ShortAxisInferer(Inferer):
     def __init__(self, inferer: SurfaceInferer, roi_size: int | None = None, locate: bool = True) -> None:
         self.inferer = inferer
         self.roi_size = roi_size
-        self.locate = locate
+        self.locate = is_on(locate)
 
     @torch.no_grad()
     def __call__(self, inputs: torch.Tensor, network: Any, *args: Any, **kwargs: Any) -> dict[str, torch.Tensor]:

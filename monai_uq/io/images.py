@@ -1,5 +1,6 @@
 """Reading one image, in any format and with checks, and comparing grids."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 import nibabel as nib
@@ -15,10 +16,12 @@ from nibabel.orientations import axcodes2ornt, inv_ornt_aff, io_orientation
 from monai_uq.base.errors import InputError
 from monai_uq.base.grid import Grid
 from monai_uq.io.dicom import open_dicom
+from monai_uq.io.fingerprints import FINGERPRINT_KEY, fingerprint
 from monai_uq.io.formats import IMAGE_ENDINGS, NIFTI_ENDINGS, UNREAD_ENDINGS, ImageHeader, naming_damage
 from monai_uq.io.itk_formats import open_itk
 from monai_uq.io.limits import check_voxel_count, describe_spacing
 from monai_uq.io.nifti import open_nifti
+from monai_uq.io.pictures import is_picture, open_picture
 
 VIEWER_AFFINE_KEY = "viewer_affine"
 
@@ -49,14 +52,16 @@ def image_stem(path: PathLike) -> str:
 
 
 def open_image(path: PathLike) -> ImageHeader:
-    """The header of a NIfTI, NRRD or MetaImage file, or of the DICOM series that is in a folder or holds a file."""
+    """The header of a NIfTI, NRRD, MetaImage or picture file, or of the DICOM series in a folder or with a file."""
     path = Path(path)
     with naming_damage(path):
         if not path.exists():
             raise InputError(f"{path}: no such file.")
-        if has_unread_ending(path) and not path.is_dir():
+        if is_picture(path) and not path.is_dir():
+            header = open_picture(path)
+        elif has_unread_ending(path) and not path.is_dir():
             raise InputError(f"{path}: is in a format that is not read. Convert it to NIfTI, or move it away.")
-        if path.is_dir() or not has_image_ending(path):
+        elif path.is_dir() or not has_image_ending(path):
             header = open_dicom(path)
         else:
             header = open_nifti(path) if is_nifti(path) else open_itk(path)
@@ -122,6 +127,16 @@ def read_image(path: PathLike, phase: int | None = None, orientation: str | None
     if grid.measured_axes == 3:
         meta[VIEWER_AFFINE_KEY] = grid.viewer_affine.copy()
     return MetaTensor(data, affine=torch.as_tensor(affine), meta=meta)
+
+
+def read_channels(paths: Sequence[PathLike], phase: int | None = None) -> MetaTensor:
+    """Several files as the channels of one image (C, X, Y, Z), on the grid of the first."""
+    return join_channels([read_image(path, phase) for path in paths])
+
+
+def join_channels(sequences: Sequence[MetaTensor]) -> MetaTensor:
+    values = torch.cat([onto_grid(sequence, sequences[0], "bilinear") for sequence in sequences])
+    return MetaTensor(values, meta={**sequences[0].meta, FINGERPRINT_KEY: fingerprint(sequences[0])})
 
 
 def ras_axes(affine: np.ndarray) -> np.ndarray:

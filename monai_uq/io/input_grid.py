@@ -46,7 +46,9 @@ def input_grid(image: MetaTensor) -> Grid:
 
 def loaded_affine(image: MetaTensor) -> np.ndarray:
     """The 4 x 4 matrix that its reader gave it. The preprocessing has changed ``image.affine`` from there."""
-    return _as_matrix(image.meta.get("original_affine", image.affine))
+    # MONAI's reader of pictures records none.
+    unrecorded = np.eye(4) if "spatial_shape" in image.meta else image.affine
+    return _as_matrix(image.meta.get("original_affine", unrecorded))
 
 
 def affine_of(tensor: MetaTensor) -> np.ndarray:

@@ -2,7 +2,7 @@
 
 import itertools
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import torch
@@ -10,9 +10,20 @@ from monai.config import PathLike
 from monai.data import MetaTensor
 
 from monai_uq.base.errors import InputError
+from monai_uq.base.grid import Grid
 from monai_uq.io.formats import naming_damage
-from monai_uq.io.images import VIEWER_AFFINE_KEY, read_image, same_grid, turn_like
+from monai_uq.io.images import (
+    VIEWER_AFFINE_KEY,
+    describe_grid,
+    is_image_file,
+    open_image,
+    read_image,
+    same_grid,
+    source_of,
+    turn_like,
+)
 from monai_uq.io.itk_formats import read_nrrd_header
+from monai_uq.io.pictures import is_picture
 
 # What Slicer calls a segment, and what we call a label value, that nobody has named.
 _PLACEHOLDER = re.compile(r"(segment|label)\d*")
@@ -35,12 +46,30 @@ def plain_name(name: str) -> str:
     return "" if _PLACEHOLDER.fullmatch(plain) else plain
 
 
-def read_label(path: PathLike, names: Mapping[int, str] | None = None, orientation: str | None = None) -> MetaTensor:
-    """The label values (1, X, Y, Z) of a file.
+def is_label_file(path: Path) -> bool:
+    return is_image_file(path) or (path.is_file() and is_picture(path) and not path.name.startswith("."))
+
+
+def mask_files(folder: Path) -> list[Path]:
+    """Those of a folder with a file for each structure. TotalSegmentator's data set has them one folder down."""
+    inner = folder / "segmentations"
+    files = sorted(filter(is_label_file, (inner if inner.is_dir() else folder).iterdir()))
+    # A picture among volumes is a preview.
+    return list(filter(is_image_file, files)) or files
+
+
+def read_label(
+    path: PathLike, names: Mapping[int, str] | None = None, orientation: str | None = None, allow_masks: bool = False
+) -> MetaTensor:
+    """The label values (1, X, Y, Z) of a file or, with ``allow_masks``, its one mask a channel.
 
     Slicer numbers segments in the order in which they were drawn, so those with names get their values from ``names``.
     """
     label = read_image(path, orientation=orientation)
+    if is_picture(path) and len(label) > 1:
+        label = _grey_label(label, path)
+    if allow_masks and len(label) > 1 and label.max() <= 1 and not segment_names(path):
+        return label
     if len(label) != 1:
         raise InputError(f"{path}: has {len(label)} channels. A label needs one whole number a voxel.")
     segments = {value: name for (_, value), name in segment_names(path).items()}
@@ -63,6 +92,39 @@ def read_label(path: PathLike, names: Mapping[int, str] | None = None, orientati
     if unnamed := set(drawn.unique().tolist()) - {0, *segments}:
         raise InputError(f"{path}: holds the value {unnamed.pop():g}, which no segment has. Save it again from Slicer.")
     return MetaTensor(values, meta=dict(label.meta))
+
+
+def _grey_label(label: MetaTensor, path: PathLike) -> MetaTensor:
+    """A grey label that was saved with three equal colours, or with transparency."""
+    colours = label.as_tensor()[: 3 if len(label) > 2 else 1]
+    if not (colours == colours[0]).all():
+        raise InputError(f"{path}: is in colour. Save it with one whole number a pixel, in grey or with a palette.")
+    return MetaTensor(colours[:1], meta=dict(label.meta))
+
+
+def check_label_header(path: PathLike, images: Sequence[PathLike]) -> None:
+    """Refuse a label that covers other voxels than its first image."""
+    label, image = (_blank(file) for file in (path, images[0]))
+    fits = label.shape == image.shape if is_picture(images[0]) else in_frame_of(label, image) is not None
+    if not fits:
+        raise misses_its_image(label, image)
+
+
+def misses_its_image(label: MetaTensor, image: MetaTensor) -> InputError:
+    return InputError(
+        f"{source_of(label)}: the label's grid ({describe_grid(label)}) differs from that of its image "
+        f"{source_of(image)} ({describe_grid(image)}). Resample the label onto the image."
+    )
+
+
+def blank_on(grid: Grid, source: PathLike) -> MetaTensor:
+    """An image that stands for a file's grid."""
+    meta = {"filename_or_obj": str(source), VIEWER_AFFINE_KEY: grid.viewer_affine}
+    return MetaTensor(torch.zeros((), dtype=torch.uint8).expand(1, *grid.shape), torch.from_numpy(grid.affine), meta)
+
+
+def _blank(path: PathLike) -> MetaTensor:
+    return blank_on(open_image(path).grid, path)
 
 
 def in_frame_of(label: MetaTensor, image: MetaTensor) -> MetaTensor | None:

@@ -28,6 +28,7 @@ _MARKS = (
     (".nii.gz", _NIFTI_DESCRIPTION + rb"(?!label|map)", Mark.RESULT),
     (".nii.gz", _NIFTI_DESCRIPTION, Mark.EDITABLE),
     (".html", rb"(?s)\s*<!doctype html>.{,600}<title>Cases to review</title>", Mark.RESULT),
+    (".png", rb"(?s).{,200}Software\x00monai_uq label", Mark.EDITABLE),
     (".png", rb"(?s).{,200}Software\x00monai_uq", Mark.RESULT),
     ("", rb"(?s)PK\x03\x04.*monai_uq\.spec", Mark.RESULT),
     ("run.json", rb'\{\s*"format_version": \d+,\s*"status": "\w+",\s*"started"', Mark.RESULT),

@@ -22,6 +22,9 @@ MANIFEST = "evaluation.json"
 # Format 1 of the manifest has absolute paths, and no names of the labels.
 MANIFEST_VERSION, MAP_VERSION = 2, 1
 
+# In the metadata of a map: what it holds, and the source of its samples.
+KIND_KEY, SOURCE_KEY = "map_kind", "map_source"
+
 Volume = MetaTensor | PathLike
 
 

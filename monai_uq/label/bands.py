@@ -10,7 +10,7 @@ import torch
 
 from monai_uq.base.errors import InputError
 from monai_uq.io.images import read_image
-from monai_uq.label.prediction import Prediction
+from monai_uq.label.prediction import ServedCase
 from monai_uq.shapes.placed import PlacedSurface
 
 BANDS = ("uncertainty_low", "uncertainty_medium", "uncertainty_high")
@@ -22,7 +22,7 @@ EDGES = {
 _NUM_SHAPES = 24
 
 
-def find_bands(prediction: Prediction, kind: str) -> np.ndarray:
+def find_bands(prediction: ServedCase, kind: str) -> np.ndarray:
     """(X, Y, Z) on the image's grid: 0 where the prediction is sure, and 1 to 3 for :data:`BANDS`."""
     if kind not in EDGES:
         raise InputError(f"uncertainty is {kind!r}, but must be one of: {', '.join(EDGES)}.")

@@ -11,7 +11,7 @@ from monai.data import MetaTensor
 from monai_uq.io.images import is_nifti
 from monai_uq.io.input_grid import input_grid
 from monai_uq.io.itk_formats import read_nrrd_header
-from monai_uq.transforms.saving import to_nifti
+from monai_uq.io.map_files import to_nifti
 
 LABEL_ENDINGS = (".nrrd", ".nii.gz", ".nii")
 # In the header, so that a file of bands is known for one even if it comes back without its segments' names.

@@ -9,7 +9,7 @@ from typing import Any
 
 from monai_uq.base.errors import describe_error
 from monai_uq.base.files import atomic_path
-from monai_uq.label.prediction import Prediction
+from monai_uq.label.prediction import ServedCase
 from monai_uq.label.served import FORMAT_VERSION, ServedBundle
 
 logger = logging.getLogger(__name__)
@@ -80,7 +80,7 @@ class ScoreBook:
         image = ""
         try:
             image = find_image(case)
-            self.write(case, image, version, scores=Prediction(self.bundle, image).scores)
+            self.write(case, image, version, scores=ServedCase(self.bundle, image).scores)
         except Exception as error:  # A bundle's own loader may raise anything.
             message = describe_error(error)
             logger.warning("%s cannot be scored: %s", case, message)

@@ -18,7 +18,12 @@ from monai.bundle import ConfigParser
 from monai_uq.base.errors import InputError
 from monai_uq.base.files import checksum
 from monai_uq.base.processes import default_device
+from monai_uq.calibration.document import Calibration
+from monai_uq.calibration.key import MODEL
 from monai_uq.cases.case import LabelledCases
+from monai_uq.models.bundle_configs import BundleConfigs, read_configs
+from monai_uq.models.model import Model
+from monai_uq.models.opening import open_bundle
 from monai_uq.training.weights import read_spec
 
 FORMAT_VERSION = 1
@@ -100,6 +105,29 @@ class ServedBundle:
         labels: Any = UserDict(self.labels)
         return LabelledCases(self.folder, cases, list(self.channels or ()), labels)
 
+    def open(self, weights: Path) -> tuple[Model, Calibration | None]:
+        """The model with these weights, and their calibration."""
+        configs = BundleConfigs(self.root, self.config_files("inference")[1:])
+        is_ensemble = "load_ensemble" in str(self.overlay("inference"))
+        model = open_bundle(configs, **({} if is_ensemble else {"checkpoint": weights}))
+        if self.is_ours and model.labels != self.labels:
+            raise InputError(
+                f"{weights}: has the labels {dict(model.labels)}, but the app has {self.labels}. "
+                "Write another app for these weights, with --checkpoint."
+            )
+        named = [self.overlay("inference").get(name) for name in ("calibration", "uq_calibration")]
+        files = [self.calibration_of(weights), *(self.folder / name for name in named if isinstance(name, str))]
+        for file in filter(Path.is_file, files):
+            calibration = Calibration.read(file)
+            # One that the overlay names is out of date after a training.
+            if calibration.fit.key[MODEL] == model.calibration_key()[MODEL]:
+                return model, calibration
+        return model, model.calibration
+
+    def calibration_of(self, weights: Path) -> Path:
+        """Where the calibration of someone else's weights is kept."""
+        return self.folder / "calibrations" / f"{checksum(weights)[:16]}.json"
+
     def config_files(self, kind: str) -> list[Path]:
         """The bundle's "inference" or "train" config and the app's overlay. Empty if the bundle has none."""
         own = [path for end in ConfigParser.suffixes if (path := self.root / "configs" / f"{kind}.{end}").is_file()]
@@ -107,13 +135,8 @@ class ServedBundle:
         return own and [own[0], *[overlay] * overlay.is_file()]
 
     def parser(self, kind: str) -> ConfigParser:
-        parser, files = ConfigParser(), self.config_files(kind)
-        try:
-            parser.read_config([str(path) for path in files])
-            if (metadata := self.root / "configs" / "metadata.json").is_file():
-                parser.read_meta(str(metadata))
-        except Exception as error:  # JSON, YAML and MONAI each have their own.
-            raise InputError(f"{' or '.join(map(str, files))}: cannot be read ({error}). Mend it.") from error
+        parser, metadata = ConfigParser(read_configs(*self.config_files(kind))), self.root / "configs" / "metadata.json"
+        parser["_meta_"] = read_configs(metadata) if metadata.is_file() else {}
         parser["bundle_root"] = str(self.root)
         if "device" not in self.overlay(kind):
             as_text = "torch.device" not in str(parser.get("device", "torch.device"))
@@ -122,7 +145,7 @@ class ServedBundle:
 
     def overlay(self, kind: str) -> dict[str, Any]:
         files = self.config_files(kind)
-        return ConfigParser.load_config_file(str(files[1])) if len(files) > 1 else {}
+        return read_configs(files[1]) if len(files) > 1 else {}
 
     def version(self) -> str | None:
         """A digest of the weights and the inference configs, which fix the predictions. None without weights."""

@@ -6,43 +6,52 @@ from typing import Any
 
 from monai.bundle import ConfigWorkflow
 from monai.config import PathLike
-from monai.transforms import Transform
+from monai.transforms import Compose, Transform
 
 from monai_uq.base.errors import InputError
-from monai_uq.calibration.segmentation import SegmentationCalibration
+from monai_uq.calibration.document import Calibration
 from monai_uq.label.datastore import train_on_datastore
 from monai_uq.label.prediction import plain_scores
 from monai_uq.label.served import ServedBundle
 from monai_uq.label.writing import describe_bundle
+from monai_uq.models.bundled import BundledModel
+from monai_uq.prediction.confidence import Measuring
 from monai_uq.prediction.way_back import steps_of
-from monai_uq.shapes.calibration import SurfaceCalibration
 from monai_uq.training.weights import read_spec
+from monai_uq.transforms.items import result_of
 from monai_uq.upstream import launch
-
-_CALIBRATIONS = {SegmentationCalibration: "segmentation", SurfaceCalibration: "surface"}
+from monai_uq.workflow.runner import measure
 
 
 class ServeLabeld(Transform):
-    """Run a postprocessing without its savers, and leave the label in "pred" and the scores in "result".
+    """Measure a prediction without saving it, and leave the label in "pred" and the scores in "result".
 
     The stock app prefers a config's ``post_transforms`` to its ``postprocessing``, and nothing else reads that id.
 
     Args:
+        postprocessing: a bundle's model, or a chain of our transforms that measures.
         checkpoint: the served weights. After a training that app reloads their tensors, but not their calibration.
     """
 
-    def __init__(self, postprocessing: Callable, checkpoint: PathLike) -> None:
-        self.steps: list[Any] = [step for step in steps_of(postprocessing) if not hasattr(step, "output_dir")]
-        self.checkpoint = checkpoint
+    def __init__(self, postprocessing: BundledModel | Callable, checkpoint: PathLike) -> None:
+        self.postprocessing, self.checkpoint = postprocessing, checkpoint
 
     def __call__(self, data: Mapping[Hashable, Any]) -> dict[Hashable, Any]:
-        item, calibrations = dict(data), read_spec(self.checkpoint).calibration
-        for step in self.steps:
-            if (kind := type(getattr(step, "calibration", None))) in _CALIBRATIONS:
-                step.calibration = kind(**calibrations.get(_CALIBRATIONS[kind], {}))
-            item = step(item)
-        label = item["seg"].cpu()
-        return {**data, "seg": label, "pred": label[0].short(), "result": {"scores": plain_scores(item["row"])}}
+        calibration = Calibration.of_weights(read_spec(self.checkpoint).calibration)
+        if isinstance(self.postprocessing, BundledModel):
+            prediction, measuring = self.postprocessing.prediction_of(data), self.postprocessing.measuring
+        else:
+            steps = [step for step in steps_of(self.postprocessing) if not hasattr(step, "output_dir")]
+            chained = result_of(Compose(steps)(data))
+            prediction, measuring = chained.prediction, getattr(chained, "measuring", Measuring())
+        result = measure({}, prediction, calibration, measuring)
+        label: Any = result.map("seg")
+        return {
+            **data,
+            "seg": label.cpu(),
+            "pred": label[0].cpu().short(),
+            "result": {"scores": plain_scores(result.row)},
+        }
 
 
 def train_for_stock_app() -> None:

@@ -19,7 +19,7 @@ from monai_uq.io.images import read_image
 from monai_uq.label.bands import BANDS, EDGES, find_bands
 from monai_uq.label.datastore import train_on_datastore
 from monai_uq.label.files import LABEL_ENDINGS, write_label
-from monai_uq.label.prediction import Prediction
+from monai_uq.label.prediction import ServedCase
 from monai_uq.label.ranking import STRATEGIES, ScoreBook, file_stamp
 from monai_uq.label.served import ServedBundle
 from monai_uq.label.training import Training
@@ -33,14 +33,14 @@ class Predictor:
 
     def __init__(self, bundle: ServedBundle) -> None:
         self.bundle = bundle
-        self._latest: tuple[Any, Prediction] | None = None
+        self._latest: tuple[Any, ServedCase] | None = None
 
-    def __call__(self, image: str) -> Prediction:
+    def __call__(self, image: str) -> ServedCase:
         if (version := self.bundle.version()) is None:
             raise InputError(f"{self.bundle.name} has no weights yet. Submit a few labels, then train.")
         key = (version, image, file_stamp(image))
         if self._latest is None or self._latest[0] != key:
-            self._latest = key, Prediction(self.bundle, image)
+            self._latest = key, ServedCase(self.bundle, image)
         return self._latest[1]
 
 
@@ -70,7 +70,7 @@ class SegmentsTask(InferTask):
         return name, {"label_names": self.labels, "scores": prediction.scores, "model_version": prediction.version}
 
     @abstractmethod
-    def segments(self, prediction: Prediction, request: dict[str, Any]) -> MetaTensor:
+    def segments(self, prediction: ServedCase, request: dict[str, Any]) -> MetaTensor:
         """(1, X, Y, Z), on the image's grid."""
 
 
@@ -78,7 +78,7 @@ class LabelTask(SegmentsTask):
     def __init__(self, predictor: Predictor) -> None:
         super().__init__(predictor, list(predictor.bundle.segments), "The label, with the case's scores in the JSON")
 
-    def segments(self, prediction: Prediction, request: dict[str, Any]) -> MetaTensor:
+    def segments(self, prediction: ServedCase, request: dict[str, Any]) -> MetaTensor:
         label, values = prediction.label(), torch.tensor([0, *prediction.bundle.segments.values()])
         return MetaTensor(torch.bucketize(label.as_tensor().contiguous(), values), meta=label.meta)
 
@@ -88,7 +88,7 @@ class BandsTask(SegmentsTask):
         description = "Where the label is uncertain. Remove these segments before you submit"
         super().__init__(predictor, list(BANDS), description, {"uncertainty": list(EDGES)})
 
-    def segments(self, prediction: Prediction, request: dict[str, Any]) -> MetaTensor:
+    def segments(self, prediction: ServedCase, request: dict[str, Any]) -> MetaTensor:
         bands = find_bands(prediction, str(request.get("uncertainty", "total")))
         return MetaTensor(torch.from_numpy(bands[None]), meta=read_image(prediction.image).meta)
 

@@ -5,7 +5,7 @@ import logging
 import math
 import shutil
 import time
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -19,12 +19,14 @@ from monai_uq.cases.case import Case, by_name
 from monai_uq.cases.patients import group_by_patient, patient_of
 from monai_uq.io.images import read_image
 from monai_uq.io.writer import new_file
-from monai_uq.label.prediction import Prediction
+from monai_uq.label.calibrating import calibrate_weights, spare_for_calibration
+from monai_uq.label.prediction import ServedCase
 from monai_uq.label.ranking import shuffled_place
 from monai_uq.label.served import ServedBundle
 from monai_uq.label.training_config import configure_training
 from monai_uq.metrics.overlap import dice, mean_of_defined
-from monai_uq.training.weights import load_weights
+from monai_uq.training.splits import sections_by_patient
+from monai_uq.training.weights import load_weights, read_spec
 
 logger = logging.getLogger(__name__)
 
@@ -68,28 +70,47 @@ class Training:
         except Timeout as error:
             raise InputError(f"{self.bundle.root}: is being trained already. Wait, or stop that run.") from error
         with lock, self.bundle.importable():
-            start = time.monotonic()
-            self._write_stats({"status": "running", "epoch": 0, "total_epochs": max(max_epochs, 1), **notes})
+            start, fine_tunes = time.monotonic(), pretrained and self.bundle.weights.exists()
+            seen = self._read_stats().get("seen_cases", [])
+            progress = {"status": "running", "epoch": 0, "total_epochs": max(max_epochs, 1), "seen_cases": seen}
+            self._write_stats(progress | notes)
             shutil.rmtree(self._work, ignore_errors=True)
             try:
-                split = self._split(cases, max_epochs, val_split)
-                weights = self._train(split, max_epochs, pretrained and self.bundle.weights.exists())
-                Prediction(self.bundle, split["training"][0]["image"], weights)
+                split = self._split(cases, max_epochs, val_split, self._seen(cases, seen) if fine_tunes else ())
+                learnt = {name: split[name] for name in ("training", "validation")}
+                weights = self._train(learnt, max_epochs, fine_tunes)
+                ServedCase(self.bundle, split["training"][0]["image"], weights)
                 dices = self._compare(weights, split["validation"])
                 is_served = dices.get("new", 1) >= dices.get("served", 0)
+                outcome: dict[str, Any] = {"new_weights_served": is_served, "validation_dice": dices}
+                if is_served:
+                    weights, why_not = calibrate_weights(
+                        self.bundle, weights, split["calibration"], self._work / "calibration"
+                    )
+                    outcome |= {"calibrated": not why_not} | ({"uncalibrated_because": why_not} if why_not else {})
+                    outcome["seen_cases"] = sorted(
+                        {*seen, *(case["case"] for part in learnt.values() for case in part)}
+                    )
                 self._publish(weights, is_served)
             except Exception as error:
                 self._write_stats(self._read_stats() | {"status": "failed", "error": describe_error(error)})
                 raise
             finally:
                 shutil.rmtree(self._work, ignore_errors=True)
-            outcome: dict[str, Any] = {"status": "done", "total_time": f"{time.monotonic() - start:.0f} s"}
-            outcome |= {"new_weights_served": is_served, "validation_dice": dices}
+            outcome |= {"status": "done", "total_time": f"{time.monotonic() - start:.0f} s"}
             names = {f"{section}_cases": [case["case"] for case in cases] for section, cases in split.items()}
             self._write_stats(self._read_stats() | outcome | names | {"model_version": self.bundle.version()})
             return self._read_stats()
 
-    def _split(self, cases: Sequence[Case], max_epochs: int, val_split: float) -> dict[str, list[Case]]:
+    def _seen(self, cases: Sequence[Case], in_this_app: Sequence[str]) -> set[str]:
+        """The cases that have trained or chosen the served weights."""
+        split = read_spec(self.bundle.weights).split if self.bundle.is_ours else {}
+        sections = sections_by_patient(cases, split)
+        return {*in_this_app, *(name for name, section in sections.items() if section in ("training", "validation"))}
+
+    def _split(
+        self, cases: Sequence[Case], max_epochs: int, val_split: float, seen: Collection[str]
+    ) -> dict[str, list[Case]]:
         if not cases:
             raise InputError("No case has a usable label. Submit one, or mend those under skipped in the train_stats.")
         if max_epochs < 1 or not val_split < 1:
@@ -98,7 +119,9 @@ class Training:
         patients = sorted(group_by_patient(cases), key=lambda patient: shuffled_place(patient_of(patient[0])))
         count = sum(shuffled_place(patient_of(patient[0])) < val_split for patient in patients)
         count = min(max(count, int(val_split > 0)), len(patients) - 1)
-        sections = {"training": patients[count:], "validation": patients[:count]}
+        spared = spare_for_calibration(patients[count:], seen)
+        training = [patient for patient in patients[count:] if patient not in spared]
+        sections = {"training": training, "validation": patients[:count], "calibration": spared}
         return {name: by_name([case for patient in own for case in patient]) for name, own in sections.items()}
 
     def _compare(self, weights: Path, cases: Sequence[Case]) -> dict[str, float]:
@@ -109,7 +132,7 @@ class Training:
         for case in cases:
             truth = self.bundle.as_segments(read_image(case["label"]).numpy())
             for name, path in (("new", weights), ("served", self.bundle.weights)):
-                label = Prediction(self.bundle, case["image"], path).label().numpy()
+                label = ServedCase(self.bundle, case["image"], path).label().numpy()
                 dices[name] += [dice(label == value, truth == value) for value in self.bundle.segments.values()]
         return {name: mean_of_defined(values) for name, values in dices.items()}
 

@@ -3,7 +3,6 @@
 import contextlib
 import io
 import json
-import re
 import shlex
 import shutil
 import sys
@@ -17,6 +16,7 @@ from monai_uq.label.bands import BANDS
 from monai_uq.label.served import FORMAT_VERSION, SETTINGS, ServedBundle
 from monai_uq.models.bundle_configs import BundleConfigs
 from monai_uq.models.catalogue import bundle_path, list_bundles
+from monai_uq.models.opening import parse_labels
 from monai_uq.overlay.writing import write_overlay
 from monai_uq.training.weights import load_weights
 
@@ -53,7 +53,7 @@ def write_app(
     folder.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
         served = ServedBundle(Path(scratch) / "app", source.name, {}, None)
-        ignore = shutil.ignore_patterns(".*", "__pycache__", *["model.pt"] * untrained)
+        ignore = shutil.ignore_patterns(".*", "__pycache__", *(["model.pt"] if untrained else []))
         shutil.copytree(source, served.root, ignore=ignore, copy_function=shutil.copyfile)
         served.weights.parent.mkdir(exist_ok=True)
         if checkpoint:
@@ -84,15 +84,15 @@ def describe_bundle(
 ) -> ServedBundle:
     """``served`` with its labels and channels: those of its weights, those given, or those of its metadata."""
     configs = BundleConfigs(served.root)
-    if "monai_uq.read_spec" not in str(configs.parser.get("spec")):
+    if not configs.is_ours:
         if channels:
             raise InputError(f"{served.root}: its own config fixes its channels. Leave out --channels.")
         return replace(served, labels=_parse_labels(labels) if labels else _stated_labels(configs))
     if served.weights.exists():
         if labels or channels:
             raise InputError(f"{served.weights}: fixes the labels and channels. For others, add --untrained.")
-        configs.parser["checkpoint"] = str(served.weights)
-        spec = configs.parser.get_parsed_content("spec")
+        configs.set_value("checkpoint", served.weights)
+        spec = configs.build_id("spec")
         return replace(served, labels=dict(spec.labels), channels=list(spec.channels))
     channels = channels or list(configs.tensor_format("inputs")["channel_def"].values())
     return replace(served, labels=_parse_labels(labels) if labels else _stated_labels(configs), channels=list(channels))
@@ -126,18 +126,7 @@ def _complete(
 
 
 def _parse_labels(entries: Sequence[str]) -> dict[int, str]:
-    """From NAME, which takes the value after the one before, or VALUE=NAME."""
-    labels, value = {0: "background"}, 0
-    for entry in entries:
-        found = re.fullmatch(r"\s*(\d+)\s*=(.*)", entry)
-        value, name = (int(found[1]), found[2].strip()) if found else (value + 1, entry.strip())
-        if value in labels or name.casefold() in ("", *_RESERVED, *map(str.casefold, labels.values())):
-            raise InputError(
-                f"The label {entry!r} is empty, reserved or a repeat. Give each structure a name and value of its "
-                "own with --labels, and leave out the background."
-            )
-        labels[value] = name
-    return dict(sorted(labels.items()))
+    return parse_labels(entries, _RESERVED)
 
 
 def _stated_labels(configs: BundleConfigs) -> dict[int, str]:

@@ -15,3 +15,9 @@ def dice(y_pred: np.ndarray, y: np.ndarray) -> float:
     """Dice of two masks: 0 for a false alarm in an empty case, and 1 if both are empty."""
     size = int(y_pred.sum() + y.sum())
     return 2 * int((y_pred & y).sum()) / size if size else 1.0
+
+
+def dice_of_indices(predicted: np.ndarray, true: np.ndarray) -> float:
+    """The same of two sets of flat indices."""
+    size = len(predicted) + len(true)
+    return 2 * len(np.intersect1d(predicted, true, assume_unique=True)) / size if size else 1.0

@@ -1,50 +1,115 @@
-"""Reading what a foreign bundle's configs say."""
+"""Reading what a bundle's configs say."""
 
 import json
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import torch
 from monai.bundle import ConfigParser
 from monai.utils import ensure_tuple
 
-from monai_uq.base.errors import InputError
-from monai_uq.cases.sides import names_a_side, without_side
+from monai_uq.base.errors import InputError, describe_error, find_input_error
+from monai_uq.base.processes import default_device
+from monai_uq.training.weights import only_weights_loaded
+
+
+def is_bundle(path: Path) -> bool:
+    """Whether this is a bundle's folder, or a config."""
+    if path.is_file():
+        return path.suffix[1:] in ConfigParser.suffixes and path.name not in ("plans.json", "dataset.json")
+    return _find_config(path / "configs", "inference") is not None
 
 
 class BundleConfigs:
-    """A bundle's inference config, and the id of its evaluator.
+    """The one reader of a bundle's inference config, ours or anyone's.
 
     Args:
         bundle: its folder, or its inference config.
+        overlays: configs that are merged after it.
     """
 
-    def __init__(self, bundle: Path) -> None:
+    def __init__(self, bundle: Path, overlays: Sequence[Path] = ()) -> None:
         found = bundle if bundle.is_file() else _find_config(bundle / "configs", "inference")
         if found is None:
             raise InputError(f"{bundle}: holds no configs/inference.json or .yaml. Give a bundle, or its config file.")
-        self.path = found.resolve()
+        self.path, self.overlays = found.resolve(), list(overlays)
         self.root = self.path.parents[1] if self.path.parent.name == "configs" else self.path.parent
-        self.parser = ConfigParser(_read(self.path))
-        self.metadata = _read(path) if (path := _find_config(self.path.parent, "metadata")) else {}
-        self.parser["_meta_"] = self.metadata
-        if "bundle_root" in self.parser:
-            self.parser["bundle_root"] = str(self.root)
-        if "device" in self.parser:
-            # Nothing is predicted here, so the machine that inspects needs no GPU.
-            self.parser["device"] = "$torch.device('cpu')" if "torch.device" in str(self.parser["device"]) else "cpu"
+        self.parser = ConfigParser(read_configs(self.path, *overlays))
+        metadata = _find_config(self.path.parent, "metadata")
+        self.parser["_meta_"] = self.metadata = read_configs(metadata) if metadata else {}
+        self.is_ours = bool(re.search(r"monai_uq\.read_(ensemble_)?spec", str(self.parser.get("spec"))))
         self.parser.resolve_macro_and_relative_ids()
+        self._values: dict[str, Any] = {}
+        if "bundle_root" in self.parser:
+            self.set_value("bundle_root", str(self.root))
+        self._stated_device = self.parser.get("device", "torch.device")
+        # An inspection predicts nothing, so its machine needs no GPU.
+        self.choose_device("cpu")
+
+    def with_overlay(self, overlay: Path) -> "BundleConfigs":
+        return BundleConfigs(self.path, [*self.overlays, overlay])
+
+    def set_value(self, name: str, value: Any) -> None:
+        """Override a top-level id. The value is never read as config, whatever characters it holds."""
+        self._values[name] = value
+        self.parser.update({name: f"$_given[{name!r}]"})
+        self.parser.globals["_given"] = self._values
+
+    def choose_device(self, device: torch.device | str | None) -> torch.device:
+        """Set the config's "device": the given one, or that of an overlay, or the best."""
+        overlaid = [config["device"] for config in map(read_configs, self.overlays) if "device" in config]
+        if device is None and overlaid:
+            device = ConfigParser({"device": overlaid[-1]}).get_parsed_content("device")
+        chosen = torch.device(device or default_device())
+        if "device" in self.parser:
+            self.set_value("device", chosen if "(" in str(self._stated_device) else str(chosen))
+        return chosen
+
+    @cached_property
+    def evaluator_id(self) -> str:
         parts = {"val_data_loader", "network"}
         ids = [name for name, config in find_components(self.parser.get()) if parts <= set(config)]
         if len(ids) != 1:
             raise InputError(
-                f"{self.path}: has {len(ids)} evaluators with a network and a val_data_loader, but an overlay needs "
-                "one. In other pipelines, wrap the inferer yourself: see docs/drop-in.md."
+                f"{self.path}: has {len(ids)} evaluators with a network and a val_data_loader, but we need one. "
+                "Give its network and transforms to monai_uq.open_model: see docs/models.md."
             )
-        self.evaluator_id = ids[0]
-        self.evaluator = self.parser[ids[0]]
+        return ids[0]
+
+    @property
+    def evaluator(self) -> dict[str, Any]:
+        return self.parser[self.evaluator_id]
+
+    def has_usual_evaluator(self) -> bool:
+        """Whether it is MONAI's own ``SupervisedEvaluator``, over a plain data set."""
+        dataset = self.parser.get(self.follow(f"{self.follow(f'{self.evaluator_id}::val_data_loader')}::dataset"))
+        kinds = [
+            str(config.get("_target_")).rpartition(".")[2]
+            for config in (self.evaluator, dataset)
+            if isinstance(config, dict)
+        ]
+        return kinds in (["SupervisedEvaluator", "Dataset"], ["SupervisedEvaluator", "CacheDataset"])
+
+    def build_preprocessing(self) -> Any:
+        name = self.preprocessing_id()
+        return self.build_id(name) if name else None
+
+    def steps(self, name: str) -> list[Any]:
+        """The config of each step of an id such as "initialize"."""
+        steps = self.parser.get(name, [])
+        return steps if isinstance(steps, list) else []
+
+    def text_of(self, part: str) -> str:
+        """The config of the evaluator's ``part``, with all that it refers to."""
+        return self.text_of_id(f"{self.evaluator_id}::{part}")
+
+    def text_of_id(self, name: str) -> str:
+        text = str(self.parser.get(name))
+        return " ".join([text, *(self.text_of_id(other) for other in set(re.findall(r"@(\w+)", text)) - {name})])
 
     def build(self, part: str) -> Any:
         """The object that the evaluator is given as ``part``, or None. This runs the config's code."""
@@ -55,13 +120,14 @@ class BundleConfigs:
         # Importing a bundle's scripts would write bytecode into it.
         dont_write, sys.dont_write_bytecode = sys.dont_write_bytecode, True
         try:
-            return self.parser.get_parsed_content(name)
+            with only_weights_loaded():
+                return self.parser.get_parsed_content(name)
         except Exception as error:  # The config's own code may raise anything.
-            cause: BaseException = error
-            while cause.__cause__:
-                cause = cause.__cause__
+            known = find_input_error(error)
+            if known:
+                raise known from None
             raise InputError(
-                f"{self.path}: {self.follow(name)} cannot be built ({type(cause).__name__}: {cause}). "
+                f"{self.path}: {self.follow(name)} cannot be built ({describe_error(error)}). "
                 "Make the bundle run by itself first, with the packages that it needs."
             ) from error
         finally:
@@ -106,22 +172,15 @@ class BundleConfigs:
         """The metadata of the network's first of "inputs" or "outputs"."""
         return next(iter(self.metadata.get("network_data_format", {}).get(side, {}).values()), {})
 
-    def sided_labels(self) -> dict[int, str]:
-        """The output channels whose names say left or right."""
-        names = {key: str(name) for key, name in self.tensor_format("outputs").get("channel_def", {}).items()}
-        return {int(key): name for key, name in names.items() if str(key).isdigit() and names_a_side(name)}
-
-    def label_pairs(self) -> list[list[int]]:
-        """The channels whose names differ by left and right alone."""
-        twins: dict[str, list[int]] = {}
-        for channel, name in self.sided_labels().items():
-            twins.setdefault(without_side(name), []).append(channel)
-        return [channels for channels in twins.values() if len(channels) == 2]
+    def channel_names(self, side: str) -> dict[int, str]:
+        """By channel, of the network's first of "inputs" or "outputs"."""
+        names = self.tensor_format(side).get("channel_def", {})
+        return dict(sorted((int(key), str(name)) for key, name in names.items() if str(key).isdigit()))
 
     def training_flips(self, spatial_dims: int) -> list[int] | None:
         """The network's spatial axes that the training config flips, or None if that cannot be told."""
         try:
-            training = _read(_find_config(self.path.parent, "train") or self.path.with_name("train.json"))
+            training = read_configs(_find_config(self.path.parent, "train") or self.path.with_name("train.json"))
         except InputError:
             return None
         axes: set[int] = set()
@@ -143,11 +202,13 @@ def _find_config(folder: Path, name: str) -> Path | None:
     return next((path for end in ConfigParser.suffixes if (path := folder / f"{name}.{end}").is_file()), None)
 
 
-def _read(path: Path) -> dict[str, Any]:
+def read_configs(*paths: Path) -> dict[str, Any]:
+    """Merged as MONAI's runner merges them."""
     try:
-        return dict(ConfigParser.load_config_file(path))
+        return dict(ConfigParser.load_config_files(list(map(str, paths))))
     except Exception as error:  # JSON, YAML and MONAI each have their own.
-        raise InputError(f"{path}: is no config that MONAI can read ({error}). Mend it first.") from error
+        files = " or ".join(map(str, paths))
+        raise InputError(f"{files}: is no config that MONAI can read ({error}). Mend it first.") from error
 
 
 def find_components(config: Any, name: str = "") -> Iterator[tuple[str, dict]]:

@@ -1,16 +1,25 @@
-"""What a bundle's network and pipeline allow."""
+"""What a network and its pipeline allow."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from monai.inferers import SimpleInferer
-from monai.transforms import Activationsd, AsDiscreted, Invertd, Lambdad, NormalizeIntensityd, Orientationd, SaveImaged
+from monai.transforms import (
+    Activationsd,
+    AsDiscreted,
+    Invertd,
+    Lambdad,
+    NormalizeIntensityd,
+    Orientation,
+    Orientationd,
+    SaveImaged,
+)
 from monai.utils import ensure_tuple
 
 from monai_uq.base.errors import InputError, SamplingError
 from monai_uq.inferers.network_state import as_members
 from monai_uq.inferers.windows import Windows
-from monai_uq.models.bundle_configs import BundleConfigs
 from monai_uq.models.probe import Probe, probe_network
 from monai_uq.prediction.way_back import steps_of
 from monai_uq.uncertainty.activation import Activation
@@ -21,16 +30,23 @@ class Inspection:
     """The findings. Axes are the spatial axes of the preprocessed image.
 
     Attributes:
+        name: of the model, for messages.
+        network: the first, of several.
+        num_channels: that the network takes, or 0 if that is not known.
+        num_classes: likewise, of its output.
         visible_axes: those that the network sees.
-        saved_endings: of the files that the bundle writes.
+        saved_endings: of the files that the postprocessing writes.
     """
 
+    name: str
     network: Any
     inferer: Any
     probe: Probe
     activation: Activation
     activation_reason: str
+    num_channels: int
     num_classes: int
+    spatial_dims: int
     samples_inside: bool
     visible_axes: list[int]
     left_right_axis: int | None
@@ -39,70 +55,86 @@ class Inspection:
     mends_inversion: bool
 
 
-def inspect_bundle(configs: BundleConfigs, activation: Activation | None, output_key: int | str | None) -> Inspection:
-    inferer = configs.build("inferer") or SimpleInferer()
-    _require_usual_pipeline(configs, inferer)
-    network, post = as_members(configs.build("network"))[0], steps_of(configs.build("postprocessing"))
-    pre = steps_of(configs.build_id(name)) if (name := configs.preprocessing_id()) else []
-    channels, shape = _input_size(configs, network, inferer)
+def inspect_pipeline(
+    name: str,
+    network: Any,
+    preprocessing: Any,
+    inferer: Any,
+    postprocessing: Any,
+    activation: Activation | None = None,
+    output_key: int | str | None = None,
+    stated_input: Mapping[str, Any] | None = None,
+    stated_classes: int = 0,
+    assumes_softmax: bool = False,
+) -> Inspection:
+    """Run the network on noise, and read the steps around it.
+
+    Args:
+        stated_input: a bundle's metadata of the network's input.
+        assumes_softmax: take several channels for classes that exclude each other, if nothing says otherwise.
+    """
+    inferer = SimpleInferer() if inferer is None else inferer
+    network, before, after = as_members(network)[0], steps_of(preprocessing), steps_of(postprocessing)
     try:
-        probe = probe_network(network, channels, shape, output_key)
+        probe = probe_network(network, _input_sizes(stated_input or {}, network, inferer), output_key, stated_classes)
     except SamplingError as error:
-        raise InputError(f"{configs.path}: {str(error).replace('output_key', '--output_key')}") from error
-    num_classes = probe.num_classes or configs.tensor_format("outputs").get("num_channels", 0)
+        raise InputError(f"{name}: {str(error).replace('output_key', '--output_key')}") from error
+    num_classes = probe.num_classes or stated_classes
     if activation:
         reason = "you said so"
     elif probe.final_activation:
         activation, reason = probe.final_activation, "the network ends in it"
     else:
-        activation, reason = _find_activation(configs, post, num_classes)
-    windows, inverters = Windows(inferer), [step for step in post if isinstance(step, Invertd)]
-    sees_slices = len(windows.visible_axes(3)) < 3
-    codes = [step.ornt_transform.axcodes or "RAS" for step in pre if isinstance(step, Orientationd)]
+        activation, reason = _find_activation(name, after, num_classes, assumes_softmax)
+    windows, inverters = Windows(inferer), [step for step in after if isinstance(step, Invertd)]
+    spatial_dims = probe.spatial_dims + (len(windows.visible_axes(3)) < 3)
+    turns: list[Any] = [
+        getattr(step, "ornt_transform", step) for step in before if isinstance(step, Orientationd | Orientation)
+    ]
+    codes = [turn.axcodes or "RAS" for turn in turns]
     inverted = [step for inverter in inverters for step in steps_of(inverter.transform)]
     return Inspection(
+        name,
         network,
         inferer,
         probe,
         activation,
         reason,
+        probe.num_channels,
         num_classes,
+        spatial_dims,
         samples_inside=windows.inside,
-        visible_axes=windows.visible_axes(len(shape) + sees_slices),
+        visible_axes=windows.visible_axes(spatial_dims),
         left_right_axis=max(codes[-1].find("R"), codes[-1].find("L")) if codes else None,
-        image_key=str(inverters[0].orig_keys[0]) if inverters else "image",
-        saved_endings=[getattr(it.saver.folder_layout, "postfix", "") for it in post if isinstance(it, SaveImaged)],
+        image_key=str(inverters[0].orig_keys[0]) if inverters else _image_key(before),
+        saved_endings=[
+            getattr(step.saver.folder_layout, "postfix", "") for step in after if isinstance(step, SaveImaged)
+        ],
         mends_inversion=any(isinstance(step, NormalizeIntensityd) for step in inverted),
     )
 
 
-def _input_size(configs: BundleConfigs, network: Any, inferer: Any) -> tuple[int, tuple]:
-    """Channels and spatial size, from the metadata and the windows, or else from the first convolution."""
-    stated, roi_size = configs.tensor_format("inputs"), ensure_tuple(getattr(inferer, "roi_size", ()))
-    kernel = next((it.shape for it in getattr(network, "parameters", list)() if it.dim() > 3), (1,) * 5)
-    shape = roi_size if len(roi_size) > 1 else stated.get("spatial_shape") or ["*"] * (len(kernel) - 2)
-    return stated.get("num_channels") or kernel[1], tuple(shape)
+def _image_key(steps: Sequence[Any]) -> str:
+    keys = [str(key) for step in steps for key in getattr(step, "keys", ())]
+    return "image" if "image" in keys or not keys else keys[0]
 
 
-def _require_usual_pipeline(configs: BundleConfigs, inferer: Any) -> None:
-    if type(inferer).__module__.startswith("monai_uq"):
-        raise InputError(
-            f"{configs.path}: gives uncertainty already, with a {type(inferer).__name__}. Run it as it is."
-        )
-    handlers = str(configs.parser.get(configs.follow(f"{configs.evaluator_id}::val_handlers")))
-    if configs.build("decollate") is False or "PostProcessing" in handlers:
-        raise InputError(
-            f"{configs.path}: postprocesses whole batches or in a handler, where an overlay cannot reach. "
-            "Give the evaluator its postprocessing, with decollate on, or see docs/drop-in.md."
-        )
+def _input_sizes(stated: Mapping[str, Any], network: Any, inferer: Any) -> list[tuple[int, tuple]]:
+    """The channels and spatial sizes to try: from the metadata and the windows, or else from the first convolution."""
+    roi_size = ensure_tuple(getattr(inferer, "orig_roi_size", getattr(inferer, "roi_size", ())))
+    kernel = next((weight.shape for weight in getattr(network, "parameters", list)() if weight.dim() > 3), None)
+    shape = roi_size if len(roi_size) > 1 else stated.get("spatial_shape")
+    shapes = [tuple(shape)] if shape else [("*",) * dims for dims in ([len(kernel) - 2] if kernel else [3, 2])]
+    known = stated.get("num_channels") or (kernel[1] if kernel else 0)
+    return [(channels, shape) for shape in shapes for channels in ([known] if known else [1, 3, 4, 2])]
 
 
-def _find_activation(configs: BundleConfigs, steps: list[Any], num_classes: int) -> tuple[Activation, str]:
-    steps = [(step, step.keys.index("pred")) for step in steps if "pred" in getattr(step, "keys", ())]
-    for step, index in steps:
+def _find_activation(name: str, steps: list[Any], num_classes: int, assumes_softmax: bool) -> tuple[Activation, str]:
+    indexed = [(step, step.keys.index("pred")) for step in steps if "pred" in getattr(step, "keys", ())]
+    for step, index in indexed:
         if isinstance(step, Activationsd) and (step.softmax[index] or step.sigmoid[index]):
             return "softmax" if step.softmax[index] else "sigmoid", "the postprocessing applies it"
-    for step, index in steps:
+    for step, index in indexed:
         if isinstance(step, Activationsd | Lambdad):
             break
         if isinstance(step, AsDiscreted) and step.argmax[index]:
@@ -111,7 +143,9 @@ def _find_activation(configs: BundleConfigs, steps: list[Any], num_classes: int)
             return "sigmoid", "the postprocessing applies a threshold"
     if num_classes == 1:
         return "sigmoid", "the output has one channel"
+    if assumes_softmax and not steps:
+        return "softmax", 'the default; for channels that may overlap, pass activation="sigmoid"'
     raise InputError(
-        f"{configs.path}: its postprocessing does not show whether the classes exclude each other. "
+        f"{name}: its postprocessing does not show whether the classes exclude each other. "
         "Pass --activation softmax if they do, or else --activation sigmoid."
     )

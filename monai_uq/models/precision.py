@@ -7,6 +7,7 @@ import torch
 from monai.inferers import Inferer
 from torch import nn
 
+from monai_uq.inferers.network_state import as_members, modules_of
 from monai_uq.networks.dropout_unet import DropoutUNet
 from monai_uq.networks.surface_heads import SurfaceHead
 
@@ -23,7 +24,7 @@ class MixedPrecisionInferer(Inferer):
 
     def __call__(self, inputs: torch.Tensor, network: Any, *args: Any, **kwargs: Any) -> Any:
         autocast = torch.autocast(inputs.device.type, **self.options)
-        modules: list[nn.Module] = list(network.modules())
+        modules: list[nn.Module] = modules_of(as_members(network))
         with ExitStack() as stack:
             if any(isinstance(module, SurfaceHead) for module in modules):
                 for unet in (module for module in modules if isinstance(module, DropoutUNet)):

@@ -1,6 +1,7 @@
 """Choosing the sources of samples for a bundle, and writing the overlay that uses them."""
 
 import json
+import re
 import shlex
 from collections.abc import Sequence
 from pathlib import Path
@@ -13,14 +14,12 @@ from monai_uq.inferers.dropout import find_places_for_dropout
 from monai_uq.inferers.mc_dropout import MCDropoutInferer
 from monai_uq.io.writer import new_file
 from monai_uq.models.bundle_configs import BundleConfigs
-from monai_uq.models.flips import choose_flips
-from monai_uq.models.inspection import Inspection, inspect_bundle
+from monai_uq.models.foreign_bundle import bundle_flips, inspect_bundle, structure_names
+from monai_uq.models.inspection import Inspection
+from monai_uq.models.samplers import Sampler, choose_sampler
+from monai_uq.prediction.voxels import MAX_SAVED_CLASSES
 from monai_uq.training.ensembles import find_checkpoints, load_ensemble
 from monai_uq.uncertainty.activation import Activation
-
-SOURCES = ("dropout", "augmentation", "ensemble")
-# With more classes, a scan's probabilities take gigabytes.
-_MAX_SAVED_CLASSES = 16
 
 
 def write_overlay(
@@ -42,33 +41,24 @@ def write_overlay(
     files = [str(path.resolve()) for path in find_checkpoints(checkpoints)] if checkpoints else []
     if files:
         load_ensemble(found.network, files)
-    augmentation, flips = choose_flips(configs, found, flip_axes)
+    augmentation, flips = bundle_flips(configs, found, flip_axes)
     _print_findings(configs, found, flips, files)
 
-    sources = set(source or ()) | {
-        name for name, asked in zip(SOURCES, (add_dropout, flip_axes, checkpoints), strict=True) if asked is not None
-    }
-    sources = sources or {"dropout" if found.probe.has_dropout else "augmentation"}
-    if "ensemble" in sources and not files:
-        raise InputError("An ensemble needs weights. Pass --checkpoints FOLDER, or two or more files.")
-    if "dropout" in sources and not found.probe.has_dropout and add_dropout is None:
-        raise InputError(f"{configs.path}: has no dropout to sample. Choose another --source, or --add_dropout 0.1.")
-    chosen = " + ".join(name for name in SOURCES if name in sources)
+    sampler = choose_sampler(found, augmentation, max(len(files), 1), source, None, add_dropout, flip_axes is not None)
+    chosen = " + ".join(sampler.sources)
     if add_dropout is not None:
         MCDropoutInferer(added_dropout=add_dropout)
         chosen += (
             f". Dropout is ADDED in {len(find_places_for_dropout(found.network))} places. The weights were not trained "
             "with it: compare the labels with the bundle's own. The maps' headers say added_dropout"
         )
-    sampler = _sampler(configs, found, sources, augmentation)
-    sampler |= {
-        key: it for key, it in {"added_dropout": add_dropout, "output_key": output_key}.items() if it is not None
-    }
     with new_file(output) as partial:
         partial.write_text(json.dumps(_overlay(configs, found, sampler, files), indent=4) + "\n", encoding="utf-8")
     config_files = json.dumps([str(configs.path), str(output)], ensure_ascii=False)
-    command = ["python", "-m", "monai.bundle", "run", *{configs.run_id()} - {"run"}, "--config_file", config_files]
-    command += ["--bundle_root", str(configs.root)] * ("bundle_root" in configs.parser)
+    run_id = [] if configs.run_id() == "run" else [configs.run_id()]
+    command = ["python", "-m", "monai.bundle", "run", *run_id, "--config_file", config_files]
+    if "bundle_root" in configs.parser:
+        command += ["--bundle_root", str(configs.root)]
     print(f"\nChosen: {chosen}.\nWrote {output}. Run it with your usual overrides added:\n\n{shlex.join(command)}")
 
 
@@ -89,35 +79,31 @@ def _print_findings(configs: BundleConfigs, found: Inspection, flips: str, check
     print("\n".join(f"{name + ':':<14}{text}" for name, text in rows.items()))
 
 
-def _sampler(configs: BundleConfigs, found: Inspection, sources: set[str], augmentation: dict) -> dict[str, Any]:
-    kind = "MCDropout" if "dropout" in sources else "Augmentation" if "augmentation" in sources else "Ensemble"
-    sampler: dict[str, Any] = {"_target_": f"monai_uq.{kind}Inferer", "inferer": configs.moved("inferer", "uq_inferer")}
-    # None keeps the check that refuses probabilities in place of logits.
-    from_logits = False if found.probe.final_activation else None
-    sampler |= {"activation": found.activation, "from_logits": from_logits, "seed": 0}
-    if found.num_classes > _MAX_SAVED_CLASSES:
-        sampler["reduction"] = "summary"
-    if kind != "Ensemble":
-        sampler["num_samples"] = "@uq_num_samples"
-    if "augmentation" in sources:
-        sampler["augmentation"] = {"_target_": "monai_uq.Augmentation", **augmentation}
-    return sampler
+def _inferer(configs: BundleConfigs, sampler: Sampler) -> dict[str, Any]:
+    inferer = {"_target_": f"monai_uq.{sampler.kind.__name__}", "inferer": configs.moved("inferer", "uq_inferer")}
+    inferer |= sampler.arguments
+    if "num_samples" in inferer:
+        inferer["num_samples"] = "@uq_num_samples"
+    if sampler.augmentation is not None:
+        inferer["augmentation"] = {"_target_": "monai_uq.Augmentation", **sampler.augmentation}
+    return inferer
 
 
-def _overlay(configs: BundleConfigs, found: Inspection, sampler: dict, checkpoints: list[str]) -> dict[str, Any]:
+def _overlay(configs: BundleConfigs, found: Inspection, sampler: Sampler, checkpoints: list[str]) -> dict[str, Any]:
     evaluator, overlay = configs.evaluator_id, dict[str, Any]()
-    if "num_samples" in sampler:
-        overlay["uq_num_samples"] = 20 if "MCDropout" in sampler["_target_"] and not checkpoints else 8
-    maps = ["prob"] * (found.num_classes <= _MAX_SAVED_CLASSES) + ["aleatoric", "epistemic"]
+    if "num_samples" in sampler.arguments:
+        overlay["uq_num_samples"] = sampler.arguments["num_samples"]
+    maps = ["aleatoric", "epistemic"] if found.num_classes > MAX_SAVED_CLASSES else ["prob", "aleatoric", "epistemic"]
     maps = [name for name in maps if name not in found.saved_endings] if found.saved_endings else ["seg", *maps]
     fallback = "@output_dir" if "output_dir" in configs.parser else "uncertainty"
     preprocessing = configs.preprocessing_id()
     overlay |= {
         "uq_maps": maps,
         "uq_output_dir": None if found.saved_endings else fallback,
-        "uq_always_present": [],
+        "uq_calibration": None,
+        "uq_always_present": None,
         "uq_report_names": False,
-        "uq_inferer": sampler,
+        "uq_inferer": _inferer(configs, sampler),
         "uq_postprocessing": {
             "_target_": "monai_uq.SaveUncertaintyd",
             "preprocessing": f"@{preprocessing}"
@@ -129,6 +115,10 @@ def _overlay(configs: BundleConfigs, found: Inspection, sampler: dict, checkpoin
             "orig_key": found.image_key,
             "always_present": "@uq_always_present",
             "report_names": "@uq_report_names",
+            # A config runs any text that begins with $, and changes others.
+            "channel_names": [re.sub(r"[$@%#]", "_", name) for name in structure_names(configs, found.activation)],
+            "calibration": "@uq_calibration",
+            "network": f"$@{evaluator}::network" if not checkpoints else "$@uq_network",
             "cases": f"$getattr(@{evaluator}::val_data_loader.dataset, 'data', ())",
         },
         # As expressions, which MONAI's check of a bundle's properties accepts in place of the usual ids.
@@ -136,6 +126,11 @@ def _overlay(configs: BundleConfigs, found: Inspection, sampler: dict, checkpoin
         f"{evaluator}::postprocessing": "$@uq_postprocessing",
         "finalize": ["$@uq_postprocessing.write_report()", *ensure_tuple(configs.parser.get("finalize", ()))],
     }
+    if configs.has_usual_evaluator():
+        # Ours takes the same arguments, outlasts a bad scan, and shares the scans among processes.
+        overlay[f"{evaluator}::_target_"] = "monai_uq.BatchEvaluator"
+        overlay[f"{evaluator}::output_dir"] = "$@uq_postprocessing.output_dir"
+        overlay[f"{evaluator}::amp"] = configs.evaluator.get("amp", False)
     if checkpoints:
         network = {"network": configs.moved("network", "uq_network"), "checkpoints": checkpoints}
         overlay["uq_network"] = {"_target_": "monai_uq.load_ensemble", **network}

@@ -2,9 +2,11 @@
 
 import math
 from collections.abc import Collection, Mapping
+from dataclasses import dataclass
 from typing import Literal, get_args
 
 import numpy as np
+from monai.utils import look_up_option
 
 from monai_uq.prediction.structures import Structure, ratio
 
@@ -15,6 +17,36 @@ Score = Literal[
     "entropy_per_boundary",
     "entropy_per_foreground",
 ]
+
+
+# A model with more structures than this sees only some of them in any one scan.
+_MAX_EXPECTED = 16
+
+
+@dataclass(frozen=True)
+class Measuring:
+    """How the structures of a voxel prediction are measured.
+
+    Attributes:
+        score: what the confidence is made of.
+        lesions: whether each separate piece is listed.
+        always_present: the label values that every scan holds, so that finding none has confidence 0. If that is not
+            stated or calibrated, a softmax of 2 to 16 structures is expected to find them all.
+        ignore_empty: leave any other structure that no sample has marked out of the case's confidence.
+    """
+
+    score: Score = "pairwise_dice"
+    lesions: bool = False
+    always_present: Collection[int] | None = None
+    ignore_empty: bool = True
+
+    def __post_init__(self) -> None:
+        look_up_option(self.score, get_args(Score))
+
+
+def expected_by_default(values: Collection[int], are_exclusive: bool) -> Collection[int]:
+    """A lone structure or an overlapping one is often a lesion, which may rightly be absent."""
+    return values if are_exclusive and 1 < len(values) <= _MAX_EXPECTED else ()
 
 
 def score_case(

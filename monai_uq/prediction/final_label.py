@@ -1,7 +1,6 @@
 """The label that the user gets, after their own threshold and postprocessing, tied to the maps that it came from."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -15,26 +14,11 @@ from monai_uq.base.grid import voxel_ml
 from monai_uq.inferers.windows import plain
 from monai_uq.io.images import source_of
 from monai_uq.io.input_grid import affine_of, input_grid, loaded_affine
-from monai_uq.prediction.maps import INVERTED_KEY, VALUES_KEY
+from monai_uq.prediction.maps import INVERTED_KEY, VALUES_KEY, tagged
 from monai_uq.prediction.sampled import SampledMaps
-from monai_uq.prediction.structures import Structure
+from monai_uq.prediction.structures import FoundStructure, Structure, nearest_voxels
 
 _MIN_VOXELS = 20
-
-
-@dataclass(frozen=True)
-class FoundStructure:
-    """One structure of the label.
-
-    Attributes:
-        number: its class, from 1, or its value where the postprocessing has given it another.
-        voxels: flat indices of its voxels, on the label's grid.
-        doubt: what the samples say of it, on the network's grid.
-    """
-
-    number: int
-    voxels: np.ndarray
-    doubt: Structure
 
 
 def is_label(values: Any) -> bool:
@@ -51,16 +35,26 @@ class FinalLabel:
     Args:
         label: (C, *spatial) or (*spatial). If it has lost its metadata, its shape says where it lies.
         is_inverted: decides that, where the network's grid and the input's have one shape.
+        structure_values: the label value of each of the network's structures, where that is known.
+        regions: for each of the network's structures, by its value, the label values that lie in it.
     """
 
-    def __init__(self, label: Any, sampled: SampledMaps, is_inverted: bool = False) -> None:
+    def __init__(
+        self,
+        label: Any,
+        sampled: SampledMaps,
+        is_inverted: bool = False,
+        structure_values: Sequence[int] | None = None,
+        regions: Mapping[int, tuple[int, ...]] | None = None,
+    ) -> None:
+        self.regions = dict(regions or {})
         self.sampled, network = sampled, sampled.probabilities
         self.grid = input_grid(network)
         values = plain(label).detach().cpu().numpy() if isinstance(label, torch.Tensor) else np.asarray(label)
         self.values = (values if values.ndim == network.dim() else values[None]).astype(np.int32)
         self.shape = self.values.shape[1:]
         meta = getattr(label, "meta", {})
-        self.class_values: Sequence[int] | None = meta.get(VALUES_KEY)
+        self.structure_values = structure_values or meta.get(VALUES_KEY, ())[1:]
         if len(self.values) not in (1, sampled.num_structures, len(network)) or self.values.ndim != network.dim():
             raise InputError(
                 f"{source_of(network)}: its label has the shape {values.shape}, which is neither one channel nor one "
@@ -88,11 +82,12 @@ class FinalLabel:
         """Of a voxel of the label, in the unit of the grid's ``size_name``. Pixels are counted as they are."""
         if self.grid.size_name == "pixels":
             return 1.0
-        return self.grid.voxel_size * voxel_ml(self.affine) / voxel_ml(loaded_affine(self.sampled.probabilities))
+        return self.grid.voxel_size * self._input_voxels_in_one(self.affine, self._is_on_network)
 
     def voxel_size_of(self, map_: MetaTensor) -> float:
-        """Of a voxel of another grid, in the same unit."""
-        return self.voxel_size * voxel_ml(affine_of(map_)) / voxel_ml(self.affine)
+        """Of a voxel of the network's grid or of the input's, in the same unit."""
+        other = self._input_voxels_in_one(affine_of(map_), not map_.meta.get(INVERTED_KEY))
+        return self.voxel_size * other / self._input_voxels_in_one(self.affine, self._is_on_network)
 
     @property
     def viewer_affine(self) -> np.ndarray:
@@ -111,61 +106,71 @@ class FinalLabel:
         inside = ((places >= 0) & (places < network.shape[1:])).all(axis=1)
         return np.where(inside, np.ravel_multi_index(tuple(places.astype(int).T), network.shape[1:], mode="clip"), -1)
 
-    def on_input_grid(self) -> MetaTensor:
+    def lies_on(self, frame: MetaTensor) -> bool:
+        """Whether it has the very voxels of a map, on the network's grid or on the input's."""
+        if frame.meta.get(INVERTED_KEY):
+            return self._is_on_input and not (self._is_on_network and self._has_own_moves)
+        return self._is_on_network
+
+    def nearest_to(self, frame: MetaTensor) -> np.ndarray:
+        """For each voxel of such a map, the flat index of the label's nearest, or -1 beyond it."""
+        if self._is_on_network and frame.meta.get(INVERTED_KEY):
+            return self._nearest_voxels
+        return nearest_voxels(np.linalg.solve(self.affine, affine_of(frame)), frame.shape[1:], self.shape)
+
+    def on_grid_of(self, frame: MetaTensor) -> MetaTensor:
         """The same values, by nearest neighbour."""
-        way_back: Any = self.sampled.way_back
-        values, nearest = torch.from_numpy(self.values), way_back.nearest_voxels
-        if self._is_on_network:
-            return way_back.move(values, "label")
-        if not self._is_on_input:
-            places = np.zeros((nearest.numel(), 3))
-            places[:, : len(self.shape)] = np.indices(nearest.shape[1:]).reshape(len(self.shape), -1).T
-            places = apply_affine(np.linalg.solve(self.affine, affine_of(nearest)), places)[
-                :, : len(self.shape)
-            ].round()
-            inside = ((places >= 0) & (places < self.shape)).all(axis=1)
-            flat = np.ravel_multi_index(tuple(places.astype(int).T), self.shape, mode="clip")
-            values = (values.flatten(1)[:, flat] * inside).view(-1, *nearest.shape[1:])
-        return MetaTensor(values).copy_meta_from(nearest)
+        values = self.values.reshape(len(self.values), -1)
+        if not self.lies_on(frame):
+            nearest = self.nearest_to(frame)
+            values = values[:, nearest] * (nearest >= 0)
+        return tagged(torch.from_numpy(values).view(-1, *frame.shape[1:]), frame, "label")
 
     @cached_property
     def structures(self) -> list[FoundStructure]:
-        """In the order of their numbers. A region that the network was sure of, and the label lacks, is gone."""
+        """In the order of their values. A region that the network was sure of, and the label lacks, is gone."""
         return [
-            FoundStructure(number, voxels, self._without_removed(doubt, voxels))
-            for number, voxels, doubt in self._candidates()
+            FoundStructure(value, voxels, self._without_removed(doubt, voxels), channel)
+            for value, voxels, doubt, channel in self._candidates()
         ]
 
-    def outlines(self) -> MetaTensor:
-        """(1, *spatial) of each structure's place among them, from 1; or, if they overlap, a mask each."""
-        overlap = self.sampled.activation == "sigmoid" and len(self.values) > 1
-        drawn = np.zeros((len(self.structures) if overlap else 1, *self.shape), dtype=np.int16)
-        for place, structure in enumerate(self.structures):
-            drawn[place * overlap].flat[structure.voxels] = 1 if overlap else place + 1
-        return MetaTensor(drawn, affine=torch.from_numpy(self.affine))
+    @property
+    def _has_own_moves(self) -> bool:
+        """Whether a step of the user's own has moved the voxels, of which the network's affine knows nothing."""
+        return bool(self.sampled.way_back and self.sampled.way_back.moving_steps)
+
+    def _input_voxels_in_one(self, affine: np.ndarray, is_network_grid: bool) -> float:
+        if is_network_grid and self._has_own_moves:
+            return self.sampled.way_back.input_voxels_in_one  # type: ignore[union-attr]
+        return voxel_ml(affine) / voxel_ml(loaded_affine(self.sampled.probabilities))
 
     @cached_property
     def _nearest_voxels(self) -> np.ndarray:
         return plain(self.sampled.way_back.nearest_voxels).cpu().numpy().ravel()  # type: ignore[union-attr]
 
-    def _candidates(self) -> Iterator[tuple[int, np.ndarray, Structure]]:
+    def _candidates(self) -> Iterator[tuple[int, np.ndarray, Structure, int | None]]:
+        """The fields of each ``FoundStructure``."""
         sampled, count = self.sampled, self.sampled.num_structures
+        stated = self.structure_values if len(self.structure_values) == count else ()
         if len(self.values) > 1:
-            for index, mask in enumerate(self.values[-count:]):
-                yield index + 1, np.flatnonzero(mask), sampled.structure(index)
+            for channel, (value, mask) in enumerate(
+                zip(stated or range(1, count + 1), self.values[-count:], strict=True)
+            ):
+                yield value, np.flatnonzero(mask), sampled.structure(channel), channel
             return
         marked = np.flatnonzero(self.values)
         values = self.values.ravel()[marked]
-        if self.class_values is not None and set(np.unique(values).tolist()) <= set(self.class_values):
-            for index, value in enumerate(self.class_values[1:]):
-                yield index + 1, marked[values == value], sampled.structure(index)
+        if self.regions or (stated and set(np.unique(values).tolist()) <= set(stated)):
+            for channel, value in enumerate(self.regions or stated):
+                inside = np.isin(values, self.regions.get(value, value))
+                yield value, marked[inside], sampled.structure(channel), channel
             return
+        are_classes = sampled.activation == "softmax" or count == 1
         for value, outcomes in sorted(self._outcomes_by_value(marked, values).items()):
-            is_one_structure = (
-                len(outcomes) == 1 and outcomes[0] > 0 and (sampled.activation == "softmax" or count == 1)
-            )
-            doubt = sampled.structure(outcomes[0] - 1) if is_one_structure else sampled.union(outcomes)
-            yield value, marked[values == value], doubt
+            if are_classes and len(outcomes) == 1 and outcomes[0] > 0:
+                yield value, marked[values == value], sampled.structure(outcomes[0] - 1), outcomes[0] - 1
+            else:
+                yield value, marked[values == value], sampled.union(outcomes), None
 
     def _outcomes_by_value(self, marked: np.ndarray, values: np.ndarray) -> dict[int, list[int]]:
         """Which of the network's outcomes each value stands for. A postprocessing may renumber and merge them."""

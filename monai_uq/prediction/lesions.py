@@ -4,8 +4,8 @@ import numpy as np
 from nibabel.affines import apply_affine
 from scipy import ndimage
 
-from monai_uq.prediction.final_label import FinalLabel, FoundStructure
-from monai_uq.prediction.structures import Structure, connected_pieces, pairwise_dice
+from monai_uq.prediction.final_label import FinalLabel
+from monai_uq.prediction.structures import FoundStructure, Structure, connected_pieces, pairwise_dice
 
 
 def list_lesions(structure: FoundStructure, label: FinalLabel) -> list[dict[str, float]]:

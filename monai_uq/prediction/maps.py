@@ -8,11 +8,10 @@ from monai.data import MetaTensor
 
 from monai_uq.base.errors import InputError
 from monai_uq.inferers.windows import plain
+from monai_uq.io.runs import KIND_KEY
 
 # What a map holds decides how it is resampled and what fills cropped space. Entropies count as variances.
 MapKind = Literal["softmax", "sigmoid", "variance", "logit_variance", "label", "disagreement", "samples_spent"]
-KIND_KEY = "map_kind"
-SOURCE_KEY = "map_source"
 # Of the variances: "summary", "trace" or "diagonal".
 REDUCTION_KEY = "map_reduction"
 # Set once a map is back on the input's grid.

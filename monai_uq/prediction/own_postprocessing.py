@@ -2,37 +2,49 @@
 
 import copy
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from monai.data import MetaTensor
-from monai.transforms import Compose, Invertd, NormalizeIntensityd, SaveImaged, SpatialResample
+from monai.transforms import Compose, Invertd, NormalizeIntensityd, Resize, SaveImaged, SpatialResample
 from monai.utils import TraceKeys, get_equivalent_dtype
 
+from monai_uq.base.errors import InputError
+from monai_uq.io.images import source_of
+from monai_uq.io.pictures import is_picture
+from monai_uq.io.writer import is_input, protecting
 from monai_uq.prediction.final_label import is_label
 from monai_uq.prediction.way_back import steps_of
 
-_SAVED_KEY = "monai_uq_saved_label"
+_SEEN_KEY = "monai_uq_seen"
 
 
 class OwnPostprocessing:
     """The postprocessing, with its ``Invertd`` mended and its ``SaveImaged`` watched. It is not changed itself.
+
+    Args:
+        saves: False leaves its files unwritten.
 
     Attributes:
         savers: the ``SaveImage`` of each ``SaveImaged``.
         inverts: whether it has an ``Invertd``.
     """
 
-    def __init__(self, postprocessing: Callable | None, image_key: Hashable) -> None:
-        steps = steps_of(postprocessing)
+    def __init__(self, postprocessing: Callable | None, image_key: Hashable, saves: bool = True) -> None:
+        self.image_key = image_key
+        self.steps = steps = steps_of(postprocessing)
         self.savers: list[Any] = [step.saver for step in steps if isinstance(step, SaveImaged)]
         self.inverts = any(isinstance(step, Invertd) for step in steps)
         self._run = postprocessing
         if self.savers or self.inverts:
-            watched = [partial(_save, step, image_key) if isinstance(step, SaveImaged) else step for step in steps]
-            self._run = _with_steps(postprocessing, list(map(_mended, watched)))
+            watched = [
+                partial(_save, step, image_key, saves) if isinstance(step, SaveImaged) else step for step in steps
+            ]
+            self._run = _with_steps(postprocessing, list(map(_watched_inversion, watched)))
 
     @property
     def places_by_affine(self) -> bool:
@@ -42,23 +54,60 @@ class OwnPostprocessing:
         """What it returns, and the label that it has saved last or else left under "pred". None if it makes none."""
         if self._run is None:
             return item, None
-        saved: dict[Hashable, Any] = {}
-        output = self._run(item | {_SAVED_KEY: saved})
+        seen = _Seen()
+        output = self._run(item | {_SEEN_KEY: seen})
         last = output
         if isinstance(output, Mapping):
-            output = {key: value for key, value in output.items() if key != _SAVED_KEY}
-            last = output.get("pred")
-        label = saved.get("pred", next(iter(saved.values()), last))
+            output = {key: value for key, value in output.items() if key != _SEEN_KEY}
+            last = seen.as_label("pred", output.get("pred"))
+        label = seen.saved.get("pred", next(iter(seen.saved.values()), last))
         return output, label if is_label(label) else None
 
 
-def _save(step: SaveImaged, image_key: Hashable, item: Mapping[Hashable, Any]) -> Any:
+@dataclass
+class _Seen:
+    """The labels that were saved, and the keys that were labels when they were inverted."""
+
+    saved: dict[Hashable, Any] = field(default_factory=dict)
+    inverted_labels: set[Hashable] = field(default_factory=set)
+
+    def as_label(self, key: Hashable, values: Any) -> Any:
+        """A label that was interpolated is no longer whole at its edges. It counts as rounded."""
+        return values.round() if key in self.inverted_labels and hasattr(values, "round") else values
+
+
+def _save(step: SaveImaged, image_key: Hashable, saves: bool, item: Mapping[Hashable, Any]) -> Any:
+    seen = item.get(_SEEN_KEY, _Seen())
     for key in step.keys:
         if key in item and key not in (image_key, "label"):
-            values = _as_saved(item[key], step.saver)
+            values = seen.as_label(key, _as_saved(item[key], step.saver))
             if is_label(values):
-                item.get(_SAVED_KEY, {})[key] = values
-    return step(item)
+                seen.saved[key] = values
+            if saves:
+                _refuse_replacing_input(step.saver, item[key], item)
+    return step(item) if saves else item
+
+
+def _refuse_replacing_input(saver: Any, values: Any, item: Mapping[Hashable, Any]) -> None:
+    path = Path(saver.folder_layout.filename(**saver.fname_formatter(getattr(values, "meta", None), saver)))
+    with protecting(source_of(value) for value in item.values() if isinstance(value, MetaTensor)):
+        if is_input(path):
+            raise InputError(
+                f"{path}: is an input of this run, and the postprocessing's SaveImaged would replace it. "
+                "Give that another output_dir or output_postfix."
+            )
+
+
+def _watched_inversion(step: Any) -> Callable:
+    if not isinstance(step, Invertd):
+        return step
+    invert = _mended(step)
+
+    def watched(item: Mapping[Hashable, Any]) -> Any:
+        item.get(_SEEN_KEY, _Seen()).inverted_labels.update(key for key in step.keys if is_label(item.get(key)))
+        return invert(item)
+
+    return watched
 
 
 def _as_saved(values: Any, saver: Any) -> Any:
@@ -66,7 +115,9 @@ def _as_saved(values: Any, saver: Any) -> Any:
     if not isinstance(values, MetaTensor):
         return values
     options, meta = saver.meta_kwargs, values.meta
-    if options["resample"] and "original_affine" in meta and values.dim() == len(meta["spatial_shape"]) + 1:
+    if options["resample"] and is_picture(saver.output_ext) and "spatial_shape" in meta:
+        values = Resize([int(size) for size in meta["spatial_shape"]], mode=options["mode"])(values)
+    elif options["resample"] and "original_affine" in meta and values.dim() == len(meta["spatial_shape"]) + 1:
         resample = SpatialResample(mode=options["mode"], padding_mode=options["padding_mode"], dtype=options["dtype"])
         values = resample(
             values, dst_affine=meta["original_affine"], spatial_size=[int(n) for n in meta["spatial_shape"]]
@@ -84,10 +135,8 @@ def _with_steps(transform: Any, steps: Sequence[Callable]) -> Compose:
     return changed
 
 
-def _mended(step: Any) -> Callable:
+def _mended(step: Invertd) -> Callable:
     """An ``Invertd`` that sees neither the normalisation among the transforms nor its record on the image."""
-    if not isinstance(step, Invertd):
-        return step
     invert, forward = copy.copy(step), steps_of(step.transform)
     skipped = [it for it in forward if isinstance(it, NormalizeIntensityd)]
     invert.transform = _with_steps(step.transform, [it for it in forward if it not in skipped])

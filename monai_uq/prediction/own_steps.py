@@ -20,7 +20,6 @@ from monai_uq.io.input_grid import affine_of
 
 _LAMBDAS = (transforms.Lambda, transforms.Lambdad)
 _RUN_FOREIGN_CODE = (*_LAMBDAS, transforms.TorchVision, transforms.TorchVisiond)
-_LOADERS = ("LoadImage", "LoadImaged", "LoadCased")
 # Outside and inside the box. A step that clips or casts the values may flatten some of these, but hardly all.
 _CONTRASTS = ((-3000.0, 3000.0), (10.0, 200.0), (0.0, 1.0))
 # Along each axis, as shares of its length. No flip or exchange of axes leaves the box in place.
@@ -53,7 +52,7 @@ def name_step(step: Any, position: int) -> str:
 def run_step(step: Callable, image: Any, key: Hashable, item: Mapping[Hashable, Any] | None = None) -> Any:
     """What a step, or the inverse of one, makes of the image alone."""
     owner: Any = getattr(step, "__self__", step)
-    if _takes_arrays(owner):
+    if takes_arrays(owner):
         return step(image)
     lenient = isinstance(owner, transforms.MapTransform | transforms.Compose)
     with transforms.allow_missing_keys_mode(owner) if lenient else nullcontext():
@@ -74,7 +73,11 @@ def inverse_of(step: Any, key: Hashable) -> Callable[[MetaTensor], Any] | None:
     return undo
 
 
-def _takes_arrays(step: Any) -> bool:
+def is_loader(step: Any) -> bool:
+    return isinstance(step, transforms.LoadImage | transforms.LoadImaged) or type(step).__name__ == "LoadCased"
+
+
+def takes_arrays(step: Any) -> bool:
     return type(step).__module__.startswith("monai.") and type(step).__module__.endswith(".array")
 
 
@@ -89,7 +92,7 @@ def _acts_on(step: Any, key: Hashable) -> bool:
 def _require_geometry(steps: Sequence[Any], item: Mapping[Hashable, Any], key: Hashable) -> None:
     """Refuse an image that was loaded from a file, and no longer knows of it."""
     image = item[key]
-    loaders = [position for position, step in enumerate(steps) if type(step).__name__ in _LOADERS]
+    loaders = [position for position, step in enumerate(steps) if is_loader(step)]
     if not loaders or "spatial_shape" in image.meta:
         return
     culprit = "a step of the preprocessing"
@@ -100,8 +103,9 @@ def _require_geometry(steps: Sequence[Any], item: Mapping[Hashable, Any], key: H
             culprit = name_step(steps[position], position)
             break
     raise InputError(
-        f"{item.get('case', 'The image')}: {culprit} drops the image's place and voxel size, so its maps cannot be put "
-        "back. Let it return a MetaTensor with the same metadata, as in MetaTensor(values).copy_meta_from(image)."
+        f"{item.get('case', source_of(image))}: {culprit} drops the image's place and voxel size, so its maps "
+        "cannot be put back. Let it return a MetaTensor with the same metadata, as in "
+        "MetaTensor(values).copy_meta_from(image)."
     )
 
 

@@ -13,29 +13,38 @@ import torch
 from monai.data import MetaTensor
 
 from monai_uq.inferers.windows import plain
-from monai_uq.prediction.maps import KIND_KEY, SOURCE_KEY
+from monai_uq.io.runs import KIND_KEY, SOURCE_KEY
+from monai_uq.prediction.prediction import CalibrationKey
 from monai_uq.prediction.structures import Structure, box_of_doubt
 from monai_uq.prediction.way_back import WayBack
 from monai_uq.uncertainty.activation import Activation
 from monai_uq.uncertainty.moments import votes_for
 
 SAMPLED_KEY = "sampled"
+# The source of maps that have no epistemic part.
+ONE_SAMPLE = "one sample"
 
 
 @dataclass(frozen=True, repr=False)
 class SampledMaps:
-    """Each map is (C, *spatial), as in ``UncertaintyResult``. The S structures are the classes but the background.
+    """The S structures are the classes but the background.
 
     Attributes:
+        maps: "prob", the variances, "disagreement" and any others, each (C, *spatial) as in ``UncertaintyResult``.
+            One sample has no "epistemic".
+        votes: likewise.
+        sampling: the part of the calibration's key that the inferer decides.
         way_back: to the input's grid, once it is known.
     """
 
-    probabilities: MetaTensor
-    aleatoric: torch.Tensor
-    epistemic: torch.Tensor
-    disagreement: torch.Tensor
+    maps: dict[str, MetaTensor]
     votes: torch.Tensor
+    sampling: CalibrationKey
     way_back: WayBack | None = None
+
+    @property
+    def probabilities(self) -> MetaTensor:
+        return self.maps["prob"]
 
     @property
     def activation(self) -> Activation:
@@ -97,7 +106,7 @@ class SampledMaps:
 
     @cached_property
     def _disagreement(self) -> np.ndarray:
-        return plain(self.disagreement).cpu().numpy()
+        return plain(self.maps["disagreement"]).cpu().numpy()
 
     @cached_property
     def _differing_per_variance(self) -> np.ndarray:

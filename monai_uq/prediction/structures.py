@@ -1,6 +1,7 @@
 """The sums over each structure's doubtful voxels, from which its confidence and its volume's spread follow."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -89,6 +90,39 @@ class Structure:
 
     def _doubtful(self) -> np.ndarray:
         return self.probability[np.abs(self.probability - 0.5) < 0.5 - _CERTAIN].astype(np.float64)
+
+
+@dataclass(frozen=True)
+class FoundStructure:
+    """One structure of the label that the user gets.
+
+    Attributes:
+        value: its label value or, where structures are masks, its number from 1.
+        voxels: flat indices of its voxels on the label's grid, in rising order.
+        doubt: what the samples say of it.
+        channel: its place among the model's structures, from 0. None if a postprocessing has merged several.
+    """
+
+    value: int
+    voxels: np.ndarray
+    doubt: Structure
+    channel: int | None
+
+
+def nearest_voxels(to_other: np.ndarray, shape: Sequence[int], other_shape: Sequence[int]) -> np.ndarray:
+    """For each voxel of a grid, the flat index of the nearest in another, or -1 beyond it.
+
+    Args:
+        to_other: 4 x 4, from the indices of the first to those of the second.
+    """
+    flat, inside = np.zeros(shape, dtype=np.int64), np.ones(shape, dtype=bool)
+    indices = np.indices(shape, sparse=True)
+    for row, size in zip(to_other, other_shape, strict=False):
+        # Rounding errors must not decide a voxel that lies exactly between two.
+        position = np.floor(sum(step * index for step, index in zip(row, indices, strict=False)) + row[3] + 0.5 + 1e-6)
+        inside &= (position >= 0) & (position < size)
+        flat = flat * size + position.astype(np.int64)
+    return np.where(inside, flat, -1).ravel()
 
 
 def spread_of(probability: np.ndarray) -> float:

@@ -3,15 +3,25 @@
 from collections.abc import Callable, Hashable, Mapping
 from copy import deepcopy
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import torch
 from monai.data import MetaTensor
-from monai.transforms import Compose, InvertibleTransform, NormalizeIntensity, NormalizeIntensityd, SpatialResample
-from monai.utils import TraceKeys
+from monai.transforms import (
+    Compose,
+    InvertibleTransform,
+    LoadImage,
+    LoadImaged,
+    NormalizeIntensity,
+    NormalizeIntensityd,
+    SpatialResample,
+)
+from monai.utils import TraceKeys, ensure_tuple
 
 from monai_uq.base.errors import InputError
-from monai_uq.io.images import grid_offset, source_of
+from monai_uq.io.images import grid_offset, read_image, source_of
+from monai_uq.io.pictures import ROWS_FIRST_KEY, is_picture
 from monai_uq.prediction.maps import INVERTED_KEY, MapKind, tagged
 from monai_uq.prediction.own_steps import Movement, find_moving_steps, inverse_of, name_step, run_step
 
@@ -36,6 +46,17 @@ class WayBack:
         if not isinstance(self.image, MetaTensor) or self.image.is_batch:
             raise InputError(f"{key!r} must be one preprocessed MetaTensor. Decollate the batch first.")
         self.moving_steps = find_moving_steps(self.steps, item, key)
+
+    def require_complete(self) -> None:
+        """Refuse now if the way does not end on the file's grid."""
+        self.resample(torch.zeros_like(self.image.as_tensor()[:1]))
+
+    @cached_property
+    def input_voxels_in_one(self) -> float:
+        """The size of the network's voxel, measured by moving the middle of the image."""
+        middle = torch.zeros(1, *self.image.shape[1:])
+        middle[:, *(slice(size // 4, size - size // 4) for size in middle.shape[1:])] = 1
+        return float(self.resample(middle).as_tensor().sum(dtype=torch.float64) / middle.sum(dtype=torch.float64))
 
     def move(self, map_: torch.Tensor, kind: MapKind) -> MetaTensor:
         """A map (K, *spatial) on the input's grid. Space that was cropped away becomes certain background."""
@@ -72,8 +93,26 @@ class WayBack:
     def resample(self, values: torch.Tensor) -> MetaTensor:
         """Any values (C, *spatial), interpolated linearly, and 0 where the image was cropped."""
         moved = self._resample(values.float())
-        moved.meta[INVERTED_KEY] = True
+        moved.meta |= {INVERTED_KEY: True, ROWS_FIRST_KEY: self._has_rows_first}
         return moved
+
+    @cached_property
+    def _has_rows_first(self) -> bool:
+        """Whether the loader has put a picture's rows along the first axis, as MONAI's readers can be told to."""
+        source = source_of(self.image)
+        loaders = [step for step in self.steps if isinstance(step, LoadImage | LoadImaged)]
+        if not (loaders and is_picture(source) and Path(source).is_file()):
+            return False
+        stored = read_image(source).as_tensor()[0, :, :, 0]
+        if stored.shape[0] != stored.shape[1]:
+            return tuple(map(int, self.image.meta["spatial_shape"][:2])) != stored.shape
+        loaded = ensure_tuple(run_step(loaders[0], source, self.key), wrap_array=True)[0].as_tensor().float().squeeze()
+        if loaded.dim() == 3:
+            loaded = loaded[0] if loaded.shape[1:] == stored.shape else loaded[..., 0]
+        # The reader may have changed the values, as from colour to grey.
+        pictures = (loaded, stored, stored.T)
+        correlations = torch.corrcoef(torch.stack([picture.flatten() for picture in pictures]))[0].abs()
+        return bool(correlations[2] > correlations[1])
 
     def _resample(self, values: torch.Tensor) -> MetaTensor:
         moving = MetaTensor(values).copy_meta_from(self.image)
@@ -85,7 +124,7 @@ class WayBack:
                 if isinstance(error, InputError | torch.OutOfMemoryError):
                     raise
                 raise HistoryError(
-                    f"{source_of(moving)}: {name_step(step, position)} cannot be undone ({error}). As transform, pass "
+                    f"{source_of(moving)}: {name_step(step, position)} cannot be undone ({error}). Give "
                     "the very object that preprocessed the image. ToTensord erases its history: use EnsureTyped."
                 ) from error
         _place_on_original_grid(moving)
@@ -138,6 +177,34 @@ class WayBackByAffine(WayBack):
         return placed
 
 
+class WayBackByBox(WayBack):
+    """For an image that was cropped to a box of its file and then resized.
+
+    Args:
+        image: (C, *spatial) on the network's grid, with its affine and the file's metadata.
+        box: in the file's voxels.
+        nearest_axis: an axis of thick slices, along which nothing is interpolated.
+    """
+
+    def __init__(
+        self, image: MetaTensor, box: tuple[slice, ...] | None = None, nearest_axis: int | None = None
+    ) -> None:
+        super().__init__(None, {"image": image})
+        self.box = box or tuple(slice(0, size) for size in image.shape[1:])
+        self.nearest_axis = nearest_axis
+
+    def _resample(self, values: torch.Tensor) -> MetaTensor:
+        size = [side.stop - side.start for side in self.box]
+        smooth = [values.shape[1 + axis] if axis == self.nearest_axis else side for axis, side in enumerate(size)]
+        for target, mode in ((smooth, "trilinear"), (size, "nearest-exact")):
+            if list(values.shape[1:]) != target:
+                values = torch.nn.functional.interpolate(values[None], target, mode=mode)[0]
+        meta = self.image.meta
+        whole = values.new_zeros(len(values), *map(int, meta["spatial_shape"]))
+        whole[:, *self.box] = values
+        return MetaTensor(whole, meta={**meta, "affine": torch.as_tensor(meta["original_affine"]).double()})
+
+
 def steps_of(transform: Callable | None) -> list[Any]:
     if type(transform) is Compose:
         return list(transform.flatten().transforms)
@@ -168,9 +235,10 @@ def _place_on_original_grid(map_: MetaTensor) -> None:
     shape = tuple(map_.shape[1:])
     loaded_shape = tuple(int(size) for size in map_.meta.get("spatial_shape", shape))
     loaded_affine = torch.as_tensor(map_.meta.get("original_affine", map_.affine))
-    if shape != loaded_shape or grid_offset(loaded_affine, map_.affine, shape) > 0.05:
+    # A single slice may have lost its last axis.
+    if loaded_shape not in (shape, (*shape, 1)) or grid_offset(loaded_affine, map_.affine, shape) > 0.05:
         raise HistoryError(
             f"{source_of(map_)}: undoing the preprocessing gives a grid of {shape} that is not the file's own, "
-            f"{loaded_shape}. Pass the whole preprocessing as transform, and use only invertible spatial steps in it."
+            f"{loaded_shape}. Give the whole preprocessing, and use only invertible spatial steps in it."
         )
     map_.affine = loaded_affine.double()

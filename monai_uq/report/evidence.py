@@ -14,10 +14,12 @@ from monai_uq.report.figures import new_figure
 def plot_evidence(entries: Sequence[Mapping[str, Any]]) -> dict[str, str]:
     """By title, the pictures that the cases' "dice", and their "reliability" or "coverage", allow."""
     plots = {}
-    if scored := [entry for entry in entries if np.isfinite(entry.get("dice", np.nan))]:
+    scored = [entry for entry in entries if np.isfinite(entry.get("dice", np.nan) + entry["row"]["confidence"])]
+    if scored:
         confidence, dice = np.array([[entry["row"]["confidence"], entry["dice"]] for entry in scored]).T
         plots["Risk and coverage"] = _plot_risk(confidence, 1 - dice)
-    if bins := [entry["reliability"] for entry in entries if "reliability" in entry]:
+    bins = [entry["reliability"] for entry in entries if "reliability" in entry]
+    if bins:
         plots["Reliability"] = _plot_reliability(np.sum(bins, axis=0), of_regions=not entries[0]["scale"])
     return {title: data_uri(figure, "png", dpi=150) for title, figure in plots.items()}
 

@@ -7,16 +7,16 @@ from pathlib import Path
 from typing import Any
 
 import jinja2
-import torch
+import numpy as np
 from monai.data import MetaTensor
 
+from monai_uq.cases.patients import fingerprint_of
 from monai_uq.io.fingerprints import FINGERPRINT_KEY, fingerprint
+from monai_uq.io.images import source_of
 from monai_uq.io.tables import write_csv
 from monai_uq.io.writer import new_file
-from monai_uq.prediction.maps import KIND_KEY
 from monai_uq.report.encoding import SCALES, palette
 from monai_uq.report.evidence import plot_evidence
-from monai_uq.report.views import map_views
 
 logger = logging.getLogger(__name__)
 
@@ -24,53 +24,45 @@ _UNITS = {"volume_ml": "ml", "area_mm2": "mm²", "pixels": "pixels"}
 _OUTLINE_COLOURS = ("#00e5ff", "#7cff4f", "#ff9df5", "#ffb300", "#9fa8ff", "#ffffff")
 
 
-def review_entry(
-    item: Mapping[Any, Any], image: MetaTensor, labels: MetaTensor, truth: torch.Tensor | None = None
-) -> dict[str, Any]:
-    """What :func:`write_review` takes of an item after ``MeasureCased``. ``labels`` are as in ``map_views``."""
-    scale = item["aleatoric"].meta[KIND_KEY]
-    views = map_views(image, labels, item["aleatoric"], item["epistemic"], scale, truth)
-    entry = {"views": views, "scale": scale, "report_id": report_id(image)}
-    return entry | {key: item[key] for key in ("row", "lesions") if key in item}
-
-
 def report_id(image: MetaTensor) -> int:
     """Nine digits that follow from the scan's voxels, so that a page which was passed on stays valid after a rerun."""
-    return int(image.meta.get(FINGERPRINT_KEY) or fingerprint(image), 16) % (9 * 10**8) + 10**8
+    scan = image.meta.get(FINGERPRINT_KEY) or fingerprint_of({"image": source_of(image)}) or fingerprint(image)
+    return int(scan, 16) % (9 * 10**8) + 10**8
 
 
 def review_paths(output_dir: Path) -> list[Path]:
-    return [output_dir / "cases.csv", output_dir / "report.html"]
+    return [output_dir / "cases.csv", output_dir / "structures.csv", output_dir / "report.html"]
 
 
 def write_review(
     entries: Mapping[str, Mapping[str, Any]],
     errors: Mapping[str, str],
-    names: Mapping[int, str],
     output_dir: Path,
     report_names: bool = False,
+    num_pending: int = 0,
 ) -> None:
-    """Write ``cases.csv``, ``report.html`` and, if the entries have "lesions", ``lesions.csv``.
+    """Write ``cases.csv``, ``structures.csv``, ``report.html`` and, if the entries have "lesions", ``lesions.csv``.
 
     Args:
-        entries: for each case its "row", "report_id", "views" and the "scale" of their maps; with labels also its
-            "dice", "true_volumes" and "reliability".
+        entries: for each case its "row", its "structures" rows, "report_id", "views" and the "scale" of their maps;
+            with labels also its "dice", "true_sizes" by label value and any "reliability".
         errors: why each of the other cases failed.
-        names: of the label values.
         report_names: show the cases' names and errors on the page. Otherwise it names nobody, and can be passed on.
+        num_pending: the cases that other shards have yet to finish.
     """
-    table_path, page_path = review_paths(output_dir)
+    table_path, structures_path, page_path = review_paths(output_dir)
     failed = [{"case": case, "error": error} for case, error in errors.items()]
     rows = [{"case": case, **entry["row"], "report_id": entry["report_id"]} for case, entry in entries.items()]
     write_csv([*rows, *failed], table_path, columns=("case", "confidence"))
+    structures = [{"case": case, **row} for case, entry in entries.items() for row in entry["structures"]]
+    write_csv(structures, structures_path, columns=("case", "label", "structure"))
     if any("lesions" in entry for entry in entries.values()):
         size_names = ["volume_ml"] if not any(entry["lesions"] for entry in entries.values()) else []
         lesions = [{"case": case, **lesion} for case, entry in entries.items() for lesion in entry["lesions"]]
         write_csv(lesions, output_dir / "lesions.csv", columns=("case", "label", "voxels", *size_names))
     titled = [(case if report_names else entry["report_id"], entry) for case, entry in entries.items()]
-    ranked = sorted(titled, key=lambda pair: (pair[1]["row"]["confidence"], pair[0]))
+    ranked = sorted(titled, key=lambda pair: (np.nan_to_num(pair[1]["row"]["confidence"]), pair[0]))
     columns = dict.fromkeys(column for row in rows for column in row)
-    values = [int(it.removeprefix("confidence_")) for it in columns if it.startswith("confidence_")]
     first = ranked[0][1] if ranked else {}
     loader = jinja2.PackageLoader("monai_uq.report", ".")
     environment = jinja2.Environment(
@@ -81,12 +73,14 @@ def write_review(
     page = environment.get_template("review.html").render(
         entries=ranked,
         errors=errors if report_names else {},
+        num_pending=num_pending,
         num_failed=len(errors),
         report_names=report_names,
         units={name: unit for name, unit in _UNITS.items() if any(column.startswith(name) for column in columns)},
-        labels={value: names.get(value, f"label {value}") for value in values},
+        labels=dict(sorted((row["label"], row["structure"]) for row in structures)),
         columns=columns,
         first=first,
+        has_confidence=any(math.isfinite(row["confidence"]) for row in rows),
         uncalibrated=sum(not row["calibrated"] for row in rows),
         powers=SCALES.get(first.get("scale", "")),
         gradient=",".join(f"#{colour.tobytes().hex()}" for colour in palette()),

@@ -1,5 +1,6 @@
 """The most doubtful slices of a case, as plain values that the page draws."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -7,7 +8,6 @@ import torch
 from monai.data import MetaTensor
 from monai.data.utils import to_affine_nd
 from nibabel.affines import voxel_sizes
-from scipy.ndimage import affine_transform
 
 from monai_uq.io.input_grid import input_grid, loaded_affine
 from monai_uq.report.encoding import ellipses_path, encode_anatomy, encode_variance, outline_path, ring_path
@@ -21,21 +21,23 @@ _NOTABLE = 0.2
 
 
 def map_views(
-    image: MetaTensor, labels: MetaTensor, aleatoric: MetaTensor, epistemic: MetaTensor, kind: str, truth: Any = None
+    image: MetaTensor, labels: MetaTensor, variances: Mapping[str, MetaTensor], kind: str, truth: Any = None
 ) -> list[dict[str, Any]]:
-    """Of maps (C, *spatial) on one grid. The image and the ``labels``, indices or masks, may lie on others."""
-    affine, variances = _affine(aleatoric), [_volumes(it).sum(0) for it in (aleatoric, epistemic)]
-    total = variances[0] + variances[1]
-    masks = _volumes(labels)
-    if masks.shape[1:] != total.shape or not np.allclose(_affine(labels), affine, atol=1e-3):
-        to_labels = np.linalg.solve(_affine(labels), affine)
-        masks = np.stack([affine_transform(mask, to_labels, output_shape=total.shape, order=0) for mask in masks])
+    """Of ``labels``, as indices or masks, and any variance maps, all (C, *spatial) on one grid.
+
+    The image may lie on another. Without maps, the slices are those with the most foreground.
+    """
+    affine, masks = _affine(labels), _volumes(labels)
+    summed = {name: _volumes(map_).sum(axis=0) for name, map_ in variances.items()}
+    total = sum(summed.values(), start=np.zeros(masks.shape[1:], dtype=np.float32))
+    if not total.any():
+        total = masks.any(axis=0).astype(np.float32)
     doubtful, axis = total > _NOTABLE * total.max(), slice_axis(affine, total.shape)
     interest = doubtful | _foreground(masks, truth)
     views = []
     for index in _most_doubtful((total * doubtful).sum(axis=tuple({0, 1, 2} - {axis}))):
         plane = Plane.around(interest, affine, axis, index)
-        maps = [encode_variance(plane.picture(it), kind) for it in variances]
+        maps = {name: encode_variance(plane.picture(variance), kind) for name, variance in summed.items()}
         views.append(_view(plane, image, truth) | {"outlines": _outlines(plane, masks), "maps": maps})
     return views
 
@@ -65,7 +67,7 @@ def surface_views(image: MetaTensor, surface: PlacedSurface, truth: Any = None) 
             )
         radius = surface.calibration.radius(0.95, 2 if surface.dims == 2 else 1)
         ellipses = ellipses_path(centres[::step], turn.T @ covariances[here][::step] @ turn, radius)
-        views.append(_view(plane, image, truth) | {"outlines": outlines, "ellipses": ellipses, "maps": []})
+        views.append(_view(plane, image, truth) | {"outlines": outlines, "ellipses": ellipses, "maps": {}})
     return views
 
 

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 from scipy.stats import chi
@@ -25,6 +26,7 @@ class SurfaceCalibration:
         interval_factors: for each named area or volume, the standard deviations that its interval spans each way.
         num_members: the dropout samples or networks behind each prediction. The covariance depends on their number.
         interval_level: the share of true sizes that the intervals hold.
+        key: what else the predictions were made with. The figures hold for no other.
     """
 
     variance_scale: float = 1.0
@@ -33,6 +35,7 @@ class SurfaceCalibration:
     interval_factors: dict[str, float] = field(default_factory=dict)
     num_members: int | None = None
     interval_level: float = INTERVAL_LEVEL
+    key: dict[str, Any] = field(default_factory=dict)
 
     @classmethod
     def fit(

@@ -1,6 +1,6 @@
 """A predicted surface together with its place in the world."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -68,6 +68,11 @@ class PlacedSurface:
         """For each structure, the label of what lies inside it and outside the one before."""
         values = list(self.structures.values())
         return [min(set(outer) - set(inner)) for inner, outer in zip([[], *values], values, strict=False)]
+
+    def calibrated(self, calibration: SurfaceCalibration) -> "PlacedSurface":
+        """Of an uncalibrated surface."""
+        result = self.result.apply(lambda part: part.scaled(variance=calibration.variance_scale))
+        return replace(self, result=result, calibration=calibration)
 
     def to_world(self, points: Any) -> np.ndarray:
         """RAS mm (B, V, 3) of points (B, V, D)."""

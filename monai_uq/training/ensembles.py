@@ -38,6 +38,16 @@ def find_checkpoints(checkpoints: Checkpoints) -> list[Path]:
     return paths
 
 
+def checkpoint_files(checkpoints: Checkpoints) -> list[Path]:
+    """One file, the ``model.pt`` of one training, or those of :func:`find_checkpoints`."""
+    paths = [Path(str(path)).expanduser() for path in ensure_tuple(checkpoints)]
+    if len(paths) == 1 and not paths[0].is_dir():
+        return paths
+    if len(paths) == 1 and (paths[0] / "model.pt").is_file() and not any(paths[0].glob("*/model.pt")):
+        return [paths[0] / "model.pt"]
+    return find_checkpoints(paths)
+
+
 def load_ensemble(network: nn.Module, checkpoints: Checkpoints) -> nn.ModuleList:
     """A copy of ``network`` for each checkpoint of :func:`find_checkpoints`, in eval mode. Every tensor must fit."""
     paths = find_checkpoints(checkpoints)

@@ -3,11 +3,14 @@
 import copy
 import io
 import logging
+import os
 from collections import OrderedDict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from monai.config import PathLike
@@ -15,6 +18,7 @@ from torch import nn
 
 from monai_uq.base.errors import InputError
 from monai_uq.io.writer import new_file
+from monai_uq.training.early_calibrations import key_of_early_calibration
 from monai_uq.training.members import as_members, without_names
 from monai_uq.upstream.torch_internals import metadata_of
 
@@ -69,7 +73,18 @@ class ModelSpec:
             raise InputError(f"{path}: has format {version}, newer than {FORMAT_VERSION}. Upgrade monai_uq.")
         if version == 1 and "segmentation" in fields.get("calibration", {}):
             fields["calibration"]["segmentation"]["spread_grid"] = "input"
+        for kind, fit in fields.get("calibration", {}).items():
+            if isinstance(fit, dict) and "key" not in fit:
+                fit["key"] = key_of_early_calibration(kind, fit, fields, Path(path))
         return cls(**fields)
+
+
+@contextmanager
+def only_weights_loaded() -> Iterator[None]:
+    """Within the block, others' calls of ``torch.load`` run no code either, whatever they ask for."""
+    with patch.dict(os.environ, TORCH_FORCE_WEIGHTS_ONLY_LOAD="1"):
+        os.environ.pop("TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD", None)
+        yield
 
 
 def read_checkpoint(path: PathLike) -> dict[str, Any]:

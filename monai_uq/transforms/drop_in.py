@@ -2,47 +2,42 @@
 
 import os
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from contextlib import nullcontext
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from monai.config import PathLike
 from monai.transforms import Transform
-from monai.utils import ensure_tuple, str2bool
+from monai.utils import ensure_tuple
 
 from monai_uq.base.errors import InputError
-from monai_uq.io.images import image_stem
-from monai_uq.io.input_grid import affine_of, loaded_affine
+from monai_uq.base.processes import is_one_of_several
+from monai_uq.cases.case import folded
+from monai_uq.io.images import image_stem, source_of
+from monai_uq.io.map_files import map_paths
 from monai_uq.io.receipts import Receipt
-from monai_uq.io.writer import require_free
+from monai_uq.io.writer import protecting, require_free, writing_case
+from monai_uq.models.opening import parse_labels
+from monai_uq.models.pipeline import pipeline_key
+from monai_uq.prediction.confidence import Measuring
 from monai_uq.prediction.final_label import FinalLabel
-from monai_uq.prediction.maps import SOURCE_KEY, label_of
+from monai_uq.prediction.from_samples import SampledPrediction
 from monai_uq.prediction.own_postprocessing import OwnPostprocessing
-from monai_uq.prediction.sampled import SAMPLED_KEY
-from monai_uq.prediction.way_back import HistoryError, WayBackByAffine
-from monai_uq.report.review import review_entry, review_paths, write_review
-from monai_uq.transforms.inverse import InvertGeometryd
-from monai_uq.transforms.maps import UnpackUncertaintyd
-from monai_uq.transforms.measures import MeasureCased
-from monai_uq.transforms.saving import SaveMapsd
+from monai_uq.prediction.unpacking import follow_pipeline
+from monai_uq.prediction.voxels import MAPS
 from monai_uq.uncertainty.result import Reduction
-
-_MAPS = (
-    "prob",
-    "aleatoric",
-    "epistemic",
-    "predictive_entropy",
-    "expected_entropy",
-    "mutual_information",
-    "samples_spent",
-)
+from monai_uq.workflow.result import CaseResult
+from monai_uq.workflow.runner import measure, read_calibration_for
+from monai_uq.workflow.shares import Shard, SharedLedger
+from monai_uq.workflow.tables import Ledger, ReviewTable, write_tables
 
 
 class SaveUncertaintyd(Transform):
     """Run the pipeline's own postprocessing on a decollated "pred", and save its maps on the input's grid.
 
-    It adds "row" as :class:`MeasureCased` does, for the label that the postprocessing saves or returns. Call
-    :meth:`write_report` at the end.
+    It adds "row", the case's columns of ``cases.csv``, for the label that the postprocessing saves or returns. Call
+    :meth:`write_report` at the end, in every process.
 
     Args:
         preprocessing: the very object that preprocessed the image.
@@ -56,6 +51,9 @@ class SaveUncertaintyd(Transform):
         always_present: the label values that every scan holds, whose confidence is 0 if they are not found.
         report_names: show the cases' names on the page, which is then no longer fit to pass on.
         cases: the data set's items. Given them, it refuses a file that is in the way before the first prediction.
+        labels: name of each label value.
+        channel_names: of the network's structures, for label values that ``labels`` does not name.
+        calibration: a ``calibration.json`` of this pipeline. It needs the ``network``, to check that it is its own.
     """
 
     def __init__(
@@ -66,83 +64,116 @@ class SaveUncertaintyd(Transform):
         maps: Sequence[str] | None = None,
         reduction: Reduction = "summary",
         orig_key: Hashable = "image",
-        always_present: Iterable[int] = (),
+        always_present: Iterable[int] | None = None,
         report_names: bool = False,
         cases: Iterable[Any] = (),
+        labels: Mapping[int, str] | Sequence[str] | None = None,
+        channel_names: Sequence[str] = (),
+        calibration: PathLike | None = None,
+        network: Any = None,
     ) -> None:
-        self.preprocessing, self.orig_key = preprocessing, orig_key
+        self.preprocessing, self.orig_key, self.reduction = preprocessing, orig_key, reduction
         self.postprocessing = OwnPostprocessing(postprocessing, orig_key)
-        self.maps = ensure_tuple(maps) if maps is not None else (*_MAPS, *([] if postprocessing else ["seg"]))
-        if unknown := set(self.maps) - {"seg", *_MAPS}:
-            raise InputError(f"maps names {sorted(unknown)}, but must be among seg, {', '.join(_MAPS)}.")
-        layouts = [saver.folder_layout for saver in self.postprocessing.savers]
-        if taken := {getattr(layout, "postfix", None) for layout in layouts}.intersection(self.maps):
-            raise InputError(f"The postprocessing saves files that end in {taken} too. Leave that out of maps.")
-        if output_dir is None and not layouts:
-            raise InputError("The postprocessing has no SaveImaged to put the maps beside. Pass output_dir.")
-        self.output_dir = Path(str(layouts[0].output_dir if output_dir is None else output_dir))
-        if "::" in str(self.output_dir):
-            raise InputError(f"{self.output_dir}: MONAI's configs turn each # into ::. Choose an output_dir without.")
-        self.data_root_dir = getattr(layouts[0], "data_root_dir", "") if layouts else ""
-        self.unpack = UnpackUncertaintyd(reduction=reduction)
-        inverted = [name for name in _MAPS if name in (*self.maps, "aleatoric", "epistemic")]
-        self.invert = InvertGeometryd(inverted, preprocessing, orig_key, allow_missing_keys=True)  # type: ignore[arg-type]
-        self.savers: dict[Path, SaveMapsd] = {}
-        self.measure = MeasureCased(ignore_empty=True, always_present=always_present)
-        self.report_names = str2bool(str(report_names))
-        self.entries: dict[str, dict[str, Any]] = {}
-        require_free(review_paths(self.output_dir))
-        for case in cases:
-            if isinstance(case, Mapping) and isinstance(ensure_tuple(case.get(orig_key))[0], str | os.PathLike):
-                self._require_free(*self._place(case, {"filename_or_obj": str(ensure_tuple(case[orig_key])[0])}))
+        self.labels, self.channel_names = parse_labels(labels) if labels else {}, list(channel_names)
+        self.maps = ensure_tuple(maps) if maps is not None else (*MAPS, *([] if postprocessing else ["seg"]))
+        self.output_dir = self._checked_output_dir(output_dir)
+        self.measuring = Measuring(always_present=None if always_present is None else list(always_present))
+        self.calibration_path, self.network = calibration, network
+        if calibration is not None and network is None:
+            raise InputError(
+                f"{calibration}: holds for one network alone. Pass that as network, so that it is checked."
+            )
+        self.table = ReviewTable(self.output_dir, report_names, with_lesions=False)
+        self.last_result: CaseResult | None = None
+        self.keeps_notes = True
+        self._ledger: Ledger = {}
+        self._source_of: dict[str, str] = {}
+        self._shared = None
+        if is_one_of_several():
+            self._shared = SharedLedger(self.output_dir, Shard(int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])))
+            self._shared.withdraw()
+        with self._shared.turn() if self._shared else nullcontext():
+            require_free(self.table.planned_tables([]))
+        for name in filter(None, map(self.name_of, () if self._shared else cases)):
+            require_free(self.planned_files(name), Receipt(self.output_dir, name))
 
     def __call__(self, data: Mapping[Hashable, Any]) -> Any:
-        unpacked = self.unpack(data)
-        maps = self._inverted(unpacked)
-        sampled = maps[SAMPLED_KEY]
-        saver, case = self._place(data, data[self.orig_key].meta)
-        self._require_free(saver, case)
-        output, theirs = self.postprocessing({**data, "pred": unpacked["pred"]})
-        if theirs is None:
-            prob = maps["prob"] if "prob" in self.maps else sampled.way_back.move(maps["prob"], sampled.activation)
-            theirs = label_of(prob)
-        label = FinalLabel(theirs, sampled, self.postprocessing.inverts)
-        if "seg" in self.maps:
-            maps["seg"] = label.on_input_grid()
-            maps["seg"].meta[SOURCE_KEY] = sampled.source
-            label = FinalLabel(maps["seg"], sampled)
-        measured = self.measure.of_label(label, maps)
-        saver(maps | {"case": case})
-        shown = sampled.way_back.resample(data[self.orig_key].as_tensor()[:1])
-        name = (Path(saver.output_dir) / case).relative_to(self.output_dir).as_posix()
-        self.entries[name] = review_entry(measured, shown, label.outlines())
-        return {"row": measured["row"], **output} if isinstance(output, Mapping) else output
+        image = data[self.orig_key]
+        name = self._claim_name(data)
+        key, calibration = self._key_and_calibration
+        sampled, label, output = follow_pipeline(data, self.preprocessing, self.postprocessing, self.reduction)
+        prediction = SampledPrediction(image, sampled, label, self.labels, self.channel_names, key=key)
+        if label is not None and "seg" in self.maps:
+            # The table then counts the label in that file.
+            label = FinalLabel(prediction.map("seg"), sampled)
+            prediction = SampledPrediction(image, sampled, label, self.labels, self.channel_names, key=key)
+        result = self.last_result = measure({"case": name}, prediction, calibration, self.measuring)
+        with protecting([source_of(image)]), writing_case(self.output_dir, name):
+            result.write_maps((self.output_dir / name).parent, Path(name).name, self.maps)
+        if self.keeps_notes:
+            self._ledger[name], self.last_result = {self.table.name: self.table.note(result)}, None
+        return {"row": result.row, **output} if isinstance(output, Mapping) else output
 
     def write_report(self) -> None:
-        """Write ``cases.csv`` and ``report.html`` of the cases so far to ``output_dir``."""
-        write_review(dict(sorted(self.entries.items())), {}, {}, self.output_dir, self.report_names)
+        """Write ``cases.csv``, ``structures.csv`` and ``report.html`` of the cases so far to ``output_dir``."""
+        if not self.keeps_notes:
+            return
+        with self._shared.turn() if self._shared else nullcontext():
+            write_tables([self.table], self._shared.merge(self._ledger) if self._shared else self._ledger)
 
-    def _inverted(self, item: dict[Hashable, Any]) -> dict[Hashable, Any]:
-        try:
-            return self.invert(item)
-        except HistoryError:
-            image = item[self.orig_key]
-            # Only a pipeline that places its own labels by the affine vouches for that affine.
-            if not self.postprocessing.places_by_affine or np.allclose(affine_of(image), loaded_affine(image)):
-                raise
-            return self.invert.along(WayBackByAffine(None, item, self.orig_key), item)
+    def planned_files(self, case: str) -> list[Path]:
+        return [
+            path for name in self.maps for path in map_paths((self.output_dir / case).parent, Path(case).name, name)
+        ]
 
-    def _place(self, item: Mapping[Hashable, Any], meta: Mapping[str, Any]) -> tuple[SaveMapsd, str]:
-        """What saves this case's maps, and its name there. Both follow the postprocessing's own saver."""
-        folder, case = self.output_dir, item.get("case") or image_stem(str(meta.get("filename_or_obj", "")))
-        if self.postprocessing.savers and "filename_or_obj" in meta:
-            theirs = self.postprocessing.savers[0]
-            subject = theirs.fname_formatter(meta, theirs)["subject"]
-            case = image_stem(str(subject))
-            if self.data_root_dir:
-                folder /= os.path.relpath(Path(subject).parent, self.data_root_dir)
-        return self.savers.setdefault(folder, SaveMapsd(self.maps, folder, allow_missing_keys=True)), str(case)
+    def name_of(self, case: Any) -> str:
+        """The folder of a case's maps within ``output_dir``, as the postprocessing's own saver names it.
 
-    def _require_free(self, saver: SaveMapsd, case: str) -> None:
-        if case:
-            require_free(saver.planned_files(case), Receipt(Path(saver.output_dir), case))
+        ``case`` may be loaded or not. The name is empty if neither its "case" nor its image's file is known.
+        """
+        if not isinstance(case, Mapping):
+            return ""
+        image = case.get(self.orig_key)
+        first = image[0] if isinstance(image, list | tuple) and image else image
+        meta = {"filename_or_obj": str(first)} if isinstance(first, str | os.PathLike) else getattr(image, "meta", {})
+        if not (self.postprocessing.savers and "filename_or_obj" in meta):
+            return str(case.get("case") or image_stem(str(meta.get("filename_or_obj", ""))))
+        saver = self.postprocessing.savers[0]
+        subject, root = saver.fname_formatter(meta, saver)["subject"], getattr(saver.folder_layout, "data_root_dir", "")
+        folder = Path(os.path.relpath(Path(subject).parent, root) if root else "")
+        return (folder / image_stem(str(subject))).as_posix()
+
+    @cached_property
+    def _key_and_calibration(self) -> tuple[dict[str, Any], Any]:
+        """At the first case, since a bundle loads its weights only when it runs."""
+        if self.calibration_path is None:
+            return {}, None
+        key = pipeline_key(self.network, self.preprocessing, self.postprocessing, self.labels)
+        return key, read_calibration_for(self.calibration_path, key)
+
+    def _claim_name(self, item: Mapping[Hashable, Any]) -> str:
+        name, source = self.name_of(item), source_of(item[self.orig_key])
+        if Path(name).name in ("", "..") or ("/" in name and not self.postprocessing.savers):
+            raise InputError(f'The maps cannot be saved as case {name!r}. Give each item a plain name under "case".')
+        if self._source_of.setdefault(folded(name), source) != source:
+            raise InputError(
+                f"{source}: its maps would overwrite those of {self._source_of[folded(name)]}. Rename one file, or "
+                'give each item a name of its own under "case".'
+            )
+        require_free(self.planned_files(name), Receipt(self.output_dir, name))
+        return name
+
+    def _checked_output_dir(self, output_dir: PathLike | None) -> Path:
+        unknown = set(self.maps) - {"seg", *MAPS}
+        if unknown:
+            raise InputError(f"maps names {sorted(unknown)}, but must be among seg, {', '.join(MAPS)}.")
+        layouts = [saver.folder_layout for saver in self.postprocessing.savers]
+        taken = [layout.postfix for layout in layouts if getattr(layout, "postfix", None) in self.maps]
+        if taken:
+            raise InputError(f"The postprocessing saves files that end in {taken[0]!r} too. Leave that out of maps.")
+        if output_dir is None and not layouts:
+            raise InputError("The postprocessing has no SaveImaged to put the maps beside. Pass output_dir.")
+        folder = Path(str(layouts[0].output_dir if output_dir is None else output_dir))
+        if "::" in str(folder):
+            raise InputError(f"{folder}: MONAI's configs turn each # into ::. Choose an output_dir without.")
+        return folder

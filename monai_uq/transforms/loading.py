@@ -15,9 +15,8 @@ from nibabel.affines import voxel_sizes
 from scipy.linalg import polar
 
 from monai_uq.base.errors import InputError
-from monai_uq.io.fingerprints import FINGERPRINT_KEY, fingerprint
 from monai_uq.io.images import (
-    describe_grid,
+    join_channels,
     onto_grid,
     open_image,
     oriented_affine,
@@ -25,7 +24,7 @@ from monai_uq.io.images import (
     ras_axes,
     read_image,
 )
-from monai_uq.io.labels import in_frame_of, read_label
+from monai_uq.io.labels import in_frame_of, misses_its_image, read_label
 from monai_uq.io.limits import check_resampling, check_spacing, check_voxel_count
 
 # As JSON, which survives collation.
@@ -79,8 +78,7 @@ class LoadCased(Transform):
         for sequence in sequences:
             if any(torch.equal(*channel.aminmax()) for channel in sequence.as_tensor()):
                 raise InputError(f"{sequence.meta['filename_or_obj']}: every voxel has one value. Export it again.")
-        image = torch.cat([onto_grid(sequence, sequences[0], "bilinear") for sequence in sequences])
-        case["image"] = MetaTensor(image, meta={**sequences[0].meta, FINGERPRINT_KEY: fingerprint(sequences[0])})
+        case["image"] = join_channels(sequences)
         if "label" in case:
             case["label"] = self._load_label(case["label"], sequences)
         for key in {"image", "label"} & {*case} if is_resampled else ():
@@ -116,10 +114,7 @@ class LoadCased(Transform):
         placed = (in_frame_of(stored, sequence) for sequence in sequences)
         label = next((candidate for candidate in placed if candidate is not None), None)
         if label is None:
-            raise InputError(
-                f"{path}: the label's grid ({describe_grid(stored)}) differs from that of its image "
-                f"{reference.meta['filename_or_obj']} ({describe_grid(reference)}). Resample the label onto the image."
-            )
+            raise misses_its_image(stored, reference)
         values = torch.from_numpy(np.unique(label.numpy()))
         # Labels stored as scaled integers or floats are whole only to within rounding.
         unknown = values[(values[:, None] - self.label_values).abs().amin(dim=1) > 1e-2]

@@ -3,15 +3,13 @@
 from collections.abc import Hashable, Iterable, Mapping
 from typing import Any, get_args
 
-from monai.data import MetaTensor
 from monai.transforms import Transform
 from monai.utils import look_up_option
 
-from monai_uq.base.errors import InputError
-from monai_uq.inferers.carrier import RESULT_KEY
-from monai_uq.prediction.maps import REDUCTION_KEY, SOURCE_KEY, MapKind, label_of, tagged
-from monai_uq.prediction.sampled import SAMPLED_KEY, SampledMaps
-from monai_uq.uncertainty.result import Reduction, reduce_variance
+from monai_uq.prediction.maps import label_of
+from monai_uq.prediction.sampled import SAMPLED_KEY
+from monai_uq.prediction.unpacking import unpack
+from monai_uq.uncertainty.result import Reduction
 
 
 class UnpackUncertaintyd(Transform):
@@ -31,35 +29,8 @@ class UnpackUncertaintyd(Transform):
         self.reduction = look_up_option(reduction, get_args(Reduction))
 
     def __call__(self, data: Mapping[Hashable, Any]) -> dict[Hashable, Any]:
-        prediction = data[self.key]
-        if RESULT_KEY not in getattr(prediction, "meta", {}):
-            raise InputError(
-                f"{self.key!r} carries no uncertainty maps. Predict with an inferer of monai_uq, and place "
-                "UnpackUncertaintyd first in the postprocessing: Invertd discards the maps."
-            )
-        if prediction.is_batch:
-            raise InputError(f"{self.key!r} is a whole batch. Split it with monai.data.decollate_batch first.")
-        prediction = MetaTensor(prediction.as_tensor()).copy_meta_from(prediction)
-        maps = dict(prediction.meta.pop(RESULT_KEY))
-        activation, prediction.meta[SOURCE_KEY] = maps.pop("activation"), maps.pop("source")
-        variance_kind: MapKind = "logit_variance" if maps.pop("variance_of") == "logit" else "variance"
-        if (reduced := maps.pop("reduction")) not in ("diagonal", self.reduction):
-            raise InputError(f"The inferer kept only the {reduced!r} of the variances. Give both the same reduction.")
-        prediction.meta[REDUCTION_KEY] = self.reduction
-        output = {**data, self.key: prediction}
-        for name, map_ in maps.items():
-            # Indexing an image that was batched by hand leaves its metadata whole.
-            map_ = map_[0] if map_.dim() > prediction.dim() else map_
-            if name in ("aleatoric", "epistemic") and reduced == "diagonal":
-                map_ = reduce_variance(map_, activation, self.reduction)
-            if name == "mean":
-                output["prob"] = tagged(map_, prediction, activation)
-            elif name == "votes":
-                votes = map_
-            else:
-                output[name] = tagged(map_, prediction, name if name in get_args(MapKind) else variance_kind)
-        sampled = SampledMaps(output["prob"], output["aleatoric"], output["epistemic"], output["disagreement"], votes)
-        return output | {SAMPLED_KEY: sampled}
+        prediction, sampled = unpack(data[self.key], self.reduction, self.key)
+        return {**data, **sampled.maps, self.key: prediction, SAMPLED_KEY: sampled}  # type: ignore[dict-item]
 
 
 class LabelFromProbabilityd(Transform):

@@ -4,28 +4,15 @@ from collections.abc import Hashable, Mapping
 from pathlib import Path
 from typing import Any
 
-import nibabel as nib
-import numpy as np
-import torch
-from isal import igzip
 from monai.config import KeysCollection, PathLike
 from monai.data import MetaTensor
 from monai.transforms import MapTransform
-from nibabel.affines import voxel_sizes
 
 from monai_uq.base.errors import InputError
 from monai_uq.cases.case import folded
-from monai_uq.io.images import image_stem, is_nifti, source_of
-from monai_uq.io.input_grid import affine_of, input_grid, loaded_affine
-from monai_uq.io.nifti import read_nifti_header
-from monai_uq.io.runs import describe_map, map_path
-from monai_uq.io.writer import new_file, protecting, writing_case
-from monai_uq.prediction.maps import KIND_KEY, SOURCE_KEY
-
-_GEOMETRY_FIELDS = (
-    *("qform_code", "quatern_b", "quatern_c", "quatern_d", "qoffset_x", "qoffset_y", "qoffset_z"),
-    *("sform_code", "srow_x", "srow_y", "srow_z", "xyzt_units"),
-)
+from monai_uq.io.images import image_stem, source_of
+from monai_uq.io.map_files import map_paths, write_map
+from monai_uq.io.writer import protecting, writing_case
 
 
 class SaveMapsd(MapTransform):
@@ -45,7 +32,7 @@ class SaveMapsd(MapTransform):
         self._source_of: dict[str, str] = {}
 
     def planned_files(self, case: str) -> list[Path]:
-        return [map_path(self.output_dir, case, key) for key in self.keys]
+        return [path for key in self.keys for path in map_paths(Path(str(self.output_dir)), case, str(key))]
 
     def __call__(self, data: Mapping[Hashable, Any]) -> dict[Hashable, Any]:
         cases = {key: self._case_of(data, key) for key in self.key_iterator(data)}
@@ -53,10 +40,7 @@ class SaveMapsd(MapTransform):
         for case in set(cases.values()):
             with protecting(inputs), writing_case(Path(str(self.output_dir)), case):
                 for key in (key for key in cases if cases[key] == case):
-                    # ISA-L compresses as well as nibabel's zlib, in a tenth of the time.
-                    content = igzip.compress(to_nifti(data[key]).to_bytes(), compresslevel=1, mtime=0)
-                    with new_file(map_path(self.output_dir, case, key)) as partial:
-                        partial.write_bytes(content)
+                    write_map(data[key], Path(str(self.output_dir)), case, str(key))
         return dict(data)
 
     def _case_of(self, data: Mapping[Hashable, Any], key: Hashable) -> str:
@@ -73,35 +57,3 @@ class SaveMapsd(MapTransform):
                 'a name of its own under "case".'
             )
         return case
-
-
-def to_nifti(map_: MetaTensor) -> nib.Nifti1Image:
-    """A map (K, *spatial) that overlays its image in any viewer, and claims no unit that the image lacks."""
-    values = map_.as_tensor().detach().cpu()
-    if map_.meta.get(KIND_KEY) == "label" or not values.is_floating_point():
-        lowest, highest = values.aminmax()
-        values = values.to(torch.uint8 if lowest >= 0 and highest <= 255 else torch.int32)
-    else:
-        values = values.float()
-    if len(values) > 1:
-        values = values.reshape(*(*values.shape, 1, 1)[:4])
-    # In the file's order of axes, into which torch turns it faster than NumPy.
-    array = values.permute(0, *range(values.dim() - 1, 0, -1)).contiguous().squeeze(0).numpy().T
-    grid, source = input_grid(map_), source_of(map_)
-    is_on_input = "original_affine" in map_.meta and np.allclose(affine_of(map_), loaded_affine(map_))
-    affine = grid.viewer_affine if is_on_input else grid.affine @ np.linalg.solve(loaded_affine(map_), affine_of(map_))
-    image = nib.Nifti1Image(array, affine)
-    directions = affine[:3, :3] / voxel_sizes(affine)
-    # A qform cannot hold the shear of a tilted gantry, and would put the map elsewhere.
-    if np.allclose(directions.T @ directions, np.eye(3), atol=1e-3):
-        image.set_qform(affine, code="aligned")
-    image.header.set_xyzt_units("mm" if grid.measured_axes else "unknown")
-    image.header["descrip"] = describe_map(map_.meta.get(KIND_KEY, "map"), map_.meta.get(SOURCE_KEY, ""))
-    if is_on_input and is_nifti(source) and Path(source).is_file():
-        # Programs disagree about a header whose sform, qform and pixdim conflict. A copy is read as the image is.
-        header = read_nifti_header(source)
-        for field in _GEOMETRY_FIELDS:
-            image.header[field] = header[field]
-        image.header["pixdim"][:4] = header["pixdim"][:4]
-        return nib.Nifti1Image(array, None, image.header)
-    return image

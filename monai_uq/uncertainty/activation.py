@@ -31,7 +31,7 @@ def to_logits(probabilities: torch.Tensor, activation: Activation) -> torch.Tens
     return logits
 
 
-def _looks_like_probabilities(output: torch.Tensor, activation: Activation) -> bool:
+def looks_like_probabilities(output: torch.Tensor, activation: Activation) -> bool:
     if not ((output >= 0) & (output <= 1)).all():
         return False
     return activation == "sigmoid" or bool(((output.sum(dim=1, dtype=torch.float32) - 1).abs() < 1e-2).all())
@@ -51,13 +51,13 @@ def check_output(
         raise InputError('The output has one channel, whose softmax is always 1. Pass activation="sigmoid".')
     if from_logits:
         return
-    is_probability = _looks_like_probabilities(output, activation)
+    is_probability = looks_like_probabilities(output, activation)
     if from_logits is False and not is_probability:
         raise InputError(
             f"from_logits is False, but the values are not {activation} probabilities (they run from "
             f"{output.min():.3g} to {output.max():.3g}). Pass from_logits=True, or the other activation."
         )
-    if from_logits is False or not _looks_like_probabilities(output, "sigmoid"):
+    if from_logits is False or not looks_like_probabilities(output, "sigmoid"):
         return
     if is_activated is None:
         # An untrained network's logits can lie within [0, 1] by chance, but seldom crowd at its ends.

@@ -26,8 +26,11 @@ _JOINING = "$monai_uq.join_processes(@device)"
 _DETACHED_HEADERS = (".mhd", ".nhdr", ".hdr", ".img")
 
 
-def run_key(record: RunRecord, *more: Any) -> str | None:
-    """A checksum of all that decides the results, apart from the cases. None if some of it cannot be seen."""
+def run_key(record: RunRecord, *more: Any, files_are_named: bool = True) -> str | None:
+    """A checksum of all that decides the results, apart from the cases. None if some of it cannot be seen.
+
+    With ``files_are_named``, any setting that is the path of a file stands for that file's content.
+    """
     content = record.content
     settings, config = (
         {name: value for name, value in content[part].items() if name not in _WITHOUT_EFFECT}
@@ -35,21 +38,29 @@ def run_key(record: RunRecord, *more: Any) -> str | None:
     )
     if isinstance(config.get("initialize"), list):
         config["initialize"] = [step for step in config["initialize"] if step != _JOINING]
-    named_files = [checksum(path) for path in named_paths(settings) if path.is_file()]
+    named_files = [checksum(path) for path in named_paths(settings) if files_are_named and path.is_file()]
     origin = [content[part] for part in ("versions", "scripts", "device", "seed", "checkpoints", "network_sha256")]
     return _digest([origin, sorted(settings.items()), sorted(config.items()), named_files, more])
 
 
 class CaseStore:
-    """Keeps each case's key and ledger entries in the receipt of its files.
+    """Keeps each case's key and notes in the receipt of its files.
 
     Args:
+        stores_every_case: also one of which no file is written.
+
+    Attributes:
         key: from :func:`run_key`. With None, nothing that is stored will be reused.
     """
 
-    def __init__(self, output_dir: Path, key: str | None) -> None:
-        self.output_dir = output_dir.absolute()
-        self.key = key
+    def __init__(self, output_dir: Path, stores_every_case: bool = False) -> None:
+        self.output_dir, self.stores_every_case = output_dir.absolute(), stores_every_case
+        self.key: str | None = None
+
+    def quick_key(self, case: Case) -> str | None:
+        """As :meth:`case_key`, but of the sizes of its files."""
+        sizes = [path.stat().st_size for path in files_of(case)]
+        return _digest([self.key, case, sizes])
 
     def case_key(self, case: Case) -> str | None:
         """A checksum of the run, the case's description and the content of its files."""
@@ -60,21 +71,21 @@ class CaseStore:
         return self.key and _digest([self.key, case, inputs])
 
     def finished(self, name: str, key: str | None) -> dict[str, Any] | None:
-        """The case's ledger entries, if it was finished under ``key`` and its outputs are as they were written."""
+        """The case's notes, if it was finished under ``key`` and its outputs are as they were written."""
         receipt = Receipt(self.output_dir, name)
         if key and receipt.notes.get("key") == key and all(_is_unchanged(*it) for it in receipt.checksums.items()):
             return json.loads(receipt.notes["entries"])
         return None
 
-    def finish(self, name: str, key: str | None, written: Mapping[Path, str], entries: dict[str, Any]) -> None:
+    def finish(self, name: str, key: str | None, written: Mapping[Path, str], notes: dict[str, Any]) -> None:
         """Record the case, and remove its earlier outputs that were not written again."""
         # A run that writes nothing for a case leaves the folder's results alone.
-        if written:
+        if written or self.stores_every_case:
             receipt = Receipt(self.output_dir, name)
             for path in self._earlier_outputs(receipt, keep=written):
                 path.unlink()
             # As text, since strict JSON has no NaN or infinity.
-            text = plain_json(entries)
+            text = plain_json(notes)
             receipt.save({path: [sha256] for path, sha256 in written.items()}, key=text and key, entries=text)
 
     def set_aside(self, name: str) -> None:
@@ -113,7 +124,7 @@ class CaseStore:
 
 def files_of(case: Case) -> list[Path]:
     """The files and folders that a case is read from."""
-    return list(named_paths({**case, "case": None, "patient": None}))
+    return list(named_paths({**case, "case": None, "patient": None, "label_names": None}))
 
 
 def named_paths(content: Any) -> Iterator[Path]:

@@ -1,15 +1,15 @@
-"""Loading this process's share of the cases, so that a failure or a finished case is an item like any other."""
+"""Loading the cases, so that a failure or a finished case is an item like any other."""
 
 import errno
 import traceback
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from torch.utils.data import Dataset, DistributedSampler
+from torch.utils.data import Dataset
 
-from monai_uq.base.errors import InputError, SamplingError, WriteError, find_input_error
-from monai_uq.base.processes import num_processes, rank
-from monai_uq.cases.case import Case, check_unique_names
+from monai_uq.base.errors import SamplingError, WriteError, find_input_error, root_cause
+from monai_uq.cases.case import Case
 from monai_uq.workflow.case_store import CaseStore
 
 _DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EROFS)
@@ -34,10 +34,8 @@ class Failure:
 
     @classmethod
     def from_error(cls, error: Exception) -> "Failure":
-        cause: BaseException = error
-        while cause.__cause__ is not None:
-            cause = cause.__cause__
-        if known := find_input_error(error):
+        cause, known = root_cause(error), find_input_error(error)
+        if known:
             of_writing = isinstance(known, WriteError)
             of_disk = of_writing and isinstance(cause, OSError) and cause.errno in _DISK_ERRORS
             return cls(str(known), "", isinstance(known, SamplingError), of_writing, of_disk)
@@ -46,44 +44,35 @@ class Failure:
 
 @dataclass
 class LoadedCase:
-    """One of: the collated ``batch`` of the case, the ledger ``entries`` of an earlier run, or a ``failure``."""
+    """One of: the ``scan`` of the case, the ``notes`` of an earlier run, or a ``failure``."""
 
     name: str
     key: str | None = None
-    batch: Any = None
-    entries: dict[str, Any] | None = None
+    scan: Any = None
+    notes: dict[str, Any] | None = None
     failure: Failure | None = None
 
 
-class CaseShare(Dataset):
-    """This process's cases, out of those that ``loader`` would give."""
+class CaseLoader(Dataset):
+    """Gives each of the ``cases`` by its index, with what ``load`` makes of that index."""
 
-    def __init__(self, loader: Any, store: CaseStore, resume: bool) -> None:
-        self.dataset: Any = getattr(loader, "dataset", None)
-        cases: list[Case] = getattr(self.dataset, "data", [])
-        if not len(cases) or not all(isinstance(case, dict) and isinstance(case.get("case"), str) for case in cases):
-            raise InputError('The data loader needs a MONAI Dataset of one or more dictionaries, each named by "case".')
-        check_unique_names(cases)
-        chosen = range(len(cases)) if isinstance(loader.sampler, DistributedSampler) else sorted(set(loader.sampler))
-        self.indices = chosen[rank() :: num_processes()]
-        self.collate, self.num_workers = loader.collate_fn, loader.num_workers
-        self.store, self.resume = store, resume
+    def __init__(self, cases: Sequence[Case], load: Callable[[int], Any], store: CaseStore, resume: bool) -> None:
+        self.cases, self.load, self.store, self.resume = cases, load, store, resume
 
     def __len__(self) -> int:
-        return len(self.indices)
+        return len(self.cases)
 
     def __getitem__(self, index: int) -> LoadedCase:
         # The key comes first: a file that changes while it is read is then read again by the next run.
         loaded = self.look_up(index)
-        if loaded.entries is None:
+        if loaded.notes is None:
             try:
-                loaded.batch = self.collate([self.dataset[self.indices[index]]])
+                loaded.scan = self.load(index)
             except Exception as error:
                 loaded.failure = Failure.from_error(error)
         return loaded
 
     def look_up(self, index: int) -> LoadedCase:
-        """The case's name, key and any earlier entries, without loading it."""
-        case = self.dataset.data[self.indices[index]]
-        name, key = case["case"], self.store.case_key(case)
-        return LoadedCase(name, key, entries=self.store.finished(name, key) if self.resume else None)
+        """The case's name, key and any earlier notes, without loading it."""
+        name, key = self.cases[index]["case"], self.store.case_key(self.cases[index])
+        return LoadedCase(name, key, notes=self.store.finished(name, key) if self.resume else None)

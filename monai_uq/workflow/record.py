@@ -1,12 +1,9 @@
 """The record of a run: what made its results, so that they can be traced, and reused only by an equal run."""
 
-import hashlib
-import inspect
 import json
 import os
 import platform
 import re
-import sys
 from contextlib import suppress
 from datetime import UTC, datetime
 from functools import cache
@@ -24,21 +21,21 @@ from monai_uq.base.files import checksum
 from monai_uq.base.processes import num_processes, rank
 from monai_uq.io.receipts import read_versioned
 from monai_uq.io.tables import write_json
+from monai_uq.models.checksums import source_checksum, source_checksums
 from monai_uq.training.ensembles import find_checkpoints
 from monai_uq.upstream.launch import Launch
 
 FORMAT_VERSION = 1
 _LIBRARIES = ("numpy", "scipy", "nibabel", "scikit-image", "pytorch-ignite")
-_VERSIONED = {"monai_uq", "monai", "torch", "numpy", "scipy", "nibabel", "skimage", "ignite"}
 
 
 class RunRecord:
-    """A JSON file, which the first process writes at once as "unfinished". ``docs/runs.md`` has its keys.
+    """A JSON file, which the first process writes with each update. ``docs/runs.md`` has its keys.
 
     Its paths start at its own folder, so that it says nothing of the folders above.
     """
 
-    def __init__(self, path: Path, launch: Launch | None, device: torch.device, **more: Any) -> None:
+    def __init__(self, path: Path, launch: Launch | None, device: torch.device, **facts: Any) -> None:
         settings = resolved_settings(launch) if launch else {}
         self.path = path
         self.content: dict[str, Any] = {
@@ -50,14 +47,12 @@ class RunRecord:
             "processes": num_processes(),
             "seed": settings.get("seed", get_seed()),
             "checkpoints": {str(file.absolute()): checksum(file) for file in _checkpoints(settings)},
-            **more,
             "scripts": _scripts(launch) if launch else {},
             "config_files": [str(Path(file).absolute()) for file in launch.config_files] if launch else [],
             "overrides": launch.overrides if launch else {},
             "settings": settings,
             "config": merged_config(launch) if launch else {},
-        }
-        self.update()
+        } | facts
 
     def update(self, **content: Any) -> None:
         self.content |= content
@@ -97,15 +92,6 @@ def plain_json(content: Any) -> str | None:
         return None
 
 
-def network_checksum(network: torch.nn.Module) -> str:
-    """SHA-256 of the names and values of its tensors, wherever they came from."""
-    digest = hashlib.sha256()
-    for name, tensor in network.state_dict().items():
-        digest.update(name.encode())
-        digest.update(tensor.cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
-    return digest.hexdigest()
-
-
 def resolved_settings(launch: Launch) -> dict[str, Any]:
     """The top-level ids that the run has read and that came to plain values, except the lists of cases."""
     values = launch.workflow.parser.ref_resolver.resolved_content
@@ -140,16 +126,7 @@ def _checkpoints(settings: dict[str, Any]) -> list[Path]:
 
 def _scripts(launch: Launch) -> dict[str, str]:
     """The checksum of each other package or module that the config has imported, or made an object of."""
-    made = launch.workflow.parser.ref_resolver.resolved_content.values()
-    names = {module.__name__.partition(".")[0] for module in map(inspect.getmodule, made) if module}
-    return {name: _source_checksum(name) for name in sorted(names - _VERSIONED - sys.stdlib_module_names)}
-
-
-def _source_checksum(name: str) -> str:
-    module = sys.modules.get(name)
-    files = [file for folder in getattr(module, "__path__", ()) for file in sorted(Path(folder).rglob("*.py"))]
-    files = files or [Path(getattr(module, "__file__", None) or "")]
-    return hashlib.sha256("".join(checksum(file) for file in files if file.is_file()).encode()).hexdigest()
+    return source_checksums(launch.workflow.parser.ref_resolver.resolved_content.values())
 
 
 @cache
@@ -157,7 +134,7 @@ def _versions() -> dict[str, str]:
     return {
         "monai_uq": __version__,
         # Installs from different commits can share a version number.
-        "monai_uq_source": _source_checksum("monai_uq"),
+        "monai_uq_source": source_checksum("monai_uq"),
         "python": platform.python_version(),
         "monai": monai.__version__,
         "torch": str(torch.__version__),

@@ -1,7 +1,7 @@
 """What MONAI's own tools ask of every bundle."""
 
-import json
 import re
+from pathlib import Path
 
 import pytest
 import torch
@@ -67,10 +67,18 @@ def test_shipped_weights_are_small(name):
 
 
 @pytest.mark.parametrize("name", BUNDLES)
-def test_no_config_takes_the_command_lines_false_for_true(name):
-    for path in monai_uq.bundle_path(name).glob("configs/*.json"):
-        text = path.read_text(encoding="utf-8")
-        for switch in (key for key, value in json.loads(text).items() if isinstance(value, bool)):
-            # Our own functions parse these themselves.
-            text = re.sub(r"@(report_names|phantoms)|@output_dir, @resume", "", text)
-            assert text.count(f"@{switch}") == text.count(f"str2bool(str(@{switch}))"), (path, switch)
+def test_an_inference_config_is_short_and_holds_no_logic(name):
+    text = Path(config_files(name, "inference")[0]).read_text(encoding="utf-8")
+    released = (Path(__file__).parents[1] / "released/bundles" / name / "configs/inference.json").read_text()
+    assert len(text) <= len(released) / 2
+    assert text.count("\n") <= released.count("\n") / 2
+    assert not re.search(r" if | for |lambda|str2bool|_disabled_", text)
+
+
+def test_the_command_lines_false_is_false(organ_data, tmp_path):
+    off = dict.fromkeys(["entropy", "lesions", "report_names", "resume", "amp"], "false")
+    workflow = ConfigWorkflow(config_files("hippocampus_uq", "inference"), dataset_dir=str(organ_data), **off)
+    workflow.initialize()
+    evaluator = workflow.parser.get_parsed_content("evaluator")
+    model, review = evaluator.task.model, evaluator.task.review
+    assert not any([model.inferer.entropy, model.measuring.lesions, review.report_names, evaluator.resume])

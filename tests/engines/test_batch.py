@@ -15,9 +15,10 @@ from monai.data import DataLoader, Dataset
 from monai.transforms import Compose
 
 import monai_uq
-from monai_uq.handlers.ledger import CaseHandler
+from monai_uq.handlers.tables import TableHandler
 from monai_uq.io.runs import map_path
 from monai_uq.io.writer import new_file
+from monai_uq.workflow import tables
 
 BUNDLE = "hippocampus_uq"
 
@@ -36,11 +37,11 @@ def out(tmp_path):
 
 @pytest.fixture
 def predict(images, out, organ_weights):
-    """Run the bundle, without its tables, and return the number of cases that were kept."""
+    """Run the bundle, and return the number of cases that were kept."""
 
     def predict(*overlays, **overrides):
         options = {"dataset_dir": str(images), "output_dir": str(out), "checkpoint": str(organ_weights)}
-        options |= {"num_samples": 8, "roi_size": 8, "handlers": []} | overrides
+        options |= {"num_samples": 8, "roi_size": 8} | overrides
         run(config_file=[*config_files(BUNDLE, "inference"), *map(str, overlays)], **options)
         return record_of(out)["cases"]["kept"]
 
@@ -55,14 +56,17 @@ def sha256(path):
     return hashlib.sha256(path.read_bytes()).hexdigest()
 
 
-class Table(CaseHandler):
-    def _note(self, item):
-        if item["case"] == "handler":
+class Table(tables.Table):
+    name = "mine"
+
+    def note(self, result):
+        if result.case["case"] == "handler":
             raise KeyError("no such column")
         return 1
 
-    def _write(self, entries, errors, evaluator):
-        self.entries, self.errors = entries, errors
+    def write(self, notes):
+        self.entries, self.errors = notes.of_cases, notes.errors
+        return {}
 
 
 def evaluate(names, out, network=None, after=lambda item: item):
@@ -88,7 +92,7 @@ def evaluate(names, out, network=None, after=lambda item: item):
         out,
         inferer=monai_uq.MCDropoutInferer(2),
         postprocessing=Compose(steps),
-        val_handlers=[table],
+        val_handlers=[TableHandler(table)],
     )
     return table, refusal(evaluator.run), loaded
 
@@ -177,8 +181,8 @@ def test_an_equal_run_keeps_its_cases_and_its_tables(bundle, data, request, orga
     options |= {"checkpoint": organ_weights} if bundle == BUNDLE else {"figures": False}
     options |= {"dataset#data": "$@cases[:2]"}
     if bundle == BUNDLE:
-        # The analysis reads only the maps, and takes seconds to draw.
-        options["evaluator#val_handlers"] = "$[it for it in @handlers if 'Analysis' not in type(it).__name__]"
+        # The analyses read only the maps, and take seconds to draw.
+        options["task"] = "$monai_uq.EvaluateTask(@model, @output_dir)"
     run_bundle(bundle, "inference", "evaluate", **options)
     tables = {name: (out / name).read_bytes() for name in ("cases.csv", "scores.csv", "summary.json", "report.html")}
     written = {path: path.stat().st_mtime_ns for path in out.glob("p*/*")}
@@ -193,9 +197,9 @@ def test_an_equal_run_keeps_its_cases_and_its_tables(bundle, data, request, orga
 
 def test_other_settings_are_never_reused(predict, tmp_path):
     overlay = tmp_path / "mine.json"
-    overlay.write_text('{"windows#mode": "gaussian"}')
+    overlay.write_text('{"overlap": 0.25}')
     assert [predict(), predict(overlay), predict(resume="false")] == [0, 2, 0]
-    overlay.write_text('{"windows#mode": "constant"}')
+    overlay.write_text('{"overlap": 0.5}')
     assert [predict(overlay), predict(overlay, seed=1)] == [0, 0]
 
 
@@ -248,18 +252,18 @@ def test_a_setting_that_fails_every_case_destroys_no_earlier_result(predict, out
 
 
 def test_what_other_runs_have_left_in_the_folder_is_named(predict, images, out):
-    predict(handlers=[{"_target_": "monai_uq.CaseReport", "output_dir": "@output_dir"}])
+    predict(lesions=True)
     assert record_of(out)["left_over"] == []
     (images / "b.nii").unlink()
     for _ in range(2):
         predict()
-        assert record_of(out)["left_over"] == ["b", "cases.csv", "report.html"]
+        assert record_of(out)["left_over"] == ["b", "lesions.csv"]
 
 
 def test_an_edited_script_of_the_users_is_never_reused(predict, tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)
     (tmp_path / "my_steps.py").write_text("def keep(item):\n    return item\n")
-    step = {"preprocessing#transforms#1": {"_target_": "my_steps.keep", "_mode_": "callable"}}
+    step = {"postprocessing": {"_target_": "my_steps.keep", "_mode_": "callable"}}
     assert [predict(**step), predict(**step)] == [0, 2]
     (tmp_path / "my_steps.py").write_text("def keep(item):\n    return dict(item)\n")
     assert predict(**step) == 0
@@ -288,12 +292,12 @@ def test_calibration_is_refused_while_a_case_fails_and_then_resumes(organ_data, 
 
 def test_nothing_is_kept_if_python_code_may_have_changed_a_setting(predict, images, out, organ_weights):
     predict()
-    options = {"dataset_dir": str(images), "output_dir": str(out), "checkpoint": str(organ_weights), "handlers": []}
+    options = {"dataset_dir": str(images), "output_dir": str(out), "checkpoint": str(organ_weights)}
     workflow = ConfigWorkflow(
         config_files(BUNDLE, "inference"), workflow_type="infer", num_samples=8, roi_size=8, **options
     )
     workflow.initialize()
-    workflow.inferer.num_samples = 3
+    workflow.parser.get_parsed_content("inferer").num_samples = 3
     workflow.run()
     assert record_of(out)["cases"]["kept"] == 0
     assert predict() == 0

@@ -10,7 +10,7 @@ from monai.bundle import run
 from scipy.ndimage import binary_dilation, binary_erosion
 
 from monai_uq.label.bands import EDGES, find_bands
-from monai_uq.label.prediction import Prediction, plain_scores
+from monai_uq.label.prediction import ServedCase, plain_scores
 from monai_uq.label.writing import write_app
 
 
@@ -26,7 +26,7 @@ def assert_bands_follow_the_probabilities(prediction):
 @pytest.mark.parametrize("reduction", ["summary", "diagonal"])
 def test_bands_of_a_softmax(served, cases, reduction):
     update_json(served.folder / "inference.json", {"reduction": reduction})
-    prediction = Prediction(served, cases[0]["image"])
+    prediction = ServedCase(served, cases[0]["image"])
     assert_bands_follow_the_probabilities(prediction)
     assert "must be one of" in refusal(find_bands, prediction, "aleatoric")
 
@@ -36,14 +36,14 @@ def test_bands_of_a_sigmoid(request, tmp_path):
     cases, weights = bundle_cases("stroke_lesion_uq", request, tmp_path)
     served = small_app(tmp_path / "app", "stroke_lesion_uq", checkpoint=weights)
     update_json(served.folder / "inference.json", {"overlap": 0, "num_samples": 2})
-    assert_bands_follow_the_probabilities(Prediction(served, cases[0]["image"]))
+    assert_bands_follow_the_probabilities(ServedCase(served, cases[0]["image"]))
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("bundle", ["cardiac_contour_ppca", "hippocampus_surface_ppca"])
 def test_a_surfaces_bands_lie_along_its_mask(bundle, real_data, request, tmp_path):
     case = bundle_cases(bundle, request, tmp_path)[0][0]
-    prediction = Prediction(small_app(tmp_path / "app", bundle), case["image"])
+    prediction = ServedCase(small_app(tmp_path / "app", bundle), case["image"])
     label, truth = prediction.label(), nib.load(case["label"])
     np.testing.assert_allclose(label.affine, truth.affine, atol=1e-4)
     mask, true_mask = label.numpy()[0] > 0, truth.get_fdata() > (bundle == "cardiac_contour_ppca")
@@ -62,7 +62,7 @@ def test_someone_elses_bundle_is_served_the_label_that_it_saves(pipeline, names,
     root = write_bundle(tmp_path / "theirs", pipeline, {"network_def::out_channels": len(labels)}, labels=labels)
     served = write_app(tmp_path / "app", str(root))
     update_json(served.folder / "inference.json", {"uq_num_samples": 2})
-    prediction = Prediction(served, str(root / "data" / "scan.nii.gz"))
+    prediction = ServedCase(served, str(root / "data" / "scan.nii.gz"))
     assert not (served.root / "eval").exists()
     run_id = "evaluating" if pipeline == "slices" else "run"
     run(run_id, config_file=list(map(str, served.config_files("inference"))), bundle_root=str(root))
@@ -78,7 +78,7 @@ def test_someone_elses_bundle_is_served_the_label_that_it_saves(pipeline, names,
 
 def test_weights_of_other_labels_are_refused(served, cases):
     other = replace(served, labels={0: "background", 1: "liver", 2: "tumour"})
-    assert "Write another app" in refusal(Prediction, other, cases[0]["image"])
+    assert "Write another app" in refusal(ServedCase, other, cases[0]["image"])
 
 
 def test_scores_fit_in_json():

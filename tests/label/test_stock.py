@@ -24,7 +24,7 @@ from label_apps import (
 from monai.bundle import run
 
 import monai_uq
-from monai_uq.label.prediction import Prediction
+from monai_uq.label.prediction import ServedCase
 from monai_uq.label.served import ServedBundle
 from monai_uq.label.writing import describe_bundle
 
@@ -74,7 +74,7 @@ def test_every_bundle_loads_infers_and_trains(request, tmp_path):
                 file, result = client.infer(
                     served.name, case["case"], slicer_options(info, "models", served.name) | SLICER
                 )
-                (label, points), expected = read_as_slicer_does(file), Prediction(served, case["image"])
+                (label, points), expected = read_as_slicer_does(file), ServedCase(served, case["image"])
                 assert label.any() or served.name == "stroke_lesion_uq" or not REAL_DATA
                 assert (label != expected.label().numpy()[0]).mean() < 1e-3
                 np.testing.assert_allclose(points, read_as_slicer_does(case["label"])[1], atol=1e-3)

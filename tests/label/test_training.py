@@ -9,7 +9,7 @@ from helpers import refusal
 from label_apps import bundle_cases, small_app, update_json
 
 import monai_uq
-from monai_uq.label.prediction import Prediction
+from monai_uq.label.prediction import ServedCase
 from monai_uq.label.training import Training
 from monai_uq.label.training_config import configure_training
 from monai_uq.label.writing import write_app
@@ -75,7 +75,7 @@ def test_a_first_model_is_trained_from_nothing(bundle, request, tmp_path):
         update_json(served.folder / "train.json", {"subdivisions": 1})
     Training(served)(cases, max_epochs=1, val_split=0)
     assert monai_uq.read_spec(served.weights).split["training"] == [case["case"] for case in cases]
-    assert "confidence" in Prediction(served, cases[0]["image"]).scores
+    assert "confidence" in ServedCase(served, cases[0]["image"]).scores
 
 
 def test_someone_elses_bundle_trains_by_its_own_config(cases, tmp_path):

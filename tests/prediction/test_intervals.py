@@ -58,7 +58,7 @@ def test_a_calibration_is_used_for_its_own_source_alone(caplog):
         (plain["volume_ml_1_high"] - own["volume_ml_1"]) / 4
     )
     assert foreign == plain
-    assert "is for dropout, not ensemble" in caplog.text
+    assert "made with source dropout, not ensemble" in caplog.text
     assert ScaleTemperatured(other)(item)["prob"] is item["prob"]
 
 

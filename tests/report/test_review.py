@@ -8,7 +8,7 @@ from known_maps import blob_logits, item_of
 from PIL import Image
 
 from monai_uq import MeasureCased
-from monai_uq.report.review import review_entry, write_review
+from monai_uq.report.review import write_review
 
 NAMES = ['<img src=x onerror="document.title=1">', "=1+1", "Zoë & {{ 7 * 7 }} </script>"]
 
@@ -27,10 +27,9 @@ def page(browser, tmp_path):
         # The patient's right, stored first, has a small bright spot that the model is unsure of.
         logits[:, 1, 1:3, 9:11, 7:10] = np.linspace(-3, 3, 12)[:, None, None, None]
         item = MeasureCased(lesions=True)(item_of(logits, affine=np.diag([-1.0, 2, 4, 1])))
-        entries[name] = review_entry(item, item["image"], item["final_label"].outlines())
-    write_review(
-        entries, {"<b>bad</b>": "<i>bad.nii</i>: is damaged."}, {1: "<u>organ</u>"}, tmp_path, report_names=True
-    )
+        item["case_result"].prediction.names = {1: "<u>organ</u>"}
+        entries[name] = item["case_result"].review_entry()
+    write_review(entries, {"<b>bad</b>": "<i>bad.nii</i>: is damaged."}, tmp_path, report_names=True)
     browser.get((tmp_path / "report.html").as_uri())
     return browser
 

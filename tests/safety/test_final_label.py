@@ -1,5 +1,6 @@
 """The table describes the label that the user gets, and the mathematics holds in the files that are written."""
 
+import json
 from types import SimpleNamespace
 
 import nibabel as nib
@@ -16,9 +17,8 @@ from scipy import ndimage
 from scipy.special import entr
 
 import monai_uq
-from monai_uq.handlers.labelled import LabelledItem
-from monai_uq.handlers.scores import summarize_scores
 from monai_uq.metrics.overlap import dice
+from monai_uq.transforms.items import result_of
 
 
 def cubes(with_second=True):
@@ -95,7 +95,7 @@ def test_a_resized_picture_has_one_count(tmp_path):
 
 def test_a_bundles_table_follows_a_step_that_is_added_after_the_measures(organ_weights, organ_data, tmp_path):
     cut = "$monai.transforms.Lambdad('seg', lambda seg: seg * (seg == 1))"
-    steps = {"postprocessing#transforms#4": cut, "num_samples": 2, "checkpoint": organ_weights}
+    steps = {"postprocessing": cut, "num_samples": 2, "checkpoint": organ_weights}
     run_bundle("hippocampus_uq", "inference", "evaluate", dataset_dir=organ_data, output_dir=tmp_path, **steps)
     (row,), (scores,) = read_table(tmp_path / "cases.csv"), read_table(tmp_path / "scores.csv")
     seg = load(tmp_path / row["case"] / f"{row['case']}_seg.nii.gz")
@@ -198,7 +198,9 @@ def test_rightly_empty_scans_count_in_every_ranking(tmp_path):
     rows = [{name: score for name, score in row.items() if name != "case"} for row in rows]
     assert [rows[0][name] for name in ("confidence", "mean_dice", "filtered_dice_score")] == pytest.approx([1, 1, 1])
     assert summarize_scores(rows)["spearman"] == pytest.approx(1)
-    assert summarize_scores(rows)["mean_dice"] == pytest.approx((1 + rows[1]["mean_dice"]) / 2)
+    assert json.loads((tmp_path / "0" / "summary.json").read_bytes())["mean_dice"] == pytest.approx(
+        (1 + rows[1]["mean_dice"]) / 2
+    )
 
 
 def test_the_filtered_dice_scores_our_maps(tmp_path):
@@ -206,4 +208,4 @@ def test_the_filtered_dice_scores_our_maps(tmp_path):
     item = predicted(save(tmp_path / "a.nii", noise(9, 8, 7) / 5 - 20), preprocessing, dropout_net())
     item = monai_uq.UnpackUncertaintyd()(item | {"label": torch.zeros(1, 9, 8, 7)})
     expected = (item["aleatoric"] + item["epistemic"])[0].as_tensor() / (2 / 3)
-    torch.testing.assert_close(LabelledItem(item).labels_and_doubt[1], expected)
+    torch.testing.assert_close(result_of(item).comparison.labels_and_doubt[1], expected)

@@ -1,0 +1,99 @@
+"""A calibration as one JSON document, or as weights carry it."""
+
+import json
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import jsonschema
+from monai.config import PathLike
+
+from monai_uq.base.errors import InputError
+from monai_uq.calibration.key import MODEL
+from monai_uq.calibration.segmentation import SegmentationCalibration
+from monai_uq.io.tables import write_json
+from monai_uq.shapes.calibration import SurfaceCalibration
+
+FORMAT_VERSION = 1
+FILE_NAME = "calibration.json"
+Fit = SegmentationCalibration | SurfaceCalibration
+
+_KINDS: dict[str, Any] = {"segmentation": SegmentationCalibration, "surface": SurfaceCalibration}
+_POSITIVE = {"type": "number", "exclusiveMinimum": 0}
+_FIT_SCHEMA = {
+    "type": "object",
+    "required": ["key", "interval_level", "interval_factors"],
+    "properties": {
+        "key": {"type": "object", "required": [MODEL]},
+        "interval_level": _POSITIVE | {"exclusiveMaximum": 1},
+        "interval_factors": {"type": "object", "additionalProperties": {"type": "number", "minimum": 0}},
+        "temperature": _POSITIVE,
+        "variance_scale": _POSITIVE,
+        "num_cases": {"type": "integer"},
+    },
+}
+_SCHEMA = {
+    "type": "object",
+    "required": ["format_version", "cases"],
+    "oneOf": [{"required": [kind]} for kind in _KINDS],
+    "properties": {"format_version": {"type": "integer"}, "cases": {"type": "array", "items": {"type": "string"}}}
+    | dict.fromkeys(_KINDS, _FIT_SCHEMA),
+}
+
+
+@dataclass(frozen=True)
+class Calibration:
+    """A fit, and what is known of its cases.
+
+    Attributes:
+        cases: their salted hashes, by which an evaluation leaves them out.
+        predictions: "held out" if the model itself predicted them, or "cross-validation".
+    """
+
+    fit: Fit
+    cases: Sequence[str] = field(default_factory=list)
+    predictions: str = "held out"
+
+    @classmethod
+    def of_weights(cls, stored: Mapping[str, Any]) -> "Calibration | None":
+        """From a ``ModelSpec``'s ``calibration``."""
+        return next((cls(fit(**stored[kind])) for kind, fit in _KINDS.items() if stored.get(kind)), None)
+
+    def for_weights(self) -> dict[str, Any]:
+        """For a ``ModelSpec``. It lies beside the tensors, so it need not say which they are."""
+        key = {name: value for name, value in self.fit.key.items() if name != MODEL}
+        return {self._kind: asdict(replace(self.fit, key=key))}
+
+    @classmethod
+    def read(cls, path: PathLike) -> "Calibration":
+        """Of a ``calibration.json``, or of the folder that holds it."""
+        file = Path(path) / FILE_NAME if Path(path).is_dir() else Path(path)
+        fix = "Give the calibration.json that monai-uq calibrate has written."
+        try:
+            content = json.loads(file.read_bytes(), parse_constant=str)
+            version = content.get("format_version") if isinstance(content, dict) else None
+            if isinstance(version, int) and version > FORMAT_VERSION:
+                raise InputError(f"{file}: has format {version}, newer than {FORMAT_VERSION}. Upgrade monai_uq.")
+            jsonschema.validate(content, _SCHEMA)
+            kind = next(kind for kind in _KINDS if kind in content)
+            fields = content[kind]
+            if fields.get("constant_variance", 0) is None:
+                fields["constant_variance"] = math.nan
+            return cls(_KINDS[kind](**fields), content["cases"], content.get("predictions", cls.predictions))
+        except InputError:
+            raise
+        except jsonschema.ValidationError as error:
+            cause = f"{error.json_path}: {error.message}" if len(error.message) < 200 else "it holds no fit"
+            raise InputError(f"{file}: is no calibration ({cause}). {fix}") from error
+        except (OSError, ValueError, TypeError) as error:
+            raise InputError(f"{file}: cannot be read as a calibration ({error}). {fix}") from error
+
+    def write(self, path: Path) -> None:
+        header = {"format_version": FORMAT_VERSION, "predictions": self.predictions}
+        write_json(header | {self._kind: asdict(self.fit), "cases": sorted(self.cases)}, path)
+
+    @property
+    def _kind(self) -> str:
+        return next(kind for kind, fit in _KINDS.items() if isinstance(self.fit, fit))

@@ -1,0 +1,50 @@
+"""Calibrating a surface model's regions, sizes and ejection fraction."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from monai_uq.calibration import ejection
+from monai_uq.calibration.key import fits
+from monai_uq.metrics.surface_errors import SurfaceErrors
+from monai_uq.shapes.calibration import SurfaceCalibration
+from monai_uq.uncertainty.conformal import cases_needed
+
+logger = logging.getLogger(__name__)
+
+
+def fit_surfaces(notes: Sequence[Mapping[str, Any]], level: float) -> SurfaceCalibration:
+    """From each uncalibrated case's "errors", as plain ``SurfaceErrors``, its "phase" and its "key"."""
+    cases, sizes = [SurfaceErrors.from_plain(note["errors"]) for note in notes], pooled_sizes(notes)
+    calibration = SurfaceCalibration.fit(
+        np.concatenate([case.squared_radii for case in cases]),
+        np.concatenate([case.squared_errors for case in cases]),
+        cases[0].dims,
+        {name: np.abs(rows[:, 0] - rows[:, 2]) / rows[:, 1].clip(min=1e-9) for name, rows in sizes.items()},
+        level,
+    )
+    left_out = ", ".join(sorted(set(sizes) - set(calibration.interval_factors)))
+    if left_out:
+        logger.warning("The intervals of %s stay uncalibrated: they need %d cases.", left_out, cases_needed(level))
+    key = dict(notes[0]["key"])
+    return replace(calibration, num_members=key.pop("num_members"), key=key)
+
+
+def for_surface(calibration: SurfaceCalibration, key: Mapping[str, Any]) -> SurfaceCalibration:
+    """``calibration``, or none if the prediction was made in another way."""
+    own = calibration.key | ({"num_members": calibration.num_members} if calibration.num_members else {})
+    return calibration if fits(own, key) else SurfaceCalibration()
+
+
+def pooled_sizes(notes: Sequence[Mapping[str, Any]]) -> dict[str, np.ndarray]:
+    """For each area, volume and any ejection fraction, rows of prediction, standard deviation and truth."""
+    sizes = {
+        name: [row for note in notes for row in note["errors"]["sizes"][name]] for name in notes[0]["errors"]["sizes"]
+    }
+    fractions = ejection.ejection_fractions(note["phase"] for note in notes)
+    if fractions:
+        sizes[ejection.NAME] = list(fractions.values())
+    return {name: np.reshape(rows, (-1, 3)) for name, rows in sizes.items()}

@@ -1,0 +1,119 @@
+"""The cases of any model, in whichever layout they lie."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from os import PathLike as OsPathLike
+from pathlib import Path
+
+from monai.config import PathLike
+
+from monai_uq.base.errors import InputError
+from monai_uq.cases.case import Case, by_name, existing_source
+from monai_uq.cases.case_lists import is_case_list, read_case_list
+from monai_uq.cases.decathlon import LABEL_FOLDERS, dataset_root, find_in_folder, read_decathlon
+from monai_uq.cases.descriptions import CHANNEL_FILE, DESCRIPTION, group_channels, read_description
+from monai_uq.cases.folders import find_pictures, find_scans, name_apart, no_images_in, scan_at
+from monai_uq.cases.lesions import find_lesion_images, read_lesion_cases
+from monai_uq.cases.short_axis import read_short_axis_cases
+
+# A folder, a list of cases or one image; or several images.
+Images = PathLike | Sequence[PathLike]
+_IMAGE_FOLDERS = ("images", "imagesTr", "imagesTs")
+
+
+def find_cases(images: Images, channels: Sequence[str] = (), numbered: int = 0) -> list[Case]:
+    """The cases to predict.
+
+    Args:
+        channels: the names of the model's several channels, where they are known.
+        numbered: if not 0, the files ``CASE_0000``, ``CASE_0001`` and so on are so many channels of one case.
+    """
+    if not isinstance(images, str | OsPathLike):
+        return cases_of_files(images, numbered)
+    source, names = existing_source(images), list(channels) if len(channels) > 1 else None
+    if is_case_list(source):
+        return read_case_list(source, names)[0]
+    folder = next((source / name for name in ("imagesTs", "imagesTr") if any((source / name).glob("*"))), source)
+    scans = find_scans(folder, LABEL_FOLDERS)
+    if not scans:
+        return cases_of_files(_pictures_in(folder), numbered)
+    if dataset_root(folder):
+        return find_in_folder(source, names)
+    if _are_numbered([scan.name for scan in scans]) and numbered:
+        return by_name(group_channels(scans, numbered))
+    if names and source.is_dir():
+        # Either each case has a file for each sequence, or one file holds them all.
+        with suppress(InputError):
+            return find_lesion_images(source, names)
+    stems = {scan.name for scan in scans}
+    return cases_of_files([scan.path for scan in scans if not (scan.name.endswith("_gt") and scan.name[:-3] in stems)])
+
+
+def find_labelled_cases(data: PathLike, channels: Sequence[str] = (), numbered: int = 0) -> list[Case]:
+    """The cases with a "label" and, where the data set names its values, "label_names". See :func:`find_cases`."""
+    source, names = existing_source(data), list(channels) if len(channels) > 1 else None
+    root = source.parent if is_case_list(source) else source
+    label_names = {"label_names": read_description(root).labels} if (root / DESCRIPTION).is_file() else {}
+    if is_case_list(source):
+        cases = read_case_list(source, names, labelled=True)[0]
+    elif label_names:
+        cases = read_decathlon(source, names).cases
+    elif folders := _paired_folders(source):
+        cases = _with_labels(find_cases(folders[0], channels, numbered), folders[1])
+    elif any(source.rglob("*_gt.*")):
+        cases = read_short_axis_cases(source)
+    else:
+        try:
+            cases = read_lesion_cases(source, names).cases
+        except InputError as error:
+            raise InputError(
+                f"{source}: holds no labelled cases. Give a folder with images/ and labels/, one with a dataset.json, "
+                f'or a CSV list with the columns "image" and "label". As one folder a case it fails too: {error}'
+            ) from error
+    return [case | label_names for case in cases]
+
+
+def has_paired_folders(data: PathLike | None) -> bool:
+    """Whether it has a folder of images and one of labels, and no description of them."""
+    source = existing_source(data)
+    return not (source / DESCRIPTION).is_file() and _paired_folders(source) is not None
+
+
+def cases_of_files(paths: Sequence[PathLike], numbered: int = 0) -> list[Case]:
+    scans = [scan_at(existing_source(path)) for path in paths]
+    if not scans:
+        raise InputError("No images were given. Give their folder, their files or a CSV list.")
+    if numbered and _are_numbered([scan.name for scan in scans]):
+        return by_name(group_channels(scans, numbered))
+    return by_name(
+        [{"case": name, "image": str(scan.path)} for name, scan in zip(name_apart(scans), scans, strict=True)]
+    )
+
+
+def _are_numbered(names: Sequence[str]) -> bool:
+    return all(map(CHANNEL_FILE.fullmatch, names)) and any(name.endswith("_0000") for name in names)
+
+
+def _pictures_in(folder: Path) -> list[Path]:
+    pictures = find_pictures(folder / "images" if (folder / "images").is_dir() else folder, LABEL_FOLDERS)
+    if not pictures:
+        raise no_images_in(folder)
+    return pictures
+
+
+def _paired_folders(root: Path) -> tuple[Path, Path] | None:
+    folders = {path.name.lower(): path for path in root.glob("*") if path.is_dir()}
+    for images in map(str.lower, _IMAGE_FOLDERS):
+        for labels in (images.replace("images", "labels"), "masks", "segmentations"):
+            if images in folders and labels in folders:
+                return folders[images], folders[labels]
+    return None
+
+
+def _with_labels(cases: list[Case], folder: Path) -> list[Case]:
+    """Each case's label has its name: a file, or a folder with a mask for each structure."""
+    labels = {scan_at(path).name: path for path in sorted(folder.iterdir())}
+    for case in cases:
+        if case["case"] not in labels:
+            raise InputError(f"{folder}: holds no label for {case['image']}. Add one that is named {case['case']}.")
+    return [case | {"label": str(labels[case["case"]])} for case in cases]

@@ -1,0 +1,75 @@
+"""Writing a map so that it overlays its image exactly."""
+
+from pathlib import Path
+
+import nibabel as nib
+import numpy as np
+import torch
+from isal import igzip
+from monai.data import MetaTensor
+from nibabel.affines import voxel_sizes
+
+from monai_uq.io.images import is_nifti, source_of
+from monai_uq.io.input_grid import affine_of, input_grid, loaded_affine
+from monai_uq.io.nifti import read_nifti_header
+from monai_uq.io.pictures import ROWS_FIRST_KEY, is_picture, write_picture
+from monai_uq.io.runs import KIND_KEY, SOURCE_KEY, describe_map, map_path
+from monai_uq.io.writer import new_file
+
+_GEOMETRY_FIELDS = (
+    *("qform_code", "quatern_b", "quatern_c", "quatern_d", "qoffset_x", "qoffset_y", "qoffset_z"),
+    *("sform_code", "srow_x", "srow_y", "srow_z", "xyzt_units"),
+)
+
+
+def map_paths(output_dir: Path, case: str, name: str) -> list[Path]:
+    """The files that a map of this name may become."""
+    path = map_path(output_dir, case, name)
+    return [path, path.with_name(f"{case}_seg.png")] if name == "seg" else [path]
+
+
+def write_map(map_: MetaTensor, output_dir: Path, case: str, name: str) -> None:
+    """Write (K, *spatial) as NIfTI. A picture's "seg" is also a PNG file, or one a channel if they may overlap."""
+    if map_.meta.get(ROWS_FIRST_KEY):
+        map_ = MetaTensor(map_.as_tensor().swapaxes(1, 2), meta=map_.meta)
+    path, source = map_path(output_dir, case, name), source_of(map_)
+    # ISA-L compresses as well as nibabel's zlib, in a tenth of the time.
+    content = igzip.compress(to_nifti(map_).to_bytes(), compresslevel=1, mtime=0)
+    with new_file(path) as partial:
+        partial.write_bytes(content)
+    if name == "seg" and is_picture(source) and Path(source).is_file():
+        for number, channel in enumerate(map_.as_tensor().cpu().numpy(), start=1):
+            ending = f"_{number}.png" if len(map_) > 1 else ".png"
+            write_picture(channel.reshape(channel.shape[:2]), path.with_name(f"{case}_seg{ending}"), like=source)
+
+
+def to_nifti(map_: MetaTensor) -> nib.Nifti1Image:
+    """A map (K, *spatial) that overlays its image in any viewer, and claims no unit that the image lacks."""
+    values = map_.as_tensor().detach().cpu()
+    if map_.meta.get(KIND_KEY) == "label" or not values.is_floating_point():
+        lowest, highest = values.aminmax()
+        values = values.to(torch.uint8 if lowest >= 0 and highest <= 255 else torch.int32)
+    else:
+        values = values.float()
+    if len(values) > 1:
+        values = values.reshape(*(*values.shape, 1, 1)[:4])
+    # In the file's order of axes, into which torch turns it faster than NumPy.
+    array = values.permute(0, *range(values.dim() - 1, 0, -1)).contiguous().squeeze(0).numpy().T
+    grid, source = input_grid(map_), source_of(map_)
+    is_on_input = "original_affine" in map_.meta and np.allclose(affine_of(map_), loaded_affine(map_))
+    affine = grid.viewer_affine if is_on_input else grid.affine @ np.linalg.solve(loaded_affine(map_), affine_of(map_))
+    image = nib.Nifti1Image(array, affine)
+    directions = affine[:3, :3] / voxel_sizes(affine)
+    # A qform cannot hold the shear of a tilted gantry, and would put the map elsewhere.
+    if np.allclose(directions.T @ directions, np.eye(3), atol=1e-3):
+        image.set_qform(affine, code="aligned")
+    image.header.set_xyzt_units("mm" if grid.measured_axes else "unknown")
+    image.header["descrip"] = describe_map(map_.meta.get(KIND_KEY, "map"), map_.meta.get(SOURCE_KEY, ""))
+    if is_on_input and is_nifti(source) and Path(source).is_file():
+        # Programs disagree about a header whose sform, qform and pixdim conflict. A copy is read as the image is.
+        header = read_nifti_header(source)
+        for field in _GEOMETRY_FIELDS:
+            image.header[field] = header[field]
+        image.header["pixdim"][:4] = header["pixdim"][:4]
+        return nib.Nifti1Image(array, None, image.header)
+    return image

@@ -1,0 +1,26 @@
+"""How far a mean over cases may be off, with patients as the unit."""
+
+import math
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+_NUM_DRAWS, _LEVEL = 2000, 0.95
+
+
+def mean_interval(values: ArrayLike, patients: ArrayLike, weights: ArrayLike | None = None) -> tuple[float, float]:
+    """The 95% percentile interval of the weighted mean of ``values`` (N,), when whole patients are drawn again.
+
+    NaN values are left out. Both ends are NaN with fewer than two patients.
+    """
+    numbers = np.asarray(values, dtype=float)
+    shares = np.ones(len(numbers)) if weights is None else np.asarray(weights, dtype=float)
+    defined = ~np.isnan(numbers) & (shares > 0)
+    names, patient = np.unique(np.asarray(patients)[defined], return_inverse=True)
+    if len(names) < 2:
+        return math.nan, math.nan
+    sums, totals = (np.bincount(patient, part[defined]) for part in (numbers * shares, shares))
+    draws = np.random.default_rng(0).integers(len(names), size=(_NUM_DRAWS, len(names)))
+    means = sums[draws].sum(axis=1) / totals[draws].sum(axis=1)
+    low, high = np.quantile(means, [(1 - _LEVEL) / 2, (1 + _LEVEL) / 2])
+    return float(low), float(high)

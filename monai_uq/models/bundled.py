@@ -1,0 +1,183 @@
+"""The models of our own bundles, whose weights say what they were trained for."""
+
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import replace
+from functools import cached_property
+from os import PathLike as OsPathLike
+from typing import Any
+
+import torch
+from monai.config import PathLike
+from monai.transforms import apply_transform
+
+from monai_uq.base.settings import digest, is_on, settings_of
+from monai_uq.calibration.document import Calibration
+from monai_uq.cases.case import Case
+from monai_uq.cases.decathlon import find_images, read_decathlon
+from monai_uq.cases.finder import Images, cases_of_files, find_labelled_cases, has_paired_folders
+from monai_uq.cases.lesions import find_lesion_images, read_lesion_cases
+from monai_uq.cases.short_axis import find_short_axis_images, read_short_axis_cases
+from monai_uq.inferers.network_state import as_members
+from monai_uq.models.model import Assignment, Scan
+from monai_uq.models.pipeline import NetworkModel
+from monai_uq.networks.surface_heads import find_surface_head
+from monai_uq.prediction.confidence import Measuring, Score
+from monai_uq.prediction.final_label import FinalLabel
+from monai_uq.prediction.from_samples import SampledPrediction
+from monai_uq.prediction.prediction import CalibrationKey, Prediction
+from monai_uq.prediction.surface import SurfacePrediction
+from monai_uq.prediction.truth import truth_from_classes
+from monai_uq.prediction.unpacking import unpack
+from monai_uq.prediction.way_back import WayBack, steps_of
+from monai_uq.training.splits import select_cases
+from monai_uq.training.weights import ModelSpec
+from monai_uq.uncertainty.result import Reduction
+
+LESIONS, HEART = "stroke_lesion_uq", "cardiac_contour_ppca"
+
+
+class BundledModel(NetworkModel):
+    """What the two kinds share: their labels, split and calibration, and the layouts of their data."""
+
+    def __init__(self, spec: ModelSpec, network: Any, preprocessing: Callable, inferer: Any, **options: Any) -> None:
+        super().__init__(network, preprocessing, inferer, **options)
+        self.spec, self.labels, self.split = spec, spec.labels, spec.split
+        self.channels, self.num_channels = spec.channels, len(spec.channels)
+        self.calibration = Calibration.of_weights(spec.calibration)
+        # The lesion bundle cross-validates, and keeps no cases aside.
+        self.calibration_section = "test" if spec.bundle == LESIONS else "calibration"
+
+    def find(self, images: Images) -> list[Case]:
+        """The cases to predict."""
+        if not isinstance(images, str | OsPathLike | None):
+            return cases_of_files(images, self._numbered_files)
+        if self.spec.bundle == HEART:
+            return find_short_axis_images(images)
+        return (find_lesion_images if self.spec.bundle == LESIONS else find_images)(images, self.channels)
+
+    def find_labelled(self, data: PathLike, section: str) -> list[Case]:
+        """The cases to score, of one section of the split."""
+        if has_paired_folders(data):
+            cases = find_labelled_cases(data, self.channels, self._numbered_files)
+        elif self.spec.bundle == HEART:
+            cases = read_short_axis_cases(data)
+        elif self.spec.bundle == LESIONS:
+            cases = read_lesion_cases(data, self.channels, self.spec.settings["label_name"]).cases
+        else:
+            cases = read_decathlon(data, self.channels).cases
+        return select_cases(cases, self.split, section)
+
+    def cases_to_predict(self, images: Images) -> Assignment:
+        return Assignment(self, self.find(images))
+
+    def cases_to_score(self, data: PathLike, section: str) -> Assignment:
+        return Assignment(self, self.find_labelled(data, section))
+
+    def check(self, case: Case) -> None:
+        self.load(case)
+
+
+class SegmentationModel(BundledModel):
+    """The model of a bundle of ours that labels voxels.
+
+    Args:
+        spec: of the weights.
+        network: with those weights, or an ensemble.
+        preprocessing: begins with ``LoadCased``.
+        inferer: a sampling inferer.
+        postprocessing: dictionary transforms that change "seg", the label on the input's grid. They also get "prob".
+        reduction: form of the variances, as in ``UnpackUncertaintyd``.
+        score: what the confidence is made of.
+        lesions: also list each separate piece.
+        options: ``device``, and ``amp`` for mixed precision on a GPU.
+    """
+
+    def __init__(
+        self,
+        spec: ModelSpec,
+        network: Any,
+        preprocessing: Callable,
+        inferer: Any,
+        postprocessing: Callable | None = None,
+        reduction: Reduction = "summary",
+        score: Score = "pairwise_dice",
+        lesions: bool = False,
+        **options: Any,
+    ) -> None:
+        super().__init__(spec, network, preprocessing, inferer, **options)
+        self.postprocessing, self.reduction, self.seed = postprocessing, reduction, inferer.seed
+        of_every_scan = [value for value in spec.labels if value] if inferer.activation == "softmax" else []
+        self.measuring = Measuring(score, is_on(lesions), spec.settings.get("always_present", of_every_scan))
+        self._sampling = inferer.sampling(len(as_members(network)))
+        source = self._sampling["source"].replace("+", " and ")
+        self.description = f"{spec.bundle}: {self._sampling['num_samples']} samples from {source}"
+
+    def prediction_of(self, item: Mapping[Hashable, Any]) -> Prediction:
+        sampled = unpack(item["pred"], self.reduction)[1]
+        sampled = replace(sampled, way_back=WayBack(self.preprocessing, item))
+        prediction = SampledPrediction(item["image"], sampled, labels=self.labels, key=self.calibration_key())
+        if self.postprocessing is None:
+            return prediction
+        maps: dict[str, Any] = {name: prediction.map(name) for name in ("seg", "prob")}
+        changed: Any = apply_transform(self.postprocessing, {**item, "seg": maps["seg"], "prob": maps["prob"].clone()})
+        label = FinalLabel(changed["seg"], sampled, is_inverted=True, structure_values=list(self.labels)[1:])
+        return SampledPrediction(
+            item["image"], sampled, label, self.labels, maps={"prob": maps["prob"]}, key=prediction.key
+        )
+
+    def truth(self, scan: Scan, prediction: Any) -> Any:
+        return truth_from_classes(scan["label"], prediction, scan["case"])
+
+    def settings(self) -> dict[str, Any]:
+        return super().settings() | {"reduction": self.reduction}
+
+    @cached_property
+    def _key(self) -> CalibrationKey:
+        return super()._key | self._sampling | {"postprocessing": digest(settings_of(steps_of(self.postprocessing)))}
+
+
+class SurfaceModel(BundledModel):
+    """The model of a bundle of ours that predicts a mesh or contours.
+
+    Args:
+        spec: of the weights.
+        network: with those weights, or an ensemble.
+        preprocessing: begins with ``LoadCased``, and makes the true shapes of a labelled case.
+        inferer: a ``SurfaceInferer`` or ``ShortAxisInferer``.
+        figures: write a picture of each case.
+        num_meshes: the sampled meshes to write beside a mesh.
+        options: ``device``, and ``amp`` for mixed precision on a GPU.
+    """
+
+    predicts_surfaces = True
+
+    def __init__(
+        self,
+        spec: ModelSpec,
+        network: Any,
+        preprocessing: Callable,
+        inferer: Any,
+        figures: bool = True,
+        num_meshes: int = 5,
+        **options: Any,
+    ) -> None:
+        super().__init__(spec, network, preprocessing, inferer, **options)
+        sampler, members = getattr(inferer, "inferer", inferer), as_members(network)
+        self.figures, self.num_meshes, self.seed, self.maps = is_on(figures), num_meshes, sampler.seed, ()
+        self._cells: torch.Tensor = find_surface_head(members[0]).shape_model.cells
+        self._num_members = sampler.num_samples * len(members)
+        sources = [name for name, count in (("dropout", sampler.num_samples), ("ensemble", len(members))) if count > 1]
+        source = " and ".join(sources) or "one plain pass"
+        self.description = f"{spec.bundle}: {self._num_members} samples from {source}"
+
+    def prediction_of(self, item: Mapping[Hashable, Any]) -> Prediction:
+        structures, key = self.spec.settings["structures"], self.calibration_key()
+        return SurfacePrediction(item["image"], item["pred"], self._cells, structures, self.labels, key)
+
+    def truth(self, scan: Scan, prediction: Any) -> Any:
+        return prediction.truth_in(scan)
+
+    @cached_property
+    def _key(self) -> CalibrationKey:
+        search = {name: getattr(self.inferer, name) for name in ("locate", "roi_size") if hasattr(self.inferer, name)}
+        return super()._key | search | {"num_members": self._num_members}

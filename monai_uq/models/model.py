@@ -1,0 +1,125 @@
+"""What the workflow needs of any model."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from types import MappingProxyType
+from typing import Any
+
+import torch
+from monai.config import PathLike
+from monai.utils import ensure_tuple
+
+from monai_uq.base.errors import InputError
+from monai_uq.calibration.document import Calibration
+from monai_uq.cases.case import Case
+from monai_uq.cases.finder import Images, find_cases, find_labelled_cases
+from monai_uq.io.images import open_image
+from monai_uq.io.labels import check_label_header
+from monai_uq.prediction.confidence import Measuring
+from monai_uq.prediction.prediction import CalibrationKey, Prediction
+from monai_uq.prediction.truth import read_truth
+from monai_uq.prediction.voxels import MAPS
+from monai_uq.training.members import Members
+from monai_uq.training.splits import select_cases
+
+# A case, with its "image" loaded and whatever else its model needs.
+Scan = dict[Any, Any]
+
+
+@dataclass(frozen=True)
+class Assignment:
+    """Cases, and the model that predicts them. That is another than the one asked if its form depends on the cases."""
+
+    model: "Model"
+    cases: list[Case]
+
+
+class Model(ABC):
+    """A model of any kind. :func:`open_model` makes one.
+
+    Attributes:
+        description: what it is and where its samples come from, in a sentence.
+        labels: name of each label value, as far as they are known.
+        channels: names of its input channels, where they are known.
+        num_channels: their number, or 0 if it is not known.
+        maps: those that are written beside the label, if a prediction has them.
+        measuring: how its structures are measured.
+        calibration: the one that its weights carry.
+        split: the cases that its training has seen, where they are known.
+        calibration_section: the part of that split which calibrates by default.
+        predictions: where the predictions come from, as a calibration records it.
+        num_meshes: the sampled meshes that are written beside a mesh.
+        figures: whether a picture of each surface is written.
+    """
+
+    description: str
+    labels: Mapping[int, str] = MappingProxyType({})
+    channels: Sequence[str] = ()
+    num_channels = 0
+    maps: Sequence[str] = MAPS
+    measuring = Measuring()
+    calibration: Calibration | None = None
+    split: Members = MappingProxyType({})
+    calibration_section = "calibration"
+    predictions = "held out"
+    device = torch.device("cpu")
+    seed: int | None = 0
+    mixed_precision = False
+    predicts_surfaces, num_meshes, figures = False, 0, False
+
+    @abstractmethod
+    def load(self, case: Case) -> Scan:
+        """Read and preprocess a case. This may run in a loading process."""
+
+    @abstractmethod
+    def predict(self, scan: Scan) -> Prediction:
+        """Uncalibrated."""
+
+    @abstractmethod
+    def calibration_key(self) -> CalibrationKey:
+        """What changes the numbers: the weights, the source and number of the samples, the windows and so on."""
+
+    def settings(self) -> dict[str, Any]:
+        """Whatever else changes its outputs, as JSON values. A run resumes only if these are equal too."""
+        written = {"maps": list(self.maps), "num_meshes": self.num_meshes, "figures": self.figures}
+        return {"seed": self.seed, "labels": dict(self.labels), "measuring": repr(self.measuring), **written}
+
+    def truth(self, scan: Scan, prediction: Any) -> Any:
+        """A labelled scan's true structures, in the form in which its prediction is scored."""
+        return read_truth(scan, prediction)
+
+    def cases_to_predict(self, images: Images) -> Assignment:
+        return Assignment(self, find_cases(images, self.channels, self._numbered_files))
+
+    def cases_to_score(self, data: PathLike, section: str) -> Assignment:
+        """The labelled cases of one section of its split. Patients whom it does not know serve for any."""
+        cases = find_labelled_cases(data, self.channels, self._numbered_files)
+        return Assignment(self, select_cases(cases, self.split, section))
+
+    def check(self, case: Case) -> None:
+        """Raise an :class:`InputError` for what the headers of a case's files show to be wrong."""
+        paths = ensure_tuple(case["image"])
+        headers = [open_image(path) for path in paths]
+        found = len(paths) if "phase" in case else sum(header.volumes for header in headers)
+        require_channels(paths, found, self.num_channels)
+        check_label(case)
+
+    @property
+    def _numbered_files(self) -> int:
+        """With one channel, scan_0000 and scan_0001 are two cases."""
+        return self.num_channels if self.num_channels > 1 else 0
+
+
+def check_label(case: Case) -> None:
+    if "label" in case and not Path(case["label"]).is_dir():
+        check_label_header(case["label"], ensure_tuple(case["image"]))
+
+
+def require_channels(paths: Sequence[PathLike], found: int, needed: int) -> None:
+    if needed and found != needed:
+        raise InputError(
+            f"{', '.join(map(str, paths))}: has {found} channel(s), but the model takes {needed}. Give one file with "
+            "all of them, files that end in _0000, _0001 and so on, or a CSV list with a column for each."
+        )

@@ -1,0 +1,200 @@
+"""An nnU-Net v2. Its own package preprocesses, predicts and makes the label, and we watch its folds and mirrors."""
+
+import hashlib
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cached_property
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from monai.config import PathLike
+from monai.data import MetaTensor
+from monai.utils import ensure_tuple
+from nibabel.affines import apply_affine, voxel_sizes
+
+from monai_uq.base.errors import InputError
+from monai_uq.base.processes import default_device
+from monai_uq.base.settings import digest
+from monai_uq.calibration.key import MODEL
+from monai_uq.cases.case import Case
+from monai_uq.cases.finder import find_labelled_cases
+from monai_uq.io.images import is_nifti, open_image, read_channels, source_of, turn_like
+from monai_uq.io.input_grid import affine_of
+from monai_uq.io.nifti import read_nifti_header
+from monai_uq.io.pictures import is_picture
+from monai_uq.models.checksums import update_with_tensors
+from monai_uq.models.cross_validation import assign_cross_validation
+from monai_uq.models.model import Assignment, Model, Scan, require_channels
+from monai_uq.models.nnunet_folder import NnUNetFolder, nnunet_structures
+from monai_uq.models.nnunet_samples import PooledWindows
+from monai_uq.prediction.confidence import Measuring
+from monai_uq.prediction.final_label import FinalLabel
+from monai_uq.prediction.from_samples import SampledPrediction
+from monai_uq.prediction.maps import INVERTED_KEY
+from monai_uq.prediction.prediction import CalibrationKey, Prediction
+from monai_uq.prediction.sampled import ONE_SAMPLE
+from monai_uq.prediction.unpacking import sampled_maps
+from monai_uq.prediction.voxels import MAX_SAVED_CLASSES, VARIANCES
+from monai_uq.prediction.way_back import WayBackByBox
+from monai_uq.training.splits import select_cases
+from monai_uq.uncertainty.activation import Activation
+from monai_uq.upstream.nnunet import watching_windows
+
+
+class NnUNetModel(Model):
+    """Each fold under each mirror is a sample. The label is nnU-Net's own, from the mean of their logits.
+
+    Args:
+        folds: by default all that have finished.
+        checkpoint: the name of the weights in each fold.
+        mirror: False is nnU-Net's ``--disable_tta``.
+    """
+
+    def __init__(
+        self,
+        folder: Path,
+        folds: Sequence[int | str] | None = None,
+        checkpoint: str | None = None,
+        mirror: bool = True,
+        device: torch.device | str | None = None,
+    ) -> None:
+        self.folder = NnUNetFolder.open(folder, folds, checkpoint)
+        self.device = torch.device(device or default_device())
+        self.predictor = self.folder.load_predictor(self.device, mirror)
+        self.mixed_precision, self.seed = self.device.type == "cuda", None
+        names, self.regions = nnunet_structures(self.folder.description)
+        self.labels, self.channels = {0: "background", **names}, self.folder.description.channels
+        self.num_channels = len(self.channels)
+        self.activation: Activation = "sigmoid" if self.regions else "softmax"
+        self.maps = VARIANCES if len(self.labels) > MAX_SAVED_CLASSES else ("prob", *VARIANCES)
+        num_folds = len(self.folder.folds)
+        num_mirrors = 2 ** len(self.predictor.allowed_mirroring_axes or ()) if mirror else 1
+        self.num_samples = num_folds * num_mirrors
+        sources = [name for name, count in (("mirrors", num_mirrors), ("folds", num_folds)) if count > 1]
+        self.source = "+".join(sources) or ONE_SAMPLE
+        self.description = f"nnU-Net: {self.num_samples} sample(s) from {num_folds} fold(s) and {num_mirrors} mirror(s)"
+        if self.num_samples == 1:
+            self.description += ", so there is no epistemic map"
+            self.measuring = Measuring("variance_per_foreground")
+
+    def load(self, case: Case) -> Scan:
+        paths, predictor = ensure_tuple(case["image"]), self.predictor
+        image = read_channels(paths, case.get("phase"))
+        require_channels(paths, len(image), self.num_channels)
+        as_read = self._as_read(image)
+        # Its arrays have the file's axes in reverse.
+        array = np.ascontiguousarray(as_read.numpy().transpose(0, 3, 2, 1))
+        preprocessor = predictor.configuration_manager.preprocessor_class(verbose=False)
+        settings = predictor.plans_manager, predictor.configuration_manager, predictor.dataset_json
+        data, _, properties = preprocessor.run_case_npy(
+            array, None, {"spacing": self._spacing(image, as_read)}, *settings
+        )
+        shown = MetaTensor(image.as_tensor()[:1].clone(), meta=image.meta)
+        return {**case, "image": shown, "data": torch.from_numpy(data).float().contiguous(), "properties": properties}
+
+    def predict(self, scan: Scan) -> Prediction:
+        from nnunetv2.inference.export_prediction import convert_predicted_logits_to_segmentation_with_correct_shape
+        from nnunetv2.inference.sliding_window_prediction import compute_gaussian
+
+        predictor, image, properties = self.predictor, scan["image"], scan["properties"]
+        patch_size = tuple(predictor.configuration_manager.patch_size)
+        pooled = PooledWindows(self.activation, compute_gaussian(patch_size, 1 / 8, 10, device=torch.device("cpu")))
+        with watching_windows(predictor, pooled.add):
+            logits = predictor.predict_logits_from_preprocessed_data(scan["data"])
+        managers = predictor.plans_manager, predictor.configuration_manager, predictor.label_manager
+        values = convert_predicted_logits_to_segmentation_with_correct_shape(
+            logits, *managers, properties, num_threads_torch=torch.get_num_threads()
+        )
+        as_read: Any = affine_of(self._as_read(image))
+        label = turn_like(MetaTensor(torch.from_numpy(values.T.astype(np.int32))[None], affine=as_read), image.affine)
+        label = MetaTensor(label.as_tensor(), meta=image.meta | {INVERTED_KEY: True})
+
+        affine = torch.from_numpy(as_read @ self._to_read_indices(properties, logits.shape[1:]))
+        with torch.inference_mode():
+            result = pooled.result(logits.shape[1:], self.num_samples)
+        result = result.apply(lambda map_: turn_like(MetaTensor(map_.clone(), affine=affine), image.affine))
+        frame = MetaTensor(result.aleatoric.as_tensor(), meta=image.meta | {"affine": result.aleatoric.affine})  # type: ignore[attr-defined]
+        result = replace(result.apply(MetaTensor.as_tensor), source=self.source)  # type: ignore[arg-type]
+        sampled = replace(sampled_maps(result, frame, "summary", {}), way_back=_way_back(frame, image))
+        final = FinalLabel(label, sampled, structure_values=list(self.labels)[1:], regions=self.regions)
+        return SampledPrediction(image, sampled, final, self.labels, key=self.calibration_key())
+
+    def calibration_key(self) -> CalibrationKey:
+        return {MODEL: self._checksum, "source": self.source, "num_samples": self.num_samples}
+
+    def settings(self) -> dict[str, Any]:
+        return super().settings() | {"nnunetv2": version("nnunetv2"), "folds": self.folder.folds}
+
+    def cases_to_score(self, data: PathLike, section: str) -> Assignment:
+        """Its own training cases are scored by what the cross-validation saved, unless the section is "all"."""
+        cases = find_labelled_cases(data, self.channels, self._numbered_files)
+        held_out = None if section == "all" else assign_cross_validation(self, self.folder, cases)
+        return held_out or Assignment(self, select_cases(cases, {}, section))
+
+    def check(self, case: Case) -> None:
+        super().check(case)
+        self._as_read(read_channels(ensure_tuple(case["image"]), case.get("phase")))
+
+    @property
+    def _numbered_files(self) -> int:
+        return self.num_channels
+
+    @property
+    def _reader(self) -> str:
+        return self.predictor.plans_manager.plans["image_reader_writer"]
+
+    @cached_property
+    def _checksum(self) -> str:
+        total = hashlib.sha256()
+        for weights in self.predictor.list_of_parameters:
+            update_with_tensors(total, weights)
+        plans = self.predictor.plans_manager
+        return digest([total.hexdigest(), self.predictor.configuration_manager.configuration, plans.transpose_forward])
+
+    def _as_read(self, image: MetaTensor) -> MetaTensor:
+        """With the axes that the model's reader gives a file, before it reverses them."""
+        source = source_of(image)
+        header = open_image(source)
+        if (
+            is_picture(source) != (self._reader == "NaturalImage2DIO")
+            or header.grid.measured_axes + is_picture(source) == 0
+        ):
+            cause = header.unmeasured if self._reader != "NaturalImage2DIO" else "is no picture. Give a PNG file."
+            raise InputError(f"{source}: {cause} This nnU-Net reads with {self._reader}.")
+        return turn_like(image, np.eye(4)) if self._reader.endswith("WithReorient") else image
+
+    def _spacing(self, image: MetaTensor, as_read: MetaTensor) -> list[float]:
+        """To the last digit as nnU-Net's readers give it, since that can decide how a size is rounded."""
+        source, spacing = source_of(image), voxel_sizes(affine_of(image))
+        if is_nifti(source):
+            stored = read_nifti_header(source)["pixdim"][1:4].astype(float)
+            if np.allclose(stored, spacing, rtol=1e-3) or self._reader.startswith("Nibabel"):
+                spacing = stored
+        if open_image(source).grid.measured_axes < 3:
+            spacing[2] = 999 * spacing[:2].max()
+        file_axes = np.abs(np.linalg.solve(affine_of(image), affine_of(as_read))[:3, :3]).argmax(axis=0)
+        return spacing[file_axes][::-1].tolist()
+
+    def _to_read_indices(self, properties: dict[str, Any], shape: Sequence[int]) -> np.ndarray:
+        """4 x 4, from the network's voxels to those of the image as it was read."""
+        matrix = np.diag([0.0, 0.0, 0.0, 1.0])
+        boxes = zip(self.predictor.plans_manager.transpose_forward, properties["bbox_used_for_cropping"], strict=True)
+        for axis, (reversed_axis, (start, stop)) in enumerate(boxes):
+            step = (stop - start) / shape[axis]
+            matrix[2 - reversed_axis, [axis, 3]] = step, start + (step - 1) / 2
+        return matrix
+
+
+def _way_back(frame: MetaTensor, image: MetaTensor) -> WayBackByBox:
+    """From the network's grid, with its axes in the file's order, to the file's."""
+    from nnunetv2.preprocessing.resampling.default_resampling import determine_do_sep_z_and_axis
+
+    to_file = np.linalg.solve(affine_of(image), affine_of(frame))
+    start, stop = apply_affine(to_file, [np.zeros(3) - 0.5, np.array(frame.shape[1:]) - 0.5]) + 0.5
+    box = tuple(slice(math.floor(first + 0.5), math.floor(last + 0.5)) for first, last in zip(start, stop, strict=True))
+    _, thick_axis = determine_do_sep_z_and_axis(None, voxel_sizes(affine_of(frame)), voxel_sizes(affine_of(image)))
+    return WayBackByBox(frame, box, thick_axis)

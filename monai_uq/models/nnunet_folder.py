@@ -1,0 +1,140 @@
+"""The files of a trained nnU-Net v2, and opening them without running their pickles."""
+
+import contextlib
+import io
+import json
+import pickle
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from monai_uq.base.errors import InputError, describe_error
+from monai_uq.cases.descriptions import DESCRIPTION, Description, read_description, region_values
+from monai_uq.training.weights import only_weights_loaded
+
+PLANS = "plans.json"
+FINAL = "checkpoint_final.pth"
+
+
+def is_nnunet(folder: Path) -> bool:
+    return any(path.is_dir() for path in folder.glob("fold_*")) and (folder / PLANS).is_file()
+
+
+@dataclass(frozen=True)
+class NnUNetFolder:
+    """``TRAINER__PLANS__CONFIGURATION``, with the folds that are used.
+
+    Attributes:
+        folds: their folders' endings, such as "0" or "all".
+        checkpoint: the name of the weights in each.
+    """
+
+    path: Path
+    folds: list[str]
+    checkpoint: str
+    description: Description
+
+    @classmethod
+    def open(
+        cls, path: Path, folds: Sequence[int | str] | None = None, checkpoint: str | None = None
+    ) -> "NnUNetFolder":
+        """By default every numbered fold that has finished, as nnU-Net's predictor takes them, or else "all"."""
+        checkpoint = checkpoint or FINAL
+        if not (path / DESCRIPTION).is_file():
+            raise InputError(
+                f"{path}: has no dataset.json, which nnU-Net's training puts there. Copy the whole folder."
+            )
+        finished = sorted(
+            file.parent.name.removeprefix("fold_") for file in path.glob("fold_*/*") if file.name == checkpoint
+        )
+        chosen = [fold for fold in finished if fold != "all"] or finished if folds is None else list(map(str, folds))
+        missing = [fold for fold in chosen if fold not in finished]
+        if missing or not chosen:
+            raise InputError(
+                f"{path / f'fold_{missing[0]}' if missing else path}: holds no {checkpoint}. Finish the training, "
+                "choose among its folds with --folds, or pass --checkpoint checkpoint_best.pth."
+            )
+        return cls(path, list(dict.fromkeys(chosen)), checkpoint, read_description(path))
+
+    @property
+    def checkpoints(self) -> list[Path]:
+        return [self.path / f"fold_{fold}" / self.checkpoint for fold in self.folds]
+
+    def load_predictor(self, device: torch.device, mirror: bool) -> Any:
+        """nnU-Net's own predictor, as its command makes it."""
+        with contextlib.redirect_stdout(io.StringIO()):
+            try:
+                from nnunetv2.inference.predict_from_raw_data import nnUNetPredictor
+            except ImportError as error:
+                raise InputError(
+                    f"{self.path}: is an nnU-Net, whose package cannot be imported ({error}). "
+                    "Install the extra: pip install '.[nnunet]'."
+                ) from error
+            predictor = nnUNetPredictor(use_mirroring=mirror, device=device, allow_tqdm=False)
+            for file in self.checkpoints:
+                _require_plain(file)
+            try:
+                with only_weights_loaded(), _numpy_numbers_allowed():
+                    predictor.initialize_from_trained_model_folder(str(self.path), self.folds, self.checkpoint)
+            except Exception as error:  # Its plans and its trainer's code may raise anything.
+                raise InputError(
+                    f"{self.path}: cannot be opened by nnU-Net ({describe_error(error)}). Check that nnUNetv2_predict "
+                    "runs with it, and that its trainer is installed."
+                ) from error
+        previous_stage = predictor.configuration_manager.previous_stage_name
+        if previous_stage:
+            raise InputError(
+                f"{self.path}: is the second stage of a cascade. Its folds all get one label from {previous_stage}, so "
+                "their disagreement would leave out that stage's doubt. Use 3d_fullres, or give what nnUNetv2_predict "
+                "saves for each fold as saved predictions."
+            )
+        return predictor
+
+    def true_counts(self, fold: str) -> dict[str, list[int]]:
+        """For each case that the fold has validated on, the number of true voxels in each structure."""
+        try:
+            summary = json.loads((self.path / f"fold_{fold}" / "validation" / "summary.json").read_bytes())
+            return {
+                Path(case["prediction_file"].replace("\\", "/")).name: [
+                    score["n_ref"] for score in case["metrics"].values()
+                ]
+                for case in summary["metric_per_case"]
+            }
+        except (OSError, ValueError, KeyError, TypeError):
+            return {}
+
+
+def nnunet_structures(description: Description) -> tuple[dict[int, str], dict[int, tuple[int, ...]]]:
+    """Each structure's name by its label value, in the order of the network's channels; and the values in regions."""
+    regions = {name: values for name, values in region_values(description.content).items() if any(values)}
+    if all(len(values) == 1 for values in regions.values()):
+        return dict(sorted((values[0], name) for name, values in regions.items())), {}
+    order = description.content.get("regions_class_order", ())
+    # A region is known by the value that it is painted with.
+    numbers = list(map(int, order)) if len(set(order)) == len(regions) else range(1, len(regions) + 1)
+    return dict(zip(numbers, regions, strict=True)), dict(zip(numbers, map(tuple, regions.values()), strict=True))
+
+
+def _require_plain(file: Path) -> None:
+    try:
+        with _numpy_numbers_allowed():
+            torch.load(file, map_location="meta", weights_only=True)
+    except pickle.UnpicklingError as error:
+        raise InputError(
+            f"{file}: holds more than tensors and numbers, and loading it could run code. If you trust it, save its "
+            "network_weights, trainer_name, init_args and inference_allowed_mirroring_axes alone."
+        ) from error
+    except Exception as error:  # Each kind of damage has an error of its own.
+        raise InputError(f"{file}: is damaged ({type(error).__name__}). Copy it again.") from error
+
+
+def _numpy_numbers_allowed() -> Any:
+    """nnU-Net's training log, which is stored with the weights, holds NumPy scalars."""
+    scalar = np.float64().__reduce__()[0]
+    types = [type(np.dtype(code)) for code in "?bBhHiIlLqQefd"]
+    names = [(scalar, f"numpy.{core}.multiarray.scalar") for core in ("core", "_core")]
+    return torch.serialization.safe_globals([np.dtype, *set(types), *names])  # type: ignore[list-item]

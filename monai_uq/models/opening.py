@@ -1,0 +1,189 @@
+"""Telling which kind of model something is, and opening it."""
+
+import inspect
+import re
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import replace
+from os import PathLike as OsPathLike
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from monai_uq.base.errors import InputError
+from monai_uq.base.processes import join_processes_on
+from monai_uq.base.settings import is_on
+from monai_uq.models.bundle_configs import BundleConfigs, is_bundle
+from monai_uq.models.catalogue import bundle_path, list_bundles
+from monai_uq.models.foreign_bundle import open_foreign_bundle
+from monai_uq.models.model import Model
+from monai_uq.models.networks_in_python import open_pipeline
+from monai_uq.models.nnunet import NnUNetModel
+from monai_uq.models.nnunet_folder import is_nnunet
+from monai_uq.models.our_bundle import open_our_bundle
+from monai_uq.models.saved_folder import SavedFolder, holds_predictions
+from monai_uq.prediction.confidence import Score
+from monai_uq.training.ensembles import Checkpoints
+from monai_uq.uncertainty.activation import Activation
+
+_SAMPLING = {"checkpoint", "source", "num_samples", "seed", "tolerance", "entropy", "device"}
+_OF_FOREIGN_NETWORKS = _SAMPLING | {"activation", "output_key", "flip_axes", "add_dropout", "labels"}
+
+
+def open_model(
+    model: Any,
+    preprocessing: Callable | None = None,
+    inferer: Callable | None = None,
+    postprocessing: Callable | None = None,
+    *,
+    checkpoint: Checkpoints | None = None,
+    labels: Mapping[int, str] | Sequence[str] | None = None,
+    source: str | Sequence[str] | None = None,
+    num_samples: int | None = None,
+    seed: int | None = None,
+    tolerance: float | None = None,
+    entropy: bool | None = None,
+    activation: Activation | None = None,
+    output_key: int | str | None = None,
+    flip_axes: Sequence[int] | None = None,
+    add_dropout: float | None = None,
+    folds: Sequence[int | str] | None = None,
+    mirror: bool | None = None,
+    orientation: str | None = None,
+    device: torch.device | str | None = None,
+    amp: bool | None = None,
+    score: Score | None = None,
+    lesions: bool | None = None,
+    always_present: Collection[int] | None = None,
+) -> Model:
+    """Open any model for :func:`predict`, :func:`calibrate` and :func:`evaluate`.
+
+    Without options, the samples come from the best source that it allows: its folds, its dropout, or augmentation.
+    An option that the kind of model cannot take is refused.
+
+    Args:
+        model: the name of one of our bundles; the folder of any bundle, of an nnU-Net or of saved predictions; or a
+            network, a function or a list of them.
+        preprocessing: for a network. It gets the path under "image" if it has a ``LoadImaged``, and else the image.
+        inferer: for a network, how one prediction is made, such as a ``SlidingWindowInferer``.
+        postprocessing: for a network, makes the label from "pred". By default that is the likeliest class.
+        checkpoint: other weights. Several files, or a folder of them, are an ensemble. For an nnU-Net, the name of
+            the file in each fold.
+        labels: the name of each label value, or names such as ``["liver", "4=tumour"]``.
+        source: "dropout", "augmentation" or "ensemble", or several.
+        num_samples: passes through each network.
+        seed: of the samples; 0 by default.
+        tolerance: makes dropout's sampling adaptive, as in ``MCDropoutInferer``.
+        entropy: also write the three entropy maps.
+        activation: "softmax" or "sigmoid", where the pipeline does not show it.
+        output_key: which of a network's several outputs is the prediction.
+        flip_axes: the axes of the preprocessed image that augmentation flips.
+        add_dropout: a rate of dropout for a network that was trained without.
+        folds: of an nnU-Net; by default all that have finished.
+        mirror: False turns off an nnU-Net's mirroring.
+        orientation: for our bundles, towards where the axes run in files that do not say, such as "LAS".
+        device: by default the GPU if there is one. A network in Python stays where it is.
+        amp: mixed precision on a GPU, for our bundles or a network in Python.
+        score: what the confidence is made of.
+        lesions: also write ``lesions.csv``, with each separate piece.
+        always_present: the label values that every scan holds, so that finding none has confidence 0.
+
+    Example:
+        >>> model = open_model("hippocampus_uq", num_samples=10)
+        >>> model = open_model([fold_0, fold_1], preprocessing, SlidingWindowInferer(96), labels=["liver"])
+    """
+    given = locals()
+    options = {
+        name: given[name] for name in list(inspect.signature(open_model).parameters)[1:] if given[name] is not None
+    }
+    measuring = {name: options.pop(name) for name in ("score", "lesions", "always_present") if name in options}
+    if "labels" in options:
+        options["labels"] = parse_labels(options["labels"])
+    if isinstance(model, Model):
+        if options or measuring:
+            raise InputError(f"The model is open already. Pass {next(iter(options | measuring))} to open_model.")
+        return model
+    # Before a network is moved, since each process takes a GPU of its own.
+    join_processes_on(device)
+    opened = _open(model, options)
+    opened.measuring = replace(opened.measuring, **measuring)
+    return opened
+
+
+def parse_labels(labels: Mapping[int, str] | Sequence[str], reserved: Collection[str] = ()) -> dict[int, str]:
+    """By value, with the background. An entry NAME takes the value after the one before, unless it is VALUE=NAME."""
+    if isinstance(labels, Mapping):
+        labels = [f"{value}={name}" for value, name in labels.items() if str(value) != "0"]
+    elif labels and labels[0].strip().casefold() in ("background", "0=background"):
+        labels = labels[1:]
+    parsed, value = {0: "background"}, 0
+    for entry in [labels] if isinstance(labels, str) else labels:
+        numbered = re.fullmatch(r"\s*(\d+)\s*=(.*)", entry)
+        value, name = (int(numbered[1]), numbered[2].strip()) if numbered else (value + 1, entry.strip())
+        if value in parsed or name.casefold() in ("", *reserved, *map(str.casefold, parsed.values())):
+            raise InputError(
+                f"The label {entry!r} is empty, reserved or a repeat. Give each structure a name and value of its "
+                "own with --labels, and leave out the background."
+            )
+        parsed[value] = name
+    return dict(sorted(parsed.items()))
+
+
+def open_bundle(configs: BundleConfigs, **options: Any) -> Model:
+    if configs.is_ours:
+        _require_known(
+            options, _SAMPLING | {"orientation", "amp", "flip_axes"}, f"{configs.root}: is one of our bundles"
+        )
+        return open_our_bundle(configs, **options)
+    _require_known(options, _OF_FOREIGN_NETWORKS, f"{configs.root}: is a bundle")
+    return open_foreign_bundle(configs, **options)
+
+
+def _open(model: Any, options: dict[str, Any]) -> Model:
+    if not isinstance(model, str | OsPathLike):
+        _require_known(
+            options,
+            _OF_FOREIGN_NETWORKS | {"preprocessing", "inferer", "postprocessing", "amp"},
+            "The model is a network",
+        )
+        return open_pipeline(model, **options)
+    path = Path(model).expanduser()
+    if model in list_bundles() and not is_bundle(path):
+        path = bundle_path(str(model))
+    if is_bundle(path):
+        return open_bundle(BundleConfigs(path), **options)
+    if is_nnunet(path):
+        # It draws nothing at random, so any seed gives what was asked for.
+        options.pop("seed", None)
+        _require_known(options, {"folds", "checkpoint", "mirror", "device"}, f"{path}: is an nnU-Net")
+        name = options.pop("checkpoint", None)
+        names = [name] if isinstance(name, str | OsPathLike | None) else name
+        mirror = is_on(options.pop("mirror", True))
+        return NnUNetModel(path, checkpoint=Path(names[0]).name if names[0] else None, mirror=mirror, **options)
+    _refuse_other_folder(path)
+    _require_known(options, {"labels", "device", "seed"}, f"{path}: holds saved predictions")
+    return SavedFolder(path, options.get("labels"))
+
+
+def _refuse_other_folder(path: Path) -> None:
+    kinds = (
+        f"Give one of {', '.join(list_bundles())}; a bundle with configs/inference.json; an nnU-Net with plans.json, "
+        "dataset.json and fold_*; or a folder of saved predictions."
+    )
+    if not path.is_dir():
+        cause = "is a file. Weights go with their bundle, as --checkpoint" if path.exists() else "no such folder"
+        raise InputError(f"{path}: {cause}. {kinds}")
+    below = [folder for folder in sorted(path.glob("*")) + sorted(path.glob("*/*")) if is_nnunet(folder)]
+    if below or is_nnunet(path.absolute().parent):
+        meant = below[0] if below else path.absolute().parent
+        raise InputError(f"{path}: is not the folder of one nnU-Net. Give {meant}, and choose its folds with --folds.")
+    if any(path.glob("fold_*/*.pth")):
+        raise InputError(f"{path}: has an nnU-Net's folds, but no plans.json. Copy the whole folder of nnU-Net v2.")
+    if not holds_predictions(path):
+        raise InputError(f"{path}: is no model. {kinds}")
+
+
+def _require_known(options: Mapping[str, Any], known: Collection[str], model: str) -> None:
+    unknown = [name for name in options if name not in known]
+    if unknown:
+        raise InputError(f"{model}, for which {unknown[0]} has no meaning. Leave it out.")

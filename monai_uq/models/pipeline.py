@@ -1,0 +1,196 @@
+"""A network or several, with their preprocessing, inferer and postprocessing."""
+
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from contextlib import nullcontext
+from functools import cached_property
+from typing import Any
+
+import torch
+from monai.data import MetaTensor, decollate_batch, list_data_collate
+from monai.transforms import Compose, MapTransform, SaveImaged, allow_missing_keys_mode, apply_transform
+from monai.utils import ensure_tuple
+
+from monai_uq.base.errors import InputError
+from monai_uq.base.settings import digest, is_on, settings_of
+from monai_uq.calibration.key import MODEL
+from monai_uq.cases.case import Case
+from monai_uq.inferers.network_state import as_members, modules_of
+from monai_uq.io.images import read_channels, source_of
+from monai_uq.models.checksums import network_checksum, source_checksums
+from monai_uq.models.model import Model, Scan, check_label, require_channels
+from monai_uq.models.precision import MixedPrecisionInferer
+from monai_uq.prediction.from_samples import SampledPrediction
+from monai_uq.prediction.own_postprocessing import OwnPostprocessing
+from monai_uq.prediction.own_steps import is_loader, takes_arrays
+from monai_uq.prediction.prediction import CalibrationKey, Prediction
+from monai_uq.prediction.unpacking import follow_pipeline
+from monai_uq.prediction.voxels import MAX_SAVED_CLASSES
+from monai_uq.prediction.way_back import steps_of
+from monai_uq.uncertainty.result import Reduction
+
+
+class NetworkModel(Model):
+    """A model that runs a sampling inferer on a preprocessed image.
+
+    Args:
+        network: a module or function, or a list of them.
+        preprocessing: of a dictionary with the image's path under ``image_key``.
+        device: to which the networks are moved. By default they stay where they are.
+        amp: mixed precision, on a GPU.
+    """
+
+    def __init__(
+        self,
+        network: Any,
+        preprocessing: Callable | None,
+        inferer: Any,
+        device: torch.device | str | None = None,
+        amp: bool = False,
+        image_key: Hashable = "image",
+    ) -> None:
+        self.network, self.preprocessing, self.inferer, self.image_key = network, preprocessing, inferer, image_key
+        members = as_members(network)
+        weights = (weight for module in modules_of(members) for weight in module.parameters(recurse=False))
+        self.device = torch.device(device or next(weights, torch.zeros(0)).device)
+        for member in members:
+            if isinstance(member, torch.nn.Module):
+                member.to(self.device)
+        self.mixed_precision = is_on(amp) and self.device.type == "cuda"
+
+    def load(self, case: Case) -> Scan:
+        return apply_transform(self.preprocessing, dict(case))  # type: ignore[arg-type, return-value]
+
+    @torch.no_grad()
+    def predict(self, scan: Scan) -> Prediction:
+        inferer = MixedPrecisionInferer(self.inferer) if self.mixed_precision else self.inferer
+        batch = inferer(list_data_collate([scan[self.image_key]]).to(self.device), self.network)
+        return self.prediction_of(scan | {"pred": decollate_batch(batch, detach=True)[0]})
+
+    def prediction_of(self, item: Mapping[Hashable, Any]) -> Prediction:
+        """Of a scan with the inferer's decollated output under "pred", for those who run the network themselves."""
+        raise NotImplementedError
+
+    def calibration_key(self) -> CalibrationKey:
+        return self._key
+
+    def settings(self) -> dict[str, Any]:
+        parts = [*modules_of(as_members(self.network)), *as_members(self.network), *steps_of(self.preprocessing)]
+        sampler = {"inferer": settings_of(self.inferer), "preprocessing": settings_of(steps_of(self.preprocessing))}
+        return super().settings() | sampler | {"scripts": source_checksums(parts)}
+
+    @cached_property
+    def _key(self) -> CalibrationKey:
+        return {MODEL: network_checksum(self.network), "preprocessing": steps_key(self.preprocessing, self.image_key)}
+
+
+class PipelineModel(NetworkModel):
+    """Someone's own pipeline. Its postprocessing makes the label, and its savers write nothing.
+
+    Args:
+        preprocessing: dictionary transforms or array transforms. Unless one of them loads it, they get the image
+            as a channel-first MetaTensor.
+        inferer: a sampling inferer of ours.
+        labels: name of each label value. Without a postprocessing, class ``k`` has the ``k``-th smallest.
+        channel_names: of the network's structures.
+        spatial_dims: of the images that the inferer takes, or 0 if that is not known.
+    """
+
+    def __init__(
+        self,
+        network: Any,
+        preprocessing: Callable | None,
+        inferer: Any,
+        postprocessing: Callable | None = None,
+        labels: Mapping[int, str] | None = None,
+        channel_names: Sequence[str] = (),
+        num_channels: int = 0,
+        num_classes: int = 0,
+        spatial_dims: int = 0,
+        reduction: Reduction = "summary",
+        image_key: Hashable = "image",
+        **options: Any,
+    ) -> None:
+        super().__init__(network, preprocessing, inferer, image_key=image_key, **options)
+        self.postprocessing = OwnPostprocessing(postprocessing, image_key, saves=False)
+        self.labels, self.channel_names = dict(labels or {}), list(channel_names)
+        self.num_channels, self.spatial_dims, self.reduction = num_channels, spatial_dims, reduction
+        self.seed = inferer.seed
+        self.maps = [name for name in self.maps if name != "prob" or num_classes <= MAX_SAVED_CLASSES]
+        sampling = inferer.sampling(len(as_members(network)))
+        self.description = f"{sampling['num_samples']} samples from {sampling['source'].replace('+', ' and ')}"
+
+    def load(self, case: Case) -> Scan:
+        steps, paths = steps_of(self.preprocessing), ensure_tuple(case["image"])
+        loads_itself = any(map(is_loader, steps))
+        if loads_itself and "phase" in case:
+            raise InputError(f"{paths[0]}: holds several phases, which this pipeline's loader cannot tell apart.")
+        image = case["image"] if loads_itself else self._read(case)
+        if steps and takes_arrays(steps[0]):
+            item: Any = {self.image_key: apply_transform(self.preprocessing, image, map_items=False)}  # type: ignore[arg-type]
+        else:
+            item = self._preprocessed({self.image_key: image})
+        if not isinstance(item, Mapping) or not isinstance(item.get(self.image_key), MetaTensor):
+            raise InputError(
+                f"{paths[0]}: the preprocessing gives no MetaTensor under {self.image_key!r}. Leave out random crops "
+                "and ToTensord, and let each step of your own keep the image's metadata."
+            )
+        require_channels(paths, len(item[self.image_key]), self.num_channels)
+        if not item[self.image_key].isfinite().all():
+            raise InputError(
+                f"{source_of(item[self.image_key])}: has voxels that are NaN or infinite after the preprocessing. "
+                "Replace such voxels with the background value, and check that the image is not blank."
+            )
+        return {**case, **item}
+
+    def prediction_of(self, item: Mapping[Hashable, Any]) -> Prediction:
+        # The postprocessing must not take the path of the true label for one of its maps.
+        given = {key: value for key, value in item.items() if key != "label"}
+        sampled, label, _ = follow_pipeline(given, self.preprocessing, self.postprocessing, self.reduction)
+        image, key = item[self.image_key], self.calibration_key()
+        return SampledPrediction(image, sampled, label, self.labels, self.channel_names, key=key)
+
+    def check(self, case: Case) -> None:
+        # A loader of its own may read other formats, and its steps may change the channels.
+        self.load(case)
+        check_label(case)
+
+    @cached_property
+    def _key(self) -> CalibrationKey:
+        return pipeline_key(self.network, self.preprocessing, self.postprocessing, self.labels) | self.inferer.sampling(
+            len(as_members(self.network))
+        )
+
+    def _read(self, case: Case) -> MetaTensor:
+        image = read_channels(ensure_tuple(case["image"]), case.get("phase"))
+        if self.spatial_dims != 3 and image.shape[3] == 1:
+            image = MetaTensor(image.as_tensor()[..., 0], meta=image.meta | {"spatial_shape": image.shape[1:3]})
+        return image
+
+    def _preprocessed(self, item: dict[Hashable, Any]) -> Any:
+        if self.preprocessing is None:
+            return item
+        has_keys = any(isinstance(step, MapTransform) for step in steps_of(self.preprocessing))
+        # Its steps may also name the label, which is read apart.
+        is_lenient = has_keys and isinstance(self.preprocessing, Compose | MapTransform)
+        with allow_missing_keys_mode(self.preprocessing) if is_lenient else nullcontext():  # type: ignore[arg-type]
+            return apply_transform(self.preprocessing, item)
+
+
+def pipeline_key(
+    network: Any, preprocessing: Callable | None, postprocessing: OwnPostprocessing, labels: Mapping[int, str]
+) -> CalibrationKey:
+    """The parts of a calibration's key that the inferer does not know."""
+    steps = [step for step in postprocessing.steps if not isinstance(step, SaveImaged)]
+    values = sorted(set(labels) - {0})
+    return {
+        MODEL: network_checksum(network),
+        "preprocessing": steps_key(preprocessing, postprocessing.image_key),
+        "postprocessing": digest(settings_of(steps)),
+        "label values": "as they come" if values == list(range(1, len(values) + 1)) else values,
+    }
+
+
+def steps_key(preprocessing: Callable | None, image_key: Hashable) -> str:
+    """Of the steps that change the image. Loaders are left out, since they only have to read a file rightly."""
+    steps = [step for step in steps_of(preprocessing) if image_key in getattr(step, "keys", [image_key])]
+    return digest(settings_of([step for step in steps if not is_loader(step)]))

@@ -1,0 +1,110 @@
+"""Predictions that some tool has saved, from one member or several."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from monai.data import MetaTensor
+from monai.utils import ensure_tuple
+
+from monai_uq.cases.case import Case
+from monai_uq.inferers.tally import Tally
+from monai_uq.io.images import read_image
+from monai_uq.models.model import Model, Scan
+from monai_uq.models.saved_forms import (
+    Form,
+    Structures,
+    label_beside,
+    read_label_values,
+    read_masks,
+    read_probabilities,
+)
+from monai_uq.prediction.confidence import Measuring
+from monai_uq.prediction.final_label import FinalLabel
+from monai_uq.prediction.from_masks import MaskPrediction
+from monai_uq.prediction.from_samples import SampledPrediction
+from monai_uq.prediction.maps import INVERTED_KEY
+from monai_uq.prediction.prediction import CalibrationKey, Prediction
+from monai_uq.prediction.sampled import ONE_SAMPLE
+from monai_uq.prediction.truth import read_truth
+from monai_uq.prediction.unpacking import sampled_maps
+from monai_uq.prediction.voxels import MAX_SAVED_CLASSES, VARIANCES
+from monai_uq.prediction.way_back import WayBackByBox
+from monai_uq.uncertainty.activation import Activation
+from monai_uq.uncertainty.moments import decompose
+
+
+class SavedPredictions(Model):
+    """Each member is a sample. A case lists its members' files under "predictions".
+
+    Args:
+        forms: of each member. Unless all hold probabilities, each counts with its label.
+        key: of its calibrations.
+    """
+
+    def __init__(self, forms: Sequence[Form], structures: Structures, key: CalibrationKey) -> None:
+        self.forms, self.structures, self._key, self.seed = list(forms), structures, key, None
+        self.labels = {0: "background", **structures.names}
+        self.has_probabilities = set(forms) == {Form.PROBABILITIES}
+        self.maps = VARIANCES if len(self.labels) > MAX_SAVED_CLASSES else ("prob", *VARIANCES)
+        held = " and ".join(dict.fromkeys(form.value for form in forms))
+        self.description = f"saved predictions: {len(forms)} member(s) with {held}"
+        if len(forms) == 1 and self.has_probabilities:
+            self.description += ", so there is no epistemic map"
+            self.measuring = Measuring("variance_per_foreground")
+        elif not self.has_probabilities:
+            self.description += ", so there is no aleatoric map" if forms[1:] else ", so there is no map or confidence"
+
+    def load(self, case: Case) -> Scan:
+        image = read_image(ensure_tuple(case["image"])[0], case.get("phase"))
+        return {**case, "image": MetaTensor(image.as_tensor()[:1], meta=image.meta)}
+
+    def predict(self, scan: Scan) -> Prediction:
+        image, structures = scan["image"], self.structures
+        paths = list(map(Path, scan["predictions"][: len(self.forms)]))
+        if self.has_probabilities:
+            return self._from_probabilities(image, paths)
+        members = [read_masks(path, form, image, structures) for path, form in zip(paths, self.forms, strict=True)]
+        return MaskPrediction(image, members, structures.names, structures.are_exclusive, self._key, structures.regions)
+
+    def truth(self, scan: Scan, prediction: Any) -> Any:
+        return read_truth(scan, prediction, self.structures.values_are_arbitrary)
+
+    def calibration_key(self) -> CalibrationKey:
+        return self._key
+
+    def check(self, case: Case) -> None:
+        self.predict(self.load(case))
+        super().check(case)
+
+    def _from_probabilities(self, image: MetaTensor, paths: Sequence[Path]) -> Prediction:
+        structures = self.structures
+        activation: Activation = "softmax" if structures.are_exclusive else "sigmoid"
+        tally = Tally(activation, False, False, "summary", image.shape[1:].numel())
+        for path in paths:
+            tally.update(read_probabilities(path, image, structures)[None])
+        moments = tally.statistics()
+        result = decompose(activation, moments.pop("mean"), moments.pop("epistemic"), reduction="summary")
+        source = "saved" if len(paths) > 1 else ONE_SAMPLE
+        result = replace(result, source=source, votes=moments["votes"], disagreement=moments["disagreement"])
+        sampled = sampled_maps(result.apply(lambda map_: map_[0]), image, "summary", {})
+        sampled = replace(sampled, way_back=WayBackByBox(image))
+        label = None
+        if structures.regions or (len(paths) == 1 and label_beside(paths[0])):
+            values = MetaTensor(
+                self._nnunet_label(image, paths, sampled.probabilities), meta=image.meta | {INVERTED_KEY: True}
+            )
+            label = FinalLabel(values, sampled, structure_values=list(structures.names), regions=structures.regions)
+        return SampledPrediction(image, sampled, label, self.labels, key=self._key)
+
+    def _nnunet_label(self, image: MetaTensor, paths: Sequence[Path], probabilities: MetaTensor) -> torch.Tensor:
+        """The one that it has saved beside its probabilities, or else its regions painted in their order."""
+        saved = label_beside(paths[0]) if len(paths) == 1 else None
+        if saved:
+            return torch.from_numpy(read_label_values(saved, image, self.structures.names))
+        label = torch.zeros(1, *image.shape[1:], dtype=torch.int32)
+        for value, channel in zip(self.structures.regions, probabilities.as_tensor(), strict=True):
+            label[0, channel > 0.5] = value
+        return label

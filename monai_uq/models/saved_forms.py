@@ -1,0 +1,224 @@
+"""Reading what one member has saved for one case, onto the grid of that case's image."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from enum import Enum
+from pathlib import Path
+
+import numpy as np
+import torch
+from monai.data import MetaTensor
+from nibabel.affines import apply_affine
+from scipy import ndimage
+
+from monai_uq.base.errors import InputError
+from monai_uq.io.formats import naming_damage
+from monai_uq.io.images import describe_grid, image_stem, read_image, source_of, turn_like
+from monai_uq.io.input_grid import affine_of, input_grid
+from monai_uq.io.labels import in_frame_of, is_label_file, mask_files, plain_name, read_label
+from monai_uq.io.pictures import is_picture
+from monai_uq.prediction.from_masks import Masks
+
+# Probabilities that were stored in few bits add up only roughly.
+_ROUNDING = 0.02
+
+
+class Form(Enum):
+    LABELS = "labels"
+    CHANNEL_MASKS = "masks along the fourth axis"
+    MASK_FILES = "a mask for each structure"
+    PROBABILITIES = "probabilities"
+
+
+@dataclass(frozen=True)
+class Structures:
+    """What the members predict.
+
+    Attributes:
+        names: by label value, without the background, in the order of any channels.
+        regions: the label values in each structure, where they are more than its own.
+        are_exclusive: whether a voxel has one class. Channels then begin with the background.
+        values_are_arbitrary: whether the structures have names alone, and were numbered by us.
+    """
+
+    names: Mapping[int, str]
+    regions: Mapping[int, tuple[int, ...]] = field(default_factory=dict)
+    are_exclusive: bool = True
+    values_are_arbitrary: bool = False
+
+
+def read_stored(path: Path) -> torch.Tensor:
+    """The values (C, *spatial) of one file, as they are stored."""
+    if path.suffix != ".npz":
+        return (read_label(path) if is_picture(path) else read_image(path)).as_tensor()
+    with naming_damage(path), np.load(path, allow_pickle=False) as archive:
+        if "probabilities" not in archive:
+            raise InputError(f'{path}: holds no "probabilities". Save it with nnUNetv2_predict --save_probabilities.')
+        return torch.from_numpy(archive["probabilities"].astype(np.float32))
+
+
+def is_whole(values: torch.Tensor) -> bool:
+    return bool(((values - values.round()).abs() < 1e-3).all())
+
+
+def adds_up_to_one(channels: torch.Tensor) -> bool:
+    """Cropped-away space may hold nothing at all."""
+    total = channels.sum(dim=0)
+    is_one = (total - 1).abs() < _ROUNDING
+    # Interpolation leaves a rim between the two.
+    return len(channels) > 1 and bool(total.max() < 1 + _ROUNDING and is_one.sum() > 0.8 * (total > _ROUNDING).sum())
+
+
+def read_probabilities(path: Path, image: MetaTensor, structures: Structures) -> torch.Tensor:
+    """(K, X, Y, Z). Beyond what was saved, all is background."""
+    stored = _read_npz(path, image) if path.suffix == ".npz" else read_image(path)
+    if stored.min() < -1e-3 or stored.max() > 1 + _ROUNDING:
+        raise InputError(
+            f"{path}: has values from {stored.min():.3g} to {stored.max():.3g}, which are neither labels nor "
+            "probabilities. Apply the softmax or sigmoid before you save them."
+        )
+    channels = _structure_channels(stored, path, structures)
+    values = torch.from_numpy(_placed(channels, image, order=1)).clamp(0, 1)
+    if not structures.are_exclusive:
+        return values
+    values /= values.sum(dim=0).clamp(min=1)
+    return torch.cat([(1 - values.sum(dim=0, keepdim=True)).clamp(min=0), values])
+
+
+def read_masks(path: Path, form: Form, image: MetaTensor, structures: Structures) -> Masks:
+    values = list(structures.names)
+    if form is Form.MASK_FILES:
+        return _read_mask_files(path, image, structures)
+    if form is Form.LABELS:
+        return _read_labels(path, image, structures)
+    if form is Form.CHANNEL_MASKS:
+        masks = _placed(_structure_channels(read_image(path), path, structures), image, order=0) > 0.5
+        return dict(zip(values, map(np.flatnonzero, masks), strict=True))
+    probabilities = read_probabilities(path, image, structures)
+    if structures.are_exclusive:
+        likeliest = probabilities.max(dim=0).indices.numpy()
+        return {value: np.flatnonzero(likeliest == index) for index, value in enumerate(values, start=1)}
+    return dict(zip(values, map(np.flatnonzero, probabilities.numpy() > 0.5), strict=True))
+
+
+def label_beside(archive: Path) -> Path | None:
+    """The label that nnU-Net has saved with these probabilities."""
+    candidates = (
+        archive.with_suffix(ending) for ending in (".nii.gz", ".nii", ".nrrd", ".mha", ".png", ".bmp", ".tif")
+    )
+    return next(filter(is_label_file, candidates), None) if archive.suffix == ".npz" else None
+
+
+def read_label_values(path: Path, image: MetaTensor, names: Mapping[int, str]) -> np.ndarray:
+    """(1, X, Y, Z)."""
+    stored = read_label(path, {0: "background", **names})
+    if not is_whole(stored.as_tensor()) or stored.min() < 0:
+        raise InputError(f"{path}: holds other values than whole numbers from 0, unlike the labels beside it.")
+    return _placed(stored, image, order=0).round().astype(np.int32)
+
+
+def _read_labels(path: Path, image: MetaTensor, structures: Structures) -> Masks:
+    label = read_label_values(path, image, structures.names).ravel()
+    by_value = {int(value): voxels for value, (voxels,) in ndimage.value_indices(label, ignore_value=0).items()}
+    if is_picture(path) and set(by_value) == {255} and len(structures.names) == 1:
+        return dict.fromkeys(structures.names, by_value[255])
+    parts = {value: structures.regions.get(value, (value,)) for value in structures.names}
+    unknown = sorted(set(by_value).difference(*parts.values()))
+    if unknown:
+        raise InputError(
+            f"{path}: holds the label value {unknown[0]}, but the structures are {dict(structures.names)}. "
+            "Name every value with --labels, or mend the file."
+        )
+    return (
+        {value: np.flatnonzero(np.isin(label, own)) for value, own in parts.items()} if structures.regions else by_value
+    )
+
+
+def _read_mask_files(folder: Path, image: MetaTensor, structures: Structures) -> Masks:
+    files, masks = {plain_name(image_stem(file)) or image_stem(file): file for file in mask_files(folder)}, {}
+    for value, name in structures.names.items():
+        file = files.get(plain_name(name) or name)
+        if file is None:
+            raise InputError(
+                f"{folder}: has no mask of {name}, unlike the other cases. Save an empty one if nothing was found, "
+                "or name the structures to use with --labels."
+            )
+        mask = read_label(file)
+        if len(mask[mask != 0].unique()) > 1:
+            raise InputError(f"{file}: holds several values, and so is no mask of one structure. Save it as 0 and 1.")
+        masks[value] = np.flatnonzero(_placed(mask, image, order=0))
+    return masks
+
+
+def _structure_channels(stored: MetaTensor, path: Path, structures: Structures) -> MetaTensor:
+    """Without the background."""
+    needed = len(structures.names) + structures.are_exclusive
+    if len(stored) != needed:
+        raise InputError(
+            f"{path}: has {len(stored)} channel(s), but the other predictions have {needed}. "
+            "Members and cases must share their classes."
+        )
+    return MetaTensor(stored.as_tensor()[int(structures.are_exclusive) :], meta=stored.meta)
+
+
+def _read_npz(path: Path, image: MetaTensor) -> MetaTensor:
+    """nnU-Net's array has the axes of its input in reverse, perhaps turned to RAS first. Its .pkl is never loaded."""
+    values, beside = read_stored(path), label_beside(path)
+    label = read_image(beside) if beside else image
+    values = values.permute(0, 3, 2, 1) if values.dim() == 4 else values
+    readings = [
+        turn_like(MetaTensor(values, affine=frame.affine), label.affine)
+        for frame in (label, turn_like(label, np.eye(4)))
+        if frame.shape[1:] == values.shape[1:]
+    ]
+    if not readings:
+        raise InputError(
+            f"{path}: has the size {tuple(values.shape[1:])}, but its image has {tuple(label.shape[1:])}. "
+            "Keep the label that nnU-Net saves beside it, which says where it lies."
+        )
+    if beside:
+        marked = label.as_tensor()[0] > 0
+        best = max(readings, key=lambda reading: _overlap(reading.as_tensor(), marked))
+    else:
+        plans = path.with_name("plans.json")
+        best = readings[-1 if plans.is_file() and b"WithReorient" in plans.read_bytes() else 0]
+    return MetaTensor(best.as_tensor(), meta=label.meta | {"filename_or_obj": str(path)})
+
+
+def _overlap(probabilities: torch.Tensor, marked: torch.Tensor) -> float:
+    return float(probabilities[int(adds_up_to_one(probabilities)) :, marked].sum())
+
+
+def _placed(stored: MetaTensor, image: MetaTensor, order: int) -> np.ndarray:
+    """The values (C, X, Y, Z) at the image's voxels, matched in world space, and 0 beyond what was saved."""
+    if not (input_grid(image).measured_axes and input_grid(stored).measured_axes):
+        if stored.shape[1:] != image.shape[1:]:
+            raise InputError(
+                f"{source_of(stored)}: has the size {tuple(stored.shape[1:])}, but {source_of(image)} has "
+                f"{tuple(image.shape[1:])}, and no voxel size says how they fit. Save it at the image's size."
+            )
+        return stored.numpy()
+    same_voxels = in_frame_of(stored, image)
+    if same_voxels is not None:
+        return same_voxels.numpy()
+    to_stored, channels = np.linalg.solve(affine_of(stored), affine_of(image)), stored.numpy()
+    _require_overlap(stored, image, np.linalg.inv(to_stored))
+    options = {"matrix": to_stored, "output_shape": image.shape[1:]}
+    covered = ndimage.affine_transform(np.ones(channels.shape[1:], np.uint8), order=0, mode="grid-constant", **options)
+    return np.stack(
+        [ndimage.affine_transform(channel, order=order, mode="nearest", **options) * covered for channel in channels]
+    )
+
+
+def _require_overlap(stored: MetaTensor, image: MetaTensor, to_image: np.ndarray) -> None:
+    """Most of what it marks, or else of its grid, must lie in the image."""
+    marked = np.flatnonzero(stored.numpy().max(axis=0) > 0.5)
+    voxels = marked if len(marked) else np.arange(0, stored.shape[1:].numel(), 97)
+    places = apply_affine(
+        to_image, np.transpose(np.unravel_index(voxels[:: 1 + len(voxels) // 10_000], stored.shape[1:]))
+    )
+    if ((places > -1) & (places < image.shape[1:])).all(axis=1).mean() <= (0.5 if len(marked) else 0):
+        raise InputError(
+            f"{source_of(stored)}: lies outside its image in world space ({describe_grid(stored)}, but "
+            f"{source_of(image)} has {describe_grid(image)}). Save it with the image's affine, or check its name."
+        )

@@ -1,0 +1,124 @@
+"""The prediction of one or more hard masks. Only marked voxels are held, so a hundred structures take little room."""
+
+import math
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import torch
+from monai.data import MetaTensor
+
+from monai_uq.io.runs import SOURCE_KEY
+from monai_uq.prediction.maps import MapKind, tagged
+from monai_uq.prediction.prediction import CalibrationKey
+from monai_uq.prediction.structures import FoundStructure, Structure
+from monai_uq.prediction.voxels import MAX_SAVED_CLASSES, VoxelPrediction
+
+# For each label value, the flat indices of its voxels on the image's grid.
+Masks = Mapping[int, np.ndarray]
+
+
+class MaskPrediction(VoxelPrediction):
+    """The members' majority, and their disagreement as the epistemic variance. Masks have no aleatoric variance.
+
+    Args:
+        image: on the input's grid.
+        names: of every structure, by label value.
+        are_exclusive: whether each member gives a voxel one label. A tie then goes to the lower value.
+        regions: as in :class:`VoxelPrediction`.
+    """
+
+    def __init__(
+        self,
+        image: MetaTensor,
+        members: Sequence[Masks],
+        names: Mapping[int, str],
+        are_exclusive: bool,
+        key: CalibrationKey,
+        regions: Mapping[int, tuple[int, ...]] | None = None,
+    ) -> None:
+        self.image = self.frame = image
+        self.names, self.key, self.regions = dict(names), key, dict(regions or {})
+        self.activation = "softmax" if are_exclusive else "sigmoid"
+        self.structures_overlap, self.has_fixed_structures = not are_exclusive, True
+        self.num_members, self.has_samples, self.has_probabilities = len(members), len(members) > 1, False
+        self.voxel_size = self.doubt_voxel_size = self.frame_voxel_size = self.grid.voxel_size
+        self._shape = tuple(image.shape[1:])
+        nothing = np.zeros(0, dtype=np.int64)
+        self._votes = {
+            value: np.unique(np.concatenate([member.get(value, nothing) for member in members]), return_counts=True)
+            for value in sorted(names)
+        }
+        self.structures = [self._structure(channel, *found) for channel, found in enumerate(self._majority().items())]
+
+    @property
+    def has_doubt(self) -> bool:
+        return self.has_samples
+
+    def map(self, name: str) -> MetaTensor | None:
+        if name == "seg":
+            label = np.zeros(math.prod(self._shape), dtype=np.int32)
+            # Where structures overlap, the smaller stays visible.
+            for found in sorted(self.structures, key=lambda found: -len(found.voxels)):
+                label[found.voxels] = found.value
+            return self._as_map(label[None], "label")
+        if name == "epistemic" and self.has_samples:
+            return self._as_map(self._variance()[None], "variance")
+        if name == "prob" and self.has_samples and len(self.structures) < MAX_SAVED_CLASSES:
+            shares = np.zeros((len(self._votes), math.prod(self._shape)), dtype=np.float32)
+            for channel, (voxels, counts) in zip(shares, self._votes.values(), strict=True):
+                channel[voxels] = counts / self.num_members
+            if self.activation == "softmax":
+                shares = np.concatenate([self._background_votes()[None] / np.float32(self.num_members), shares])
+            return self._as_map(shares, self.activation)
+        return None
+
+    def voxels_in_frame(self, structure: FoundStructure) -> np.ndarray:
+        return structure.voxels
+
+    def summed_variances(self) -> dict[str, float]:
+        return {"epistemic": float(self._variance().sum(dtype=float))} if self.has_samples else {}
+
+    def lesions(self, structure: FoundStructure) -> list[dict[str, float]]:
+        return []
+
+    def _background_votes(self) -> np.ndarray:
+        votes = np.full(math.prod(self._shape), self.num_members, dtype=np.int16)
+        for voxels, counts in self._votes.values():
+            votes[voxels] -= counts.astype(np.int16)
+        return votes
+
+    def _majority(self) -> dict[int, np.ndarray]:
+        if self.activation == "sigmoid":
+            return {value: voxels[2 * counts > self.num_members] for value, (voxels, counts) in self._votes.items()}
+        most_votes = self._background_votes()
+        winners = np.zeros(len(most_votes), dtype=np.int32)
+        for value, (voxels, counts) in self._votes.items():
+            wins = counts > most_votes[voxels]
+            winners[voxels[wins]], most_votes[voxels[wins]] = value, counts[wins]
+        return {value: voxels[winners[voxels] == value] for value, (voxels, _) in self._votes.items()}
+
+    def _structure(self, channel: int, value: int, chosen: np.ndarray) -> FoundStructure:
+        voxels, counts = self._votes[value]
+        places = np.unravel_index(voxels, self._shape)
+        box = tuple(slice(int(axis.min()), int(axis.max()) + 1) if len(axis) else slice(0, 0) for axis in places)
+        in_box = tuple(axis - side.start for axis, side in zip(places, box, strict=True))
+        mask = np.zeros([side.stop - side.start for side in box], dtype=bool)
+        shares = np.zeros(mask.shape, dtype=np.float32)
+        mask[in_box], shares[in_box] = np.isin(voxels, chosen, assume_unique=True), counts / self.num_members
+        differing = 2 * shares * (1 - shares) * self.num_members / max(self.num_members - 1, 1)
+        return FoundStructure(value, chosen, Structure(box, mask, shares, shares, differing), channel)
+
+    def _variance(self) -> np.ndarray:
+        """As a sampler's "summary": the foreground's for one structure, and else the sum over all classes."""
+        variance = np.zeros(math.prod(self._shape), dtype=np.float32)
+        if self.activation == "softmax" and len(self._votes) > 1:
+            background = self._background_votes() / np.float32(self.num_members)
+            variance += background * (1 - background)
+        for voxels, counts in self._votes.values():
+            variance[voxels] += counts / self.num_members * (1 - counts / self.num_members)
+        return variance
+
+    def _as_map(self, flat: np.ndarray, kind: MapKind) -> MetaTensor:
+        map_ = tagged(torch.from_numpy(flat).view(-1, *self._shape), self.image, kind)
+        map_.meta[SOURCE_KEY] = self.key.get("source", "")
+        return map_

@@ -1,0 +1,100 @@
+"""Putting maps back on the input's grid, so that the decompositions stay true there.
+
+An interpolated probability is less certain than its neighbours, so its total variance exceeds their interpolated
+one. As between windows, the total follows from the mean, and the aleatoric part is what the epistemic part leaves.
+"""
+
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any, get_args
+
+import torch
+from monai.data import MetaTensor
+from monai.utils import look_up_option
+
+from monai_uq.base.errors import InputError
+from monai_uq.inferers.windows import plain
+from monai_uq.io.runs import KIND_KEY, SOURCE_KEY
+from monai_uq.prediction.maps import INVERTED_KEY, REDUCTION_KEY, VALUES_KEY, MapKind, tagged
+from monai_uq.prediction.sampled import ONE_SAMPLE
+from monai_uq.prediction.way_back import WayBack
+from monai_uq.uncertainty.activation import Activation
+from monai_uq.uncertainty.moments import entropy, total_variance
+from monai_uq.uncertainty.result import Reduction
+
+# The endings of the keys of a total's aleatoric and epistemic part, and of the total where it has a map.
+_VARIANCES = ("aleatoric", "epistemic")
+_ENTROPIES = ("expected_entropy", "mutual_information", "predictive_entropy")
+# The probabilities of a hundred classes would not fit in memory on the input's grid.
+_CLASSES_AT_ONCE = 8
+
+
+def move_maps(
+    maps: Mapping[Hashable, Any], kinds: Mapping[Any, MapKind | None], way_back: WayBack
+) -> dict[Hashable, Any]:
+    """``maps``, with those that ``kinds`` lists on the input's grid. A kind of None is read from the map."""
+    output, variances = dict(maps), []
+    for key, stated_kind in kinds.items():
+        map_ = torch.as_tensor(maps[key])
+        kind = stated_kind or _meta(map_).get(KIND_KEY)
+        if kind is None:
+            raise InputError(f"Say what {key!r} holds with kinds, one of {get_args(MapKind)}.")
+        if map_.shape[1:] != way_back.image.shape[1:] or _meta(map_).get(INVERTED_KEY):
+            raise InputError(
+                f"{key!r} has shape {tuple(map_.shape)}, but must be channel-first on the grid of "
+                f"{way_back.key!r}, {tuple(way_back.image.shape[1:])}. Has it been inverted already?"
+            )
+        output[key] = way_back.move(map_, look_up_option(kind, get_args(MapKind)))
+        output[key].meta |= {name: _meta(map_)[name] for name in (REDUCTION_KEY, VALUES_KEY) if name in _meta(map_)}
+        output[key].meta[SOURCE_KEY] = _meta(map_).get(SOURCE_KEY, "")
+        if kind == "variance":
+            variances.append(str(key))
+    for endings in (_VARIANCES, _ENTROPIES):
+        for prefix in {key.removesuffix(ending) for key in variances for ending in endings if key.endswith(ending)}:
+            _restore_sum(output, prefix, endings, way_back)
+    return output
+
+
+def _restore_sum(maps: dict[Hashable, Any], prefix: str, endings: Sequence[str], way_back: WayBack) -> None:
+    """Make the inverted ones among the parts of one total add up to it. They need the probability beside them."""
+    keys = [prefix + ending for ending in endings]
+    probabilities: Any = next((maps[key] for key in (f"{prefix}prob", f"{prefix}mean") if key in maps), None)
+    activation = _meta(probabilities).get(KIND_KEY)
+    # One sample has no epistemic part. Any other map without its partner cannot be mended.
+    is_one_sample = _meta(probabilities).get(SOURCE_KEY) == ONE_SAMPLE
+    if activation not in ("softmax", "sigmoid") or not (keys[1] in maps or is_one_sample):
+        return
+    part = maps[keys[0] if is_one_sample else keys[1]]
+    reduction = _meta(part).get(REDUCTION_KEY, "summary" if len(part) == 1 else "diagonal")
+    if endings == _ENTROPIES:
+        total = entropy(plain(_on_input_grid(probabilities, activation, way_back))[None], activation)[0]
+    elif _meta(probabilities).get(INVERTED_KEY):
+        total = total_variance(plain(probabilities)[None], activation, reduction)[0]
+    else:
+        total = _moved_total_variance(probabilities, activation, reduction, way_back)
+    epistemic = torch.zeros(()) if is_one_sample else plain(_on_input_grid(part, "variance", way_back))
+    epistemic = torch.minimum(epistemic, total)
+    for key, values in zip(keys, (total - epistemic, epistemic, total), strict=False):
+        if _meta(maps.get(key)).get(INVERTED_KEY):
+            maps[key] = tagged(values, maps[key], "variance")
+
+
+def _moved_total_variance(
+    probabilities: torch.Tensor, activation: Activation, reduction: Reduction, way_back: WayBack
+) -> torch.Tensor:
+    """On the input's grid, in the form of ``reduction``, of probabilities (K, *spatial) on the network's."""
+    if reduction == "diagonal" or len(probabilities) <= _CLASSES_AT_ONCE:
+        return total_variance(plain(way_back.move(probabilities, activation))[None], activation, reduction)[0]
+    total = foreground = torch.zeros(())
+    for part in plain(probabilities)[int(activation == "softmax") :].split(_CLASSES_AT_ONCE):
+        moved = plain(way_back.move(part, "sigmoid"))
+        total = total + (moved * (1 - moved)).sum(dim=0, keepdim=True)
+        foreground = foreground + moved.sum(dim=0, keepdim=True)
+    return total + foreground.clamp(max=1) * (1 - foreground).clamp(min=0) if activation == "softmax" else total
+
+
+def _on_input_grid(map_: torch.Tensor, kind: MapKind, way_back: WayBack) -> MetaTensor:
+    return map_ if isinstance(map_, MetaTensor) and map_.meta.get(INVERTED_KEY) else way_back.move(map_, kind)
+
+
+def _meta(map_: Any) -> Mapping[str, Any]:
+    return getattr(map_, "meta", {})

@@ -1,0 +1,90 @@
+"""From an inferer's output for one case to its maps, and on to its prediction."""
+
+import json
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import replace
+from typing import Any, get_args
+
+import numpy as np
+from monai.data import MetaTensor
+
+from monai_uq.base.errors import InputError
+from monai_uq.inferers.carrier import RESULT_KEY
+from monai_uq.io.input_grid import affine_of, loaded_affine
+from monai_uq.io.runs import SOURCE_KEY
+from monai_uq.prediction.final_label import FinalLabel
+from monai_uq.prediction.maps import REDUCTION_KEY, MapKind, tagged
+from monai_uq.prediction.own_postprocessing import OwnPostprocessing
+from monai_uq.prediction.prediction import CalibrationKey
+from monai_uq.prediction.sampled import ONE_SAMPLE, SampledMaps
+from monai_uq.prediction.way_back import HistoryError, WayBack, WayBackByAffine
+from monai_uq.uncertainty.result import Reduction, UncertaintyResult, reduce_variance
+
+
+def unpack(output: Any, reduction: Reduction, key: Hashable = "pred") -> tuple[MetaTensor, SampledMaps]:
+    """An inferer's decollated ``output`` without the maps that it carries, and those maps."""
+    if RESULT_KEY not in getattr(output, "meta", {}):
+        raise InputError(
+            f"{key!r} carries no uncertainty maps. Predict with an inferer of monai_uq, and place "
+            "UnpackUncertaintyd first in the postprocessing: Invertd discards the maps."
+        )
+    if output.is_batch:
+        raise InputError(f"{key!r} is a whole batch. Split it with monai.data.decollate_batch first.")
+    output = MetaTensor(output.as_tensor()).copy_meta_from(output)
+    fields = dict(output.meta.pop(RESULT_KEY))
+    sampling = json.loads(fields.pop("sampling"))
+    # Indexing an image that was batched by hand leaves its metadata whole.
+    result = UncertaintyResult(**fields).apply(lambda map_: map_[0] if map_.dim() > output.dim() else map_)
+    if result.reduction not in ("diagonal", reduction):
+        raise InputError(
+            f"The inferer kept only the {result.reduction!r} of the variances. Give both the same reduction."
+        )
+    return output, sampled_maps(result, output, reduction, sampling)
+
+
+def sampled_maps(
+    result: UncertaintyResult, like: MetaTensor, reduction: Reduction, sampling: CalibrationKey
+) -> SampledMaps:
+    """Of one case's ``result``, without a batch axis, on the grid of ``like``."""
+    variance_kind: MapKind = "logit_variance" if result.variance_of == "logit" else "variance"
+    tensors, maps = result.tensors(), {}
+    votes = tensors.pop("votes")
+    if result.source == ONE_SAMPLE:
+        del tensors["epistemic"]
+    for name, map_ in tensors.items():
+        if name in ("aleatoric", "epistemic") and result.reduction == "diagonal":
+            map_ = reduce_variance(map_, result.activation, reduction)
+        kind: Any = name if name in get_args(MapKind) else variance_kind
+        tagged_map = tagged(map_, like, result.activation if name == "mean" else kind)
+        tagged_map.meta |= {SOURCE_KEY: result.source, REDUCTION_KEY: reduction}
+        maps["prob" if name == "mean" else name] = tagged_map
+    return SampledMaps(maps, votes, sampling)
+
+
+def follow_pipeline(
+    item: Mapping[Hashable, Any],
+    preprocessing: Callable | None,
+    postprocessing: OwnPostprocessing,
+    reduction: Reduction,
+) -> tuple[SampledMaps, FinalLabel | None, Any]:
+    """The maps of a decollated item's "pred", the label that the postprocessing makes, if any, and what it returns."""
+    logits, sampled = unpack(item["pred"], reduction)
+    sampled = replace(sampled, way_back=_way_back(item, preprocessing, postprocessing))
+    output, values = postprocessing({**item, "pred": logits})
+    label = None if values is None else FinalLabel(values, sampled, postprocessing.inverts)
+    return sampled, label, output
+
+
+def _way_back(
+    item: Mapping[Hashable, Any], preprocessing: Callable | None, postprocessing: OwnPostprocessing
+) -> WayBack:
+    key = postprocessing.image_key
+    try:
+        way_back = WayBack(preprocessing, item, key)
+        way_back.require_complete()
+    except HistoryError:
+        # Only a pipeline that places its own labels by the affine vouches for that affine.
+        if not postprocessing.places_by_affine or np.allclose(affine_of(item[key]), loaded_affine(item[key])):
+            raise
+        return WayBackByAffine(None, item, key)
+    return way_back

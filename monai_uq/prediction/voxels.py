@@ -1,0 +1,79 @@
+"""A prediction that labels voxels."""
+
+from abc import abstractmethod
+
+import numpy as np
+import torch
+from monai.data import MetaTensor
+
+from monai_uq.prediction.prediction import Prediction
+from monai_uq.prediction.structures import FoundStructure
+from monai_uq.uncertainty.activation import Activation
+
+VARIANCES = ("aleatoric", "epistemic")
+ENTROPIES = ("predictive_entropy", "expected_entropy", "mutual_information")
+MAPS = ("prob", *VARIANCES, *ENTROPIES, "samples_spent")
+# With more classes, a scan's probabilities take gigabytes.
+MAX_SAVED_CLASSES = 16
+
+
+class VoxelPrediction(Prediction):
+    """Structures, the doubt about each, and maps.
+
+    Attributes:
+        activation: "softmax" if its classes exclude each other.
+        frame: any tensor (C, *spatial) on the grid of the maps, which is the input's once they are put back.
+        structures: in the order of their label values.
+        structures_overlap: whether a voxel can be in two of them.
+        regions: for a structure that is more than its own label value, the values in it.
+        has_fixed_structures: False if they are whichever label values this case's label holds.
+        has_samples: whether several samples were compared.
+        has_probabilities: whether "prob" is the model's own, with one channel for each structure.
+        voxel_size: of a voxel of the structures, in the unit of the grid's ``size_name``.
+        doubt_voxel_size: of a voxel of their doubt.
+        frame_voxel_size: of a voxel of the maps.
+    """
+
+    activation: Activation
+    frame: MetaTensor
+    structures: list[FoundStructure]
+    structures_overlap: bool
+    regions: dict[int, tuple[int, ...]]
+    has_fixed_structures: bool
+    has_samples: bool
+    has_probabilities: bool
+    voxel_size: float
+    doubt_voxel_size: float
+    frame_voxel_size: float
+
+    @property
+    def has_doubt(self) -> bool:
+        """False for one hard mask."""
+        return True
+
+    @abstractmethod
+    def voxels_in_frame(self, structure: FoundStructure) -> np.ndarray:
+        """Its flat indices on the grid of the maps, in rising order."""
+
+    @abstractmethod
+    def summed_variances(self) -> dict[str, float]:
+        """Each variance that it has, summed over the doubt's voxels in which any structure is plausible."""
+
+    @abstractmethod
+    def lesions(self, structure: FoundStructure) -> list[dict[str, float]]:
+        """The rows of ``lesions.csv``."""
+
+    def outlines(self) -> MetaTensor:
+        """On the grid of the maps, each structure's place among them, from 1; or, if they overlap, a mask each."""
+        return self.drawn([self.voxels_in_frame(structure) for structure in self.structures])
+
+    def drawn(self, voxels: list[np.ndarray]) -> MetaTensor:
+        """As :meth:`outlines`, of any flat indices for each structure."""
+        as_masks = self.structures_overlap and len(voxels) <= MAX_SAVED_CLASSES
+        drawn = np.zeros((max(len(voxels), 1) if as_masks else 1, *self.frame.shape[1:]), dtype=np.int16)
+        for place, indices in enumerate(voxels):
+            if as_masks:
+                drawn[place].flat[indices] = 1
+            else:
+                drawn[0].flat[indices] = place + 1
+        return MetaTensor(torch.from_numpy(drawn), affine=self.frame.affine)

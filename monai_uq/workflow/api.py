@@ -1,0 +1,192 @@
+"""Predicting, calibrating and evaluating, with any model."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from monai.config import PathLike
+
+from monai_uq.base.errors import InputError, describe_error
+from monai_uq.base.processes import join_processes_on
+from monai_uq.calibration.key import MODEL
+from monai_uq.cases.case import Case
+from monai_uq.cases.finder import Images
+from monai_uq.models.opening import open_model
+from monai_uq.uncertainty.conformal import INTERVAL_LEVEL
+from monai_uq.workflow.case_store import run_key
+from monai_uq.workflow.plan import RUN_RECORD, require_free_outputs
+from monai_uq.workflow.record import RunRecord
+from monai_uq.workflow.result import SURFACE_TOLERANCE, Row
+from monai_uq.workflow.shares import Shard
+from monai_uq.workflow.tasks import CalibrateTask, EvaluateTask, PredictTask, Task
+
+
+@dataclass(frozen=True)
+class Run:
+    """What :func:`predict`, :func:`calibrate` and :func:`evaluate` return. Of several processes, the first has it.
+
+    Attributes:
+        cases: those that were found.
+        rows: of ``cases.csv``.
+        summary: of an evaluation, the figures in ``summary.json``.
+        calibration: the file that a calibration has written.
+        problems: of a dry run, what is wrong with each case that would fail. That of the run as a whole is under "".
+    """
+
+    output_dir: Path
+    cases: list[Case]
+    rows: list[Row] = field(default_factory=list)
+    summary: dict[str, float] = field(default_factory=dict)
+    calibration: Path | None = None
+    problems: dict[str, str] = field(default_factory=dict)
+
+
+def predict(
+    model: Any,
+    images: Images,
+    output_dir: PathLike,
+    calibration: PathLike | None = None,
+    *,
+    report_names: bool = False,
+    resume: bool = True,
+    num_workers: int = 0,
+    shard: str | None = None,
+    dry_run: bool = False,
+    **options: Any,
+) -> Run:
+    """Write each scan's label and uncertainty maps, a table of confidences and volumes, and a page to review them.
+
+    A case that fails does not stop the others. It gets a row with its error, and the call ends with an
+    :class:`InputError` once the tables are written.
+
+    Args:
+        model: from :func:`open_model`, or anything that it opens with ``options``.
+        images: a folder, a CSV list of cases, one image, or several.
+        calibration: a ``calibration.json`` from :func:`calibrate`. By default the one that the weights carry, if any.
+        report_names: show the cases' names on the page, which is then no longer fit to pass on.
+        resume: keep the cases that an equal run has finished in ``output_dir``.
+        num_workers: processes that load the next cases meanwhile.
+        shard: "I/N" takes every N-th case, so that N jobs can share one ``output_dir``.
+        dry_run: only find the cases and their problems. Nothing is predicted or written.
+
+    Example:
+        >>> run = predict("hippocampus_uq", "scan.nii.gz", "out")
+        >>> run.rows[0]["confidence"], run.rows[0]["volume_ml_1_low"]
+    """
+    assignment = open_model(model, **options).cases_to_predict(images)
+    task = PredictTask(assignment.model, output_dir, calibration, report_names)
+    return run_task(task, assignment.cases, resume, num_workers, shard, dry_run)
+
+
+def calibrate(
+    model: Any,
+    data: PathLike,
+    output_dir: PathLike,
+    level: float = INTERVAL_LEVEL,
+    *,
+    section: str | None = None,
+    resume: bool = True,
+    num_workers: int = 0,
+    shard: str | None = None,
+    dry_run: bool = False,
+    **options: Any,
+) -> Run:
+    """Fit volume intervals and a temperature on labelled cases that training never saw, in ``calibration.json``.
+
+    Args:
+        data: a labelled data set or a CSV list of cases.
+        level: the share of true sizes that the intervals are to hold. 0.9 needs 9 cases, and 0.95 needs 19.
+        section: of the split that the weights of our bundles remember. By default their calibration cases, and
+            those of patients whom they do not know.
+
+    The other arguments are those of :func:`predict`.
+
+    Example:
+        >>> calibration = calibrate(model, "labelled.csv", "calibrated").calibration
+        >>> predict(model, "scans", "out", calibration)
+    """
+    opened = open_model(model, **options)
+    assignment = opened.cases_to_score(data, section or opened.calibration_section)
+    return run_task(
+        CalibrateTask(assignment.model, output_dir, level), assignment.cases, resume, num_workers, shard, dry_run
+    )
+
+
+def evaluate(
+    model: Any,
+    data: PathLike,
+    output_dir: PathLike,
+    calibration: PathLike | None = None,
+    *,
+    section: str = "test",
+    surface_tolerance: float = SURFACE_TOLERANCE,
+    report_names: bool = False,
+    resume: bool = True,
+    num_workers: int = 0,
+    shard: str | None = None,
+    dry_run: bool = False,
+    **options: Any,
+) -> Run:
+    """Predict labelled cases, and score their labels, probabilities, confidence and intervals.
+
+    Args:
+        data: a labelled data set or a CSV list of cases.
+        section: of the split that the weights of our bundles remember, or "all". By default their test cases, and
+            those of patients whom they do not know.
+        surface_tolerance: of the surface Dice, in mm.
+
+    The other arguments are those of :func:`predict`.
+
+    Example:
+        >>> summary = evaluate(model, "test.csv", "scored", calibration).summary
+        >>> summary["mean_dice"], summary["mean_dice_low"], summary["mean_dice_high"]
+    """
+    assignment = open_model(model, **options).cases_to_score(data, section)
+    task = EvaluateTask(assignment.model, output_dir, calibration, report_names, surface_tolerance)
+    return run_task(task, assignment.cases, resume, num_workers, shard, dry_run)
+
+
+def run_task(
+    task: Task,
+    found: Sequence[Case],
+    resume: bool = True,
+    num_workers: int = 0,
+    shard: str | None = None,
+    dry_run: bool = False,
+) -> Run:
+    model, cases, share = task.model, task.select(found), None if shard is None else Shard.parse(shard)
+    if dry_run:
+        return _dry_run(task, cases[share.index :: share.count] if share else cases, cases)
+    join_processes_on(model.device)
+    batch = task.batch(cases, lambda index: task.runner.load(cases[index]), resume, num_workers, share)
+    settings = task.settings()
+    facts = {
+        "model": model.description,
+        "network_sha256": settings.pop(MODEL),
+        "mixed_precision": model.mixed_precision,
+    }
+    record = RunRecord(task.output_dir / RUN_RECORD, None, model.device, settings=settings, seed=model.seed, **facts)
+    batch.run(task.runner.run, record, run_key(record, files_are_named=False))
+    if isinstance(task, CalibrateTask):
+        return Run(task.output_dir, cases, calibration=task.fit.path)
+    assert isinstance(task, PredictTask)
+    return Run(task.output_dir, cases, task.review.rows, batch.figures)
+
+
+def _dry_run(task: Task, own: list[Case], cases: list[Case]) -> Run:
+    problems = {}
+    for case in own:
+        try:
+            if "fault" in case:
+                raise InputError(case["fault"])
+            task.model.check(case)
+        except Exception as error:  # A pipeline's own steps may raise anything.
+            problems[case["case"]] = describe_error(error)
+    try:
+        require_free_outputs(task.output_dir, [case["case"] for case in cases], task.tables, [task.runner])
+        for table in task.tables:
+            table.check(cases)
+    except InputError as error:
+        problems[""] = str(error)
+    return Run(task.output_dir, own, problems=problems)

@@ -1,0 +1,293 @@
+"""The plain loop over many cases: failures, resuming, sharing among processes, and the tables at the end."""
+
+import logging
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from torch.utils.data import DataLoader
+from tqdm import tqdm
+from tqdm.contrib.logging import logging_redirect_tqdm
+
+from monai_uq.base.errors import InputError
+from monai_uq.base.files import claiming, remove_partial_files
+from monai_uq.base.processes import gather, num_processes, rank
+from monai_uq.base.settings import digest
+from monai_uq.cases.case import Case, check_unique_names
+from monai_uq.io.receipts import RECEIPTS_FOLDER, cases_with_files
+from monai_uq.io.writer import adopt, noting_writes, protecting, writing_case
+from monai_uq.workflow.case_store import CaseStore, files_of
+from monai_uq.workflow.kills import KILLED, MAX_KILLS, KillMarks
+from monai_uq.workflow.loading import CaseLoader, Failure, LoadedCase
+from monai_uq.workflow.plan import RUN_RECORD, require_free_outputs
+from monai_uq.workflow.record import RunRecord, read_record
+from monai_uq.workflow.result import CaseResult
+from monai_uq.workflow.shares import Shard, SharedLedger
+from monai_uq.workflow.tables import ERROR, Ledger, Table, write_tables
+
+logger = logging.getLogger(__name__)
+
+# If the network is blamed in the same words for this many cases, and none has succeeded, the rest are not tried.
+_NETWORK_FAILURES = 3
+_SHOWN = 5
+
+
+class Batch:
+    """One run over ``cases``. :meth:`run` is the whole loop; an engine that owns its loop calls the same steps.
+
+    Args:
+        load: gives what is worked on, for an index into ``cases``. It may run in a loading process.
+        savers: the objects that write files of a case, and can say which with ``planned_files``.
+        resume: keep the cases that an equal run has finished.
+        inputs: files that are read beside those of the cases.
+        keeps_apart: the cases' records go to a folder of their own, and leave any results in ``output_dir`` alone.
+
+    Attributes:
+        figures: those of the tables, once they are written.
+    """
+
+    def __init__(
+        self,
+        cases: Sequence[Case],
+        load: Callable[[int], Any],
+        output_dir: Path,
+        tables: Sequence[Table],
+        savers: Sequence[Any],
+        resume: bool = True,
+        num_workers: int = 0,
+        shard: Shard | None = None,
+        inputs: Iterable[Path] = (),
+        keeps_apart: bool = False,
+    ) -> None:
+        self.cases, self.output_dir, self.tables, self.savers = (
+            check_unique_names(list(cases)),
+            output_dir,
+            tables,
+            savers,
+        )
+        self.resume, self.num_workers, self.inputs = resume, num_workers, list(inputs)
+        self.store = CaseStore(output_dir / RECEIPTS_FOLDER / ".apart" if keeps_apart else output_dir, keeps_apart)
+        self.shared, self.marks = SharedLedger(output_dir, shard) if shard else None, KillMarks(output_dir)
+        indices = range(len(cases))[slice(shard.index, None, shard.count) if shard else slice(None)]
+        own = indices[rank() :: num_processes()]
+        # A case on which a run was killed goes last, so that it cannot keep the others from being done.
+        self.own_cases = sorted(own, key=lambda index: self.marks.is_marked(self.cases[index]["case"]))
+        self.loader = CaseLoader(self.cases, load, self.store, resume)
+        self.ledger: Ledger = {}
+        self.figures: dict[str, Any] = {}
+        self.record: RunRecord | None = None
+        self.num_done, self._num_kept, self._num_taken = 0, 0, 0
+        self._failures: dict[str, Failure] = {}
+        self._shared_failure: Failure | None = None
+
+    def run(self, work: Callable[[Any], CaseResult], record: RunRecord, key: str | None) -> None:
+        """``key`` is a checksum of all but the cases that decides the results. With None, nothing is reused."""
+        with self.running():
+            self.start(record, key)
+            for case in self.loaded_cases():
+                self.take(case, work)
+            self.finish()
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """Claim the folder, and refuse if anything is in the way. It ends with an error if any case has failed."""
+        inputs = [*self.inputs, *(path for case in self.cases for path in files_of(case))]
+        with ExitStack() as stack:
+            stack.enter_context(protecting(inputs))
+            with self._turn():
+                if rank() == 0:
+                    stack.enter_context(claiming(self.output_dir, self.shared.shard.index if self.shared else None))
+                self._check_outputs()
+            for table in self.tables:
+                table.check(self.cases)
+            self._errors: dict[str, str] = {}
+            try:
+                yield
+            except Exception as error:
+                if self.record:
+                    with self._turn():
+                        self.record.fail(error)
+                raise
+        if self._errors:
+            summary, record = _summary(self._errors), self.output_dir / RUN_RECORD
+            raise InputError(f"{len(self._errors)} of {self._num_cases} case(s) failed:\n{summary}\nSee {record}.")
+
+    def start(self, record: RunRecord, key: str | None) -> None:
+        self.record, self.store.key = record, key
+        with self._turn():
+            earlier = read_record(record.path)
+            record.update(left_over=sorted({*earlier.get("outputs", ()), *earlier.get("left_over", ())}))
+            if self.shared and rank() == 0:
+                self.shared.key = digest([key, self.cases])
+                self.shared.withdraw()
+        # No process may write while another still checks the folder.
+        gather(None)
+
+    def loaded_cases(self) -> Iterator[LoadedCase]:
+        """This process's cases. Nothing is loaded before it is asked for, or after a failure that all would share."""
+        suspects = [index for index in self.own_cases if self.marks.is_marked(self.cases[index]["case"])]
+        usual = self.own_cases[: len(self.own_cases) - len(suspects)]
+        loaded = iter(
+            DataLoader(self.loader, batch_size=None, sampler=usual, num_workers=self.num_workers, collate_fn=_as_it_is)
+        )
+        with _progress_bar(len(self.own_cases)) as bar:
+            for index in usual:
+                with self._marked(index):
+                    yield self.loader.look_up(index) if self._shared_failure else next(loaded)
+                bar.update()
+            for place, index in enumerate(suspects):
+                yield from self._after_a_kill(index, suspects[place:])
+                bar.update()
+
+    def take(self, case: LoadedCase, work: Callable[[Any], CaseResult | None]) -> None:
+        """Keep, predict or fail one of :meth:`loaded_cases`."""
+        self._num_taken += 1
+        if case.notes is not None:
+            self.ledger[case.name] = case.notes
+            self._num_kept += 1
+            logger.info("%s  %s is kept from an earlier run.", self._position, case.name)
+        elif self._shared_failure:
+            message = f"Not tried, because: {self._shared_failure.message}"
+            self._fail(case.name, replace(self._shared_failure, message=message))
+        else:
+            failure = case.failure or self._attempt(case, work)
+            if failure:
+                self._fail(case.name, failure)
+                self._weigh(case.name, failure)
+        case.scan = None
+
+    def finish(self, write_more: Callable[[], None] = lambda: None) -> None:
+        """Write the tables of all processes and the record, from the first. Each process calls ``write_more``."""
+        ledger = {name: notes for part in gather(self.ledger) for name, notes in part.items()}
+        num_kept, own_errors = sum(gather(self._num_kept)), _errors_in(ledger)
+        self._num_cases = len(ledger)
+        with self._turn(), noting_writes() as written:
+            if rank() == 0:
+                ledger = self.shared.merge(ledger) if self.shared else ledger
+                self.figures |= write_tables(self.tables, ledger, self.cases, len(self.cases) - len(ledger))
+            write_more()
+            if rank() == 0:
+                self._end_record(ledger, num_kept, written)
+                # torchrun ends every process as soon as one fails, so only the one that writes may.
+                self._errors = own_errors
+                logger.info("The outputs are in %s.", self.output_dir)
+
+    @property
+    def _position(self) -> str:
+        process = f" in process {rank()}" if num_processes() > 1 else ""
+        return f"{self._num_taken}/{len(self.own_cases)}{process}"
+
+    def _turn(self) -> Any:
+        return self.shared.turn() if self.shared and rank() == 0 else nullcontext()
+
+    def _check_outputs(self) -> None:
+        if rank() == 0:
+            if not self.shared:
+                remove_partial_files(self.output_dir / RECEIPTS_FOLDER)
+            earlier = read_record(self.output_dir / RUN_RECORD).get("outputs", {})
+            adopt({self.output_dir / name: sha256 for name, sha256 in earlier.items() if ".." not in Path(name).parts})
+        # No process may look before the first has claimed the folder.
+        gather(None)
+        own = {self.cases[index]["case"] for index in self.own_cases} if self.shared else None
+        require_free_outputs(self.output_dir, [case["case"] for case in self.cases], self.tables, self.savers, own)
+
+    def _marked(self, index: int) -> Any:
+        case = self.cases[index]
+        return self.marks.working_on(case["case"], self.store.quick_key(case))
+
+    def _after_a_kill(self, index: int, waiting: Sequence[int]) -> Iterator[LoadedCase]:
+        case = self.loader.look_up(index)
+        if not self.resume:
+            self.marks.forget(case.name)
+        if case.notes is None and self.marks.count(case.name, self.store.quick_key(self.cases[index])) >= MAX_KILLS:
+            yield replace(case, failure=Failure(f"{case.name}: {KILLED}"))
+            return
+        if case.notes is None and not self._shared_failure:
+            self._write_tables_without(waiting)
+        with self._marked(index):
+            yield case if case.notes is not None or self._shared_failure else self.loader[index]
+
+    def _write_tables_without(self, suspects: Sequence[int]) -> None:
+        """So that the other cases have their tables if the next one kills this run too."""
+        if num_processes() > 1 or self.shared:
+            return
+        names = [self.cases[index]["case"] for index in suspects]
+        failed = {name: {ERROR: f"{name}: {KILLED}"} for name in names}
+        write_tables([table for table in self.tables if table.lists_failures], self.ledger | failed, self.cases)
+
+    def _attempt(self, case: LoadedCase, work: Callable[[Any], CaseResult | None]) -> Failure | None:
+        try:
+            with noting_writes() as written, writing_case(self.store.output_dir, case.name):
+                result: Any = work(case.scan)
+                notes = {table.name: table.note(result) for table in self.tables}
+            self.store.finish(case.name, case.key, written, notes)
+        except Exception as error:
+            return Failure.from_error(error)
+        self.ledger[case.name] = notes
+        self.num_done += 1
+        logger.info("%s  %s", self._position, case.name)
+        return None
+
+    def _fail(self, name: str, failure: Failure) -> None:
+        self.ledger[name] = {ERROR: failure.message}
+        # Where only the writing has failed, the earlier results are as good as they were.
+        if not failure.of_writing:
+            self.store.set_aside(name)
+
+    def _weigh(self, name: str, failure: Failure) -> None:
+        """Tell of a failure, in full only once, and decide whether the remaining cases would share it."""
+        alike = [other for other, earlier in self._failures.items() if earlier.message == failure.message]
+        self._failures[name] = failure
+        told = f"as {alike[0]} did." if alike else f"with: {failure.message}\n{failure.traceback}".rstrip()
+        logger.error("%s  %s failed %s", self._position, name, told)
+        never_worked = failure.of_network and not self.num_done and not self._num_kept
+        if failure.of_disk or (never_worked and len(alike) + 1 == _NETWORK_FAILURES):
+            self._shared_failure = failure
+
+    def _end_record(self, ledger: Ledger, num_kept: int, written: Mapping[Path, str]) -> None:
+        assert self.record is not None
+        outputs = {os.path.relpath(path, self.output_dir): sha256 for path, sha256 in written.items()}
+        ours = {case["case"] for case in self.cases} | outputs.keys()
+        earlier = {*self.record.content["left_over"], *cases_with_files(self.output_dir)} - ours
+        left_over = sorted(name for name in earlier if (self.output_dir / name).exists())
+        if left_over:
+            shown = ", ".join(left_over[:_SHOWN]) + (", ..." if left_over[_SHOWN:] else "")
+            logger.warning("%s: also holds outputs of earlier runs, not of this one: %s", self.output_dir, shown)
+        errors, num_pending = _errors_in(ledger), len(self.cases) - len(ledger)
+        counts = {"all": len(self.cases), "kept": num_kept, "failed": len(errors)}
+        status = "failed" if errors else "finished"
+        if num_pending:
+            counts["pending"], status = num_pending, "unfinished"
+            logger.info("%d case(s) are left to the other shards. The last to end completes the tables.", num_pending)
+        self.record.end(status, cases=counts, errors=errors, outputs=outputs, left_over=left_over)
+
+
+@contextmanager
+def _progress_bar(total: int) -> Iterator[tqdm]:
+    """On a terminal, in the first process. The log's lines go above it."""
+    with tqdm(total=total, unit="case", disable=True if rank() else None) as bar:
+        loggers = [logging.getLogger(name) for name in ("", "monai_uq")]
+        with nullcontext() if bar.disable else logging_redirect_tqdm([one for one in loggers if one.handlers]):
+            yield bar
+
+
+def _as_it_is(case: Any) -> Any:
+    return case
+
+
+def _errors_in(ledger: Ledger) -> dict[str, str]:
+    return {name: ledger[name][ERROR] for name in sorted(ledger) if ERROR in ledger[name]}
+
+
+def _summary(errors: Mapping[str, str]) -> str:
+    cases_of: dict[str, list[str]] = {}
+    for name, message in errors.items():
+        cases_of.setdefault(message, []).append(name)
+    lines = [
+        f"  {first}{f' and {len(others)} more' if others else ''}: {message}"
+        for message, (first, *others) in cases_of.items()
+    ]
+    return "\n".join(lines[:_SHOWN]) + ("\n  ..." if lines[_SHOWN:] else "")

@@ -1,0 +1,116 @@
+"""The runner for one case. Our own loop, Ignite's and MONAI Label's all go through it."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from monai.config import PathLike
+
+from monai_uq.base.errors import InputError
+from monai_uq.calibration.document import Calibration
+from monai_uq.calibration.key import MODEL
+from monai_uq.calibration.segmentation import SegmentationCalibration
+from monai_uq.cases.case import Case
+from monai_uq.io.map_files import map_paths
+from monai_uq.io.surface_files import surface_paths
+from monai_uq.io.writer import writing_case
+from monai_uq.models.model import Model, Scan
+from monai_uq.prediction.confidence import Measuring
+from monai_uq.prediction.prediction import CalibrationKey, Prediction
+from monai_uq.prediction.surface import SurfacePrediction
+from monai_uq.prediction.voxels import VoxelPrediction
+from monai_uq.shapes.calibration import SurfaceCalibration
+from monai_uq.workflow.result import SURFACE_TOLERANCE, CaseResult
+from monai_uq.workflow.surface_result import SurfaceCaseResult, figure_paths
+from monai_uq.workflow.voxel_result import VoxelResult
+
+_OF_A_CASE = ("case", "patient")
+
+
+def measure(
+    item: Mapping[Any, Any],
+    prediction: Prediction,
+    calibration: Calibration | None,
+    measuring: Measuring,
+    truth: Any = None,
+) -> CaseResult:
+    """Calibrate and measure the ``prediction`` of an item, which may name its "case" and "patient"."""
+    case, fit = {name: item[name] for name in _OF_A_CASE if name in item}, calibration and calibration.fit
+    if isinstance(prediction, SurfacePrediction):
+        return SurfaceCaseResult(
+            case, prediction, fit if isinstance(fit, SurfaceCalibration) else SurfaceCalibration(), truth
+        )
+    assert isinstance(prediction, VoxelPrediction)
+    fit = fit if isinstance(fit, SegmentationCalibration) else SegmentationCalibration()
+    return VoxelResult(case, prediction, fit, measuring, truth)
+
+
+def read_calibration_for(path: PathLike, key: CalibrationKey) -> Calibration:
+    """Refuse another model's. One that was made with other settings is left out case by case."""
+    calibration = Calibration.read(path)
+    theirs, ours = calibration.fit.key[MODEL], key[MODEL]
+    if theirs != ours:
+        which = f"{theirs}, but this is {ours}" if " " in theirs + ours else "other weights or folds"
+        raise InputError(
+            f"{path}: is the calibration of another model ({which}). Calibrate this one with monai-uq calibrate, "
+            "or leave out the calibration."
+        )
+    return calibration
+
+
+class CaseRunner:
+    """Loads, predicts, measures and writes one case of a model.
+
+    Args:
+        calibration: None leaves the results uncalibrated.
+        output_dir: None writes nothing.
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        calibration: Calibration | None,
+        output_dir: Path | None,
+        surface_tolerance: float = SURFACE_TOLERANCE,
+    ) -> None:
+        self.model, self.calibration, self.output_dir = model, calibration, output_dir
+        self.surface_tolerance = surface_tolerance
+
+    def __call__(self, case: Case) -> CaseResult:
+        return self.run(self.load(case))
+
+    def load(self, case: Case) -> Scan:
+        if "fault" in case:
+            raise InputError(case["fault"])
+        return self.model.load(case)
+
+    def run(self, scan: Scan) -> CaseResult:
+        return self.finish(scan, self.model.predict(scan))
+
+    def finish(self, scan: Scan, prediction: Prediction) -> CaseResult:
+        """For those who have run the network themselves."""
+        model = self.model
+        truth = model.truth(scan, prediction) if scan.get("label") is not None or "landmarks" in scan else None
+        result = measure(scan, prediction, self.calibration, model.measuring, truth)
+        result.surface_tolerance = self.surface_tolerance
+        if self.output_dir is not None:
+            self._write(result, self.output_dir, scan["case"])
+        return result
+
+    def planned_files(self, case: str) -> list[Path]:
+        model, folder = self.model, self.output_dir
+        if folder is None:
+            return []
+        paths = [path for name in ("seg", *model.maps) for path in map_paths(folder, case, name)]
+        if model.predicts_surfaces:
+            paths += [path for dims in (2, 3) for path in surface_paths(folder / case, case, dims, model.num_meshes)]
+        return paths + figure_paths(folder, case) if model.figures else paths
+
+    def _write(self, result: CaseResult, folder: Path, case: str) -> None:
+        model = self.model
+        with writing_case(folder, case):
+            result.write_maps(folder, case, ["seg", *model.maps])
+            if isinstance(result, SurfaceCaseResult):
+                result.write_surface(folder, case, model.num_meshes, model.seed)
+                if model.figures:
+                    result.write_figure(folder, case)

@@ -1,0 +1,133 @@
+"""Each case's scores, and their means with intervals by patient."""
+
+import logging
+import math
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from monai.config import PathLike
+
+from monai_uq.calibration import ejection
+from monai_uq.cases.patients import group_by_patient
+from monai_uq.io.tables import write_csv, write_json
+from monai_uq.metrics.bootstrap import mean_interval
+from monai_uq.metrics.ranking import summarize_ranking
+from monai_uq.metrics.surface_errors import SurfaceErrors, summarize_sizes, summarize_spread
+from monai_uq.shapes.calibration import SurfaceCalibration
+from monai_uq.workflow.result import CaseResult, Row
+from monai_uq.workflow.tables import Notes, Table
+
+logger = logging.getLogger(__name__)
+
+FORMAT_VERSION = 1
+
+
+class ScoreTable(Table):
+    """``scores.csv``, ``summary.json`` and, for contours, ``slices.csv``.
+
+    Attributes:
+        rows: of ``scores.csv``, once it is written, for the cases that succeeded.
+        header: further facts for the summary.
+    """
+
+    name, lists_failures = "scores", True
+
+    def __init__(self, output_dir: PathLike, with_slices: bool = False) -> None:
+        self.output_dir, self.with_slices = Path(str(output_dir)), with_slices
+        self.rows: list[Row] = []
+        self.header: dict[str, Any] = {}
+
+    def planned_tables(self, cases: Sequence[str]) -> list[Path]:
+        names = ["scores.csv", "summary.json", *(["slices.csv"] if self.with_slices else [])]
+        return [self.output_dir / name for name in names]
+
+    def note(self, result: CaseResult) -> Row:
+        return result.score_note() | {"calibrated": result.row["calibrated"]}
+
+    def write(self, notes: Notes) -> dict[str, Any]:
+        self.rows = [{"case": case, **note["scores"]} for case, note in notes.of_cases.items()]
+        groups = group_by_patient([notes.cases[name] for name in notes.of_cases])
+        patient_of = {case["case"]: number for number, group in enumerate(groups) for case in group}
+        means, deviations = Means(), {}
+        for case, note in notes.of_cases.items():
+            means.add(note["scores"], patient_of[case])
+        if any("errors" in note for note in notes.of_cases.values()):
+            deviations = self._add_surfaces(notes.of_cases, patient_of, means)
+        summary = means.summary() | deviations | rank_cases([note["scores"] for note in notes.of_cases.values()])
+        failed = [{"case": case, "error": error} for case, error in notes.errors.items()]
+        write_csv([*self.rows, *failed], self.output_dir / "scores.csv")
+        header = {
+            "format_version": FORMAT_VERSION,
+            "cases": len(self.rows),
+            "patients": len(groups),
+            "failed_cases": len(failed),
+        }
+        if notes.num_pending:
+            header["pending_cases"] = notes.num_pending
+        header["calibrated"] = bool(self.rows) and all(note["calibrated"] for note in notes.of_cases.values())
+        write_json(header | self.header | summary, self.output_dir / "summary.json")
+        shown = [
+            name
+            for name in ("mean_dice", "error_auroc", "coverage_95", "spearman")
+            if math.isfinite(summary.get(name, math.nan))
+        ]
+        figures = "  ".join(f"{name} {summary[name]:.4f}" for name in shown)
+        logger.info("%d case(s)  %s. The tables are in %s.", len(self.rows), figures, self.output_dir)
+        return summary
+
+    def _add_surfaces(
+        self, notes: Mapping[str, Row], patient_of: Mapping[str, int], means: "Means"
+    ) -> dict[str, float]:
+        """Add the means over vertices, contours and patients. Returns the contours' standard deviations."""
+        calibration, slices = SurfaceCalibration(**next(iter(notes.values()))["calibration"]), []
+        for case, note in notes.items():
+            errors, patient = SurfaceErrors.from_plain(note["errors"]), patient_of[case]
+            means.add(summarize_spread([errors], calibration), patient, len(errors.squared_radii))
+            for name, rows in errors.sizes.items():
+                means.add(summarize_sizes({name: rows}, calibration), patient, len(rows))
+            for row in errors.slices:
+                means.add({f"{row['structure']}_{name}": row[name] for name in ("filled_dice", "rmse_mm")}, patient)
+                slices.append({"case": case, **row})
+        fractions = ejection.ejection_fractions(note["phase"] for note in notes.values())
+        for patient, fraction in enumerate(fractions.values()):
+            means.add(summarize_sizes({ejection.NAME: np.array([fraction])}, calibration), patient)
+        if slices:
+            write_csv(slices, self.output_dir / "slices.csv")
+        names = dict.fromkeys(f"{row['structure']}_{name}" for row in slices for name in ("filled_dice", "rmse_mm"))
+        return {f"{name}_std": means.deviation(name) for name in names}
+
+
+class Means:
+    """Collects figures by name, each with its patient and its weight. NaN counts as missing."""
+
+    def __init__(self) -> None:
+        self._rows: dict[str, list[tuple[float, int, float]]] = {}
+
+    def add(self, figures: Mapping[str, float], patient: int, weight: float = 1) -> None:
+        for name, value in figures.items():
+            rows = self._rows.setdefault(name, [])
+            if not math.isnan(value):
+                rows.append((value, patient, weight))
+
+    def summary(self) -> dict[str, float]:
+        """Each mean, and as NAME_low and NAME_high its 95% bootstrap interval."""
+        summary = {}
+        for name, rows in self._rows.items():
+            values, patients, weights = np.reshape(rows, (-1, 3)).T
+            summary[name] = float(np.average(values, weights=weights)) if rows else math.nan
+            summary[f"{name}_low"], summary[f"{name}_high"] = mean_interval(values, patients, weights)
+        return summary
+
+    def deviation(self, name: str) -> float:
+        values = [value for value, _, _ in self._rows[name]]
+        return float(np.std(values)) if values else math.nan
+
+
+def rank_cases(scores: Sequence[Mapping[str, float]]) -> dict[str, float]:
+    """How well their "confidence" orders the cases by their "mean_dice", if they have one."""
+    confidences = [case["confidence"] for case in scores]
+    if all(map(math.isnan, confidences)):
+        return {}
+    return summarize_ranking(confidences, [1 - case["mean_dice"] for case in scores])

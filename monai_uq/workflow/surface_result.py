@@ -1,0 +1,161 @@
+"""The confidence, volumes and regions of a predicted mesh or stack of contours."""
+
+import logging
+from collections.abc import Mapping
+from dataclasses import asdict
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from monai_uq.base.errors import InputError
+from monai_uq.calibration.surfaces import for_surface
+from monai_uq.io.surface_files import write_contours, write_meshes
+from monai_uq.metrics.distances import outline_scores_on
+from monai_uq.metrics.overlap import mean_of_defined
+from monai_uq.metrics.surface_errors import SurfaceErrors, measure_surface
+from monai_uq.prediction.surface import SurfacePrediction
+from monai_uq.report.contours import plot_contours
+from monai_uq.report.review import report_id
+from monai_uq.report.shapes import plot_mesh
+from monai_uq.report.views import surface_views
+from monai_uq.shapes.calibration import SurfaceCalibration
+from monai_uq.shapes.placed import shells
+from monai_uq.shapes.sizes import label_volumes, surface_row
+from monai_uq.workflow.result import CaseResult, Row, structure_row
+
+logger = logging.getLogger(__name__)
+
+_LOW_CONFIDENCE = 0.5
+_LEVELS = np.arange(0.05, 1, 0.1)
+
+
+def figure_paths(output_dir: Path, case: str) -> list[Path]:
+    """That of a mesh, and that of contours."""
+    return [output_dir / case / f"{case}_{kind}.png" for kind in ("mesh", "contours")]
+
+
+class SurfaceCaseResult(CaseResult):
+    """Its truth is the "masks" on the input's grid and, for contours, the "vertices".
+
+    Attributes:
+        surface: calibrated, if the calibration was made with predictions like this one.
+    """
+
+    prediction: SurfacePrediction
+
+    def __init__(
+        self,
+        case: Mapping[str, Any],
+        prediction: SurfacePrediction,
+        calibration: SurfaceCalibration,
+        truth: Mapping[str, Any] | None = None,
+    ) -> None:
+        self.case, self.prediction, self.truth = dict(case), prediction, truth or None
+        self.surface = prediction.surface.calibrated(for_surface(calibration, prediction.key))
+
+    @property
+    def is_calibrated(self) -> bool:
+        return self.surface.calibration.is_fitted
+
+    @cached_property
+    def row(self) -> Row:  # type: ignore[override]
+        return surface_row(self.surface)
+
+    def write_surface(self, output_dir: Path, case: str, num_meshes: int, seed: int | None) -> None:
+        """Contours as JSON and markups, or a mesh and ``num_meshes`` samples of it as VTK."""
+        if self.surface.dims == 2:
+            write_contours(self.surface, output_dir / case, case)
+        elif self.surface.present.any():
+            write_meshes(self.surface, output_dir / case, case, num_meshes, seed)
+
+    def write_figure(self, output_dir: Path, case: str) -> None:
+        of_mesh, of_contours = figure_paths(output_dir, case)
+        if self.surface.present.any() and self.surface.dims == 3:
+            plot_mesh(self.surface, of_mesh)
+        elif self.surface.present.any():
+            plot_contours(self.surface, self.prediction.image, of_contours, (self.truth or {}).get("vertices"))
+
+    def review_entry(self) -> Row:
+        surface, row = self.surface, self.row
+        if surface.present.any() and row["confidence"] < _LOW_CONFIDENCE:
+            message = "%s: has a confidence of only %.2f. Look at it before you use it."
+            logger.warning(message, self.case["case"], row["confidence"])
+        entry = {
+            "row": row,
+            "structures": [self._structure_row(value) for value in sorted(surface.label_values)],
+            "views": surface_views(self.prediction.image, surface, (self.truth or {}).get("masks")),
+            "scale": "",
+            "report_id": report_id(self.prediction.image),
+            "phase": [self._patient, label_volumes(surface)[surface.label_values[0]]],
+            "calibration": asdict(surface.calibration),
+        }
+        return entry if self.truth is None else entry | self._against_truth()
+
+    def score_note(self) -> Row:
+        note = self._errors_note() | {"calibration": asdict(self.surface.calibration)}
+        scores = note["errors"]["scores"] | {"mean_dice": self._mean_dice, "confidence": self.row["confidence"]}
+        for value, own in self._outline_scores.items():
+            scores |= {f"{name}_{value}": score for name, score in own.items()}
+        return note | {"scores": scores}
+
+    def calibration_note(self) -> Row:
+        if not self.surface.present.any():
+            raise InputError(
+                f"{self.case['case']}: nothing was found in it, and an error without a spread would make every "
+                "interval boundless. Check the image, train for longer, or calibrate without this case."
+            )
+        return self._errors_note() | {"key": self.prediction.key}
+
+    @cached_property
+    def _errors(self) -> SurfaceErrors:
+        return measure_surface(self.surface, self.truth)
+
+    @property
+    def _mean_dice(self) -> float:
+        return mean_of_defined(self._errors.scores[f"dice_{value}"] for value in self.surface.label_values)
+
+    @property
+    def _patient(self) -> str | None:
+        """Whose stack of contours this is. A mesh has no phases."""
+        return self.case.get("patient") if self.surface.dims == 2 else None
+
+    @cached_property
+    def _outline_scores(self) -> dict[int, dict[str, float]]:
+        surface, spacing = self.surface, self.prediction.grid.spacing
+        predicted, true = shells(surface.fill()), shells(np.asarray(self.truth["masks"].cpu()) > 0.5)
+        if surface.dims == 2:
+            # A field of a few slices is not judged on the others.
+            predicted, true = (
+                np.take(masks, np.sort(surface.slices), 1 + surface.slice_axis) for masks in (predicted, true)
+            )
+        return {
+            value: outline_scores_on(
+                np.flatnonzero(mask), np.flatnonzero(truth), mask.shape, spacing, True, self.surface_tolerance
+            )
+            for value, mask, truth in zip(surface.label_values, predicted, true, strict=True)
+        }
+
+    def _errors_note(self) -> Row:
+        cavity = self._errors.sizes[f"volume_{self.surface.label_values[0]}"][0].tolist()
+        return {"errors": self._errors.to_plain(), "phase": [self._patient, cavity]}
+
+    def _structure_row(self, value: int) -> Row:
+        is_calibrated = f"volume_{value}" in self.surface.calibration.interval_factors
+        row = structure_row(self.row, value, self.prediction.name_of(value), "volume_ml", is_calibrated)
+        if self.truth is None:
+            return row
+        return row | {"dice": self._errors.scores[f"dice_{value}"]} | self._outline_scores[value]
+
+    def _against_truth(self) -> Row:
+        errors, calibration = self._errors, self.surface.calibration
+        count = len(errors.squared_radii)
+        inside = [np.sum(errors.squared_radii <= calibration.radius(level, errors.dims) ** 2) for level in _LEVELS]
+        return {
+            "dice": self._mean_dice,
+            "true_sizes": {
+                str(value): float(errors.sizes[f"volume_{value}"][0, 2]) for value in self.surface.label_values
+            },
+            "reliability": np.array([[count * _LEVELS, inside, np.full_like(_LEVELS, count)]]).tolist(),
+        }

@@ -1,0 +1,152 @@
+"""The three things that are done with a model, each as its runner and its tables."""
+
+import logging
+from collections.abc import Callable, Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from monai.config import PathLike
+
+from monai_uq.base.errors import InputError
+from monai_uq.calibration.document import Calibration
+from monai_uq.cases.case import Case
+from monai_uq.inferers.network_state import as_members
+from monai_uq.models.bundled import BundledModel
+from monai_uq.models.model import Model
+from monai_uq.training.splits import sections_by_patient
+from monai_uq.uncertainty.conformal import INTERVAL_LEVEL, cases_needed
+from monai_uq.workflow.batch import Batch
+from monai_uq.workflow.calibration_table import CalibrationTable
+from monai_uq.workflow.result import SURFACE_TOLERANCE
+from monai_uq.workflow.runner import CaseRunner, read_calibration_for
+from monai_uq.workflow.score_table import ScoreTable
+from monai_uq.workflow.shares import Shard
+from monai_uq.workflow.tables import AnalysisTable, ReviewTable, Table
+
+logger = logging.getLogger(__name__)
+
+
+class Task:
+    """A runner, and the tables that are written of its results.
+
+    Attributes:
+        inputs: files that it reads, beside those of the cases.
+    """
+
+    def __init__(self, runner: CaseRunner, tables: list[Table], output_dir: Path, inputs: Sequence[Path] = ()) -> None:
+        self.runner, self.tables, self.output_dir, self.inputs = runner, tables, output_dir, list(inputs)
+        self.model = runner.model
+
+    def select(self, cases: Sequence[Case]) -> list[Case]:
+        """Those of the cases that it takes."""
+        return list(cases)
+
+    def batch(
+        self,
+        cases: Sequence[Case],
+        load: Callable[[int], Any],
+        resume: bool,
+        num_workers: int,
+        shard: Shard | None = None,
+    ) -> Batch:
+        logger.info("The model is %s.", self.model.description)
+        keeps_apart = self.runner.output_dir is None
+        return Batch(
+            cases,
+            load,
+            self.output_dir,
+            self.tables,
+            [self.runner],
+            resume,
+            num_workers,
+            shard,
+            self.inputs,
+            keeps_apart,
+        )
+
+    def settings(self) -> dict[str, Any]:
+        """All that decides what is written and noted of a case, as JSON values."""
+        calibration = self.runner.calibration and asdict(self.runner.calibration.fit)
+        own = {"tables": [table.name for table in self.tables], "surface_tolerance": self.runner.surface_tolerance}
+        return self.model.calibration_key() | self.model.settings() | own | {"calibration": calibration}
+
+
+class PredictTask(Task):
+    """Write each case's label and maps, then ``cases.csv``, ``structures.csv`` and ``report.html``.
+
+    Args:
+        calibration: a ``calibration.json``. By default the one that the weights carry, if any.
+        report_names: show the cases' names on the page, which is then no longer fit to pass on.
+    """
+
+    def __init__(
+        self, model: Model, output_dir: PathLike, calibration: PathLike | None = None, report_names: bool = False
+    ) -> None:
+        folder = Path(str(output_dir)).expanduser()
+        chosen: Calibration | None = model.calibration
+        if calibration is not None:
+            chosen = read_calibration_for(calibration, model.calibration_key())
+        self.review = ReviewTable(folder, report_names, model.measuring.lesions)
+        inputs = [] if calibration is None else [Path(calibration)]
+        super().__init__(CaseRunner(model, chosen, folder), [self.review], folder, inputs)
+
+
+class EvaluateTask(PredictTask):
+    """As :class:`PredictTask`, with each case's scores against its label in ``scores.csv`` and ``summary.json``.
+
+    Args:
+        surface_tolerance: of the surface Dice, in mm.
+        analyses: also write the stroke paper's tables and figures to ``analysis/``.
+        compare_with: the ``output_dir`` of an earlier run, to show beside this one in them.
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        output_dir: PathLike,
+        calibration: PathLike | None = None,
+        report_names: bool = False,
+        surface_tolerance: float = SURFACE_TOLERANCE,
+        analyses: bool = False,
+        compare_with: PathLike | None = None,
+    ) -> None:
+        super().__init__(model, output_dir, calibration, report_names)
+        if not surface_tolerance >= 0:
+            raise InputError(f"surface_tolerance is {surface_tolerance!r}, but must be a distance in mm, such as 2.")
+        self.runner.surface_tolerance = surface_tolerance
+        self.scores = ScoreTable(self.output_dir, with_slices=model.predicts_surfaces)
+        self.tables.append(self.scores)
+        if not model.predicts_surfaces:
+            self.tables.append(AnalysisTable(self.output_dir, compare_with, analyses))
+
+    def select(self, cases: Sequence[Case]) -> list[Case]:
+        """Without the patients who made the calibration, since its intervals hold on them by construction."""
+        hashes = self.runner.calibration.cases if self.runner.calibration else ()
+        used = sections_by_patient(cases, {"calibration": hashes}) if hashes else {}
+        others = [case for case in cases if case["case"] not in used]
+        if used and others:
+            logger.info("%d case(s) are left out, since their patients made the calibration.", len(used))
+        elif used:
+            logger.warning("These cases made the calibration, so the coverage of its intervals on them is no evidence.")
+            self.scores.header["calibration_cases"] = len(used)
+        return others or list(cases)
+
+
+class CalibrateTask(Task):
+    """Fit a temperature and conformal intervals, or a surface's regions, and write ``calibration.json``.
+
+    Args:
+        level: the share of true sizes that the intervals are to hold. Too few cases for it are refused.
+        saves_weights: for one network of a bundle of ours, also write a ``model.pt`` that carries the calibration.
+    """
+
+    def __init__(
+        self, model: Model, output_dir: PathLike, level: float = INTERVAL_LEVEL, saves_weights: bool = False
+    ) -> None:
+        cases_needed(level)
+        folder, weights = Path(str(output_dir)).expanduser(), None
+        if saves_weights and isinstance(model, BundledModel) and len(as_members(model.network)) == 1:
+            weights = as_members(model.network)[0], model.spec
+        self.fit = CalibrationTable(folder, level, model.split, model.predictions, weights)
+        super().__init__(CaseRunner(model, None, None), [self.fit], folder)

@@ -1,0 +1,176 @@
+"""The confidence, sizes and intervals of a prediction that labels voxels."""
+
+import math
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any
+
+from monai.data import MetaTensor
+
+from monai_uq.calibration.segmentation import SegmentationCalibration
+from monai_uq.calibration.temperature import loss_by_temperature, scale_maps
+from monai_uq.inferers.windows import plain
+from monai_uq.io.runs import KIND_KEY
+from monai_uq.prediction.confidence import Measuring, expected_by_default, score_case
+from monai_uq.prediction.structures import ratio, spread_of
+from monai_uq.prediction.truth import TrueVoxels
+from monai_uq.prediction.voxels import ENTROPIES, VARIANCES, VoxelPrediction
+from monai_uq.report.review import report_id
+from monai_uq.report.views import map_views
+from monai_uq.workflow.result import CaseResult, Row, structure_row
+from monai_uq.workflow.voxel_scores import Comparison
+
+
+class VoxelResult(CaseResult):
+    """Sizes are those of the label that the user gets, in the unit of the input's grid.
+
+    Args:
+        calibration: is left out unless it was made with predictions like this one.
+        applies_temperature: False leaves the maps as the prediction has them.
+    """
+
+    prediction: VoxelPrediction
+    truth: TrueVoxels | None
+
+    def __init__(
+        self,
+        case: Mapping[str, Any],
+        prediction: VoxelPrediction,
+        calibration: SegmentationCalibration,
+        measuring: Measuring,
+        truth: TrueVoxels | None = None,
+        applies_temperature: bool = True,
+    ) -> None:
+        self.case, self.prediction, self.measuring, self.truth = dict(case), prediction, measuring, truth
+        self.size_name = prediction.grid.size_name
+        self.calibration = calibration.for_prediction(prediction.key, self.size_name)
+        self.temperature = self.calibration.temperature if applies_temperature and prediction.has_probabilities else 1
+        self.sizes = {found.value: len(found.voxels) * prediction.voxel_size for found in prediction.structures}
+
+    @property
+    def is_calibrated(self) -> bool:
+        return bool(self.calibration.num_cases)
+
+    @cached_property
+    def spreads(self) -> dict[int, float]:
+        """What a calibration's factor multiplies, for each structure. NaN for an uncalibrated hard mask."""
+        prediction = self.prediction
+        if self.calibration.constant_unit or not prediction.has_doubt:
+            return {value: 1.0 if self._has_factor(value) else math.nan for value in self.sizes}
+        if self.calibration.spread_grid == "input":
+            channels = plain(prediction.map("prob"))[-len(self.sizes) :].cpu().numpy()  # type: ignore[arg-type]
+            spreads = (spread_of(channel) * prediction.frame_voxel_size for channel in channels)
+            return dict(zip(self.sizes, spreads, strict=True))
+        return {found.value: found.doubt.spread * prediction.doubt_voxel_size for found in prediction.structures}
+
+    @cached_property
+    def intervals(self) -> dict[int, tuple[float, float]]:
+        spreads = self.spreads
+        return {
+            value: self.calibration.interval(f"volume_{value}", size, spreads[value])
+            for value, size in self.sizes.items()
+        }
+
+    @cached_property
+    def row(self) -> Row:  # type: ignore[override]
+        confidences = self._confidences()
+        row: Row = {"confidence": confidences["confidence"]}
+        for value, size in self.sizes.items():
+            column, (low, high) = f"{self.size_name}_{value}", self.intervals[value]
+            row |= {column: size, f"{column}_low": low, f"{column}_high": high}
+        row["calibrated"] = self.is_calibrated and all(map(self._has_factor, self.sizes))
+        row["interval_level"] = self.calibration.interval_level
+        num_voxels = sum(self.sizes.values()) / self.prediction.doubt_voxel_size
+        summed = self.prediction.summed_variances()
+        return row | confidences | {name: ratio(summed.get(name, math.nan), num_voxels) for name in VARIANCES}
+
+    @cached_property
+    def lesions(self) -> list[Row]:
+        structures = self.prediction.structures
+        return [{"label": found.value, **lesion} for found in structures for lesion in self.prediction.lesions(found)]
+
+    @cached_property
+    def comparison(self) -> Comparison:
+        assert self.truth is not None
+        return Comparison(self.prediction, self.truth, self.map, self.surface_tolerance)
+
+    def map(self, name: str) -> MetaTensor | None:
+        if self.temperature != 1 and name in ("prob", *VARIANCES, *ENTROPIES):
+            return self._scaled_maps.get(name, self.prediction.map(name))
+        return self.prediction.map(name)
+
+    def review_entry(self) -> Row:
+        prediction = self.prediction
+        variances = {name: map_ for name in VARIANCES if (map_ := self.map(name)) is not None}
+        scale = next((map_.meta[KIND_KEY] for map_ in variances.values()), "")
+        true_outlines = None if self.truth is None else prediction.drawn(list(self.truth.values()))
+        entry = {
+            "row": self.row,
+            "structures": [self._structure_row(value) for value in self.sizes],
+            "views": map_views(prediction.image, prediction.outlines(), variances, scale, true_outlines),
+            "scale": scale,
+            "report_id": report_id(prediction.image),
+        }
+        if self.measuring.lesions:
+            entry["lesions"] = self.lesions
+        return entry if self.truth is None else entry | self.comparison.review_entry()
+
+    def score_note(self) -> Row:
+        scores = self.comparison.scores() | {"confidence": self.row["confidence"]}
+        for value, true_size in self._true_sizes.items():
+            low, high = self.intervals[value]
+            scores[f"volume_{value}_mean_error"] = abs(self.sizes[value] - true_size)
+            scores[f"volume_{value}_interval_coverage"] = (
+                math.nan if math.isnan(low) else float(low <= true_size <= high)
+            )
+            scores[f"volume_{value}_interval_width"] = high - low
+        return {"scores": scores}
+
+    def calibration_note(self) -> Row:
+        prediction = self.prediction
+        spreads = self.spreads if prediction.has_doubt else dict.fromkeys(self.sizes, 1.0)
+        note = {
+            "errors": {
+                f"volume_{value}": abs(self.sizes[value] - true_size) / spreads[value]
+                for value, true_size in self._true_sizes.items()
+            },
+            "present": [value for value, true_size in self._true_sizes.items() if true_size],
+            "constant_unit": "" if prediction.has_doubt else self.size_name,
+            "key": prediction.key,
+        }
+        if self.comparison.can_score_probabilities:
+            note["losses"] = loss_by_temperature(
+                self.comparison.probabilities, self.comparison.true_classes, prediction.activation
+            )
+        return note
+
+    @property
+    def _true_sizes(self) -> dict[int, float]:
+        """Of the predicted structures that have a truth."""
+        return {value: size for value, size in self.comparison.true_sizes.items() if value in self.sizes}
+
+    @cached_property
+    def _scaled_maps(self) -> dict[str, MetaTensor]:
+        maps = {name: self.prediction.map(name) for name in ("prob", *VARIANCES, *ENTROPIES)}
+        return scale_maps({name: map_ for name, map_ in maps.items() if map_ is not None}, self.temperature)
+
+    def _has_factor(self, value: int) -> bool:
+        return f"volume_{value}" in self.calibration.interval_factors
+
+    def _structure_row(self, value: int) -> Row:
+        row = structure_row(self.row, value, self.prediction.name_of(value), self.size_name, self._has_factor(value))
+        return row if self.truth is None else row | self.comparison.structure_scores.get(value, {})
+
+    def _confidences(self) -> dict[str, float]:
+        prediction, measuring = self.prediction, self.measuring
+        expected = measuring.always_present
+        if expected is None:
+            expected = self.calibration.always_present
+        if expected is None:
+            expected = expected_by_default(self.sizes, prediction.activation == "softmax")
+        doubts = {found.value: found.doubt for found in prediction.structures}
+        sizes = {value: size / prediction.doubt_voxel_size for value, size in self.sizes.items()}
+        scores = score_case(doubts, sizes, measuring.score, measuring.ignore_empty, expected)
+        if not prediction.has_doubt:
+            return dict.fromkeys(scores, math.nan)
+        return scores if prediction.has_samples else scores | {"pairwise_dice": math.nan}
