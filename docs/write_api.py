@@ -8,7 +8,7 @@ import monai_uq
 PAGE = Path(__file__).with_name("api.md")
 HEAD = """# API reference
 
-These are all the public names. Import them from `monai_uq`, or write `"_target_": "monai_uq.Name"` in a config.
+These are all the public names: first the dozen that most work needs, and last those that only the bundles' configs call. Import them from `monai_uq`, or write `"_target_": "monai_uq.Name"` in a config.
 `help(monai_uq.Name)` gives the arguments, shapes and units. `python docs/write_api.py` writes this page.
 """
 TITLES = {

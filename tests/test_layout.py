@@ -1,17 +1,35 @@
-import graphlib
+import ast
 import re
-from collections import defaultdict
 from pathlib import Path
 
 import monai_uq
 
 PACKAGE = Path(monai_uq.__file__).parent
+# Each may import only from those after it.
+LAYERS = [
+    *("__main__", "cli", "demo", "label", "overlay", "engines", "handlers", "transforms"),
+    *("workflow", "models", "training", "report", "calibration", "prediction", "cases", "io"),
+    *("inferers", "losses", "networks", "metrics", "shapes", "uncertainty", "base", "upstream", "_version"),
+]
+SOURCES = sorted(set(PACKAGE.rglob("*.py")) - {PACKAGE / "__init__.py"})
 
 
-def test_imports_between_the_packages_point_one_way():
-    imports = defaultdict(set)
-    for path in set(PACKAGE.rglob("*.py")) - {PACKAGE / "__init__.py"}:
-        own = path.relative_to(PACKAGE).parts[0].removesuffix(".py")
-        imports[own] |= set(re.findall(r"^\s*from monai_uq\.(\w+)", path.read_text(encoding="utf-8"), re.M)) - {own}
-    order = list(graphlib.TopologicalSorter(imports).static_order())
-    assert order.index("uncertainty") < order.index("inferers") < order.index("transforms") < order.index("handlers")
+def layer_of(path):
+    return path.relative_to(PACKAGE).parts[0].removesuffix(".py")
+
+
+def test_imports_point_down_the_layers():
+    assert set(map(layer_of, SOURCES)) == set(LAYERS)
+    for path in SOURCES:
+        for name in re.findall(r"^\s*(?:from|import) monai_uq\.?(\w*)", path.read_text(encoding="utf-8"), re.MULTILINE):
+            assert LAYERS.index(name) >= LAYERS.index(layer_of(path)), f"{path} imports {name}"
+
+
+def test_stack_frames_and_others_private_names_are_used_in_one_layer():
+    trees = {path: ast.parse(path.read_bytes()) for path in SOURCES if layer_of(path) != "upstream"}
+    for path, tree in trees.items():
+        for node in ast.walk(tree):
+            if isinstance(node, ast.Attribute) and ast.unparse(node.value) not in ("self", "cls", "super()"):
+                assert not re.fullmatch(r"_[a-z]\w*|currentframe|f_back", node.attr), f"{path}: {ast.unparse(node)}"
+            if isinstance(node, ast.ImportFrom) and not node.module.startswith("monai_uq"):
+                assert "._" not in node.module, f"{path}: {node.module}"

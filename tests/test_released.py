@@ -29,6 +29,32 @@ def test_its_outputs_are_replaced_and_its_calibration_gives_the_same_intervals(r
     assert not list(released.rglob("*.edited_*"))
 
 
+def test_its_calibration_holds_for_the_settings_of_its_record_or_else_for_the_defaults(released):
+    def is_calibrated(num_samples):
+        options = {"checkpoint": released / "calibrated" / "model.pt", "num_samples": num_samples}
+        return monai_uq.predict(BUNDLE, released / "list.csv", released / "new", **options).rows[0]["calibrated"]
+
+    assert (is_calibrated(2), is_calibrated(20)) == (True, False)
+    (released / "calibrated" / "run.json").unlink()
+    assert (is_calibrated(2), is_calibrated(20)) == (False, True)
+
+
+@pytest.mark.parametrize("bundle", [BUNDLE, "hippocampus_surface_ppca"])
+def test_its_bundles_evaluate_calibrate_and_open_as_models(bundle, released, organ_data, tmp_path):
+    root = released / "bundles" / bundle
+    shutil.copytree(monai_uq.bundle_path(bundle) / "models", root / "models")
+    options = {"dataset_dir": str(organ_data), "num_samples": 2, "dataset#data": "$@cases[:2]"}
+    for name, more in {"evaluate": {}, "calibrate": {"level": 0.5}}.items():
+        files = [str(root / "configs" / f"{config}.json") for config in ("inference", name)]
+        run(config_file=files, output_dir=str(tmp_path / name), **options, **more)
+    image = organ_data / "imagesTr" / "phantom_000.nii.gz"
+    (row,) = monai_uq.predict(root, image, tmp_path / "out", tmp_path / "calibrate", num_samples=2).rows
+    assert row["calibrated"]
+    assert row["volume_ml_1"] == pytest.approx(
+        float(read_table(tmp_path / "evaluate" / "cases.csv")[0]["volume_ml_1"]), rel=1e-5
+    )
+
+
 def test_its_weights_keep_their_training_cases_out_of_calibration_and_lose_their_names(released, organ_data):
     options = {"dataset_dir": organ_data, "checkpoint": released / "training" / "model.pt", "level": 0.5}
     options |= {"output_dir": released / "again", "num_samples": 2}

@@ -50,7 +50,7 @@ def read_case_list(
         label_name: heading of the labels, if it is none of the usual ones.
     """
     roles = _ROLES | dict.fromkeys(LABEL_NAMES if label_name is None else [_plain(label_name)], "label")
-    table = _read_table(path, roles, {"image", "label", *_FILE_HEADINGS, *map(_plain, channels or ())})
+    table = _read_table(path, roles, {"image", "label", "case", *_FILE_HEADINGS, *map(_plain, channels or ())})
     if "image" in table.headings and not (channels and {*map(_plain, channels)} <= {*table.headings}):
         channels = ["image"]
     elif channels is None:

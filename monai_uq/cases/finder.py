@@ -34,6 +34,8 @@ def find_cases(images: Images, channels: Sequence[str] = (), numbered: int = 0) 
     if is_case_list(source):
         return read_case_list(source, names)[0]
     folder = next((source / name for name in ("imagesTs", "imagesTr") if any((source / name).glob("*"))), source)
+    if folder == source and (paired := _paired_folders(source)):
+        folder = paired[0]
     scans = find_scans(folder, LABEL_FOLDERS)
     if not scans:
         return cases_of_files(_pictures_in(folder), numbered)

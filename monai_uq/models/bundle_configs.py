@@ -205,7 +205,12 @@ def _find_config(folder: Path, name: str) -> Path | None:
 def read_configs(*paths: Path) -> dict[str, Any]:
     """Merged as MONAI's runner merges them."""
     try:
-        return dict(ConfigParser.load_config_files(list(map(str, paths))))
+        # An overlay cannot be merged into nothing.
+        return dict(
+            ConfigParser.load_config_files(list(map(str, paths)))
+            if paths[1:]
+            else ConfigParser.load_config_file(paths[0])
+        )
     except Exception as error:  # JSON, YAML and MONAI each have their own.
         files = " or ".join(map(str, paths))
         raise InputError(f"{files}: is no config that MONAI can read ({error}). Mend it first.") from error

@@ -23,7 +23,7 @@ from monai_uq.uncertainty.activation import Activation
 
 
 def inspect_bundle(configs: BundleConfigs, activation: Activation | None, output_key: int | str | None) -> Inspection:
-    inferer = configs.build("inferer")
+    inferer = None if configs.is_ours else configs.build("inferer")
     _require_usual_pipeline(configs, inferer)
     return inspect_pipeline(
         str(configs.path),

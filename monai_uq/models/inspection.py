@@ -75,8 +75,9 @@ def inspect_pipeline(
     """
     inferer = SimpleInferer() if inferer is None else inferer
     network, before, after = as_members(network)[0], steps_of(preprocessing), steps_of(postprocessing)
+    inputs, known_channels = _input_sizes(stated_input or {}, network, inferer)
     try:
-        probe = probe_network(network, _input_sizes(stated_input or {}, network, inferer), output_key, stated_classes)
+        probe = probe_network(network, inputs, output_key, stated_classes)
     except SamplingError as error:
         raise InputError(f"{name}: {str(error).replace('output_key', '--output_key')}") from error
     num_classes = probe.num_classes or stated_classes
@@ -100,7 +101,7 @@ def inspect_pipeline(
         probe,
         activation,
         reason,
-        probe.num_channels,
+        known_channels if known_channels == probe.num_channels else 0,
         num_classes,
         spatial_dims,
         samples_inside=windows.inside,
@@ -119,14 +120,15 @@ def _image_key(steps: Sequence[Any]) -> str:
     return "image" if "image" in keys or not keys else keys[0]
 
 
-def _input_sizes(stated: Mapping[str, Any], network: Any, inferer: Any) -> list[tuple[int, tuple]]:
-    """The channels and spatial sizes to try: from the metadata and the windows, or else from the first convolution."""
+def _input_sizes(stated: Mapping[str, Any], network: Any, inferer: Any) -> tuple[list[tuple[int, tuple]], int]:
+    """The channels and sizes to try, and the channels that the metadata or the first convolution gives, or else 0."""
     roi_size = ensure_tuple(getattr(inferer, "orig_roi_size", getattr(inferer, "roi_size", ())))
-    kernel = next((weight.shape for weight in getattr(network, "parameters", list)() if weight.dim() > 3), None)
+    weights = getattr(network, "named_parameters", list)()
+    kernel = next((weight.shape for name, weight in weights if name.endswith("weight") and weight.dim() > 3), None)
     shape = roi_size if len(roi_size) > 1 else stated.get("spatial_shape")
     shapes = [tuple(shape)] if shape else [("*",) * dims for dims in ([len(kernel) - 2] if kernel else [3, 2])]
     known = stated.get("num_channels") or (kernel[1] if kernel else 0)
-    return [(channels, shape) for shape in shapes for channels in ([known] if known else [1, 3, 4, 2])]
+    return [(channels, shape) for shape in shapes for channels in dict.fromkeys([known or 1, 1, 3, 4, 2])], known
 
 
 def _find_activation(name: str, steps: list[Any], num_classes: int, assumes_softmax: bool) -> tuple[Activation, str]:

@@ -75,8 +75,7 @@ class NnUNetFolder:
                     "Install the extra: pip install '.[nnunet]'."
                 ) from error
             predictor = nnUNetPredictor(use_mirroring=mirror, device=device, allow_tqdm=False)
-            for file in self.checkpoints:
-                _require_plain(file)
+            self._refuse_cascade([_read_plainly(file) for file in self.checkpoints][-1])
             try:
                 with only_weights_loaded(), _numpy_numbers_allowed():
                     predictor.initialize_from_trained_model_folder(str(self.path), self.folds, self.checkpoint)
@@ -85,14 +84,24 @@ class NnUNetFolder:
                     f"{self.path}: cannot be opened by nnU-Net ({describe_error(error)}). Check that nnUNetv2_predict "
                     "runs with it, and that its trainer is installed."
                 ) from error
-        previous_stage = predictor.configuration_manager.previous_stage_name
+        return predictor
+
+    def _refuse_cascade(self, checkpoint: dict[str, Any]) -> None:
+        from nnunetv2.utilities.plans_handling.plans_handler import PlansManager
+
+        try:
+            plans = PlansManager(str(self.path / PLANS))
+            previous_stage = plans.get_configuration(checkpoint["init_args"]["configuration"]).previous_stage_name
+        except Exception as error:  # Anything may be missing from either.
+            raise InputError(
+                f"{self.path}: its plans and weights are not those of nnU-Net v2 ({error!r}). Copy the whole folder again."
+            ) from error
         if previous_stage:
             raise InputError(
                 f"{self.path}: is the second stage of a cascade. Its folds all get one label from {previous_stage}, so "
                 "their disagreement would leave out that stage's doubt. Use 3d_fullres, or give what nnUNetv2_predict "
                 "saves for each fold as saved predictions."
             )
-        return predictor
 
     def true_counts(self, fold: str) -> dict[str, list[int]]:
         """For each case that the fold has validated on, the number of true voxels in each structure."""
@@ -119,10 +128,11 @@ def nnunet_structures(description: Description) -> tuple[dict[int, str], dict[in
     return dict(zip(numbers, regions, strict=True)), dict(zip(numbers, map(tuple, regions.values()), strict=True))
 
 
-def _require_plain(file: Path) -> None:
+def _read_plainly(file: Path) -> dict[str, Any]:
+    """Without the values of its tensors."""
     try:
         with _numpy_numbers_allowed():
-            torch.load(file, map_location="meta", weights_only=True)
+            return torch.load(file, map_location="meta", weights_only=True)
     except pickle.UnpicklingError as error:
         raise InputError(
             f"{file}: holds more than tensors and numbers, and loading it could run code. If you trust it, save its "

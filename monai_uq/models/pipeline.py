@@ -23,7 +23,7 @@ from monai_uq.prediction.from_samples import SampledPrediction
 from monai_uq.prediction.own_postprocessing import OwnPostprocessing
 from monai_uq.prediction.own_steps import is_loader, takes_arrays
 from monai_uq.prediction.prediction import CalibrationKey, Prediction
-from monai_uq.prediction.unpacking import follow_pipeline
+from monai_uq.prediction.unpacking import find_way_back, follow_pipeline
 from monai_uq.prediction.voxels import MAX_SAVED_CLASSES
 from monai_uq.prediction.way_back import steps_of
 from monai_uq.uncertainty.result import Reduction
@@ -135,6 +135,10 @@ class PipelineModel(NetworkModel):
                 "and ToTensord, and let each step of your own keep the image's metadata."
             )
         require_channels(paths, len(item[self.image_key]), self.num_channels)
+        if self.spatial_dims == 2 and item[self.image_key].dim() > 3:
+            raise InputError(
+                f"{paths[0]}: is a volume, but the network is 2D. Give it inferer=SliceInferer(...), or give pictures."
+            )
         if not item[self.image_key].isfinite().all():
             raise InputError(
                 f"{source_of(item[self.image_key])}: has voxels that are NaN or infinite after the preprocessing. "
@@ -145,7 +149,8 @@ class PipelineModel(NetworkModel):
     def prediction_of(self, item: Mapping[Hashable, Any]) -> Prediction:
         # The postprocessing must not take the path of the true label for one of its maps.
         given = {key: value for key, value in item.items() if key != "label"}
-        sampled, label, _ = follow_pipeline(given, self.preprocessing, self.postprocessing, self.reduction)
+        way_back = find_way_back(given, self.preprocessing, self.postprocessing)
+        sampled, label, _ = follow_pipeline(given, way_back, self.postprocessing, self.reduction)
         image, key = item[self.image_key], self.calibration_key()
         return SampledPrediction(image, sampled, label, self.labels, self.channel_names, key=key)
 

@@ -24,7 +24,7 @@ class Probe:
 
     Attributes:
         dropout: its layers and rates, or why it cannot be sampled.
-        num_channels: of the input that it took, or 0 if that shows nothing.
+        num_channels: of the input that it took, or 0 if it took none.
         num_classes: None if the network could not be run.
         output_key: which of several outputs is the prediction.
         final_activation: the one that it ends in.
@@ -60,9 +60,7 @@ def probe_network(
                 continue
             key = _choose_output(outputs, size, stated_classes) if output_key is None else output_key
             output = select_output(outputs, key)
-            # Where several inputs were guessed, the first that runs need not be the one that is meant.
-            sure_channels, sure_dims = (channels, len(size)) if len(inputs) == 1 else (0, len(size))
-            found = sure_dims, sure_channels, output.shape[1], key, _final_activation(network, last, output)
+            found = len(size), channels, output.shape[1], key, _final_activation(network, last, output)
             try:
                 MCDropoutInferer(2, activation="sigmoid", from_logits=True, output_key=key, seed=0)(image, network)
             except SamplingError as error:

@@ -63,21 +63,24 @@ def sampled_maps(
 
 def follow_pipeline(
     item: Mapping[Hashable, Any],
-    preprocessing: Callable | None,
+    way_back: WayBack,
     postprocessing: OwnPostprocessing,
     reduction: Reduction,
 ) -> tuple[SampledMaps, FinalLabel | None, Any]:
     """The maps of a decollated item's "pred", the label that the postprocessing makes, if any, and what it returns."""
+    if way_back.has_rows_first:
+        item["pred"].meta["spatial_shape"] = way_back.image.meta["spatial_shape"]
     logits, sampled = unpack(item["pred"], reduction)
-    sampled = replace(sampled, way_back=_way_back(item, preprocessing, postprocessing))
+    sampled = replace(sampled, way_back=way_back)
     output, values = postprocessing({**item, "pred": logits})
     label = None if values is None else FinalLabel(values, sampled, postprocessing.inverts)
     return sampled, label, output
 
 
-def _way_back(
+def find_way_back(
     item: Mapping[Hashable, Any], preprocessing: Callable | None, postprocessing: OwnPostprocessing
 ) -> WayBack:
+    """Of a preprocessed item. One that has none is refused, with the step named."""
     key = postprocessing.image_key
     try:
         way_back = WayBack(preprocessing, item, key)

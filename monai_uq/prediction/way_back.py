@@ -6,6 +6,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from monai.data import MetaTensor
 from monai.transforms import (
@@ -45,6 +46,7 @@ class WayBack:
         self.image, self.key, self.steps = item[key], key, steps_of(preprocessing)
         if not isinstance(self.image, MetaTensor) or self.image.is_batch:
             raise InputError(f"{key!r} must be one preprocessed MetaTensor. Decollate the batch first.")
+        self.has_rows_first = _loads_rows_first(self.steps, self.image, key)
         self.moving_steps = find_moving_steps(self.steps, item, key)
 
     def require_complete(self) -> None:
@@ -93,26 +95,8 @@ class WayBack:
     def resample(self, values: torch.Tensor) -> MetaTensor:
         """Any values (C, *spatial), interpolated linearly, and 0 where the image was cropped."""
         moved = self._resample(values.float())
-        moved.meta |= {INVERTED_KEY: True, ROWS_FIRST_KEY: self._has_rows_first}
+        moved.meta |= {INVERTED_KEY: True, ROWS_FIRST_KEY: self.has_rows_first}
         return moved
-
-    @cached_property
-    def _has_rows_first(self) -> bool:
-        """Whether the loader has put a picture's rows along the first axis, as MONAI's readers can be told to."""
-        source = source_of(self.image)
-        loaders = [step for step in self.steps if isinstance(step, LoadImage | LoadImaged)]
-        if not (loaders and is_picture(source) and Path(source).is_file()):
-            return False
-        stored = read_image(source).as_tensor()[0, :, :, 0]
-        if stored.shape[0] != stored.shape[1]:
-            return tuple(map(int, self.image.meta["spatial_shape"][:2])) != stored.shape
-        loaded = ensure_tuple(run_step(loaders[0], source, self.key), wrap_array=True)[0].as_tensor().float().squeeze()
-        if loaded.dim() == 3:
-            loaded = loaded[0] if loaded.shape[1:] == stored.shape else loaded[..., 0]
-        # The reader may have changed the values, as from colour to grey.
-        pictures = (loaded, stored, stored.T)
-        correlations = torch.corrcoef(torch.stack([picture.flatten() for picture in pictures]))[0].abs()
-        return bool(correlations[2] > correlations[1])
 
     def _resample(self, values: torch.Tensor) -> MetaTensor:
         moving = MetaTensor(values).copy_meta_from(self.image)
@@ -209,6 +193,28 @@ def steps_of(transform: Callable | None) -> list[Any]:
     if type(transform) is Compose:
         return list(transform.flatten().transforms)
     return [] if transform is None else [transform]
+
+
+def _loads_rows_first(steps: list[Any], image: MetaTensor, key: Hashable) -> bool:
+    """Whether the loader puts a picture's rows along the first axis, as MONAI's readers can be told to.
+
+    Such a reader still notes the size with the columns first, which is mended here.
+    """
+    source, loaders = source_of(image), [step for step in steps if isinstance(step, LoadImage | LoadImaged)]
+    if not (loaders and is_picture(source) and Path(source).is_file()):
+        return False
+    stored = read_image(source).as_tensor()[0, :, :, 0]
+    loaded = ensure_tuple(run_step(loaders[0], source, key), wrap_array=True)[0].as_tensor().float().squeeze()
+    if loaded.dim() == 3:
+        loaded = loaded[0] if sorted(loaded.shape[1:]) == sorted(stored.shape) else loaded[..., 0]
+    if loaded.shape != stored.shape:
+        image.meta["spatial_shape"] = np.array(loaded.shape)
+        return True
+    if stored.shape[0] != stored.shape[1]:
+        return False
+    # The reader may have changed the values, as from colour to grey.
+    correlations = torch.corrcoef(torch.stack([picture.flatten() for picture in (loaded, stored, stored.T)]))[0].abs()
+    return bool(correlations[2] > correlations[1])
 
 
 def _keeps_values(inverted_probe: Any) -> bool:

@@ -24,7 +24,7 @@ from monai_uq.prediction.confidence import Measuring
 from monai_uq.prediction.final_label import FinalLabel
 from monai_uq.prediction.from_samples import SampledPrediction
 from monai_uq.prediction.own_postprocessing import OwnPostprocessing
-from monai_uq.prediction.unpacking import follow_pipeline
+from monai_uq.prediction.unpacking import find_way_back, follow_pipeline
 from monai_uq.prediction.voxels import MAPS
 from monai_uq.uncertainty.result import Reduction
 from monai_uq.workflow.result import CaseResult
@@ -99,9 +99,10 @@ class SaveUncertaintyd(Transform):
 
     def __call__(self, data: Mapping[Hashable, Any]) -> Any:
         image = data[self.orig_key]
+        way_back = find_way_back(data, self.preprocessing, self.postprocessing)
         name = self._claim_name(data)
         key, calibration = self._key_and_calibration
-        sampled, label, output = follow_pipeline(data, self.preprocessing, self.postprocessing, self.reduction)
+        sampled, label, output = follow_pipeline(data, way_back, self.postprocessing, self.reduction)
         prediction = SampledPrediction(image, sampled, label, self.labels, self.channel_names, key=key)
         if label is not None and "seg" in self.maps:
             # The table then counts the label in that file.

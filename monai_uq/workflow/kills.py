@@ -32,7 +32,7 @@ class KillMarks:
         return 0
 
     def is_marked(self, case: str) -> bool:
-        return self._path(case).exists()
+        return os.path.exists(self._path(case))  # noqa: PTH110 - Path.exists raises in a closed folder.
 
     def forget(self, case: str) -> None:
         with suppress(OSError):

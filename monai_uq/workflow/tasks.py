@@ -138,13 +138,15 @@ class CalibrateTask(Task):
 
     Args:
         level: the share of true sizes that the intervals are to hold. Too few cases for it are refused.
+            None is 90%, and with too few cases calibrates a surface's vertices alone.
         saves_weights: for one network of a bundle of ours, also write a ``model.pt`` that carries the calibration.
     """
 
     def __init__(
-        self, model: Model, output_dir: PathLike, level: float = INTERVAL_LEVEL, saves_weights: bool = False
+        self, model: Model, output_dir: PathLike, level: float | None = INTERVAL_LEVEL, saves_weights: bool = False
     ) -> None:
-        cases_needed(level)
+        if level is not None:
+            cases_needed(level)
         folder, weights = Path(str(output_dir)).expanduser(), None
         if saves_weights and isinstance(model, BundledModel) and len(as_members(model.network)) == 1:
             weights = as_members(model.network)[0], model.spec

@@ -98,7 +98,9 @@ def test_the_shipped_hippocampus_is_calibrated_and_heeds_noise_but_not_padding(r
     plain, padded, noisy = read_table(tmp_path / "out" / "cases.csv")
     assert padded | {"case": "a_plain"} == plain
     assert float(noisy["confidence"]) < float(plain["confidence"]) - 0.02
-    assert (plain["calibrated"], plain["interval_level"]) == ("True", "0.9")
+    assert plain["calibrated"] == "False"
+    (row,) = monai_uq.predict(ORGAN, tmp_path / "a_plain.nii.gz", tmp_path / "usual").rows
+    assert (row["calibrated"], row["interval_level"]) == (True, 0.9)
 
 
 def test_two_phases_give_an_ejection_fraction_and_a_page_of_ellipses(real_data, tmp_path):

@@ -96,10 +96,9 @@ def test_a_missing_channel_fails_its_own_case(nnunet):
         LoadCased("ab")(first)
 
 
-def test_nnunets_regions_are_refused(nnunet):
+def test_nnunets_regions_give_their_values(nnunet):
     (nnunet / "dataset.json").write_text(json.dumps(NNUNET | {"labels": {"background": 0, "whole": [1, 2]}}))
-    with pytest.raises(InputError, match="Regions"):
-        read_decathlon(nnunet)
+    assert read_decathlon(nnunet).labels == {0: "background", 1: "label 1", 2: "label 2"}
 
 
 def test_the_first_nnunet_lists_its_files_without_their_channel(nnunet):

@@ -14,7 +14,7 @@ from monai.bundle import ConfigWorkflow, run
 import monai_uq
 from monai_uq.cli import main
 
-SIDED = {"0": "background", "1": "Kidney_Left", "2": "kidney_right", "3": "brightness", "4": "right middle lobe"}
+SIDED = {"0": "background", "1": "Kidney_Left", "2": "kidney_right", "3": "brightness"}
 FLIPS = [step("RandFlipd", spatial_axis=axis) for axis in (0, [2])]
 
 
@@ -139,6 +139,24 @@ def test_flips_are_those_of_training_unless_they_swap_labels(
 ):
     overlay(write_bundle(tmp_path / "theirs", pipeline, training=training, labels=labels), *options)
     assert written(tmp_path)["uq_inferer"]["augmentation"] == {"_target_": "monai_uq.Augmentation", **expected}
+
+
+def test_a_flip_that_would_misname_a_label_without_a_twin_is_refused(overlay, tmp_path):
+    bundle = write_bundle(tmp_path / "theirs", "no_dropout", training=[], labels=SIDED | {"4": "right middle lobe"})
+    with pytest.raises(SystemExit, match="'right middle lobe' has no twin"):
+        overlay(bundle, "--flip_axes", 0)
+
+
+def test_a_bad_scan_gets_a_row_and_the_others_their_maps(overlay, tmp_path):
+    (tmp_path / "broken.nii.gz").write_bytes(b"truncated")
+    cases = [{"image": str(tmp_path / name)} for name in ("broken.nii.gz", "theirs/data/scan.nii.gz")]
+    bundle = write_bundle(tmp_path / "theirs", "no_activation", {"dataset#data": cases}, labels={"1": "a", "2": "$b"})
+    assert "1 of 2 case(s) failed" in refusal(run_printed, overlay(bundle), uq_num_samples=2)
+    assert [(row["case"], bool(row["error"])) for row in read_table(bundle / "eval" / "cases.csv")] == [
+        ("scan", False),
+        ("broken", True),
+    ]
+    assert [row["structure"] for row in read_table(bundle / "eval" / "structures.csv")] == ["a", "_b"]
 
 
 def test_a_network_with_several_outputs_that_ends_in_a_softmax(overlay, tmp_path):

@@ -52,12 +52,15 @@ def test_padding_changes_no_score_and_to_agree_on_nothing_is_to_agree(score):
     measure = MeasureCased(score=score)
     assert measure(item_of(padded))["row"] == pytest.approx(measure(item_of(logits))["row"], rel=1e-5)
     logits[:, 2] -= 50
-    half, rest = (MeasureCased(score=score, ignore_empty=it)(item_of(logits))["row"] for it in (False, True))
+    half, rest = (
+        MeasureCased(score=score, ignore_empty=it, always_present=())(item_of(logits))["row"] for it in (False, True)
+    )
     assert (half["confidence_2"], half["confidence"]) == (1, (1 + rest["confidence"]) / 2)
-    for missed in MeasureCased(score=score, always_present=[2]), MeasureCased({0: "air", 1: "a", 2: "b"}, score=score):
+    for missed in MeasureCased(score=score, always_present=[2]), MeasureCased(score=score):
         assert missed(item_of(logits))["row"]["confidence"] == rest["confidence"] / 2
     logits[:, 1] -= 50
-    assert MeasureCased(score=score, ignore_empty=True)(item_of(logits))["row"]["confidence"] == 1
+    assert MeasureCased(score=score, always_present=())(item_of(logits))["row"]["confidence"] == 1
+    assert MeasureCased(score=score)(item_of(logits[:, :2]))["row"]["confidence"] == 1
 
 
 @pytest.mark.parametrize("marking", [1, 3, 5])

@@ -7,7 +7,7 @@ import nibabel as nib
 import numpy as np
 import pytest
 import torch
-from helpers import dropout_net, load, noise, oblique_affine, read_table, run_bundle, save
+from helpers import dropout_net, load, noise, oblique_affine, read_table, refusal, run_bundle, save
 from monai import transforms as mt
 from monai.data import DataLoader, Dataset
 from monai.engines import SupervisedEvaluator
@@ -197,10 +197,62 @@ def test_rightly_empty_scans_count_in_every_ranking(tmp_path):
     rows = evaluated(tmp_path, [nothing, faint], [0 * lesion, lesion], []).rows
     rows = [{name: score for name, score in row.items() if name != "case"} for row in rows]
     assert [rows[0][name] for name in ("confidence", "mean_dice", "filtered_dice_score")] == pytest.approx([1, 1, 1])
-    assert summarize_scores(rows)["spearman"] == pytest.approx(1)
-    assert json.loads((tmp_path / "0" / "summary.json").read_bytes())["mean_dice"] == pytest.approx(
-        (1 + rows[1]["mean_dice"]) / 2
-    )
+    summary = json.loads((tmp_path / "0" / "summary.json").read_bytes())
+    assert (summary["spearman"], summary["mean_dice"]) == pytest.approx((1, (1 + rows[1]["mean_dice"]) / 2))
+
+
+def test_a_structure_that_the_postprocessing_removes_whole_is_not_trusted(tmp_path):
+    def remove(_):
+        return [mt.AsDiscreted("pred", argmax=True), mt.RemoveSmallObjectsd("pred", 1000)]
+
+    row = drop_in(save(tmp_path / "a.nii", block()), tmp_path, postprocess=remove)
+    assert (row["volume_ml_1"], row["confidence"]) == (0, 0)
+
+
+def test_a_label_that_is_interpolated_on_its_way_back_counts_as_rounded(tmp_path):
+    def strict(preprocessing):
+        first = mt.Lambdad("pred", lambda logits: (logits[1:] > 9).float())
+        return [first, mt.Invertd("pred", preprocessing, "image", nearest_interp=False), saver(tmp_path)]
+
+    row = drop_in(save(tmp_path / "a.nii", cubes()), tmp_path, [mt.Spacingd("image", (1.7,) * 3)], strict)
+    assert row["volume_ml_1"] == pytest.approx(load(tmp_path / "a" / "a_mine.nii.gz").round().sum() / 1000)
+
+
+def test_a_picture_that_its_saver_resizes_is_counted_as_saved(tmp_path):
+    Image.fromarray((255 * block((40, 36))).astype(np.uint8)).save(tmp_path / "a.png")
+
+    def as_png(_):
+        return [
+            mt.AsDiscreted("pred", argmax=True),
+            saver(tmp_path, output_ext=".png", resample=True, output_dtype=np.uint8),
+        ]
+
+    row = drop_in(tmp_path / "a.png", tmp_path, [mt.ScaleIntensityd("image"), mt.Resized("image", (18, 20))], as_png)
+    assert row["pixels_1"] == np.asarray(Image.open(tmp_path / "a" / "a_mine.png")).sum() > 50
+
+
+@pytest.mark.parametrize("postprocess", [None, lambda _: [mt.AsDiscreted("pred", argmax=True)]])
+def test_a_step_of_ones_own_that_halves_the_image_keeps_its_volume_and_interval(tmp_path, postprocess):
+    halve = mt.Lambdad("image", lambda image: image[:, ::2], inv_func=lambda image: image.repeat_interleave(2, dim=1))
+    path = save(tmp_path / "a.nii", block(), AFFINE)
+    row = drop_in(path, tmp_path, [halve], postprocess)
+    assert (row["volume_ml_1"], row["volume_ml_1_high"]) == pytest.approx((0.768, 0.768 + 0.0016))
+
+
+def test_a_single_slice_may_be_squeezed(tmp_path):
+    path = save(tmp_path / "a.nii", block((32, 32))[..., None], AFFINE)
+    row = drop_in(path, tmp_path, [mt.SqueezeDimd("image", dim=-1)])
+    seg = nib.load(tmp_path / "a" / "a_seg.nii.gz")
+    assert (row["volume_ml_1"], seg.get_fdata().sum()) == pytest.approx((0.128, 80))
+    np.testing.assert_allclose(seg.affine, AFFINE, atol=1e-5)
+
+
+def test_ones_own_saver_never_replaces_the_scan(tmp_path):
+    path = save(tmp_path / "a.nii.gz", block())
+    onto_input = mt.SaveImaged("pred", output_dir=tmp_path, output_postfix="", separate_folder=False)
+    steps = [mt.AsDiscreted("pred", argmax=True), onto_input]
+    assert "is an input of this run" in refusal(drop_in, path, tmp_path / "maps", postprocess=lambda _: steps)
+    np.testing.assert_array_equal(load(path), block())
 
 
 def test_the_filtered_dice_scores_our_maps(tmp_path):

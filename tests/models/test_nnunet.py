@@ -1,0 +1,178 @@
+"""Against real nnU-Nets, and against what nnU-Net's own command makes of the same scans."""
+
+import itertools
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import nibabel as nib
+import numpy as np
+import pytest
+import tiny_nnunet
+import torch
+from helpers import load, read_table, refusal
+from tiny_nnunet import MODELS, NEW_SCANS, model_folder, raw_folder
+
+import monai_uq
+from monai_uq.cli import main
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture(scope="module")
+def root(tmp_path_factory):
+    pytest.importorskip("nnunetv2")
+    # Training takes minutes, so a folder from an earlier run of tiny_nnunet.py may stand in.
+    if "MONAI_UQ_TINY_NNUNETS" in os.environ:
+        return Path(os.environ["MONAI_UQ_TINY_NNUNETS"])
+    folder = tmp_path_factory.mktemp("nnunet")
+    command = [sys.executable, tiny_nnunet.__file__, folder]
+    finished = subprocess.run(command, env=tiny_nnunet.environment(folder), capture_output=True, text=True)
+    assert finished.returncode == 0, finished.stderr[-3000:]
+    return folder
+
+
+def saved(folder, case, name):
+    return load(folder / case / f"{case}_{name}.nii.gz")
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_the_label_is_nnunets_own_and_the_maps_lie_on_it(root, name, tmp_path, capsys):
+    images = raw_folder(root, name) / "imagesTs"
+    main(["predict", str(model_folder(root, name)), str(images), "--output_dir", str(tmp_path)])
+    assert f"from {len(MODELS[name][3])} fold(s) and {4 if name == '2d' else 8} mirror(s)" in capsys.readouterr().err
+    structures = {(row["case"], row["structure"]): row for row in read_table(tmp_path / "structures.csv")}
+    for case, (_, affine) in NEW_SCANS.items():
+        theirs, ours = (
+            load(root / "predicted" / name / f"{case}.nii.gz"),
+            nib.load(tmp_path / case / f"{case}_seg.nii.gz"),
+        )
+        assert theirs.any()
+        np.testing.assert_array_equal(ours.dataobj, theirs)
+        np.testing.assert_allclose(ours.affine, affine, atol=1e-5)
+        prob = saved(tmp_path, case, "prob")
+        foreground = prob[..., 0] if name == "regions" else 1 - prob[..., 0]
+        assert ((foreground > 0.5) == (theirs > 0)).mean() > 0.97
+        total = saved(tmp_path, case, "aleatoric") + saved(tmp_path, case, "epistemic")
+        np.testing.assert_allclose(total, (prob * (1 - prob)).sum(axis=3), atol=1e-5)
+        first = structures[case, "whole"] if name == "regions" else structures[case, "shell"]
+        count = (theirs > 0 if name == "regions" else theirs == 1).sum()
+        assert float(first["volume_ml"]) == pytest.approx(count * abs(np.linalg.det(affine)) / 1000, rel=1e-4)
+
+
+def test_the_variance_is_that_of_its_folds_and_mirrors(root, tmp_path):
+    model, image = (
+        monai_uq.open_model(model_folder(root, "3d")),
+        raw_folder(root, "3d") / "imagesTs" / "usual_0000.nii.gz",
+    )
+    monai_uq.predict(model, image, tmp_path)
+    values, samples = load(image).T, []
+    assert values.shape == tuple(model.predictor.configuration_manager.patch_size)
+    window = torch.from_numpy((values - values.mean()) / values.std())[None, None]
+    for weights in model.predictor.list_of_parameters:
+        model.predictor.network.load_state_dict(weights)
+        for axes in (axes for count in range(4) for axes in itertools.combinations((2, 3, 4), count)):
+            samples.append(model.predictor.network(window.flip(axes)).flip(axes).softmax(dim=1)[0].detach().numpy().T)
+    np.testing.assert_allclose(saved(tmp_path, "usual", "prob"), np.mean(samples, axis=0), atol=1e-4)
+    np.testing.assert_allclose(saved(tmp_path, "usual", "epistemic"), np.var(samples, axis=0).sum(axis=3), atol=1e-4)
+    masks = np.argmax(samples, axis=4) == 1
+    pairs = list(itertools.combinations(masks, 2))
+    dice = sum(2 * (a & b).sum() for a, b in pairs) / sum(a.sum() + b.sum() for a, b in pairs)
+    assert float(read_table(tmp_path / "cases.csv")[0]["confidence_1"]) == pytest.approx(dice, abs=2e-3)
+
+
+def test_one_pass_has_no_epistemic_map(root, tmp_path):
+    images = raw_folder(root, "3d") / "imagesTs"
+    rows = monai_uq.predict(model_folder(root, "3d"), images, tmp_path, folds=[0], mirror=False).rows
+    assert {path.name for path in (tmp_path / "thick").iterdir()} == {
+        f"thick_{name}.nii.gz" for name in ("seg", "prob", "aleatoric")
+    }
+    assert all(0 < row["confidence"] < 1 and np.isnan(row["epistemic"]) for row in rows)
+    prob = saved(tmp_path, "thick", "prob")
+    np.testing.assert_allclose(saved(tmp_path, "thick", "aleatoric"), (prob * (1 - prob)).sum(axis=3), atol=1e-5)
+
+
+def test_its_cross_validation_calibrates_it_even_under_other_names(root, tmp_path):
+    model, raw = model_folder(root, "3d"), shutil.copytree(raw_folder(root, "3d"), tmp_path / "raw")
+    held_out = {path.name: path for path in model.glob("fold_*/validation/*.nii.gz")}
+    errors = [
+        abs(int((load(path) == 1).sum()) - (load(raw / "labelsTr" / name) == 1).sum()) * 1.5e-3
+        for name, path in held_out.items()
+    ]
+    for path in raw.glob("*Tr/*"):
+        path.rename(path.with_name(path.name.replace("ball", "renamed")))
+    assert "need at least 9" in refusal(monai_uq.calibrate, model, raw, tmp_path / "fit")
+    calibration = monai_uq.calibrate(model, raw, tmp_path / "fit", level=0.6).calibration
+    assert json.loads(calibration.read_bytes())["predictions"] == "cross-validation"
+    for row in monai_uq.predict(model, raw / "imagesTs", tmp_path / "out", calibration).rows:
+        assert row["calibrated"]
+        assert row["volume_ml_1_high"] - row["volume_ml_1"] == pytest.approx(sorted(errors)[2])
+    assert "another model" in refusal(
+        monai_uq.predict, model, raw / "imagesTs", tmp_path / "out", calibration, folds=[0]
+    )
+    scored = monai_uq.evaluate(model, raw, tmp_path / "scored")
+    theirs = [
+        json.loads(path.read_bytes())["foreground_mean"]["Dice"]
+        for path in model.glob("fold_*/validation/summary.json")
+    ]
+    assert (len(scored.rows), scored.summary["mean_dice"]) == (4, pytest.approx(np.mean(theirs)))
+
+
+@pytest.mark.parametrize("name", ["3d", "regions"])
+def test_new_cases_calibrate_and_score_it(root, name, tmp_path):
+    for folder in ("images", "labels"):
+        shutil.copytree(raw_folder(root, name) / f"{folder}Ts", tmp_path / "data" / folder)
+    model = monai_uq.open_model(model_folder(root, name), mirror=False)
+    calibration = monai_uq.calibrate(model, tmp_path / "data", tmp_path / "fit", level=0.75).calibration
+    assert json.loads(calibration.read_bytes())["segmentation"]["temperature"] != 1
+    run = monai_uq.evaluate(model, tmp_path / "data", tmp_path / "out", calibration)
+    assert all(row["calibrated"] for row in run.rows)
+    row = read_table(tmp_path / "out" / "scores.csv")[0]
+    masks = saved(tmp_path / "out", row["case"], "seg"), load(tmp_path / "data" / "labels" / f"{row['case']}.nii.gz")
+    ours, true = (mask > 0 if name == "regions" else mask == 1 for mask in masks)
+    assert float(row["dice_1"]) == pytest.approx(2 * (ours & true).sum() / (ours.sum() + true.sum()), rel=1e-5)
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_what_its_command_saves_opens_as_saved_predictions(root, name, tmp_path):
+    monai_uq.predict(root / "predicted" / name, raw_folder(root, name) / "imagesTs", tmp_path)
+    assert {row["structure"] for row in read_table(tmp_path / "structures.csv")} == {
+        "core",
+        "whole" if name == "regions" else "shell",
+    }
+    for case in NEW_SCANS:
+        theirs, prob = load(root / "predicted" / name / f"{case}.nii.gz"), saved(tmp_path, case, "prob")
+        np.testing.assert_array_equal(saved(tmp_path, case, "seg"), theirs)
+        label = np.where(prob[..., 1] > 0.5, 2, prob[..., 0] > 0.5) if name == "regions" else prob.argmax(axis=3)
+        assert (label == theirs).mean() > 0.999
+
+
+class Trap:
+    def __init__(self, path):
+        self.path = path
+
+    def __reduce__(self):
+        return Path.touch, (self.path,)
+
+
+def test_what_cannot_work_is_refused_with_its_reason(root, tmp_path):
+    folder = shutil.copytree(model_folder(root, "3d"), tmp_path / "results" / "model")
+    assert "fold_4: holds no checkpoint_final.pth" in refusal(monai_uq.open_model, folder, folds=[4])
+    assert "num_samples has no meaning" in refusal(monai_uq.open_model, folder, num_samples=3)
+    for near in (folder.parent, folder / "fold_0"):
+        assert f"Give {folder}," in refusal(monai_uq.open_model, near)
+    two_channels = raw_folder(root, "regions") / "imagesTs"
+    assert "needs one file each from _0000 to _0000" in refusal(
+        monai_uq.predict, folder, sorted(two_channels.iterdir()), tmp_path / "out"
+    )
+    plans = json.loads((folder / "plans.json").read_bytes())
+    plans["configurations"]["3d_fullres"]["previous_stage"] = "3d_lowres"
+    (folder / "plans.json").write_text(json.dumps(plans))
+    assert "second stage of a cascade" in refusal(monai_uq.open_model, folder)
+    shutil.copyfile(model_folder(root, "3d") / "plans.json", folder / "plans.json")
+    torch.save({"network_weights": Trap(tmp_path / "ran")}, folder / "fold_1" / "checkpoint_final.pth")
+    assert "could run code" in refusal(monai_uq.open_model, folder)
+    assert not (tmp_path / "ran").exists()
