@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from degrade import FAULTS
 from measuring import print_table
-from monai.data import decollate_batch, list_data_collate
+from monai.data import list_data_collate
 from monai.transforms import Compose
 from scipy.stats import norm
 from workloads import open_bundle
@@ -18,10 +18,10 @@ from workloads import open_bundle
 import monai_uq
 from monai_uq.base.grid import voxel_ml
 from monai_uq.calibration.ejection import ejection_fractions
-from monai_uq.handlers.labelled import LabelledItem
 from monai_uq.inferers.dropout_switch import dropout_on
 from monai_uq.metrics.ranking import summarize_ranking
 from monai_uq.uncertainty.conformal import conformal_factor
+from monai_uq.workflow.runner import CaseRunner
 
 SEVERITIES = {"clean": None, "moderate": (0, 1), "severe": (1, 2)}
 SCORES = ("variance_per_boundary", "variance_per_foreground", "entropy_per_boundary", "entropy_per_foreground")
@@ -40,24 +40,26 @@ def predict_hippocampus(part):
                 image = case["image"].clone()
                 if fault:
                     image[0] = torch.from_numpy(fault(image[0].numpy(), rng.uniform(*severities), rng))
-                batch = list_data_collate([Compose(rest)(case | {"image": image})])
-                scans[name][-1].append(measure_scan(part, batch, with_samples=not fault))
+                scans[name][-1].append(
+                    measure_scan(part, Compose(rest)(case | {"image": image}), with_samples=not fault)
+                )
     return scans
 
 
 @torch.no_grad()
-def measure_scan(part, batch, with_samples):
+def measure_scan(part, item, with_samples):
     network, windows = part("network").eval(), part("windows")
-    image = batch["image"].to(part("device"))
-    batch["pred"] = part("inferer")(image, network)
-    case = LabelledItem(part("postprocessing")(decollate_batch(batch)[0]))
-    scan = case.item["row"] | {"dice": case.mean_dice, "volumes": case.volumes, "spreads": case.item["spreads"]}
+    image = list_data_collate([item["image"]]).to(part("device"))
+    result = CaseRunner(part("model"), part("model").calibration, None).run(item)
+    truths = result.comparison.true_sizes
+    volumes = {value: (size, *result.intervals[value], truths[value]) for value, size in result.sizes.items()}
+    scan = result.row | {"dice": result.comparison.mean_dice, "volumes": volumes, "spreads": result.spreads}
     scan["entropy"] = torch.special.entr(windows(image, network).softmax(dim=1)).sum(dim=1).mean().item()
     if with_samples:
         # Whole samples, which the inferer never holds.
         with dropout_on([network]):
             labels = [windows(image, network).max(dim=1).indices for _ in range(part("num_samples"))]
-        counts = [np.bincount(it.flatten().cpu(), minlength=len(case.probabilities)) for it in labels]
+        counts = [np.bincount(it.flatten().cpu(), minlength=len(volumes) + 1) for it in labels]
         scan["sample_std"] = np.std(counts, axis=0, ddof=1) * voxel_ml(image.affine[0].numpy())
     return scan
 
@@ -127,8 +129,8 @@ def hippocampus_intervals(scans):
 
 def surface_intervals(name, part):
     part("evaluator").run()
-    notes = {case: record["SurfaceScores"] for case, record in part("evaluator").state.ledger.items()}
-    calibration, sizes = monai_uq.SurfaceCalibration(**part("calibration")), defaultdict(lambda: defaultdict(list))
+    notes = {case: record["scores"] for case, record in part("evaluator").batch.ledger.items()}
+    calibration, sizes = part("model").calibration.fit, defaultdict(lambda: defaultdict(list))
     for case, note in notes.items():
         for size, rows in note["errors"]["sizes"].items():
             if size.startswith("volume"):
@@ -152,7 +154,7 @@ def main():
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         with contextlib.redirect_stdout(sys.stderr):
-            settings = {"dataset_dir": options.hippocampus_dir, "num_samples": options.num_samples, "saved": "seg"}
+            settings = {"dataset_dir": options.hippocampus_dir, "num_samples": options.num_samples}
             scans = predict_hippocampus(open_bundle("hippocampus_uq", "evaluate", output_dir=folder, **settings))
         print_table(["Cases", "Score", "Spearman", "AURC gap closed"], ranking_rows(scans))
         print_table(INTERVAL_COLUMNS, hippocampus_intervals(scans))

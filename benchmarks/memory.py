@@ -16,7 +16,6 @@ RUNS = [
     *((SMALL, 14, "diagonal", num_samples) for num_samples in (5, 20, 100)),
     (MEDIUM, 14, "summary", 20),
     (LARGE, 14, "one pass", 1),
-    (LARGE, 14, "diagonal", 20),
     (LARGE, 14, "summary", 20),
     (SMALL, 105, "one pass", 1),
     (SMALL, 105, "diagonal", 5),
@@ -32,7 +31,7 @@ def method_of(workload, name, num_samples):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--shrink", type=int, default=1, help="divides each side; at 1 it needs 20 GB")
+    parser.add_argument("--shrink", type=int, default=1, help="divides each side; at 1 it needs 16 GB")
     parser.add_argument("--device", default=monai_uq.default_device().type)
     options, rows = parser.parse_args(), []
     for sides, num_classes, name, num_samples in RUNS:

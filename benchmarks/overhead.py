@@ -11,7 +11,6 @@ from pathlib import Path
 from measuring import print_table
 from workloads import lesion_bundle
 
-from monai_uq.handlers.ledger import ledger_of
 from monai_uq.report.review import write_review
 
 sys.path.append(str(Path(__file__).resolve().parents[1] / "tests"))
@@ -30,8 +29,10 @@ def seconds_by_step(part):
 
         return run
 
-    evaluator.inferer = timed("sampling", evaluator.inferer)
-    part("postprocessing").transforms = [timed(type(it).__name__, it) for it in part("postprocessing").transforms]
+    model, runner = evaluator.task.model, evaluator.task.runner
+    model.inferer = timed("sampling", model.inferer)
+    model.prediction_of = timed("inverting", model.prediction_of)
+    runner.finish = timed("measuring and saving", runner.finish)
     timed("all", evaluator.run)()
     total = seconds.pop("all")
     return {**seconds, "loading and the report": total - seconds.total()}
@@ -39,7 +40,7 @@ def seconds_by_step(part):
 
 def seconds_to_open(entry, num_cases, folder):
     """Until the browser has drawn the first frame after loading."""
-    write_review({f"case_{index}": entry for index in range(num_cases)}, {}, {}, folder)
+    write_review({f"case_{index}": entry for index in range(num_cases)}, {}, folder)
     with chromium() as browser:
         start = time.perf_counter()
         browser.get((folder / "report.html").as_uri())
@@ -59,8 +60,8 @@ def main():
             steps = seconds_by_step(part)
         rows = [[name, f"{it:.1f}", f"{it / sum(steps.values()):.0%}"] for name, it in steps.items()]
         print_table(["Step", "Seconds", "Share"], rows)
-        (record,) = ledger_of(part("evaluator")).values()
-        seconds, megabytes = seconds_to_open(record["CaseReport"], options.num_cases, Path(folder))
+        (record,) = part("evaluator").batch.ledger.values()
+        seconds, megabytes = seconds_to_open(record["review"], options.num_cases, Path(folder))
     print(f"The page of {options.num_cases} such cases has {megabytes:.0f} MB, and opens in {seconds:.1f} s.")
 
 

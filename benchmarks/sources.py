@@ -36,11 +36,12 @@ class OnePass(SamplingInferer):
 
 def measure(name, options, output_dir):
     files = [str(CONFIGS / f"{config}.json") for config in ("inference", "evaluate", *SOURCES[name])]
-    scores = {"_target_": "monai_uq.SegmentationScores", "output_dir": output_dir, "label_values": "$@spec.labels"}
-    workflow = ConfigWorkflow(files, logging_file=False, output_dir=output_dir, handlers=[scores], **options)
+    task = "$monai_uq.EvaluateTask(@model, @output_dir)"
+    workflow = ConfigWorkflow(files, logging_file=False, output_dir=output_dir, task=task, **options)
     workflow.initialize()
     evaluator, figures = workflow.parser.get_parsed_content("evaluator"), defaultdict(list)
-    inferer = OnePass(evaluator.inferer.inferer) if name == "One pass" else evaluator.inferer
+    model, evaluator.task.runner.calibration = evaluator.task.model, None
+    inferer = OnePass(model.inferer.inferer) if name == "One pass" else model.inferer
 
     def timed(image, network):
         start = time.perf_counter()
@@ -61,7 +62,7 @@ def measure(name, options, output_dir):
         )
         figures["share"].append(epistemic.sum() / (epistemic.sum() + item["aleatoric"].sum().item()))
 
-    evaluator.inferer = timed
+    model.inferer = timed
     evaluator.run()
     mean, metrics = {key: np.mean(values) for key, values in figures.items()}, evaluator.state.metrics
     cells = [metrics["mean_dice"], mean["ece"], mean["nll"], metrics["error_auroc"], mean["auroc"]]
@@ -74,7 +75,7 @@ def main():
     parser.add_argument("checkpoints", nargs="?", help="a folder of runs; by default the shipped network alone")
     parser.add_argument("--num_samples", type=int, default=8)
     options = vars(parser.parse_args())
-    options |= {"device": "cpu", "calibration": None}
+    options |= {"device": "cpu"}
     if options["checkpoints"]:
         options["checkpoint"] = str(find_checkpoints(options["checkpoints"])[0])
     with tempfile.TemporaryDirectory() as output_dir, contextlib.redirect_stdout(sys.stderr):

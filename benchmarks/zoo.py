@@ -52,7 +52,9 @@ def run(files, run_id, output_dir, overrides):
     workflow = ConfigWorkflow(files, run_id=run_id, logging_file=False, output_dir=str(output_dir), **overrides)
     workflow.initialize()
     workflow.run()
-    return {path.name.removesuffix(".nii.gz").rpartition("_")[2]: nib.load(path) for path in output_dir.glob("*/*")}
+    return {
+        path.name.removesuffix(".nii.gz").rpartition("_")[2]: nib.load(path) for path in output_dir.glob("*/*.nii.gz")
+    }
 
 
 @contextlib.contextmanager
@@ -73,7 +75,8 @@ def measure(source, work):
     *_, run_id, _, files, _, _ = shlex.split(printed.getvalue().splitlines()[-1])
     files = ast.literal_eval(files)
     maps = run(files, run_id, bundle / "with", overrides)
-    overrides["evaluator#postprocessing"] = "@postprocessing"
+    # The bundle by itself, with nothing of ours but the sampler.
+    overrides["evaluator#inferer"] = ConfigParser.load_config_file(files.pop())["uq_inferer"]
     ((ending, unmended),) = run(files, run_id, bundle / "unmended", overrides).items()
     with normalization_not_undone():
         expected = run(files, run_id, bundle / "reference", overrides)[ending].get_fdata()

@@ -15,7 +15,7 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 
 def pytest_collection_modifyitems(items):
     """The longest files go first, so that no worker ends alone."""
-    items.sort(key=lambda item: item.path.name not in ("test_installed.py", "test_docs.py"))
+    items.sort(key=lambda item: item.path.name not in ("test_nnunet.py", "test_installed.py", "test_docs.py"))
 
 
 @pytest.fixture(autouse=True)

@@ -3,6 +3,7 @@
 import os
 import re
 import runpy
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -15,6 +16,7 @@ from monai.engines import SupervisedEvaluator
 from monai.inferers import SlidingWindowInferer
 from monai.transforms import AsDiscreted, Compose, LoadImaged, NormalizeIntensityd, SaveImaged
 from stroke_trees import SPES, write_isles_2015
+from studies import write_members, write_study
 
 import monai_uq
 from monai_uq.cli import main
@@ -56,6 +58,10 @@ def data(tmp_path_factory):
     lesions = monai_uq.write_lesion_phantoms(root / "ms_lesions", num_cases=3)
     (lesions / "phantom_002").rename(lesions / "patient26")
     write_bundle(root / "my_bundle", "no_activation")
+    write_study(root / "labelled", range(2))
+    write_study(root / "test", range(2, 4))
+    shutil.copytree(root / "test" / "images", root / "scans")
+    write_members(root / "saved", 2, range(4))
     write_isles_2015(root / "SISS")
     write_isles_2015(root / "SPES", SPES)
     return root
@@ -107,6 +113,10 @@ def test_shell_examples(page, data, tmp_path, monkeypatch):
             if text in " ".join(arguments) and program == "python":
                 arguments += [part for name, value in options.items() for part in (f"--{name}", str(value))]
         if program == "monai-uq":
+            if arguments[0] in ("predict", "calibrate", "evaluate") and "saved" not in arguments[1]:
+                arguments += ["--num_samples", "2"]
+            if arguments[0] == "calibrate":
+                arguments += ["--level", "0.5"]
             main(arguments)
         elif arguments[0] == "-m":
             monkeypatch.setattr(sys, "argv", arguments[1:])
@@ -129,4 +139,5 @@ def test_links_lead_somewhere(page):
 
 def test_the_api_reference_is_current():
     writer = runpy.run_path(str(CHECKOUT / "docs" / "write_api.py"))
-    assert writer["PAGE"].read_text(encoding="utf-8") == writer["render"](), "Run python docs/write_api.py."
+    for page, text in writer["render"]().items():
+        assert page.read_text(encoding="utf-8") == text, "Run python docs/write_api.py."

@@ -39,15 +39,16 @@ def test_its_calibration_holds_for_the_settings_of_its_record_or_else_for_the_de
     assert (is_calibrated(2), is_calibrated(20)) == (False, True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("bundle", [BUNDLE, "hippocampus_surface_ppca"])
-def test_its_bundles_evaluate_calibrate_and_open_as_models(bundle, released, organ_data, tmp_path):
-    root = released / "bundles" / bundle
+def test_its_bundles_evaluate_calibrate_and_open_as_models(bundle, released, real_data, tmp_path):
+    root, data = released / "bundles" / bundle, real_data / "Task04_Hippocampus"
     shutil.copytree(monai_uq.bundle_path(bundle) / "models", root / "models")
-    options = {"dataset_dir": str(organ_data), "num_samples": 2, "dataset#data": "$@cases[:2]"}
+    options = {"dataset_dir": str(data), "num_samples": 2, "dataset#data": "$@cases[:2]"}
     for name, more in {"evaluate": {}, "calibrate": {"level": 0.5}}.items():
         files = [str(root / "configs" / f"{config}.json") for config in ("inference", name)]
         run(config_file=files, output_dir=str(tmp_path / name), **options, **more)
-    image = organ_data / "imagesTr" / "phantom_000.nii.gz"
+    image = data / "imagesTr" / "hippocampus_299.nii.gz"
     (row,) = monai_uq.predict(root, image, tmp_path / "out", tmp_path / "calibrate", num_samples=2).rows
     assert row["calibrated"]
     assert row["volume_ml_1"] == pytest.approx(

@@ -73,4 +73,4 @@ class SegmentationCalibration:
     def interval(self, name: str, size: float, spread: float) -> tuple[float, float]:
         """Both ends are NaN if the spread is."""
         reach = spread * self.interval_factors.get(name, 1)
-        return float(np.maximum(size - reach, 0.0)), size + reach
+        return float(np.maximum(size - reach, 0.0)), float(size + reach)

@@ -115,6 +115,7 @@ def _paired_folders(root: Path) -> tuple[Path, Path] | None:
 def _with_labels(cases: list[Case], folder: Path) -> list[Case]:
     """Each case's label has its name: a file, or a folder with a mask for each structure."""
     labels = {scan_at(path).name: path for path in sorted(folder.iterdir())}
+    labels = {f"{name}_0000": path for name, path in labels.items()} | labels
     for case in cases:
         if case["case"] not in labels:
             raise InputError(f"{folder}: holds no label for {case['image']}. Add one that is named {case['case']}.")

@@ -16,6 +16,8 @@ from monai_uq.inferers.windows import plain
 
 # Below this Dice of any class with the unflipped labels, the network does not know a flip. Fewer voxels cannot tell.
 _MIN_AGREEMENT, _MIN_VOXELS = 0.5, 100
+# Nor does it if a class of many voxels changes its size by more than this share, which would bias the mean.
+_MAX_SIZE_CHANGE, _MANY_VOXELS = 0.05, 20_000
 
 
 @dataclass(frozen=True)
@@ -128,13 +130,19 @@ class FlipAgreement:
     def update(self, view: View, masks: torch.Tensor, unflipped: torch.Tensor) -> None:
         """Count one window's masks, both (B, K, *spatial)."""
         axis, space = self.visible[view.flips[0] - 2], (0, *range(2, masks.dim()))
-        counts = torch.stack([(masks & unflipped).sum(space), masks.sum(space) + unflipped.sum(space)])
+        counts = torch.stack([(masks & unflipped).sum(space), masks.sum(space), unflipped.sum(space)])
         self.counts[axis] = self.counts.get(axis, 0) + counts
 
     def unknown_flips(self) -> dict[int, float]:
         """The axes that fail, with the Dice of their worst class."""
-        dices = {axis: (2 * same / both)[both >= _MIN_VOXELS].tolist() for axis, (same, both) in self.counts.items()}
-        return {axis: min(values) for axis, values in dices.items() if min(values, default=1) < _MIN_AGREEMENT}
+        failing = {}
+        for axis, (same, flipped, unflipped) in self.counts.items():
+            both = flipped + unflipped
+            worst = min((2 * same / both)[both >= _MIN_VOXELS].tolist(), default=1)
+            is_biased = ((flipped - unflipped).abs() > _MAX_SIZE_CHANGE * unflipped) & (unflipped >= _MANY_VOXELS)
+            if worst < _MIN_AGREEMENT or is_biased.any():
+                failing[axis] = worst
+        return failing
 
 
 def _left_right_axis(image: torch.Tensor) -> int | None:

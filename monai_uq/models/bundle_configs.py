@@ -116,6 +116,7 @@ class BundleConfigs:
         return self.build_id(f"{self.evaluator_id}::{part}") if part in self.evaluator else None
 
     def build_id(self, name: str) -> Any:
+        _forget_other_scripts(self.root)
         sys.path.insert(0, str(self.root))
         # Importing a bundle's scripts would write bytecode into it.
         dont_write, sys.dont_write_bytecode = sys.dont_write_bytecode, True
@@ -196,6 +197,14 @@ class BundleConfigs:
             elif named is not None and len(ensure_tuple(named)) == 1:
                 axes.add(ensure_tuple(named)[0] % spatial_dims)
         return sorted(axes)
+
+
+def _forget_other_scripts(root: Path) -> None:
+    """Every bundle calls its package "scripts", so one process must not keep another bundle's."""
+    folders = list(getattr(sys.modules.get("scripts"), "__path__", ()))
+    if (root / "scripts").is_dir() and str(root / "scripts") not in folders:
+        for name in [name for name in sys.modules if name.partition(".")[0] == "scripts"]:
+            del sys.modules[name]
 
 
 def _find_config(folder: Path, name: str) -> Path | None:

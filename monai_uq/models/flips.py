@@ -21,10 +21,8 @@ def choose_flips(
     sided = {channel: name for channel, name in channel_names.items() if names_a_side(name)}
     left_right = found.left_right_axis
     if asked is None and trained is None:
-        # A picture does not say where left and right are.
-        if sided and found.spatial_dims == 2:
-            return {"flip_axes": []}, "no flips, since labels tell left from right"
-        return {}, "the training's flips are unknown, so every flip but left-right is tried on each case"
+        # A flip that a network has never seen can change its label, even where the two still look much alike.
+        return {"flip_axes": []}, "no flips, since those of its training are unknown; name them with --flip_axes"
     trained = [found.visible_axes[axis] for axis in trained or ()]
     axes = trained if asked is None else list(asked)
     if not set(axes) <= set(found.visible_axes):

@@ -77,7 +77,8 @@ def open_foreign_bundle(
         before, after = configs.build_preprocessing(), configs.build("postprocessing")
         model = open_networks(found, network, before, after, flips, flip_axes is not None, **options, **sampling)
     model.channel_names = structure_names(configs, model.inferer.activation)
-    model.channels = list(configs.channel_names("inputs").values())
+    if len(model.channels) < 2:
+        model.channels = list(configs.channel_names("inputs").values())
     model.description = f"{configs.root.name}: {model.description}"
     weakref.finalize(model, rmtree, scratch, ignore_errors=True)
     return model

@@ -116,7 +116,9 @@ def inspect_pipeline(
 
 
 def _image_key(steps: Sequence[Any]) -> str:
-    keys = [str(key) for step in steps for key in getattr(step, "keys", ())]
+    keys = [
+        str(key) for step in steps for key in [*getattr(step, "keys", ()), *filter(None, [getattr(step, "name", None)])]
+    ]
     return "image" if "image" in keys or not keys else keys[0]
 
 

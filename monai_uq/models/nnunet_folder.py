@@ -94,7 +94,7 @@ class NnUNetFolder:
             previous_stage = plans.get_configuration(checkpoint["init_args"]["configuration"]).previous_stage_name
         except Exception as error:  # Anything may be missing from either.
             raise InputError(
-                f"{self.path}: its plans and weights are not those of nnU-Net v2 ({error!r}). Copy the whole folder again."
+                f"{self.path}: its plans and weights are not those of nnU-Net v2 ({error!r}). Copy the whole folder."
             ) from error
         if previous_stage:
             raise InputError(

@@ -13,7 +13,7 @@ from monai.utils import ensure_tuple
 from monai_uq.base.errors import InputError
 from monai_uq.base.settings import digest, is_on, settings_of
 from monai_uq.calibration.key import MODEL
-from monai_uq.cases.case import Case
+from monai_uq.cases.case import LABEL_NAMES, Case
 from monai_uq.inferers.network_state import as_members, modules_of
 from monai_uq.io.images import read_channels, source_of
 from monai_uq.models.checksums import network_checksum, source_checksums
@@ -115,6 +115,9 @@ class PipelineModel(NetworkModel):
         self.labels, self.channel_names = dict(labels or {}), list(channel_names)
         self.num_channels, self.spatial_dims, self.reduction = num_channels, spatial_dims, reduction
         self.seed = inferer.seed
+        loaded = [key for step in filter(is_loader, steps_of(preprocessing)) for key in getattr(step, "keys", ())]
+        # Some pipelines load each sequence under a key of its own, and join them later.
+        self.channels = self._sequence_keys = [key for key in loaded if key not in LABEL_NAMES] if loaded[1:] else []
         self.maps = [name for name in self.maps if name != "prob" or num_classes <= MAX_SAVED_CLASSES]
         sampling = inferer.sampling(len(as_members(network)))
         self.description = f"{sampling['num_samples']} samples from {sampling['source'].replace('+', ' and ')}"
@@ -128,7 +131,7 @@ class PipelineModel(NetworkModel):
         if steps and takes_arrays(steps[0]):
             item: Any = {self.image_key: apply_transform(self.preprocessing, image, map_items=False)}  # type: ignore[arg-type]
         else:
-            item = self._preprocessed({self.image_key: image})
+            item = self._preprocessed(self._by_key(image))
         if not isinstance(item, Mapping) or not isinstance(item.get(self.image_key), MetaTensor):
             raise InputError(
                 f"{paths[0]}: the preprocessing gives no MetaTensor under {self.image_key!r}. Leave out random crops "
@@ -170,6 +173,13 @@ class PipelineModel(NetworkModel):
         if self.spatial_dims != 3 and image.shape[3] == 1:
             image = MetaTensor(image.as_tensor()[..., 0], meta=image.meta | {"spatial_shape": image.shape[1:3]})
         return image
+
+    def _by_key(self, image: Any) -> dict[Hashable, Any]:
+        if len(self._sequence_keys) < 2:
+            return {self.image_key: image}
+        paths = ensure_tuple(image)
+        require_channels(paths, len(paths), len(self._sequence_keys))
+        return dict(zip(self._sequence_keys, paths, strict=True))
 
     def _preprocessed(self, item: dict[Hashable, Any]) -> Any:
         if self.preprocessing is None:

@@ -72,7 +72,12 @@ class Batch:
         self.store = CaseStore(output_dir / RECEIPTS_FOLDER / ".apart" if keeps_apart else output_dir, keeps_apart)
         self.shared, self.marks = SharedLedger(output_dir, shard) if shard else None, KillMarks(output_dir)
         indices = range(len(cases))[slice(shard.index, None, shard.count) if shard else slice(None)]
+        names = [case["case"] for case in self.cases]
         own = indices[rank() :: num_processes()]
+        if any(theirs != names for theirs in gather(names)):
+            # The caller has dealt the cases out already.
+            others = {case["case"]: case for part in gather(self.cases) for case in part if case["case"] not in names}
+            own, self.cases = indices, [*self.cases, *others.values()]
         # A case on which a run was killed goes last, so that it cannot keep the others from being done.
         self.own_cases = sorted(own, key=lambda index: self.marks.is_marked(self.cases[index]["case"]))
         self.loader = CaseLoader(self.cases, load, self.store, resume)

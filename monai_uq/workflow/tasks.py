@@ -50,7 +50,7 @@ class Task:
         num_workers: int,
         shard: Shard | None = None,
     ) -> Batch:
-        logger.info("The model is %s.", self.model.description)
+        logger.info("Model: %s.", self.model.description)
         keeps_apart = self.runner.output_dir is None
         return Batch(
             cases,

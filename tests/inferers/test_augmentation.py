@@ -140,3 +140,17 @@ def test_other_sources_do_not_hide_that_dropout_is_missing():
         MCDropoutInferer(2, augmentation=Augmentation([0]))(ONES, [dropout_net(), dropout_net(rate=0)])
     with pytest.raises(InputError, match="cannot be nested"):
         AugmentationInferer(inferer=MCDropoutInferer())(ONES, nn.Identity())
+
+
+def test_a_guessed_flip_that_enlarges_a_large_structure_is_left_out():
+    def network(image):
+        """Finds what is bright, and a fifth more of it in the upper half."""
+        upper = torch.arange(image.shape[-1]) >= image.shape[-1] // 2
+        return 50 * (image - torch.where(upper, 0.4, 0.5))
+
+    image = torch.zeros(1, 1, 64, 64, 24)
+    image[..., :12] = torch.linspace(0, 1, 64).view(64, 1, 1)
+    inferer = AugmentationInferer(4, activation="sigmoid", augmentation=Augmentation(intensity=0, noise=0.01))
+    with pytest.warns(UserWarning, match="axis 2"):
+        mean = inferer.predict(MetaTensor(image), network).mean
+    assert (mean > 0.25).sum().item() == pytest.approx(32 * 64 * 12, rel=0.02)

@@ -57,7 +57,7 @@ def test_the_source_is_the_best_that_the_network_allows_and_the_log_says_which(
 ):
     with caplog.at_level("INFO"):
         monai_uq.predict(network, study / "images" / "case00.nii.gz", tmp_path)
-    assert f"The model is {source}" in caplog.text
+    assert f"Model: {source}" in caplog.text
     assert load(tmp_path / "case00" / "case00_epistemic.nii.gz").max() > 0
 
 
@@ -86,6 +86,15 @@ def test_label_values_and_names_reach_the_file_and_the_tables(study, tmp_path):
     assert "holds the label value(s) 1, but the model's are [2, 7]" in refusal(
         monai_uq.evaluate, model, study, tmp_path
     )
+
+
+def test_sequences_under_keys_of_their_own_come_from_the_columns_of_those_names(study, tmp_path):
+    preprocessing = mt.Compose([loading(["t1", "t2"]), mt.ConcatItemsd(["t1", "t2"], "image")])
+    (tmp_path / "list.csv").write_text(f"t2,t1\n{study}/images/case01.nii.gz,{study}/labels/case00.nii.gz\n")
+    monai_uq.predict(
+        lambda image: Nearest()(image[:, :1]), tmp_path / "list.csv", tmp_path, preprocessing=preprocessing
+    )
+    np.testing.assert_array_equal(load(next(tmp_path.glob("*/*_seg.nii.gz"))), label_of(0))
 
 
 def test_overlapping_channels_are_calibrated_and_scored_against_masks(tmp_path):

@@ -125,7 +125,7 @@ def test_other_sources_are_chosen_by_their_options_and_named_in_the_maps(overlay
 @pytest.mark.parametrize(
     ("pipeline", "training", "labels", "options", "expected"),
     [
-        ("no_dropout", None, None, [], {}),
+        ("no_dropout", None, None, [], {"flip_axes": []}),
         ("no_dropout", FLIPS, None, [], {"flip_axes": [0, 2]}),
         ("no_dropout", FLIPS, SIDED, [], {"flip_axes": [2]}),
         ("no_dropout", [], SIDED, ["--flip_axes", 0], {"flip_axes": [0], "swap_labels": [[1, 2]]}),
