@@ -13,7 +13,8 @@ arguments, shapes and units. Those that only our bundles' configs call are [on a
 """
 WIRING_HEAD = """# The bundles' wiring
 
-Our bundles' configs call these names. You need them only to write such a config. The [API reference](api.md) has the others.
+Our bundles' configs call these names. You need them only to write such a config.
+The [API reference](api.md) has the others.
 """
 MAIN = [
     *("open_model", "predict", "calibrate", "evaluate", "Run", "MCDropoutInferer", "EnsembleInferer"),

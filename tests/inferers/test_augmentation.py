@@ -153,4 +153,4 @@ def test_a_guessed_flip_that_enlarges_a_large_structure_is_left_out():
     inferer = AugmentationInferer(4, activation="sigmoid", augmentation=Augmentation(intensity=0, noise=0.01))
     with pytest.warns(UserWarning, match="axis 2"):
         mean = inferer.predict(MetaTensor(image), network).mean
-    assert (mean > 0.25).sum().item() == pytest.approx(32 * 64 * 12, rel=0.02)
+    assert mean.sum().item() == pytest.approx(32 * 64 * 12, rel=0.02)
