@@ -14,7 +14,7 @@ import numpy as np
 
 import monai_uq
 
-THEIRS = "from nnunetv2.inference.predict_from_raw_data import predict_entry_point_modelfolder as main; main()"
+THEIRS = "from nnunetv2.inference.predict_from_raw_data import predict_entry_point as main; main()"
 
 
 def seconds(*arguments):
@@ -36,11 +36,16 @@ def main():
     parser.add_argument("--device", default=monai_uq.default_device().type)
     options = parser.parse_args()
     folds = [path.name.removeprefix("fold_") for path in sorted(options.model.glob("fold_[0-9]*"))]
+    model = options.model.resolve()
+    trainer, plans, configuration = model.name.split("__")
+    os.environ["nnUNet_results"] = str(model.parents[1])  # noqa: SIM112
     theirs, ours = [], []
     for _ in range(options.repeats):
         with tempfile.TemporaryDirectory() as name:
             out = Path(name)
-            settings = ["-m", options.model, "-f", *folds, "-device", options.device, "-npp", 1, "-nps", 1]
+            # Without worker processes, which on a CPU is its fastest.
+            settings = ["-d", model.parent.name, "-tr", trainer, "-p", plans, "-c", configuration, "-f", *folds]
+            settings += ["-device", options.device, "-npp", 0, "-nps", 0]
             theirs.append(seconds("-c", THEIRS, "-i", options.images, "-o", out / "theirs", *settings))
             ours.append(
                 seconds(

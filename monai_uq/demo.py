@@ -35,5 +35,6 @@ def _run_bundle(configs: list[str], **overrides: object) -> None:
         # Absolute, so that neither the command line parser nor the config reads a path as code.
         command += [f"--{name}", repr(str(value.resolve()) if isinstance(value, Path) else value)]
     print(f"\n$ {shlex.join(command)}", flush=True)
-    if status := subprocess.run(command, check=False).returncode:
+    status = subprocess.run(command, check=False).returncode
+    if status:
         raise SystemExit(status)

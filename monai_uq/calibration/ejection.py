@@ -23,6 +23,7 @@ def ejection_fractions(phases: Iterable[tuple[str | None, Sequence[float]]]) -> 
             (systole, systole_std, *_), (diastole, diastole_std, *_) = min(stacks), max(stacks)
             left = systole / diastole
             fractions[patient] = [100 * (1 - left), 100 * math.hypot(systole_std, left * diastole_std) / diastole]
-            if truths := [stack[2] for stack in stacks if len(stack) > 2]:
+            truths = [stack[2] for stack in stacks if len(stack) > 2]
+            if truths:
                 fractions[patient].append(100 * (1 - min(truths) / max(*truths, 1e-9)))
     return fractions

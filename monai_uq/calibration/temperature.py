@@ -7,7 +7,7 @@ import torch
 from monai.data import MetaTensor
 from scipy.interpolate import CubicSpline
 
-from monai_uq.inferers.windows import plain
+from monai_uq.inferers.windows import without_metadata
 from monai_uq.io.runs import KIND_KEY
 from monai_uq.prediction.maps import REDUCTION_KEY, tagged
 from monai_uq.prediction.voxels import ENTROPIES, VARIANCES
@@ -29,7 +29,7 @@ def scale_temperature(probabilities: torch.Tensor, activation: Activation, tempe
 
 def scale_maps(maps: Mapping[str, MetaTensor], temperature: float) -> dict[str, MetaTensor]:
     """The "prob" of ``maps`` under a temperature. Its variances and entropies follow, and keep their two shares."""
-    before, activation = plain(maps["prob"]), maps["prob"].meta[KIND_KEY]
+    before, activation = without_metadata(maps["prob"]), maps["prob"].meta[KIND_KEY]
     after = scale_temperature(before, activation, temperature)
     scaled = {"prob": tagged(after, maps["prob"], activation)}
     variances = [name for name in VARIANCES if name in maps and maps[name].meta[KIND_KEY] == "variance"]
@@ -48,7 +48,7 @@ def _stretched(
     maps: Mapping[str, MetaTensor], names: list[str], before: torch.Tensor, after: torch.Tensor
 ) -> dict[str, MetaTensor]:
     factor = (after / before).where(before > 0, 1)
-    return {name: tagged(plain(maps[name]) * factor, maps[name], "variance") for name in names}
+    return {name: tagged(without_metadata(maps[name]) * factor, maps[name], "variance") for name in names}
 
 
 def loss_by_temperature(probabilities: torch.Tensor, classes: torch.Tensor, activation: Activation) -> list[float]:

@@ -51,7 +51,7 @@ def listed_path(folder: Path, text: str) -> Path:
     """A path as a list in ``folder`` gives it, written on any system. macOS stores accents apart from their letters."""
     # Windows' "Copy as path" adds quotes.
     text = re.sub("^~(?=/)", Path.home().as_posix(), text.strip().strip('"').replace("\\", "/"))
-    paths = [folder / it for it in (text, unicodedata.normalize("NFC", text), unicodedata.normalize("NFD", text))]
+    paths = [folder / form for form in (text, unicodedata.normalize("NFC", text), unicodedata.normalize("NFD", text))]
     return next(filter(os.path.exists, paths), paths[0])
 
 

@@ -59,13 +59,14 @@ def read_case_list(
     if not channels:
         raise InputError(f"{path}: no column holds images. {_FIX}")
     images = list(zip(*(table.paths(_plain(name)) for name in channels), strict=True))
-    columns: dict[str, list] = {"image": [str(it[0]) if len(it) == 1 else list(map(str, it)) for it in images]}
+    columns: dict[str, list] = {"image": [str(part[0]) if len(part) == 1 else list(map(str, part)) for part in images]}
     columns["case"] = table.names("case") if "case" in table.headings else _default_names(images)
     if "patient" in table.headings:
         columns["patient"] = table.cells("patient")
     if labelled:
         columns["label"] = list(map(str, table.paths("label")))
-    if unused := [it for it in table.headings if it not in ("", "label", *columns, *map(_plain, channels))]:
+    unused = [part for part in table.headings if part not in ("", "label", *columns, *map(_plain, channels))]
+    if unused:
         logger.info("%s: these columns are not used: %s.", path, ", ".join(unused))
     cases = [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
     return by_name(cases), list(channels)
@@ -81,7 +82,8 @@ class _Table:
     is_unicode: bool
 
     def cells(self, heading: str) -> list[str]:
-        if (count := self.headings.count(heading)) != 1:
+        count = self.headings.count(heading)
+        if count != 1:
             found = ", ".join(filter(None, self.headings))
             raise InputError(f"{self.path}: needs one column {heading!r}, but has {count} among: {found}. {_FIX}")
         index = self.headings.index(heading)
@@ -110,7 +112,8 @@ class _Table:
         for role, others in (("image", _FILE_HEADINGS), ("label", ())):
             columns = [index for index, heading in enumerate(headings) if heading in (role, *others)]
             with_files = list(filter(self._holds_images, columns))
-            if own := [index for index in with_files if headings[index] == role]:
+            own = [index for index in with_files if headings[index] == role]
+            if own:
                 with_files = own
             if len(with_files) != 1:
                 continue
@@ -159,7 +162,7 @@ def _read_table(path: Path, roles: dict[str, str], wanted: set[str]) -> _Table:
     if not headers:
         raise InputError(f'{path}: has no row of headings. {_FIX} Save it as "CSV UTF-8".')
     # A title such as "Images" has fewer cells than the true headings below it.
-    start, headings, delimiter = max(headers, key=lambda it: (len({*it[1]} & {*wanted, *roles.values()}), -it[0]))
+    start, headings, delimiter = max(headers, key=lambda part: (len({*part[1]} & {*wanted, *roles.values()}), -part[0]))
     rows = readings[delimiter]
     _refuse_swallowed_rows(path, rows, delimiter)
     below = {line: row for line, row in rows.items() if line > start and row != rows[start]}
@@ -210,6 +213,6 @@ def _default_names(images: Sequence[Sequence[Path]]) -> list[str]:
     scans = []
     for paths in images:
         stems = [re.split(r"(?=[-_. ])", scan_at(path).name) for path in paths]
-        shared = "".join(parts[0] for parts in takewhile(lambda it: len(set(it)) == 1, zip(*stems, strict=False)))
+        shared = "".join(parts[0] for parts in takewhile(lambda part: len(set(part)) == 1, zip(*stems, strict=False)))
         scans.append(Scan(paths[0], shared) if shared else scan_at(paths[0].parent))
     return name_apart(scans)

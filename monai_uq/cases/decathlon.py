@@ -118,7 +118,8 @@ def _segments_held(cases: Sequence[Case]) -> dict[int, str]:
 
 
 def _labels_held(path: Path, cases: Sequence[Case]) -> dict[int, str]:
-    if named := _segments_held(cases):
+    named = _segments_held(cases)
+    if named:
         return named
     counts: Counter[int] = Counter()
     for case in cases:

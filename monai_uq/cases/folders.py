@@ -34,7 +34,7 @@ def scan_at(path: Path) -> Scan:
         return Scan(path, image_stem(path))
     if is_dicom_file(path) and path.parent.is_dir():
         for scan, members in zip(_series_in(path.parent), list_series(path.parent), strict=True):
-            if any(it.path == path for it in members):
+            if any(entry.path == path for entry in members):
                 return Scan(path, scan.name)
     return Scan(path, _folder_name(path))
 
@@ -98,12 +98,14 @@ def _walk(root: Path, skipped: Collection[str]) -> Iterator[Scan]:
     for name, subfolders, files in os.walk(root, followlinks=True, onerror=closed.append):
         folder = Path(name)
         # A link to a folder above would list every image again and again.
-        above = {it.resolve() for it in (folder, *folder.parents) if it.is_relative_to(root)}
+        above = {entry.resolve() for entry in (folder, *folder.parents) if entry.is_relative_to(root)}
         above.update(root.resolve().parents)
         subfolders[:] = sorted(
-            it
-            for it in subfolders
-            if not it.startswith(_JUNK_FOLDERS) and it.lower() not in skipped and (folder / it).resolve() not in above
+            entry
+            for entry in subfolders
+            if not entry.startswith(_JUNK_FOLDERS)
+            and entry.lower() not in skipped
+            and (folder / entry).resolve() not in above
         )
         paths = [folder / file for file in sorted(files) if not file.startswith(".")]
         images = [Scan(path, image_stem(path)) for path in paths if has_image_ending(path) and not _is_our_map(path)]

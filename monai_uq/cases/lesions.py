@@ -127,7 +127,8 @@ def _split_flat(scan: _Scans, sequences: Sequence[str] | None) -> list[_Scans]:
         stem = scan_at(path).name
         endings = [name for name in wanted if stem.lower().endswith(f"_{name}")]
         length = max(map(len, endings), default=len(stem.rpartition("_")[2]))
-        if not (name := stem[: -length - 1]):
+        name = stem[: -length - 1]
+        if not name:
             return [scan]
         cases.setdefault(name, _Scans(name, name, scan.location)).files[stem[-length:].lower()].append(path)
     return list(cases.values()) if any(wanted & {*case.files} for case in cases.values()) else [scan]
@@ -142,11 +143,13 @@ def _find_scans(root: Path, sequences: Sequence[str] | None) -> list[_Scans]:
             # It may hold any number of cases, so it cannot pass for a spare sequence of its parent.
             scans[path] = _Scans(stem, stem, path, fault=f"{path}: cannot be opened. Give yourself access to it.")
             continue
-        if bids := _BIDS.fullmatch(stem):
+        bids = _BIDS.fullmatch(stem)
+        if bids:
             scan = scans.setdefault(bids["case"], _Scans(bids["case"], bids["patient"], folder))
             sequence = bids["sequence"]
         else:
-            if isles := _ISLES_2015.fullmatch(stem):
+            isles = _ISLES_2015.fullmatch(stem)
+            if isles:
                 sequence = isles["sequence"]
                 folder = folder.parent if _ISLES_2015.fullmatch(folder.name) else folder
             else:

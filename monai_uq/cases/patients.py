@@ -31,10 +31,12 @@ def patient_of(case: Case) -> str:
     if "patient" in case:
         return str(case["patient"])
     name = case["case"]
-    if numbered := DECATHLON_HIPPOCAMPUS.fullmatch(name):
+    numbered = DECATHLON_HIPPOCAMPUS.fullmatch(name)
+    if numbered:
         # An odd number and the next are the two sides of one scan: their intensities agree to a few percent.
         return f"hippocampus_pair_{(int(numbered[1]) + 1) // 2:03}"
-    if subject := _BIDS_SUBJECT.match(name):
+    subject = _BIDS_SUBJECT.match(name)
+    if subject:
         return subject[0]
     return _VISIT.sub("", PHASE.sub("", name)) or name
 

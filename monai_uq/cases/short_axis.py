@@ -66,7 +66,9 @@ def _find_stacks(root: Path, *preferred: str, with_cines: bool) -> list[Scan]:
     # ACDC has each patient's whole cine, NAME_4d, beside two of its frames.
     framed = {(scan.path.parent, f"{PHASE.sub('', scan.name)}_4d") for scan in scans}
     scans = [
-        it for it in scans if not it.name.endswith("_4d") or (with_cines and (it.path.parent, it.name) not in framed)
+        item
+        for item in scans
+        if not item.name.endswith("_4d") or (with_cines and (item.path.parent, item.name) not in framed)
     ]
     if not scans:
         raise InputError(
@@ -115,4 +117,4 @@ def _split_phases(case: Case) -> list[Case]:
     if count == 1:
         return [case]
     digits = max(2, len(str(count)))
-    return [case | {"case": f"{case['case']}_phase{it + 1:0{digits}}", "phase": it} for it in range(count)]
+    return [case | {"case": f"{case['case']}_phase{item + 1:0{digits}}", "phase": item} for item in range(count)]

@@ -75,7 +75,8 @@ class TrainingCheckpoints:
             self._claim.enter_context(claiming(path.parent))
         if self.resume:
             self._resume(trainer)
-            if record := read_record(path):
+            record = read_record(path)
+            if record:
                 earlier = [*record.pop("earlier", ()), record]
         else:
             self._protect_existing()
@@ -103,7 +104,8 @@ class TrainingCheckpoints:
         if not self.last_path.exists():
             fix = "Start afresh in another --output_dir" if self.best_path.exists() else "Leave out --resume"
             raise InputError(f"{self.last_path}: no such file, so there is no run to resume. {fix}.")
-        if changed := _differences(read_spec(self.last_path), self.spec):
+        changed = _differences(read_spec(self.last_path), self.spec)
+        if changed:
             raise InputError(
                 f"{self.last_path}: that run had other {' and '.join(changed)}. Repeat its data and settings, "
                 "or start afresh in another --output_dir."

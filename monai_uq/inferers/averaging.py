@@ -28,7 +28,9 @@ class WatchedNetwork:
             marked = self._is_marked(numbers)
             return tree_map_only(torch.Tensor, lambda form: _constant_output(form, marked), self._forms[image.shape])
         output = self._network(image, *args, **kwargs)
-        self._forms[image.shape] = tree_map_only(torch.Tensor, lambda it: it.new_zeros(()).expand(it.shape), output)
+        self._forms[image.shape] = tree_map_only(
+            torch.Tensor, lambda tensor: tensor.new_zeros(()).expand(tensor.shape), output
+        )
         return output
 
     def __getattr__(self, name: str) -> Any:

@@ -37,10 +37,13 @@ def find_logit_dropout(network: nn.Module) -> list[str]:
 
 def find_places_for_dropout(network: nn.Module) -> list[str]:
     """The layers after which dropout is added: the network's own at rate 0, or else its activations."""
-    modules = {name: it for name, it in network.named_modules() if not isinstance(it, torch.jit.ScriptModule)}
+    modules = {
+        name: module for name, module in network.named_modules() if not isinstance(module, torch.jit.ScriptModule)
+    }
     idle = [name for name, rate in _inner_dropout(network).items() if rate == 0]
     places = [name for name in idle if isinstance(modules.get(name), nn.modules.dropout._DropoutNd)]
-    if places := places or [name for name, module in modules.items() if _ACTIVATIONS & set(_class_names(module))]:
+    places = places or [name for name, module in modules.items() if _ACTIVATIONS & set(_class_names(module))]
+    if places:
         return places
     raise SamplingError(
         f"Dropout cannot be added to the {type(network).__name__}: it has no dropout or activation modules outside "
@@ -64,12 +67,14 @@ def require_switchable(network: Any) -> None:
 def explain_no_dropout(network: nn.Module) -> SamplingError:
     """Why a pass through ``network`` drew no mask."""
     kind = getattr(network, "original_name", type(network).__name__)
-    if layers := list(find_dropout(network)):
+    layers = list(find_dropout(network))
+    if layers:
         return SamplingError(
             f"All samples are identical, although {', '.join(layers[:3])} was switched on: that dropout never runs, "
             f"or does not reach this output. {TRAIN_WITH_DROPOUT}"
         )
-    if count := len(_inner_dropout(network)):
+    count = len(_inner_dropout(network))
+    if count:
         cause = f"All {count} dropout layers of the {kind} have rate 0 (or 1)"
     else:
         cause = f"The {kind} has no dropout layers"

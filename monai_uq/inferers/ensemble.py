@@ -5,9 +5,9 @@ from contextlib import ExitStack
 from typing import Any
 
 from monai_uq.base.errors import SamplingError
-from monai_uq.inferers.passes import Passes
+from monai_uq.inferers.passes import ForwardPasses
 from monai_uq.inferers.sampling import SamplingInferer
-from monai_uq.inferers.screen import Screen
+from monai_uq.inferers.screen import CertaintyCheck
 from monai_uq.uncertainty.activation import Activation
 from monai_uq.uncertainty.result import Reduction
 
@@ -32,7 +32,9 @@ class EnsembleInferer(SamplingInferer):
     ) -> None:
         super().__init__(1, inferer, activation, seed, entropy, from_logits, output_key, reduction)
 
-    def _prepare(self, members: list[Any], stack: ExitStack, new_passes: Callable) -> tuple[Passes, Screen | None]:
+    def _prepare(
+        self, members: list[Any], stack: ExitStack, new_passes: Callable
+    ) -> tuple[ForwardPasses, CertaintyCheck | None]:
         if len(members) < 2:
             raise SamplingError(
                 "An ensemble needs two or more networks. Pass a list of them, or load_ensemble(network, folder)."

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from monai_uq.inferers.mc_dropout import MCDropoutInferer
-from monai_uq.inferers.tally import Tally
+from monai_uq.inferers.tally import SampleStatistics
 from monai_uq.inferers.windows import Statistics
 from monai_uq.networks.kendall_gal import split_mean_and_std
 from monai_uq.uncertainty.activation import Activation, check_output
@@ -37,15 +37,15 @@ class KendallGalInferer(MCDropoutInferer):
     def _check_output(self, output: torch.Tensor, network: Any, is_activated: bool | None) -> None:
         check_output(split_mean_and_std(output)[0], self.activation, from_logits=True)
 
-    def _new_tally(self, num_voxels: int) -> Tally:
-        return _LogitTally(self.activation, num_voxels)
+    def _new_tally(self, num_voxels: int) -> SampleStatistics:
+        return _LogitStatistics(self.activation, num_voxels)
 
     def _decompose(self, statistics: Statistics) -> UncertaintyResult:
         mean, aleatoric, epistemic = (require_finite(statistics[name]) for name in ("mean", "aleatoric", "epistemic"))
         return UncertaintyResult(mean.clamp(0, 1), aleatoric, epistemic, self.activation, variance_of="logit")
 
 
-class _LogitTally(Tally):
+class _LogitStatistics(SampleStatistics):
     def __init__(self, activation: Activation, num_voxels: int) -> None:
         super().__init__(activation, from_logits=False, entropy=False, reduction="diagonal", num_voxels=num_voxels)
         self.variances, self.means = RunningMoments(), RunningMoments()

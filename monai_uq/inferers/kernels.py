@@ -61,7 +61,8 @@ class SharedLayers:
         if named or position >= self._depth or position > len(self._known):
             return _convolve(image, *rest, **named)
         if position == len(self._known):
-            if (output := _convolve(image, *rest)) is not None:
+            output = _convolve(image, *rest)
+            if output is not None:
                 # Copies, since the network may change any of them in place, as dropped weights do.
                 self._known.append((image.clone(), tuple(map(_copy_of, rest)), output.clone()))
             self._position += self._depth == math.inf
@@ -94,7 +95,7 @@ def cheap_dropout(values: torch.Tensor, rate: float, bits: np.random.BitGenerato
     """Element-wise dropout of a CPU tensor from 16 random bits a value, which meet ``rate`` to within 1e-5."""
     values = values if values.is_contiguous(memory_format=_format_of(values)) else values.contiguous()
     output, dropped = torch.empty_like(values), min(round(rate * 65536), 65535)
-    sources, targets = (it.as_strided((it.numel(),), (1,)).split(_MASK_BLOCK) for it in (values, output))
+    sources, targets = (part.as_strided((part.numel(),), (1,)).split(_MASK_BLOCK) for part in (values, output))
     # Block by block, the mask stays in the cache.
     for source, target in zip(sources, targets, strict=True):
         kept = bits.random_raw(-(-len(source) // 4)).view(np.uint16)[: len(source)] >= dropped
@@ -119,7 +120,7 @@ def _channels_last(tensor: torch.Tensor) -> torch.Tensor:
 
 def _convolve(image: torch.Tensor, weight: torch.Tensor, *rest: Any, **named: Any) -> torch.Tensor | None:
     """Of a call as torch's modules make it; None for any other."""
-    if named or len(rest) != 5 or image.dim() != weight.dim() or not all(type(it) is tuple for it in rest[1:4]):
+    if named or len(rest) != 5 or image.dim() != weight.dim() or not all(type(part) is tuple for part in rest[1:4]):
         return None
     bias, stride, padding, dilation, groups = rest
     return torch.mkldnn_convolution(_channels_last(image), weight, bias, padding, stride, dilation, groups)

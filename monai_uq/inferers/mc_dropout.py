@@ -7,9 +7,9 @@ from typing import Any
 from monai_uq.base.errors import InputError
 from monai_uq.inferers.dropout import explain_no_dropout
 from monai_uq.inferers.dropout_switch import dropout_on
-from monai_uq.inferers.passes import Passes
+from monai_uq.inferers.passes import ForwardPasses
 from monai_uq.inferers.sampling import SamplingInferer, require_several
-from monai_uq.inferers.screen import Screen
+from monai_uq.inferers.screen import CertaintyCheck
 from monai_uq.inferers.views import Augmentation
 from monai_uq.uncertainty.activation import Activation
 from monai_uq.uncertainty.result import Reduction
@@ -68,9 +68,11 @@ class MCDropoutInferer(SamplingInferer):
         self.augmentation = augmentation
         self.added_dropout = added_dropout
 
-    def _prepare(self, members: list[Any], stack: ExitStack, new_passes: Callable) -> tuple[Passes, Screen | None]:
+    def _prepare(
+        self, members: list[Any], stack: ExitStack, new_passes: Callable
+    ) -> tuple[ForwardPasses, CertaintyCheck | None]:
         switch = stack.enter_context(dropout_on(members, self.added_dropout))
-        screen = Screen(new_passes(switch.networks), switch.paused, self.tolerance) if self.tolerance else None
+        screen = CertaintyCheck(new_passes(switch.networks), switch.paused, self.tolerance) if self.tolerance else None
         return new_passes(
             switch.networks, first_pass=switch.must_draw, draws_shared=lambda: switch.draws_shared
         ), screen

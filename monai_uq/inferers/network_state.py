@@ -46,7 +46,9 @@ def private_random_state(
     with _SAMPLING_LOCK, ExitStack() as restore:
         restore.callback(torch.set_rng_state, torch.get_rng_state())
         torch.default_generator.manual_seed(seed)
-        for device in {torch.empty(0, device=it).device for it in (*devices, *more_devices)} - {torch.device("cpu")}:
+        for device in {torch.empty(0, device=place).device for place in (*devices, *more_devices)} - {
+            torch.device("cpu")
+        }:
             backend = torch.get_device_module(device)
             restore.callback(backend.set_rng_state, backend.get_rng_state(device), device)
             backend.set_rng_state(torch.Generator(device).manual_seed(seed).get_state(), device)

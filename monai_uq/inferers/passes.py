@@ -13,7 +13,7 @@ from monai_uq.inferers.kernels import FastKernels, SharedLayers
 from monai_uq.inferers.last_activation import LastActivation
 from monai_uq.inferers.network_state import modules_of
 from monai_uq.inferers.views import View
-from monai_uq.inferers.windows import Run, plain
+from monai_uq.inferers.windows import Run, without_metadata
 from monai_uq.upstream.torch_internals import is_compiled
 
 logger = logging.getLogger(__name__)
@@ -22,7 +22,7 @@ logger = logging.getLogger(__name__)
 _CPU_BATCH, _GPU_BATCH = (1 << 17, 4), (1 << 23, 20)
 
 
-class Passes:
+class ForwardPasses:
     """The passes of one call. What a network cannot take is given up for the rest of it.
 
     Args:
@@ -91,7 +91,7 @@ class Passes:
             else nullcontext(),
             last or nullcontext(),
         ):
-            outputs = [plain(select_output(run(part, network), self.output_key)) for part in parts]
+            outputs = [without_metadata(select_output(run(part, network), self.output_key)) for part in parts]
         output = outputs[0] if len(outputs) == 1 else torch.cat(outputs)
         if self.tuned and output.shape[:1] != images.shape[:1]:
             raise ValueError(f"{len(images)} images gave the shape {tuple(output.shape)}.")

@@ -16,10 +16,10 @@ from monai_uq.base.errors import InputError
 from monai_uq.base.settings import is_on, settings_of
 from monai_uq.inferers.carrier import carry, with_meta_of
 from monai_uq.inferers.network_state import as_members, evaluating, private_random_state
-from monai_uq.inferers.passes import Passes
-from monai_uq.inferers.screen import Screen
+from monai_uq.inferers.passes import ForwardPasses
+from monai_uq.inferers.screen import CertaintyCheck
 from monai_uq.inferers.stream import SampleStream
-from monai_uq.inferers.tally import Tally
+from monai_uq.inferers.tally import SampleStatistics
 from monai_uq.inferers.views import Augmentation, View
 from monai_uq.inferers.windows import Statistics, Windows
 from monai_uq.networks.kendall_gal import refuse_variance_head
@@ -93,14 +93,15 @@ class SamplingInferer(Inferer):
     def _sample(self, inputs: torch.Tensor, network: Any, windows: Windows) -> UncertaintyResult:
         if not isinstance(inputs, torch.Tensor):
             raise InputError(f"The input is a {type(inputs).__name__}. Pass a tensor of shape (B, C, *spatial).")
-        if not (members := as_members(network)):
+        members = as_members(network)
+        if not members:
             raise InputError("The list of networks is empty. Pass a network, or two or more.")
         windows.refuses_averaging = self.draws_in_network
         with ExitStack() as stack:
             stack.enter_context(evaluating(members))
             stack.enter_context(private_random_state(members, self.seed, [inputs.device, *windows.devices]))
             new_passes = partial(
-                Passes,
+                ForwardPasses,
                 batch_size=self.sample_batch_size,
                 output_key=self.output_key,
                 check_output=self._check_output,
@@ -116,7 +117,9 @@ class SamplingInferer(Inferer):
         extras: dict = {name: statistics.pop(name, None) for name in BY_PRODUCTS}
         return replace(self._decompose(statistics), source=self._source(len(members)), **extras)
 
-    def _prepare(self, members: list[Any], stack: ExitStack, new_passes: Callable) -> tuple[Passes, Screen | None]:
+    def _prepare(
+        self, members: list[Any], stack: ExitStack, new_passes: Callable
+    ) -> tuple[ForwardPasses, CertaintyCheck | None]:
         """What gives the samples, and what finds the windows that need none."""
         return new_passes(members), None
 
@@ -138,8 +141,10 @@ class SamplingInferer(Inferer):
         refuse_variance_head(network, output)
         check_output(output, self.activation, self.from_logits, is_activated)
 
-    def _new_tally(self, num_voxels: int) -> Tally:
-        return Tally(self.activation, self.from_logits is not False, self.entropy, self.reduction, num_voxels)
+    def _new_tally(self, num_voxels: int) -> SampleStatistics:
+        return SampleStatistics(
+            self.activation, self.from_logits is not False, self.entropy, self.reduction, num_voxels
+        )
 
     def _decompose(self, statistics: Statistics) -> UncertaintyResult:
         return decompose(self.activation, **statistics, reduction=self.reduction)

@@ -6,14 +6,14 @@ from dataclasses import dataclass
 
 import torch
 
-from monai_uq.inferers.passes import Passes
-from monai_uq.inferers.tally import Tally
+from monai_uq.inferers.passes import ForwardPasses
+from monai_uq.inferers.tally import SampleStatistics
 from monai_uq.inferers.views import View
 from monai_uq.inferers.windows import Run, Statistics
 
 
 @dataclass(frozen=True)
-class Screen:
+class CertaintyCheck:
     """One pass without dropout. Where the network is certain, that lies as near the mean as about ten samples do.
 
     Attributes:
@@ -22,11 +22,11 @@ class Screen:
         tolerance: the predictive variance, of any class at any voxel, from which a window is doubtful.
     """
 
-    passes: Passes
+    passes: ForwardPasses
     pause: Callable[[], AbstractContextManager]
     tolerance: float
 
-    def __call__(self, image: torch.Tensor, run: Run, tally: Tally) -> tuple[Statistics, torch.Tensor]:
+    def __call__(self, image: torch.Tensor, run: Run, tally: SampleStatistics) -> tuple[Statistics, torch.Tensor]:
         """The statistics of windows (B, C, *spatial) if they get no samples, and (B,) whether each needs them."""
         with self.pause():
             for _, _, output in self.passes.samples(image, run, [View()]):

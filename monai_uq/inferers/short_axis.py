@@ -12,7 +12,7 @@ from monai_uq.base.errors import InputError
 from monai_uq.base.settings import is_on
 from monai_uq.inferers.network_state import as_members, evaluating
 from monai_uq.inferers.surface import Members, SurfaceInferer
-from monai_uq.inferers.windows import plain
+from monai_uq.inferers.windows import without_metadata
 from monai_uq.networks.template_net import TemplateSurfaceNet, find_centre
 
 
@@ -36,7 +36,7 @@ class ShortAxisInferer(Inferer):
 
         Each begins with the axes (B, Z). Positions are in pixels from the middle of the whole slice.
         """
-        stacks = [self._predict(stack.permute(3, 0, 1, 2), network) for stack in plain(inputs)]
+        stacks = [self._predict(stack.permute(3, 0, 1, 2), network) for stack in without_metadata(inputs)]
         return {name: torch.stack([stack[name] for stack in stacks]) for name in stacks[0]}
 
     def _predict(self, slices: torch.Tensor, network: Members) -> dict[str, torch.Tensor]:

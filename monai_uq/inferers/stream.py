@@ -8,8 +8,8 @@ from typing import Any
 import torch
 
 from monai_uq.base.errors import InputError
-from monai_uq.inferers.passes import Passes
-from monai_uq.inferers.screen import Screen
+from monai_uq.inferers.passes import ForwardPasses
+from monai_uq.inferers.screen import CertaintyCheck
 from monai_uq.inferers.views import Augmentation, FlipAgreement, View
 from monai_uq.inferers.windows import Run, Statistics, Windows
 
@@ -24,7 +24,9 @@ class SampleStream:
         screen: finds the windows that need no samples. None samples all alike.
     """
 
-    def __init__(self, windows: Windows, passes: Passes, new_tally: Callable, screen: Screen | None) -> None:
+    def __init__(
+        self, windows: Windows, passes: ForwardPasses, new_tally: Callable, screen: CertaintyCheck | None
+    ) -> None:
         self.windows, self.passes, self.new_tally, self.screen = windows, passes, new_tally, screen
         self.samples_differ: Any = False
 
@@ -49,7 +51,8 @@ class SampleStream:
             agreement = FlipAgreement(visible)
             views = augmentation.views(case, axes, visible, count)
             statistics = self.statistics(case, views, agreement)
-            if not (unknown := agreement.unknown_flips()):
+            unknown = agreement.unknown_flips()
+            if not unknown:
                 return statistics
             axes = [axis for axis in axes if axis not in unknown]
             found = " and ".join(f"axis {axis} (Dice {dice:.2f})" for axis, dice in unknown.items())

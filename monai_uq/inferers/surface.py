@@ -10,7 +10,7 @@ from torch import nn
 from monai_uq.base.errors import InputError, SamplingError
 from monai_uq.inferers.dropout_switch import dropout_on
 from monai_uq.inferers.network_state import as_members, evaluating, private_random_state
-from monai_uq.inferers.windows import plain
+from monai_uq.inferers.windows import without_metadata
 from monai_uq.networks.surface_heads import find_surface_head
 from monai_uq.shapes.gaussian import SurfaceResult, VertexGaussian
 
@@ -42,7 +42,9 @@ class SurfaceInferer(Inferer):
         """The shapes in images (B, C, *spatial), in the units of the shape model."""
         gaussians = []
         for index, member in enumerate(as_members(network)):
-            gaussians += self._sample(plain(inputs), member, None if self.seed is None else self.seed + index)
+            gaussians += self._sample(
+                without_metadata(inputs), member, None if self.seed is None else self.seed + index
+            )
         return SurfaceResult.from_members(gaussians)
 
     def _sample(self, inputs: torch.Tensor, network: nn.Module, seed: int | None) -> list[VertexGaussian]:

@@ -8,7 +8,7 @@ from monai_uq.uncertainty.moments import LabelVotes, ProbabilityMoments
 from monai_uq.uncertainty.result import Reduction, reduce_variance
 
 
-class Tally:
+class SampleStatistics:
     """The running moments and votes of samples (B, K, *spatial), from windows of an image with ``num_voxels``."""
 
     def __init__(

@@ -12,7 +12,7 @@ from monai.data.utils import to_affine_nd
 from monai.utils import ensure_tuple
 
 from monai_uq.base.errors import InputError
-from monai_uq.inferers.windows import plain
+from monai_uq.inferers.windows import without_metadata
 
 # Below this Dice of any class with the unflipped labels, the network does not know a flip. Fewer voxels cannot tell.
 _MIN_AGREEMENT, _MIN_VOXELS = 0.5, 100
@@ -37,7 +37,7 @@ class View:
     def apply(self, image: torch.Tensor) -> torch.Tensor:
         if self.intensity:
             shape = (1, -1, *[1] * (image.dim() - 2))
-            gain, offset, noise = (it.to(image.device, non_blocking=True).view(shape) for it in self.intensity)
+            gain, offset, noise = (part.to(image.device, non_blocking=True).view(shape) for part in self.intensity)
             changed = image * gain + offset + noise * torch.randn(image.shape, device=image.device)
             # Exact zeros are padding or a stripped background, which training never saw otherwise.
             image = changed.where(image != 0, 0).to(image.dtype if image.is_floating_point() else changed.dtype)
@@ -89,7 +89,8 @@ class Augmentation:
             if not set(self.flip_axes) <= set(visible):
                 raise InputError(f"flip_axes is {self.flip_axes}, but the network sees the spatial axes {visible}.")
             return self.flip_axes
-        if (left_right := _left_right_axis(image)) is None:
+        left_right = _left_right_axis(image)
+        if left_right is None:
             warnings.warn(
                 "The input is no MetaTensor, so left and right are unknown and nothing is flipped. "
                 "Name the axes with Augmentation(flip_axes=...).",
@@ -106,9 +107,9 @@ class Augmentation:
                 f"swap_labels needs a left-right flip, but flip_axes is {list(axes)} and the image's left-right axis "
                 f"is {'unknown, as it is no MetaTensor' if left_right is None else left_right}."
             )
-        values = plain(image).reshape(1, image.shape[1], -1).float()
-        std, mean = (it.cpu() for it in torch.std_mean(values, dim=2, correction=0))
-        flips = itertools.cycle([it for size in range(len(axes) + 1) for it in itertools.combinations(axes, size)])
+        values = without_metadata(image).reshape(1, image.shape[1], -1).float()
+        std, mean = (part.cpu() for part in torch.std_mean(values, dim=2, correction=0))
+        flips = itertools.cycle([part for size in range(len(axes) + 1) for part in itertools.combinations(axes, size)])
         # A generator of their own keeps the views apart from the noise that earlier windows have drawn.
         views, generator = [View()], torch.Generator().manual_seed(torch.initial_seed())
         for flipped in itertools.islice(flips, 1, count):

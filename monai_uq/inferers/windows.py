@@ -72,14 +72,14 @@ class Windows:
                 output = network(before(image) if before else image, *args, **kwargs)
                 return after(output) if after else output
 
-            statistics = summarize(plain(window).to(inputs.dtype), run)
+            statistics = summarize(without_metadata(window).to(inputs.dtype), run)
             widths.update({name: statistic.shape[1] for name, statistic in statistics.items()})
             # One tensor, since buffered windows silently drop every output but the first.
             return torch.cat(list(statistics.values()), dim=1)
 
         # Windows are blended in the dtype of the input, and half precision would flush small variances to 0.
         wide = inputs if inputs.dtype in (torch.float32, torch.float64) else inputs.float()
-        blended = plain(inferer(wide, summarize_window, *self.args, **self.kwargs))
+        blended = without_metadata(inferer(wide, summarize_window, *self.args, **self.kwargs))
         return dict(zip(widths, blended.split(list(widths.values()), dim=1), strict=True))
 
     def _run_inferer(self, image: torch.Tensor, network: Callable) -> Any:
@@ -100,7 +100,7 @@ class Windows:
         return output
 
 
-def plain(tensor: torch.Tensor) -> torch.Tensor:
+def without_metadata(tensor: torch.Tensor) -> torch.Tensor:
     """The same memory without metadata, which is slow to carry and garbled by concatenation."""
     return tensor.as_subclass(torch.Tensor)
 

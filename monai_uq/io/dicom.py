@@ -18,18 +18,18 @@ _SAME_PLACE_MM = 0.02
 def open_dicom(path: Path) -> ImageHeader:
     slices = series_at(path)
     first = slices[0]
-    for it in slices:
-        if it.fault:
-            raise InputError(it.fault)
-        if it.shape != first.shape or not np.allclose(it.steps, first.steps, atol=1e-3):
+    for plane in slices:
+        if plane.fault:
+            raise InputError(plane.fault)
+        if plane.shape != first.shape or not np.allclose(plane.steps, first.steps, atol=1e-3):
             raise InputError(
-                f"{first.path} and {it.path}: are of one series, but differ in size or orientation. "
+                f"{first.path} and {plane.path}: are of one series, but differ in size or orientation. "
                 "Keep only parallel slices of one size in the folder."
             )
     steps = np.reshape(first.steps, (2, 3))
     grid = _by_place_and_time(path, slices, np.cross(*steps) / np.linalg.norm(np.cross(*steps)))
     # The step comes from the positions, not from the normal, so that a tilted gantry gives a sheared affine.
-    positions = np.array([[it.position for it in place] for place in grid])
+    positions = np.array([[plane.position for plane in place] for place in grid])
     origin, step = positions[0, 0], (positions[-1, 0] - positions[0, 0]) / (len(grid) - 1)
     to_lps = from_matvec(np.column_stack([*steps, step]), origin)
     voxels = (positions - origin) @ np.linalg.inv(to_lps[:3, :3]).T
@@ -47,16 +47,17 @@ def open_dicom(path: Path) -> ImageHeader:
 
 def _by_place_and_time(path: Path, slices: list[Slice], normal: np.ndarray) -> list[list[Slice]]:
     """For each place along the normal, its slices in the order of their phases."""
-    slices = sorted(slices, key=lambda it: normal @ it.position)
-    numbers = np.cumsum([0, *(np.diff([normal @ it.position for it in slices]) > _SAME_PLACE_MM)])
+    slices = sorted(slices, key=lambda plane: normal @ plane.position)
+    numbers = np.cumsum([0, *(np.diff([normal @ plane.position for plane in slices]) > _SAME_PLACE_MM)])
     grid: list[list[Slice]] = [[] for _ in range(numbers[-1] + 1)]
-    for number, it in sorted(zip(numbers, slices, strict=True), key=lambda pair: pair[1].time):
-        if twin := next((other for other in grid[number] if other.time == it.time), None):
+    for number, plane in sorted(zip(numbers, slices, strict=True), key=lambda pair: pair[1].time):
+        twin = next((other for other in grid[number] if other.time == plane.time), None)
+        if twin:
             raise InputError(
-                f"{twin.path} and {it.path}: are two images of one slice, and no trigger time tells them apart. "
+                f"{twin.path} and {plane.path}: are two images of one slice, and no trigger time tells them apart. "
                 "Remove the repeated one or, if they are echoes or diffusion weightings, convert the series to NIfTI."
             )
-        grid[number].append(it)
+        grid[number].append(plane)
     if len(grid) < 2:
         raise InputError(f"{path}: holds a single slice. Put all the slices of the stack in one folder.")
     fewest, most = min(grid, key=len), max(grid, key=len)
@@ -66,7 +67,7 @@ def _by_place_and_time(path: Path, slices: list[Slice], normal: np.ndarray) -> l
             f"{len(fewest)}. Give every slice the same phases."
         )
     for phase in zip(*grid, strict=True) if len(most) > 1 or most[0].is_cine else ():
-        times = [it.time for it in phase]
+        times = [plane.time for plane in phase]
         # The heart rate, and with it the time of a phase, differs between breath-holds.
         if np.ptp(times) > max(60, 0.35 * max(times)):
             raise InputError(

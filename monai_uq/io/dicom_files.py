@@ -84,15 +84,15 @@ def read_tags(path: Path, stop_before_pixels: bool = False) -> pydicom.Dataset:
 def list_series(folder: Path) -> list[list[Slice]]:
     """The series in one folder. Reports, screenshots, localizers and copies of a file are passed over."""
     files = [(path, path.lstat()) for path in sorted(folder.iterdir()) if is_dicom_file(path)]
-    slices = [it for path, stat in files if (it := _read_slice(path, stat.st_ctime_ns, stat.st_size))]
+    slices = [member for path, stat in files if (member := _read_slice(path, stat.st_ctime_ns, stat.st_size))]
     by_uid: dict[str, dict[Slice, Slice]] = defaultdict(dict)
-    for it in slices:
-        by_uid[it.series].setdefault(replace(it, path=folder), it)
+    for member in slices:
+        by_uid[member.series].setdefault(replace(member, path=folder), member)
     unreadable = list(by_uid.pop("", {}).values())
     series: dict[Any, list[Slice]] = defaultdict(list)
     for uid, members in by_uid.items():
         # Some scanners make each slice of a cine stack a series of its own.
-        first, is_one_slice = next(iter(members)), len({it.position for it in members}) == 1
+        first, is_one_slice = next(iter(members)), len({member.position for member in members}) == 1
         plane = (first.study, first.shape, *np.round(first.steps, 2))
         series[plane if is_one_slice and not first.fault else uid] += members.values()
     # A file that does not say whose it is may be any series' last slice, which no gap would reveal.
@@ -105,7 +105,10 @@ def name_series(series: list[list[Slice]]) -> list[str]:
     names = [name or f"series{members[0].number}" for name, members in zip(descriptions, series, strict=True)]
     for endings in ([members[0].number for members in series], range(1, len(series) + 1)):
         counts = Counter(name.casefold() for name in names)
-        names = [f"{it}_{end}" if counts[it.casefold()] > 1 else it for it, end in zip(names, endings, strict=True)]
+        names = [
+            f"{member}_{end}" if counts[member.casefold()] > 1 else member
+            for member, end in zip(names, endings, strict=True)
+        ]
     return names
 
 
@@ -113,7 +116,7 @@ def series_at(path: Path) -> list[Slice]:
     """The only series in a folder, or the one that a file belongs to."""
     series = list_series(path if path.is_dir() else path.parent)
     if not path.is_dir():
-        series = [members for members in series if any(it.path == path for it in members)]
+        series = [members for members in series if any(member.path == path for member in members)]
     if len(series) > 1:
         raise InputError(
             f"{path}: holds {len(series)} DICOM series ({', '.join(name_series(series))}). "

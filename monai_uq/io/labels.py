@@ -89,7 +89,8 @@ def read_label(
                 "Rename or remove the segment."
             )
         values[inside] = value_of.get(plain_name(name), 0)
-    if unnamed := set(drawn.unique().tolist()) - {0, *segments}:
+    unnamed = set(drawn.unique().tolist()) - {0, *segments}
+    if unnamed:
         raise InputError(f"{path}: holds the value {unnamed.pop():g}, which no segment has. Save it again from Slicer.")
     return MetaTensor(values, meta=dict(label.meta))
 

@@ -18,7 +18,8 @@ _MAX_ZOOM = 8
 
 def check_voxel_count(source: PathLike, sizes: Sequence[float], cause: str = "declares") -> None:
     """Refuse an array of these ``sizes``, channels included, if it is over the limit."""
-    if (count := math.prod(map(float, sizes))) > (limit := _max_voxels()):
+    count = math.prod(map(float, sizes))
+    if count > (limit := _max_voxels()):
         raise InputError(
             f"{source}: {cause} {'x'.join(f'{size:.0f}' for size in sizes)} voxels, {count:,.0f} in all, over the "
             f"limit of {limit:,.0f}. If its size and voxel size are right, crop it, or raise the limit with the "

@@ -63,6 +63,7 @@ def _points(markup: Mapping[str, Any]) -> np.ndarray:
         raise ValueError("a point is not placed")
     # A unit is a code, or a list of the code, its scheme and its meaning.
     unit = ensure_tuple(markup.get("coordinateUnits", "mm"))[0]
-    if (unit_mm := millimetres_in(unit)) is None:
+    unit_mm = millimetres_in(unit)
+    if unit_mm is None:
         raise ValueError(f"the coordinateUnits {unit!r} are no known length")
     return points * unit_mm * _SIGNS[markup.get("coordinateSystem", "LPS")]

@@ -108,7 +108,8 @@ def read_run(folder: PathLike) -> list[CaseMaps]:
     found: dict[str, CaseMaps] = {}
     for output_dir in sorted({path.parents[1] for path in root.glob("**/*/*_aleatoric.nii.gz")}):
         for case in read_folder(output_dir):
-            if (other := found.setdefault(case.name, case)) is not case:
+            other = found.setdefault(case.name, case)
+            if other is not case:
                 raise InputError(
                     f"{other.aleatoric} and {case.aleatoric}: are two results for one case. Give the folder of one run."
                 )
@@ -129,8 +130,13 @@ def read_folder(output_dir: Path) -> list[CaseMaps]:
         stored = json.loads(manifest.read_bytes())
         version = int(stored["format_version"])
         entries = [
-            (it["case"], str(output_dir / it["image"]), str(output_dir / it["label"]), it.get("label_names"))
-            for it in stored["cases"]
+            (
+                entry["case"],
+                str(output_dir / entry["image"]),
+                str(output_dir / entry["label"]),
+                entry.get("label_names"),
+            )
+            for entry in stored["cases"]
             if version <= MANIFEST_VERSION
         ]
     except (ValueError, KeyError, TypeError) as error:

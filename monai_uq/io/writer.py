@@ -130,7 +130,8 @@ def _put_in_place(partials: Mapping[Path, Path], receipt: Receipt) -> None:
     with suppress(WriteError):
         if listed:
             receipt.save(earlier | {path: [new[path]] for path in listed})
-    if (noted := _noted.get()) is not None:
+    noted = _noted.get()
+    if noted is not None:
         noted.update(new)
 
 

@@ -39,7 +39,8 @@ def _explained(function: Callable) -> Callable:
         except HTTPException:
             raise
         except Exception as error:
-            if cause := find_input_error(error):
+            cause = find_input_error(error)
+            if cause:
                 raise HTTPException(422, str(cause)) from error
             raise
 

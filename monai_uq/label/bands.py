@@ -30,7 +30,8 @@ def find_bands(prediction: ServedCase, kind: str) -> np.ndarray:
         variance: Any = _variance_of_fill(prediction.surface, kind)
     else:
         names = ("aleatoric", "epistemic") if kind == "total" else ("epistemic",)
-        if missing := [name for name in names if name not in prediction.maps]:
+        missing = [name for name in names if name not in prediction.maps]
+        if missing:
             raise InputError(f"{prediction.bundle.folder / 'inference.json'}: saves no {missing[0]} map. Add it.")
         variance = sum(_read_variance(prediction.maps[name]) for name in names)
         # A sum over a softmax's classes counts the doubt between two of them twice.

@@ -39,7 +39,8 @@ def convert_submissions(datastore: Any, bundle: ServedBundle) -> None:
 
 
 def find_image(datastore: Any, image_id: str) -> str:
-    if not (path := datastore.get_image_uri(image_id)):
+    path = datastore.get_image_uri(image_id)
+    if not path:
         raise InputError(f"The studies have no image {image_id!r}. Give its file's name without the extension.")
     return path
 

@@ -42,7 +42,8 @@ class ScoreBook:
 
     def outdated(self, cases: list[str]) -> list[str]:
         """The cases that the served weights have not seen, those without any score first."""
-        if (version := self.bundle.version()) is None:
+        version = self.bundle.version()
+        if version is None:
             return []
         versions = {case: self.read(case).get("model_version") for case in cases}
         return sorted((case for case in cases if versions[case] != version), key=lambda case: bool(versions[case]))

@@ -49,7 +49,8 @@ class ServedBundle:
         path = folder / SETTINGS
         try:
             settings = json.loads(path.read_bytes())
-            if (version := settings["format_version"]) <= FORMAT_VERSION:
+            version = settings["format_version"]
+            if version <= FORMAT_VERSION:
                 labels = dict(sorted((int(value), name) for value, name in settings["labels"].items()))
                 return cls(folder.resolve(), settings["bundle"], labels, settings["channels"])
         except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
@@ -88,7 +89,8 @@ class ServedBundle:
         """The label value of each segment that a viewer shows. Labels that one surface encloses are one segment."""
         names = {value: [name] for value, name in self.labels.items() if value}
         for inner, outer in pairwise([[], *self.structures.values()]):
-            if shell := sorted(names.keys() & set(outer) - set(inner)):
+            shell = sorted(names.keys() & set(outer) - set(inner))
+            if shell:
                 names[shell[0]] += [names.pop(value)[0] for value in shell[1:]]
         return {" + ".join(parts): value for value, parts in names.items()}
 
@@ -96,7 +98,8 @@ class ServedBundle:
         """Label values with each replaced by that of its segment."""
         merged = label.copy()
         for inner, outer in pairwise([[], *self.structures.values()]):
-            if shell := sorted(set(outer) - set(inner)):
+            shell = sorted(set(outer) - set(inner))
+            if shell:
                 merged[np.isin(label, shell)] = shell[0]
         return merged
 
@@ -132,7 +135,7 @@ class ServedBundle:
         """The bundle's "inference" or "train" config and the app's overlay. Empty if the bundle has none."""
         own = [path for end in ConfigParser.suffixes if (path := self.root / "configs" / f"{kind}.{end}").is_file()]
         overlay = self.folder / f"{kind}.json"
-        return own and [own[0], *[overlay] * overlay.is_file()]
+        return [own[0], overlay] if own and overlay.is_file() else own[:1]
 
     def parser(self, kind: str) -> ConfigParser:
         parser, metadata = ConfigParser(read_configs(*self.config_files(kind))), self.root / "configs" / "metadata.json"

@@ -61,15 +61,18 @@ def train_for_stock_app() -> None:
     shape model to be derived from phantoms, and with Slicer's empty run id evaluates the whole config.
     """
     callers = [frame.f_locals for frame in launch.callers()]
-    if any(isinstance(it.get("bundle"), ServedBundle) for it in callers):
+    if any(isinstance(names.get("bundle"), ServedBundle) for names in callers):
         return
-    if any("monailabel_train.json" in str(it.get("config_file")) for it in callers):
+    if any("monailabel_train.json" in str(names.get("config_file")) for names in callers):
         raise InputError("In MONAI Label's monaibundle app this bundle trains in one process. Turn off multi_gpu.")
-    asked = (it for it in callers if "datastore" in it and type(it.get("self")).__name__ == "BundleTrainTask")
-    if (task := next(asked, None)) is None:
+    asked = (
+        names for names in callers if "datastore" in names and type(names.get("self")).__name__ == "BundleTrainTask"
+    )
+    task = next(asked, None)
+    if task is None:
         return
     root = Path(task["self"].bundle_path).resolve()
     bundle = describe_bundle(ServedBundle(root.parents[1], root.name, {}, None))
     train_on_datastore(bundle, task["datastore"], task["request"])
-    workflow = next(it["self"] for it in callers if isinstance(it.get("self"), ConfigWorkflow))
+    workflow = next(names["self"] for names in callers if isinstance(names.get("self"), ConfigWorkflow))
     workflow.parser["trained"], workflow.run_id = [], "trained"

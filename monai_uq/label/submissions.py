@@ -36,7 +36,11 @@ def read_submission(bundle: ServedBundle, path: str, info: Mapping[str, Any], im
         raise InputError(f"{path}: holds fractions, so it is no label map. Submit whole-numbered segments.")
     layers = layers.round().astype(int)
     in_header = segment_names(path)
-    names = in_header or _segments_in_info(info, layers) or {(0, value): it for value, it in bundle.labels.items()}
+    names = (
+        in_header
+        or _segments_in_info(info, layers)
+        or {(0, value): segment for value, segment in bundle.labels.items()}
+    )
     known = {name: value for value, name in bundle.labels.items()} | bundle.segments
     value_of = {name.casefold(): value for name, value in known.items()}
     label = np.zeros(layers.shape[1:], dtype=int)
@@ -58,7 +62,8 @@ def read_submission(bundle: ServedBundle, path: str, info: Mapping[str, Any], im
                     "and submit again."
                 )
             # A layer of background must not erase what lies in other layers.
-            if new_value := value_of[name.strip().casefold()]:
+            new_value = value_of[name.strip().casefold()]
+            if new_value:
                 label[layer == value] = new_value
     return MetaTensor(torch.from_numpy(label[None]), meta=dict(image.meta))
 
@@ -67,11 +72,12 @@ def _segments_in_info(info: Mapping[str, Any], layers: np.ndarray) -> dict[tuple
     if info.get(CONVERTED):
         return {}
     # A prediction that the server was asked to store.
-    if served := info.get("params", {}).get("label_names"):
+    served = info.get("params", {}).get("label_names")
+    if served:
         return {(0, value): name for name, value in served.items()}
     segments = info.get("label_info") or []
-    by_place = {place: str(it.get("name")) for place, it in enumerate(segments, start=1)}
-    by_idx = {it.get("idx", place): by_place[place] for place, it in enumerate(segments, start=1)}
+    by_place = {place: str(segment.get("name")) for place, segment in enumerate(segments, start=1)}
+    by_idx = {segment.get("idx", place): by_place[place] for place, segment in enumerate(segments, start=1)}
     # Slicer numbers the voxels by place in this list. Its "idx" rises too, but also counts segments that it left out.
     values, may_be_slicers = set(np.unique(layers).tolist()) - {0}, list(by_idx) == sorted(by_idx)
     fits_place = may_be_slicers and values <= by_place.keys()

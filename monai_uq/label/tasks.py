@@ -36,7 +36,8 @@ class Predictor:
         self._latest: tuple[Any, ServedCase] | None = None
 
     def __call__(self, image: str) -> ServedCase:
-        if (version := self.bundle.version()) is None:
+        version = self.bundle.version()
+        if version is None:
             raise InputError(f"{self.bundle.name} has no weights yet. Submit a few labels, then train.")
         key = (version, image, file_stamp(image))
         if self._latest is None or self._latest[0] != key:
@@ -59,7 +60,8 @@ class SegmentsTask(InferTask):
         return str(self.predictor.bundle.weights) if self.is_valid() or not validate else None
 
     def __call__(self, request: dict[str, Any]) -> tuple[str, dict[str, Any]]:
-        if (ending := request.get("result_extension") or ".nii.gz") not in LABEL_ENDINGS:
+        ending = request.get("result_extension") or ".nii.gz"
+        if ending not in LABEL_ENDINGS:
             raise InputError(f"result_extension is {ending!r}, but must be one of: {', '.join(LABEL_ENDINGS)}.")
         prediction = self.predictor(request["image"])
         segments = self.segments(prediction, request)
@@ -112,7 +114,8 @@ class UncertaintyStrategy(Strategy):
 
     def __call__(self, request: dict[str, Any], datastore: Any) -> dict[str, Any] | None:
         waiting = {case: _last_served(datastore.get_image_info(case)) for case in datastore.get_unlabeled_images()}
-        if (case := self.book.choose(waiting, self.name)) is None:
+        case = self.book.choose(waiting, self.name)
+        if case is None:
             return None
         # The server records whole seconds, which cannot tell quick requests apart.
         datastore.update_image_info(case, {_SERVED_AT: time.time()})
@@ -137,5 +140,5 @@ class BundleTraining(TrainTask):
 
 
 def _last_served(info: dict[str, Any]) -> float:
-    by_others = [it.get("ts", 0) for name, it in info.get("strategy", {}).items() if name not in STRATEGIES]
+    by_others = [served.get("ts", 0) for name, served in info.get("strategy", {}).items() if name not in STRATEGIES]
     return max([info.get(_SERVED_AT, 0), *by_others])

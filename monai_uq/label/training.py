@@ -46,7 +46,8 @@ class Training:
 
     def stats(self) -> dict[str, Any]:
         """The progress of the latest run, under the names that 3D Slicer reads."""
-        if (stats := self._read_stats()).get("status") != "running":
+        stats = self._read_stats()
+        if stats.get("status") != "running":
             return stats
         try:
             with FileLock(self._lock_path, blocking=False):
@@ -172,7 +173,8 @@ class Training:
                 shutil.copyfile(weights, partial)
             logger.info("The served weights do better on the validation cases, and stay. The new ones are in %s.", kept)
             return
-        if version := self.bundle.version():
+        version = self.bundle.version()
+        if version:
             name = f"{time.strftime('%Y%m%d_%H%M%S')}_{version}.pt"
             with new_file(self.bundle.folder / "weights" / self.bundle.name / name) as partial:
                 shutil.copyfile(self.bundle.weights, partial)

@@ -25,7 +25,7 @@ _FINE_TUNING_RATE = 0.1
 
 def default_epochs(bundle: ServedBundle) -> int:
     parser = bundle.parser("train")
-    return next((it for name in _EPOCH_IDS if type(it := parser.get(name)) is int), 50)
+    return next((epochs for name in _EPOCH_IDS if type(epochs := parser.get(name)) is int), 50)
 
 
 def configure_training(
@@ -68,7 +68,8 @@ def _continue_from_weights(parser: ConfigParser, bundle: ServedBundle, split: Sp
 
 
 def _configure_foreign(parser: ConfigParser, bundle: ServedBundle, split: Split, work: Path) -> None:
-    if missing := [name for name in ("train::trainer", "train::dataset::data") if name not in parser]:
+    missing = [name for name in ("train::trainer", "train::dataset::data") if name not in parser]
+    if missing:
         raise InputError(f"{bundle.config_files('train')[0]}: has no {missing[0]}, which the app needs. Add it.")
     # It writes under bundle_root, so that is a copy, without the weights that it will make.
     shutil.copytree(bundle.root, work, ignore=shutil.ignore_patterns("model.pt"))

@@ -44,7 +44,8 @@ def write_app(
     source = bundle_path(bundle) if bundle in list_bundles() else Path(bundle).expanduser().resolve()
     if not source.is_dir():
         raise InputError(f"{bundle}: is neither a bundle's folder nor one of {', '.join(list_bundles())}.")
-    if missing := [path for path in (checkpoint, overlay) if path and not path.is_file()]:
+    missing = [path for path in (checkpoint, overlay) if path and not path.is_file()]
+    if missing:
         raise InputError(f"{missing[0]}: no such file. Check the path.")
     if folder.exists() and (folder.is_file() or any(folder.iterdir())):
         raise InputError(f"{folder}: exists already, and may hold trained weights. Choose a new or empty folder.")

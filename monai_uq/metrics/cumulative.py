@@ -22,7 +22,7 @@ class CaseMetric(CumulativeIterationMetric):
         return self.get_buffer()[:, 0].nanmean()
 
     def _compute_tensor(self, y_pred: torch.Tensor, y: Any = None, **kwargs: Any) -> torch.Tensor:
-        pairs = zip(*(it.as_subclass(torch.Tensor).cpu() for it in (y_pred, y)), strict=True)
+        pairs = zip(*(tensor.as_subclass(torch.Tensor).cpu() for tensor in (y_pred, y)), strict=True)
         return torch.tensor(np.array([np.ravel(self._compute_case(*pair)) for pair in pairs]), dtype=torch.float64)
 
     def _compute_case(self, y_pred: torch.Tensor, y: torch.Tensor) -> Any:

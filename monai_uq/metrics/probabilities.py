@@ -20,7 +20,7 @@ def counted_voxels(
 
     ``y`` is class indices (1, *spatial), or one 0/1 mask a channel.
     """
-    y_pred, y = (it.as_subclass(torch.Tensor).cpu() for it in (y_pred, y))
+    y_pred, y = (tensor.as_subclass(torch.Tensor).cpu() for tensor in (y_pred, y))
     if y.shape[1:] != y_pred.shape[1:] or len(y) not in (1, len(y_pred)):
         raise InputError(f"y_pred has shape {tuple(y_pred.shape)} and y {tuple(y.shape)}. Put both on one grid.")
     if y_pred.min() < 0 or y_pred.max() > 1 + 1e-3:

@@ -149,7 +149,9 @@ class BundleConfigs:
     def without_own_weights(self) -> dict[str, bool]:
         """Overrides that keep the bundle from loading weights, by the zoo's switch or in a list of handlers."""
         loaders = [
-            name for name, it in find_components(self.parser.get()) if str(it["_target_"]).endswith("CheckpointLoader")
+            name
+            for name, config in find_components(self.parser.get())
+            if str(config["_target_"]).endswith("CheckpointLoader")
         ]
         listed = {f"{name}::_disabled_": True for name in loaders if name.rpartition("::")[2].isdigit()}
         return listed | ({"load_pretrain": False} if "load_pretrain" in self.parser else {})

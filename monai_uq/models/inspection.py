@@ -125,7 +125,7 @@ def _image_key(steps: Sequence[Any]) -> str:
 def _input_sizes(stated: Mapping[str, Any], network: Any, inferer: Any) -> tuple[list[tuple[int, tuple]], int]:
     """The channels and sizes to try, and the channels that the metadata or the first convolution gives, or else 0."""
     roi_size = ensure_tuple(getattr(inferer, "orig_roi_size", getattr(inferer, "roi_size", ())))
-    weights = getattr(network, "named_parameters", list)()
+    weights: Any = getattr(network, "named_parameters", list)()
     kernel = next((weight.shape for name, weight in weights if name.endswith("weight") and weight.dim() > 3), None)
     shape = roi_size if len(roi_size) > 1 else stated.get("spatial_shape")
     shapes = [tuple(shape)] if shape else [("*",) * dims for dims in ([len(kernel) - 2] if kernel else [3, 2])]

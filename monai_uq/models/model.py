@@ -36,8 +36,27 @@ class Assignment:
     cases: list[Case]
 
 
-class Model(ABC):
-    """A model of any kind. :func:`open_model` makes one.
+class OpenedModel(ABC):
+    """What :func:`open_model` returns. It finds its cases, and says which :class:`Model` predicts them.
+
+    Attributes:
+        measuring: how its structures are measured.
+        calibration_section: the part of its split that calibrates by default.
+    """
+
+    measuring = Measuring()
+    calibration_section = "calibration"
+
+    @abstractmethod
+    def cases_to_predict(self, images: Images) -> Assignment: ...
+
+    @abstractmethod
+    def cases_to_score(self, data: PathLike, section: str) -> Assignment:
+        """The labelled cases of one section of its split. Patients whom it does not know serve for any."""
+
+
+class Model(OpenedModel):
+    """A model of any kind, which loads a case and makes its prediction. Subclass it for a kind of your own.
 
     Attributes:
         description: what it is and where its samples come from, in a sentence.
@@ -45,10 +64,8 @@ class Model(ABC):
         channels: names of its input channels, where they are known.
         num_channels: their number, or 0 if it is not known.
         maps: those that are written beside the label, if a prediction has them.
-        measuring: how its structures are measured.
         calibration: the one that its weights carry.
         split: the cases that its training has seen, where they are known.
-        calibration_section: the part of that split which calibrates by default.
         predictions: where the predictions come from, as a calibration records it.
         num_meshes: the sampled meshes that are written beside a mesh.
         figures: whether a picture of each surface is written.
@@ -59,10 +76,8 @@ class Model(ABC):
     channels: Sequence[str] = ()
     num_channels = 0
     maps: Sequence[str] = MAPS
-    measuring = Measuring()
     calibration: Calibration | None = None
     split: Members = MappingProxyType({})
-    calibration_section = "calibration"
     predictions = "held out"
     device = torch.device("cpu")
     seed: int | None = 0
@@ -94,7 +109,6 @@ class Model(ABC):
         return Assignment(self, find_cases(images, self.channels, self._numbered_files))
 
     def cases_to_score(self, data: PathLike, section: str) -> Assignment:
-        """The labelled cases of one section of its split. Patients whom it does not know serve for any."""
         cases = find_labelled_cases(data, self.channels, self._numbered_files)
         return Assignment(self, select_cases(cases, self.split, section))
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from monai_uq.inferers.tally import Tally
+from monai_uq.inferers.tally import SampleStatistics
 from monai_uq.uncertainty.activation import Activation
 from monai_uq.uncertainty.moments import decompose
 from monai_uq.uncertainty.result import UncertaintyResult, reduce_variance
@@ -27,7 +27,7 @@ class PooledWindows:
     def add(self, size: tuple[int, ...], window: tuple[Any, ...], samples: Sequence[torch.Tensor]) -> None:
         """Logits (1, K, *window) of one fold, in an image of ``size``. A 2D window has one index among its slices."""
         with torch.autocast(samples[0].device.type, enabled=False):
-            tally = Tally(self.activation, True, False, "summary", torch.Size(size).numel())
+            tally = SampleStatistics(self.activation, True, False, "summary", torch.Size(size).numel())
             for logits in samples:
                 tally.update(logits)
             moments = tally.statistics()

@@ -16,12 +16,13 @@ from monai_uq.base.settings import is_on
 from monai_uq.models.bundle_configs import BundleConfigs, is_bundle
 from monai_uq.models.catalogue import bundle_path, list_bundles
 from monai_uq.models.foreign_bundle import open_foreign_bundle
-from monai_uq.models.model import Model
+from monai_uq.models.model import Model, OpenedModel
 from monai_uq.models.networks_in_python import open_pipeline
 from monai_uq.models.nnunet import NnUNetModel
 from monai_uq.models.nnunet_folder import is_nnunet
 from monai_uq.models.our_bundle import open_our_bundle
-from monai_uq.models.saved_folder import SavedFolder, holds_predictions
+from monai_uq.models.saved_folder import SavedFolder
+from monai_uq.models.saved_members import holds_predictions
 from monai_uq.prediction.confidence import Score
 from monai_uq.training.ensembles import Checkpoints
 from monai_uq.uncertainty.activation import Activation
@@ -55,7 +56,7 @@ def open_model(
     score: Score | None = None,
     lesions: bool | None = None,
     always_present: Collection[int] | None = None,
-) -> Model:
+) -> OpenedModel:
     """Open any model for :func:`predict`, :func:`calibrate` and :func:`evaluate`.
 
     Without options, the samples come from the best source that it allows: its folds, its dropout, or augmentation.
@@ -99,7 +100,7 @@ def open_model(
     measuring = {name: options.pop(name) for name in ("score", "lesions", "always_present") if name in options}
     if "labels" in options:
         options["labels"] = parse_labels(options["labels"])
-    if isinstance(model, Model):
+    if isinstance(model, OpenedModel):
         if options or measuring:
             raise InputError(f"The model is open already. Pass {next(iter(options | measuring))} to open_model.")
         return model
@@ -139,7 +140,7 @@ def open_bundle(configs: BundleConfigs, **options: Any) -> Model:
     return open_foreign_bundle(configs, **options)
 
 
-def _open(model: Any, options: dict[str, Any]) -> Model:
+def _open(model: Any, options: dict[str, Any]) -> OpenedModel:
     if not isinstance(model, str | OsPathLike):
         _require_known(
             options,

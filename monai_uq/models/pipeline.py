@@ -1,5 +1,6 @@
 """A network or several, with their preprocessing, inferer and postprocessing."""
 
+from abc import abstractmethod
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import nullcontext
 from functools import cached_property
@@ -14,6 +15,7 @@ from monai_uq.base.errors import InputError
 from monai_uq.base.settings import digest, is_on, settings_of
 from monai_uq.calibration.key import MODEL
 from monai_uq.cases.case import LABEL_NAMES, Case
+from monai_uq.inferers.dropout import find_dropout
 from monai_uq.inferers.network_state import as_members, modules_of
 from monai_uq.io.images import read_channels, source_of
 from monai_uq.models.checksums import network_checksum, source_checksums
@@ -66,9 +68,9 @@ class NetworkModel(Model):
         batch = inferer(list_data_collate([scan[self.image_key]]).to(self.device), self.network)
         return self.prediction_of(scan | {"pred": decollate_batch(batch, detach=True)[0]})
 
+    @abstractmethod
     def prediction_of(self, item: Mapping[Hashable, Any]) -> Prediction:
         """Of a scan with the inferer's decollated output under "pred", for those who run the network themselves."""
-        raise NotImplementedError
 
     def calibration_key(self) -> CalibrationKey:
         return self._key
@@ -76,11 +78,12 @@ class NetworkModel(Model):
     def settings(self) -> dict[str, Any]:
         parts = [*modules_of(as_members(self.network)), *as_members(self.network), *steps_of(self.preprocessing)]
         sampler = {"inferer": settings_of(self.inferer), "preprocessing": settings_of(steps_of(self.preprocessing))}
-        return super().settings() | sampler | {"scripts": source_checksums(parts)}
+        layers = digest(settings_of(modules_of(as_members(self.network))))
+        return super().settings() | sampler | {"layers": layers, "scripts": source_checksums(parts)}
 
     @cached_property
     def _key(self) -> CalibrationKey:
-        return {MODEL: network_checksum(self.network), "preprocessing": steps_key(self.preprocessing, self.image_key)}
+        return network_key(self.network) | {"preprocessing": steps_key(self.preprocessing, self.image_key)}
 
 
 class PipelineModel(NetworkModel):
@@ -157,6 +160,9 @@ class PipelineModel(NetworkModel):
         image, key = item[self.image_key], self.calibration_key()
         return SampledPrediction(image, sampled, label, self.labels, self.channel_names, key=key)
 
+    def settings(self) -> dict[str, Any]:
+        return super().settings() | {"channel_names": self.channel_names}
+
     def check(self, case: Case) -> None:
         # A loader of its own may read other formats, and its steps may change the channels.
         self.load(case)
@@ -197,12 +203,17 @@ def pipeline_key(
     """The parts of a calibration's key that the inferer does not know."""
     steps = [step for step in postprocessing.steps if not isinstance(step, SaveImaged)]
     values = sorted(set(labels) - {0})
-    return {
-        MODEL: network_checksum(network),
+    return network_key(network) | {
         "preprocessing": steps_key(preprocessing, postprocessing.image_key),
         "postprocessing": digest(settings_of(steps)),
         "label values": "as they come" if values == list(range(1, len(values) + 1)) else values,
     }
+
+
+def network_key(network: Any) -> CalibrationKey:
+    modules = [member for member in as_members(network) if isinstance(member, torch.nn.Module)]
+    rates = sorted({rate for module in modules for rate in find_dropout(module).values()})
+    return {MODEL: network_checksum(network), "dropout rates": rates}
 
 
 def steps_key(preprocessing: Callable | None, image_key: Hashable) -> str:

@@ -10,7 +10,7 @@ from monai.data import MetaTensor
 from monai.utils import ensure_tuple
 
 from monai_uq.cases.case import Case
-from monai_uq.inferers.tally import Tally
+from monai_uq.inferers.tally import SampleStatistics
 from monai_uq.io.images import read_image
 from monai_uq.models.model import Model, Scan
 from monai_uq.models.saved_forms import (
@@ -82,7 +82,7 @@ class SavedPredictions(Model):
     def _from_probabilities(self, image: MetaTensor, paths: Sequence[Path]) -> Prediction:
         structures = self.structures
         activation: Activation = "softmax" if structures.are_exclusive else "sigmoid"
-        tally = Tally(activation, False, False, "summary", image.shape[1:].numel())
+        tally = SampleStatistics(activation, False, False, "summary", image.shape[1:].numel())
         for path in paths:
             tally.update(read_probabilities(path, image, structures)[None])
         moments = tally.statistics()

@@ -47,7 +47,9 @@ class NineConvSurfaceNet(nn.Module):
         for index, (before, after) in enumerate(zip((in_channels, *widths), widths, strict=False)):
             conv = nn.Conv2d(before, after, 3, stride=first_stride if index == 0 else 1, padding=1)
             nn.init.kaiming_normal_(conv.weight, nonlinearity="relu")
-            layers += [conv, nn.ReLU(inplace=True), *[nn.MaxPool2d(2)] * (index in _POOL_AFTER)]
+            layers += [conv, nn.ReLU(inplace=True)]
+            if index in _POOL_AFTER:
+                layers.append(nn.MaxPool2d(2))
         self.backbone = nn.Sequential(*layers)
         self.image_size = image_size
         self.in_features = widths[-1] * (-(-image_size // first_stride) // 8) ** 2

@@ -11,7 +11,7 @@ from nibabel.affines import apply_affine
 
 from monai_uq.base.errors import InputError
 from monai_uq.base.grid import voxel_ml
-from monai_uq.inferers.windows import plain
+from monai_uq.inferers.windows import without_metadata
 from monai_uq.io.images import source_of
 from monai_uq.io.input_grid import affine_of, input_grid, loaded_affine
 from monai_uq.prediction.maps import INVERTED_KEY, VALUES_KEY, tagged
@@ -25,7 +25,9 @@ def is_label(values: Any) -> bool:
     """Whether these are whole numbers from 0, and not logits or probabilities."""
     if not isinstance(values, torch.Tensor | np.ndarray):
         return False
-    tensor = plain(values) if isinstance(values, torch.Tensor) else torch.from_numpy(values.astype(np.float32))
+    tensor = (
+        without_metadata(values) if isinstance(values, torch.Tensor) else torch.from_numpy(values.astype(np.float32))
+    )
     return not tensor.is_floating_point() or bool(tensor.min() >= 0 and (tensor == tensor.round()).all())
 
 
@@ -50,7 +52,9 @@ class FinalLabel:
         self.regions = dict(regions or {})
         self.sampled, network = sampled, sampled.probabilities
         self.grid = input_grid(network)
-        values = plain(label).detach().cpu().numpy() if isinstance(label, torch.Tensor) else np.asarray(label)
+        values = (
+            without_metadata(label).detach().cpu().numpy() if isinstance(label, torch.Tensor) else np.asarray(label)
+        )
         self.values = (values if values.ndim == network.dim() else values[None]).astype(np.int32)
         self.shape = self.values.shape[1:]
         meta = getattr(label, "meta", {})
@@ -146,7 +150,7 @@ class FinalLabel:
 
     @cached_property
     def _nearest_voxels(self) -> np.ndarray:
-        return plain(self.sampled.way_back.nearest_voxels).cpu().numpy().ravel()  # type: ignore[union-attr]
+        return without_metadata(self.sampled.way_back.nearest_voxels).cpu().numpy().ravel()  # type: ignore[union-attr]
 
     def _candidates(self) -> Iterator[tuple[int, np.ndarray, Structure, int | None]]:
         """The fields of each ``FoundStructure``."""

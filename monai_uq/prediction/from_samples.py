@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from monai.data import MetaTensor
 
-from monai_uq.inferers.windows import plain
+from monai_uq.inferers.windows import without_metadata
 from monai_uq.io.runs import SOURCE_KEY
 from monai_uq.prediction.final_label import FinalLabel
 from monai_uq.prediction.input_maps import move_maps
@@ -96,7 +96,7 @@ class SampledPrediction(VoxelPrediction):
         plausible = np.zeros(self.sampled.probabilities.shape[1:], dtype=bool)
         for found in self.structures:
             plausible[found.doubt.box] |= found.doubt.probability > 0
-        maps = {name: plain(self.sampled.maps[name]) for name in VARIANCES if name in self.sampled.maps}
+        maps = {name: without_metadata(self.sampled.maps[name]) for name in VARIANCES if name in self.sampled.maps}
         return {name: float(map_.sum(dim=0).cpu().numpy()[plausible].sum(dtype=float)) for name, map_ in maps.items()}
 
     def lesions(self, structure: FoundStructure) -> list[dict[str, float]]:
@@ -115,5 +115,5 @@ class SampledPrediction(VoxelPrediction):
         """A step of the user's own leaves the affine as it was, so its image is put back like a map."""
         way_back = self.sampled.way_back
         if way_back and way_back.moving_steps:
-            return way_back.resample(plain(image)[:1])
+            return way_back.resample(without_metadata(image)[:1])
         return image if isinstance(image, MetaTensor) else MetaTensor(torch.as_tensor(image))

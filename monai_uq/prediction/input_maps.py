@@ -12,7 +12,7 @@ from monai.data import MetaTensor
 from monai.utils import look_up_option
 
 from monai_uq.base.errors import InputError
-from monai_uq.inferers.windows import plain
+from monai_uq.inferers.windows import without_metadata
 from monai_uq.io.runs import KIND_KEY, SOURCE_KEY
 from monai_uq.prediction.maps import INVERTED_KEY, REDUCTION_KEY, VALUES_KEY, MapKind, tagged
 from monai_uq.prediction.sampled import ONE_SAMPLE
@@ -66,12 +66,12 @@ def _restore_sum(maps: dict[Hashable, Any], prefix: str, endings: Sequence[str],
     part = maps[keys[0] if is_one_sample else keys[1]]
     reduction = _meta(part).get(REDUCTION_KEY, "summary" if len(part) == 1 else "diagonal")
     if endings == _ENTROPIES:
-        total = entropy(plain(_on_input_grid(probabilities, activation, way_back))[None], activation)[0]
+        total = entropy(without_metadata(_on_input_grid(probabilities, activation, way_back))[None], activation)[0]
     elif _meta(probabilities).get(INVERTED_KEY):
-        total = total_variance(plain(probabilities)[None], activation, reduction)[0]
+        total = total_variance(without_metadata(probabilities)[None], activation, reduction)[0]
     else:
         total = _moved_total_variance(probabilities, activation, reduction, way_back)
-    epistemic = torch.zeros(()) if is_one_sample else plain(_on_input_grid(part, "variance", way_back))
+    epistemic = torch.zeros(()) if is_one_sample else without_metadata(_on_input_grid(part, "variance", way_back))
     epistemic = torch.minimum(epistemic, total)
     for key, values in zip(keys, (total - epistemic, epistemic, total), strict=False):
         if _meta(maps.get(key)).get(INVERTED_KEY):
@@ -83,10 +83,12 @@ def _moved_total_variance(
 ) -> torch.Tensor:
     """On the input's grid, in the form of ``reduction``, of probabilities (K, *spatial) on the network's."""
     if reduction == "diagonal" or len(probabilities) <= _CLASSES_AT_ONCE:
-        return total_variance(plain(way_back.move(probabilities, activation))[None], activation, reduction)[0]
+        return total_variance(without_metadata(way_back.move(probabilities, activation))[None], activation, reduction)[
+            0
+        ]
     total = foreground = torch.zeros(())
-    for part in plain(probabilities)[int(activation == "softmax") :].split(_CLASSES_AT_ONCE):
-        moved = plain(way_back.move(part, "sigmoid"))
+    for part in without_metadata(probabilities)[int(activation == "softmax") :].split(_CLASSES_AT_ONCE):
+        moved = without_metadata(way_back.move(part, "sigmoid"))
         total = total + (moved * (1 - moved)).sum(dim=0, keepdim=True)
         foreground = foreground + moved.sum(dim=0, keepdim=True)
     return total + foreground.clamp(max=1) * (1 - foreground).clamp(min=0) if activation == "softmax" else total

@@ -7,7 +7,7 @@ import torch
 from monai.data import MetaTensor
 
 from monai_uq.base.errors import InputError
-from monai_uq.inferers.windows import plain
+from monai_uq.inferers.windows import without_metadata
 from monai_uq.io.runs import KIND_KEY
 
 # What a map holds decides how it is resampled and what fills cropped space. Entropies count as variances.
@@ -33,7 +33,7 @@ def label_of(
     probabilities: torch.Tensor, label_values: Sequence[int] | None = None, threshold: float = 0.5
 ) -> MetaTensor:
     """The likeliest class (1, *spatial) of softmax probabilities (K, *spatial), or a mask for each sigmoid channel."""
-    values = plain(probabilities)
+    values = without_metadata(probabilities)
     if len(values) == 1 or getattr(probabilities, "meta", {}).get(KIND_KEY) == "sigmoid":
         classes, num_classes = (values > threshold).long(), 2
     else:

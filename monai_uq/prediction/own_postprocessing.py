@@ -138,8 +138,8 @@ def _with_steps(transform: Any, steps: Sequence[Callable]) -> Compose:
 def _mended(step: Invertd) -> Callable:
     """An ``Invertd`` that sees neither the normalisation among the transforms nor its record on the image."""
     invert, forward = copy.copy(step), steps_of(step.transform)
-    skipped = [it for it in forward if isinstance(it, NormalizeIntensityd)]
-    invert.transform = _with_steps(step.transform, [it for it in forward if it not in skipped])
+    skipped = [operation for operation in forward if isinstance(operation, NormalizeIntensityd)]
+    invert.transform = _with_steps(step.transform, [operation for operation in forward if operation not in skipped])
 
     def invert_geometry(data: Mapping[Hashable, Any]) -> dict[Hashable, Any]:
         images = {key: data[key] for key in invert.orig_keys if isinstance(data.get(key), MetaTensor)}
@@ -150,5 +150,7 @@ def _mended(step: Invertd) -> Callable:
 
 
 def _without_normalization(image: MetaTensor) -> MetaTensor:
-    kept = [it for it in image.applied_operations if it[TraceKeys.CLASS_NAME] != "NormalizeIntensity"]
+    kept = [
+        operation for operation in image.applied_operations if operation[TraceKeys.CLASS_NAME] != "NormalizeIntensity"
+    ]
     return MetaTensor(image.as_tensor(), meta=dict(image.meta), applied_operations=kept)

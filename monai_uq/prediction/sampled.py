@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from monai.data import MetaTensor
 
-from monai_uq.inferers.windows import plain
+from monai_uq.inferers.windows import without_metadata
 from monai_uq.io.runs import KIND_KEY, SOURCE_KEY
 from monai_uq.prediction.prediction import CalibrationKey
 from monai_uq.prediction.structures import Structure, box_of_doubt
@@ -98,15 +98,15 @@ class SampledMaps:
 
     @cached_property
     def _probabilities(self) -> torch.Tensor:
-        return plain(self.probabilities).cpu()
+        return without_metadata(self.probabilities).cpu()
 
     @cached_property
     def _votes(self) -> torch.Tensor:
-        return plain(self.votes).cpu().clamp(0, 1)
+        return without_metadata(self.votes).cpu().clamp(0, 1)
 
     @cached_property
     def _disagreement(self) -> np.ndarray:
-        return plain(self.maps["disagreement"]).cpu().numpy()
+        return without_metadata(self.maps["disagreement"]).cpu().numpy()
 
     @cached_property
     def _differing_per_variance(self) -> np.ndarray:

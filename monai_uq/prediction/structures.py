@@ -153,7 +153,7 @@ def bounding_box(mask: np.ndarray) -> tuple[slice, ...]:
     """Of no voxel at all, if the mask is empty."""
     axes = range(mask.ndim)
     filled = (np.flatnonzero(mask.any(axis=tuple(set(axes) - {axis}))) for axis in axes)
-    return tuple(slice(int(it[0]), int(it[-1]) + 1) if len(it) else slice(0, 0) for it in filled)
+    return tuple(slice(int(indices[0]), int(indices[-1]) + 1) if len(indices) else slice(0, 0) for indices in filled)
 
 
 def ratio(amount: float, voxels: float) -> float:

@@ -11,7 +11,7 @@ from scipy import ndimage
 
 from monai_uq.base.errors import InputError
 from monai_uq.cases.case import Case
-from monai_uq.inferers.windows import plain
+from monai_uq.inferers.windows import without_metadata
 from monai_uq.io.images import image_stem, read_image, source_of
 from monai_uq.io.input_grid import affine_of
 from monai_uq.io.labels import blank_on, in_frame_of, mask_files, misses_its_image, plain_name, read_label
@@ -58,7 +58,7 @@ def read_truth(case: Case, prediction: VoxelPrediction, values_are_arbitrary: bo
 
 def truth_from_classes(label: Any, prediction: VoxelPrediction, case: str) -> TrueVoxels:
     """From a loaded label (C, *spatial) on any grid: class indices, or one mask a class or structure."""
-    values, frame = plain(torch.as_tensor(label)).float().cpu(), prediction.frame
+    values, frame = without_metadata(torch.as_tensor(label)).float().cpu(), prediction.frame
     structures = [found.value for found in prediction.structures]
     is_whole = bool(((values - values.round()).abs() < 0.01).all())
     fits = values.dim() == frame.dim() and len(values) in (1, len(structures), len(structures) + 1)
@@ -117,7 +117,7 @@ def _placed(label: MetaTensor, prediction: VoxelPrediction) -> np.ndarray:
         placed = in_frame_of(label, reference)
     if placed is None:
         raise misses_its_image(label, reference)
-    values = plain(placed)
+    values = without_metadata(placed)
     if (values - values.round()).abs().max() > 0.01 or values.min() < -0.01:
         raise InputError(f"{source_of(label)}: holds other values than whole numbers from 0. Save it as a label.")
     return values.round().int().reshape(len(values), *frame.shape[1:]).numpy()

@@ -79,7 +79,8 @@ def _titles(folders: Sequence[PathLike]) -> list[str]:
 def _cases_to_draw(runs: Mapping[str, Sequence[CaseMaps]], wanted: Sequence[str] | None) -> list[str]:
     names_by_run = [sorted(case.name for case in run) for run in runs.values()]
     if wanted is not None:
-        if unknown := set(wanted).difference(*names_by_run):
+        unknown = set(wanted).difference(*names_by_run)
+        if unknown:
             raise InputError(f"No run has the case(s) {sorted(unknown)}. They have names like {names_by_run[0][0]!r}.")
         return list(wanted)
     shared = sorted(set(names_by_run[0]).intersection(*names_by_run))

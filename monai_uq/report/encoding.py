@@ -34,7 +34,8 @@ def encode_anatomy(pixels: np.ndarray) -> str:
 
 def encode_variance(variance: np.ndarray, kind: str) -> str:
     low, high = SCALES[kind]
-    if (shrink := -(-max(variance.shape) // _MAX_PIXELS)) > 1:
+    shrink = -(-max(variance.shape) // _MAX_PIXELS)
+    if shrink > 1:
         # Averaging would hide a thin line of doubt.
         variance = maximum_filter(variance, shrink)
     shares = (np.log10(variance.clip(10.0**low, 10.0**high)) - low) / (high - low)

@@ -54,7 +54,7 @@ class Plane:
         side += 2 * max(_MIN_MARGIN_MM, side / 5) * bool(len(inside))
         counts = np.round(side / spacing).clip(min=1).astype(int)
         starts = np.round((low + high + 1 - counts) / 2).astype(int)
-        rows, columns = ((starts[it] + np.arange(counts[it]))[:: -signs[it]] for it in axes)
+        rows, columns = ((starts[side] + np.arange(counts[side]))[:: -signs[side]] for side in axes)
         return cls(affine, axis, index, axes, (rows, columns), letters)
 
     @property
@@ -64,7 +64,7 @@ class Plane:
 
     @property
     def size_mm(self) -> np.ndarray:
-        return self.pixel_mm * [len(it) for it in self.voxels[::-1]]
+        return self.pixel_mm * [len(side) for side in self.voxels[::-1]]
 
     def picture(self, volume: np.ndarray, affine: np.ndarray | None = None, beyond: float = 0) -> np.ndarray:
         """Of a volume (X, Y, Z) on this grid, or interpolated from the grid of ``affine``."""

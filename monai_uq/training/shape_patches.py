@@ -58,7 +58,9 @@ class ShapePatchDataset(torch.utils.data.Dataset):
             logger.info("Landmarks are not mirrored, and turn by at most %g degrees.", _MAX_LANDMARK_ROTATION)
             flip, max_rotation = False, min(max_rotation, _MAX_LANDMARK_ROTATION)
         self.shapes = shapes
-        self.samples = [it for it in shapes.samples for _ in range(_ABSENT_REPEATS if it.presence == 0 else 1)]
+        self.samples = [
+            sample for sample in shapes.samples for _ in range(_ABSENT_REPEATS if sample.presence == 0 else 1)
+        ]
         self.centre_on = look_up_option(centre_on, get_args(CentreOn))
         self.max_shift, self.max_rotation, self.max_scale = max_shift, max_rotation, max_scale
         self.flip, self.intensity, self.background_fraction = flip, intensity, background_fraction

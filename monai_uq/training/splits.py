@@ -90,7 +90,8 @@ def split_folds(
     if test_cases is not None:
         names = [{case[key] for case in patient for key in ("case", "patient") if key in case} for patient in patients]
         wanted = {str(name) for name in ensure_tuple(test_cases)}
-        if unknown := wanted.difference(*names):
+        unknown = wanted.difference(*names)
+        if unknown:
             raise InputError(f"test_cases names {sorted(unknown)}, but the cases have names like {cases[0]['case']!r}.")
         test = [patient for patient, own in zip(patients, names, strict=True) if own & wanted]
     elif fold is None or fold in range(min(num_folds, len(patients))):
@@ -141,7 +142,8 @@ def sections_by_patient(cases: Sequence[Case], split: Members) -> dict[str, str]
     """By name, the section of each case that ``split`` knows, or whose patient it knows by another of the ``cases``."""
     known = section_by_name(cases, split)
     for patient in group_by_patient(cases):
-        if sections := {known[case["case"]] for case in patient if case["case"] in known}:
+        sections = {known[case["case"]] for case in patient if case["case"] in known}
+        if sections:
             known = {case["case"]: by_precedence(sections)[0] for case in patient} | known
     return known
 

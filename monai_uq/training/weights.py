@@ -69,7 +69,8 @@ class ModelSpec:
     @classmethod
     def from_stored(cls, stored: Mapping[str, Any], path: PathLike) -> "ModelSpec":
         fields = copy.deepcopy(dict(stored))
-        if (version := fields.pop("format_version")) > FORMAT_VERSION:
+        version = fields.pop("format_version")
+        if version > FORMAT_VERSION:
             raise InputError(f"{path}: has format {version}, newer than {FORMAT_VERSION}. Upgrade monai_uq.")
         if version == 1 and "segmentation" in fields.get("calibration", {}):
             fields["calibration"]["segmentation"]["spread_grid"] = "input"

@@ -11,7 +11,7 @@ from monai.transforms import MapTransform, Transform
 from monai.utils import look_up_option
 
 from monai_uq.base.errors import InputError
-from monai_uq.inferers.windows import plain
+from monai_uq.inferers.windows import without_metadata
 from monai_uq.prediction.maps import REDUCTION_KEY, tagged
 from monai_uq.uncertainty.activation import Activation, check_output, to_probabilities
 from monai_uq.uncertainty.moments import ProbabilityMoments, decompose
@@ -55,7 +55,8 @@ class SoftmaxVarianceDecomposition(Transform):
             if sample.shape != first.shape:
                 raise InputError(f"The samples differ in shape: {tuple(first.shape)} and {tuple(sample.shape)}.")
             moments.update(to_probabilities(output, self.activation, self.from_logits is not False))
-        if (count := moments.probabilities.count) < 2:
+        count = moments.probabilities.count
+        if count < 2:
             raise InputError(f"A variance needs at least 2 samples along the first axis, but there are {count}.")
         result = decompose(self.activation, **moments.statistics(), reduction="diagonal").apply(lambda map_: map_[0])
         if self.reduction != "full":
@@ -69,7 +70,7 @@ class SoftmaxVarianceDecomposition(Transform):
             like = tagged(first.as_tensor(), first, "variance")
             like.meta[REDUCTION_KEY] = self.reduction
             result = result.apply(lambda map_: tagged(map_, like, "variance"))
-            return replace(result, mean=tagged(plain(result.mean), like, self.activation))
+            return replace(result, mean=tagged(without_metadata(result.mean), like, self.activation))
         return result
 
 

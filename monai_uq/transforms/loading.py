@@ -69,7 +69,8 @@ class LoadCased(Transform):
         paths = ensure_tuple(case["image"])
         is_resampled = self._check_headers(paths)
         sequences = [read_image(path, case.get("phase"), self.orientation) for path in paths]
-        if (found := sum(len(sequence) for sequence in sequences)) != len(self.channels):
+        found = sum(len(sequence) for sequence in sequences)
+        if found != len(self.channels):
             raise InputError(
                 f"{', '.join(map(str, paths))}: has {found} channel(s), but the model takes {len(self.channels)} "
                 f"({', '.join(self.channels)}). Give images with these channels, or a model trained on yours. "

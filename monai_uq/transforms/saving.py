@@ -51,7 +51,8 @@ class SaveMapsd(MapTransform):
                 f"{key!r} cannot be saved as case {case!r}: it must be a MetaTensor from a loaded image, "
                 'or the item needs a plain name under "case".'
             )
-        if (other := self._source_of.setdefault(folded(case), source)) != source:
+        other = self._source_of.setdefault(folded(case), source)
+        if other != source:
             raise InputError(
                 f"{source}: its maps would overwrite those of {other}. Rename one file, or give each item "
                 'a name of its own under "case".'

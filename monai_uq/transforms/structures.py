@@ -88,7 +88,9 @@ class TraceContoursd(Transform):
             solids = [binary_fill_holes(largest_part(mask[box])) for mask in masks[..., z]]
             if all(binary_erosion(outer)[inner].all() for inner, outer in pairwise(solids)):
                 corner = [side.start for side in box]
-                contours[z] = [contour_from_mask(it, self.num_vertices, spacing) / spacing + corner for it in solids]
+                contours[z] = [
+                    contour_from_mask(solid, self.num_vertices, spacing) / spacing + corner for solid in solids
+                ]
         return contours
 
     def _read_landmarks(self, path: Path, image: MetaTensor) -> dict[int, list[np.ndarray]]:

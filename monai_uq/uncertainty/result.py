@@ -57,7 +57,7 @@ class UncertaintyResult:
 
     def maps(self) -> dict[str, torch.Tensor]:
         """The mean, the variances and any entropies, by attribute name."""
-        return {name: it for name, it in self.tensors().items() if name not in BY_PRODUCTS}
+        return {name: tensor for name, tensor in self.tensors().items() if name not in BY_PRODUCTS}
 
     def tensors(self) -> dict[str, torch.Tensor]:
         """Every tensor that is present, by attribute name."""

@@ -1,27 +1,25 @@
 """The plain loop over many cases: failures, resuming, sharing among processes, and the tables at the end."""
 
 import logging
-import os
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from torch.utils.data import DataLoader
-from tqdm import tqdm
-from tqdm.contrib.logging import logging_redirect_tqdm
 
 from monai_uq.base.errors import InputError
 from monai_uq.base.files import claiming, remove_partial_files
 from monai_uq.base.processes import gather, num_processes, rank
 from monai_uq.base.settings import digest
 from monai_uq.cases.case import Case, check_unique_names
-from monai_uq.io.receipts import RECEIPTS_FOLDER, cases_with_files
+from monai_uq.io.receipts import RECEIPTS_FOLDER
 from monai_uq.io.writer import adopt, noting_writes, protecting, writing_case
 from monai_uq.workflow.case_store import CaseStore, files_of
 from monai_uq.workflow.kills import KILLED, MAX_KILLS, KillMarks
 from monai_uq.workflow.loading import CaseLoader, Failure, LoadedCase
+from monai_uq.workflow.outcome import end_record, errors_in, progress_bar, summarize_errors
 from monai_uq.workflow.plan import RUN_RECORD, require_free_outputs
 from monai_uq.workflow.record import RunRecord, read_record
 from monai_uq.workflow.result import CaseResult
@@ -32,7 +30,6 @@ logger = logging.getLogger(__name__)
 
 # If the network is blamed in the same words for this many cases, and none has succeeded, the rest are not tried.
 _NETWORK_FAILURES = 3
-_SHOWN = 5
 
 
 class Batch:
@@ -117,7 +114,7 @@ class Batch:
                         self.record.fail(error)
                 raise
         if self._errors:
-            summary, record = _summary(self._errors), self.output_dir / RUN_RECORD
+            summary, record = summarize_errors(self._errors), self.output_dir / RUN_RECORD
             raise InputError(f"{len(self._errors)} of {self._num_cases} case(s) failed:\n{summary}\nSee {record}.")
 
     def start(self, record: RunRecord, key: str | None) -> None:
@@ -135,10 +132,8 @@ class Batch:
         """This process's cases. Nothing is loaded before it is asked for, or after a failure that all would share."""
         suspects = [index for index in self.own_cases if self.marks.is_marked(self.cases[index]["case"])]
         usual = self.own_cases[: len(self.own_cases) - len(suspects)]
-        loaded = iter(
-            DataLoader(self.loader, batch_size=None, sampler=usual, num_workers=self.num_workers, collate_fn=_as_it_is)
-        )
-        with _progress_bar(len(self.own_cases)) as bar:
+        loaded = self._loaded_ahead(usual)
+        with progress_bar(len(self.own_cases)) as bar:
             for index in usual:
                 with self._marked(index):
                     yield self.loader.look_up(index) if self._shared_failure else next(loaded)
@@ -167,7 +162,7 @@ class Batch:
     def finish(self, write_more: Callable[[], None] = lambda: None) -> None:
         """Write the tables of all processes and the record, from the first. Each process calls ``write_more``."""
         ledger = {name: notes for part in gather(self.ledger) for name, notes in part.items()}
-        num_kept, own_errors = sum(gather(self._num_kept)), _errors_in(ledger)
+        num_kept, own_errors = sum(gather(self._num_kept)), errors_in(ledger)
         self._num_cases = len(ledger)
         with self._turn(), noting_writes() as written:
             if rank() == 0:
@@ -175,7 +170,8 @@ class Batch:
                 self.figures |= write_tables(self.tables, ledger, self.cases, len(self.cases) - len(ledger))
             write_more()
             if rank() == 0:
-                self._end_record(ledger, num_kept, written)
+                assert self.record is not None
+                end_record(self.record, self.cases, ledger, num_kept, written)
                 # torchrun ends every process as soon as one fails, so only the one that writes may.
                 self._errors = own_errors
                 logger.info("The outputs are in %s.", self.output_dir)
@@ -198,6 +194,18 @@ class Batch:
         gather(None)
         own = {self.cases[index]["case"] for index in self.own_cases} if self.shared else None
         require_free_outputs(self.output_dir, [case["case"] for case in self.cases], self.tables, self.savers, own)
+
+    def _loaded_ahead(self, indices: list[int]) -> Iterator[LoadedCase]:
+        remaining = list(indices)
+        options: dict[str, Any] = {"batch_size": None, "num_workers": self.num_workers, "collate_fn": _as_it_is}
+        try:
+            for case in DataLoader(self.loader, sampler=indices, **options):
+                remaining.pop(0)
+                yield case
+        except RuntimeError as error:
+            # Only here can it be told on which case a process is killed.
+            logger.warning("A loading process has died (%s), so this one loads the remaining cases.", error)
+            yield from (self.loader[index] for index in remaining)
 
     def _marked(self, index: int) -> Any:
         case = self.cases[index]
@@ -252,47 +260,6 @@ class Batch:
         if failure.of_disk or (never_worked and len(alike) + 1 == _NETWORK_FAILURES):
             self._shared_failure = failure
 
-    def _end_record(self, ledger: Ledger, num_kept: int, written: Mapping[Path, str]) -> None:
-        assert self.record is not None
-        outputs = {os.path.relpath(path, self.output_dir): sha256 for path, sha256 in written.items()}
-        ours = {case["case"] for case in self.cases} | outputs.keys()
-        earlier = {*self.record.content["left_over"], *cases_with_files(self.output_dir)} - ours
-        left_over = sorted(name for name in earlier if (self.output_dir / name).exists())
-        if left_over:
-            shown = ", ".join(left_over[:_SHOWN]) + (", ..." if left_over[_SHOWN:] else "")
-            logger.warning("%s: also holds outputs of earlier runs, not of this one: %s", self.output_dir, shown)
-        errors, num_pending = _errors_in(ledger), len(self.cases) - len(ledger)
-        counts = {"all": len(self.cases), "kept": num_kept, "failed": len(errors)}
-        status = "failed" if errors else "finished"
-        if num_pending:
-            counts["pending"], status = num_pending, "unfinished"
-            logger.info("%d case(s) are left to the other shards. The last to end completes the tables.", num_pending)
-        self.record.end(status, cases=counts, errors=errors, outputs=outputs, left_over=left_over)
-
-
-@contextmanager
-def _progress_bar(total: int) -> Iterator[tqdm]:
-    """On a terminal, in the first process. The log's lines go above it."""
-    with tqdm(total=total, unit="case", disable=True if rank() else None) as bar:
-        loggers = [logging.getLogger(name) for name in ("", "monai_uq")]
-        with nullcontext() if bar.disable else logging_redirect_tqdm([one for one in loggers if one.handlers]):
-            yield bar
-
 
 def _as_it_is(case: Any) -> Any:
     return case
-
-
-def _errors_in(ledger: Ledger) -> dict[str, str]:
-    return {name: ledger[name][ERROR] for name in sorted(ledger) if ERROR in ledger[name]}
-
-
-def _summary(errors: Mapping[str, str]) -> str:
-    cases_of: dict[str, list[str]] = {}
-    for name, message in errors.items():
-        cases_of.setdefault(message, []).append(name)
-    lines = [
-        f"  {first}{f' and {len(others)} more' if others else ''}: {message}"
-        for message, (first, *others) in cases_of.items()
-    ]
-    return "\n".join(lines[:_SHOWN]) + ("\n  ..." if lines[_SHOWN:] else "")

@@ -73,7 +73,11 @@ class CaseStore:
     def finished(self, name: str, key: str | None) -> dict[str, Any] | None:
         """The case's notes, if it was finished under ``key`` and its outputs are as they were written."""
         receipt = Receipt(self.output_dir, name)
-        if key and receipt.notes.get("key") == key and all(_is_unchanged(*it) for it in receipt.checksums.items()):
+        if (
+            key
+            and receipt.notes.get("key") == key
+            and all(_is_unchanged(*output) for output in receipt.checksums.items())
+        ):
             return json.loads(receipt.notes["entries"])
         return None
 

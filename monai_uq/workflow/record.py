@@ -102,7 +102,9 @@ def resolved_settings(launch: Launch) -> dict[str, Any]:
 def _with_relative_paths(content: Any, folder: Path) -> Any:
     """Nested JSON in which each absolute path, alone or within a message, starts at ``folder``."""
     if isinstance(content, dict):
-        return {_with_relative_paths(key, folder): _with_relative_paths(it, folder) for key, it in content.items()}
+        return {
+            _with_relative_paths(key, folder): _with_relative_paths(value, folder) for key, value in content.items()
+        }
     if isinstance(content, list):
         return [_with_relative_paths(part, folder) for part in content]
     if not isinstance(content, str):

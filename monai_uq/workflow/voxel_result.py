@@ -9,7 +9,7 @@ from monai.data import MetaTensor
 
 from monai_uq.calibration.segmentation import SegmentationCalibration
 from monai_uq.calibration.temperature import loss_by_temperature, scale_maps
-from monai_uq.inferers.windows import plain
+from monai_uq.inferers.windows import without_metadata
 from monai_uq.io.runs import KIND_KEY
 from monai_uq.prediction.confidence import Measuring, expected_by_default, score_case
 from monai_uq.prediction.structures import ratio, spread_of
@@ -44,6 +44,9 @@ class VoxelResult(CaseResult):
         self.case, self.prediction, self.measuring, self.truth = dict(case), prediction, measuring, truth
         self.size_name = prediction.grid.size_name
         self.calibration = calibration.for_prediction(prediction.key, self.size_name)
+        if not (prediction.has_doubt or self.calibration.constant_unit):
+            # Its factors multiply a spread, which a hard mask lacks.
+            self.calibration = SegmentationCalibration()
         self.temperature = self.calibration.temperature if applies_temperature and prediction.has_probabilities else 1
         self.sizes = {found.value: len(found.voxels) * prediction.voxel_size for found in prediction.structures}
 
@@ -58,7 +61,7 @@ class VoxelResult(CaseResult):
         if self.calibration.constant_unit or not prediction.has_doubt:
             return {value: 1.0 if self._has_factor(value) else math.nan for value in self.sizes}
         if self.calibration.spread_grid == "input":
-            channels = plain(prediction.map("prob"))[-len(self.sizes) :].cpu().numpy()  # type: ignore[arg-type]
+            channels = without_metadata(prediction.map("prob"))[-len(self.sizes) :].cpu().numpy()  # type: ignore[arg-type]
             spreads = (spread_of(channel) * prediction.frame_voxel_size for channel in channels)
             return dict(zip(self.sizes, spreads, strict=True))
         return {found.value: found.doubt.spread * prediction.doubt_voxel_size for found in prediction.structures}

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from monai.data import MetaTensor
 
-from monai_uq.inferers.windows import plain
+from monai_uq.inferers.windows import without_metadata
 from monai_uq.io.runs import KIND_KEY
 from monai_uq.metrics import probabilities
 from monai_uq.metrics.cumulative import FilteredDiceMetric
@@ -104,7 +104,7 @@ class Comparison:
 
     @property
     def probabilities(self) -> torch.Tensor:
-        return plain(self.maps("prob")).cpu()  # type: ignore[arg-type]
+        return without_metadata(self.maps("prob")).cpu()  # type: ignore[arg-type]
 
     @cached_property
     def true_classes(self) -> torch.Tensor:
@@ -116,7 +116,11 @@ class Comparison:
     @cached_property
     def variance(self) -> torch.Tensor | None:
         """The total, (1, *spatial)."""
-        parts = [plain(map_).sum(dim=0, keepdim=True).cpu() for map_ in map(self.maps, VARIANCES) if map_ is not None]
+        parts = [
+            without_metadata(map_).sum(dim=0, keepdim=True).cpu()
+            for map_ in map(self.maps, VARIANCES)
+            if map_ is not None
+        ]
         return sum(parts[1:], start=parts[0]) if parts else None
 
     @property

@@ -130,6 +130,9 @@ def test_new_cases_calibrate_and_score_it(root, name, tmp_path):
     assert json.loads(calibration.read_bytes())["segmentation"]["temperature"] != 1
     run = monai_uq.evaluate(model, tmp_path / "data", tmp_path / "out", calibration)
     assert all(row["calibrated"] for row in run.rows)
+    if name == "3d":
+        held_out = monai_uq.evaluate(model, raw_folder(root, name), tmp_path / "held_out", calibration).rows
+        assert not any(row["calibrated"] for row in held_out)
     row = read_table(tmp_path / "out" / "scores.csv")[0]
     masks = saved(tmp_path / "out", row["case"], "seg"), load(tmp_path / "data" / "labels" / f"{row['case']}.nii.gz")
     ours, true = (mask > 0 if name == "regions" else mask == 1 for mask in masks)

@@ -195,6 +195,14 @@ def test_a_bundle_never_predicts_without_its_weights_and_its_folds_are_an_ensemb
     assert "2 samples from ensemble" in monai_uq.open_model(bundle).description
 
 
+def test_another_dropout_rate_is_neither_resumed_nor_calibrated(study, tmp_path):
+    calibration = monai_uq.calibrate(dropout_net(), study, tmp_path / "fit", 0.5, num_samples=2).calibration
+    for rate, num_kept in ((0.3, 0), (0.3, 3), (0.5, 0)):
+        rows = monai_uq.predict(dropout_net(rate=rate), study, tmp_path / "out", calibration, num_samples=2).rows
+        assert json.loads((tmp_path / "out" / "run.json").read_bytes())["cases"]["kept"] == num_kept
+        assert rows[0]["calibrated"] == (rate == 0.3)
+
+
 def test_another_threshold_or_window_does_not_fit_a_calibration_and_other_weights_are_refused(study, tmp_path):
     def calibrated(network=None, threshold=0.0, roi_size=8, **options):
         postprocessing = mt.Lambdad("pred", lambda logits: logits[1:] > threshold)

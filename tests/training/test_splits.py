@@ -4,7 +4,7 @@ from helpers import noise, save
 from scan_files import write_dicom
 
 from monai_uq import InputError, read_decathlon, select_cases, split_by_number, split_cases, split_folds
-from monai_uq.cases.patients import group_by_patient
+from monai_uq.cases.patients import group_by_patient, patient_of
 
 CASES = [{"case": f"p{i:02}_{visit}", "patient": f"p{i:02}", "image": "x"} for i in range(23) for visit in "ab"]
 
@@ -106,3 +106,9 @@ def test_the_public_data_keep_their_test_cases_and_their_pairs(real_data):
     assert all(section.get(number + 1, name) == name for number, name in section.items() if number % 2)
     hearts = [{"case": f"patient{n:03}_frame01", "patient": f"patient{n:03}", "image": "x"} for n in range(1, 101)]
     assert names(split_by_number(hearts, seed=3)["test"]) == names(hearts[4::5])
+
+
+@pytest.mark.parametrize("name", ["P01_visit1_T1", "P01_pre", "P01-post_flair", "P01_left", "P01_baseline_T2"])
+def test_a_visit_or_a_side_in_a_name_is_no_other_patient(name):
+    assert patient_of({"case": name}) == "P01"
+    assert patient_of({"case": "the_left_03"}) == "the_left_03"

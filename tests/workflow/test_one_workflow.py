@@ -16,6 +16,7 @@ from label_apps import free_port
 from monai.bundle import ConfigParser, ConfigWorkflow, run
 from monai.data import decollate_batch, list_data_collate
 from monai.transforms import Compose
+from pipelines import loading, predicted
 from scipy.stats import bootstrap
 from studies import AFFINE, label_of, write_members, write_study
 
@@ -304,6 +305,19 @@ def test_the_interval_is_scipys():
     values = np.random.default_rng(0).exponential(size=60)
     theirs = bootstrap([values], np.mean, method="percentile", random_state=0).confidence_interval
     assert mean_interval(values.repeat(3), np.arange(60).repeat(3)) == pytest.approx(tuple(theirs), abs=0.02)
+
+
+def test_the_transform_in_two_processes_writes_one_table(study, tmp_path, monkeypatch):
+    monkeypatch.setenv("TORCHELASTIC_RUN_ID", "none")
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    preprocessing, savers = Compose([loading()]), []
+    for rank in range(2):
+        monkeypatch.setenv("RANK", str(rank))
+        savers.append(monai_uq.SaveUncertaintyd(preprocessing, tmp_path))
+    for rank, saver in enumerate(savers):
+        saver(predicted(study / "images" / f"case{rank:02}.nii.gz", preprocessing))
+        saver.write_report()
+    assert [row["case"] for row in read_table(tmp_path / "cases.csv")] == ["case00", "case01"]
 
 
 def _greedy(image):

@@ -1,0 +1,73 @@
+"""Which file in a folder of saved predictions is which member's, and which case's."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from monai.utils import ensure_tuple
+
+from monai_uq.base.errors import InputError
+from monai_uq.cases.case import Case, folded
+from monai_uq.io.images import image_stem
+from monai_uq.io.labels import is_label_file, mask_files
+from monai_uq.io.marks import mark_of
+from monai_uq.models.saved_forms import label_beside
+
+
+def holds_predictions(folder: Path) -> bool:
+    files = (path for pattern in ("*", "*/*", "*/*/*", "*/*/*/*") for path in folder.glob(pattern))
+    return any(path.suffix == ".npz" or is_label_file(path) for path in files)
+
+
+@dataclass(frozen=True)
+class Member:
+    """A folder, and by case its file or its folder of masks."""
+
+    folder: Path
+    paths: dict[str, Path]
+
+    @classmethod
+    def of(cls, folder: Path, cases: Sequence[Case]) -> "Member":
+        entries: dict[str, list[Path]] = {}
+        for path in sorted(folder.iterdir()):
+            if path.is_dir() or path.suffix == ".npz" or is_label_file(path):
+                entries.setdefault(folded(path.name if path.is_dir() else image_stem(path)), []).append(path)
+        homes = [Path(ensure_tuple(case["image"])[0]).absolute().parent.name for case in cases]
+        paths = {}
+        for case, home in zip(cases, homes, strict=True):
+            # Each s0001/ct.nii.gz may be known by its folder.
+            names = [case["case"], home] if len(set(homes)) == len(homes) and len(homes) > 1 else [case["case"]]
+            names += [f"{case['case']}_{ending}" for ending in ("seg", "pred", "prob")]
+            found = next((entries[folded(name)] for name in names if folded(name) in entries), None)
+            if found:
+                paths[case["case"]] = _one_of(found, case)
+        return cls(folder, paths)
+
+
+def _one_of(paths: list[Path], case: Case) -> Path:
+    archives = [path for path in paths if path.suffix == ".npz"]
+    if len(paths) > 1 and not archives:
+        raise InputError(f"{paths[0]} and {paths[1]}: are both predictions of {case['case']}. Move one away.")
+    path = (archives or paths)[0]
+    if path.is_file() and any(Path(image).exists() and path.samefile(image) for image in ensure_tuple(case["image"])):
+        raise InputError(
+            f"{path}: is the image itself. Give the folder of the predictions first, and the images second."
+        )
+    # MONAI's SaveImaged, and we, put CASE_seg.nii.gz in a folder of its own.
+    named = [file for file in mask_files(path) if file.name.startswith(f"{path.name}_")] if path.is_dir() else []
+    if any(map(mark_of, named)):
+        named = [file for file in named if image_stem(file) == f"{path.name}_seg"][:1]
+    return named[0] if len(named) == 1 else path
+
+
+def with_predictions(case: Case, members: Sequence[Member]) -> Case:
+    lacking = [member.folder for member in members if case["case"] not in member.paths]
+    if lacking:
+        fault = (
+            f"{lacking[0]}: holds no prediction of {case['case']}. Add it, or leave out that "
+            f"{'member or that ' if len(members) > 1 else ''}case."
+        )
+        return {"fault": fault} | case
+    paths = [member.paths[case["case"]] for member in members]
+    # The labels beside nnU-Net's archives are inputs too.
+    return case | {"predictions": list(map(str, [*paths, *filter(None, map(label_beside, paths))]))}

@@ -1,0 +1,117 @@
+"""What the members of a folder of saved predictions hold, and whether they agree in it."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from monai_uq.base.errors import InputError
+from monai_uq.cases.descriptions import DESCRIPTION, read_description
+from monai_uq.io.images import image_stem
+from monai_uq.io.labels import mask_files, plain_name, segment_names
+from monai_uq.io.pictures import is_picture
+from monai_uq.models.nnunet_folder import nnunet_structures
+from monai_uq.models.saved_forms import Form, Structures, adds_up_to_one, is_whole, read_stored
+from monai_uq.models.saved_members import Member
+
+
+@dataclass(frozen=True)
+class Survey:
+    """What one member holds. ``is_complete`` is False where it has only the label values that were seen."""
+
+    form: Form
+    structures: Structures
+    is_complete: bool = True
+
+
+def survey_member(member: Member, labels: Mapping[int, str]) -> Survey:
+    paths = list(member.paths.values())
+    if not paths:
+        raise InputError(f"{member.folder}: holds none of the cases that the members beside it hold. Move it away.")
+    if any(path.is_dir() for path in paths):
+        masks = sorted({image_stem(file) for path in paths if path.is_dir() for file in mask_files(path)})
+        stated = {value: name for value, name in labels.items() if value}
+        return Survey(Form.MASK_FILES, Structures(stated or dict(enumerate(masks, start=1)), {}, False, not stated))
+    names, regions = {value: name for value, name in labels.items() if value}, dict[int, Any]()
+    if (member.folder / DESCRIPTION).is_file() and not names:
+        description = read_description(member.folder)
+        is_nnunet = "channel_names" in description.content
+        names, regions = (
+            nnunet_structures(description) if is_nnunet else (dict(list(description.labels.items())[1:]), {})
+        )
+    form, seen, num_channels, are_exclusive = Form.LABELS, dict[int, str](), 0, True
+    for path in paths:
+        with suppress(InputError):  # It is named when its case is loaded.
+            values = read_stored(path)
+            num_channels = num_channels or len(values)
+            are_exclusive &= adds_up_to_one(values) and not regions
+            if path.suffix == ".npz" or not is_whole(values):
+                form, num_channels = Form.PROBABILITIES, len(values)
+                break
+            if len(values) > 1:
+                form = Form.CHANNEL_MASKS
+            elif names and values.max() > 1:
+                break
+            else:
+                seen = _values_in(path, values) | seen
+    if form is Form.LABELS:
+        return Survey(form, Structures(names or dict(sorted(seen.items())), regions, not regions), bool(names))
+    numbers = range(1, num_channels + 1 - are_exclusive)
+    if names and len(names) != len(numbers):
+        raise InputError(
+            f"{paths[0]}: has {num_channels} channel(s), which do not fit the labels {names}. Name one a channel."
+        )
+    return Survey(form, Structures(names or {value: f"label {value}" for value in numbers}, regions, are_exclusive))
+
+
+def _values_in(path: Path, label: Any) -> dict[int, str]:
+    values = [int(value) for value in label.round().unique().tolist() if value]
+    if is_picture(path) and values == [255]:
+        return {1: "label 1"}
+    if len(values) > 1000:
+        raise InputError(f"{path}: holds {len(values)} values, and so is no label.")
+    segments = {value: name for (_, value), name in segment_names(path).items()}
+    return {value: segments.get(value, f"label {value}") for value in values}
+
+
+def shared_structures(members: Sequence[Member], surveys: Sequence[Survey], labels: Mapping[int, str]) -> Structures:
+    """A member that has found none of a structure in any of several cases is taken not to know it."""
+    leader = max(
+        surveys,
+        key=lambda survey: (
+            survey.is_complete,
+            any(map(plain_name, survey.structures.names.values())),
+            len(survey.structures.names),
+        ),
+    )
+    shared, leading_folder = leader.structures, members[surveys.index(leader)].folder
+    if not shared.names:
+        return Structures({1: "label 1"})
+    for member, survey in zip(members, surveys, strict=True):
+        own = survey.structures
+        names_differ = any(
+            plain_name(own.names.get(value, "")) not in ("", plain_name(name))
+            for value, name in shared.names.items()
+            if plain_name(name)
+        )
+        may_have_missed = not survey.is_complete and (len(member.paths) < 3 or leader.is_complete)
+        values_differ = (
+            not set(own.names) <= set(shared.names) if may_have_missed else set(own.names) != set(shared.names)
+        )
+        if names_differ or values_differ or own.values_are_arbitrary != shared.values_are_arbitrary:
+            raise InputError(
+                f"{member.folder}: predicts {_listed(own)}, but {leading_folder} predicts {_listed(shared)}. Members "
+                "must share their classes. If they do, name them with --labels, as in 1=liver 2=tumour."
+            )
+    are_exclusive = all(survey.structures.are_exclusive for survey in surveys)
+    if {survey.form for survey in surveys} - {Form.LABELS, Form.MASK_FILES} and are_exclusive != shared.are_exclusive:
+        raise InputError(
+            f"{members[0].folder.parent}: only some members' channels begin with the background. Save them alike."
+        )
+    return Structures(shared.names, shared.regions, are_exclusive, shared.values_are_arbitrary)
+
+
+def _listed(structures: Structures) -> str:
+    names = [f"{value}={name}" if plain_name(name) else str(value) for value, name in structures.names.items()]
+    return f"the label(s) {', '.join(names[:8])}{' and more' if names[8:] else ''}" if names else "nothing"
