@@ -62,7 +62,7 @@ class SegmentationCalibration:
             source=notes[0]["key"].get("source", ""),
             constant_unit=units[0],
             always_present=sorted(set.intersection(*(set(note["present"]) for note in notes))),
-            key=dict(notes[0]["key"]),
+            key=notes[0]["key"] | ({"unit": notes[0]["unit"]} if len({note["unit"] for note in notes}) == 1 else {}),
         )
 
     def for_prediction(self, key: Mapping[str, Any], size_name: str) -> "SegmentationCalibration":

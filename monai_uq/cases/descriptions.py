@@ -32,12 +32,15 @@ class Description:
     labels: dict[int, str]
 
 
-def read_description(root: Path) -> Description:
+def read_description(root: Path, needs_channels: bool = True) -> Description:
     path = root / DESCRIPTION
     try:
         content = json.loads(path.read_bytes())
     except (OSError, ValueError) as error:
         raise InputError(f"{path}: is not valid JSON ({error}). Mend it, and save it as UTF-8.") from error
+    if isinstance(content, dict) and not needs_channels and not {"channel_names", "modality"} & content.keys():
+        is_by_value = all(map(_is_whole, content.get("labels") or ()))
+        content = {"modality" if is_by_value else "channel_names": {"0": "image"}} | content
     if isinstance(content, dict) and "channel_names" in content:
         channels, labels = _numbered_names(path, content, "channel_names"), _nnunet_labels(path, content.get("labels"))
     else:

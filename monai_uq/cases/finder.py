@@ -55,7 +55,9 @@ def find_labelled_cases(data: PathLike, channels: Sequence[str] = (), numbered: 
     """The cases with a "label" and, where the data set names its values, "label_names". See :func:`find_cases`."""
     source, names = existing_source(data), list(channels) if len(channels) > 1 else None
     root = source.parent if is_case_list(source) else source
-    label_names = {"label_names": read_description(root).labels} if (root / DESCRIPTION).is_file() else {}
+    label_names = (
+        {"label_names": read_description(root, needs_channels=False).labels} if (root / DESCRIPTION).is_file() else {}
+    )
     if is_case_list(source):
         cases = read_case_list(source, names, labelled=True)[0]
     elif label_names:

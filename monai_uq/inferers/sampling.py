@@ -84,6 +84,7 @@ class SamplingInferer(Inferer):
         return {
             "source": self._source(num_members),
             "num_samples": self.num_samples * num_members,
+            "activation": self.activation,
             "windows": settings_of(self.inferer),
             "tolerance": self.tolerance or 0,
             "augmentation": settings_of(self.augmentation and vars(self.augmentation)),

@@ -10,8 +10,9 @@ from typing import Any
 import torch
 
 from monai_uq.base.errors import InputError
+from monai_uq.base.settings import digest
 from monai_uq.inferers.network_state import as_members
-from monai_uq.models.bundle_configs import BundleConfigs, find_components
+from monai_uq.models.bundle_configs import BundleConfigs, find_components, read_configs
 from monai_uq.models.flips import choose_flips
 from monai_uq.models.inspection import Inspection, inspect_pipeline
 from monai_uq.models.networks_in_python import open_networks
@@ -79,6 +80,7 @@ def open_foreign_bundle(
     model.channel_names = structure_names(configs, model.inferer.activation)
     if len(model.channels) < 2:
         model.channels = list(configs.channel_names("inputs").values())
+    model.config_checksum = digest(read_configs(configs.path, *configs.overlays))
     model.description = f"{configs.root.name}: {model.description}"
     weakref.finalize(model, rmtree, scratch, ignore_errors=True)
     return model

@@ -7,6 +7,7 @@ from typing import Any
 from monai.inferers import SimpleInferer
 from monai.transforms import (
     Activationsd,
+    AsDiscrete,
     AsDiscreted,
     Invertd,
     Lambdad,
@@ -145,6 +146,8 @@ def _find_activation(name: str, steps: list[Any], num_classes: int, assumes_soft
             return "softmax", "the postprocessing takes an argmax"
         if isinstance(step, AsDiscreted) and step.threshold[index] is not None:
             return "sigmoid", "the postprocessing applies a threshold"
+    if len(steps) == 1 and isinstance(steps[0], AsDiscrete) and steps[0].argmax:
+        return "softmax", "the postprocessing takes an argmax"
     if num_classes == 1:
         return "sigmoid", "the output has one channel"
     if assumes_softmax and not steps:

@@ -17,6 +17,7 @@ from monai_uq.cases.case import Case
 from monai_uq.cases.finder import Images, find_cases, find_labelled_cases
 from monai_uq.io.images import open_image
 from monai_uq.io.labels import check_label_header
+from monai_uq.io.pictures import is_picture
 from monai_uq.prediction.confidence import Measuring
 from monai_uq.prediction.prediction import CalibrationKey, Prediction
 from monai_uq.prediction.truth import read_truth
@@ -53,6 +54,9 @@ class OpenedModel(ABC):
     @abstractmethod
     def cases_to_score(self, data: PathLike, section: str) -> Assignment:
         """The labelled cases of one section of its split. Patients whom it does not know serve for any."""
+
+    def cases_to_calibrate(self, data: PathLike, section: str | None) -> Assignment:
+        return self.cases_to_score(data, section or self.calibration_section)
 
 
 class Model(OpenedModel):
@@ -112,6 +116,9 @@ class Model(OpenedModel):
         cases = find_labelled_cases(data, self.channels, self._numbered_files)
         return Assignment(self, select_cases(cases, self.split, section))
 
+    def check_output_dir(self, folder: Path) -> None:
+        """Refuse one in which outputs would change the model."""
+
     def check(self, case: Case) -> None:
         """Raise an :class:`InputError` for what the headers of a case's files show to be wrong."""
         paths = ensure_tuple(case["image"])
@@ -132,6 +139,10 @@ def check_label(case: Case) -> None:
 
 
 def require_channels(paths: Sequence[PathLike], found: int, needed: int) -> None:
+    if needed and found != needed and is_picture(paths[0]):
+        raise InputError(
+            f"{paths[0]}: has {found} channel(s), but the model takes {needed}. Save it in grey or in RGB."
+        )
     if needed and found != needed:
         raise InputError(
             f"{', '.join(map(str, paths))}: has {found} channel(s), but the model takes {needed}. Give one file with "

@@ -135,6 +135,10 @@ class NnUNetModel(Model):
         held_out = None if section == "all" else assign_cross_validation(self, self.folder, cases)
         return held_out or Assignment(self, select_cases(cases, {}, section))
 
+    def cases_to_calibrate(self, data: PathLike, section: str | None) -> Assignment:
+        """Never by new predictions of its training cases, whatever the section."""
+        return self.cases_to_score(data, "calibration")
+
     def check(self, case: Case) -> None:
         super().check(case)
         self._as_read(read_channels(ensure_tuple(case["image"]), case.get("phase")))

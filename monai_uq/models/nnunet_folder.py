@@ -129,10 +129,10 @@ def nnunet_structures(description: Description) -> tuple[dict[int, str], dict[in
 
 
 def _read_plainly(file: Path) -> dict[str, Any]:
-    """Without the values of its tensors."""
+    """Its tensors stay on the disk."""
     try:
         with _numpy_numbers_allowed():
-            return torch.load(file, map_location="meta", weights_only=True)
+            return torch.load(file, map_location="cpu", weights_only=True, mmap=True)
     except pickle.UnpicklingError as error:
         raise InputError(
             f"{file}: holds more than tensors and numbers, and loading it could run code. If you trust it, save its "

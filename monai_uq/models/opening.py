@@ -108,13 +108,18 @@ def open_model(
     join_processes_on(device)
     opened = _open(model, options)
     opened.measuring = replace(opened.measuring, **measuring)
+    known = set(getattr(opened, "labels", ())) - {0}
+    if known and not set(always_present or ()) <= known:
+        raise InputError(f"always_present is {always_present}, but the model's label values are {sorted(known)}.")
     return opened
 
 
 def parse_labels(labels: Mapping[int, str] | Sequence[str], reserved: Collection[str] = ()) -> dict[int, str]:
     """By value, with the background. An entry NAME takes the value after the one before, unless it is VALUE=NAME."""
     if isinstance(labels, Mapping):
-        labels = [f"{value}={name}" for value, name in labels.items() if str(value) != "0"]
+        # nnU-Net writes them the other way round.
+        pairs = [(key, entry) if str(key).isdecimal() else (entry, key) for key, entry in labels.items()]
+        labels = [f"{value}={name}" for value, name in pairs if str(value) != "0"]
     elif labels and labels[0].strip().casefold() in ("background", "0=background"):
         labels = labels[1:]
     parsed, value = {0: "background"}, 0

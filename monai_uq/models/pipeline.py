@@ -29,6 +29,7 @@ from monai_uq.prediction.unpacking import find_way_back, follow_pipeline
 from monai_uq.prediction.voxels import MAX_SAVED_CLASSES
 from monai_uq.prediction.way_back import steps_of
 from monai_uq.uncertainty.result import Reduction
+from monai_uq.upstream.torch_internals import uncompiled
 
 
 class NetworkModel(Model):
@@ -65,7 +66,16 @@ class NetworkModel(Model):
     @torch.no_grad()
     def predict(self, scan: Scan) -> Prediction:
         inferer = MixedPrecisionInferer(self.inferer) if self.mixed_precision else self.inferer
-        batch = inferer(list_data_collate([scan[self.image_key]]).to(self.device), self.network)
+        image = scan[self.image_key]
+        try:
+            batch = inferer(list_data_collate([image]).to(self.device), self.network)
+        except RuntimeError as error:
+            if "must match" not in str(error):
+                raise
+            raise InputError(
+                f"{source_of(image)}: has the size {tuple(image.shape[1:])}, which the network cannot take ({error}). "
+                "Pad it with DivisiblePadd, or predict through a SlidingWindowInferer."
+            ) from error
         return self.prediction_of(scan | {"pred": decollate_batch(batch, detach=True)[0]})
 
     @abstractmethod
@@ -78,8 +88,7 @@ class NetworkModel(Model):
     def settings(self) -> dict[str, Any]:
         parts = [*modules_of(as_members(self.network)), *as_members(self.network), *steps_of(self.preprocessing)]
         sampler = {"inferer": settings_of(self.inferer), "preprocessing": settings_of(steps_of(self.preprocessing))}
-        layers = digest(settings_of(modules_of(as_members(self.network))))
-        return super().settings() | sampler | {"layers": layers, "scripts": source_checksums(parts)}
+        return super().settings() | sampler | {"layers": layers_key(self.network), "scripts": source_checksums(parts)}
 
     @cached_property
     def _key(self) -> CalibrationKey:
@@ -117,7 +126,7 @@ class PipelineModel(NetworkModel):
         self.postprocessing = OwnPostprocessing(postprocessing, image_key, saves=False)
         self.labels, self.channel_names = dict(labels or {}), list(channel_names)
         self.num_channels, self.spatial_dims, self.reduction = num_channels, spatial_dims, reduction
-        self.seed = inferer.seed
+        self.seed, self.config_checksum = inferer.seed, ""
         loaded = [key for step in filter(is_loader, steps_of(preprocessing)) for key in getattr(step, "keys", ())]
         # Some pipelines load each sequence under a key of its own, and join them later.
         self.channels = self._sequence_keys = [key for key in loaded if key not in LABEL_NAMES] if loaded[1:] else []
@@ -161,7 +170,7 @@ class PipelineModel(NetworkModel):
         return SampledPrediction(image, sampled, label, self.labels, self.channel_names, key=key)
 
     def settings(self) -> dict[str, Any]:
-        return super().settings() | {"channel_names": self.channel_names}
+        return super().settings() | {"channel_names": self.channel_names, "config": self.config_checksum}
 
     def check(self, case: Case) -> None:
         # A loader of its own may read other formats, and its steps may change the channels.
@@ -204,6 +213,7 @@ def pipeline_key(
     steps = [step for step in postprocessing.steps if not isinstance(step, SaveImaged)]
     values = sorted(set(labels) - {0})
     return network_key(network) | {
+        "network settings": layers_key(network),
         "preprocessing": steps_key(preprocessing, postprocessing.image_key),
         "postprocessing": digest(settings_of(steps)),
         "label values": "as they come" if values == list(range(1, len(values) + 1)) else values,
@@ -214,6 +224,13 @@ def network_key(network: Any) -> CalibrationKey:
     modules = [member for member in as_members(network) if isinstance(member, torch.nn.Module)]
     rates = sorted({rate for module in modules for rate in find_dropout(module).values()})
     return {MODEL: network_checksum(network), "dropout rates": rates}
+
+
+def layers_key(network: Any) -> str:
+    """Of what its weights do not hold: each layer's class and arguments, and any other real number that it keeps."""
+    modules = modules_of([uncompiled(member) for member in as_members(network)])
+    numbers = [{name: value for name, value in vars(module).items() if isinstance(value, float)} for module in modules]
+    return digest([settings_of(modules), numbers])
 
 
 def steps_key(preprocessing: Callable | None, image_key: Hashable) -> str:

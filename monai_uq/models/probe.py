@@ -60,6 +60,7 @@ def probe_network(
                 continue
             key = _choose_output(outputs, size, stated_classes) if output_key is None else output_key
             output = select_output(outputs, key)
+            _refuse_labels(output)
             found = len(size), channels, output.shape[1], key, _final_activation(network, last, output)
             try:
                 MCDropoutInferer(2, activation="sigmoid", from_logits=True, output_key=key, seed=0)(image, network)
@@ -68,6 +69,14 @@ def probe_network(
             return Probe(True, f"{layers or 'functional dropout'}, and two samples differ", *found)
     untried = f"{layers or 'no active layers'}; untried, as the network does not run on a noise image"
     return Probe(bool(rates), untried, len(inputs[0][1]), output_key=output_key)
+
+
+def _refuse_labels(output: torch.Tensor) -> None:
+    is_whole = output.shape[1] == 1 and bool((output == output.float().round()).all()) and len(output.unique()) > 1
+    if is_whole or not output.is_floating_point():
+        raise SamplingError(
+            "The network returns labels, which hold no doubt. Let it return its logits or probabilities."
+        )
 
 
 def _describe_rates(rates: Counter[float]) -> str:

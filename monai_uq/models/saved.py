@@ -9,6 +9,7 @@ import torch
 from monai.data import MetaTensor
 from monai.utils import ensure_tuple
 
+from monai_uq.base.errors import InputError
 from monai_uq.cases.case import Case
 from monai_uq.inferers.tally import SampleStatistics
 from monai_uq.io.images import read_image
@@ -42,9 +43,13 @@ class SavedPredictions(Model):
     Args:
         forms: of each member. Unless all hold probabilities, each counts with its label.
         key: of its calibrations.
+        root: the folder in which each subfolder is a member, if there is one.
     """
 
-    def __init__(self, forms: Sequence[Form], structures: Structures, key: CalibrationKey) -> None:
+    def __init__(
+        self, forms: Sequence[Form], structures: Structures, key: CalibrationKey, root: Path | None = None
+    ) -> None:
+        self.root = root
         self.forms, self.structures, self._key, self.seed = list(forms), structures, key, None
         self.labels = {0: "background", **structures.names}
         self.has_probabilities = set(forms) == {Form.PROBABILITIES}
@@ -74,6 +79,12 @@ class SavedPredictions(Model):
 
     def calibration_key(self) -> CalibrationKey:
         return self._key
+
+    def check_output_dir(self, folder: Path) -> None:
+        if self.root and folder.resolve().is_relative_to(self.root.resolve()):
+            raise InputError(
+                f"{folder}: lies in {self.root}, where it would become a member. Choose another output_dir."
+            )
 
     def check(self, case: Case) -> None:
         self.predict(self.load(case))

@@ -1,5 +1,6 @@
 """A folder of saved predictions as a model."""
 
+import logging
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
@@ -19,6 +20,10 @@ from monai_uq.models.saved_survey import shared_structures, survey_member
 from monai_uq.prediction.confidence import Measuring
 from monai_uq.prediction.prediction import CalibrationKey
 from monai_uq.training.splits import select_cases
+
+logger = logging.getLogger(__name__)
+
+_TRUTH = ("labels", "labelstr", "labelsts", "gt", "truth")
 
 
 class SavedFolder(OpenedModel):
@@ -51,7 +56,10 @@ class SavedFolder(OpenedModel):
             )
         surveys = [survey_member(member, self.labels) for member in members]
         structures, forms = shared_structures(members, surveys, self.labels), [survey.form for survey in surveys]
-        model = SavedPredictions(forms, structures, _key(forms, structures))
+        root = None if members[0].folder == self.folder else self.folder
+        model = SavedPredictions(forms, structures, _key(forms, structures), root)
+        if root:
+            logger.info("The members are %s.", ", ".join(member.folder.name for member in members))
         if self.measuring != Measuring():
             model.measuring = self.measuring
         return Assignment(model, [with_predictions(case, members) for case in cases])
@@ -59,16 +67,21 @@ class SavedFolder(OpenedModel):
     def _members(self, cases: Sequence[Case]) -> list[Member]:
         alone = Member.of(self.folder, cases)
         if alone.paths:
+            alone.refuse_inputs_of(cases)
             return [alone]
         folders = [
             path for path in sorted(self.folder.iterdir()) if path.is_dir() and not path.name.startswith((".", "__"))
         ]
         members = [Member.of(folder, cases) for folder in folders if holds_predictions(folder)]
+        # The scans and their true labels may lie beside the members.
+        members = [
+            member for member in members if not (member.inputs_among(cases) or member.folder.name.lower() in _TRUTH)
+        ]
         return members if any(member.paths for member in members) else []
 
 
 def _key(forms: Sequence[Form], structures: Structures) -> CalibrationKey:
     """Files do not say which weights made them, so this knows only their kind."""
     held = "probabilities" if set(forms) == {Form.PROBABILITIES} else "masks"
-    named = digest(dict(structures.names)) if structures.values_are_arbitrary else "by value"
+    named = digest(dict(structures.names)) if Form.MASK_FILES in forms else "by value"
     return {MODEL: f"{len(forms)} saved, with {held}, {named}", "source": "saved"}

@@ -77,6 +77,7 @@ def read_probabilities(path: Path, image: MetaTensor, structures: Structures) ->
             f"{path}: has values from {stored.min():.3g} to {stored.max():.3g}, which are neither labels nor "
             "probabilities. Apply the softmax or sigmoid before you save them."
         )
+    _refuse_channels_first(stored, image)
     channels = _structure_channels(stored, path, structures)
     values = torch.from_numpy(_placed(channels, image, order=1)).clamp(0, 1)
     if not structures.are_exclusive:
@@ -92,7 +93,9 @@ def read_masks(path: Path, form: Form, image: MetaTensor, structures: Structures
     if form is Form.LABELS:
         return _read_labels(path, image, structures)
     if form is Form.CHANNEL_MASKS:
-        masks = _placed(_structure_channels(read_image(path), path, structures), image, order=0) > 0.5
+        stored = read_image(path)
+        _refuse_channels_first(stored, image)
+        masks = _placed(_structure_channels(stored, path, structures), image, order=0) > 0.5
         return dict(zip(values, map(np.flatnonzero, masks), strict=True))
     probabilities = read_probabilities(path, image, structures)
     if structures.are_exclusive:
@@ -191,6 +194,7 @@ def _overlap(probabilities: torch.Tensor, marked: torch.Tensor) -> float:
 
 def _placed(stored: MetaTensor, image: MetaTensor, order: int) -> np.ndarray:
     """The values (C, X, Y, Z) at the image's voxels, matched in world space, and 0 beyond what was saved."""
+    _refuse_lost_geometry(stored, image)
     if not (input_grid(image).measured_axes and input_grid(stored).measured_axes):
         if stored.shape[1:] != image.shape[1:]:
             raise InputError(
@@ -208,6 +212,22 @@ def _placed(stored: MetaTensor, image: MetaTensor, order: int) -> np.ndarray:
     return np.stack(
         [ndimage.affine_transform(channel, order=order, mode="nearest", **options) * covered for channel in channels]
     )
+
+
+def _refuse_lost_geometry(stored: MetaTensor, image: MetaTensor) -> None:
+    """An array that was saved without its image's affine would be resampled to somewhere else."""
+    affine = affine_of(stored)
+    is_default = np.array_equal(np.abs(affine), np.eye(4)) and not np.allclose(affine, affine_of(image), atol=1e-3)
+    if is_default and stored.shape[1:] == image.shape[1:] and in_frame_of(stored, image) is None:
+        raise InputError(
+            f"{source_of(stored)}: has its image's size, but an identity matrix for its affine, so it does not say "
+            f"where it lies. Save it with the affine of {source_of(image)}."
+        )
+
+
+def _refuse_channels_first(stored: MetaTensor, image: MetaTensor) -> None:
+    if len(stored) > 1 and (*stored.shape[2:], len(stored)) == image.shape[1:] != stored.shape[1:]:
+        raise InputError(f"{source_of(stored)}: has its classes along the first axis. Save them along the fourth.")
 
 
 def _require_overlap(stored: MetaTensor, image: MetaTensor, to_image: np.ndarray) -> None:

@@ -43,16 +43,30 @@ class Member:
                 paths[case["case"]] = _one_of(found, case)
         return cls(folder, paths)
 
+    def inputs_among(self, cases: Sequence[Case]) -> list[Path]:
+        """Those of its paths that are the very image or true label of their case."""
+        own = [(self.paths[case["case"]], case) for case in cases if case["case"] in self.paths]
+        return [
+            path
+            for path, case in own
+            for given in (*ensure_tuple(case["image"]), *ensure_tuple(case.get("label", ())))
+            if Path(given).exists() and path.samefile(given)
+        ]
+
+    def refuse_inputs_of(self, cases: Sequence[Case]) -> None:
+        inputs = self.inputs_among(cases)
+        if inputs:
+            raise InputError(
+                f"{inputs[0]}: is the image itself, or its true label. Give the folder of the predictions first, and "
+                "the cases second."
+            )
+
 
 def _one_of(paths: list[Path], case: Case) -> Path:
     archives = [path for path in paths if path.suffix == ".npz"]
     if len(paths) > 1 and not archives:
         raise InputError(f"{paths[0]} and {paths[1]}: are both predictions of {case['case']}. Move one away.")
     path = (archives or paths)[0]
-    if path.is_file() and any(Path(image).exists() and path.samefile(image) for image in ensure_tuple(case["image"])):
-        raise InputError(
-            f"{path}: is the image itself. Give the folder of the predictions first, and the images second."
-        )
     # MONAI's SaveImaged, and we, put CASE_seg.nii.gz in a folder of its own.
     named = [file for file in mask_files(path) if file.name.startswith(f"{path.name}_")] if path.is_dir() else []
     if any(map(mark_of, named)):

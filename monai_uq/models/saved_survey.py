@@ -35,11 +35,7 @@ def survey_member(member: Member, labels: Mapping[int, str]) -> Survey:
         return Survey(Form.MASK_FILES, Structures(stated or dict(enumerate(masks, start=1)), {}, False, not stated))
     names, regions = {value: name for value, name in labels.items() if value}, dict[int, Any]()
     if (member.folder / DESCRIPTION).is_file() and not names:
-        description = read_description(member.folder)
-        is_nnunet = "channel_names" in description.content
-        names, regions = (
-            nnunet_structures(description) if is_nnunet else (dict(list(description.labels.items())[1:]), {})
-        )
+        names, regions = _described(member.folder)
     form, seen, num_channels, are_exclusive = Form.LABELS, dict[int, str](), 0, True
     for path in paths:
         with suppress(InputError):  # It is named when its case is loaded.
@@ -55,6 +51,8 @@ def survey_member(member: Member, labels: Mapping[int, str]) -> Survey:
                 break
             else:
                 seen = _values_in(path, values) | seen
+    if form is Form.LABELS and not names:
+        _refuse_grey_levels(paths[0], sorted(seen))
     if form is Form.LABELS:
         return Survey(form, Structures(names or dict(sorted(seen.items())), regions, not regions), bool(names))
     numbers = range(1, num_channels + 1 - are_exclusive)
@@ -65,14 +63,30 @@ def survey_member(member: Member, labels: Mapping[int, str]) -> Survey:
     return Survey(form, Structures(names or {value: f"label {value}" for value in numbers}, regions, are_exclusive))
 
 
+def _described(folder: Path) -> tuple[dict[int, str], dict[int, tuple[int, ...]]]:
+    """The names and regions in a ``dataset.json``, which needs no more than its "labels"."""
+    description = read_description(folder, needs_channels=False)
+    if all(key.strip().isdecimal() for key in description.content["labels"]):
+        return {value: name for value, name in description.labels.items() if value}, {}
+    return nnunet_structures(description)
+
+
 def _values_in(path: Path, label: Any) -> dict[int, str]:
     values = [int(value) for value in label.round().unique().tolist() if value]
     if is_picture(path) and values == [255]:
         return {1: "label 1"}
-    if len(values) > 1000:
-        raise InputError(f"{path}: holds {len(values)} values, and so is no label.")
     segments = {value: name for (_, value), name in segment_names(path).items()}
     return {value: segments.get(value, f"label {value}") for value in values}
+
+
+def _refuse_grey_levels(path: Path, values: list[int]) -> None:
+    """Probabilities in 8 bits, and masks after a lossy compression, look like labels with very many values."""
+    is_8_bit = len(values) > (20 if is_picture(path) else 100) and 200 < values[-1] < 256
+    if is_8_bit or len(values) > 2000:
+        raise InputError(
+            f"{path}: with the files beside it, holds {len(values)} values, which look like grey levels. Save labels "
+            "without loss, and probabilities as fractions from 0 to 1. If they are labels, name them with --labels."
+        )
 
 
 def shared_structures(members: Sequence[Member], surveys: Sequence[Survey], labels: Mapping[int, str]) -> Structures:

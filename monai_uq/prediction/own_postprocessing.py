@@ -18,6 +18,7 @@ from monai_uq.io.images import source_of
 from monai_uq.io.pictures import is_picture
 from monai_uq.io.writer import is_input, protecting
 from monai_uq.prediction.final_label import is_label
+from monai_uq.prediction.own_steps import takes_arrays
 from monai_uq.prediction.way_back import steps_of
 
 _SEEN_KEY = "monai_uq_seen"
@@ -40,7 +41,9 @@ class OwnPostprocessing:
         self.savers: list[Any] = [step.saver for step in steps if isinstance(step, SaveImaged)]
         self.inverts = any(isinstance(step, Invertd) for step in steps)
         self._run = postprocessing
-        if self.savers or self.inverts:
+        if steps and takes_arrays(steps[0]):
+            self._run = lambda item: item | {"pred": Compose(steps)(item["pred"])}
+        elif self.savers or self.inverts:
             watched = [
                 partial(_save, step, image_key, saves) if isinstance(step, SaveImaged) else step for step in steps
             ]

@@ -13,6 +13,7 @@ import torch
 from monai.data import MetaTensor
 
 from monai_uq.inferers.windows import without_metadata
+from monai_uq.io.input_grid import affine_of, loaded_affine
 from monai_uq.io.runs import KIND_KEY, SOURCE_KEY
 from monai_uq.prediction.prediction import CalibrationKey
 from monai_uq.prediction.structures import Structure, box_of_doubt
@@ -70,6 +71,9 @@ class SampledMaps:
 
     def structure(self, index: int) -> Structure:
         """One of the S, from 0."""
+        return self._within_scan(self._structure(index))
+
+    def _structure(self, index: int) -> Structure:
         of_structures = self._probabilities[len(self.probabilities) - self.num_structures :]
         probability, votes = of_structures[index].numpy(), votes_for(index, self._votes, of_structures).numpy()
         box = box_of_doubt(probability, votes)
@@ -91,7 +95,20 @@ class SampledMaps:
             probability, votes = (_chance_of(outcomes, part.numpy()) for part in (self._probabilities, self._votes))
             differing = 2 * votes * (1 - votes)
         box = box_of_doubt(probability, votes)
-        return Structure.of(box, np.isin(self.outcomes[box], outcomes), probability[box], votes[box], differing[box])
+        mask = np.isin(self.outcomes[box], outcomes)
+        return self._within_scan(Structure.of(box, mask, probability[box], votes[box], differing[box]))
+
+    def _within_scan(self, structure: Structure) -> Structure:
+        """Without its voxels in the padding, which lie wholly outside the scan."""
+        if self.way_back is None or self.way_back.moving_steps or "spatial_shape" not in self.probabilities.meta:
+            return structure
+        to_scan = np.linalg.solve(loaded_affine(self.probabilities), affine_of(self.probabilities))
+        indices, outside = np.ogrid[structure.box], np.zeros(structure.mask.shape, dtype=bool)
+        for row, size in zip(to_scan, self.probabilities.meta["spatial_shape"], strict=False):
+            position = sum(step * index for step, index in zip(row, indices, strict=False)) + row[3]
+            reach = (int(size) + np.abs(row[: len(indices)]).sum()) / 2
+            outside |= np.abs(position - (int(size) - 1) / 2) > reach - 1e-3
+        return structure.without(outside) if outside.any() else structure
 
     def _votes_for_class(self, class_index: int, of_structures: torch.Tensor) -> torch.Tensor:
         return votes_for(class_index - 1, self._votes, of_structures) if class_index else 1 - self._votes.sum(dim=0)

@@ -106,8 +106,7 @@ def calibrate(
         >>> calibration = calibrate(model, "labelled.csv", "calibrated").calibration
         >>> predict(model, "scans", "out", calibration)
     """
-    opened = open_model(model, **options)
-    assignment = opened.cases_to_score(data, section or opened.calibration_section)
+    assignment = open_model(model, **options).cases_to_calibrate(data, section)
     return run_task(
         CalibrateTask(assignment.model, output_dir, level), assignment.cases, resume, num_workers, shard, dry_run
     )

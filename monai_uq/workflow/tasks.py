@@ -37,6 +37,7 @@ class Task:
     def __init__(self, runner: CaseRunner, tables: list[Table], output_dir: Path, inputs: Sequence[Path] = ()) -> None:
         self.runner, self.tables, self.output_dir, self.inputs = runner, tables, output_dir, list(inputs)
         self.model = runner.model
+        self.model.check_output_dir(output_dir)
 
     def select(self, cases: Sequence[Case]) -> list[Case]:
         """Those of the cases that it takes."""

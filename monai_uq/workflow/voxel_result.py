@@ -139,6 +139,7 @@ class VoxelResult(CaseResult):
             },
             "present": [value for value, true_size in self._true_sizes.items() if true_size],
             "constant_unit": "" if prediction.has_doubt else self.size_name,
+            "unit": self.size_name,
             "key": prediction.key,
         }
         if self.comparison.can_score_probabilities:

@@ -105,7 +105,7 @@ def test_its_cross_validation_calibrates_it_even_under_other_names(root, tmp_pat
     for path in raw.glob("*Tr/*"):
         path.rename(path.with_name(path.name.replace("ball", "renamed")))
     assert "need at least 9" in refusal(monai_uq.calibrate, model, raw, tmp_path / "fit")
-    calibration = monai_uq.calibrate(model, raw, tmp_path / "fit", level=0.6).calibration
+    calibration = monai_uq.calibrate(model, raw, tmp_path / "fit", level=0.6, section="all").calibration
     assert json.loads(calibration.read_bytes())["predictions"] == "cross-validation"
     for row in monai_uq.predict(model, raw / "imagesTs", tmp_path / "out", calibration).rows:
         assert row["calibrated"]

@@ -203,6 +203,27 @@ def test_another_dropout_rate_is_neither_resumed_nor_calibrated(study, tmp_path)
         assert rows[0]["calibrated"] == (rate == 0.3)
 
 
+def test_the_same_weights_in_other_layers_or_under_another_activation_are_not_calibrated(study, tmp_path):
+    calibration = monai_uq.calibrate(dropout_net(), study, tmp_path / "fit", 0.5, num_samples=2).calibration
+    changed = dropout_net()
+    changed[2] = torch.nn.Tanh()
+    for network, options in ((changed, {}), (dropout_net(), {"activation": "sigmoid"})):
+        rows = monai_uq.predict(network, study, tmp_path / "out", calibration, num_samples=2, **options).rows
+        assert not rows[0]["calibrated"]
+
+
+def test_padding_widens_no_interval_and_a_postprocessing_may_take_arrays(study, tmp_path):
+    class UnsureOfZeros(Nearest):
+        def forward(self, image):
+            return super().forward(image) * (image != 0)
+
+    networks, image = [UnsureOfZeros(offset=offset) for offset in (-0.1, 0.1)], study / "images" / "case00.nii.gz"
+    (plain,) = monai_uq.predict(networks, image, tmp_path, postprocessing=mt.AsDiscrete(argmax=True)).rows
+    (padded,) = monai_uq.predict(networks, image, tmp_path, preprocessing=mt.SpatialPadd("image", 30)).rows
+    assert padded | {"case": 0} == pytest.approx(plain | {"case": 0}, rel=1e-5)
+    assert "returns labels" in refusal(monai_uq.open_model, lambda image: Nearest()(image).argmax(1, keepdim=True))
+
+
 def test_another_threshold_or_window_does_not_fit_a_calibration_and_other_weights_are_refused(study, tmp_path):
     def calibrated(network=None, threshold=0.0, roi_size=8, **options):
         postprocessing = mt.Lambdad("pred", lambda logits: logits[1:] > threshold)

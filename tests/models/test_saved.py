@@ -121,6 +121,9 @@ def test_a_folder_of_masks_is_matched_to_the_truth_by_name(study, tmp_path):
     assert float(body["volume_ml"]) == pytest.approx((label_of(0) > 0).sum() * VOXEL_ML)
     assert (spleen["structure"], spleen["dice"], spleen["calibrated"]) == ("spleen", "1", "True")
     assert 0.5 < float(kidney["dice"]) < 1
+    named = monai_uq.calibrate(tmp_path / "saved", study, tmp_path / "named", 0.5, labels=["spleen", "kidney_left"])
+    exchanged = {"calibration": named.calibration, "labels": ["kidney_left", "spleen"]}
+    assert "another model" in refusal(predicted, tmp_path / "saved", study, tmp_path / "other", **exchanged)
     assert "names none of the predicted" in refusal(monai_uq.evaluate, tmp_path / "saved", study, tmp_path / "other")
 
 
@@ -185,6 +188,38 @@ def test_wrong_folders_are_refused_and_the_predictions_are_never_replaced(study,
     rows = predicted(write_members(tmp_path / "saved", 1), study, tmp_path / "out")
     assert "is an input of this run" in refusal(predicted, tmp_path / "out", study, tmp_path / "out")
     assert predicted(tmp_path / "out", study, tmp_path / "again")[0]["volume_ml_2"] == rows[0]["volume_ml_2"]
+
+
+def test_the_truth_and_our_outputs_never_become_members(study, tmp_path):
+    root = write_members(shutil.copytree(study, tmp_path / "all"), 1)
+    alone = monai_uq.evaluate(root / "member0", root, tmp_path / "alone").summary["mean_dice"]
+    (root / "labels").rename(root / "masks")
+    assert monai_uq.evaluate(root, root, tmp_path / "out").summary["mean_dice"] == alone < 1
+    assert "or its true label" in refusal(monai_uq.evaluate, root / "masks", root, tmp_path / "out")
+    assert "would become a member" in refusal(monai_uq.evaluate, root, root, root / "out")
+
+
+@pytest.mark.parametrize(
+    ("content", "affine", "message"),
+    [
+        (label_of(0), np.eye(4), "an identity matrix for its affine"),
+        (np.moveaxis(probabilities_of(0, 0), 3, 0), AFFINE, "classes along the first axis"),
+        ((255 * probabilities_of(0, 0)[..., 0]).astype(np.uint8), AFFINE, "look like grey levels"),
+    ],
+)
+def test_a_prediction_that_was_saved_wrongly_is_refused(study, tmp_path, content, affine, message):
+    save(tmp_path / "saved" / "case00.nii.gz", content, affine)
+    assert message in refusal(
+        monai_uq.predict, tmp_path / "saved", study / "images" / "case00.nii.gz", tmp_path / "out"
+    )
+
+
+@pytest.mark.parametrize("labels", [{"1": "liver", "2": "tumour"}, {"background": 0, "liver": 1, "tumour": 2}])
+def test_a_description_beside_them_names_their_values(study, tmp_path, labels):
+    saved = write_members(tmp_path / "saved", 1) / "member0"
+    (saved / "dataset.json").write_text(json.dumps({"labels": labels}))
+    predicted(saved, study, tmp_path / "out")
+    assert [row["structure"] for row in read_table(tmp_path / "out" / "structures.csv")[:2]] == ["liver", "tumour"]
 
 
 def test_a_changed_member_is_read_again(study, tmp_path):
