@@ -1,169 +1,161 @@
-"""On test cases: whether confidence ranks clean and degraded scans, and whether volume intervals hold."""
+"""On clean, degraded and foreign test scans: the expected Dice, the familiarity, the decision and the intervals.
+
+python benchmarks/decisions.py hippocampus_uq DATA/Task04_Hippocampus --others DATA
+"""
 
 import argparse
-import contextlib
-import sys
+import math
 import tempfile
-from collections import defaultdict
+from pathlib import Path
 
+import nibabel as nib
 import numpy as np
-import torch
-from degrade import FAULTS
+from degrade import UNSEEN_FAULTS
+from foreign_scans import foreign_scans
 from measuring import print_table
-from monai.data import list_data_collate
-from monai.transforms import Compose
-from scipy.stats import norm
-from workloads import open_bundle
+from monai.utils import ensure_tuple
+from scipy.stats import spearmanr
 
 import monai_uq
-from monai_uq.base.grid import voxel_ml
-from monai_uq.calibration.ejection import ejection_fractions
-from monai_uq.inferers.dropout_switch import dropout_on
-from monai_uq.metrics.ranking import summarize_ranking
-from monai_uq.uncertainty.conformal import conformal_factor
+from monai_uq.calibration.document import Calibration
+from monai_uq.cases.patients import patient_of
+from monai_uq.shapes.sizes import label_volumes
 from monai_uq.workflow.runner import CaseRunner
 
-SEVERITIES = {"clean": None, "moderate": (0, 1), "severe": (1, 2)}
-SCORES = ("variance_per_boundary", "variance_per_foreground", "entropy_per_boundary", "entropy_per_foreground")
-INTERVAL_COLUMNS = ("Size", "Interval", "Holds", "Width")
-LEVEL, REPEATS = 0.9, 1000
+MIN_DICE, FAILED_BELOW, LEVEL = 0.75, 0.7, 0.9
+COPIES_A_CASE, MAX_SEVERITY, NUM_FOREIGN = 2, 2, 8
 
 
-def predict_hippocampus(part):
-    """For each severity, a list of the scans made of each case. The faults come between loading and the rest."""
-    load, *rest = part("preprocessing").transforms
-    rng, scans = np.random.default_rng(0), defaultdict(list)
-    for case in map(load, part("cases")):
-        for name, severities in SEVERITIES.items():
-            scans[name].append([])
-            for fault in FAULTS.values() if severities else [None]:
-                image = case["image"].clone()
-                if fault:
-                    image[0] = torch.from_numpy(fault(image[0].numpy(), rng.uniform(*severities), rng))
-                scans[name][-1].append(
-                    measure_scan(part, Compose(rest)(case | {"image": image}), with_samples=not fault)
-                )
-    return scans
+def scans_of(cases, others):
+    """The kind, case, image, label and affine of each scan. A foreign one may have no label."""
+    rng, faults = np.random.default_rng(0), list(UNSEEN_FAULTS.items())
+    for number, case in enumerate(cases):
+        file = nib.load(ensure_tuple(case["image"])[0])
+        image, label = file.get_fdata(), nib.load(case["label"]).get_fdata().round()
+        # ACDC has its voxel size in pixdim alone.
+        affine = file.affine.copy()
+        affine[:3, :3] *= file.header.get_zooms()[:3] / nib.affines.voxel_sizes(affine)
+        yield "clean", case, image, label, affine
+        for copy in range(COPIES_A_CASE):
+            name, fault = faults[(COPIES_A_CASE * number + copy) % len(faults)]
+            yield name, case, fault(image, rng.uniform(0, MAX_SEVERITY), rng), label, affine
+        if number % math.ceil(len(cases) / NUM_FOREIGN) == 0:
+            for kind, *scan in foreign_scans(image, label, affine, others, rng):
+                yield kind, case, *scan
 
 
-@torch.no_grad()
-def measure_scan(part, item, with_samples):
-    network, windows = part("network").eval(), part("windows")
-    image = list_data_collate([item["image"]]).to(part("device"))
-    result = CaseRunner(part("model"), part("model").calibration, None).run(item)
-    truths = result.comparison.true_sizes
-    volumes = {value: (size, *result.intervals[value], truths[value]) for value, size in result.sizes.items()}
-    scan = result.row | {"dice": result.comparison.mean_dice, "volumes": volumes, "spreads": result.spreads}
-    scan["entropy"] = torch.special.entr(windows(image, network).softmax(dim=1)).sum(dim=1).mean().item()
-    if with_samples:
-        # Whole samples, which the inferer never holds.
-        with dropout_on([network]):
-            labels = [windows(image, network).max(dim=1).indices for _ in range(part("num_samples"))]
-        counts = [np.bincount(it.flatten().cpu(), minlength=len(volumes) + 1) for it in labels]
-        scan["sample_std"] = np.std(counts, axis=0, ddof=1) * voxel_ml(image.affine[0].numpy())
+def measure(runner, case):
+    result = runner(case)
+    scan = result.row | {"void": result.verdict.is_void, "soft_dice": result.evidence.soft_dice, "volumes": {}}
+    scan["patient"] = patient_of(case)
+    if "label" in case:
+        scan |= result.verdict_scores()
+        if runner.model.predicts_surfaces:
+            spreads = {value: std for value, (_, std) in label_volumes(result.prediction.surface).items()}
+        else:
+            spreads = result.spreads
+        for value, truth in result.review_entry()["true_sizes"].items():
+            size, low, high = (scan[f"volume_ml_{value}{end}"] for end in ("", "_low", "_high"))
+            volume = {"error": abs(size - truth), "spread": spreads[int(value)], "size": size}
+            scan["volumes"][value] = volume | {"holds": low <= truth <= high, "width": high - low}
     return scan
 
 
-def with_interval(statistic, groups, digits=2):
-    """Of the rows of all groups, with its 95% interval when whole groups are drawn again."""
-    rng = np.random.default_rng(0)
-    draws = [rng.integers(len(groups), size=len(groups)) for _ in range(REPEATS)]
-    values = np.array([statistic(np.concatenate([groups[i] for i in draw])) for draw in [range(len(groups)), *draws]])
-    columns = zip(values[0], *np.nanpercentile(values[1:], [2.5, 97.5], axis=0), strict=True)
-    return [f"{value:.{digits}f} ({low:.{digits}f} to {high:.{digits}f})" for value, low, high in columns]
+def predict_all(runner, cases, others, folder):
+    for kind, case, image, label, affine in scans_of(cases, others):
+        files = {name: folder / f"{kind}_{case['case']}_{name}.nii" for name in ("image", "label")}
+        nib.save(nib.Nifti1Image(image.astype(np.float32), affine), files["image"])
+        if label is None:
+            del files["label"]
+        else:
+            nib.save(nib.Nifti1Image(label.astype(np.uint8), affine), files["label"])
+        given = {name: value for name, value in case.items() if name != "label"}
+        yield {"kind": kind} | measure(runner, given | {name: str(path) for name, path in files.items()})
 
 
-def ranking_rows(scans):
-    def figures(rows):
-        summary = summarize_ranking(rows[:, 0], 1 - rows[:, 1])
-        return summary["spearman"], summary["aurc_gap_closed"]
-
-    for names in (["clean"], ["clean", "moderate"], ["clean", "moderate", "severe"]):
-        cases = [[scan for part in parts for scan in part] for parts in zip(*map(scans.get, names), strict=True)]
-        dices = [scan["dice"] for case in cases for scan in case]
-        title = f"{' + '.join(names)}: {len(dices)} scans, Dice {np.mean(dices):.2f}"
-        for score in ("confidence", *SCORES, "entropy"):
-            sign = 1 if score == "confidence" else -1
-            groups = [np.array([[sign * scan[score], scan["dice"]] for scan in case]) for case in cases]
-            yield [title * (score == "confidence"), score, *with_interval(figures, groups)]
+def column(scans, name):
+    return np.array([scan.get(name, math.nan) for scan in scans], dtype=float)
 
 
-def interval_rows(title, patients, num_calibration):
-    """Each patient has rows of error, the spread that we calibrate, the raw standard deviation and our half-width."""
-
-    def held(rows, reach):
-        return np.mean(rows[:, 0] <= reach), np.mean(2 * reach)
-
-    rng, ours, constant = np.random.default_rng(0), [], []
-    for _ in range(REPEATS):
-        order = np.split(rng.permutation(len(patients)), [min(num_calibration, len(patients) // 2)])
-        fit, rest = (np.concatenate([patients[index] for index in part]) for part in order)
-        with contextlib.suppress(monai_uq.InputError):
-            ours.append(held(rest, conformal_factor(fit[:, 0] / fit[:, 1], LEVEL) * rest[:, 1]))
-            constant.append(held(rest, conformal_factor(fit[:, 0], LEVEL)))
-    for method, splits in (("ours, over splits", ours), ("constant width, over splits", constant)):
-        columns = (
-            zip(np.mean(splits, axis=0), *np.percentile(splits, [2.5, 97.5], axis=0), strict=True) if splits else ()
-        )
-        yield [title * (splits is ours), method, *("{:.2f} ({:.2f} to {:.2f})".format(*it) for it in columns)]
-    yield ["", "ours, as shipped", *with_interval(lambda rows: held(rows, rows[:, 3]), patients)]
-    yield ["", "raw spread", *with_interval(lambda rows: held(rows, norm.ppf(0.5 + LEVEL / 2) * rows[:, 2]), patients)]
+def share(flags):
+    return f"{np.mean(flags):.0%} of {len(flags)}" if len(flags) else ""
 
 
-def hippocampus_intervals(scans):
-    def rows(case, value):
-        table = []
-        for scan in case:
-            volume, _, high, truth = scan["volumes"][value]
-            std = scan["sample_std"][value] if "sample_std" in scan else np.nan
-            table.append([abs(volume - truth), scan["spreads"][value], std, high - volume])
-        return np.array(table)
-
-    for value in scans["clean"][0][0]["volumes"]:
-        yield from interval_rows(f"hippocampus_uq, label {value}", [rows(it, value) for it in scans["clean"]], 19)
-    for name in ("moderate", "severe"):
-        cases = [np.concatenate([rows(case, value) for value in case[0]["volumes"]]) for case in scans[name]]
-        figures = with_interval(lambda it: (np.mean(it[:, 0] <= it[:, 3]), np.mean(2 * it[:, 3])), cases)
-        yield [f"hippocampus_uq, {name} faults", "ours, as shipped", *figures]
+def dice_rows(mixed):
+    dices, is_clean = column(mixed, "verdict_dice"), np.array([scan["kind"] == "clean" for scan in mixed])
+    estimates = {"Expected Dice": "expected_dice", "Soft Dice": "soft_dice", "Pairwise Dice": "confidence"}
+    for title, name in estimates.items():
+        estimate = np.nan_to_num(column(mixed, name))
+        ranks = [spearmanr(estimate[part], dices[part])[0] for part in (slice(None), is_clean)]
+        yield [title, f"{np.abs(estimate - dices).mean():.3f}", *(f"{rank:.2f}" for rank in ranks)]
+    # A surface has no entropy, but its variance stands for that.
+    doubt = column(mixed, "entropy_per_foreground" if "entropy_per_foreground" in mixed[0] else "aleatoric")
+    certainty = np.nan_to_num(-doubt, nan=-np.inf)
+    yield ["Entropy", "", *(f"{spearmanr(certainty[part], dices[part])[0]:.2f}" for part in (slice(None), is_clean))]
+    yield ["The median Dice", f"{np.abs(dices - np.median(dices)).mean():.3f}", "", ""]
 
 
-def surface_intervals(name, part):
-    part("evaluator").run()
-    notes = {case: record["scores"] for case, record in part("evaluator").batch.ledger.items()}
-    calibration, sizes = part("model").calibration.fit, defaultdict(lambda: defaultdict(list))
-    for case, note in notes.items():
-        for size, rows in note["errors"]["sizes"].items():
-            if size.startswith("volume"):
-                sizes[size][note["phase"][0] or case] += rows
-    for patient, row in ejection_fractions(note["phase"] for note in notes.values()).items():
-        sizes["ejection_fraction"][patient] = [row]
-    for size, patients in sizes.items():
-        factors = [1, calibration.variance_scale**-0.5, calibration.interval_factors[size]]
-        tables = [
-            np.array([[abs(it - true), *np.multiply(std, factors)] for it, std, true in rows])
-            for rows in patients.values()
+def verdict_rows(groups):
+    for kind, scans in groups.items():
+        dices = column(scans, "verdict_dice")
+        accepted = np.array([scan["decision"] == "accept" for scan in scans])
+        offered = [volume for scan in scans for volume in scan["volumes"].values() if math.isfinite(volume["width"])]
+        bounds = column(scans, "dice_bound_coverage")
+        yield [
+            kind,
+            len(scans),
+            f"{dices.mean():.2f}" if np.isfinite(dices).all() else "",
+            *(f"{np.mean(flags):.1%}" for flags in (column(scans, "void"), accepted, accepted & ~(dices >= MIN_DICE))),
+            share([volume["holds"] for volume in offered]),
+            share(bounds[np.isfinite(bounds)]),
         ]
-        yield from interval_rows(f"{name}, {size}", tables, 19)
+
+
+def interval_rows(clean, mixed):
+    """At equal coverage: the factor and the constant width are those that hold the level on these very scans."""
+    for value in clean[0]["volumes"]:
+        of_clean, of_mixed = ([scan["volumes"][value] for scan in scans] for scans in (clean, mixed))
+        offered = [volume for volume in of_clean if math.isfinite(volume["width"])]
+        row = [value, share(column(offered, "holds")), f"{column(offered, 'width').mean():.3g}"]
+        for name in ("width", "size"):
+            # First those that are offered, then all in which the structure was found.
+            volumes = [volume for volume in of_mixed if volume[name] > 0]
+            errors, spreads = column(volumes, "error"), column(volumes, "spread")
+            ours, constant = np.quantile(errors / spreads, LEVEL) * spreads.mean(), np.quantile(errors, LEVEL)
+            row.append(f"{2 * ours:.3g} against {2 * constant:.3g}")
+        yield row
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("hippocampus_dir")
-    parser.add_argument("heart_dir", nargs="?", help="adds the two surface bundles")
-    parser.add_argument("--num_samples", type=int, default=20)
+    parser.add_argument("model")
+    parser.add_argument("data", help="its test cases")
+    parser.add_argument("--calibration")
+    parser.add_argument("--others", type=Path, help="the folder of ACDC, ms_lesions and sunnybrook, for foreign scans")
     options = parser.parse_args()
+    assignment = monai_uq.open_model(options.model, min_dice=MIN_DICE).cases_to_score(options.data, "test")
+    model = assignment.model
+    runner = CaseRunner(
+        model, Calibration.read(options.calibration) if options.calibration else model.calibration, None
+    )
     with tempfile.TemporaryDirectory() as folder:
-        with contextlib.redirect_stdout(sys.stderr):
-            settings = {"dataset_dir": options.hippocampus_dir, "num_samples": options.num_samples}
-            scans = predict_hippocampus(open_bundle("hippocampus_uq", "evaluate", output_dir=folder, **settings))
-        print_table(["Cases", "Score", "Spearman", "AURC gap closed"], ranking_rows(scans))
-        print_table(INTERVAL_COLUMNS, hippocampus_intervals(scans))
-        surfaces = {"hippocampus_surface_ppca": options.hippocampus_dir, "cardiac_contour_ppca": options.heart_dir}
-        for name, data in surfaces.items() if options.heart_dir else ():
-            with contextlib.redirect_stdout(sys.stderr):
-                part = open_bundle(name, "evaluate", output_dir=f"{folder}/{name}", dataset_dir=data, figures=False)
-                rows = list(surface_intervals(name, part))
-            print_table(INTERVAL_COLUMNS, rows)
+        scans = list(predict_all(runner, assignment.cases, options.others, Path(folder)))
+    kinds = dict.fromkeys(scan["kind"] for scan in scans)
+    groups = {kind: [scan for scan in scans if scan["kind"] == kind] for kind in kinds}
+    degraded = [scan for kind in UNSEEN_FAULTS for scan in groups.pop(kind, ())]
+    mixed = groups["clean"] + degraded
+    failed = [scan for scan in mixed if scan["verdict_dice"] < FAILED_BELOW]
+    groups = {"clean": groups["clean"], "degraded": degraded, f"of both, Dice under {FAILED_BELOW}": failed} | groups
+    if options.others and "pixel_size" in getattr(getattr(model, "spec", None), "settings", ()):
+        other_site = model.cases_to_score(options.others / "sunnybrook", "all").cases
+        groups["sunnybrook"] = [measure(runner, case) for case in other_site]
+        shown = ("verdict_dice", "expected_dice", "familiarity")
+        rows = [[*(f"{scan[name]:.2f}" for name in shown), scan["reason"]] for scan in groups["sunnybrook"]]
+        print_table([*shown, "reason"], rows)
+    print_table(["Estimate", "Mean error", "Spearman", "Clean alone"], dice_rows(mixed))
+    head = ["Scans", "Number", "Dice", "Flagged", "Accepted", "Wrongly", "Intervals hold", "Dice bounds hold"]
+    print_table(head, verdict_rows({kind: scans for kind, scans in groups.items() if scans}))
+    print_table(["Label", "Holds", "Width", "Mixed, offered", "Mixed, all"], interval_rows(groups["clean"], mixed))
 
 
 if __name__ == "__main__":

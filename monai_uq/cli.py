@@ -111,9 +111,13 @@ def _add_predict(commands: Any) -> None:
 
 
 def _add_calibrate(commands: Any) -> None:
-    command = _workflow_command(commands, calibrate, "fit volume intervals on labelled cases, in OUT/calibration.json")
+    command = _workflow_command(
+        commands, calibrate, "fit intervals and verdicts on labelled cases, in OUT/calibration.json"
+    )
     _add_data(command, "calibration")
     _option(command, "level", type=float, help="the share of true volumes that the intervals hold; default: 0.9")
+    _option(command, "confidence", type=float, help="with which this one calibration reaches the level; default: 0.8")
+    _option(command, "num_copies", type=int, metavar="N", help="degraded copies of each scan; default: 2")
 
 
 def _add_evaluate(commands: Any) -> None:
@@ -130,6 +134,7 @@ def _add_data(command: Any, section: str) -> None:
 
 def _add_results(command: Any) -> None:
     _option(command, "calibration", type=Path, metavar="FILE", help="default: the one that the weights carry, if any")
+    _option(command, "min_dice", type=float, metavar="D", help="accept the cases whose Dice is surely at least D")
     _option(command, "report_names", **_SWITCH, help="show the cases' names in report.html")
 
 

@@ -59,6 +59,14 @@ def read_table(path):
         return list(csv.DictReader(file))
 
 
+def same_row(row, **tolerance):
+    """Compares equal to a row with the same texts, and with numbers within the tolerance."""
+    return {
+        name: value if isinstance(value, str) else pytest.approx(value, nan_ok=True, **tolerance)
+        for name, value in row.items()
+    }
+
+
 def section_of(weights, section):
     """The names of a section's cases, from the table that training leaves beside the weights."""
     return [row["case"] for row in read_table(weights.with_name("split.csv")) if row["section"] == section]

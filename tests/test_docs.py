@@ -33,7 +33,7 @@ SHRINK = {
     "configs/inference": {"num_samples": 2, "figures": False},
     # Barely trained weights find no ventricle by themselves.
     "runs/heart/calibrated": {"locate": False},
-    "/calibrate.json": {"level": 0.5},
+    "/calibrate.json": {"level": 0.5, "confidence": 0.5},
     "overlap.py": {"num_samples": 2},
     "labelling.py": {"seeds": 1, "rounds": 1, "pool": 3, "batch": 1, "steps": 1, "num_samples": 2},
     "sources.py": {"num_samples": 2},
@@ -116,7 +116,7 @@ def test_shell_examples(page, data, tmp_path, monkeypatch):
             if arguments[0] in ("predict", "calibrate", "evaluate") and "saved" not in arguments[1]:
                 arguments += ["--num_samples", "2"]
             if arguments[0] == "calibrate":
-                arguments += ["--level", "0.5"]
+                arguments += ["--level", "0.5", "--confidence", "0.5"]
             main(arguments)
         elif arguments[0] == "-m":
             monkeypatch.setattr(sys, "argv", arguments[1:])

@@ -23,15 +23,19 @@ def test_its_outputs_are_replaced_and_its_calibration_gives_the_same_intervals(r
     options = {"dataset_dir": released / "list.csv", "checkpoint": released / "calibrated" / "model.pt"}
     run_bundle(BUNDLE, "inference", "evaluate", output_dir=released / "out", num_samples=2, device="cpu", **options)
     (after,) = read_table(released / "out" / "cases.csv")
-    assert after["calibrated"] == "True"
-    for column in (name for name in before if name.startswith("volume")):
-        assert float(after[column]) == pytest.approx(float(before[column]), rel=1e-3)
+    # These weights miss a structure, so what was called calibrated is void, unless that structure may be absent.
+    assert (after["calibrated"], after["volume_ml_2_high"], after["decision"]) == ("False", "", "review")
+    options = {"checkpoint": options["checkpoint"], "num_samples": 2, "always_present": []}
+    (lenient,) = monai_uq.predict(BUNDLE, released / "list.csv", released / "lenient", **options).rows
+    assert "Calibrate again" in lenient["reason"]
+    for column in ("volume_ml_1", "volume_ml_2", "volume_ml_2_low", "volume_ml_2_high"):
+        assert lenient[column] == pytest.approx(float(before[column]), rel=1e-3)
     assert not list(released.rglob("*.edited_*"))
 
 
 def test_its_calibration_holds_for_the_settings_of_its_record_or_else_for_the_defaults(released):
     def is_calibrated(num_samples):
-        options = {"checkpoint": released / "calibrated" / "model.pt", "num_samples": num_samples}
+        options = {"checkpoint": released / "calibrated" / "model.pt", "num_samples": num_samples, "always_present": []}
         return monai_uq.predict(BUNDLE, released / "list.csv", released / "new", **options).rows[0]["calibrated"]
 
     assert (is_calibrated(2), is_calibrated(20)) == (True, False)
@@ -45,7 +49,7 @@ def test_its_bundles_evaluate_calibrate_and_open_as_models(bundle, released, rea
     root, data = released / "bundles" / bundle, real_data / "Task04_Hippocampus"
     shutil.copytree(monai_uq.bundle_path(bundle) / "models", root / "models")
     options = {"dataset_dir": str(data), "num_samples": 2, "dataset#data": "$@cases[:2]"}
-    for name, more in {"evaluate": {}, "calibrate": {"level": 0.5}}.items():
+    for name, more in {"evaluate": {}, "calibrate": {"level": 0.3}}.items():
         files = [str(root / "configs" / f"{config}.json") for config in ("inference", name)]
         run(config_file=files, output_dir=str(tmp_path / name), **options, **more)
     image = data / "imagesTr" / "hippocampus_299.nii.gz"
@@ -57,7 +61,12 @@ def test_its_bundles_evaluate_calibrate_and_open_as_models(bundle, released, rea
 
 
 def test_its_weights_keep_their_training_cases_out_of_calibration_and_lose_their_names(released, organ_data):
-    options = {"dataset_dir": organ_data, "checkpoint": released / "training" / "model.pt", "level": 0.5}
+    options = {
+        "dataset_dir": organ_data,
+        "checkpoint": released / "training" / "model.pt",
+        "level": 0.5,
+        "confidence": 0.5,
+    }
     options |= {"output_dir": released / "again", "num_samples": 2}
     assert "is a training case" in refusal(run_bundle, BUNDLE, "inference", "calibrate", section="training", **options)
     run_bundle(BUNDLE, "inference", "calibrate", section="test", **options)

@@ -2,20 +2,22 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 NAME = "ejection_fraction"
 
 
-def ejection_fractions(phases: Iterable[tuple[str | None, Sequence[float]]]) -> dict[str, list[float]]:
+def ejection_fractions(
+    phases: Iterable[tuple[str | None, Sequence[float]]], failed: Collection[str] = ()
+) -> dict[str, list[float]]:
     """From (patient, [volume, std] or [volume, std, truth]) for each stack, the same for each patient, in percent.
 
     The largest volume is taken as the end of diastole, and the smallest as the end of systole.
-    A patient in one of whose stacks nothing was found has none.
+    A patient in one of whose stacks nothing was found has none, and neither has one of those who ``failed``.
     """
     by_patient = defaultdict(list)
     for patient, phase in phases:
-        if patient is not None:
+        if patient is not None and patient not in failed:
             by_patient[patient].append(list(phase))
     fractions = {}
     for patient, stacks in by_patient.items():

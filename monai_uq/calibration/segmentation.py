@@ -9,7 +9,7 @@ import numpy as np
 from monai_uq.base.errors import InputError
 from monai_uq.calibration.key import fits
 from monai_uq.calibration.temperature import fit_temperature
-from monai_uq.uncertainty.conformal import INTERVAL_LEVEL, cases_needed, conformal_factor
+from monai_uq.uncertainty.conformal import INTERVAL_LEVEL, Guarantee
 
 
 @dataclass(frozen=True)
@@ -26,6 +26,7 @@ class SegmentationCalibration:
         constant_unit: the name of a size, such as "volume_ml", if every spread is taken as 1 in that unit.
         always_present: the label values that every calibration case held.
         key: what else the predictions were made with. The figures hold for no other.
+        verdicts: a ``VerdictFit`` as plain values.
     """
 
     temperature: float = 1.0
@@ -37,27 +38,25 @@ class SegmentationCalibration:
     constant_unit: str = ""
     always_present: list[int] | None = None
     key: dict[str, Any] = field(default_factory=dict)
+    verdicts: dict[str, Any] = field(default_factory=dict, repr=False)
 
     @classmethod
-    def fit(cls, notes: Sequence[Mapping[str, Any]], level: float) -> "SegmentationCalibration":
+    def fit(
+        cls, notes: Sequence[Mapping[str, Any]], patients: Sequence[int], guarantee: Guarantee
+    ) -> "SegmentationCalibration":
         """From each case's "errors" in spreads, its "present" values and any "losses" by temperature."""
-        errors: dict[str, list[float]] = {}
-        for note in notes:
+        errors: dict[str, list[tuple[float, int]]] = {}
+        for note, patient in zip(notes, patients, strict=True):
             for name, error in note["errors"].items():
-                errors.setdefault(name, []).append(error)
-        factors = {
-            name: conformal_factor(np.array(values), level)
-            for name, values in errors.items()
-            if len(values) >= cases_needed(level)
-        }
+                errors.setdefault(name, []).append((error, patient))
         units = sorted({note["constant_unit"] for note in notes})
         if len(units) > 1:
             raise InputError(f"The cases' sizes are {' and '.join(units)}. Calibrate on cases of one kind.")
         losses = [note["losses"] for note in notes if "losses" in note]
         return cls(
             temperature=fit_temperature(losses) if losses else 1.0,
-            interval_level=level,
-            interval_factors=factors,
+            interval_level=guarantee.level,
+            interval_factors=guarantee.bounds(errors),
             num_cases=len(notes),
             source=notes[0]["key"].get("source", ""),
             constant_unit=units[0],

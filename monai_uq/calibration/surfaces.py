@@ -11,24 +11,29 @@ from monai_uq.calibration import ejection
 from monai_uq.calibration.key import fits
 from monai_uq.metrics.surface_errors import SurfaceErrors
 from monai_uq.shapes.calibration import SurfaceCalibration
-from monai_uq.uncertainty.conformal import cases_needed
+from monai_uq.uncertainty.conformal import Guarantee
 
 logger = logging.getLogger(__name__)
 
 
-def fit_surfaces(notes: Sequence[Mapping[str, Any]], level: float) -> SurfaceCalibration:
+def fit_surfaces(
+    notes: Sequence[Mapping[str, Any]], patients: Sequence[int], guarantee: Guarantee
+) -> SurfaceCalibration:
     """From each uncalibrated case's "errors", as plain ``SurfaceErrors``, its "phase" and its "key"."""
-    cases, sizes = [SurfaceErrors.from_plain(note["errors"]) for note in notes], pooled_sizes(notes)
+    cases, sizes = [SurfaceErrors.from_plain(note["errors"]) for note in notes], _pooled_sizes(notes, patients)
     calibration = SurfaceCalibration.fit(
         np.concatenate([case.squared_radii for case in cases]),
         np.concatenate([case.squared_errors for case in cases]),
         cases[0].dims,
         {name: np.abs(rows[:, 0] - rows[:, 2]) / rows[:, 1].clip(min=1e-9) for name, rows in sizes.items()},
-        level,
+        guarantee.level,
+        guarantee.confidence,
+        {name: rows[:, 3].tolist() for name, rows in sizes.items()},
     )
     left_out = ", ".join(sorted(set(sizes) - set(calibration.interval_factors)))
     if left_out:
-        logger.warning("The intervals of %s stay uncalibrated: they need %d cases.", left_out, cases_needed(level))
+        message = "The intervals of %s stay uncalibrated: they need %d patients."
+        logger.warning(message, left_out, guarantee.patients_needed)
     key = dict(notes[0]["key"])
     return replace(calibration, num_members=key.pop("num_members"), key=key)
 
@@ -39,12 +44,14 @@ def for_surface(calibration: SurfaceCalibration, key: Mapping[str, Any]) -> Surf
     return calibration if fits(own, key) else SurfaceCalibration()
 
 
-def pooled_sizes(notes: Sequence[Mapping[str, Any]]) -> dict[str, np.ndarray]:
-    """For each area, volume and any ejection fraction, rows of prediction, standard deviation and truth."""
-    sizes = {
-        name: [row for note in notes for row in note["errors"]["sizes"][name]] for name in notes[0]["errors"]["sizes"]
-    }
+def _pooled_sizes(notes: Sequence[Mapping[str, Any]], patients: Sequence[int]) -> dict[str, np.ndarray]:
+    """For each area, volume and any ejection fraction, rows of prediction, standard deviation, truth and patient."""
+    sizes: dict[str, list[list[float]]] = {name: [] for name in notes[0]["errors"]["sizes"]}
+    for note, patient in zip(notes, patients, strict=True):
+        for name, rows in note["errors"]["sizes"].items():
+            sizes[name] += [[*row, patient] for row in rows]
+    number_of = {note["phase"][0]: patient for note, patient in zip(notes, patients, strict=True)}
     fractions = ejection.ejection_fractions(note["phase"] for note in notes)
     if fractions:
-        sizes[ejection.NAME] = list(fractions.values())
-    return {name: np.reshape(rows, (-1, 3)) for name, rows in sizes.items()}
+        sizes[ejection.NAME] = [[*row, number_of[name]] for name, row in fractions.items()]
+    return {name: np.reshape(rows, (-1, 4)) for name, rows in sizes.items()}

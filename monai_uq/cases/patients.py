@@ -61,6 +61,11 @@ def group_by_patient(cases: Sequence[Case]) -> list[list[Case]]:
     return [[cases[index] for index in group] for group in sorted(map(sorted, joined.subsets()))]
 
 
+def patient_numbers(cases: Sequence[Case]) -> dict[str, int]:
+    """By each case's name, the number of its patient from 0."""
+    return {case["case"]: number for number, patient in enumerate(group_by_patient(cases)) for case in patient}
+
+
 def fingerprint_of(case: Case) -> str | None:
     """Of the case's first image. None if that cannot be read, which is reported when the case is loaded."""
     path = _first_image(case)

@@ -15,7 +15,7 @@ from monai_uq.io.writer import require_free
 from monai_uq.prediction.surface import shell_names
 from monai_uq.training.weights import ModelSpec
 from monai_uq.transforms.items import result_of
-from monai_uq.uncertainty.conformal import INTERVAL_LEVEL
+from monai_uq.uncertainty.conformal import CONFIDENCE, INTERVAL_LEVEL
 from monai_uq.workflow.calibration_table import CalibrationTable
 from monai_uq.workflow.result import CaseResult, Row
 from monai_uq.workflow.score_table import ScoreTable
@@ -155,13 +155,20 @@ class SegmentationCalibrator(TableHandler):
     Args:
         output_dir: must not hold a ``model.pt`` yet. An ensemble gets none.
         spec: of the evaluator's network. Its training and validation cases are refused.
-        level: the share of true volumes that the intervals are to hold. Too few cases for it are refused.
+        level: the share of true volumes that the intervals are to hold. Too few patients for it are refused.
+        confidence: with which this one calibration reaches the level.
     """
 
     table: CalibrationTable
 
-    def __init__(self, output_dir: PathLike, spec: ModelSpec, level: float | None = INTERVAL_LEVEL) -> None:
-        super().__init__(CalibrationTable(output_dir, level, spec.split))
+    def __init__(
+        self,
+        output_dir: PathLike,
+        spec: ModelSpec,
+        level: float | None = INTERVAL_LEVEL,
+        confidence: float = CONFIDENCE,
+    ) -> None:
+        super().__init__(CalibrationTable(output_dir, level, spec.split, confidence=confidence))
         self.spec = spec
 
     def prepare(self, evaluator: Any) -> None:
@@ -173,8 +180,10 @@ class SegmentationCalibrator(TableHandler):
 class SurfaceCalibrator(SegmentationCalibrator):
     """The same for items from :class:`PlaceSurfaced`. With no ``level``, few cases calibrate the vertices alone."""
 
-    def __init__(self, output_dir: PathLike, spec: ModelSpec, level: float | None = None) -> None:
-        super().__init__(output_dir, spec, level)
+    def __init__(
+        self, output_dir: PathLike, spec: ModelSpec, level: float | None = None, confidence: float = CONFIDENCE
+    ) -> None:
+        super().__init__(output_dir, spec, level, confidence)
 
 
 def _cases_of(evaluator: Any) -> list[Any]:

@@ -7,18 +7,18 @@ from pathlib import Path
 from monai_uq.base.errors import InputError
 from monai_uq.cases.case import Case
 from monai_uq.label.served import ServedBundle
-from monai_uq.uncertainty.conformal import INTERVAL_LEVEL, cases_needed
+from monai_uq.uncertainty.conformal import Guarantee
 from monai_uq.workflow.api import run_task
 from monai_uq.workflow.tasks import CalibrateTask
 
 logger = logging.getLogger(__name__)
 
 Patient = list[Case]
-NUM_NEEDED = cases_needed(INTERVAL_LEVEL)
+NUM_NEEDED = Guarantee().patients_needed
 
 
 def spare_for_calibration(patients: Sequence[Patient], seen: Collection[str]) -> list[Patient]:
-    """The last of those with no case in ``seen``: a tenth, and at least 9. None unless as many are left to train on."""
+    """The last of those with no case in ``seen``: a tenth, and at least 16. None unless as many are left to train."""
     unseen = [patient for patient in patients if not any(case["case"] in seen for case in patient)]
     if len(unseen) < NUM_NEEDED or len(patients) < 2 * NUM_NEEDED:
         return []

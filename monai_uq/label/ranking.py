@@ -9,13 +9,17 @@ from typing import Any
 
 from monai_uq.base.errors import describe_error
 from monai_uq.base.files import atomic_path
+from monai_uq.calibration.verdict import review_order
 from monai_uq.label.prediction import ServedCase
 from monai_uq.label.served import FORMAT_VERSION, ServedBundle
 
 logger = logging.getLogger(__name__)
 
-# The score that each strategy goes by, and the sign that puts the most useful case lowest.
-STRATEGIES = {"least_confident": ("confidence", 1), "most_epistemic": ("epistemic", -1)}
+# What each strategy serves first.
+STRATEGIES = {
+    "least_confident": "The unlabelled case that most needs a review: an unfamiliar or failed one, then the worst",
+    "most_epistemic": "The unlabelled case with the highest epistemic score",
+}
 
 
 class ScoreBook:
@@ -67,13 +71,12 @@ class ScoreBook:
         None is served again while another has waited longer. Among those never served, the scored come first,
         then the unscored in a shuffled order, since neighbouring names are often one patient, then the unreadable.
         """
-        column, sign = STRATEGIES[strategy]
 
-        def rank(case: str) -> tuple[float, int, float, float]:
+        def rank(case: str) -> tuple[float, int, tuple[float, ...], float]:
             record = self.read(case)
-            score = record.get("scores", {}).get(column)
-            group = 2 if "error" in record else int(score is None)
-            return last_served[case], group, sign * (score or 0), shuffled_place(f"order of {case}")
+            urgency = _urgency(record["scores"], strategy) if "scores" in record else ()
+            group = 2 if "error" in record else int(not urgency)
+            return last_served[case], group, urgency, shuffled_place(f"order of {case}")
 
         return min(last_served, key=rank, default=None)
 
@@ -92,6 +95,13 @@ class ScoreBook:
 
     def _path(self, case: str) -> Path:
         return self.bundle.folder / "scores" / f"{hashlib.sha256(case.encode()).hexdigest()[:24]}.json"
+
+
+def _urgency(scores: Mapping[str, Any], strategy: str) -> tuple[float, ...]:
+    """The lowest comes first. It is empty for a case without the score."""
+    if strategy == "least_confident":
+        return () if scores.get("confidence") is None else review_order(scores)
+    return () if scores.get("epistemic") is None else (-scores["epistemic"],)
 
 
 def shuffled_place(name: str) -> float:

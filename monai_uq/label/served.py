@@ -6,7 +6,7 @@ import sys
 from collections import UserDict
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import pairwise
 from pathlib import Path
@@ -118,6 +118,8 @@ class ServedBundle:
                 f"{weights}: has the labels {dict(model.labels)}, but the app has {self.labels}. "
                 "Write another app for these weights, with --checkpoint."
             )
+        if self.overlay("inference").get("uq_min_dice") is not None:
+            model.measuring = replace(model.measuring, min_dice=self.overlay("inference")["uq_min_dice"])
         named = [self.overlay("inference").get(name) for name in ("calibration", "uq_calibration")]
         files = [self.calibration_of(weights), *(self.folder / name for name in named if isinstance(name, str))]
         for file in filter(Path.is_file, files):

@@ -108,8 +108,7 @@ class UncertaintyScoring(ScoringMethod):
 
 class UncertaintyStrategy(Strategy):
     def __init__(self, book: ScoreBook, name: str) -> None:
-        column, sign = STRATEGIES[name]
-        super().__init__(f"The unlabelled case with the {'lowest' if sign > 0 else 'highest'} {column} score")
+        super().__init__(STRATEGIES[name])
         self.book, self.name = book, name
 
     def __call__(self, request: dict[str, Any], datastore: Any) -> dict[str, Any] | None:
@@ -120,7 +119,8 @@ class UncertaintyStrategy(Strategy):
         # The server records whole seconds, which cannot tell quick requests apart.
         datastore.update_image_info(case, {_SERVED_AT: time.time()})
         record = self.book.read(case)
-        return {"id": case} | {key: record[key] for key in ("scores", "error", "model_version") if key in record}
+        why = {"reason": record["scores"]["reason"]} if "reason" in record.get("scores", {}) else {}
+        return {"id": case} | why | {key: record[key] for key in ("scores", "error", "model_version") if key in record}
 
 
 class BundleTraining(TrainTask):

@@ -39,8 +39,17 @@ LESIONS, HEART = "stroke_lesion_uq", "cardiac_contour_ppca"
 class BundledModel(NetworkModel):
     """What the two kinds share: their labels, split and calibration, and the layouts of their data."""
 
-    def __init__(self, spec: ModelSpec, network: Any, preprocessing: Callable, inferer: Any, **options: Any) -> None:
+    def __init__(
+        self,
+        spec: ModelSpec,
+        network: Any,
+        preprocessing: Callable,
+        inferer: Any,
+        min_dice: float | None = None,
+        **options: Any,
+    ) -> None:
         super().__init__(network, preprocessing, inferer, **options)
+        self.measuring = Measuring(min_dice=min_dice)
         self.spec, self.labels, self.split = spec, spec.labels, spec.split
         self.channels, self.num_channels = spec.channels, len(spec.channels)
         self.calibration = Calibration.of_weights(spec.calibration)
@@ -89,7 +98,7 @@ class SegmentationModel(BundledModel):
         reduction: form of the variances, as in ``UnpackUncertaintyd``.
         score: what the confidence is made of.
         lesions: also list each separate piece.
-        options: ``device``, and ``amp`` for mixed precision on a GPU.
+        options: ``min_dice``, ``device``, and ``amp`` for mixed precision on a GPU.
     """
 
     def __init__(
@@ -107,7 +116,8 @@ class SegmentationModel(BundledModel):
         super().__init__(spec, network, preprocessing, inferer, **options)
         self.postprocessing, self.reduction, self.seed = postprocessing, reduction, inferer.seed
         of_every_scan = [value for value in spec.labels if value] if inferer.activation == "softmax" else []
-        self.measuring = Measuring(score, is_on(lesions), spec.settings.get("always_present", of_every_scan))
+        always_present = spec.settings.get("always_present", of_every_scan)
+        self.measuring = replace(self.measuring, score=score, lesions=is_on(lesions), always_present=always_present)
         self._sampling = inferer.sampling(len(as_members(network)))
         source = self._sampling["source"].replace("+", " and ")
         self.description = f"{spec.bundle}: {self._sampling['num_samples']} samples from {source}"
@@ -146,7 +156,7 @@ class SurfaceModel(BundledModel):
         inferer: a ``SurfaceInferer`` or ``ShortAxisInferer``.
         figures: write a picture of each case.
         num_meshes: the sampled meshes to write beside a mesh.
-        options: ``device``, and ``amp`` for mixed precision on a GPU.
+        options: ``min_dice``, ``device``, and ``amp`` for mixed precision on a GPU.
     """
 
     predicts_surfaces = True

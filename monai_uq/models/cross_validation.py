@@ -51,6 +51,7 @@ def assign_cross_validation(model: Model, folder: NnUNetFolder, cases: Sequence[
     key = {MODEL: model.calibration_key()[MODEL]}
     stand_in = SavedPredictions([Form.LABELS], Structures(names, regions, are_exclusive=not regions), key)
     stand_in.predictions, stand_in.description = "cross-validation", "nnU-Net: the labels of its cross-validation"
+    stand_in.measuring = model.measuring
     return Assignment(stand_in, held_out)
 
 

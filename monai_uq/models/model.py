@@ -1,7 +1,7 @@
 """What the workflow needs of any model."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from types import MappingProxyType
@@ -71,6 +71,8 @@ class Model(OpenedModel):
         calibration: the one that its weights carry.
         split: the cases that its training has seen, where they are known.
         predictions: where the predictions come from, as a calibration records it.
+        network_input: the key in a scan of the tensor that its network gets, so that a calibration can degrade it.
+            None if it cannot predict a changed image.
         num_meshes: the sampled meshes that are written beside a mesh.
         figures: whether a picture of each surface is written.
     """
@@ -83,6 +85,7 @@ class Model(OpenedModel):
     calibration: Calibration | None = None
     split: Members = MappingProxyType({})
     predictions = "held out"
+    network_input: Hashable | None = None
     device = torch.device("cpu")
     seed: int | None = 0
     mixed_precision = False

@@ -54,6 +54,8 @@ class NnUNetModel(Model):
         mirror: False is nnU-Net's ``--disable_tta``.
     """
 
+    network_input = "data"
+
     def __init__(
         self,
         folder: Path,
@@ -121,7 +123,9 @@ class NnUNetModel(Model):
         result = replace(result.apply(MetaTensor.as_tensor), source=self.source)  # type: ignore[arg-type]
         sampled = replace(sampled_maps(result, frame, "summary", {}), way_back=_way_back(frame, image))
         final = FinalLabel(label, sampled, structure_values=list(self.labels)[1:], regions=self.regions)
-        return SampledPrediction(image, sampled, final, self.labels, key=self.calibration_key())
+        prediction = SampledPrediction(image, sampled, final, self.labels, key=self.calibration_key())
+        prediction.image_is_as_stored = True
+        return prediction
 
     def calibration_key(self) -> CalibrationKey:
         return {MODEL: self._checksum, "source": self.source, "num_samples": self.num_samples}

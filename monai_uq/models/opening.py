@@ -56,6 +56,7 @@ def open_model(
     score: Score | None = None,
     lesions: bool | None = None,
     always_present: Collection[int] | None = None,
+    min_dice: float | None = None,
 ) -> OpenedModel:
     """Open any model for :func:`predict`, :func:`calibrate` and :func:`evaluate`.
 
@@ -88,6 +89,7 @@ def open_model(
         score: what the confidence is made of.
         lesions: also write ``lesions.csv``, with each separate piece.
         always_present: the label values that every scan holds, so that finding none has confidence 0.
+        min_dice: the Dice below which a case must be reviewed. Without it, or without a calibration, all must.
 
     Example:
         >>> model = open_model("hippocampus_uq", num_samples=10)
@@ -97,7 +99,9 @@ def open_model(
     options = {
         name: given[name] for name in list(inspect.signature(open_model).parameters)[1:] if given[name] is not None
     }
-    measuring = {name: options.pop(name) for name in ("score", "lesions", "always_present") if name in options}
+    measuring = {
+        name: options.pop(name) for name in ("score", "lesions", "always_present", "min_dice") if name in options
+    }
     if "labels" in options:
         options["labels"] = parse_labels(options["labels"])
     if isinstance(model, OpenedModel):

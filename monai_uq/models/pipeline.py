@@ -52,7 +52,7 @@ class NetworkModel(Model):
         image_key: Hashable = "image",
     ) -> None:
         self.network, self.preprocessing, self.inferer, self.image_key = network, preprocessing, inferer, image_key
-        members = as_members(network)
+        self.network_input, members = image_key, as_members(network)
         weights = (weight for module in modules_of(members) for weight in module.parameters(recurse=False))
         self.device = torch.device(device or next(weights, torch.zeros(0)).device)
         for member in members:

@@ -108,7 +108,9 @@ class SavedPredictions(Model):
                 self._nnunet_label(image, paths, sampled.probabilities), meta=image.meta | {INVERTED_KEY: True}
             )
             label = FinalLabel(values, sampled, structure_values=list(structures.names), regions=structures.regions)
-        return SampledPrediction(image, sampled, label, self.labels, key=self._key)
+        prediction = SampledPrediction(image, sampled, label, self.labels, key=self._key)
+        prediction.image_is_as_stored = True
+        return prediction
 
     def _nnunet_label(self, image: MetaTensor, paths: Sequence[Path], probabilities: MetaTensor) -> torch.Tensor:
         """The one that it has saved beside its probabilities, or else its regions painted in their order."""

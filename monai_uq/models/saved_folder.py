@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from monai.config import PathLike
@@ -60,8 +61,8 @@ class SavedFolder(OpenedModel):
         model = SavedPredictions(forms, structures, _key(forms, structures), root)
         if root:
             logger.info("The members are %s.", ", ".join(member.folder.name for member in members))
-        if self.measuring != Measuring():
-            model.measuring = self.measuring
+        score = model.measuring.score if self.measuring.score == Measuring.score else self.measuring.score
+        model.measuring = replace(self.measuring, score=score)
         return Assignment(model, [with_predictions(case, members) for case in cases])
 
     def _members(self, cases: Sequence[Case]) -> list[Member]:

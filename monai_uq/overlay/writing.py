@@ -101,6 +101,7 @@ def _overlay(configs: BundleConfigs, found: Inspection, sampler: Sampler, checkp
         "uq_maps": maps,
         "uq_output_dir": None if found.saved_endings else fallback,
         "uq_calibration": None,
+        "uq_min_dice": None,
         "uq_always_present": None,
         "uq_report_names": False,
         "uq_inferer": _inferer(configs, sampler),
@@ -118,6 +119,7 @@ def _overlay(configs: BundleConfigs, found: Inspection, sampler: Sampler, checkp
             # A config runs any text that begins with $, and changes others.
             "channel_names": [re.sub(r"[$@%#]", "_", name) for name in structure_names(configs, found.activation)],
             "calibration": "@uq_calibration",
+            "min_dice": "@uq_min_dice",
             "network": f"$@{evaluator}::network" if not checkpoints else "$@uq_network",
             "cases": f"$getattr(@{evaluator}::val_data_loader.dataset, 'data', ())",
         },

@@ -8,6 +8,7 @@ from typing import Literal, get_args
 import numpy as np
 from monai.utils import look_up_option
 
+from monai_uq.base.errors import InputError
 from monai_uq.prediction.structures import Structure, ratio
 
 Score = Literal[
@@ -25,7 +26,7 @@ _MAX_EXPECTED = 16
 
 @dataclass(frozen=True)
 class Measuring:
-    """How the structures of a voxel prediction are measured.
+    """How the structures of a prediction are measured and judged. A surface takes only ``min_dice``.
 
     Attributes:
         score: what the confidence is made of.
@@ -33,15 +34,19 @@ class Measuring:
         always_present: the label values that every scan holds, so that finding none has confidence 0. If that is not
             stated or calibrated, a softmax of 2 to 16 structures is expected to find them all.
         ignore_empty: leave any other structure that no sample has marked out of the case's confidence.
+        min_dice: the Dice below which a case must be reviewed. With None, all must.
     """
 
     score: Score = "pairwise_dice"
     lesions: bool = False
     always_present: Collection[int] | None = None
     ignore_empty: bool = True
+    min_dice: float | None = None
 
     def __post_init__(self) -> None:
         look_up_option(self.score, get_args(Score))
+        if not (self.min_dice is None or (isinstance(self.min_dice, float) and 0 < self.min_dice < 1)):
+            raise InputError(f"min_dice is {self.min_dice!r}, but must lie between 0 and 1, such as 0.75.")
 
 
 def expected_by_default(values: Collection[int], are_exclusive: bool) -> Collection[int]:

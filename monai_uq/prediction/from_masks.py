@@ -27,6 +27,8 @@ class MaskPrediction(VoxelPrediction):
         regions: as in :class:`VoxelPrediction`.
     """
 
+    image_is_as_stored = True
+
     def __init__(
         self,
         image: MetaTensor,

@@ -1,8 +1,10 @@
 """What any model makes of one scan, before it is measured or calibrated."""
 
 from abc import ABC, abstractmethod
+from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 from monai.data import MetaTensor
 
 from monai_uq.base.grid import Grid
@@ -12,16 +14,27 @@ from monai_uq.io.input_grid import input_grid
 CalibrationKey = dict[str, Any]
 
 
+@dataclass(frozen=True)
+class Outlined:
+    """For each label value, its flat indices into a grid of this shape and 4 x 4 affine."""
+
+    voxels: dict[int, np.ndarray]
+    shape: tuple[int, ...]
+    affine: np.ndarray
+
+
 class Prediction(ABC):
     """Voxels or a surface.
 
     Attributes:
         image: (C, *spatial), to show beneath it. It has the metadata of the input, and may lie on another grid.
+        image_is_as_stored: whether the order of that image's axes is the file's, and means nothing to the model.
         names: of its structures, by label value, as far as they are known.
         key: as much of the calibration's key as is known of it.
     """
 
     image: MetaTensor
+    image_is_as_stored = False
     names: dict[int, str]
     key: CalibrationKey
 
@@ -32,6 +45,10 @@ class Prediction(ABC):
 
     def name_of(self, value: int) -> str:
         return self.names.get(value, f"label {value}")
+
+    @abstractmethod
+    def outlined(self) -> Outlined:
+        """The voxels of each of its structures."""
 
     @abstractmethod
     def map(self, name: str) -> MetaTensor | None:

@@ -40,7 +40,11 @@ class Structure:
 
     @property
     def spread(self) -> float:
-        return spread_of(self.probability)
+        """The undecided voxels, which count for more the larger their share of the structure.
+
+        A failing model loses parts of which it is not undecided at all. The factor is 1 at a soft Dice of 0.91.
+        """
+        return spread_of(self.probability) * math.sqrt((1.01 - self.soft_dice) / 0.1)
 
     @property
     def boundary(self) -> int:
@@ -59,6 +63,12 @@ class Structure:
     @property
     def pairwise_dice(self) -> float:
         return pairwise_dice(self.votes.sum(dtype=np.float64), self.differing.sum(dtype=np.float64))
+
+    @property
+    def soft_dice(self) -> float:
+        """The Dice of the mask with a truth that is drawn from the probabilities, as a ratio of expectations."""
+        total = self.probability.sum(dtype=np.float64) + self.mask.sum()
+        return float(2 * self.probability[self.mask].sum(dtype=np.float64) / total) if total else 1.0
 
     @property
     def chance_of_nothing(self) -> float:

@@ -13,7 +13,7 @@ from nibabel.affines import apply_affine, voxel_sizes
 
 from monai_uq.base.errors import InputError
 from monai_uq.io.images import onto_grid, source_of, turn_like
-from monai_uq.prediction.prediction import CalibrationKey, Prediction
+from monai_uq.prediction.prediction import CalibrationKey, Outlined, Prediction
 from monai_uq.shapes.calibration import SurfaceCalibration
 from monai_uq.shapes.contours import nest_contours, untangle
 from monai_uq.shapes.gaussian import SurfaceResult
@@ -58,6 +58,11 @@ class SurfacePrediction(Prediction):
 
     def map(self, name: str) -> MetaTensor | None:
         return self._filled if name == "seg" else None
+
+    def outlined(self) -> Outlined:
+        label = self._filled.as_tensor()[0].numpy()
+        voxels = {value: np.flatnonzero(label == value) for value in self.surface.label_values}
+        return Outlined(voxels, label.shape, self.surface.affine)
 
     def truth_in(self, item: Mapping[Hashable, Any]) -> dict[str, Any]:
         """The "masks", "vertices" and "presence" of a preprocessed item, on the input's grid and in its slice order."""

@@ -6,7 +6,8 @@ import numpy as np
 import torch
 from monai.data import MetaTensor
 
-from monai_uq.prediction.prediction import Prediction
+from monai_uq.io.input_grid import affine_of
+from monai_uq.prediction.prediction import Outlined, Prediction
 from monai_uq.prediction.structures import FoundStructure
 from monai_uq.uncertainty.activation import Activation
 
@@ -62,6 +63,10 @@ class VoxelPrediction(Prediction):
     @abstractmethod
     def lesions(self, structure: FoundStructure) -> list[dict[str, float]]:
         """The rows of ``lesions.csv``."""
+
+    def outlined(self) -> Outlined:
+        voxels = {structure.value: self.voxels_in_frame(structure) for structure in self.structures}
+        return Outlined(voxels, tuple(self.frame.shape[1:]), affine_of(self.frame))
 
     def outlines(self) -> MetaTensor:
         """On the grid of the maps, each structure's place among them, from 1; or, if they overlap, a mask each."""

@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 import jinja2
-import numpy as np
 from monai.data import MetaTensor
 
+from monai_uq.calibration.verdict import ACCEPT, review_order
 from monai_uq.cases.patients import fingerprint_of
 from monai_uq.io.fingerprints import FINGERPRINT_KEY, fingerprint
 from monai_uq.io.images import source_of
@@ -44,7 +44,8 @@ def write_review(
     """Write ``cases.csv``, ``structures.csv``, ``report.html`` and, if the entries have "lesions", ``lesions.csv``.
 
     Args:
-        entries: for each case its "row", its "structures" rows, "report_id", "views" and the "scale" of their maps;
+        entries: for each case its "row", its "structures" rows, "report_id", "views", the "scale" of their maps,
+            "has_calibration" and "is_void";
             with labels also its "dice", "true_sizes" by label value and any "reliability".
         errors: why each of the other cases failed.
         report_names: show the cases' names and errors on the page. Otherwise it names nobody, and can be passed on.
@@ -61,7 +62,7 @@ def write_review(
         lesions = [{"case": case, **lesion} for case, entry in entries.items() for lesion in entry["lesions"]]
         write_csv(lesions, output_dir / "lesions.csv", columns=("case", "label", "voxels", *size_names))
     titled = [(case if report_names else entry["report_id"], entry) for case, entry in entries.items()]
-    ranked = sorted(titled, key=lambda pair: (np.nan_to_num(pair[1]["row"]["confidence"]), pair[0]))
+    ranked = sorted(titled, key=lambda pair: (review_order(pair[1]["row"]), pair[0]))
     columns = dict.fromkeys(column for row in rows for column in row)
     first = ranked[0][1] if ranked else {}
     loader = jinja2.PackageLoader("monai_uq.report", ".")
@@ -81,7 +82,10 @@ def write_review(
         columns=columns,
         first=first,
         has_confidence=any(math.isfinite(row["confidence"]) for row in rows),
-        uncalibrated=sum(not row["calibrated"] for row in rows),
+        uncalibrated=sum(not entry["has_calibration"] for entry in entries.values()),
+        num_void=sum(entry["is_void"] for entry in entries.values()),
+        num_accepted=sum(row["decision"] == ACCEPT for row in rows),
+        has_expected_dice=any(math.isfinite(row["expected_dice"]) for row in rows),
         powers=SCALES.get(first.get("scale", "")),
         gradient=",".join(f"#{colour.tobytes().hex()}" for colour in palette()),
         colours=_OUTLINE_COLOURS,

@@ -1,15 +1,15 @@
 """Making predicted regions and intervals hold the share of the truth that they claim."""
 
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 from scipy.stats import chi
 
 from monai_uq.base.errors import InputError
-from monai_uq.uncertainty.conformal import INTERVAL_LEVEL, cases_needed, conformal_factor
+from monai_uq.uncertainty.conformal import CONFIDENCE, INTERVAL_LEVEL, Guarantee
 
 _LEVELS = np.array([0.05, *np.arange(0.1, 0.91, 0.1), 0.95, 0.975, 0.99])
 
@@ -27,6 +27,7 @@ class SurfaceCalibration:
         num_members: the dropout samples or networks behind each prediction. The covariance depends on their number.
         interval_level: the share of true sizes that the intervals hold.
         key: what else the predictions were made with. The figures hold for no other.
+        verdicts: a ``VerdictFit`` as plain values.
     """
 
     variance_scale: float = 1.0
@@ -36,6 +37,7 @@ class SurfaceCalibration:
     num_members: int | None = None
     interval_level: float = INTERVAL_LEVEL
     key: dict[str, Any] = field(default_factory=dict)
+    verdicts: dict[str, Any] = field(default_factory=dict, repr=False)
 
     @classmethod
     def fit(
@@ -45,6 +47,8 @@ class SurfaceCalibration:
         dims: int,
         size_errors: Mapping[str, np.ndarray] | None = None,
         level: float = INTERVAL_LEVEL,
+        confidence: float = CONFIDENCE,
+        patients: Mapping[str, Sequence[int]] | None = None,
     ) -> "SurfaceCalibration":
         """Fit to the uncalibrated predictions for cases that training never saw.
 
@@ -53,23 +57,30 @@ class SurfaceCalibration:
             squared_errors: (N,) their squared distances in mm².
             dims: dimensions of one error: 2 for an ellipse, 1 for a band along the normal.
             size_errors: for each named size, its absolute errors in predicted standard deviations. One with
-                fewer than a conformal interval needs, 9 at 90%, stays uncalibrated.
+                fewer patients than a conformal interval needs, 16 by default, stays uncalibrated.
             level: of the intervals.
+            confidence: with which they reach that level.
+            patients: for each named size, whose each error is. By default each is another patient's.
         """
         if not len(squared_radii) or not np.isfinite(squared_radii).all():
             raise InputError("The calibration cases have no vertices, or some are not finite. Check their labels.")
         scale = float(np.mean(squared_radii)) / dims
         factors = np.quantile(np.sqrt(squared_radii / scale), _LEVELS) / chi.ppf(_LEVELS, dims)
-        intervals = {
-            name: conformal_factor(errors, level) / math.sqrt(scale)
-            for name, errors in (size_errors or {}).items()
-            if len(errors) >= cases_needed(level)
+        errors = {
+            name: list(zip(of_size, patients[name] if patients else range(len(of_size)), strict=True))
+            for name, of_size in (size_errors or {}).items()
         }
+        bounds = Guarantee(level, confidence).bounds(errors)
+        intervals = {name: bound / math.sqrt(scale) for name, bound in bounds.items()}
         return cls(scale, factors.tolist(), float(np.mean(squared_errors)) / dims, intervals, interval_level=level)
 
     @property
     def is_fitted(self) -> bool:
         return self.radius_factors is not None
+
+    def without_promises(self) -> "SurfaceCalibration":
+        """For a scan on which the regions and intervals do not hold. The scale stays, so that confidences compare."""
+        return replace(self, radius_factors=None, interval_factors={})
 
     def radius(self, level: float, dims: int) -> float:
         """Mahalanobis radius, under the scaled covariance, of the region that holds this share of true vertices."""

@@ -32,12 +32,12 @@ def label_volumes(surface: PlacedSurface) -> dict[int, tuple[float, float]]:
     return volumes
 
 
-def surface_row(surface: PlacedSurface) -> dict[str, Any]:
+def surface_row(surface: PlacedSurface, with_intervals: bool = True) -> dict[str, Any]:
     """The columns of ``cases.csv``. The two variances are means over the vertices, along the normal, in mm²."""
     confidences, calibration = label_confidences(surface), surface.calibration
     row: dict[str, Any] = {"confidence": float(np.mean(list(confidences.values())))}
     for value, (volume, std) in sorted(label_volumes(surface).items()):
-        low, high = calibration.interval(f"volume_{value}", volume, std)
+        low, high = calibration.interval(f"volume_{value}", volume, std) if with_intervals else (math.nan, math.nan)
         row |= {f"volume_ml_{value}": volume, f"volume_ml_{value}_low": low, f"volume_ml_{value}_high": high}
     row["calibrated"] = all(f"volume_{value}" in calibration.interval_factors for value in confidences)
     row["interval_level"] = calibration.interval_level

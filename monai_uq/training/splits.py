@@ -10,6 +10,7 @@ from monai.config import PathLike
 from monai.utils import ensure_tuple, str2bool
 
 from monai_uq.base.errors import InputError
+from monai_uq.calibration.acceptance import PATIENTS_NEEDED
 from monai_uq.cases.case import Case
 from monai_uq.cases.patients import DECATHLON_HIPPOCAMPUS, group_by_patient, patient_of
 from monai_uq.training.members import Members, by_precedence, cases_in, section_by_name
@@ -31,11 +32,16 @@ def split_cases(
     max_test_cases: int | None = None,
     max_training_cases: int | None = None,
     seed: int = 0,
+    calibration_patients: int = 0,
 ) -> Split:
     """Deal shuffled patients into "training", "validation", "calibration" and "test".
 
     The test patients come first, and the two other fractions are of the rest. The Decathlon's hippocampus scans keep
     their fixed test cases, the last by name. Patients that ``max_training_cases`` leaves out form a section "unused".
+
+    Args:
+        calibration_patients: a calibration section grows to this many, or to a third of the rest, if it then has
+            enough for every guarantee.
     """
     patients = group_by_patient(cases)
     most = len(cases) if max_test_cases is None else max_test_cases
@@ -45,6 +51,10 @@ def split_cases(
         test = [patient for patient in patients if patient[-1]["case"] in fixed]
     else:
         test = _shuffled(patients, seed)[: min(int(len(patients) * test_fraction), most)]
+    num_others = len(patients) - len(test)
+    affordable = min(calibration_patients, num_others // 3)
+    if calibration_fraction and affordable >= PATIENTS_NEEDED:
+        calibration_fraction = max(calibration_fraction, affordable / num_others)
     sections = _deal(patients, test, validation_fraction, calibration_fraction, seed)
     # Named, so that select_cases does not take them for new test cases.
     if max_training_cases is not None and len(sections["training"]) > max_training_cases:
@@ -54,7 +64,7 @@ def split_cases(
 
 
 def split_by_number(cases: Sequence[Case], seed: int = 0) -> Split:
-    """Deal shuffled patients into sections: a fifth each for "test" and "calibration", a fifteenth for "validation".
+    """Deal shuffled patients into sections: a fifth to "test", and 3 in 8 of the rest to "calibration".
 
     Patients who are numbered as ACDC's keep its fixed test section, those whose number is divisible by 5.
     """
@@ -66,7 +76,7 @@ def split_by_number(cases: Sequence[Case], seed: int = 0) -> Split:
         ]
     else:
         test = _shuffled(patients, seed)[: len(patients) // 5]
-    return _flattened(_deal(patients, test, 1 / 12, 1 / 4, seed))
+    return _flattened(_deal(patients, test, 1 / 16, 3 / 8, seed))
 
 
 def split_folds(

@@ -54,6 +54,7 @@ class SaveUncertaintyd(Transform):
         labels: name of each label value.
         channel_names: of the network's structures, for label values that ``labels`` does not name.
         calibration: a ``calibration.json`` of this pipeline. It needs the ``network``, to check that it is its own.
+        min_dice: the Dice below which a case must be reviewed. Without it, or without a calibration, all must.
     """
 
     def __init__(
@@ -71,13 +72,15 @@ class SaveUncertaintyd(Transform):
         channel_names: Sequence[str] = (),
         calibration: PathLike | None = None,
         network: Any = None,
+        min_dice: float | None = None,
     ) -> None:
         self.preprocessing, self.orig_key, self.reduction = preprocessing, orig_key, reduction
         self.postprocessing = OwnPostprocessing(postprocessing, orig_key)
         self.labels, self.channel_names = parse_labels(labels) if labels else {}, list(channel_names)
         self.maps = ensure_tuple(maps) if maps is not None else (*MAPS, *([] if postprocessing else ["seg"]))
         self.output_dir = self._checked_output_dir(output_dir)
-        self.measuring = Measuring(always_present=None if always_present is None else list(always_present))
+        expected = None if always_present is None else list(always_present)
+        self.measuring = Measuring(always_present=expected, min_dice=min_dice)
         self.calibration_path, self.network = calibration, network
         if calibration is not None and network is None:
             raise InputError(

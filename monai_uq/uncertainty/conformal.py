@@ -1,31 +1,89 @@
-"""Split conformal intervals: a size, plus and minus its own spread times a factor from held-out errors."""
+"""Split conformal bounds that hold for the one calibration that a user has, with patients as the unit."""
 
 import math
+from collections import Counter
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass
 
 import numpy as np
+from scipy.optimize import brentq
+from scipy.stats import beta
 
 from monai_uq.base.errors import InputError
 
 INTERVAL_LEVEL = 0.9
+CONFIDENCE = 0.8
 
 
-def cases_needed(level: float) -> int:
-    """The fewest cases whose largest error bounds a new one with this probability."""
-    if not (isinstance(level, float) and 0 < level < 1):
-        raise InputError(f"level is {level!r}, but must lie between 0 and 1, such as 0.9.")
-    return math.ceil(round(level / (1 - level), 9))
+@dataclass(frozen=True)
+class Guarantee:
+    """A bound holds for at least ``level`` of new cases, for at least ``confidence`` of all possible calibrations.
+
+    If a bound misses m of n calibration patients, the share of new cases that it holds is Beta(n - m, m + 1). So we
+    allow the most misses at which that share reaches the level with this confidence, and also on average.
+    """
+
+    level: float = INTERVAL_LEVEL
+    confidence: float = CONFIDENCE
+
+    def __post_init__(self) -> None:
+        for name, value, usual in (("level", self.level, INTERVAL_LEVEL), ("confidence", self.confidence, CONFIDENCE)):
+            if not (isinstance(value, float) and 0 < value < 1):
+                raise InputError(f"{name} is {value!r}, but must lie between 0 and 1, such as {usual}.")
+
+    @property
+    def patients_needed(self) -> int:
+        """The fewest whose largest error is such a bound."""
+        on_average = self.level / (1 - self.level)
+        with_confidence = math.log(1 - self.confidence) / math.log(self.level)
+        return math.ceil(round(max(on_average, with_confidence), 9))
+
+    def require_patients(self, count: int) -> None:
+        needed = self.patients_needed
+        if count < needed:
+            highest = min(count / (count + 1), (1 - self.confidence) ** (1 / max(count, 1)))
+            raise InputError(
+                f"{100 * self.level:g}% intervals need at least {needed} labelled patients whom training never saw, "
+                f"but there are {count}. Add {needed - count}, or pass a --level of at most "
+                f"{math.floor(100 * highest + 1e-9) / 100}."
+            )
+
+    def allowed_misses(self, num_patients: int) -> float:
+        """In patients. One who has two cases, of which one is missed, counts a half."""
+        self.require_patients(num_patients)
+
+        def spare_confidence(misses: float) -> float:
+            return float(beta.sf(self.level, num_patients - misses, misses + 1)) - self.confidence
+
+        on_average = (num_patients + 1) * (1 - self.level) - 1
+        if spare_confidence(on_average) >= 0:
+            return on_average
+        return float(brentq(spare_confidence, 0, on_average)) if spare_confidence(0) > 0 else 0.0
+
+    def bound(self, errors: Sequence[float] | np.ndarray, patients: Sequence[Hashable] | None = None) -> float:
+        """What a new case's error stays within, given (N,) earlier ones and whose they are. By default N patients'."""
+        patients = range(len(errors)) if patients is None else patients
+        allowed = self.allowed_misses(len(set(patients)))
+        worst_first = np.argsort(errors)[::-1]
+        missed = np.cumsum(patient_weights(patients)[worst_first])
+        return float(np.asarray(errors)[worst_first][np.searchsorted(missed, allowed + 1e-9, side="right")])
+
+    def bounds(self, errors: Mapping[str, Sequence[tuple[float, Hashable]]]) -> dict[str, float]:
+        """The bound of each named list of (error, patient) that has enough patients."""
+        return {
+            name: self.bound([error for error, _ in pairs], [patient for _, patient in pairs])
+            for name, pairs in errors.items()
+            if len({patient for _, patient in pairs}) >= self.patients_needed
+        }
+
+    def likely_coverage(self, num_patients: int) -> tuple[float, float]:
+        """The range in which the share of new cases that a bound holds lies, for 9 calibrations in 10."""
+        misses = math.floor(self.allowed_misses(num_patients) + 1e-9)
+        low, high = beta.ppf([0.05, 0.95], num_patients - misses, misses + 1)
+        return float(low), float(high)
 
 
-def require_cases(count: int, level: float) -> None:
-    if count < (needed := cases_needed(level)):
-        highest = math.floor(100 * count / (count + 1)) / 100
-        raise InputError(
-            f"{100 * level:g}% intervals need at least {needed} labelled cases that training never saw, but there "
-            f"are {count}. Add {needed - count}, or pass a --level of at most {highest}."
-        )
-
-
-def conformal_factor(errors: np.ndarray, level: float) -> float:
-    """What a new case's error stays within with a probability of at least ``level``, given (N,) earlier ones."""
-    require_cases(len(errors), level)
-    return float(np.sort(errors)[math.ceil(round((len(errors) + 1) * level, 9)) - 1])
+def patient_weights(patients: Sequence[Hashable]) -> np.ndarray:
+    """(N,) weights of cases, so that each patient's add up to 1."""
+    counts = Counter(patients)
+    return np.array([1 / counts[patient] for patient in patients])

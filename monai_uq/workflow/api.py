@@ -9,11 +9,12 @@ from monai.config import PathLike
 
 from monai_uq.base.errors import InputError, describe_error
 from monai_uq.base.processes import join_processes_on
+from monai_uq.calibration.faults import NUM_COPIES
 from monai_uq.calibration.key import MODEL
 from monai_uq.cases.case import Case
 from monai_uq.cases.finder import Images
 from monai_uq.models.opening import open_model
-from monai_uq.uncertainty.conformal import INTERVAL_LEVEL
+from monai_uq.uncertainty.conformal import CONFIDENCE, INTERVAL_LEVEL
 from monai_uq.workflow.case_store import run_key
 from monai_uq.workflow.plan import RUN_RECORD, require_free_outputs
 from monai_uq.workflow.record import RunRecord
@@ -55,7 +56,7 @@ def predict(
     dry_run: bool = False,
     **options: Any,
 ) -> Run:
-    """Write each scan's label and uncertainty maps, a table of confidences and volumes, and a page to review them.
+    """Write each scan's label and uncertainty maps, a table of verdicts and volumes, and a page to review them.
 
     A case that fails does not stop the others. It gets a row with its error, and the call ends with an
     :class:`InputError` once the tables are written.
@@ -71,8 +72,8 @@ def predict(
         dry_run: only find the cases and their problems. Nothing is predicted or written.
 
     Example:
-        >>> run = predict("hippocampus_uq", "scan.nii.gz", "out")
-        >>> run.rows[0]["confidence"], run.rows[0]["volume_ml_1_low"]
+        >>> run = predict("hippocampus_uq", "scan.nii.gz", "out", min_dice=0.75)
+        >>> run.rows[0]["decision"], run.rows[0]["expected_dice"], run.rows[0]["volume_ml_1_low"]
     """
     assignment = open_model(model, **options).cases_to_predict(images)
     task = PredictTask(assignment.model, output_dir, calibration, report_names)
@@ -85,6 +86,8 @@ def calibrate(
     output_dir: PathLike,
     level: float = INTERVAL_LEVEL,
     *,
+    confidence: float = CONFIDENCE,
+    num_copies: int = NUM_COPIES,
     section: str | None = None,
     resume: bool = True,
     num_workers: int = 0,
@@ -92,11 +95,13 @@ def calibrate(
     dry_run: bool = False,
     **options: Any,
 ) -> Run:
-    """Fit volume intervals and a temperature on labelled cases that training never saw, in ``calibration.json``.
+    """Fit intervals, a temperature and verdicts on labelled cases that training never saw, in ``calibration.json``.
 
     Args:
         data: a labelled data set or a CSV list of cases.
-        level: the share of true sizes that the intervals are to hold. 0.9 needs 9 cases, and 0.95 needs 19.
+        level: the share of true sizes that the intervals are to hold. 0.9 needs 16 patients, and 0.95 needs 32.
+        confidence: with which this one calibration reaches the level. At 0.5, those levels need 9 and 19 patients.
+        num_copies: the degraded copies of each scan that are also predicted, to shape the curve of the expected Dice.
         section: of the split that the weights of our bundles remember. By default their calibration cases, and
             those of patients whom they do not know.
 
@@ -107,9 +112,8 @@ def calibrate(
         >>> predict(model, "scans", "out", calibration)
     """
     assignment = open_model(model, **options).cases_to_calibrate(data, section)
-    return run_task(
-        CalibrateTask(assignment.model, output_dir, level), assignment.cases, resume, num_workers, shard, dry_run
-    )
+    task = CalibrateTask(assignment.model, output_dir, level, confidence=confidence, num_copies=num_copies)
+    return run_task(task, assignment.cases, resume, num_workers, shard, dry_run)
 
 
 def evaluate(

@@ -10,30 +10,39 @@ from monai.config import PathLike
 from torch import nn
 
 from monai_uq.base.errors import InputError
+from monai_uq.calibration.acceptance import PATIENTS_NEEDED
 from monai_uq.calibration.document import FILE_NAME, Calibration, Fit
+from monai_uq.calibration.examples import Example
+from monai_uq.calibration.familiarity import MIN_PATIENTS
 from monai_uq.calibration.key import MODEL
 from monai_uq.calibration.segmentation import SegmentationCalibration
 from monai_uq.calibration.surfaces import fit_surfaces
+from monai_uq.calibration.verdict import VerdictFit
 from monai_uq.cases.case import Case
+from monai_uq.cases.patients import group_by_patient, patient_numbers
 from monai_uq.models.checksums import network_checksum
+from monai_uq.report.prices import write_prices
 from monai_uq.training.members import Members, as_members, moved_to, without_names
 from monai_uq.training.splits import sections_by_patient
 from monai_uq.training.weights import ModelSpec, save_weights
-from monai_uq.uncertainty.conformal import INTERVAL_LEVEL, require_cases
+from monai_uq.uncertainty.conformal import CONFIDENCE, INTERVAL_LEVEL, Guarantee
 from monai_uq.workflow.result import CaseResult, Row
 from monai_uq.workflow.tables import Notes, Table
 
 logger = logging.getLogger(__name__)
 
+CALIBRATION_PRICES = "calibration_decisions.csv"
+
 
 class CalibrationTable(Table):
-    """``calibration.json`` and, given ``weights``, a ``model.pt`` that carries the calibration.
+    """``calibration.json``, ``calibration_decisions.csv`` and, given ``weights``, a calibrated ``model.pt``.
 
     Args:
-        level: the share of true sizes that the intervals are to hold. Too few cases for it are refused. None is 90%,
-            and with too few cases calibrates a surface's vertices alone.
+        level: the share of true sizes that the intervals are to hold. Too few patients for it are refused. None is
+            90%, and with too few patients calibrates a surface's vertices alone.
         split: its training and validation cases are refused.
         predictions: where they come from, for the record.
+        confidence: with which this one calibration reaches the level.
 
     Attributes:
         calibration: once it is fitted.
@@ -49,14 +58,17 @@ class CalibrationTable(Table):
         split: Members,
         predictions: str = "held out",
         weights: tuple[nn.Module, ModelSpec] | None = None,
+        confidence: float = CONFIDENCE,
     ) -> None:
+        self.guarantee = Guarantee(INTERVAL_LEVEL if level is None else level, confidence)
+        self.prices_path = Path(str(output_dir)) / CALIBRATION_PRICES
         self.path, self.weights_path = (Path(str(output_dir)) / name for name in (FILE_NAME, "model.pt"))
         self.level, self.split, self.predictions, self.weights = level, split, predictions, weights
         self.calibration: Calibration | None = None
         self.network: Any = None
 
     def planned_tables(self, cases: Sequence[str]) -> list[Path]:
-        return [self.path]
+        return [self.path, self.prices_path]
 
     def check(self, cases: Sequence[Case]) -> None:
         if self.weights and self.weights_path.exists():
@@ -70,12 +82,13 @@ class CalibrationTable(Table):
                     "small. Calibrate with --section calibration or test, or on other cases."
                 )
         if self.level is not None and cases:
-            require_cases(len(cases), self.level)
+            self.guarantee.require_patients(len(group_by_patient(cases)))
 
     def note(self, result: CaseResult) -> Row:
         if result.is_calibrated:
             raise InputError("These predictions are calibrated already. Give the postprocessing no calibration.")
-        return result.calibration_note()
+        copies = [copy.to_plain() for copy in result.copies]
+        return result.calibration_note() | {"example": result.as_example().to_plain(), "copies": copies}
 
     def write(self, notes: Notes) -> dict[str, Any]:
         if notes.errors:
@@ -88,8 +101,16 @@ class CalibrationTable(Table):
         cases = list(notes.cases.values())
         self.check(cases)
         hashes = without_names(as_members({"calibration": cases}))["calibration"]
-        self.calibration = Calibration(self._fit(list(notes.of_cases.values())), hashes, self.predictions)
+        number_of = patient_numbers(cases)
+        own, patients = list(notes.of_cases.values()), [number_of[name] for name in notes.of_cases]
+        examples = [Example.from_plain(note["example"]) for note in own]
+        copies = [Example.from_plain(copy) for note in own for copy in note["copies"]]
+        verdicts = VerdictFit.fit(examples, patients, copies, self.guarantee)
+        fit = replace(self._fit(own, patients), verdicts=verdicts.to_plain())
+        self.calibration = Calibration(fit, hashes, self.predictions)
         self.calibration.write(self.path)
+        self._tell_what_holds(verdicts)
+        write_prices(verdicts.price_on(examples, patients), self.prices_path)
         logger.info("The calibration is in %s. Pass that as --calibration.", self.path)
         if self.weights:
             network, spec = self.weights
@@ -101,9 +122,28 @@ class CalibrationTable(Table):
             logger.info("%s has the weights with that calibration, for --checkpoint.", self.weights_path)
         return {}
 
-    def _fit(self, notes: list[Row]) -> Fit:
-        level = self.level or INTERVAL_LEVEL
-        fit: Fit = fit_surfaces(notes, level) if "phase" in notes[0] else SegmentationCalibration.fit(notes, level)
+    def _tell_what_holds(self, verdicts: VerdictFit) -> None:
+        count, guarantee = verdicts.num_patients, self.guarantee
+        if count >= guarantee.patients_needed:
+            logger.info(
+                "From %d patients, the intervals hold at least %g%% of new cases like these, with a confidence of "
+                "%g%%. They probably hold %.0f to %.0f%%.",
+                count,
+                100 * guarantee.level,
+                100 * guarantee.confidence,
+                *(100 * share for share in guarantee.likely_coverage(count)),
+            )
+        if count < MIN_PATIENTS:
+            logger.warning("Unfamiliar scans cannot be told: that needs %d patients.", MIN_PATIENTS)
+        if count < PATIENTS_NEEDED:
+            logger.warning("No case will be accepted: a decision needs %d patients.", PATIENTS_NEEDED)
+
+    def _fit(self, notes: list[Row], patients: list[int]) -> Fit:
+        fitter = fit_surfaces if "phase" in notes[0] else SegmentationCalibration.fit
+        fit: Fit = fitter(notes, patients, self.guarantee)
         if isinstance(fit, SegmentationCalibration) and not fit.interval_factors:
-            raise InputError("No structure was both predicted and labelled in enough cases. Check the labels' values.")
+            raise InputError(
+                f"No structure was both found and labelled in {self.guarantee.patients_needed} patients. Add "
+                "patients who have one, check the labels' values, or lower --level."
+            )
         return fit if MODEL in fit.key else replace(fit, key=fit.key | {MODEL: network_checksum(self.network)})

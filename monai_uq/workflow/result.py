@@ -1,14 +1,21 @@
 """One case once it is predicted, calibrated and measured."""
 
+import math
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from monai.data import MetaTensor
 
+from monai_uq.calibration.examples import Example
+from monai_uq.calibration.verdict import Verdict, VerdictFit, verdict_without_calibration
 from monai_uq.io.map_files import write_map
+from monai_uq.prediction.confidence import Measuring
+from monai_uq.prediction.evidence import Evidence
 from monai_uq.prediction.prediction import Prediction
+from monai_uq.prediction.traits import traits_of
 
 # A table's row, or what a table notes of a case. JSON values.
 Row = dict[str, Any]
@@ -22,12 +29,15 @@ class CaseResult(ABC):
     Attributes:
         case: its name, its files and any patient.
         truth: in the form that this kind of result scores, or None.
+        copies: for a calibration, what the model made of degraded copies of the scan.
     """
 
     case: dict[str, Any]
     prediction: Prediction
     truth: Any
+    measuring: Measuring
     surface_tolerance = SURFACE_TOLERANCE
+    copies: Sequence[Example] = ()
 
     @property
     @abstractmethod
@@ -37,7 +47,49 @@ class CaseResult(ABC):
     @property
     @abstractmethod
     def is_calibrated(self) -> bool:
-        """Whether any calibration was applied."""
+        """Whether a calibration fits the run. Its promises may still be void for this case."""
+
+    @property
+    @abstractmethod
+    def evidence(self) -> Evidence:
+        """It does not depend on the calibration's figures."""
+
+    @property
+    @abstractmethod
+    def true_dices(self) -> dict[int, float]:
+        """Of each structure that the prediction or the truth holds."""
+
+    @property
+    @abstractmethod
+    def stored_verdicts(self) -> Mapping[str, Any]:
+        """The ``VerdictFit`` of its calibration, as plain values."""
+
+    @cached_property
+    def verdict(self) -> Verdict:
+        if not self.is_calibrated:
+            return verdict_without_calibration(self.evidence)
+        fit, names = VerdictFit.from_plain(self.stored_verdicts), self.prediction.names
+        traits = traits_of(self.prediction) if fit.familiarity else {}
+        return fit.judge(self.evidence, traits, names, self.measuring.min_dice)
+
+    def as_example(self) -> Example:
+        return Example(self.evidence, traits_of(self.prediction), self.true_dices)
+
+    def verdict_scores(self) -> Row:
+        """Its verdict beside its truth, as columns of ``scores.csv``. Each is NaN where there is no such claim."""
+        verdict, dice = self.verdict, Example(self.evidence, {}, self.true_dices).dice
+        scores = {
+            "verdict_dice": dice,
+            "expected_dice": verdict.expected_dice,
+            "expected_dice_error": abs(verdict.expected_dice - dice),
+            "dice_bound_coverage": holds(verdict.expected_dice_low, dice, 1),
+            "void": float(verdict.is_void),
+        }
+        if self.measuring.min_dice is not None:
+            is_accepted = not verdict.reason
+            scores["accepted"] = float(is_accepted)
+            scores["wrongly_accepted"] = float(is_accepted and dice < self.measuring.min_dice)
+        return scores
 
     def map(self, name: str) -> MetaTensor | None:
         """As the prediction's, but calibrated."""
@@ -63,8 +115,15 @@ class CaseResult(ABC):
         """What a calibration is fitted to, of an uncalibrated result."""
 
 
-def structure_row(row: Row, value: int, name: str, size_name: str, is_calibrated: bool) -> Row:
-    """A structure's row of ``structures.csv``, from its case's ``row``."""
+def holds(low: float, truth: float, high: float) -> float:
+    """1 or 0, and NaN where there is no interval."""
+    return math.nan if math.isnan(low) else float(low <= truth <= high)
+
+
+def structure_row(result: CaseResult, value: int, size_name: str, is_calibrated: bool) -> Row:
+    """A structure's row of ``structures.csv``."""
+    row = result.row
+    named = {"label": value, "structure": result.prediction.name_of(value), "confidence": row[f"confidence_{value}"]}
     sizes = {f"{size_name}{end}": row[f"{size_name}_{value}{end}"] for end in ("", "_low", "_high")}
     interval = {"calibrated": is_calibrated, "interval_level": row["interval_level"]}
-    return {"label": value, "structure": name, "confidence": row[f"confidence_{value}"]} | sizes | interval
+    return named | sizes | interval | result.verdict.structure_columns(value)

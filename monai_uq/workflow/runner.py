@@ -1,13 +1,17 @@
 """The runner for one case. Our own loop, Ignite's and MONAI Label's all go through it."""
 
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+import torch
 from monai.config import PathLike
 
 from monai_uq.base.errors import InputError
 from monai_uq.calibration.document import Calibration
+from monai_uq.calibration.examples import Example
+from monai_uq.calibration.faults import degrade
 from monai_uq.calibration.key import MODEL
 from monai_uq.calibration.segmentation import SegmentationCalibration
 from monai_uq.cases.case import Case
@@ -19,6 +23,7 @@ from monai_uq.prediction.confidence import Measuring
 from monai_uq.prediction.prediction import CalibrationKey, Prediction
 from monai_uq.prediction.surface import SurfacePrediction
 from monai_uq.prediction.voxels import VoxelPrediction
+from monai_uq.report.review import report_id
 from monai_uq.shapes.calibration import SurfaceCalibration
 from monai_uq.workflow.result import SURFACE_TOLERANCE, CaseResult
 from monai_uq.workflow.surface_result import SurfaceCaseResult, figure_paths
@@ -37,9 +42,8 @@ def measure(
     """Calibrate and measure the ``prediction`` of an item, which may name its "case" and "patient"."""
     case, fit = {name: item[name] for name in _OF_A_CASE if name in item}, calibration and calibration.fit
     if isinstance(prediction, SurfacePrediction):
-        return SurfaceCaseResult(
-            case, prediction, fit if isinstance(fit, SurfaceCalibration) else SurfaceCalibration(), truth
-        )
+        fit = fit if isinstance(fit, SurfaceCalibration) else SurfaceCalibration()
+        return SurfaceCaseResult(case, prediction, fit, truth, measuring)
     assert isinstance(prediction, VoxelPrediction)
     fit = fit if isinstance(fit, SegmentationCalibration) else SegmentationCalibration()
     return VoxelResult(case, prediction, fit, measuring, truth)
@@ -114,3 +118,27 @@ class CaseRunner:
                 result.write_surface(folder, case, model.num_meshes, model.seed)
                 if model.figures:
                     result.write_figure(folder, case)
+
+
+class CalibrationRunner(CaseRunner):
+    """Also predicts degraded copies of each labelled scan, if the model can take them, and writes nothing."""
+
+    def __init__(self, model: Model, num_copies: int) -> None:
+        if not (isinstance(num_copies, int) and num_copies >= 0):
+            raise InputError(f"num_copies is {num_copies!r}, but must be a whole number from 0.")
+        super().__init__(model, None, None)
+        self.num_copies = num_copies
+
+    def run(self, scan: Scan) -> CaseResult:
+        result = super().run(scan)
+        key = self.model.network_input
+        if key is not None:
+            # By the scan's voxels, so that neither its name nor the order of the cases changes the calibration.
+            rng = np.random.default_rng(report_id(result.prediction.image))
+            result.copies = [self._copy(scan, key, rng) for _ in range(self.num_copies)]
+        return result
+
+    def _copy(self, scan: Scan, key: Hashable, rng: np.random.Generator) -> Example:
+        image = scan[key].clone()
+        image[...] = torch.from_numpy(degrade(image.cpu().numpy(), rng))
+        return super().run(scan | {key: image}).as_example()

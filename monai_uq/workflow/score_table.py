@@ -10,14 +10,16 @@ import numpy as np
 from monai.config import PathLike
 
 from monai_uq.calibration import ejection
-from monai_uq.cases.patients import group_by_patient
+from monai_uq.calibration.acceptance import price_of_accepting
+from monai_uq.cases.patients import patient_numbers
 from monai_uq.io.tables import write_csv, write_json
 from monai_uq.metrics.bootstrap import mean_interval
 from monai_uq.metrics.ranking import summarize_ranking
 from monai_uq.metrics.surface_errors import SurfaceErrors, summarize_sizes, summarize_spread
+from monai_uq.report.prices import write_prices
 from monai_uq.shapes.calibration import SurfaceCalibration
 from monai_uq.workflow.result import CaseResult, Row
-from monai_uq.workflow.tables import Notes, Table
+from monai_uq.workflow.tables import Notes, Table, patients_with_a_failed_stack
 
 logger = logging.getLogger(__name__)
 
@@ -25,7 +27,7 @@ FORMAT_VERSION = 1
 
 
 class ScoreTable(Table):
-    """``scores.csv``, ``summary.json`` and, for contours, ``slices.csv``.
+    """``scores.csv``, ``summary.json``, ``decisions.csv`` and, for contours, ``slices.csv``.
 
     Attributes:
         rows: of ``scores.csv``, once it is written, for the cases that succeeded.
@@ -40,28 +42,33 @@ class ScoreTable(Table):
         self.header: dict[str, Any] = {}
 
     def planned_tables(self, cases: Sequence[str]) -> list[Path]:
-        names = ["scores.csv", "summary.json", *(["slices.csv"] if self.with_slices else [])]
+        names = ["scores.csv", "summary.json", "decisions.csv", *(["slices.csv"] if self.with_slices else [])]
         return [self.output_dir / name for name in names]
 
     def note(self, result: CaseResult) -> Row:
-        return result.score_note() | {"calibrated": result.row["calibrated"]}
+        note, verdict = result.score_note(), result.verdict
+        note["scores"] |= result.verdict_scores()
+        note["calibrated"] = result.row["calibrated"] or (result.is_calibrated and verdict.is_void)
+        return note | {"is_void": verdict.is_void, "accepted_up_to": verdict.accepted_up_to}
 
     def write(self, notes: Notes) -> dict[str, Any]:
         self.rows = [{"case": case, **note["scores"]} for case, note in notes.of_cases.items()]
-        groups = group_by_patient([notes.cases[name] for name in notes.of_cases])
-        patient_of = {case["case"]: number for number, group in enumerate(groups) for case in group}
+        patient_of = patient_numbers([notes.cases[name] for name in notes.of_cases])
         means, deviations = Means(), {}
         for case, note in notes.of_cases.items():
             means.add(note["scores"], patient_of[case])
         if any("errors" in note for note in notes.of_cases.values()):
-            deviations = self._add_surfaces(notes.of_cases, patient_of, means)
+            deviations = self._add_surfaces(notes.of_cases, patient_of, patients_with_a_failed_stack(notes), means)
         summary = means.summary() | deviations | rank_cases([note["scores"] for note in notes.of_cases.values()])
         failed = [{"case": case, "error": error} for case, error in notes.errors.items()]
         write_csv([*self.rows, *failed], self.output_dir / "scores.csv")
+        limits = [note["accepted_up_to"] for note in notes.of_cases.values()]
+        dices, patients = [row["verdict_dice"] for row in self.rows], [patient_of[name] for name in notes.of_cases]
+        write_prices(price_of_accepting(limits, dices, patients), self.output_dir / "decisions.csv")
         header = {
             "format_version": FORMAT_VERSION,
             "cases": len(self.rows),
-            "patients": len(groups),
+            "patients": len(set(patient_of.values())),
             "failed_cases": len(failed),
         }
         if notes.num_pending:
@@ -78,21 +85,25 @@ class ScoreTable(Table):
         return summary
 
     def _add_surfaces(
-        self, notes: Mapping[str, Row], patient_of: Mapping[str, int], means: "Means"
+        self, notes: Mapping[str, Row], patient_of: Mapping[str, int], failed: set[str], means: "Means"
     ) -> dict[str, float]:
         """Add the means over vertices, contours and patients. Returns the contours' standard deviations."""
-        calibration, slices = SurfaceCalibration(**next(iter(notes.values()))["calibration"]), []
+        calibrations = {case: SurfaceCalibration(**note["calibration"]) for case, note in notes.items()}
+        slices = []
         for case, note in notes.items():
             errors, patient = SurfaceErrors.from_plain(note["errors"]), patient_of[case]
-            means.add(summarize_spread([errors], calibration), patient, len(errors.squared_radii))
-            for name, rows in errors.sizes.items():
-                means.add(summarize_sizes({name: rows}, calibration), patient, len(rows))
+            if note["gives_intervals"]:
+                means.add(summarize_spread([errors], calibrations[case]), patient, len(errors.squared_radii))
+                for name, rows in errors.sizes.items():
+                    means.add(summarize_sizes({name: rows}, calibrations[case]), patient, len(rows))
             for row in errors.slices:
                 means.add({f"{row['structure']}_{name}": row[name] for name in ("filled_dice", "rmse_mm")}, patient)
                 slices.append({"case": case, **row})
-        fractions = ejection.ejection_fractions(note["phase"] for note in notes.values())
-        for patient, fraction in enumerate(fractions.values()):
-            means.add(summarize_sizes({ejection.NAME: np.array([fraction])}, calibration), patient)
+        fractions = ejection.ejection_fractions((note["phase"] for note in notes.values()), failed)
+        case_of = {note["phase"][0]: case for case, note in notes.items()}
+        for name, fraction in fractions.items():
+            sizes = {ejection.NAME: np.array([fraction])}
+            means.add(summarize_sizes(sizes, calibrations[case_of[name]]), patient_of[case_of[name]])
         if slices:
             write_csv(slices, self.output_dir / "slices.csv")
         names = dict.fromkeys(f"{row['structure']}_{name}" for row in slices for name in ("filled_dice", "rmse_mm"))

@@ -1,8 +1,7 @@
 """The confidence, volumes and regions of a predicted mesh or stack of contours."""
 
-import logging
 from collections.abc import Mapping
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -15,6 +14,8 @@ from monai_uq.io.surface_files import write_contours, write_meshes
 from monai_uq.metrics.distances import outline_scores_on
 from monai_uq.metrics.overlap import mean_of_defined
 from monai_uq.metrics.surface_errors import SurfaceErrors, measure_surface
+from monai_uq.prediction.confidence import Measuring
+from monai_uq.prediction.evidence import Evidence
 from monai_uq.prediction.surface import SurfacePrediction
 from monai_uq.report.contours import plot_contours
 from monai_uq.report.review import report_id
@@ -22,12 +23,10 @@ from monai_uq.report.shapes import plot_mesh
 from monai_uq.report.views import surface_views
 from monai_uq.shapes.calibration import SurfaceCalibration
 from monai_uq.shapes.placed import shells
-from monai_uq.shapes.sizes import label_volumes, surface_row
+from monai_uq.shapes.sizes import label_confidences, label_volumes, surface_row
 from monai_uq.workflow.result import CaseResult, Row, structure_row
 
-logger = logging.getLogger(__name__)
-
-_LOW_CONFIDENCE = 0.5
+_FAILED_BELOW = 0.5
 _LEVELS = np.arange(0.05, 1, 0.1)
 
 
@@ -40,7 +39,7 @@ class SurfaceCaseResult(CaseResult):
     """Its truth is the "masks" on the input's grid and, for contours, the "vertices".
 
     Attributes:
-        surface: calibrated, if the calibration was made with predictions like this one.
+        surface: calibrated, if the calibration was made with predictions like this one and holds for this scan.
     """
 
     prediction: SurfacePrediction
@@ -51,17 +50,38 @@ class SurfaceCaseResult(CaseResult):
         prediction: SurfacePrediction,
         calibration: SurfaceCalibration,
         truth: Mapping[str, Any] | None = None,
+        measuring: Measuring | None = None,
     ) -> None:
         self.case, self.prediction, self.truth = dict(case), prediction, truth or None
-        self.surface = prediction.surface.calibrated(for_surface(calibration, prediction.key))
+        self.measuring, self.calibration = measuring or Measuring(), for_surface(calibration, prediction.key)
+        holding = self.calibration.without_promises() if self.verdict.is_void else self.calibration
+        self.surface = prediction.surface.calibrated(replace(holding, verdicts={}))
 
     @property
     def is_calibrated(self) -> bool:
-        return self.surface.calibration.is_fitted
+        return self.calibration.is_fitted
+
+    @property
+    def stored_verdicts(self) -> Mapping[str, Any]:
+        return self.calibration.verdicts
+
+    @cached_property
+    def evidence(self) -> Evidence:  # type: ignore[override]
+        surface = self.prediction.surface
+        volumes, dices = label_volumes(surface), label_confidences(surface)
+        found = {value: dices[value] for value, (volume, _) in volumes.items() if volume > 0}
+        evidence = Evidence.of(found, found, surface.label_values, self.prediction.name_of)
+        if not evidence.failure and evidence.soft_dice < _FAILED_BELOW:
+            return replace(evidence, failure="The surface is so unsure that the prediction has probably failed.")
+        return evidence
+
+    @property
+    def true_dices(self) -> dict[int, float]:
+        return {value: self._errors.scores[f"dice_{value}"] for value in self.surface.label_values}
 
     @cached_property
     def row(self) -> Row:  # type: ignore[override]
-        return surface_row(self.surface)
+        return surface_row(self.surface, self._gives_intervals) | self.verdict.columns
 
     def write_surface(self, output_dir: Path, case: str, num_meshes: int, seed: int | None) -> None:
         """Contours as JSON and markups, or a mesh and ``num_meshes`` samples of it as VTK."""
@@ -79,14 +99,13 @@ class SurfaceCaseResult(CaseResult):
 
     def review_entry(self) -> Row:
         surface, row = self.surface, self.row
-        if surface.present.any() and row["confidence"] < _LOW_CONFIDENCE:
-            message = "%s: has a confidence of only %.2f. Look at it before you use it."
-            logger.warning(message, self.case["case"], row["confidence"])
         entry = {
             "row": row,
             "structures": [self._structure_row(value) for value in sorted(surface.label_values)],
             "views": surface_views(self.prediction.image, surface, (self.truth or {}).get("masks")),
             "scale": "",
+            "has_calibration": self.is_calibrated,
+            "is_void": self.verdict.is_void,
             "report_id": report_id(self.prediction.image),
             "phase": [self._patient, label_volumes(surface)[surface.label_values[0]]],
             "calibration": asdict(surface.calibration),
@@ -95,6 +114,7 @@ class SurfaceCaseResult(CaseResult):
 
     def score_note(self) -> Row:
         note = self._errors_note() | {"calibration": asdict(self.surface.calibration)}
+        note["gives_intervals"] = self._gives_intervals
         scores = note["errors"]["scores"] | {"mean_dice": self._mean_dice, "confidence": self.row["confidence"]}
         for value, own in self._outline_scores.items():
             scores |= {f"{name}_{value}": score for name, score in own.items()}
@@ -113,8 +133,12 @@ class SurfaceCaseResult(CaseResult):
         return measure_surface(self.surface, self.truth)
 
     @property
+    def _gives_intervals(self) -> bool:
+        return not (self.is_calibrated and self.verdict.is_void)
+
+    @property
     def _mean_dice(self) -> float:
-        return mean_of_defined(self._errors.scores[f"dice_{value}"] for value in self.surface.label_values)
+        return mean_of_defined(self.true_dices.values())
 
     @property
     def _patient(self) -> str | None:
@@ -143,7 +167,7 @@ class SurfaceCaseResult(CaseResult):
 
     def _structure_row(self, value: int) -> Row:
         is_calibrated = f"volume_{value}" in self.surface.calibration.interval_factors
-        row = structure_row(self.row, value, self.prediction.name_of(value), "volume_ml", is_calibrated)
+        row = structure_row(self, value, "volume_ml", is_calibrated)
         if self.truth is None:
             return row
         return row | {"dice": self._errors.scores[f"dice_{value}"]} | self._outline_scores[value]

@@ -12,6 +12,7 @@ from monai.utils import ensure_tuple
 
 from monai_uq.base.settings import is_on
 from monai_uq.calibration import ejection
+from monai_uq.calibration.acceptance import PATIENTS_NEEDED
 from monai_uq.cases.case import Case
 from monai_uq.io.runs import MANIFEST, read_folder, read_run, write_manifest
 from monai_uq.report.analysis import analysis_paths, write_analysis
@@ -24,6 +25,7 @@ logger = logging.getLogger(__name__)
 # For each case: each table's note, or under ERROR why the case failed. All of it is JSON.
 Ledger = dict[str, dict[str, Any]]
 ERROR = "error"
+_NO_EJECTION_FRACTION = "There is no ejection fraction, since another stack of this patient is unfamiliar or failed."
 
 
 @dataclass(frozen=True)
@@ -107,14 +109,18 @@ class ReviewTable(Table):
         return result.review_entry()
 
     def write(self, notes: Notes) -> dict[str, Any]:
-        entries = _with_ejection_fractions(notes.of_cases)
+        entries = _with_ejection_fractions(notes)
         self.rows = [{"case": case, **entry["row"], "report_id": entry["report_id"]} for case, entry in entries.items()]
         write_review(entries, notes.errors, self.output_dir, self.report_names, notes.num_pending)
-        if not all(row["calibrated"] for row in self.rows):
+        if not all(entry["has_calibration"] for entry in entries.values()):
             logger.warning(
-                "The intervals are uncalibrated, and must not be quoted. Run monai-uq calibrate on 9 or more labelled "
-                "cases, and pass what it writes as the calibration."
+                "The intervals are uncalibrated, and must not be quoted. Run monai-uq calibrate on labelled cases of "
+                "%d or more patients, and pass what it writes as the calibration.",
+                PATIENTS_NEEDED,
             )
+        num_void = sum(entry["is_void"] for entry in entries.values())
+        if num_void:
+            logger.warning("%d case(s) are unfamiliar, empty or failed. Their reason in cases.csv says why.", num_void)
         return {}
 
 
@@ -155,9 +161,16 @@ class AnalysisTable(Table):
         return {}
 
 
-def _with_ejection_fractions(entries: Mapping[str, Row]) -> dict[str, Row]:
-    """Stacks of contours that share a patient get that patient's."""
-    fractions = ejection.ejection_fractions(entry["phase"] for entry in entries.values() if "phase" in entry)
+def patients_with_a_failed_stack(notes: Notes) -> set[str]:
+    """The stack that is void or lost may be the very one with the largest or the smallest cavity."""
+    void = {note["phase"][0] for note in notes.of_cases.values() if note["is_void"] and note.get("phase", [None])[0]}
+    return void | {notes.cases[name]["patient"] for name in notes.errors if "patient" in notes.cases[name]}
+
+
+def _with_ejection_fractions(notes: Notes) -> dict[str, Row]:
+    """Stacks of contours that share a patient get that patient's, unless one of them has failed."""
+    entries, failed = notes.of_cases, patients_with_a_failed_stack(notes)
+    fractions = ejection.ejection_fractions((entry["phase"] for entry in entries.values() if "phase" in entry), failed)
     completed = dict(entries)
     for case, entry in entries.items():
         if "phase" in entry and entry["phase"][0] in fractions:
@@ -167,4 +180,7 @@ def _with_ejection_fractions(entries: Mapping[str, Row]) -> dict[str, Row]:
             columns = {name: percent, f"{name}_low": low, f"{name}_high": min(high, 100.0)}
             columns[f"{ejection.NAME}_calibrated"] = ejection.NAME in calibration.interval_factors
             completed[case] = entry | {"row": entry["row"] | columns}
+        elif entry.get("phase", [None])[0] in failed and not entry["is_void"]:
+            reason = f"{entry['row']['reason']} {_NO_EJECTION_FRACTION}".strip()
+            completed[case] = entry | {"row": entry["row"] | {"reason": reason}}
     return completed

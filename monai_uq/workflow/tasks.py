@@ -9,17 +9,20 @@ from typing import Any
 from monai.config import PathLike
 
 from monai_uq.base.errors import InputError
+from monai_uq.base.settings import digest
+from monai_uq.calibration.acceptance import PATIENTS_NEEDED
 from monai_uq.calibration.document import Calibration
+from monai_uq.calibration.faults import NUM_COPIES
 from monai_uq.cases.case import Case
 from monai_uq.inferers.network_state import as_members
 from monai_uq.models.bundled import BundledModel
 from monai_uq.models.model import Model
 from monai_uq.training.splits import sections_by_patient
-from monai_uq.uncertainty.conformal import INTERVAL_LEVEL, cases_needed
+from monai_uq.uncertainty.conformal import CONFIDENCE, INTERVAL_LEVEL
 from monai_uq.workflow.batch import Batch
 from monai_uq.workflow.calibration_table import CalibrationTable
 from monai_uq.workflow.result import SURFACE_TOLERANCE
-from monai_uq.workflow.runner import CaseRunner, read_calibration_for
+from monai_uq.workflow.runner import CalibrationRunner, CaseRunner, read_calibration_for
 from monai_uq.workflow.score_table import ScoreTable
 from monai_uq.workflow.shares import Shard
 from monai_uq.workflow.tables import AnalysisTable, ReviewTable, Table
@@ -68,7 +71,10 @@ class Task:
 
     def settings(self) -> dict[str, Any]:
         """All that decides what is written and noted of a case, as JSON values."""
-        calibration = self.runner.calibration and asdict(self.runner.calibration.fit)
+        calibration = None
+        if self.runner.calibration:
+            fit = self.runner.calibration.fit
+            calibration = asdict(fit) | {"verdicts": digest(fit.verdicts)}
         own = {"tables": [table.name for table in self.tables], "surface_tolerance": self.runner.surface_tolerance}
         return self.model.calibration_key() | self.model.settings() | own | {"calibration": calibration}
 
@@ -88,6 +94,13 @@ class PredictTask(Task):
         chosen: Calibration | None = model.calibration
         if calibration is not None:
             chosen = read_calibration_for(calibration, model.calibration_key())
+        num_patients = chosen.fit.verdicts.get("num_patients") if chosen else None
+        if model.measuring.min_dice is not None and num_patients and num_patients < PATIENTS_NEEDED:
+            raise InputError(
+                f"{calibration or 'The calibration in the weights'}: has {num_patients} patients, but the guarantee "
+                f"of min_dice needs {PATIENTS_NEEDED}. Calibrate with {PATIENTS_NEEDED - num_patients} more, or leave "
+                "out min_dice."
+            )
         self.review = ReviewTable(folder, report_names, model.measuring.lesions)
         inputs = [] if calibration is None else [Path(calibration)]
         super().__init__(CaseRunner(model, chosen, folder), [self.review], folder, inputs)
@@ -135,21 +148,31 @@ class EvaluateTask(PredictTask):
 
 
 class CalibrateTask(Task):
-    """Fit a temperature and conformal intervals, or a surface's regions, and write ``calibration.json``.
+    """Fit a temperature or a surface's regions, conformal intervals and verdicts, and write ``calibration.json``.
 
     Args:
-        level: the share of true sizes that the intervals are to hold. Too few cases for it are refused.
-            None is 90%, and with too few cases calibrates a surface's vertices alone.
+        level: the share of true sizes that the intervals are to hold. Too few patients for it are refused.
+            None is 90%, and with too few patients calibrates a surface's vertices alone.
         saves_weights: for one network of a bundle of ours, also write a ``model.pt`` that carries the calibration.
+        confidence: with which this one calibration reaches the level.
+        num_copies: the degraded copies of each scan that shape the curve of the expected Dice.
     """
 
     def __init__(
-        self, model: Model, output_dir: PathLike, level: float | None = INTERVAL_LEVEL, saves_weights: bool = False
+        self,
+        model: Model,
+        output_dir: PathLike,
+        level: float | None = INTERVAL_LEVEL,
+        saves_weights: bool = False,
+        confidence: float = CONFIDENCE,
+        num_copies: int = NUM_COPIES,
     ) -> None:
-        if level is not None:
-            cases_needed(level)
         folder, weights = Path(str(output_dir)).expanduser(), None
         if saves_weights and isinstance(model, BundledModel) and len(as_members(model.network)) == 1:
             weights = as_members(model.network)[0], model.spec
-        self.fit = CalibrationTable(folder, level, model.split, model.predictions, weights)
-        super().__init__(CaseRunner(model, None, None), [self.fit], folder)
+        self.fit = CalibrationTable(folder, level, model.split, model.predictions, weights, confidence)
+        self.num_copies = num_copies
+        super().__init__(CalibrationRunner(model, num_copies), [self.fit], folder)
+
+    def settings(self) -> dict[str, Any]:
+        return super().settings() | {"num_copies": self.num_copies}

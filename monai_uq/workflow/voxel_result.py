@@ -1,7 +1,7 @@
 """The confidence, sizes and intervals of a prediction that labels voxels."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from functools import cached_property
 from typing import Any
 
@@ -12,12 +12,13 @@ from monai_uq.calibration.temperature import loss_by_temperature, scale_maps
 from monai_uq.inferers.windows import without_metadata
 from monai_uq.io.runs import KIND_KEY
 from monai_uq.prediction.confidence import Measuring, expected_by_default, score_case
+from monai_uq.prediction.evidence import Evidence
 from monai_uq.prediction.structures import ratio, spread_of
 from monai_uq.prediction.truth import TrueVoxels
 from monai_uq.prediction.voxels import ENTROPIES, VARIANCES, VoxelPrediction
 from monai_uq.report.review import report_id
 from monai_uq.report.views import map_views
-from monai_uq.workflow.result import CaseResult, Row, structure_row
+from monai_uq.workflow.result import CaseResult, Row, holds, structure_row
 from monai_uq.workflow.voxel_scores import Comparison
 
 
@@ -54,6 +55,27 @@ class VoxelResult(CaseResult):
     def is_calibrated(self) -> bool:
         return bool(self.calibration.num_cases)
 
+    @property
+    def stored_verdicts(self) -> Mapping[str, Any]:
+        return self.calibration.verdicts
+
+    @cached_property
+    def evidence(self) -> Evidence:  # type: ignore[override]
+        prediction = self.prediction
+        found = [structure for structure in prediction.structures if len(structure.voxels)]
+        soft_dices = {structure.value: structure.doubt.soft_dice for structure in found if prediction.has_doubt}
+        expected = [value for value in self.sizes if value in self._always_present]
+        return Evidence.of(soft_dices, [structure.value for structure in found], expected, prediction.name_of)
+
+    @property
+    def true_dices(self) -> dict[int, float]:
+        comparison = self.comparison
+        return {
+            value: dice
+            for value, dice in comparison.dices.items()
+            if comparison.true_sizes[value] or self.sizes.get(value)
+        }
+
     @cached_property
     def spreads(self) -> dict[int, float]:
         """What a calibration's factor multiplies, for each structure. NaN for an uncalibrated hard mask."""
@@ -68,11 +90,12 @@ class VoxelResult(CaseResult):
 
     @cached_property
     def intervals(self) -> dict[int, tuple[float, float]]:
-        spreads = self.spreads
-        return {
-            value: self.calibration.interval(f"volume_{value}", size, spreads[value])
-            for value, size in self.sizes.items()
-        }
+        """Both ends are NaN where a calibration's promise is void."""
+        intervals = {}
+        for value, size in self.sizes.items():
+            spread = math.nan if self.is_calibrated and self._is_void(value) else self.spreads[value]
+            intervals[value] = self.calibration.interval(f"volume_{value}", size, spread)
+        return intervals
 
     @cached_property
     def row(self) -> Row:  # type: ignore[override]
@@ -81,11 +104,14 @@ class VoxelResult(CaseResult):
         for value, size in self.sizes.items():
             column, (low, high) = f"{self.size_name}_{value}", self.intervals[value]
             row |= {column: size, f"{column}_low": low, f"{column}_high": high}
-        row["calibrated"] = self.is_calibrated and all(map(self._has_factor, self.sizes))
+        row["calibrated"] = not self.verdict.is_void and all(
+            self._is_promised(value) for value in self.sizes if self.sizes[value]
+        )
         row["interval_level"] = self.calibration.interval_level
         num_voxels = sum(self.sizes.values()) / self.prediction.doubt_voxel_size
         summed = self.prediction.summed_variances()
-        return row | confidences | {name: ratio(summed.get(name, math.nan), num_voxels) for name in VARIANCES}
+        variances = {name: ratio(summed.get(name, math.nan), num_voxels) for name in VARIANCES}
+        return row | self.verdict.columns | confidences | variances
 
     @cached_property
     def lesions(self) -> list[Row]:
@@ -112,6 +138,8 @@ class VoxelResult(CaseResult):
             "structures": [self._structure_row(value) for value in self.sizes],
             "views": map_views(prediction.image, prediction.outlines(), variances, scale, true_outlines),
             "scale": scale,
+            "has_calibration": self.is_calibrated,
+            "is_void": self.verdict.is_void,
             "report_id": report_id(prediction.image),
         }
         if self.measuring.lesions:
@@ -123,9 +151,7 @@ class VoxelResult(CaseResult):
         for value, true_size in self._true_sizes.items():
             low, high = self.intervals[value]
             scores[f"volume_{value}_mean_error"] = abs(self.sizes[value] - true_size)
-            scores[f"volume_{value}_interval_coverage"] = (
-                math.nan if math.isnan(low) else float(low <= true_size <= high)
-            )
+            scores[f"volume_{value}_interval_coverage"] = holds(low, true_size, high)
             scores[f"volume_{value}_interval_width"] = high - low
         return {"scores": scores}
 
@@ -136,6 +162,8 @@ class VoxelResult(CaseResult):
             "errors": {
                 f"volume_{value}": abs(self.sizes[value] - true_size) / spreads[value]
                 for value, true_size in self._true_sizes.items()
+                # Only a structure that is found gets an interval, so only those errors count.
+                if self.sizes[value]
             },
             "present": [value for value, true_size in self._true_sizes.items() if true_size],
             "constant_unit": "" if prediction.has_doubt else self.size_name,
@@ -161,20 +189,27 @@ class VoxelResult(CaseResult):
     def _has_factor(self, value: int) -> bool:
         return f"volume_{value}" in self.calibration.interval_factors
 
+    def _is_void(self, value: int) -> bool:
+        return self.verdict.is_void or not self.sizes[value]
+
+    def _is_promised(self, value: int) -> bool:
+        return self._has_factor(value) and not self._is_void(value)
+
     def _structure_row(self, value: int) -> Row:
-        row = structure_row(self.row, value, self.prediction.name_of(value), self.size_name, self._has_factor(value))
+        row = structure_row(self, value, self.size_name, self._is_promised(value))
         return row if self.truth is None else row | self.comparison.structure_scores.get(value, {})
+
+    @cached_property
+    def _always_present(self) -> Collection[int]:
+        stated = (self.measuring.always_present, self.calibration.always_present)
+        by_default = expected_by_default(self.sizes, self.prediction.activation == "softmax")
+        return next((values for values in stated if values is not None), by_default)
 
     def _confidences(self) -> dict[str, float]:
         prediction, measuring = self.prediction, self.measuring
-        expected = measuring.always_present
-        if expected is None:
-            expected = self.calibration.always_present
-        if expected is None:
-            expected = expected_by_default(self.sizes, prediction.activation == "softmax")
         doubts = {found.value: found.doubt for found in prediction.structures}
         sizes = {value: size / prediction.doubt_voxel_size for value, size in self.sizes.items()}
-        scores = score_case(doubts, sizes, measuring.score, measuring.ignore_empty, expected)
+        scores = score_case(doubts, sizes, measuring.score, measuring.ignore_empty, self._always_present)
         if not prediction.has_doubt:
             return dict.fromkeys(scores, math.nan)
         return scores if prediction.has_samples else scores | {"pairwise_dice": math.nan}

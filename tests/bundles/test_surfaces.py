@@ -42,7 +42,7 @@ def test_calibration_goes_into_new_weights_and_holds_on_its_own_cases(heart_data
     options = {"dataset_dir": heart_data, "checkpoint": heart_weights, "locate": "false", **QUICK}
     calibrate = (HEART, "inference", "calibrate")
     assert "is a training case" in refusal(run_bundle, *calibrate, output_dir=tmp_path, section="training", **options)
-    assert "need at least 9" in refusal(run_bundle, *calibrate, output_dir=tmp_path, **options)
+    assert "need at least 16" in refusal(run_bundle, *calibrate, output_dir=tmp_path, **options)
     run_bundle(*calibrate, output_dir=tmp_path, level="$None", **options)
     assert "never overwritten" in refusal(run_bundle, *calibrate, output_dir=tmp_path, **options)
     assert not monai_uq.read_spec(heart_weights).calibration
@@ -72,7 +72,7 @@ def test_the_mesh_bundle_trains_calibrates_and_writes_meshes(organ_data, tmp_pat
     run_bundle(MESH, "train", subdivisions=1, patch_size=[16, 16, 16], **TINY_SURFACE, **options)
     options |= {"checkpoint": tmp_path / "model.pt", "output_dir": tmp_path / "out", "num_samples": 2}
     others = monai_uq.write_organ_phantoms(tmp_path / "others", num_cases=1, seed=1)
-    run_bundle(MESH, "inference", "calibrate", level=0.5, **options | {"dataset_dir": others})
+    run_bundle(MESH, "inference", "calibrate", level=0.5, confidence=0.5, **options | {"dataset_dir": others})
     run_bundle(MESH, "inference", "evaluate", num_meshes=1, **options | {"checkpoint": tmp_path / "out" / "model.pt"})
     (case,) = section_of(tmp_path / "model.pt", "test")
     names = {path.name.removeprefix(f"{case}_") for path in (tmp_path / "out" / case).iterdir()}
@@ -143,13 +143,15 @@ def test_calibration_refuses_a_case_in_which_nothing_is_found(tmp_path):
     for name, array in (("a", noise(90, 90, 3)), ("a_gt", np.zeros((90, 90, 3), np.uint8))):
         save(tmp_path / f"{name}.nii.gz", array, np.diag([1.5, 1.5, 10, 1]))
     options = {"dataset_dir": tmp_path, "output_dir": tmp_path, "section": "all", **QUICK}
-    assert "a: nothing was found" in refusal(run_bundle, HEART, "inference", "calibrate", level=0.5, **options)
+    assert "a: nothing was found" in refusal(
+        run_bundle, HEART, "inference", "calibrate", level=0.5, confidence=0.5, **options
+    )
 
 
 def test_calibrating_on_other_cases_does_not_turn_the_old_ones_into_test_cases(heart_data, tmp_path):
     shipped = monai_uq.read_spec(monai_uq.bundle_path(HEART) / "models" / "model.pt")
     options = {"dataset_dir": heart_data, "output_dir": tmp_path, "locate": False, **QUICK}
-    run_bundle(HEART, "inference", "calibrate", level=0.5, **options)
+    run_bundle(HEART, "inference", "calibrate", level=0.5, confidence=0.5, **options)
     split = monai_uq.read_spec(tmp_path / "model.pt").split
     assert set(split["calibration"]) > set(shipped.split["calibration"])
     assert split | {"calibration": []} == shipped.split | {"calibration": []}

@@ -278,7 +278,7 @@ def test_calibration_is_refused_while_a_case_fails_and_then_resumes(organ_data, 
     data = shutil.copytree(organ_data, tmp_path / "data")
     label = data / "labelsTr" / "phantom_001.nii.gz"
     whole = label.read_bytes()
-    options = {"dataset_dir": data, "section": "all", "level": 0.5, "num_samples": 2, "dataset#data": "$@cases[:2]"}
+    options = {"dataset_dir": data, "section": "all", "level": 0.5, "num_samples": 2, "dataset#data": "$@cases[:3]"}
     label.write_bytes(whole[: len(whole) // 2])
     assert "Nothing is calibrated" in refusal(run_bundle, BUNDLE, "inference", "calibrate", output_dir=out, **options)
     assert record_of(out)["status"] == "failed"
@@ -286,7 +286,7 @@ def test_calibration_is_refused_while_a_case_fails_and_then_resumes(organ_data, 
     label.write_bytes(whole)
     for folder in (out, tmp_path / "unbroken"):
         run_bundle(BUNDLE, "inference", "calibrate", output_dir=folder, **options)
-    assert record_of(out)["cases"]["kept"] == 1
+    assert record_of(out)["cases"]["kept"] == 2
     assert monai_uq.read_spec(out / "model.pt") == monai_uq.read_spec(tmp_path / "unbroken" / "model.pt")
 
 

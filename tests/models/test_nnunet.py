@@ -104,8 +104,8 @@ def test_its_cross_validation_calibrates_it_even_under_other_names(root, tmp_pat
     ]
     for path in raw.glob("*Tr/*"):
         path.rename(path.with_name(path.name.replace("ball", "renamed")))
-    assert "need at least 9" in refusal(monai_uq.calibrate, model, raw, tmp_path / "fit")
-    calibration = monai_uq.calibrate(model, raw, tmp_path / "fit", level=0.6, section="all").calibration
+    assert "need at least 16" in refusal(monai_uq.calibrate, model, raw, tmp_path / "fit")
+    calibration = monai_uq.calibrate(model, raw, tmp_path / "fit", level=0.6, confidence=0.5, section="all").calibration
     assert json.loads(calibration.read_bytes())["predictions"] == "cross-validation"
     for row in monai_uq.predict(model, raw / "imagesTs", tmp_path / "out", calibration).rows:
         assert row["calibrated"]
@@ -126,7 +126,7 @@ def test_new_cases_calibrate_and_score_it(root, name, tmp_path):
     for folder in ("images", "labels"):
         shutil.copytree(raw_folder(root, name) / f"{folder}Ts", tmp_path / "data" / folder)
     model = monai_uq.open_model(model_folder(root, name), mirror=False)
-    calibration = monai_uq.calibrate(model, tmp_path / "data", tmp_path / "fit", level=0.75).calibration
+    calibration = monai_uq.calibrate(model, tmp_path / "data", tmp_path / "fit", level=0.75, confidence=0.5).calibration
     assert json.loads(calibration.read_bytes())["segmentation"]["temperature"] != 1
     run = monai_uq.evaluate(model, tmp_path / "data", tmp_path / "out", calibration)
     assert all(row["calibrated"] for row in run.rows)

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 from foreign_bundles import PIPELINES, write_bundle, write_weights
-from helpers import dropout_net, load, read_table, refusal, save
+from helpers import dropout_net, load, read_table, refusal, same_row, save
 from monai import transforms as mt
 from monai.bundle import run
 from monai.inferers import SlidingWindowInferer
@@ -70,7 +70,7 @@ def test_a_network_may_return_probabilities_or_a_tuple(study, tmp_path, form):
         ]
     expected = monai_uq.predict([Nearest(offset=-0.1), Nearest(offset=0.1)], study / "images", tmp_path / "plain").rows
     rows = monai_uq.predict(networks, study / "images", tmp_path / "out", labels=["a", "b"]).rows
-    assert rows[0] | {"case": 0} == pytest.approx(expected[0] | {"case": 0}, rel=1e-4)
+    assert rows[0] | {"case": 0} == same_row(expected[0] | {"case": 0}, rel=1e-4)
 
 
 def test_label_values_and_names_reach_the_file_and_the_tables(study, tmp_path):
@@ -103,7 +103,7 @@ def test_overlapping_channels_are_calibrated_and_scored_against_masks(tmp_path):
         masks = np.stack([label_of(case) > 0, label_of(case) > 1], axis=3)
         save(study / "labels" / f"case{case:02}.nii.gz", masks.astype(np.uint8), AFFINE)
     model = monai_uq.open_model([Nearest("regions", offset) for offset in (-0.1, 0.1)], activation="sigmoid")
-    calibration = monai_uq.calibrate(model, study, tmp_path / "fit", 0.75).calibration
+    calibration = monai_uq.calibrate(model, study, tmp_path / "fit", 0.5).calibration
     summary = monai_uq.evaluate(model, study, tmp_path / "out", calibration).summary
     ours, true = seg(tmp_path / "out")[..., 0] > 0, label_of(0) > 0
     dice = 2 * (ours & true).sum() / (ours.sum() + true.sum())
@@ -220,7 +220,7 @@ def test_padding_widens_no_interval_and_a_postprocessing_may_take_arrays(study, 
     networks, image = [UnsureOfZeros(offset=offset) for offset in (-0.1, 0.1)], study / "images" / "case00.nii.gz"
     (plain,) = monai_uq.predict(networks, image, tmp_path, postprocessing=mt.AsDiscrete(argmax=True)).rows
     (padded,) = monai_uq.predict(networks, image, tmp_path, preprocessing=mt.SpatialPadd("image", 30)).rows
-    assert padded | {"case": 0} == pytest.approx(plain | {"case": 0}, rel=1e-5)
+    assert padded | {"case": 0} == same_row(plain | {"case": 0}, rel=1e-5)
     assert "returns labels" in refusal(monai_uq.open_model, lambda image: Nearest()(image).argmax(1, keepdim=True))
 
 

@@ -6,7 +6,7 @@ import nibabel as nib
 import numpy as np
 import pytest
 import torch
-from helpers import load, read_table, refusal, save
+from helpers import load, read_table, refusal, same_row, save
 from monai.metrics import compute_hausdorff_distance, compute_surface_dice
 from PIL import Image
 from scipy.special import softmax
@@ -65,7 +65,7 @@ def test_one_hard_mask_gets_scores_and_a_constant_width_and_no_map(tmp_path):
     (row, *_) = predicted(saved, test, tmp_path / "out")
     assert set(maps_in(tmp_path / "out", "case09")) == {"seg"}
     assert np.isnan([row["confidence"], row["volume_ml_1_low"], row["volume_ml_1_high"], row["epistemic"]]).all()
-    calibration = monai_uq.calibrate(saved, fit, tmp_path / "calibrated").calibration
+    calibration = monai_uq.calibrate(saved, fit, tmp_path / "calibrated", confidence=0.5).calibration
     run = monai_uq.evaluate(saved, test, tmp_path / "out", calibration, surface_tolerance=1.5)
     largest = max(abs(int((label_of(case, 0) == 1).sum()) - (label_of(case) == 1).sum()) for case in range(9))
     assert [row["volume_ml_1_high"] - row["volume_ml_1"] for row in run.rows] == pytest.approx([largest * VOXEL_ML] * 3)
@@ -101,7 +101,7 @@ def test_a_member_may_lie_in_any_orientation_and_on_any_grid(study, tmp_path, co
         nib.save(image, path)
     for row, plain in zip(predicted(saved, study, tmp_path / "out"), expected, strict=True):
         assert row.pop("case") == plain.pop("case")
-        assert row == pytest.approx(plain, rel=0.05 if change == "cropped" else 1e-4, nan_ok=True)
+        assert row == same_row(plain, rel=0.05 if change == "cropped" else 1e-4)
 
 
 def test_a_folder_of_masks_is_matched_to_the_truth_by_name(study, tmp_path):

@@ -3,7 +3,7 @@ from typing import get_args
 
 import numpy as np
 import pytest
-from helpers import oblique_affine
+from helpers import oblique_affine, same_row
 from known_maps import blob_logits, item_of
 from nibabel.affines import apply_affine
 from scipy.ndimage import binary_erosion
@@ -50,7 +50,7 @@ def test_padding_changes_no_score_and_to_agree_on_nothing_is_to_agree(score):
     padded = np.pad(logits, [(0, 0), (0, 0), (20, 3), (0, 9), (5, 5)], constant_values=-6)
     padded[:, 0] = 0
     measure = MeasureCased(score=score)
-    assert measure(item_of(padded))["row"] == pytest.approx(measure(item_of(logits))["row"], rel=1e-5)
+    assert measure(item_of(padded))["row"] == same_row(measure(item_of(logits))["row"], rel=1e-5)
     logits[:, 2] -= 50
     half, rest = (
         MeasureCased(score=score, ignore_empty=it, always_present=())(item_of(logits))["row"] for it in (False, True)
@@ -92,7 +92,7 @@ def test_classes_that_share_their_tallies_keep_their_pairwise_dice(monkeypatch):
     monkeypatch.setattr(moments, "_MAX_EXACT_VOTES", 0)
     item = item_of(logits)
     assert len(item["sampled"].votes) == 7
-    assert MeasureCased()(item)["row"] == pytest.approx(exact, abs=1e-3)
+    assert MeasureCased()(item)["row"] == same_row(exact, abs=1e-3)
 
 
 def test_each_lesion_has_its_size_place_and_own_confidence():

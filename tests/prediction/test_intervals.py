@@ -1,29 +1,14 @@
 import numpy as np
 import pytest
 import torch
+from helpers import same_row
 from known_maps import blob_logits, item_of
 
-from monai_uq import InputError, MeasureCased, ScaleTemperatured
+from monai_uq import MeasureCased, ScaleTemperatured
 from monai_uq.calibration.ejection import ejection_fractions
 from monai_uq.calibration.temperature import fit_temperature, loss_by_temperature
-from monai_uq.uncertainty.conformal import conformal_factor
 
 CALIBRATION = {"temperature": 2.0, "interval_factors": {"volume_1": 0.25}, "num_cases": 9, "source": "ensemble"}
-
-
-@pytest.mark.parametrize(("count", "level", "expected"), [(9, 0.9, 0.9), (25, 0.9, 24 / 26), (19, 0.95, 0.95)])
-def test_intervals_hold_their_share_of_heavy_tailed_errors(count, level, expected):
-    errors = np.abs(np.random.default_rng(0).standard_t(2, (6000, count + 1)))
-    assert np.mean([row[0] <= conformal_factor(row[1:], level) for row in errors]) == pytest.approx(expected, abs=0.012)
-
-
-@pytest.mark.parametrize(
-    ("count", "level", "message"),
-    [(8, 0.9, "at least 9 .* Add 1, .* at most 0.88"), (50, 0.99, "at least 99"), (50, 90, "between 0 and 1")],
-)
-def test_too_few_cases_are_refused_with_the_number_needed(count, level, message):
-    with pytest.raises(InputError, match=message):
-        conformal_factor(np.ones(count), level)
 
 
 @pytest.mark.parametrize(("activation", "temperature"), [("softmax", 1.7), ("sigmoid", 0.6)])
@@ -57,7 +42,7 @@ def test_a_calibration_is_used_for_its_own_source_alone(caplog):
     assert own["volume_ml_1_high"] - own["volume_ml_1"] == pytest.approx(
         (plain["volume_ml_1_high"] - own["volume_ml_1"]) / 4
     )
-    assert foreign == plain
+    assert foreign == same_row(plain)
     assert "made with source dropout, not ensemble" in caplog.text
     assert ScaleTemperatured(other)(item)["prob"] is item["prob"]
 

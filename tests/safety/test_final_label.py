@@ -1,13 +1,14 @@
 """The table describes the label that the user gets, and the mathematics holds in the files that are written."""
 
 import json
+import math
 from types import SimpleNamespace
 
 import nibabel as nib
 import numpy as np
 import pytest
 import torch
-from helpers import dropout_net, load, noise, oblique_affine, read_table, refusal, run_bundle, save
+from helpers import dropout_net, load, noise, oblique_affine, read_table, refusal, run_bundle, same_row, save
 from monai import transforms as mt
 from monai.data import DataLoader, Dataset
 from monai.engines import SupervisedEvaluator
@@ -37,7 +38,7 @@ def test_a_removed_piece_leaves_the_volume_the_interval_and_the_confidence(tmp_p
 
     rows = [drop_in(save(tmp_path / "a.nii", cubes(both)), tmp_path, postprocess=largest) for both in (True, False)]
     assert rows[0]["volume_ml_1"] == pytest.approx(3.375)
-    assert rows[0] == pytest.approx(rows[1], rel=1e-4)
+    assert rows[0] == same_row(rows[1], rel=1e-4)
 
 
 POSTPROCESSINGS = {
@@ -170,7 +171,9 @@ def evaluated(tmp_path, volumes, truths, steps):
     ]
     out = tmp_path / str(len(steps))
     scores = monai_uq.SegmentationScores(out, [0, 1])
-    calibrator = monai_uq.SegmentationCalibrator(out, monai_uq.ModelSpec("x", ["T1"], {0: "no", 1: "yes"}, {}), 0.5)
+    calibrator = monai_uq.SegmentationCalibrator(
+        out, monai_uq.ModelSpec("x", ["T1"], {0: "no", 1: "yes"}, {}), 0.5, 0.5
+    )
     loader, inferer = DataLoader(Dataset(cases, preprocessing)), monai_uq.MCDropoutInferer(4, seed=0)
     options = {"postprocessing": mt.Compose(postprocessing), "val_handlers": [scores, calibrator]}
     SupervisedEvaluator("cpu", loader, Threshold(), inferer=inferer, **options).run()
@@ -236,7 +239,9 @@ def test_a_step_of_ones_own_that_halves_the_image_keeps_its_volume_and_interval(
     halve = mt.Lambdad("image", lambda image: image[:, ::2], inv_func=lambda image: image.repeat_interleave(2, dim=1))
     path = save(tmp_path / "a.nii", block(), AFFINE)
     row = drop_in(path, tmp_path, [halve], postprocess)
-    assert (row["volume_ml_1"], row["volume_ml_1_high"]) == pytest.approx((0.768, 0.768 + 0.0016))
+    assert (row["volume_ml_1"], row["volume_ml_1_high"]) == pytest.approx(
+        (0.768, 0.768 + 0.0016 * math.sqrt(0.01 / 0.1)), rel=1e-5
+    )
 
 
 def test_a_single_slice_may_be_squeezed(tmp_path):

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from helpers import config_files, read_table, refusal, run_bundle, save
+from helpers import config_files, read_table, refusal, run_bundle, same_row, save
 from label_apps import free_port
 from monai.bundle import ConfigParser, ConfigWorkflow, run
 from monai.data import decollate_batch, list_data_collate
@@ -33,7 +33,7 @@ def numbers(row):
     """A row from a file, a function or a server, in one form."""
     cells = {name: {"True": 1, "False": 0, "": None}.get(cell, cell) for name, cell in row.items()}
     return {
-        name: float("nan" if cell is None else cell)
+        name: cell if name in ("decision", "reason") else float("nan" if cell is None else cell)
         for name, cell in cells.items()
         if name not in ("case", "report_id")
     }
@@ -100,8 +100,11 @@ def test_all_five_ways_in_give_the_row_of_predict(misses_an_organ, organ_weights
     item = parser.get_parsed_content("preprocessing")({"image": str(image)})
     item["pred"] = parser.get_parsed_content("inferer")(item["image"][None], parser.get_parsed_content("network"))[0]
     rows["stock app"] = Compose(parser.get_parsed_content("post_transforms"))(item)["result"]["scores"]
+    for way in ("overlay", "transform"):
+        # These two were told no names.
+        rows[way]["reason"] = rows[way]["reason"].replace("label 2", spec.labels[2])
     for way, row in rows.items():
-        assert numbers(row) == pytest.approx(numbers(expected), rel=1e-5, nan_ok=True), way
+        assert numbers(row) == same_row(numbers(expected), rel=1e-5), way
 
 
 @pytest.mark.parametrize("bundle", ["hippocampus_surface_ppca", "cardiac_contour_ppca"])
@@ -129,7 +132,7 @@ def test_an_ensemble_is_calibrated_and_the_key_says_when_that_holds(organ_weight
         torch.manual_seed(seed)
         monai_uq.save_weights(monai_uq.build_network(spec), spec, path)
     command = [ORGAN, str(data), "--checkpoint", *map(str, members[:2])]
-    main(["calibrate", *command, "--output_dir", str(tmp_path / "fit"), "--level", "0.75"])
+    main(["calibrate", *command, "--output_dir", str(tmp_path / "fit"), "--level", "0.7"])
     assert "phantom" not in (tmp_path / "fit" / "calibration.json").read_text()
     main(["evaluate", *command, "--output_dir", str(tmp_path / "out"), "--calibration", str(tmp_path / "fit")])
     # The four new cases have calibrated, which leaves the weights' own test case.
@@ -175,6 +178,7 @@ def calibrated_weights(organ_weights, organ_data, tmp_path_factory):
         "num_samples": 3,
         "section": "test",
         "level": 0.5,
+        "confidence": 0.5,
     }
     run_bundle(ORGAN, "inference", "calibrate", output_dir=(folder := tmp_path_factory.mktemp("fit")), **options)
     return folder / "model.pt"
@@ -204,7 +208,7 @@ def test_shards_complete_one_set_of_tables(study, tmp_path, order):
     statuses = []
     for shard in order:
         main(["evaluate", str(study / "saved"), str(study), "--output_dir", str(tmp_path / "shared"), "--shard", shard])
-        monai_uq.calibrate(study / "saved", study, tmp_path / "fit", 0.8, shard=shard)
+        monai_uq.calibrate(study / "saved", study, tmp_path / "fit", 0.7, shard=shard)
         statuses.append(
             (
                 json.loads((tmp_path / "shared" / "run.json").read_bytes())["status"],
@@ -252,7 +256,7 @@ def test_a_dry_run_lists_cases_and_problems_and_writes_nothing(study, tmp_path, 
     for text in (
         "case01.nii.gz: the label's grid",
         "holds no prediction of case04",
-        "need at least 9",
+        "need at least 16",
         "5 case(s), 3 problem(s)",
     ):
         assert text in printed
@@ -293,7 +297,7 @@ def test_every_mean_has_an_interval_in_which_patients_are_the_unit(study, tmp_pa
         return monai_uq.evaluate(study / "saved", tmp_path / "list.csv", tmp_path / "out").summary
 
     two, scores = summary("aabbb"), read_table(tmp_path / "out" / "scores.csv")
-    for name in list(scores[0])[1:]:
+    for name in filter(scores[0].get, list(scores[0])[1:]):
         values = [float(row[name]) for row in scores]
         assert [two[f"{name}_low"], two[f"{name}_high"]] == pytest.approx(
             sorted(map(np.mean, (values[:2], values[2:]))), rel=1e-4

@@ -1,0 +1,38 @@
+"""A labelled case, as the fits of a verdict need it."""
+
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from monai_uq.metrics.overlap import mean_of_defined
+from monai_uq.prediction.evidence import Evidence
+from monai_uq.prediction.traits import Traits
+
+
+@dataclass(frozen=True)
+class Example:
+    """A real case, or a degraded copy of one.
+
+    Attributes:
+        dices: the true Dice of each structure that the prediction or the truth holds, by label value.
+    """
+
+    evidence: Evidence
+    traits: Traits
+    dices: dict[int, float]
+
+    @property
+    def dice(self) -> float:
+        """A structure that is rightly absent does not flatter it."""
+        return mean_of_defined(self.dices.values()) if self.dices else 1.0
+
+    def to_plain(self) -> dict[str, Any]:
+        return asdict(self)
+
+    @classmethod
+    def from_plain(cls, plain: Mapping[str, Any]) -> "Example":
+        """JSON has made texts of the label values."""
+        seen = plain["evidence"]
+        soft_dices = {int(value): dice for value, dice in seen["soft_dices"].items()}
+        dices = {int(value): dice for value, dice in plain["dices"].items()}
+        return cls(Evidence(soft_dices, tuple(seen["missed"]), seen["failure"]), plain["traits"], dices)

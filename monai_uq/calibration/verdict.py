@@ -1,0 +1,156 @@
+"""A case's verdict: its expected Dice, its familiarity, and whether it must be reviewed."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from monai_uq.calibration.acceptance import PATIENTS_NEEDED, Acceptance, price_of_accepting
+from monai_uq.calibration.dice import DiceEstimator
+from monai_uq.calibration.examples import Example
+from monai_uq.calibration.familiarity import MIN_PATIENTS, Familiarity, describe_group
+from monai_uq.prediction.evidence import Evidence
+from monai_uq.prediction.traits import Traits
+from monai_uq.uncertainty.conformal import Guarantee
+
+ACCEPT, REVIEW = "accept", "review"
+NO_CALIBRATION = "There is no calibration for this model and these settings."
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """A figure that cannot honestly be given is NaN, and the reason says why.
+
+    Attributes:
+        is_void: whether the scan is unfamiliar or the prediction has failed, so that no promise holds for it.
+        accepted_up_to: the highest ``min_dice`` at which it is accepted.
+        structures: the expected Dice of each, and its lower bound, by label value.
+    """
+
+    reason: str
+    is_void: bool = False
+    expected_dice: float = math.nan
+    expected_dice_low: float = math.nan
+    familiarity: float = math.nan
+    accepted_up_to: float = math.nan
+    structures: Mapping[int, tuple[float, float]] = field(default_factory=dict)
+
+    @property
+    def columns(self) -> dict[str, Any]:
+        """Those of ``cases.csv``."""
+        figures = ("expected_dice", "expected_dice_low", "familiarity", "accepted_up_to")
+        decision = {"decision": REVIEW if self.reason else ACCEPT, "reason": self.reason}
+        return {name: getattr(self, name) for name in figures} | decision
+
+    def structure_columns(self, value: int) -> dict[str, float]:
+        expected, low = self.structures.get(value, (math.nan, math.nan))
+        return {"expected_dice": expected, "expected_dice_low": low}
+
+
+@dataclass(frozen=True)
+class VerdictFit:
+    """The part of a calibration that gives verdicts. A part is None if the cases or the model did not allow it.
+
+    Attributes:
+        num_patients: behind it. 0 for a calibration of version 0.1.0, which has no such part.
+        confidence: with which the calibration's intervals and bounds reach their level.
+    """
+
+    num_patients: int = 0
+    confidence: float | None = None
+    familiarity: Familiarity | None = None
+    dice: DiceEstimator | None = None
+    acceptance: Acceptance | None = None
+
+    @classmethod
+    def fit(
+        cls, examples: Sequence[Example], patients: Sequence[int], copies: Sequence[Example], guarantee: Guarantee
+    ) -> "VerdictFit":
+        """To real cases, with the number of each one's patient, and to any degraded copies of them."""
+        count = len(set(patients))
+        familiarity = Familiarity.fit([case.traits for case in examples], patients) if count >= MIN_PATIENTS else None
+        has_doubt = any(case.evidence.soft_dices for case in examples) and count >= guarantee.patients_needed
+        dice = DiceEstimator.fit(examples, patients, copies, guarantee, familiarity) if has_doubt else None
+        acceptance = Acceptance.fit(examples, patients) if has_doubt and count >= PATIENTS_NEEDED else None
+        return cls(count, guarantee.confidence, familiarity, dice, acceptance)
+
+    @classmethod
+    def from_plain(cls, plain: Mapping[str, Any]) -> "VerdictFit":
+        readers: dict[str, Callable[[Any], Any]] = {
+            "familiarity": Familiarity.from_plain,
+            "dice": lambda stored: DiceEstimator(**stored),
+            "acceptance": lambda stored: Acceptance(**stored),
+        }
+        return cls(**dict(plain) | {name: read(plain[name]) for name, read in readers.items() if plain.get(name)})
+
+    def to_plain(self) -> dict[str, Any]:
+        return asdict(self)
+
+    def judge(self, evidence: Evidence, traits: Traits, names: Mapping[int, str], min_dice: float | None) -> Verdict:
+        """``names`` are those of the structures."""
+        p_value, unfamiliarity = math.nan, ""
+        if self.familiarity:
+            group, distance = self.familiarity.strangest(traits)
+            p_value = self.familiarity.p_value(distance)
+            if self.familiarity.is_unfamiliar(p_value):
+                unfamiliarity = f"The scan is unlike those of the calibration in {describe_group(group, names)}."
+        fault = f"{evidence.failure} {unfamiliarity}".strip()
+        verdict = Verdict(fault, bool(fault), familiarity=p_value)
+        if self.dice and (evidence.soft_dices or evidence.missed):
+            verdict = self._with_dice(verdict, self.dice, evidence, traits)
+        return verdict if fault else replace(verdict, reason=self._why_review(verdict, evidence, min_dice))
+
+    def price_on(self, examples: Sequence[Example], patients: Sequence[int]) -> list[dict[str, float]]:
+        """What accepting costs on the very cases of the fit. Each one's familiarity is that without its patient."""
+        limits = [self.judge(case.evidence, case.traits, {}, None).accepted_up_to for case in examples]
+        if self.familiarity:
+            flagged = self.familiarity.flagged_cases(patients)
+            limits = [math.nan if is_flagged else limit for limit, is_flagged in zip(limits, flagged, strict=True)]
+        return price_of_accepting(limits, [case.dice for case in examples], patients)
+
+    def _with_dice(self, verdict: Verdict, dice: DiceEstimator, evidence: Evidence, traits: Traits) -> Verdict:
+        if verdict.is_void and not dice.has_seen_failures:
+            return verdict
+        expected = dice.expected(evidence, traits, self.familiarity)
+        of_case = evidence.case_mean(expected)
+        structures = dict.fromkeys(evidence.missed, (0.0, math.nan))
+        if verdict.is_void:
+            structures |= {value: (figure, math.nan) for value, figure in expected.items()}
+            return replace(verdict, expected_dice=of_case, structures=structures)
+        # To lower a lower bound keeps it valid. NumPy's minimum keeps a NaN.
+        for value, figure in expected.items():
+            structures[value] = figure, float(np.minimum(dice.lower_bound(evidence.soft_dices[value], value), figure))
+        low = float(np.minimum(dice.lower_bound(evidence.soft_dice), of_case))
+        allowed = self.acceptance.highest_min_dice(evidence.soft_dice) if self.acceptance else math.nan
+        up_to = float(np.minimum(low, allowed))
+        return replace(
+            verdict, expected_dice=of_case, expected_dice_low=low, accepted_up_to=up_to, structures=structures
+        )
+
+    def _why_review(self, verdict: Verdict, evidence: Evidence, min_dice: float | None) -> str:
+        if not evidence.soft_dices:
+            return "One hard mask shows no doubt, so its Dice cannot be estimated."
+        if not self.num_patients:
+            return "The calibration is of version 0.1.0, and gives no verdicts. Calibrate again."
+        if math.isnan(verdict.expected_dice_low):
+            return "The calibration was made of hard masks or too few patients, so it gives no Dice."
+        if not self.acceptance:
+            return (
+                f"A decision needs a calibration on {PATIENTS_NEEDED} patients, and this one has {self.num_patients}."
+            )
+        if min_dice is None:
+            return "No min_dice was given, so nothing is accepted."
+        return "" if verdict.accepted_up_to >= min_dice else f"Its Dice may be below {min_dice:g}."
+
+
+def verdict_without_calibration(evidence: Evidence) -> Verdict:
+    return Verdict(f"{evidence.failure} {NO_CALIBRATION}".strip(), bool(evidence.failure))
+
+
+def review_order(row: Mapping[str, Any]) -> tuple[bool, bool, float]:
+    """Sorts rows of ``cases.csv``: cases for which no promise holds, then the others to review, each worst first."""
+    figures = [row.get(name) for name in ("expected_dice", "confidence")]
+    quality = next((figure for figure in figures if figure is not None and math.isfinite(figure)), 0.0)
+    return row.get("decision") == ACCEPT, bool(row.get("calibrated")), quality

@@ -1,0 +1,131 @@
+"""A hundred or so numbers that describe a scan and its outlines, by which an unfamiliar one is told.
+
+The image goes through a fixed bank of filters, which every kind of model can have. All numbers are means over the
+whole scan or over a whole structure, so no scan can be rebuilt from them.
+"""
+
+import math
+
+import numpy as np
+import torch
+from nibabel.affines import apply_affine, voxel_sizes
+from scipy import ndimage
+from torch.nn import functional
+
+from monai_uq.base.grid import Grid
+from monai_uq.inferers.windows import without_metadata
+from monai_uq.io.images import turn_like
+from monai_uq.io.input_grid import affine_of
+from monai_uq.prediction.prediction import Prediction
+
+# Groups of numbers by name: GEOMETRY, CONTRAST, TEXTURE, SHADING, and for each structure K "shape_K" and "look_K".
+Traits = dict[str, list[float]]
+GEOMETRY, CONTRAST, TEXTURE, SHADING, SHAPE, LOOK = "geometry", "contrast", "texture", "shading", "shape", "look"
+
+# Means over a lattice of this many voxels are exact enough, and cost a whole-body CT no more than a crop.
+_MAX_VOXELS = 200_000
+_PERCENTILES = (1, 10, 25, 50, 75, 90, 99)
+_NUM_SCALES = 3
+# In standard deviations of the image. It keeps the logarithm of a flat image finite.
+_FAINTEST = 0.01
+
+
+def traits_of(prediction: Prediction) -> Traits:
+    """They do not depend on the unit of the intensities, nor on the format of the file."""
+    image = prediction.image
+    if prediction.image_is_as_stored and image.dim() == 4 and min(image.shape[1:]) > 1:
+        image = turn_like(image, np.eye(4))
+    values = without_metadata(image).cpu().float()
+    channels = [_standardized(channel) for channel in values.reshape(len(values), *(*values.shape[1:], 1)[:3]).numpy()]
+    spacing = voxel_sizes(affine_of(image))
+    traits = {
+        GEOMETRY: _geometry(prediction.grid, spacing * channels[0].shape),
+        CONTRAST: [level for channel in channels for level in np.percentile(_lattice(channel), _PERCENTILES)],
+        TEXTURE: [energy for channel in channels for energy in _texture(channel)],
+        SHADING: [trend for channel in channels for trend in _shading(channel)],
+    }
+    outlined = prediction.outlined()
+    to_image = np.linalg.solve(affine_of(image), outlined.affine)
+    for value, voxels in outlined.voxels.items():
+        if len(voxels):
+            inside, rim, around = (apply_affine(to_image, places) for places in _layers(voxels, outlined.shape))
+            size = len(voxels) * abs(np.linalg.det(outlined.affine[:3, :3]))
+            traits[f"{SHAPE}_{value}"] = _shape(inside, size, channels[0].shape, spacing)
+            traits[f"{LOOK}_{value}"] = [level for channel in channels for level in _look(channel, inside, rim, around)]
+    return {group: [round(float(number), 5) for number in numbers] for group, numbers in traits.items()}
+
+
+def _geometry(grid: Grid, field_of_view: np.ndarray) -> list[float]:
+    """Logarithms of the input voxel's sides, and of the field that the model sees. Axes come in any order."""
+    spacing = np.where(np.arange(3) < grid.measured_axes, grid.spacing, 1)
+    return [*np.log(np.sort(spacing)), *np.log(np.sort(field_of_view))]
+
+
+def _lattice(values: np.ndarray) -> np.ndarray:
+    long_axes = max(sum(size > 32 for size in values.shape), 1)
+    step = math.ceil((values.size / _MAX_VOXELS) ** (1 / long_axes))
+    return values[tuple(slice(None, None, step if size > 32 else 1) for size in values.shape)]
+
+
+def _standardized(channel: np.ndarray) -> np.ndarray:
+    sample = _lattice(channel).astype(np.float64)
+    sample = sample.clip(*np.percentile(sample, [0.1, 99.9]))
+    return (channel - np.float32(sample.mean())) / np.float32(sample.std() or 1)
+
+
+def _texture(channel: np.ndarray) -> list[float]:
+    """At each scale and along each axis, the logarithms of the mean slope and of its ratio to the mean curvature."""
+    energies = []
+    for _ in range(_NUM_SCALES):
+        for axis in range(3):
+            rows = np.moveaxis(channel, axis, 0)
+            if len(rows) < 3:
+                energies += [0.0, 0.0]
+                continue
+            before, middle, after = (_lattice(rows[start : len(rows) - 2 + start]) for start in range(3))
+            slope = np.abs(after - before).mean() + _FAINTEST
+            curvature = np.abs(after + before - 2 * middle).mean() + _FAINTEST
+            energies += [math.log(slope), math.log(curvature / slope)]
+        halved = [min(size, 2) for size in channel.shape]
+        channel = functional.avg_pool3d(torch.from_numpy(channel)[None], halved)[0].numpy()
+    return energies
+
+
+def _shading(channel: np.ndarray) -> list[float]:
+    """How the intensity rises along each axis, towards its two ends, and along each diagonal."""
+    sample = _lattice(channel)
+    x, y, z = np.meshgrid(*((2 * np.arange(size) + 1) / size - 1 for size in sample.shape), indexing="ij", sparse=True)
+    return [float((sample * trend).mean()) for trend in (x, y, z, x * x, y * y, z * z, x * y, x * z, y * z)]
+
+
+def _layers(voxels: np.ndarray, shape: tuple[int, ...]) -> list[np.ndarray]:
+    """Indices (N, 3) of a structure's voxels, of its outermost ones, and of those just outside it."""
+    places = np.array(np.unravel_index(voxels, (*shape, 1)[:3])).T
+    corner = places.min(axis=0) - 1
+    mask = np.zeros(places.max(axis=0) - corner + 2, dtype=bool)
+    mask[tuple((places - corner).T)] = True
+    neighbours = ndimage.generate_binary_structure(3, 1)
+    if (*shape, 1)[2] == 1:
+        neighbours[:, :, [0, 2]] = False
+    rim, around = mask & ~ndimage.binary_erosion(mask, neighbours), ndimage.binary_dilation(mask, neighbours) & ~mask
+    layers = [places, np.argwhere(rim) + corner, np.argwhere(around) + corner]
+    return [layer[:: math.ceil(len(layer) / _MAX_VOXELS)] for layer in layers]
+
+
+def _shape(places: np.ndarray, size: float, image_shape: tuple[int, ...], spacing: np.ndarray) -> list[float]:
+    """The logarithm of its size; and along the image's axes its place, extent, tilt and lopsidedness."""
+    centre = places.mean(axis=0)
+    # A voxel has an extent of its own.
+    deviations = np.sqrt(places.var(axis=0) + 1 / 12)
+    scaled = (places - centre) / deviations
+    tilts = (scaled.T @ scaled / len(scaled))[np.triu_indices(3, 1)]
+    lopsidedness = np.arcsinh((scaled**3).mean(axis=0))
+    return [math.log(size), *((centre + 0.5) / image_shape), *np.log(deviations * spacing), *tilts, *lopsidedness]
+
+
+def _look(channel: np.ndarray, inside: np.ndarray, rim: np.ndarray, around: np.ndarray) -> list[float]:
+    """The mean and deviation of the intensity in a structure and around it, and the step at its outline."""
+    within, at_rim, beyond = (
+        ndimage.map_coordinates(channel, places.T, order=1, mode="nearest") for places in (inside, rim, around)
+    )
+    return [within.mean(), within.std(), beyond.mean(), beyond.std(), at_rim.mean() - beyond.mean()]

@@ -1,0 +1,24 @@
+"""The price of the decision's guarantee, as a table and in the log."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from monai_uq.io.tables import write_csv
+
+logger = logging.getLogger(__name__)
+
+_COLUMNS = ("min_dice", "share_to_review", "share_wrongly_accepted", "share_below_min_dice")
+
+
+def write_prices(rows: Sequence[Mapping[str, float]], path: Path) -> None:
+    """The log shows them only if some case can be accepted."""
+    write_csv(rows, path, _COLUMNS)
+    if any(row["share_to_review"] < 1 for row in rows):
+        lines = [
+            f"{row['min_dice']:8.2f} {row['share_to_review']:10.0%} {row['share_wrongly_accepted']:17.1%}"
+            for row in rows
+        ]
+        logger.info(
+            "The price of a decision, as in %s:\nmin_dice  to review  wrongly accepted\n%s", path, "\n".join(lines)
+        )
