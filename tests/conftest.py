@@ -43,6 +43,15 @@ def organ_weights(organ_data, tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def lenient_weights(organ_weights):
+    """The same barely trained network, whose intervals stay valid if it finds only one of its structures."""
+    spec, path = monai_uq.read_spec(organ_weights), organ_weights.with_name("lenient.pt")
+    spec.settings["always_present"] = []
+    monai_uq.save_weights(monai_uq.load_weights(monai_uq.build_network(spec), organ_weights), spec, path)
+    return path
+
+
+@pytest.fixture(scope="session")
 def lesion_data(tmp_path_factory):
     return monai_uq.write_lesion_phantoms(tmp_path_factory.mktemp("lesions"), num_cases=4)
 

@@ -14,8 +14,9 @@ FALSE_ALARMS = 0.05
 MIN_PATIENTS = 5
 
 # The least deviation that a trait is taken to have, so that one which never varies flags no rounding error.
-_LEAST_DEVIATION = {GEOMETRY: 0.1, CONTRAST: 0.03, TEXTURE: 0.03, SHADING: 0.01, SHAPE: 0.02, LOOK: 0.03}
+_LEAST_DEVIATION = {GEOMETRY: 0.05, CONTRAST: 0.03, TEXTURE: 0.03, SHADING: 0.01, SHAPE: 0.02, LOOK: 0.03}
 _MIN_SHRINKAGE = 0.1
+_LEAST_REACH = 1.0
 _MAX_FOLDS = 40
 _IN_WORDS = {
     GEOMETRY: "its voxel size or field of view",
@@ -34,10 +35,12 @@ class UsualTraits:
     Attributes:
         centre: (D,).
         whitening: (D, D), which turns a difference from the centre into independent standard normal numbers.
+        reach: the distance within which 9 in 10 usual scans lie.
     """
 
     centre: list[float]
     whitening: list[list[float]]
+    reach: float = 1.0
 
     @classmethod
     def fit(cls, rows: np.ndarray, least_deviation: float) -> "UsualTraits":
@@ -80,12 +83,14 @@ class Familiarity:
         groups, distances = {}, np.zeros(len(traits))
         for name, cases in _common_groups(traits, patients).items():
             rows, least = np.array([traits[case][name] for case in cases]), _LEAST_DEVIATION[name.partition("_")[0]]
-            groups[name] = UsualTraits.fit(rows, least)
-            folds = owners[cases] % _MAX_FOLDS
+            folds, left_out = owners[cases] % _MAX_FOLDS, np.zeros(len(cases))
             for fold in np.unique(folds):
                 of_others = UsualTraits.fit(rows[folds != fold], least)
-                for case in cases[folds == fold]:
-                    distances[case] = max(distances[case], of_others.distance(traits[case][name]))
+                left_out[folds == fold] = [of_others.distance(row) for row in rows[folds == fold]]
+            # Otherwise one group with a long tail would set the threshold for all.
+            reach = max(float(np.quantile(left_out, 0.9)), _LEAST_REACH)
+            groups[name] = replace(UsualTraits.fit(rows, least), reach=reach)
+            distances[cases] = np.maximum(distances[cases], left_out / reach)
         return cls(groups, distances.round(5).tolist(), patient_weights(patients).tolist())
 
     @classmethod
@@ -94,8 +99,10 @@ class Familiarity:
         return cls(groups, plain["distances"], plain["weights"])
 
     def strangest(self, traits: Traits) -> tuple[str, float]:
-        """The group in which a scan lies farthest from the usual, and how far."""
-        distances = {name: usual.distance(traits[name]) for name, usual in self.groups.items() if name in traits}
+        """The group in which a scan lies farthest from the usual, and how many times its reach that is."""
+        distances = {
+            name: usual.distance(traits[name]) / usual.reach for name, usual in self.groups.items() if name in traits
+        }
         return max(distances.items(), key=lambda pair: pair[1], default=(GEOMETRY, 0.0))
 
     def p_value(self, distance: float) -> float:

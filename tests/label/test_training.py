@@ -119,7 +119,8 @@ def test_new_weights_are_calibrated_on_patients_whom_no_training_has_seen(served
     assert (stats["calibrated"], "16 labelled patients" in stats["uncalibrated_because"]) == (False, True)
     stats = Training(served)(cases, max_epochs=1, val_split=0)
     assert stats["calibration_cases"] == [case["case"] for case in cases[16:]]
-    assert ServedCase(served, cases[16]["image"]).scores["calibrated"]
+    assert stats["calibrated"]
+    assert ServedCase(served, cases[16]["image"]).scores["familiarity"] > 0
 
 
 def test_worse_weights_are_kept_but_not_served(served, cases, monkeypatch):

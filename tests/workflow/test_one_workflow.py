@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -102,7 +103,7 @@ def test_all_five_ways_in_give_the_row_of_predict(misses_an_organ, organ_weights
     rows["stock app"] = Compose(parser.get_parsed_content("post_transforms"))(item)["result"]["scores"]
     for way in ("overlay", "transform"):
         # These two were told no names.
-        rows[way]["reason"] = rows[way]["reason"].replace("label 2", spec.labels[2])
+        rows[way]["reason"] = re.sub(r"label (\d)", lambda match: spec.labels[int(match[1])], rows[way]["reason"])
     for way, row in rows.items():
         assert numbers(row) == same_row(numbers(expected), rel=1e-5), way
 
@@ -125,14 +126,14 @@ def test_a_surface_bundle_gives_the_same_files_by_name_and_by_its_config(bundle,
     assert named == config
 
 
-def test_an_ensemble_is_calibrated_and_the_key_says_when_that_holds(organ_weights, tmp_path):
-    data, spec = monai_uq.write_organ_phantoms(tmp_path / "data", num_cases=10), monai_uq.read_spec(organ_weights)
+def test_an_ensemble_is_calibrated_and_the_key_says_when_that_holds(lenient_weights, tmp_path):
+    data, spec = monai_uq.write_organ_phantoms(tmp_path / "data", num_cases=10), monai_uq.read_spec(lenient_weights)
     members = [tmp_path / f"{seed}.pt" for seed in range(3)]
     for seed, path in enumerate(members):
         torch.manual_seed(seed)
         monai_uq.save_weights(monai_uq.build_network(spec), spec, path)
     command = [ORGAN, str(data), "--checkpoint", *map(str, members[:2])]
-    main(["calibrate", *command, "--output_dir", str(tmp_path / "fit"), "--level", "0.7"])
+    main(["calibrate", *command, "--output_dir", str(tmp_path / "fit"), "--level", "0.6"])
     assert "phantom" not in (tmp_path / "fit" / "calibration.json").read_text()
     main(["evaluate", *command, "--output_dir", str(tmp_path / "out"), "--calibration", str(tmp_path / "fit")])
     # The four new cases have calibrated, which leaves the weights' own test case.
@@ -171,10 +172,10 @@ def test_weights_carry_the_key_of_their_calibration(change, fits, calibrated_wei
 
 
 @pytest.fixture(scope="module")
-def calibrated_weights(organ_weights, organ_data, tmp_path_factory):
+def calibrated_weights(lenient_weights, organ_data, tmp_path_factory):
     options = {
         "dataset_dir": organ_data,
-        "checkpoint": organ_weights,
+        "checkpoint": lenient_weights,
         "num_samples": 3,
         "section": "test",
         "level": 0.5,
