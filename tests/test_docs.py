@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 from foreign_bundles import write_bundle
-from helpers import TINY_HIPPOCAMPUS, TINY_STROKE, TINY_SURFACE, dropout_net, load, noise, save
+from helpers import TINY_HIPPOCAMPUS, TINY_STROKE, TINY_SURFACE, dropout_net, load, noise, refusal, save
 from monai.data import DataLoader, Dataset
 from monai.engines import SupervisedEvaluator
 from monai.inferers import SlidingWindowInferer
@@ -115,6 +115,10 @@ def test_shell_examples(page, data, tmp_path, monkeypatch):
         if program == "monai-uq":
             if arguments[0] in ("predict", "calibrate", "evaluate") and "saved" not in arguments[1]:
                 arguments += ["--num_samples", "2"]
+            if "--min_dice" in arguments and "--calibration" in arguments:
+                # Two patients calibrate, which is too few for a decision.
+                assert "needs 19" in refusal(main, arguments, kind=SystemExit)
+                arguments = arguments[: arguments.index("--min_dice")] + arguments[arguments.index("--min_dice") + 2 :]
             if arguments[0] == "calibrate":
                 arguments += ["--level", "0.5", "--confidence", "0.5"]
             main(arguments)

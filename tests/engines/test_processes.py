@@ -42,7 +42,7 @@ def predict(bundle, folder, *overlays, **overrides):
 
 def calibrate(folder, *overlays, **overrides):
     """With a metric of MONAI's kind beside the calibrator. The cases are not shared out evenly."""
-    options = {"dataset_dir": "organs", "section": "all", "dataset#data": "$@cases[:3]", "level": 0.5, "num_samples": 2}
+    options = {"dataset_dir": "others", "checkpoint": "hippocampus_uq/model.pt", "level": 0.5, "num_samples": 2}
     options["evaluator#key_val_metric"] = "${'brier': monai_uq.UncertaintyMetric(monai_uq.BrierScoreMetric())}"
     options["run"] = ["$@evaluator.run()", f"$torch.save(@evaluator.state.metrics, '{folder}/metrics_{rank()}.pt')"]
     run_bundle(
@@ -88,6 +88,7 @@ def work():
 @pytest.fixture(scope="module")
 def launched(organ_data, lesion_data, heart_data, tmp_path_factory):
     folder = tmp_path_factory.mktemp("processes")
+    monai_uq.write_organ_phantoms(folder / "others", num_cases=3, seed=1)
     for name, data in {"organs": organ_data, "lesions": lesion_data, "hearts": heart_data}.items():
         (folder / name).symlink_to(data)
     (folder / "mixed").mkdir()
@@ -147,9 +148,10 @@ def test_two_processes_give_the_calibration_and_metrics_of_one(launched, monkeyp
     calibrate("calibrated_one")
     folders = (Path("calibrated_one"), Path("calibrated_two"))
     one, two = (monai_uq.read_spec(folder / "model.pt").calibration["segmentation"] for folder in folders)
-    assert two.pop("source") == one.pop("source")
+    assert (two.pop("source"), two.pop("key")) == (one.pop("source"), one.pop("key"))
+    assert two.pop("verdicts")["num_patients"] == one.pop("verdicts")["num_patients"] == 3
     for name in one:
-        assert two[name] == pytest.approx(one[name], rel=1e-3)
+        assert two[name] == (one[name] if isinstance(one[name], str) else pytest.approx(one[name], rel=1e-3))
     one, two = (torch.load(folder / "metrics_0.pt", weights_only=True) for folder in folders)
     assert two["brier"] == pytest.approx(one["brier"], rel=1e-4)
 
