@@ -33,11 +33,13 @@ class DiceEstimator:
 
     Attributes:
         curves: by label value, the ceiling, the offset and a weight for each of :func:`symptoms`.
+        known_values: the structures that were both found and labelled. Of any other, no Dice is expected.
         error_factors: by label value, how many times the Dice that the model expects to lose it may really lose.
         has_seen_failures: whether there were degraded copies. Otherwise the curves say nothing of a strange scan.
     """
 
     curves: dict[str, list[float]]
+    known_values: list[int]
     error_factors: dict[str, float]
     has_seen_failures: bool
 
@@ -61,12 +63,13 @@ class DiceEstimator:
             for name, table in rows.items()
             if name == _ANY or len(table) >= _MIN_EXAMPLES
         }
-        return cls(curves, guarantee.bounds(_relative_errors(examples, patients)), bool(copies))
+        known_values = sorted(int(name) for name in rows if name != _ANY)
+        return cls(curves, known_values, guarantee.bounds(_relative_errors(examples, patients)), bool(copies))
 
     def expected(self, evidence: Evidence, traits: Traits, familiarity: Familiarity | None) -> dict[int, float]:
-        """Of each structure that was found."""
-        expected = {}
-        for value in evidence.soft_dices:
+        """Of each structure that was found. NaN for one that is not known."""
+        expected = dict.fromkeys(evidence.soft_dices, math.nan)
+        for value in expected.keys() & self.known_values:
             curve = np.array(self.curves.get(str(value), self.curves[_ANY]))
             expected[value] = float(_on_curve(curve, np.array(symptoms(evidence, traits, value, familiarity))))
         return expected

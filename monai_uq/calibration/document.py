@@ -13,6 +13,7 @@ from monai.config import PathLike
 from monai_uq.base.errors import InputError
 from monai_uq.calibration.key import MODEL
 from monai_uq.calibration.segmentation import SegmentationCalibration
+from monai_uq.calibration.verdict import VerdictFit
 from monai_uq.io.tables import write_json
 from monai_uq.shapes.calibration import SurfaceCalibration
 
@@ -32,6 +33,7 @@ _FIT_SCHEMA = {
         "temperature": _POSITIVE,
         "variance_scale": _POSITIVE,
         "num_cases": {"type": "integer"},
+        "verdicts": {"type": "object"},
     },
 }
 _SCHEMA = {
@@ -81,13 +83,14 @@ class Calibration:
             fields = content[kind]
             if fields.get("constant_variance", 0) is None:
                 fields["constant_variance"] = math.nan
+            VerdictFit.from_plain(fields.get("verdicts", {}))
             return cls(_KINDS[kind](**fields), content["cases"], content.get("predictions", cls.predictions))
         except InputError:
             raise
         except jsonschema.ValidationError as error:
             cause = f"{error.json_path}: {error.message}" if len(error.message) < 200 else "it holds no fit"
             raise InputError(f"{file}: is no calibration ({cause}). {fix}") from error
-        except (OSError, ValueError, TypeError) as error:
+        except (OSError, ValueError, TypeError, KeyError, AttributeError) as error:
             raise InputError(f"{file}: cannot be read as a calibration ({error}). {fix}") from error
 
     def write(self, path: Path) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from monai_uq.prediction.traits import CONTRAST, GEOMETRY, LOOK, SHADING, SHAPE, TEXTURE, Traits
+from monai_uq.prediction.traits import CONTRAST, GEOMETRY, LOOK, SHADING, SHAPE, TEXTURE, Traits, parse_group
 from monai_uq.uncertainty.conformal import patient_weights
 
 FALSE_ALARMS = 0.05
@@ -56,9 +56,7 @@ class UsualTraits:
         return cls(centre.round(5).tolist(), whitening.round(4).tolist())
 
     def distance(self, traits: Sequence[float]) -> float:
-        """About 1 for a usual scan, whatever D is. Infinite for a scan with other channels."""
-        if len(traits) != len(self.centre):
-            return math.inf
+        """About 1 for a usual scan, whatever D is."""
         return math.sqrt(np.mean((np.array(self.whitening) @ np.subtract(traits, self.centre)) ** 2))
 
 
@@ -82,7 +80,7 @@ class Familiarity:
         owners = np.array(patients)
         groups, distances = {}, np.zeros(len(traits))
         for name, cases in _common_groups(traits, patients).items():
-            rows, least = np.array([traits[case][name] for case in cases]), _LEAST_DEVIATION[name.partition("_")[0]]
+            rows, least = np.array([traits[case][name] for case in cases]), _LEAST_DEVIATION[parse_group(name)[0]]
             folds, left_out = owners[cases] % _MAX_FOLDS, np.zeros(len(cases))
             for fold in np.unique(folds):
                 of_others = UsualTraits.fit(rows[folds != fold], least)
@@ -124,8 +122,9 @@ class Familiarity:
 
 
 def describe_group(name: str, structure_names: Mapping[int, str]) -> str:
-    kind, _, value = name.partition("_")
-    return _IN_WORDS[kind].format(structure_names.get(int(value or 0), f"label {value}"))
+    kind, value, channel = parse_group(name)
+    words = _IN_WORDS[kind].format(structure_names.get(value or 0, f"label {value}"))
+    return f"{words}, in channel {channel}" if channel else words
 
 
 def _common_groups(traits: Sequence[Traits], patients: Sequence[int]) -> dict[str, np.ndarray]:
@@ -133,7 +132,6 @@ def _common_groups(traits: Sequence[Traits], patients: Sequence[int]) -> dict[st
     common = {}
     for name in dict.fromkeys(name for of_case in traits for name in of_case):
         cases = [case for case, of_case in enumerate(traits) if name in of_case]
-        has_one_length = len({len(traits[case][name]) for case in cases}) == 1
-        if has_one_length and len({patients[case] for case in cases}) >= max(MIN_PATIENTS, len(set(patients)) / 2):
+        if len({patients[case] for case in cases}) >= max(MIN_PATIENTS, len(set(patients)) / 2):
             common[name] = np.array(cases)
     return common

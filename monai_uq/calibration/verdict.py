@@ -100,7 +100,7 @@ class VerdictFit:
         verdict = Verdict(fault, bool(fault), familiarity=p_value)
         if self.dice and (evidence.soft_dices or evidence.missed):
             verdict = self._with_dice(verdict, self.dice, evidence, traits)
-        return verdict if fault else replace(verdict, reason=self._why_review(verdict, evidence, min_dice))
+        return verdict if fault else replace(verdict, reason=self._why_review(verdict, evidence, names, min_dice))
 
     def price_on(self, examples: Sequence[Example], patients: Sequence[int]) -> list[dict[str, float]]:
         """What accepting costs on the very cases of the fit. Each one's familiarity is that without its patient."""
@@ -129,11 +129,16 @@ class VerdictFit:
             verdict, expected_dice=of_case, expected_dice_low=low, accepted_up_to=up_to, structures=structures
         )
 
-    def _why_review(self, verdict: Verdict, evidence: Evidence, min_dice: float | None) -> str:
+    def _why_review(
+        self, verdict: Verdict, evidence: Evidence, names: Mapping[int, str], min_dice: float | None
+    ) -> str:
         if not evidence.soft_dices:
             return "One hard mask shows no doubt, so its Dice cannot be estimated."
         if not self.num_patients:
             return "The calibration is of version 0.1.0, and gives no verdicts. Calibrate again."
+        unknown = [value for value, (expected, _) in verdict.structures.items() if math.isnan(expected)]
+        if unknown:
+            return f"The calibration has no labelled example of {names.get(unknown[0], f'label {unknown[0]}')}."
         if math.isnan(verdict.expected_dice_low):
             return "The calibration was made of hard masks or too few patients, so it gives no Dice."
         if not self.acceptance:

@@ -89,14 +89,13 @@ class NnUNetModel(Model):
         require_channels(paths, len(image), self.num_channels)
         as_read = self._as_read(image)
         # Its arrays have the file's axes in reverse.
-        array = np.ascontiguousarray(as_read.numpy().transpose(0, 3, 2, 1))
+        array = as_read.numpy().transpose(0, 3, 2, 1).copy()
         preprocessor = predictor.configuration_manager.preprocessor_class(verbose=False)
         settings = predictor.plans_manager, predictor.configuration_manager, predictor.dataset_json
         data, _, properties = preprocessor.run_case_npy(
             array, None, {"spacing": self._spacing(image, as_read)}, *settings
         )
-        shown = MetaTensor(image.as_tensor()[:1].clone(), meta=image.meta)
-        return {**case, "image": shown, "data": torch.from_numpy(data).float().contiguous(), "properties": properties}
+        return {**case, "image": image, "data": torch.from_numpy(data).float().contiguous(), "properties": properties}
 
     def predict(self, scan: Scan) -> Prediction:
         from nnunetv2.inference.export_prediction import convert_predicted_logits_to_segmentation_with_correct_shape

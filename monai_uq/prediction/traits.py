@@ -19,6 +19,7 @@ from monai_uq.io.input_grid import affine_of
 from monai_uq.prediction.prediction import Prediction
 
 # Groups of numbers by name: GEOMETRY, CONTRAST, TEXTURE, SHADING, and for each structure K "shape_K" and "look_K".
+# Those of the intensities are there for each channel, from the second on with an ending such as "@2".
 Traits = dict[str, list[float]]
 GEOMETRY, CONTRAST, TEXTURE, SHADING, SHAPE, LOOK = "geometry", "contrast", "texture", "shading", "shape", "look"
 
@@ -38,12 +39,11 @@ def traits_of(prediction: Prediction) -> Traits:
     values = without_metadata(image).cpu().float()
     channels = [_standardized(channel) for channel in values.reshape(len(values), *(*values.shape[1:], 1)[:3]).numpy()]
     spacing = voxel_sizes(affine_of(image))
-    traits = {
-        GEOMETRY: _geometry(prediction.grid, spacing * channels[0].shape),
-        CONTRAST: [level for channel in channels for level in np.percentile(_lattice(channel), _PERCENTILES)],
-        TEXTURE: [energy for channel in channels for energy in _texture(channel)],
-        SHADING: [trend for channel in channels for trend in _shading(channel)],
-    }
+    traits = {GEOMETRY: _geometry(prediction.grid, spacing * channels[0].shape)}
+    endings = ["", *(f"@{number}" for number in range(2, len(channels) + 1))]
+    for ending, channel in zip(endings, channels, strict=True):
+        traits[CONTRAST + ending] = np.percentile(_lattice(channel), _PERCENTILES).tolist()
+        traits[TEXTURE + ending], traits[SHADING + ending] = _texture(channel), _shading(channel)
     outlined = prediction.outlined()
     to_image = np.linalg.solve(affine_of(image), outlined.affine)
     for value, voxels in outlined.voxels.items():
@@ -51,8 +51,16 @@ def traits_of(prediction: Prediction) -> Traits:
             inside, rim, around = (apply_affine(to_image, places) for places in _layers(voxels, outlined.shape))
             size = len(voxels) * abs(np.linalg.det(outlined.affine[:3, :3]))
             traits[f"{SHAPE}_{value}"] = _shape(inside, size, channels[0].shape, spacing)
-            traits[f"{LOOK}_{value}"] = [level for channel in channels for level in _look(channel, inside, rim, around)]
+            for ending, channel in zip(endings, channels, strict=True):
+                traits[f"{LOOK}_{value}{ending}"] = _look(channel, inside, rim, around)
     return {group: [round(float(number), 5) for number in numbers] for group, numbers in traits.items()}
+
+
+def parse_group(name: str) -> tuple[str, int | None, int | None]:
+    """A group's kind, the label value of its structure, and the number of its channel if that is not the first."""
+    rest, _, channel = name.partition("@")
+    kind, _, value = rest.partition("_")
+    return kind, int(value) if value else None, int(channel) if channel else None
 
 
 def _geometry(grid: Grid, field_of_view: np.ndarray) -> list[float]:

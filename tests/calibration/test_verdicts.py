@@ -135,6 +135,17 @@ def test_an_evaluation_shows_the_price_and_how_near_the_estimate_is(calibration,
     assert shares[0] < 0.2
 
 
+def test_a_fault_in_the_second_channel_is_named(tmp_path):
+    for case in range(6):
+        image = load(write_study(tmp_path, [case]) / "images" / f"case{case:02}.nii.gz")
+        save(tmp_path / "images" / f"case{case:02}.nii.gz", np.stack([image, image], axis=3), AFFINE)
+    networks = [lambda image, member=member: member(image[:, :1]) for member in (Smoothing(-0.05), Smoothing(0.05))]
+    two_channels = monai_uq.open_model(networks, inferer=monai_uq.EnsembleInferer())
+    calibration = monai_uq.calibrate(two_channels, tmp_path, tmp_path / "fit", 0.75).calibration
+    inverted = save(tmp_path / "inverted.nii.gz", np.stack([image, -image], axis=3), AFFINE)
+    assert "in channel 2" in monai_uq.predict(two_channels, inverted, tmp_path / "out", calibration).rows[0]["reason"]
+
+
 def test_a_calibration_holds_too_little_to_rebuild_a_scan(calibration):
     familiarity = json.loads(calibration.read_bytes())["segmentation"]["verdicts"]["familiarity"]
     assert set(familiarity) == {"groups", "distances", "weights"}

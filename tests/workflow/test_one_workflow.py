@@ -279,6 +279,7 @@ def test_calibrating_into_a_folder_of_results_loses_none(study, tmp_path):
         (lambda text: text[:50], "cannot be read as a calibration"),
         (lambda text: text.replace('"format_version": 1', '"format_version": 2'), "Upgrade monai_uq"),
         (lambda text: text.replace('"volume_1": ', '"volume_1": -'), "is no calibration"),
+        (lambda text: text.replace('"whitening"', '"white"'), "cannot be read as a calibration"),
         (lambda text: "{}", "is no calibration"),
     ],
 )
