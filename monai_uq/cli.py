@@ -135,6 +135,7 @@ def _add_data(command: Any, section: str) -> None:
 def _add_results(command: Any) -> None:
     _option(command, "calibration", type=Path, metavar="FILE", help="default: the one that the weights carry, if any")
     _option(command, "min_dice", type=float, metavar="D", help="accept the cases whose Dice is surely at least D")
+    _option(command, "num_outlines", type=int, metavar="N", help="also write N plausible outlines of each case")
     _option(command, "report_names", **_SWITCH, help="show the cases' names in report.html")
 
 

@@ -33,6 +33,7 @@ _FIT_SCHEMA = {
         "temperature": _POSITIVE,
         "variance_scale": _POSITIVE,
         "num_cases": {"type": "integer"},
+        "outline_length": {"type": ["number", "null"], "exclusiveMinimum": 0},
         "verdicts": {"type": "object"},
     },
 }

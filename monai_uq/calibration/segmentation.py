@@ -8,6 +8,7 @@ import numpy as np
 
 from monai_uq.base.errors import InputError
 from monai_uq.calibration.key import fits
+from monai_uq.calibration.outlines import fit_length
 from monai_uq.calibration.temperature import fit_temperature
 from monai_uq.uncertainty.conformal import INTERVAL_LEVEL, Guarantee
 
@@ -25,6 +26,7 @@ class SegmentationCalibration:
         spread_grid: where the undecided voxels were counted: "network", or "input" in weights of format 1.
         constant_unit: the name of a size, such as "volume_ml", if every spread is taken as 1 in that unit.
         always_present: the label values that every calibration case held.
+        outline_length: over which the outlines' errors are alike, in mm or pixels. None is each structure's radius.
         key: what else the predictions were made with. The figures hold for no other.
         verdicts: a ``VerdictFit`` as plain values.
     """
@@ -37,6 +39,7 @@ class SegmentationCalibration:
     spread_grid: str = "network"
     constant_unit: str = ""
     always_present: list[int] | None = None
+    outline_length: float | None = None
     key: dict[str, Any] = field(default_factory=dict)
     verdicts: dict[str, Any] = field(default_factory=dict, repr=False)
 
@@ -44,7 +47,7 @@ class SegmentationCalibration:
     def fit(
         cls, notes: Sequence[Mapping[str, Any]], patients: Sequence[int], guarantee: Guarantee
     ) -> "SegmentationCalibration":
-        """From each case's "errors" in spreads, its "present" values and any "losses" by temperature."""
+        """From each case's "errors" in spreads, its "present" values and any "losses" and "losses_by_length"."""
         errors: dict[str, list[tuple[float, int]]] = {}
         for note, patient in zip(notes, patients, strict=True):
             for name, error in note["errors"].items():
@@ -53,8 +56,11 @@ class SegmentationCalibration:
         if len(units) > 1:
             raise InputError(f"The cases' sizes are {' and '.join(units)}. Calibrate on cases of one kind.")
         losses = [note["losses"] for note in notes if "losses" in note]
+        temperature = fit_temperature(losses) if losses else 1.0
+        by_length = [note["losses_by_length"] for note in notes if "losses_by_length" in note]
         return cls(
-            temperature=fit_temperature(losses) if losses else 1.0,
+            temperature=temperature,
+            outline_length=fit_length(by_length, temperature) if by_length else None,
             interval_level=guarantee.level,
             interval_factors=guarantee.bounds(errors),
             num_cases=len(notes),

@@ -22,14 +22,22 @@ _GEOMETRY_FIELDS = (
 )
 
 
+def outline_names(count: int) -> list[str]:
+    return [f"outline_{number}" for number in range(1, count + 1)]
+
+
+def _is_label(name: str) -> bool:
+    return name == "seg" or name.startswith("outline_")
+
+
 def map_paths(output_dir: Path, case: str, name: str) -> list[Path]:
     """The files that a map of this name may become."""
     path = map_path(output_dir, case, name)
-    return [path, path.with_name(f"{case}_seg.png")] if name == "seg" else [path]
+    return [path, path.with_name(f"{case}_{name}.png")] if _is_label(name) else [path]
 
 
 def write_map(map_: MetaTensor, output_dir: Path, case: str, name: str) -> None:
-    """Write (K, *spatial) as NIfTI. A picture's "seg" is also a PNG file, or one a channel if they may overlap."""
+    """Write (K, *spatial) as NIfTI. A picture's label is also a PNG file, or one a channel if they may overlap."""
     if map_.meta.get(ROWS_FIRST_KEY):
         map_ = MetaTensor(map_.as_tensor().swapaxes(1, 2), meta=map_.meta)
     path, source = map_path(output_dir, case, name), source_of(map_)
@@ -37,10 +45,10 @@ def write_map(map_: MetaTensor, output_dir: Path, case: str, name: str) -> None:
     content = igzip.compress(to_nifti(map_).to_bytes(), compresslevel=1, mtime=0)
     with new_file(path) as partial:
         partial.write_bytes(content)
-    if name == "seg" and is_picture(source) and Path(source).is_file():
+    if _is_label(name) and is_picture(source) and Path(source).is_file():
         for number, channel in enumerate(map_.as_tensor().cpu().numpy(), start=1):
             ending = f"_{number}.png" if len(map_) > 1 else ".png"
-            write_picture(channel.reshape(channel.shape[:2]), path.with_name(f"{case}_seg{ending}"), like=source)
+            write_picture(channel.reshape(channel.shape[:2]), path.with_name(f"{case}_{name}{ending}"), like=source)
 
 
 def to_nifti(map_: MetaTensor) -> nib.Nifti1Image:

@@ -46,10 +46,11 @@ class BundledModel(NetworkModel):
         preprocessing: Callable,
         inferer: Any,
         min_dice: float | None = None,
+        num_outlines: int = 0,
         **options: Any,
     ) -> None:
         super().__init__(network, preprocessing, inferer, **options)
-        self.measuring = Measuring(min_dice=min_dice)
+        self.measuring = Measuring(min_dice=min_dice, num_outlines=num_outlines)
         self.spec, self.labels, self.split = spec, spec.labels, spec.split
         self.channels, self.num_channels = spec.channels, len(spec.channels)
         self.calibration = Calibration.of_weights(spec.calibration)
@@ -98,7 +99,7 @@ class SegmentationModel(BundledModel):
         reduction: form of the variances, as in ``UnpackUncertaintyd``.
         score: what the confidence is made of.
         lesions: also list each separate piece.
-        options: ``min_dice``, ``device``, and ``amp`` for mixed precision on a GPU.
+        options: ``min_dice``, ``num_outlines``, ``device``, and ``amp`` for mixed precision on a GPU.
     """
 
     def __init__(
@@ -156,7 +157,7 @@ class SurfaceModel(BundledModel):
         inferer: a ``SurfaceInferer`` or ``ShortAxisInferer``.
         figures: write a picture of each case.
         num_meshes: the sampled meshes to write beside a mesh.
-        options: ``min_dice``, ``device``, and ``amp`` for mixed precision on a GPU.
+        options: ``min_dice``, ``num_outlines``, ``device``, and ``amp`` for mixed precision on a GPU.
     """
 
     predicts_surfaces = True

@@ -73,6 +73,7 @@ class Model(OpenedModel):
         predictions: where the predictions come from, as a calibration records it.
         network_input: the key in a scan of the tensor that its network gets, so that a calibration can degrade it.
             None if it cannot predict a changed image.
+        shows_doubt: False for one hard mask, of which no outlines can be drawn.
         num_meshes: the sampled meshes that are written beside a mesh.
         figures: whether a picture of each surface is written.
     """
@@ -86,6 +87,7 @@ class Model(OpenedModel):
     split: Members = MappingProxyType({})
     predictions = "held out"
     network_input: Hashable | None = None
+    shows_doubt = True
     device = torch.device("cpu")
     seed: int | None = 0
     mixed_precision = False

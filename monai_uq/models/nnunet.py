@@ -52,6 +52,7 @@ class NnUNetModel(Model):
         folds: by default all that have finished.
         checkpoint: the name of the weights in each fold.
         mirror: False is nnU-Net's ``--disable_tta``.
+        seed: of the outlines. Nothing else is random.
     """
 
     network_input = "data"
@@ -63,11 +64,12 @@ class NnUNetModel(Model):
         checkpoint: str | None = None,
         mirror: bool = True,
         device: torch.device | str | None = None,
+        seed: int = 0,
     ) -> None:
         self.folder = NnUNetFolder.open(folder, folds, checkpoint)
         self.device = torch.device(device or default_device())
         self.predictor = self.folder.load_predictor(self.device, mirror)
-        self.mixed_precision, self.seed = self.device.type == "cuda", None
+        self.mixed_precision, self.seed = self.device.type == "cuda", seed
         names, self.regions = nnunet_structures(self.folder.description)
         self.labels, self.channels = {0: "background", **names}, self.folder.description.channels
         self.num_channels = len(self.channels)

@@ -3,7 +3,7 @@
 import inspect
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import fields, replace
 from os import PathLike as OsPathLike
 from pathlib import Path
 from typing import Any
@@ -23,7 +23,7 @@ from monai_uq.models.nnunet_folder import is_nnunet
 from monai_uq.models.our_bundle import open_our_bundle
 from monai_uq.models.saved_folder import SavedFolder
 from monai_uq.models.saved_members import holds_predictions
-from monai_uq.prediction.confidence import Score
+from monai_uq.prediction.confidence import Measuring, Score
 from monai_uq.training.ensembles import Checkpoints
 from monai_uq.uncertainty.activation import Activation
 
@@ -57,6 +57,7 @@ def open_model(
     lesions: bool | None = None,
     always_present: Collection[int] | None = None,
     min_dice: float | None = None,
+    num_outlines: int | None = None,
 ) -> OpenedModel:
     """Open any model for :func:`predict`, :func:`calibrate` and :func:`evaluate`.
 
@@ -74,7 +75,7 @@ def open_model(
         labels: the name of each label value, or names such as ``["liver", "4=tumour"]``.
         source: "dropout", "augmentation" or "ensemble", or several.
         num_samples: passes through each network.
-        seed: of the samples; 0 by default.
+        seed: of the samples and the outlines; 0 by default.
         tolerance: makes dropout's sampling adaptive, as in ``MCDropoutInferer``.
         entropy: also write the three entropy maps.
         activation: "softmax" or "sigmoid", where the pipeline does not show it.
@@ -90,6 +91,7 @@ def open_model(
         lesions: also write ``lesions.csv``, with each separate piece.
         always_present: the label values that every scan holds, so that finding none has confidence 0.
         min_dice: the Dice below which a case must be reviewed. Without it, or without a calibration, all must.
+        num_outlines: also write so many plausible outlines of each case.
 
     Example:
         >>> model = open_model("hippocampus_uq", num_samples=10)
@@ -99,9 +101,7 @@ def open_model(
     options = {
         name: given[name] for name in list(inspect.signature(open_model).parameters)[1:] if given[name] is not None
     }
-    measuring = {
-        name: options.pop(name) for name in ("score", "lesions", "always_present", "min_dice") if name in options
-    }
+    measuring = {field.name: options.pop(field.name) for field in fields(Measuring) if field.name in options}
     if "labels" in options:
         options["labels"] = parse_labels(options["labels"])
     if isinstance(model, OpenedModel):
@@ -163,16 +163,14 @@ def _open(model: Any, options: dict[str, Any]) -> OpenedModel:
     if is_bundle(path):
         return open_bundle(BundleConfigs(path), **options)
     if is_nnunet(path):
-        # It draws nothing at random, so any seed gives what was asked for.
-        options.pop("seed", None)
-        _require_known(options, {"folds", "checkpoint", "mirror", "device"}, f"{path}: is an nnU-Net")
+        _require_known(options, {"seed", "folds", "checkpoint", "mirror", "device"}, f"{path}: is an nnU-Net")
         name = options.pop("checkpoint", None)
         names = [name] if isinstance(name, str | OsPathLike | None) else name
         mirror = is_on(options.pop("mirror", True))
         return NnUNetModel(path, checkpoint=Path(names[0]).name if names[0] else None, mirror=mirror, **options)
     _refuse_other_folder(path)
     _require_known(options, {"labels", "device", "seed"}, f"{path}: holds saved predictions")
-    return SavedFolder(path, options.get("labels"))
+    return SavedFolder(path, options.get("labels"), options.get("seed", 0))
 
 
 def _refuse_other_folder(path: Path) -> None:

@@ -50,9 +50,10 @@ class SavedPredictions(Model):
         self, forms: Sequence[Form], structures: Structures, key: CalibrationKey, root: Path | None = None
     ) -> None:
         self.root = root
-        self.forms, self.structures, self._key, self.seed = list(forms), structures, key, None
+        self.forms, self.structures, self._key = list(forms), structures, key
         self.labels = {0: "background", **structures.names}
         self.has_probabilities = set(forms) == {Form.PROBABILITIES}
+        self.shows_doubt = self.has_probabilities or len(forms) > 1
         self.maps = VARIANCES if len(self.labels) > MAX_SAVED_CLASSES else ("prob", *VARIANCES)
         held = " and ".join(dict.fromkeys(form.value for form in forms))
         self.description = f"saved predictions: {len(forms)} member(s) with {held}"

@@ -32,10 +32,11 @@ class SavedFolder(OpenedModel):
 
     Args:
         labels: name of each label value, in place of those that the files give.
+        seed: of the outlines.
     """
 
-    def __init__(self, folder: Path, labels: Mapping[int, str] | None = None) -> None:
-        self.folder, self.labels = folder, dict(labels or {})
+    def __init__(self, folder: Path, labels: Mapping[int, str] | None = None, seed: int = 0) -> None:
+        self.folder, self.labels, self.seed = folder, dict(labels or {}), seed
 
     def cases_to_predict(self, images: Images) -> Assignment:
         return self._assign(lambda numbered: find_cases(images, numbered=numbered))
@@ -62,7 +63,7 @@ class SavedFolder(OpenedModel):
         if root:
             logger.info("The members are %s.", ", ".join(member.folder.name for member in members))
         score = model.measuring.score if self.measuring.score == Measuring.score else self.measuring.score
-        model.measuring = replace(self.measuring, score=score)
+        model.measuring, model.seed = replace(self.measuring, score=score), self.seed
         return Assignment(model, [with_predictions(case, members) for case in cases])
 
     def _members(self, cases: Sequence[Case]) -> list[Member]:

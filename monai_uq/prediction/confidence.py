@@ -26,7 +26,7 @@ _MAX_EXPECTED = 16
 
 @dataclass(frozen=True)
 class Measuring:
-    """How the structures of a prediction are measured and judged. A surface takes only ``min_dice``.
+    """How the structures of a prediction are measured and judged. A surface takes only the last two.
 
     Attributes:
         score: what the confidence is made of.
@@ -35,6 +35,7 @@ class Measuring:
             stated or calibrated, a softmax of 2 to 16 structures is expected to find them all.
         ignore_empty: leave any other structure that no sample has marked out of the case's confidence.
         min_dice: the Dice below which a case must be reviewed. With None, all must.
+        num_outlines: the plausible outlines that are written of each case.
     """
 
     score: Score = "pairwise_dice"
@@ -42,11 +43,14 @@ class Measuring:
     always_present: Collection[int] | None = None
     ignore_empty: bool = True
     min_dice: float | None = None
+    num_outlines: int = 0
 
     def __post_init__(self) -> None:
         look_up_option(self.score, get_args(Score))
         if not (self.min_dice is None or (isinstance(self.min_dice, float) and 0 < self.min_dice < 1)):
             raise InputError(f"min_dice is {self.min_dice!r}, but must lie between 0 and 1, such as 0.75.")
+        if not (isinstance(self.num_outlines, int) and self.num_outlines >= 0):
+            raise InputError(f"num_outlines is {self.num_outlines!r}, but must be a whole number, such as 16.")
 
 
 def expected_by_default(values: Collection[int], are_exclusive: bool) -> Collection[int]:

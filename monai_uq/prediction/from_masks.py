@@ -9,6 +9,7 @@ from monai.data import MetaTensor
 
 from monai_uq.io.runs import SOURCE_KEY
 from monai_uq.prediction.maps import MapKind, tagged
+from monai_uq.prediction.outlines import BoxedProbability
 from monai_uq.prediction.prediction import CalibrationKey
 from monai_uq.prediction.structures import FoundStructure, Structure
 from monai_uq.prediction.voxels import MAX_SAVED_CLASSES, VoxelPrediction
@@ -73,6 +74,10 @@ class MaskPrediction(VoxelPrediction):
                 shares = np.concatenate([self._background_votes()[None] / np.float32(self.num_members), shares])
             return self._as_map(shares, self.activation)
         return None
+
+    def boxed_probabilities(self, probabilities: MetaTensor | None) -> dict[int, BoxedProbability]:
+        """The share of the members."""
+        return {found.value: BoxedProbability(found.doubt.box, found.doubt.probability) for found in self.structures}
 
     def voxels_in_frame(self, structure: FoundStructure) -> np.ndarray:
         return structure.voxels

@@ -64,6 +64,12 @@ class SurfacePrediction(Prediction):
         voxels = {value: np.flatnonzero(label == value) for value in self.surface.label_values}
         return Outlined(voxels, label.shape, self.surface.affine)
 
+    def as_label(self, surface: PlacedSurface) -> MetaTensor:
+        """Its own surface, or a draw of it, filled on the input's grid. A structure holds all within it."""
+        masks = shells(np.logical_or.accumulate(surface.fill()))
+        labels = torch.from_numpy(np.tensordot(surface.label_values, masks, 1))
+        return MetaTensor(labels[None], meta={**self.image.meta, "affine": torch.from_numpy(surface.affine)})
+
     def truth_in(self, item: Mapping[Hashable, Any]) -> dict[str, Any]:
         """The "masks", "vertices" and "presence" of a preprocessed item, on the input's grid and in its slice order."""
         truth = {name: item[name] for name in ("masks", "vertices", "presence") if name in item}
@@ -79,8 +85,7 @@ class SurfacePrediction(Prediction):
 
     @cached_property
     def _filled(self) -> MetaTensor:
-        labels = torch.from_numpy(np.tensordot(self.surface.label_values, shells(self.surface.fill()), 1))
-        return MetaTensor(labels[None], meta={**self.image.meta, "affine": torch.from_numpy(self.surface.affine)})
+        return self.as_label(self.surface)
 
     def _placed(
         self, output: Mapping[str, torch.Tensor], cells: torch.Tensor, structures: dict[str, list[int]]

@@ -1,12 +1,17 @@
 """A prediction that labels voxels."""
 
 from abc import abstractmethod
+from collections.abc import Mapping
 
 import numpy as np
 import torch
 from monai.data import MetaTensor
 
+from monai_uq.base.errors import InputError
+from monai_uq.inferers.windows import without_metadata
+from monai_uq.io.images import source_of
 from monai_uq.io.input_grid import affine_of
+from monai_uq.prediction.outlines import BoxedProbability
 from monai_uq.prediction.prediction import Outlined, Prediction
 from monai_uq.prediction.structures import FoundStructure
 from monai_uq.uncertainty.activation import Activation
@@ -63,6 +68,34 @@ class VoxelPrediction(Prediction):
     @abstractmethod
     def lesions(self, structure: FoundStructure) -> list[dict[str, float]]:
         """The rows of ``lesions.csv``."""
+
+    def boxed_probabilities(self, probabilities: MetaTensor | None) -> dict[int, BoxedProbability]:
+        """Of each structure, on the grid of the maps. ``probabilities`` is its "prob", after any temperature."""
+        if probabilities is None or not self.has_probabilities:
+            raise InputError(
+                f"{source_of(self.image)}: its label does not have one structure for each of the network's "
+                "probabilities, so no outlines can be drawn. Keep the classes apart, or leave out num_outlines."
+            )
+        channels = without_metadata(probabilities)[-len(self.structures) :].cpu().numpy()
+        return {
+            found.value: BoxedProbability.of(channel) for found, channel in zip(self.structures, channels, strict=True)
+        }
+
+    def as_label(self, masks: Mapping[int, tuple[tuple[slice, ...], np.ndarray]]) -> MetaTensor:
+        """In the form of "seg", from a box and a mask in it for each label value that has any."""
+        seg = self.map("seg")
+        assert seg is not None
+        label = np.zeros(seg.shape, dtype=np.int32)
+        values = [found.value for found in self.structures]
+        # Where structures overlap in one channel, the smaller stays visible.
+        for value, (box, mask) in sorted(masks.items(), key=lambda pair: -int(pair[1][1].sum())):
+            if len(label) > 1:
+                label[len(label) - len(values) + values.index(value)][box] = mask
+            else:
+                label[0][box][mask] = value
+        if len(label) > max(len(values), 1):
+            label[0] = ~label.any(axis=0)
+        return MetaTensor(torch.from_numpy(label), meta=seg.meta)
 
     def outlined(self) -> Outlined:
         voxels = {structure.value: self.voxels_in_frame(structure) for structure in self.structures}

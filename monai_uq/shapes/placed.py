@@ -74,6 +74,12 @@ class PlacedSurface:
         result = self.result.apply(lambda part: part.scaled(variance=calibration.variance_scale))
         return replace(self, result=result, calibration=calibration)
 
+    def drawn(self, rng: np.random.Generator) -> "PlacedSurface":
+        """With one draw of its Gaussian as the mean. The slices of a stack err together, as its volumes assume."""
+        total = self.result.total
+        mean = total.mean + total.factor @ torch.from_numpy(rng.standard_normal(total.factor.shape[-1])).to(total.mean)
+        return replace(self, result=self.result.apply(lambda part: replace(part, mean=mean)))
+
     def to_world(self, points: Any) -> np.ndarray:
         """RAS mm (B, V, 3) of points (B, V, D)."""
         return self.origins[:, None] + np.asarray(points) @ self.axes.T

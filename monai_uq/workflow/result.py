@@ -2,20 +2,22 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from monai.data import MetaTensor
 
 from monai_uq.calibration.examples import Example
 from monai_uq.calibration.verdict import Verdict, VerdictFit, verdict_without_calibration
-from monai_uq.io.map_files import write_map
+from monai_uq.io.map_files import outline_names, write_map
 from monai_uq.prediction.confidence import Measuring
 from monai_uq.prediction.evidence import Evidence
 from monai_uq.prediction.prediction import Prediction
 from monai_uq.prediction.traits import traits_of
+from monai_uq.report.review import report_id
 
 # A table's row, or what a table notes of a case. JSON values.
 Row = dict[str, Any]
@@ -101,6 +103,16 @@ class CaseResult(ABC):
             map_ = self.map(name)
             if map_ is not None:
                 write_map(map_, output_dir, case, name)
+
+    @abstractmethod
+    def outlines(self, rng: np.random.Generator) -> Iterator[MetaTensor]:
+        """Without end, plausible labels in the form of "seg"."""
+
+    def write_outlines(self, output_dir: Path, case: str, seed: int) -> None:
+        # With the scan's own number, so that the first outlines of all cases are not large or small together.
+        rng = np.random.default_rng([seed % 2**64, report_id(self.prediction.image)])
+        for name, outline in zip(outline_names(self.measuring.num_outlines), self.outlines(rng), strict=False):
+            write_map(outline, output_dir, case, name)
 
     @abstractmethod
     def review_entry(self) -> Row:

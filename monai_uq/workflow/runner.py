@@ -15,7 +15,7 @@ from monai_uq.calibration.faults import degrade
 from monai_uq.calibration.key import MODEL
 from monai_uq.calibration.segmentation import SegmentationCalibration
 from monai_uq.cases.case import Case
-from monai_uq.io.map_files import map_paths
+from monai_uq.io.map_files import map_paths, outline_names
 from monai_uq.io.surface_files import surface_paths
 from monai_uq.io.writer import writing_case
 from monai_uq.models.model import Model, Scan
@@ -105,7 +105,8 @@ class CaseRunner:
         model, folder = self.model, self.output_dir
         if folder is None:
             return []
-        paths = [path for name in ("seg", *model.maps) for path in map_paths(folder, case, name)]
+        names = ["seg", *model.maps, *outline_names(model.measuring.num_outlines)]
+        paths = [path for name in names for path in map_paths(folder, case, name)]
         if model.predicts_surfaces:
             paths += [path for dims in (2, 3) for path in surface_paths(folder / case, case, dims, model.num_meshes)]
         return paths + figure_paths(folder, case) if model.figures else paths
@@ -114,6 +115,7 @@ class CaseRunner:
         model = self.model
         with writing_case(folder, case):
             result.write_maps(folder, case, ["seg", *model.maps])
+            result.write_outlines(folder, case, model.seed or 0)
             if isinstance(result, SurfaceCaseResult):
                 result.write_surface(folder, case, model.num_meshes, model.seed)
                 if model.figures:

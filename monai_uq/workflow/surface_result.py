@@ -1,12 +1,13 @@
 """The confidence, volumes and regions of a predicted mesh or stack of contours."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import asdict, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from monai.data import MetaTensor
 
 from monai_uq.base.errors import InputError
 from monai_uq.calibration.surfaces import for_surface
@@ -89,6 +90,10 @@ class SurfaceCaseResult(CaseResult):
             write_contours(self.surface, output_dir / case, case)
         elif self.surface.present.any():
             write_meshes(self.surface, output_dir / case, case, num_meshes, seed)
+
+    def outlines(self, rng: np.random.Generator) -> Iterator[MetaTensor]:
+        while True:
+            yield self.prediction.as_label(self.surface.drawn(rng))
 
     def write_figure(self, output_dir: Path, case: str) -> None:
         of_mesh, of_contours = figure_paths(output_dir, case)

@@ -94,6 +94,11 @@ class PredictTask(Task):
         chosen: Calibration | None = model.calibration
         if calibration is not None:
             chosen = read_calibration_for(calibration, model.calibration_key())
+        if model.measuring.num_outlines and not model.shows_doubt:
+            raise InputError(
+                "One hard mask does not say what else the outline might be. Give probabilities or several members, "
+                "or leave out num_outlines."
+            )
         num_patients = chosen.fit.verdicts.get("num_patients") if chosen else None
         if model.measuring.min_dice is not None and num_patients and num_patients < PATIENTS_NEEDED:
             raise InputError(

@@ -1,18 +1,22 @@
 """The confidence, sizes and intervals of a prediction that labels voxels."""
 
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from functools import cached_property
 from typing import Any
 
+import numpy as np
 from monai.data import MetaTensor
 
+from monai_uq.calibration.outlines import loss_by_length
 from monai_uq.calibration.segmentation import SegmentationCalibration
 from monai_uq.calibration.temperature import loss_by_temperature, scale_maps
 from monai_uq.inferers.windows import without_metadata
 from monai_uq.io.runs import KIND_KEY
 from monai_uq.prediction.confidence import Measuring, expected_by_default, score_case
 from monai_uq.prediction.evidence import Evidence
+from monai_uq.prediction.from_masks import MaskPrediction
+from monai_uq.prediction.outlines import BoxedProbability, draw_masks
 from monai_uq.prediction.structures import ratio, spread_of
 from monai_uq.prediction.truth import TrueVoxels
 from monai_uq.prediction.voxels import ENTROPIES, VARIANCES, VoxelPrediction
@@ -128,6 +132,12 @@ class VoxelResult(CaseResult):
             return self._scaled_maps.get(name, self.prediction.map(name))
         return self.prediction.map(name)
 
+    def outlines(self, rng: np.random.Generator) -> Iterator[MetaTensor]:
+        prediction, structures = self.prediction, self._boxed_probabilities
+        shape, length = tuple(prediction.frame.shape[1:]), self.calibration.outline_length
+        for masks in draw_masks(structures, shape, self._spacing, length, prediction.activation == "softmax", rng):
+            yield prediction.as_label({value: (structures[value].box, mask) for value, mask in masks.items()})
+
     def review_entry(self) -> Row:
         prediction = self.prediction
         variances = {name: map_ for name in VARIANCES if (map_ := self.map(name)) is not None}
@@ -174,7 +184,29 @@ class VoxelResult(CaseResult):
             note["losses"] = loss_by_temperature(
                 self.comparison.probabilities, self.comparison.true_classes, prediction.activation
             )
+        if self.comparison.can_score_probabilities or (prediction.has_doubt and isinstance(prediction, MaskPrediction)):
+            note["losses_by_length"] = self._losses_by_length().tolist()
         return note
+
+    def _losses_by_length(self) -> np.ndarray:
+        assert self.truth is not None
+        rng = np.random.default_rng(report_id(self.prediction.image))
+        losses = [
+            loss_by_length(structure, self._spacing, len(self.truth[value]), rng)
+            for value, structure in self._boxed_probabilities.items()
+            if value in self.truth
+        ]
+        return np.sum(losses, axis=0)
+
+    @cached_property
+    def _boxed_probabilities(self) -> dict[int, BoxedProbability]:
+        return self.prediction.boxed_probabilities(self.map("prob") if self.prediction.has_probabilities else None)
+
+    @property
+    def _spacing(self) -> np.ndarray:
+        """Of the maps: in mm, or 1 where the file gives no size."""
+        grid = self.prediction.grid
+        return grid.spacing if grid.measured_axes else np.ones(3)
 
     @property
     def _true_sizes(self) -> dict[int, float]:
