@@ -117,6 +117,7 @@ def _add_calibrate(commands: Any) -> None:
     _add_data(command, "calibration")
     _option(command, "level", type=float, help="the share of true volumes that the intervals hold; default: 0.9")
     _option(command, "confidence", type=float, help="with which this one calibration reaches the level; default: 0.8")
+    _option(command, "margin_share", type=float, help="of a structure's voxels that its margins hold; default: 0.95")
     _option(command, "num_copies", type=int, metavar="N", help="degraded copies of each scan; default: 2")
 
 
@@ -136,6 +137,8 @@ def _add_results(command: Any) -> None:
     _option(command, "calibration", type=Path, metavar="FILE", help="default: the one that the weights carry, if any")
     _option(command, "min_dice", type=float, metavar="D", help="accept the cases whose Dice is surely at least D")
     _option(command, "num_outlines", type=int, metavar="N", help="also write N plausible outlines of each case")
+    _option(command, "margins", **_SWITCH, help="also write an inner and an outer mask of each structure")
+    _option(command, "diameter", **_SWITCH, help="add the longest diameter, with its interval, to structures.csv")
     _option(command, "report_names", **_SWITCH, help="show the cases' names in report.html")
 
 

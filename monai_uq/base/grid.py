@@ -50,6 +50,11 @@ class Grid:
         return voxel_sizes(self.affine)
 
     @property
+    def spacing_or_pixels(self) -> np.ndarray:
+        """In mm, or 1 where the file gives no size."""
+        return self.spacing if self.measured_axes else np.ones(3)
+
+    @property
     def to_viewer(self) -> np.ndarray:
         """The 4 x 4 matrix from the world of :attr:`affine` to that of :attr:`viewer_affine`."""
         return self.viewer_affine @ np.linalg.inv(self.affine)

@@ -1,7 +1,7 @@
 """The Dice to expect of a structure, and a conformal lower bound on it."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -64,7 +64,9 @@ class DiceEstimator:
             if name == _ANY or len(table) >= _MIN_EXAMPLES
         }
         known_values = sorted(int(name) for name in rows if name != _ANY)
-        return cls(curves, known_values, guarantee.bounds(_relative_errors(examples, patients)), bool(copies))
+        return cls(
+            curves, known_values, guarantee.bounds(list(map(_relative_errors, examples)), patients), bool(copies)
+        )
 
     def expected(self, evidence: Evidence, traits: Traits, familiarity: Familiarity | None) -> dict[int, float]:
         """Of each structure that was found. NaN for one that is not known."""
@@ -112,13 +114,10 @@ def _doubt(soft_dice: float) -> float:
     return 1 - soft_dice + _LEAST_DOUBT
 
 
-def _relative_errors(examples: Sequence[Example], patients: Sequence[int]) -> Mapping[str, list[tuple[float, int]]]:
-    errors: dict[str, list[tuple[float, int]]] = {}
-    for case, patient in zip(examples, patients, strict=True):
-        if case.evidence.failure:
-            continue
-        errors.setdefault(_CASE, []).append(((1 - case.dice) / _doubt(case.evidence.soft_dice), patient))
-        for value, soft_dice in case.evidence.soft_dices.items():
-            if value in case.dices:
-                errors.setdefault(str(value), []).append(((1 - case.dices[value]) / _doubt(soft_dice), patient))
-    return errors
+def _relative_errors(case: Example) -> dict[str, float]:
+    """The Dice that was lost, over that which the model expected to lose. A failed case gets no bound."""
+    if case.evidence.failure:
+        return {}
+    labelled = [value for value in case.evidence.soft_dices if value in case.dices]
+    errors = {str(value): (1 - case.dices[value]) / _doubt(case.evidence.soft_dices[value]) for value in labelled}
+    return errors | {_CASE: (1 - case.dice) / _doubt(case.evidence.soft_dice)}

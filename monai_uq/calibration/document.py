@@ -12,6 +12,7 @@ from monai.config import PathLike
 
 from monai_uq.base.errors import InputError
 from monai_uq.calibration.key import MODEL
+from monai_uq.calibration.margins import MarginFit
 from monai_uq.calibration.segmentation import SegmentationCalibration
 from monai_uq.calibration.verdict import VerdictFit
 from monai_uq.io.tables import write_json
@@ -34,6 +35,8 @@ _FIT_SCHEMA = {
         "variance_scale": _POSITIVE,
         "num_cases": {"type": "integer"},
         "outline_length": {"type": ["number", "null"], "exclusiveMinimum": 0},
+        "measure_factors": {"type": "object", "additionalProperties": {"type": "number", "minimum": 0}},
+        "margins": {"properties": {"depths": {"additionalProperties": {"type": "number", "minimum": 0}}}},
         "verdicts": {"type": "object"},
     },
 }
@@ -85,6 +88,7 @@ class Calibration:
             if fields.get("constant_variance", 0) is None:
                 fields["constant_variance"] = math.nan
             VerdictFit.from_plain(fields.get("verdicts", {}))
+            MarginFit(**fields.get("margins", {}))
             return cls(_KINDS[kind](**fields), content["cases"], content.get("predictions", cls.predictions))
         except InputError:
             raise

@@ -29,6 +29,8 @@ class SegmentationCalibration:
         outline_length: over which the outlines' errors are alike, in mm or pixels. None is each structure's radius.
         key: what else the predictions were made with. The figures hold for no other.
         verdicts: a ``VerdictFit`` as plain values.
+        margins: a ``MarginFit`` as plain values.
+        measure_factors: as the ``interval_factors``, for diameters and the user's own measures.
     """
 
     temperature: float = 1.0
@@ -42,16 +44,14 @@ class SegmentationCalibration:
     outline_length: float | None = None
     key: dict[str, Any] = field(default_factory=dict)
     verdicts: dict[str, Any] = field(default_factory=dict, repr=False)
+    margins: dict[str, Any] = field(default_factory=dict)
+    measure_factors: dict[str, float] = field(default_factory=dict)
 
     @classmethod
     def fit(
         cls, notes: Sequence[Mapping[str, Any]], patients: Sequence[int], guarantee: Guarantee
     ) -> "SegmentationCalibration":
         """From each case's "errors" in spreads, its "present" values and any "losses" and "losses_by_length"."""
-        errors: dict[str, list[tuple[float, int]]] = {}
-        for note, patient in zip(notes, patients, strict=True):
-            for name, error in note["errors"].items():
-                errors.setdefault(name, []).append((error, patient))
         units = sorted({note["constant_unit"] for note in notes})
         if len(units) > 1:
             raise InputError(f"The cases' sizes are {' and '.join(units)}. Calibrate on cases of one kind.")
@@ -62,7 +62,7 @@ class SegmentationCalibration:
             temperature=temperature,
             outline_length=fit_length(by_length, temperature) if by_length else None,
             interval_level=guarantee.level,
-            interval_factors=guarantee.bounds(errors),
+            interval_factors=guarantee.bounds([note["errors"] for note in notes], patients),
             num_cases=len(notes),
             source=notes[0]["key"].get("source", ""),
             constant_unit=units[0],

@@ -47,10 +47,14 @@ class BundledModel(NetworkModel):
         inferer: Any,
         min_dice: float | None = None,
         num_outlines: int = 0,
+        margins: bool = False,
+        diameter: bool = False,
         **options: Any,
     ) -> None:
         super().__init__(network, preprocessing, inferer, **options)
-        self.measuring = Measuring(min_dice=min_dice, num_outlines=num_outlines)
+        self.measuring = Measuring(
+            min_dice=min_dice, num_outlines=num_outlines, margins=is_on(margins), diameter=is_on(diameter)
+        )
         self.spec, self.labels, self.split = spec, spec.labels, spec.split
         self.channels, self.num_channels = spec.channels, len(spec.channels)
         self.calibration = Calibration.of_weights(spec.calibration)
@@ -99,7 +103,7 @@ class SegmentationModel(BundledModel):
         reduction: form of the variances, as in ``UnpackUncertaintyd``.
         score: what the confidence is made of.
         lesions: also list each separate piece.
-        options: ``min_dice``, ``num_outlines``, ``device``, and ``amp`` for mixed precision on a GPU.
+        options: ``min_dice``, ``num_outlines``, ``margins``, ``diameter``, ``device`` and ``amp`` of ``open_model``.
     """
 
     def __init__(
@@ -157,7 +161,7 @@ class SurfaceModel(BundledModel):
         inferer: a ``SurfaceInferer`` or ``ShortAxisInferer``.
         figures: write a picture of each case.
         num_meshes: the sampled meshes to write beside a mesh.
-        options: ``min_dice``, ``num_outlines``, ``device``, and ``amp`` for mixed precision on a GPU.
+        options: ``min_dice``, ``num_outlines``, ``margins``, ``diameter``, ``device`` and ``amp`` of ``open_model``.
     """
 
     predicts_surfaces = True

@@ -58,6 +58,9 @@ def open_model(
     always_present: Collection[int] | None = None,
     min_dice: float | None = None,
     num_outlines: int | None = None,
+    margins: bool | None = None,
+    diameter: bool | None = None,
+    measures: Mapping[str, Callable[..., float]] | None = None,
 ) -> OpenedModel:
     """Open any model for :func:`predict`, :func:`calibrate` and :func:`evaluate`.
 
@@ -92,6 +95,10 @@ def open_model(
         always_present: the label values that every scan holds, so that finding none has confidence 0.
         min_dice: the Dice below which a case must be reviewed. Without it, or without a calibration, all must.
         num_outlines: also write so many plausible outlines of each case.
+        margins: also write an inner and an outer mask of each structure. That needs a calibration.
+        diameter: add each structure's longest diameter to ``structures.csv``, with an interval if it is calibrated.
+        measures: likewise for functions of your own, by name. Each takes a structure's mask (X, Y, Z), the image
+            (C, X, Y, Z) and the voxel size, and returns a number. Give them to :func:`calibrate` too.
 
     Example:
         >>> model = open_model("hippocampus_uq", num_samples=10)

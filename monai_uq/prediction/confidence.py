@@ -1,8 +1,9 @@
 """How far to trust a case, and each of its structures."""
 
 import math
-from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+import re
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field
 from typing import Literal, get_args
 
 import numpy as np
@@ -22,11 +23,15 @@ Score = Literal[
 
 # A model with more structures than this sees only some of them in any one scan.
 _MAX_EXPECTED = 16
+_OUR_COLUMNS = re.compile(
+    r"case|label|structure|confidence|calibrated|interval_level|pixels|volume|(volume|area|diameter|hd95)_(ml|mm2?|pixels)"
+    r"|(\w+_)?dice|margin_share|\w+_margin_\w+|\w+_(low|high)"
+)
 
 
 @dataclass(frozen=True)
 class Measuring:
-    """How the structures of a prediction are measured and judged. A surface takes only the last two.
+    """How the structures of a prediction are measured and judged. The first four do not apply to a surface.
 
     Attributes:
         score: what the confidence is made of.
@@ -36,6 +41,9 @@ class Measuring:
         ignore_empty: leave any other structure that no sample has marked out of the case's confidence.
         min_dice: the Dice below which a case must be reviewed. With None, all must.
         num_outlines: the plausible outlines that are written of each case.
+        margins: whether an inner and an outer mask of each structure are written.
+        diameter: whether each structure's longest diameter is measured.
+        measures: by name, functions of a mask, the image and the spacing. They bring the diameter with them.
     """
 
     score: Score = "pairwise_dice"
@@ -44,6 +52,13 @@ class Measuring:
     ignore_empty: bool = True
     min_dice: float | None = None
     num_outlines: int = 0
+    margins: bool = False
+    diameter: bool = False
+    measures: Mapping[str, Callable[..., float]] = field(default_factory=dict)
+
+    @property
+    def has_measures(self) -> bool:
+        return self.diameter or bool(self.measures)
 
     def __post_init__(self) -> None:
         look_up_option(self.score, get_args(Score))
@@ -51,6 +66,11 @@ class Measuring:
             raise InputError(f"min_dice is {self.min_dice!r}, but must lie between 0 and 1, such as 0.75.")
         if not (isinstance(self.num_outlines, int) and self.num_outlines >= 0):
             raise InputError(f"num_outlines is {self.num_outlines!r}, but must be a whole number, such as 16.")
+        if not (isinstance(self.measures, Mapping) and all(map(callable, self.measures.values()))):
+            raise InputError('measures must give each function a name, as in {"mean_dose": mean_dose}.')
+        for name in self.measures:
+            if not re.fullmatch(r"[A-Za-z]\w*", str(name)) or _OUR_COLUMNS.fullmatch(name):
+                raise InputError(f"The measure {name!r} cannot be a column. Name it in one word that no other has.")
 
 
 def expected_by_default(values: Collection[int], are_exclusive: bool) -> Collection[int]:

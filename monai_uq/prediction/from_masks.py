@@ -75,7 +75,11 @@ class MaskPrediction(VoxelPrediction):
             return self._as_map(shares, self.activation)
         return None
 
-    def boxed_probabilities(self, probabilities: MetaTensor | None) -> dict[int, BoxedProbability]:
+    @property
+    def can_draw(self) -> bool:
+        return self.has_samples
+
+    def boxed_probabilities(self, probabilities: MetaTensor | None = None) -> dict[int, BoxedProbability]:
         """The share of the members."""
         return {found.value: BoxedProbability(found.doubt.box, found.doubt.probability) for found in self.structures}
 

@@ -18,12 +18,16 @@ from monai_uq.uncertainty.fields import SmoothField
 # A voxel that is less likely than this is in no outline. Otherwise a structure's box would be the whole scan.
 NEGLIGIBLE = 0.01
 
+Box = tuple[slice, ...]
+# For each label value that may have any voxel, bounds and a mask within them.
+BoxedMasks = dict[int, tuple[Box, np.ndarray]]
+
 
 @dataclass(frozen=True)
 class BoxedProbability:
     """One structure's probability, within bounds beyond which it is 0."""
 
-    box: tuple[slice, ...]
+    box: Box
     probability: np.ndarray
 
     @classmethod

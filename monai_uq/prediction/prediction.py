@@ -1,6 +1,7 @@
 """What any model makes of one scan, before it is measured or calibrated."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,6 +10,7 @@ from monai.data import MetaTensor
 
 from monai_uq.base.grid import Grid
 from monai_uq.io.input_grid import input_grid
+from monai_uq.prediction.outlines import BoxedMasks
 
 # What decides a prediction's numbers, by name: "model", "source", "num_samples", "windows" and so on. JSON values.
 CalibrationKey = dict[str, Any]
@@ -29,12 +31,14 @@ class Prediction(ABC):
     Attributes:
         image: (C, *spatial), to show beneath it. It has the metadata of the input, and may lie on another grid.
         image_is_as_stored: whether the order of that image's axes is the file's, and means nothing to the model.
+        has_probabilities: whether "prob" is the model's own, with one channel for each structure.
         names: of its structures, by label value, as far as they are known.
         key: as much of the calibration's key as is known of it.
     """
 
     image: MetaTensor
     image_is_as_stored = False
+    has_probabilities = False
     names: dict[int, str]
     key: CalibrationKey
 
@@ -45,6 +49,10 @@ class Prediction(ABC):
 
     def name_of(self, value: int) -> str:
         return self.names.get(value, f"label {value}")
+
+    @abstractmethod
+    def plausible_masks(self, rng: np.random.Generator) -> Iterator[BoxedMasks]:
+        """Uncalibrated outlines on the grid of :meth:`outlined`, without end; or none, if it cannot draw any."""
 
     @abstractmethod
     def outlined(self) -> Outlined:

@@ -1,7 +1,7 @@
 """The prediction of a surface model: a Gaussian over a mesh, or over the contours of a stack, placed in the world."""
 
 import logging
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -13,7 +13,9 @@ from nibabel.affines import apply_affine, voxel_sizes
 
 from monai_uq.base.errors import InputError
 from monai_uq.io.images import onto_grid, source_of, turn_like
+from monai_uq.prediction.outlines import BoxedMasks
 from monai_uq.prediction.prediction import CalibrationKey, Outlined, Prediction
+from monai_uq.prediction.structures import bounding_box
 from monai_uq.shapes.calibration import SurfaceCalibration
 from monai_uq.shapes.contours import nest_contours, untangle
 from monai_uq.shapes.gaussian import SurfaceResult
@@ -63,6 +65,12 @@ class SurfacePrediction(Prediction):
         label = self._filled.as_tensor()[0].numpy()
         voxels = {value: np.flatnonzero(label == value) for value in self.surface.label_values}
         return Outlined(voxels, label.shape, self.surface.affine)
+
+    def plausible_masks(self, rng: np.random.Generator) -> Iterator[BoxedMasks]:
+        while True:
+            masks = shells(np.logical_or.accumulate(self.surface.drawn(rng).fill()))
+            boxes = zip(self.surface.label_values, map(bounding_box, masks), masks, strict=True)
+            yield {value: (box, mask[box]) for value, box, mask in boxes}
 
     def as_label(self, surface: PlacedSurface) -> MetaTensor:
         """Its own surface, or a draw of it, filled on the input's grid. A structure holds all within it."""

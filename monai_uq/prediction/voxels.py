@@ -1,17 +1,16 @@
 """A prediction that labels voxels."""
 
 from abc import abstractmethod
-from collections.abc import Mapping
+from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 import torch
 from monai.data import MetaTensor
 
-from monai_uq.base.errors import InputError
 from monai_uq.inferers.windows import without_metadata
-from monai_uq.io.images import source_of
 from monai_uq.io.input_grid import affine_of
-from monai_uq.prediction.outlines import BoxedProbability
+from monai_uq.prediction.outlines import BoxedMasks, BoxedProbability, draw_masks
 from monai_uq.prediction.prediction import Outlined, Prediction
 from monai_uq.prediction.structures import FoundStructure
 from monai_uq.uncertainty.activation import Activation
@@ -34,7 +33,6 @@ class VoxelPrediction(Prediction):
         regions: for a structure that is more than its own label value, the values in it.
         has_fixed_structures: False if they are whichever label values this case's label holds.
         has_samples: whether several samples were compared.
-        has_probabilities: whether "prob" is the model's own, with one channel for each structure.
         voxel_size: of a voxel of the structures, in the unit of the grid's ``size_name``.
         doubt_voxel_size: of a voxel of their doubt.
         frame_voxel_size: of a voxel of the maps.
@@ -47,7 +45,6 @@ class VoxelPrediction(Prediction):
     regions: dict[int, tuple[int, ...]]
     has_fixed_structures: bool
     has_samples: bool
-    has_probabilities: bool
     voxel_size: float
     doubt_voxel_size: float
     frame_voxel_size: float
@@ -69,20 +66,33 @@ class VoxelPrediction(Prediction):
     def lesions(self, structure: FoundStructure) -> list[dict[str, float]]:
         """The rows of ``lesions.csv``."""
 
-    def boxed_probabilities(self, probabilities: MetaTensor | None) -> dict[int, BoxedProbability]:
-        """Of each structure, on the grid of the maps. ``probabilities`` is its "prob", after any temperature."""
-        if probabilities is None or not self.has_probabilities:
-            raise InputError(
-                f"{source_of(self.image)}: its label does not have one structure for each of the network's "
-                "probabilities, so no outlines can be drawn. Keep the classes apart, or leave out num_outlines."
-            )
-        channels = without_metadata(probabilities)[-len(self.structures) :].cpu().numpy()
+    def boxed_probabilities(self, probabilities: MetaTensor | None = None) -> dict[int, BoxedProbability]:
+        """Of each structure, on the grid of the maps. By default from its own "prob"."""
+        map_: Any = self.map("prob") if probabilities is None else probabilities
+        channels = without_metadata(map_)[-len(self.structures) :].cpu().numpy()
         return {
             found.value: BoxedProbability.of(channel) for found, channel in zip(self.structures, channels, strict=True)
         }
 
-    def as_label(self, masks: Mapping[int, tuple[tuple[slice, ...], np.ndarray]]) -> MetaTensor:
-        """In the form of "seg", from a box and a mask in it for each label value that has any."""
+    @property
+    def can_draw(self) -> bool:
+        """Whether each structure has a probability to draw outlines from."""
+        return self.has_probabilities
+
+    def plausible_masks(
+        self, rng: np.random.Generator, probabilities: MetaTensor | None = None, length: float | None = None
+    ) -> Iterator[BoxedMasks]:
+        """A calibration gives its own ``probabilities``, and the ``length`` over which errors are alike."""
+        if not self.can_draw:
+            return
+        structures, shape = self.boxed_probabilities(probabilities), tuple(self.frame.shape[1:])
+        for masks in draw_masks(
+            structures, shape, self.grid.spacing_or_pixels, length, self.activation == "softmax", rng
+        ):
+            yield {value: (structures[value].box, mask) for value, mask in masks.items()}
+
+    def as_label(self, masks: BoxedMasks) -> MetaTensor:
+        """In the form of "seg"."""
         seg = self.map("seg")
         assert seg is not None
         label = np.zeros(seg.shape, dtype=np.int32)

@@ -28,6 +28,8 @@ class SurfaceCalibration:
         interval_level: the share of true sizes that the intervals hold.
         key: what else the predictions were made with. The figures hold for no other.
         verdicts: a ``VerdictFit`` as plain values.
+        margins: a ``MarginFit`` as plain values.
+        measure_factors: as the ``interval_factors``, for diameters and the user's own measures.
     """
 
     variance_scale: float = 1.0
@@ -38,6 +40,8 @@ class SurfaceCalibration:
     interval_level: float = INTERVAL_LEVEL
     key: dict[str, Any] = field(default_factory=dict)
     verdicts: dict[str, Any] = field(default_factory=dict, repr=False)
+    margins: dict[str, Any] = field(default_factory=dict)
+    measure_factors: dict[str, float] = field(default_factory=dict)
 
     @classmethod
     def fit(
@@ -66,11 +70,10 @@ class SurfaceCalibration:
             raise InputError("The calibration cases have no vertices, or some are not finite. Check their labels.")
         scale = float(np.mean(squared_radii)) / dims
         factors = np.quantile(np.sqrt(squared_radii / scale), _LEVELS) / chi.ppf(_LEVELS, dims)
-        errors = {
-            name: list(zip(of_size, patients[name] if patients else range(len(of_size)), strict=True))
-            for name, of_size in (size_errors or {}).items()
-        }
-        bounds = Guarantee(level, confidence).bounds(errors)
+        bounds: dict[str, float] = {}
+        for name, errors in (size_errors or {}).items():
+            owners = patients[name] if patients else range(len(errors))
+            bounds |= Guarantee(level, confidence).bounds([{name: error} for error in errors], owners)
         intervals = {name: bound / math.sqrt(scale) for name, bound in bounds.items()}
         return cls(scale, factors.tolist(), float(np.mean(squared_errors)) / dims, intervals, interval_level=level)
 

@@ -68,13 +68,15 @@ class Guarantee:
         missed = np.cumsum(patient_weights(patients)[worst_first])
         return float(np.asarray(errors)[worst_first][np.searchsorted(missed, allowed + 1e-9, side="right")])
 
-    def bounds(self, errors: Mapping[str, Sequence[tuple[float, Hashable]]]) -> dict[str, float]:
-        """The bound of each named list of (error, patient) that has enough patients."""
-        return {
-            name: self.bound([error for error, _ in pairs], [patient for _, patient in pairs])
-            for name, pairs in errors.items()
-            if len({patient for _, patient in pairs}) >= self.patients_needed
-        }
+    def bounds(self, errors: Sequence[Mapping[str, float]], patients: Sequence[Hashable]) -> dict[str, float]:
+        """From each case's errors by name, the bound of each name that enough patients have."""
+        bounds = {}
+        for name in dict.fromkeys(name for of_case in errors for name in of_case):
+            cases = [case for case, of_case in enumerate(errors) if name in of_case]
+            owners = [patients[case] for case in cases]
+            if len(set(owners)) >= self.patients_needed:
+                bounds[name] = self.bound([errors[case][name] for case in cases], owners)
+        return bounds
 
     def likely_coverage(self, num_patients: int) -> tuple[float, float]:
         """The range in which the share of new cases that a bound holds lies, for 9 calibrations in 10."""

@@ -11,6 +11,7 @@ from monai_uq.base.errors import InputError, describe_error
 from monai_uq.base.processes import join_processes_on
 from monai_uq.calibration.faults import NUM_COPIES
 from monai_uq.calibration.key import MODEL
+from monai_uq.calibration.margins import MARGIN_SHARE
 from monai_uq.cases.case import Case
 from monai_uq.cases.finder import Images
 from monai_uq.models.opening import open_model
@@ -88,6 +89,7 @@ def calibrate(
     *,
     confidence: float = CONFIDENCE,
     num_copies: int = NUM_COPIES,
+    margin_share: float = MARGIN_SHARE,
     section: str | None = None,
     resume: bool = True,
     num_workers: int = 0,
@@ -102,6 +104,7 @@ def calibrate(
         level: the share of true sizes that the intervals are to hold. 0.9 needs 16 patients, and 0.95 needs 32.
         confidence: with which this one calibration reaches the level. At 0.5, those levels need 9 and 19 patients.
         num_copies: the degraded copies of each scan that are also predicted, to shape the curve of the expected Dice.
+        margin_share: of a structure's voxels that its margins are to hold.
         section: of the split that the weights of our bundles remember. By default their calibration cases, and
             those of patients whom they do not know.
 
@@ -112,7 +115,9 @@ def calibrate(
         >>> predict(model, "scans", "out", calibration)
     """
     assignment = open_model(model, **options).cases_to_calibrate(data, section)
-    task = CalibrateTask(assignment.model, output_dir, level, confidence=confidence, num_copies=num_copies)
+    task = CalibrateTask(
+        assignment.model, output_dir, level, confidence=confidence, num_copies=num_copies, margin_share=margin_share
+    )
     return run_task(task, assignment.cases, resume, num_workers, shard, dry_run)
 
 

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,7 @@ from monai_uq.calibration.document import FILE_NAME, Calibration, Fit
 from monai_uq.calibration.examples import Example
 from monai_uq.calibration.familiarity import MIN_PATIENTS
 from monai_uq.calibration.key import MODEL
+from monai_uq.calibration.margins import MARGIN_SHARE, MarginFit
 from monai_uq.calibration.segmentation import SegmentationCalibration
 from monai_uq.calibration.surfaces import fit_surfaces
 from monai_uq.calibration.verdict import VerdictFit
@@ -26,6 +27,7 @@ from monai_uq.training.members import Members, as_members, moved_to, without_nam
 from monai_uq.training.splits import sections_by_patient
 from monai_uq.training.weights import ModelSpec, save_weights
 from monai_uq.uncertainty.conformal import CONFIDENCE, INTERVAL_LEVEL, Guarantee
+from monai_uq.workflow.margins import CaseMargins
 from monai_uq.workflow.result import CaseResult, Row
 from monai_uq.workflow.tables import Notes, Table
 
@@ -43,6 +45,7 @@ class CalibrationTable(Table):
         split: its training and validation cases are refused.
         predictions: where they come from, for the record.
         confidence: with which this one calibration reaches the level.
+        margin_share: of a structure's voxels that its margins are to hold.
 
     Attributes:
         calibration: once it is fitted.
@@ -59,7 +62,11 @@ class CalibrationTable(Table):
         predictions: str = "held out",
         weights: tuple[nn.Module, ModelSpec] | None = None,
         confidence: float = CONFIDENCE,
+        margin_share: float = MARGIN_SHARE,
     ) -> None:
+        if not (isinstance(margin_share, int | float) and 0 < margin_share <= 1):
+            raise InputError(f"margin_share is {margin_share!r}, but must lie between 0 and 1, such as 0.95.")
+        self.margin_share = margin_share
         self.guarantee = Guarantee(INTERVAL_LEVEL if level is None else level, confidence)
         self.prices_path = Path(str(output_dir)) / CALIBRATION_PRICES
         self.path, self.weights_path = (Path(str(output_dir)) / name for name in (FILE_NAME, "model.pt"))
@@ -87,8 +94,12 @@ class CalibrationTable(Table):
     def note(self, result: CaseResult) -> Row:
         if result.is_calibrated:
             raise InputError("These predictions are calibrated already. Give the postprocessing no calibration.")
-        copies = [copy.to_plain() for copy in result.copies]
-        return result.calibration_note() | {"example": result.as_example().to_plain(), "copies": copies}
+        return result.calibration_note() | {
+            "example": result.as_example().to_plain(),
+            "copies": [copy.to_plain() for copy in result.copies],
+            "margins": CaseMargins.calibration_note(result.prediction, result.true_voxels, self.margin_share),
+            "measures": result.measures.errors(result.true_voxels),
+        }
 
     def write(self, notes: Notes) -> dict[str, Any]:
         if notes.errors:
@@ -106,7 +117,11 @@ class CalibrationTable(Table):
         examples = [Example.from_plain(note["example"]) for note in own]
         copies = [Example.from_plain(copy) for note in own for copy in note["copies"]]
         verdicts = VerdictFit.fit(examples, patients, copies, self.guarantee)
-        fit = replace(self._fit(own, patients), verdicts=verdicts.to_plain())
+        margins = MarginFit.fit([note["margins"] for note in own], patients, self.guarantee, self.margin_share)
+        factors = self.guarantee.bounds([note["measures"] for note in own], patients)
+        fit = replace(
+            self._fit(own, patients), verdicts=verdicts.to_plain(), margins=asdict(margins), measure_factors=factors
+        )
         self.calibration = Calibration(fit, hashes, self.predictions)
         self.calibration.write(self.path)
         self._tell_what_holds(verdicts)

@@ -10,14 +10,19 @@ from typing import Any
 import numpy as np
 from monai.data import MetaTensor
 
+from monai_uq.calibration.document import Fit
 from monai_uq.calibration.examples import Example
+from monai_uq.calibration.margins import MarginFit
 from monai_uq.calibration.verdict import Verdict, VerdictFit, verdict_without_calibration
 from monai_uq.io.map_files import outline_names, write_map
 from monai_uq.prediction.confidence import Measuring
 from monai_uq.prediction.evidence import Evidence
 from monai_uq.prediction.prediction import Prediction
 from monai_uq.prediction.traits import traits_of
+from monai_uq.prediction.truth import TrueVoxels
 from monai_uq.report.review import report_id
+from monai_uq.workflow.margins import CaseMargins
+from monai_uq.workflow.measures import CaseMeasures
 
 # A table's row, or what a table notes of a case. JSON values.
 Row = dict[str, Any]
@@ -31,6 +36,8 @@ class CaseResult(ABC):
     Attributes:
         case: its name, its files and any patient.
         truth: in the form that this kind of result scores, or None.
+        calibration: one that changes nothing, unless it fits the run.
+        stored_image: (C, X, Y, Z) as its files hold it, if a measure of the user's own needs it.
         copies: for a calibration, what the model made of degraded copies of the scan.
     """
 
@@ -38,6 +45,8 @@ class CaseResult(ABC):
     prediction: Prediction
     truth: Any
     measuring: Measuring
+    calibration: Fit
+    stored_image: MetaTensor | None = None
     surface_tolerance = SURFACE_TOLERANCE
     copies: Sequence[Example] = ()
 
@@ -63,16 +72,35 @@ class CaseResult(ABC):
 
     @property
     @abstractmethod
-    def stored_verdicts(self) -> Mapping[str, Any]:
-        """The ``VerdictFit`` of its calibration, as plain values."""
+    def true_voxels(self) -> TrueVoxels:
+        """On the grid of the maps."""
 
     @cached_property
     def verdict(self) -> Verdict:
         if not self.is_calibrated:
             return verdict_without_calibration(self.evidence)
-        fit, names = VerdictFit.from_plain(self.stored_verdicts), self.prediction.names
+        fit, names = VerdictFit.from_plain(self.calibration.verdicts), self.prediction.names
         traits = traits_of(self.prediction) if fit.familiarity else {}
         return fit.judge(self.evidence, traits, names, self.measuring.min_dice)
+
+    @cached_property
+    def margins(self) -> CaseMargins:
+        return CaseMargins(self.prediction, MarginFit(**{} if self.verdict.is_void else self.calibration.margins))
+
+    @cached_property
+    def measures(self) -> CaseMeasures:
+        return CaseMeasures(self.prediction, self.measuring.measures, self.stored_image)
+
+    @property
+    def measure_factors(self) -> Mapping[str, float]:
+        return {} if self.verdict.is_void else self.calibration.measure_factors
+
+    def scores_on_request(self) -> Row:
+        """Whether its margins and the intervals of its measures hold, where those were asked for."""
+        scores = self.margins.scores(self.true_voxels) if self.measuring.margins else {}
+        if self.measuring.has_measures:
+            scores |= self.measures.scores(self.true_voxels, self.measure_factors)
+        return scores
 
     def as_example(self) -> Example:
         return Example(self.evidence, traits_of(self.prediction), self.true_dices)
@@ -138,4 +166,7 @@ def structure_row(result: CaseResult, value: int, size_name: str, is_calibrated:
     named = {"label": value, "structure": result.prediction.name_of(value), "confidence": row[f"confidence_{value}"]}
     sizes = {f"{size_name}{end}": row[f"{size_name}_{value}{end}"] for end in ("", "_low", "_high")}
     interval = {"calibrated": is_calibrated, "interval_level": row["interval_level"]}
-    return named | sizes | interval | result.verdict.structure_columns(value)
+    if result.measuring.has_measures:
+        sizes |= result.measures.columns(value, result.measure_factors)
+    margins = result.margins.structure_columns(value) if result.measuring.margins else {}
+    return named | sizes | interval | result.verdict.structure_columns(value) | margins

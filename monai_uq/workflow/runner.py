@@ -7,14 +7,17 @@ from typing import Any
 import numpy as np
 import torch
 from monai.config import PathLike
+from monai.utils import ensure_tuple
 
 from monai_uq.base.errors import InputError
 from monai_uq.calibration.document import Calibration
 from monai_uq.calibration.examples import Example
 from monai_uq.calibration.faults import degrade
 from monai_uq.calibration.key import MODEL
+from monai_uq.calibration.margins import MarginFit
 from monai_uq.calibration.segmentation import SegmentationCalibration
 from monai_uq.cases.case import Case
+from monai_uq.io.images import read_channels
 from monai_uq.io.map_files import map_paths, outline_names
 from monai_uq.io.surface_files import surface_paths
 from monai_uq.io.writer import writing_case
@@ -25,11 +28,13 @@ from monai_uq.prediction.surface import SurfacePrediction
 from monai_uq.prediction.voxels import VoxelPrediction
 from monai_uq.report.review import report_id
 from monai_uq.shapes.calibration import SurfaceCalibration
+from monai_uq.workflow.margins import margin_names
 from monai_uq.workflow.result import SURFACE_TOLERANCE, CaseResult
 from monai_uq.workflow.surface_result import SurfaceCaseResult, figure_paths
 from monai_uq.workflow.voxel_result import VoxelResult
 
 _OF_A_CASE = ("case", "patient")
+_STORED_IMAGE = "stored_image"
 
 
 def measure(
@@ -86,7 +91,10 @@ class CaseRunner:
     def load(self, case: Case) -> Scan:
         if "fault" in case:
             raise InputError(case["fault"])
-        return self.model.load(case)
+        scan = self.model.load(case)
+        if self.model.measuring.measures:
+            scan[_STORED_IMAGE] = read_channels(ensure_tuple(case["image"]), case.get("phase"))
+        return scan
 
     def run(self, scan: Scan) -> CaseResult:
         return self.finish(scan, self.model.predict(scan))
@@ -96,7 +104,7 @@ class CaseRunner:
         model = self.model
         truth = model.truth(scan, prediction) if scan.get("label") is not None or "landmarks" in scan else None
         result = measure(scan, prediction, self.calibration, model.measuring, truth)
-        result.surface_tolerance = self.surface_tolerance
+        result.surface_tolerance, result.stored_image = self.surface_tolerance, scan.get(_STORED_IMAGE)
         if self.output_dir is not None:
             self._write(result, self.output_dir, scan["case"])
         return result
@@ -106,6 +114,8 @@ class CaseRunner:
         if folder is None:
             return []
         names = ["seg", *model.maps, *outline_names(model.measuring.num_outlines)]
+        if model.measuring.margins and self.calibration:
+            names += margin_names(MarginFit(**self.calibration.fit.margins))
         paths = [path for name in names for path in map_paths(folder, case, name)]
         if model.predicts_surfaces:
             paths += [path for dims in (2, 3) for path in surface_paths(folder / case, case, dims, model.num_meshes)]
@@ -115,7 +125,10 @@ class CaseRunner:
         model = self.model
         with writing_case(folder, case):
             result.write_maps(folder, case, ["seg", *model.maps])
-            result.write_outlines(folder, case, model.seed or 0)
+            if model.measuring.num_outlines:
+                result.write_outlines(folder, case, model.seed or 0)
+            if model.measuring.margins:
+                result.margins.write(folder, case)
             if isinstance(result, SurfaceCaseResult):
                 result.write_surface(folder, case, model.num_meshes, model.seed)
                 if model.figures:

@@ -18,6 +18,7 @@ from monai_uq.metrics.surface_errors import SurfaceErrors, measure_surface
 from monai_uq.prediction.confidence import Measuring
 from monai_uq.prediction.evidence import Evidence
 from monai_uq.prediction.surface import SurfacePrediction
+from monai_uq.prediction.truth import TrueVoxels
 from monai_uq.report.contours import plot_contours
 from monai_uq.report.review import report_id
 from monai_uq.report.shapes import plot_mesh
@@ -44,6 +45,7 @@ class SurfaceCaseResult(CaseResult):
     """
 
     prediction: SurfacePrediction
+    calibration: SurfaceCalibration
 
     def __init__(
         self,
@@ -56,15 +58,16 @@ class SurfaceCaseResult(CaseResult):
         self.case, self.prediction, self.truth = dict(case), prediction, truth or None
         self.measuring, self.calibration = measuring or Measuring(), for_surface(calibration, prediction.key)
         holding = self.calibration.without_promises() if self.verdict.is_void else self.calibration
-        self.surface = prediction.surface.calibrated(replace(holding, verdicts={}))
+        self.surface = prediction.surface.calibrated(replace(holding, verdicts={}, margins={}))
 
     @property
     def is_calibrated(self) -> bool:
         return self.calibration.is_fitted
 
     @property
-    def stored_verdicts(self) -> Mapping[str, Any]:
-        return self.calibration.verdicts
+    def true_voxels(self) -> TrueVoxels:
+        masks = shells(np.asarray(self.truth["masks"].cpu()) > 0.5)
+        return {value: np.flatnonzero(mask) for value, mask in zip(self.surface.label_values, masks, strict=True)}
 
     @cached_property
     def evidence(self) -> Evidence:  # type: ignore[override]

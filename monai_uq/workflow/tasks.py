@@ -13,6 +13,7 @@ from monai_uq.base.settings import digest
 from monai_uq.calibration.acceptance import PATIENTS_NEEDED
 from monai_uq.calibration.document import Calibration
 from monai_uq.calibration.faults import NUM_COPIES
+from monai_uq.calibration.margins import MARGIN_SHARE
 from monai_uq.cases.case import Case
 from monai_uq.inferers.network_state import as_members
 from monai_uq.models.bundled import BundledModel
@@ -62,7 +63,8 @@ class Task:
             self.output_dir,
             self.tables,
             [self.runner],
-            resume,
+            # We cannot tell whether a function of the user's own has changed.
+            resume and not self.model.measuring.measures,
             num_workers,
             shard,
             self.inputs,
@@ -94,18 +96,7 @@ class PredictTask(Task):
         chosen: Calibration | None = model.calibration
         if calibration is not None:
             chosen = read_calibration_for(calibration, model.calibration_key())
-        if model.measuring.num_outlines and not model.shows_doubt:
-            raise InputError(
-                "One hard mask does not say what else the outline might be. Give probabilities or several members, "
-                "or leave out num_outlines."
-            )
-        num_patients = chosen.fit.verdicts.get("num_patients") if chosen else None
-        if model.measuring.min_dice is not None and num_patients and num_patients < PATIENTS_NEEDED:
-            raise InputError(
-                f"{calibration or 'The calibration in the weights'}: has {num_patients} patients, but the guarantee "
-                f"of min_dice needs {PATIENTS_NEEDED}. Calibrate with {PATIENTS_NEEDED - num_patients} more, or leave "
-                "out min_dice."
-            )
+        _require_abilities(model, chosen, calibration or "The calibration in the weights")
         self.review = ReviewTable(folder, report_names, model.measuring.lesions)
         inputs = [] if calibration is None else [Path(calibration)]
         super().__init__(CaseRunner(model, chosen, folder), [self.review], folder, inputs)
@@ -161,6 +152,7 @@ class CalibrateTask(Task):
         saves_weights: for one network of a bundle of ours, also write a ``model.pt`` that carries the calibration.
         confidence: with which this one calibration reaches the level.
         num_copies: the degraded copies of each scan that shape the curve of the expected Dice.
+        margin_share: of a structure's voxels that its margins are to hold.
     """
 
     def __init__(
@@ -171,13 +163,32 @@ class CalibrateTask(Task):
         saves_weights: bool = False,
         confidence: float = CONFIDENCE,
         num_copies: int = NUM_COPIES,
+        margin_share: float = MARGIN_SHARE,
     ) -> None:
         folder, weights = Path(str(output_dir)).expanduser(), None
         if saves_weights and isinstance(model, BundledModel) and len(as_members(model.network)) == 1:
             weights = as_members(model.network)[0], model.spec
-        self.fit = CalibrationTable(folder, level, model.split, model.predictions, weights, confidence)
+        self.fit = CalibrationTable(folder, level, model.split, model.predictions, weights, confidence, margin_share)
         self.num_copies = num_copies
         super().__init__(CalibrationRunner(model, num_copies), [self.fit], folder)
 
     def settings(self) -> dict[str, Any]:
-        return super().settings() | {"num_copies": self.num_copies}
+        return super().settings() | {"num_copies": self.num_copies, "margin_share": self.fit.margin_share}
+
+
+def _require_abilities(model: Model, calibration: Calibration | None, source: PathLike) -> None:
+    """Refuse, before any work, what the model or its calibration cannot give."""
+    asked = model.measuring
+    if asked.num_outlines and not model.shows_doubt:
+        raise InputError(
+            "One hard mask does not say what else the outline might be. Give probabilities or several members, or "
+            "leave out num_outlines."
+        )
+    if asked.margins and not (calibration and calibration.fit.margins.get("depths")):
+        raise InputError("Margins need a calibration that has them. Run monai-uq calibrate, or leave out margins.")
+    num_patients = calibration.fit.verdicts.get("num_patients") if calibration else None
+    if asked.min_dice is not None and num_patients and num_patients < PATIENTS_NEEDED:
+        raise InputError(
+            f"{source}: has {num_patients} patients, but the guarantee of min_dice needs {PATIENTS_NEEDED}. Calibrate "
+            f"with {PATIENTS_NEEDED - num_patients} more, or leave out min_dice."
+        )

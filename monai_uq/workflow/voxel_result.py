@@ -8,15 +8,15 @@ from typing import Any
 import numpy as np
 from monai.data import MetaTensor
 
+from monai_uq.base.errors import InputError
 from monai_uq.calibration.outlines import loss_by_length
 from monai_uq.calibration.segmentation import SegmentationCalibration
 from monai_uq.calibration.temperature import loss_by_temperature, scale_maps
 from monai_uq.inferers.windows import without_metadata
+from monai_uq.io.images import source_of
 from monai_uq.io.runs import KIND_KEY
 from monai_uq.prediction.confidence import Measuring, expected_by_default, score_case
 from monai_uq.prediction.evidence import Evidence
-from monai_uq.prediction.from_masks import MaskPrediction
-from monai_uq.prediction.outlines import BoxedProbability, draw_masks
 from monai_uq.prediction.structures import ratio, spread_of
 from monai_uq.prediction.truth import TrueVoxels
 from monai_uq.prediction.voxels import ENTROPIES, VARIANCES, VoxelPrediction
@@ -36,6 +36,7 @@ class VoxelResult(CaseResult):
 
     prediction: VoxelPrediction
     truth: TrueVoxels | None
+    calibration: SegmentationCalibration
 
     def __init__(
         self,
@@ -60,8 +61,8 @@ class VoxelResult(CaseResult):
         return bool(self.calibration.num_cases)
 
     @property
-    def stored_verdicts(self) -> Mapping[str, Any]:
-        return self.calibration.verdicts
+    def true_voxels(self) -> TrueVoxels:
+        return self.truth or {}
 
     @cached_property
     def evidence(self) -> Evidence:  # type: ignore[override]
@@ -133,10 +134,14 @@ class VoxelResult(CaseResult):
         return self.prediction.map(name)
 
     def outlines(self, rng: np.random.Generator) -> Iterator[MetaTensor]:
-        prediction, structures = self.prediction, self._boxed_probabilities
-        shape, length = tuple(prediction.frame.shape[1:]), self.calibration.outline_length
-        for masks in draw_masks(structures, shape, self._spacing, length, prediction.activation == "softmax", rng):
-            yield prediction.as_label({value: (structures[value].box, mask) for value, mask in masks.items()})
+        prediction = self.prediction
+        if not prediction.can_draw:
+            raise InputError(
+                f"{source_of(prediction.image)}: its label does not have one structure for each of the network's "
+                "probabilities, so no outlines can be drawn. Keep the classes apart, or leave out num_outlines."
+            )
+        probabilities = self.map("prob") if prediction.has_probabilities else None
+        return map(prediction.as_label, prediction.plausible_masks(rng, probabilities, self.calibration.outline_length))
 
     def review_entry(self) -> Row:
         prediction = self.prediction
@@ -184,7 +189,7 @@ class VoxelResult(CaseResult):
             note["losses"] = loss_by_temperature(
                 self.comparison.probabilities, self.comparison.true_classes, prediction.activation
             )
-        if self.comparison.can_score_probabilities or (prediction.has_doubt and isinstance(prediction, MaskPrediction)):
+        if prediction.can_draw and self._true_sizes:
             note["losses_by_length"] = self._losses_by_length().tolist()
         return note
 
@@ -192,21 +197,11 @@ class VoxelResult(CaseResult):
         assert self.truth is not None
         rng = np.random.default_rng(report_id(self.prediction.image))
         losses = [
-            loss_by_length(structure, self._spacing, len(self.truth[value]), rng)
-            for value, structure in self._boxed_probabilities.items()
+            loss_by_length(structure, self.prediction.grid.spacing_or_pixels, len(self.truth[value]), rng)
+            for value, structure in self.prediction.boxed_probabilities().items()
             if value in self.truth
         ]
         return np.sum(losses, axis=0)
-
-    @cached_property
-    def _boxed_probabilities(self) -> dict[int, BoxedProbability]:
-        return self.prediction.boxed_probabilities(self.map("prob") if self.prediction.has_probabilities else None)
-
-    @property
-    def _spacing(self) -> np.ndarray:
-        """Of the maps: in mm, or 1 where the file gives no size."""
-        grid = self.prediction.grid
-        return grid.spacing if grid.measured_axes else np.ones(3)
 
     @property
     def _true_sizes(self) -> dict[int, float]:
