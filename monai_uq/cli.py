@@ -135,7 +135,13 @@ def _add_data(command: Any, section: str) -> None:
 
 def _add_results(command: Any) -> None:
     _option(command, "calibration", type=Path, metavar="FILE", help="default: the one that the weights carry, if any")
-    _option(command, "min_dice", type=float, metavar="D", help="accept the cases whose Dice is surely at least D")
+    _option(
+        command,
+        "min_dice",
+        type=float,
+        metavar="D",
+        help="accept cases, so that at most 5%% of all are accepted below Dice D",
+    )
     _option(command, "num_outlines", type=int, metavar="N", help="also write N plausible outlines of each case")
     _option(command, "margins", **_SWITCH, help="also write an inner and an outer mask of each structure")
     _option(command, "diameter", **_SWITCH, help="add the longest diameter, with its interval, to structures.csv")

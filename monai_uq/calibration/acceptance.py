@@ -31,6 +31,10 @@ class Acceptance:
         rows = np.column_stack([soft_dices, [case.dice for case in examples], patient_weights(patients)])
         return cls(*rows[np.argsort(rows[:, 1])].T.tolist())
 
+    def is_suspiciously_sure(self, soft_dice: float) -> bool:
+        """Whether a case shows under a quarter of the doubt of the surest one here, as copies of one member do."""
+        return 1 - soft_dice < (1 - max(self.soft_dices)) / 4
+
     def highest_min_dice(self, soft_dice: float) -> float:
         """The highest D at which a case with this soft Dice may be accepted.
 

@@ -73,7 +73,7 @@ class VerdictFit:
         familiarity = Familiarity.fit([case.traits for case in examples], patients) if count >= MIN_PATIENTS else None
         has_doubt = any(case.evidence.soft_dices for case in examples) and count >= guarantee.patients_needed
         dice = DiceEstimator.fit(examples, patients, copies, guarantee, familiarity) if has_doubt else None
-        acceptance = Acceptance.fit(examples, patients) if has_doubt and count >= PATIENTS_NEEDED else None
+        acceptance = Acceptance.fit(examples, patients) if has_doubt else None
         return cls(count, guarantee.confidence, familiarity, dice, acceptance)
 
     @classmethod
@@ -96,7 +96,9 @@ class VerdictFit:
             p_value = self.familiarity.p_value(distance)
             if self.familiarity.is_unfamiliar(p_value):
                 unfamiliarity = f"The scan is unlike those of the calibration in {describe_group(group, names)}."
-        fault = f"{evidence.failure} {unfamiliarity}".strip()
+        if self.familiarity and self.acceptance and self.acceptance.is_suspiciously_sure(evidence.soft_dice):
+            unfamiliarity += " The model shows far less doubt than on any scan of the calibration."
+        fault = f"{evidence.failure} {unfamiliarity.strip()}".strip()
         verdict = Verdict(fault, bool(fault), familiarity=p_value)
         if self.dice and (evidence.soft_dices or evidence.missed):
             verdict = self._with_dice(verdict, self.dice, evidence, traits)
@@ -123,7 +125,9 @@ class VerdictFit:
         for value, figure in expected.items():
             structures[value] = figure, float(np.minimum(dice.lower_bound(evidence.soft_dices[value], value), figure))
         low = float(np.minimum(dice.lower_bound(evidence.soft_dice), of_case))
-        allowed = self.acceptance.highest_min_dice(evidence.soft_dice) if self.acceptance else math.nan
+        allowed = math.nan
+        if self.acceptance and self.num_patients >= PATIENTS_NEEDED:
+            allowed = self.acceptance.highest_min_dice(evidence.soft_dice)
         up_to = float(np.minimum(low, allowed))
         return replace(
             verdict, expected_dice=of_case, expected_dice_low=low, accepted_up_to=up_to, structures=structures
@@ -141,7 +145,7 @@ class VerdictFit:
             return f"The calibration has no labelled example of {names.get(unknown[0], f'label {unknown[0]}')}."
         if math.isnan(verdict.expected_dice_low):
             return "The calibration was made of hard masks or too few patients, so it gives no Dice."
-        if not self.acceptance:
+        if self.num_patients < PATIENTS_NEEDED:
             return (
                 f"A decision needs a calibration on {PATIENTS_NEEDED} patients, and this one has {self.num_patients}."
             )

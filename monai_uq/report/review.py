@@ -45,7 +45,7 @@ def write_review(
 
     Args:
         entries: for each case its "row", its "structures" rows, "report_id", "views", the "scale" of their maps,
-            "has_calibration" and "is_void";
+            "has_calibration", "min_dice" and "is_void";
             with labels also its "dice", "true_sizes" by label value and any "reliability".
         errors: why each of the other cases failed.
         report_names: show the cases' names and errors on the page. Otherwise it names nobody, and can be passed on.

@@ -64,7 +64,7 @@ def split_cases(
 
 
 def split_by_number(cases: Sequence[Case], seed: int = 0) -> Split:
-    """Deal shuffled patients into sections: a fifth to "test", and 3 in 8 of the rest to "calibration".
+    """Deal shuffled patients into sections: a fifth each for "test" and "calibration", a fifteenth for "validation".
 
     Patients who are numbered as ACDC's keep its fixed test section, those whose number is divisible by 5.
     """
@@ -76,7 +76,7 @@ def split_by_number(cases: Sequence[Case], seed: int = 0) -> Split:
         ]
     else:
         test = _shuffled(patients, seed)[: len(patients) // 5]
-    return _flattened(_deal(patients, test, 1 / 16, 3 / 8, seed))
+    return _flattened(_deal(patients, test, 1 / 12, 1 / 4, seed))
 
 
 def split_folds(

@@ -1,16 +1,16 @@
 """Any measure of a structure, with an interval from its spread over plausible outlines."""
 
+import logging
 import math
 from collections.abc import Callable, Mapping
+from functools import cache
 from itertools import islice
-from types import CodeType
-from typing import Any
 
 import numpy as np
 from monai.data import MetaTensor
 
 from monai_uq.base.errors import InputError
-from monai_uq.base.settings import digest
+from monai_uq.base.functions import function_checksum
 from monai_uq.io.images import source_of
 from monai_uq.io.pictures import ROWS_FIRST_KEY
 from monai_uq.metrics.diameter import longest_diameter
@@ -19,6 +19,8 @@ from monai_uq.prediction.outlines import Box
 from monai_uq.prediction.prediction import Prediction
 from monai_uq.prediction.truth import TrueVoxels
 from monai_uq.report.review import report_id
+
+logger = logging.getLogger(__name__)
 
 NUM_DRAWS = 16
 # Of the measure itself. Outlines that all agree would otherwise make any error infinitely many spreads.
@@ -39,11 +41,15 @@ class CaseMeasures:
         self, prediction: Prediction, functions: Mapping[str, Callable[..., float]], image: MetaTensor | None
     ) -> None:
         self.prediction, self.functions = prediction, functions
+        self._checksums = {name: function_checksum(function) for name, function in functions.items()}
         self.outlined, self.spacing = prediction.outlined(), prediction.grid.spacing_or_pixels
         self.diameter_name = "diameter_mm" if prediction.grid.measured_axes else "diameter_pixels"
         self.image = None if image is None else image.numpy()
         if self.image is not None and self.outlined.shape[2:] in ((), (1,)):
             self.image = self.image[..., 0]
+        if self.image is not None:
+            # Each call must see the same image.
+            self.image.flags.writeable = False
         found = {value: voxels for value, voxels in self.outlined.voxels.items() if len(voxels)}
         self.values = {value: self._of_voxels(voxels) for value, voxels in found.items()}
         self.spreads = self._spreads()
@@ -52,6 +58,8 @@ class CaseMeasures:
         """Those of ``structures.csv``. Only a measure with one of the calibration's ``factors`` has an interval."""
         columns: dict[str, float] = {}
         for name, measured in self.values.get(value, {}).items():
+            if factors and self._key(name, value) not in factors:
+                _warn_once(name)
             reach = factors.get(self._key(name, value), math.nan) * self.spreads[value][name]
             low = float(np.maximum(measured - reach, 0)) if name == self.diameter_name else measured - reach
             columns |= {name: measured, f"{name}_low": low, f"{name}_high": measured + reach}
@@ -73,9 +81,8 @@ class CaseMeasures:
         }
 
     def _key(self, name: str, value: int) -> str:
-        """Once a function's code has changed, its factor is no longer found."""
-        code = getattr(self.functions.get(name), "__code__", None)
-        return f"{name}_{value} {_code_digest(code)[:12]}" if code else f"{name}_{value}"
+        """Once a function has changed, its factor is no longer found."""
+        return f"{name}_{value} {self._checksums[name]}" if name in self.functions else f"{name}_{value}"
 
     def _spreads(self) -> dict[int, dict[str, float]]:
         drawn: dict[int, list[dict[str, float]]] = {value: [] for value in self.values}
@@ -103,9 +110,12 @@ class CaseMeasures:
         measured = {self.diameter_name: longest_diameter(mask, self.spacing)}
         for name, function in self.functions.items():
             whole = self._on_the_files_grid(box, mask)
-            number = function(whole, self.image, self.spacing[: whole.ndim])
-            if np.ndim(number):
-                raise InputError(f"The measure {name} returns the shape {np.shape(number)}. Make it return one number.")
+            try:
+                number = function(whole, self.image, self.spacing[: whole.ndim].copy())
+            except Exception as error:  # The user's own code may raise anything.
+                raise InputError(f"The measure {name} has failed with {error!r}. Mend that function.") from error
+            if number is None or np.ndim(number):
+                raise InputError(f"The measure {name} returns {type(number).__name__}. Make it return one number.")
             measured[name] = float(number)
         return measured
 
@@ -122,8 +132,6 @@ class CaseMeasures:
         return whole.reshape(self.image.shape[1:])
 
 
-def _code_digest(code: CodeType) -> str:
-    constants: list[Any] = [
-        _code_digest(constant) if isinstance(constant, CodeType) else repr(constant) for constant in code.co_consts
-    ]
-    return digest([code.co_code.hex(), code.co_names, constants])
+@cache
+def _warn_once(name: str) -> None:
+    logger.warning("The calibration does not know the measure %s as it is now, so that has no interval.", name)

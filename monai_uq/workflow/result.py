@@ -110,7 +110,6 @@ class CaseResult(ABC):
         verdict, dice = self.verdict, Example(self.evidence, {}, self.true_dices).dice
         scores = {
             "verdict_dice": dice,
-            "expected_dice": verdict.expected_dice,
             "expected_dice_error": abs(verdict.expected_dice - dice),
             "dice_bound_coverage": holds(verdict.expected_dice_low, dice, 1),
             "void": float(verdict.is_void),

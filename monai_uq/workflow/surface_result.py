@@ -113,6 +113,7 @@ class SurfaceCaseResult(CaseResult):
             "views": surface_views(self.prediction.image, surface, (self.truth or {}).get("masks")),
             "scale": "",
             "has_calibration": self.is_calibrated,
+            "min_dice": self.measuring.min_dice,
             "is_void": self.verdict.is_void,
             "report_id": report_id(self.prediction.image),
             "phase": [self._patient, label_volumes(surface)[surface.label_values[0]]],

@@ -154,6 +154,7 @@ class VoxelResult(CaseResult):
             "views": map_views(prediction.image, prediction.outlines(), variances, scale, true_outlines),
             "scale": scale,
             "has_calibration": self.is_calibrated,
+            "min_dice": self.measuring.min_dice,
             "is_void": self.verdict.is_void,
             "report_id": report_id(prediction.image),
         }

@@ -1,3 +1,5 @@
+from functools import partial
+
 import numpy as np
 import pytest
 from helpers import load, read_table, refusal, save
@@ -8,6 +10,7 @@ from scipy.special import softmax
 from studies import AFFINE, label_of, logits_of, write_members, write_study
 
 import monai_uq
+from monai_uq.base.functions import function_checksum
 from monai_uq.metrics.diameter import longest_diameter
 from monai_uq.prediction.margins import Depths
 
@@ -90,6 +93,17 @@ def test_a_changed_function_and_an_unfamiliar_scan_get_no_promise(saved, tmp_pat
     assert (strange["mean_low"], strange["diameter_mm_low"], num_masks) == ("", "", 0)
 
 
+def test_a_function_is_known_by_its_parameters_too():
+    def closed(q):
+        return lambda image: np.percentile(image, q)
+
+    def by_default(q):
+        return lambda image, q=q: np.percentile(image, q)
+
+    for make in (closed, by_default, lambda q: partial(np.percentile, q=q), lambda q: closed(np.array([q]))):
+        assert function_checksum(make(5)) == function_checksum(make(5)) != function_checksum(make(95))
+
+
 def test_a_pictures_measure_has_its_mask_and_its_pixels_the_same_way_round(tmp_path):
     picture = np.zeros((20, 31), np.uint8)
     picture[3:9, 12:27] = 7
@@ -106,6 +120,7 @@ def test_a_pictures_measure_has_its_mask_and_its_pixels_the_same_way_round(tmp_p
         ({"measures": [mean_intensity]}, "give each function a name"),
         ({"measures": {"volume_ml": mean_intensity}}, "cannot be a column"),
         ({"measures": {"all": lambda mask, image, spacing: image[0][mask]}}, "return one number"),
+        ({"measures": {"shifted": lambda mask, image, spacing: image.fill(0)}}, "shifted has failed"),
     ],
 )
 def test_what_cannot_be_given_is_refused(saved, tmp_path, options, message):

@@ -195,6 +195,17 @@ def test_saved_predictions_get_what_they_allow_in_any_orientation_and_unit(form,
     assert np.isnan(usual["expected_dice"]) == ("One hard mask" in usual["reason"]) == (form == "one mask")
 
 
+def test_copies_of_one_member_are_not_taken_for_certainty(study, tmp_path):
+    calibration = monai_uq.calibrate(
+        write_members(tmp_path / "saved", 3, range(20)), study, tmp_path / "fit"
+    ).calibration
+    copies = write_members(tmp_path / "copies", 3, [0], lambda case, _: label_of(case, 0))
+    (row,) = monai_uq.predict(
+        copies, study / "images" / "case00.nii.gz", tmp_path / "out", calibration, min_dice=0.5
+    ).rows
+    assert (row["calibrated"], row["decision"], "far less doubt" in row["reason"]) == (False, "review", True)
+
+
 def test_the_shipped_hippocampus_knows_a_scan_that_is_upside_down_or_a_mask(real_data, tmp_path):
     folder, name = real_data / "Task04_Hippocampus", "hippocampus_299.nii.gz"
     image = load(folder / "imagesTr" / name)
