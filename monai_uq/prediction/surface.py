@@ -1,6 +1,5 @@
 """The prediction of a surface model: a Gaussian over a mesh, or over the contours of a stack, placed in the world."""
 
-import logging
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -21,8 +20,6 @@ from monai_uq.shapes.contours import nest_contours, untangle
 from monai_uq.shapes.gaussian import SurfaceResult
 from monai_uq.shapes.geometry import enclosed_size
 from monai_uq.shapes.placed import PlacedSurface, shells
-
-logger = logging.getLogger(__name__)
 
 _MIN_WALL_MM = 0.5
 
@@ -55,8 +52,6 @@ class SurfacePrediction(Prediction):
         self.surface = self._placed(output, cells.cpu(), {name: list(values) for name, values in structures.items()})
         self.names = shell_names(structures, labels or {})
         self.key = {"num_members": self.surface.result.num_members} | (key or {})
-        if not self.surface.present.any():
-            logger.warning("%s: no %s was found.", source_of(image), " or ".join(structures))
 
     def map(self, name: str) -> MetaTensor | None:
         return self._filled if name == "seg" else None

@@ -139,8 +139,9 @@ def test_each_bundle_refuses_a_resampling_over_the_limit(request, tmp_path, bund
     assert "resampled from" in message
 
 
-def test_the_phases_of_a_dicom_cine_give_an_ejection_fraction(heart_data, tmp_path):
-    phases = [load(case["image"]).round() for case in monai_uq.read_short_axis_cases(heart_data)[:2]]
+def test_the_phases_of_a_dicom_cine_give_an_ejection_fraction(real_data, tmp_path):
+    paths = sorted((real_data / "ACDC" / "training" / "patient005").glob("*frame??.nii.gz"))
+    phases = [load(path).round() for path in paths]
     write_dicom(tmp_path / "in" / "cine", np.stack(phases, axis=3), oblique_affine((1.5, 1.5, 10)))
     run_bundle(HEART, "inference", dataset_dir=tmp_path / "in", output_dir=tmp_path, num_samples=2, figures=False)
     rows = read_table(tmp_path / "cases.csv")

@@ -226,7 +226,7 @@ def test_padding_widens_no_interval_and_a_postprocessing_may_take_arrays(study, 
 
 def test_another_threshold_or_window_does_not_fit_a_calibration_and_other_weights_are_refused(study, tmp_path):
     def calibrated(network=None, threshold=0.0, roi_size=8, **options):
-        postprocessing = mt.Lambdad("pred", lambda logits: logits[1:] > threshold)
+        postprocessing = mt.Lambdad("pred", lambda logits: logits[1:] - logits[:1] > threshold)
         return monai_uq.open_model(
             network or Threshold(),
             None,

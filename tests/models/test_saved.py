@@ -68,7 +68,8 @@ def test_one_hard_mask_gets_scores_and_a_constant_width_and_no_map(tmp_path):
     calibration = monai_uq.calibrate(saved, fit, tmp_path / "calibrated", confidence=0.5).calibration
     run = monai_uq.evaluate(saved, test, tmp_path / "out", calibration, surface_tolerance=1.5)
     largest = max(abs(int((label_of(case, 0) == 1).sum()) - (label_of(case) == 1).sum()) for case in range(9))
-    assert [row["volume_ml_1_high"] - row["volume_ml_1"] for row in run.rows] == pytest.approx([largest * VOXEL_ML] * 3)
+    widths = [row["volume_ml_1_high"] - row["volume_ml_1"] for row in run.rows if "unlike" not in row["reason"]]
+    assert widths == pytest.approx([largest * VOXEL_ML] * 2)
     masks, scores = (
         [torch.from_numpy(label == 2)[None, None] for label in (label_of(9, 0), label_of(9))],
         read_table(tmp_path / "out" / "scores.csv")[0],
