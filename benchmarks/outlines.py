@@ -27,7 +27,7 @@ def structures_of(result, patient):
     outlined, spacing = result.prediction.outlined(), result.prediction.grid.spacing
     whole, probabilities = tuple(slice(0, size) for size in outlined.shape), result.prediction.map("prob").numpy()
     for (value, voxels), probability in zip(outlined.voxels.items(), probabilities[1:], strict=True):
-        truth = mask_in_box(result.truth[value], outlined.shape, whole)
+        truth = mask_in_box(result.truths[0][value], outlined.shape, whole)
         for kind, given in {"Ours": probability, "Uniform": None}.items():
             depths = Depths.of(voxels, outlined.shape, spacing, given, whole)
             needed = depths.needed_for(truth, MARGIN_SHARE)
@@ -64,7 +64,7 @@ def main():
             if section == "test":
                 predicted = time.process_time()
                 with tempfile.TemporaryDirectory() as folder:
-                    result.write_outlines(Path(folder), case["case"], 0)
+                    result.write_outlines(Path(folder), case["case"])
                 seconds = np.add(seconds, [predicted - start, time.process_time() - predicted])
                 outlines = np.array(
                     [
@@ -72,7 +72,7 @@ def main():
                         for label in islice(result.outlines(np.random.default_rng(len(in_range))), NUM_OUTLINES)
                     ]
                 )
-                for value, voxels in result.truth.items():
+                for value, voxels in result.truths[0].items():
                     sizes = (outlines == value).reshape(NUM_OUTLINES, -1).sum(axis=1)
                     in_range.append(sizes.min() <= len(voxels) <= sizes.max())
     length = model.calibration.fit.outline_length

@@ -23,7 +23,7 @@ MAIN = [
 WIRING_PACKAGES = ("engines", "handlers", "label", "models", "workflow", "cases", "training", "base")
 WIRING_NAMES = {
     *("build_preprocessing", "CropFieldd", "LoadCased", "OrientStackd", "PlaceSurfaced", "SaveSurfaced"),
-    *("SliceSpacingd", "StructureMasksd", "TraceContoursd"),
+    *("LoadPictured", "SliceSpacingd", "StructureMasksd", "TraceContoursd"),
 }
 ALSO_FOR_USERS = {
     *("BatchEvaluator", "CaseReport", "UncertaintyMetric", "Model", "SamplingError", "bundle_path", "copy_bundle"),

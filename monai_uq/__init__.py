@@ -6,6 +6,8 @@ from monai_uq.base.processes import default_device, join_processes
 from monai_uq.cases.case import LabelledCases, median_spacing
 from monai_uq.cases.decathlon import find_images, read_decathlon
 from monai_uq.cases.lesions import find_lesion_images, read_lesion_cases
+from monai_uq.cases.pictures import read_pictures
+from monai_uq.cases.raters import one_per_rater
 from monai_uq.cases.short_axis import find_short_axis_images, read_short_axis_cases
 from monai_uq.engines.batch import BatchEvaluator, TaskEvaluator
 from monai_uq.engines.startup import find_bundle_root, initialize_run
@@ -87,6 +89,7 @@ from monai_uq.training.phantoms import (
     write_heart_phantoms,
     write_lesion_phantoms,
     write_organ_phantoms,
+    write_picture_phantoms,
 )
 from monai_uq.training.shape_patches import ShapePatchDataset, prepare_shape_batch
 from monai_uq.training.shape_samples import contour_samples, mesh_samples
@@ -99,6 +102,7 @@ from monai_uq.transforms.inverse import InvertGeometryd
 from monai_uq.transforms.loading import LoadCased
 from monai_uq.transforms.maps import LabelFromProbabilityd, UnpackUncertaintyd
 from monai_uq.transforms.measures import MeasureCased, ScaleTemperatured
+from monai_uq.transforms.pictures import LoadPictured
 from monai_uq.transforms.preprocessing import build_preprocessing
 from monai_uq.transforms.saving import SaveMapsd
 from monai_uq.transforms.slices import CropFieldd, OrientStackd, SliceSpacingd
@@ -138,6 +142,7 @@ __all__ = [
     "LearningRateSchedule",
     "LesionPatchDataset",
     "LoadCased",
+    "LoadPictured",
     "MCDropoutInferer",
     "MarginalLikelihoodLoss",
     "MeanUncertainty",
@@ -227,6 +232,7 @@ __all__ = [
     "median_spacing",
     "mesh_samples",
     "meshes_from_masks",
+    "one_per_rater",
     "open_model",
     "plot_contours",
     "plot_joint_density",
@@ -238,6 +244,7 @@ __all__ = [
     "read_decathlon",
     "read_ensemble_spec",
     "read_lesion_cases",
+    "read_pictures",
     "read_run",
     "read_short_axis_cases",
     "read_spec",
@@ -254,4 +261,5 @@ __all__ = [
     "write_heart_phantoms",
     "write_lesion_phantoms",
     "write_organ_phantoms",
+    "write_picture_phantoms",
 ]

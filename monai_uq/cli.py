@@ -14,6 +14,7 @@ from monai.utils import ensure_tuple, str2bool
 from monai_uq._version import __version__
 from monai_uq.base.errors import InputError
 from monai_uq.base.processes import leave_processes
+from monai_uq.cases.raters import label_paths
 from monai_uq.demo import run_demo
 from monai_uq.label.writing import describe_start, write_app
 from monai_uq.models.catalogue import copy_bundle, list_bundles
@@ -48,7 +49,7 @@ def _run_workflow(step: Callable[..., Run], model: str, cases: list[Path], **opt
 
 def _print_dry_run(run: Run) -> None:
     for case in run.cases:
-        files = [*ensure_tuple(case["image"]), *ensure_tuple(case.get("label", ())), *case.get("predictions", ())]
+        files = [*ensure_tuple(case["image"]), *label_paths(case), *case.get("predictions", ())]
         print(f"{case['case']}: {', '.join(map(str, files))}")
         if case["case"] in run.problems:
             print(f"    problem: {run.problems[case['case']]}")

@@ -66,3 +66,8 @@ def lesion_weights(lesion_data, tmp_path_factory):
 @pytest.fixture(scope="session")
 def heart_data(tmp_path_factory):
     return monai_uq.write_heart_phantoms(tmp_path_factory.mktemp("hearts"), num_patients=5)
+
+
+@pytest.fixture(scope="session")
+def picture_data(tmp_path_factory):
+    return monai_uq.write_picture_phantoms(tmp_path_factory.mktemp("pictures"), num_cases=8)

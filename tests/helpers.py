@@ -17,6 +17,7 @@ import monai_uq
 from monai_uq.base.errors import find_input_error
 
 TINY_HIPPOCAMPUS = {"features": [4, 8], "batch_size": 2, "steps_per_epoch": 2, "patch_size": [16, 16, 16]}
+TINY_PICTURES = {"features": [4, 8], "batch_size": 4, "steps_per_epoch": 2, "patch_size": [32, 32]}
 TINY_SURFACE = {"features": [4, 8], "batch_size": 2, "steps_per_epoch": 2, "max_epochs": 2, "num_modes": 4}
 TINY_STROKE = {"batch_size": 4, "patches_per_case": 4, "validation_patches_per_case": 4, "patch_size": [8, 8, 8]}
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 from foreign_bundles import write_bundle
-from helpers import TINY_HIPPOCAMPUS, TINY_STROKE, TINY_SURFACE, dropout_net, load, noise, refusal, save
+from helpers import TINY_HIPPOCAMPUS, TINY_PICTURES, TINY_STROKE, TINY_SURFACE, dropout_net, load, noise, refusal, save
 from monai.data import DataLoader, Dataset
 from monai.engines import SupervisedEvaluator
 from monai.inferers import SlidingWindowInferer
@@ -26,6 +26,7 @@ PAGES = [CHECKOUT / "README.md", *sorted(CHECKOUT.glob("docs/*.md")), *sorted(CH
 # What is added to a command that holds the text on the left. The last of two equal options counts.
 SHRINK = {
     "hippocampus_uq/configs/train": TINY_HIPPOCAMPUS | {"max_epochs": 1},
+    "lung_nodule_uq/configs/train": TINY_PICTURES | {"max_epochs": 1, "steps_per_epoch": 40, "learning_rate": 0.03},
     "stroke_lesion_uq/configs/train": TINY_STROKE | {"max_epochs": 1},
     "stroke_lesion_uq/configs/paper": {"spatial_size": [16, 16, 16]},
     "_ppca/configs/train": TINY_SURFACE,
@@ -36,6 +37,7 @@ SHRINK = {
     "/calibrate.json": {"level": 0.5, "confidence": 0.5},
     "overlap.py": {"num_samples": 2},
     "labelling.py": {"seeds": 1, "rounds": 1, "pool": 3, "batch": 1, "steps": 1, "num_samples": 2},
+    "nodules.py": {"steps": 1},
     "sources.py": {"num_samples": 2},
     "surface_table.py": {"methods": "direct", "fields": "small_field", "steps_per_epoch": 1},
 }
@@ -55,6 +57,7 @@ def data(tmp_path_factory):
     root = tmp_path_factory.mktemp("data")
     monai_uq.write_organ_phantoms(root / "Task04_Hippocampus", num_cases=13)
     monai_uq.write_heart_phantoms(root / "ACDC", num_patients=5)
+    monai_uq.write_picture_phantoms(root / "LIDC", num_cases=13)
     lesions = monai_uq.write_lesion_phantoms(root / "ms_lesions", num_cases=3)
     (lesions / "phantom_002").rename(lesions / "patient26")
     write_bundle(root / "my_bundle", "no_activation")

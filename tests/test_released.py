@@ -11,6 +11,8 @@ import monai_uq
 
 BUNDLE = "hippocampus_uq"
 
+RELEASED_BUNDLES = sorted(path.name for path in (Path(__file__).parent / "released" / "bundles").iterdir())
+
 
 @pytest.fixture
 def released(tmp_path):
@@ -83,7 +85,7 @@ def test_its_training_resumes_with_its_own_split(released, organ_data):
     assert sections == ["training"] * 4 + ["validation", "test"]
 
 
-@pytest.mark.parametrize("bundle", monai_uq.list_bundles())
+@pytest.mark.parametrize("bundle", RELEASED_BUNDLES)
 def test_its_configs_give_the_rows_of_ours(bundle, released, request, tmp_path):
     data = {"cardiac_contour_ppca": "heart_data", "stroke_lesion_uq": "lesion_data"}.get(bundle, "organ_data")
     weights = monai_uq.bundle_path(bundle) / "models" / "model.pt"

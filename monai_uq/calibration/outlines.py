@@ -22,9 +22,9 @@ _MAX_VOXELS = 30_000
 
 
 def loss_by_length(
-    structure: BoxedProbability, spacing: np.ndarray, true_voxels: int, rng: np.random.Generator
+    structure: BoxedProbability, spacing: np.ndarray, true_sizes: Sequence[int], rng: np.random.Generator
 ) -> np.ndarray:
-    """(temperatures, lengths): one structure's score, as a share of its size."""
+    """(temperatures, lengths): one structure's score against each rater's number of voxels, as a share of its size."""
     probability = structure.probability
     step = max(math.ceil((probability.size / _MAX_VOXELS) ** (1 / probability.ndim)), 1)
     lattice = probability[(slice(None, None, step),) * probability.ndim]
@@ -40,8 +40,8 @@ def loss_by_length(
             [(field.draw(rng)[plausible] < thresholds).sum(axis=1) for _ in range(_NUM_DRAWS)]
         )
         between_draws = np.abs(sizes[:, None] - sizes).sum(axis=(0, 1)) / (_NUM_DRAWS * (_NUM_DRAWS - 1))
-        losses.append(np.abs(sizes - true_voxels).mean(axis=0) - between_draws / 2)
-    return np.transpose(losses) / max(probability.sum(dtype=float), true_voxels, 1)
+        losses.append(np.abs(np.subtract.outer(true_sizes, sizes)).mean(axis=(0, 1)) - between_draws / 2)
+    return np.transpose(losses) / max(probability.sum(dtype=float), np.mean(true_sizes), 1)
 
 
 def fit_length(losses: Sequence[Sequence[Sequence[float]]], temperature: float) -> float:

@@ -14,6 +14,7 @@ import charset_normalizer
 from monai_uq.base.errors import InputError
 from monai_uq.cases.case import LABEL_NAMES, Case, by_name, listed_path
 from monai_uq.cases.folders import Scan, name_apart, scan_at
+from monai_uq.cases.raters import as_label, log_raters, rater_names
 from monai_uq.io.dicom_files import is_dicom_file
 from monai_uq.io.images import has_image_ending, has_unread_ending
 from monai_uq.io.pictures import is_picture
@@ -29,7 +30,7 @@ _LINE_BREAK = re.compile(r"[\r\n]")
 # Otherwise all whose patient is "n/a" would be one person.
 _EMPTY_CELLS = ("", "-", "?", "na", "n/a", "#n/a", "nan", "null", "none", "unknown")
 _ROLES = {"image": "image", "images": "image", "case": "case", "patient": "patient", "subject": "patient"}
-_ROLES |= {"participant": "patient", "mrn": "patient"}
+_ROLES |= {"participant": "patient", "mrn": "patient", "reader": "rater", "annotator": "rater", "observer": "rater"}
 # Headings that mean the images where no column is headed so, or where that one holds their names.
 _FILE_HEADINGS = ("file", "path", "filename", "filepath", "scan", "volume")
 _FIX = 'Head the columns "image" (or each with its sequence), and optionally "label", "case" and "patient".'
@@ -51,10 +52,13 @@ def read_case_list(
     """
     roles = _ROLES | dict.fromkeys(LABEL_NAMES if label_name is None else [_plain(label_name)], "label")
     table = _read_table(path, roles, {"image", "label", "case", *_FILE_HEADINGS, *map(_plain, channels or ())})
+    raters = table.rater_columns()
     if "image" in table.headings and not (channels and {*map(_plain, channels)} <= {*table.headings}):
         channels = ["image"]
     elif channels is None:
-        others = [name for name in table.headings if name not in ("", "case", "patient", "label", *LABEL_NAMES)]
+        others = [
+            name for name in table.headings if name not in ("", "case", "patient", "label", *LABEL_NAMES, *raters)
+        ]
         channels = list(filter(table.holds_images, others))
     if not channels:
         raise InputError(f"{path}: no column holds images. {_FIX}")
@@ -64,11 +68,16 @@ def read_case_list(
     if "patient" in table.headings:
         columns["patient"] = table.cells("patient")
     if labelled:
-        columns["label"] = list(map(str, table.paths("label")))
-    unused = [part for part in table.headings if part not in ("", "label", *columns, *map(_plain, channels))]
+        columns["label"] = table.labels(raters) if raters else list(map(str, table.paths("label")))
+    used = ("", "label", *raters, *columns, *map(_plain, channels))
+    unused = [part for part in table.headings if part not in used]
     if unused:
         logger.info("%s: these columns are not used: %s.", path, ", ".join(unused))
     cases = [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
+    if labelled and raters:
+        log_raters(path, raters, cases)
+    elif "rater" in table.headings:
+        cases = _join_raters(cases)
     return by_name(cases), list(channels)
 
 
@@ -96,6 +105,20 @@ class _Table:
 
     def paths(self, heading: str) -> list[Path]:
         return [listed_path(self.path.parent, cell) for cell in self.cells(heading)]
+
+    def rater_columns(self) -> list[str]:
+        with_files = [name for name in self.headings if name == "label" or self.holds_images(name)]
+        return rater_names(with_files, "label" if "label" in with_files else None)
+
+    def labels(self, raters: Sequence[str]) -> list[str | list[str]]:
+        """An empty cell is a rater who has not seen the case."""
+        columns, labels = [index for index, name in enumerate(self.headings) if name in raters], []
+        for line, row in self.rows.items():
+            cells = [row[column] for column in columns if row[column].lower() not in _EMPTY_CELLS]
+            if not cells:
+                raise InputError(f"{self.path}: line {line} has no label. Fill a cell, or remove the row.")
+            labels.append(as_label([listed_path(self.path.parent, cell) for cell in cells]))
+        return labels
 
     def names(self, heading: str) -> list[str]:
         for line, name in zip(self.rows, names := self.cells(heading), strict=True):
@@ -126,6 +149,17 @@ class _Table:
 
     def _holds_images(self, column: int) -> bool:
         return any(_names_image(self.path.parent, row[column]) for row in self.rows.values())
+
+
+def _join_raters(rows: Sequence[Case]) -> list[Case]:
+    """Rows that differ only in their label are one case."""
+    alike: dict[str, list[Case]] = {}
+    for row in rows:
+        alike.setdefault(str(row | {"label": None}), []).append(row)
+    return [
+        own[0] | {"label": as_label([row["label"] for row in own])} if "label" in own[0] else own[0]
+        for own in alike.values()
+    ]
 
 
 def _names_image(folder: Path, cell: str) -> bool:

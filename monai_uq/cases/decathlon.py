@@ -10,7 +10,7 @@ import numpy as np
 from monai.config import PathLike
 
 from monai_uq.base.errors import InputError
-from monai_uq.cases.case import Case, LabelledCases, check_unique_names, existing_source
+from monai_uq.cases.case import Case, LabelledCases, by_name, check_unique_names, existing_source
 from monai_uq.cases.case_lists import is_case_list, read_case_list
 from monai_uq.cases.descriptions import (
     CHANNEL_FILE,
@@ -21,9 +21,10 @@ from monai_uq.cases.descriptions import (
     read_description,
     select_channels,
 )
-from monai_uq.cases.folders import find_scans, name_apart, no_images_in
-from monai_uq.io.images import read_image
-from monai_uq.io.labels import plain_name, segment_names
+from monai_uq.cases.folders import find_pictures, find_scans, name_apart, no_images_in, scan_at
+from monai_uq.cases.paired import paired_folders
+from monai_uq.cases.raters import one_per_rater
+from monai_uq.io.labels import plain_name, read_label, segment_names
 
 logger = logging.getLogger(__name__)
 
@@ -34,7 +35,8 @@ _MAX_LABEL_VALUES = 256
 def read_decathlon(dataset_dir: PathLike | None, channels: Sequence[str] | None = None) -> LabelledCases:
     """The labelled cases, channels and classes of a folder with a ``dataset.json``, or of a CSV list.
 
-    A list's classes are those of a ``dataset.json`` beside it, or else the segments or values that its labels hold.
+    A folder may also have ``images/`` beside ``labels/`` or raters' folders. Without a ``dataset.json``, the classes
+    are the segments or values that the labels hold.
 
     Args:
         channels: those of a trained model. Several are matched to the data set's by name.
@@ -49,9 +51,7 @@ def read_decathlon(dataset_dir: PathLike | None, channels: Sequence[str] | None 
         names = description.channels if columns == ["image"] else columns
         return LabelledCases(source.parent, cases, names, description.labels)
     if not (source / DESCRIPTION).is_file():
-        raise InputError(
-            f"{source}: has no dataset.json. Give the data set's root or a CSV list, or write one like {EXAMPLE}"
-        )
+        return _read_paired_folders(source)
     found = read_described_cases(source)
     if several is None:
         return found
@@ -75,7 +75,8 @@ def find_images(dataset_dir: PathLike | None, channels: Sequence[str] | None = N
 
 def find_in_folder(source: Path, channels: Sequence[str] | None) -> list[Case]:
     """As :func:`find_images`, with any number of ``channels`` matched by name."""
-    for folder in (source / "imagesTs", source / "imagesTr", source):
+    paired = paired_folders(source)
+    for folder in (source / "imagesTs", source / "imagesTr", paired.images if paired else source):
         if folder.exists() and (scans := find_scans(folder, LABEL_FOLDERS)):
             break
     else:
@@ -102,6 +103,21 @@ def dataset_root(folder: Path) -> Path | None:
     return root if (root / DESCRIPTION).is_file() else None
 
 
+def _read_paired_folders(root: Path) -> LabelledCases:
+    paired = paired_folders(root)
+    if paired is None:
+        raise InputError(
+            f"{root}: has no dataset.json, and no images/ beside labels/. Give the data set's root or a CSV list, or "
+            f"write a dataset.json like {EXAMPLE}"
+        )
+    scans = find_scans(paired.images) or list(map(scan_at, find_pictures(paired.images)))
+    if not scans:
+        raise no_images_in(paired.images)
+    cases = [{"case": name, "image": str(scan.path)} for name, scan in zip(name_apart(scans), scans, strict=True)]
+    cases = paired.labelled(by_name(cases))
+    return LabelledCases(root, cases, ["image"], _labels_held(root, cases))
+
+
 def _lists_channel_files(content: dict) -> bool:
     return "_0000." in str([content.get("training"), content.get("test")])
 
@@ -118,19 +134,20 @@ def _segments_held(cases: Sequence[Case]) -> dict[int, str]:
 
 
 def _labels_held(path: Path, cases: Sequence[Case]) -> dict[int, str]:
+    cases = one_per_rater(cases)
     named = _segments_held(cases)
     if named:
         return named
     counts: Counter[int] = Counter()
     for case in cases:
         with suppress(InputError):  # It is named when its case is loaded.
-            values = np.unique(read_image(case["label"]).numpy().round())
+            values = np.unique(read_label(case["label"]).numpy().round())
             if len(values) > _MAX_LABEL_VALUES or values[0] < 0:
                 continue
             counts.update(values[values > 0].astype(int).tolist())
     if not counts:
         raise InputError(f"{path}: none of its labels, such as {cases[0]['label']}, can be read and marks anything.")
     logger.info(
-        "Label values: %s.", ", ".join(f"{value} in {count} case(s)" for value, count in sorted(counts.items()))
+        "Label values: %s.", ", ".join(f"{value} in {count} label(s)" for value, count in sorted(counts.items()))
     )
     return {0: "background"} | {value: f"label {value}" for value in sorted(counts)}

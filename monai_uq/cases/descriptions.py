@@ -11,6 +11,7 @@ from typing import Any
 from monai_uq.base.errors import InputError
 from monai_uq.cases.case import Case, LabelledCases, by_name, listed_path
 from monai_uq.cases.folders import Scan, find_pictures, find_scans, name_apart, scan_at
+from monai_uq.cases.raters import as_label
 from monai_uq.io.images import image_stem
 from monai_uq.io.pictures import is_picture
 
@@ -67,10 +68,10 @@ def read_described_cases(root: Path) -> LabelledCases:
         entries = content.get("training")
         if not entries or not isinstance(entries, list):
             raise InputError(f'{path}: "training" lists no cases. Write it as in {EXAMPLE}')
-        images, labels = ([_entry_path(path, entry, key) for entry in entries] for key in ("image", "label"))
+        images = [_entry_path(path, entry, "image") for entry in entries]
         cases = [
-            {"case": name, "image": _listed_image(path, image, count), "label": _existing(path, label, "label")}
-            for name, image, label in zip(name_apart(list(map(scan_at, images))), images, labels, strict=True)
+            {"case": name, "image": _listed_image(path, image, count), "label": _listed_labels(path, entry)}
+            for name, image, entry in zip(name_apart(list(map(scan_at, images))), images, entries, strict=True)
         ]
     return LabelledCases(root, by_name(cases), description.channels, description.labels)
 
@@ -155,6 +156,12 @@ def _entry_path(path: Path, entry: Any, key: str) -> Path:
     if not isinstance(entry, dict) or not isinstance(entry.get(key), str):
         raise InputError(f'{path}: the "training" entry {entry} has no "{key}" path. Add one, or remove the entry.')
     return listed_path(path.parent, entry[key])
+
+
+def _listed_labels(path: Path, entry: dict[str, Any]) -> str | list[str]:
+    """An entry's "label" is one path, or a list with one for each rater."""
+    files = [_entry_path(path, entry | {"label": own}, "label") for own in _listed(entry.get("label") or None)]
+    return as_label([_existing(path, file, "label") for file in files])
 
 
 def _listed_image(path: Path, image: Path, count: int) -> str | list[str]:

@@ -14,11 +14,11 @@ from monai_uq.cases.decathlon import LABEL_FOLDERS, dataset_root, find_in_folder
 from monai_uq.cases.descriptions import CHANNEL_FILE, DESCRIPTION, group_channels, read_description
 from monai_uq.cases.folders import find_pictures, find_scans, name_apart, no_images_in, scan_at
 from monai_uq.cases.lesions import find_lesion_images, read_lesion_cases
+from monai_uq.cases.paired import paired_folders
 from monai_uq.cases.short_axis import read_short_axis_cases
 
 # A folder, a list of cases or one image; or several images.
 Images = PathLike | Sequence[PathLike]
-_IMAGE_FOLDERS = ("images", "imagesTr", "imagesTs")
 
 
 def find_cases(images: Images, channels: Sequence[str] = (), numbered: int = 0) -> list[Case]:
@@ -34,8 +34,8 @@ def find_cases(images: Images, channels: Sequence[str] = (), numbered: int = 0) 
     if is_case_list(source):
         return read_case_list(source, names)[0]
     folder = next((source / name for name in ("imagesTs", "imagesTr") if any((source / name).glob("*"))), source)
-    if folder == source and (paired := _paired_folders(source)):
-        folder = paired[0]
+    if folder == source and (paired := paired_folders(source)):
+        folder = paired.images
     scans = find_scans(folder, LABEL_FOLDERS)
     if not scans:
         return cases_of_files(_pictures_in(folder), numbered)
@@ -62,8 +62,8 @@ def find_labelled_cases(data: PathLike, channels: Sequence[str] = (), numbered: 
         cases = read_case_list(source, names, labelled=True)[0]
     elif label_names:
         cases = read_decathlon(source, names).cases
-    elif folders := _paired_folders(source):
-        cases = _with_labels(find_cases(folders[0], channels, numbered), folders[1])
+    elif paired := paired_folders(source):
+        cases = paired.labelled(find_cases(paired.images, channels, numbered))
     elif any(source.rglob("*_gt.*")):
         cases = read_short_axis_cases(source)
     else:
@@ -80,7 +80,7 @@ def find_labelled_cases(data: PathLike, channels: Sequence[str] = (), numbered: 
 def has_paired_folders(data: PathLike | None) -> bool:
     """Whether it has a folder of images and one of labels, and no description of them."""
     source = existing_source(data)
-    return not (source / DESCRIPTION).is_file() and _paired_folders(source) is not None
+    return not (source / DESCRIPTION).is_file() and paired_folders(source) is not None
 
 
 def cases_of_files(paths: Sequence[PathLike], numbered: int = 0) -> list[Case]:
@@ -103,22 +103,3 @@ def _pictures_in(folder: Path) -> list[Path]:
     if not pictures:
         raise no_images_in(folder)
     return pictures
-
-
-def _paired_folders(root: Path) -> tuple[Path, Path] | None:
-    folders = {path.name.lower(): path for path in root.glob("*") if path.is_dir()}
-    for images in map(str.lower, _IMAGE_FOLDERS):
-        for labels in (images.replace("images", "labels"), "masks", "segmentations"):
-            if images in folders and labels in folders:
-                return folders[images], folders[labels]
-    return None
-
-
-def _with_labels(cases: list[Case], folder: Path) -> list[Case]:
-    """Each case's label has its name: a file, or a folder with a mask for each structure."""
-    labels = {scan_at(path).name: path for path in sorted(folder.iterdir())}
-    labels = {f"{name}_0000": path for name, path in labels.items()} | labels
-    for case in cases:
-        if case["case"] not in labels:
-            raise InputError(f"{folder}: holds no label for {case['image']}. Add one that is named {case['case']}.")
-    return [case | {"label": str(labels[case["case"]])} for case in cases]

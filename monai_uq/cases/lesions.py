@@ -16,6 +16,7 @@ from monai_uq.cases.case_lists import is_case_list, read_case_list
 from monai_uq.cases.decathlon import dataset_root, find_in_folder
 from monai_uq.cases.descriptions import DESCRIPTION, read_described_cases, select_channels
 from monai_uq.cases.folders import find_scans, no_images_in, scan_at
+from monai_uq.cases.raters import as_label, rater_names
 from monai_uq.io.images import has_image_ending, has_unread_ending
 
 _ISLES_2015 = re.compile(r"(?:VSD|SMIR)\..*\.(?:MR_)?(?P<sequence>[^.]+)\.\d+", re.IGNORECASE)
@@ -41,6 +42,15 @@ class _Scans:
         if len(paths) > 1:
             raise InputError(f"{paths[0]} and {paths[1]}: either could be the {what} of case {self.name}. {fix}")
         return str(paths[0])
+
+    def label(self, name: str | None) -> str | list[str]:
+        """The file of this name, or else of any usual one, or else each rater's."""
+        fix = "Give a folder whose cases have one label each, and say what the file is called with --label_name."
+        if name is not None:
+            return self.file([name.lower()], "label", fix)
+        raters = rater_names(self.files, next((usual for usual in LABEL_NAMES if usual in self.files), None))
+        choices = [[rater] for rater in raters] or [list(LABEL_NAMES)]
+        return as_label([self.file(names, "label", fix) for names in choices])
 
     def case(self, sequences: Sequence[str]) -> Case:
         if self.fault:
@@ -79,11 +89,10 @@ def read_lesion_cases(
     label_names = LABEL_NAMES if label_name is None else (label_name.lower(),)
     if channels is None:
         names = {name for scan in scans for name, paths in scan.files.items() if not has_unread_ending(paths[0])}
-        channels = _leading_first(names.difference(LABEL_NAMES, label_names))
+        channels = _leading_first(names.difference(LABEL_NAMES, label_names, rater_names(names)))
     if not channels:
         raise InputError(f"{root}: holds labels, but no images. Give the folder that holds both with --dataset_dir.")
-    fix = "Give a folder whose cases have one label each, and say what the file is called with --label_name."
-    cases = [{**scan.case(channels), "label": scan.file(label_names, "label", fix)} for scan in scans]
+    cases = [{**scan.case(channels), "label": scan.label(label_name)} for scan in scans]
     return LabelledCases(root, check_unique_names(cases), channels, labels)
 
 

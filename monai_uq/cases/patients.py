@@ -14,9 +14,11 @@ from monai_uq.cases.case import Case
 from monai_uq.io.dicom_files import series_at
 from monai_uq.io.fingerprints import fingerprint
 from monai_uq.io.images import has_image_ending, read_image
+from monai_uq.io.pictures import is_picture
 
 PHASE = re.compile(r"(?:^|[-_ ])(?:frame_?\d+|phase_?\d+|ED|ES)$|^(?:ED|ES)_", re.IGNORECASE)
 DECATHLON_HIPPOCAMPUS = re.compile(r"hippocampus_(\d{3})")
+LIDC_NODULE = re.compile(r"lidc_(\d{4})_\d+")
 _BIDS_SUBJECT = re.compile(r"sub-[A-Za-z0-9]+(?=_)")
 # All from the first word that names a visit or a side: "P01_visit2_T1", "P01_post" and "P01_left" are P01's.
 _VISIT = re.compile(
@@ -35,6 +37,9 @@ def patient_of(case: Case) -> str:
     if numbered:
         # An odd number and the next are the two sides of one scan: their intensities agree to a few percent.
         return f"hippocampus_pair_{(int(numbered[1]) + 1) // 2:03}"
+    nodule = LIDC_NODULE.fullmatch(name)
+    if nodule:
+        return f"lidc_{nodule[1]}"
     subject = _BIDS_SUBJECT.match(name)
     if subject:
         return subject[0]
@@ -85,7 +90,7 @@ def _fingerprint(path: Path, phase: int | None, *_changed: int) -> str:
 def _dicom_patient(case: Case) -> str | None:
     path = _first_image(case)
     with suppress(InputError, OSError):
-        if path is not None and path.exists() and not has_image_ending(path):
+        if path is not None and path.exists() and not (has_image_ending(path) or is_picture(path)):
             return series_at(path)[0].patient or None
     return None
 

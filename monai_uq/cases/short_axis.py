@@ -12,7 +12,9 @@ from monai_uq.cases.case import Case, by_name, existing_source
 from monai_uq.cases.case_lists import is_case_list, read_case_list
 from monai_uq.cases.decathlon import LABEL_FOLDERS, dataset_root, find_images, read_decathlon
 from monai_uq.cases.folders import Scan, find_scans, name_apart
+from monai_uq.cases.paired import paired_folders
 from monai_uq.cases.patients import PHASE
+from monai_uq.cases.raters import label_paths
 from monai_uq.io.dicom_files import list_series
 from monai_uq.io.formats import IMAGE_ENDINGS
 from monai_uq.io.images import open_image
@@ -30,14 +32,16 @@ def read_short_axis_cases(dataset_dir: PathLike | None) -> list[Case]:
     source = existing_source(dataset_dir)
     if is_case_list(source):
         cases = read_case_list(source, ["image"], labelled=True)[0]
-    elif (source / "imagesTr").is_dir() and dataset_root(source):
+    elif ((source / "imagesTr").is_dir() and dataset_root(source)) or paired_folders(source):
         cases = read_decathlon(source).cases
     else:
         scans = _find_stacks(source, "training", with_cines=False)
         truths = _find_truths(scans)
         cases = [case | {"label": truth} for case, truth in zip(_as_cases(scans), truths, strict=True)]
     for case in cases:
-        if _is_markups(Path(case["label"])):
+        if any(_is_markups(Path(path)) for path in label_paths(case)):
+            if len(label_paths(case)) > 1:
+                raise InputError(f"{case['image']}: several raters need masks, not landmarks. Export them as masks.")
             case["landmarks"] = case.pop("label")
         if ("label" in case) != ("label" in cases[0]):
             raise InputError(

@@ -17,6 +17,7 @@ from monai_uq.base.errors import InputError
 from monai_uq.base.processes import gather, join_processes_on, require_joined
 from monai_uq.base.settings import is_on
 from monai_uq.cases.case import Case
+from monai_uq.cases.raters import label_paths
 from monai_uq.handlers.tables import TableHandler
 from monai_uq.models.checksums import network_checksum
 from monai_uq.models.precision import MixedPrecisionInferer
@@ -216,9 +217,13 @@ class TaskEvaluator(BatchEvaluator):
         cases = self._named_cases()
         index_of = {case["case"]: index for index, case in enumerate(cases)}
         chosen = self.task.select(cases)
-        batch = self.task.batch(
-            chosen, lambda place: loader.dataset[index_of[chosen[place]["case"]]], self._can_resume, loader.num_workers
-        )
+
+        def load(place: int) -> Any:
+            case = chosen[place]
+            # The preprocessing takes one label.
+            return self.task.runner.load(case) if len(label_paths(case)) > 1 else loader.dataset[index_of[case["case"]]]
+
+        batch = self.task.batch(chosen, load, self._can_resume, loader.num_workers)
         batch.tables = [*batch.tables, *(handler.table for handler in self.table_handlers)]
         return batch
 

@@ -6,6 +6,7 @@ import torch
 from monai.handlers import IgniteMetricHandler
 from monai.metrics import CumulativeIterationMetric
 
+from monai_uq.base.errors import InputError
 from monai_uq.metrics import cumulative
 from monai_uq.transforms.items import result_of
 
@@ -30,7 +31,9 @@ class UncertaintyMetric(IgniteMetricHandler):
         return tuple(zip(*(self._inputs(result_of(item)) for item in items), strict=True))
 
     def _inputs(self, result: Any) -> tuple[torch.Tensor, torch.Tensor]:
-        case = result.comparison
+        if len(result.comparisons) != 1:
+            raise InputError("UncertaintyMetric needs one label a case. For several raters, use monai-uq evaluate.")
+        case = result.comparisons[0]
         match self.metric_fn:
             case cumulative.ProbabilityMetric():
                 return case.probabilities, case.true_classes

@@ -2,9 +2,10 @@
 
 import itertools
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
+import numpy as np
 import torch
 from monai.config import PathLike
 from monai.data import MetaTensor
@@ -65,6 +66,11 @@ def read_label(
 
     Slicer numbers segments in the order in which they were drawn, so those with names get their values from ``names``.
     """
+    if isinstance(path, list | tuple):
+        raise InputError(
+            f"{path[0]}: is one of several raters' labels, where one is needed. In a training config, pass the cases "
+            "through monai_uq.one_per_rater."
+        )
     label = read_image(path, orientation=orientation)
     if is_picture(path) and len(label) > 1:
         label = _grey_label(label, path)
@@ -93,6 +99,19 @@ def read_label(
     if unnamed:
         raise InputError(f"{path}: holds the value {unnamed.pop():g}, which no segment has. Save it again from Slicer.")
     return MetaTensor(values, meta=dict(label.meta))
+
+
+def as_classes(label: torch.Tensor, values: Iterable[int], path: PathLike) -> torch.Tensor:
+    """The ``k``-th smallest of the ``values`` that a label may hold becomes class ``k``."""
+    known, held = torch.tensor(sorted(values), dtype=torch.float32), torch.from_numpy(np.unique(label.numpy()))
+    # Labels stored as scaled integers or floats are whole only to within rounding.
+    unknown = held[(held[:, None] - known).abs().amin(dim=1) > 1e-2]
+    if len(unknown):
+        raise InputError(
+            f"{path}: holds the label value(s) {', '.join(f'{value:g}' for value in unknown[:5])}, but only "
+            f"{known.int().tolist()} are known. Mend the file, or the data set's list of labels."
+        )
+    return torch.bucketize(label.round().contiguous(), known).to(torch.int16)
 
 
 def _grey_label(label: MetaTensor, path: PathLike) -> MetaTensor:

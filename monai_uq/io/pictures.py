@@ -14,6 +14,8 @@ from monai_uq.io.writer import new_file
 
 # Set on a map whose reader has put the rows first.
 ROWS_FIRST_KEY = "rows_first"
+# The structure in a black-and-white mask.
+WHITE = 255
 
 
 def is_picture(path: PathLike) -> bool:

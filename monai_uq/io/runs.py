@@ -93,9 +93,11 @@ def describe_map(kind: str, source: str) -> str:
 
 
 def write_manifest(output_dir: Path, cases: Sequence[Mapping[str, Any]]) -> None:
-    """Record the "case", "image", "label" and "label_names" of each evaluated case. Paths start at ``output_dir``."""
+    """Record the "case", "image", "label_names" and any "label" of each case. Paths start at ``output_dir``."""
     folder = output_dir.resolve()
-    relative = [{**case, **{key: os.path.relpath(case[key], folder) for key in ("image", "label")}} for case in cases]
+    relative = [
+        {**case, **{key: os.path.relpath(case[key], folder) for key in {"image", "label"} & {*case}}} for case in cases
+    ]
     write_json({"format_version": MANIFEST_VERSION, "cases": relative}, output_dir / MANIFEST)
 
 
@@ -133,7 +135,7 @@ def read_folder(output_dir: Path) -> list[CaseMaps]:
             (
                 entry["case"],
                 str(output_dir / entry["image"]),
-                str(output_dir / entry["label"]),
+                str(output_dir / entry["label"]) if "label" in entry else None,
                 entry.get("label_names"),
             )
             for entry in stored["cases"]

@@ -15,6 +15,7 @@ from monai_uq.base.errors import InputError
 from monai_uq.label.bands import BANDS
 from monai_uq.label.served import FORMAT_VERSION, SETTINGS, ServedBundle
 from monai_uq.models.bundle_configs import BundleConfigs
+from monai_uq.models.bundled import PICTURES
 from monai_uq.models.catalogue import bundle_path, list_bundles
 from monai_uq.models.opening import parse_labels
 from monai_uq.overlay.writing import write_overlay
@@ -89,6 +90,8 @@ def describe_bundle(
         if channels:
             raise InputError(f"{served.root}: its own config fixes its channels. Leave out --channels.")
         return replace(served, labels=_parse_labels(labels) if labels else _stated_labels(configs))
+    if PICTURES in configs.text_of_id("spec"):
+        raise InputError(f"{served.root}: takes 2D pictures, and the app serves volumes. Use monai-uq predict.")
     if served.weights.exists():
         if labels or channels:
             raise InputError(f"{served.weights}: fixes the labels and channels. For others, add --untrained.")

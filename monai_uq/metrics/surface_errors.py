@@ -11,7 +11,7 @@ import torch
 from monai.metrics import compute_average_surface_distance
 from nibabel.affines import voxel_sizes
 
-from monai_uq.metrics.overlap import dice
+from monai_uq.metrics.overlap import dice, mean_of_defined
 from monai_uq.shapes.calibration import SurfaceCalibration
 from monai_uq.shapes.geometry import enclosed_size, ring_cells, vertex_normals
 from monai_uq.shapes.meshes import distance_along
@@ -45,6 +45,23 @@ class SurfaceErrors:
     sizes: dict[str, np.ndarray]
     scores: dict[str, float]
     slices: list[dict[str, Any]]
+
+    @classmethod
+    def of_raters(cls, raters: Sequence["SurfaceErrors"]) -> "SurfaceErrors":
+        """All their vertices, sizes and slices, and their mean scores."""
+        if len(raters) == 1:
+            return raters[0]
+        sizes = dict.fromkeys(name for own in raters for name in own.sizes)
+        scores = dict.fromkeys(name for own in raters for name in own.scores)
+        return cls(
+            raters[0].dims,
+            np.concatenate([own.squared_errors for own in raters]),
+            np.concatenate([own.squared_radii for own in raters]),
+            np.concatenate([own.log_determinants for own in raters]),
+            {name: np.concatenate([own.sizes[name] for own in raters if name in own.sizes]) for name in sizes},
+            {name: mean_of_defined(own.scores.get(name, math.nan) for own in raters) for name in scores},
+            [row | {"rater": number} for number, own in enumerate(raters, start=1) for row in own.slices],
+        )
 
     def to_plain(self) -> dict[str, Any]:
         return json.loads(json.dumps(vars(self), default=lambda array: array.tolist()))

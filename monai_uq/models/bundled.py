@@ -12,10 +12,11 @@ from monai.transforms import apply_transform
 
 from monai_uq.base.settings import digest, is_on, settings_of
 from monai_uq.calibration.document import Calibration
-from monai_uq.cases.case import Case
+from monai_uq.cases.case import Case, existing_source
 from monai_uq.cases.decathlon import find_images, read_decathlon
-from monai_uq.cases.finder import Images, cases_of_files, find_labelled_cases, has_paired_folders
+from monai_uq.cases.finder import Images, cases_of_files, find_cases, find_labelled_cases, has_paired_folders
 from monai_uq.cases.lesions import find_lesion_images, read_lesion_cases
+from monai_uq.cases.raters import one_per_rater
 from monai_uq.cases.short_axis import find_short_axis_images, read_short_axis_cases
 from monai_uq.inferers.network_state import as_members
 from monai_uq.models.model import Assignment, Scan
@@ -33,7 +34,7 @@ from monai_uq.training.splits import select_cases
 from monai_uq.training.weights import ModelSpec
 from monai_uq.uncertainty.result import Reduction
 
-LESIONS, HEART = "stroke_lesion_uq", "cardiac_contour_ppca"
+LESIONS, HEART, PICTURES = "stroke_lesion_uq", "cardiac_contour_ppca", "lung_nodule_uq"
 
 
 class BundledModel(NetworkModel):
@@ -67,11 +68,15 @@ class BundledModel(NetworkModel):
             return cases_of_files(images, self._numbered_files)
         if self.spec.bundle == HEART:
             return find_short_axis_images(images)
+        if self.spec.bundle == PICTURES:
+            return find_cases(existing_source(images))
         return (find_lesion_images if self.spec.bundle == LESIONS else find_images)(images, self.channels)
 
     def find_labelled(self, data: PathLike, section: str) -> list[Case]:
         """The cases to score, of one section of the split."""
-        if has_paired_folders(data):
+        if self.spec.bundle == PICTURES:
+            cases = find_labelled_cases(data)
+        elif has_paired_folders(data):
             cases = find_labelled_cases(data, self.channels, self._numbered_files)
         elif self.spec.bundle == HEART:
             cases = read_short_axis_cases(data)
@@ -87,8 +92,12 @@ class BundledModel(NetworkModel):
     def cases_to_score(self, data: PathLike, section: str) -> Assignment:
         return Assignment(self, self.find_labelled(data, section))
 
+    def truth_of_case(self, case: Case, prediction: Any) -> Any:
+        return self.truth(self.load(case), prediction)
+
     def check(self, case: Case) -> None:
-        self.load(case)
+        for of_one_rater in one_per_rater([case]):
+            self.load(of_one_rater)
 
 
 class SegmentationModel(BundledModel):

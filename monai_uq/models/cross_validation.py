@@ -12,6 +12,7 @@ from monai.utils import ensure_tuple
 from monai_uq.base.errors import InputError
 from monai_uq.calibration.key import MODEL
 from monai_uq.cases.case import Case
+from monai_uq.cases.raters import label_paths
 from monai_uq.io.images import image_stem, open_image, read_image
 from monai_uq.io.labels import is_label_file
 from monai_uq.models.model import Assignment, Model
@@ -79,8 +80,9 @@ def _by_truth(
 ) -> list[Path]:
     if not by_counts:
         return []
-    label = read_image(case["label"]).numpy().round()
-    return _on_grid_of(case, by_counts.get(tuple(int(np.isin(label, values).sum()) for values in structures), ()))
+    labels = (read_image(path).numpy().round() for path in label_paths(case))
+    counts = (tuple(int(np.isin(label, values).sum()) for values in structures) for label in labels)
+    return _on_grid_of(case, [file for own in counts for file in by_counts.get(own, ())])
 
 
 def _on_grid_of(case: Case, files: Sequence[Path]) -> list[Path]:

@@ -15,6 +15,7 @@ from monai_uq.base.errors import InputError
 from monai_uq.calibration.document import Calibration
 from monai_uq.cases.case import Case
 from monai_uq.cases.finder import Images, find_cases, find_labelled_cases
+from monai_uq.cases.raters import label_paths
 from monai_uq.io.images import open_image
 from monai_uq.io.labels import check_label_header
 from monai_uq.io.pictures import is_picture
@@ -114,6 +115,10 @@ class Model(OpenedModel):
         """A labelled scan's true structures, in the form in which its prediction is scored."""
         return read_truth(scan, prediction)
 
+    def truth_of_case(self, case: Case, prediction: Any) -> Any:
+        """The same of a case that is not loaded, as for a further rater."""
+        return self.truth(case, prediction)
+
     def cases_to_predict(self, images: Images) -> Assignment:
         return Assignment(self, find_cases(images, self.channels, self._numbered_files))
 
@@ -139,8 +144,9 @@ class Model(OpenedModel):
 
 
 def check_label(case: Case) -> None:
-    if "label" in case and not Path(case["label"]).is_dir():
-        check_label_header(case["label"], ensure_tuple(case["image"]))
+    for path in label_paths(case):
+        if not Path(path).is_dir():
+            check_label_header(path, ensure_tuple(case["image"]))
 
 
 def require_channels(paths: Sequence[PathLike], found: int, needed: int) -> None:

@@ -13,12 +13,12 @@ from monai_uq.training.weights import ModelSpec
 def build_network(spec: ModelSpec) -> nn.Module:
     """The network of one of our bundles, with the channels, classes and widths of ``spec``, and without weights."""
     settings, num_channels = spec.settings, len(spec.channels)
+    spatial_dims = settings.get("shape_model", settings).get("spatial_dims", 3)
     network: nn.Module
     if "shape_model" in settings:
         network = build_surface_network(num_channels, ShapeModel(**settings["shape_model"]), **settings["network"])
     elif "variance_head" in settings:
         network = MultiscaleUNet(num_channels, dropout=settings["dropout"], variance_head=settings["variance_head"])
     else:
-        network = DropoutUNet(3, num_channels, len(spec.labels), settings["features"], settings["dropout"])
-    is_2d = settings.get("shape_model", {}).get("spatial_dims") == 2
-    return network.to(memory_format=torch.channels_last if is_2d else torch.channels_last_3d)  # type: ignore[call-overload]
+        network = DropoutUNet(spatial_dims, num_channels, len(spec.labels), settings["features"], settings["dropout"])
+    return network.to(memory_format=torch.channels_last if spatial_dims == 2 else torch.channels_last_3d)  # type: ignore[call-overload]

@@ -8,6 +8,7 @@ from monai.utils import ensure_tuple
 
 from monai_uq.base.errors import InputError
 from monai_uq.cases.case import Case, folded
+from monai_uq.cases.raters import label_paths
 from monai_uq.io.images import image_stem
 from monai_uq.io.labels import is_label_file, mask_files
 from monai_uq.io.marks import mark_of
@@ -49,7 +50,7 @@ class Member:
         return [
             path
             for path, case in own
-            for given in (*ensure_tuple(case["image"]), *ensure_tuple(case.get("label", ())))
+            for given in (*ensure_tuple(case["image"]), *label_paths(case))
             if Path(given).exists() and path.samefile(given)
         ]
 

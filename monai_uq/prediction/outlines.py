@@ -23,6 +23,11 @@ Box = tuple[slice, ...]
 BoxedMasks = dict[int, tuple[Box, np.ndarray]]
 
 
+def flat_indices(box: Box, mask: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+    """Of a mask within bounds, on the whole grid."""
+    return np.ravel_multi_index([places + side.start for places, side in zip(mask.nonzero(), box, strict=True)], shape)
+
+
 @dataclass(frozen=True)
 class BoxedProbability:
     """One structure's probability, within bounds beyond which it is 0."""

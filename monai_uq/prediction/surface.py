@@ -61,9 +61,10 @@ class SurfacePrediction(Prediction):
         voxels = {value: np.flatnonzero(label == value) for value in self.surface.label_values}
         return Outlined(voxels, label.shape, self.surface.affine)
 
-    def plausible_masks(self, rng: np.random.Generator) -> Iterator[BoxedMasks]:
+    def plausible_masks(self, rng: np.random.Generator, surface: PlacedSurface | None = None) -> Iterator[BoxedMasks]:
+        """A calibration gives its own ``surface``."""
         while True:
-            masks = shells(np.logical_or.accumulate(self.surface.drawn(rng).fill()))
+            masks = shells(np.logical_or.accumulate((surface or self.surface).drawn(rng).fill()))
             boxes = zip(self.surface.label_values, map(bounding_box, masks), masks, strict=True)
             yield {value: (box, mask[box]) for value, box, mask in boxes}
 

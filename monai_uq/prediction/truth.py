@@ -15,7 +15,7 @@ from monai_uq.inferers.windows import without_metadata
 from monai_uq.io.images import image_stem, read_image, source_of
 from monai_uq.io.input_grid import affine_of
 from monai_uq.io.labels import blank_on, in_frame_of, mask_files, misses_its_image, plain_name, read_label
-from monai_uq.io.pictures import ROWS_FIRST_KEY, is_picture
+from monai_uq.io.pictures import ROWS_FIRST_KEY, WHITE, is_picture
 from monai_uq.prediction.from_samples import SampledPrediction
 from monai_uq.prediction.structures import nearest_voxels
 from monai_uq.prediction.voxels import VoxelPrediction
@@ -41,8 +41,8 @@ def read_truth(case: Case, prediction: VoxelPrediction, values_are_arbitrary: bo
     if len(label) > 1:
         return _from_masks(label, values, path)
     by_value = {int(value): voxels for value, (voxels,) in ndimage.value_indices(label.ravel(), ignore_value=0).items()}
-    if len(values) == 1 and is_picture(path) and set(by_value) == {255}:
-        return {values[0]: by_value[255]}
+    if len(values) == 1 and is_picture(path) and set(by_value) == {WHITE}:
+        return {values[0]: by_value[WHITE]}
     parts = _true_values(prediction, case.get("label_names") or {}, values_are_arbitrary)
     truth = {value: _union(by_value, own) for value, own in parts.items()}
     others = sorted(set(by_value).difference(*parts.values()))

@@ -12,8 +12,10 @@ from scipy import ndimage
 
 from monai_uq.base.errors import InputError
 from monai_uq.cases.case import Case
+from monai_uq.cases.raters import one_per_rater
 from monai_uq.cases.sides import names_a_side
 from monai_uq.io.labels import read_label
+from monai_uq.io.pictures import WHITE, is_picture
 
 logger = logging.getLogger(__name__)
 
@@ -46,6 +48,7 @@ def survey_labels(cases: Sequence[Case], labels: Mapping[int, str], orientation:
     names = {int(value): name for value, name in labels.items() if int(value)}
     leans: dict[tuple[int, ...], list[float]] = defaultdict(list)
     counts: Counter[int] = Counter()
+    cases = one_per_rater(cases)
     for case in cases:
         with suppress(InputError):  # It is named when its case is loaded.
             places = _places_from_left_to_right(case, labels, orientation)
@@ -69,7 +72,9 @@ def _places_from_left_to_right(
     """For each label value: its mean in mm to the right of the image's middle, and its standard deviation."""
     label = read_label(case["label"], labels, orientation)
     values, steps = label.numpy()[0].round().astype(np.int32), label.affine[0, :3].numpy()
-    places = {}
+    structures, places = [value for value in labels if int(value)], {}
+    if len(structures) == 1 and is_picture(case["label"]):
+        values[values == WHITE] = structures[0]
     for value, indices in ndimage.value_indices(values, ignore_value=0).items():
         rightwards = steps @ (np.array(indices) - (np.array(values.shape)[:, None] - 1) / 2)
         places[int(value)] = float(rightwards.mean()), float(rightwards.std() + np.abs(steps).max() / 2)

@@ -12,10 +12,12 @@ import nibabel as nib
 import numpy as np
 from monai.config import PathLike
 from monai.utils import str2bool
+from PIL import Image
 from scipy.ndimage import gaussian_filter
 from scipy.spatial.transform import Rotation
 
 from monai_uq.base.errors import InputError
+from monai_uq.io.pictures import WHITE
 from monai_uq.io.writer import new_file, writing_case
 
 logger = logging.getLogger(__name__)
@@ -60,6 +62,17 @@ def write_heart_phantoms(folder: PathLike, num_patients: int = 15, seed: int = 0
             path = root / "training" / f"patient{number:03}" / f"patient{number:03}_frame01{ending}.nii.gz"
             volumes[path] = nib.Nifti1Image(array, np.diag([1.5, 1.5, 10.0, 1.0]))
     return _write(root, volumes)
+
+
+def write_picture_phantoms(folder: PathLike, num_cases: int = 20, seed: int = 0) -> Path:
+    """Write ``images/`` with grey pictures of a fading blob, and the masks of three raters who see its edge apart."""
+    root, rng = Path(folder), np.random.default_rng(seed)
+    with writing_case(root, ".phantoms"):
+        for index in range(num_cases):
+            for subfolder, pixels in _blob(rng).items():
+                with new_file(root / subfolder / f"phantom_{index:03}.png") as partial:
+                    Image.fromarray(pixels.astype(np.uint8)).save(partial)
+    return root
 
 
 def data_or_phantoms(
@@ -111,6 +124,15 @@ def _organ(rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
     image = gaussian_filter(contrast * np.choose(label, (0, 1.2, 0.8)), 0.8)
     image += 0.1 * smooth_noise(rng, shape, 3) + 0.15 * rng.standard_normal(shape)
     return (100 * (image + 1)).astype(np.float32), label.astype(np.uint8)
+
+
+def _blob(rng: np.random.Generator) -> dict[str, np.ndarray]:
+    shape = (40, 48)
+    points = np.moveaxis(np.indices(shape), 0, -1) - (np.array(shape) / 2 + rng.uniform(-3, 3, 2))
+    radius = np.linalg.norm(points / rng.uniform(6, 11, 2), axis=-1) + 0.05 * smooth_noise(rng, shape, 3)
+    image = 40 + 120 / (1 + np.exp(6 * (radius - 1))) + 8 * rng.standard_normal(shape)
+    masks = {f"rater_{number}": WHITE * (radius < rng.normal(1, 0.1)) for number in (1, 2, 3)}
+    return {"images": image.clip(0, 255), **masks}
 
 
 def _heart(rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:

@@ -12,7 +12,7 @@ from monai.utils import ensure_tuple, str2bool
 from monai_uq.base.errors import InputError
 from monai_uq.calibration.acceptance import PATIENTS_NEEDED
 from monai_uq.cases.case import Case
-from monai_uq.cases.patients import DECATHLON_HIPPOCAMPUS, group_by_patient, patient_of
+from monai_uq.cases.patients import DECATHLON_HIPPOCAMPUS, LIDC_NODULE, group_by_patient, patient_of
 from monai_uq.training.members import Members, by_precedence, cases_in, section_by_name
 from monai_uq.training.weights import read_spec
 
@@ -37,7 +37,8 @@ def split_cases(
     """Deal shuffled patients into "training", "validation", "calibration" and "test".
 
     The test patients come first, and the two other fractions are of the rest. The Decathlon's hippocampus scans keep
-    their fixed test cases, the last by name. Patients that ``max_training_cases`` leaves out form a section "unused".
+    their fixed test cases, the last by name, and so do LIDC's nodules, of the patients whose number is divisible by 5.
+    Patients that ``max_training_cases`` leaves out form a section "unused".
 
     Args:
         calibration_patients: a calibration section grows to this many, or to a third of the rest, if it then has
@@ -49,6 +50,9 @@ def split_cases(
         names = sorted(case["case"] for case in cases)
         fixed = names[len(names) - min(int(len(names) * test_fraction), most) :]
         test = [patient for patient in patients if patient[-1]["case"] in fixed]
+    elif all(nodules := [LIDC_NODULE.fullmatch(case["case"]) for case in cases]):
+        fixed = [nodule[0] for nodule in nodules if nodule and int(nodule[1]) % 5 == 0]
+        test = [patient for patient in patients if any(case["case"] in fixed for case in patient)]
     else:
         test = _shuffled(patients, seed)[: min(int(len(patients) * test_fraction), most)]
     num_others = len(patients) - len(test)

@@ -73,6 +73,6 @@ def result_of(item: Mapping[Hashable, Any], labels: Mapping[int, str] | Iterable
         result: Any = item[MEASURE_KEY].measure(item, labels)
     else:
         result = item[RESULT_KEY] if RESULT_KEY in item else measure_item(item, labels)
-    if isinstance(result, VoxelResult) and result.truth is None and hasattr(item.get("label"), "shape"):
-        result.truth = truth_from_classes(item["label"], result.prediction, item.get("case", "The case"))
+    if isinstance(result, VoxelResult) and not result.truths and hasattr(item.get("label"), "shape"):
+        result.truths = [truth_from_classes(item["label"], result.prediction, item.get("case", "The case"))]
     return result

@@ -24,7 +24,7 @@ from monai_uq.io.images import (
     ras_axes,
     read_image,
 )
-from monai_uq.io.labels import in_frame_of, misses_its_image, read_label
+from monai_uq.io.labels import as_classes, in_frame_of, misses_its_image, read_label
 from monai_uq.io.limits import check_resampling, check_spacing, check_voxel_count
 
 # As JSON, which survives collation.
@@ -56,7 +56,7 @@ class LoadCased(Transform):
     ) -> None:
         self.spacing = None if spacing is None else np.array(ensure_tuple_rep(spacing, 3), dtype=float)
         self.channels = list(channels)
-        self.label_values = torch.tensor(sorted(map(int, label_values)), dtype=torch.float32)
+        self.label_values = sorted(map(int, label_values))
         self.label_names = dict(label_values) if isinstance(label_values, Mapping) else None
         self.orientation = orientation
         if orientation is not None:
@@ -116,17 +116,9 @@ class LoadCased(Transform):
         label = next((candidate for candidate in placed if candidate is not None), None)
         if label is None:
             raise misses_its_image(stored, reference)
-        values = torch.from_numpy(np.unique(label.numpy()))
-        # Labels stored as scaled integers or floats are whole only to within rounding.
-        unknown = values[(values[:, None] - self.label_values).abs().amin(dim=1) > 1e-2]
-        if len(unknown):
-            raise InputError(
-                f"{path}: holds the label value(s) {', '.join(f'{value:g}' for value in unknown[:5])}, but only "
-                f"{self.label_values.int().tolist()} are known. Mend the file, or the data set's list of labels."
-            )
-        classes = torch.bucketize(onto_grid(label, reference, "nearest").round(), self.label_values)
+        classes = MetaTensor(as_classes(label.as_tensor(), self.label_values, path).float(), meta=label.meta)
         meta = {**reference.meta, "filename_or_obj": str(path), LABEL_NAMES_KEY: json.dumps(self.label_names)}
-        return MetaTensor(classes.to(torch.int16), meta=meta)
+        return MetaTensor(onto_grid(classes, reference, "nearest").round().to(torch.int16), meta=meta)
 
 
 def _without_ties(affine: torch.Tensor) -> torch.Tensor:

@@ -9,6 +9,7 @@ from monai.transforms import Compose, CropForegroundd, Orientationd, Resized, Sp
 from monai_uq.training.weights import ModelSpec
 from monai_uq.transforms.intensity import StandardizeIntensityd
 from monai_uq.transforms.loading import LoadCased
+from monai_uq.transforms.pictures import LoadPictured
 from monai_uq.transforms.slices import OrientStackd, SliceSpacingd
 from monai_uq.transforms.structures import StructureMasksd, TraceContoursd
 
@@ -21,6 +22,9 @@ def build_preprocessing(spec: ModelSpec, orientation: str | None = None, last_st
         last_step: a further dictionary transform.
     """
     settings = spec.settings
+    if settings.get("spatial_dims") == 2:
+        first_steps = [LoadPictured(spec.channels, spec.labels), StandardizeIntensityd("image")]
+        return Compose([*first_steps, *filter(None, [last_step])])
     spacing: Any = settings.get("spacing", settings.get("voxel_size"))
     if "pixel_size" in settings:
         steps = _short_axis_steps(spec)

@@ -39,7 +39,7 @@ class PlaceSurfaced(Transform):
     def __call__(self, data: Mapping[Hashable, Any]) -> dict[Hashable, Any]:
         prediction = SurfacePrediction(data["image"], data["pred"], self.cells, self.structures)
         case, truth = {name: data[name] for name in ("case", "patient") if name in data}, prediction.truth_in(data)
-        result = SurfaceCaseResult(case, prediction, self.calibration, truth)
+        result = SurfaceCaseResult(case, prediction, self.calibration, [truth])
         added: dict[Any, Any] = {"surface": result.surface, "seg": result.map("seg"), "row": result.row}
         return {**data, **(added | truth), RESULT_KEY: result}
 

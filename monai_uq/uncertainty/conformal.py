@@ -68,14 +68,16 @@ class Guarantee:
         missed = np.cumsum(patient_weights(patients)[worst_first])
         return float(np.asarray(errors)[worst_first][np.searchsorted(missed, allowed + 1e-9, side="right")])
 
-    def bounds(self, errors: Sequence[Mapping[str, float]], patients: Sequence[Hashable]) -> dict[str, float]:
-        """From each case's errors by name, the bound of each name that enough patients have."""
+    def bounds(
+        self, errors: Sequence[Mapping[str, float | Sequence[float]]], patients: Sequence[Hashable]
+    ) -> dict[str, float]:
+        """From each case's errors by name, one a rater, the bound of each name that enough patients have."""
         bounds = {}
         for name in dict.fromkeys(name for of_case in errors for name in of_case):
-            cases = [case for case, of_case in enumerate(errors) if name in of_case]
-            owners = [patients[case] for case in cases]
+            of_cases = [np.atleast_1d(of_case.get(name, ())) for of_case in errors]
+            owners = [patient for patient, own in zip(patients, of_cases, strict=True) for _ in own]
             if len(set(owners)) >= self.patients_needed:
-                bounds[name] = self.bound([errors[case][name] for case in cases], owners)
+                bounds[name] = self.bound(np.concatenate(of_cases), owners)
         return bounds
 
     def likely_coverage(self, num_patients: int) -> tuple[float, float]:

@@ -28,6 +28,7 @@ from monai_uq.training.splits import sections_by_patient
 from monai_uq.training.weights import ModelSpec, save_weights
 from monai_uq.uncertainty.conformal import CONFIDENCE, INTERVAL_LEVEL, Guarantee
 from monai_uq.workflow.margins import CaseMargins
+from monai_uq.workflow.raters import by_name
 from monai_uq.workflow.result import CaseResult, Row
 from monai_uq.workflow.tables import Notes, Table
 
@@ -98,7 +99,7 @@ class CalibrationTable(Table):
             "example": result.as_example().to_plain(),
             "copies": [copy.to_plain() for copy in result.copies],
             "margins": CaseMargins.calibration_note(result.prediction, result.true_voxels, self.margin_share),
-            "measures": result.measures.errors(result.true_voxels),
+            "measures": by_name([result.measures.errors(truth) for truth in result.true_voxels]),
         }
 
     def write(self, notes: Notes) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """A case's margins: what a calibration notes of them, and their masks, widths and scores."""
 
+from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ from monai_uq.io.map_files import write_map
 from monai_uq.prediction.margins import Depths, box_around, mask_in_box
 from monai_uq.prediction.prediction import Prediction
 from monai_uq.prediction.truth import TrueVoxels
+from monai_uq.workflow.raters import by_name
 
 
 def margin_names(fit: MarginFit) -> list[str]:
@@ -28,9 +30,13 @@ class CaseMargins:
         self.found = [value for value, voxels in self.outlined.voxels.items() if len(voxels)]
 
     @classmethod
-    def calibration_note(cls, prediction: Prediction, truth: TrueVoxels, share: float) -> dict[str, Any]:
+    def calibration_note(cls, prediction: Prediction, raters: Sequence[TrueVoxels], share: float) -> dict[str, Any]:
         margins = cls(prediction, MarginFit(share=share, uses_probabilities=prediction.has_probabilities))
-        depths = {str(value): margins.needed_depth(value, truth[value]) for value in margins.found if value in truth}
+        depths = {
+            str(value): [margins.needed_depth(value, voxels) for voxels in of_raters]
+            for value, of_raters in by_name(raters).items()
+            if value in margins.found
+        }
         return {"depths": depths, "uses_probabilities": prediction.has_probabilities}
 
     def needed_depth(self, value: int, true_voxels: np.ndarray) -> float:

@@ -4,6 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -15,19 +16,23 @@ from monai_uq.calibration.examples import Example
 from monai_uq.calibration.margins import MarginFit
 from monai_uq.calibration.verdict import Verdict, VerdictFit, verdict_without_calibration
 from monai_uq.io.map_files import outline_names, write_map
+from monai_uq.metrics.raters import outlines_against_raters
 from monai_uq.prediction.confidence import Measuring
 from monai_uq.prediction.evidence import Evidence
+from monai_uq.prediction.outlines import BoxedMasks, flat_indices
 from monai_uq.prediction.prediction import Prediction
 from monai_uq.prediction.traits import traits_of
 from monai_uq.prediction.truth import TrueVoxels
 from monai_uq.report.review import report_id
 from monai_uq.workflow.margins import CaseMargins
 from monai_uq.workflow.measures import CaseMeasures
+from monai_uq.workflow.raters import dice_between, mean_over_raters
 
 # A table's row, or what a table notes of a case. JSON values.
 Row = dict[str, Any]
 # How near two outlines must lie to count as equal in the surface Dice: in mm, or in pixels where there is no size.
 SURFACE_TOLERANCE = 1.0
+_NUM_SCORED_OUTLINES = 16
 
 
 class CaseResult(ABC):
@@ -35,19 +40,21 @@ class CaseResult(ABC):
 
     Attributes:
         case: its name, its files and any patient.
-        truth: in the form that this kind of result scores, or None.
+        truths: none, one, or one a rater, in the form that this kind of result scores.
         calibration: one that changes nothing, unless it fits the run.
         stored_image: (C, X, Y, Z) as its files hold it, if a measure of the user's own needs it.
+        seed: of its outlines.
         copies: for a calibration, what the model made of degraded copies of the scan.
     """
 
     case: dict[str, Any]
     prediction: Prediction
-    truth: Any
+    truths: list[Any]
     measuring: Measuring
     calibration: Fit
     stored_image: MetaTensor | None = None
     surface_tolerance = SURFACE_TOLERANCE
+    seed = 0
     copies: Sequence[Example] = ()
 
     @property
@@ -68,12 +75,12 @@ class CaseResult(ABC):
     @property
     @abstractmethod
     def true_dices(self) -> dict[int, float]:
-        """Of each structure that the prediction or the truth holds."""
+        """Of each structure that the prediction or the truth holds. With several raters, the mean."""
 
     @property
     @abstractmethod
-    def true_voxels(self) -> TrueVoxels:
-        """On the grid of the maps."""
+    def true_voxels(self) -> list[TrueVoxels]:
+        """Each rater's, on the grid of the maps."""
 
     @cached_property
     def verdict(self) -> Verdict:
@@ -97,10 +104,24 @@ class CaseResult(ABC):
 
     def scores_on_request(self) -> Row:
         """Whether its margins and the intervals of its measures hold, where those were asked for."""
-        scores = self.margins.scores(self.true_voxels) if self.measuring.margins else {}
+        scores: Row = {}
+        if self.measuring.margins:
+            scores |= mean_over_raters([self.margins.scores(truth) for truth in self.true_voxels])
         if self.measuring.has_measures:
-            scores |= self.measures.scores(self.true_voxels, self.measure_factors)
+            scores |= mean_over_raters(
+                [self.measures.scores(truth, self.measure_factors) for truth in self.true_voxels]
+            )
         return scores
+
+    def rater_scores(self) -> Row:
+        """What only several raters can show. Its outlines are those that are written, if any are."""
+        if len(self.truths) < 2:
+            return {}
+        raters, shape = self.true_voxels, self.prediction.outlined().shape
+        drawn = islice(self.plausible_masks(self._rng()), self.measuring.num_outlines or _NUM_SCORED_OUTLINES)
+        outlines = [{value: flat_indices(*boxed, shape) for value, boxed in masks.items()} for masks in drawn]
+        scores = {"raters": len(raters), "rater_dice": dice_between(raters)}
+        return scores | outlines_against_raters(outlines or [self.prediction.outlined().voxels], raters)
 
     def as_example(self) -> Example:
         return Example(self.evidence, traits_of(self.prediction), self.true_dices)
@@ -132,13 +153,15 @@ class CaseResult(ABC):
                 write_map(map_, output_dir, case, name)
 
     @abstractmethod
-    def outlines(self, rng: np.random.Generator) -> Iterator[MetaTensor]:
-        """Without end, plausible labels in the form of "seg"."""
+    def plausible_masks(self, rng: np.random.Generator) -> Iterator[BoxedMasks]:
+        """As the prediction's, but calibrated."""
 
-    def write_outlines(self, output_dir: Path, case: str, seed: int) -> None:
-        # With the scan's own number, so that the first outlines of all cases are not large or small together.
-        rng = np.random.default_rng([seed % 2**64, report_id(self.prediction.image)])
-        for name, outline in zip(outline_names(self.measuring.num_outlines), self.outlines(rng), strict=False):
+    @abstractmethod
+    def outlines(self, rng: np.random.Generator) -> Iterator[MetaTensor]:
+        """The same as labels in the form of "seg"."""
+
+    def write_outlines(self, output_dir: Path, case: str) -> None:
+        for name, outline in zip(outline_names(self.measuring.num_outlines), self.outlines(self._rng()), strict=False):
             write_map(outline, output_dir, case, name)
 
     @abstractmethod
@@ -152,6 +175,10 @@ class CaseResult(ABC):
     @abstractmethod
     def calibration_note(self) -> Row:
         """What a calibration is fitted to, of an uncalibrated result."""
+
+    def _rng(self) -> np.random.Generator:
+        # With the scan's own number, so that the first outlines of all cases are not large or small together.
+        return np.random.default_rng([self.seed % 2**64, report_id(self.prediction.image)])
 
 
 def holds(low: float, truth: float, high: float) -> float:

@@ -1,6 +1,6 @@
 """The runner for one case. Our own loop, Ignite's and MONAI Label's all go through it."""
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +17,7 @@ from monai_uq.calibration.key import MODEL
 from monai_uq.calibration.margins import MarginFit
 from monai_uq.calibration.segmentation import SegmentationCalibration
 from monai_uq.cases.case import Case
+from monai_uq.cases.raters import one_per_rater
 from monai_uq.io.images import read_channels
 from monai_uq.io.map_files import map_paths, outline_names
 from monai_uq.io.surface_files import surface_paths
@@ -34,7 +35,7 @@ from monai_uq.workflow.surface_result import SurfaceCaseResult, figure_paths
 from monai_uq.workflow.voxel_result import VoxelResult
 
 _OF_A_CASE = ("case", "patient")
-_STORED_IMAGE = "stored_image"
+_STORED_IMAGE, _OTHER_RATERS = "stored_image", "other_raters"
 
 
 def measure(
@@ -42,16 +43,16 @@ def measure(
     prediction: Prediction,
     calibration: Calibration | None,
     measuring: Measuring,
-    truth: Any = None,
+    truths: Sequence[Any] = (),
 ) -> CaseResult:
     """Calibrate and measure the ``prediction`` of an item, which may name its "case" and "patient"."""
     case, fit = {name: item[name] for name in _OF_A_CASE if name in item}, calibration and calibration.fit
     if isinstance(prediction, SurfacePrediction):
         fit = fit if isinstance(fit, SurfaceCalibration) else SurfaceCalibration()
-        return SurfaceCaseResult(case, prediction, fit, truth, measuring)
+        return SurfaceCaseResult(case, prediction, fit, truths, measuring)
     assert isinstance(prediction, VoxelPrediction)
     fit = fit if isinstance(fit, SegmentationCalibration) else SegmentationCalibration()
-    return VoxelResult(case, prediction, fit, measuring, truth)
+    return VoxelResult(case, prediction, fit, measuring, truths)
 
 
 def read_calibration_for(path: PathLike, key: CalibrationKey) -> Calibration:
@@ -91,7 +92,8 @@ class CaseRunner:
     def load(self, case: Case) -> Scan:
         if "fault" in case:
             raise InputError(case["fault"])
-        scan = self.model.load(case)
+        first, *others = one_per_rater([case])
+        scan = self.model.load(first) | {_OTHER_RATERS: others}
         if self.model.measuring.measures:
             scan[_STORED_IMAGE] = read_channels(ensure_tuple(case["image"]), case.get("phase"))
         return scan
@@ -102,9 +104,11 @@ class CaseRunner:
     def finish(self, scan: Scan, prediction: Prediction) -> CaseResult:
         """For those who have run the network themselves."""
         model = self.model
-        truth = model.truth(scan, prediction) if scan.get("label") is not None or "landmarks" in scan else None
-        result = measure(scan, prediction, self.calibration, model.measuring, truth)
+        truths = [model.truth(scan, prediction)] if scan.get("label") is not None or "landmarks" in scan else []
+        truths += [model.truth_of_case(case, prediction) for case in scan.get(_OTHER_RATERS, ())]
+        result = measure(scan, prediction, self.calibration, model.measuring, truths)
         result.surface_tolerance, result.stored_image = self.surface_tolerance, scan.get(_STORED_IMAGE)
+        result.seed = model.seed or 0
         if self.output_dir is not None:
             self._write(result, self.output_dir, scan["case"])
         return result
@@ -126,7 +130,7 @@ class CaseRunner:
         with writing_case(folder, case):
             result.write_maps(folder, case, ["seg", *model.maps])
             if model.measuring.num_outlines:
-                result.write_outlines(folder, case, model.seed or 0)
+                result.write_outlines(folder, case)
             if model.measuring.margins:
                 result.margins.write(folder, case)
             if isinstance(result, SurfaceCaseResult):

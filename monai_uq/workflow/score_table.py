@@ -47,7 +47,7 @@ class ScoreTable(Table):
 
     def note(self, result: CaseResult) -> Row:
         note, verdict = result.score_note(), result.verdict
-        note["scores"] |= result.verdict_scores() | result.scores_on_request()
+        note["scores"] |= result.verdict_scores() | result.scores_on_request() | result.rater_scores()
         note["calibrated"] = result.row["calibrated"] or (result.is_calibrated and verdict.is_void)
         return note | {"is_void": verdict.is_void, "accepted_up_to": verdict.accepted_up_to}
 

@@ -1,6 +1,6 @@
 """The confidence, volumes and regions of a predicted mesh or stack of contours."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, replace
 from functools import cached_property
 from pathlib import Path
@@ -17,6 +17,7 @@ from monai_uq.metrics.overlap import mean_of_defined
 from monai_uq.metrics.surface_errors import SurfaceErrors, measure_surface
 from monai_uq.prediction.confidence import Measuring
 from monai_uq.prediction.evidence import Evidence
+from monai_uq.prediction.outlines import BoxedMasks
 from monai_uq.prediction.surface import SurfacePrediction
 from monai_uq.prediction.truth import TrueVoxels
 from monai_uq.report.contours import plot_contours
@@ -26,6 +27,7 @@ from monai_uq.report.views import surface_views
 from monai_uq.shapes.calibration import SurfaceCalibration
 from monai_uq.shapes.placed import shells
 from monai_uq.shapes.sizes import label_confidences, label_volumes, surface_row
+from monai_uq.workflow.raters import mean_over_raters, most_typical
 from monai_uq.workflow.result import CaseResult, Row, structure_row
 
 _FAILED_BELOW = 0.5
@@ -37,8 +39,12 @@ def figure_paths(output_dir: Path, case: str) -> list[Path]:
     return [output_dir / case / f"{case}_{kind}.png" for kind in ("mesh", "contours")]
 
 
+def _true_masks(truth: Mapping[str, Any]) -> np.ndarray:
+    return shells(np.asarray(truth["masks"].cpu()) > 0.5)
+
+
 class SurfaceCaseResult(CaseResult):
-    """Its truth is the "masks" on the input's grid and, for contours, the "vertices".
+    """A truth is the "masks" on the input's grid and, for contours, the "vertices".
 
     Attributes:
         surface: calibrated, if the calibration was made with predictions like this one and holds for this scan.
@@ -52,10 +58,10 @@ class SurfaceCaseResult(CaseResult):
         case: Mapping[str, Any],
         prediction: SurfacePrediction,
         calibration: SurfaceCalibration,
-        truth: Mapping[str, Any] | None = None,
+        truths: Sequence[Mapping[str, Any]] = (),
         measuring: Measuring | None = None,
     ) -> None:
-        self.case, self.prediction, self.truth = dict(case), prediction, truth or None
+        self.case, self.prediction, self.truths = dict(case), prediction, list(filter(None, truths))
         self.measuring, self.calibration = measuring or Measuring(), for_surface(calibration, prediction.key)
         holding = self.calibration.without_promises() if self.verdict.is_void else self.calibration
         self.surface = prediction.surface.calibrated(replace(holding, verdicts={}, margins={}))
@@ -65,9 +71,9 @@ class SurfaceCaseResult(CaseResult):
         return self.calibration.is_fitted
 
     @property
-    def true_voxels(self) -> TrueVoxels:
-        masks = shells(np.asarray(self.truth["masks"].cpu()) > 0.5)
-        return {value: np.flatnonzero(mask) for value, mask in zip(self.surface.label_values, masks, strict=True)}
+    def true_voxels(self) -> list[TrueVoxels]:
+        values = self.surface.label_values
+        return [dict(zip(values, map(np.flatnonzero, _true_masks(truth)), strict=True)) for truth in self.truths]
 
     @cached_property
     def evidence(self) -> Evidence:  # type: ignore[override]
@@ -94,6 +100,9 @@ class SurfaceCaseResult(CaseResult):
         elif self.surface.present.any():
             write_meshes(self.surface, output_dir / case, case, num_meshes, seed)
 
+    def plausible_masks(self, rng: np.random.Generator) -> Iterator[BoxedMasks]:
+        return self.prediction.plausible_masks(rng, self.surface)
+
     def outlines(self, rng: np.random.Generator) -> Iterator[MetaTensor]:
         while True:
             yield self.prediction.as_label(self.surface.drawn(rng))
@@ -103,14 +112,14 @@ class SurfaceCaseResult(CaseResult):
         if self.surface.present.any() and self.surface.dims == 3:
             plot_mesh(self.surface, of_mesh)
         elif self.surface.present.any():
-            plot_contours(self.surface, self.prediction.image, of_contours, (self.truth or {}).get("vertices"))
+            plot_contours(self.surface, self.prediction.image, of_contours, self._shown_truth.get("vertices"))
 
     def review_entry(self) -> Row:
         surface, row = self.surface, self.row
         entry = {
             "row": row,
             "structures": [self._structure_row(value) for value in sorted(surface.label_values)],
-            "views": surface_views(self.prediction.image, surface, (self.truth or {}).get("masks")),
+            "views": surface_views(self.prediction.image, surface, self._shown_truth.get("masks")),
             "scale": "",
             "has_calibration": self.is_calibrated,
             "min_dice": self.measuring.min_dice,
@@ -119,7 +128,7 @@ class SurfaceCaseResult(CaseResult):
             "phase": [self._patient, label_volumes(surface)[surface.label_values[0]]],
             "calibration": asdict(surface.calibration),
         }
-        return entry if self.truth is None else entry | self._against_truth()
+        return entry | self._against_truth() if self.truths else entry
 
     def score_note(self) -> Row:
         note = self._errors_note() | {"calibration": asdict(self.surface.calibration)}
@@ -139,7 +148,13 @@ class SurfaceCaseResult(CaseResult):
 
     @cached_property
     def _errors(self) -> SurfaceErrors:
-        return measure_surface(self.surface, self.truth)
+        return SurfaceErrors.of_raters([measure_surface(self.surface, truth) for truth in self.truths])
+
+    @property
+    def _shown_truth(self) -> Mapping[str, Any]:
+        if len(self.truths) > 1:
+            return self.truths[most_typical(self.true_voxels)]
+        return self.truths[0] if self.truths else {}
 
     @property
     def _gives_intervals(self) -> bool:
@@ -156,8 +171,11 @@ class SurfaceCaseResult(CaseResult):
 
     @cached_property
     def _outline_scores(self) -> dict[int, dict[str, float]]:
+        return mean_over_raters(list(map(self._outline_scores_against, self.truths)))
+
+    def _outline_scores_against(self, rater: Mapping[str, Any]) -> dict[int, dict[str, float]]:
         surface, spacing = self.surface, self.prediction.grid.spacing
-        predicted, true = shells(surface.fill()), shells(np.asarray(self.truth["masks"].cpu()) > 0.5)
+        predicted, true = shells(surface.fill()), _true_masks(rater)
         if surface.dims == 2:
             # A field of a few slices is not judged on the others.
             predicted, true = (
@@ -171,13 +189,13 @@ class SurfaceCaseResult(CaseResult):
         }
 
     def _errors_note(self) -> Row:
-        cavity = self._errors.sizes[f"volume_{self.surface.label_values[0]}"][0].tolist()
+        cavity = self._errors.sizes[f"volume_{self.surface.label_values[0]}"].mean(axis=0).tolist()
         return {"errors": self._errors.to_plain(), "phase": [self._patient, cavity]}
 
     def _structure_row(self, value: int) -> Row:
         is_calibrated = f"volume_{value}" in self.surface.calibration.interval_factors
         row = structure_row(self, value, "volume_ml", is_calibrated)
-        if self.truth is None:
+        if not self.truths:
             return row
         return row | {"dice": self._errors.scores[f"dice_{value}"]} | self._outline_scores[value]
 
@@ -188,7 +206,7 @@ class SurfaceCaseResult(CaseResult):
         return {
             "dice": self._mean_dice,
             "true_sizes": {
-                str(value): float(errors.sizes[f"volume_{value}"][0, 2]) for value in self.surface.label_values
+                str(value): float(errors.sizes[f"volume_{value}"][:, 2].mean()) for value in self.surface.label_values
             },
             "reliability": np.array([[count * _LEVELS, inside, np.full_like(_LEVELS, count)]]).tolist(),
         }

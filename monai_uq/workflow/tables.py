@@ -14,6 +14,7 @@ from monai_uq.base.settings import is_on
 from monai_uq.calibration import ejection
 from monai_uq.calibration.acceptance import PATIENTS_NEEDED
 from monai_uq.cases.case import Case
+from monai_uq.cases.raters import label_paths
 from monai_uq.io.runs import MANIFEST, read_folder, read_run, write_manifest
 from monai_uq.report.analysis import analysis_paths, write_analysis
 from monai_uq.report.review import review_paths, write_review
@@ -148,8 +149,7 @@ class AnalysisTable(Table):
 
     def write(self, notes: Notes) -> dict[str, Any]:
         listed = [
-            {"case": name, "label_names": note["label_names"]}
-            | {key: str(Path(ensure_tuple(notes.cases[name][key])[0]).absolute()) for key in ("image", "label")}
+            {"case": name, "label_names": note["label_names"]} | _image_and_label(notes.cases[name])
             for name, note in notes.of_cases.items()
             if note["has_variances"]
         ]
@@ -159,6 +159,12 @@ class AnalysisTable(Table):
             runs = {"this run": read_folder(self.output_dir), **self.other_runs}
             logger.info("The analysis is in %s.", write_analysis(runs, self.output_dir / "analysis"))
         return {}
+
+
+def _image_and_label(case: Case) -> dict[str, str]:
+    """Several raters have no one truth for the analysis to divide its regions by."""
+    files = {"image": ensure_tuple(case["image"])[0]} | ({} if label_paths(case)[1:] else {"label": case["label"]})
+    return {key: str(Path(path).absolute()) for key, path in files.items()}
 
 
 def patients_with_a_failed_stack(notes: Notes) -> set[str]:

@@ -1,7 +1,7 @@
 """The confidence, sizes and intervals of a prediction that labels voxels."""
 
 import math
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -17,11 +17,13 @@ from monai_uq.io.images import source_of
 from monai_uq.io.runs import KIND_KEY
 from monai_uq.prediction.confidence import Measuring, expected_by_default, score_case
 from monai_uq.prediction.evidence import Evidence
+from monai_uq.prediction.outlines import BoxedMasks
 from monai_uq.prediction.structures import ratio, spread_of
 from monai_uq.prediction.truth import TrueVoxels
 from monai_uq.prediction.voxels import ENTROPIES, VARIANCES, VoxelPrediction
 from monai_uq.report.review import report_id
 from monai_uq.report.views import map_views
+from monai_uq.workflow.raters import by_name, mean_over_raters, most_typical, variance_against_raters
 from monai_uq.workflow.result import CaseResult, Row, holds, structure_row
 from monai_uq.workflow.voxel_scores import Comparison
 
@@ -35,7 +37,7 @@ class VoxelResult(CaseResult):
     """
 
     prediction: VoxelPrediction
-    truth: TrueVoxels | None
+    truths: list[TrueVoxels]
     calibration: SegmentationCalibration
 
     def __init__(
@@ -44,10 +46,10 @@ class VoxelResult(CaseResult):
         prediction: VoxelPrediction,
         calibration: SegmentationCalibration,
         measuring: Measuring,
-        truth: TrueVoxels | None = None,
+        truths: Sequence[TrueVoxels] = (),
         applies_temperature: bool = True,
     ) -> None:
-        self.case, self.prediction, self.measuring, self.truth = dict(case), prediction, measuring, truth
+        self.case, self.prediction, self.measuring, self.truths = dict(case), prediction, measuring, list(truths)
         self.size_name = prediction.grid.size_name
         self.calibration = calibration.for_prediction(prediction.key, self.size_name)
         if not (prediction.has_doubt or self.calibration.constant_unit):
@@ -61,8 +63,8 @@ class VoxelResult(CaseResult):
         return bool(self.calibration.num_cases)
 
     @property
-    def true_voxels(self) -> TrueVoxels:
-        return self.truth or {}
+    def true_voxels(self) -> list[TrueVoxels]:
+        return self.truths
 
     @cached_property
     def evidence(self) -> Evidence:  # type: ignore[override]
@@ -74,12 +76,9 @@ class VoxelResult(CaseResult):
 
     @property
     def true_dices(self) -> dict[int, float]:
-        comparison = self.comparison
-        return {
-            value: dice
-            for value, dice in comparison.dices.items()
-            if comparison.true_sizes[value] or self.sizes.get(value)
-        }
+        dices = mean_over_raters([comparison.dices for comparison in self.comparisons])
+        is_true = {value for truth in self.truths for value, voxels in truth.items() if len(voxels)}
+        return {value: dice for value, dice in dices.items() if value in is_true or self.sizes.get(value)}
 
     @cached_property
     def spreads(self) -> dict[int, float]:
@@ -124,14 +123,18 @@ class VoxelResult(CaseResult):
         return [{"label": found.value, **lesion} for found in structures for lesion in self.prediction.lesions(found)]
 
     @cached_property
-    def comparison(self) -> Comparison:
-        assert self.truth is not None
-        return Comparison(self.prediction, self.truth, self.map, self.surface_tolerance)
+    def comparisons(self) -> list[Comparison]:
+        """With each rater."""
+        return [Comparison(self.prediction, truth, self.map, self.surface_tolerance) for truth in self.truths]
 
     def map(self, name: str) -> MetaTensor | None:
         if self.temperature != 1 and name in ("prob", *VARIANCES, *ENTROPIES):
             return self._scaled_maps.get(name, self.prediction.map(name))
         return self.prediction.map(name)
+
+    def plausible_masks(self, rng: np.random.Generator) -> Iterator[BoxedMasks]:
+        probabilities = self.map("prob") if self.prediction.has_probabilities else None
+        return self.prediction.plausible_masks(rng, probabilities, self.calibration.outline_length)
 
     def outlines(self, rng: np.random.Generator) -> Iterator[MetaTensor]:
         prediction = self.prediction
@@ -140,14 +143,13 @@ class VoxelResult(CaseResult):
                 f"{source_of(prediction.image)}: its label does not have one structure for each of the network's "
                 "probabilities, so no outlines can be drawn. Keep the classes apart, or leave out num_outlines."
             )
-        probabilities = self.map("prob") if prediction.has_probabilities else None
-        return map(prediction.as_label, prediction.plausible_masks(rng, probabilities, self.calibration.outline_length))
+        return map(prediction.as_label, self.plausible_masks(rng))
 
     def review_entry(self) -> Row:
         prediction = self.prediction
         variances = {name: map_ for name in VARIANCES if (map_ := self.map(name)) is not None}
         scale = next((map_.meta[KIND_KEY] for map_ in variances.values()), "")
-        true_outlines = None if self.truth is None else prediction.drawn(list(self.truth.values()))
+        true_outlines = prediction.drawn([*self.truths[most_typical(self.truths)].values()]) if self.truths else None
         entry = {
             "row": self.row,
             "structures": [self._structure_row(value) for value in self.sizes],
@@ -160,54 +162,63 @@ class VoxelResult(CaseResult):
         }
         if self.measuring.lesions:
             entry["lesions"] = self.lesions
-        return entry if self.truth is None else entry | self.comparison.review_entry()
+        return entry | mean_over_raters([own.review_entry() for own in self.comparisons]) if self.truths else entry
 
     def score_note(self) -> Row:
-        scores = self.comparison.scores() | {"confidence": self.row["confidence"]}
-        for value, true_size in self._true_sizes.items():
-            low, high = self.intervals[value]
-            scores[f"volume_{value}_mean_error"] = abs(self.sizes[value] - true_size)
-            scores[f"volume_{value}_interval_coverage"] = holds(low, true_size, high)
-            scores[f"volume_{value}_interval_width"] = high - low
-        return {"scores": scores}
+        return {"scores": mean_over_raters(list(map(self._scores_against, self.comparisons)))}
+
+    def rater_scores(self) -> Row:
+        return super().rater_scores() | (variance_against_raters(self.comparisons) if len(self.truths) > 1 else {})
 
     def calibration_note(self) -> Row:
         prediction = self.prediction
         spreads = self.spreads if prediction.has_doubt else dict.fromkeys(self.sizes, 1.0)
         note = {
             "errors": {
-                f"volume_{value}": abs(self.sizes[value] - true_size) / spreads[value]
-                for value, true_size in self._true_sizes.items()
+                f"volume_{value}": [abs(self.sizes[value] - size) / spreads[value] for size in true_sizes]
+                for value, true_sizes in self._true_sizes.items()
                 # Only a structure that is found gets an interval, so only those errors count.
                 if self.sizes[value]
             },
-            "present": [value for value, true_size in self._true_sizes.items() if true_size],
+            "present": [value for value, true_sizes in self._true_sizes.items() if any(true_sizes)],
             "constant_unit": "" if prediction.has_doubt else self.size_name,
             "unit": self.size_name,
             "key": prediction.key,
         }
-        if self.comparison.can_score_probabilities:
-            note["losses"] = loss_by_temperature(
-                self.comparison.probabilities, self.comparison.true_classes, prediction.activation
-            )
+        losses = [
+            loss_by_temperature(own.probabilities, own.true_classes, prediction.activation)
+            for own in self.comparisons
+            if own.can_score_probabilities
+        ]
+        if losses:
+            note["losses"] = mean_over_raters(losses)
         if prediction.can_draw and self._true_sizes:
             note["losses_by_length"] = self._losses_by_length().tolist()
         return note
 
+    def _scores_against(self, rater: Comparison) -> Row:
+        scores = rater.scores() | {"confidence": self.row["confidence"]}
+        for value in filter(self.sizes.__contains__, rater.true_sizes):
+            (low, high), true_size = self.intervals[value], rater.true_sizes[value]
+            scores[f"volume_{value}_mean_error"] = abs(self.sizes[value] - true_size)
+            scores[f"volume_{value}_interval_coverage"] = holds(low, true_size, high)
+            scores[f"volume_{value}_interval_width"] = high - low
+        return scores
+
     def _losses_by_length(self) -> np.ndarray:
-        assert self.truth is not None
-        rng = np.random.default_rng(report_id(self.prediction.image))
+        rng, true_voxels = np.random.default_rng(report_id(self.prediction.image)), by_name(self.truths)
         losses = [
-            loss_by_length(structure, self.prediction.grid.spacing_or_pixels, len(self.truth[value]), rng)
+            loss_by_length(structure, self.prediction.grid.spacing_or_pixels, list(map(len, true_voxels[value])), rng)
             for value, structure in self.prediction.boxed_probabilities().items()
-            if value in self.truth
+            if value in true_voxels
         ]
         return np.sum(losses, axis=0)
 
     @property
-    def _true_sizes(self) -> dict[int, float]:
-        """Of the predicted structures that have a truth."""
-        return {value: size for value, size in self.comparison.true_sizes.items() if value in self.sizes}
+    def _true_sizes(self) -> dict[int, list[float]]:
+        """Each rater's, of the predicted structures that have a truth."""
+        true_sizes = by_name([comparison.true_sizes for comparison in self.comparisons])
+        return {value: sizes for value, sizes in true_sizes.items() if value in self.sizes}
 
     @cached_property
     def _scaled_maps(self) -> dict[str, MetaTensor]:
@@ -225,7 +236,8 @@ class VoxelResult(CaseResult):
 
     def _structure_row(self, value: int) -> Row:
         row = structure_row(self, value, self.size_name, self._is_promised(value))
-        return row if self.truth is None else row | self.comparison.structure_scores.get(value, {})
+        scores = [comparison.structure_scores.get(value, {}) for comparison in self.comparisons]
+        return row | mean_over_raters(scores) if scores else row
 
     @cached_property
     def _always_present(self) -> Collection[int]:

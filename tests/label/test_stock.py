@@ -28,7 +28,7 @@ from monai_uq.label.prediction import ServedCase
 from monai_uq.label.served import ServedBundle
 from monai_uq.label.writing import describe_bundle
 
-BUNDLES = monai_uq.list_bundles()
+BUNDLES = list(TINY_TRAINING)
 
 
 def stock_app(folder):

@@ -49,6 +49,7 @@ def test_labels_and_channels_of_ones_own(tmp_path):
         ({"untrained": True, "labels": ["uncertainty_low"]}, "reserved"),
         ({"checkpoint": monai_uq.bundle_path("cardiac_contour_ppca") / "models" / "model.pt"}, "do not fit"),
         ({"checkpoint": monai_uq.bundle_path("hippocampus_uq") / "absent.pt"}, "absent.pt: no such file"),
+        ({"bundle": "lung_nodule_uq"}, "serves volumes"),
     ],
 )
 def test_a_refusal_leaves_nothing(options, cause, tmp_path):

@@ -265,4 +265,4 @@ def test_the_filtered_dice_scores_our_maps(tmp_path):
     item = predicted(save(tmp_path / "a.nii", noise(9, 8, 7) / 5 - 20), preprocessing, dropout_net())
     item = monai_uq.UnpackUncertaintyd()(item | {"label": torch.zeros(1, 9, 8, 7)})
     expected = (item["aleatoric"] + item["epistemic"])[0].as_tensor() / (2 / 3)
-    torch.testing.assert_close(result_of(item).comparison.labels_and_doubt[1], expected)
+    torch.testing.assert_close(result_of(item).comparisons[0].labels_and_doubt[1], expected)

@@ -1,0 +1,70 @@
+"""A folder of images beside a folder of labels, or beside one for each rater."""
+
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from monai_uq.base.errors import InputError
+from monai_uq.cases.case import LABEL_NAMES, Case
+from monai_uq.cases.folders import scan_at
+from monai_uq.cases.raters import as_label, log_raters, rater_names
+from monai_uq.io.labels import is_label_file
+
+_IMAGE_FOLDERS = ("images", "imagestr", "imagests")
+_LABEL_ENDING = re.compile(rf"[-_ ](?:{'|'.join(LABEL_NAMES)})$", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class PairedFolders:
+    images: Path
+    labels: list[Path]
+
+    def labelled(self, cases: Sequence[Case]) -> list[Case]:
+        """A label has its case's name, perhaps with an ending such as "_mask". It is a file, or a folder of masks."""
+        of_raters, labelled = list(map(_labels_by_case, self.labels)), []
+        for case in cases:
+            own = [labels[case["case"]] for labels in of_raters if case["case"] in labels]
+            if not own:
+                raise InputError(
+                    f"{self.labels[0]}: holds no label for {case['image']}. Add one that is named {case['case']}."
+                )
+            for first, *others in own:
+                if others:
+                    raise InputError(f"{first} and {others[0]}: either could be the label of {case['case']}. Keep one.")
+            labelled.append(case | {"label": as_label([paths[0] for paths in own])})
+        if len(self.labels) > 1:
+            log_raters(self.labels[0].parent, [folder.name for folder in self.labels], labelled)
+        return labelled
+
+
+def paired_folders(root: Path) -> PairedFolders | None:
+    folders = _subfolders(root)
+    for images in filter(folders.__contains__, _IMAGE_FOLDERS):
+        usual = (images.replace("images", "labels"), "masks", "segmentations")
+        plain = next(filter(folders.__contains__, usual), None)
+        labels = [folders[name] for name in rater_names(folders, plain)]
+        if plain and not labels:
+            labels = _rater_folders_in(folders[plain]) or [folders[plain]]
+        if labels:
+            return PairedFolders(folders[images], labels)
+    return None
+
+
+def _subfolders(root: Path) -> dict[str, Path]:
+    return {path.name.lower(): path for path in root.glob("*") if path.is_dir() and not path.name.startswith(".")}
+
+
+def _rater_folders_in(folder: Path) -> list[Path]:
+    inner = _subfolders(folder)
+    return [inner[name] for name in rater_names(inner)]
+
+
+def _labels_by_case(folder: Path) -> dict[str, list[Path]]:
+    labels = defaultdict(list)
+    for path in sorted(folder.iterdir()):
+        if path.is_dir() or is_label_file(path):
+            labels[scan_at(path).name].append(path)
+    without_ending = {_LABEL_ENDING.sub("", name): paths for name, paths in labels.items()}
+    return without_ending | {f"{name}_0000": paths for name, paths in labels.items()} | labels

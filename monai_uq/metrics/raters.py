@@ -1,0 +1,49 @@
+"""Several plausible outlines against several raters' outlines."""
+
+import math
+from collections.abc import Mapping, Sequence
+from itertools import combinations
+
+import numpy as np
+from scipy.optimize import linear_sum_assignment
+
+# For each label value, the flat indices of its voxels.
+Outline = Mapping[int, np.ndarray]
+
+
+def iou_distances(outlines: Sequence[Outline], values: Sequence[int]) -> np.ndarray:
+    """(N, N): 1 minus the mean IoU of the structures that either of two outlines holds, and 0 if both are empty."""
+    sums, counts = np.zeros((2, len(outlines), len(outlines)))
+    for value in values:
+        voxels = [outline.get(value, np.zeros(0, dtype=np.int64)) for outline in outlines]
+        anywhere = np.unique(np.concatenate(voxels))
+        masks = [np.isin(anywhere, own, assume_unique=True) for own in voxels]
+        for first, second in combinations(range(len(masks)), 2):
+            shared = np.count_nonzero(masks[first] & masks[second])
+            union = len(voxels[first]) + len(voxels[second]) - shared
+            if union:
+                sums[first, second] += 1 - shared / union
+                counts[first, second] += 1
+    distances = sums / counts.clip(min=1)
+    return distances + distances.T
+
+
+def outlines_against_raters(outlines: Sequence[Outline], raters: Sequence[Outline]) -> dict[str, float]:
+    """The squared generalised energy distance, the Hungarian-matched IoU, and how often the sizes' range holds.
+
+    As in the literature on LIDC, the energy distance takes all pairs, each outline with itself too.
+    """
+    values, count = sorted({value for rater in raters for value in rater}), len(outlines)
+    distances = iou_distances([*outlines, *raters], values)
+    across = distances[:count, count:]
+    # Both sets are repeated to one length, so that every outline and every rater weighs the same.
+    length = math.lcm(*across.shape)
+    repeated = np.tile(across, (length // count, length // len(raters)))
+    sizes = np.array([[len(one.get(value, ())) for value in values] for one in (*outlines, *raters)])
+    is_held = (sizes[:count].min(axis=0) <= sizes[count:]) & (sizes[count:] <= sizes[:count].max(axis=0))
+    is_seen = sizes.any(axis=0)
+    return {
+        "energy_distance": 2 * across.mean() - distances[:count, :count].mean() - distances[count:, count:].mean(),
+        "matched_iou": 1 - repeated[linear_sum_assignment(repeated)].mean(),
+        "outline_range_coverage": is_held[:, is_seen].mean() if is_seen.any() else 1.0,
+    }

@@ -1,0 +1,63 @@
+"""Loading a 2D case."""
+
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any
+
+import torch
+from monai.config import PathLike
+from monai.data import MetaTensor
+from monai.transforms import Transform
+from monai.utils import ensure_tuple
+
+from monai_uq.base.errors import InputError
+from monai_uq.io.images import read_image
+from monai_uq.io.labels import as_classes, in_frame_of, misses_its_image, read_label
+from monai_uq.io.pictures import WHITE, is_picture
+from monai_uq.io.planes import read_plane
+
+
+class LoadPictured(Transform):
+    """Load "image" as float32 (C, X, Y) and, if the case has one, "label" as class indices (1, X, Y).
+
+    The image is a picture, or a volume of one slice. X runs across a picture.
+
+    Args:
+        channels: names of the C channels that the network takes. A grey picture serves for three colours.
+        labels: name of each label value. With one structure, white in a mask is that structure.
+    """
+
+    def __init__(self, channels: Sequence[str], labels: Mapping[int, str]) -> None:
+        self.channels, self.labels = list(channels), dict(sorted(labels.items()))
+
+    def __call__(self, data: Mapping[Hashable, Any]) -> dict[Hashable, Any]:
+        case = dict(data)
+        if "fault" in case:
+            raise InputError(case["fault"])
+        paths = ensure_tuple(case["image"])
+        image = read_plane(paths)
+        if len(image) == 1 and len(self.channels) == 3 and is_picture(paths[0]):
+            image = MetaTensor(image.as_tensor().repeat(3, 1, 1), meta=image.meta)
+        if len(image) != len(self.channels):
+            raise InputError(
+                f"{paths[0]}: has {len(image)} channel(s), but the model takes {len(self.channels)} "
+                f"({', '.join(self.channels)}). Give images with these channels, or a model trained on yours."
+            )
+        if torch.equal(*image.as_tensor().aminmax()):
+            raise InputError(f"{paths[0]}: every pixel has one value. Export it again.")
+        case["image"] = image
+        if "label" in case:
+            case["label"] = MetaTensor(self._classes(case["label"], paths[0]), meta=dict(image.meta))
+        return case
+
+    def _classes(self, path: PathLike, image_path: PathLike) -> torch.Tensor:
+        stored, image = read_label(path, self.labels), read_image(image_path)
+        if is_picture(path) or is_picture(image_path):
+            label = stored if stored.shape[1:] == image.shape[1:] else None
+        else:
+            label = in_frame_of(stored, image)
+        if label is None:
+            raise misses_its_image(stored, image)
+        values, structures = label.as_tensor()[..., 0], [value for value in self.labels if value]
+        if len(structures) == 1 and is_picture(path):
+            values = values.where(values != WHITE, structures[0])
+        return as_classes(values, self.labels, path)
