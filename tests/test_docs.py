@@ -106,10 +106,13 @@ def commands_of(page, data):
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:Flipping axis", "ignore:The values all lie")
 @pages_with("bash")
-def test_shell_examples(page, data, tmp_path, monkeypatch):
+def test_shell_examples(page, data, lenient_weights, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for name in ("bundles", "benchmarks"):
         Path(name).symlink_to(CHECKOUT / name)
+    if "run training" not in page.read_text(encoding="utf-8"):
+        Path("runs/mine").mkdir(parents=True)
+        shutil.copy(lenient_weights, "runs/mine/model.pt")
     monkeypatch.syspath_prepend(CHECKOUT / "benchmarks")
     for program, *arguments in commands_of(page, data):
         for text, options in SHRINK.items():
@@ -131,7 +134,7 @@ def test_shell_examples(page, data, tmp_path, monkeypatch):
         else:
             monkeypatch.setattr(sys, "argv", arguments)
             runpy.run_path(arguments[0], run_name="__main__")
-    assert list(Path("runs").glob("**/*.*"))
+    assert set(Path("runs").glob("**/*.*")) - {Path("runs/mine/model.pt")}
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(CHECKOUT)))

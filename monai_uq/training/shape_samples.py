@@ -60,6 +60,9 @@ def contour_samples(stacks: Sequence[dict[str, Any]], mid_slices: int | None = N
 
     The stacks need "image" and "masks" on one grid, and "vertices" and "presence" from ``TraceContoursd``.
     """
+    if not len(stacks):
+        # A few patients leave none for validation.
+        return ShapeSamples([], torch.zeros(0, 2, dtype=torch.long), None)
     samples: list[ShapeSample] = []
     windings = set()
     for index in range(len(stacks)):

@@ -43,6 +43,7 @@ def predict(bundle, folder, *overlays, **overrides):
 def calibrate(folder, *overlays, **overrides):
     """With a metric of MONAI's kind beside the calibrator. The cases are not shared out evenly."""
     options = {"dataset_dir": "others", "checkpoint": "hippocampus_uq/model.pt", "level": 0.5, "num_samples": 2}
+    options |= {"confidence": 0.5, "num_copies": 0}
     options["evaluator#key_val_metric"] = "${'brier': monai_uq.UncertaintyMetric(monai_uq.BrierScoreMetric())}"
     options["run"] = ["$@evaluator.run()", f"$torch.save(@evaluator.state.metrics, '{folder}/metrics_{rank()}.pt')"]
     run_bundle(

@@ -127,7 +127,7 @@ def test_the_whole_loop(organ_data, organ_weights, tmp_path, capsys):
         assert finished(client, "train", 1) == "DONE"
         stats = client.info()["train_stats"]["segmentation"]
         assert (stats["epoch"], stats["total_epochs"], stats["training_cases"]) == (2, 2, [name])
-        assert 0 <= stats["best_metric"] <= 1
+        assert (stats["validation_cases"], "best_metric" in stats) == ([], False)
         _, after = client.infer("segmentation", name, dict(SLICER))
         assert before["model_version"] != after["model_version"] == stats["model_version"]
         assert not np.allclose(load(client.download_label(name, "uq_epistemic")), expected.dataobj, atol=1e-6)

@@ -27,6 +27,7 @@ import monai_uq
 from monai_uq.label.prediction import ServedCase
 from monai_uq.label.served import ServedBundle
 from monai_uq.label.writing import describe_bundle
+from monai_uq.training.members import section_by_name
 
 BUNDLES = list(TINY_TRAINING)
 
@@ -56,7 +57,9 @@ def test_every_bundle_loads_infers_and_trains(request, tmp_path):
             (root / "models").mkdir(exist_ok=True)
             shutil.copy(weights, root / "models" / "model.pt")
         update_json(root / "configs" / "train.json", TINY_TRAINING[bundle])
-        update_json(root / "configs" / "inference.json", {"num_samples": 2})
+        # A calibration holds for the default number of samples alone.
+        if bundle != "hippocampus_uq":
+            update_json(root / "configs" / "inference.json", {"num_samples": 2})
     command = [sys.executable, "-m", "monailabel.main", "start_server", "--app", app, "--studies", tmp_path / "studies"]
     command += ["--host", "127.0.0.1", "--port", free_port(), "--conf", "models", ",".join(BUNDLES)]
     # With these it looks nothing up online.
@@ -85,14 +88,14 @@ def test_every_bundle_loads_infers_and_trains(request, tmp_path):
                 return result["scores"]
 
             before, version = infer_and_compare(), served.version()
-            assert before["calibrated"] == (bundle != "stroke_lesion_uq")
+            assert before["calibrated"] == (bundle == "hippocampus_uq" and bool(REAL_DATA))
             for it in cases[bundle]:
                 client.save_label(it["case"], it["label"], params=slicer_segments(*list(served.labels.values())[1:]))
             options = slicer_options(info, "trainers", bundle) | {"max_epochs": 1}
             assert options["run_id"] == ""
             assert session.post(f"{url}/train/{bundle}?run_sync=true", json=options, timeout=300).ok
             assert [path.stem.rpartition("_")[2] for path in (app / "weights" / bundle).iterdir()] == [version]
-            assert any(case["case"] in section for section in monai_uq.read_spec(served.weights).split.values())
+            assert case["case"] in section_by_name([case], monai_uq.read_spec(served.weights).split)
             after = infer_and_compare()
             assert after != before
             assert not after["calibrated"]

@@ -74,7 +74,7 @@ def test_a_first_model_is_trained_from_nothing(bundle, request, tmp_path):
     if bundle == "hippocampus_surface_ppca":
         update_json(served.folder / "train.json", {"subdivisions": 1})
     Training(served)(cases, max_epochs=1, val_split=0)
-    assert monai_uq.read_spec(served.weights).split["training"] == [case["case"] for case in cases]
+    assert monai_uq.select_cases(cases, monai_uq.read_spec(served.weights).split, "training") == cases
     assert "confidence" in ServedCase(served, cases[0]["image"]).scores
 
 
