@@ -151,6 +151,7 @@ def test_two_processes_give_the_calibration_and_metrics_of_one(launched, monkeyp
     one, two = (monai_uq.read_spec(folder / "model.pt").calibration["segmentation"] for folder in folders)
     assert (two.pop("source"), two.pop("key")) == (one.pop("source"), one.pop("key"))
     assert two.pop("verdicts")["num_patients"] == one.pop("verdicts")["num_patients"] == 3
+    assert two.pop("margins")["depths"] == pytest.approx(one.pop("margins")["depths"], rel=1e-3)
     for name in one:
         assert two[name] == (one[name] if isinstance(one[name], str) else pytest.approx(one[name], rel=1e-3))
     one, two = (torch.load(folder / "metrics_0.pt", weights_only=True) for folder in folders)
@@ -162,8 +163,8 @@ def test_a_bad_case_of_the_second_process_is_listed_and_fails_the_launch(launche
     folder, finished = launched
     assert finished.returncode != 0
     assert finished.stderr.count("1 of 2 case(s) failed") == 1
-    assert sorted(row["case"] for row in read_table(folder / "mixed_out" / "cases.csv")) == ["a", "b"]
-    assert "b.nii.gz" in (folder / "mixed_out" / "report.html").read_text(encoding="utf-8")
+    errors = {row["case"]: row["error"] for row in read_table(folder / "mixed_out" / "cases.csv")}
+    assert (errors["a"], "b.nii.gz" in errors["b"]) == ("", True)
 
 
 def test_torchrun_without_the_overlay_is_refused(organ_data, tmp_path, monkeypatch):

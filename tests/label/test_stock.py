@@ -88,17 +88,17 @@ def test_every_bundle_loads_infers_and_trains(request, tmp_path):
                 return result["scores"]
 
             before, version = infer_and_compare(), served.version()
-            assert before["calibrated"] == (bundle == "hippocampus_uq" and bool(REAL_DATA))
+            assert bool(before.get("familiarity")) == (bundle == "hippocampus_uq")
             for it in cases[bundle]:
                 client.save_label(it["case"], it["label"], params=slicer_segments(*list(served.labels.values())[1:]))
-            options = slicer_options(info, "trainers", bundle) | {"max_epochs": 1}
+            options = slicer_options(info, "trainers", bundle) | {"max_epochs": 1, "val_split": 0}
             assert options["run_id"] == ""
             assert session.post(f"{url}/train/{bundle}?run_sync=true", json=options, timeout=300).ok
             assert [path.stem.rpartition("_")[2] for path in (app / "weights" / bundle).iterdir()] == [version]
             assert case["case"] in section_by_name([case], monai_uq.read_spec(served.weights).split)
             after = infer_and_compare()
             assert after != before
-            assert not after["calibrated"]
+            assert not (after["calibrated"] or after.get("familiarity"))
             for it in cases[bundle]:
                 assert session.delete(f"{url}/datastore/label?id={it['case']}&tag=final", timeout=60).ok
             wait_for(lambda: client.info()["datastore"]["completed"] == 0)

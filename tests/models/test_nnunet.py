@@ -107,7 +107,8 @@ def test_its_cross_validation_calibrates_it_even_under_other_names(root, tmp_pat
     assert "need at least 16" in refusal(monai_uq.calibrate, model, raw, tmp_path / "fit")
     calibration = monai_uq.calibrate(model, raw, tmp_path / "fit", level=0.6, confidence=0.5, section="all").calibration
     assert json.loads(calibration.read_bytes())["predictions"] == "cross-validation"
-    for row in monai_uq.predict(model, raw / "imagesTs", tmp_path / "out", calibration).rows:
+    # So short a training finds no core, which would void every interval.
+    for row in monai_uq.predict(model, raw / "imagesTs", tmp_path / "out", calibration, always_present=[1]).rows:
         assert row["calibrated"]
         assert row["volume_ml_1_high"] - row["volume_ml_1"] == pytest.approx(sorted(errors)[2])
     assert "another model" in refusal(
@@ -125,11 +126,13 @@ def test_its_cross_validation_calibrates_it_even_under_other_names(root, tmp_pat
 def test_new_cases_calibrate_and_score_it(root, name, tmp_path):
     for folder in ("images", "labels"):
         shutil.copytree(raw_folder(root, name) / f"{folder}Ts", tmp_path / "data" / folder)
-    model = monai_uq.open_model(model_folder(root, name), mirror=False)
+    model = monai_uq.open_model(model_folder(root, name), mirror=False, always_present=[1])
     calibration = monai_uq.calibrate(model, tmp_path / "data", tmp_path / "fit", level=0.75, confidence=0.5).calibration
     assert json.loads(calibration.read_bytes())["segmentation"]["temperature"] != 1
     run = monai_uq.evaluate(model, tmp_path / "data", tmp_path / "out", calibration)
-    assert all(row["calibrated"] for row in run.rows)
+    assert all(
+        np.isfinite(row["expected_dice_low"]) and row["volume_ml_1_high"] > row["volume_ml_1"] for row in run.rows
+    )
     if name == "3d":
         held_out = monai_uq.evaluate(model, raw_folder(root, name), tmp_path / "held_out", calibration).rows
         assert not any(row["calibrated"] for row in held_out)
