@@ -78,12 +78,13 @@ def _exclusive_masks(
         # Given that no earlier structure has the voxel. This keeps the probability of each.
         thresholds[value] = ndtri((structure.probability / left[structure.box].clip(min=1e-6)).clip(0, 1))
         left[structure.box] -= structure.probability
-        fields[value] = SmoothField(structure.probability.shape, spacing.tolist(), length or structure.radius(spacing))
+        field = SmoothField(structure.probability.shape, spacing.tolist(), length or structure.radius(spacing))
+        fields[value] = field.stratified_draws(_sway(thresholds[value]), rng)
     del left
     while True:
         masks, taken = {}, np.zeros(shape, dtype=bool)
         for value, structure in structures.items():
-            masks[value] = (fields[value].draw(rng) < thresholds[value]) & ~taken[structure.box]
+            masks[value] = (next(fields[value]) < thresholds[value]) & ~taken[structure.box]
             taken[structure.box] |= masks[value]
         yield masks
 
@@ -100,6 +101,13 @@ def _overlapping_masks(
     field = SmoothField((far_corner - corner).tolist(), spacing.tolist(), length)
     places = [tuple(slice(*bounds) for bounds in box - corner[:, None]) for box in boxes]
     thresholds = {value: ndtri(structure.probability.clip(0, 1)) for value, structure in structures.items()}
-    while True:
-        drawn = field.draw(rng)
+    sway = np.zeros(far_corner - corner, dtype=np.float32)
+    for threshold, place in zip(thresholds.values(), places, strict=True):
+        sway[place] += _sway(threshold)
+    for drawn in field.stratified_draws(sway, rng):
         yield {value: drawn[place] < thresholds[value] for value, place in zip(structures, places, strict=True)}
+
+
+def _sway(thresholds: np.ndarray) -> np.ndarray:
+    """How much the field at each voxel changes the structure's size. Stratified by it, outlines span all sizes."""
+    return np.exp(-(thresholds**2) / 2)

@@ -1,11 +1,13 @@
 """Smooth Gaussian fields with a variance of exactly 1 at every voxel."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
+from scipy.special import ndtri
 
 # In lengths. Knots beyond this add under a ten-thousandth to a voxel's variance.
 _REACH = 3
+NUM_STRATA = 16
 
 
 class SmoothField:
@@ -22,7 +24,27 @@ class SmoothField:
         self._weights = [_weights(size, length / step) for size, step in zip(shape, spacing, strict=False)]
 
     def draw(self, rng: np.random.Generator) -> np.ndarray:
-        field = rng.standard_normal([weights.shape[1] for weights in self._weights], dtype=np.float32)
+        return self._filtered(self._noise(rng))
+
+    def stratified_draws(self, importance: np.ndarray, rng: np.random.Generator) -> Iterator[np.ndarray]:
+        """Without end, fields of which each is distributed as :meth:`draw`'s, but which differ more evenly.
+
+        Their sum over the voxels, weighted by ``importance``, is a normal number. Each ``NUM_STRATA`` fields in a row
+        take that from as many equally likely ranges, in shuffled order.
+        """
+        direction = importance.astype(np.float32)
+        for weights in self._weights:
+            direction = np.tensordot(direction, weights, (0, 0))
+        direction /= np.linalg.norm(direction) or 1
+        while True:
+            for share in (rng.permutation(NUM_STRATA) + rng.random(NUM_STRATA)) / NUM_STRATA:
+                noise = self._noise(rng)
+                yield self._filtered(noise + np.float32(ndtri(share) - np.vdot(noise, direction)) * direction)
+
+    def _noise(self, rng: np.random.Generator) -> np.ndarray:
+        return rng.standard_normal([weights.shape[1] for weights in self._weights], dtype=np.float32)
+
+    def _filtered(self, field: np.ndarray) -> np.ndarray:
         for weights in self._weights:
             # This takes the first axis and puts the result last, so the axes end in their order.
             field = np.tensordot(field, weights, (0, 1))

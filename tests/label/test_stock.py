@@ -98,7 +98,8 @@ def test_every_bundle_loads_infers_and_trains(request, tmp_path):
             assert case["case"] in section_by_name([case], monai_uq.read_spec(served.weights).split)
             after = infer_and_compare()
             assert after != before
-            assert not (after["calibrated"] or after.get("familiarity"))
+            assert not after["calibrated"]
+            assert not after.get("familiarity")
             for it in cases[bundle]:
                 assert session.delete(f"{url}/datastore/label?id={it['case']}&tag=final", timeout=60).ok
             wait_for(lambda: client.info()["datastore"]["completed"] == 0)

@@ -6,7 +6,7 @@ import pytest
 from helpers import load, refusal
 from PIL import Image
 from pipelines import Threshold
-from scipy.special import expit, ndtri, softmax
+from scipy.special import expit, ndtr, ndtri, softmax
 from studies import label_of, logits_of, write_members, write_study
 
 import monai_uq
@@ -54,7 +54,7 @@ def test_the_length_that_made_the_truths_is_found_from_one_label_a_case(length):
     structure = BoxedProbability.of(expit((18 - radii) / 1.5))
     field = SmoothField(structure.probability.shape, spacing, length)
     truths = [(field.draw(rng) < ndtri(structure.probability)).sum() for _ in range(150)]
-    assert fit_length([loss_by_length(structure, spacing, truth, rng) for truth in truths], 1.0) == length
+    assert fit_length([loss_by_length(structure, spacing, [truth], rng) for truth in truths], 1.0) == length
 
 
 def test_they_are_written_on_the_inputs_grid_and_repeat_under_a_seed(tmp_path):
@@ -101,3 +101,14 @@ def test_a_surface_draws_them_from_its_own_gaussian(real_data, tmp_path):
     volumes = [row["volume_ml_3"] * (load(path) == 3).sum() / (seg == 3).sum() for path in tmp_path.glob("*/*outline*")]
     assert len(set(volumes)) == 8
     assert min(volumes) < row["volume_ml_3"] < max(volumes) < 1.3 * row["volume_ml_3"]
+
+
+def test_stratified_fields_keep_their_covariance_and_fill_every_stratum():
+    rng = np.random.default_rng(0)
+    importance = rng.random((6, 5))
+    draws = np.reshape([*islice(SmoothField((6, 5), (1, 2), 2).stratified_draws(importance, rng), 16_000)], (-1, 30))
+    places = np.indices((6, 5)).reshape(2, -1).T * (1, 2)
+    covariance = np.exp(-((places[:, None] - places) ** 2).sum(axis=2) / 16)
+    np.testing.assert_allclose(draws.T @ draws / len(draws), covariance, atol=0.03)
+    sums = draws[16:32] @ importance.ravel() / np.sqrt(importance.ravel() @ covariance @ importance.ravel())
+    assert sorted((16 * ndtr(sums)).astype(int)) == list(range(16))
