@@ -69,7 +69,7 @@ def read_case_list(
         columns["patient"] = table.cells("patient")
     if labelled:
         columns["label"] = table.labels(raters) if raters else list(map(str, table.paths("label")))
-    used = ("", "label", *raters, *columns, *map(_plain, channels))
+    used = ("", "label", "rater", *raters, *columns, *map(_plain, channels))
     unused = [part for part in table.headings if part not in used]
     if unused:
         logger.info("%s: these columns are not used: %s.", path, ", ".join(unused))
@@ -78,6 +78,7 @@ def read_case_list(
         log_raters(path, raters, cases)
     elif "rater" in table.headings:
         cases = _join_raters(cases)
+        logger.info("%s: the rows of one image are taken as its raters' labels.", path)
     return by_name(cases), list(channels)
 
 
@@ -157,7 +158,7 @@ def _join_raters(rows: Sequence[Case]) -> list[Case]:
     for row in rows:
         alike.setdefault(str(row | {"label": None}), []).append(row)
     return [
-        own[0] | {"label": as_label([row["label"] for row in own])} if "label" in own[0] else own[0]
+        own[0] | {"label": as_label([*dict.fromkeys(row["label"] for row in own)])} if "label" in own[0] else own[0]
         for own in alike.values()
     ]
 

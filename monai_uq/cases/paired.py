@@ -1,5 +1,6 @@
 """A folder of images beside a folder of labels, or beside one for each rater."""
 
+import logging
 import re
 from collections import defaultdict
 from collections.abc import Sequence
@@ -11,6 +12,8 @@ from monai_uq.cases.case import LABEL_NAMES, Case
 from monai_uq.cases.folders import scan_at
 from monai_uq.cases.raters import as_label, log_raters, rater_names
 from monai_uq.io.labels import is_label_file
+
+logger = logging.getLogger(__name__)
 
 _IMAGE_FOLDERS = ("images", "imagestr", "imagests")
 _LABEL_ENDING = re.compile(rf"[-_ ](?:{'|'.join(LABEL_NAMES)})$", re.IGNORECASE)
@@ -28,14 +31,25 @@ class PairedFolders:
             own = [labels[case["case"]] for labels in of_raters if case["case"] in labels]
             if not own:
                 raise InputError(
-                    f"{self.labels[0]}: holds no label for {case['image']}. Add one that is named {case['case']}."
+                    f"{self.labels[0]}: holds no label for {case['image']}. Add one that is named {case['case']}. "
+                    "The folders of several raters need names like rater_1 or rater_anna."
                 )
             for first, *others in own:
                 if others:
                     raise InputError(f"{first} and {others[0]}: either could be the label of {case['case']}. Keep one.")
             labelled.append(case | {"label": as_label([paths[0] for paths in own])})
+        for folder, labels in zip(self.labels, of_raters, strict=True):
+            if not any(case["case"] in labels for case in cases):
+                raise InputError(
+                    f"{folder}: none of its files is named as a case, such as {cases[0]['case']}. Rename them."
+                )
         if len(self.labels) > 1:
             log_raters(self.labels[0].parent, [folder.name for folder in self.labels], labelled)
+        unused = sorted(
+            path.name for path in _subfolders(self.labels[0].parent).values() if path not in (self.images, *self.labels)
+        )
+        if unused:
+            logger.info("%s: these folders are not used: %s.", self.labels[0].parent, ", ".join(unused[:10]))
         return labelled
 
 

@@ -25,6 +25,7 @@ from monai_uq.io.images import (
 )
 from monai_uq.io.itk_formats import read_nrrd_header
 from monai_uq.io.pictures import is_picture
+from monai_uq.io.planes import read_mask_picture
 
 # What Slicer calls a segment, and what we call a label value, that nobody has named.
 _PLACEHOLDER = re.compile(r"(segment|label)\d*")
@@ -71,9 +72,7 @@ def read_label(
             f"{path[0]}: is one of several raters' labels, where one is needed. In a training config, pass the cases "
             "through monai_uq.one_per_rater."
         )
-    label = read_image(path, orientation=orientation)
-    if is_picture(path) and len(label) > 1:
-        label = _grey_label(label, path)
+    label = read_mask_picture(path) if is_picture(path) else read_image(path, orientation=orientation)
     if allow_masks and len(label) > 1 and label.max() <= 1 and not segment_names(path):
         return label
     if len(label) != 1:
@@ -106,20 +105,14 @@ def as_classes(label: torch.Tensor, values: Iterable[int], path: PathLike) -> to
     known, held = torch.tensor(sorted(values), dtype=torch.float32), torch.from_numpy(np.unique(label.numpy()))
     # Labels stored as scaled integers or floats are whole only to within rounding.
     unknown = held[(held[:, None] - known).abs().amin(dim=1) > 1e-2]
+    if len(unknown) and str(path).lower().endswith((".jpg", ".jpeg")):
+        raise InputError(f"{path}: JPEG compression has changed its label values. Save the mask as PNG.")
     if len(unknown):
         raise InputError(
             f"{path}: holds the label value(s) {', '.join(f'{value:g}' for value in unknown[:5])}, but only "
             f"{known.int().tolist()} are known. Mend the file, or the data set's list of labels."
         )
     return torch.bucketize(label.round().contiguous(), known).to(torch.int16)
-
-
-def _grey_label(label: MetaTensor, path: PathLike) -> MetaTensor:
-    """A grey label that was saved with three equal colours, or with transparency."""
-    colours = label.as_tensor()[: 3 if len(label) > 2 else 1]
-    if not (colours == colours[0]).all():
-        raise InputError(f"{path}: is in colour. Save it with one whole number a pixel, in grey or with a palette.")
-    return MetaTensor(colours[:1], meta=dict(label.meta))
 
 
 def check_label_header(path: PathLike, images: Sequence[PathLike]) -> None:
@@ -131,6 +124,12 @@ def check_label_header(path: PathLike, images: Sequence[PathLike]) -> None:
 
 
 def misses_its_image(label: MetaTensor, image: MetaTensor) -> InputError:
+    if is_picture(source_of(image)):
+        sizes = [" x ".join(map(str, one.shape[1:3])) for one in (label, image)]
+        return InputError(
+            f"{source_of(label)}: the label's grid, of {sizes[0]} pixels, differs from that of its image "
+            f"{source_of(image)}, of {sizes[1]}. Save it at the image's size."
+        )
     return InputError(
         f"{source_of(label)}: the label's grid ({describe_grid(label)}) differs from that of its image "
         f"{source_of(image)} ({describe_grid(image)}). Resample the label onto the image."

@@ -1,5 +1,6 @@
 """One case once it is predicted, calibrated and measured."""
 
+import logging
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
@@ -27,6 +28,8 @@ from monai_uq.report.review import report_id
 from monai_uq.workflow.margins import CaseMargins
 from monai_uq.workflow.measures import CaseMeasures
 from monai_uq.workflow.raters import dice_between, mean_over_raters
+
+logger = logging.getLogger(__name__)
 
 # A table's row, or what a table notes of a case. JSON values.
 Row = dict[str, Any]
@@ -118,6 +121,9 @@ class CaseResult(ABC):
         if len(self.truths) < 2:
             return {}
         raters, shape = self.true_voxels, self.prediction.outlined().shape
+        shares = [sum(map(len, rater.values())) / math.prod(shape) for rater in raters]
+        if max(shares) > 0.8 and min(shares) < 0.2:
+            logger.warning("%s: one rater marks nearly the whole image. Is that mask inverted?", self.case.get("case"))
         drawn = islice(self.plausible_masks(self._rng()), self.measuring.num_outlines or _NUM_SCORED_OUTLINES)
         outlines = [{value: flat_indices(*boxed, shape) for value, boxed in masks.items()} for masks in drawn]
         scores = {"raters": len(raters), "rater_dice": dice_between(raters)}

@@ -80,8 +80,8 @@ class ScoreTable(Table):
             for name in ("mean_dice", "error_auroc", "coverage_95", "spearman")
             if math.isfinite(summary.get(name, math.nan))
         ]
-        figures = "  ".join(f"{name} {summary[name]:.4f}" for name in shown)
-        logger.info("%d case(s)  %s. The tables are in %s.", len(self.rows), figures, self.output_dir)
+        figures = "".join(f"  {name} {summary[name]:.4f}" for name in shown)
+        logger.info("%d case(s)%s. The tables are in %s.", len(self.rows), figures, self.output_dir)
         return summary
 
     def _add_surfaces(

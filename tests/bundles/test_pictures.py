@@ -86,3 +86,22 @@ def test_lidc_is_split_by_patient_with_its_fixed_test_patients():
     split = {name: {patient_of(case) for case in own} for name, own in monai_uq.split_cases(cases).items()}
     assert split["test"] == {f"lidc_{patient:04}" for patient in range(5, 41, 5)}
     assert sum(map(len, split.values())) == 40
+
+
+@pytest.mark.parametrize("form", ["1", "RGB", "reduced", "web", "black paint", "white paint", "red paint"])
+@pytest.mark.parametrize("size", [0, 3, 7])
+def test_a_mask_means_what_a_viewer_shows(form, size, tmp_path):
+    mask = np.zeros((9, 8), dtype=bool)
+    mask[:size, 1:] = True
+    white_on_black = Image.fromarray(mask).convert("RGB")
+    paints = {"black paint": (0, 0, 0), "white paint": (255, 255, 255), "red paint": (255, 0, 0)}
+    if form in paints:
+        picture = Image.new("RGB", (8, 9), paints[form])
+        picture.putalpha(white_on_black.convert("L"))
+    else:
+        picture = white_on_black.quantize(2) if form == "reduced" else white_on_black.convert(form.replace("web", "P"))
+    picture.save(tmp_path / "mask.png")
+    Image.fromarray(np.arange(72, dtype=np.uint8).reshape(9, 8)).save(tmp_path / "image.png")
+    load_case = monai_uq.LoadPictured(["grey"], {0: "background", 1: "spot"})
+    label = load_case({"image": tmp_path / "image.png", "label": tmp_path / "mask.png"})["label"]
+    np.testing.assert_array_equal(label[0].numpy().T, mask)
