@@ -15,6 +15,7 @@ import monai_uq
 ORGAN, HEART = "hippocampus_uq", "cardiac_contour_ppca"
 
 
+@pytest.mark.slow
 def test_one_command_calibrates_and_the_intervals_hold_on_its_cases(lenient_weights, tmp_path):
     data = monai_uq.write_organ_phantoms(tmp_path / "data", num_cases=14)
     options = {"dataset_dir": data, "checkpoint": lenient_weights, "num_samples": 2, "output_dir": tmp_path}

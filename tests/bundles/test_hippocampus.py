@@ -41,6 +41,7 @@ def logged_epochs(folder, name):
     return sorted(event.step for event in EventAccumulator(str(folder / "tensorboard")).Reload().Scalars(name))
 
 
+@pytest.mark.slow
 def test_the_command_trains_on_phantoms_from_any_folder_and_says_so(tmp_path):
     options = [part for name, value in TINY_HIPPOCAMPUS.items() for part in (f"--{name}", value)]
     arguments = ["run", "training", "--config_file", *config_files(BUNDLE, "train"), "--max_epochs", 1, *options]
@@ -52,6 +53,7 @@ def test_the_command_trains_on_phantoms_from_any_folder_and_says_so(tmp_path):
     assert monai_uq.read_spec(tmp_path / "2024_1#a" / "model.pt").labels[2] == "posterior"
 
 
+@pytest.mark.slow
 def test_the_command_ends_bad_input_with_a_short_message_and_a_failure(tmp_path):
     arguments = ["run", "--config_file", *config_files(BUNDLE, "inference"), "--dataset_dir", tmp_path]
     finished = run_module("monai.bundle", *arguments, cwd=tmp_path)

@@ -41,6 +41,7 @@ def test_isles_trains_and_evaluates_given_only_its_folder(write, tmp_path):
 
 
 @pytest.mark.parametrize("source", ["ensemble", "augmentation"])
+@pytest.mark.slow
 def test_the_other_sources_are_overlays_and_folds_never_score_their_training_cases(lesion_data, tmp_path, source):
     for fold in range(2):
         train(lesion_data, tmp_path / "folds" / str(fold), fold=fold, seed=fold)

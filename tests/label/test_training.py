@@ -112,6 +112,7 @@ def test_someone_elses_bundle_trains_by_its_own_config(cases, tmp_path):
     assert 0 < (tensors(root / "models" / "model.pt") - tensors(served.weights)).abs().max() < 1e-3
 
 
+@pytest.mark.slow
 def test_new_weights_are_calibrated_on_patients_whom_no_training_has_seen(served, tmp_path):
     cases = monai_uq.read_decathlon(monai_uq.write_organ_phantoms(tmp_path / "data", num_cases=32, seed=5)).cases
     update_json(served.folder / "inference.json", {"num_samples": 2})

@@ -82,6 +82,7 @@ def test_labels_stay_right_and_the_maps_appear_beside_them(overlay, tmp_path, pi
         assert (maps["prob"].get_fdata().argmax(axis=3) == labels).mean() > 0.97
 
 
+@pytest.mark.slow
 def test_the_printed_command_runs_as_it_is_whatever_the_folder_is_called(overlay, tmp_path):
     bundle = write_bundle(tmp_path / "it's $HOME @work, 1", "no_activation", ending="yaml")
     finished = run_module(*shlex.split(overlay(bundle).splitlines()[-1])[2:], cwd=tmp_path)
