@@ -110,7 +110,8 @@ def test_shell_examples(page, data, lenient_weights, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for name in ("bundles", "benchmarks"):
         Path(name).symlink_to(CHECKOUT / name)
-    if "run training" not in page.read_text(encoding="utf-8"):
+    script = "".join(blocks(page, "bash"))
+    if "runs/mine/model.pt" in script and "run training" not in script:
         Path("runs/mine").mkdir(parents=True)
         shutil.copy(lenient_weights, "runs/mine/model.pt")
     monkeypatch.syspath_prepend(CHECKOUT / "benchmarks")
