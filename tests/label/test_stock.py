@@ -67,6 +67,8 @@ def test_every_bundle_loads_infers_and_trains(request, tmp_path):
 
     with running_server(list(map(str, command)), tmp_path, **environment) as client, requests.Session() as session:
         session.trust_env = False
+        # The server closes a connection after five idle seconds, which can be just as it is used again.
+        session.headers["Connection"] = "close"
         info, url = client.info(), client.get_server_url()
         for bundle in BUNDLES:
             served, case = describe_bundle(ServedBundle(app, bundle, {}, None)), cases[bundle][0]
