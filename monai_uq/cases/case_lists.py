@@ -108,7 +108,10 @@ class _Table:
         return [listed_path(self.path.parent, cell) for cell in self.cells(heading)]
 
     def rater_columns(self) -> list[str]:
-        with_files = [name for name in self.headings if name == "label" or self.holds_images(name)]
+        # The heading comes first, since a column of plain text costs a look at the disk for each cell.
+        with_files = [
+            name for name in self.headings if name == "label" or (rater_names([name]) and self.holds_images(name))
+        ]
         return rater_names(with_files, "label" if "label" in with_files else None)
 
     def labels(self, raters: Sequence[str]) -> list[str | list[str]]:

@@ -36,6 +36,8 @@ def read_mask_picture(path: PathLike) -> MetaTensor:
     stored = read_image(path)
     with Image.open(path) as picture:
         has_palette = picture.mode == "P"
+        if len(stored) == 1 and not has_palette:
+            return stored
         shown = torch.tensor(np.asarray(picture.convert("RGBA"), dtype=np.float32).T)[..., None]
     values, colours, is_opaque = stored.as_tensor(), shown[:3], shown[3] > 127
     if has_palette:
@@ -45,7 +47,7 @@ def read_mask_picture(path: PathLike) -> MetaTensor:
             0 < k < _MAX_PALETTE_LABEL for k in values[0, is_white].unique()
         )
         values = colours[:1] if (is_white | is_black).all() and not are_labels else values
-    elif len(values) > 1:
+    else:
         paints = colours[:, is_opaque].unique(dim=1) if is_opaque.any() else colours[:, is_opaque]
         is_grey = bool((paints == paints[0]).all())
         if not is_opaque.all() and paints.shape[1] == 1 and not (is_grey and paints.any()):
