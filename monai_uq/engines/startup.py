@@ -8,9 +8,7 @@ from monai.utils import set_determinism
 from monai_uq.base.errors import InputError, find_input_error
 from monai_uq.engines.overrides import check_overrides, keep_paths_as_given
 from monai_uq.models.catalogue import bundle_path, list_bundles
-from monai_uq.upstream.launch import find_config_folder, find_launch, remember_config_folders
-
-remember_config_folders()
+from monai_uq.upstream.launch import find_config_folder, find_launch
 
 
 def find_bundle_root(name: str) -> str:

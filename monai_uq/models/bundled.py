@@ -10,6 +10,7 @@ import torch
 from monai.config import PathLike
 from monai.transforms import apply_transform
 
+from monai_uq.base.choices import Score
 from monai_uq.base.settings import digest, is_on, settings_of
 from monai_uq.calibration.document import Calibration
 from monai_uq.cases.case import Case, existing_source
@@ -22,7 +23,7 @@ from monai_uq.inferers.network_state import as_members
 from monai_uq.models.model import Assignment, Scan
 from monai_uq.models.pipeline import NetworkModel
 from monai_uq.networks.surface_heads import find_surface_head
-from monai_uq.prediction.confidence import Measuring, Score
+from monai_uq.prediction.confidence import Measuring
 from monai_uq.prediction.final_label import FinalLabel
 from monai_uq.prediction.from_samples import SampledPrediction
 from monai_uq.prediction.prediction import CalibrationKey, Prediction

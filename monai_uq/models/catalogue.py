@@ -1,9 +1,8 @@
 """The bundles that come with the package."""
 
 import shutil
+from os import PathLike
 from pathlib import Path
-
-from monai.config import PathLike
 
 from monai_uq.base.errors import InputError
 
@@ -24,7 +23,7 @@ def bundle_path(name: str) -> Path:
     return _BUNDLES / name
 
 
-def copy_bundle(name: str, parent: PathLike = ".") -> Path:
+def copy_bundle(name: str, parent: str | PathLike = ".") -> Path:
     """Copy a bundle, with its weights, to ``parent/name``, which must not exist."""
     source, target = bundle_path(name), Path(parent) / name
     if target.exists():

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from monai_uq.base.choices import Score
 from monai_uq.base.errors import InputError
 from monai_uq.base.processes import join_processes_on
 from monai_uq.base.settings import is_on
@@ -23,7 +24,7 @@ from monai_uq.models.nnunet_folder import is_nnunet
 from monai_uq.models.our_bundle import open_our_bundle
 from monai_uq.models.saved_folder import SavedFolder
 from monai_uq.models.saved_members import holds_predictions
-from monai_uq.prediction.confidence import Measuring, Score
+from monai_uq.prediction.confidence import Measuring
 from monai_uq.training.ensembles import Checkpoints
 from monai_uq.uncertainty.activation import Activation
 

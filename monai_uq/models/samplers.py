@@ -6,6 +6,7 @@ from typing import Any
 
 from monai.inferers import SlidingWindowInferer
 
+from monai_uq.base.choices import SOURCES
 from monai_uq.base.errors import InputError
 from monai_uq.inferers.augmentation import AugmentationInferer
 from monai_uq.inferers.ensemble import EnsembleInferer
@@ -18,8 +19,6 @@ from monai_uq.inferers.views import Augmentation
 from monai_uq.models.inspection import Inspection
 from monai_uq.prediction.voxels import MAX_SAVED_CLASSES
 from monai_uq.training.weights import ModelSpec
-
-SOURCES = ("dropout", "augmentation", "ensemble")
 
 
 @dataclass(frozen=True)

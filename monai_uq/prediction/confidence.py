@@ -4,22 +4,14 @@ import math
 import re
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
-from typing import Literal, get_args
+from typing import get_args
 
 import numpy as np
 from monai.utils import look_up_option
 
+from monai_uq.base.choices import Score
 from monai_uq.base.errors import InputError
 from monai_uq.prediction.structures import Structure, ratio
-
-Score = Literal[
-    "pairwise_dice",
-    "variance_per_boundary",
-    "variance_per_foreground",
-    "entropy_per_boundary",
-    "entropy_per_foreground",
-]
-
 
 # A model with more structures than this sees only some of them in any one scan.
 _MAX_EXPECTED = 16

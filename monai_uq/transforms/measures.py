@@ -6,11 +6,12 @@ from typing import Any
 
 from monai.transforms import Transform
 
+from monai_uq.base.choices import Score
 from monai_uq.base.settings import is_on
 from monai_uq.calibration.segmentation import SegmentationCalibration
 from monai_uq.calibration.temperature import scale_maps
 from monai_uq.io.input_grid import input_grid
-from monai_uq.prediction.confidence import Measuring, Score
+from monai_uq.prediction.confidence import Measuring
 from monai_uq.prediction.maps import INVERTED_KEY
 from monai_uq.prediction.sampled import SAMPLED_KEY
 from monai_uq.prediction.voxels import MAPS

@@ -1,20 +1,17 @@
 """Who is evaluating a config. A config cannot see that itself, so it is read from the stack."""
 
 import inspect
-import os
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from functools import wraps
 from pathlib import Path
 from types import FrameType
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import monai.bundle
 from monai.bundle import ConfigParser, ConfigWorkflow
 from monai.utils import ensure_tuple
 
-_FOLDER_OF: WeakKeyDictionary[ConfigParser, Path] = WeakKeyDictionary()
+from monai_uq.upstream.config_folders import FOLDER_OF
 
 
 @dataclass(frozen=True)
@@ -60,26 +57,12 @@ def find_config_folder() -> Path | None:
         return launch.workflow.config_root_path.resolve()
     for frame in callers():
         parser = frame.f_locals.get("self")
-        if isinstance(parser, ConfigParser) and parser in _FOLDER_OF:
-            return _FOLDER_OF[parser]
+        if isinstance(parser, ConfigParser) and parser in FOLDER_OF:
+            return FOLDER_OF[parser]
         # These tools may have read the config before this module was imported.
         if frame.f_globals.get("__name__") == "monai.bundle.scripts" and "config_file_" in frame.f_locals:
             return Path(ensure_tuple(frame.f_locals["config_file_"])[0]).resolve().parent
     return None
-
-
-def remember_config_folders() -> None:
-    """From now on, note which file each ``ConfigParser`` reads. It keeps no trace of that, and nothing else changes."""
-    read_config = ConfigParser.read_config
-
-    @wraps(read_config)
-    def read_and_note(self: ConfigParser, f: Any, **options: Any) -> None:
-        read_config(self, f, **options)
-        first = ensure_tuple(f)[0] if f and not isinstance(f, dict) else None
-        if isinstance(first, str | os.PathLike):
-            _FOLDER_OF[self] = Path(first).resolve().parent
-
-    ConfigParser.read_config = read_and_note  # type: ignore[assignment, method-assign]
 
 
 def _launch_by_runner(workflow: ConfigWorkflow, frame: FrameType) -> Launch:

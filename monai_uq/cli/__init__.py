@@ -1,0 +1,39 @@
+"""The monai-uq command. Each command imports what it needs when it runs, so that help and usage errors come at once."""
+
+import argparse
+from collections.abc import Sequence
+
+from monai_uq._version import __version__
+from monai_uq.base.errors import InputError
+from monai_uq.cli.label_app import add_label_app
+from monai_uq.cli.tools import add_analyse, add_copy, add_demo, add_overlay
+from monai_uq.cli.workflow import add_calibrate, add_evaluate, add_predict
+
+_COMMANDS = (
+    add_predict,
+    add_calibrate,
+    add_evaluate,
+    add_demo,
+    add_copy,
+    add_overlay,
+    add_label_app,
+    add_analyse,
+)
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    options = vars(_parser().parse_args(arguments))
+    try:
+        options.pop("command")(**options)
+    except (InputError, OSError) as error:
+        raise SystemExit(f"error: {error}") from error
+
+
+def _parser() -> argparse.ArgumentParser:
+    description = "Uncertainty for medical segmentation. Research software, not a medical device."
+    parser = argparse.ArgumentParser(prog="monai-uq", description=description)
+    parser.add_argument("--version", action="version", version=__version__)
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for add in _COMMANDS:
+        add(commands)
+    return parser

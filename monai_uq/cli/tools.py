@@ -1,0 +1,61 @@
+"""The commands around the workflow: a demonstration, copies and overlays of bundles, and the paper's analysis."""
+
+from pathlib import Path
+from typing import Any
+
+from monai_uq.cli.options import add_network_options, add_option
+from monai_uq.models.catalogue import copy_bundle, list_bundles
+
+
+def add_demo(commands: Any) -> None:
+    command = commands.add_parser("demo", help="train on phantoms, predict, and draw the maps")
+    add_option(command, "output_dir", type=Path, default=Path("demo"), help="default: %(default)s")
+    add_option(command, "max_epochs", type=int, default=8, help="default: %(default)s")
+    command.set_defaults(command=_run_demo)
+
+
+def add_copy(commands: Any) -> None:
+    command = commands.add_parser("copy-bundle", help="copy a bundle, with its weights, out of the package")
+    command.add_argument("name", choices=list_bundles())
+    command.add_argument("parent", nargs="?", type=Path, default=Path(), help="the copy is PARENT/NAME; default: here")
+    command.set_defaults(command=lambda name, parent: print(copy_bundle(name, parent)))
+
+
+def add_overlay(commands: Any) -> None:
+    command = commands.add_parser(
+        "overlay",
+        help="inspect your own bundle, and write an overlay that adds the maps",
+        description="Builds the bundle's network, so it runs the config's code, as monai.bundle does.",
+    )
+    command.add_argument("bundle", type=Path, help="its folder, or its inference config")
+    add_option(command, "output", type=Path, help="default: BUNDLE_uq.json, here")
+    add_option(command, "checkpoints", nargs="+", type=Path, metavar="PATH", help="an ensemble: a folder, or files")
+    add_network_options(command)
+    command.set_defaults(command=_write_overlay)
+
+
+def add_analyse(commands: Any) -> None:
+    command = commands.add_parser("analyse", help="make the tables and figures of Kwon et al. for one or more runs")
+    command.add_argument("runs", nargs="+", type=Path, metavar="RUN", help="an output_dir, or a folder of folds")
+    add_option(command, "output_dir", type=Path, default=Path("analysis"), help="default: %(default)s")
+    add_option(command, "cases", nargs="+", metavar="CASE", help="cases to draw; default: three")
+    add_option(command, "top_fraction", type=float, default=0.01, help="of the joint density; default: %(default)s")
+    command.set_defaults(command=_write_analysis)
+
+
+def _run_demo(**options: Any) -> None:
+    from monai_uq.demo import run_demo
+
+    run_demo(**options)
+
+
+def _write_overlay(**options: Any) -> None:
+    from monai_uq.overlay.writing import write_overlay
+
+    write_overlay(**options)
+
+
+def _write_analysis(**options: Any) -> None:
+    from monai_uq.report.analysis import write_analysis
+
+    print(f"The analysis is in {write_analysis(**options)}.")

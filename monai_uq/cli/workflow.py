@@ -1,0 +1,139 @@
+"""The commands predict, calibrate and evaluate."""
+
+import argparse
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, get_args
+
+from monai_uq.base.choices import Score
+from monai_uq.cli.options import SWITCH, add_network_options, add_option, logging_to_the_terminal
+from monai_uq.models.catalogue import list_bundles
+
+if TYPE_CHECKING:
+    from monai_uq.workflow.api import Run
+
+_MODEL = (
+    f"one of {', '.join(list_bundles())}; or the folder of any bundle, of an nnU-Net, or of saved predictions. "
+    "A bundle's config is code, and is run."
+)
+
+
+def add_predict(commands: Any) -> None:
+    command = _workflow_command(commands, "predict", "write labels, uncertainty maps, a table and a page to review")
+    command.add_argument("cases", nargs="+", type=Path, metavar="IMAGES", help="a folder, a CSV list, or image files")
+    _add_results(command)
+
+
+def add_calibrate(commands: Any) -> None:
+    command = _workflow_command(
+        commands, "calibrate", "fit intervals and verdicts on labelled cases, in OUT/calibration.json"
+    )
+    _add_data(command, "calibration")
+    add_option(command, "level", type=float, help="the share of true volumes that the intervals hold; default: 0.9")
+    add_option(
+        command, "confidence", type=float, help="with which this one calibration reaches the level; default: 0.8"
+    )
+    add_option(command, "margin_share", type=float, help="of a structure's voxels that its margins hold; default: 0.95")
+    add_option(command, "num_copies", type=int, metavar="N", help="degraded copies of each scan; default: 2")
+
+
+def add_evaluate(commands: Any) -> None:
+    command = _workflow_command(commands, "evaluate", "predict labelled cases, and score the results")
+    _add_data(command, "test")
+    _add_results(command)
+    add_option(command, "surface_tolerance", type=float, metavar="MM", help="of the surface Dice; default: 1")
+
+
+def _add_data(command: Any, section: str) -> None:
+    command.add_argument("cases", nargs=1, type=Path, metavar="DATA", help="a labelled data set, or a CSV list")
+    add_option(command, "section", help=f"of the split that our bundles' weights remember, or all; default: {section}")
+
+
+def _add_results(command: Any) -> None:
+    add_option(
+        command, "calibration", type=Path, metavar="FILE", help="default: the one that the weights carry, if any"
+    )
+    add_option(
+        command,
+        "min_dice",
+        type=float,
+        metavar="D",
+        help="accept cases, so that at most 5%% of all are accepted below Dice D",
+    )
+    add_option(command, "num_outlines", type=int, metavar="N", help="also write N plausible outlines of each case")
+    add_option(command, "margins", **SWITCH, help="also write an inner and an outer mask of each structure")
+    add_option(command, "diameter", **SWITCH, help="add the longest diameter, with its interval, to structures.csv")
+    add_option(command, "report_names", **SWITCH, help="show the cases' names in report.html")
+
+
+def _workflow_command(commands: Any, step: str, summary: str) -> Any:
+    """Options that are not given are left out, so that the defaults are those of the Python function."""
+    command = commands.add_parser(
+        step, help=summary, description=summary.capitalize(), argument_default=argparse.SUPPRESS
+    )
+    command.set_defaults(command=partial(_run_workflow, step))
+    command.add_argument("model", metavar="MODEL", help=_MODEL)
+    add_option(command, "output_dir", type=Path, required=True, metavar="OUT", help="folder of the results")
+    run = command.add_argument_group("the run")
+    add_option(run, "dry_run", **SWITCH, help="list the cases and their problems, and predict nothing")
+    add_option(run, "shard", metavar="I/N", help="take every N-th case, so that N jobs can share OUT")
+    add_option(run, "resume", **SWITCH, help="keep the cases that an equal run has finished; default: true")
+    add_option(run, "num_workers", type=int, metavar="N", help="processes that load the next cases meanwhile")
+    add_option(run, "device", help="default: the GPU if there is one")
+    model = command.add_argument_group("the model")
+    add_option(
+        model,
+        "checkpoint",
+        "--checkpoints",
+        nargs="+",
+        type=Path,
+        metavar="PATH",
+        help="other weights; several are an ensemble",
+    )
+    add_option(
+        model, "labels", nargs="+", metavar="[VALUE=]NAME", help="for anyone's bundle, and for saved predictions"
+    )
+    add_option(model, "folds", nargs="+", metavar="FOLD", help="of an nnU-Net; default: all that have finished")
+    add_option(model, "mirror", **SWITCH, help="false turns off an nnU-Net's mirroring")
+    add_option(model, "orientation", metavar="LAS", help="for our bundles, where files do not say")
+    add_option(model, "amp", **SWITCH, help="mixed precision on a GPU, for our bundles; default: true")
+    add_network_options(model)
+    add_option(model, "num_samples", type=int, metavar="N", help="passes through each network")
+    add_option(model, "seed", type=int, help="default: 0")
+    add_option(model, "tolerance", type=float, help="0.08 gives windows that are certain no dropout samples")
+    measures = command.add_argument_group("the measures")
+    add_option(measures, "entropy", **SWITCH, help="also write the three entropy maps")
+    add_option(measures, "score", choices=get_args(Score), metavar="NAME", help="what the confidence is made of")
+    add_option(measures, "lesions", **SWITCH, help="also list each separate piece, in lesions.csv")
+    add_option(
+        measures, "always_present", nargs="*", type=int, metavar="VALUE", help="the labels that every scan holds"
+    )
+    return command
+
+
+def _run_workflow(step: str, model: str, cases: list[Path], **options: Any) -> None:
+    from monai_uq.base.processes import leave_processes
+    from monai_uq.workflow import api
+
+    with logging_to_the_terminal():
+        run = getattr(api, step)(model, cases[0] if len(cases) == 1 else cases, **options)
+    leave_processes()
+    if options.get("dry_run"):
+        _print_dry_run(run)
+
+
+def _print_dry_run(run: "Run") -> None:
+    from monai.utils import ensure_tuple
+
+    from monai_uq.cases.raters import label_paths
+
+    for case in run.cases:
+        files = [*ensure_tuple(case["image"]), *label_paths(case), *case.get("predictions", ())]
+        print(f"{case['case']}: {', '.join(map(str, files))}")
+        if case["case"] in run.problems:
+            print(f"    problem: {run.problems[case['case']]}")
+    if "" in run.problems:
+        print(f"problem: {run.problems['']}")
+    print(f"{len(run.cases)} case(s), {len(run.problems)} problem(s). Nothing was predicted or written.")
+    if run.problems:
+        raise SystemExit(1)
