@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from monai_uq._version import __version__
 from monai_uq.base.errors import InputError
 from monai_uq.cli.label_app import add_label_app
+from monai_uq.cli.review import add_review
+from monai_uq.cli.study import add_study
 from monai_uq.cli.tools import add_analyse, add_copy, add_demo, add_overlay
 from monai_uq.cli.workflow import add_calibrate, add_evaluate, add_predict
 
@@ -13,6 +15,8 @@ _COMMANDS = (
     add_predict,
     add_calibrate,
     add_evaluate,
+    add_review,
+    add_study,
     add_demo,
     add_copy,
     add_overlay,

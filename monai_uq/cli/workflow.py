@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, get_args
 
 from monai_uq.base.choices import Score
 from monai_uq.cli.options import SWITCH, add_network_options, add_option, logging_to_the_terminal
+from monai_uq.cli.study import add_study_options
 from monai_uq.models.catalogue import list_bundles
 
 if TYPE_CHECKING:
@@ -108,6 +109,7 @@ def _workflow_command(commands: Any, step: str, summary: str) -> Any:
     add_option(
         measures, "always_present", nargs="*", type=int, metavar="VALUE", help="the labels that every scan holds"
     )
+    add_study_options(measures)
     return command
 
 

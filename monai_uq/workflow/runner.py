@@ -34,7 +34,7 @@ from monai_uq.workflow.result import SURFACE_TOLERANCE, CaseResult
 from monai_uq.workflow.surface_result import SurfaceCaseResult, figure_paths
 from monai_uq.workflow.voxel_result import VoxelResult
 
-_OF_A_CASE = ("case", "patient")
+_OF_A_CASE = ("case", "patient", "columns")
 _STORED_IMAGE, _OTHER_RATERS = "stored_image", "other_raters"
 
 

@@ -1,0 +1,1 @@
+"""Statistics over finished runs: change, groups, comparison and drift."""

@@ -1,0 +1,1 @@
+"""The viewer in which a finished run is reviewed."""
