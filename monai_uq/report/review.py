@@ -17,6 +17,7 @@ from monai_uq.io.tables import write_csv
 from monai_uq.io.writer import new_file
 from monai_uq.report.encoding import SCALES, palette
 from monai_uq.report.evidence import plot_evidence
+from monai_uq.report.inputs import write_inputs
 
 logger = logging.getLogger(__name__)
 
@@ -40,6 +41,7 @@ def write_review(
     output_dir: Path,
     report_names: bool = False,
     num_pending: int = 0,
+    cases: Mapping[str, Mapping[str, Any]] | None = None,
 ) -> None:
     """Write ``cases.csv``, ``structures.csv``, ``report.html`` and, if the entries have "lesions", ``lesions.csv``.
 
@@ -50,7 +52,9 @@ def write_review(
         errors: why each of the other cases failed.
         report_names: show the cases' names and errors on the page. Otherwise it names nobody, and can be passed on.
         num_pending: the cases that other shards have yet to finish.
+        cases: by name, with their files, which are recorded for the viewer.
     """
+    write_inputs(entries, cases or {}, output_dir)
     table_path, structures_path, page_path = review_paths(output_dir)
     failed = [{"case": case, "error": error} for case, error in errors.items()]
     rows = [{"case": case, **entry["row"], "report_id": entry["report_id"]} for case, entry in entries.items()]
