@@ -1,5 +1,6 @@
 """The label that the user gets, after their own threshold and postprocessing, tied to the maps that it came from."""
 
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any
@@ -17,6 +18,7 @@ from monai_uq.io.input_grid import affine_of, input_grid, loaded_affine
 from monai_uq.prediction.maps import INVERTED_KEY, VALUES_KEY, tagged
 from monai_uq.prediction.sampled import SampledMaps
 from monai_uq.prediction.structures import FoundStructure, Structure, nearest_voxels
+from monai_uq.prediction.voxel_sets import find_among, group_by_value, number_pieces
 
 _MIN_VOXELS = 20
 
@@ -50,19 +52,22 @@ class FinalLabel:
         regions: Mapping[int, tuple[int, ...]] | None = None,
     ) -> None:
         self.regions = dict(regions or {})
-        self.sampled, network = sampled, sampled.probabilities
+        self.sampled, network = sampled, sampled.frame
         self.grid = input_grid(network)
         values = (
             without_metadata(label).detach().cpu().numpy() if isinstance(label, torch.Tensor) else np.asarray(label)
         )
-        self.values = (values if values.ndim == network.dim() else values[None]).astype(np.int32)
+        self.values = (values if values.ndim == network.dim() else values[None]).astype(np.int32, order="C")
         self.shape = self.values.shape[1:]
         meta = getattr(label, "meta", {})
         self.structure_values = structure_values or meta.get(VALUES_KEY, ())[1:]
-        if len(self.values) not in (1, sampled.num_structures, len(network)) or self.values.ndim != network.dim():
+        if (
+            len(self.values) not in (1, sampled.num_structures, sampled.num_classes)
+            or self.values.ndim != network.dim()
+        ):
             raise InputError(
                 f"{source_of(network)}: its label has the shape {values.shape}, which is neither one channel nor one "
-                f"for each of the network's {len(network)}. Keep the channels first, and convert it after saving."
+                f"for each of the network's {sampled.num_classes}. Keep the channels first until it is saved."
             )
         fits_network, fits_input = self.shape == network.shape[1:], (*self.shape, 1)[:3] == self.grid.shape
         if meta.get("spatial_shape") is not None or meta.get("affine") is network.affine:
@@ -95,11 +100,11 @@ class FinalLabel:
 
     @property
     def viewer_affine(self) -> np.ndarray:
-        return self.grid.viewer_affine @ np.linalg.solve(loaded_affine(self.sampled.probabilities), self.affine)
+        return self.grid.viewer_affine @ np.linalg.solve(loaded_affine(self.sampled.frame), self.affine)
 
     def network_voxels(self, voxels: np.ndarray) -> np.ndarray:
         """For flat indices into the label, those of the nearest voxels of the network's grid, or -1 beyond it."""
-        network = self.sampled.probabilities
+        network = self.sampled.frame
         if self._is_on_network:
             return voxels
         if self._is_on_input and self.sampled.way_back:
@@ -138,6 +143,15 @@ class FinalLabel:
             for value, voxels, doubt, channel in self._candidates()
         ]
 
+    def doubt_of_union(self, parts: Sequence[FoundStructure], voxels: np.ndarray) -> Structure:
+        """Of several of its structures, which together have these ``voxels``."""
+        channels = [part.channel for part in parts if part.channel is not None]
+        if parts and len(channels) == len(parts):
+            return self._without_removed(self.sampled.union_of_structures(channels), voxels)
+        by_value = self._outcomes_by_value(group_by_value(self.values)) if parts else {}
+        outcomes = sorted({outcome for part in parts for outcome in by_value[part.value]})
+        return self._without_removed(self.sampled.union(outcomes), voxels)
+
     @property
     def _has_own_moves(self) -> bool:
         """Whether a step of the user's own has moved the voxels, of which the network's affine knows nothing."""
@@ -146,7 +160,7 @@ class FinalLabel:
     def _input_voxels_in_one(self, affine: np.ndarray, is_network_grid: bool) -> float:
         if is_network_grid and self._has_own_moves:
             return self.sampled.way_back.input_voxels_in_one  # type: ignore[union-attr]
-        return voxel_ml(affine) / voxel_ml(loaded_affine(self.sampled.probabilities))
+        return voxel_ml(affine) / voxel_ml(loaded_affine(self.sampled.frame))
 
     @cached_property
     def _nearest_voxels(self) -> np.ndarray:
@@ -162,56 +176,63 @@ class FinalLabel:
             ):
                 yield value, np.flatnonzero(mask), sampled.structure(channel), channel
             return
-        marked = np.flatnonzero(self.values)
-        values = self.values.ravel()[marked]
-        if self.regions or (stated and set(np.unique(values).tolist()) <= set(stated)):
+        by_value, nothing = group_by_value(self.values), np.zeros(0, dtype=np.int64)
+        if self.regions or (stated and by_value.keys() <= set(stated)):
             for channel, value in enumerate(self.regions or stated):
-                inside = np.isin(values, self.regions.get(value, value))
-                yield value, marked[inside], sampled.structure(channel), channel
+                parts = [by_value.get(part, nothing) for part in self.regions.get(value, (value,))]
+                voxels = parts[0] if len(parts) == 1 else np.sort(np.concatenate(parts))
+                yield value, voxels, sampled.structure(channel), channel
             return
         are_classes = sampled.activation == "softmax" or count == 1
-        for value, outcomes in sorted(self._outcomes_by_value(marked, values).items()):
+        for value, outcomes in sorted(self._outcomes_by_value(by_value).items()):
             if are_classes and len(outcomes) == 1 and outcomes[0] > 0:
-                yield value, marked[values == value], sampled.structure(outcomes[0] - 1), outcomes[0] - 1
+                yield value, by_value.get(value, nothing), sampled.structure(outcomes[0] - 1), outcomes[0] - 1
             else:
-                yield value, marked[values == value], sampled.union(outcomes), None
+                yield value, by_value.get(value, nothing), sampled.union(outcomes), None
 
-    def _outcomes_by_value(self, marked: np.ndarray, values: np.ndarray) -> dict[int, list[int]]:
+    def _outcomes_by_value(self, voxels_by_value: Mapping[int, np.ndarray]) -> dict[int, list[int]]:
         """Which of the network's outcomes each value stands for. A postprocessing may renumber and merge them."""
-        sampled, nearest = self.sampled, self.network_voxels(marked)
-        beneath = np.where(nearest >= 0, sampled.outcomes.ravel()[nearest], 0)
+        sampled = self.sampled
         are_classes = sampled.activation == "softmax" or sampled.num_structures == 1
         classes = range(1, sampled.num_structures + 1) if are_classes else range(0)
+        beneath = {value: self._count_outcomes(voxels) for value, voxels in sorted(voxels_by_value.items())}
         by_value: dict[int, list[int]] = {}
-        for outcome in np.unique(beneath[beneath > 0]).tolist():
-            above = values[beneath == outcome]
+        for outcome in sorted({outcome for counts in beneath.values() for outcome in counts} - {0}):
+            above = Counter({value: counts[outcome] for value, counts in beneath.items()})
             # A speck can vanish under its neighbour, which is no renumbering.
-            if len(above) >= _MIN_VOXELS or not are_classes or _commonest(above) not in classes:
+            if above.total() >= _MIN_VOXELS or not are_classes or _commonest(above) not in classes:
                 by_value.setdefault(_commonest(above), []).append(outcome)
         is_renumbered = any(outcomes != [value] for value, outcomes in by_value.items())
-        if are_classes and not is_renumbered and values.max(initial=0) < classes.stop:
+        if are_classes and not is_renumbered and max(beneath, default=0) < classes.stop:
             return {index: [index] for index in classes}
-        for value in set(np.unique(values).tolist()) - by_value.keys():
-            by_value[value] = [_commonest(beneath[values == value]) or (value if value in classes else 1)]
+        for value in beneath.keys() - by_value.keys():
+            by_value[value] = [_commonest(beneath[value]) or (value if value in classes else 1)]
         return by_value or {1: [1]}
 
+    def _count_outcomes(self, voxels: np.ndarray) -> Counter[int]:
+        """Of the network, beneath these voxels of the label."""
+        nearest = self.network_voxels(voxels)
+        outcomes, counts = np.unique(self.sampled.outcomes.ravel()[nearest] * (nearest >= 0), return_counts=True)
+        return Counter(dict(zip(outcomes.tolist(), counts.tolist(), strict=True)))
+
     def _without_removed(self, doubt: Structure, voxels: np.ndarray) -> Structure:
-        regions, sure = doubt.sure_regions()
-        if not len(sure) or (len(sure) == 1 and len(voxels) >= doubt.mask.sum() * self._voxels_per_network_voxel / 2):
-            return doubt
-        _, places = doubt.within_box(self.network_voxels(voxels), self.sampled.probabilities.shape[1:])
-        kept = np.unique(regions[places])
+        is_beneath, positions = find_among(doubt.voxels, self.network_voxels(voxels))
+        is_labelled = np.zeros(len(doubt.voxels), dtype=bool)
+        is_labelled[positions[is_beneath]] = True
         # A label that lies nowhere near what the network found has not merely lost some pieces.
         # Nor has an empty one: there the doubt is all that says how much may have been missed.
-        if not kept.any():
+        if is_labelled[doubt.is_sure].all() or not is_labelled.any():
             return doubt
-        return doubt.without(np.isin(regions, np.setdiff1d(sure, kept)))
+        regions = number_pieces(doubt.voxels, doubt.shape)
+        sure = np.unique(regions[doubt.is_sure])
+        if len(sure) == 1 and len(voxels) >= doubt.mask.sum() * self._voxels_per_network_voxel / 2:
+            return doubt
+        return doubt.without(np.isin(regions, np.setdiff1d(sure, regions[is_labelled])))
 
     @property
     def _voxels_per_network_voxel(self) -> float:
-        return self.voxel_size_of(self.sampled.probabilities) / self.voxel_size
+        return self.voxel_size_of(self.sampled.frame) / self.voxel_size
 
 
-def _commonest(values: np.ndarray) -> int:
-    distinct, counts = np.unique(values, return_counts=True)
-    return int(distinct[counts.argmax()])
+def _commonest(counts: Counter[int]) -> int:
+    return counts.most_common(1)[0][0]

@@ -45,7 +45,7 @@ class MaskPrediction(VoxelPrediction):
         self.structures_overlap, self.has_fixed_structures = not are_exclusive, True
         self.num_members, self.has_samples, self.has_probabilities = len(members), len(members) > 1, False
         self.voxel_size = self.doubt_voxel_size = self.frame_voxel_size = self.grid.voxel_size
-        self._shape = tuple(image.shape[1:])
+        self._shape, self._members = tuple(image.shape[1:]), members
         nothing = np.zeros(0, dtype=np.int64)
         self._votes = {
             value: np.unique(np.concatenate([member.get(value, nothing) for member in members]), return_counts=True)
@@ -81,7 +81,8 @@ class MaskPrediction(VoxelPrediction):
 
     def boxed_probabilities(self, probabilities: MetaTensor | None = None) -> dict[int, BoxedProbability]:
         """The share of the members."""
-        return {found.value: BoxedProbability(found.doubt.box, found.doubt.probability) for found in self.structures}
+        doubts = {found.value: found.doubt for found in self.structures}
+        return {value: BoxedProbability(own.box, own.in_box(own.probability)) for value, own in doubts.items()}
 
     def voxels_in_frame(self, structure: FoundStructure) -> np.ndarray:
         return structure.voxels
@@ -109,15 +110,19 @@ class MaskPrediction(VoxelPrediction):
         return {value: voxels[winners[voxels] == value] for value, (voxels, _) in self._votes.items()}
 
     def _structure(self, channel: int, value: int, chosen: np.ndarray) -> FoundStructure:
-        voxels, counts = self._votes[value]
-        places = np.unravel_index(voxels, self._shape)
-        box = tuple(slice(int(axis.min()), int(axis.max()) + 1) if len(axis) else slice(0, 0) for axis in places)
-        in_box = tuple(axis - side.start for axis, side in zip(places, box, strict=True))
-        mask = np.zeros([side.stop - side.start for side in box], dtype=bool)
-        shares = np.zeros(mask.shape, dtype=np.float32)
-        mask[in_box], shares[in_box] = np.isin(voxels, chosen, assume_unique=True), counts / self.num_members
+        return FoundStructure(value, chosen, self._doubt(chosen, *self._votes[value]), channel)
+
+    def _doubt_of_union(self, parts: Sequence[FoundStructure], chosen: np.ndarray) -> Structure:
+        values = [part.value for part in parts]
+        marked = [[member[value] for value in values if value in member] for member in self._members]
+        unions = [np.unique(np.concatenate([chosen[:0], *of_member])) for of_member in marked]
+        return self._doubt(chosen, *np.unique(np.concatenate(unions), return_counts=True))
+
+    def _doubt(self, chosen: np.ndarray, voxels: np.ndarray, counts: np.ndarray) -> Structure:
+        """Of the ``voxels`` that so many members have marked."""
+        shares = (counts / self.num_members).astype(np.float32)
         differing = 2 * shares * (1 - shares) * self.num_members / max(self.num_members - 1, 1)
-        return FoundStructure(value, chosen, Structure(box, mask, shares, shares, differing), channel)
+        return Structure(self._shape, voxels, np.isin(voxels, chosen, assume_unique=True), shares, shares, differing)
 
     def _variance(self) -> np.ndarray:
         """As a sampler's "summary": the foreground's for one structure, and else the sum over all classes."""

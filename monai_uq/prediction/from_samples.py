@@ -16,7 +16,7 @@ from monai_uq.prediction.lesions import list_lesions
 from monai_uq.prediction.maps import label_of
 from monai_uq.prediction.prediction import CalibrationKey
 from monai_uq.prediction.sampled import SampledMaps
-from monai_uq.prediction.structures import FoundStructure
+from monai_uq.prediction.structures import FoundStructure, Structure
 from monai_uq.prediction.voxels import ENTROPIES, VARIANCES, VoxelPrediction
 
 
@@ -60,14 +60,14 @@ class SampledPrediction(VoxelPrediction):
         self.has_samples = "epistemic" in sampled.maps
         self.has_probabilities = [found.channel for found in self.structures] == list(range(sampled.num_structures))
         self.has_fixed_structures = self.has_probabilities
-        self.voxel_size, self.doubt_voxel_size = label.voxel_size, label.voxel_size_of(sampled.probabilities)
+        self.voxel_size, self.doubt_voxel_size = label.voxel_size, label.voxel_size_of(sampled.frame)
 
     @cached_property
     def frame(self) -> MetaTensor:  # type: ignore[override]
         known = [self._maps[name] for name in ("prob", *VARIANCES) if name in self._maps]
         if known:
             return known[0]
-        return self.sampled.way_back.nearest_voxels if self.sampled.way_back else self.sampled.probabilities
+        return self.sampled.way_back.nearest_voxels if self.sampled.way_back else self.sampled.frame
 
     @property
     def frame_voxel_size(self) -> float:  # type: ignore[override]
@@ -93,14 +93,17 @@ class SampledPrediction(VoxelPrediction):
         return np.flatnonzero(np.isin(self._label_voxels_of_frame, structure.voxels))
 
     def summed_variances(self) -> dict[str, float]:
-        plausible = np.zeros(self.sampled.probabilities.shape[1:], dtype=bool)
+        plausible = np.zeros(self.sampled.frame.shape[1:], dtype=bool)
         for found in self.structures:
-            plausible[found.doubt.box] |= found.doubt.probability > 0
+            plausible.ravel()[found.doubt.voxels[found.doubt.probability > 0]] = True
         maps = {name: without_metadata(self.sampled.maps[name]) for name in VARIANCES if name in self.sampled.maps}
         return {name: float(map_.sum(dim=0).cpu().numpy()[plausible].sum(dtype=float)) for name, map_ in maps.items()}
 
     def lesions(self, structure: FoundStructure) -> list[dict[str, float]]:
         return list_lesions(structure, self.label)
+
+    def _doubt_of_union(self, parts: Sequence[FoundStructure], chosen: np.ndarray) -> Structure:
+        return self.label.doubt_of_union(parts, chosen)
 
     @cached_property
     def _label_voxels_of_frame(self) -> np.ndarray:

@@ -5,7 +5,8 @@ from nibabel.affines import apply_affine
 from scipy import ndimage
 
 from monai_uq.prediction.final_label import FinalLabel
-from monai_uq.prediction.structures import FoundStructure, Structure, connected_pieces, pairwise_dice
+from monai_uq.prediction.structures import FoundStructure, pairwise_dice
+from monai_uq.prediction.voxel_sets import connected_pieces, find_among, number_pieces
 
 
 def list_lesions(structure: FoundStructure, label: FinalLabel) -> list[dict[str, float]]:
@@ -13,17 +14,14 @@ def list_lesions(structure: FoundStructure, label: FinalLabel) -> list[dict[str,
     if not len(structure.voxels):
         return []
     places = np.array(np.unravel_index(structure.voxels, label.shape))
-    in_box = tuple(places - places.min(axis=1, keepdims=True))
-    mask = np.zeros(np.ptp(places, axis=1) + 1, dtype=bool)
-    mask[in_box] = True
-    piece_of_voxel, doubt = connected_pieces(mask)[0][in_box], structure.doubt
-    inside, beneath = doubt.within_box(label.network_voxels(structure.voxels), label.sampled.probabilities.shape[1:])
-    pieces = np.zeros(doubt.mask.shape, dtype=np.int32)
-    pieces[beneath] = piece_of_voxel[inside]
-    owners, probabilities = _owners(pieces, doubt), np.zeros(len(piece_of_voxel))
-    probabilities[inside] = doubt.probability[beneath]
+    piece_of_voxel, doubt = number_pieces(structure.voxels, label.shape), structure.doubt
+    inside, beneath = find_among(doubt.voxels, label.network_voxels(structure.voxels))
+    pieces, probabilities = np.zeros(len(doubt.voxels), dtype=np.int32), np.zeros(len(piece_of_voxel))
+    pieces[beneath[inside]], probabilities[inside] = piece_of_voxel[inside], doubt.probability[beneath[inside]]
+    owners = _owners(doubt.in_box(pieces), doubt.in_box(doubt.votes > 0)).ravel()
     votes, differing = (
-        np.bincount(owners.ravel(), part.ravel(), piece_of_voxel.max() + 1) for part in (doubt.votes, doubt.differing)
+        np.bincount(owners, doubt.in_box(part).ravel(), piece_of_voxel.max() + 1)
+        for part in (doubt.votes, doubt.differing)
     )
     lesions = []
     for piece, (members,) in ndimage.value_indices(piece_of_voxel).items():
@@ -40,9 +38,9 @@ def list_lesions(structure: FoundStructure, label: FinalLabel) -> list[dict[str,
     return sorted(lesions, key=lambda lesion: -lesion["voxels"])
 
 
-def _owners(pieces: np.ndarray, doubt: Structure) -> np.ndarray:
+def _owners(pieces: np.ndarray, voted: np.ndarray) -> np.ndarray:
     """A piece answers for the voted voxels that are joined to it, and nearer to it than to any other."""
-    regions, count = connected_pieces((pieces > 0) | (doubt.votes > 0))
+    regions, count = connected_pieces((pieces > 0) | voted)
     owners = np.zeros_like(pieces)
     for region, box in enumerate(ndimage.find_objects(regions) if count else (), start=1):
         inside = regions[box] == region

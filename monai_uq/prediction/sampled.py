@@ -16,7 +16,7 @@ from monai_uq.inferers.windows import without_metadata
 from monai_uq.io.input_grid import affine_of, loaded_affine
 from monai_uq.io.runs import KIND_KEY, SOURCE_KEY
 from monai_uq.prediction.prediction import CalibrationKey
-from monai_uq.prediction.structures import Structure, box_of_doubt
+from monai_uq.prediction.structures import Structure, is_in_doubt
 from monai_uq.prediction.way_back import WayBack
 from monai_uq.uncertainty.activation import Activation
 from monai_uq.uncertainty.moments import votes_for
@@ -48,16 +48,25 @@ class SampledMaps:
         return self.maps["prob"]
 
     @property
+    def frame(self) -> MetaTensor:
+        """Any map (C, *spatial), for its grid and its metadata."""
+        return self.probabilities
+
+    @property
     def activation(self) -> Activation:
         return self.probabilities.meta[KIND_KEY]
 
     @property
     def source(self) -> str:
-        return self.probabilities.meta.get(SOURCE_KEY, "")
+        return self.frame.meta.get(SOURCE_KEY, "")
+
+    @property
+    def num_classes(self) -> int:
+        return len(self.probabilities)
 
     @property
     def num_structures(self) -> int:
-        return len(self.probabilities) - (self.activation == "softmax")
+        return self.num_classes - (self.activation == "softmax")
 
     @cached_property
     def outcomes(self) -> np.ndarray:
@@ -76,35 +85,69 @@ class SampledMaps:
     def _structure(self, index: int) -> Structure:
         of_structures = self._probabilities[len(self.probabilities) - self.num_structures :]
         probability, votes = of_structures[index].numpy(), votes_for(index, self._votes, of_structures).numpy()
-        box = box_of_doubt(probability, votes)
-        probability, votes = probability[box], votes[box]
         if self.activation == "sigmoid":
-            return Structure.of(box, probability > 0.5, probability, votes, self._disagreement[index][box])
-        differing = votes * (1 - votes) * self._differing_per_variance[box]
-        return Structure.of(box, self.outcomes[box] == index + 1, probability, votes, differing)
+            return self._of_maps(probability > 0.5, probability, votes, self._disagreement[index])
+        return self._of_maps(self.outcomes == index + 1, probability, votes)
 
     def union(self, outcomes: Sequence[int]) -> Structure:
         """What a postprocessing gives one label value: several classes, or several combinations of sigmoid channels."""
+        return self._within_scan(self._union(outcomes))
+
+    def union_of_structures(self, indices: Sequence[int]) -> Structure:
+        """Where any of several of the S is."""
+        if self.activation == "softmax":
+            return self.union([index + 1 for index in indices])
+        # Which samples agree across channels is not kept. Structures that overlap mostly lie within one another.
+        probability, votes = (part[list(indices)].amax(dim=0).numpy() for part in (self._probabilities, self._votes))
+        differing = self._disagreement[list(indices)].max(axis=0) * (votes < 1)
+        return self._within_scan(self._of_maps(probability > 0.5, probability, votes, differing))
+
+    def _union(self, outcomes: Sequence[int]) -> Structure:
+        mask = np.isin(self.outcomes, outcomes)
         if self.activation == "softmax":
             of_structures = self._probabilities[1:]
-            probability = self._probabilities[list(outcomes)].sum(dim=0).numpy()
-            votes = torch.stack([self._votes_for_class(k, of_structures) for k in outcomes]).sum(dim=0).numpy()
-            differing = votes * (1 - votes) * self._differing_per_variance
-        else:
-            # Which samples agree across channels is not kept, so the channels count as independent.
-            probability, votes = (_chance_of(outcomes, part.numpy()) for part in (self._probabilities, self._votes))
-            differing = 2 * votes * (1 - votes)
-        box = box_of_doubt(probability, votes)
-        mask = np.isin(self.outcomes[box], outcomes)
-        return self._within_scan(Structure.of(box, mask, probability[box], votes[box], differing[box]))
+            votes = sum((self._votes_for_class(k, of_structures) for k in outcomes), torch.zeros(mask.shape)).clamp(
+                0, 1
+            )
+            return self._of_maps(mask, self._probabilities[list(outcomes)].sum(dim=0).numpy(), votes.numpy())
+        # Which samples agree across channels is not kept, so the channels count as independent.
+        probability, shares = (_chance_of(outcomes, part.numpy()) for part in (self._probabilities, self._votes))
+        return self._of_maps(mask, probability, shares, 2 * shares * (1 - shares))
+
+    def _of_maps(
+        self, mask: np.ndarray, probability: np.ndarray, votes: np.ndarray, differing: np.ndarray | None = None
+    ) -> Structure:
+        """Each is (*spatial). For a softmax, ``differing`` follows from the votes."""
+        voxels = np.flatnonzero(is_in_doubt(mask, probability, votes))
+        mask, probability, votes = (map_.ravel()[voxels] for map_ in (mask, probability, votes))
+        differing = self._differing(voxels, votes) if differing is None else differing.ravel()[voxels]
+        return Structure(tuple(self.frame.shape[1:]), voxels, mask, probability, votes, differing)
+
+    def _differing(self, voxels: np.ndarray, votes: np.ndarray) -> np.ndarray:
+        """Shares a softmax's disagreement out among its classes, by the variance f (1 - f) of each one's votes.
+
+        In one window of T independent samples the factor is 2 T / (T - 1). It is less where windows differ, which is
+        no sampling's doing.
+        """
+        differing, split = np.zeros_like(votes), (votes > 0) & (votes < 1)
+        shares = self._votes_at(voxels[split])
+        variance = (shares * (1 - shares)).sum(axis=0).clip(min=1e-12)
+        differing[split] = votes[split] * (1 - votes[split]) * 2 * self._disagreement.ravel()[voxels[split]] / variance
+        return differing
+
+    def _votes_at(self, voxels: np.ndarray) -> np.ndarray:
+        """(classes, N), the background among them, in any order."""
+        shares = self._votes.flatten(1)[:, voxels].numpy()
+        return np.vstack([shares, (1 - shares.sum(axis=0)).clip(min=0)])
 
     def _within_scan(self, structure: Structure) -> Structure:
         """Without its voxels in the padding, which lie wholly outside the scan."""
-        if self.way_back is None or self.way_back.moving_steps or "spatial_shape" not in self.probabilities.meta:
+        if self.way_back is None or self.way_back.moving_steps or "spatial_shape" not in self.frame.meta:
             return structure
-        to_scan = np.linalg.solve(loaded_affine(self.probabilities), affine_of(self.probabilities))
-        indices, outside = np.ogrid[structure.box], np.zeros(structure.mask.shape, dtype=bool)
-        for row, size in zip(to_scan, self.probabilities.meta["spatial_shape"], strict=False):
+        to_scan = np.linalg.solve(loaded_affine(self.frame), affine_of(self.frame))
+        indices = np.unravel_index(structure.voxels, structure.shape)
+        outside = np.zeros(len(structure.voxels), dtype=bool)
+        for row, size in zip(to_scan, self.frame.meta["spatial_shape"], strict=False):
             position = sum(step * index for step, index in zip(row, indices, strict=False)) + row[3]
             reach = (int(size) + np.abs(row[: len(indices)]).sum()) / 2
             outside |= np.abs(position - (int(size) - 1) / 2) > reach - 1e-3
@@ -124,18 +167,6 @@ class SampledMaps:
     @cached_property
     def _disagreement(self) -> np.ndarray:
         return without_metadata(self.maps["disagreement"]).cpu().numpy()
-
-    @cached_property
-    def _differing_per_variance(self) -> np.ndarray:
-        """Shares a softmax's disagreement out among its classes, by the variance f (1 - f) of each one's votes.
-
-        In one window of T samples it is 2 T / (T - 1). It is less where windows differ, which is no sampling's doing.
-        """
-        foreground = self._votes.sum(dim=0).clamp(max=1)
-        variance = foreground * (1 - foreground)
-        for votes in self._votes:
-            variance += votes * (1 - votes)
-        return 2 * self._disagreement[0] / variance.clamp(min=1e-12).numpy()
 
 
 def _chance_of(outcomes: Sequence[int], channels: np.ndarray) -> np.ndarray:

@@ -8,8 +8,10 @@ from typing import Self
 import numpy as np
 from scipy import ndimage
 
+from monai_uq.prediction.voxel_sets import count_boundary, number_pieces
+
 # Voxels surer than this count for nothing, so that no amount of background changes a score.
-_CERTAIN = 0.01
+CERTAIN = 0.01
 # A voxel whose probability lies this far from both 0 and 1 may go either way.
 _UNDECIDED = 0.05
 
@@ -19,24 +21,24 @@ class Structure:
     """One structure of one case, on the network's grid. All sums are in voxels.
 
     Attributes:
-        box: bounds of the arrays below, which hold all of the structure and of the doubt about it.
+        shape: of that grid.
+        voxels: the flat indices (N,), in rising order, of the structure and of all doubt about it. The arrays below
+            have a value for each.
         mask: where the network marks it.
         probability: of the structure, and 0 where that is negligible.
         votes: the share of the samples that have the voxel in the structure.
         differing: the chance that one sample has the voxel in the structure and another has not.
     """
 
-    box: tuple[slice, ...]
+    shape: tuple[int, ...]
+    voxels: np.ndarray
     mask: np.ndarray
     probability: np.ndarray
     votes: np.ndarray
     differing: np.ndarray
 
-    @classmethod
-    def of(
-        cls, box: tuple[slice, ...], mask: np.ndarray, probability: np.ndarray, votes: np.ndarray, differing: np.ndarray
-    ) -> Self:
-        return cls(box, mask, probability * (probability > _CERTAIN), votes, differing)
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "probability", self.probability * (self.probability > CERTAIN))
 
     @property
     def spread(self) -> float:
@@ -48,7 +50,7 @@ class Structure:
 
     @property
     def boundary(self) -> int:
-        return int(self.mask.sum() - ndimage.binary_erosion(self.mask).sum())
+        return count_boundary(self.voxels[self.mask], self.shape)
 
     @property
     def variance(self) -> float:
@@ -73,33 +75,42 @@ class Structure:
     @property
     def chance_of_nothing(self) -> float:
         """That a sample marks no voxel. A patch of votes is there as often as its likeliest voxel, by itself."""
-        patches, count = connected_pieces(self.votes > 0)
-        return float(np.prod(1 - ndimage.maximum(self.votes, patches, np.arange(1, count + 1)))) if count else 1.0
+        voted = self.votes > 0
+        if not voted.any():
+            return 1.0
+        patches = number_pieces(self.voxels[voted], self.shape)
+        return float(np.prod(1 - ndimage.maximum(self.votes[voted], patches, np.arange(1, patches.max() + 1))))
 
     @property
     def pairs_per_independent_pair(self) -> float:
-        """T / (T - 1), by which two different samples of T differ more often than two independent draws of them."""
+        """By which two new samples differ more often than two draws of these: T / (T - 1) for T independent ones."""
         independent = 2 * (self.votes * (1 - self.votes)).sum(dtype=np.float64)
         return float(self.differing.sum(dtype=np.float64) / independent) if independent else 1.0
 
-    def sure_regions(self) -> tuple[np.ndarray, np.ndarray]:
-        """The connected regions in which it is plausible, numbered, and the numbers of those with a sure voxel."""
-        regions, _ = connected_pieces((self.probability > 0) | (self.votes > 0))
-        return regions, np.unique(regions[self.probability > 1 - _UNDECIDED])
+    @property
+    def is_sure(self) -> np.ndarray:
+        return self.probability > 1 - _UNDECIDED
+
+    @property
+    def box(self) -> tuple[slice, ...]:
+        """The bounds of its voxels."""
+        places = np.unravel_index(self.voxels, self.shape)
+        return tuple(slice(int(axis.min()), int(axis.max()) + 1) if len(axis) else slice(0, 0) for axis in places)
+
+    def in_box(self, values: np.ndarray) -> np.ndarray:
+        """Values (N,) of its voxels as an array that fills its box, with 0 elsewhere."""
+        box, places = self.box, np.unravel_index(self.voxels, self.shape)
+        filled = np.zeros([side.stop - side.start for side in box], dtype=values.dtype)
+        filled[tuple(axis - side.start for axis, side in zip(places, box, strict=True))] = values
+        return filled
 
     def without(self, removed: np.ndarray) -> Self:
-        """With neither structure nor doubt in a mask of the box."""
-        parts = {name: getattr(self, name) * ~removed for name in ("mask", "probability", "votes", "differing")}
-        return replace(self, **parts)
-
-    def within_box(self, voxels: np.ndarray, shape: tuple[int, ...]) -> tuple[np.ndarray, tuple[np.ndarray, ...]]:
-        """Of flat indices (N,) into a grid of ``shape``, with -1 for none: which are in the box, and their places."""
-        places = np.array(np.unravel_index(voxels.clip(min=0), shape)).T - [side.start for side in self.box]
-        inside = (voxels >= 0) & ((places >= 0) & (places < self.mask.shape)).all(axis=1)
-        return inside, tuple(places[inside].T)
+        """With neither structure nor doubt where ``removed`` (N,) is true."""
+        names = ("voxels", "mask", "probability", "votes", "differing")
+        return replace(self, **{name: getattr(self, name)[~removed] for name in names})
 
     def _doubtful(self) -> np.ndarray:
-        return self.probability[np.abs(self.probability - 0.5) < 0.5 - _CERTAIN].astype(np.float64)
+        return self.probability[np.abs(self.probability - 0.5) < 0.5 - CERTAIN].astype(np.float64)
 
 
 @dataclass(frozen=True)
@@ -107,7 +118,7 @@ class FoundStructure:
     """One structure of the label that the user gets.
 
     Attributes:
-        value: its label value or, where structures are masks, its number from 1.
+        value: its label value or, where structures are masks, its number from 1. 0 for a union of several.
         voxels: flat indices of its voxels on the label's grid, in rising order.
         doubt: what the samples say of it.
         channel: its place among the model's structures, from 0. None if a postprocessing has merged several.
@@ -150,13 +161,9 @@ def pairwise_dice(mean_size: float, mean_difference: float) -> float:
     return max(0.0, 1 - float(mean_difference / (2 * mean_size))) if mean_size > 0 else 1.0
 
 
-def connected_pieces(mask: np.ndarray) -> tuple[np.ndarray, int]:
-    """The pieces that touch at no corner, numbered from 1, and their count."""
-    return ndimage.label(mask, np.ones((3,) * mask.ndim)) if mask.size else (np.zeros(mask.shape, dtype=int), 0)
-
-
-def box_of_doubt(probability: np.ndarray, votes: np.ndarray) -> tuple[slice, ...]:
-    return bounding_box((probability > _CERTAIN) | (votes > 0))
+def is_in_doubt(mask: np.ndarray, probability: np.ndarray, votes: np.ndarray) -> np.ndarray:
+    """Which voxels a :class:`Structure` holds."""
+    return mask | (probability > CERTAIN) | (votes > 0)
 
 
 def bounding_box(mask: np.ndarray) -> tuple[slice, ...]:

@@ -1,7 +1,7 @@
 """A prediction that labels voxels."""
 
 from abc import abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,7 @@ from monai_uq.inferers.windows import without_metadata
 from monai_uq.io.input_grid import affine_of
 from monai_uq.prediction.outlines import BoxedMasks, BoxedProbability, draw_masks
 from monai_uq.prediction.prediction import Outlined, Prediction
-from monai_uq.prediction.structures import FoundStructure
+from monai_uq.prediction.structures import FoundStructure, Structure
 from monai_uq.uncertainty.activation import Activation
 
 VARIANCES = ("aleatoric", "epistemic")
@@ -65,6 +65,15 @@ class VoxelPrediction(Prediction):
     @abstractmethod
     def lesions(self, structure: FoundStructure) -> list[dict[str, float]]:
         """The rows of ``lesions.csv``."""
+
+    def union_of(self, values: Sequence[int]) -> FoundStructure:
+        """Its structures of these label values as one. Doubt about the borders between them does not count."""
+        parts = [found for found in self.structures if found.value in values]
+        voxels = np.unique(np.concatenate([np.zeros(0, dtype=np.int64), *(part.voxels for part in parts)]))
+        return FoundStructure(0, voxels, self._doubt_of_union(parts, voxels), None)
+
+    @abstractmethod
+    def _doubt_of_union(self, parts: Sequence[FoundStructure], chosen: np.ndarray) -> Structure: ...
 
     def boxed_probabilities(self, probabilities: MetaTensor | None = None) -> dict[int, BoxedProbability]:
         """Of each structure, on the grid of the maps. By default from its own "prob"."""
