@@ -1,7 +1,7 @@
 """A labelled case, as the fits of a verdict need it."""
 
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from monai_uq.metrics.overlap import mean_of_defined
@@ -15,11 +15,13 @@ class Example:
 
     Attributes:
         dices: the true Dice of each structure that the prediction or the truth holds, by label value.
+        unions: by their labels, such as "1+2", each as a case of its own.
     """
 
     evidence: Evidence
     traits: Traits
     dices: dict[int, float]
+    unions: dict[str, "Example"] = field(default_factory=dict)
 
     @property
     def dice(self) -> float:
@@ -35,4 +37,5 @@ class Example:
         seen = plain["evidence"]
         soft_dices = {int(value): dice for value, dice in seen["soft_dices"].items()}
         dices = {int(value): dice for value, dice in plain["dices"].items()}
-        return cls(Evidence(soft_dices, tuple(seen["missed"]), seen["failure"]), plain["traits"], dices)
+        unions = {label: cls.from_plain(union) for label, union in plain["unions"].items()}
+        return cls(Evidence(soft_dices, tuple(seen["missed"]), seen["failure"]), plain["traits"], dices, unions)

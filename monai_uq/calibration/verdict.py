@@ -11,11 +11,11 @@ from monai_uq.calibration.acceptance import PATIENTS_NEEDED, Acceptance, price_o
 from monai_uq.calibration.dice import DiceEstimator
 from monai_uq.calibration.examples import Example
 from monai_uq.calibration.familiarity import MIN_PATIENTS, Familiarity, describe_group
-from monai_uq.prediction.evidence import Evidence
+from monai_uq.calibration.order import ACCEPT, REVIEW, review_order  # noqa: F401
+from monai_uq.prediction.evidence import UNION, Evidence
 from monai_uq.prediction.traits import Traits
 from monai_uq.uncertainty.conformal import Guarantee
 
-ACCEPT, REVIEW = "accept", "review"
 NO_CALIBRATION = "There is no calibration for this model and these settings."
 
 
@@ -56,6 +56,7 @@ class VerdictFit:
     Attributes:
         num_patients: behind it. 0 for a calibration of version 0.1.0, which has no such part.
         confidence: with which the calibration's intervals and bounds reach their level.
+        unions: the fit of each union of structures, by its label. It leaves the familiarity to the case.
     """
 
     num_patients: int = 0
@@ -63,6 +64,7 @@ class VerdictFit:
     familiarity: Familiarity | None = None
     dice: DiceEstimator | None = None
     acceptance: Acceptance | None = None
+    unions: dict[str, "VerdictFit"] = field(default_factory=dict)
 
     @classmethod
     def fit(
@@ -71,6 +73,27 @@ class VerdictFit:
         """To real cases, with the number of each one's patient, and to any degraded copies of them."""
         count = len(set(patients))
         familiarity = Familiarity.fit([case.traits for case in examples], patients) if count >= MIN_PATIENTS else None
+        unions = {}
+        for label in dict.fromkeys(label for case in examples for label in case.unions):
+            own = [index for index, case in enumerate(examples) if label in case.unions]
+            unions[label] = cls._fit_dice(
+                [examples[index].unions[label] for index in own],
+                [patients[index] for index in own],
+                [copy.unions[label] for copy in copies if label in copy.unions],
+                guarantee,
+            )
+        return replace(cls._fit_dice(examples, patients, copies, guarantee, familiarity), unions=unions)
+
+    @classmethod
+    def _fit_dice(
+        cls,
+        examples: Sequence[Example],
+        patients: Sequence[int],
+        copies: Sequence[Example],
+        guarantee: Guarantee,
+        familiarity: Familiarity | None = None,
+    ) -> "VerdictFit":
+        count = len(set(patients))
         has_doubt = any(case.evidence.soft_dices for case in examples) and count >= guarantee.patients_needed
         dice = DiceEstimator.fit(examples, patients, copies, guarantee, familiarity) if has_doubt else None
         acceptance = Acceptance.fit(examples, patients) if has_doubt else None
@@ -82,6 +105,7 @@ class VerdictFit:
             "familiarity": Familiarity.from_plain,
             "dice": lambda stored: DiceEstimator(**stored),
             "acceptance": lambda stored: Acceptance(**stored),
+            "unions": lambda stored: {label: cls.from_plain(fit) for label, fit in stored.items()},
         }
         return cls(**dict(plain) | {name: read(plain[name]) for name, read in readers.items() if plain.get(name)})
 
@@ -103,6 +127,12 @@ class VerdictFit:
         if self.dice and (evidence.soft_dices or evidence.missed):
             verdict = self._with_dice(verdict, self.dice, evidence, traits)
         return verdict if fault else replace(verdict, reason=self._why_review(verdict, evidence, names, min_dice))
+
+    def judge_union(self, label: str, name: str, evidence: Evidence, min_dice: float | None) -> Verdict:
+        """Of a case whose own verdict is not void."""
+        if label not in self.unions:
+            return Verdict(evidence.failure or "The calibration does not know this union.", bool(evidence.failure))
+        return self.unions[label].judge(evidence, {}, {UNION: name}, min_dice)
 
     def price_on(self, examples: Sequence[Example], patients: Sequence[int]) -> list[dict[str, float]]:
         """What accepting costs on the very cases of the fit. Each one's familiarity is that without its patient."""
@@ -156,10 +186,3 @@ class VerdictFit:
 
 def verdict_without_calibration(evidence: Evidence) -> Verdict:
     return Verdict(f"{evidence.failure} {NO_CALIBRATION}".strip(), bool(evidence.failure))
-
-
-def review_order(row: Mapping[str, Any]) -> tuple[bool, bool, float]:
-    """Sorts rows of ``cases.csv``: cases for which no promise holds, then the others to review, each worst first."""
-    figures = [row.get(name) for name in ("expected_dice", "confidence")]
-    quality = next((figure for figure in figures if figure is not None and math.isfinite(figure)), 0.0)
-    return row.get("decision") == ACCEPT, bool(row.get("calibrated")), quality

@@ -16,8 +16,8 @@ from monai_uq.base.errors import InputError
 from monai_uq.io.images import open_image, oriented_affine, ras_axes
 
 # "case" is the name of its outputs, "image" a path or one path a sequence. Optional are "label", a path or one path
-# a rater, "patient", "phase", the index of one volume of a 4D image, and "fault", which says why it cannot be
-# loaded.
+# a rater, "patient", "phase", the index of one volume of a 4D image, "columns", the text in its list's own columns,
+# and "fault", which says why it cannot be loaded.
 Case = dict[str, Any]
 
 LABEL_NAMES = ("ot", "msk", "lesion", "lesions", "label", "labels", "seg", "segmentation", "mask", "gt")

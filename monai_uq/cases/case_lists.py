@@ -3,6 +3,7 @@
 import csv
 import io
 import logging
+import os
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -12,6 +13,7 @@ from pathlib import Path
 import charset_normalizer
 
 from monai_uq.base.errors import InputError
+from monai_uq.base.headings import EMPTY_CELLS, plain_heading
 from monai_uq.cases.case import LABEL_NAMES, Case, by_name, listed_path
 from monai_uq.cases.folders import Scan, name_apart, scan_at
 from monai_uq.cases.raters import as_label, log_raters, rater_names
@@ -27,12 +29,11 @@ _ENCODINGS = ["utf_8", "utf_16", "cp1252"]
 _OTHER_ALPHABET = re.compile(r"(?<![A-Za-z\xa1-\xff])[\xa1-\xff]{2,}(?![A-Za-z\xa1-\xff])")
 _UNKNOWN_ENCODING = 'its encoding is not UTF-8, UTF-16 or Windows-1252. Save it as "CSV UTF-8".'
 _LINE_BREAK = re.compile(r"[\r\n]")
-# Otherwise all whose patient is "n/a" would be one person.
-_EMPTY_CELLS = ("", "-", "?", "na", "n/a", "#n/a", "nan", "null", "none", "unknown")
 _ROLES = {"image": "image", "images": "image", "case": "case", "patient": "patient", "subject": "patient"}
 _ROLES |= {"participant": "patient", "mrn": "patient", "reader": "rater", "annotator": "rater", "observer": "rater"}
 # Headings that mean the images where no column is headed so, or where that one holds their names.
 _FILE_HEADINGS = ("file", "path", "filename", "filepath", "scan", "volume")
+_FOR_SOME_LABELS = " For a study with labels for some cases only, use monai-uq predict."
 _FIX = 'Head the columns "image" (or each with its sequence), and optionally "label", "case" and "patient".'
 
 
@@ -50,10 +51,9 @@ def read_case_list(
         labelled: whether each case needs its "label".
         label_name: heading of the labels, if it is none of the usual ones.
     """
-    roles = _ROLES | dict.fromkeys(LABEL_NAMES if label_name is None else [_plain(label_name)], "label")
-    table = _read_table(path, roles, {"image", "label", "case", *_FILE_HEADINGS, *map(_plain, channels or ())})
+    table = _read_table(path, channels or (), label_name)
     raters = table.rater_columns()
-    if "image" in table.headings and not (channels and {*map(_plain, channels)} <= {*table.headings}):
+    if "image" in table.headings and not (channels and {*map(plain_heading, channels)} <= {*table.headings}):
         channels = ["image"]
     elif channels is None:
         others = [
@@ -62,17 +62,13 @@ def read_case_list(
         channels = list(filter(table.holds_images, others))
     if not channels:
         raise InputError(f"{path}: no column holds images. {_FIX}")
-    images = list(zip(*(table.paths(_plain(name)) for name in channels), strict=True))
+    images = list(zip(*(table.paths(plain_heading(name)) for name in channels), strict=True))
     columns: dict[str, list] = {"image": [str(part[0]) if len(part) == 1 else list(map(str, part)) for part in images]}
     columns["case"] = table.names("case") if "case" in table.headings else _default_names(images)
     if "patient" in table.headings:
         columns["patient"] = table.cells("patient")
     if labelled:
         columns["label"] = table.labels(raters) if raters else list(map(str, table.paths("label")))
-    used = ("", "label", "rater", *raters, *columns, *map(_plain, channels))
-    unused = [part for part in table.headings if part not in used]
-    if unused:
-        logger.info("%s: these columns are not used: %s.", path, ", ".join(unused))
     cases = [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
     if labelled and raters:
         log_raters(path, raters, cases)
@@ -83,10 +79,57 @@ def read_case_list(
 
 
 @dataclass(frozen=True)
+class ListedRow:
+    """One row of a list, whatever the model takes of it.
+
+    Attributes:
+        case: its name, if the list has such a column.
+        files: all its images.
+        labels: none, one, or one a rater.
+        columns: the text in the list's own columns, by their headings as they were typed.
+    """
+
+    case: str | None
+    files: list[Path]
+    labels: list[Path]
+    columns: dict[str, str]
+
+
+def read_listed_rows(path: Path, channels: Sequence[str] = ()) -> list[ListedRow]:
+    table = _read_table(path, channels)
+    raters = table.rater_columns() or ["label"]
+    with_files, with_labels, own = [], [], dict[str, int]()
+    for index, (title, heading) in enumerate(zip(table.titles, table.headings, strict=True)):
+        if heading in ("case", "patient", "rater"):
+            continue
+        is_blank = all(row[index].lower() in EMPTY_CELLS for row in table.rows.values())
+        if heading in raters and (is_blank or table.names_labels(index)):
+            with_labels.append(index)
+        elif heading == "image" or table.column_holds_images(index):
+            with_files.append(index)
+        elif title:
+            own[f"{title} ({index + 1})" if title in own else title] = index
+
+    def paths(row: list[str], columns: list[int]) -> list[Path]:
+        return [listed_path(path.parent, row[index]) for index in columns if row[index].lower() not in EMPTY_CELLS]
+
+    return [
+        ListedRow(
+            row[table.headings.index("case")] if "case" in table.headings else None,
+            paths(row, with_files),
+            paths(row, with_labels),
+            {title: row[index] for title, index in own.items()},
+        )
+        for row in table.rows.values()
+    ]
+
+
+@dataclass(frozen=True)
 class _Table:
-    """Headings in their plain form, and the rows below them by line number."""
+    """Headings as they were typed and in their plain form, and the rows below them by line number."""
 
     path: Path
+    titles: list[str]
     headings: list[str]
     rows: dict[int, list[str]]
     is_unicode: bool
@@ -98,8 +141,9 @@ class _Table:
             raise InputError(f"{self.path}: needs one column {heading!r}, but has {count} among: {found}. {_FIX}")
         index = self.headings.index(heading)
         for line, row in self.rows.items():
-            if row[index].lower() in _EMPTY_CELLS:
-                raise InputError(f"{self.path}: line {line} has no {heading}. Fill the cell, or remove the row.")
+            if row[index].lower() in EMPTY_CELLS:
+                fix = _FOR_SOME_LABELS if heading == "label" else ""
+                raise InputError(f"{self.path}: line {line} has no {heading}. Fill the cell, or remove the row.{fix}")
             if not self.is_unicode and _OTHER_ALPHABET.search(row[index]):
                 raise InputError(f"{self.path}: line {line} reads as {row[index]!r}, so {_UNKNOWN_ENCODING}")
         return [row[index] for row in self.rows.values()]
@@ -118,9 +162,11 @@ class _Table:
         """An empty cell is a rater who has not seen the case."""
         columns, labels = [index for index, name in enumerate(self.headings) if name in raters], []
         for line, row in self.rows.items():
-            cells = [row[column] for column in columns if row[column].lower() not in _EMPTY_CELLS]
+            cells = [row[column] for column in columns if row[column].lower() not in EMPTY_CELLS]
             if not cells:
-                raise InputError(f"{self.path}: line {line} has no label. Fill a cell, or remove the row.")
+                raise InputError(
+                    f"{self.path}: line {line} has no label. Fill a cell, or remove the row.{_FOR_SOME_LABELS}"
+                )
             labels.append(as_label([listed_path(self.path.parent, cell) for cell in cells]))
         return labels
 
@@ -131,14 +177,14 @@ class _Table:
         return names
 
     def holds_images(self, heading: str) -> bool:
-        return self._holds_images(self.headings.index(heading))
+        return self.column_holds_images(self.headings.index(heading))
 
     def with_roles_settled(self) -> "_Table":
         """Where several columns could have one role, as "Image ID" and "File", give it to the one with the files."""
         headings = list(self.headings)
         for role, others in (("image", _FILE_HEADINGS), ("label", ())):
             columns = [index for index, heading in enumerate(headings) if heading in (role, *others)]
-            with_files = list(filter(self._holds_images, columns))
+            with_files = list(filter(self.column_holds_images, columns))
             own = [index for index in with_files if headings[index] == role]
             if own:
                 with_files = own
@@ -151,7 +197,12 @@ class _Table:
                     headings[index] = "case" if role == "image" and "case" not in headings else ""
         return replace(self, headings=headings)
 
-    def _holds_images(self, column: int) -> bool:
+    def names_labels(self, column: int) -> bool:
+        """A label may also be a folder of masks. Words such as "benign" are none."""
+        cells = [listed_path(self.path.parent, row[column]) for row in self.rows.values() if row[column].strip("./ ")]
+        return self.column_holds_images(column) or any(map(os.path.isdir, cells))
+
+    def column_holds_images(self, column: int) -> bool:
         return any(_names_image(self.path.parent, row[column]) for row in self.rows.values())
 
 
@@ -180,8 +231,10 @@ def _is_series(path: Path) -> bool:
         return False
 
 
-def _read_table(path: Path, roles: dict[str, str], wanted: set[str]) -> _Table:
-    """The table under the first row that, split at commas, semicolons or tabs, has one of the ``wanted`` headings."""
+def _read_table(path: Path, channels: Sequence[str], label_name: str | None = None) -> _Table:
+    """The table under the first row that, split at commas, semicolons or tabs, has a heading that we know."""
+    roles = _ROLES | dict.fromkeys(LABEL_NAMES if label_name is None else [plain_heading(label_name)], "label")
+    wanted = {"image", "label", "case", *_FILE_HEADINGS, *map(plain_heading, channels)}
     if path.suffix.lower() in _SPREADSHEET_ENDINGS:
         raise InputError(f'{path}: is a workbook. Save its list of cases as "CSV UTF-8".')
     try:
@@ -195,7 +248,7 @@ def _read_table(path: Path, roles: dict[str, str], wanted: set[str]) -> _Table:
         (line, headings, delimiter)
         for delimiter, rows in readings.items()
         for line, row in rows.items()
-        if wanted.intersection(headings := [roles.get(_plain(cell), _plain(cell)) for cell in row])
+        if wanted.intersection(headings := [roles.get(plain_heading(cell), plain_heading(cell)) for cell in row])
     ]
     if not headers:
         raise InputError(f'{path}: has no row of headings. {_FIX} Save it as "CSV UTF-8".')
@@ -210,7 +263,7 @@ def _read_table(path: Path, roles: dict[str, str], wanted: set[str]) -> _Table:
         if any(row[len(headings) :]):
             raise InputError(f"{path}: line {line} has more cells than there are headings. Put quotes around its text.")
     padded = {line: row + [""] * len(headings) for line, row in below.items()}
-    return _Table(path, headings, padded, is_unicode=text.encoding != "cp1252").with_roles_settled()
+    return _Table(path, rows[start], headings, padded, is_unicode=text.encoding != "cp1252").with_roles_settled()
 
 
 def _refuse_swallowed_rows(path: Path, rows: dict[int, list[str]], delimiter: str) -> None:
@@ -239,11 +292,6 @@ def _split(text: str, delimiter: str) -> dict[int, list[str]]:
 def _spans_rows(cell: str, delimiter: str) -> bool:
     """A line break that only ends a cell is a slip of the typist."""
     return bool(_LINE_BREAK.search(cell if delimiter in cell else cell.rstrip()))
-
-
-def _plain(heading: str) -> str:
-    """The same for "patient", "Patient ID" and "patient_name", or for "Image path" and "image"."""
-    return re.sub(r"(?<=.)(id|name|path|file|filename|filepath)$", "", re.sub(r"[\W_]+", "", heading.lower()))
 
 
 def _default_names(images: Sequence[Sequence[Path]]) -> list[str]:

@@ -1,6 +1,5 @@
 """Which scans are one person's. Patients are the unit of every split."""
 
-import re
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import lru_cache
@@ -11,49 +10,27 @@ from scipy.cluster.hierarchy import DisjointSet
 
 from monai_uq.base.errors import InputError
 from monai_uq.cases.case import Case
+from monai_uq.cases.names import DECATHLON_HIPPOCAMPUS, LIDC_NODULE, PHASE, patient_in  # noqa: F401
 from monai_uq.io.dicom_files import series_at
 from monai_uq.io.fingerprints import fingerprint
 from monai_uq.io.images import has_image_ending, read_image
 from monai_uq.io.pictures import is_picture
 
-PHASE = re.compile(r"(?:^|[-_ ])(?:frame_?\d+|phase_?\d+|ED|ES)$|^(?:ED|ES)_", re.IGNORECASE)
-DECATHLON_HIPPOCAMPUS = re.compile(r"hippocampus_(\d{3})")
-LIDC_NODULE = re.compile(r"lidc_(\d{4})_\d+")
-_BIDS_SUBJECT = re.compile(r"sub-[A-Za-z0-9]+(?=_)")
-# All from the first word that names a visit or a side: "P01_visit2_T1", "P01_post" and "P01_left" are P01's.
-_VISIT = re.compile(
-    r"(?<=\d)[-_ ](?:pre|post|left|right)(?:[-_ ]|$).*"
-    r"|(?<=.)[-_ ](?:(?:visit|ses|session|tp|timepoint)[-_]?\d+|baseline|follow-?up\d*)(?:[-_ ]|$).*",
-    re.IGNORECASE,
-)
-
 
 def patient_of(case: Case) -> str:
     """The case's "patient", or else what its name says."""
-    if "patient" in case:
-        return str(case["patient"])
-    name = case["case"]
-    numbered = DECATHLON_HIPPOCAMPUS.fullmatch(name)
-    if numbered:
-        # An odd number and the next are the two sides of one scan: their intensities agree to a few percent.
-        return f"hippocampus_pair_{(int(numbered[1]) + 1) // 2:03}"
-    nodule = LIDC_NODULE.fullmatch(name)
-    if nodule:
-        return f"lidc_{nodule[1]}"
-    subject = _BIDS_SUBJECT.match(name)
-    if subject:
-        return subject[0]
-    return _VISIT.sub("", PHASE.sub("", name)) or name
+    return str(case["patient"]) if "patient" in case else patient_in(case["case"])
 
 
-def group_by_patient(cases: Sequence[Case]) -> list[list[Case]]:
+def group_by_patient(cases: Sequence[Case], reads_scans: bool = True) -> list[list[Case]]:
     """Each patient's cases, patients in the order of their first case's name.
 
-    Cases are joined by :func:`patient_of`, by a DICOM patient ID, and where one is a copy of another's scan.
+    Cases are joined by :func:`patient_of`, by a DICOM patient ID, and with ``reads_scans`` where one is a copy of
+    another's scan.
     """
     cases = sorted(cases, key=lambda case: case["case"])
     dicom_ids = [_dicom_patient(case) if "patient" not in case else None for case in cases]
-    scans = list(map(fingerprint_of, cases))
+    scans = [fingerprint_of(case) if reads_scans else None for case in cases]
     # Some anonymisers give everybody one ID, and some trial data sets are a scan or two under many names.
     has_ids, has_scans = len(set(dicom_ids) - {None}) > 1, len(set(scans) - {None}) > 2
     first_with: dict[tuple[str, str], int] = {}
@@ -69,6 +46,20 @@ def group_by_patient(cases: Sequence[Case]) -> list[list[Case]]:
 def patient_numbers(cases: Sequence[Case]) -> dict[str, int]:
     """By each case's name, the number of its patient from 0."""
     return {case["case"]: number for number, patient in enumerate(group_by_patient(cases)) for case in patient}
+
+
+def study_columns(cases: Sequence[Case]) -> dict[str, dict[str, str]]:
+    """By each case's name, its list's own columns, and its "patient" unless all the cases' names tell theirs."""
+    patients = {
+        case["case"]: patient_of(case if "patient" in case else own[0])
+        for own in group_by_patient(cases, reads_scans=False)
+        for case in own
+    }
+    are_named = all("patient" not in case and patients[case["case"]] == patient_of(case) for case in cases)
+    return {
+        case["case"]: ({} if are_named else {"patient": patients[case["case"]]}) | case.get("columns", {})
+        for case in cases
+    }
 
 
 def fingerprint_of(case: Case) -> str | None:

@@ -1,12 +1,16 @@
-"""Writing tables and summaries."""
+"""Writing tables and summaries, and reading our tables back."""
 
 import csv
+import io
 import json
 import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import charset_normalizer
+
+from monai_uq.base.errors import InputError
 from monai_uq.io.writer import new_file
 
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
@@ -24,6 +28,38 @@ def write_csv(rows: Sequence[Mapping[str, Any]], path: Path, columns: Sequence[s
         writer.writerows({column: _cell(value) for column, value in row.items()} for row in rows)
 
 
+def with_own_columns(
+    rows: Sequence[Mapping[str, Any]], of_cases: Mapping[str, Mapping[str, str]]
+) -> list[dict[str, Any]]:
+    """Each row with the user's own columns of its "case" at the end. One that is headed like ours gets ``list_``."""
+    ours = dict.fromkeys(column for row in rows for column in row)
+    own = {
+        case: {f"list_{title}" if title in ours or title == "error" else title: text for title, text in cells.items()}
+        for case, cells in of_cases.items()
+    }
+    return [{**ours, **row, **own.get(row["case"], {})} for row in rows]
+
+
+def read_csv(path: Path) -> list[dict[str, str]]:
+    """The rows of a table with a column "case" that :func:`write_csv` wrote, and a spreadsheet may have saved."""
+    fix = "Restore it, or run again."
+    try:
+        text = charset_normalizer.from_path(path, cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=100).best()
+        lines = io.StringIO(str(text or ""), newline="")
+        delimiter = max(",;\t", key=lines.readline().count)
+        lines.seek(0)
+        headings, *rows = [*csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)] or [[]]
+    except (OSError, csv.Error) as error:
+        raise InputError(f"{path}: cannot be read as a table ({error}). {fix}") from error
+    headings = [_text(heading).strip() for heading in headings]
+    if headings.count("case") != 1:
+        raise InputError(f'{path}: its first line is not the headings that monai_uq wrote, such as "case". {fix}')
+    for line, row in enumerate(rows, start=2):
+        if any(row) and (len(row) < len(headings) or any(row[len(headings) :])):
+            raise InputError(f"{path}: line {line} has {len(row)} cells under {len(headings)} headings. {fix}")
+    return [dict(zip(headings, map(_text, row), strict=False)) for row in rows if any(row)]
+
+
 def write_json(content: Any, path: Path, indent: int | None = 1) -> None:
     """Write strict JSON, with null for NaN."""
     strict = json.loads(json.dumps(content), parse_constant=lambda _: None)
@@ -35,3 +71,7 @@ def _cell(value: Any) -> Any:
     if isinstance(value, float):
         return "" if math.isnan(value) else f"{value:.6g}"
     return f"'{value}" if isinstance(value, str) and value.startswith(_FORMULA_STARTS) else value
+
+
+def _text(cell: str) -> str:
+    return cell[1:] if cell[:1] == "'" and cell.startswith(_FORMULA_STARTS, 1) else cell

@@ -3,9 +3,12 @@
 import math
 from collections.abc import Mapping, Sequence
 from itertools import combinations
+from typing import Any
 
 import numpy as np
 from scipy.optimize import linear_sum_assignment
+
+from monai_uq.metrics.overlap import mean_of_defined
 
 # For each label value, the flat indices of its voxels.
 Outline = Mapping[int, np.ndarray]
@@ -47,3 +50,19 @@ def outlines_against_raters(outlines: Sequence[Outline], raters: Sequence[Outlin
         "matched_iou": 1 - repeated[linear_sum_assignment(repeated)].mean(),
         "outline_range_coverage": is_held[:, is_seen].mean() if is_seen.any() else 1.0,
     }
+
+
+def pool_raters(of_raters: Sequence[Mapping[Any, Any]]) -> dict[Any, list[Any]]:
+    """For each name, the figures of the raters who have one."""
+    names = dict.fromkeys(name for own in of_raters for name in own)
+    return {name: [own[name] for own in of_raters if name in own] for name in names}
+
+
+def mean_over_raters(of_raters: Sequence[Any]) -> Any:
+    """Of numbers, of which NaN counts as missing; of lists of equal shape; or of dictionaries of those."""
+    first = of_raters[0]
+    if len(of_raters) == 1:
+        return first
+    if isinstance(first, Mapping):
+        return {name: mean_over_raters(figures) for name, figures in pool_raters(of_raters).items()}
+    return np.mean(of_raters, axis=0).tolist() if isinstance(first, list) else mean_of_defined(of_raters)

@@ -11,7 +11,8 @@ import torch
 from monai.metrics import compute_average_surface_distance
 from nibabel.affines import voxel_sizes
 
-from monai_uq.metrics.overlap import dice, mean_of_defined
+from monai_uq.metrics.overlap import dice
+from monai_uq.metrics.raters import mean_over_raters, pool_raters
 from monai_uq.shapes.calibration import SurfaceCalibration
 from monai_uq.shapes.geometry import enclosed_size, ring_cells, vertex_normals
 from monai_uq.shapes.meshes import distance_along
@@ -51,15 +52,13 @@ class SurfaceErrors:
         """All their vertices, sizes and slices, and their mean scores."""
         if len(raters) == 1:
             return raters[0]
-        sizes = dict.fromkeys(name for own in raters for name in own.sizes)
-        scores = dict.fromkeys(name for own in raters for name in own.scores)
         return cls(
             raters[0].dims,
             np.concatenate([own.squared_errors for own in raters]),
             np.concatenate([own.squared_radii for own in raters]),
             np.concatenate([own.log_determinants for own in raters]),
-            {name: np.concatenate([own.sizes[name] for own in raters if name in own.sizes]) for name in sizes},
-            {name: mean_of_defined(own.scores.get(name, math.nan) for own in raters) for name in scores},
+            {name: np.concatenate(rows) for name, rows in pool_raters([own.sizes for own in raters]).items()},
+            mean_over_raters([own.scores for own in raters]),
             [row | {"rater": number} for number, own in enumerate(raters, start=1) for row in own.slices],
         )
 

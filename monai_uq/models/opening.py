@@ -25,6 +25,7 @@ from monai_uq.models.our_bundle import open_our_bundle
 from monai_uq.models.saved_folder import SavedFolder
 from monai_uq.models.saved_members import holds_predictions
 from monai_uq.prediction.confidence import Measuring
+from monai_uq.prediction.unions import Unions, parse_unions, resolve_unions
 from monai_uq.training.ensembles import Checkpoints
 from monai_uq.uncertainty.activation import Activation
 
@@ -62,6 +63,7 @@ def open_model(
     margins: bool | None = None,
     diameter: bool | None = None,
     measures: Mapping[str, Callable[..., float]] | None = None,
+    unions: Unions | Sequence[str] | None = None,
 ) -> OpenedModel:
     """Open any model for :func:`predict`, :func:`calibrate` and :func:`evaluate`.
 
@@ -100,6 +102,8 @@ def open_model(
         diameter: add each structure's longest diameter to ``structures.csv``, with an interval if it is calibrated.
         measures: likewise for functions of your own, by name. Each takes a structure's mask (X, Y, Z), the image
             (C, X, Y, Z) and the voxel size, and returns a number. Give them to :func:`calibrate` too.
+        unions: structures that also get a volume, an interval and a verdict as one, such as ``{"lungs": [1, 2]}`` or
+            ``["hippocampus=Anterior+Posterior"]``. Give them to :func:`calibrate` too.
 
     Example:
         >>> model = open_model("hippocampus_uq", num_samples=10)
@@ -112,6 +116,8 @@ def open_model(
     measuring = {field.name: options.pop(field.name) for field in fields(Measuring) if field.name in options}
     if "labels" in options:
         options["labels"] = parse_labels(options["labels"])
+    if unions is not None:
+        measuring["unions"] = parse_unions(unions)
     if isinstance(model, OpenedModel):
         if options or measuring:
             raise InputError(f"The model is open already. Pass {next(iter(options | measuring))} to open_model.")
@@ -123,6 +129,8 @@ def open_model(
     known = set(getattr(opened, "labels", ())) - {0}
     if known and not set(always_present or ()) <= known:
         raise InputError(f"always_present is {always_present}, but the model's label values are {sorted(known)}.")
+    if known and isinstance(opened, Model):
+        resolve_unions(opened.measuring.unions, {value: opened.labels[value] for value in sorted(known)})
     return opened
 
 

@@ -12,12 +12,13 @@ from monai.utils import look_up_option
 from monai_uq.base.choices import Score
 from monai_uq.base.errors import InputError
 from monai_uq.prediction.structures import Structure, ratio
+from monai_uq.prediction.unions import Unions
 
 # A model with more structures than this sees only some of them in any one scan.
-_MAX_EXPECTED = 16
+MAX_EXPECTED = 16
 _OUR_COLUMNS = re.compile(
     r"case|label|structure|confidence|calibrated|interval_level|pixels|volume|(volume|area|diameter|hd95)_(ml|mm2?|pixels)"
-    r"|(\w+_)?dice|margin_share|\w+_margin_\w+|\w+_(low|high)"
+    r"|(\w+_)?dice|margin_share|\w+_margin_\w+|\w+_(low|high)|true_\w+|signed_error|decision|reason"
 )
 
 
@@ -36,6 +37,7 @@ class Measuring:
         margins: whether an inner and an outer mask of each structure are written.
         diameter: whether each structure's longest diameter is measured.
         measures: by name, functions of a mask, the image and the spacing. They bring the diameter with them.
+        unions: by name, the label values or names of structures that are also measured as one.
     """
 
     score: Score = "pairwise_dice"
@@ -47,6 +49,7 @@ class Measuring:
     margins: bool = False
     diameter: bool = False
     measures: Mapping[str, Callable[..., float]] = field(default_factory=dict)
+    unions: Unions = field(default_factory=dict)
 
     @property
     def has_measures(self) -> bool:
@@ -67,7 +70,7 @@ class Measuring:
 
 def expected_by_default(values: Collection[int], are_exclusive: bool) -> Collection[int]:
     """A lone structure or an overlapping one is often a lesion, which may rightly be absent."""
-    return values if are_exclusive and 1 < len(values) <= _MAX_EXPECTED else ()
+    return values if are_exclusive and 1 < len(values) <= MAX_EXPECTED else ()
 
 
 def score_case(

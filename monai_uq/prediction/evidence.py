@@ -3,6 +3,9 @@
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
 
+# The label value of a union of structures, in evidence of its own.
+UNION = 0
+
 
 @dataclass(frozen=True)
 class Evidence:

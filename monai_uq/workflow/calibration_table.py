@@ -1,15 +1,19 @@
 """Calibrating on labelled cases that training never saw."""
 
 import logging
+import math
 from collections.abc import Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from monai.config import PathLike
 from torch import nn
 
 from monai_uq.base.errors import InputError
+from monai_uq.base.headings import DATE_HEADINGS, EMPTY_CELLS, PART_HEADINGS, VISIT_HEADINGS, find_heading
+from monai_uq.calibration import change
 from monai_uq.calibration.acceptance import PATIENTS_NEEDED
 from monai_uq.calibration.document import FILE_NAME, Calibration, Fit
 from monai_uq.calibration.examples import Example
@@ -20,7 +24,9 @@ from monai_uq.calibration.segmentation import SegmentationCalibration
 from monai_uq.calibration.surfaces import fit_surfaces
 from monai_uq.calibration.verdict import VerdictFit
 from monai_uq.cases.case import Case
+from monai_uq.cases.names import visit_in
 from monai_uq.cases.patients import group_by_patient, patient_numbers
+from monai_uq.metrics.raters import pool_raters
 from monai_uq.models.checksums import network_checksum
 from monai_uq.report.prices import write_prices
 from monai_uq.training.members import Members, as_members, moved_to, without_names
@@ -28,7 +34,6 @@ from monai_uq.training.splits import sections_by_patient
 from monai_uq.training.weights import ModelSpec, save_weights
 from monai_uq.uncertainty.conformal import CONFIDENCE, INTERVAL_LEVEL, Guarantee
 from monai_uq.workflow.margins import CaseMargins
-from monai_uq.workflow.raters import by_name
 from monai_uq.workflow.result import CaseResult, Row
 from monai_uq.workflow.tables import Notes, Table
 
@@ -97,9 +102,10 @@ class CalibrationTable(Table):
             raise InputError("These predictions are calibrated already. Give the postprocessing no calibration.")
         return result.calibration_note() | {
             "example": result.as_example().to_plain(),
+            "sizes": result.sizes_beside_truth(result.unions_to_calibrate),
             "copies": [copy.to_plain() for copy in result.copies],
             "margins": CaseMargins.calibration_note(result.prediction, result.true_voxels, self.margin_share),
-            "measures": by_name([result.measures.errors(truth) for truth in result.true_voxels]),
+            "measures": pool_raters([result.measures.errors(truth) for truth in result.true_voxels]),
         }
 
     def write(self, notes: Notes) -> dict[str, Any]:
@@ -123,6 +129,7 @@ class CalibrationTable(Table):
         fit = replace(
             self._fit(own, patients), verdicts=verdicts.to_plain(), margins=asdict(margins), measure_factors=factors
         )
+        fit = replace(fit, interval_factors=fit.interval_factors | self._change_factors(notes, patients))
         self.calibration = Calibration(fit, hashes, self.predictions)
         self.calibration.write(self.path)
         self._tell_what_holds(verdicts)
@@ -137,6 +144,21 @@ class CalibrationTable(Table):
             )
             logger.info("%s has the weights with that calibration, for --checkpoint.", self.weights_path)
         return {}
+
+    def _change_factors(self, notes: Notes, patients: list[int]) -> dict[str, float]:
+        """From the patients who have several visits, if they are enough."""
+        cases, factors = [notes.cases[name] for name in notes.of_cases], {}
+        series = [(patient, _cell(case, PART_HEADINGS)) for patient, case in zip(patients, cases, strict=True)]
+        visits = [_cell(case, (*VISIT_HEADINGS, *DATE_HEADINGS)) or visit_in(case["case"]) for case in cases]
+        pairs = change.pairs_within(series, visits)
+        pairs = pairs[np.array(visits, dtype=object)[pairs].astype(bool).all(axis=1)]
+        sizes = [note["sizes"] for note in notes.of_cases.values()]
+        for label in dict.fromkeys(label for own in sizes for label in own):
+            predicted, true = np.array([own.get(label, [0, math.nan]) for own in sizes]).T[:, pairs]
+            factors[change.PREFIX + label] = change.change_factor(
+                predicted, np.diff(true)[:, 0], np.array(patients)[pairs[:, 0]], change.on_average(self.guarantee.level)
+            )
+        return {name: factor for name, factor in factors.items() if math.isfinite(factor)}
 
     def _tell_what_holds(self, verdicts: VerdictFit) -> None:
         count, guarantee = verdicts.num_patients, self.guarantee
@@ -163,3 +185,9 @@ class CalibrationTable(Table):
                 "patients who have one, check the labels' values, or lower --level."
             )
         return fit if MODEL in fit.key else replace(fit, key=fit.key | {MODEL: network_checksum(self.network)})
+
+
+def _cell(case: Case, headings: Sequence[str]) -> str:
+    columns = case.get("columns", {})
+    text = columns.get(find_heading(columns, headings), "").casefold()
+    return "" if text in EMPTY_CELLS else text

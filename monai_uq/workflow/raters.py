@@ -1,9 +1,8 @@
-"""A case with several raters: the mean of its scores, and what only several raters can show."""
+"""A case with several raters: what only several raters can show."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from itertools import combinations
-from typing import Any
 
 import numpy as np
 import torch
@@ -13,33 +12,19 @@ from monai_uq.inferers.windows import without_metadata
 from monai_uq.io.runs import KIND_KEY
 from monai_uq.metrics.error_detection import near_foreground
 from monai_uq.metrics.overlap import dice_of_indices, mean_of_defined
-from monai_uq.metrics.raters import iou_distances
+from monai_uq.metrics.raters import iou_distances, pool_raters
 from monai_uq.prediction.maps import REDUCTION_KEY
 from monai_uq.prediction.truth import TrueVoxels
 from monai_uq.prediction.voxels import VARIANCES
 from monai_uq.uncertainty.moments import total_variance
 from monai_uq.workflow.voxel_scores import MARGIN, Comparison
 
-
-def by_name(of_raters: Sequence[Mapping[Any, Any]]) -> dict[Any, list[Any]]:
-    """For each name, the figures of the raters who have one."""
-    names = dict.fromkeys(name for own in of_raters for name in own)
-    return {name: [own[name] for own in of_raters if name in own] for name in names}
-
-
-def mean_over_raters(of_raters: Sequence[Any]) -> Any:
-    """Of numbers, of which NaN counts as missing; of lists of equal shape; or of dictionaries of those."""
-    first = of_raters[0]
-    if len(of_raters) == 1:
-        return first
-    if isinstance(first, Mapping):
-        return {name: mean_over_raters(figures) for name, figures in by_name(of_raters).items()}
-    return np.mean(of_raters, axis=0).tolist() if isinstance(first, list) else mean_of_defined(of_raters)
+by_name = pool_raters
 
 
 def most_typical(raters: Sequence[TrueVoxels]) -> int:
     """The index of the one who agrees best with the others."""
-    return int(iou_distances(raters, list(by_name(raters))).sum(axis=1).argmin()) if len(raters) > 1 else 0
+    return int(iou_distances(raters, list(pool_raters(raters))).sum(axis=1).argmin()) if len(raters) > 1 else 0
 
 
 def dice_between(raters: Sequence[TrueVoxels]) -> float:

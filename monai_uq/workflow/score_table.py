@@ -12,7 +12,7 @@ from monai.config import PathLike
 from monai_uq.calibration import ejection
 from monai_uq.calibration.acceptance import price_of_accepting
 from monai_uq.cases.patients import patient_numbers
-from monai_uq.io.tables import write_csv, write_json
+from monai_uq.io.tables import write_json
 from monai_uq.metrics.bootstrap import mean_interval
 from monai_uq.metrics.ranking import summarize_ranking
 from monai_uq.metrics.surface_errors import SurfaceErrors, summarize_sizes, summarize_spread
@@ -24,10 +24,11 @@ from monai_uq.workflow.tables import Notes, Table, patients_with_a_failed_stack
 logger = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
+_RELIABILITY = ("case", "kind", "bin", "stated", "observed", "count")
 
 
 class ScoreTable(Table):
-    """``scores.csv``, ``summary.json``, ``decisions.csv`` and, for contours, ``slices.csv``.
+    """``scores.csv``, ``summary.json``, ``decisions.csv``, ``reliability.csv`` and, for contours, ``slices.csv``.
 
     Attributes:
         rows: of ``scores.csv``, once it is written, for the cases that succeeded.
@@ -42,12 +43,14 @@ class ScoreTable(Table):
         self.header: dict[str, Any] = {}
 
     def planned_tables(self, cases: Sequence[str]) -> list[Path]:
-        names = ["scores.csv", "summary.json", "decisions.csv", *(["slices.csv"] if self.with_slices else [])]
-        return [self.output_dir / name for name in names]
+        names = ["scores.csv", "summary.json", "decisions.csv", "reliability.csv"]
+        return [self.output_dir / name for name in (*names, *(["slices.csv"] if self.with_slices else []))]
 
     def note(self, result: CaseResult) -> Row:
         note, verdict = result.score_note(), result.verdict
-        note["scores"] |= result.verdict_scores() | result.scores_on_request() | result.rater_scores()
+        note["scores"] |= (
+            result.size_scores() | result.verdict_scores() | result.scores_on_request() | result.rater_scores()
+        )
         note["calibrated"] = result.row["calibrated"] or (result.is_calibrated and verdict.is_void)
         return note | {"is_void": verdict.is_void, "accepted_up_to": verdict.accepted_up_to}
 
@@ -58,10 +61,10 @@ class ScoreTable(Table):
         for case, note in notes.of_cases.items():
             means.add(note["scores"], patient_of[case])
         if any("errors" in note for note in notes.of_cases.values()):
-            deviations = self._add_surfaces(notes.of_cases, patient_of, patients_with_a_failed_stack(notes), means)
+            deviations = self._add_surfaces(notes, patient_of, means)
         summary = means.summary() | deviations | rank_cases([note["scores"] for note in notes.of_cases.values()])
-        failed = [{"case": case, "error": error} for case, error in notes.errors.items()]
-        write_csv([*self.rows, *failed], self.output_dir / "scores.csv")
+        notes.write_csv([*self.rows, *notes.failed_rows], self.output_dir / "scores.csv")
+        notes.write_csv(_reliability_rows(notes.of_cases), self.output_dir / "reliability.csv", _RELIABILITY)
         limits = [note["accepted_up_to"] for note in notes.of_cases.values()]
         dices, patients = [row["verdict_dice"] for row in self.rows], [patient_of[name] for name in notes.of_cases]
         write_prices(price_of_accepting(limits, dices, patients), self.output_dir / "decisions.csv")
@@ -69,7 +72,7 @@ class ScoreTable(Table):
             "format_version": FORMAT_VERSION,
             "cases": len(self.rows),
             "patients": len(set(patient_of.values())),
-            "failed_cases": len(failed),
+            "failed_cases": len(notes.errors),
         }
         if notes.num_pending:
             header["pending_cases"] = notes.num_pending
@@ -84,10 +87,9 @@ class ScoreTable(Table):
         logger.info("%d case(s)%s. The tables are in %s.", len(self.rows), figures, self.output_dir)
         return summary
 
-    def _add_surfaces(
-        self, notes: Mapping[str, Row], patient_of: Mapping[str, int], failed: set[str], means: "Means"
-    ) -> dict[str, float]:
+    def _add_surfaces(self, all_notes: Notes, patient_of: Mapping[str, int], means: "Means") -> dict[str, float]:
         """Add the means over vertices, contours and patients. Returns the contours' standard deviations."""
+        notes, failed = all_notes.of_cases, patients_with_a_failed_stack(all_notes)
         calibrations = {case: SurfaceCalibration(**note["calibration"]) for case, note in notes.items()}
         slices = []
         for case, note in notes.items():
@@ -105,9 +107,19 @@ class ScoreTable(Table):
             sizes = {ejection.NAME: np.array([fraction])}
             means.add(summarize_sizes(sizes, calibrations[case_of[name]]), patient_of[case_of[name]])
         if slices:
-            write_csv(slices, self.output_dir / "slices.csv")
+            all_notes.write_csv(slices, self.output_dir / "slices.csv")
         names = dict.fromkeys(f"{row['structure']}_{name}" for row in slices for name in ("filled_dice", "rmse_mm"))
         return {f"{name}_std": means.deviation(name) for name in names}
+
+
+def _reliability_rows(notes: Mapping[str, Row]) -> list[Row]:
+    return [
+        dict(zip(_RELIABILITY, (case, kind, number, *sums), strict=True))
+        for case, note in notes.items()
+        for kind, bins in note["reliability"].items()
+        for number, sums in enumerate(zip(*bins, strict=True), start=1)
+        if sums[-1]
+    ]
 
 
 class Means:

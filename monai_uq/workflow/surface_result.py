@@ -1,5 +1,6 @@
 """The confidence, volumes and regions of a predicted mesh or stack of contours."""
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, replace
 from functools import cached_property
@@ -11,9 +12,11 @@ from monai.data import MetaTensor
 
 from monai_uq.base.errors import InputError
 from monai_uq.calibration.surfaces import for_surface
+from monai_uq.io.images import source_of
 from monai_uq.io.surface_files import write_contours, write_meshes
 from monai_uq.metrics.distances import outline_scores_on
 from monai_uq.metrics.overlap import mean_of_defined
+from monai_uq.metrics.raters import mean_over_raters
 from monai_uq.metrics.surface_errors import SurfaceErrors, measure_surface
 from monai_uq.prediction.confidence import Measuring
 from monai_uq.prediction.evidence import Evidence
@@ -27,8 +30,9 @@ from monai_uq.report.views import surface_views
 from monai_uq.shapes.calibration import SurfaceCalibration
 from monai_uq.shapes.placed import shells
 from monai_uq.shapes.sizes import label_confidences, label_volumes, surface_row
-from monai_uq.workflow.raters import mean_over_raters, most_typical
+from monai_uq.workflow.raters import most_typical
 from monai_uq.workflow.result import CaseResult, Row, structure_row
+from monai_uq.workflow.unions import MeasuredUnion
 
 _FAILED_BELOW = 0.5
 _LEVELS = np.arange(0.05, 1, 0.1)
@@ -52,6 +56,7 @@ class SurfaceCaseResult(CaseResult):
 
     prediction: SurfacePrediction
     calibration: SurfaceCalibration
+    size_name = "volume_ml"
 
     def __init__(
         self,
@@ -65,15 +70,33 @@ class SurfaceCaseResult(CaseResult):
         self.measuring, self.calibration = measuring or Measuring(), for_surface(calibration, prediction.key)
         holding = self.calibration.without_promises() if self.verdict.is_void else self.calibration
         self.surface = prediction.surface.calibrated(replace(holding, verdicts={}, margins={}))
+        self._volumes = label_volumes(self.surface)
+        self.sizes = {value: volume for value, (volume, _) in self._volumes.items()}
 
     @property
     def is_calibrated(self) -> bool:
         return self.calibration.is_fitted
 
-    @property
-    def true_voxels(self) -> list[TrueVoxels]:
+    @cached_property
+    def true_voxels(self) -> list[TrueVoxels]:  # type: ignore[override]
         values = self.surface.label_values
         return [dict(zip(values, map(np.flatnonzero, _true_masks(truth)), strict=True)) for truth in self.truths]
+
+    @property
+    def true_sizes(self) -> dict[int, list[float]]:
+        values = self.surface.label_values if self.truths else ()
+        return {value: self._errors.sizes[f"volume_{value}"][:, 2].tolist() for value in values}
+
+    def measure_union(self, values: Sequence[int]) -> MeasuredUnion:
+        """Its spread and soft Dice follow from its parts'. They only scale what a calibration fits to the whole."""
+        sizes, stds = zip(*(self._volumes[value] for value in values), strict=True)
+        soft_dices = [self.evidence.soft_dices.get(value, 0.0) for value in values]
+        soft_dice = float(np.average(soft_dices, weights=sizes)) if sum(sizes) > 0 else math.nan
+        union = MeasuredUnion(sum(sizes), math.hypot(*stds), soft_dice)
+        if not self.truths:
+            return union
+        voxel_ml = float(abs(np.linalg.det(self.surface.affine))) / 1000
+        return union.beside(values, self.prediction.outlined().voxels, self.true_voxels, voxel_ml)
 
     @cached_property
     def evidence(self) -> Evidence:  # type: ignore[override]
@@ -125,7 +148,8 @@ class SurfaceCaseResult(CaseResult):
             "min_dice": self.measuring.min_dice,
             "is_void": self.verdict.is_void,
             "report_id": report_id(self.prediction.image),
-            "phase": [self._patient, label_volumes(surface)[surface.label_values[0]]],
+            "source": str(Path(source_of(self.prediction.image)).absolute()),
+            "phase": [self._patient, self._volumes[surface.label_values[0]]],
             "calibration": asdict(surface.calibration),
         }
         return entry | self._against_truth() if self.truths else entry
@@ -136,7 +160,7 @@ class SurfaceCaseResult(CaseResult):
         scores = note["errors"]["scores"] | {"mean_dice": self._mean_dice, "confidence": self.row["confidence"]}
         for value, own in self._outline_scores.items():
             scores |= {f"{name}_{value}": score for name, score in own.items()}
-        return note | {"scores": scores}
+        return note | {"scores": scores, "reliability": {"regions": self._region_bins()}}
 
     def calibration_note(self) -> Row:
         if not self.surface.present.any():
@@ -144,7 +168,10 @@ class SurfaceCaseResult(CaseResult):
                 f"{self.case['case']}: nothing was found in it, and an error without a spread would make every "
                 "interval boundless. Check the image, train for longer, or calibrate without this case."
             )
-        return self._errors_note() | {"key": self.prediction.key}
+        note = self._errors_note()
+        for label, union in self.unions_to_calibrate.items():
+            note["errors"]["sizes"][f"volume_{label}"] = [[union.size, union.spread, true] for true in union.true_sizes]
+        return note | {"key": self.prediction.key}
 
     @cached_property
     def _errors(self) -> SurfaceErrors:
@@ -194,19 +221,18 @@ class SurfaceCaseResult(CaseResult):
 
     def _structure_row(self, value: int) -> Row:
         is_calibrated = f"volume_{value}" in self.surface.calibration.interval_factors
-        row = structure_row(self, value, "volume_ml", is_calibrated)
+        row = structure_row(self, value, is_calibrated)
         if not self.truths:
             return row
         return row | {"dice": self._errors.scores[f"dice_{value}"]} | self._outline_scores[value]
 
     def _against_truth(self) -> Row:
+        true_sizes = {str(value): float(np.mean(sizes)) for value, sizes in self.true_sizes.items()}
+        return {"dice": self._mean_dice, "true_sizes": true_sizes, "reliability": [self._region_bins()]}
+
+    def _region_bins(self) -> list[list[float]]:
+        """(3, levels): the true vertices that each level's regions should hold, those that they do hold, and all."""
         errors, calibration = self._errors, self.surface.calibration
         count = len(errors.squared_radii)
         inside = [np.sum(errors.squared_radii <= calibration.radius(level, errors.dims) ** 2) for level in _LEVELS]
-        return {
-            "dice": self._mean_dice,
-            "true_sizes": {
-                str(value): float(errors.sizes[f"volume_{value}"][:, 2].mean()) for value in self.surface.label_values
-            },
-            "reliability": np.array([[count * _LEVELS, inside, np.full_like(_LEVELS, count)]]).tolist(),
-        }
+        return np.array([count * _LEVELS, inside, np.full_like(_LEVELS, count)]).tolist()

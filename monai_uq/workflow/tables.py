@@ -4,6 +4,7 @@ import logging
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +15,10 @@ from monai_uq.base.settings import is_on
 from monai_uq.calibration import ejection
 from monai_uq.calibration.acceptance import PATIENTS_NEEDED
 from monai_uq.cases.case import Case
+from monai_uq.cases.patients import study_columns
 from monai_uq.cases.raters import label_paths
 from monai_uq.io.runs import MANIFEST, read_folder, read_run, write_manifest
+from monai_uq.io.tables import with_own_columns, write_csv
 from monai_uq.report.analysis import analysis_paths, write_analysis
 from monai_uq.report.review import review_paths, write_review
 from monai_uq.shapes.calibration import SurfaceCalibration
@@ -44,6 +47,18 @@ class Notes:
     errors: dict[str, str]
     cases: Mapping[str, Case]
     num_pending: int = 0
+
+    @cached_property
+    def study_columns(self) -> dict[str, dict[str, str]]:
+        return study_columns(list(self.cases.values()))
+
+    def write_csv(self, rows: Sequence[Row], path: Path, columns: Sequence[str] = ()) -> None:
+        """A table whose rows each have a "case", with that case's patient and its list's own columns."""
+        write_csv(with_own_columns(rows, self.study_columns), path, columns)
+
+    @property
+    def failed_rows(self) -> list[Row]:
+        return [{"case": case, "error": error} for case, error in self.errors.items()]
 
 
 class Table(ABC):
@@ -107,12 +122,13 @@ class ReviewTable(Table):
         return review_paths(self.output_dir) + ([self.output_dir / "lesions.csv"] if self.with_lesions else [])
 
     def note(self, result: CaseResult) -> Row:
-        return result.review_entry()
+        return result.review_entry() | {"unions": result.union_rows, "union_columns": result.union_columns()}
 
     def write(self, notes: Notes) -> dict[str, Any]:
         entries = _with_ejection_fractions(notes)
-        self.rows = [{"case": case, **entry["row"], "report_id": entry["report_id"]} for case, entry in entries.items()]
-        write_review(entries, notes.errors, self.output_dir, self.report_names, notes.num_pending)
+        shown = _labelled_alike(entries)
+        write_review(shown, notes.errors, self.output_dir, self.report_names, notes.num_pending, cases=notes.cases)
+        self._write_csvs(entries, notes)
         if not all(entry["has_calibration"] for entry in entries.values()):
             logger.warning(
                 "The intervals are uncalibrated, and must not be quoted. Run monai-uq calibrate on labelled cases of "
@@ -123,6 +139,32 @@ class ReviewTable(Table):
         if num_void:
             logger.warning("%d case(s) are unfamiliar, empty or failed. Their reason in cases.csv says why.", num_void)
         return {}
+
+    def _write_csvs(self, entries: Mapping[str, Row], notes: Notes) -> None:
+        rows = [
+            {"case": case, **entry["row"], **entry["union_columns"], "report_id": entry["report_id"]}
+            for case, entry in entries.items()
+        ]
+        self.rows = [notes.study_columns[row["case"]] | row for row in rows]
+        notes.write_csv([*rows, *notes.failed_rows], self.output_dir / "cases.csv", ("case", "confidence"))
+        structures = [
+            {"case": case, **row}
+            for case, entry in entries.items()
+            for row in (*entry["structures"], *entry.get("missed", ()), *entry["unions"])
+        ]
+        notes.write_csv(structures, self.output_dir / "structures.csv", ("case", "label", "structure"))
+        if any("lesions" in entry for entry in entries.values()):
+            lesions = [{"case": case, **lesion} for case, entry in entries.items() for lesion in entry["lesions"]]
+            columns = ("case", "label", "voxels", *([] if lesions else ["volume_ml"]))
+            notes.write_csv(lesions, self.output_dir / "lesions.csv", columns)
+
+
+def _labelled_alike(entries: dict[str, Row]) -> dict[str, Row]:
+    """The page scores all cases or none."""
+    if all("dice" in entry for entry in entries.values()):
+        return entries
+    of_truth = ("dice", "true_sizes", "reliability")
+    return {case: {key: part for key, part in entry.items() if key not in of_truth} for case, entry in entries.items()}
 
 
 class AnalysisTable(Table):

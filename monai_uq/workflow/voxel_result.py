@@ -3,6 +3,7 @@
 import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,8 @@ from monai_uq.calibration.temperature import loss_by_temperature, scale_maps
 from monai_uq.inferers.windows import without_metadata
 from monai_uq.io.images import source_of
 from monai_uq.io.runs import KIND_KEY
+from monai_uq.metrics.names import TEMPERED_SCORES
+from monai_uq.metrics.raters import mean_over_raters, pool_raters
 from monai_uq.prediction.confidence import Measuring, expected_by_default, score_case
 from monai_uq.prediction.evidence import Evidence
 from monai_uq.prediction.outlines import BoxedMasks
@@ -23,8 +26,9 @@ from monai_uq.prediction.truth import TrueVoxels
 from monai_uq.prediction.voxels import ENTROPIES, VARIANCES, VoxelPrediction
 from monai_uq.report.review import report_id
 from monai_uq.report.views import map_views
-from monai_uq.workflow.raters import by_name, mean_over_raters, most_typical, variance_against_raters
+from monai_uq.workflow.raters import most_typical, variance_against_raters
 from monai_uq.workflow.result import CaseResult, Row, holds, structure_row
+from monai_uq.workflow.unions import MeasuredUnion
 from monai_uq.workflow.voxel_scores import Comparison
 
 
@@ -65,6 +69,27 @@ class VoxelResult(CaseResult):
     @property
     def true_voxels(self) -> list[TrueVoxels]:
         return self.truths
+
+    @cached_property
+    def true_sizes(self) -> dict[int, list[float]]:  # type: ignore[override]
+        return pool_raters([comparison.true_sizes for comparison in self.comparisons])
+
+    @property
+    def has_fixed_structures(self) -> bool:
+        return self.prediction.has_fixed_structures
+
+    def measure_union(self, values: Sequence[int]) -> MeasuredUnion:
+        prediction = self.prediction
+        whole = prediction.union_of(values)
+        is_constant = self.calibration.constant_unit or not prediction.has_doubt
+        spread = 1.0 if is_constant else whole.doubt.spread * prediction.doubt_voxel_size
+        if not (prediction.has_doubt or self.is_calibrated):
+            spread = math.nan
+        soft_dice = whole.doubt.soft_dice if prediction.has_doubt else math.nan
+        union = MeasuredUnion(len(whole.voxels) * prediction.voxel_size, spread, soft_dice)
+        if not self.truths:
+            return union
+        return union.beside(values, prediction.outlined().voxels, self.truths, prediction.frame_voxel_size)
 
     @cached_property
     def evidence(self) -> Evidence:  # type: ignore[override]
@@ -159,13 +184,24 @@ class VoxelResult(CaseResult):
             "min_dice": self.measuring.min_dice,
             "is_void": self.verdict.is_void,
             "report_id": report_id(prediction.image),
+            "source": str(Path(source_of(prediction.image)).absolute()),
+            "regions": {str(value): list(parts) for value, parts in prediction.regions.items()},
+            "missed": [self._missed_row(value) for value in self.true_sizes if value not in self.sizes],
         }
         if self.measuring.lesions:
             entry["lesions"] = self.lesions
         return entry | mean_over_raters([own.review_entry() for own in self.comparisons]) if self.truths else entry
 
     def score_note(self) -> Row:
-        return {"scores": mean_over_raters(list(map(self._scores_against, self.comparisons)))}
+        scores = mean_over_raters(list(map(self._scores_against, self.comparisons)))
+        reliability = {"probabilities": _pooled_bins(self.comparisons)}
+        if self.temperature != 1:
+            # So that this run can be compared with one that has no temperature.
+            untempered = list(map(self._untempered, self.comparisons))
+            plain = mean_over_raters([own.scores() for own in untempered])
+            scores |= {f"untempered_{name}": plain[name] for name in TEMPERED_SCORES if name in plain}
+            reliability["untempered"] = _pooled_bins(untempered)
+        return {"scores": scores, "reliability": {kind: bins for kind, bins in reliability.items() if bins}}
 
     def rater_scores(self) -> Row:
         return super().rater_scores() | (variance_against_raters(self.comparisons) if len(self.truths) > 1 else {})
@@ -179,6 +215,13 @@ class VoxelResult(CaseResult):
                 for value, true_sizes in self._true_sizes.items()
                 # Only a structure that is found gets an interval, so only those errors count.
                 if self.sizes[value]
+            }
+            | {
+                f"volume_{label}": [
+                    abs(union.size - size) / (union.spread if prediction.has_doubt else 1) for size in union.true_sizes
+                ]
+                for label, union in self.unions_to_calibrate.items()
+                if union.size
             },
             "present": [value for value, true_sizes in self._true_sizes.items() if any(true_sizes)],
             "constant_unit": "" if prediction.has_doubt else self.size_name,
@@ -205,8 +248,19 @@ class VoxelResult(CaseResult):
             scores[f"volume_{value}_interval_width"] = high - low
         return scores
 
+    def _untempered(self, rater: Comparison) -> Comparison:
+        untempered = Comparison(self.prediction, rater.truth, self.prediction.map, self.surface_tolerance)
+        # A temperature changes no outline.
+        untempered.structure_scores = rater.structure_scores
+        return untempered
+
+    def _missed_row(self, value: int) -> Row:
+        """Of a structure that only the truth holds."""
+        named = {"label": value, "structure": self.prediction.name_of(value), self.size_name: 0.0}
+        return named | self.truth_columns(0.0, self.true_sizes[value]) | {"dice": self.true_dices.get(value, math.nan)}
+
     def _losses_by_length(self) -> np.ndarray:
-        rng, true_voxels = np.random.default_rng(report_id(self.prediction.image)), by_name(self.truths)
+        rng, true_voxels = np.random.default_rng(report_id(self.prediction.image)), pool_raters(self.truths)
         losses = [
             loss_by_length(structure, self.prediction.grid.spacing_or_pixels, list(map(len, true_voxels[value])), rng)
             for value, structure in self.prediction.boxed_probabilities().items()
@@ -217,8 +271,7 @@ class VoxelResult(CaseResult):
     @property
     def _true_sizes(self) -> dict[int, list[float]]:
         """Each rater's, of the predicted structures that have a truth."""
-        true_sizes = by_name([comparison.true_sizes for comparison in self.comparisons])
-        return {value: sizes for value, sizes in true_sizes.items() if value in self.sizes}
+        return {value: sizes for value, sizes in self.true_sizes.items() if value in self.sizes}
 
     @cached_property
     def _scaled_maps(self) -> dict[str, MetaTensor]:
@@ -235,7 +288,7 @@ class VoxelResult(CaseResult):
         return self._has_factor(value) and not self._is_void(value)
 
     def _structure_row(self, value: int) -> Row:
-        row = structure_row(self, value, self.size_name, self._is_promised(value))
+        row = structure_row(self, value, self._is_promised(value))
         scores = [comparison.structure_scores.get(value, {}) for comparison in self.comparisons]
         return row | mean_over_raters(scores) if scores else row
 
@@ -253,3 +306,9 @@ class VoxelResult(CaseResult):
         if not prediction.has_doubt:
             return dict.fromkeys(scores, math.nan)
         return scores if prediction.has_samples else scores | {"pairwise_dice": math.nan}
+
+
+def _pooled_bins(raters: Sequence[Comparison]) -> list[list[float]]:
+    """(3, bins) of reliability, summed over structures and averaged over raters. Empty without probabilities."""
+    entries = [rater.review_entry() for rater in raters if rater.can_score_probabilities]
+    return mean_over_raters([np.sum(entry["reliability"], axis=0).tolist() for entry in entries]) if entries else []

@@ -13,7 +13,7 @@ from scipy.special import softmax
 from studies import AFFINE, label_of, logits_of, write_members, write_study
 
 import monai_uq
-from monai_uq.calibration.verdict import review_order
+from monai_uq.calibration.order import review_order
 from monai_uq.cli import main
 from monai_uq.label.ranking import ScoreBook
 from monai_uq.label.served import ServedBundle

@@ -1,0 +1,61 @@
+"""Unions of structures that the user has named, such as both lungs."""
+
+import re
+from collections.abc import Mapping, Sequence
+
+from monai_uq.base.errors import InputError
+
+# By name, the parts of each: label values, or the structures' names.
+Unions = Mapping[str, Sequence[int | str]]
+
+_FIX = "Write it as NAME=PART+PART, such as hippocampus=1+2 or lungs=left_lung+right_lung."
+
+
+def parse_unions(unions: Unions | Sequence[str]) -> dict[str, tuple[str, ...]]:
+    """Of a mapping, or of texts ``NAME=PART+PART``."""
+    if isinstance(unions, Mapping):
+        pairs = list(unions.items())
+    else:
+        texts = [unions] if isinstance(unions, str) else unions
+        pairs = [(name, parts) for name, _, parts in (text.partition("=") for text in texts)]
+    parsed: dict[str, tuple[str, ...]] = {}
+    for name, parts in pairs:
+        listed = re.split("[+,]", parts) if isinstance(parts, str) else parts
+        name, names = str(name).strip(), tuple(dict.fromkeys(str(part).strip() for part in listed))
+        if not name or name in parsed or len(names) < 2 or "" in names:
+            raise InputError(f"The union {name!r} needs a name of its own, and two or more parts. {_FIX}")
+        parsed[name] = names
+    return parsed
+
+
+def resolve_unions(unions: Unions, names: Mapping[int, str], knows_all: bool = True) -> dict[str, tuple[int, ...]]:
+    """The label values in each, in rising order.
+
+    Args:
+        names: of the model's structures, by label value.
+        knows_all: False if it may find label values that have no name.
+    """
+    value_of = {_bare(name): value for value, name in names.items()} | {str(value): value for value in names}
+    resolved = {}
+    for name, parts in unions.items():
+        if _bare(name) in value_of:
+            raise InputError(f"The union {name!r} has the name of a structure. Give it another.")
+        values = set()
+        for part in map(str, parts):
+            if _bare(part) not in value_of and (knows_all or not part.isdecimal()):
+                known = ", ".join(f"{value}={name}" for value, name in names.items())
+                raise InputError(f"The union {name!r} holds {part!r}, but the model's structures are {known}. {_FIX}")
+            values.add(value_of[_bare(part)] if _bare(part) in value_of else int(part))
+        if len(values) < 2:
+            raise InputError(f"The union {name!r} holds one structure twice. {_FIX}")
+        resolved[name] = tuple(sorted(values))
+    return resolved
+
+
+def union_label(values: Sequence[int]) -> str:
+    """What stands for a union's label value in tables and calibrations, such as "1+2"."""
+    return "+".join(map(str, values))
+
+
+def _bare(name: str) -> str:
+    return re.sub(r"[\W_]+", "", name.casefold())
