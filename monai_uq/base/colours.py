@@ -1,0 +1,12 @@
+"""The colour of a structure, which is the same in every case and wherever it is shown."""
+
+# Bright on a grey image, and unlike the red of a truth, the yellow of ellipses and the colours of a variance.
+_COLOURS = (
+    *("#00e5ff", "#7cff4f", "#ff9df5", "#9fa8ff", "#ffffff", "#00c896"),
+    *("#3d8bff", "#d7ffb0", "#c77dff", "#a6f0ff", "#5fae3a", "#ffd0c2"),
+)
+
+
+def colour_of(label_value: int) -> str:
+    """As "#rrggbb"."""
+    return _COLOURS[(label_value - 1) % len(_COLOURS)]
