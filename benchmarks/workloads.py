@@ -46,7 +46,7 @@ def open_bundle(name, *configs, **options):
 def hippocampus(data, device):
     part = open_bundle("hippocampus_uq", dataset_dir=data and f"{data}/Task04_Hippocampus", device=device)
     image = part("dataset")[0]["image"].as_tensor() if data else torch.randn(1, 36, 50, 36)
-    return Workload(part("network").eval(), image[None].to(device), part("roi_size"), (1,))
+    return Workload(part("network").eval(), image[None].to(device), part("windows").roi_size, (1,))
 
 
 def lesion_bundle(data, patient="patient26", **options):
@@ -58,7 +58,14 @@ def lesions(data, device, patient="patient26"):
     part = lesion_bundle(data, patient, device=device)
     image = part("dataset")[0]["image"].as_tensor() if data else torch.randn(len(part("spec").channels), 64, 76, 64)
     sizes = (4, 8, 16) if device == "cpu" else (16, 64, 256)
-    return Workload(part("network").eval(), image[None].to(device), part("roi_size"), sizes, "sigmoid", part("overlap"))
+    return Workload(
+        part("network").eval(),
+        image[None].to(device),
+        part("windows").roi_size,
+        sizes,
+        "sigmoid",
+        part("windows").overlap,
+    )
 
 
 def lesion_block(data, device):

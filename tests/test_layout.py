@@ -7,7 +7,7 @@ import monai_uq
 PACKAGE = Path(monai_uq.__file__).parent
 # Each may import only from those after it.
 LAYERS = [
-    *("__main__", "cli", "demo", "viewer", "study", "label", "overlay", "engines", "handlers", "transforms"),
+    *("__main__", "cli", "demo", "viewer", "studies", "label", "overlay", "engines", "handlers", "transforms"),
     *("workflow", "models", "training", "report", "calibration", "prediction", "cases", "io"),
     *("inferers", "losses", "networks", "metrics", "shapes", "uncertainty", "base", "upstream", "_version"),
 ]

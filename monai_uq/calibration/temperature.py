@@ -10,7 +10,7 @@ from scipy.interpolate import CubicSpline
 from monai_uq.inferers.windows import without_metadata
 from monai_uq.io.runs import KIND_KEY
 from monai_uq.prediction.maps import REDUCTION_KEY, tagged
-from monai_uq.prediction.voxels import ENTROPIES, VARIANCES
+from monai_uq.prediction.voxels import ENTROPIES, VARIANCES, VoxelPrediction
 from monai_uq.uncertainty.activation import Activation
 from monai_uq.uncertainty.moments import entropy, total_variance
 
@@ -25,6 +25,15 @@ def scale_temperature(probabilities: torch.Tensor, activation: Activation, tempe
     if activation == "sigmoid":
         return powers / (powers + (1 - probabilities) ** (1 / temperature))
     return powers / powers.sum(dim=0, keepdim=True)
+
+
+def scale_prediction(prediction: VoxelPrediction, temperature: float) -> dict[str, MetaTensor]:
+    """Those of its maps that a temperature changes."""
+    maps = {name: map_ for name in ("prob", *VARIANCES, *ENTROPIES) if (map_ := prediction.map(name)) is not None}
+    if prediction.top_classes is None:
+        return scale_maps(maps, temperature)
+    totals = [prediction.top_classes.total_variance(one).view(prediction.frame.shape) for one in (1, temperature)]
+    return _stretched(maps, list(VARIANCES), *totals)
 
 
 def scale_maps(maps: Mapping[str, MetaTensor], temperature: float) -> dict[str, MetaTensor]:

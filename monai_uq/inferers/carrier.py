@@ -27,6 +27,14 @@ def with_meta_of(inputs: torch.Tensor, output: torch.Tensor) -> MetaTensor:
     return MetaTensor(output).copy_meta_from(source)
 
 
+def carried_to_cpu(prediction: MetaTensor) -> MetaTensor:
+    """The prediction and the maps that it carries."""
+    moved = MetaTensor(prediction.as_tensor().cpu()).copy_meta_from(prediction)
+    carried = moved.meta[RESULT_KEY]
+    moved.meta[RESULT_KEY] = {name: part.cpu() if torch.is_tensor(part) else part for name, part in carried.items()}
+    return moved
+
+
 def carry(result: UncertaintyResult, prediction: MetaTensor, sampling: dict[str, Any]) -> MetaTensor:
     """Store ``result`` and its ``sampling`` in the metadata of ``prediction``, where decollation splits it by case."""
     words = {name: getattr(result, name) for name in ("activation", "variance_of", "source", "reduction")}

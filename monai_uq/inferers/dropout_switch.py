@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-import numpy as np
 import torch
 from torch import nn
 from torch.nn import functional
@@ -19,7 +18,7 @@ from monai_uq.inferers.dropout import (
     find_places_for_dropout,
     require_switchable,
 )
-from monai_uq.inferers.kernels import cheap_dropout, suits_cheap_dropout
+from monai_uq.inferers.masks import StratifiedMasks
 from monai_uq.inferers.network_state import evaluating, modules_of
 from monai_uq.upstream.torch_internals import is_compiled
 
@@ -31,6 +30,8 @@ _FUNCTIONS = {
     functional.alpha_dropout,
     functional.feature_alpha_dropout,
 }
+# The axes of a batch that they take.
+_OF_CHANNELS = {functional.dropout1d: 3, functional.dropout2d: 4, functional.dropout3d: 5}
 _OTHER_DRAWS = {"bernoulli", "bernoulli_", "normal", "normal_", "uniform_", "rand", "randn", "rand_like", "randn_like"}
 
 
@@ -42,6 +43,7 @@ class DropoutSwitch(TorchFunctionMode):
         draws: how often dropout has run. TorchScript's cannot be counted.
         draws_shared: whether a network has drawn for a whole batch at once, as when its weights are dropped.
         scripted: TorchScript's dropout layers, whose flags are set.
+        masks: serves torch's four plain kinds of dropout. Without it, and for any other kind, each draw is independent.
     """
 
     def __init__(self) -> None:
@@ -52,14 +54,18 @@ class DropoutSwitch(TorchFunctionMode):
         self.draws_shared = False
         self._on = True
         self._first_pass: tuple[int, set[torch.Size]] | None = None
-        self._bits = np.random.SFC64(torch.initial_seed())
+        self.masks: StratifiedMasks | None = None
 
     def __torch_function__(self, function: Callable, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function in _FUNCTIONS and 0 < kwargs["p"] < 1:
             self.draws += 1
             self._note_draw(args[0])
-            if function is functional.dropout and self._on and suits_cheap_dropout(args[0]):
-                return cheap_dropout(args[0], kwargs["p"], self._bits)
+            values, masks = args[0], self.masks
+            if self._on and masks and type(values) is torch.Tensor and masks.can_serve(values):
+                if function is functional.dropout:
+                    return masks.drop(values, kwargs["p"])
+                if _OF_CHANNELS.get(function) == values.dim():
+                    return masks.drop_channels(values, kwargs["p"])
             # In place it could spoil the window for the next sample.
             kwargs = kwargs | {"training": self._on, "inplace": False}
         output = function(*args, **kwargs or {})

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from monai_uq.inferers.mc_dropout import MCDropoutInferer
+from monai_uq.inferers.mc_dropout import NUM_SAMPLES, MCDropoutInferer
 from monai_uq.inferers.tally import SampleStatistics
 from monai_uq.inferers.windows import Statistics
 from monai_uq.networks.kendall_gal import split_mean_and_std
@@ -25,7 +25,7 @@ class KendallGalInferer(MCDropoutInferer):
 
     def __init__(
         self,
-        num_samples: int = 20,
+        num_samples: int = NUM_SAMPLES,
         inferer: Callable | None = None,
         activation: Activation = "softmax",
         seed: int | None = None,
@@ -33,6 +33,9 @@ class KendallGalInferer(MCDropoutInferer):
         output_key: int | str | None = None,
     ) -> None:
         super().__init__(num_samples, inferer, activation, seed, from_logits=True, output_key=output_key)
+
+    def obstacle_to_top_classes(self) -> str:
+        return "the network has a variance head"
 
     def _check_output(self, output: torch.Tensor, network: Any, is_activated: bool | None) -> None:
         check_output(split_mean_and_std(output)[0], self.activation, from_logits=True)
@@ -56,5 +59,5 @@ class _LogitStatistics(SampleStatistics):
         self.variances.update(std.square())
         self.means.update(mean)
 
-    def statistics(self) -> Statistics:
-        return super().statistics() | {"aleatoric": self.variances.mean, "epistemic": self.means.variance}
+    def statistics(self, vote_variance: float = 1) -> Statistics:
+        return super().statistics(vote_variance) | {"aleatoric": self.variances.mean, "epistemic": self.means.variance}

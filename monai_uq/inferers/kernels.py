@@ -4,7 +4,6 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 import torch
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
@@ -12,7 +11,6 @@ from torch.overrides import TorchFunctionMode
 from monai_uq.upstream.torch_internals import fused_transposed_convolution
 
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
-_MIN_CHEAP_MASK, _MASK_BLOCK = 1 << 15, 1 << 18
 
 
 class FastKernels(TorchFunctionMode):
@@ -85,23 +83,6 @@ def _is_same(first: Any, second: Any) -> bool:
     if torch.is_tensor(first) and torch.is_tensor(second):
         return torch.equal(first, second)
     return not (torch.is_tensor(first) or torch.is_tensor(second)) and first == second
-
-
-def suits_cheap_dropout(values: Any) -> bool:
-    return type(values) is torch.Tensor and values.is_cpu and values.numel() >= _MIN_CHEAP_MASK
-
-
-def cheap_dropout(values: torch.Tensor, rate: float, bits: np.random.BitGenerator) -> torch.Tensor:
-    """Element-wise dropout of a CPU tensor from 16 random bits a value, which meet ``rate`` to within 1e-5."""
-    values = values if values.is_contiguous(memory_format=_format_of(values)) else values.contiguous()
-    output, dropped = torch.empty_like(values), min(round(rate * 65536), 65535)
-    sources, targets = (part.as_strided((part.numel(),), (1,)).split(_MASK_BLOCK) for part in (values, output))
-    # Block by block, the mask stays in the cache.
-    for source, target in zip(sources, targets, strict=True):
-        kept = bits.random_raw(-(-len(source) // 4)).view(np.uint16)[: len(source)] >= dropped
-        target.copy_(torch.from_numpy(kept.view(np.uint8)))
-        torch.addcmul(source.new_zeros(()), source, target, value=1 / (1 - dropped / 65536), out=target)
-    return output
 
 
 def _format_of(values: torch.Tensor) -> torch.memory_format:

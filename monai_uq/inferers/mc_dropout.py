@@ -4,15 +4,21 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
+import torch
+
 from monai_uq.base.errors import InputError
+from monai_uq.base.settings import is_on
 from monai_uq.inferers.dropout import explain_no_dropout
 from monai_uq.inferers.dropout_switch import dropout_on
+from monai_uq.inferers.masks import StratifiedMasks
 from monai_uq.inferers.passes import ForwardPasses
 from monai_uq.inferers.sampling import SamplingInferer, require_several
 from monai_uq.inferers.screen import CertaintyCheck
 from monai_uq.inferers.views import Augmentation
 from monai_uq.uncertainty.activation import Activation
 from monai_uq.uncertainty.result import Reduction
+
+NUM_SAMPLES = 10
 
 
 class MCDropoutInferer(SamplingInferer):
@@ -37,14 +43,16 @@ class MCDropoutInferer(SamplingInferer):
         reduction: "summary" or "trace" keeps one variance a voxel in place of one a class, which bounds the memory.
         sample_batch_size: the samples that share one pass. By default it is fitted to the size of the windows.
         tolerance: makes sampling adaptive. Each window first gets one pass without dropout. If no predictive
-            variance in it reaches this, it keeps that pass and has no epistemic variance. 0.08 is measured.
+            variance in it reaches this, it keeps that pass, and its epistemic variance is estimated. 0.08 is measured.
+        stratified: drop each unit in its fair share of the samples, which about halves the samples that are needed.
+            Each mask has dropout's own distribution either way. False draws them independently, as in the paper.
     """
 
     draws_in_network = True
 
     def __init__(
         self,
-        num_samples: int = 20,
+        num_samples: int = NUM_SAMPLES,
         inferer: Callable | None = None,
         activation: Activation = "softmax",
         seed: int | None = None,
@@ -57,6 +65,7 @@ class MCDropoutInferer(SamplingInferer):
         reduction: Reduction = "diagonal",
         sample_batch_size: int | None = None,
         tolerance: float | None = None,
+        stratified: bool = True,
     ) -> None:
         shared = inferer, activation, seed, entropy, from_logits, output_key, reduction, sample_batch_size
         super().__init__(require_several(num_samples), *shared)
@@ -67,14 +76,20 @@ class MCDropoutInferer(SamplingInferer):
             raise InputError(f"added_dropout is {added_dropout!r}, but must be a rate between 0 and 1, or None.")
         self.augmentation = augmentation
         self.added_dropout = added_dropout
+        self.stratified = is_on(stratified)
+
+    def sampling(self, num_members: int) -> dict[str, Any]:
+        return super().sampling(num_members) | {"masks": "stratified" if self.stratified else "independent"}
 
     def _prepare(
         self, members: list[Any], stack: ExitStack, new_passes: Callable
     ) -> tuple[ForwardPasses, CertaintyCheck | None]:
         switch = stack.enter_context(dropout_on(members, self.added_dropout))
+        if self.stratified:
+            switch.masks = StratifiedMasks(self.num_samples, torch.initial_seed())
         screen = CertaintyCheck(new_passes(switch.networks), switch.paused, self.tolerance) if self.tolerance else None
         return new_passes(
-            switch.networks, first_pass=switch.must_draw, draws_shared=lambda: switch.draws_shared
+            switch.networks, first_pass=switch.must_draw, draws_shared=lambda: switch.draws_shared, masks=switch.masks
         ), screen
 
     def _conclude(self, members: list[Any], samples_differ: bool) -> None:

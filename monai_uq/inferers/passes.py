@@ -11,6 +11,7 @@ import torch
 from monai_uq.base.errors import InputError, SamplingError
 from monai_uq.inferers.kernels import FastKernels, SharedLayers
 from monai_uq.inferers.last_activation import LastActivation
+from monai_uq.inferers.masks import StratifiedMasks
 from monai_uq.inferers.network_state import modules_of
 from monai_uq.inferers.views import View
 from monai_uq.inferers.windows import Run, without_metadata
@@ -33,6 +34,7 @@ class ForwardPasses:
         any_batch: whether batches may be split, and their memory layout changed.
         first_pass: watches the first pass of each network, given the network and the number of images.
         draws_shared: says whether the samples of one pass would share a random draw.
+        masks: is told which samples each pass holds.
     """
 
     def __init__(
@@ -44,10 +46,11 @@ class ForwardPasses:
         any_batch: bool,
         first_pass: Callable[[Any, int], AbstractContextManager] = lambda *_: nullcontext(),
         draws_shared: Callable[[], bool] = lambda: False,
+        masks: StratifiedMasks | None = None,
     ) -> None:
         self.networks, self.output_key = networks, output_key
         self.first_pass, self.check_output = first_pass, check_output
-        self.draws_shared = draws_shared
+        self.draws_shared, self.masks = draws_shared, masks
         self.any_batch = self.tuned = any_batch and not any(map(_mixes_its_batch, modules_of(networks)))
         self.batch_size = batch_size if self.any_batch else 1
         self.max_images: float = math.inf
@@ -60,6 +63,8 @@ class ForwardPasses:
             done = 0
             while done < len(views):
                 batch = views[done : done + self._samples_a_pass(image)]
+                if self.masks:
+                    self.masks.begin_pass(range(done, done + len(batch)), len(batch) * len(image))
                 try:
                     outputs = self._run(index, torch.cat([view.apply(image) for view in batch]), run)
                 except Exception as error:  # A network that wants one layout or batch size may raise anything.
@@ -71,6 +76,7 @@ class ForwardPasses:
                 done += len(batch)
                 for view, output in zip(batch, outputs.chunk(len(batch)), strict=True):
                     yield index, view, view.undo(output)
+                del outputs, output
             self.shared[index].forget()
 
     def _samples_a_pass(self, image: torch.Tensor) -> int:

@@ -1,11 +1,12 @@
 """What every source of samples shares: its arguments, and the way from an image to one result."""
 
+import logging
 import math
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
-from typing import Any, get_args
+from typing import Any, TypeVar, get_args
 
 import torch
 from monai.data import MetaTensor
@@ -17,15 +18,22 @@ from monai_uq.base.settings import is_on, settings_of
 from monai_uq.inferers.carrier import carry, with_meta_of
 from monai_uq.inferers.network_state import as_members, evaluating, private_random_state
 from monai_uq.inferers.passes import ForwardPasses
-from monai_uq.inferers.screen import CertaintyCheck
+from monai_uq.inferers.screen import CertaintyCheck, estimate_unsampled
+from monai_uq.inferers.slabs import SlabWindows
 from monai_uq.inferers.stream import SampleStream
 from monai_uq.inferers.tally import SampleStatistics
+from monai_uq.inferers.top_tally import TopClassStatistics
 from monai_uq.inferers.views import Augmentation, View
 from monai_uq.inferers.windows import Statistics, Windows
 from monai_uq.networks.kendall_gal import refuse_variance_head
 from monai_uq.uncertainty.activation import Activation, check_output, to_logits
-from monai_uq.uncertainty.moments import decompose
+from monai_uq.uncertainty.moments import decompose, require_finite, total_variance
 from monai_uq.uncertainty.result import BY_PRODUCTS, Reduction, UncertaintyResult
+from monai_uq.uncertainty.top_classes import TopClassResult
+
+logger = logging.getLogger(__name__)
+
+Output = TypeVar("Output")
 
 
 class SamplingInferer(Inferer):
@@ -70,14 +78,38 @@ class SamplingInferer(Inferer):
 
         With ``from_logits=False`` it is the mean probability itself, as from the network.
         """
-        result = self._sample(inputs, network, Windows(self.inferer, *args, **kwargs))
-        prediction = result.mean.clone() if self.from_logits is False else to_logits(result.mean, self.activation)
-        return carry(result, with_meta_of(inputs, prediction), self.sampling(len(as_members(network))))
+
+        def infer(windows: Windows) -> MetaTensor:
+            result = self._sample(inputs, network, windows)
+            prediction = result.mean.clone() if self.from_logits is False else to_logits(result.mean, self.activation)
+            return carry(result, with_meta_of(inputs, prediction), self.sampling(len(as_members(network))))
+
+        return _within_memory(infer, Windows(self.inferer, *args, **kwargs), inputs)
 
     def predict(self, inputs: torch.Tensor, network: Any, *args: Any, **kwargs: Any) -> UncertaintyResult:
         """Mean, aleatoric and epistemic maps, each (B, K, *spatial), and MetaTensors if ``inputs`` is one."""
-        result = self._sample(inputs, network, Windows(self.inferer, *args, **kwargs))
+        result = _within_memory(partial(self._sample, inputs, network), Windows(self.inferer, *args, **kwargs), inputs)
         return result.apply(lambda map_: with_meta_of(inputs, map_)) if isinstance(inputs, MetaTensor) else result
+
+    def obstacle_to_top_classes(self) -> str:
+        """Why :meth:`predict_top_classes` cannot be used, or nothing if it can."""
+        if self.activation != "softmax":
+            return "the classes are those of a sigmoid"
+        if self.entropy:
+            return "the entropy is asked for"
+        return "" if Windows(self.inferer).slides else "the inferer is no SlidingWindowInferer"
+
+    def predict_top_classes(self, inputs: torch.Tensor, network: Any, num_classes: int) -> TopClassResult:
+        """Of one image (1, C, *spatial), in memory that does not grow with the classes. It lies on the CPU."""
+        windows = SlabWindows(self.inferer, num_classes)  # type: ignore[arg-type]
+        maps = self._statistics(inputs, network, windows, partial(TopClassStatistics, self.from_logits is not False))
+        require_finite(maps["epistemic"])
+        slabs, num_members = windows.slabs, len(as_members(network))
+        if self.tolerance:
+            total = slabs.top.total_variance().view_as(maps["epistemic"])
+            estimate_unsampled(maps, total, self.num_samples * num_members, self.tolerance)
+        maps = {name: map_[0] for name, map_ in maps.items()}
+        return TopClassResult(slabs.top, slabs.votes, maps, self._source(num_members))
 
     def sampling(self, num_members: int) -> dict[str, Any]:
         """What decides the samples of so many networks, apart from the seed. A calibration holds for these alone."""
@@ -90,10 +122,19 @@ class SamplingInferer(Inferer):
             "augmentation": settings_of(self.augmentation and vars(self.augmentation)),
         }
 
-    @torch.no_grad()
     def _sample(self, inputs: torch.Tensor, network: Any, windows: Windows) -> UncertaintyResult:
         if not isinstance(inputs, torch.Tensor):
             raise InputError(f"The input is a {type(inputs).__name__}. Pass a tensor of shape (B, C, *spatial).")
+        statistics = self._statistics(inputs, network, windows, partial(self._new_tally, math.prod(inputs.shape[2:])))
+        num_members = len(as_members(network))
+        if self.tolerance:
+            total = total_variance(statistics["mean"], self.activation, self.reduction)
+            estimate_unsampled(statistics, total, self.num_samples * num_members, self.tolerance)
+        extras: dict = {name: statistics.pop(name, None) for name in BY_PRODUCTS}
+        return replace(self._decompose(statistics), source=self._source(num_members), **extras)
+
+    @torch.no_grad()
+    def _statistics(self, inputs: torch.Tensor, network: Any, windows: Windows, new_tally: Callable) -> Statistics:
         members = as_members(network)
         if not members:
             raise InputError("The list of networks is empty. Pass a network, or two or more.")
@@ -109,14 +150,13 @@ class SamplingInferer(Inferer):
                 any_batch=windows.any_batch,
             )
             passes, screen = self._prepare(members, stack, new_passes)
-            stream = SampleStream(windows, passes, partial(self._new_tally, math.prod(inputs.shape[2:])), screen)
+            stream = SampleStream(windows, passes, new_tally, screen)
             if self.augmentation is None:
                 statistics = stream.statistics(inputs, [View()] * self.num_samples)
             else:
                 statistics = stream.augmented_statistics(inputs, self.augmentation, self.num_samples)
         self._conclude(members, bool(stream.samples_differ))
-        extras: dict = {name: statistics.pop(name, None) for name in BY_PRODUCTS}
-        return replace(self._decompose(statistics), source=self._source(len(members)), **extras)
+        return statistics
 
     def _prepare(
         self, members: list[Any], stack: ExitStack, new_passes: Callable
@@ -149,6 +189,18 @@ class SamplingInferer(Inferer):
 
     def _decompose(self, statistics: Statistics) -> UncertaintyResult:
         return decompose(self.activation, **statistics, reduction=self.reduction)
+
+
+def _within_memory(infer: Callable[[Windows], Output], windows: Windows, inputs: torch.Tensor) -> Output:
+    """If the whole image's maps do not fit on the GPU, it only runs the windows."""
+    try:
+        return infer(windows)
+    except torch.OutOfMemoryError:
+        smaller = windows.blending_on_the_cpu(inputs)
+        if smaller is None:
+            raise
+    logger.warning("The GPU's memory ran out, so the windows are blended on the CPU.")
+    return infer(smaller)
 
 
 def require_several(num_samples: int) -> int:

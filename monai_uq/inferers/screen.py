@@ -1,38 +1,92 @@
-"""Adaptive sampling's first look at each window."""
+"""Adaptive sampling: a first look at each window, and an estimate for those that then get no samples."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
 
 import torch
 
 from monai_uq.inferers.passes import ForwardPasses
 from monai_uq.inferers.tally import SampleStatistics
 from monai_uq.inferers.views import View
-from monai_uq.inferers.windows import Run, Statistics
+from monai_uq.inferers.windows import Box, Run, Statistics
+
+# Of a voxel at which eight windows meet, if one of them was sampled.
+_LEAST_SAMPLED_SHARE = 1 / 8
 
 
-@dataclass(frozen=True)
 class CertaintyCheck:
     """One pass without dropout. Where the network is certain, that lies as near the mean as about ten samples do.
 
-    Attributes:
+    Args:
         passes: runs the networks.
         pause: holds their dropout off.
         tolerance: the predictive variance, of any class at any voxel, from which a window is doubtful.
     """
 
-    passes: ForwardPasses
-    pause: Callable[[], AbstractContextManager]
-    tolerance: float
+    def __init__(self, passes: ForwardPasses, pause: Callable[[], AbstractContextManager], tolerance: float) -> None:
+        self.passes, self.pause, self.tolerance = passes, pause, tolerance
+        self._blank: tuple[torch.Tensor, Statistics] | None = None
 
-    def __call__(self, image: torch.Tensor, run: Run, tally: SampleStatistics) -> tuple[Statistics, torch.Tensor]:
-        """The statistics of windows (B, C, *spatial) if they get no samples, and (B,) whether each needs them."""
+    def __call__(
+        self, image: torch.Tensor, run: Run, new_tally: Callable[[], SampleStatistics], regions: Sequence[Box]
+    ) -> tuple[Statistics, torch.Tensor]:
+        """The statistics of windows (B, C, *spatial) if they get no samples, and (B,) whether each needs them.
+
+        Args:
+            regions: of each window, the part for which it answers. Without any, each answers for all its voxels.
+        """
+        statistics = self._statistics(image, run, new_tally)
+        mean = statistics["mean"]
+        variances = (mean * (1 - mean)).amax(dim=1)
+        if regions and variances.shape[1:] == image.shape[2:]:
+            largest = torch.stack(
+                [variance[region].amax() for variance, region in zip(variances, regions, strict=True)]
+            )
+        else:
+            largest = variances.reshape(len(image), -1).amax(dim=1)
+        # Written so that a NaN counts as doubt.
+        return statistics | {"samples_spent": torch.zeros_like(mean[:, :1])}, ~(largest < self.tolerance)
+
+    def _statistics(self, image: torch.Tensor, run: Run, new_tally: Callable[[], SampleStatistics]) -> Statistics:
+        """Windows of nothing but the background, as around a stripped brain, are all one."""
+        values = image.reshape(*image.shape[:2], -1)
+        is_blank = (values == values[..., :1]).flatten(1).all(dim=1)
+        if not (self.passes.any_batch and is_blank.any()):
+            return self._plain_pass(image, run, new_tally())
+        if self._blank is None:
+            self._blank = image[is_blank][:1], self._plain_pass(image[is_blank][:1], run, new_tally())
+        blank, of_blank = self._blank
+        statistics = {name: part.repeat_interleave(len(image), dim=0) for name, part in of_blank.items()}
+        others = (image != blank).flatten(1).any(dim=1)
+        if others.any():
+            for name, part in self._plain_pass(image[others], run, new_tally()).items():
+                statistics[name][others] = part
+        return statistics
+
+    def _plain_pass(self, image: torch.Tensor, run: Run, tally: SampleStatistics) -> Statistics:
         with self.pause():
             for _, _, output in self.passes.samples(image, run, [View()]):
                 tally.update(output)
-        statistics = tally.statistics()
-        mean = statistics["mean"]
-        # Written so that a NaN counts as doubt.
-        doubtful = ~((mean * (1 - mean)).flatten(1).amax(dim=1) < self.tolerance)
-        return statistics | {"samples_spent": torch.zeros_like(mean[:, :1])}, doubtful
+        return tally.statistics()
+
+
+def estimate_unsampled(statistics: Statistics, total: torch.Tensor, num_samples: int, tolerance: float) -> None:
+    """Add, in place, what the windows without samples would have given to the blended maps (B, C, *spatial).
+
+    By the delta method, a logit of variance s² gives its probability an epistemic variance of s² times the squared
+    ``total`` variance, and a mutual information of s² / 2 times that total. s² is fitted to the case's own sampled
+    voxels that are as certain as the unsampled ones.
+    """
+    sampled = (statistics["samples_spent"] / num_samples).clamp(0, 1)
+    shapes = {"epistemic": total.square()}
+    if "mutual_information" in statistics:
+        is_summed = statistics["mutual_information"].shape[1] != total.shape[1]
+        shapes["mutual_information"] = total.sum(dim=1, keepdim=True) if is_summed else total
+    certain = sampled * (total.amax(dim=1, keepdim=True) < tolerance)
+    within_case = tuple(range(1, total.dim()))
+    for name, shape in shapes.items():
+        measured = statistics[name]
+        found, expected = ((part * certain).sum(within_case, keepdim=True) for part in (measured, sampled * shape))
+        # Where a voxel has samples from another window, those say more than the fit.
+        measured += (1 - sampled) * (measured + (1 - sampled) * shape * found / expected.clamp(min=1e-30))
+    statistics["disagreement"].div_(sampled.clamp(min=_LEAST_SAMPLED_SHARE)).clamp_(max=1)

@@ -11,7 +11,10 @@ from monai_uq.base.errors import InputError
 from monai_uq.inferers.passes import ForwardPasses
 from monai_uq.inferers.screen import CertaintyCheck
 from monai_uq.inferers.views import Augmentation, FlipAgreement, View
-from monai_uq.inferers.windows import Run, Statistics, Windows
+from monai_uq.inferers.windows import Box, Run, Statistics, Windows
+
+# Values at once.
+_MAX_COMPARED = 1 << 22
 
 
 class SampleStream:
@@ -33,7 +36,7 @@ class SampleStream:
     def statistics(
         self, inputs: torch.Tensor, views: Sequence[View], agreement: FlipAgreement | None = None
     ) -> Statistics:
-        return self.windows.statistics(inputs, partial(self._summarize, views=views, agreement=agreement))
+        return self.windows.statistics(inputs, partial(self._summarize, inputs, views, agreement))
 
     def augmented_statistics(self, inputs: torch.Tensor, augmentation: Augmentation, count: int) -> Statistics:
         if len(inputs) == 1:
@@ -67,11 +70,17 @@ class SampleStream:
             )
 
     def _summarize(
-        self, image: torch.Tensor, run: Run, views: Sequence[View], agreement: FlipAgreement | None
+        self,
+        inputs: torch.Tensor,
+        views: Sequence[View],
+        agreement: FlipAgreement | None,
+        image: torch.Tensor,
+        run: Run,
+        boxes: Sequence[Box],
     ) -> Statistics:
         if self.screen is None:
             return self._sample(image, run, views, agreement)
-        statistics, doubtful = self.screen(image, run, self.new_tally())
+        statistics, doubtful = self.screen(image, run, self.new_tally, self.windows.heaviest_parts(inputs, boxes))
         if not self.samples_differ:
             # A network whose dropout does not work must not pass for certain.
             doubtful[0] = True
@@ -85,27 +94,35 @@ class SampleStream:
     def _sample(
         self, image: torch.Tensor, run: Run, views: Sequence[View], agreement: FlipAgreement | None
     ) -> Statistics:
-        tally, first, unflipped = self.new_tally(), None, None
+        tally, shape, first, unflipped = self.new_tally(), None, None, None
         for index, view, sample in self.passes.samples(image, run, views):
-            if first is None:
-                first = sample
-            elif sample.shape != first.shape:
+            if shape is None:
+                shape, first = sample.shape, sample
+                if agreement and sample.dim() > 2 and any(view.flips for view in views):
+                    unflipped = tally.masks(sample)
+            elif sample.shape != shape:
                 raise InputError(
-                    f"Network {index} returns the shape {tuple(sample.shape)}, but network 0 {tuple(first.shape)}. "
+                    f"Network {index} returns the shape {tuple(sample.shape)}, but network 0 {tuple(shape)}. "
                     "An ensemble's members must predict the same classes."
                 )
-            elif self.samples_differ is not True:
+            elif first is not None:
                 # Reading the answer from a GPU would stall it.
                 differ = _differ(sample, first)
                 self.samples_differ = bool(differ) if differ.is_cpu else differ | self.samples_differ
-            if agreement and index == 0 and len(view.flips) == 1 and sample.dim() > 2:
-                unflipped = tally.masks(first) if unflipped is None else unflipped
+            if agreement and unflipped is not None and index == 0 and len(view.flips) == 1:
                 agreement.update(view, tally.masks(sample), unflipped)
             tally.update(sample)
-        return tally.statistics()
+            # A hundred classes' logits are too large to hold during the next pass.
+            first = None if self.samples_differ is True else first
+            del sample
+        return tally.statistics(self.passes.masks.vote_variance if self.passes.masks else 1)
 
 
 def _differ(sample: torch.Tensor, first: torch.Tensor) -> torch.Tensor:
     """Beyond the rounding between batches. Outputs are compared: saturated probabilities rightly have no variance."""
-    others = [0, *range(2, first.dim())]
-    return ~((sample - first).abs().amax(others) <= 1e-5 * first.abs().amax(others)).all()
+    others, pairs = [0, *range(2, first.dim())], [(sample, first)]
+    if first.is_cpu and first.dim() > 2:
+        pairs = list(zip(*(part.chunk(1 + part.numel() // _MAX_COMPARED, dim=2) for part in pairs[0]), strict=True))
+    change = torch.stack([(one - other).abs_().amax(others) for one, other in pairs]).amax(dim=0)
+    size = torch.maximum(first.amax(others), -first.amin(others))
+    return ~(change <= 1e-5 * size).all()

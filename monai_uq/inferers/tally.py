@@ -24,11 +24,16 @@ class SampleStatistics:
         self.moments.update(probabilities)
         self.votes.update(probabilities)
 
-    def statistics(self) -> Statistics:
+    def statistics(self, vote_variance: float = 1) -> Statistics:
+        """``vote_variance`` is that of :meth:`LabelVotes.disagreement`."""
         statistics = self.moments.statistics()
         epistemic = reduce_variance(statistics["epistemic"], self.activation, self.reduction, dim=1)
         votes = self.votes.shares(self.num_voxels)
-        return statistics | {"epistemic": epistemic, "disagreement": self.votes.disagreement, "votes": votes}
+        return statistics | {
+            "epistemic": epistemic,
+            "disagreement": self.votes.disagreement(vote_variance),
+            "votes": votes,
+        }
 
     def masks(self, output: torch.Tensor) -> torch.Tensor:
         """Where each class is predicted."""

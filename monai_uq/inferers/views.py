@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 import nibabel as nib
+import numpy as np
 import torch
 from monai.data import MetaTensor
 from monai.data.utils import to_affine_nd
@@ -111,9 +112,12 @@ class Augmentation:
         std, mean = (part.cpu() for part in torch.std_mean(values, dim=2, correction=0))
         flips = itertools.cycle([part for size in range(len(axes) + 1) for part in itertools.combinations(axes, size)])
         # A generator of their own keeps the views apart from the noise that earlier windows have drawn.
-        views, generator = [View()], torch.Generator().manual_seed(torch.initial_seed())
-        for flipped in itertools.islice(flips, 1, count):
-            contrast, brightness = self.intensity * (2 * torch.rand(2, *std.shape, generator=generator) - 1)
+        views, rng = [View()], np.random.default_rng(torch.initial_seed())
+        # A Latin hypercube: each change falls once into each of count - 1 equal bins.
+        bins = rng.random((count - 1, 2, *std.shape)).argsort(axis=0)
+        changes = torch.from_numpy((bins + rng.random(bins.shape)) / max(count - 1, 1)).float()
+        for flipped, change in zip(itertools.islice(flips, 1, count), changes, strict=True):
+            contrast, brightness = self.intensity * (2 * change - 1)
             intensity = (1 + contrast, brightness * std - contrast * mean, self.noise * std)
             dimensions = tuple(2 + visible.index(axis) for axis in flipped)
             swaps = self.swaps if left_right in flipped else {}

@@ -5,7 +5,7 @@ and shrink the variance, so each window is sampled on its own and its statistics
 """
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -17,6 +17,7 @@ from monai.inferers import (
     SlidingWindowInferer,
     SlidingWindowInfererAdapt,
 )
+from monai.utils import ensure_tuple_rep, fall_back_tuple
 
 from monai_uq.base.errors import SamplingError
 from monai_uq.inferers.averaging import WatchedNetwork
@@ -25,12 +26,13 @@ from monai_uq.inferers.averaging import WatchedNetwork
 Run = Callable[[torch.Tensor, Any], Any]
 # Maps (B, *, *spatial) that may be averaged between windows, and what makes them of an image.
 Statistics = dict[str, torch.Tensor]
-Summarizer = Callable[[torch.Tensor, Run], Statistics]
+Box = tuple[slice, ...]
+# It is told where each window lies, if that is known.
+Summarizer = Callable[[torch.Tensor, Run, Sequence[Box]], Statistics]
 
 # These only average what the network returns. A subclass with a __call__ of its own may do anything.
-_AVERAGING_CALLS = [
-    kind.__call__ for kind in (SimpleInferer, SlidingWindowInferer, SlidingWindowInfererAdapt, SliceInferer)
-]
+_SLIDING_CALLS = [SlidingWindowInferer.__call__, SlidingWindowInfererAdapt.__call__]
+_AVERAGING_CALLS = [*_SLIDING_CALLS, SimpleInferer.__call__, SliceInferer.__call__]
 
 
 class Windows:
@@ -39,6 +41,7 @@ class Windows:
     Attributes:
         inside: whether each window is sampled, or the inferer as a whole.
         any_batch: whether a network may be run on any batch of the images, as no further argument is tied to them.
+        slides: whether the inferer is MONAI's own sliding window, and can say where each window lies.
         refuses_averaging: whether an inferer that is sampled as a whole must still be checked for averaging.
         devices: any other than the input's on which the inferer runs its windows.
     """
@@ -47,6 +50,7 @@ class Windows:
         self.inferer, self.args, self.kwargs = inferer, args, kwargs
         self.inside = _only_averages(inferer) and "process_fn" not in kwargs
         self.any_batch = self.inside and not (args or kwargs or getattr(inferer, "with_coord", False))
+        self.slides = self.any_batch and type(inferer).__call__ in _SLIDING_CALLS
         self.refuses_averaging = False
         self.devices = [torch.device(inferer.sw_device)] if getattr(inferer, "sw_device", None) is not None else []
 
@@ -57,7 +61,29 @@ class Windows:
 
     def statistics(self, inputs: torch.Tensor, summarize: Summarizer) -> Statistics:
         """The maps of ``summarize`` over the whole of ``inputs``."""
-        return self._blend(inputs, summarize) if self.inside else summarize(inputs, self._run_inferer)
+        return self._blend(inputs, summarize) if self.inside else summarize(inputs, self._run_inferer, ())
+
+    def window_size(self, inputs: torch.Tensor) -> tuple[int, ...]:
+        """Of an inferer that slides."""
+        return tuple(fall_back_tuple(self.inferer.roi_size, inputs.shape[2:]))
+
+    def heaviest_parts(self, inputs: torch.Tensor, boxes: Sequence[Box]) -> list[Box]:
+        """Within each Gaussian window, the voxels to which no other's centre is nearer. Of other windows, nothing."""
+        if not (boxes and self.inferer.mode == "gaussian"):
+            return []
+        overlaps = ensure_tuple_rep(self.inferer.overlap, inputs.dim() - 2)
+        return [tuple(map(_nearest_part, box, inputs.shape[2:], overlaps)) for box in boxes]
+
+    def blending_on_the_cpu(self, inputs: torch.Tensor) -> "Windows | None":
+        """The same windows, still run where they are. None unless the inferer can blend elsewhere, and does not yet."""
+        if not (self.inside and isinstance(self.inferer, SlidingWindowInferer)):
+            return None
+        if torch.device(self.inferer.device or inputs.device).type == "cpu":
+            return None
+        moved = copy.copy(self)
+        moved.inferer = copy.copy(self.inferer)
+        moved.inferer.device = "cpu"
+        return moved
 
     def _blend(self, inputs: torch.Tensor, summarize: Summarizer) -> Statistics:
         inferer, before, after = self.inferer, None, None
@@ -66,13 +92,19 @@ class Windows:
             # Its own steps belong to each sample, not to their statistics.
             inferer, before, after = copy.copy(inferer), inferer.preprocessing, inferer.postprocessing
             inferer.preprocessing = inferer.postprocessing = inferer.output_keys = None
+        if self.slides:
+            inferer = copy.copy(inferer)
+            inferer.with_coord = True
 
         def summarize_window(window: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+            boxes = [tuple(place[2:]) for place in args[0]] if self.slides else []
+            args = () if self.slides else args
+
             def run(image: torch.Tensor, network: Callable) -> Any:
                 output = network(before(image) if before else image, *args, **kwargs)
                 return after(output) if after else output
 
-            statistics = summarize(without_metadata(window).to(inputs.dtype), run)
+            statistics = summarize(without_metadata(window).to(inputs.dtype), run, boxes)
             widths.update({name: statistic.shape[1] for name, statistic in statistics.items()})
             # One tensor, since buffered windows silently drop every output but the first.
             return torch.cat(list(statistics.values()), dim=1)
@@ -98,6 +130,14 @@ class Windows:
                 )
             self.refuses_averaging = False
         return output
+
+
+def _nearest_part(window: slice, image_size: int, overlap: float) -> slice:
+    """Along one axis. MONAI's windows start at even steps, and the last ends with the image."""
+    size = window.stop - window.start
+    step, last = max(int(size * (1 - overlap)), 1), max(image_size - size, 0)
+    to_previous, to_next = (window.start - 1) % step + 1, min(step, last - window.start)
+    return slice((size - to_previous) // 2 if window.start else 0, (size + to_next + 1) // 2 if to_next else size)
 
 
 def without_metadata(tensor: torch.Tensor) -> torch.Tensor:

@@ -5,12 +5,16 @@ import os
 from collections.abc import Sequence
 
 import numpy as np
+import psutil
 from monai.config import PathLike
 
 from monai_uq.base.errors import InputError
 
 MAX_VOXELS_VARIABLE = "MONAI_UQ_MAX_VOXELS"
-DEFAULT_MAX_VOXELS = 100_000_000
+# A CT from head to toe, 512x512x2000, has 524 million.
+DEFAULT_MAX_VOXELS = 600_000_000
+# Of the mean, the votes and the logits, when every class of every voxel is held.
+_BYTES_A_VALUE = 9
 _MIN_VOXEL_MM, _MAX_VOXEL_MM = 0.005, 100
 # Centimetres taken for millimetres make a factor of 10, and no scanner's protocol comes near it on every axis.
 _MAX_ZOOM = 8
@@ -24,6 +28,16 @@ def check_voxel_count(source: PathLike, sizes: Sequence[float], cause: str = "de
             f"{source}: {cause} {'x'.join(f'{size:.0f}' for size in sizes)} voxels, {count:,.0f} in all, over the "
             f"limit of {limit:,.0f}. If its size and voxel size are right, crop it, or raise the limit with the "
             f"environment variable {MAX_VOXELS_VARIABLE}."
+        )
+
+
+def check_memory_for_classes(source: PathLike, num_voxels: int, num_classes: int, cause: str) -> None:
+    """Refuse before any work if every class of every voxel must be held, for this ``cause``, and cannot be."""
+    needed, present = _BYTES_A_VALUE * num_voxels * num_classes, psutil.virtual_memory().total
+    if needed > present:
+        raise InputError(
+            f"{source}: its {num_voxels:,} voxels of {num_classes} classes need about {needed / 1e9:.0f} GB, and this "
+            f"machine has {present / 1e9:.0f}. Every class is held because {cause}. Change that, or crop the scan."
         )
 
 
@@ -66,5 +80,5 @@ def _max_voxels() -> float:
     except ValueError:
         limit = math.nan
     if not limit >= 1:
-        raise InputError(f"{MAX_VOXELS_VARIABLE} is {text!r}, but must be a number of voxels, such as 3e8.")
+        raise InputError(f"{MAX_VOXELS_VARIABLE} is {text!r}, but must be a number of voxels, such as 1e9.")
     return limit

@@ -51,9 +51,9 @@ class ServedCase:
         self.maps = {name: path for name, path in paths.items() if path.exists()}
         self.sums_rival_classes = False
         if isinstance(result.prediction, SampledPrediction) and result.prediction.activation == "softmax":
-            probabilities = result.prediction.sampled.probabilities
+            sampled = result.prediction.sampled
             self.sums_rival_classes = not first_counted_class(
-                len(probabilities), "softmax", probabilities.meta[REDUCTION_KEY]
+                sampled.num_classes, "softmax", sampled.frame.meta[REDUCTION_KEY]
             )
 
     def label(self) -> MetaTensor:

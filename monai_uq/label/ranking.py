@@ -9,7 +9,7 @@ from typing import Any
 
 from monai_uq.base.errors import describe_error
 from monai_uq.base.files import atomic_path
-from monai_uq.calibration.verdict import review_order
+from monai_uq.calibration.order import review_order
 from monai_uq.label.prediction import ServedCase
 from monai_uq.label.served import FORMAT_VERSION, ServedBundle
 

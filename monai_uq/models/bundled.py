@@ -19,6 +19,7 @@ from monai_uq.cases.finder import Images, cases_of_files, find_cases, find_label
 from monai_uq.cases.lesions import find_lesion_images, read_lesion_cases
 from monai_uq.cases.raters import one_per_rater
 from monai_uq.cases.short_axis import find_short_axis_images, read_short_axis_cases
+from monai_uq.cases.study_columns import with_study_columns
 from monai_uq.inferers.network_state import as_members
 from monai_uq.models.model import Assignment, Scan
 from monai_uq.models.pipeline import NetworkModel
@@ -26,14 +27,18 @@ from monai_uq.networks.surface_heads import find_surface_head
 from monai_uq.prediction.confidence import Measuring
 from monai_uq.prediction.final_label import FinalLabel
 from monai_uq.prediction.from_samples import SampledPrediction
+from monai_uq.prediction.from_top_classes import TopClassPrediction
 from monai_uq.prediction.prediction import CalibrationKey, Prediction
+from monai_uq.prediction.sampled import SampledMaps
 from monai_uq.prediction.surface import SurfacePrediction
+from monai_uq.prediction.top_class_maps import TopClassMaps
 from monai_uq.prediction.truth import truth_from_classes
 from monai_uq.prediction.unpacking import unpack
 from monai_uq.prediction.way_back import WayBack, steps_of
 from monai_uq.training.splits import select_cases
 from monai_uq.training.weights import ModelSpec
 from monai_uq.uncertainty.result import Reduction
+from monai_uq.uncertainty.top_classes import TopClassResult
 
 LESIONS, HEART, PICTURES = "stroke_lesion_uq", "cardiac_contour_ppca", "lung_nodule_uq"
 
@@ -65,6 +70,9 @@ class BundledModel(NetworkModel):
 
     def find(self, images: Images) -> list[Case]:
         """The cases to predict."""
+        return with_study_columns(self._find(images), images, self.channels)
+
+    def _find(self, images: Images) -> list[Case]:
         if not isinstance(images, str | OsPathLike | None):
             return cases_of_files(images, self._numbered_files)
         if self.spec.bundle == HEART:
@@ -85,7 +93,7 @@ class BundledModel(NetworkModel):
             cases = read_lesion_cases(data, self.channels, self.spec.settings["label_name"]).cases
         else:
             cases = read_decathlon(data, self.channels).cases
-        return select_cases(cases, self.split, section)
+        return with_study_columns(select_cases(cases, self.split, section), data, self.channels)
 
     def cases_to_predict(self, images: Images) -> Assignment:
         return Assignment(self, self.find(images))
@@ -130,6 +138,7 @@ class SegmentationModel(BundledModel):
     ) -> None:
         super().__init__(spec, network, preprocessing, inferer, **options)
         self.postprocessing, self.reduction, self.seed = postprocessing, reduction, inferer.seed
+        self.num_classes = len(spec.labels) - (inferer.activation == "sigmoid")
         of_every_scan = [value for value in spec.labels if value] if inferer.activation == "softmax" else []
         always_present = spec.settings.get("always_present", of_every_scan)
         self.measuring = replace(self.measuring, score=score, lesions=is_on(lesions), always_present=always_present)
@@ -140,15 +149,32 @@ class SegmentationModel(BundledModel):
     def prediction_of(self, item: Mapping[Hashable, Any]) -> Prediction:
         sampled = unpack(item["pred"], self.reduction)[1]
         sampled = replace(sampled, way_back=WayBack(self.preprocessing, item))
-        prediction = SampledPrediction(item["image"], sampled, labels=self.labels, key=self.calibration_key())
+        return self._with_label(SampledPrediction, item, sampled)
+
+    def _obstacle_to_top_classes(self) -> str:
+        if self.reduction == "diagonal":
+            return 'the reduction is "diagonal"'
+        if any("prob" in getattr(step, "keys", ["prob"]) for step in steps_of(self.postprocessing)):
+            return 'the postprocessing may read "prob"'
+        return self.inferer.obstacle_to_top_classes()
+
+    def _prediction_of_top_classes(self, scan: Scan, result: TopClassResult) -> Prediction:
+        return self._with_label(
+            TopClassPrediction, scan, TopClassMaps.of(result, WayBack(self.preprocessing, scan), {})
+        )
+
+    def _with_label(
+        self, kind: type[SampledPrediction], item: Mapping[Hashable, Any], sampled: SampledMaps
+    ) -> Prediction:
+        prediction = kind(item["image"], sampled, labels=self.labels, key=self.calibration_key())
         if self.postprocessing is None:
             return prediction
-        maps: dict[str, Any] = {name: prediction.map(name) for name in ("seg", "prob")}
-        changed: Any = apply_transform(self.postprocessing, {**item, "seg": maps["seg"], "prob": maps["prob"].clone()})
+        probabilities = prediction.map("prob")
+        maps: dict[str, Any] = {} if probabilities is None else {"prob": probabilities}
+        given = {"seg": prediction.map("seg")} | {name: map_.clone() for name, map_ in maps.items()}
+        changed: Any = apply_transform(self.postprocessing, {**item, **given})
         label = FinalLabel(changed["seg"], sampled, is_inverted=True, structure_values=list(self.labels)[1:])
-        return SampledPrediction(
-            item["image"], sampled, label, self.labels, maps={"prob": maps["prob"]}, key=prediction.key
-        )
+        return kind(item["image"], sampled, label, self.labels, maps=maps, key=prediction.key)
 
     def truth(self, scan: Scan, prediction: Any) -> Any:
         return truth_from_classes(scan["label"], prediction, scan["case"])

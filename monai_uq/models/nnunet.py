@@ -24,6 +24,7 @@ from monai_uq.cases.case import Case
 from monai_uq.cases.finder import find_labelled_cases
 from monai_uq.io.images import is_nifti, open_image, read_channels, source_of, turn_like
 from monai_uq.io.input_grid import affine_of
+from monai_uq.io.limits import check_memory_for_classes
 from monai_uq.io.nifti import read_nifti_header
 from monai_uq.io.pictures import is_picture
 from monai_uq.models.checksums import update_with_tensors
@@ -104,6 +105,8 @@ class NnUNetModel(Model):
         from nnunetv2.inference.sliding_window_prediction import compute_gaussian
 
         predictor, image, properties = self.predictor, scan["image"], scan["properties"]
+        num_voxels = scan["data"][0].numel()
+        check_memory_for_classes(source_of(image), num_voxels, len(self.labels), "nnU-Net makes its label of them")
         patch_size = tuple(predictor.configuration_manager.patch_size)
         pooled = PooledWindows(self.activation, compute_gaussian(patch_size, 1 / 8, 10, device=torch.device("cpu")))
         with watching_windows(predictor, pooled.add):

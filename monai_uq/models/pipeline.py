@@ -1,9 +1,11 @@
 """A network or several, with their preprocessing, inferer and postprocessing."""
 
+import logging
+import math
 from abc import abstractmethod
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from contextlib import nullcontext
-from functools import cached_property
+from contextlib import nullcontext, suppress
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -15,21 +17,32 @@ from monai_uq.base.errors import InputError
 from monai_uq.base.settings import digest, is_on, settings_of
 from monai_uq.calibration.key import MODEL
 from monai_uq.cases.case import LABEL_NAMES, Case
+from monai_uq.inferers.carrier import carried_to_cpu
 from monai_uq.inferers.dropout import find_dropout
 from monai_uq.inferers.network_state import as_members, modules_of
-from monai_uq.io.images import read_channels, source_of
+from monai_uq.io.images import open_image, read_channels, source_of
+from monai_uq.io.limits import check_memory_for_classes, check_voxel_count
 from monai_uq.models.checksums import network_checksum, source_checksums
 from monai_uq.models.model import Model, Scan, check_label, require_channels
 from monai_uq.models.precision import MixedPrecisionInferer
 from monai_uq.prediction.from_samples import SampledPrediction
+from monai_uq.prediction.from_top_classes import TopClassPrediction
+from monai_uq.prediction.label_steps import LabelSteps
 from monai_uq.prediction.own_postprocessing import OwnPostprocessing
 from monai_uq.prediction.own_steps import is_loader, takes_arrays
 from monai_uq.prediction.prediction import CalibrationKey, Prediction
+from monai_uq.prediction.top_class_maps import TopClassMaps
 from monai_uq.prediction.unpacking import find_way_back, follow_pipeline
 from monai_uq.prediction.voxels import MAX_SAVED_CLASSES
 from monai_uq.prediction.way_back import steps_of
 from monai_uq.uncertainty.result import Reduction
+from monai_uq.uncertainty.top_classes import TopClassResult
 from monai_uq.upstream.torch_internals import uncompiled
+
+logger = logging.getLogger(__name__)
+
+# Voxels times classes. Up to here, holding them all takes about a gigabyte.
+MAX_DENSE_VALUES = 1 << 26
 
 
 class NetworkModel(Model):
@@ -40,7 +53,12 @@ class NetworkModel(Model):
         preprocessing: of a dictionary with the image's path under ``image_key``.
         device: to which the networks are moved. By default they stay where they are.
         amp: mixed precision, on a GPU.
+
+    Attributes:
+        num_classes: the channels of its output, or 0 if that is not known.
     """
+
+    num_classes = 0
 
     def __init__(
         self,
@@ -65,10 +83,21 @@ class NetworkModel(Model):
 
     @torch.no_grad()
     def predict(self, scan: Scan) -> Prediction:
-        inferer = MixedPrecisionInferer(self.inferer) if self.mixed_precision else self.inferer
         image = scan[self.image_key]
+        if self._keeps_top_classes(image):
+            result = self._infer(partial(self.inferer.predict_top_classes, num_classes=self.num_classes), image)
+            return self._prediction_of_top_classes(scan, result)
+        output = decollate_batch(self._infer(self.inferer, image), detach=True)[0]
         try:
-            batch = inferer(list_data_collate([image]).to(self.device), self.network)
+            return self.prediction_of(scan | {"pred": output})
+        except torch.OutOfMemoryError:
+            logger.warning("The GPU's memory ran out, so the label is made on the CPU.")
+        return self.prediction_of(scan | {"pred": carried_to_cpu(output)})
+
+    def _infer(self, inferer: Any, image: MetaTensor) -> Any:
+        inferer = MixedPrecisionInferer(inferer) if self.mixed_precision else inferer
+        try:
+            return inferer(list_data_collate([image]).to(self.device), self.network)
         except RuntimeError as error:
             if "must match" not in str(error):
                 raise
@@ -76,7 +105,24 @@ class NetworkModel(Model):
                 f"{source_of(image)}: has the size {tuple(image.shape[1:])}, which the network cannot take ({error}). "
                 "Pad it with DivisiblePadd, or predict through a SlidingWindowInferer."
             ) from error
-        return self.prediction_of(scan | {"pred": decollate_batch(batch, detach=True)[0]})
+
+    def _keeps_top_classes(self, image: MetaTensor) -> bool:
+        """Whether the scan is too large for every class. One that needs them all, and cannot hold them, is refused."""
+        num_voxels = image[0].numel()
+        of_input = math.prod(map(int, image.meta.get("spatial_shape", ())))
+        is_large = (
+            self.num_classes > MAX_SAVED_CLASSES and self.num_classes * max(num_voxels, of_input) > MAX_DENSE_VALUES
+        )
+        obstacle = self._obstacle_to_top_classes() if is_large else f"there are at most {MAX_SAVED_CLASSES}"
+        if obstacle:
+            check_memory_for_classes(source_of(image), num_voxels, self.num_classes, obstacle)
+        return not obstacle
+
+    def _obstacle_to_top_classes(self) -> str:
+        raise NotImplementedError
+
+    def _prediction_of_top_classes(self, scan: Scan, result: TopClassResult) -> Prediction:
+        raise NotImplementedError
 
     @abstractmethod
     def prediction_of(self, item: Mapping[Hashable, Any]) -> Prediction:
@@ -126,7 +172,7 @@ class PipelineModel(NetworkModel):
         self.postprocessing = OwnPostprocessing(postprocessing, image_key, saves=False)
         self.labels, self.channel_names = dict(labels or {}), list(channel_names)
         self.num_channels, self.spatial_dims, self.reduction = num_channels, spatial_dims, reduction
-        self.seed, self.config_checksum = inferer.seed, ""
+        self.seed, self.config_checksum, self.num_classes = inferer.seed, "", num_classes
         loaded = [key for step in filter(is_loader, steps_of(preprocessing)) for key in getattr(step, "keys", ())]
         # Some pipelines load each sequence under a key of its own, and join them later.
         self.channels = self._sequence_keys = [key for key in loaded if key not in LABEL_NAMES] if loaded[1:] else []
@@ -139,6 +185,8 @@ class PipelineModel(NetworkModel):
         loads_itself = any(map(is_loader, steps))
         if loads_itself and "phase" in case:
             raise InputError(f"{paths[0]}: holds several phases, which this pipeline's loader cannot tell apart.")
+        if loads_itself:
+            _check_size(paths[0])
         image = case["image"] if loads_itself else self._read(case)
         if steps and takes_arrays(steps[0]):
             item: Any = {self.image_key: apply_transform(self.preprocessing, image, map_items=False)}  # type: ignore[arg-type]
@@ -168,6 +216,16 @@ class PipelineModel(NetworkModel):
         sampled, label, _ = follow_pipeline(given, way_back, self.postprocessing, self.reduction)
         image, key = item[self.image_key], self.calibration_key()
         return SampledPrediction(image, sampled, label, self.labels, self.channel_names, key=key)
+
+    def _obstacle_to_top_classes(self) -> str:
+        return self.inferer.obstacle_to_top_classes() or LabelSteps.of(self.postprocessing.steps).obstacle
+
+    def _prediction_of_top_classes(self, scan: Scan, result: TopClassResult) -> Prediction:
+        given = {key: value for key, value in scan.items() if key != "label"}
+        sampled = TopClassMaps.of(result, find_way_back(given, self.preprocessing, self.postprocessing), {})
+        label = LabelSteps.of(self.postprocessing.steps).label(given, sampled, self.image_key)
+        image, key = scan[self.image_key], self.calibration_key()
+        return TopClassPrediction(image, sampled, label, self.labels, self.channel_names, key=key)
 
     def settings(self) -> dict[str, Any]:
         return super().settings() | {"channel_names": self.channel_names, "config": self.config_checksum}
@@ -204,6 +262,14 @@ class PipelineModel(NetworkModel):
         is_lenient = has_keys and isinstance(self.preprocessing, Compose | MapTransform)
         with allow_missing_keys_mode(self.preprocessing) if is_lenient else nullcontext():  # type: ignore[arg-type]
             return apply_transform(self.preprocessing, item)
+
+
+def _check_size(path: str) -> None:
+    shape: tuple[int, ...] = ()
+    # A pipeline's own loader may read formats that we do not.
+    with suppress(InputError):
+        shape = open_image(path).grid.shape
+    check_voxel_count(path, shape)
 
 
 def pipeline_key(

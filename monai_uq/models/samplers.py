@@ -8,10 +8,11 @@ from monai.inferers import SlidingWindowInferer
 
 from monai_uq.base.choices import SOURCES
 from monai_uq.base.errors import InputError
+from monai_uq.calibration.document import Calibration
 from monai_uq.inferers.augmentation import AugmentationInferer
 from monai_uq.inferers.ensemble import EnsembleInferer
 from monai_uq.inferers.kendall_gal import KendallGalInferer
-from monai_uq.inferers.mc_dropout import MCDropoutInferer
+from monai_uq.inferers.mc_dropout import NUM_SAMPLES, MCDropoutInferer
 from monai_uq.inferers.sampling import SamplingInferer
 from monai_uq.inferers.short_axis import ShortAxisInferer
 from monai_uq.inferers.surface import SurfaceInferer
@@ -70,7 +71,7 @@ def choose_sampler(
     if found.num_classes > MAX_SAVED_CLASSES:
         arguments["reduction"] = "summary"
     if sources != ["ensemble"]:
-        usual = 20 if "dropout" in sources and num_members == 1 else 8
+        usual = NUM_SAMPLES if "dropout" in sources and num_members == 1 else 8
         arguments["num_samples"] = usual if num_samples is None else num_samples
     elif num_samples not in (None, num_members):
         raise InputError(
@@ -95,14 +96,21 @@ def build_windows(
     return SlidingWindowInferer(roi_size or spec.settings["roi_size"], sw_batch_size, overlap, mode="gaussian")
 
 
+def _calibrated_num_samples(spec: ModelSpec) -> int | None:
+    calibration = Calibration.of_weights(spec.calibration)
+    is_of_dropout = calibration and getattr(calibration.fit, "source", "") == "dropout"
+    return calibration.fit.key.get("num_samples") if calibration and is_of_dropout else None
+
+
 def build_inferer(spec: ModelSpec, num_samples: int | None, seed: int | None, **options: Any) -> Any:
-    """The dropout sampler of one of our bundles. ``num_samples`` is by default that of the weights.
+    """The dropout sampler of one of our bundles. By default it takes the samples that its weights are calibrated for.
 
     Args:
         options: for the heart ``roi_size`` and ``locate``, and for voxels those of ``MCDropoutInferer``.
     """
     settings = spec.settings
-    num_samples = settings["num_samples"] if num_samples is None else num_samples
+    if num_samples is None:
+        num_samples = settings.get("num_samples") or _calibrated_num_samples(spec) or NUM_SAMPLES
     if "pixel_size" in settings:
         roi_size = options.get("roi_size") or settings["roi_size"]
         return ShortAxisInferer(SurfaceInferer(num_samples, seed), roi_size, options.get("locate", True))

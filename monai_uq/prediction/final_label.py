@@ -108,7 +108,7 @@ class FinalLabel:
         if self._is_on_network:
             return voxels
         if self._is_on_input and self.sampled.way_back:
-            return self._nearest_voxels[voxels]
+            return voxels if self.sampled.way_back.changes_nothing else self._nearest_voxels[voxels]
         places = np.zeros((len(voxels), 3))
         places[:, : len(self.shape)] = np.array(np.unravel_index(voxels, self.shape)).T
         places = apply_affine(np.linalg.solve(affine_of(network), self.affine), places)[:, : len(self.shape)].round()

@@ -67,7 +67,7 @@ class SampledPrediction(VoxelPrediction):
         known = [self._maps[name] for name in ("prob", *VARIANCES) if name in self._maps]
         if known:
             return known[0]
-        return self.sampled.way_back.nearest_voxels if self.sampled.way_back else self.sampled.frame
+        return self.sampled.way_back.coverage if self.sampled.way_back else self.sampled.frame
 
     @property
     def frame_voxel_size(self) -> float:  # type: ignore[override]

@@ -4,6 +4,7 @@ An interpolated probability is less certain than its neighbours, so its total va
 one. As between windows, the total follows from the mean, and the aleatoric part is what the epistemic part leaves.
 """
 
+import logging
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, get_args
 
@@ -21,6 +22,8 @@ from monai_uq.uncertainty.activation import Activation
 from monai_uq.uncertainty.moments import entropy, total_variance
 from monai_uq.uncertainty.result import Reduction
 
+logger = logging.getLogger(__name__)
+
 # The endings of the keys of a total's aleatoric and epistemic part, and of the total where it has a map.
 _VARIANCES = ("aleatoric", "epistemic")
 _ENTROPIES = ("expected_entropy", "mutual_information", "predictive_entropy")
@@ -31,7 +34,25 @@ _CLASSES_AT_ONCE = 8
 def move_maps(
     maps: Mapping[Hashable, Any], kinds: Mapping[Any, MapKind | None], way_back: WayBack
 ) -> dict[Hashable, Any]:
-    """``maps``, with those that ``kinds`` lists on the input's grid. A kind of None is read from the map."""
+    """``maps``, with those that ``kinds`` lists on the input's grid. A kind of None is read from the map.
+
+    They are moved on their GPU if all are on one and it has the memory, and else on the CPU.
+    """
+    on_gpu = [not map_.is_cpu for map_ in maps.values() if KIND_KEY in _meta(map_)]
+    if all(on_gpu) or not any(on_gpu):
+        try:
+            return _move_maps(maps, kinds, way_back)
+        except torch.OutOfMemoryError:
+            logger.warning("The GPU's memory ran out, so the maps are put back on the CPU.")
+    is_map = {
+        key: isinstance(map_, torch.Tensor) and (key in kinds or KIND_KEY in _meta(map_)) for key, map_ in maps.items()
+    }
+    return _move_maps({key: map_.cpu() if is_map[key] else map_ for key, map_ in maps.items()}, kinds, way_back)
+
+
+def _move_maps(
+    maps: Mapping[Hashable, Any], kinds: Mapping[Any, MapKind | None], way_back: WayBack
+) -> dict[Hashable, Any]:
     output, variances = dict(maps), []
     for key, stated_kind in kinds.items():
         map_ = torch.as_tensor(maps[key])

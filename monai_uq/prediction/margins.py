@@ -36,7 +36,7 @@ class Depths:
     def of(
         cls, voxels: np.ndarray, shape: tuple[int, ...], spacing: np.ndarray, probability: np.ndarray | None, box: Box
     ) -> Self:
-        """``voxels`` are flat indices into a grid of ``shape``, on which ``probability`` lies too."""
+        """``voxels`` are flat indices into a grid of ``shape``, and ``probability`` fills the box."""
         mask, spacing = mask_in_box(voxels, shape, box), spacing[: len(shape)]
         finest = min(step for step, size in zip(spacing, shape, strict=True) if size > 1)
         inside, outside = (ndimage.distance_transform_edt(side, spacing) for side in (mask, ~mask))
@@ -44,7 +44,7 @@ class Depths:
         distances = np.where(mask, inside, outside) - finest / 2
         if probability is None:
             return cls(box, mask, distances, distances)
-        logits = logit(probability[box].astype(float).clip(_LEAST_PROBABILITY, 1 - _LEAST_PROBABILITY))
+        logits = logit(probability.astype(float).clip(_LEAST_PROBABILITY, 1 - _LEAST_PROBABILITY))
         return cls(box, mask, distances, distances + finest * np.where(mask, logits, -logits).clip(min=0))
 
     def needed_for(self, truth: np.ndarray, share: float) -> float:

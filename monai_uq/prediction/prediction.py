@@ -31,7 +31,7 @@ class Prediction(ABC):
     Attributes:
         image: (C, *spatial), to show beneath it. It has the metadata of the input, and may lie on another grid.
         image_is_as_stored: whether the order of that image's axes is the file's, and means nothing to the model.
-        has_probabilities: whether "prob" is the model's own, with one channel for each structure.
+        has_probabilities: whether it has the model's own probability of each structure.
         names: of its structures, by label value, as far as they are known.
         key: as much of the calibration's key as is known of it.
     """

@@ -8,7 +8,7 @@ from typing import Self
 import numpy as np
 from scipy import ndimage
 
-from monai_uq.prediction.voxel_sets import count_boundary, number_pieces
+from monai_uq.prediction.voxel_sets import box_of, count_boundary, number_pieces
 
 # Voxels surer than this count for nothing, so that no amount of background changes a score.
 CERTAIN = 0.01
@@ -93,9 +93,7 @@ class Structure:
 
     @property
     def box(self) -> tuple[slice, ...]:
-        """The bounds of its voxels."""
-        places = np.unravel_index(self.voxels, self.shape)
-        return tuple(slice(int(axis.min()), int(axis.max()) + 1) if len(axis) else slice(0, 0) for axis in places)
+        return box_of(self.voxels, self.shape)
 
     def in_box(self, values: np.ndarray) -> np.ndarray:
         """Values (N,) of its voxels as an array that fills its box, with 0 elsewhere."""

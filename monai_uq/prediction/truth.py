@@ -87,13 +87,9 @@ def _nearest_in_label(label: Any, shape: tuple[int, ...], prediction: VoxelPredi
     frame = prediction.frame
     affine = affine_of(label) if isinstance(label, MetaTensor) else None
     is_unplaced = affine is None or ("spatial_shape" not in label.meta and np.allclose(affine, np.eye(4)))
-    if (
-        isinstance(prediction, SampledPrediction)
-        and shape == prediction.sampled.probabilities.shape[1:]
-        and is_unplaced
-    ):
+    if isinstance(prediction, SampledPrediction) and shape == prediction.sampled.frame.shape[1:] and is_unplaced:
         # It never knew its place, so it is taken to have gone through the preprocessing with the image.
-        affine = affine_of(prediction.sampled.probabilities)
+        affine = affine_of(prediction.sampled.frame)
     if affine is None and shape != frame.shape[1:]:
         raise InputError(
             f"A label of the size {tuple(shape)} has no affine, and the maps are {tuple(frame.shape[1:])}."

@@ -21,6 +21,17 @@ def group_by_value(values: np.ndarray) -> dict[int, np.ndarray]:
     return {int(value): indices for value, (indices,) in groups.items()}
 
 
+def box_of(voxels: np.ndarray, shape: Sequence[int]) -> tuple[slice, ...]:
+    """Their bounds, which hold nothing if there are none."""
+    places = np.unravel_index(voxels, shape)
+    return tuple(slice(int(axis.min()), int(axis.max()) + 1) if len(axis) else slice(0, 0) for axis in places)
+
+
+def voxels_in_box(box: tuple[slice, ...], shape: Sequence[int]) -> np.ndarray:
+    """The flat index of each, in an array that fills the box."""
+    return np.ravel_multi_index(np.ogrid[box], shape)
+
+
 def count_boundary(voxels: np.ndarray, shape: Sequence[int]) -> int:
     """The voxels that lack a neighbour across one of their faces."""
     is_inner = np.ones(len(voxels), dtype=bool)

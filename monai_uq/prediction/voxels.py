@@ -10,10 +10,11 @@ from monai.data import MetaTensor
 
 from monai_uq.inferers.windows import without_metadata
 from monai_uq.io.input_grid import affine_of
-from monai_uq.prediction.outlines import BoxedMasks, BoxedProbability, draw_masks
+from monai_uq.prediction.outlines import Box, BoxedMasks, BoxedProbability, draw_masks
 from monai_uq.prediction.prediction import Outlined, Prediction
 from monai_uq.prediction.structures import FoundStructure, Structure
 from monai_uq.uncertainty.activation import Activation
+from monai_uq.uncertainty.top_classes import TopClasses
 
 VARIANCES = ("aleatoric", "epistemic")
 ENTROPIES = ("predictive_entropy", "expected_entropy", "mutual_information")
@@ -36,6 +37,7 @@ class VoxelPrediction(Prediction):
         voxel_size: of a voxel of the structures, in the unit of the grid's ``size_name``.
         doubt_voxel_size: of a voxel of their doubt.
         frame_voxel_size: of a voxel of the maps.
+        top_classes: its probabilities on the grid of the maps, where they are too many for a "prob" map.
     """
 
     activation: Activation
@@ -48,6 +50,7 @@ class VoxelPrediction(Prediction):
     voxel_size: float
     doubt_voxel_size: float
     frame_voxel_size: float
+    top_classes: TopClasses | None = None
 
     @property
     def has_doubt(self) -> bool:
@@ -74,6 +77,12 @@ class VoxelPrediction(Prediction):
 
     @abstractmethod
     def _doubt_of_union(self, parts: Sequence[FoundStructure], chosen: np.ndarray) -> Structure: ...
+
+    def probability_in(self, value: int, box: Box) -> np.ndarray:
+        """Of one structure, within bounds on the grid of the maps. It needs ``has_probabilities``."""
+        channels: Any = self.map("prob")
+        values = [found.value for found in self.structures]
+        return channels.as_tensor()[values.index(value) - len(values)][box].cpu().numpy()
 
     def boxed_probabilities(self, probabilities: MetaTensor | None = None) -> dict[int, BoxedProbability]:
         """Of each structure, on the grid of the maps. By default from its own "prob"."""

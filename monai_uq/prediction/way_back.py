@@ -1,6 +1,7 @@
 """From the network's grid back to the input's, without undoing anything that was done to the intensities."""
 
-from collections.abc import Callable, Hashable, Mapping
+import math
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from copy import deepcopy
 from functools import cached_property
 from pathlib import Path
@@ -28,6 +29,8 @@ from monai_uq.prediction.own_steps import Movement, find_moving_steps, inverse_o
 
 _GEOMETRY_MODULES = ("monai.transforms.spatial", "monai.transforms.croppad")
 _PROBE_VALUE = 0.37
+# Resampling in double precision takes 70 bytes a voxel. Single precision places a voxel to within 0.0002 of its size.
+_MAX_VOXELS_IN_DOUBLE = 1 << 23
 
 
 class HistoryError(InputError):
@@ -51,7 +54,33 @@ class WayBack:
 
     def require_complete(self) -> None:
         """Refuse now if the way does not end on the file's grid."""
-        self.resample(torch.zeros_like(self.image.as_tensor()[:1]))
+        _ = self.coverage
+
+    @cached_property
+    def coverage(self) -> MetaTensor:
+        """(1, *input's spatial): 1 where the network has seen the input, and 0 where that was cropped away."""
+        ones = torch.ones(1, *self.image.shape[1:])
+        moved = self.resample(ones)
+        if bool((moved.as_tensor() == 1).all()):
+            # As is usual. One value then does for the whole scan.
+            return MetaTensor(torch.ones(()).expand(moved.shape)).copy_meta_from(moved)
+        return moved
+
+    @cached_property
+    def changes_nothing(self) -> bool:
+        """Whether the network's grid is the input's."""
+        has_moved = self.moving_steps or self.coverage.shape[1:] != self.image.shape[1:] or self.coverage.min() < 1
+        return not has_moved and torch.allclose(self.coverage.affine, self.image.affine, atol=1e-6, rtol=0)
+
+    def positions(self) -> Iterator[torch.Tensor]:
+        """For each axis of the network's grid, where each voxel (*input's spatial) lies along it.
+
+        The indices themselves are moved, since MONAI's modes shift the grid in several ways.
+        """
+        axes = [torch.arange(size, dtype=torch.float32) for size in self.image.shape[1:]]
+        for indices in torch.meshgrid(*axes, indexing="ij"):
+            moved = self.resample(indices[None].contiguous()).as_tensor()[0]
+            yield moved.div_(self.coverage.as_tensor()[0].clamp(min=1e-6))
 
     @cached_property
     def input_voxels_in_one(self) -> float:
@@ -78,19 +107,12 @@ class WayBack:
 
     @cached_property
     def nearest_voxels(self) -> MetaTensor:
-        """(1, *input's spatial): the flat index of the network's voxel that is nearest to each, or -1 if cropped away.
-
-        The indices themselves are moved, since MONAI's nearest modes shift the grid in several ways.
-        """
-        shape = self.image.shape[1:]
-        axes = (torch.arange(size, dtype=torch.float32, device=self.image.device) for size in shape)
-        indices = torch.meshgrid(*axes, indexing="ij")
-        moved = self.resample(torch.stack([torch.ones_like(indices[0]), *indices]))
-        coverage, *positions = moved.as_tensor()
-        flat = torch.zeros_like(coverage, dtype=torch.long)
-        for size, position in zip(shape, positions, strict=True):
-            flat = flat * size + (position / coverage.clamp(min=0.5)).round().long().clamp(0, size - 1)
-        return tagged(flat.where(coverage >= 0.5, -1)[None], moved, "label")
+        """(1, *input's spatial): the flat index of the network's nearest voxel, or -1 if cropped away."""
+        shape, coverage = self.image.shape[1:], self.coverage.as_tensor()[0]
+        flat = torch.zeros(coverage.shape, dtype=torch.int32 if shape.numel() < 2**31 else torch.long)
+        for size, position in zip(shape, self.positions(), strict=True):
+            flat.mul_(size).add_(position.round_().clamp_(0, size - 1).to(flat.dtype))
+        return tagged(flat.masked_fill_(coverage < 0.5, -1)[None], self.coverage, "label")
 
     def resample(self, values: torch.Tensor) -> MetaTensor:
         """Any values (C, *spatial), interpolated linearly, and 0 where the image was cropped."""
@@ -231,6 +253,8 @@ def _with_linear_mode(operation: Mapping) -> dict:
         info["mode"] = "bilinear"
         # Spacing covers the whole image, but its rounded shape can end just short of the last voxel.
         info["padding_mode"] = "border" if operation[TraceKeys.CLASS_NAME] == "SpatialResample" else "zeros"
+        if "dtype" in info and math.prod(operation[TraceKeys.ORIG_SIZE]) > _MAX_VOXELS_IN_DOUBLE:
+            info["dtype"] = "float32"
     elif "mode" in info and "align_corners" in info:
         info["mode"] = "bilinear"
     return {**operation, TraceKeys.EXTRA_INFO: info}

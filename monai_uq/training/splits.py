@@ -12,7 +12,8 @@ from monai.utils import ensure_tuple, str2bool
 from monai_uq.base.errors import InputError
 from monai_uq.calibration.acceptance import PATIENTS_NEEDED
 from monai_uq.cases.case import Case
-from monai_uq.cases.patients import DECATHLON_HIPPOCAMPUS, LIDC_NODULE, group_by_patient, patient_of
+from monai_uq.cases.names import DECATHLON_HIPPOCAMPUS, LIDC_NODULE
+from monai_uq.cases.patients import group_by_patient, patient_of
 from monai_uq.training.members import Members, by_precedence, cases_in, section_by_name
 from monai_uq.training.weights import read_spec
 

@@ -91,11 +91,19 @@ class LabelVotes:
             return shares
         return torch.stack([shares[:, first::_NUM_SHARED_TALLIES].sum(1) for first in range(_NUM_SHARED_TALLIES)], 1)
 
-    @property
-    def disagreement(self) -> torch.Tensor:
-        """The share of the pairs of samples whose labels differ, shaped as :func:`entropy`."""
-        pairs = self._votes * (self.count - self._votes) / max(self.count * (self.count - 1), 1)
+    def disagreement(self, vote_variance: float = 1) -> torch.Tensor:
+        """The chance that two new samples' labels differ, shaped as :func:`entropy`.
+
+        Args:
+            vote_variance: that of a share of these samples' votes, over that of as many independent samples.
+        """
+        pairs = self._votes * (self.count - self._votes) / num_pairs(self.count, vote_variance)
         return 2 * pairs if self.activation == "sigmoid" else pairs.sum(dim=1, keepdim=True)
+
+
+def num_pairs(num_samples: int, vote_variance: float) -> float:
+    """What makes v (T - v), for v votes of T, an unbiased estimate of f (1 - f): T (T - 1) if they are independent."""
+    return max(num_samples * (num_samples - vote_variance), 1)
 
 
 def votes_for(structure: int, votes: torch.Tensor, probabilities: torch.Tensor) -> torch.Tensor:

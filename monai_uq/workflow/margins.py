@@ -11,10 +11,11 @@ from monai.data import MetaTensor
 
 from monai_uq.calibration.margins import MarginFit
 from monai_uq.io.map_files import write_map
+from monai_uq.metrics.raters import pool_raters
 from monai_uq.prediction.margins import Depths, box_around, mask_in_box
 from monai_uq.prediction.prediction import Prediction
 from monai_uq.prediction.truth import TrueVoxels
-from monai_uq.workflow.raters import by_name
+from monai_uq.prediction.voxels import VoxelPrediction
 
 
 def margin_names(fit: MarginFit) -> list[str]:
@@ -34,7 +35,7 @@ class CaseMargins:
         margins = cls(prediction, MarginFit(share=share, uses_probabilities=prediction.has_probabilities))
         depths = {
             str(value): [margins.needed_depth(value, voxels) for voxels in of_raters]
-            for value, of_raters in by_name(raters).items()
+            for value, of_raters in pool_raters(raters).items()
             if value in margins.found
         }
         return {"depths": depths, "uses_probabilities": prediction.has_probabilities}
@@ -82,9 +83,7 @@ class CaseMargins:
 
     def _depths(self, value: int, box: tuple[slice, ...]) -> Depths:
         probability = None
-        if self.fit.uses_probabilities:
+        if self.fit.uses_probabilities and isinstance(self.prediction, VoxelPrediction):
             # Before any temperature, which is not yet known when the depths are fitted.
-            channels: Any = self.prediction.map("prob")
-            values = list(self.outlined.voxels)
-            probability = channels.as_tensor()[values.index(value) - len(values)].cpu().numpy()
+            probability = self.prediction.probability_in(value, box)
         return Depths.of(self.outlined.voxels[value], self.outlined.shape, self.spacing, probability, box)

@@ -39,7 +39,11 @@ def variance_against_raters(comparisons: Sequence[Comparison]) -> dict[str, floa
     """Near any outline: the correlation of each variance map with the variance between the raters, and their sums."""
     first, count = comparisons[0], len(comparisons)
     maps = {name: map_ for name in VARIANCES if (map_ := first.maps(name)) is not None}
-    if not maps or not all(comparison.can_score_probabilities for comparison in comparisons):
+    if (
+        not maps
+        or first.prediction.top_classes
+        or not all(comparison.can_score_probabilities for comparison in comparisons)
+    ):
         return {}
     marked = torch.cat([first.labels, *(comparison.true_labels for comparison in comparisons)]).any(dim=0)
     near, activation = torch.from_numpy(near_foreground(marked.numpy(), MARGIN)), first.prediction.activation

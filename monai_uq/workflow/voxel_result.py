@@ -12,8 +12,7 @@ from monai.data import MetaTensor
 from monai_uq.base.errors import InputError
 from monai_uq.calibration.outlines import loss_by_length
 from monai_uq.calibration.segmentation import SegmentationCalibration
-from monai_uq.calibration.temperature import loss_by_temperature, scale_maps
-from monai_uq.inferers.windows import without_metadata
+from monai_uq.calibration.temperature import scale_prediction
 from monai_uq.io.images import source_of
 from monai_uq.io.runs import KIND_KEY
 from monai_uq.metrics.names import TEMPERED_SCORES
@@ -112,9 +111,8 @@ class VoxelResult(CaseResult):
         if self.calibration.constant_unit or not prediction.has_doubt:
             return {value: 1.0 if self._has_factor(value) else math.nan for value in self.sizes}
         if self.calibration.spread_grid == "input":
-            channels = without_metadata(prediction.map("prob"))[-len(self.sizes) :].cpu().numpy()  # type: ignore[arg-type]
-            spreads = (spread_of(channel) * prediction.frame_voxel_size for channel in channels)
-            return dict(zip(self.sizes, spreads, strict=True))
+            boxed = prediction.boxed_probabilities()
+            return {value: spread_of(boxed[value].probability) * prediction.frame_voxel_size for value in self.sizes}
         return {found.value: found.doubt.spread * prediction.doubt_voxel_size for found in prediction.structures}
 
     @cached_property
@@ -150,7 +148,10 @@ class VoxelResult(CaseResult):
     @cached_property
     def comparisons(self) -> list[Comparison]:
         """With each rater."""
-        return [Comparison(self.prediction, truth, self.map, self.surface_tolerance) for truth in self.truths]
+        return [
+            Comparison(self.prediction, truth, self.map, self.surface_tolerance, self.temperature)
+            for truth in self.truths
+        ]
 
     def map(self, name: str) -> MetaTensor | None:
         if self.temperature != 1 and name in ("prob", *VARIANCES, *ENTROPIES):
@@ -228,11 +229,7 @@ class VoxelResult(CaseResult):
             "unit": self.size_name,
             "key": prediction.key,
         }
-        losses = [
-            loss_by_temperature(own.probabilities, own.true_classes, prediction.activation)
-            for own in self.comparisons
-            if own.can_score_probabilities
-        ]
+        losses = [own.losses_by_temperature() for own in self.comparisons if own.can_score_probabilities]
         if losses:
             note["losses"] = mean_over_raters(losses)
         if prediction.can_draw and self._true_sizes:
@@ -275,8 +272,7 @@ class VoxelResult(CaseResult):
 
     @cached_property
     def _scaled_maps(self) -> dict[str, MetaTensor]:
-        maps = {name: self.prediction.map(name) for name in ("prob", *VARIANCES, *ENTROPIES)}
-        return scale_maps({name: map_ for name, map_ in maps.items() if map_ is not None}, self.temperature)
+        return scale_prediction(self.prediction, self.temperature)
 
     def _has_factor(self, value: int) -> bool:
         return f"volume_{value}" in self.calibration.interval_factors

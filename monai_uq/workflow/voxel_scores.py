@@ -9,7 +9,10 @@ import numpy as np
 import torch
 from monai.data import MetaTensor
 
+from monai_uq.base.errors import InputError
+from monai_uq.calibration.temperature import loss_by_temperature
 from monai_uq.inferers.windows import without_metadata
+from monai_uq.io.images import source_of
 from monai_uq.io.runs import KIND_KEY
 from monai_uq.metrics import probabilities
 from monai_uq.metrics.cumulative import FilteredDiceMetric
@@ -23,6 +26,8 @@ from monai_uq.uncertainty.moments import total_variance
 
 # Voxels farther than this from any foreground are certain and right, and would flatter every measure.
 MARGIN = 2
+# Of a prediction that keeps only its top classes, the probabilities of so many random voxels are scored.
+_MAX_SCORED = 300_000
 
 
 class Comparison:
@@ -31,6 +36,7 @@ class Comparison:
     Args:
         maps: gives the calibrated map of a name, or None.
         surface_tolerance: of the surface Dice.
+        temperature: that of the calibrated maps.
     """
 
     def __init__(
@@ -39,8 +45,10 @@ class Comparison:
         truth: TrueVoxels,
         maps: Callable[[str], MetaTensor | None],
         surface_tolerance: float,
+        temperature: float = 1,
     ) -> None:
         self.prediction, self.truth, self.maps, self.surface_tolerance = prediction, truth, maps, surface_tolerance
+        self.temperature = temperature
         self.shape = tuple(prediction.frame.shape[1:])
         found = {structure.value: structure for structure in prediction.structures}
         nothing = np.zeros(0, dtype=np.int64)
@@ -104,7 +112,21 @@ class Comparison:
 
     @property
     def probabilities(self) -> torch.Tensor:
-        return without_metadata(self.maps("prob")).cpu()  # type: ignore[arg-type]
+        map_ = self.maps("prob")
+        if map_ is None:
+            raise InputError(
+                f"{source_of(self.prediction.image)}: has no map of probabilities for a metric of your own. A large "
+                "scan of many classes keeps only the likeliest. Leave the metric out, or crop the scan."
+            )
+        return without_metadata(map_).cpu()
+
+    def losses_by_temperature(self) -> list[float]:
+        """Of an uncalibrated prediction, for the fit of a temperature."""
+        if self.prediction.top_classes is None:
+            return loss_by_temperature(self.probabilities, self.true_classes, self.prediction.activation)
+        voxels, weight = _some_of(np.arange(math.prod(self.shape)))
+        classes = self.true_classes.flatten()[voxels]
+        return [weight * loss for loss in loss_by_temperature(self._probabilities_at(voxels), classes, "softmax")]
 
     @cached_property
     def true_classes(self) -> torch.Tensor:
@@ -127,7 +149,7 @@ class Comparison:
     def labels_and_doubt(self) -> torch.Tensor:
         """The doubt is the total variance over the most that it can be. That of logits has no bound but its own."""
         variance: Any = self.variance
-        meta, count = self.maps("aleatoric").meta, len(self.probabilities)  # type: ignore[union-attr]
+        meta, count = self.maps("aleatoric").meta, self._num_classes  # type: ignore[union-attr]
         even_odds = torch.full((1, count, 1), 1 / max(count, 2))
         most = total_variance(even_odds, self.prediction.activation, meta.get(REDUCTION_KEY, "summary")).sum()
         if meta[KIND_KEY] == "logit_variance":
@@ -142,7 +164,22 @@ class Comparison:
 
     @cached_property
     def _near_foreground(self) -> tuple[torch.Tensor, torch.Tensor]:
-        return probabilities.counted_voxels(self.probabilities, self.true_classes, self.prediction.activation, MARGIN)
+        if self.prediction.top_classes is None:
+            return probabilities.counted_voxels(
+                self.probabilities, self.true_classes, self.prediction.activation, MARGIN
+            )
+        voxels, _ = _some_of(np.flatnonzero(self.true_labels_near_foreground >= 0))
+        classes = self.true_classes.flatten()[None, voxels]
+        return probabilities.counted_voxels(self._probabilities_at(voxels), classes, "softmax", None)
+
+    @property
+    def _num_classes(self) -> int:
+        return len(self.prediction.structures) + (self.prediction.activation == "softmax")
+
+    def _probabilities_at(self, voxels: torch.Tensor) -> torch.Tensor:
+        """(K, n) and calibrated, of a prediction that keeps only its top classes."""
+        top: Any = self.prediction.top_classes
+        return (top.dense_logarithms(voxels) / self.temperature).softmax(dim=1).T
 
     def _coded(self, structures: TrueVoxels) -> torch.Tensor:
         codes = np.zeros(math.prod(self.shape), dtype=np.int64)
@@ -151,3 +188,9 @@ class Comparison:
             earlier = codes[voxels] * (len(structures) + 1) if self.prediction.structures_overlap else 0
             codes[voxels] = earlier + place
         return torch.from_numpy(codes).view(1, *self.shape)
+
+
+def _some_of(voxels: np.ndarray) -> tuple[torch.Tensor, float]:
+    """A random few, and for how many each of them stands."""
+    chosen = np.random.default_rng(0).choice(voxels, min(len(voxels), _MAX_SCORED), replace=False)
+    return torch.from_numpy(chosen), len(voxels) / max(len(chosen), 1)

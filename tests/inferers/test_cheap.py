@@ -10,7 +10,7 @@ from torch import nn
 
 import monai_uq
 from monai_uq import InputError, MCDropoutInferer, SamplingError
-from monai_uq.inferers.kernels import FastKernels, cheap_dropout
+from monai_uq.inferers.kernels import FastKernels
 
 NETWORKS = {
     "UNet": lambda: UNet(3, 1, 2, (4, 8, 16), (2, 2), num_res_units=1),
@@ -29,17 +29,6 @@ def test_fast_kernels_are_as_exact_as_torchs_own(name):
     with FastKernels():
         fast = network(image)
     torch.testing.assert_close(fast.double(), network.double()(image.double()), atol=1e-4, rtol=1e-4)
-
-
-@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last_3d])
-def test_cheap_masks_have_dropouts_distribution(layout):
-    values, bits = (1 + torch.rand(2, 5, 33, 34, 35)).to(memory_format=layout), np.random.SFC64(0)
-    first, second = (cheap_dropout(values, 0.3, bits) for _ in range(2))
-    kept = first != 0
-    torch.testing.assert_close(first[kept], values[kept] / 0.7, rtol=1e-4, atol=0)
-    assert kept.float().mean().item() == pytest.approx(0.7, abs=0.003)
-    for other in (second != 0, *(kept.roll(1, axis) for axis in range(5))):
-        assert (kept & other).float().mean().item() == pytest.approx(0.49, abs=0.003)
 
 
 class Stem(nn.Module):
@@ -131,7 +120,42 @@ def test_a_certain_window_keeps_the_plain_prediction(prepare):
     inferer = MCDropoutInferer(4, SlidingWindowInferer(32, overlap=0), "sigmoid", 0, tolerance=0.08, entropy=True)
     result = inferer.predict(image, prepare(network))
     torch.testing.assert_close(result.mean[..., 32:64], network(image).sigmoid()[..., 32:64])
-    assert [bool(it.any()) for it in result.epistemic.split(32, dim=3)] == [True, False, True]
+    assert [bool(it.any()) for it in result.samples_spent.split(32, dim=3)] == [True, False, True]
+
+
+def test_a_window_without_samples_gets_an_estimate_of_its_epistemic_variance():
+    image = torch.tensor([0.0, -6, -6, -7]).repeat_interleave(16).expand(1, 1, 32, 64)
+    windows = SlidingWindowInferer(32, overlap=0)
+    exact, adaptive = (
+        MCDropoutInferer(10, windows, "sigmoid", 0, entropy=True, tolerance=it).predict(image, Threshold())
+        for it in (None, 0.08)
+    )
+    assert not adaptive.samples_spent[..., 32:].any()
+    # The plain pass is surer than the samples' mean, by a factor of cosh(1).
+    for name, power in (("epistemic", 2), ("mutual_information", 1)):
+        estimate, truth = (getattr(it, name)[..., 32:] for it in (adaptive, exact))
+        torch.testing.assert_close(estimate * np.cosh(1) ** power, truth, rtol=0.02, atol=0)
+    torch.testing.assert_close(adaptive.total, adaptive.mean * (1 - adaptive.mean))
+
+
+@pytest.mark.parametrize("size", [7, 8, 21, 26, 27])
+@pytest.mark.parametrize("overlap", [0, 0.25, 0.5])
+def test_every_doubtful_voxel_is_sampled_by_the_window_that_weighs_most(size, overlap):
+    images = (20 * torch.eye(size) - 20)[:, None, None].expand(size, 1, 8, size)
+    windows = SlidingWindowInferer(8, 5, overlap, mode="gaussian")
+    spent = MCDropoutInferer(10, windows, "sigmoid", 0, tolerance=0.08).predict(images, Threshold()).samples_spent
+    assert spent[:, 0, 4].diagonal().min() >= 10 / 3
+    assert size < 20 or spent.mean() < 5
+
+
+def test_blank_windows_share_one_plain_pass():
+    image, sizes, network = torch.full((1, 1, 8, 80), -9.0), [], Threshold()
+    image[..., 43] = -8
+    image[..., 64:72] = -7
+    network.register_forward_pre_hook(lambda _, inputs: sizes.append(len(inputs[0])))
+    result = MCDropoutInferer(4, SlidingWindowInferer(8, 3, 0), "sigmoid", 0, tolerance=0.08).predict(image, network)
+    assert sum(sizes) == 4 + 3
+    torch.testing.assert_close(result.mean[..., 8:], image[..., 8:].sigmoid())
 
 
 def test_adaptive_sampling_hides_no_fault():
@@ -163,11 +187,9 @@ class DroppedWeights(torch.nn.Module):
 
 
 @pytest.mark.parametrize("in_place", [False, True])
-@pytest.mark.parametrize("sample_batch_size", [None, 1, 400])
+@pytest.mark.parametrize("sample_batch_size", [None, 1, 100])
 def test_dropped_weights_are_drawn_anew_for_every_sample(in_place, sample_batch_size):
-    inferer = MCDropoutInferer(
-        2000, activation="sigmoid", seed=0, from_logits=True, sample_batch_size=sample_batch_size
-    )
+    inferer = MCDropoutInferer(500, activation="sigmoid", seed=0, from_logits=True, sample_batch_size=sample_batch_size)
     epistemic = inferer.predict(torch.ones(1, 4, 2, 2, 2), DroppedWeights(in_place)).epistemic
     samples = torch.tensor([bin(mask).count("1") / 2 for mask in range(16)]).sigmoid()
     assert epistemic.mean().item() == pytest.approx(samples.var(correction=0).item(), rel=0.1)

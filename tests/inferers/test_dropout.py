@@ -117,7 +117,9 @@ def test_sampled_layers_behave_as_in_training():
     network = nn.Sequential(nn.Conv2d(1, 4, 1), nn.Dropout2d(0.3), Functional(4, 4, 1), nn.AlphaDropout(0.2))
     torch.manual_seed(5)
     expected = torch.stack([network(IMAGE).softmax(dim=1) for _ in range(4)]).detach()
-    result = MCDropoutInferer(4, lambda image, network: network(image), seed=5).predict(IMAGE, network.eval())
+    result = MCDropoutInferer(4, lambda image, network: network(image), seed=5, stratified=False).predict(
+        IMAGE, network.eval()
+    )
     torch.testing.assert_close(result.epistemic, expected.var(dim=0, correction=0))
 
 

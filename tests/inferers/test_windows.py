@@ -11,9 +11,9 @@ RATE, LOGIT, NUM_SAMPLES = 0.3, 1.5, 10
 
 
 def known_variance():
-    """Each voxel's logit is 0 with probability RATE, otherwise LOGIT / (1 - RATE). The moments divide by T."""
+    """Each voxel's logit is 0 in exactly 3 of the 10 stratified samples, and otherwise LOGIT / (1 - RATE)."""
     gap = torch.tensor(LOGIT / (1 - RATE)).sigmoid().item() - 0.5
-    return RATE * (1 - RATE) * gap**2 * (NUM_SAMPLES - 1) / NUM_SAMPLES
+    return RATE * (1 - RATE) * gap**2
 
 
 def mean_epistemic(inferer):
@@ -25,18 +25,18 @@ def mean_epistemic(inferer):
 @pytest.mark.parametrize("overlap", [0, 0.25, 0.5])
 def test_the_variance_is_the_known_one_at_any_overlap(overlap, mode):
     windows = SlidingWindowInferer(8, sw_batch_size=16, overlap=overlap, mode=mode)
-    assert mean_epistemic(windows) == pytest.approx(known_variance(), rel=0.05)
+    assert mean_epistemic(windows) == pytest.approx(known_variance(), rel=0.001)
 
 
 def test_slices_are_sampled_inside_their_windows():
     windows = SliceInferer(roi_size=(8, 8), sw_batch_size=64, overlap=0.5)
-    assert mean_epistemic(windows) == pytest.approx(known_variance(), rel=0.05)
+    assert mean_epistemic(windows) == pytest.approx(known_variance(), rel=0.001)
 
 
 def test_patches_are_sampled_inside_with_the_inferers_own_steps_on_each_sample():
     steps = {"preprocessing": lambda patch: patch * 4, "postprocessing": lambda output: {"logits": output / 4}}
     patches = PatchInferer(SlidingWindowSplitter(8, 0.5), batch_size=16, output_keys=["logits"], **steps)
-    assert mean_epistemic(patches) == pytest.approx(known_variance(), rel=0.05)
+    assert mean_epistemic(patches) == pytest.approx(known_variance(), rel=0.001)
     assert patches.output_keys == ["logits"]
 
 
@@ -64,14 +64,14 @@ def test_an_own_inferer_that_only_tiles_gives_the_whole_variance():
     def halves(image, network):
         return torch.cat([network(half) for half in image.chunk(2, dim=2)], dim=2)
 
-    assert mean_epistemic(halves) == pytest.approx(known_variance(), rel=0.05)
+    assert mean_epistemic(halves) == pytest.approx(known_variance(), rel=0.001)
 
 
 def test_overlaps_leave_no_seams():
     windows = SlidingWindowInferer((8, 8), sw_batch_size=64, overlap=0.25)
     sampler = MCDropoutInferer(NUM_SAMPLES, windows, "sigmoid", seed=0)
     columns = sampler.predict(torch.full((1, 1, 1202, 20), LOGIT), nn.Dropout(RATE)).epistemic.mean(dim=(0, 1, 2))
-    assert columns.tolist() == pytest.approx([known_variance()] * 20, rel=0.05)
+    assert columns.tolist() == pytest.approx([known_variance()] * 20, rel=0.001)
 
 
 @pytest.mark.parametrize("kind", [torch.as_tensor, MetaTensor])

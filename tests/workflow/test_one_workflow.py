@@ -299,7 +299,7 @@ def test_every_mean_has_an_interval_in_which_patients_are_the_unit(study, tmp_pa
         return monai_uq.evaluate(study / "saved", tmp_path / "list.csv", tmp_path / "out").summary
 
     two, scores = summary("aabbb"), read_table(tmp_path / "out" / "scores.csv")
-    for name in filter(scores[0].get, list(scores[0])[1:]):
+    for name in filter(scores[0].get, list(scores[0])[1:-1]):
         values = [float(row[name]) for row in scores]
         assert [two[f"{name}_low"], two[f"{name}_high"]] == pytest.approx(
             sorted(map(np.mean, (values[:2], values[2:]))), rel=1e-4

@@ -1,0 +1,107 @@
+"""Stratified dropout masks: over T samples, each unit is dropped as nearly ``rate * T`` times as can be.
+
+A unit draws one uniform number u. Sample t sees u + order(t) / T, modulo 1, for a random order of 0 to T - 1, and
+drops the unit if that lies below the rate. That is uniform whatever the order, and independent between units, so each
+single mask has exactly dropout's distribution. Only the samples depend on each other: they form a Latin hypercube.
+"""
+
+import math
+from typing import Any
+
+import numpy as np
+import torch
+
+_CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
+# The uniform numbers have 16 bits, which meet a rate to within 1e-5.
+_NUM_LEVELS = 1 << 16
+# Units take their orders from a table in turn. Its length is prime, so that it does not keep step with the channels.
+_NUM_ORDERS = 1021
+# On a CPU, a mask of so many values stays in the cache.
+_CPU_BLOCK = 256 * _NUM_ORDERS
+
+
+class StratifiedMasks:
+    """The masks of ``num_samples`` samples of each window. They are drawn again for each pass, and never kept.
+
+    Attributes:
+        rates: of the layers that it has served.
+    """
+
+    def __init__(self, num_samples: int, seed: int) -> None:
+        self.num_samples, self.seed = num_samples, seed
+        self.rates: set[float] = set()
+        bins = np.arange(num_samples) * _NUM_LEVELS // num_samples
+        self._shifts = (
+            np.random.default_rng(seed).permuted(np.tile(bins[:, None], _NUM_ORDERS), axis=0).astype(np.int16)
+        )
+        self._shifts_on: dict[torch.device, torch.Tensor] = {}
+        self._window, self._layer, self._samples, self._num_images = 0, 0, range(1), 0
+
+    def begin_pass(self, samples: range, num_images: int) -> None:
+        """The next batch holds these samples, one after the other, and so many images in all."""
+        self._window += samples.start == 0
+        self._layer, self._samples, self._num_images = 0, samples, num_images
+
+    def can_serve(self, values: torch.Tensor) -> bool:
+        """Whether the samples can be told apart. A transformer may have put its tokens first."""
+        is_batch_first = values.dim() > 1 and len(values) == self._num_images and values.shape[1] != len(values)
+        is_image = values.dim() > 3 and len(values) == self._num_images
+        return values.numel() > 0 and (len(self._samples) == 1 or is_batch_first or is_image)
+
+    def drop(self, values: torch.Tensor, rate: float) -> torch.Tensor:
+        """Element-wise dropout."""
+        self._layer += 1
+        self.rates.add(rate)
+        if not values.is_contiguous(memory_format=_CHANNELS_LAST.get(values.dim(), torch.contiguous_format)):
+            values = values.contiguous()
+        output, num_dropped = torch.empty_like(values), min(round(rate * _NUM_LEVELS), _NUM_LEVELS - 1)
+        # In the order of memory, a row for each sample.
+        size = values.numel() // len(self._samples)
+        sources, targets = (part.as_strided((len(self._samples), size), (size, 1)) for part in (values, output))
+        seeds = np.random.SeedSequence([self.seed, self._window, self._layer])
+        bits, block = np.random.SFC64(seeds), _CPU_BLOCK if values.is_cpu else size
+        for source, target in zip(sources.split(block, dim=1), targets.split(block, dim=1), strict=True):
+            target.copy_(self._kept(source.shape[1], num_dropped, bits, values.device))
+            torch.addcmul(source.new_zeros(()), source, target, value=1 / (1 - num_dropped / _NUM_LEVELS), out=target)
+        return output
+
+    def drop_channels(self, values: torch.Tensor, rate: float) -> torch.Tensor:
+        """Of (B, C, *spatial)."""
+        return values * self.drop(values.new_ones(*values.shape[:2], *[1] * (values.dim() - 2)), rate)
+
+    @property
+    def vote_variance(self) -> float:
+        """The variance of the samples' share of votes for a label, over that of as many independent samples.
+
+        Where a logit is near linear in the masks, half of a vote's variance, summed across a boundary, is a sum over
+        single units. Stratifying removes that half, but for the rounding of ``rate * T`` to whole drops.
+        docs/mathematics.md has the derivation.
+        """
+        left = [_variance_left(rate, self.num_samples) for rate in self.rates]
+        return (1 + sum(left) / len(left)) / 2 if left else 1.0
+
+    def _kept(self, count: int, num_dropped: int, bits: np.random.BitGenerator, device: torch.device) -> torch.Tensor:
+        """(samples, count), 1 or 0. Sums of 16 bits wrap round, which is the modulo."""
+        rows, lowest = math.ceil(count / _NUM_ORDERS), -_NUM_LEVELS // 2
+        uniform: Any
+        shifts: Any
+        if device.type == "cpu":
+            # NumPy draws and compares several times as fast as torch.
+            uniform = bits.random_raw(math.ceil(rows * _NUM_ORDERS / 4)).view(np.int16)[: rows * _NUM_ORDERS]
+            shifts = self._shifts
+        else:
+            generator = torch.Generator(device).manual_seed(int(bits.random_raw()))
+            size = (rows * _NUM_ORDERS,)
+            uniform = torch.randint(lowest, -lowest, size, generator=generator, dtype=torch.int16, device=device)
+            if device not in self._shifts_on:
+                self._shifts_on[device] = torch.from_numpy(self._shifts).to(device, non_blocking=True)
+            shifts = self._shifts_on[device]
+        shifted = uniform.reshape(rows, _NUM_ORDERS) + shifts[self._samples.start : self._samples.stop, None]
+        kept = torch.as_tensor(shifted >= lowest + num_dropped)
+        return kept.view(torch.uint8).flatten(1)[:, :count]
+
+
+def _variance_left(rate: float, num_samples: int) -> float:
+    """Of the number of times that a unit is dropped, as a share of the binomial variance."""
+    fraction = rate * num_samples % 1
+    return fraction * (1 - fraction) / (num_samples * rate * (1 - rate))

@@ -1,0 +1,60 @@
+"""The prediction of a large scan with many classes. Its probabilities are never held for every class at once."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from monai.data import MetaTensor
+
+from monai_uq.inferers.windows import without_metadata
+from monai_uq.prediction.from_samples import SampledPrediction
+from monai_uq.prediction.input_maps import move_maps
+from monai_uq.prediction.maps import VALUES_KEY, tagged
+from monai_uq.prediction.outlines import NEGLIGIBLE, Box, BoxedProbability
+from monai_uq.prediction.top_class_maps import TopClassMaps, places_by_class
+from monai_uq.prediction.voxel_sets import box_of, voxels_in_box
+from monai_uq.prediction.voxels import VARIANCES
+from monai_uq.uncertainty.top_classes import NUM_KEPT, TopClasses
+
+
+class TopClassPrediction(SampledPrediction):
+    """It has no "prob" map."""
+
+    sampled: TopClassMaps
+
+    @property
+    def top_classes(self) -> TopClasses:  # type: ignore[override]
+        return self.sampled.on_input_grid
+
+    def map(self, name: str) -> MetaTensor | None:
+        if name in VARIANCES and name not in self._maps:
+            assert self.sampled.way_back
+            moved = move_maps({"epistemic": self.sampled.frame}, {"epistemic": None}, self.sampled.way_back)[
+                "epistemic"
+            ]
+            total = self.top_classes.total_variance().view_as(moved)
+            epistemic = without_metadata(moved).clamp_(max=total)
+            self._maps |= {"epistemic": moved, "aleatoric": tagged(total.sub_(epistemic), moved, "variance")}
+        return super().map(name)
+
+    def probability_in(self, value: int, box: Box) -> np.ndarray:
+        class_index = 1 + [found.value for found in self.structures].index(value)
+        voxels = voxels_in_box(box, self.frame.shape[1:])
+        return (
+            self.top_classes.probability_of(class_index, torch.from_numpy(voxels.ravel())).numpy().reshape(voxels.shape)
+        )
+
+    def boxed_probabilities(self, probabilities: MetaTensor | None = None) -> dict[int, BoxedProbability]:
+        places, boxed = places_by_class(self.top_classes), {}
+        for class_index, found in enumerate(self.structures, start=1):
+            box = box_of(places.get(class_index, np.zeros(0, dtype=int)) // NUM_KEPT, self.frame.shape[1:])
+            probability = self.probability_in(found.value, box)
+            boxed[found.value] = BoxedProbability(box, probability * (probability > NEGLIGIBLE))
+        return boxed
+
+    def _default_label(self, values: Sequence[int] | None) -> MetaTensor:
+        values = values or range(self.sampled.num_classes)
+        classes = self.top_classes.classes[:, 0].numpy().reshape(self.frame.shape)
+        label = tagged(torch.from_numpy(np.array(values, dtype=np.int32)[classes]), self.frame, "label")
+        label.meta[VALUES_KEY] = tuple(values)
+        return label

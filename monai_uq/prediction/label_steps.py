@@ -1,0 +1,108 @@
+"""A pipeline's own postprocessing, made to start from the likeliest class in place of the logits of every class."""
+
+import copy
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from monai.data import MetaTensor
+from monai.transforms import (
+    Activations,
+    Activationsd,
+    AsDiscrete,
+    AsDiscreted,
+    Compose,
+    EnsureType,
+    EnsureTyped,
+    Invertd,
+    MapTransform,
+    SaveImaged,
+    ToDevice,
+    ToDeviced,
+)
+
+from monai_uq.prediction.final_label import FinalLabel
+from monai_uq.prediction.own_postprocessing import OwnPostprocessing
+from monai_uq.prediction.own_steps import name_step
+from monai_uq.prediction.top_class_maps import TopClassMaps, move_top_classes
+
+_KEEP_VALUES = (EnsureType, EnsureTyped, ToDevice, ToDeviced, SaveImaged)
+
+
+@dataclass(frozen=True)
+class LabelSteps:
+    """Neither a softmax nor an inversion by nearest neighbour changes which class is the likeliest.
+
+    Attributes:
+        steps: they take a label under "pred". None if the postprocessing makes none.
+        interpolated: "probabilities" or "logits", if those are put back on the input's grid ahead of the argmax.
+        obstacle: why the postprocessing needs every class. Empty if it does not.
+    """
+
+    steps: Sequence[Callable] | None = None
+    interpolated: str = ""
+    obstacle: str = ""
+
+    @classmethod
+    def of(cls, steps: Sequence[Any]) -> "LabelSteps":
+        kept, holds, interpolated = [], "logits", ""
+        for position, step in enumerate(steps):
+            is_of_pred_alone = getattr(step, "keys", ("pred",)) == ("pred",)
+            if isinstance(step, MapTransform) and "pred" not in step.keys:
+                kept.append(step)
+            elif _is_argmax(step):
+                return cls([*kept, _without_argmax(step), *steps[position + 1 :]], interpolated)
+            elif is_of_pred_alone and _is_softmax(step):
+                holds = "probabilities"
+            elif is_of_pred_alone and isinstance(step, Invertd):
+                if step.nearest_interp[0]:
+                    kept.append(step)
+                else:
+                    interpolated = holds
+            elif not isinstance(step, _KEEP_VALUES):
+                return cls(obstacle=f"{name_step(step, position)} of the postprocessing comes before its argmax")
+        return cls()
+
+    def label(self, item: Mapping[Hashable, Any], sampled: TopClassMaps, image_key: Hashable) -> FinalLabel | None:
+        """Of a preprocessed item."""
+        if self.steps is None:
+            return None
+        assert sampled.way_back
+        top, like = sampled.top, item[image_key]
+        if self.interpolated:
+            like, is_of_logits = sampled.way_back.coverage, self.interpolated == "logits"
+            top = move_top_classes(top, sampled.way_back, as_logits=True) if is_of_logits else sampled.on_input_grid
+        classes = MetaTensor(top.classes[:, 0].float().view(1, *like.shape[1:])).copy_meta_from(like)
+        postprocessing = OwnPostprocessing(Compose(self.steps), image_key, saves=False)
+        _, values = postprocessing({**item, "pred": classes})
+        return (
+            None if values is None else FinalLabel(values, sampled, postprocessing.inverts or bool(self.interpolated))
+        )
+
+
+def _setting(step: Any, name: str) -> Any:
+    """A dictionary transform has one for each of its keys."""
+    value = getattr(step, name)
+    return value[step.keys.index("pred")] if isinstance(step, MapTransform) else value
+
+
+def _is_softmax(step: Any) -> bool:
+    return (
+        isinstance(step, Activations | Activationsd)
+        and not (_setting(step, "sigmoid") or _setting(step, "other"))
+        and _setting(step, "softmax")
+    )
+
+
+def _is_argmax(step: Any) -> bool:
+    if not isinstance(step, AsDiscrete | AsDiscreted):
+        return False
+    return _setting(step, "argmax") and _setting(step, "to_onehot") is None and _setting(step, "threshold") is None
+
+
+def _without_argmax(step: Any) -> Callable:
+    if not isinstance(step, MapTransform):
+        return AsDiscrete()
+    changed: Any = copy.copy(step)
+    changed.argmax = tuple(argmax and key != "pred" for key, argmax in zip(step.keys, changed.argmax, strict=True))
+    return changed

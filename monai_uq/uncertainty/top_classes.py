@@ -1,0 +1,79 @@
+"""A softmax of many classes, of which each voxel keeps its likeliest few. Nearly all are absent from nearly all."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+
+NUM_KEPT = 4
+# So many voxels are worked on at once, which bounds the memory of every step.
+_BLOCK = 1 << 16
+_LEAST = 1e-30
+
+
+@dataclass(frozen=True, repr=False)
+class TopClasses:
+    """Of N voxels in any order. It takes 14 bytes a voxel, for up to 256 classes.
+
+    Attributes:
+        classes: (N, 4), the likeliest first.
+        log_probabilities: (N, 5) in half precision, which is finest near certainty. The last is that of the mean
+            probability of the other classes, which stands for each of them.
+    """
+
+    classes: torch.Tensor
+    log_probabilities: torch.Tensor
+    num_classes: int
+
+    @classmethod
+    def empty(cls, num_voxels: int, num_classes: int) -> Self:
+        classes = torch.empty(num_voxels, NUM_KEPT, dtype=torch.uint8 if num_classes <= 256 else torch.int16)
+        return cls(classes, torch.empty(num_voxels, NUM_KEPT + 1, dtype=torch.float16), num_classes)
+
+    def store(self, voxels: slice | torch.Tensor, classes: torch.Tensor, probabilities: torch.Tensor) -> None:
+        """Of each voxel, its likeliest ``classes`` (n, 4 or more) in falling order, and their ``probabilities``."""
+        kept = probabilities[:, :NUM_KEPT]
+        others = (1 - kept.sum(dim=1, keepdim=True)) / (self.num_classes - NUM_KEPT)
+        slots = torch.cat([kept, torch.minimum(others, kept[:, -1:])], dim=1)
+        self.classes[voxels] = classes[:, :NUM_KEPT].to(self.classes)
+        self.log_probabilities[voxels] = slots.clamp(_LEAST, 1).log().to(self.log_probabilities)
+
+    def dense_logarithms(self, voxels: torch.Tensor) -> torch.Tensor:
+        """(n, K), of the probabilities of some voxels."""
+        slots = self.log_probabilities[voxels].float()
+        return slots[:, -1:].repeat(1, self.num_classes).scatter_(1, self.classes[voxels].long(), slots[:, :-1])
+
+    def probability_of(self, class_index: int, voxels: torch.Tensor) -> torch.Tensor:
+        """(n,), and 0 where the class is not kept."""
+        is_it = self.classes[voxels] == class_index
+        return (self.log_probabilities[voxels, :-1].float().exp() * is_it).sum(dim=1)
+
+    def total_variance(self, temperature: float = 1) -> torch.Tensor:
+        """(N,), summed over the classes: the chance that two draws of a voxel's class differ."""
+        counts = torch.tensor([1] * NUM_KEPT + [self.num_classes - NUM_KEPT])
+        total = torch.empty(len(self.classes))
+        for block in self.blocks():
+            powers = (self.log_probabilities[block].float() / temperature).exp()
+            probabilities = powers / (powers * counts).sum(dim=1, keepdim=True)
+            total[block] = (probabilities * (1 - probabilities) * counts).sum(dim=1)
+        return total
+
+    def blocks(self) -> Iterator[slice]:
+        return (slice(start, start + _BLOCK) for start in range(0, len(self.classes), _BLOCK))
+
+
+@dataclass(frozen=True, repr=False)
+class TopClassResult:
+    """As an ``UncertaintyResult`` of one case, with the variances summed over the classes.
+
+    Attributes:
+        top: of the voxels of the maps, in the order of their flat indices.
+        votes: (N, 4), the share of the samples that vote for each kept class.
+        maps: "epistemic", "disagreement" and any "samples_spent", each (1, *spatial).
+    """
+
+    top: TopClasses
+    votes: torch.Tensor
+    maps: dict[str, torch.Tensor]
+    source: str

@@ -1,0 +1,140 @@
+"""A large scan of many classes keeps each voxel's likeliest few, and gives what holding all of them gives."""
+
+import json
+
+import numpy as np
+import pytest
+import torch
+from helpers import load, oblique_affine, read_table, refusal, save
+from monai import transforms as t
+from monai.inferers import SlidingWindowInferer
+from scipy import ndimage
+from torch import nn
+
+import monai_uq
+from monai_uq.uncertainty.top_classes import TopClasses
+
+NUM_CLASSES = 24
+
+
+class Atlas(nn.Module):
+    """Each intensity is a class. A blur and dropout leave doubt where classes meet."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer(
+            "codes", torch.linalg.qr(torch.randn(32, 32, generator=torch.manual_seed(0)))[0][:NUM_CLASSES]
+        )
+        self.dropout = nn.Dropout(0.1)
+
+    def forward(self, image):
+        features = self.codes[image[:, 0].round().long().clamp(0, NUM_CLASSES - 1)].movedim(-1, 1)
+        blurred = nn.functional.avg_pool3d(nn.functional.pad(features, [1] * 6), 3, 1)
+        return 16 * torch.einsum("kc,bcxyz->bkxyz", self.codes, self.dropout(features + blurred) / 2)
+
+
+def write_case(folder, seed):
+    rng, shape = np.random.default_rng(seed), (30, 26, 11)
+    seeds = np.zeros(shape, dtype=np.int16)
+    seeds[tuple(rng.integers(0, shape, (NUM_CLASSES - 3, 3)).T)] = np.arange(1, NUM_CLASSES - 2)
+    distances, nearest = ndimage.distance_transform_edt(seeds == 0, return_indices=True)
+    label = seeds[*nearest] * (distances < 6)
+    label[:3] = 0
+    save(folder / "labels" / f"case_{seed}.nii.gz", np.roll(label, 1, axis=1), oblique_affine())
+    return save(
+        folder / "images" / f"case_{seed}.nii.gz", label + 0.1 * (np.arange(30) > 2)[:, None, None], oblique_affine()
+    )
+
+
+def pipeline(chain, mode="gaussian"):
+    steps = [t.LoadImaged("image", ensure_channel_first=True)]
+    if chain != "same grid":
+        steps += [t.CropForegroundd("image", "image"), t.Orientationd("image", "RAS", labels=None)]
+        steps += [t.Spacingd("image", (1.2, 1.5, 2))]
+    before, softmax, argmax = t.Compose(steps), t.Activationsd("pred", softmax=True), t.AsDiscreted("pred", argmax=True)
+    nearest, linear = (t.Invertd("pred", before, "image", nearest_interp=it) for it in (True, False))
+    after = {
+        "argmax first": [softmax, argmax, nearest, t.KeepLargestConnectedComponentd("pred")],
+        "nearest": [softmax, nearest, argmax],
+        "linear": [softmax, linear, argmax],
+        "smoothed": [softmax, t.GaussianSmoothd("pred", 1), argmax],
+    }.get(chain)
+    return Atlas(), before, SlidingWindowInferer(14, 1, 0.3, mode), after and t.Compose(after)
+
+
+def both_ways(monkeypatch, run):
+    dense = run("dense")
+    monkeypatch.setattr("monai_uq.models.pipeline.MAX_DENSE_VALUES", 0)
+    return dense, run("top")
+
+
+@pytest.mark.parametrize(
+    ("chain", "options"),
+    [
+        pytest.param("same grid", {}, marks=pytest.mark.slow),
+        ("argmax first", {"lesions": True}),
+        pytest.param("nearest", {"source": "augmentation", "flip_axes": [1]}, marks=pytest.mark.slow),
+        pytest.param("linear", {"tolerance": 0.08}, marks=pytest.mark.slow),
+        pytest.param("none", {}, marks=pytest.mark.slow),
+    ],
+)
+def test_the_labels_maps_and_intervals_are_those_of_all_classes(chain, options, tmp_path, monkeypatch):
+    image = write_case(tmp_path, 0)
+    model = monai_uq.open_model(
+        *pipeline(chain, "constant" if chain == "none" else "gaussian"), num_samples=4, **options
+    )
+    probabilities = model.predict(model.load({"image": str(image)})).map("prob").as_tensor()
+    left_out = 1 - probabilities.topk(4, dim=0).values.sum(dim=0).numpy()
+    dense, top = both_ways(monkeypatch, lambda name: monai_uq.predict(model, image, tmp_path / name))
+    assert model.predict(model.load({"image": str(image)})).top_classes is not None
+    for name, tolerance in (("seg", 0), ("epistemic", 0.002), ("aleatoric", 0.002 + left_out)):
+        expected, actual = (load(run.output_dir / "case_0" / f"case_0_{name}.nii.gz") for run in (dense, top))
+        assert expected.max() > 0.01
+        # Half precision may decide a near tie the other way.
+        assert (abs(expected.astype(float) - actual) > tolerance).sum() <= (name == "seg") * 2
+    tables = [read_table(run.output_dir / "structures.csv") for run in (dense, top)]
+    for expected, actual in zip(*tables, strict=True):
+        for column in ("confidence", "volume_ml", "volume_ml_low", "volume_ml_high"):
+            assert float(actual[column]) == pytest.approx(float(expected[column]), rel=0.01, abs=0.004)
+
+
+@pytest.mark.slow
+def test_it_is_calibrated_and_scored_alike(tmp_path, monkeypatch):
+    for seed in range(3):
+        write_case(tmp_path / "data", seed)
+    write_case(tmp_path / "test", 3)
+    model = monai_uq.open_model(*pipeline("none"), num_samples=4, margins=True, num_outlines=1)
+
+    def run(name):
+        options = {"level": 0.5, "confidence": 0.5, "num_copies": 0}
+        path = monai_uq.calibrate(model, tmp_path / "data", tmp_path / f"{name}_fit", **options).calibration
+        return json.loads(path.read_bytes()), monai_uq.evaluate(model, tmp_path / "test", tmp_path / name, path)
+
+    (dense_fit, dense), (top_fit, top) = both_ways(monkeypatch, run)
+    temperatures = [fit["segmentation"]["temperature"] for fit in (dense_fit, top_fit)]
+    assert temperatures[0] > 1.2
+    assert temperatures[1] == pytest.approx(temperatures[0], rel=0.05)
+    for name in ("mean_dice", "brier", "nll", "ece", "error_auroc"):
+        assert top.summary[name] == pytest.approx(dense.summary[name], rel=0.05)
+    for name in ("aleatoric", "outline_1", "outer_1"):
+        expected, actual = (load(run.output_dir / "case_3" / f"case_3_{name}.nii.gz") for run in (dense, top))
+        assert actual.sum() == pytest.approx(expected.sum(), rel=0.1)
+
+
+def test_a_scan_that_needs_every_class_and_cannot_hold_them_is_refused_at_once(tmp_path, monkeypatch):
+    model, image = monai_uq.open_model(*pipeline("smoothed")), write_case(tmp_path, 0)
+    monkeypatch.setattr("monai_uq.models.pipeline.MAX_DENSE_VALUES", 0)
+    monkeypatch.setattr("monai_uq.io.limits._BYTES_A_VALUE", 1e9)
+    assert "GaussianSmoothd" in refusal(model.predict, model.load({"image": str(image)}))
+    monkeypatch.setenv("MONAI_UQ_MAX_VOXELS", "1000")
+    assert "30x26x11 voxels" in refusal(model.load, {"image": str(image)})
+
+
+def test_the_total_variance_errs_by_no_more_than_the_classes_left_out_can_explain():
+    probabilities = (8 * torch.randn(2000, 300, generator=torch.manual_seed(0))).softmax(dim=1)
+    likeliest, classes = probabilities.topk(4)
+    top = TopClasses.empty(2000, 300)
+    top.store(slice(None), classes, likeliest)
+    error = top.total_variance() - (probabilities * (1 - probabilities)).sum(dim=1)
+    # The rest is the rounding of half precision.
+    assert (error.abs() < likeliest[:, -1] * (1 - likeliest.sum(dim=1)) + 5e-4).all()
