@@ -17,7 +17,8 @@ Our bundles' configs call these names. You need them only to write such a config
 The [API reference](api.md) has the others.
 """
 MAIN = [
-    *("open_model", "predict", "calibrate", "evaluate", "Run", "MCDropoutInferer", "EnsembleInferer"),
+    *("open_model", "predict", "calibrate", "evaluate", "Run", "study", "compare"),
+    *("MCDropoutInferer", "EnsembleInferer"),
     *("AugmentationInferer", "SaveUncertaintyd", "UncertaintyResult", "read_run", "InputError"),
 ]
 WIRING_PACKAGES = ("engines", "handlers", "label", "models", "workflow", "cases", "training", "base")
@@ -32,6 +33,7 @@ ALSO_FOR_USERS = {
 TITLES = {
     "models": "Models",
     "workflow": "Tasks",
+    "studies": "Studies",
     "engines": "Evaluators and runs",
     "inferers": "Inferers",
     "transforms": "Transforms",

@@ -98,6 +98,11 @@ from .shapes.gaussian import VertexGaussian as VertexGaussian
 from .shapes.mesh_fitting import meshes_from_masks as meshes_from_masks
 from .shapes.placed import PlacedSurface as PlacedSurface
 from .shapes.shape_model import ShapeModel as ShapeModel
+from .studies.compare import RunComparison as RunComparison
+from .studies.compare import compare as compare
+from .studies.rescans import simulate_rescans as simulate_rescans
+from .studies.study import Study as Study
+from .studies.study import study as study
 from .training.ensembles import load_ensemble as load_ensemble
 from .training.ensembles import read_ensemble_spec as read_ensemble_spec
 from .training.label_survey import survey_labels as survey_labels

@@ -1,6 +1,7 @@
 """How far a mean over cases may be off, with patients as the unit."""
 
 import math
+from functools import lru_cache
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -21,6 +22,20 @@ def mean_interval(values: ArrayLike, patients: ArrayLike, weights: ArrayLike | N
         return math.nan, math.nan
     sums, totals = (np.bincount(patient, part[defined]) for part in (numbers * shares, shares))
     draws = np.random.default_rng(0).integers(len(names), size=(_NUM_DRAWS, len(names)))
-    means = sums[draws].sum(axis=1) / totals[draws].sum(axis=1)
-    low, high = np.quantile(means, [(1 - _LEVEL) / 2, (1 + _LEVEL) / 2])
+    return percentile_interval(sums[draws].sum(axis=1) / totals[draws].sum(axis=1))
+
+
+@lru_cache(maxsize=2)
+def resampling_counts(num_patients: int) -> np.ndarray:
+    """(draws, patients): how often each is drawn. Times their sums (patients, K), it resamples K figures at once."""
+    chances = np.full(num_patients, 1 / num_patients)
+    return np.random.default_rng(0).multinomial(num_patients, chances, _NUM_DRAWS).astype(float)
+
+
+def percentile_interval(draws: np.ndarray) -> tuple[float, float]:
+    """The middle 95% of those that are defined."""
+    defined = draws[~np.isnan(draws)]
+    if not len(defined):
+        return math.nan, math.nan
+    low, high = np.quantile(defined, [(1 - _LEVEL) / 2, (1 + _LEVEL) / 2])
     return float(low), float(high)

@@ -26,7 +26,9 @@ def summarize_ranking(confidence: ArrayLike, risk: ArrayLike) -> dict[str, float
     if not len(risk):
         return dict.fromkeys(("aurc", "aurc_gap_closed", "mean_selective_risk", "spearman"), math.nan)
     curve = compute_risk_coverage(confidence, risk)
-    aurc, perfect, random = map(_area, (curve, compute_risk_coverage(-risk, risk), np.full_like(risk, risk.mean())))
+    aurc, perfect, random = map(
+        area_under, (curve, compute_risk_coverage(-risk, risk), np.full_like(risk, risk.mean()))
+    )
     varies = np.ptp(risk) > 0
     return {
         "aurc": aurc,
@@ -36,7 +38,8 @@ def summarize_ranking(confidence: ArrayLike, risk: ArrayLike) -> dict[str, float
     }
 
 
-def _area(curve: np.ndarray) -> float:
+def area_under(curve: np.ndarray) -> float:
+    """Of :func:`compute_risk_coverage`."""
     return float((curve[1:] + curve[:-1]).sum() / 2 / len(curve))
 
 

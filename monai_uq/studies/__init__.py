@@ -1,1 +1,1 @@
-"""Statistics over finished runs: change, groups, comparison and drift."""
+"""Statistics over finished runs: change, groups, drift, and the comparison of runs."""

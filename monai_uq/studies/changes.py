@@ -1,0 +1,196 @@
+"""Each patient's change between visits, and the pairs of scans that say how far it may be off."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import combinations, pairwise
+from typing import Literal
+
+import numpy as np
+import pandas as pd
+
+from monai_uq.base.errors import InputError
+from monai_uq.calibration.change import PREFIX, change_factor, on_average, scale_of_change
+from monai_uq.studies.finished_run import SIMULATED_FROM, FinishedRun
+from monai_uq.studies.visits import Visits
+from monai_uq.uncertainty.conformal import Guarantee
+
+LABELLED, RESCANS, FLOOR = "labelled pairs", "rescans", "simulated floor"
+Since = Literal["first", "previous"]
+
+_UNFAMILIAR = "A visit is unfamiliar, or its prediction has failed."
+_NOT_FOUND = "It was not found at one of the visits."
+_SAME_SCAN = "Both visits have the same scan."
+_NO_PAIRS = "There are too few labelled pairs or rescans to tell how far a change may be off."
+_ONLY_A_FLOOR = "Simulated rescans give a floor and no guarantee: real rescans differ more."
+
+
+@dataclass(frozen=True)
+class Pairs:
+    """P pairs of a run's cases. Arrays are (P, S) for S labels.
+
+    Attributes:
+        objection: why no claim is made, or empty.
+    """
+
+    first: list[str]
+    second: list[str]
+    patients: np.ndarray
+    before: np.ndarray
+    after: np.ndarray
+    true_change: np.ndarray
+    objection: np.ndarray
+
+    @classmethod
+    def of(cls, run: FinishedRun, pairs: Sequence[tuple[str, str]], labels: Sequence[str]) -> "Pairs":
+        first, second = [pair[0] for pair in pairs], [pair[1] for pair in pairs]
+
+        def at_both(frame: pd.DataFrame) -> np.ndarray:
+            return np.array([frame.reindex(index=cases, columns=labels).to_numpy(float) for cases in (first, second)])
+
+        sizes, true_sizes = at_both(run.sizes), at_both(run.true_sizes)
+        # A calibrated run withholds the intervals of such a scan.
+        is_void = at_both(~run.has_interval.where(run.numbers("familiarity").notna(), True, axis=0)).any(axis=0)
+        scans = run.numbers("report_id")
+        # Trial data may be a scan or two under many names.
+        is_copy = (scans[first].to_numpy() == scans[second].to_numpy()) & (scans.nunique() > 2)
+        faults = [~(sizes > 0).all(axis=0), is_void, np.broadcast_to(is_copy[:, None], is_void.shape)]
+        objection = np.array(["", _NOT_FOUND, _UNFAMILIAR, _SAME_SCAN], dtype=object)[np.select(faults, [1, 2, 3])]
+        patients = run.patients[first].to_numpy()
+        return cls(first, second, patients, sizes[0], sizes[1], true_sizes[1] - true_sizes[0], objection)
+
+    @classmethod
+    def all_within(cls, run: FinishedRun, series: Sequence[Sequence[str]], labels: Sequence[str]) -> "Pairs":
+        return cls.of(run, [pair for cases in series for pair in combinations(cases, 2)], labels)
+
+    def factors(self, guarantee: Guarantee, are_rescans: bool = False) -> np.ndarray:
+        """(S,) from the pairs of which a claim would be made. NaN where those are too few."""
+        truths = np.where(self.objection == "", 0 if are_rescans else self.true_change, np.nan)
+        sizes = np.stack([self.before, self.after], axis=-1).swapaxes(0, 1)
+        return np.array([change_factor(*own, self.patients, guarantee) for own in zip(sizes, truths.T, strict=True)])
+
+
+@dataclass(frozen=True)
+class Limits:
+    """For each of S labels, the share of the mean size by which a change may be off. NaN where it is not known.
+
+    Attributes:
+        labelled: against the true change.
+        rescans: between two scans with no true change.
+        floor: the same of simulated rescans.
+    """
+
+    level: float
+    labelled: np.ndarray
+    rescans: np.ndarray
+    floor: np.ndarray
+
+    @classmethod
+    def fit(
+        cls, study: Visits, labels: Sequence[str], level: float, labelled_pairs: Visits | None, rescans: Visits | None
+    ) -> "Limits":
+        """Without ``labelled_pairs``, those of the run's calibration count, or else its own labelled patients."""
+        unknown = np.full(len(labels), np.nan)
+        if labelled_pairs:
+            labelled = _of_other_run(labelled_pairs, study.run, labels, on_average(level), are_rescans=False)
+        else:
+            own = Pairs.all_within(study.run, study.courses, labels).factors(on_average(level))
+            calibrated = _of_calibration(study.run, labels, level)
+            labelled = np.where(np.isnan(calibrated), own, calibrated)
+        if not rescans:
+            return cls(level, labelled, unknown, unknown)
+        factors = _of_other_run(rescans, study.run, labels, Guarantee(level), are_rescans=True)
+        if SIMULATED_FROM in rescans.run.cases:
+            return cls(level, labelled, unknown, factors)
+        return cls(level, labelled, factors, unknown)
+
+    @property
+    def of_interval(self) -> np.ndarray:
+        return np.where(np.isnan(self.labelled), self.rescans, self.labelled)
+
+    @property
+    def detectable(self) -> tuple[np.ndarray, np.ndarray]:
+        """The smallest detectable change, and what it rests on."""
+        factors = [self.rescans, self.labelled, self.floor]
+        known = [np.isfinite(factor) for factor in factors]
+        return np.select(known, factors, np.nan), np.select(known, [RESCANS, LABELLED, FLOOR], "").astype(object)
+
+
+def visit_pairs(courses: Sequence[Sequence[str]], since: Since) -> list[tuple[str, str]]:
+    if since not in ("first", "previous"):
+        raise InputError(f"since is {since!r}, but must be first or previous.")
+    if since == "previous":
+        return [pair for course in courses for pair in pairwise(course)]
+    return [(course[0], later) for course in courses for later in course[1:]]
+
+
+def change_table(
+    visits: Visits, labels: Sequence[str], limits: Limits, since: Since, groups: pd.Series
+) -> pd.DataFrame:
+    """The rows of ``changes.csv``."""
+    run = visits.run
+    pairs = Pairs.of(run, visit_pairs(visits.courses, since), labels)
+    change, (detectable, basis) = pairs.after - pairs.before, limits.detectable
+    scale = np.where(pairs.objection == "", scale_of_change(pairs.before, pairs.after), np.nan)
+    reach, smallest = limits.of_interval * scale, detectable * scale
+    caveat = np.select([basis == "", basis == FLOOR], [_NO_PAIRS, _ONLY_A_FLOOR], "").astype(object)
+
+    def of_cases(texts: pd.Series, cases: list[str]) -> np.ndarray:
+        return texts[cases].to_numpy(object)[:, None]
+
+    columns = {
+        "patient": pairs.patients[:, None],
+        "track": of_cases(visits.tracks, pairs.first),
+        "group": of_cases(groups, pairs.second),
+        "structure": np.array([run.names[label] for label in labels], dtype=object),
+        "from_visit": of_cases(visits.names, pairs.first),
+        "to_visit": of_cases(visits.names, pairs.second),
+        "before": pairs.before,
+        "after": pairs.after,
+        "change": change,
+        "low": change - reach,
+        "high": change + reach,
+        "unit": np.array(run.unit, dtype=object),
+        "change_percent": 100 * change / np.where(pairs.before > 0, pairs.before, np.nan),
+        "smallest_detectable_change": smallest,
+        "exceeds": np.where(np.isnan(smallest), None, np.abs(change) > smallest),  # type: ignore[call-overload]
+        "basis": np.where(np.isnan(smallest), "", basis),
+        "interval_level": np.where(np.isnan(reach), np.nan, limits.level),
+        "reason": np.where(pairs.objection == "", caveat, pairs.objection),
+        "true_change": pairs.true_change,
+        "from_case": np.array(pairs.first, dtype=object)[:, None],
+        "to_case": np.array(pairs.second, dtype=object)[:, None],
+    }
+    return pd.DataFrame({name: np.broadcast_to(cells, change.shape).ravel() for name, cells in columns.items()})
+
+
+def _of_calibration(run: FinishedRun, labels: Sequence[str], level: float) -> np.ndarray:
+    calibration = run.record.get("settings", {}).get("calibration")
+    if not isinstance(calibration, dict) or calibration.get("interval_level") != level:
+        return np.full(len(labels), np.nan)
+    # A calibration that was made with other settings is recorded, but not used.
+    is_used = run.is_calibrated.any()
+    factors = calibration.get("interval_factors", {})
+    return np.array([factors.get(PREFIX + label, np.nan) if is_used[label] else np.nan for label in labels])
+
+
+def _of_other_run(
+    visits: Visits, study: FinishedRun, labels: Sequence[str], guarantee: Guarantee, are_rescans: bool
+) -> np.ndarray:
+    run = visits.run
+    for key in ("network_sha256", "model"):
+        theirs, ours = run.record.get(key), study.record.get(key)
+        if theirs and ours and theirs != ours:
+            which = f"{theirs}, not {ours}" if key == "model" else "other weights"
+            raise InputError(f"{run.folder}: was made with {which}. Predict its pairs as you did {study.folder}.")
+    # Rescans need no order, so they need no visits.
+    series = visits.series if are_rescans and not visits.visit_column else visits.courses
+    pairs = Pairs.all_within(run, series, labels)
+    factors = pairs.factors(guarantee, are_rescans)
+    if np.isnan(factors).all():
+        usable = ((pairs.objection == "") & (are_rescans | np.isfinite(pairs.true_change))).any(axis=1)
+        raise InputError(
+            f"{run.folder}: {100 * guarantee.level:g}% limits of a change need {guarantee.patients_needed} patients "
+            f"with two different, familiar{'' if are_rescans else ', labelled'} scans of the structure, but it has "
+            f"{len(set(pairs.patients[usable]))}. Add patients, check its list's patient and visit, or lower --level."
+        )
+    return factors

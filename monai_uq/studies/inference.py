@@ -1,0 +1,123 @@
+"""The mean of a true size over patients, from the model's sizes of all cases and the true ones of a random few.
+
+This is prediction-powered inference with power tuning (Angelopoulos, Duchi and Zrnic, arXiv:2311.01453). Its normal
+interval is for many labels. Here the variance is a jackknife's over patients, which includes the tuning, and the
+quantile is Student's.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from scipy import stats
+
+LEVEL = 0.95
+# In labelled patients. With fewer than the second, tuning costs more than it gains.
+MIN_LABELLED, _MIN_TO_TUNE = 4, 8
+_MAX_POWER = 2.0
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """A mean, or the difference of two.
+
+    Attributes:
+        influence: (patients of the whole study,) whose squares add up to its variance.
+        strata: masks of those patients, each with the degrees of freedom of its part of the variance.
+        residual_variance: of a patient's true size around what the model predicts of it.
+    """
+
+    mean: float
+    influence: np.ndarray
+    strata: Sequence[tuple[np.ndarray, int]]
+    power: float = np.nan
+    residual_variance: float = np.nan
+
+    def __sub__(self, other: "Estimate") -> "Estimate":
+        """A patient may be in both, as at two visits."""
+        strata, taken = [], np.zeros(len(self.influence), dtype=bool)
+        for patients, freedom in (self.strata[0], other.strata[0], self.strata[1], other.strata[1]):
+            strata.append((patients & ~taken, freedom))
+            taken |= patients
+        return Estimate(self.mean - other.mean, self.influence - other.influence, strata)
+
+    @property
+    def error(self) -> float:
+        return float(np.linalg.norm(self.influence))
+
+    @property
+    def freedom(self) -> float:
+        """By Satterthwaite's rule."""
+        variances = [np.sum(self.influence[patients] ** 2) for patients, _ in self.strata]
+        return float(_satterthwaite(variances, [freedom for _, freedom in self.strata]))
+
+    @property
+    def interval(self) -> tuple[float, float]:
+        reach = float(stats.t.ppf((1 + LEVEL) / 2, self.freedom)) * self.error
+        return self.mean - reach, self.mean + reach
+
+    @property
+    def p_value(self) -> float:
+        """Against a mean of 0."""
+        return float(2 * stats.t.sf(abs(self.mean) / self.error, self.freedom)) if self.error > 0 else np.nan
+
+    def widths_with_more_labels(self) -> np.ndarray:
+        """The interval's width to expect with 0, 1, 2 and more further labelled patients, until all are."""
+        now, total = self.strata[0][0].sum(), sum(patients.sum() for patients, _ in self.strata)
+        counts = np.arange(now, total + 1)
+        of_labels = self.residual_variance * (1 / counts - 1 / total)
+        of_patients = max(self.error**2 - of_labels[0], 0)
+        freedom = _satterthwaite([of_labels, of_patients], [counts - 2, total - 1])
+        widths = 2 * stats.t.ppf((1 + LEVEL) / 2, freedom) * np.sqrt(of_labels + of_patients)
+        return np.concatenate([np.diff(self.interval), widths[1:]])
+
+
+def estimate_mean(
+    predicted: np.ndarray, true: np.ndarray, patients: np.ndarray, num_patients: int, power: float | None = None
+) -> Estimate:
+    """Over patients, of each one's mean over their cases. Either cases or whole patients may have been drawn.
+
+    Args:
+        predicted: (N,) of all cases.
+        true: (N,) NaN where a case has no label.
+        patients: (N,) numbers below ``num_patients``.
+        power: the weight of the predictions. 0 uses the labels alone. By default it is tuned.
+    """
+    counts, has_label = np.bincount(patients, minlength=num_patients), ~np.isnan(true)
+    weights = 1 / counts[patients]
+    # Around their means, so that sums of squares lose no digits.
+    centre = true[has_label].mean()
+    x, y = predicted - predicted.mean(), np.where(has_label, true - centre, 0)
+    terms = [np.ones_like(x), x, *(has_label * term for term in (1, x, y, x * x, x * y))]
+    sums = np.array([np.bincount(patients, weights * term, num_patients) for term in terms])
+    members, labelled = counts > 0, sums[2] > 0
+    is_tuned = power is None and labelled.sum() >= _MIN_TO_TUNE and not has_label.all()
+    fixed = None if is_tuned else 1.0 if power is None else power
+    totals = sums.sum(axis=1, keepdims=True)
+    (mean,), (used,) = _from_sums(totals, fixed)
+    influence, count = np.zeros(num_patients), members.sum()
+    if labelled.sum() > 1:
+        without_each = _from_sums(totals - sums[:, members], fixed)[0]
+        influence[members] = (without_each.mean() - without_each) * np.sqrt((count - 1) / count)
+    else:
+        influence[members] = np.nan
+    freedom = int(labelled.sum()) - 1 - int(is_tuned)
+    residuals = (sums[4] - used * sums[3])[labelled] / sums[2][labelled]
+    residual_variance = np.sum((residuals - residuals.mean()) ** 2) / max(freedom, 1)
+    strata = [(labelled, freedom), (members & ~labelled, int(count) - 1)]
+    return Estimate(float(centre + mean), influence, strata, float(used), float(residual_variance))
+
+
+def _from_sums(sums: np.ndarray, power: float | None) -> tuple[np.ndarray, np.ndarray]:
+    """The estimate and its power, for each column of weighted sums. The best power is the slope of truth on model."""
+    x_of_all, (x, y, xx, xy) = sums[1] / sums[0], sums[3:] / sums[2]
+    powers = np.full_like(x, 1.0 if power is None else power)
+    if power is None:
+        variance = xx - x * x
+        powers = np.divide(xy - x * y, variance, out=powers, where=variance > 1e-10 * xx).clip(0, _MAX_POWER)
+    return y + powers * (x_of_all - x), powers
+
+
+def _satterthwaite(variances: Sequence, freedoms: Sequence) -> np.ndarray:
+    doubt = sum(variance**2 / np.maximum(freedom, 1) for variance, freedom in zip(variances, freedoms, strict=True))
+    return np.where(doubt > 0, sum(variances) ** 2 / np.where(doubt > 0, doubt, 1), 1.0)

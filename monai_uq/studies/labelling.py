@@ -1,0 +1,62 @@
+"""How many more labels a study needs, and the random sample to label."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+
+from monai_uq.base.errors import InputError
+from monai_uq.studies.finished_run import FinishedRun
+from monai_uq.studies.groups import NOT_RANDOM, GroupMean
+
+# Labelled patients a group, from whom the model's error can first be judged.
+FIRST_SAMPLE = 10
+
+
+@dataclass(frozen=True)
+class Width:
+    """From one end of an interval to the other: in the unit of the sizes, or in percent of the mean."""
+
+    amount: float
+    is_percent: bool
+
+    @classmethod
+    def parse(cls, width: float | str) -> "Width":
+        text = str(width).strip()
+        amount = pd.to_numeric(text.removesuffix("%").strip(), errors="coerce")
+        if not 0 < amount < np.inf:
+            raise InputError(f"width is {width!r}, but must be a size such as 0.5, or a share of the mean such as 10%.")
+        return cls(float(amount), text.endswith("%"))
+
+    def around(self, mean: float) -> float:
+        return self.amount * abs(mean) / 100 if self.is_percent else self.amount
+
+
+def more_labels(mean: GroupMean, width: Width | None) -> tuple[float, str]:
+    """The further patients to label, and a remark. NaN if no number of labels gives the ``width``."""
+    total, labelled = int(mean.members.sum()), int(mean.labelled.sum())
+    to_start = max(min(FIRST_SAMPLE, total) - labelled, 0)
+    if mean.reason == NOT_RANDOM:
+        return min(FIRST_SAMPLE, total), "Take the present labels out of the list, and label the drawn cases."
+    if width is None:
+        return to_start, ""
+    if mean.corrected is None:
+        return to_start or np.nan, "Only labels can show how many the width needs." if to_start else ""
+    widths = mean.corrected.widths_with_more_labels()
+    narrow_enough = np.flatnonzero(widths <= width.around(mean.corrected.mean))
+    if not len(narrow_enough):
+        return np.nan, f"Labels for all would give a width of about {widths[-1]:.3g}. That width needs more patients."
+    return max(int(narrow_enough[0]), to_start), ""
+
+
+def draw_sample(
+    run: FinishedRun, groups: pd.Series, means: Sequence[GroupMean], needed: Sequence[float], seed: int
+) -> pd.DataFrame:
+    """The rows of ``to_label.csv``: all cases of random patients, as many in each group as any structure needs."""
+    counts = pd.Series(needed, [mean.group for mean in means], dtype=float).groupby(level=0).max().fillna(0)
+    cases = pd.DataFrame({"patient": run.patients, "group": groups, "lot": run.lots(seed)})
+    if not any(mean.reason == NOT_RANDOM for mean in means):
+        cases = cases[~run.true_sizes.notna().any(axis=1).groupby([run.patients, groups]).transform("any")]
+    is_drawn = cases.groupby("group")["lot"].rank(method="dense") <= cases["group"].map(counts)
+    return cases[is_drawn].sort_values(["group", "lot"], kind="stable").drop(columns="lot").reset_index()

@@ -1,0 +1,195 @@
+"""The scores of several runs, as far as they mean the same in all of them."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+import numpy as np
+import pandas as pd
+
+from monai_uq.base.errors import InputError
+from monai_uq.metrics.names import TEMPERED_SCORES
+from monai_uq.studies.finished_run import FinishedRun, as_numbers, read_table
+
+_OF_CASES = (
+    *("mean_dice", *TEMPERED_SCORES, "expected_dice_error", "dice_bound_coverage", "accepted", "wrongly_accepted"),
+    *("energy_distance", "matched_iou", "aleatoric_rater_correlation", "surface_distance_mm", "normal_distance_mm"),
+)
+# By the names that a comparison gives them, their columns for label K.
+_OF_STRUCTURES = {name: f"{name}_{{}}" for name in ("dice", "hd95_mm", "hd95_pixels", "surface_dice")}
+_OF_STRUCTURES |= {"volume_error": "volume_{}_mean_error", "volume_bias": "volume_{}_signed_error"}
+_OF_STRUCTURES |= {name: f"volume_{{}}_{name}" for name in ("interval_coverage", "interval_width")}
+
+# A score's name, and that of its structure or nothing.
+Score = tuple[str, str]
+
+
+@dataclass
+class ComparableRuns:
+    """Make it with :meth:`of`.
+
+    Attributes:
+        runs: by name.
+        cases: that have succeeded in all of them.
+        structures: by name, the label of each in every run.
+        scores: each with a row a case and a column a run.
+        are_untempered: whether the probabilities are scored without a temperature, since only some runs have one.
+        tempered: the names of those.
+        notes: what is left out, and why. They name no case.
+    """
+
+    runs: Mapping[str, FinishedRun]
+    cases: pd.Index
+    structures: dict[str, dict[str, str]]
+    scores: dict[Score, pd.DataFrame] = field(default_factory=dict)
+    are_untempered: bool = False
+    tempered: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+    @classmethod
+    def of(cls, runs: Mapping[str, FinishedRun]) -> "ComparableRuns":
+        comparable = cls(runs, _shared_cases(runs), _shared_structures(runs))
+        comparable.note_cases()
+        comparable.add_sizes()
+        comparable.add_scores()
+        return comparable
+
+    @property
+    def patients(self) -> pd.Series:
+        """As the run that joins most cases has them, since only one list may have said whose they are."""
+        return min((run.patients[self.cases] for run in self.runs.values()), key=lambda own: own.nunique())
+
+    def note_cases(self) -> None:
+        for name, run in self.runs.items():
+            others = len(run.cases) - len(self.cases)
+            if run.failed:
+                self.notes.append(f"{len(run.failed)} case(s) have failed in {name}. To leave them out may flatter it.")
+            if others:
+                self.notes.append(f"{others} case(s) of {name} are left out, since another run lacks them.")
+        scans = self._across({name: run.numbers("report_id") for name, run in self.runs.items()})
+        count = int((scans.nunique(axis=1) > 1).sum())
+        if count:
+            self.notes.append(f"{count} case(s) have the same name in all runs, but not the same scan.")
+
+    def add_sizes(self) -> None:
+        if len({run.unit for run in self.runs.values()}) > 1:
+            self.notes.append("The sizes are left out, since their units differ.")
+            return
+        for structure, labels in self.structures.items():
+            self._add(("volume", structure), {name: run.sizes[labels[name]] for name, run in self.runs.items()})
+
+    def add_scores(self) -> None:
+        found = {name: read_table(run.folder, "scores.csv", run.record, ["case"]) for name, run in self.runs.items()}
+        tables = {name: table.set_index("case") for name, table in found.items() if table is not None}
+        if len(tables) < len(found):
+            lacking = ", ".join(name for name in found if name not in tables)
+            self.notes.append(f"There are no scores against labels, since these are no evaluations: {lacking}.")
+            return
+        self._note_other_truths()
+        left_out = self._unlike_scores(tables)
+        for score in _OF_CASES:
+            is_swapped = self.are_untempered and score in TEMPERED_SCORES
+            columns = {
+                name: f"untempered_{score}" if is_swapped and name in self.tempered else score for name in tables
+            }
+            if score not in left_out:
+                self._add_columns((f"untempered_{score}" if is_swapped else score, ""), tables, columns)
+        for score, pattern in _OF_STRUCTURES.items():
+            for structure, labels in self.structures.items() if score not in left_out else ():
+                self._add_columns((score, structure), tables, {name: pattern.format(labels[name]) for name in tables})
+
+    def _unlike_scores(self, tables: Mapping[str, pd.DataFrame]) -> set[str]:
+        runs, left_out = self.runs, set[str]()
+        calibrated = [name for name, run in runs.items() if run.is_calibrated.any(axis=None)]
+        # Version 0.1.0 gave a calibrated run no untempered scores.
+        self.tempered = [
+            name
+            for name, table in tables.items()
+            if "untempered_ece" in table or ("ece" in table and name in calibrated)
+        ]
+        self.are_untempered = 0 < len(self.tempered) < len(runs)
+        if self.are_untempered and all("ece" in table for table in tables.values()):
+            older = [name for name in self.tempered if "untempered_ece" not in tables[name]]
+            consequence = f"Evaluate {', '.join(older)} again" if older else "So all are scored without one"
+            self.notes.append(f"Only {', '.join(self.tempered)} has a temperature. {consequence}.")
+        levels = {run.numbers("interval_level").iloc[0] for run in runs.values()}
+        if len(calibrated) < len(runs) or len(levels) > 1:
+            left_out |= {"interval_coverage", "interval_width", "dice_bound_coverage"}
+            if calibrated:
+                self.notes.append("The intervals are left out, since the runs are not all calibrated at one level.")
+        settings = [run.record.get("settings", {}) for run in runs.values()]
+        if len({own.get("surface_tolerance", 1.0) for own in settings}) > 1:
+            left_out.add("surface_dice")
+            self.notes.append("The surface Dice is left out, since its tolerances differ.")
+        if len({str(re.findall(r"min_dice=([\d.]+)", str(own.get("measuring")))) for own in settings}) > 1:
+            left_out |= {"accepted", "wrongly_accepted"}
+        if any(len(run.names) - sum("+" in label for label in run.names) > self._num_plain for run in runs.values()):
+            left_out |= set(_OF_CASES)
+            self.notes.append("Scores of whole cases are left out, since the runs do not have the same structures.")
+        return left_out
+
+    @property
+    def _num_plain(self) -> int:
+        """Of the shared structures, those that are no unions."""
+        return sum("+" not in next(iter(labels.values())) for labels in self.structures.values())
+
+    def _note_other_truths(self) -> None:
+        for structure, labels in self.structures.items():
+            truths = self._across({name: run.true_sizes[labels[name]] for name, run in self.runs.items()})
+            # A model may be scored on a resampled label.
+            differs = truths.max(axis=1) - truths.min(axis=1) > 0.05 * truths.max(axis=1)
+            if differs.any():
+                self.notes.append(
+                    f"In {differs.sum()} case(s) the true size of {structure} differs between the runs. Were they "
+                    "scored against the same labels?"
+                )
+                return
+
+    def _add_columns(self, score: Score, tables: Mapping[str, pd.DataFrame], columns: Mapping[str, str]) -> None:
+        paths = {name: run.folder / "scores.csv" for name, run in self.runs.items()}
+        if all(columns[name] in table for name, table in tables.items()):
+            self._add(score, {name: as_numbers(table, columns[name], paths[name]) for name, table in tables.items()})
+
+    def _add(self, score: Score, values: Mapping[str, pd.Series]) -> None:
+        """Of the cases in which every run has it."""
+        table = self._across(values)
+        table = table[np.isfinite(table).all(axis=1)]
+        if len(table):
+            self.scores[score] = table
+
+    def _across(self, values: Mapping[str, pd.Series]) -> pd.DataFrame:
+        return pd.DataFrame({name: own.reindex(self.cases) for name, own in values.items()})
+
+
+def _shared_cases(runs: Mapping[str, FinishedRun]) -> pd.Index:
+    first, *others = runs.values()
+    shared = first.cases.index
+    for run in others:
+        if not run.cases.index.isin(shared).any():
+            raise InputError(
+                f"{run.folder}: shares no case with the run(s) before it. Its cases are named like "
+                f"{run.cases.index[0]}, and theirs like {shared[0]}. Run all models on one list of cases."
+            )
+        shared = shared.intersection(run.cases.index)
+    return shared
+
+
+def _shared_structures(runs: Mapping[str, FinishedRun]) -> dict[str, dict[str, str]]:
+    """By their names, if the runs share a real one. Otherwise by their labels."""
+    label_of = {
+        name: {re.sub(r"[\W_]+", "", text.casefold()): label for label, text in run.names.items()}
+        for name, run in runs.items()
+    }
+    (first_name, first), *_ = runs.items()
+    keys = [key for key in label_of[first_name] if all(key in own for own in label_of.values())]
+    if any(not re.fullmatch(r"label\d+", key) and "+" not in label_of[first_name][key] for key in keys):
+        return {first.names[label_of[first_name][key]]: {name: label_of[name][key] for name in runs} for key in keys}
+    labels = [label for label in first.names if all(label in run.names for run in runs.values())]
+    if not labels:
+        names = "; ".join(", ".join(run.names.values()) for run in runs.values())
+        raise InputError(f"The runs share no structure ({names}). Give them the same names with --labels.")
+    names_of = {label: [run.names[label] for run in runs.values()] for label in labels}
+    return {
+        next((text for text in texts if text != f"label {label}"), texts[0]): dict.fromkeys(runs, label)
+        for label, texts in names_of.items()
+    }

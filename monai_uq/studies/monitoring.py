@@ -1,0 +1,59 @@
+"""The quality of a run's cases, by date and by any column."""
+
+from collections.abc import Sequence
+
+import pandas as pd
+
+from monai_uq.calibration.order import REVIEW
+from monai_uq.studies.drift import Drift
+from monai_uq.studies.finished_run import FinishedRun
+
+USUAL_COLUMNS = ("site", "centre", "center", "scanner", "manufacturer", "vendor")
+DATE, NOT_GIVEN = "date", "not given"
+_FIGURES = ("n", "n_patients", "expected_dice", "familiarity", "share_unfamiliar", "share_to_review")
+_UNFAMILIAR_UP_TO, _MAX_PERIODS = 0.05, 24
+
+
+def monitoring_table(run: FinishedRun, dates: pd.Series, columns: Sequence[str]) -> pd.DataFrame:
+    """The rows of ``monitoring.csv``: for all cases, each period and each value of the ``columns``."""
+    familiarity = run.numbers("familiarity")
+    cases = pd.DataFrame(
+        {
+            "patient": run.patients,
+            "expected_dice": run.numbers("expected_dice"),
+            "familiarity": familiarity,
+            "unfamiliar": (familiarity <= _UNFAMILIAR_UP_TO).astype(float).where(familiarity.notna()),
+            "to_review": run.cases.get("decision", REVIEW) == REVIEW,
+        }
+    )
+    values = {"": pd.Series("all", cases.index)} | ({DATE: periods_of(dates)} if dates.notna().any() else {})
+    values |= {column: run.categories(column) for column in columns if column not in values}
+    parts = [
+        cases.groupby(texts.replace("", NOT_GIVEN).rename("value"))
+        .agg(
+            n=("patient", "size"),
+            n_patients=("patient", "nunique"),
+            expected_dice=("expected_dice", "mean"),
+            familiarity=("familiarity", "median"),
+            share_unfamiliar=("unfamiliar", "mean"),
+            share_to_review=("to_review", "mean"),
+        )
+        .reset_index()
+        .assign(column=column)
+        for column, texts in values.items()
+    ]
+    return pd.concat(parts, ignore_index=True)[["column", "value", *_FIGURES]]
+
+
+def periods_of(dates: pd.Series) -> pd.Series:
+    """Months, or quarters or years if those would be many. A day could tell who a patient is."""
+    months = (dates.max() - dates.min()).days / 30.5
+    length = "M" if months < _MAX_PERIODS else "Q" if months < 3 * _MAX_PERIODS else "Y"
+    return dates.dt.to_period(length).astype(str).where(dates.notna(), "")
+
+
+def drift_of(run: FinishedRun, dates: pd.Series) -> tuple[Drift, pd.Index]:
+    """Of one scan a patient. Also returns those that have a date, in their order."""
+    p_values = run.numbers("familiarity")[run.one_scan_each()].dropna()
+    in_order = dates[p_values.index].dropna().sort_values(kind="stable").index
+    return Drift.of(p_values[in_order].to_numpy(), p_values.to_numpy()), in_order

@@ -1,0 +1,89 @@
+"""Paired differences between runs, with patients as the unit."""
+
+from itertools import combinations
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from scipy import stats
+
+from monai_uq.metrics.bootstrap import percentile_interval, resampling_counts
+from monai_uq.metrics.ranking import area_under, compute_risk_coverage
+from monai_uq.studies.like_with_like import ComparableRuns
+from monai_uq.studies.significance import holm
+
+COLUMNS = ("score", "structure", "run", "minus", "n", "mean", "other_mean", "difference", "low", "high", "p", "p_holm")
+# Below this share of a score, a difference is the rounding of the tables.
+_ROUNDING = 1e-9
+
+
+def paired_differences(compared: ComparableRuns) -> pd.DataFrame:
+    """The rows of ``comparison.csv``: each run minus each before it.
+
+    Holm's correction is over the scores of whole cases, and apart from those over the scores of structures.
+    """
+    patients, rows = compared.patients, []
+    everyone = pd.Index(patients.unique())
+    for (score, structure), table in compared.scores.items():
+        means = table.groupby(patients).mean()
+        counts = resampling_counts(len(everyone))
+        is_scored = everyone.isin(means.index).astype(float)
+        with np.errstate(invalid="ignore"):
+            sums = counts @ np.column_stack([is_scored, means.reindex(everyone, fill_value=0)])
+            draws = pd.DataFrame(sums[:, 1:] / sums[:, :1], columns=means.columns)
+        for other, run in combinations(compared.runs, 2):
+            figures = _difference(means.mean(), draws, run, other, len(means))
+            rows.append({"score": score, "structure": structure, "p": _t_test(means[run], means[other])} | figures)
+    table = pd.DataFrame([*rows, *_ranking_rows(compared)], columns=COLUMNS)
+    is_of_structure = table["structure"] != ""
+    table["p_holm"] = table["p"].groupby(is_of_structure).transform(holm)
+    return table.iloc[np.argsort(is_of_structure.to_numpy(), kind="stable")].reset_index(drop=True)
+
+
+def risks_and_confidences(compared: ComparableRuns) -> tuple[pd.DataFrame, pd.DataFrame] | None:
+    """Each with a row a case and a column a run. None unless all runs have both."""
+    if ("mean_dice", "") not in compared.scores:
+        return None
+    risks = 1 - compared.scores["mean_dice", ""]
+    confidences = pd.DataFrame({name: run.numbers("confidence")[risks.index] for name, run in compared.runs.items()})
+    return (risks, confidences) if confidences.notna().any().all() else None
+
+
+def _ranking_rows(compared: ComparableRuns) -> list[dict[str, Any]]:
+    """The area under the risk-coverage curve is no mean over cases, so its test takes the bootstrap's deviation."""
+    ranked = risks_and_confidences(compared)
+    if ranked is None:
+        return []
+    risks, confidences = (table.to_numpy().T for table in ranked)
+    numbers, known = pd.factorize(compared.patients[ranked[0].index])
+
+    def areas(counts: np.ndarray) -> list[float]:
+        cases = np.repeat(np.arange(len(numbers)), counts[numbers].astype(int))
+        return [
+            area_under(compute_risk_coverage(*own)) for own in zip(confidences[:, cases], risks[:, cases], strict=True)
+        ]
+
+    whole = pd.Series(areas(np.ones(len(known))), list(compared.runs))
+    draws = pd.DataFrame(map(areas, resampling_counts(len(known))), columns=whole.index)
+    rows = []
+    for other, run in combinations(compared.runs, 2):
+        figures, deviation = _difference(whole, draws, run, other, len(known)), (draws[run] - draws[other]).std()
+        p = 2 * stats.t.sf(abs(figures["difference"]) / deviation, len(known) - 1) if deviation > _ROUNDING else np.nan
+        rows.append({"score": "aurc", "structure": "", "p": p} | figures)
+    return rows
+
+
+def _difference(means: pd.Series, draws: pd.DataFrame, run: str, other: str, count: int) -> dict[str, Any]:
+    low, high = percentile_interval((draws[run] - draws[other]).to_numpy()) if count > 1 else (np.nan, np.nan)
+    figures = {"mean": means[run], "other_mean": means[other], "difference": means[run] - means[other]}
+    return {"run": run, "minus": other, "n": count, **figures, "low": low, "high": high}
+
+
+def _t_test(first: pd.Series, second: pd.Series) -> float:
+    differences = (first - second).to_numpy()
+    if len(differences) < 2 or not differences.any():
+        return np.nan if len(differences) < 2 else 1.0
+    if np.ptp(differences) <= _ROUNDING * np.abs(differences).max():
+        # Equal differences have no deviation. Their signs still tell.
+        return float(stats.binomtest(0, len(differences)).pvalue)
+    return float(stats.ttest_1samp(differences, 0).pvalue)

@@ -1,0 +1,139 @@
+"""From a finished run to the tables and the page of a study."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import pandas as pd
+
+from monai_uq.base.headings import GROUP_HEADINGS
+from monai_uq.io.tables import write_csv
+from monai_uq.io.writer import require_free
+from monai_uq.studies.changes import Limits, Since
+from monai_uq.studies.dates import DateOrder
+from monai_uq.studies.findings import Findings
+from monai_uq.studies.finished_run import FinishedRun
+from monai_uq.studies.labelling import Width
+from monai_uq.studies.monitoring import USUAL_COLUMNS
+from monai_uq.studies.page import write_page
+from monai_uq.studies.visits import VisitColumns, Visits
+from monai_uq.uncertainty.conformal import INTERVAL_LEVEL
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Study:
+    """What :func:`study` returns. Each table is that of the CSV file with its name.
+
+    Attributes:
+        alarm: says how the scans have drifted. Empty if they have not.
+        notes: what else a reader must know.
+    """
+
+    page: Path
+    alarm: str
+    notes: list[str]
+    groups: pd.DataFrame
+    differences: pd.DataFrame
+    changes: pd.DataFrame
+    group_changes: pd.DataFrame
+    change_differences: pd.DataFrame
+    agreement: pd.DataFrame
+    monitoring: pd.DataFrame
+    to_label: pd.DataFrame
+
+
+def study(
+    run: str | Path,
+    output_dir: str | Path,
+    by: str | Sequence[str] | None = None,
+    *,
+    structures: Sequence[str | int] | None = None,
+    width: float | str | None = None,
+    seed: int = 0,
+    rescans: str | Path | None = None,
+    labelled_pairs: str | Path | None = None,
+    level: float | None = None,
+    since: Since = "first",
+    visit: str | None = None,
+    visits: Sequence[str] = (),
+    date: str | None = None,
+    date_order: DateOrder | None = None,
+    track: str | None = None,
+    monitor: str | Sequence[str] | None = None,
+    report_names: bool = False,
+) -> Study:
+    """Write each patient's change, the groups' means corrected for the model's bias, and ``study.html``.
+
+    Args:
+        run: the ``output_dir`` of :func:`predict` or :func:`evaluate`. Its list may give labels for some cases only.
+        by: the column that makes the groups, or several. By default "group", "arm" or "cohort".
+        structures: their names or labels. By default all.
+        width: that a group's 95% interval should have, such as 0.5 or "10%". It sets how many cases are drawn to label.
+        seed: of that draw.
+        rescans: a run of patients who were scanned again with no true change, or of :func:`simulate_rescans`.
+        labelled_pairs: a run of patients with two labelled visits. By default those of the run's calibration, or else
+            the run's own.
+        level: the share of true changes that their intervals hold. By default that of the run's intervals.
+        since: whether a change is from the "first" visit or from the "previous".
+        visit: the column of visits, if it has no usual heading.
+        visits: their names in order, if neither they nor the dates show it.
+        date: the column of dates, if it has no usual heading.
+        date_order: "dmy" or "mdy", where dates such as 01/02/2024 leave it open.
+        track: the column that tells apart what is followed in one patient, such as a nodule. By default "side".
+        monitor: the columns by which the page shows the quality. By default "site", "scanner" and the like.
+        report_names: show the patients' names on the page, which is then no longer fit to pass on.
+
+    Example:
+        >>> found = study("out", "statistics", by="arm", rescans="out_rescans", width="10%")
+        >>> found.differences[["group", "minus", "structure", "mean", "low", "high"]]
+    """
+    finished, folder = FinishedRun.read(run), Path(output_dir).expanduser()
+    columns = VisitColumns(visit, date, track, date_order, visits)
+    own, labels = Visits(finished, columns), finished.labels_of(structures)
+    of_rescans, of_pairs = (_other_visits(other, columns) for other in (rescans, labelled_pairs))
+    if level is None:
+        level = float(finished.numbers("interval_level").fillna(INTERVAL_LEVEL).iloc[0])
+    limits = Limits.fit(own, labels, level, of_pairs, of_rescans)
+    by = _columns(finished, by, GROUP_HEADINGS)[: 1 if by is None else None]
+    monitored = list(dict.fromkeys([*_columns(finished, monitor, USUAL_COLUMNS), *by]))
+    wanted = None if width is None else Width.parse(width)
+    findings = Findings(own, of_rescans, labels, by, monitored, limits, since, wanted, seed)
+    page, paths = folder / "study.html", {name: folder / f"{name}.csv" for name in findings.tables}
+    require_free([page, *paths.values()])
+    for name, table in findings.tables.items():
+        write_csv(table.to_dict("records"), paths[name], list(table.columns))
+    write_page(findings, page, report_names)
+    _tell(findings, page)
+    return Study(page, findings.alarm, findings.notes, **findings.tables)
+
+
+def _columns(run: FinishedRun, given: str | Sequence[str] | None, usual: Sequence[str]) -> list[str]:
+    if given is None:
+        found = [run.column(None, [heading]) for heading in usual]
+        return [column for column in found if column and run.categories(column).any()]
+    return list(filter(None, map(run.column, [given] if isinstance(given, str) else given)))
+
+
+def _other_visits(folder: str | Path | None, columns: VisitColumns) -> Visits | None:
+    """Its list need not have the columns that the user has named for the study's."""
+    if folder is None:
+        return None
+    run = FinishedRun.read(folder)
+    visit, date, track = (name and run.column(None, [name]) for name in (columns.visit, columns.date, columns.track))
+    return Visits(run, VisitColumns(visit, date, track, columns.date_order, columns.visits))
+
+
+def _tell(findings: Findings, page: Path) -> None:
+    tables = findings.tables
+    for message in filter(None, [findings.alarm, *findings.notes]):
+        logger.warning("%s", message)
+    for name in ("groups", "changes"):
+        for reason, count in tables[name]["reason"].value_counts().drop("", errors="ignore").head(3).items():
+            logger.info("%d row(s) of %s.csv say: %s", count, name, reason)
+    if len(tables["to_label"]):
+        count = len(tables["to_label"])
+        logger.info("%d random case(s) to label are in %s.", count, page.with_name("to_label.csv"))
+    logger.info("The study is in %s, with its tables beside it.", page)

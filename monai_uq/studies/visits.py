@@ -1,0 +1,147 @@
+"""Which scans follow one thing in one patient, and in which order."""
+
+import logging
+import math
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import pandas as pd
+
+from monai_uq.base.errors import InputError
+from monai_uq.base.headings import DATE_HEADINGS, PART_HEADINGS, VISIT_HEADINGS
+from monai_uq.cases.names import visit_in
+from monai_uq.studies.dates import DateOrder, parse_dates
+from monai_uq.studies.finished_run import SIMULATED_FROM, FinishedRun
+
+logger = logging.getLogger(__name__)
+
+_FIRST = {"screening": -2, **dict.fromkeys(("baseline", "bl", "pre", "before", "ed", "scan", "test"), -1)}
+_LAST = dict.fromkeys(("post", "after", "followup", "fu", "es", "rescan", "retest"), 1) | {"end": 2, "final": 2}
+_DAYS = {"d": 1, "day": 1, "w": 7, "wk": 7, "week": 7, "m": 30.4375, "mo": 30.4375, "month": 30.4375}
+_DAYS |= {"y": 365.25, "yr": 365.25, "year": 365.25}
+_PLAIN_COUNTS = ("v", "visit", "ses", "session", "t", "tp", "timepoint")
+_NUMBERED = re.compile(r"([^\W\d]*)(\d+(?:\.\d+)?)([^\W\d]*)")
+_LOOKS_LIKE_A_DATE = re.compile(r"\d{1,4}[-/. ]\w{1,9}[-/. ]\d{2,4}.*|(19|20)\d{6}")
+
+
+@dataclass(frozen=True)
+class VisitColumns:
+    """What the user has said of a list. None is the column with the usual heading, if there is one.
+
+    Attributes:
+        track: tells apart the things that are followed in one patient, such as the two sides or several nodules.
+        visits: their names in order.
+    """
+
+    visit: str | None = None
+    date: str | None = None
+    track: str | None = None
+    date_order: DateOrder | None = None
+    visits: Sequence[str] = ()
+
+
+class Visits:
+    """Of one run. Without a column of visits, they are the dates, or else what the cases' names say.
+
+    Attributes:
+        dates: of each case, or NaT.
+        names: of each case's visit, or empty.
+        tracks: of each case, or empty.
+        num_unclear: the patients whose scans cannot be told apart or ordered, which matters only without such a column.
+    """
+
+    def __init__(self, run: FinishedRun, columns: VisitColumns) -> None:
+        self.run, self.order = run, [_bare(visit) for visit in columns.visits]
+        self.visit_column = run.column(columns.visit, VISIT_HEADINGS)
+        self.date_column = run.column(columns.date, DATE_HEADINGS)
+        self.track_column = run.column(columns.track, (SIMULATED_FROM, *PART_HEADINGS))
+        blank = pd.Series("", run.cases.index)
+        self.tracks = run.categories(self.track_column) if self.track_column else blank
+        told_by = self.visit_column or self.date_column
+        self.names = run.categories(told_by) if told_by else run.cases.index.to_series().map(visit_in)
+        if not self.date_column and self.names.str.fullmatch(_LOOKS_LIKE_A_DATE).any():
+            self.date_column = told_by
+        texts = run.categories(self.date_column) if self.date_column else blank
+        self.dates = parse_dates(texts, f"{run.folder / 'cases.csv'}, column {self.date_column}", columns.date_order)
+        self.num_unclear = 0
+
+    @cached_property
+    def series(self) -> list[list[str]]:
+        """All cases of each patient and track that has several, in no order."""
+        groups = self.run.cases.groupby([self.run.patients, self.tracks]).groups
+        return [list(cases) for cases in groups.values() if len(cases) > 1]
+
+    @cached_property
+    def courses(self) -> list[list[str]]:
+        """Those series whose order is known, from the first visit to the last."""
+        ordered = list(map(self._in_order, self.series))
+        unclear = [cases for cases, course in zip(self.series, ordered, strict=True) if not course]
+        if unclear and self.names.any():
+            self.num_unclear = len({self.run.patients[cases[0]] for cases in unclear})
+            logger.warning(
+                "%s: are one patient's, but not of different, known visits, so they get no change. That holds for %d "
+                "patient(s). Give the list a column visit, and name any that tells their parts apart with --track.",
+                " and ".join(unclear[0][:2]),
+                self.num_unclear,
+            )
+        return [course for course in ordered if course]
+
+    def _in_order(self, cases: list[str]) -> list[str]:
+        names, dates = [self.names[case] for case in cases], [self.dates[case] for case in cases]
+        has_dates = not any(map(pd.isna, dates))
+        are_dates = self.date_column is not None and self.visit_column in (None, self.date_column)
+        keys = dates if are_dates else list(map(_place, names))
+        twice = [case for case, key in zip(cases, keys, strict=True) if keys.count(key) > 1]
+        if not self.visit_column and (twice or not all(names)):
+            return []
+        table, patient = self.run.folder / "cases.csv", self.run.patients[cases[0]]
+        if not all(names):
+            raise InputError(f"{table}: {cases[names.index('')]} has no visit. Give it one in the list, and run again.")
+        if twice:
+            raise InputError(
+                f"{table}: patient {patient} has the visit {self.names[twice[0]]} twice, in {twice[0]} and {twice[1]}. "
+                "Remove one from the list or, if they show different things, name the column that says so with --track."
+            )
+        ranks = dates if has_dates and len(set(dates)) == len(dates) else self._ranks(names)
+        if ranks is None and self.visit_column:
+            raise InputError(
+                f"{table}: the order of patient {patient}'s visits ({', '.join(names)}) is not known. Give the list a "
+                "column date, or pass all visits in their order with --visits."
+            )
+        if ranks is not None and has_dates:
+            ranks = list(zip(dates, ranks, strict=True))
+        return [case for _, case in sorted(zip(ranks, cases, strict=True))] if ranks else []
+
+    def _ranks(self, names: list[str]) -> list | None:
+        if self.order:
+            return [self.order.index(_bare(name)) for name in names] if {*map(_bare, names)} <= {*self.order} else None
+        places = list(map(_place, names))
+        scales = {scale for _, scale, _ in places if scale is not None}
+        # Whether a plain "follow-up" comes before or after "month 6" is anybody's guess.
+        is_open = scales and any(stage == 1 for stage, _, _ in places)
+        if len(scales) > 1 or is_open or any(math.isnan(number) for _, _, number in places):
+            return None
+        return [(stage, number) for stage, _, number in places]
+
+
+def _place(visit: str) -> tuple[int, str | None, float]:
+    """Its stage, the scale on which it counts, and its number on that. Equal for "V1", "visit 01" and "1.0"."""
+    bare = _bare(visit)
+    if bare in _FIRST | _LAST:
+        return (_FIRST | _LAST)[bare], None, 0
+    if re.fullmatch("[a-z]", bare):
+        return 0, "letters", ord(bare)
+    numbered = _NUMBERED.fullmatch(bare)
+    if not numbered:
+        return 0, bare, math.nan
+    word, number = numbered[1] + numbered[3], float(numbered[2])
+    number = -number if re.search(r"(^|\s)-\d", visit) else number
+    if word.removesuffix("s") in _DAYS:
+        return 0, "days", number * _DAYS[word.removesuffix("s")]
+    return 0, "" if word in _PLAIN_COUNTS else word, number
+
+
+def _bare(visit: str) -> str:
+    return re.sub(r"[-_\s]+", "", visit.casefold().replace(",", "."))
