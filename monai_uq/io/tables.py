@@ -4,6 +4,7 @@ import csv
 import io
 import json
 import math
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -13,19 +14,25 @@ import charset_normalizer
 from monai_uq.base.errors import InputError
 from monai_uq.io.writer import new_file
 
-_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
+# Some spreadsheets also begin a cell at a semicolon or a tab. An apostrophe that was there is doubled, to come back.
+_CELL_START, _FORMULA = r"(^|[;\t\r\n])", r"""(?='*[\s"]*[=+\-@])"""
+_TO_GUARD, _GUARDED = re.compile(_CELL_START + _FORMULA), re.compile(f"{_CELL_START}'{_FORMULA}")
+_NEGATIVE_NUMBER = re.compile(r"-[0-9]+([.,][0-9]+)?")
+
+
+def csv_text(rows: Sequence[Mapping[str, Any]], columns: Sequence[str] = ()) -> str:
+    """``columns``, then all other keys. NaN is an empty cell, and no text can run as a spreadsheet formula."""
+    columns = list(dict.fromkeys([*columns, *(column for row in rows for column in row)]))
+    text = io.StringIO()
+    writer = csv.writer(text)
+    writer.writerow(map(_cell, columns))
+    writer.writerows(map(_cell, map(row.get, columns)) for row in rows)
+    return text.getvalue()
 
 
 def write_csv(rows: Sequence[Mapping[str, Any]], path: Path, columns: Sequence[str] = ()) -> None:
-    """Write ``columns``, then all other keys. NaN is an empty cell, and no text can run as a spreadsheet formula."""
-    columns = list(dict.fromkeys([*columns, *(column for row in rows for column in row)]))
-    with (
-        new_file(path) as partial,
-        partial.open("w", newline="", encoding="utf-8", errors="backslashreplace") as file,
-    ):
-        writer = csv.DictWriter(file, columns)
-        writer.writeheader()
-        writer.writerows({column: _cell(value) for column, value in row.items()} for row in rows)
+    with new_file(path) as partial:
+        partial.write_text(csv_text(rows, columns), encoding="utf-8", errors="backslashreplace", newline="")
 
 
 def with_own_columns(
@@ -40,15 +47,14 @@ def with_own_columns(
     return [{**ours, **row, **own.get(row["case"], {})} for row in rows]
 
 
-def read_csv(path: Path) -> list[dict[str, str]]:
+def read_csv(path: Path, fix: str = "Restore it, or run again.") -> list[dict[str, str]]:
     """The rows of a table with a column "case" that :func:`write_csv` wrote, and a spreadsheet may have saved."""
-    fix = "Restore it, or run again."
     try:
         text = charset_normalizer.from_path(path, cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=100).best()
         lines = io.StringIO(str(text or ""), newline="")
         delimiter = max(",;\t", key=lines.readline().count)
         lines.seek(0)
-        headings, *rows = [*csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)] or [[]]
+        headings, *rows = [*csv.reader(lines, delimiter=delimiter, strict=True)] or [[]]
     except (OSError, csv.Error) as error:
         raise InputError(f"{path}: cannot be read as a table ({error}). {fix}") from error
     headings = [_text(heading).strip() for heading in headings]
@@ -57,7 +63,8 @@ def read_csv(path: Path) -> list[dict[str, str]]:
     for line, row in enumerate(rows, start=2):
         if any(row) and (len(row) < len(headings) or any(row[len(headings) :])):
             raise InputError(f"{path}: line {line} has {len(row)} cells under {len(headings)} headings. {fix}")
-    return [dict(zip(headings, map(_text, row), strict=False)) for row in rows if any(row)]
+    is_guarded = "'" in lines.getvalue()
+    return [dict(zip(headings, map(_text, row) if is_guarded else row, strict=False)) for row in rows if any(row)]
 
 
 def write_json(content: Any, path: Path, indent: int | None = 1) -> None:
@@ -70,8 +77,9 @@ def write_json(content: Any, path: Path, indent: int | None = 1) -> None:
 def _cell(value: Any) -> Any:
     if isinstance(value, float):
         return "" if math.isnan(value) else f"{value:.6g}"
-    return f"'{value}" if isinstance(value, str) and value.startswith(_FORMULA_STARTS) else value
+    is_text = isinstance(value, str) and not _NEGATIVE_NUMBER.fullmatch(value)
+    return _TO_GUARD.sub(r"\1'", value) if is_text else value
 
 
 def _text(cell: str) -> str:
-    return cell[1:] if cell[:1] == "'" and cell.startswith(_FORMULA_STARTS, 1) else cell
+    return _GUARDED.sub(r"\1", cell) if "'" in cell else cell

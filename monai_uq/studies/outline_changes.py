@@ -29,7 +29,7 @@ def outline_changes(compared: ComparableRuns) -> pd.DataFrame:
 def _change(compared: ComparableRuns, case: str, *names: str) -> dict[str, Any]:
     paths = [compared.runs[name].folder / case / f"{case}_seg.nii.gz" for name in names]
     try:
-        if filecmp.cmp(*paths, shallow=False) and _have_same_labels(compared, names):
+        if filecmp.cmp(paths[0], paths[1], shallow=False) and _have_same_labels(compared, names):
             return {"dice": 1.0, "changed_voxels": 0}
         (first, affine), (second, other_affine) = map(_read, paths)
     except (OSError, EOFError, nib.filebasedimages.ImageFileError) as error:

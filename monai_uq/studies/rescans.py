@@ -83,13 +83,14 @@ def rescanned(image: np.ndarray, spacing: np.ndarray, rng: np.random.Generator) 
     in_mm = Rotation.from_rotvec(turns * rng.uniform(-_DEGREES, _DEGREES, 3), degrees=True).as_matrix()
     matrix, centre = in_mm * spacing / spacing[:, None], (shape - 1) / 2
     offset = centre - matrix @ centre + moves * rng.uniform(-_SHIFT_VOXELS, _SHIFT_VOXELS, 3)
+    from_centre = np.ix_(*(np.arange(size) - middle for size, middle in zip(shape, centre, strict=True)))
     copy = np.empty(image.shape, dtype=np.float32)
     for changed, channel in zip(copy, image, strict=True):
         # A background of exactly 0, as in a skull-stripped scan, tells the preprocessing where the scan ends.
         inside = ndimage.affine_transform(channel != 0, matrix, offset, order=0, mode="nearest")
         moved = ndimage.affine_transform(channel.astype(np.float32), matrix, offset, order=3, mode="nearest")
         slopes = moves * rng.uniform(-_BIAS, _BIAS, 3) / np.maximum(centre, 1)
-        field = 1 + sum(map(np.multiply, slopes, map(np.subtract, np.indices(shape, sparse=True), centre)))
+        field = 1 + sum(slope * offsets for slope, offsets in zip(slopes, from_centre, strict=True))
         # Hounsfield units are calibrated, and have no bias field.
         field = field if channel.min() >= 0 else 1
         noise = _NOISE * channel.std() * rng.standard_normal(channel.shape, dtype=np.float32)
