@@ -7,7 +7,14 @@ import numpy as np
 import pydicom
 from helpers import save
 from nibabel.affines import apply_affine, voxel_sizes
-from pydicom.uid import ExplicitVRLittleEndian, MRImageStorage, generate_uid
+from pydicom.uid import (
+    EnhancedMRImageStorage,
+    ExplicitVRLittleEndian,
+    MRImageStorage,
+    RTStructureSetStorage,
+    generate_uid,
+)
+from skimage.measure import find_contours
 
 TO_LPS = np.diag([-1, -1, 1, 1])
 SLICES_FIRST = [[1, -1], [2, 1], [0, -1]]
@@ -94,6 +101,107 @@ def write_dicom(folder, array, affine, name="{}.dcm", kind=MRImageStorage, synta
     return folder
 
 
+def item(**values):
+    tags = pydicom.Dataset()
+    for keyword, value in values.items():
+        setattr(tags, keyword, value)
+    return tags
+
+
+def save_dicom(tags, path):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    tags.file_meta = pydicom.dataset.FileMetaDataset()
+    tags.file_meta.TransferSyntaxUID = ExplicitVRLittleEndian
+    tags.save_as(path, **AS_A_STANDARD_FILE)
+    return path
+
+
+def write_series(folder, array, affine, write=write_dicom, **more):
+    """With all that a scanner says of the patient and the study. Each is a study of its own."""
+    study = {
+        "PatientName": "Müller^Zoë",
+        "SpecificCharacterSet": "ISO_IR 100",
+        "PatientID": generate_uid()[-12:],
+        "StudyInstanceUID": generate_uid(),
+        "FrameOfReferenceUID": generate_uid(),
+        "StudyDate": "20240229",
+        "StudyTime": "120000",
+        "StudyID": "1",
+        "Modality": "MR",
+        "SeriesDescription": "T1",
+    }
+    return write(folder, array, affine, **study | more)
+
+
+def write_enhanced(folder, array, affine, **more):
+    """One file, whose frames are in no order and have each their own slope, orientation and trigger time."""
+    files = sorted(write_dicom(folder, array, affine, "slice{}", **more).glob("slice*"))
+    slices = list(map(pydicom.dcmread, files))
+    frames = [
+        item(
+            PlanePositionSequence=[item(ImagePositionPatient=tags.ImagePositionPatient)],
+            PlaneOrientationSequence=[item(ImageOrientationPatient=tags.ImageOrientationPatient)],
+            PixelValueTransformationSequence=[item(RescaleSlope=tags.RescaleSlope, RescaleIntercept=-100)],
+            CardiacSynchronizationSequence=[item(NominalCardiacTriggerDelayTime=float(tags.TriggerTime))],
+        )
+        for tags in slices
+    ]
+    tags = slices[0]
+    tags.PixelData, tags.NumberOfFrames = b"".join(one.PixelData for one in slices), len(slices)
+    tags.SOPClassUID, tags.PerFrameFunctionalGroupsSequence = EnhancedMRImageStorage, frames
+    tags.SharedFunctionalGroupsSequence = [item(PixelMeasuresSequence=[item(PixelSpacing=tags.PixelSpacing)])]
+    del tags.ImagePositionPatient, tags.ImageOrientationPatient, tags.PixelSpacing
+    del tags.RescaleSlope, tags.RescaleIntercept, tags.TriggerTime
+    for file in files:
+        file.unlink()
+    return save_dicom(tags, folder / "enhanced").parent
+
+
+def write_structure_set(path, series, masks, affine, **more):
+    """Contours of the masks (X, Y, Z), by name, half way between the voxels inside and outside."""
+    source = pydicom.dcmread(min(series.iterdir()))
+    contours = [
+        [
+            apply_affine(TO_LPS @ affine, np.column_stack([ring[:-1] - 1, np.full(len(ring) - 1, z)]))
+            for z in range(mask.shape[2])
+            for ring in find_contours(np.pad(mask[..., z], 1), 0.5)
+        ]
+        for mask in masks.values()
+    ]
+    space, algorithm = source.FrameOfReferenceUID, more.pop("algorithm", "MANUAL")
+    study = item(RTReferencedSeriesSequence=[item(SeriesInstanceUID=source.SeriesInstanceUID)])
+    values = {
+        "SOPClassUID": RTStructureSetStorage,
+        "SOPInstanceUID": generate_uid(),
+        "ReferencedFrameOfReferenceSequence": [item(FrameOfReferenceUID=space, RTReferencedStudySequence=[study])],
+        "StructureSetROISequence": [
+            item(ROINumber=9 - n, ROIName=name, ReferencedFrameOfReferenceUID=space, ROIGenerationAlgorithm=algorithm)
+            for n, name in enumerate(masks)
+        ],
+        "ROIContourSequence": [
+            item(
+                ReferencedROINumber=9 - n,
+                ContourSequence=[
+                    item(ContourGeometricType="CLOSED_PLANAR", ContourData=ring.ravel().round(2).tolist())
+                    for ring in rings
+                ],
+            )
+            for n, rings in enumerate(contours)
+        ],
+    }
+    return save_dicom(item(**values | more), path)
+
+
+def write_segments(path, layers, affine, segments):
+    """As 3D Slicer saves (X, Y, Z) or (X, Y, Z, layers). Each segment is its name, its value and its layer."""
+    lines = "".join(
+        f"Segment{n}_Name:={name}\nSegment{n}_LabelValue:={value}\nSegment{n}_Layer:={layer}\n"
+        for n, (name, value, layer) in enumerate(segments)
+    )
+    path.write_bytes(write_nrrd(path, layers, affine).read_bytes().replace(b"endian:", lines.encode() + b"endian:", 1))
+    return path
+
+
 def _write_nifti(path, image):
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_bytes(image.to_bytes())
@@ -132,4 +240,5 @@ FORMS = {
     "turned MHA": lambda stem, *scan: write_metaimage(ending(stem, ".MHA"), *turned(*scan, [[2, 1], [1, -1], [0, 1]])),
     "mhd": lambda stem, *scan: write_metaimage(ending(stem, ".mhd"), *scan),
     "dicom": write_dicom,
+    "enhanced dicom": write_enhanced,
 }

@@ -14,17 +14,27 @@ from monai_uq.cases.case import Case, LabelledCases, by_name, check_unique_names
 from monai_uq.cases.case_lists import is_case_list, read_case_list
 from monai_uq.cases.descriptions import (
     CHANNEL_FILE,
-    DESCRIPTION,
     EXAMPLE,
+    description_in,
     group_channels,
     read_described_cases,
     read_description,
     select_channels,
 )
-from monai_uq.cases.folders import find_pictures, find_scans, name_apart, no_images_in, scan_at
+from monai_uq.cases.folders import (
+    find_dicom_labels,
+    find_scans,
+    find_scans_or_pictures,
+    named_cases,
+    no_images_in,
+    without_links,
+)
 from monai_uq.cases.paired import paired_folders
 from monai_uq.cases.raters import one_per_rater
-from monai_uq.io.labels import plain_name, read_label, segment_names
+from monai_uq.cases.series import split_phases, with_own_labels
+from monai_uq.io.labels import read_label
+from monai_uq.io.segments import structures_in
+from monai_uq.io.structure_names import plain_name
 
 logger = logging.getLogger(__name__)
 
@@ -45,17 +55,17 @@ def read_decathlon(dataset_dir: PathLike | None, channels: Sequence[str] | None 
     several = list(channels) if channels and len(channels) > 1 else None
     if is_case_list(source):
         cases, columns = read_case_list(source, several, labelled=True)
-        if not (source.parent / DESCRIPTION).is_file():
+        if not description_in(source.parent).is_file():
             return LabelledCases(source.parent, cases, columns, _labels_held(source, cases))
         description = read_description(source.parent)
         names = description.channels if columns == ["image"] else columns
         return LabelledCases(source.parent, cases, names, description.labels)
-    if not (source / DESCRIPTION).is_file():
-        return _read_paired_folders(source)
+    if not description_in(source).is_file():
+        return _read_undescribed(source)
     found = read_described_cases(source)
     if several is None:
         return found
-    cases = select_channels(found.cases, found.channels, several, source / DESCRIPTION)
+    cases = select_channels(found.cases, found.channels, several, description_in(source))
     return LabelledCases(source, cases, several, found.labels)
 
 
@@ -69,7 +79,7 @@ def find_images(dataset_dir: PathLike | None, channels: Sequence[str] | None = N
     source = existing_source(dataset_dir)
     several = list(channels) if channels and len(channels) > 1 else None
     if is_case_list(source):
-        return read_case_list(source, several)[0]
+        return split_phases(read_case_list(source, several)[0])
     return find_in_folder(source, several)
 
 
@@ -90,7 +100,7 @@ def find_in_folder(source: Path, channels: Sequence[str] | None) -> list[Case]:
     elif not description and channels and all(CHANNEL_FILE.fullmatch(scan.name) for scan in scans) and numbered:
         cases = group_channels(scans, len(channels))
     else:
-        cases = [{"case": name, "image": str(scan.path)} for name, scan in zip(name_apart(scans), scans, strict=True)]
+        cases = split_phases(named_cases(without_links(scans)))
     if description and channels:
         cases = select_channels(cases, description.channels, channels, description.path)
     logger.info("Found %d image(s) in %s.", len(cases), folder)
@@ -100,21 +110,26 @@ def find_in_folder(source: Path, channels: Sequence[str] | None) -> list[Case]:
 def dataset_root(folder: Path) -> Path | None:
     """The folder of the ``dataset.json`` that describes this one, if any does."""
     root = folder.absolute().parent if folder.absolute().name in ("imagesTr", "imagesTs") else folder
-    return root if (root / DESCRIPTION).is_file() else None
+    return root if description_in(root).is_file() else None
 
 
-def _read_paired_folders(root: Path) -> LabelledCases:
+def is_labelled_export(root: Path) -> bool:
+    """Whether it holds DICOM Segmentations or RT Structure Sets, other than our own results."""
+    return any(not label.is_ours for label in find_dicom_labels(root))
+
+
+def _read_undescribed(root: Path) -> LabelledCases:
     paired = paired_folders(root)
-    if paired is None:
+    if paired is None and not is_labelled_export(root):
         raise InputError(
             f"{root}: has no dataset.json, and no images/ beside labels/. Give the data set's root or a CSV list, or "
             f"write a dataset.json like {EXAMPLE}"
         )
-    scans = find_scans(paired.images) or list(map(scan_at, find_pictures(paired.images)))
+    scans = find_scans_or_pictures(paired.images if paired else root)
     if not scans:
-        raise no_images_in(paired.images)
-    cases = [{"case": name, "image": str(scan.path)} for name, scan in zip(name_apart(scans), scans, strict=True)]
-    cases = paired.labelled(by_name(cases))
+        raise no_images_in(paired.images if paired else root)
+    cases = by_name(split_phases(named_cases(without_links(scans))))
+    cases = paired.labelled(cases) if paired else with_own_labels(cases, root)
     return LabelledCases(root, cases, ["image"], _labels_held(root, cases))
 
 
@@ -127,7 +142,7 @@ def _segments_held(cases: Sequence[Case]) -> dict[int, str]:
     labels = {0: "background"}
     for case in cases:
         with suppress(InputError):  # It is named when its case is loaded.
-            for (_, value), name in segment_names(case["label"]).items():
+            for value, name in structures_in(case["label"]).items():
                 if plain_name(name) not in ("", *map(plain_name, labels.values())):
                     labels[max(labels) + 1 if value in labels else value] = name
     return dict(sorted(labels.items())) if len(labels) > 1 else {}
@@ -139,15 +154,27 @@ def _labels_held(path: Path, cases: Sequence[Case]) -> dict[int, str]:
     if named:
         return named
     counts: Counter[int] = Counter()
+    faults = []
     for case in cases:
-        with suppress(InputError):  # It is named when its case is loaded.
-            values = np.unique(read_label(case["label"]).numpy().round())
-            if len(values) > _MAX_LABEL_VALUES or values[0] < 0:
-                continue
-            counts.update(values[values > 0].astype(int).tolist())
+        try:
+            counts.update(_values_held(case["label"]))
+        except InputError as error:  # It is named again when its case is loaded.
+            faults.append(error)
     if not counts:
-        raise InputError(f"{path}: none of its labels, such as {cases[0]['label']}, can be read and marks anything.")
+        raise InputError(
+            f"{path}: has no usable label. {faults[0] if faults else 'All are empty. Draw or export them.'}"
+        )
     logger.info(
         "Label values: %s.", ", ".join(f"{value} in {count} label(s)" for value, count in sorted(counts.items()))
     )
     return {0: "background"} | {value: f"label {value}" for value in sorted(counts)}
+
+
+def _values_held(path: str) -> list[int]:
+    values = list(structures_in(path)) or np.unique(read_label(path).numpy().round()).astype(int).tolist()
+    if len(values) > _MAX_LABEL_VALUES or min(values) < 0:
+        raise InputError(
+            f"{path}: holds {len(values):,} values from {min(values)} to {max(values)}, and so is an image and no "
+            f"label. If they are structures, name them in a dataset.json."
+        )
+    return [value for value in values if value]

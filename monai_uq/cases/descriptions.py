@@ -10,7 +10,7 @@ from typing import Any
 
 from monai_uq.base.errors import InputError
 from monai_uq.cases.case import Case, LabelledCases, by_name, listed_path
-from monai_uq.cases.folders import Scan, find_pictures, find_scans, name_apart, scan_at
+from monai_uq.cases.folders import Scan, find_scans_or_pictures, name_apart, scan_at
 from monai_uq.cases.raters import as_label
 from monai_uq.io.images import image_stem
 from monai_uq.io.pictures import is_picture
@@ -33,8 +33,13 @@ class Description:
     labels: dict[int, str]
 
 
+def description_in(root: Path) -> Path:
+    """Its ``dataset.json``, in any capitals. It need not exist."""
+    return max((path for path in root.glob("*.*") if path.name.lower() == DESCRIPTION), default=root / DESCRIPTION)
+
+
 def read_description(root: Path, needs_channels: bool = True) -> Description:
-    path = root / DESCRIPTION
+    path = description_in(root)
     try:
         content = json.loads(path.read_bytes())
     except (OSError, ValueError) as error:
@@ -58,7 +63,7 @@ def read_described_cases(root: Path) -> LabelledCases:
     content, path, count = description.content, description.path, len(description.channels)
     if "channel_names" in content and "training" not in content:
         folder = root / "imagesTr"
-        scans = (find_scans(folder) or list(map(scan_at, find_pictures(folder)))) if folder.is_dir() else []
+        scans = find_scans_or_pictures(folder) if folder.is_dir() else []
         cases = group_channels(scans, count)
         if not cases:
             raise InputError(f"{root / 'imagesTr'}: holds no images. Put them there, named like a_0000.nii.gz.")

@@ -10,11 +10,12 @@ from monai.config import PathLike
 from monai_uq.base.errors import InputError
 from monai_uq.cases.case import Case, by_name, existing_source
 from monai_uq.cases.case_lists import is_case_list, read_case_list
-from monai_uq.cases.decathlon import LABEL_FOLDERS, dataset_root, find_in_folder, read_decathlon
-from monai_uq.cases.descriptions import CHANNEL_FILE, DESCRIPTION, group_channels, read_description
-from monai_uq.cases.folders import find_pictures, find_scans, name_apart, no_images_in, scan_at
+from monai_uq.cases.decathlon import LABEL_FOLDERS, dataset_root, find_in_folder, is_labelled_export, read_decathlon
+from monai_uq.cases.descriptions import CHANNEL_FILE, description_in, group_channels, read_description
+from monai_uq.cases.folders import Scan, find_pictures, find_scans, named_cases, no_images_in, scan_at, without_links
 from monai_uq.cases.lesions import find_lesion_images, read_lesion_cases
 from monai_uq.cases.paired import paired_folders
+from monai_uq.cases.series import split_phases, with_own_labels
 from monai_uq.cases.short_axis import read_short_axis_cases
 
 # A folder, a list of cases or one image; or several images.
@@ -32,7 +33,7 @@ def find_cases(images: Images, channels: Sequence[str] = (), numbered: int = 0) 
         return cases_of_files(images, numbered)
     source, names = existing_source(images), list(channels) if len(channels) > 1 else None
     if is_case_list(source):
-        return read_case_list(source, names)[0]
+        return split_phases(read_case_list(source, names)[0])
     folder = next((source / name for name in ("imagesTs", "imagesTr") if any((source / name).glob("*"))), source)
     if folder == source and (paired := paired_folders(source)):
         folder = paired.images
@@ -42,13 +43,13 @@ def find_cases(images: Images, channels: Sequence[str] = (), numbered: int = 0) 
     if dataset_root(folder):
         return find_in_folder(source, names)
     if _are_numbered([scan.name for scan in scans]) and numbered:
-        return by_name(group_channels(scans, numbered))
+        return _cases_of_scans(scans, numbered)
     if names and source.is_dir():
         # Either each case has a file for each sequence, or one file holds them all.
         with suppress(InputError):
             return find_lesion_images(source, names)
     stems = {scan.name for scan in scans}
-    return cases_of_files([scan.path for scan in scans if not (scan.name.endswith("_gt") and scan.name[:-3] in stems)])
+    return _cases_of_scans([scan for scan in scans if not (scan.name.endswith("_gt") and scan.name[:-3] in stems)])
 
 
 def find_labelled_cases(data: PathLike, channels: Sequence[str] = (), numbered: int = 0) -> list[Case]:
@@ -56,7 +57,7 @@ def find_labelled_cases(data: PathLike, channels: Sequence[str] = (), numbered: 
     source, names = existing_source(data), list(channels) if len(channels) > 1 else None
     root = source.parent if is_case_list(source) else source
     label_names = (
-        {"label_names": read_description(root, needs_channels=False).labels} if (root / DESCRIPTION).is_file() else {}
+        {"label_names": read_description(root, needs_channels=False).labels} if description_in(root).is_file() else {}
     )
     if is_case_list(source):
         cases = read_case_list(source, names, labelled=True)[0]
@@ -64,6 +65,8 @@ def find_labelled_cases(data: PathLike, channels: Sequence[str] = (), numbered: 
         cases = read_decathlon(source, names).cases
     elif paired := paired_folders(source):
         cases = paired.labelled(find_cases(paired.images, channels, numbered))
+    elif is_labelled_export(source):
+        cases = with_own_labels(find_cases(source, channels, numbered), source)
     elif any(source.rglob("*_gt.*")):
         cases = read_short_axis_cases(source)
     else:
@@ -80,18 +83,20 @@ def find_labelled_cases(data: PathLike, channels: Sequence[str] = (), numbered: 
 def has_paired_folders(data: PathLike | None) -> bool:
     """Whether it has a folder of images and one of labels, and no description of them."""
     source = existing_source(data)
-    return not (source / DESCRIPTION).is_file() and paired_folders(source) is not None
+    return not description_in(source).is_file() and paired_folders(source) is not None
 
 
 def cases_of_files(paths: Sequence[PathLike], numbered: int = 0) -> list[Case]:
     scans = [scan_at(existing_source(path)) for path in paths]
     if not scans:
         raise InputError("No images were given. Give their folder, their files or a CSV list.")
+    return _cases_of_scans(scans, numbered)
+
+
+def _cases_of_scans(scans: Sequence[Scan], numbered: int = 0) -> list[Case]:
     if numbered and _are_numbered([scan.name for scan in scans]):
         return by_name(group_channels(scans, numbered))
-    return by_name(
-        [{"case": name, "image": str(scan.path)} for name, scan in zip(name_apart(scans), scans, strict=True)]
-    )
+    return by_name(split_phases(named_cases(without_links(scans))))
 
 
 def _are_numbered(names: Sequence[str]) -> bool:

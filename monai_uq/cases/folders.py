@@ -1,20 +1,25 @@
 """Finding the images below a folder, and giving each a name of its own."""
 
+import logging
 import os
 import re
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from monai_uq.base.errors import InputError
-from monai_uq.cases.case import folded, legible
-from monai_uq.io.dicom_files import is_dicom_file, list_series, name_series
-from monai_uq.io.formats import IMAGE_ENDINGS
+from monai_uq.cases.case import Case, folded, legible
+from monai_uq.io.dicom_files import Listing, is_dicom_file, listing_at
+from monai_uq.io.dicom_headers import DicomLabel
+from monai_uq.io.formats import IMAGE_ENDINGS, SLICER_ENDING
 from monai_uq.io.images import has_image_ending, has_unread_ending, image_stem
 from monai_uq.io.marks import mark_of
 from monai_uq.io.nifti import read_nifti_header
 from monai_uq.io.pictures import is_picture
+
+logger = logging.getLogger(__name__)
 
 # Archives, network drives and Windows keep copies of files in these.
 _JUNK_FOLDERS = (".", "__MACOSX", "@eaDir", "$RECYCLE.BIN", "#recycle")
@@ -33,19 +38,36 @@ def scan_at(path: Path) -> Scan:
     if _has_ending(path):
         return Scan(path, image_stem(path))
     if is_dicom_file(path) and path.parent.is_dir():
-        for scan, members in zip(_series_in(path.parent), list_series(path.parent), strict=True):
-            if any(entry.path == path for entry in members):
-                return Scan(path, scan.name)
+        listing = listing_at(path)
+        if path in listing.index_of:
+            return Scan(path, _series_name(path.parent, listing, listing.index_of[path]))
     return Scan(path, _folder_name(path))
 
 
-def find_scans(root: Path, skipped: Collection[str] = ()) -> list[Scan]:
+def find_scans(root: Path, skipped: Collection[str] = (), with_segments: bool = False) -> list[Scan]:
     """The scans in a folder and all below it, in the order of their names; or the one that ``root`` is.
 
-    Junk, our own maps and subfolders whose lower-case names are ``skipped`` are passed over.
+    Junk, our own maps and subfolders whose lower-case names are ``skipped`` are passed over, and so are
+    Slicer's segmentations unless ``with_segments``.
     Damaged files, formats that are not read and folders that cannot be opened are listed, and fail when loaded.
     """
-    return list(_walk(root, skipped)) if root.is_dir() else [scan_at(root)]
+    if not root.is_dir():
+        return [scan_at(root)]
+    closed: list[OSError] = []
+    scans = [scan for folder, paths in _walk(root, skipped, closed) for scan in _scans_in(folder, paths, with_segments)]
+    return scans + [Scan(Path(error.filename), _folder_name(Path(error.filename))) for error in closed]
+
+
+def find_scans_or_pictures(root: Path, skipped: Collection[str] = ()) -> list[Scan]:
+    """Pictures count only where there is no volume, since beside one they are previews."""
+    return find_scans(root, skipped) or list(map(scan_at, find_pictures(root, skipped)))
+
+
+def find_dicom_labels(root: Path, skipped: Collection[str] = ()) -> Iterator[DicomLabel]:
+    """The Segmentations and RT Structure Sets in a folder and all below it."""
+    for folder, _ in _walk(root, skipped, []):
+        with suppress(PermissionError):
+            yield from listing_at(folder).labels
 
 
 def find_pictures(root: Path, skipped: Collection[str] = ()) -> list[Path]:
@@ -63,6 +85,16 @@ def no_images_in(root: Path) -> InputError:
     return InputError(
         f"{root}: holds no images ({', '.join(IMAGE_ENDINGS)}, or DICOM series). Give the folder that does."
     )
+
+
+def named_cases(scans: Sequence[Scan]) -> list[Case]:
+    return [{"case": name, "image": str(scan.path)} for name, scan in zip(name_apart(scans), scans, strict=True)]
+
+
+def without_links(scans: Sequence[Scan]) -> list[Scan]:
+    """A link such as ``latest.nii`` is no second scan where the file that it leads to is one."""
+    files = {scan.path.resolve() for scan in scans if not scan.path.is_symlink()}
+    return [scan for scan in scans if not (scan.path.is_symlink() and Path(os.path.realpath(scan.path)) in files)]
 
 
 def name_apart(scans: Sequence[Scan]) -> list[str]:
@@ -93,38 +125,56 @@ def _ending(scan: Scan) -> str:
     return scan.path.name[len(image_stem(scan.path)) :] if _has_ending(scan.path) else "dicom"
 
 
-def _walk(root: Path, skipped: Collection[str]) -> Iterator[Scan]:
-    closed: list[OSError] = []
+def _walk(root: Path, skipped: Collection[str], closed: list[OSError]) -> Iterator[tuple[Path, list[Path]]]:
+    """Each folder once, with its files that are not hidden. Those that cannot be opened are added to ``closed``."""
+
+    def is_wanted(name: str) -> bool:
+        return not name.startswith(_JUNK_FOLDERS) and name.lower() not in skipped
+
+    real_root = root.resolve()
+    # A link to a folder above would list every image again and again.
+    seen = {real_root, *real_root.parents}
     for name, subfolders, files in os.walk(root, followlinks=True, onerror=closed.append):
-        folder = Path(name)
-        # A link to a folder above would list every image again and again.
-        above = {entry.resolve() for entry in (folder, *folder.parents) if entry.is_relative_to(root)}
-        above.update(root.resolve().parents)
-        subfolders[:] = sorted(
-            entry
-            for entry in subfolders
-            if not entry.startswith(_JUNK_FOLDERS)
-            and entry.lower() not in skipped
-            and (folder / entry).resolve() not in above
-        )
-        paths = [folder / file for file in sorted(files) if not file.startswith(".")]
-        images = [Scan(path, image_stem(path)) for path in paths if has_image_ending(path) and not _is_our_map(path)]
-        yield from images
-        # A file that lies beside an image of its name has been converted already.
-        unread = (Scan(path, image_stem(path)) for path in paths if has_unread_ending(path))
-        yield from (scan for scan in unread if scan.name not in {image.name for image in images})
-        try:
-            yield from _series_in(folder)
-        except PermissionError:  # Its names can be listed, but its files not reached.
-            yield Scan(folder, _folder_name(folder))
-    yield from (Scan(Path(error.filename), _folder_name(Path(error.filename))) for error in closed)
+        folder, entries = Path(name), sorted(filter(is_wanted, subfolders))
+        subfolders.clear()
+        for entry in entries:
+            target = (folder / entry).resolve()
+            # A link such as "latest" leads to a folder that is reached under its own name.
+            is_reached = target.is_relative_to(real_root) and all(map(is_wanted, target.relative_to(real_root).parts))
+            if target not in seen and not (is_reached and (folder / entry).is_symlink()):
+                subfolders.append(entry)
+                seen.add(target)
+        yield folder, [folder / file for file in sorted(files) if not file.startswith(".")]
 
 
-def _series_in(folder: Path) -> list[Scan]:
-    series, name = list_series(folder), _folder_name(folder)
-    if len(series) == 1:
-        return [Scan(folder, name)]
-    return [Scan(members[0].path, f"{name}_{own}") for members, own in zip(series, name_series(series), strict=True)]
+def _scans_in(folder: Path, paths: Sequence[Path], with_segments: bool) -> list[Scan]:
+    paths = [path for path in paths if with_segments or not path.name.lower().endswith(SLICER_ENDING)]
+    images = [Scan(path, image_stem(path)) for path in paths if has_image_ending(path) and not _is_our_map(path)]
+    # A file that lies beside an image of its name has been converted already.
+    names = {image.name for image in images}
+    images += [
+        Scan(path, image_stem(path)) for path in paths if has_unread_ending(path) and image_stem(path) not in names
+    ]
+    try:
+        listing = listing_at(folder)
+    except PermissionError:  # Its names can be listed, but its files not reached.
+        return [*images, Scan(folder, _folder_name(folder))]
+    _log_passed_over(folder, listing)
+    paths = [members[0].path for members in listing.series] if len(listing.series) != 1 else [folder]
+    return images + [Scan(path, _series_name(folder, listing, index)) for index, path in enumerate(paths)]
+
+
+def _log_passed_over(folder: Path, listing: Listing) -> None:
+    files = defaultdict(list)
+    for other in listing.passed_over:
+        files[other.what].append(other.path.name)
+    for what, names in files.items():
+        more = f" and {len(names) - 3} more" if len(names) > 3 else ""
+        logger.info("%s: passed over as a %s: %s%s.", folder, what, ", ".join(names[:3]), more)
+
+
+def _series_name(folder: Path, listing: Listing, index: int) -> str:
+    return _folder_name(folder) if len(listing.series) == 1 else f"{_folder_name(folder)}_{listing.names[index]}"
 
 
 def _folder_name(folder: Path) -> str:
@@ -132,6 +182,8 @@ def _folder_name(folder: Path) -> str:
 
 
 def _is_our_map(path: Path) -> bool:
+    if path.name.endswith(SLICER_ENDING):
+        return mark_of(path) is not None
     try:
         return path.is_file() and read_nifti_header(path)["descrip"].item().startswith(b"monai_uq ")
     except Exception:  # Another format, or a damaged file that read_image will name.

@@ -14,7 +14,7 @@ from monai_uq.base.errors import InputError
 from monai_uq.cases.case import LABEL_NAMES, Case, LabelledCases, check_unique_names, existing_source, legible
 from monai_uq.cases.case_lists import is_case_list, read_case_list
 from monai_uq.cases.decathlon import dataset_root, find_in_folder
-from monai_uq.cases.descriptions import DESCRIPTION, read_described_cases, select_channels
+from monai_uq.cases.descriptions import description_in, read_described_cases, select_channels
 from monai_uq.cases.folders import find_scans, no_images_in, scan_at
 from monai_uq.cases.raters import as_label, rater_names
 from monai_uq.io.images import has_image_ending, has_unread_ending
@@ -83,7 +83,7 @@ def read_lesion_cases(
     if _is_described(root):
         found = read_described_cases(root)
         channels = channels or [name.lower() for name in found.channels]
-        cases = select_channels(found.cases, found.channels, channels, root / DESCRIPTION)
+        cases = select_channels(found.cases, found.channels, channels, description_in(root))
         return LabelledCases(root, cases, channels, labels)
     scans = _find_scans(root, channels)
     label_names = LABEL_NAMES if label_name is None else (label_name.lower(),)
@@ -119,7 +119,7 @@ def find_lesion_images(dataset_dir: PathLike | None, sequences: Sequence[str]) -
 
 
 def _is_described(root: Path) -> bool:
-    return (root / DESCRIPTION).is_file() and any((root / name).is_dir() for name in ("imagesTr", "imagesTs"))
+    return description_in(root).is_file() and any((root / name).is_dir() for name in ("imagesTr", "imagesTs"))
 
 
 def _leading_first(names: Iterable[str]) -> list[str]:
@@ -146,7 +146,7 @@ def _split_flat(scan: _Scans, sequences: Sequence[str] | None) -> list[_Scans]:
 def _find_scans(root: Path, sequences: Sequence[str] | None) -> list[_Scans]:
     root = Path(os.path.abspath(root))  # noqa: PTH100 (a link keeps the name that the user gave it)
     scans: dict[str | Path, _Scans] = {}
-    for found in find_scans(root):
+    for found in find_scans(root, with_segments=True):
         path, stem, folder = found.path, found.name, found.path.parent
         if not os.access(path, os.R_OK | os.X_OK * path.is_dir()) and not has_image_ending(path):
             # It may hold any number of cases, so it cannot pass for a spare sequence of its parent.

@@ -11,6 +11,9 @@ from monai_uq.base.errors import InputError
 from monai_uq.cases.case import LABEL_NAMES, Case
 from monai_uq.cases.folders import scan_at
 from monai_uq.cases.raters import as_label, log_raters, rater_names
+from monai_uq.cases.series import labels_drawn_on, most_trusted, without_other_series
+from monai_uq.io.dicom_files import dicom_label_at
+from monai_uq.io.images import image_stem
 from monai_uq.io.labels import is_label_file
 
 logger = logging.getLogger(__name__)
@@ -25,9 +28,17 @@ class PairedFolders:
     labels: list[Path]
 
     def labelled(self, cases: Sequence[Case]) -> list[Case]:
-        """A label has its case's name, perhaps with an ending such as "_mask". It is a file, or a folder of masks."""
-        of_raters, labelled = list(map(_labels_by_case, self.labels)), []
-        for case in cases:
+        """A label has its case's name, perhaps with an ending such as "_mask". It is a file, or a folder of masks.
+
+        A DICOM Segmentation or RT Structure Set may have any name, since it refers to its series.
+        """
+        drawn = [labels_drawn_on(cases, folder) for folder in self.labels]
+        of_raters = [
+            _labels_by_case(folder) | {name: most_trusted(labels) for name, labels in own.items()}
+            for folder, own in zip(self.labels, drawn, strict=True)
+        ]
+        labelled = []
+        for case in without_other_series(cases, set().union(*of_raters)):
             own = [labels[case["case"]] for labels in of_raters if case["case"] in labels]
             if not own:
                 raise InputError(
@@ -80,5 +91,7 @@ def _labels_by_case(folder: Path) -> dict[str, list[Path]]:
     for path in sorted(folder.iterdir()):
         if path.is_dir() or is_label_file(path):
             labels[scan_at(path).name].append(path)
+        elif dicom_label_at(path):
+            labels[image_stem(path)].append(path)
     without_ending = {_LABEL_ENDING.sub("", name): paths for name, paths in labels.items()}
     return without_ending | {f"{name}_0000": paths for name, paths in labels.items()} | labels

@@ -9,7 +9,7 @@ from monai.utils import ensure_tuple
 from monai_uq.base.errors import InputError
 from monai_uq.cases.case import Case, LabelledCases, existing_source
 from monai_uq.cases.decathlon import read_decathlon
-from monai_uq.cases.descriptions import DESCRIPTION
+from monai_uq.cases.descriptions import description_in
 from monai_uq.io.pictures import WHITE
 from monai_uq.io.planes import read_plane
 
@@ -31,7 +31,7 @@ def read_pictures(dataset_dir: PathLike | None, structure: str = "structure") ->
     count = max(counts, default=1)
     channels = {1: ["grey"], 3: _COLOURS}.get(count) or [f"channel {number + 1}" for number in range(count)]
     values = set(found.labels) - {0}
-    if (found.root / DESCRIPTION).is_file():
+    if description_in(found.root).is_file():
         return replace(found, channels=channels)
     if len(values) > _MAX_UNNAMED_LABELS:
         raise InputError(

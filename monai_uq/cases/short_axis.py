@@ -10,14 +10,14 @@ from monai.config import PathLike
 from monai_uq.base.errors import InputError
 from monai_uq.cases.case import Case, by_name, existing_source
 from monai_uq.cases.case_lists import is_case_list, read_case_list
-from monai_uq.cases.decathlon import LABEL_FOLDERS, dataset_root, find_images, read_decathlon
-from monai_uq.cases.folders import Scan, find_scans, name_apart
+from monai_uq.cases.decathlon import LABEL_FOLDERS, dataset_root, find_images, is_labelled_export, read_decathlon
+from monai_uq.cases.folders import Scan, find_scans, named_cases, without_links
 from monai_uq.cases.paired import paired_folders
 from monai_uq.cases.patients import PHASE
 from monai_uq.cases.raters import label_paths
-from monai_uq.io.dicom_files import list_series
-from monai_uq.io.formats import IMAGE_ENDINGS
-from monai_uq.io.images import open_image
+from monai_uq.cases.series import split_phases
+from monai_uq.io.dicom_files import listing_at
+from monai_uq.io.formats import IMAGE_ENDINGS, SLICER_ENDING
 from monai_uq.io.markups import MARKUPS_ENDING
 
 logger = logging.getLogger(__name__)
@@ -32,12 +32,16 @@ def read_short_axis_cases(dataset_dir: PathLike | None) -> list[Case]:
     source = existing_source(dataset_dir)
     if is_case_list(source):
         cases = read_case_list(source, ["image"], labelled=True)[0]
-    elif ((source / "imagesTr").is_dir() and dataset_root(source)) or paired_folders(source):
+    elif (
+        ((source / "imagesTr").is_dir() and dataset_root(source))
+        or paired_folders(source)
+        or is_labelled_export(source)
+    ):
         cases = read_decathlon(source).cases
     else:
         scans = _find_stacks(source, "training", with_cines=False)
         truths = _find_truths(scans)
-        cases = [case | {"label": truth} for case, truth in zip(_as_cases(scans), truths, strict=True)]
+        cases = [case | {"label": truth} for case, truth in zip(named_cases(scans), truths, strict=True)]
     for case in cases:
         if any(_is_markups(Path(path)) for path in label_paths(case)):
             if len(label_paths(case)) > 1:
@@ -60,8 +64,8 @@ def find_short_axis_images(dataset_dir: PathLike | None) -> list[Case]:
     if is_case_list(source) or dataset_root(source):
         cases = find_images(source)
     else:
-        cases = _as_cases(_find_stacks(source, "testing", "training", with_cines=True))
-    return by_name([phase for case in cases for phase in _split_phases(_with_patient(case))])
+        cases = named_cases(without_links(_find_stacks(source, "testing", "training", with_cines=True)))
+    return by_name(split_phases(list(map(_with_patient, cases)), any_fourth_axis=True))
 
 
 def _find_stacks(root: Path, *preferred: str, with_cines: bool) -> list[Scan]:
@@ -83,10 +87,6 @@ def _find_stacks(root: Path, *preferred: str, with_cines: bool) -> list[Scan]:
     return scans
 
 
-def _as_cases(scans: Sequence[Scan]) -> list[Case]:
-    return [{"case": name, "image": str(scan.path)} for name, scan in zip(name_apart(scans), scans, strict=True)]
-
-
 def _find_truths(scans: Sequence[Scan]) -> list[str]:
     beside = defaultdict(list)
     for folder in {scan.path.parent for scan in scans}:
@@ -94,7 +94,7 @@ def _find_truths(scans: Sequence[Scan]) -> list[str]:
             beside[folder, path.name.lower()].append(str(path))
     truths = []
     for scan in scans:
-        names = (f"{scan.name.lower()}_gt{ending}" for ending in (*IMAGE_ENDINGS, MARKUPS_ENDING, ""))
+        names = (f"{scan.name.lower()}_gt{ending}" for ending in (*IMAGE_ENDINGS, SLICER_ENDING, MARKUPS_ENDING, ""))
         found = [path for name in names for path in beside[scan.path.parent, name]]
         if not found:
             raise InputError(f"{scan.path}: has no label {scan.name}_gt.nii.gz beside it. Add it, or move the image.")
@@ -105,20 +105,11 @@ def _find_truths(scans: Sequence[Scan]) -> list[str]:
 
 
 def _is_markups(path: Path) -> bool:
-    return not list_series(path) if path.is_dir() else path.suffix.lower() == ".json"
+    if not path.is_dir():
+        return path.suffix.lower() == ".json"
+    return not (listing_at(path).series or listing_at(path).labels)
 
 
 def _with_patient(case: Case) -> Case:
     """A stack that is named after its phase alone belongs to its folder."""
     return {"patient": PHASE.sub("", case["case"]) or Path(case["image"]).absolute().parent.name} | case
-
-
-def _split_phases(case: Case) -> list[Case]:
-    try:
-        count = open_image(case["image"]).volumes if isinstance(case["image"], str) else 1
-    except InputError:  # It is named when its case is loaded.
-        count = 1
-    if count == 1:
-        return [case]
-    digits = max(2, len(str(count)))
-    return [case | {"case": f"{case['case']}_phase{item + 1:0{digits}}", "phase": item} for item in range(count)]

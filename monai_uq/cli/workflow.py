@@ -61,6 +61,7 @@ def _add_results(command: Any) -> None:
         metavar="D",
         help="accept cases, so that at most 5%% of all are accepted below Dice D",
     )
+    add_option(command, "formats", nargs="+", metavar="FORMAT", help="nifti, which is always written, dicom and slicer")
     add_option(command, "num_outlines", type=int, metavar="N", help="also write N plausible outlines of each case")
     add_option(command, "margins", **SWITCH, help="also write an inner and an outer mask of each structure")
     add_option(command, "diameter", **SWITCH, help="add the longest diameter, with its interval, to structures.csv")
@@ -77,6 +78,7 @@ def _workflow_command(commands: Any, step: str, summary: str) -> Any:
     add_option(command, "output_dir", type=Path, required=True, metavar="OUT", help="folder of the results")
     run = command.add_argument_group("the run")
     add_option(run, "dry_run", **SWITCH, help="list the cases and their problems, and predict nothing")
+    add_option(run, "series", metavar="TEXT", help="of a DICOM study, take the series with this in their description")
     add_option(run, "shard", metavar="I/N", help="take every N-th case, so that N jobs can share OUT")
     add_option(run, "resume", **SWITCH, help="keep the cases that an equal run has finished; default: true")
     add_option(run, "num_workers", type=int, metavar="N", help="processes that load the next cases meanwhile")

@@ -1,6 +1,7 @@
-"""Stacking a DICOM series by the positions and cardiac phases of its slices."""
+"""Stacking a DICOM series by the positions and phases of its slices."""
 
-from functools import partial
+from collections import defaultdict
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -9,49 +10,102 @@ from nibabel.affines import from_matvec
 
 from monai_uq.base.errors import InputError
 from monai_uq.base.grid import Grid
-from monai_uq.io.dicom_files import Slice, read_tags, reading_dicom, series_at
+from monai_uq.io.dicom_files import series_at
+from monai_uq.io.dicom_headers import Slice
+from monai_uq.io.dicom_tags import frame_tag, read_tags, reading_dicom, stored_pixels
 from monai_uq.io.formats import ImageHeader
 
-_SAME_PLACE_MM = 0.02
+# Some scanners write positions with one decimal.
+_ROUNDING_MM = 0.06
+
+
+@dataclass(frozen=True)
+class Stack:
+    """A series on its grid, whose axes run along a row, along a column, and through the slices.
+
+    Attributes:
+        phases: each one's slices, in the order of the third axis.
+    """
+
+    grid: Grid
+    phases: list[list[Slice]]
+
+    def read(self, phase: int | None) -> np.ndarray:
+        """One phase or all, as (X, Y, Z, phases)."""
+        phases = self.phases if phase is None else [self.phases[phase]]
+        voxels = np.empty((len(phases), *self.grid.shape[::-1]), dtype=np.float32)
+        by_file = defaultdict(list)
+        for slices, volume in zip(phases, voxels, strict=True):
+            for plane, target in zip(slices, volume, strict=True):
+                by_file[plane.path].append((plane.frame or 0, target))
+        for path, frames in by_file.items():
+            with reading_dicom(path):
+                tags = read_tags(path)
+                pixels = stored_pixels(path, tags)
+                for frame, target in frames:
+                    slope, intercept = (frame_tag(tags, frame, name) for name in ("RescaleSlope", "RescaleIntercept"))
+                    target[...] = pixels[frame] * float(slope or 1) + float(intercept or 0)
+        return voxels.T
 
 
 def open_dicom(path: Path) -> ImageHeader:
+    stack = stack_at(path)
+    return ImageHeader(stack.grid, len(stack.phases), stack.read, in_time=True)
+
+
+def stack_at(path: Path) -> Stack:
+    """Of the series in a folder, or with a file."""
     slices = series_at(path)
     first = slices[0]
     for plane in slices:
         if plane.fault:
             raise InputError(plane.fault)
-        if plane.shape != first.shape or not np.allclose(plane.steps, first.steps, atol=1e-3):
+        if plane.shape != first.shape or np.abs(np.subtract(plane.steps, first.steps)).max() > 1e-3:
             raise InputError(
                 f"{first.path} and {plane.path}: are of one series, but differ in size or orientation. "
                 "Keep only parallel slices of one size in the folder."
             )
     steps = np.reshape(first.steps, (2, 3))
-    grid = _by_place_and_time(path, slices, np.cross(*steps) / np.linalg.norm(np.cross(*steps)))
+    normal = np.cross(*steps) / np.linalg.norm(np.cross(*steps))
+    places = _by_place_and_time(path, slices, normal)
+    affine = np.asarray(orientation_ras_lps(_even_grid(path, places, steps, normal)))
+    return Stack(Grid((*first.shape, len(places)), affine, affine), list(map(list, zip(*places, strict=True))))
+
+
+def _even_grid(path: Path, places: list[list[Slice]], steps: np.ndarray, normal: np.ndarray) -> np.ndarray:
+    """The voxel-to-LPS matrix that fits the slices' rounded positions best."""
+    positions, numbers = np.array([[plane.position for plane in place] for place in places]), np.arange(len(places))
     # The step comes from the positions, not from the normal, so that a tilted gantry gives a sheared affine.
-    positions = np.array([[plane.position for plane in place] for place in grid])
-    origin, step = positions[0, 0], (positions[-1, 0] - positions[0, 0]) / (len(grid) - 1)
+    step = np.polyfit(numbers, positions[:, 0], 1)[0]
+    distance = float(step @ normal)
+    if np.linalg.norm(step - distance * normal) * numbers[-1] < 2 * _ROUNDING_MM:
+        step = distance * normal
+    origin = positions[:, 0].mean(axis=0) - step * numbers.mean()
     to_lps = from_matvec(np.column_stack([*steps, step]), origin)
     voxels = (positions - origin) @ np.linalg.inv(to_lps[:3, :3]).T
-    if np.abs(voxels[..., 2].T - np.arange(len(grid))).max() > 0.1 or np.abs(voxels[..., :2]).max() > 0.5:
+    tolerance = np.clip(1.5 * _ROUNDING_MM / distance, 0.1, 0.2)
+    if np.abs(voxels[..., 2].T - numbers).max() > tolerance or np.abs(voxels[..., :2]).max() > 0.5:
         gaps = np.linalg.norm(np.diff(positions[:, 0], axis=0), axis=1)
-        below, above = (grid[gaps.argmax() + side][0].path.name for side in (0, 1))
+        below, above = (places[gaps.argmax() + side][0].path.name for side in (0, 1))
         raise InputError(
             f"{path}: its slices are not evenly stacked: they lie {gaps.min():.4g} to {gaps.max():.4g} mm apart, most "
             f"between {below} and {above}. Restore any that are missing, or resample the series to an even grid."
         )
-    affine = np.asarray(orientation_ras_lps(to_lps))
-    voxel_grid = Grid((*first.shape, len(grid)), affine, affine)
-    return ImageHeader(voxel_grid, len(grid[0]), partial(_read_grid, grid), in_time=True)
+    return to_lps
+
+
+def _phase_of(plane: Slice) -> tuple[int, float]:
+    return plane.repetition, plane.time
 
 
 def _by_place_and_time(path: Path, slices: list[Slice], normal: np.ndarray) -> list[list[Slice]]:
     """For each place along the normal, its slices in the order of their phases."""
     slices = sorted(slices, key=lambda plane: normal @ plane.position)
-    numbers = np.cumsum([0, *(np.diff([normal @ plane.position for plane in slices]) > _SAME_PLACE_MM)])
+    same_place_mm = min(2 * _ROUNDING_MM, np.linalg.norm(slices[0].steps[:3]) / 4)
+    numbers = np.cumsum([0, *(np.diff([normal @ plane.position for plane in slices]) > same_place_mm)])
     grid: list[list[Slice]] = [[] for _ in range(numbers[-1] + 1)]
-    for number, plane in sorted(zip(numbers, slices, strict=True), key=lambda pair: pair[1].time):
-        twin = next((other for other in grid[number] if other.time == plane.time), None)
+    for number, plane in sorted(zip(numbers, slices, strict=True), key=lambda pair: _phase_of(pair[1])):
+        twin = next((other for other in grid[number] if _phase_of(other) == _phase_of(plane)), None)
         if twin:
             raise InputError(
                 f"{twin.path} and {plane.path}: are two images of one slice, and no trigger time tells them apart. "
@@ -66,7 +120,8 @@ def _by_place_and_time(path: Path, slices: list[Slice], normal: np.ndarray) -> l
             f"{path}: the slice of {most[0].path.name} has {len(most)} phases, but that of {fewest[0].path.name} has "
             f"{len(fewest)}. Give every slice the same phases."
         )
-    for phase in zip(*grid, strict=True) if len(most) > 1 or most[0].is_cine else ():
+    is_by_trigger = len({plane.repetition for plane in most}) == 1 and (len(most) > 1 or most[0].is_cine)
+    for phase in zip(*grid, strict=True) if is_by_trigger else ():
         times = [plane.time for plane in phase]
         # The heart rate, and with it the time of a phase, differs between breath-holds.
         if np.ptp(times) > max(60, 0.35 * max(times)):
@@ -75,20 +130,3 @@ def _by_place_and_time(path: Path, slices: list[Slice], normal: np.ndarray) -> l
                 "after the trigger. Give every slice the same phases."
             )
     return grid
-
-
-def _read_grid(grid: list[list[Slice]], phase: int | None) -> np.ndarray:
-    phases = range(len(grid[0])) if phase is None else [phase]
-    return np.array([[_read_pixels(place[index].path) for place in grid] for index in phases]).T
-
-
-def _read_pixels(path: Path) -> np.ndarray:
-    with reading_dicom(path):
-        tags = read_tags(path)
-        if "JPEG" in tags.file_meta.TransferSyntaxUID.name:
-            import itk  # It has the codecs for which pydicom would need plug-ins.
-
-            pixels = itk.array_from_image(itk.imread(str(path), itk.F, imageio=itk.GDCMImageIO.New()))
-            return pixels.reshape(tags.Rows, tags.Columns)
-        slope, intercept = float(tags.get("RescaleSlope") or 1), float(tags.get("RescaleIntercept") or 0)
-        return (tags.pixel_array * slope + intercept).astype(np.float32)

@@ -1,52 +1,52 @@
-"""Sorting a folder's DICOM files into series."""
+"""Sorting a folder's DICOM files into series, labels and the rest."""
 
 import os
 import re
-import warnings
 from collections import Counter, defaultdict
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import pydicom
-from pydicom.uid import ExplicitVRLittleEndian, ImplicitVRLittleEndian
+from pydicom.uid import SecondaryCaptureImageStorage
 
 from monai_uq.base.errors import InputError
-from monai_uq.io.formats import IMAGE_ENDINGS, UNREAD_ENDINGS, naming_damage
+from monai_uq.io.dicom_headers import LOCALIZER, SCREENSHOT, DicomLabel, PassedOver, Slice, read_header
+from monai_uq.io.dicom_tags import starts_as_dicom
+from monai_uq.io.formats import IMAGE_ENDINGS, UNREAD_ENDINGS
 
-# A file without the standard's preamble begins with its first tag: of the group 2 or 8, with a short value.
-_BARE_START = re.compile(rb"(?s)[\x02\x08]\x00.\x00(?:[A-Z]{2}.\x00|.\x00\x00\x00)")
-_SCAN_CLASSES = re.compile(r"\b(MR|CT|PET|Positron Emission Tomography) Image Storage")
+# It differs once a file or folder has changed.
+_Stamp = tuple[int, ...]
 
 
 @dataclass(frozen=True)
-class Slice:
-    """One file. ``position`` is that of its first pixel and ``steps`` lead along a row and a column, in LPS mm."""
+class Listing:
+    """The DICOM files of one folder. A series has no two copies of a slice."""
 
-    path: Path
-    fault: str = ""
-    patient: str = ""
-    study: str = ""
-    series: str = ""
-    number: str = ""
-    description: str = ""
-    instance: str = ""
-    shape: tuple[int, ...] = ()
-    position: tuple[float, ...] = ()
-    steps: tuple[float, ...] = ()
-    time: float = 0
-    is_cine: bool = False
+    series: list[list[Slice]]
+    labels: list[DicomLabel]
+    passed_over: list[PassedOver]
+    stamps: dict[Path, _Stamp]
 
+    @cached_property
+    def names(self) -> list[str]:
+        """Tell its series apart by their descriptions, else by their numbers, else by their order."""
+        firsts = [members[0] for members in self.series]
+        names = [re.sub(r"\W+", "_", first.description).strip("_") or f"series{first.number}" for first in firsts]
+        for endings in ([first.number for first in firsts], range(1, len(firsts) + 1)):
+            counts = Counter(name.casefold() for name in names)
+            names = [
+                f"{name}_{ending}" if counts[name.casefold()] > 1 else name
+                for name, ending in zip(names, endings, strict=True)
+            ]
+        return names
 
-@contextmanager
-def reading_dicom(path: Path) -> Iterator[None]:
-    """Name damage, and keep quiet about the UIDs and other values in which most scanners depart from the standard."""
-    with naming_damage(path), warnings.catch_warnings(action="ignore"), pydicom.config.disable_value_validation():
-        yield
+    @cached_property
+    def index_of(self) -> dict[Path, int]:
+        """By file, the place of its series."""
+        return {member.path: index for index, members in enumerate(self.series) for member in members}
 
 
 def is_dicom_file(path: Path) -> bool:
@@ -58,126 +58,121 @@ def is_dicom_file(path: Path) -> bool:
     try:
         if path.is_symlink():
             path.stat()
-        if not path.is_file():
-            return False
-        with path.open("rb") as file:
-            start = file.read(132)
+        return path.is_file() and starts_as_dicom(path)
     except OSError:
         # What cannot be opened may be a slice, or a link to a folder of them, unless its ending says otherwise.
         return os.path.lexists(path) and not path.suffix[1:].isalpha()
-    return start[128:] == b"DICM" or bool(_BARE_START.match(start))
 
 
-def read_tags(path: Path, stop_before_pixels: bool = False) -> pydicom.Dataset:
-    """Also of a file without the preamble and the group that says how it is encoded."""
-    with path.open("rb") as file:
-        start = file.read(132)
-    if start[128:] != b"DICM" and not _BARE_START.match(start):
-        raise ValueError("it has no DICOM header")
-    tags = pydicom.dcmread(path, stop_before_pixels=stop_before_pixels, force=True)
-    if start[128:] != b"DICM" and "TransferSyntaxUID" not in tags.file_meta:
-        is_explicit = start[4:6].isalpha()
-        tags.file_meta.TransferSyntaxUID = ExplicitVRLittleEndian if is_explicit else ImplicitVRLittleEndian
-    return tags
+def dicom_label_at(path: Path) -> DicomLabel | None:
+    """The DICOM Segmentation or RT Structure Set that a file is, or the only one in a folder. Otherwise None."""
+    if path.is_dir():
+        labels = listing_at(path).labels
+        return labels[0] if len(labels) == 1 else None
+    header = _read_header(path, _stamp(path)) if is_dicom_file(path) else None
+    return header if isinstance(header, DicomLabel) else None
 
 
-def list_series(folder: Path) -> list[list[Slice]]:
-    """The series in one folder. Reports, screenshots, localizers and copies of a file are passed over."""
-    files = [(path, path.lstat()) for path in sorted(folder.iterdir()) if is_dicom_file(path)]
-    slices = [member for path, stat in files if (member := _read_slice(path, stat.st_ctime_ns, stat.st_size))]
-    by_uid: dict[str, dict[Slice, Slice]] = defaultdict(dict)
-    for member in slices:
-        by_uid[member.series].setdefault(replace(member, path=folder), member)
-    unreadable = list(by_uid.pop("", {}).values())
-    series: dict[Any, list[Slice]] = defaultdict(list)
-    for uid, members in by_uid.items():
-        # Some scanners make each slice of a cine stack a series of its own.
-        first, is_one_slice = next(iter(members)), len({member.position for member in members}) == 1
-        plane = (first.study, first.shape, *np.round(first.steps, 2))
-        series[plane if is_one_slice and not first.fault else uid] += members.values()
-    # A file that does not say whose it is may be any series' last slice, which no gap would reveal.
-    return [members + unreadable for members in series.values() or ([[]] if unreadable else [])]
+def listing_at(path: Path) -> Listing:
+    """Of a folder, or of the one that holds a file.
 
-
-def name_series(series: list[list[Slice]]) -> list[str]:
-    """Tell series apart by their descriptions, else by their numbers, else by their order."""
-    descriptions = [re.sub(r"\W+", "_", members[0].description).strip("_") for members in series]
-    names = [name or f"series{members[0].number}" for name, members in zip(descriptions, series, strict=True)]
-    for endings in ([members[0].number for members in series], range(1, len(series) + 1)):
-        counts = Counter(name.casefold() for name in names)
-        names = [
-            f"{member}_{end}" if counts[member.casefold()] > 1 else member
-            for member, end in zip(names, endings, strict=True)
-        ]
-    return names
+    Of a file, only its own series is looked at again, so that loading each series of a large folder takes linear time.
+    """
+    folder = path if path.is_dir() else path.parent
+    listing = _list(folder, _stamp(folder))
+    index = listing.index_of.get(path)
+    files = listing.stamps if index is None else {member.path for member in listing.series[index]}
+    if any(_stamp(file) != listing.stamps[file] for file in files):
+        _list.cache_clear()
+    return _list(folder, _stamp(folder))
 
 
 def series_at(path: Path) -> list[Slice]:
     """The only series in a folder, or the one that a file belongs to."""
-    series = list_series(path if path.is_dir() else path.parent)
-    if not path.is_dir():
-        series = [members for members in series if any(member.path == path for member in members)]
-    if len(series) > 1:
+    listing, is_folder = listing_at(path), path.is_dir()
+    if is_folder and len(listing.series) > 1:
         raise InputError(
-            f"{path}: holds {len(series)} DICOM series ({', '.join(name_series(series))}). "
-            "Give each a folder of its own, or name one file of the series that you mean."
+            f"{path}: holds {len(listing.series)} DICOM series ({', '.join(listing.names)}). Pick one by its "
+            "description with --series, or name one file of the series that you mean."
         )
-    if not series:
-        raise InputError(f"{path}: is not an image ({', '.join(IMAGE_ENDINGS)}), nor an MR, CT or PET DICOM series.")
-    return series[0]
+    if listing.series if is_folder else path in listing.index_of:
+        return listing.series[listing.index_of.get(path, 0)]
+    others = {other.what for other in listing.passed_over if is_folder or other.path == path}
+    others |= {"label" for label in listing.labels if is_folder or label.path == path}
+    cause = f", but a DICOM {' and '.join(sorted(others))}" if others else ""
+    raise InputError(f"{path}: is not an image ({', '.join(IMAGE_ENDINGS)}), nor an MR, CT or PET DICOM series{cause}.")
 
 
-def _is_scan(kind: str, tags: pydicom.Dataset) -> bool:
-    """Converters store slices as secondary captures. Unlike screenshots, those are grey and have a place."""
-    is_placed = "ImagePositionPatient" in tags and tags.get("PhotometricInterpretation") == "MONOCHROME2"
-    return bool(_SCAN_CLASSES.search(kind)) or (kind == "Secondary Capture Image Storage" and is_placed)
+def series_files(path: Path) -> list[Path]:
+    """Those of the series that a file belongs to, if it belongs to any."""
+    if dicom_label_at(path):
+        return []
+    listing = listing_at(path)
+    return (
+        sorted({member.path for member in listing.series[listing.index_of[path]]}) if path in listing.index_of else []
+    )
 
 
-def _is_other_examination(kind: str) -> bool:
-    """Such as ultrasound or an X-ray: an image that somebody may expect a result for."""
-    return "Image Storage" in kind and "Secondary Capture" not in kind
+def _stamp(path: Path) -> _Stamp:
+    try:
+        status = path.stat()
+    except OSError:
+        return ()
+    return status.st_ino, status.st_ctime_ns, status.st_mtime_ns, status.st_size
 
 
 @lru_cache(maxsize=50_000)
-def _read_slice(path: Path, *_changed: int) -> Slice | None:
-    """Kept until the file changes, since each phase and each series of a folder asks for all of its files."""
-    found = Slice(path)
-    try:
-        with reading_dicom(path):
-            tags = read_tags(path, stop_before_pixels=True)
-            kind = tags.file_meta.get("MediaStorageSOPClassUID") or tags.SOPClassUID
-            is_scan = _is_scan(kind.name, tags) or "TransferSyntaxUID" not in tags.file_meta
-            if not is_scan and not _is_other_examination(kind.name):
-                return None
-            if "LOCALIZER" in (image_type := tags.get("ImageType") or ()):
-                return None
-            found = replace(
-                found,
-                patient=str(tags.get("PatientID") or ""),
-                study=tags.get("StudyInstanceUID", ""),
-                number=str(tags.get("SeriesNumber") or ""),
-                description=tags.get("SeriesDescription", ""),
-                instance=f"{tags.get('SOPInstanceUID')} {tags.get('InstanceNumber')}",
-            )
-            series = tags.SeriesInstanceUID or "unnamed"
-            if not is_scan:
-                fault = f"{path}: is of the kind {kind.name!r}, and only MR, CT and PET series are read. Move it away."
-                return replace(found, series=series, fault=fault)
-            is_packed = int(tags.get("NumberOfFrames") or 1) > 1 or "Enhanced" in kind.name or "MOSAIC" in image_type
-            if is_packed or tags.PhotometricInterpretation != "MONOCHROME2":
-                cause = "holds several frames in one file" if is_packed else "is in colour or inverted"
-                fault = f"{path}: {cause}, which is not read. Convert it to NIfTI, for example with dcm2niix."
-                return replace(found, series=series, fault=fault)
-            directions, sizes = np.reshape(tags.ImageOrientationPatient, (2, 3)), np.array(tags.PixelSpacing)[::-1]
-            steps = directions * (sizes / np.linalg.norm(directions, axis=1))[:, None]
-            return replace(
-                found,
-                series=series,
-                shape=(int(tags.Columns), int(tags.Rows)),
-                position=tuple(np.reshape(tags.ImagePositionPatient, 3).astype(float).tolist()),
-                steps=tuple(steps.ravel().tolist()),
-                time=float(tags.get("TriggerTime") or 0),
-                is_cine=int(tags.get("CardiacNumberOfImages") or 0) > 1,
-            )
-    except InputError as error:
-        return replace(found, fault=str(error))
+def _read_header(path: Path, _stamp: _Stamp) -> list[Slice] | DicomLabel | PassedOver:
+    return read_header(path)
+
+
+@lru_cache(maxsize=1000)
+def _list(folder: Path, _folder_stamp: _Stamp) -> Listing:
+    stamps = {path: _stamp(path) for path in sorted(folder.iterdir()) if is_dicom_file(path)}
+    headers = [_read_header(path, stamp) for path, stamp in stamps.items()]
+    series, passed_over = _sort_into_series(
+        member for header in headers if isinstance(header, list) for member in header
+    )
+    passed_over += [header for header in headers if isinstance(header, PassedOver)]
+    return Listing(series, [header for header in headers if isinstance(header, DicomLabel)], passed_over, stamps)
+
+
+def _sort_into_series(slices: Iterable[Slice]) -> tuple[list[list[Slice]], list[PassedOver]]:
+    by_uid: dict[str, dict[Slice, Slice]] = defaultdict(dict)
+    for member in slices:
+        by_uid[member.series].setdefault(replace(member, path=Path()), member)
+    unreadable = list(by_uid.pop("", {}).values())
+    series: dict[Any, list[Slice]] = defaultdict(list)
+    passed_over = []
+    for uid, unique in by_uid.items():
+        members, strays = _without_strays(list(unique.values()))
+        passed_over += [PassedOver(stray.path, LOCALIZER) for stray in strays]
+        # Some scanners make each slice of a cine stack a series of its own.
+        first, is_one_slice = members[0], _count_places(members) == 1
+        plane = (first.study, first.shape, *np.round(first.steps, 2))
+        series[plane if is_one_slice and not first.fault else uid] += members
+    scans = []
+    for members in series.values():
+        if members[0].kind == SecondaryCaptureImageStorage and _count_places(members) == 1 and not members[0].fault:
+            passed_over += [PassedOver(member.path, SCREENSHOT) for member in members]
+        else:
+            scans.append(members)
+    # A file that does not say whose it is may be any series' last slice, which no gap would reveal.
+    return [members + unreadable for members in scans or ([[]] if unreadable else [])], passed_over
+
+
+def _without_strays(members: list[Slice]) -> tuple[list[Slice], list[Slice]]:
+    """A stack, and the one image in another plane on which a scanner shows where its slices lie."""
+    if len(members) < 4 or any(member.fault for member in members):
+        return members, []
+    steps = np.array([member.steps for member in members]).reshape(-1, 2, 3)
+    directions = steps / np.linalg.norm(steps, axis=2, keepdims=True)
+    is_stray = np.abs(directions - np.median(directions, axis=0)).max(axis=(1, 2)) > 0.1
+    if is_stray.sum() != 1:
+        return members, []
+    stray = members[int(is_stray.argmax())]
+    return [member for member in members if member is not stray], [stray]
+
+
+def _count_places(members: list[Slice]) -> int:
+    return len({member.position for member in members})

@@ -1,17 +1,21 @@
 """What every format has in common: its endings, and a header that can be judged before any voxel is read."""
 
+import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
 import numpy as np
-from monai.config import PathLike
 
 from monai_uq.base.errors import InputError
 from monai_uq.base.grid import Grid
 
+# As MONAI's, which cannot be imported without torch.
+PathLike = str | os.PathLike
+
 NIFTI_ENDINGS = (".nii.gz", ".nii")
 NRRD_ENDINGS = (".nrrd", ".nhdr")
+SLICER_ENDING = ".seg.nrrd"
 IMAGE_ENDINGS = (*NIFTI_ENDINGS, *NRRD_ENDINGS, ".mha", ".mhd")
 # Scans that we cannot read. Of a pair of files, the header stands for both.
 UNREAD_ENDINGS = (

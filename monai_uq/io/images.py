@@ -17,7 +17,7 @@ from monai_uq.base.errors import InputError
 from monai_uq.base.grid import Grid
 from monai_uq.io.dicom import open_dicom
 from monai_uq.io.fingerprints import FINGERPRINT_KEY, fingerprint
-from monai_uq.io.formats import IMAGE_ENDINGS, NIFTI_ENDINGS, UNREAD_ENDINGS, ImageHeader, naming_damage
+from monai_uq.io.formats import IMAGE_ENDINGS, NIFTI_ENDINGS, SLICER_ENDING, UNREAD_ENDINGS, ImageHeader, naming_damage
 from monai_uq.io.itk_formats import open_itk
 from monai_uq.io.limits import check_voxel_count, describe_spacing
 from monai_uq.io.nifti import open_nifti
@@ -34,6 +34,11 @@ def has_unread_ending(path: PathLike) -> bool:
     return str(path).lower().endswith(UNREAD_ENDINGS)
 
 
+def has_dicom_name(path: PathLike) -> bool:
+    """Whether it is read as DICOM, whose files and folders may have any name but that of another format."""
+    return Path(path).is_dir() or not (has_image_ending(path) or has_unread_ending(path) or is_picture(path))
+
+
 def is_image_file(path: Path) -> bool:
     """Whether this is an image, and not one of the hidden ``._*`` companions that archives hold."""
     return path.is_file() and has_image_ending(path) and not path.name.startswith(".")
@@ -46,7 +51,7 @@ def is_nifti(path: PathLike) -> bool:
 def image_stem(path: PathLike) -> str:
     """The file's name without its extension, dots within the name kept."""
     name = Path(path).name
-    known = (*IMAGE_ENDINGS, *UNREAD_ENDINGS)
+    known = (SLICER_ENDING, *IMAGE_ENDINGS, *UNREAD_ENDINGS)
     ending = next((ending for ending in known if name.lower().endswith(ending)), Path(name).suffix)
     return name[: len(name) - len(ending)]
 
@@ -57,12 +62,12 @@ def open_image(path: PathLike) -> ImageHeader:
     with naming_damage(path):
         if not path.exists():
             raise InputError(f"{path}: no such file.")
-        if is_picture(path) and not path.is_dir():
-            header = open_picture(path)
-        elif has_unread_ending(path) and not path.is_dir():
-            raise InputError(f"{path}: is in a format that is not read. Convert it to NIfTI, or move it away.")
-        elif path.is_dir() or not has_image_ending(path):
+        if has_dicom_name(path):
             header = open_dicom(path)
+        elif is_picture(path):
+            header = open_picture(path)
+        elif has_unread_ending(path):
+            raise InputError(f"{path}: is in a format that is not read. Convert it to NIfTI, or move it away.")
         else:
             header = open_nifti(path) if is_nifti(path) else open_itk(path)
     shape, affine = header.grid.shape, header.grid.affine

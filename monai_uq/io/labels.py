@@ -1,7 +1,6 @@
-"""Reading a true label: its segments by their names, and its voxels on its image's grid."""
+"""Reading a true label, in any format, onto its image's grid."""
 
-import itertools
-import re
+import logging
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
@@ -11,41 +10,13 @@ from monai.config import PathLike
 from monai.data import MetaTensor
 
 from monai_uq.base.errors import InputError
-from monai_uq.base.grid import Grid
-from monai_uq.io.formats import naming_damage
-from monai_uq.io.images import (
-    VIEWER_AFFINE_KEY,
-    describe_grid,
-    is_image_file,
-    open_image,
-    read_image,
-    same_grid,
-    source_of,
-    turn_like,
-)
-from monai_uq.io.itk_formats import read_nrrd_header
+from monai_uq.io.images import describe_grid, is_image_file, read_image, source_of
 from monai_uq.io.pictures import is_picture
+from monai_uq.io.placing import blank_like, in_frame_of, is_measured, resample_onto
 from monai_uq.io.planes import read_mask_picture
+from monai_uq.io.segments import as_label_values, read_segments, segment_names
 
-# What Slicer calls a segment, and what we call a label value, that nobody has named.
-_PLACEHOLDER = re.compile(r"(segment|label)\d*")
-
-
-def segment_names(path: PathLike) -> dict[tuple[int, int], str]:
-    """The names in a file of 3D Slicer's segments, by layer and value. Empty for any other file."""
-    with naming_damage(path):
-        header = read_nrrd_header(Path(path))
-    names = {}
-    for number in itertools.takewhile(lambda number: f"Segment{number}_Name" in header, itertools.count()):
-        layer, value = header.get(f"Segment{number}_Layer", number), header.get(f"Segment{number}_LabelValue", 1)
-        names[int(layer), int(value)] = header[f"Segment{number}_Name"]
-    return names
-
-
-def plain_name(name: str) -> str:
-    """The same for "Left kidney" and "left_kidney". Empty for a placeholder."""
-    plain = re.sub(r"[\W_]+", "", name.casefold())
-    return "" if _PLACEHOLDER.fullmatch(plain) else plain
+logger = logging.getLogger(__name__)
 
 
 def is_label_file(path: Path) -> bool:
@@ -63,41 +34,46 @@ def mask_files(folder: Path) -> list[Path]:
 def read_label(
     path: PathLike, names: Mapping[int, str] | None = None, orientation: str | None = None, allow_masks: bool = False
 ) -> MetaTensor:
-    """The label values (1, X, Y, Z) of a file or, with ``allow_masks``, its one mask a channel.
+    """The label values (1, X, Y, Z) of a file on its own grid or, with ``allow_masks``, its one mask a channel.
 
-    Slicer numbers segments in the order in which they were drawn, so those with names get their values from ``names``.
+    Segments that have names get their values from ``names``.
     """
-    if isinstance(path, list | tuple):
-        raise InputError(
-            f"{path[0]}: is one of several raters' labels, where one is needed. In a training config, pass the cases "
-            "through monai_uq.one_per_rater."
-        )
+    _require_one(path)
+    if segment_names(path):
+        return read_label_on([blank_like(path)], path, names)
     label = read_mask_picture(path) if is_picture(path) else read_image(path, orientation=orientation)
-    if allow_masks and len(label) > 1 and label.max() <= 1 and not segment_names(path):
-        return label
-    if len(label) != 1:
+    if len(label) != 1 and not (allow_masks and label.max() <= 1):
         raise InputError(f"{path}: has {len(label)} channels. A label needs one whole number a voxel.")
-    segments = {value: name for (_, value), name in segment_names(path).items()}
-    value_of = {plain_name(name): int(value) for value, name in (names or {}).items() if plain_name(name)}
-    structures = [name for value, name in (names or {}).items() if int(value)]
-    has_names = any(map(plain_name, segments.values())) and any(map(plain_name, structures))
-    # One segment cannot be mistaken for another where there is only one structure.
-    if not has_names or len(structures) == len(segments) == 1:
-        return label
-    drawn = label.as_tensor().round()
-    values = label.as_tensor().clone()
-    for value, name in segments.items():
-        inside = drawn == value
-        if plain_name(name) not in value_of and inside.any():
+    return label
+
+
+def read_label_on(
+    images: Sequence[MetaTensor],
+    path: PathLike,
+    names: Mapping[int, str] | None = None,
+    orientation: str | None = None,
+    allow_masks: bool = False,
+) -> MetaTensor:
+    """As :func:`read_label`, on the grid of the first of a case's ``images``, and also of a DICOM file."""
+    _require_one(path)
+    image = images[0]
+    if segment_names(path):
+        structures = read_segments(path, names or {}, image)
+        lacking = [name for value, name in (names or {}).items() if int(value) and int(value) not in structures]
+        if lacking:
             raise InputError(
-                f"{path}: holds the segment {name!r}, but the structures are {', '.join(structures)}. "
-                "Rename or remove the segment."
+                f"{path}: has no outline of {lacking[0]!r}, which would count as background. Rename the structure that "
+                "it is, add an empty one, or leave out the case."
             )
-        values[inside] = value_of.get(plain_name(name), 0)
-    unnamed = set(drawn.unique().tolist()) - {0, *segments}
-    if unnamed:
-        raise InputError(f"{path}: holds the value {unnamed.pop():g}, which no segment has. Save it again from Slicer.")
-    return MetaTensor(values, meta=dict(label.meta))
+        values = as_label_values(structures, image.shape[1:])[None]
+    else:
+        stored = read_label(path, names, orientation, allow_masks)
+        placed = _in_its_frame(stored, images)
+        if placed is None:
+            logger.info("%s: lies on another grid than %s, and is resampled onto that.", path, source_of(image))
+        values = resample_onto(stored if placed is None else placed, image, order=0)
+    meta = {**image.meta, "filename_or_obj": str(path)}
+    return MetaTensor(torch.from_numpy(values).float(), meta=meta)
 
 
 def as_classes(label: torch.Tensor, values: Iterable[int], path: PathLike) -> torch.Tensor:
@@ -116,10 +92,13 @@ def as_classes(label: torch.Tensor, values: Iterable[int], path: PathLike) -> to
 
 
 def check_label_header(path: PathLike, images: Sequence[PathLike]) -> None:
-    """Refuse a label that covers other voxels than its first image."""
-    label, image = (_blank(file) for file in (path, images[0]))
-    fits = label.shape == image.shape if is_picture(images[0]) else in_frame_of(label, image) is not None
-    if not fits:
+    """Refuse a label whose header does not say how it fits its first image."""
+    if segment_names(path):
+        return
+    label, image = blank_like(path), blank_like(images[0])
+    if not is_picture(images[0]):
+        _in_its_frame(label, [image])
+    elif label.shape != image.shape:
         raise misses_its_image(label, image)
 
 
@@ -136,27 +115,27 @@ def misses_its_image(label: MetaTensor, image: MetaTensor) -> InputError:
     )
 
 
-def blank_on(grid: Grid, source: PathLike) -> MetaTensor:
-    """An image that stands for a file's grid."""
-    meta = {"filename_or_obj": str(source), VIEWER_AFFINE_KEY: grid.viewer_affine}
-    return MetaTensor(torch.zeros((), dtype=torch.uint8).expand(1, *grid.shape), torch.from_numpy(grid.affine), meta)
+def _in_its_frame(label: MetaTensor, images: Sequence[MetaTensor]) -> MetaTensor | None:
+    """The label with the axes of the image whose voxels it covers. None if it was cropped or resampled.
 
-
-def _blank(path: PathLike) -> MetaTensor:
-    return blank_on(open_image(path).grid, path)
-
-
-def in_frame_of(label: MetaTensor, image: MetaTensor) -> MetaTensor | None:
-    """``label`` with the axes and affine of ``image``, if it covers the same voxels; otherwise None.
-
-    Where a header holds two matrices, the program that saved the label may have taken either.
+    A header that differs from the image's in its size alone, or in its place alone, was copied or lost.
     """
-    for label_affine, image_affine in itertools.product(_frames(label), _frames(image)):
-        turned = turn_like(MetaTensor(label.as_tensor(), affine=label_affine), image_affine)
-        if same_grid(turned, MetaTensor(image.as_tensor(), affine=image_affine)):
-            return MetaTensor(turned.as_tensor(), meta={**label.meta, "affine": image.affine})
+    for image in images:
+        placed = in_frame_of(label, image)
+        if placed is not None:
+            return placed
+    image = images[0]
+    has_its_size = sorted(label.shape[1:]) == sorted(image.shape[1:])
+    has_its_place = np.allclose(label.affine, image.affine, atol=1e-3)
+    has_no_place = np.array_equal(np.abs(label.affine.numpy()), np.eye(4))
+    if has_its_size or has_its_place or has_no_place or not (is_measured(label) and is_measured(image)):
+        raise misses_its_image(label, image)
     return None
 
 
-def _frames(image: MetaTensor) -> list[torch.Tensor]:
-    return [image.affine, torch.as_tensor(image.meta.get(VIEWER_AFFINE_KEY, image.affine))]
+def _require_one(path: PathLike) -> None:
+    if isinstance(path, list | tuple):
+        raise InputError(
+            f"{path[0]}: is one of several raters' labels, where one is needed. In a training config, pass the cases "
+            "through monai_uq.one_per_rater."
+        )

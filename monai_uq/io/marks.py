@@ -7,6 +7,8 @@ from pathlib import Path
 from isal import igzip
 
 SOFTWARE = "monai_uq"
+# In a comment of a NRRD file, and in the preamble of a DICOM file. The number is the version of their layout.
+LABEL_MARK, MAP_MARK = f"{SOFTWARE} 1 label", f"{SOFTWARE} 1 variance"
 # Weights list their tensors before they say what they are.
 _BYTES_READ = 1 << 20
 _NIFTI_DESCRIPTION = rb"(?s).{148}monai_uq \d+ "
@@ -28,6 +30,9 @@ class Mark(Enum):
 _MARKS = (
     (".nii.gz", _NIFTI_DESCRIPTION + rb"(?!label|map)", Mark.RESULT),
     (".nii.gz", _NIFTI_DESCRIPTION, Mark.EDITABLE),
+    (".seg.nrrd", rb"NRRD0004\n# monai_uq \d+ label", Mark.EDITABLE),
+    (".dcm", rb"monai_uq \d+ variance", Mark.RESULT),
+    (".dcm", rb"monai_uq \d+ label", Mark.EDITABLE),
     (".html", rb"(?s)\s*<!doctype html>.{,600}<title>Cases to review</title>", Mark.RESULT),
     (".png", rb"(?s).{,200}Software\x00monai_uq label", Mark.EDITABLE),
     (".png", rb"(?s).{,200}Software\x00monai_uq", Mark.RESULT),

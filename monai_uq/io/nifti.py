@@ -7,13 +7,12 @@ from typing import IO, Any
 import nibabel as nib
 import numpy as np
 from isal import igzip
-from monai.config import PathLike
 from nibabel.affines import voxel_sizes
 from nibabel.arrayproxy import ArrayProxy
 
 from monai_uq.base.errors import InputError
 from monai_uq.base.grid import Grid
-from monai_uq.io.formats import ImageHeader, in_millimetres, select_volume
+from monai_uq.io.formats import ImageHeader, PathLike, in_millimetres, select_volume
 
 _UNIT_MM = {1: 1000.0, 3: 0.001}
 _SCANNER_FORM = 1

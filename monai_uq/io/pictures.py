@@ -3,12 +3,11 @@
 from pathlib import Path
 
 import numpy as np
-from monai.config import PathLike
 from PIL import ExifTags, Image, PngImagePlugin
 
 from monai_uq.base.errors import InputError
 from monai_uq.base.grid import Grid
-from monai_uq.io.formats import PICTURE_ENDINGS, ImageHeader, select_volume
+from monai_uq.io.formats import PICTURE_ENDINGS, ImageHeader, PathLike, select_volume
 from monai_uq.io.marks import SOFTWARE
 from monai_uq.io.writer import new_file
 

@@ -18,6 +18,9 @@ from monai_uq.io.receipts import Receipt
 
 logger = logging.getLogger(__name__)
 
+# File systems take 255 bytes a name, and a file that is being written or was set aside has up to 16 more.
+_MAX_NAME_BYTES = 239
+
 _inputs: ContextVar[frozenset[tuple[int, int]]] = ContextVar("inputs", default=frozenset())
 # Of the case that is being written: the hidden file that will become each path.
 _waiting: ContextVar[dict[Path, Path] | None] = ContextVar("waiting", default=None)
@@ -51,10 +54,19 @@ def require_free(paths: Iterable[Path], receipt: Receipt | None = None) -> None:
         _require_ours(path, receipt or receipts[path.parent])
 
 
+def require_short_name(path: Path) -> None:
+    excess = len(os.fsencode(path.name)) - _MAX_NAME_BYTES
+    if excess > 0:
+        raise InputError(
+            f"{path}: this name is too long for a file. Shorten the case's by {excess} characters or more."
+        )
+
+
 @contextmanager
 def new_file(path: Path) -> Iterator[Path]:
     """Yield a hidden path with the same ending. It becomes ``path`` after the block, or with the rest of its case."""
     path, waiting = path.absolute(), _waiting.get()
+    require_short_name(path)
     with partial_path(path) as partial:
         yield partial
     if waiting is not None:

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from monai.config import PathLike
@@ -13,10 +14,13 @@ from monai_uq.calibration.key import MODEL
 from monai_uq.cases.case import Case
 from monai_uq.cases.descriptions import CHANNEL_FILE
 from monai_uq.cases.finder import Images, find_cases, find_labelled_cases
+from monai_uq.cases.raters import label_paths
+from monai_uq.cases.series import labels_drawn_on, without_other_series
+from monai_uq.io.dicom_headers import DicomLabel
 from monai_uq.models.model import Assignment, OpenedModel
 from monai_uq.models.saved import SavedPredictions
 from monai_uq.models.saved_forms import Form, Structures
-from monai_uq.models.saved_members import Member, holds_predictions, with_predictions
+from monai_uq.models.saved_members import Member, holds_arrays, holds_predictions, with_predictions
 from monai_uq.models.saved_survey import shared_structures, survey_member
 from monai_uq.prediction.confidence import Measuring
 from monai_uq.prediction.prediction import CalibrationKey
@@ -25,6 +29,8 @@ from monai_uq.training.splits import select_cases
 logger = logging.getLogger(__name__)
 
 _TRUTH = ("labels", "labelstr", "labelsts", "gt", "truth")
+# By case, the DICOM files that refer to its series.
+_Drawn = dict[str, list[DicomLabel]]
 
 
 class SavedFolder(OpenedModel):
@@ -64,26 +70,54 @@ class SavedFolder(OpenedModel):
             logger.info("The members are %s.", ", ".join(member.folder.name for member in members))
         score = model.measuring.score if self.measuring.score == Measuring.score else self.measuring.score
         model.measuring, model.seed = replace(self.measuring, score=score), self.seed
+        cases = without_other_series(cases, {name for member in members for name in member.paths})
         return Assignment(model, [with_predictions(case, members) for case in cases])
 
     def _members(self, cases: Sequence[Case]) -> list[Member]:
-        alone = Member.of(self.folder, cases)
-        if alone.paths:
-            alone.refuse_inputs_of(cases)
-            return [alone]
+        drawn = self._dicom_predictions(cases)
         folders = [
             path for path in sorted(self.folder.iterdir()) if path.is_dir() and not path.name.startswith((".", "__"))
         ]
-        members = [Member.of(folder, cases) for folder in folders if holds_predictions(folder)]
+        # Subfolders that share no case are an export's patients or series.
+        are_members = any(map(holds_arrays, folders)) or any(
+            len({label.path.relative_to(self.folder).parts[0] for label in labels}) > 1 for labels in drawn.values()
+        )
+        if are_members:
+            alone = Member.of(self.folder, cases, _only(drawn, lambda path: path.parent == self.folder))
+        else:
+            alone = Member.of(self.folder, cases, drawn)
+        if alone.paths:
+            alone.refuse_inputs_of(cases)
+            return [alone]
+        members = [
+            Member.of(folder, cases, _only(drawn, partial(_lies_in, folder)))
+            for folder in folders
+            if holds_predictions(folder)
+        ]
         # The scans and their true labels may lie beside the members.
         members = [
             member for member in members if not (member.inputs_among(cases) or member.folder.name.lower() in _TRUTH)
         ]
         return members if any(member.paths for member in members) else []
 
+    def _dicom_predictions(self, cases: Sequence[Case]) -> _Drawn:
+        """One export may hold the true labels too."""
+        truths = {Path(path).resolve() for case in cases for path in label_paths(case)}
+        drawn = labels_drawn_on(cases, self.folder, _TRUTH)
+        return _only(drawn, lambda path: truths.isdisjoint([path.resolve(), path.parent.resolve()]))
+
+
+def _only(drawn: _Drawn, is_kept: Callable[[Path], bool]) -> _Drawn:
+    kept = {name: [label for label in labels if is_kept(label.path)] for name, labels in drawn.items()}
+    return {name: labels for name, labels in kept.items() if labels}
+
+
+def _lies_in(folder: Path, path: Path) -> bool:
+    return path.is_relative_to(folder)
+
 
 def _key(forms: Sequence[Form], structures: Structures) -> CalibrationKey:
     """Files do not say which weights made them, so this knows only their kind."""
     held = "probabilities" if set(forms) == {Form.PROBABILITIES} else "masks"
-    named = digest(dict(structures.names)) if Form.MASK_FILES in forms else "by value"
+    named = digest(dict(structures.names)) if {Form.MASK_FILES, Form.SEGMENTS} & set(forms) else "by value"
     return {MODEL: f"{len(forms)} saved, with {held}, {named}", "source": "saved"}

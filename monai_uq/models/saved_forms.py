@@ -8,15 +8,16 @@ from pathlib import Path
 import numpy as np
 import torch
 from monai.data import MetaTensor
-from nibabel.affines import apply_affine
 from scipy import ndimage
 
 from monai_uq.base.errors import InputError
 from monai_uq.io.formats import naming_damage
-from monai_uq.io.images import describe_grid, image_stem, read_image, source_of, turn_like
-from monai_uq.io.input_grid import affine_of, input_grid
-from monai_uq.io.labels import in_frame_of, is_label_file, mask_files, plain_name, read_label
+from monai_uq.io.images import image_stem, read_image, source_of, turn_like
+from monai_uq.io.labels import is_label_file, mask_files, read_label
 from monai_uq.io.pictures import is_picture
+from monai_uq.io.placing import place_on
+from monai_uq.io.segments import as_label_values, read_segments, segment_names
+from monai_uq.io.structure_names import plain_name
 from monai_uq.prediction.from_masks import Masks
 
 # Probabilities that were stored in few bits add up only roughly.
@@ -27,6 +28,7 @@ class Form(Enum):
     LABELS = "labels"
     CHANNEL_MASKS = "masks along the fourth axis"
     MASK_FILES = "a mask for each structure"
+    SEGMENTS = "named segments"
     PROBABILITIES = "probabilities"
 
 
@@ -79,7 +81,7 @@ def read_probabilities(path: Path, image: MetaTensor, structures: Structures) ->
         )
     _refuse_channels_first(stored, image)
     channels = _structure_channels(stored, path, structures)
-    values = torch.from_numpy(_placed(channels, image, order=1)).clamp(0, 1)
+    values = torch.from_numpy(place_on(channels, image, order=1)).clamp(0, 1)
     if not structures.are_exclusive:
         return values
     values /= values.sum(dim=0).clamp(min=1)
@@ -90,12 +92,14 @@ def read_masks(path: Path, form: Form, image: MetaTensor, structures: Structures
     values = list(structures.names)
     if form is Form.MASK_FILES:
         return _read_mask_files(path, image, structures)
+    if form is Form.SEGMENTS:
+        return read_segments(path, structures.names, image, strict=False)
     if form is Form.LABELS:
         return _read_labels(path, image, structures)
     if form is Form.CHANNEL_MASKS:
         stored = read_image(path)
         _refuse_channels_first(stored, image)
-        masks = _placed(_structure_channels(stored, path, structures), image, order=0) > 0.5
+        masks = place_on(_structure_channels(stored, path, structures), image, order=0) > 0.5
         return dict(zip(values, map(np.flatnonzero, masks), strict=True))
     probabilities = read_probabilities(path, image, structures)
     if structures.are_exclusive:
@@ -114,10 +118,12 @@ def label_beside(archive: Path) -> Path | None:
 
 def read_label_values(path: Path, image: MetaTensor, names: Mapping[int, str]) -> np.ndarray:
     """(1, X, Y, Z)."""
-    stored = read_label(path, {0: "background", **names})
+    if segment_names(path):
+        return as_label_values(read_segments(path, names, image), image.shape[1:])[None]
+    stored = read_label(path)
     if not is_whole(stored.as_tensor()) or stored.min() < 0:
         raise InputError(f"{path}: holds other values than whole numbers from 0, unlike the labels beside it.")
-    return _placed(stored, image, order=0).round().astype(np.int32)
+    return place_on(stored, image, order=0).round().astype(np.int32)
 
 
 def _read_labels(path: Path, image: MetaTensor, structures: Structures) -> Masks:
@@ -149,7 +155,7 @@ def _read_mask_files(folder: Path, image: MetaTensor, structures: Structures) ->
         mask = read_label(file)
         if len(mask[mask != 0].unique()) > 1:
             raise InputError(f"{file}: holds several values, and so is no mask of one structure. Save it as 0 and 1.")
-        masks[value] = np.flatnonzero(_placed(mask, image, order=0))
+        masks[value] = np.flatnonzero(place_on(mask, image, order=0))
     return masks
 
 
@@ -192,53 +198,6 @@ def _overlap(probabilities: torch.Tensor, marked: torch.Tensor) -> float:
     return float(probabilities[int(adds_up_to_one(probabilities)) :, marked].sum())
 
 
-def _placed(stored: MetaTensor, image: MetaTensor, order: int) -> np.ndarray:
-    """The values (C, X, Y, Z) at the image's voxels, matched in world space, and 0 beyond what was saved."""
-    _refuse_lost_geometry(stored, image)
-    if not (input_grid(image).measured_axes and input_grid(stored).measured_axes):
-        if stored.shape[1:] != image.shape[1:]:
-            raise InputError(
-                f"{source_of(stored)}: has the size {tuple(stored.shape[1:])}, but {source_of(image)} has "
-                f"{tuple(image.shape[1:])}, and no voxel size says how they fit. Save it at the image's size."
-            )
-        return stored.numpy()
-    same_voxels = in_frame_of(stored, image)
-    if same_voxels is not None:
-        return same_voxels.numpy()
-    to_stored, channels = np.linalg.solve(affine_of(stored), affine_of(image)), stored.numpy()
-    _require_overlap(stored, image, np.linalg.inv(to_stored))
-    options = {"matrix": to_stored, "output_shape": image.shape[1:]}
-    covered = ndimage.affine_transform(np.ones(channels.shape[1:], np.uint8), order=0, mode="grid-constant", **options)
-    return np.stack(
-        [ndimage.affine_transform(channel, order=order, mode="nearest", **options) * covered for channel in channels]
-    )
-
-
-def _refuse_lost_geometry(stored: MetaTensor, image: MetaTensor) -> None:
-    """An array that was saved without its image's affine would be resampled to somewhere else."""
-    affine = affine_of(stored)
-    is_default = np.array_equal(np.abs(affine), np.eye(4)) and not np.allclose(affine, affine_of(image), atol=1e-3)
-    if is_default and stored.shape[1:] == image.shape[1:] and in_frame_of(stored, image) is None:
-        raise InputError(
-            f"{source_of(stored)}: has its image's size, but an identity matrix for its affine, so it does not say "
-            f"where it lies. Save it with the affine of {source_of(image)}."
-        )
-
-
 def _refuse_channels_first(stored: MetaTensor, image: MetaTensor) -> None:
     if len(stored) > 1 and (*stored.shape[2:], len(stored)) == image.shape[1:] != stored.shape[1:]:
         raise InputError(f"{source_of(stored)}: has its classes along the first axis. Save them along the fourth.")
-
-
-def _require_overlap(stored: MetaTensor, image: MetaTensor, to_image: np.ndarray) -> None:
-    """Most of what it marks, or else of its grid, must lie in the image."""
-    marked = np.flatnonzero(stored.numpy().max(axis=0) > 0.5)
-    voxels = marked if len(marked) else np.arange(0, stored.shape[1:].numel(), 97)
-    places = apply_affine(
-        to_image, np.transpose(np.unravel_index(voxels[:: 1 + len(voxels) // 10_000], stored.shape[1:]))
-    )
-    if ((places > -1) & (places < image.shape[1:])).all(axis=1).mean() <= (0.5 if len(marked) else 0):
-        raise InputError(
-            f"{source_of(stored)}: lies outside its image in world space ({describe_grid(stored)}, but "
-            f"{source_of(image)} has {describe_grid(image)}). Save it with the image's affine, or check its name."
-        )

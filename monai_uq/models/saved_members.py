@@ -1,6 +1,6 @@
 """Which file in a folder of saved predictions is which member's, and which case's."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -8,7 +8,10 @@ from monai.utils import ensure_tuple
 
 from monai_uq.base.errors import InputError
 from monai_uq.cases.case import Case, folded
+from monai_uq.cases.folders import find_dicom_labels
 from monai_uq.cases.raters import label_paths
+from monai_uq.io.dicom_files import dicom_label_at
+from monai_uq.io.dicom_headers import DicomLabel
 from monai_uq.io.images import image_stem
 from monai_uq.io.labels import is_label_file, mask_files
 from monai_uq.io.marks import mark_of
@@ -16,6 +19,11 @@ from monai_uq.models.saved_forms import label_beside
 
 
 def holds_predictions(folder: Path) -> bool:
+    return holds_arrays(folder) or any(find_dicom_labels(folder))
+
+
+def holds_arrays(folder: Path) -> bool:
+    """Predictions in any other format than DICOM."""
     files = (path for pattern in ("*", "*/*", "*/*/*", "*/*/*/*") for path in folder.glob(pattern))
     return any(path.suffix == ".npz" or is_label_file(path) for path in files)
 
@@ -28,10 +36,11 @@ class Member:
     paths: dict[str, Path]
 
     @classmethod
-    def of(cls, folder: Path, cases: Sequence[Case]) -> "Member":
+    def of(cls, folder: Path, cases: Sequence[Case], drawn: Mapping[str, Sequence[DicomLabel]]) -> "Member":
+        """``drawn`` has, by case, those of its DICOM files that refer to that case's series. Others go by name."""
         entries: dict[str, list[Path]] = {}
         for path in sorted(folder.iterdir()):
-            if path.is_dir() or path.suffix == ".npz" or is_label_file(path):
+            if mask_files(path) if path.is_dir() else _is_prediction(path):
                 entries.setdefault(folded(path.name if path.is_dir() else image_stem(path)), []).append(path)
         homes = [Path(ensure_tuple(case["image"])[0]).absolute().parent.name for case in cases]
         paths = {}
@@ -40,6 +49,8 @@ class Member:
             names = [case["case"], home] if len(set(homes)) == len(homes) and len(homes) > 1 else [case["case"]]
             names += [f"{case['case']}_{ending}" for ending in ("seg", "pred", "prob")]
             found = next((entries[folded(name)] for name in names if folded(name) in entries), None)
+            if case["case"] in drawn and not (found and found[0].is_dir()):
+                found = _least_revised(drawn[case["case"]])
             if found:
                 paths[case["case"]] = _one_of(found, case)
         return cls(folder, paths)
@@ -61,6 +72,18 @@ class Member:
                 f"{inputs[0]}: is the image itself, or its true label. Give the folder of the predictions first, and "
                 "the cases second."
             )
+
+
+def _is_prediction(path: Path) -> bool:
+    return (
+        path.suffix == ".npz" or is_label_file(path) or (path.suffix.lower() == ".dcm" and bool(dicom_label_at(path)))
+    )
+
+
+def _least_revised(labels: Sequence[DicomLabel]) -> list[Path]:
+    """A clinic's export holds the automatic contours beside the approved ones."""
+    unapproved = [label for label in labels if not label.is_approved]
+    return [label.path for label in [label for label in unapproved if label.is_automatic] or unapproved or labels]
 
 
 def _one_of(paths: list[Path], case: Case) -> Path:

@@ -1,16 +1,19 @@
 """What the members of a folder of saved predictions hold, and whether they agree in it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from monai_uq.base.errors import InputError
-from monai_uq.cases.descriptions import DESCRIPTION, read_description
+from monai_uq.cases.descriptions import description_in, read_description
+from monai_uq.io.dicom_files import is_dicom_file
 from monai_uq.io.images import image_stem
-from monai_uq.io.labels import mask_files, plain_name, segment_names
+from monai_uq.io.labels import mask_files
 from monai_uq.io.pictures import is_picture
+from monai_uq.io.segments import structures_in
+from monai_uq.io.structure_names import plain_name
 from monai_uq.models.nnunet_folder import nnunet_structures
 from monai_uq.models.saved_forms import Form, Structures, adds_up_to_one, is_whole, read_stored
 from monai_uq.models.saved_members import Member
@@ -29,12 +32,16 @@ def survey_member(member: Member, labels: Mapping[int, str]) -> Survey:
     paths = list(member.paths.values())
     if not paths:
         raise InputError(f"{member.folder}: holds none of the cases that the members beside it hold. Move it away.")
+    segments = {path: _segments_of(path) for path in paths}
+    paths = [path for path in paths if not segments[path] and not is_dicom_file(path)]
+    if not paths:
+        return _survey_segments(segments.values(), labels)
     if any(path.is_dir() for path in paths):
         masks = sorted({image_stem(file) for path in paths if path.is_dir() for file in mask_files(path)})
         stated = {value: name for value, name in labels.items() if value}
         return Survey(Form.MASK_FILES, Structures(stated or dict(enumerate(masks, start=1)), {}, False, not stated))
     names, regions = {value: name for value, name in labels.items() if value}, dict[int, Any]()
-    if (member.folder / DESCRIPTION).is_file() and not names:
+    if description_in(member.folder).is_file() and not names:
         names, regions = _described(member.folder)
     form, seen, num_channels, are_exclusive = Form.LABELS, dict[int, str](), 0, True
     for path in paths:
@@ -63,6 +70,23 @@ def survey_member(member: Member, labels: Mapping[int, str]) -> Survey:
     return Survey(form, Structures(names or {value: f"label {value}" for value in numbers}, regions, are_exclusive))
 
 
+def _segments_of(path: Path) -> dict[int, str]:
+    with suppress(InputError):  # It is named when its case is loaded.
+        return {} if path.is_dir() else structures_in(path)
+    return {}
+
+
+def _survey_segments(files: Collection[Mapping[int, str]], labels: Mapping[int, str]) -> Survey:
+    """Each file numbers its segments in its own way, so those that have names are numbered afresh."""
+    stated = {value: name for value, name in labels.items() if value}
+    named = {plain_name(name): name for held in files for name in held.values() if plain_name(name)}
+    if stated or not named:
+        unnamed = {value: f"label {value}" for held in files for value in held}
+        return Survey(Form.SEGMENTS, Structures(stated or dict(sorted(unnamed.items())), {}, False), bool(stated))
+    names = {value: named[key] for value, key in enumerate(sorted(named), start=1)}
+    return Survey(Form.SEGMENTS, Structures(names, {}, False, True))
+
+
 def _described(folder: Path) -> tuple[dict[int, str], dict[int, tuple[int, ...]]]:
     """The names and regions in a ``dataset.json``, which needs no more than its "labels"."""
     description = read_description(folder, needs_channels=False)
@@ -75,8 +99,7 @@ def _values_in(path: Path, label: Any) -> dict[int, str]:
     values = [int(value) for value in label.round().unique().tolist() if value]
     if is_picture(path) and values == [255]:
         return {1: "label 1"}
-    segments = {value: name for (_, value), name in segment_names(path).items()}
-    return {value: segments.get(value, f"label {value}") for value in values}
+    return {value: f"label {value}" for value in values}
 
 
 def _refuse_grey_levels(path: Path, values: list[int]) -> None:
@@ -119,7 +142,11 @@ def shared_structures(members: Sequence[Member], surveys: Sequence[Survey], labe
                 "must share their classes. If they do, name them with --labels, as in 1=liver 2=tumour."
             )
     are_exclusive = all(survey.structures.are_exclusive for survey in surveys)
-    if {survey.form for survey in surveys} - {Form.LABELS, Form.MASK_FILES} and are_exclusive != shared.are_exclusive:
+    if {survey.form for survey in surveys} - {
+        Form.LABELS,
+        Form.MASK_FILES,
+        Form.SEGMENTS,
+    } and are_exclusive != shared.are_exclusive:
         raise InputError(
             f"{members[0].folder.parent}: only some members' channels begin with the background. Save them alike."
         )

@@ -12,10 +12,13 @@ from scipy import ndimage
 from monai_uq.base.errors import InputError
 from monai_uq.cases.case import Case
 from monai_uq.inferers.windows import without_metadata
-from monai_uq.io.images import image_stem, read_image, source_of
+from monai_uq.io.images import image_stem, source_of
 from monai_uq.io.input_grid import affine_of
-from monai_uq.io.labels import blank_on, in_frame_of, mask_files, misses_its_image, plain_name, read_label
+from monai_uq.io.labels import mask_files, misses_its_image, read_label, read_label_on
 from monai_uq.io.pictures import ROWS_FIRST_KEY, WHITE, is_picture
+from monai_uq.io.placing import blank_on
+from monai_uq.io.segments import as_label_values, read_segments, segment_names
+from monai_uq.io.structure_names import plain_name
 from monai_uq.prediction.from_samples import SampledPrediction
 from monai_uq.prediction.structures import nearest_voxels
 from monai_uq.prediction.voxels import VoxelPrediction
@@ -25,25 +28,36 @@ TrueVoxels = dict[int, np.ndarray]
 
 
 def read_truth(case: Case, prediction: VoxelPrediction, values_are_arbitrary: bool = False) -> TrueVoxels:
-    """From the case's "label": one value a voxel, one mask a channel, or a folder with a mask for each structure.
+    """From the case's "label": one value a voxel, one mask a channel, named segments, or a folder of masks.
 
     Args:
         values_are_arbitrary: the prediction's structures have only names, so that its values say nothing.
     """
     path, values = Path(case["label"]), [found.value for found in prediction.structures]
-    if path.is_dir():
+    true_names = case.get("label_names") or {}
+    parts = _true_values(prediction, true_names, values_are_arbitrary)
+    if segment_names(path):
+        are_own = _names_are_own(path, prediction, true_names)
+        names = prediction.names if are_own else true_names or prediction.names
+        by_value = _read_segments(path, names, prediction, strict=not values_are_arbitrary)
+        if are_own:
+            return by_value
+        # What a file does not list has not been outlined, and so is not known to be absent.
+        is_named = any(map(plain_name, segment_names(path).values()))
+        parts = {value: own for value, own in parts.items() if not is_named or by_value.keys() & own}
+        by_value = {value: voxels for value, voxels in by_value.items() if len(voxels)}
+    elif path.is_dir():
         files = {plain_name(image_stem(file)): file for file in mask_files(path)}
         chosen = {value: files.get(plain_name(prediction.name_of(value))) for value in values}
-        truth = {value: np.flatnonzero(_placed(read_image(file), prediction)) for value, file in chosen.items() if file}
+        truth = {value: np.flatnonzero(_placed(file, prediction)) for value, file in chosen.items() if file}
         return _require_any(truth, path, prediction)
-    names = case.get("label_names") or {0: "background", **prediction.names}
-    label = _placed(read_label(path, names, allow_masks=True), prediction)
-    if len(label) > 1:
-        return _from_masks(label, values, path)
-    by_value = {int(value): voxels for value, (voxels,) in ndimage.value_indices(label.ravel(), ignore_value=0).items()}
-    if len(values) == 1 and is_picture(path) and set(by_value) == {WHITE}:
-        return {values[0]: by_value[WHITE]}
-    parts = _true_values(prediction, case.get("label_names") or {}, values_are_arbitrary)
+    else:
+        label = _placed(path, prediction)
+        if len(label) > 1:
+            return _from_masks(label, values, path)
+        by_value = _voxels_by_value(label)
+        if len(values) == 1 and is_picture(path) and set(by_value) == {WHITE}:
+            return {values[0]: by_value[WHITE]}
     truth = {value: _union(by_value, own) for value, own in parts.items()}
     others = sorted(set(by_value).difference(*parts.values()))
     if values_are_arbitrary:
@@ -102,20 +116,45 @@ def _nearest_in_label(label: Any, shape: tuple[int, ...], prediction: VoxelPredi
     return nearest_voxels(to_label, frame.shape[1:], shape)
 
 
-def _placed(label: MetaTensor, prediction: VoxelPrediction) -> np.ndarray:
-    """The whole numbers (C, *spatial) of a label that covers the image's own voxels, in the order of the maps'."""
-    grid, frame = prediction.grid, prediction.frame
-    reference = blank_on(grid, source_of(frame))
-    if is_picture(source_of(frame)):
-        values = label.as_tensor().swapaxes(1, 2) if frame.meta.get(ROWS_FIRST_KEY) else label.as_tensor()
-        placed: Any = values if values.shape[1:] == grid.shape else None
+def _names_are_own(path: Path, prediction: VoxelPrediction, true_names: Mapping[int, str]) -> bool:
+    """Whether its segments are called as the structures are, and the data set's names add nothing to that."""
+    held, own, true = (
+        set(map(plain_name, names.values())) - {""} for names in (segment_names(path), prediction.names, true_names)
+    )
+    return bool(held & own) and held & true <= own
+
+
+def _read_segments(path: Path, names: Mapping[int, str], prediction: VoxelPrediction, strict: bool) -> TrueVoxels:
+    """Where the model gives a voxel one label, so must the truth."""
+    structures = read_segments(path, names, _image_of(prediction), strict)
+    if prediction.structures_overlap or len(structures) < 2:
+        return structures
+    label = as_label_values(structures, prediction.grid.shape).ravel()
+    return {value: voxels[label[voxels] == value] for value, voxels in structures.items()}
+
+
+def _voxels_by_value(label: np.ndarray) -> TrueVoxels:
+    return {int(value): voxels for value, (voxels,) in ndimage.value_indices(label.ravel(), ignore_value=0).items()}
+
+
+def _image_of(prediction: VoxelPrediction) -> MetaTensor:
+    image = blank_on(prediction.grid, source_of(prediction.frame))
+    image.meta[ROWS_FIRST_KEY] = prediction.frame.meta.get(ROWS_FIRST_KEY)
+    return image
+
+
+def _placed(path: Path, prediction: VoxelPrediction) -> np.ndarray:
+    """The whole numbers (C, *spatial) of a label at the image's voxels, in the order of the maps'."""
+    image, frame = _image_of(prediction), prediction.frame
+    if is_picture(source_of(image)):
+        label = read_label(path, allow_masks=True)
+        values = label.as_tensor().swapaxes(1, 2) if image.meta[ROWS_FIRST_KEY] else label.as_tensor()
+        if values.shape[1:] != image.shape[1:]:
+            raise misses_its_image(label, image)
     else:
-        placed = in_frame_of(label, reference)
-    if placed is None:
-        raise misses_its_image(label, reference)
-    values = without_metadata(placed)
+        values = read_label_on([image], path, allow_masks=True).as_tensor()
     if (values - values.round()).abs().max() > 0.01 or values.min() < -0.01:
-        raise InputError(f"{source_of(label)}: holds other values than whole numbers from 0. Save it as a label.")
+        raise InputError(f"{path}: holds other values than whole numbers from 0. Save it as a label.")
     return values.round().int().reshape(len(values), *frame.shape[1:]).numpy()
 
 

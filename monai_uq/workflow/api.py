@@ -14,6 +14,7 @@ from monai_uq.calibration.key import MODEL
 from monai_uq.calibration.margins import MARGIN_SHARE
 from monai_uq.cases.case import Case
 from monai_uq.cases.finder import Images
+from monai_uq.cases.series import pick_series
 from monai_uq.models.opening import open_model
 from monai_uq.uncertainty.conformal import CONFIDENCE, INTERVAL_LEVEL
 from monai_uq.workflow.case_store import run_key
@@ -50,7 +51,9 @@ def predict(
     output_dir: PathLike,
     calibration: PathLike | None = None,
     *,
+    formats: str | Sequence[str] = "nifti",
     report_names: bool = False,
+    series: str | None = None,
     resume: bool = True,
     num_workers: int = 0,
     shard: str | None = None,
@@ -66,7 +69,10 @@ def predict(
         model: from :func:`open_model`, or anything that it opens with ``options``.
         images: a folder, a CSV list of cases, one image, or several.
         calibration: a ``calibration.json`` from :func:`calibrate`. By default the one that the weights carry, if any.
+        formats: "dicom" adds a DICOM Segmentation and Parametric Maps of each series, and "slicer" a ``.seg.nrrd``.
+            The NIfTI maps are always written.
         report_names: show the cases' names on the page, which is then no longer fit to pass on.
+        series: of a DICOM study, take only the series with this text in their description.
         resume: keep the cases that an equal run has finished in ``output_dir``.
         num_workers: processes that load the next cases meanwhile.
         shard: "I/N" takes every N-th case, so that N jobs can share one ``output_dir``.
@@ -77,8 +83,8 @@ def predict(
         >>> run.rows[0]["decision"], run.rows[0]["expected_dice"], run.rows[0]["volume_ml_1_low"]
     """
     assignment = open_model(model, **options).cases_to_predict(images)
-    task = PredictTask(assignment.model, output_dir, calibration, report_names)
-    return run_task(task, assignment.cases, resume, num_workers, shard, dry_run)
+    task = PredictTask(assignment.model, output_dir, calibration, report_names, formats)
+    return run_task(task, pick_series(assignment.cases, series), resume, num_workers, shard, dry_run)
 
 
 def calibrate(
@@ -91,6 +97,7 @@ def calibrate(
     num_copies: int = NUM_COPIES,
     margin_share: float = MARGIN_SHARE,
     section: str | None = None,
+    series: str | None = None,
     resume: bool = True,
     num_workers: int = 0,
     shard: str | None = None,
@@ -118,7 +125,7 @@ def calibrate(
     task = CalibrateTask(
         assignment.model, output_dir, level, confidence=confidence, num_copies=num_copies, margin_share=margin_share
     )
-    return run_task(task, assignment.cases, resume, num_workers, shard, dry_run)
+    return run_task(task, pick_series(assignment.cases, series), resume, num_workers, shard, dry_run)
 
 
 def evaluate(
@@ -129,7 +136,9 @@ def evaluate(
     *,
     section: str = "test",
     surface_tolerance: float = SURFACE_TOLERANCE,
+    formats: str | Sequence[str] = "nifti",
     report_names: bool = False,
+    series: str | None = None,
     resume: bool = True,
     num_workers: int = 0,
     shard: str | None = None,
@@ -151,8 +160,8 @@ def evaluate(
         >>> summary["mean_dice"], summary["mean_dice_low"], summary["mean_dice_high"]
     """
     assignment = open_model(model, **options).cases_to_score(data, section)
-    task = EvaluateTask(assignment.model, output_dir, calibration, report_names, surface_tolerance)
-    return run_task(task, assignment.cases, resume, num_workers, shard, dry_run)
+    task = EvaluateTask(assignment.model, output_dir, calibration, report_names, surface_tolerance, formats=formats)
+    return run_task(task, pick_series(assignment.cases, series), resume, num_workers, shard, dry_run)
 
 
 def run_task(

@@ -1,6 +1,6 @@
 """The runner for one case. Our own loop, Ignite's and MONAI Label's all go through it."""
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +21,7 @@ from monai_uq.cases.raters import one_per_rater
 from monai_uq.io.images import read_channels
 from monai_uq.io.map_files import map_paths, outline_names
 from monai_uq.io.surface_files import surface_paths
-from monai_uq.io.writer import writing_case
+from monai_uq.io.writer import require_short_name, writing_case
 from monai_uq.models.model import Model, Scan
 from monai_uq.prediction.confidence import Measuring
 from monai_uq.prediction.prediction import CalibrationKey, Prediction
@@ -29,13 +29,14 @@ from monai_uq.prediction.surface import SurfacePrediction
 from monai_uq.prediction.voxels import VoxelPrediction
 from monai_uq.report.review import report_id
 from monai_uq.shapes.calibration import SurfaceCalibration
+from monai_uq.workflow.exports import Export
 from monai_uq.workflow.margins import margin_names
 from monai_uq.workflow.result import SURFACE_TOLERANCE, CaseResult
 from monai_uq.workflow.surface_result import SurfaceCaseResult, figure_paths
 from monai_uq.workflow.voxel_result import VoxelResult
 
 _OF_A_CASE = ("case", "patient", "columns")
-_STORED_IMAGE, _OTHER_RATERS = "stored_image", "other_raters"
+_STORED_IMAGE, _OTHER_RATERS, _AS_FOUND = "stored_image", "other_raters", "case_as_found"
 
 
 def measure(
@@ -74,6 +75,7 @@ class CaseRunner:
     Args:
         calibration: None leaves the results uncalibrated.
         output_dir: None writes nothing.
+        exports: the formats that are written beside the NIfTI maps.
     """
 
     def __init__(
@@ -82,9 +84,10 @@ class CaseRunner:
         calibration: Calibration | None,
         output_dir: Path | None,
         surface_tolerance: float = SURFACE_TOLERANCE,
+        exports: Collection[Export] = (),
     ) -> None:
         self.model, self.calibration, self.output_dir = model, calibration, output_dir
-        self.surface_tolerance = surface_tolerance
+        self.surface_tolerance, self.exports = surface_tolerance, list(exports)
 
     def __call__(self, case: Case) -> CaseResult:
         return self.run(self.load(case))
@@ -92,8 +95,10 @@ class CaseRunner:
     def load(self, case: Case) -> Scan:
         if "fault" in case:
             raise InputError(case["fault"])
+        if self.output_dir is not None:
+            require_short_name(max(self.planned_files(case["case"]), key=lambda path: len(path.name)))
         first, *others = one_per_rater([case])
-        scan = self.model.load(first) | {_OTHER_RATERS: others}
+        scan = self.model.load(first) | {_OTHER_RATERS: others, _AS_FOUND: case}
         if self.model.measuring.measures:
             scan[_STORED_IMAGE] = read_channels(ensure_tuple(case["image"]), case.get("phase"))
         return scan
@@ -103,14 +108,20 @@ class CaseRunner:
 
     def finish(self, scan: Scan, prediction: Prediction) -> CaseResult:
         """For those who have run the network themselves."""
+        return self._finish(scan, prediction, self._read_truths(scan, prediction))
+
+    def _read_truths(self, scan: Scan, prediction: Prediction) -> list[Any]:
         model = self.model
         truths = [model.truth(scan, prediction)] if scan.get("label") is not None or "landmarks" in scan else []
-        truths += [model.truth_of_case(case, prediction) for case in scan.get(_OTHER_RATERS, ())]
+        return truths + [model.truth_of_case(case, prediction) for case in scan.get(_OTHER_RATERS, ())]
+
+    def _finish(self, scan: Scan, prediction: Prediction, truths: Sequence[Any]) -> CaseResult:
+        model = self.model
         result = measure(scan, prediction, self.calibration, model.measuring, truths)
         result.surface_tolerance, result.stored_image = self.surface_tolerance, scan.get(_STORED_IMAGE)
         result.seed = model.seed or 0
         if self.output_dir is not None:
-            self._write(result, self.output_dir, scan["case"])
+            self._write(result, self.output_dir, scan)
         return result
 
     def planned_files(self, case: str) -> list[Path]:
@@ -121,18 +132,21 @@ class CaseRunner:
         if model.measuring.margins and self.calibration:
             names += margin_names(MarginFit(**self.calibration.fit.margins))
         paths = [path for name in names for path in map_paths(folder, case, name)]
+        paths += [path for export in self.exports for path in export.paths(folder / case, case)]
         if model.predicts_surfaces:
             paths += [path for dims in (2, 3) for path in surface_paths(folder / case, case, dims, model.num_meshes)]
         return paths + figure_paths(folder, case) if model.figures else paths
 
-    def _write(self, result: CaseResult, folder: Path, case: str) -> None:
-        model = self.model
+    def _write(self, result: CaseResult, folder: Path, scan: Scan) -> None:
+        model, case = self.model, scan["case"]
         with writing_case(folder, case):
             result.write_maps(folder, case, ["seg", *model.maps])
             if model.measuring.num_outlines:
                 result.write_outlines(folder, case)
             if model.measuring.margins:
                 result.margins.write(folder, case)
+            for export in self.exports:
+                export.write(result, scan[_AS_FOUND], folder / case)
             if isinstance(result, SurfaceCaseResult):
                 result.write_surface(folder, case, model.num_meshes, model.seed)
                 if model.figures:
@@ -154,10 +168,19 @@ class CalibrationRunner(CaseRunner):
         if key is not None:
             # By the scan's voxels, so that neither its name nor the order of the cases changes the calibration.
             rng = np.random.default_rng(report_id(result.prediction.image))
-            result.copies = [self._copy(scan, key, rng) for _ in range(self.num_copies)]
+            result.copies = [self._copy(scan, key, rng, result) for _ in range(self.num_copies)]
         return result
 
-    def _copy(self, scan: Scan, key: Hashable, rng: np.random.Generator) -> Example:
+    def _copy(self, scan: Scan, key: Hashable, rng: np.random.Generator, original: CaseResult) -> Example:
         image = scan[key].clone()
         image[...] = torch.from_numpy(degrade(image.cpu().numpy(), rng))
-        return super().run(scan | {key: image}).as_example()
+        copy = scan | {key: image}
+        prediction = self.model.predict(copy)
+        # A truth is read for the structures of its prediction, and with some postprocessings those may vary.
+        is_alike = _values_of(prediction) == _values_of(original.prediction)
+        truths = original.truths if is_alike else self._read_truths(copy, prediction)
+        return self._finish(copy, prediction, truths).as_example()
+
+
+def _values_of(prediction: Prediction) -> list[int]:
+    return [found.value for found in prediction.structures] if isinstance(prediction, VoxelPrediction) else []

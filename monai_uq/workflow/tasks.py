@@ -22,6 +22,7 @@ from monai_uq.training.splits import sections_by_patient
 from monai_uq.uncertainty.conformal import CONFIDENCE, INTERVAL_LEVEL
 from monai_uq.workflow.batch import Batch
 from monai_uq.workflow.calibration_table import CalibrationTable
+from monai_uq.workflow.exports import exports_of
 from monai_uq.workflow.result import SURFACE_TOLERANCE
 from monai_uq.workflow.runner import CalibrationRunner, CaseRunner, read_calibration_for
 from monai_uq.workflow.score_table import ScoreTable
@@ -87,10 +88,16 @@ class PredictTask(Task):
     Args:
         calibration: a ``calibration.json``. By default the one that the weights carry, if any.
         report_names: show the cases' names on the page, which is then no longer fit to pass on.
+        formats: "dicom" and "slicer" are written beside the NIfTI maps.
     """
 
     def __init__(
-        self, model: Model, output_dir: PathLike, calibration: PathLike | None = None, report_names: bool = False
+        self,
+        model: Model,
+        output_dir: PathLike,
+        calibration: PathLike | None = None,
+        report_names: bool = False,
+        formats: str | Sequence[str] = (),
     ) -> None:
         folder = Path(str(output_dir)).expanduser()
         chosen: Calibration | None = model.calibration
@@ -99,7 +106,18 @@ class PredictTask(Task):
         _require_abilities(model, chosen, calibration or "The calibration in the weights")
         self.review = ReviewTable(folder, report_names, model.measuring.lesions)
         inputs = [] if calibration is None else [Path(calibration)]
-        super().__init__(CaseRunner(model, chosen, folder), [self.review], folder, inputs)
+        self.exports = exports_of(formats)
+        super().__init__(
+            CaseRunner(model, chosen, folder, exports=self.exports.values()), [self.review], folder, inputs
+        )
+
+    def select(self, cases: Sequence[Case]) -> list[Case]:
+        for export in self.exports.values():
+            export.check(cases)
+        return list(cases)
+
+    def settings(self) -> dict[str, Any]:
+        return super().settings() | {"formats": ["nifti", *self.exports]}
 
 
 class EvaluateTask(PredictTask):
@@ -120,8 +138,9 @@ class EvaluateTask(PredictTask):
         surface_tolerance: float = SURFACE_TOLERANCE,
         analyses: bool = False,
         compare_with: PathLike | None = None,
+        formats: str | Sequence[str] = (),
     ) -> None:
-        super().__init__(model, output_dir, calibration, report_names)
+        super().__init__(model, output_dir, calibration, report_names, formats)
         if not surface_tolerance >= 0:
             raise InputError(f"surface_tolerance is {surface_tolerance!r}, but must be a distance in mm, such as 2.")
         self.runner.surface_tolerance = surface_tolerance
@@ -140,7 +159,7 @@ class EvaluateTask(PredictTask):
         elif used:
             logger.warning("These cases made the calibration, so the coverage of its intervals on them is no evidence.")
             self.scores.header["calibration_cases"] = len(used)
-        return others or list(cases)
+        return super().select(others or cases)
 
 
 class CalibrateTask(Task):

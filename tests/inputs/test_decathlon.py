@@ -59,3 +59,13 @@ def test_inference_takes_a_folder_or_a_root_and_skips_junk(root):
     assert [case["case"] for case in find_images(root)] == ["a.1"]
     save(root / "imagesTs" / "new.NII", noise(2, 2, 2))
     assert [case["case"] for case in find_images(root)] == ["new"]
+
+
+def test_a_description_in_capitals_and_labels_that_are_images(tmp_path):
+    save(tmp_path / "images" / "a.nii", np.zeros((8, 8, 8), np.uint8))
+    save(tmp_path / "labels" / "a.nii", np.arange(512, dtype=np.int16).reshape(8, 8, 8))
+    with pytest.raises(InputError, match=r"a\.nii: holds 512 values from 0 to 511, and so is an image"):
+        read_decathlon(tmp_path)
+    entries = [{"image": "images/a.nii", "label": "labels/a.nii"}]
+    (tmp_path / "dataset.JSON").write_text(json.dumps({"modality": {0: "CT"}, "labels": {1: "a"}, "training": entries}))
+    assert read_decathlon(tmp_path).channels == ["CT"]

@@ -1,15 +1,18 @@
+import logging
 import shutil
 
 import nibabel as nib
 import numpy as np
 import pydicom
 import pytest
-from helpers import noise, oblique_affine
+from helpers import dropout_net, noise, oblique_affine, refusal
 from monai.transforms import LoadImage
 from pydicom import uid
-from scan_files import write_dicom
+from pydicom.encaps import encapsulate, generate_frames
+from scan_files import write_dicom, write_enhanced, write_series
 
-from monai_uq import InputError, LoadCased, SaveMapsd, find_images, find_short_axis_images
+from monai_uq import InputError, LoadCased, SaveMapsd, find_images, find_short_axis_images, predict
+from monai_uq.io import dicom_files
 
 SCAN, AFFINE = noise(6, 7, 5).round(), oblique_affine() @ np.diag([-1, 1, 1, 1])
 LOAD = LoadCased(["MRI"])
@@ -34,6 +37,7 @@ def in_order(folder):
         {"kind": uid.CTImageStorage, "TriggerTime": None},
         {"kind": uid.SecondaryCaptureImageStorage},
         {"SeriesInstanceUID": lambda z: f"1.2.{z}"},
+        {"TemporalPositionIdentifier": 1},
     ],
 )
 def test_a_series_is_stacked_by_position_and_rescaled_slice_by_slice(tmp_path, options):
@@ -42,24 +46,27 @@ def test_a_series_is_stacked_by_position_and_rescaled_slice_by_slice(tmp_path, o
     assert_holds(case)
 
 
+@pytest.mark.parametrize("write", [write_dicom, write_enhanced])
 @pytest.mark.parametrize("compression", ["RLE", "JPEG", "JPEG2000"])
-def test_compressed_pixels(tmp_path, compression):
+def test_compressed_pixels(tmp_path, compression, write):
     import itk
 
     array = noise(40, 36, 3).round()
-    for path in write_dicom(tmp_path, array, AFFINE).iterdir():
+    for path in write(tmp_path, array, AFFINE).iterdir():
         tags = pydicom.dcmread(path)
         if compression == "RLE":
             tags.compress(uid.RLELossless)
         else:
-            io, stored = itk.GDCMImageIO.New(), itk.image_from_array(tags.pixel_array)
-            io.SetCompressor(compression)
-            itk.imwrite(stored, str(path), compression=True, imageio=io)
-            packed = pydicom.dcmread(path)
-            tags["PixelData"], tags.file_meta.TransferSyntaxUID = (
-                packed["PixelData"],
-                packed.file_meta.TransferSyntaxUID,
-            )
+            frames = []
+            for pixels in tags.pixel_array.reshape(-1, tags.Rows, tags.Columns):
+                io = itk.GDCMImageIO.New()
+                io.SetCompressor(compression)
+                itk.imwrite(itk.image_from_array(pixels), str(path), compression=True, imageio=io)
+                packed = pydicom.dcmread(path)
+                frames.append(b"".join(generate_frames(packed.PixelData, number_of_frames=1)))
+            packed.PixelData = encapsulate(frames)
+            tags["PixelData"] = packed["PixelData"]
+            tags.file_meta.TransferSyntaxUID = packed.file_meta.TransferSyntaxUID
         assert compression[:4] in tags.file_meta.TransferSyntaxUID.name
         tags.save_as(path)
     assert_holds({"image": tmp_path}, array)
@@ -91,18 +98,88 @@ def test_series_that_share_a_folder_are_cases_and_the_rest_is_passed_over(tmp_pa
         LOAD({"image": folder})
 
 
-def test_phases_are_split_for_the_heart_and_refused_elsewhere(tmp_path):
+def test_each_phase_is_a_case(tmp_path):
     cine = noise(6, 7, 5, 3).round()
     folder = write_dicom(tmp_path / "cine", cine, AFFINE)
     cases = find_short_axis_images(folder)
     assert [(case["case"], case["patient"]) for case in cases] == [(f"cine_phase0{it}", "cine") for it in (1, 2, 3)]
     for phase, case in enumerate(cases):
         assert_holds(case, cine[..., phase])
+    assert [case | {"patient": "cine"} for case in find_images(folder)] == cases
     with pytest.raises(InputError, match="holds 3 phases"):
-        LoadCased("abc")(find_images(folder)[0])
+        LoadCased("abc")({"image": folder})
     in_order(folder)[7].unlink()
     with pytest.raises(InputError, match=r"has 3 phases, but that of .* has 2"):
         LOAD(find_short_axis_images(folder)[0])
+
+
+def test_phases_in_one_file_or_by_their_temporal_position(tmp_path):
+    cine = noise(6, 7, 5, 2).round()
+    write_enhanced(tmp_path / "a", cine, AFFINE)
+    for phase in range(2):
+        tags = {"SeriesInstanceUID": "1.2", "TriggerTime": None, "TemporalPositionIdentifier": phase + 1}
+        write_dicom(tmp_path / "b", cine[..., phase], AFFINE, f"{1 - phase}_{{}}", **tags)
+    cases = find_images(tmp_path)
+    assert [case["case"] for case in cases] == ["a_phase01", "a_phase02", "b_phase01", "b_phase02"]
+    for case in cases:
+        assert_holds(case, cine[..., case["phase"]])
+
+
+@pytest.mark.parametrize("spacing", [0.625, 0.45, 1.25])
+def test_positions_with_one_decimal_are_one_square_grid(tmp_path, spacing):
+    array, affine = noise(4, 4, 30).round(), oblique_affine((0.7, 0.7, spacing)) @ np.diag([-1, 1, 1, 1])
+    rounded = (np.array([[0, 0, z, 1] for z in range(30)]) @ affine[:3].T * [-1, -1, 1]).round(1).tolist()
+    image = LOAD({"image": write_dicom(tmp_path, array, affine, ImagePositionPatient=rounded.__getitem__)})["image"]
+    np.testing.assert_array_equal(image[0], array)
+    np.testing.assert_allclose(image.affine[:3, :3], affine[:3, :3], atol=2e-3)
+    products = (image.affine[:3, :3].T @ image.affine[:3, :3]).numpy()
+    np.testing.assert_allclose(products, np.diag(np.diag(products)), atol=1e-6)
+
+
+def test_what_is_no_scan_is_listed(tmp_path, caplog):
+    folder, across = write_dicom(tmp_path / "scan", SCAN, AFFINE, SeriesInstanceUID="1.2"), AFFINE[:, [0, 2, 1, 3]]
+    write_dicom(folder, SCAN[..., :1], across, "index", SeriesInstanceUID="1.2")
+    write_dicom(folder, SCAN, across, "scout{}", SeriesDescription="AAHead_Scout")
+    write_dicom(folder, SCAN, AFFINE, "dose{}", uid.CTImageStorage, ImageType=["DERIVED", "SECONDARY", "SCREEN SAVE"])
+    write_dicom(folder, SCAN, AFFINE, "fused{}", ImageType=["DERIVED", "SECONDARY"], SamplesPerPixel=3)
+    write_dicom(folder, SCAN[..., :1], across, "summary", uid.SecondaryCaptureImageStorage)
+    write_dicom(folder, SCAN[..., :1], AFFINE, "report", uid.EncapsulatedPDFStorage)
+    with caplog.at_level(logging.INFO):
+        (case,) = find_images(tmp_path)
+    assert_holds(case)
+    for listed in ("localizer: index, scout0, scout1 and 3 more", "screenshot: summary, dose0", "PDF: report"):
+        assert listed in caplog.text
+    assert "but a DICOM localizer" in refusal(LOAD, {"image": folder / "scout0"})
+
+
+def test_a_series_is_picked_by_its_description(tmp_path, caplog):
+    for patient, descriptions in {"a": ["T1", "T1 post", "T2"], "b": ["ax t1 mprage", "T2"], "c": ["T2"]}.items():
+        for number, text in enumerate(descriptions):
+            tags = {"PatientID": patient, "StudyInstanceUID": f"1.{ord(patient)}", "SeriesDescription": text}
+            write_series(tmp_path / "in", SCAN, AFFINE, name=f"{patient}{number}_{{}}", **tags)
+
+    def found(images=tmp_path / "in", **options):
+        run = predict(dropout_net(), images, tmp_path / "out", dry_run=True, **options)
+        return [pydicom.dcmread(case["image"]).SeriesDescription for case in run.cases]
+
+    assert len(found()) == 6
+    assert "2 of the studies hold several series, such as" in caplog.text
+    assert sorted(found(series="T1")) == ["T1", "ax t1 mprage"]
+    assert "No series is called 'T1' in the studies of in_T2" in caplog.text
+    assert "but the descriptions are 'T1', 'T1 post', 'T2'" in refusal(found, series="FLAIR")
+    (tmp_path / "list.csv").write_text("image\nin\n")
+    assert found(tmp_path / "list.csv", series="post") == ["T1 post"]
+
+
+def test_loading_a_series_looks_at_no_other_and_sees_its_changes(tmp_path, monkeypatch):
+    for name in "abc":
+        write_dicom(tmp_path, SCAN, AFFINE, name + "{}", SeriesDescription=name)
+    case, looked_at, stamp = find_images(tmp_path)[0], set(), dicom_files._stamp
+    monkeypatch.setattr(dicom_files, "_stamp", lambda path: looked_at.add(path.name) or stamp(path))
+    assert_holds(case)
+    assert looked_at == {tmp_path.name, *(f"a{number}" for number in range(5))}
+    write_dicom(tmp_path, SCAN[..., ::-1], AFFINE @ np.diag([2, 1, 1, 1]), "a{}", SeriesDescription="changed")
+    assert_holds(case, SCAN[..., ::-1], AFFINE @ np.diag([2, 1, 1, 1]))
 
 
 def test_a_missing_slice_is_named(tmp_path):

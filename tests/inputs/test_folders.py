@@ -3,11 +3,11 @@ import os
 import sys
 
 import pytest
-from helpers import noise, oblique_affine, save
+from helpers import dropout_net, noise, oblique_affine, refusal, save
 from scan_files import write_dicom
 
 import monai_uq
-from monai_uq import InputError, LoadCased, find_images, find_lesion_images, read_decathlon
+from monai_uq import InputError, LoadCased, find_images, find_lesion_images, predict, read_decathlon
 
 NNUNET = {"channel_names": {"0": "FLAIR", "1": "DWI"}, "labels": {"background": 0, "core": 1}, "file_ending": ".nrrd"}
 
@@ -156,3 +156,20 @@ def test_hearts_in_nnunets_layout(tmp_path):
     )
     for cases in (monai_uq.read_short_axis_cases(tmp_path), monai_uq.find_short_axis_images(tmp_path)):
         assert (names(cases), names(cases, "patient")) == (["p_ED", "p_ES"], ["p", "p"])
+
+
+def test_a_link_to_a_scan_that_is_found_anyway_is_no_second_case(tmp_path):
+    root = save(tmp_path / "in" / "v2" / "a.nii", noise(4, 4, 4)).parents[1]
+    (root / "latest").symlink_to("v2")
+    (root / "newest.nii").symlink_to("v2/a.nii")
+    for name in ("outside", "outside_again"):
+        (root / name).symlink_to(save(tmp_path / "elsewhere" / "b.nii", noise(4, 4, 4)).parent)
+    assert [case["image"] for case in find_images(root)] == [str(root / "outside/b.nii"), str(root / "v2/a.nii")]
+
+
+def test_a_name_that_is_too_long_for_a_file_fails_alone_and_says_so(tmp_path):
+    for name in ("a", "y" * 235, "z" * 251):
+        save(tmp_path / "in" / f"{name}.nii", noise(4, 4, 4))
+    message = refusal(predict, dropout_net(), tmp_path / "in", tmp_path / "out")
+    assert "2 of 3 case(s) failed" in message
+    assert message.count("this name is too long for a file") == 2

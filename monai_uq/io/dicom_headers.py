@@ -1,0 +1,193 @@
+"""What one DICOM file is: slices of a scan, the outlines of structures, or something to pass over."""
+
+import re
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import pydicom
+
+from monai_uq.base.errors import InputError
+from monai_uq.io.dicom_tags import count_frames, frame_place, frame_tag, read_tags, reading_dicom
+from monai_uq.io.marks import SOFTWARE
+
+LOCALIZER, SCREENSHOT = "localizer", "screenshot"
+
+_SCAN_CLASSES = re.compile(r"\b(MR|CT|PET|Positron Emission Tomography) Image Storage")
+_STRUCTURE_SET = "1.2.840.10008.5.1.4.1.1.481.3"
+_SEGMENTATIONS = ("1.2.840.10008.5.1.4.1.1.66.4", "1.2.840.10008.5.1.4.1.1.66.7")
+_LOCALIZER_TYPES = re.compile(r"LOCALIZER|SURVIEW|TOPOGRAM")
+_SCREENSHOT_TYPES = re.compile(r"SCREEN ?SAVE|DOSE_INFO|REPORT| PROT\b")
+# Many MR scanners mark a localizer only in the name of its protocol.
+_LOCALIZER_NAMES = re.compile(r"locali[sz]er|scout|topogram|surview|^survey|plane[ _-]?loc\b", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Slice:
+    """One frame of a scan.
+
+    Attributes:
+        frame: its place from 0 in an enhanced file. None in a file of one slice.
+        kind: the UID of its SOP class.
+        space: the UID of its frame of reference.
+        position: of its first pixel, in LPS mm.
+        steps: along a row and then a column, in LPS mm.
+        time: after the heart's trigger, in ms.
+        repetition: its temporal position in a dynamic series.
+    """
+
+    path: Path
+    fault: str = ""
+    frame: int | None = None
+    kind: str = ""
+    patient: str = ""
+    study: str = ""
+    series: str = ""
+    space: str = ""
+    number: str = ""
+    description: str = ""
+    instance: str = ""
+    instance_number: str = ""
+    shape: tuple[int, ...] = ()
+    position: tuple[float, ...] = ()
+    steps: tuple[float, ...] = ()
+    time: float = 0
+    repetition: int = 0
+    is_cine: bool = False
+
+
+@dataclass(frozen=True)
+class DicomLabel:
+    """A DICOM Segmentation or an RT Structure Set.
+
+    Attributes:
+        series: the UIDs of those that it says it was drawn on.
+        spaces: the UIDs of its frames of reference.
+        names: of its structures, by their numbers in the file.
+        is_automatic: whether it says that a program alone has drawn them all.
+    """
+
+    path: Path
+    instance: str
+    series: frozenset[str]
+    spaces: frozenset[str]
+    names: dict[int, str]
+    is_automatic: bool
+    is_approved: bool
+    is_ours: bool
+
+
+@dataclass(frozen=True)
+class PassedOver:
+    path: Path
+    what: str
+
+
+def read_header(path: Path) -> list[Slice] | DicomLabel | PassedOver:
+    """A file that cannot be used, and may be part of a scan, is one slice with a fault."""
+    found = Slice(path)
+    try:
+        with reading_dicom(path):
+            tags = read_tags(path, stop_before_pixels=True)
+            kind = tags.file_meta.get("MediaStorageSOPClassUID") or tags.SOPClassUID
+            if kind in (_STRUCTURE_SET, *_SEGMENTATIONS):
+                return _structure_set(path, tags) if kind == _STRUCTURE_SET else _segmentation(path, tags)
+            what = _what_else(kind.name, tags)
+            if what:
+                return PassedOver(path, what)
+            found = Slice(
+                path,
+                kind=str(kind),
+                patient=str(tags.get("PatientID") or ""),
+                study=str(tags.get("StudyInstanceUID") or ""),
+                space=str(tags.get("FrameOfReferenceUID") or ""),
+                number=str(tags.get("SeriesNumber") or ""),
+                description=str(tags.get("SeriesDescription") or ""),
+                instance=str(tags.get("SOPInstanceUID") or ""),
+                instance_number=str(tags.get("InstanceNumber")),
+            )
+            of_series = replace(found, series=str(tags.SeriesInstanceUID or "unnamed"))
+            fault = _why_unread(kind.name, tags)
+            if fault:
+                return [replace(of_series, fault=f"{path}: {fault}")]
+            return [_placed(of_series, tags, frame) for frame in range(count_frames(tags))]
+    except InputError as error:
+        return [replace(found, fault=str(error))]
+
+
+def _what_else(kind: str, tags: pydicom.Dataset) -> str:
+    """Empty for an image that somebody may expect a result for, and for a file that is cut short."""
+    if "TransferSyntaxUID" not in tags.file_meta:
+        return ""
+    if "Image Storage" not in kind:
+        return kind.removesuffix(" Storage")
+    image_type = str(tags.get("ImageType") or "")
+    if _LOCALIZER_TYPES.search(image_type) or _LOCALIZER_NAMES.search(str(tags.get("SeriesDescription") or "")):
+        return LOCALIZER
+    # Converters store slices as secondary captures. Unlike screenshots, those are grey and have a place.
+    is_made_later = "Secondary Capture" in kind or (_SCAN_CLASSES.search(kind) and "SECONDARY" in image_type)
+    if is_made_later and (tags.get("SamplesPerPixel") != 1 or not frame_tag(tags, 0, "ImagePositionPatient")):
+        # A slice whose header is cut short has lost its size too.
+        return SCREENSHOT if "Secondary Capture" in kind or "Rows" in tags else ""
+    return SCREENSHOT if _SCREENSHOT_TYPES.search(image_type) else ""
+
+
+def _why_unread(kind: str, tags: pydicom.Dataset) -> str:
+    if "Image Storage" in kind and not (_SCAN_CLASSES.search(kind) or "Secondary Capture" in kind):
+        return f"is of the kind {kind!r}, and only MR, CT and PET series are read. Move it away."
+    has_unplaced_frames = count_frames(tags) > 1 and "PerFrameFunctionalGroupsSequence" not in tags
+    if has_unplaced_frames or "MOSAIC" in (tags.get("ImageType") or ()):
+        cause = "holds several frames in one file without a place for each"
+    elif tags.PhotometricInterpretation != "MONOCHROME2":
+        cause = "is in colour or inverted"
+    else:
+        return ""
+    return f"{cause}, which is not read. Convert it to NIfTI, for example with dcm2niix."
+
+
+def _placed(found: Slice, tags: pydicom.Dataset, frame: int) -> Slice:
+    position, steps = frame_place(tags, frame)
+    return replace(
+        found,
+        frame=frame if "PerFrameFunctionalGroupsSequence" in tags else None,
+        shape=(int(tags.Columns), int(tags.Rows)),
+        position=tuple(position.tolist()),
+        steps=tuple(steps.ravel().tolist()),
+        time=float(tags.get("TriggerTime") or frame_tag(tags, frame, "NominalCardiacTriggerDelayTime") or 0),
+        repetition=int(tags.get("TemporalPositionIdentifier") or frame_tag(tags, frame, "TemporalPositionIndex") or 0),
+        is_cine=int(tags.get("CardiacNumberOfImages") or 0) > 1,
+    )
+
+
+def _segmentation(path: Path, tags: pydicom.Dataset) -> DicomLabel:
+    # A label map describes its background too.
+    segments = [segment for segment in tags.get("SegmentSequence", ()) if segment.SegmentNumber]
+    return DicomLabel(
+        path,
+        str(tags.get("SOPInstanceUID")),
+        series=frozenset(str(item.get("SeriesInstanceUID")) for item in tags.get("ReferencedSeriesSequence", ())),
+        spaces=frozenset([str(tags.get("FrameOfReferenceUID") or "")]) - {""},
+        names={int(segment.SegmentNumber): str(segment.get("SegmentLabel") or "") for segment in segments},
+        is_automatic=all(segment.get("SegmentAlgorithmType") == "AUTOMATIC" for segment in segments),
+        is_approved=False,
+        is_ours=tags.get("ManufacturerModelName") == SOFTWARE,
+    )
+
+
+def _structure_set(path: Path, tags: pydicom.Dataset) -> DicomLabel:
+    regions = tags.get("StructureSetROISequence", ())
+    series = (
+        str(series.get("SeriesInstanceUID"))
+        for space in tags.get("ReferencedFrameOfReferenceSequence", ())
+        for study in space.get("RTReferencedStudySequence", ())
+        for series in study.get("RTReferencedSeriesSequence", ())
+    )
+    return DicomLabel(
+        path,
+        str(tags.get("SOPInstanceUID")),
+        series=frozenset(series),
+        spaces=frozenset(str(region.get("ReferencedFrameOfReferenceUID") or "") for region in regions) - {""},
+        names={int(region.ROINumber): str(region.get("ROIName") or "") for region in regions},
+        is_automatic=all(region.get("ROIGenerationAlgorithm") == "AUTOMATIC" for region in regions),
+        is_approved=tags.get("ApprovalStatus") == "APPROVED",
+        is_ours=False,
+    )

@@ -1,0 +1,97 @@
+"""The tags and pixels of one DICOM file, whether it holds one frame or many."""
+
+import re
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pydicom
+from pydicom.uid import ExplicitVRLittleEndian, ImplicitVRLittleEndian
+
+from monai_uq.io.formats import naming_damage
+
+# A file without the standard's preamble begins with its first tag: of the group 2 or 8, with a short value.
+_BARE_START = re.compile(rb"(?s)[\x02\x08]\x00.\x00(?:[A-Z]{2}.\x00|.\x00\x00\x00)")
+# The functional group in which a file of many frames keeps each tag.
+_GROUP_OF = {
+    "ImagePositionPatient": "PlanePositionSequence",
+    "ImageOrientationPatient": "PlaneOrientationSequence",
+    "PixelSpacing": "PixelMeasuresSequence",
+    "SliceThickness": "PixelMeasuresSequence",
+    "SpacingBetweenSlices": "PixelMeasuresSequence",
+    "RescaleSlope": "PixelValueTransformationSequence",
+    "RescaleIntercept": "PixelValueTransformationSequence",
+    "NominalCardiacTriggerDelayTime": "CardiacSynchronizationSequence",
+    "TemporalPositionIndex": "FrameContentSequence",
+    "ReferencedSegmentNumber": "SegmentIdentificationSequence",
+}
+
+
+@contextmanager
+def reading_dicom(path: Path) -> Iterator[None]:
+    """Name damage, and keep quiet about the UIDs and other values in which most scanners depart from the standard."""
+    with naming_damage(path), warnings.catch_warnings(action="ignore"), pydicom.config.disable_value_validation():
+        yield
+
+
+def starts_as_dicom(path: Path) -> bool:
+    with path.open("rb") as file:
+        start = file.read(132)
+    return start[128:] == b"DICM" or bool(_BARE_START.match(start))
+
+
+def read_tags(path: Path, stop_before_pixels: bool = False) -> pydicom.Dataset:
+    """Also of a file without the preamble and the group that says how it is encoded."""
+    if not starts_as_dicom(path):
+        raise ValueError("it has no DICOM header")
+    tags = pydicom.dcmread(path, stop_before_pixels=stop_before_pixels, force=True)
+    if not tags.preamble and "TransferSyntaxUID" not in tags.file_meta:
+        with path.open("rb") as file:
+            is_explicit = file.read(6)[4:].isalpha()
+        tags.file_meta.TransferSyntaxUID = ExplicitVRLittleEndian if is_explicit else ImplicitVRLittleEndian
+    return tags
+
+
+def count_frames(tags: pydicom.Dataset) -> int:
+    return int(tags.get("NumberOfFrames") or 1)
+
+
+def frame_tag(tags: pydicom.Dataset, frame: int, keyword: str) -> Any:
+    """The value that a frame has of its own, or that all share, or None. Frames count from 0."""
+    for name, index in (("PerFrameFunctionalGroupsSequence", frame), ("SharedFunctionalGroupsSequence", 0)):
+        groups = tags.get(name)
+        items = groups[index].get(_GROUP_OF[keyword]) if groups else None
+        if items and keyword in items[0]:
+            return items[0].get(keyword)
+    return tags.get(keyword)
+
+
+def frame_place(tags: pydicom.Dataset, frame: int) -> tuple[np.ndarray, np.ndarray]:
+    """The position (3,) of a frame's first pixel, and the steps (2, 3) along a row and a column, in LPS mm."""
+    keywords = ("ImagePositionPatient", "ImageOrientationPatient", "PixelSpacing")
+    values = [frame_tag(tags, frame, keyword) for keyword in keywords]
+    for keyword, value in zip(keywords, values, strict=True):
+        if not value:
+            raise ValueError(f"it has no {keyword}")
+    position, directions, sizes = (np.array(list(value), dtype=float) for value in values)
+    directions = directions.reshape(2, 3)
+    return position.reshape(3), directions * (sizes[::-1] / np.linalg.norm(directions, axis=1))[:, None]
+
+
+def stored_pixels(path: Path, tags: pydicom.Dataset) -> np.ndarray:
+    """(frames, rows, columns), before any slope and intercept."""
+    shape = (count_frames(tags), tags.Rows, tags.Columns)
+    try:
+        return tags.pixel_array.reshape(shape)
+    except RuntimeError:  # It has no decoder.
+        if "JPEG" not in tags.file_meta.TransferSyntaxUID.name:
+            raise
+    import itk  # It has the codecs for which pydicom would need plug-ins.
+
+    io = itk.GDCMImageIO.New()
+    rescaled = itk.array_from_image(itk.imread(str(path), itk.F, imageio=io)).reshape(shape)
+    # It rescales all frames as it does the first.
+    return ((rescaled - io.GetRescaleIntercept()) / io.GetRescaleSlope()).round()

@@ -1,0 +1,117 @@
+"""Files that name their structures: 3D Slicer's segments, DICOM Segmentations and RT Structure Sets."""
+
+import logging
+import re
+from collections.abc import Collection, Mapping
+from pathlib import Path
+
+import numpy as np
+from monai.config import PathLike
+from monai.data import MetaTensor
+
+from monai_uq.base.errors import InputError
+from monai_uq.io.dicom_files import dicom_label_at
+from monai_uq.io.dicom_labels import read_dicom_structures
+from monai_uq.io.slicer_files import read_slicer_segments, slicer_segment_names
+from monai_uq.io.structure_names import plain_name
+
+logger = logging.getLogger(__name__)
+
+# For each label value, its flat indices on the image's grid, in rising order.
+Voxels = dict[int, np.ndarray]
+# A segment's layer and value in a file of Slicer's. In a DICOM file, the layer is 0 and the value is its number.
+_Key = tuple[int, int]
+
+
+def segment_names(path: PathLike) -> dict[_Key, str]:
+    """The names in such a file, by layer and value. Empty for any other file."""
+    label = dicom_label_at(Path(path))
+    return {(0, number): name for number, name in label.names.items()} if label else slicer_segment_names(Path(path))
+
+
+def read_segments(path: PathLike, names: Mapping[int, str], image: MetaTensor, strict: bool = True) -> Voxels:
+    """The structures with these ``names``, by label value, on the grid of ``image``. They may overlap.
+
+    Segments are numbered in the order in which they were drawn, so those with names get their values from ``names``.
+    A DICOM file holds whatever a clinic has outlined: its other structures are passed over, and one that it lacks is
+    left out of the result.
+
+    Args:
+        strict: a file of Slicer's may hold no other structure, and one that it lacks is empty.
+    """
+    path, held = Path(path), segment_names(path)
+    structures = {int(value): name for value, name in names.items() if int(value)}
+    label = dicom_label_at(path)
+    value_of = _values_of(held, structures, numbers_count=label is None)
+    if not value_of and (label or not strict):
+        raise InputError(
+            f"{path}: holds {_listed(held.values())}, but the structures are {_listed(structures.values())}. Rename "
+            "its own, or give their names with --labels."
+        )
+    if label:
+        by_number = read_dicom_structures(label, {number for _, number in value_of}, image)
+        drawn = {(0, number): voxels for number, voxels in by_number.items()}
+    else:
+        drawn = read_slicer_segments(path, image)
+    parts: dict[int, list[np.ndarray]] = {value: [] for value in value_of.values()}
+    for key, voxels in drawn.items():
+        if key in value_of:
+            parts[value_of[key]].append(voxels)
+        elif strict:
+            raise InputError(
+                f"{path}: holds the segment {held[key]!r}, but the structures are {_listed(structures.values())}. "
+                "Rename or remove the segment."
+            )
+    lacking = {value: name for value, name in structures.items() if value not in parts}
+    if strict and not label:
+        parts |= {value: [] for value in lacking}
+    elif lacking:
+        logger.info("%s: has no outline of %s.", path, _listed(lacking.values()))
+    return {value: _union(own) for value, own in sorted(parts.items())}
+
+
+def structures_in(path: PathLike) -> dict[int, str]:
+    """The names of such a file's segments, by the values that they get where nothing else names them."""
+    held = segment_names(path)
+    return {value: held[key] for key, value in _values_of(held, {}, numbers_count=True).items()}
+
+
+def as_label_values(structures: Voxels, shape: Collection[int]) -> np.ndarray:
+    """One value a voxel. Where structures overlap, as a tumour in its organ, the smaller stays."""
+    label = np.zeros(tuple(shape), dtype=np.int32)
+    for value, voxels in sorted(structures.items(), key=lambda pair: -len(pair[1])):
+        label.ravel()[voxels] = value
+    return label
+
+
+def _values_of(held: Mapping[_Key, str], structures: Mapping[int, str], numbers_count: bool) -> dict[_Key, int]:
+    """The label value of each segment that has one.
+
+    Args:
+        numbers_count: whether named segments go by their numbers if the structures have no names.
+    """
+    # One segment cannot be mistaken for another where there is only one structure.
+    if len(held) == len(structures) == 1:
+        return dict.fromkeys(held, *structures)
+    value_of = {plain_name(name): value for value, name in structures.items() if plain_name(name)}
+    has_names = any(map(plain_name, held.values()))
+    # Each layer counts from 1 again.
+    values_repeat = len({value for _, value in held}) < len(held)
+    values = {}
+    for place, (key, name) in enumerate(held.items(), start=1):
+        unnamed_value = re.fullmatch(r"label (\d+)", name)
+        if plain_name(name) in value_of:
+            values[key] = value_of[plain_name(name)]
+        elif unnamed_value:
+            values[key] = int(unnamed_value[1])
+        elif not has_names or (numbers_count and not value_of):
+            values[key] = place if values_repeat else key[1]
+    return values
+
+
+def _union(parts: list[np.ndarray]) -> np.ndarray:
+    return parts[0] if len(parts) == 1 else np.unique(np.concatenate([np.zeros(0, dtype=np.int64), *parts]))
+
+
+def _listed(names: Collection[str]) -> str:
+    return ", ".join(list(names)[:10]) + (" and more" if len(names) > 10 else "")
