@@ -12,8 +12,8 @@ from monai_uq.cases.case import Case, by_name, existing_source
 from monai_uq.cases.case_lists import is_case_list, read_case_list
 from monai_uq.cases.decathlon import LABEL_FOLDERS, dataset_root, find_images, is_labelled_export, read_decathlon
 from monai_uq.cases.folders import Scan, find_scans, named_cases, without_links
+from monai_uq.cases.names import PHASE
 from monai_uq.cases.paired import paired_folders
-from monai_uq.cases.patients import PHASE
 from monai_uq.cases.raters import label_paths
 from monai_uq.cases.series import split_phases
 from monai_uq.io.dicom_files import listing_at

@@ -15,6 +15,7 @@ from monai_uq.calibration.margins import MARGIN_SHARE
 from monai_uq.cases.case import Case
 from monai_uq.cases.finder import Images
 from monai_uq.cases.series import pick_series
+from monai_uq.cases.study_columns import with_study_columns
 from monai_uq.models.opening import open_model
 from monai_uq.uncertainty.conformal import CONFIDENCE, INTERVAL_LEVEL
 from monai_uq.workflow.case_store import run_key
@@ -67,7 +68,8 @@ def predict(
 
     Args:
         model: from :func:`open_model`, or anything that it opens with ``options``.
-        images: a folder, a CSV list of cases, one image, or several.
+        images: a folder, a CSV list of cases, one image, or several. A list's own columns reach the tables, and it
+            may give labels for some cases.
         calibration: a ``calibration.json`` from :func:`calibrate`. By default the one that the weights carry, if any.
         formats: "dicom" adds a DICOM Segmentation and Parametric Maps of each series, and "slicer" a ``.seg.nrrd``.
             The NIfTI maps are always written.
@@ -84,7 +86,8 @@ def predict(
     """
     assignment = open_model(model, **options).cases_to_predict(images)
     task = PredictTask(assignment.model, output_dir, calibration, report_names, formats)
-    return run_task(task, pick_series(assignment.cases, series), resume, num_workers, shard, dry_run)
+    cases = with_study_columns(assignment.cases, images, assignment.model.channels, with_labels=True)
+    return run_task(task, pick_series(cases, series), resume, num_workers, shard, dry_run)
 
 
 def calibrate(
@@ -125,7 +128,8 @@ def calibrate(
     task = CalibrateTask(
         assignment.model, output_dir, level, confidence=confidence, num_copies=num_copies, margin_share=margin_share
     )
-    return run_task(task, pick_series(assignment.cases, series), resume, num_workers, shard, dry_run)
+    cases = with_study_columns(assignment.cases, data, assignment.model.channels)
+    return run_task(task, pick_series(cases, series), resume, num_workers, shard, dry_run)
 
 
 def evaluate(
@@ -161,7 +165,8 @@ def evaluate(
     """
     assignment = open_model(model, **options).cases_to_score(data, section)
     task = EvaluateTask(assignment.model, output_dir, calibration, report_names, surface_tolerance, formats=formats)
-    return run_task(task, pick_series(assignment.cases, series), resume, num_workers, shard, dry_run)
+    cases = with_study_columns(assignment.cases, data, assignment.model.channels)
+    return run_task(task, pick_series(cases, series), resume, num_workers, shard, dry_run)
 
 
 def run_task(
