@@ -11,6 +11,8 @@ from torch.overrides import TorchFunctionMode
 from monai_uq.upstream.torch_internals import fused_transposed_convolution
 
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
+# Values of one layer that are worth a copy. More are the logits of many classes.
+_MAX_SHARED = 1 << 25
 
 
 class FastKernels(TorchFunctionMode):
@@ -60,7 +62,7 @@ class SharedLayers:
             return _convolve(image, *rest, **named)
         if position == len(self._known):
             output = _convolve(image, *rest)
-            if output is not None:
+            if output is not None and output.numel() <= _MAX_SHARED:
                 # Copies, since the network may change any of them in place, as dropped weights do.
                 self._known.append((image.clone(), tuple(map(_copy_of, rest)), output.clone()))
             self._position += self._depth == math.inf

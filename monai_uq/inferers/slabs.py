@@ -10,7 +10,7 @@ from monai.inferers import SlidingWindowInferer
 
 from monai_uq.base.errors import InputError
 from monai_uq.inferers.windows import Box, Run, Statistics, Summarizer, Windows
-from monai_uq.uncertainty.top_classes import NUM_KEPT, TopClasses
+from monai_uq.uncertainty.top_classes import NUM_KEPT, TopClasses, find_largest
 
 
 class SlabWindows(Windows):
@@ -73,7 +73,7 @@ class Slabs:
         self.weight = self.weight.to(mean.device)
         for index, *parts in zip(range(box[0].start, box[0].stop), self.weight, classes, mean, votes, strict=True):
             if index not in self._open:
-                self._open[index] = _Plane(self.padded[1:], classes)
+                self._open[index] = _Plane(self.padded[1:], self.top.num_classes, classes)
             self._open[index].add(box[1:], *parts)
 
     def finish(self, before: float = math.inf) -> None:
@@ -89,8 +89,9 @@ class Slabs:
 class _Plane:
     """For each voxel, the classes with the largest weighted sums so far, in falling order."""
 
-    def __init__(self, shape: Sequence[int], like: torch.Tensor) -> None:
-        self.classes = like.new_full((*shape, like.shape[-1]), -1)
+    def __init__(self, shape: Sequence[int], num_classes: int, like: torch.Tensor) -> None:
+        self.num_classes = num_classes
+        self.classes = torch.arange(like.shape[-1], device=like.device).to(like).repeat(*shape, 1)
         self.sums, self.votes = (torch.zeros(self.classes.shape, device=like.device) for _ in range(2))
         self.weights = torch.zeros(*shape, 1, device=like.device)
 
@@ -99,16 +100,20 @@ class _Plane:
     ) -> None:
         weight, earlier = weight[..., None], self.classes[box]
         # Each earlier class is added to its place among the new ones or, if it has none, stands behind them.
-        is_known, places = (earlier[..., :, None] == classes[..., None, :]).max(dim=-1)
         count = classes.shape[-1]
-        places = places.where(is_known, torch.arange(count, 2 * count, device=places.device))
+        ranks = torch.arange(1, count + 1, dtype=torch.uint8, device=classes.device).expand(classes.shape)
+        rank_of_class = ranks.new_zeros(*classes.shape[:-1], self.num_classes).scatter_(-1, classes.long(), ranks)
+        new_ranks = rank_of_class.gather(-1, earlier.long())
+        is_known = new_ranks > 0
+        places = new_ranks.where(is_known, ranks + count).long() - 1
         sums, votes = (
             torch.cat([new * weight, torch.zeros_like(new)], dim=-1).scatter_add_(-1, places, old[box])
             for new, old in ((mean, self.sums), (votes, self.votes))
         )
         # A place that was left empty must not outrank a class whose probability is 0.
-        sums[..., count:] -= (is_known | (earlier < 0)).float()
-        self.sums[box], order = sums.topk(count, dim=-1)
+        sums[..., count:] -= is_known.float()
+        order = find_largest(sums, count)
+        self.sums[box] = sums.gather(-1, order)
         self.classes[box] = torch.cat([classes, earlier], dim=-1).gather(-1, order)
         self.votes[box] = votes.gather(-1, order)
         self.weights[box] += weight

@@ -6,11 +6,12 @@ from monai_uq.inferers.tally import SampleStatistics
 from monai_uq.inferers.windows import Statistics
 from monai_uq.uncertainty.activation import to_probabilities
 from monai_uq.uncertainty.moments import num_pairs
+from monai_uq.uncertainty.top_classes import find_largest
 
 # More classes are blended than are kept, since windows may rank a voxel's classes differently.
 NUM_BLENDED = 8
 # On a CPU, so many values stay in the cache from the softmax to the sums.
-_CPU_BLOCK = 1 << 16
+_CPU_BLOCK = 1 << 17
 
 
 class TopClassStatistics(SampleStatistics):
@@ -34,20 +35,20 @@ class TopClassStatistics(SampleStatistics):
         for block in self._blocks():
             probabilities = self._probabilities(rows[block])
             self._sums[block] += probabilities
-            self._squares[block] += torch.linalg.vector_norm(probabilities, dim=1).square_()
+            self._squares[block] += probabilities.square().sum(dim=1)
             winners[block, 0] = _likeliest(probabilities)
         self._votes.scatter_add_(1, winners, self._votes.new_ones(winners.shape))
 
     def statistics(self, vote_variance: float = 1) -> Statistics:
         """The "mean" and the "votes" are those of the likeliest "classes", each (B, 8, *spatial)."""
-        sums, classes = self._sums.topk(min(NUM_BLENDED, self._sums.shape[1]), dim=1)
-        squared_mean = (torch.linalg.vector_norm(self._sums, dim=1) / self.count).square()
+        classes = torch.cat([find_largest(self._sums[block], NUM_BLENDED) for block in self._blocks()])
+        squared_mean = torch.cat([self._sums[block].square().sum(dim=1) for block in self._blocks()]) / self.count**2
         votes = self._votes.gather(1, classes).float()
         # A vote for any other class is taken as the only one for it.
         pairs = (votes * (self.count - votes)).sum(dim=1) + (self.count - votes.sum(dim=1)) * (self.count - 1)
         columns = {
             "classes": classes.short(),
-            "mean": sums / self.count,
+            "mean": self._sums.gather(1, classes) / self.count,
             "votes": votes / self.count,
             "epistemic": (self._squares / self.count - squared_mean).clamp(min=0),
             "disagreement": pairs / num_pairs(self.count, vote_variance),

@@ -98,6 +98,7 @@ def _with_overlay(configs: BundleConfigs, checkpoint: Checkpoints | None, option
         network, preprocessing, configs.build_id("uq_inferer"), postprocessing, image_key=image_key, **options
     )
     model.maps = [name for name in configs.build_id("uq_maps") if name != "seg"]
+    model.must_write_probabilities = "prob" in model.maps
     if "uq_always_present" in configs.parser:
         model.measuring = Measuring(always_present=configs.build_id("uq_always_present"))
     return model

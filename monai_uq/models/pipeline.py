@@ -19,7 +19,9 @@ from monai_uq.calibration.key import MODEL
 from monai_uq.cases.case import LABEL_NAMES, Case
 from monai_uq.inferers.carrier import carried_to_cpu
 from monai_uq.inferers.dropout import find_dropout
-from monai_uq.inferers.network_state import as_members, modules_of
+from monai_uq.inferers.network_state import as_members, evaluating, modules_of
+from monai_uq.inferers.passes import select_output
+from monai_uq.inferers.windows import Windows
 from monai_uq.io.images import open_image, read_channels, source_of
 from monai_uq.io.limits import check_memory_for_classes, check_voxel_count
 from monai_uq.models.checksums import network_checksum, source_checksums
@@ -43,6 +45,8 @@ logger = logging.getLogger(__name__)
 
 # Voxels times classes. Up to here, holding them all takes about a gigabyte.
 MAX_DENSE_VALUES = 1 << 26
+# That a model is expected to have, where its classes are not known.
+_MOST_CLASSES = 256
 
 
 class NetworkModel(Model):
@@ -109,14 +113,20 @@ class NetworkModel(Model):
     def _keeps_top_classes(self, image: MetaTensor) -> bool:
         """Whether the scan is too large for every class. One that needs them all, and cannot hold them, is refused."""
         num_voxels = image[0].numel()
-        of_input = math.prod(map(int, image.meta.get("spatial_shape", ())))
-        is_large = (
-            self.num_classes > MAX_SAVED_CLASSES and self.num_classes * max(num_voxels, of_input) > MAX_DENSE_VALUES
-        )
+        most_voxels = max(num_voxels, math.prod(map(int, image.meta.get("spatial_shape", ()))))
+        if not self.num_classes and most_voxels * _MOST_CLASSES > MAX_DENSE_VALUES:
+            self.num_classes = 0 if self._obstacle_to_top_classes() else self._count_classes(image)
+        is_large = self.num_classes > MAX_SAVED_CLASSES and self.num_classes * most_voxels > MAX_DENSE_VALUES
         obstacle = self._obstacle_to_top_classes() if is_large else f"there are at most {MAX_SAVED_CLASSES}"
         if obstacle:
             check_memory_for_classes(source_of(image), num_voxels, self.num_classes, obstacle)
         return not obstacle
+
+    def _count_classes(self, image: MetaTensor) -> int:
+        size, network = Windows(self.inferer.inferer).window_size(image[None]), as_members(self.network)[0]
+        with evaluating([network]):
+            output = network(torch.zeros(1, len(image), *size, dtype=image.dtype, device=self.device))
+        return select_output(output, self.inferer.output_key).shape[1]
 
     def _obstacle_to_top_classes(self) -> str:
         raise NotImplementedError
@@ -152,6 +162,8 @@ class PipelineModel(NetworkModel):
         channel_names: of the network's structures.
         spatial_dims: of the images that the inferer takes, or 0 if that is not known.
     """
+
+    must_write_probabilities = False
 
     def __init__(
         self,
@@ -218,6 +230,8 @@ class PipelineModel(NetworkModel):
         return SampledPrediction(image, sampled, label, self.labels, self.channel_names, key=key)
 
     def _obstacle_to_top_classes(self) -> str:
+        if self.must_write_probabilities:
+            return '"prob" is among the maps to write'
         return self.inferer.obstacle_to_top_classes() or LabelSteps.of(self.postprocessing.steps).obstacle
 
     def _prediction_of_top_classes(self, scan: Scan, result: TopClassResult) -> Prediction:

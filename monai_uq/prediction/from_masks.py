@@ -12,7 +12,7 @@ from monai_uq.prediction.maps import MapKind, tagged
 from monai_uq.prediction.outlines import BoxedProbability
 from monai_uq.prediction.prediction import CalibrationKey
 from monai_uq.prediction.structures import FoundStructure, Structure
-from monai_uq.prediction.voxels import MAX_SAVED_CLASSES, VoxelPrediction
+from monai_uq.prediction.voxels import MAX_SAVED_CLASSES, Probabilities, VoxelPrediction
 
 # For each label value, the flat indices of its voxels on the image's grid.
 Masks = Mapping[int, np.ndarray]
@@ -79,7 +79,7 @@ class MaskPrediction(VoxelPrediction):
     def can_draw(self) -> bool:
         return self.has_samples
 
-    def boxed_probabilities(self, probabilities: MetaTensor | None = None) -> dict[int, BoxedProbability]:
+    def boxed_probabilities(self, probabilities: Probabilities = None) -> dict[int, BoxedProbability]:
         """The share of the members."""
         doubts = {found.value: found.doubt for found in self.structures}
         return {value: BoxedProbability(own.box, own.in_box(own.probability)) for value, own in doubts.items()}

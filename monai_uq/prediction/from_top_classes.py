@@ -13,7 +13,7 @@ from monai_uq.prediction.maps import VALUES_KEY, tagged
 from monai_uq.prediction.outlines import NEGLIGIBLE, Box, BoxedProbability
 from monai_uq.prediction.top_class_maps import TopClassMaps, places_by_class
 from monai_uq.prediction.voxel_sets import box_of, voxels_in_box
-from monai_uq.prediction.voxels import VARIANCES
+from monai_uq.prediction.voxels import VARIANCES, Probabilities
 from monai_uq.uncertainty.top_classes import NUM_KEPT, TopClasses
 
 
@@ -38,19 +38,20 @@ class TopClassPrediction(SampledPrediction):
         return super().map(name)
 
     def probability_in(self, value: int, box: Box) -> np.ndarray:
-        class_index = 1 + [found.value for found in self.structures].index(value)
-        voxels = voxels_in_box(box, self.frame.shape[1:])
-        return (
-            self.top_classes.probability_of(class_index, torch.from_numpy(voxels.ravel())).numpy().reshape(voxels.shape)
-        )
+        return self._probability_in(self.top_classes, 1 + [found.value for found in self.structures].index(value), box)
 
-    def boxed_probabilities(self, probabilities: MetaTensor | None = None) -> dict[int, BoxedProbability]:
-        places, boxed = places_by_class(self.top_classes), {}
+    def boxed_probabilities(self, probabilities: Probabilities = None) -> dict[int, BoxedProbability]:
+        top = probabilities if isinstance(probabilities, TopClasses) else self.top_classes
+        places, boxed = places_by_class(top), {}
         for class_index, found in enumerate(self.structures, start=1):
             box = box_of(places.get(class_index, np.zeros(0, dtype=int)) // NUM_KEPT, self.frame.shape[1:])
-            probability = self.probability_in(found.value, box)
+            probability = self._probability_in(top, class_index, box)
             boxed[found.value] = BoxedProbability(box, probability * (probability > NEGLIGIBLE))
         return boxed
+
+    def _probability_in(self, top: TopClasses, class_index: int, box: Box) -> np.ndarray:
+        voxels = voxels_in_box(box, self.frame.shape[1:])
+        return top.probability_of(class_index, torch.from_numpy(voxels.ravel())).numpy().reshape(voxels.shape)
 
     def _default_label(self, values: Sequence[int] | None) -> MetaTensor:
         values = values or range(self.sampled.num_classes)

@@ -19,7 +19,7 @@ from monai_uq.prediction.structures import CERTAIN, Structure
 from monai_uq.prediction.voxel_sets import group_by_value
 from monai_uq.prediction.way_back import WayBack
 from monai_uq.uncertainty.activation import Activation
-from monai_uq.uncertainty.top_classes import NUM_KEPT, TopClasses, TopClassResult
+from monai_uq.uncertainty.top_classes import NUM_KEPT, TopClasses, TopClassResult, find_largest
 
 # Between voxels that are this sure of one class, the nearest stands for their interpolation.
 _LOG_SURE = math.log(0.9995)
@@ -128,8 +128,8 @@ def move_top_classes(top: TopClasses, way_back: WayBack, as_logits: bool = False
         probabilities = _interpolate(top, corners[mixed], weights[mixed], as_logits)
         probabilities *= coverage[block][mixed, None]
         probabilities[:, 0] += 1 - coverage[block][mixed]
-        likeliest, classes = probabilities.topk(NUM_KEPT, dim=1)
-        moved.store(mixed + block.start, classes, likeliest)
+        classes = find_largest(probabilities, NUM_KEPT)
+        moved.store(mixed + block.start, classes, probabilities.gather(1, classes))
     return moved
 
 

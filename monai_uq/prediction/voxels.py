@@ -21,6 +21,8 @@ ENTROPIES = ("predictive_entropy", "expected_entropy", "mutual_information")
 MAPS = ("prob", *VARIANCES, *ENTROPIES, "samples_spent")
 # With more classes, a scan's probabilities take gigabytes.
 MAX_SAVED_CLASSES = 16
+# In place of a prediction's own, such as calibrated ones.
+Probabilities = MetaTensor | TopClasses | None
 
 
 class VoxelPrediction(Prediction):
@@ -84,7 +86,7 @@ class VoxelPrediction(Prediction):
         values = [found.value for found in self.structures]
         return channels.as_tensor()[values.index(value) - len(values)][box].cpu().numpy()
 
-    def boxed_probabilities(self, probabilities: MetaTensor | None = None) -> dict[int, BoxedProbability]:
+    def boxed_probabilities(self, probabilities: Probabilities = None) -> dict[int, BoxedProbability]:
         """Of each structure, on the grid of the maps. By default from its own "prob"."""
         map_: Any = self.map("prob") if probabilities is None else probabilities
         channels = without_metadata(map_)[-len(self.structures) :].cpu().numpy()
@@ -98,7 +100,7 @@ class VoxelPrediction(Prediction):
         return self.has_probabilities
 
     def plausible_masks(
-        self, rng: np.random.Generator, probabilities: MetaTensor | None = None, length: float | None = None
+        self, rng: np.random.Generator, probabilities: Probabilities = None, length: float | None = None
     ) -> Iterator[BoxedMasks]:
         """A calibration gives its own ``probabilities``, and the ``length`` over which errors are alike."""
         if not self.can_draw:

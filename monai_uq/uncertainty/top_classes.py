@@ -1,9 +1,10 @@
 """A softmax of many classes, of which each voxel keeps its likeliest few. Nearly all are absent from nearly all."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
+import numpy as np
 import torch
 
 NUM_KEPT = 4
@@ -51,16 +52,44 @@ class TopClasses:
 
     def total_variance(self, temperature: float = 1) -> torch.Tensor:
         """(N,), summed over the classes: the chance that two draws of a voxel's class differ."""
-        counts = torch.tensor([1] * NUM_KEPT + [self.num_classes - NUM_KEPT])
         total = torch.empty(len(self.classes))
         for block in self.blocks():
-            powers = (self.log_probabilities[block].float() / temperature).exp()
-            probabilities = powers / (powers * counts).sum(dim=1, keepdim=True)
-            total[block] = (probabilities * (1 - probabilities) * counts).sum(dim=1)
+            probabilities = self._tempered(block, temperature)
+            total[block] = (probabilities * (1 - probabilities)) @ self._counts
         return total
+
+    def at_temperature(self, temperature: float) -> Self:
+        logarithms = torch.empty_like(self.log_probabilities)
+        for block in self.blocks():
+            logarithms[block] = self._tempered(block, temperature).clamp(min=_LEAST).log()
+        return replace(self, log_probabilities=logarithms)
 
     def blocks(self) -> Iterator[slice]:
         return (slice(start, start + _BLOCK) for start in range(0, len(self.classes), _BLOCK))
+
+    @property
+    def _counts(self) -> torch.Tensor:
+        """Of the classes for which each probability stands."""
+        return torch.tensor([1.0] * NUM_KEPT + [self.num_classes - NUM_KEPT])
+
+    def _tempered(self, block: slice, temperature: float) -> torch.Tensor:
+        powers = (self.log_probabilities[block].float() / temperature).exp()
+        return powers / (powers @ self._counts)[:, None]
+
+
+def find_largest(values: torch.Tensor, count: int) -> torch.Tensor:
+    """As the indices of ``topk`` along the last axis, of float32 values whose largest are not negative.
+
+    On a CPU, NumPy sorts whole numbers ten times as fast. Such floats rank as their bits do, so each value's index
+    takes the place of its last bits. Of 256 values, those within 0.003% of each other count as tied.
+    """
+    if not values.is_cpu:
+        return values.topk(count).indices
+    index_bits = (1 << (values.shape[-1] - 1).bit_length()) - 1
+    # Of tied values the first wins, as in an argmax.
+    keys = (values.numpy().view(np.int32) | index_bits) - np.arange(values.shape[-1], dtype=np.int32)
+    keys.sort(axis=-1)
+    return torch.from_numpy(~keys[..., : -count - 1 : -1] & index_bits).long()
 
 
 @dataclass(frozen=True, repr=False)

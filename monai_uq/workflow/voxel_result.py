@@ -22,7 +22,7 @@ from monai_uq.prediction.evidence import Evidence
 from monai_uq.prediction.outlines import BoxedMasks
 from monai_uq.prediction.structures import ratio, spread_of
 from monai_uq.prediction.truth import TrueVoxels
-from monai_uq.prediction.voxels import ENTROPIES, VARIANCES, VoxelPrediction
+from monai_uq.prediction.voxels import ENTROPIES, VARIANCES, Probabilities, VoxelPrediction
 from monai_uq.report.review import report_id
 from monai_uq.report.views import map_views
 from monai_uq.workflow.raters import most_typical, variance_against_raters
@@ -159,7 +159,9 @@ class VoxelResult(CaseResult):
         return self.prediction.map(name)
 
     def plausible_masks(self, rng: np.random.Generator) -> Iterator[BoxedMasks]:
-        probabilities = self.map("prob") if self.prediction.has_probabilities else None
+        probabilities: Probabilities = self.map("prob") if self.prediction.has_probabilities else None
+        if self.prediction.top_classes:
+            probabilities = self.prediction.top_classes.at_temperature(self.temperature)
         return self.prediction.plausible_masks(rng, probabilities, self.calibration.outline_length)
 
     def outlines(self, rng: np.random.Generator) -> Iterator[MetaTensor]:

@@ -12,7 +12,7 @@ from scipy import ndimage
 from torch import nn
 
 import monai_uq
-from monai_uq.uncertainty.top_classes import TopClasses
+from monai_uq.uncertainty.top_classes import TopClasses, find_largest
 
 NUM_CLASSES = 24
 
@@ -72,17 +72,19 @@ def both_ways(monkeypatch, run):
     ("chain", "options"),
     [
         pytest.param("same grid", {}, marks=pytest.mark.slow),
-        ("argmax first", {"lesions": True}),
-        pytest.param("nearest", {"source": "augmentation", "flip_axes": [1]}, marks=pytest.mark.slow),
+        ("argmax first", {}),
+        pytest.param("nearest", {}, marks=pytest.mark.slow),
         pytest.param("linear", {"tolerance": 0.08}, marks=pytest.mark.slow),
         pytest.param("none", {}, marks=pytest.mark.slow),
     ],
 )
 def test_the_labels_maps_and_intervals_are_those_of_all_classes(chain, options, tmp_path, monkeypatch):
     image = write_case(tmp_path, 0)
-    model = monai_uq.open_model(
-        *pipeline(chain, "constant" if chain == "none" else "gaussian"), num_samples=4, **options
-    )
+    network, before, windows, after = pipeline(chain, "constant" if chain == "none" else "gaussian")
+    # The usual changes of intensity would give every voxel of this atlas another class in each sample.
+    views = monai_uq.Augmentation([1], intensity=0, noise=0) if chain == "nearest" else None
+    sampler = monai_uq.MCDropoutInferer(4, windows, seed=0, reduction="summary", augmentation=views, **options)
+    model = monai_uq.open_model(network, before, sampler, after, lesions=True)
     probabilities = model.predict(model.load({"image": str(image)})).map("prob").as_tensor()
     left_out = 1 - probabilities.topk(4, dim=0).values.sum(dim=0).numpy()
     dense, top = both_ways(monkeypatch, lambda name: monai_uq.predict(model, image, tmp_path / name))
@@ -128,6 +130,11 @@ def test_a_scan_that_needs_every_class_and_cannot_hold_them_is_refused_at_once(t
     assert "GaussianSmoothd" in refusal(model.predict, model.load({"image": str(image)}))
     monkeypatch.setenv("MONAI_UQ_MAX_VOXELS", "1000")
     assert "30x26x11 voxels" in refusal(model.load, {"image": str(image)})
+
+
+def test_the_largest_are_found_as_by_a_plain_sort():
+    values = torch.randint(0, 50, (200, 3, 105), generator=torch.manual_seed(0)) / 7
+    assert torch.equal(find_largest(values, 8), values.argsort(descending=True, stable=True)[..., :8])
 
 
 def test_the_total_variance_errs_by_no_more_than_the_classes_left_out_can_explain():
