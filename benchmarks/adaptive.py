@@ -1,41 +1,59 @@
-"""The price of adaptive sampling on a lesion case, against many samples and beside exact sampling's own noise."""
+"""Adaptive sampling on a lesion case: its time beside the peers', and its errors beside those of exact sampling."""
 
 import argparse
 import contextlib
+import math
 import sys
-from pathlib import Path
+from dataclasses import replace
 
 import numpy as np
+import rivals
 import torch
 from measuring import print_table
 from monai.transforms import ResampleToMatch
 from scipy import ndimage
-from workloads import lesion_bundle, lesions
+from speed import DEFAULT, USUAL, fastest, timed
+from workloads import lesion_block, lesion_bundle, lesions
 
 from monai_uq import MCDropoutInferer
 from monai_uq.metrics.overlap import dice
 from monai_uq.uncertainty.moments import decompose
 
+TOLERANCE = 0.08
+# Below this predictive variance, 20 samples of a window add nothing of weight to the reference's noise.
+SURE = 0.02
 
-def reference_maps(workload, num_samples, cache):
-    """Windows that are equal, as in the air around the brain, are sampled once."""
-    if cache and cache.exists():
-        return torch.load(cache, weights_only=True)
-    known = {}
 
+def count_windows(workload):
+    sides = zip(workload.image.shape[2:], workload.roi_size, strict=True)
+    return math.prod(math.ceil((size - window) / int(window * (1 - workload.overlap))) + 1 for size, window in sides)
+
+
+def times(whole, block):
+    """A peer's time does not depend on what a window holds, so it is timed on a block and scaled to the case."""
+    share = count_windows(block) / count_windows(whole)
+    peers = {name: run for name, method in rivals.PEERS.items() if (run := fastest(method, block))}
+    seconds = {name: [] for name in [*peers, DEFAULT, USUAL]}
+    for count in (DEFAULT, USUAL):
+        for name, run in peers.items():
+            seconds[name].append(timed(run, block.image)[0] / share)
+        inferer = whole.ours(count, tolerance=TOLERANCE)
+        seconds[count].append(timed(lambda image, inferer=inferer: inferer(image, whole.network), whole.image)[0])
+    return {name: np.mean(values) for name, values in seconds.items()}
+
+
+def reference_maps(workload, num_samples):
     def moments(window):
-        if (key := window.numpy().tobytes()) not in known:
-            seed = 1000 + len(known)
-            inferer = MCDropoutInferer(num_samples, None, "sigmoid", seed, from_logits=True, sample_batch_size=20)
-            result = inferer.predict(window, workload.network)
-            known[key] = torch.cat([result.mean, result.epistemic], dim=1)
-        return known[key].clone()
+        def sample(count):
+            inferer = MCDropoutInferer(count, None, "sigmoid", int(seeds.integers(1 << 31)), from_logits=True)
+            return inferer.predict(window, workload.network)
 
-    maps = decompose(workload.activation, *workload.windows(1)(workload.image, moments).chunk(2, dim=1)).maps()
-    if cache:
-        cache.parent.mkdir(parents=True, exist_ok=True)
-        torch.save(maps, cache)
-    return maps
+        result = sample(USUAL)
+        result = result if result.total.max() < SURE else sample(num_samples)
+        return torch.cat([result.mean, result.epistemic], dim=1)
+
+    seeds = np.random.default_rng(0)
+    return decompose(workload.activation, *workload.windows(1)(workload.image, moments).chunk(2, dim=1)).maps()
 
 
 def true_mask(data, patient):
@@ -46,43 +64,50 @@ def true_mask(data, patient):
 
 
 def judge(result, reference, truth):
-    """Dice, the reference's lesions that are lost, the errors of the three maps, and the samples spent."""
-    mask, expected = (np.asarray(it[0, 0] > 0.5) for it in (result.mean, reference["mean"]))
+    """Dice, the reference's lesions that are lost, the three maps' errors, and the epistemic variance that is found."""
+    mask, expected = (np.asarray(mean[0, 0] > 0.5) for mean in (result.mean, reference["mean"]))
     pieces, count = ndimage.label(expected, np.ones((3, 3, 3)))
     lost = np.bincount(pieces.ravel())[np.setdiff1d(np.arange(1, count + 1), pieces[mask])]
     errors = [(result.maps()[name] - map_).square().mean().sqrt().item() for name, map_ in reference.items()]
-    spent = "all" if result.samples_spent is None else f"{result.samples_spent.mean():.1f}"
     sizes = f", of up to {lost.max()} voxel(s)" if len(lost) else ""
-    return [f"{dice(mask, truth):.4f}", f"{len(lost)} of {count}{sizes}", *(f"{it:.3g}" for it in errors), spent]
+    found = f"{result.epistemic.sum() / reference['epistemic'].sum():.0%}"
+    if result.samples_spent is not None:
+        unsampled = result.samples_spent == 0
+        share, estimate = (
+            float(map_[unsampled].sum() / reference["epistemic"].sum())
+            for map_ in (reference["epistemic"], result.epistemic)
+        )
+        found += f"; unsampled {estimate:.2%} for {share:.2%}"
+    return [f"{dice(mask, truth):.4f}", f"{len(lost)} of {count}{sizes}", *(f"{error:.3g}" for error in errors), found]
 
 
+@torch.no_grad()
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", help="the folder of the data sets")
     parser.add_argument("--patient", default="patient26")
-    parser.add_argument("--num_samples", type=int, default=20)
     parser.add_argument("--reference_samples", type=int, default=200)
-    parser.add_argument("--tolerance", type=float, default=0.08)
-    parser.add_argument("--seeds", type=int, default=2)
-    parser.add_argument("--cache", type=Path, help="a file that keeps the reference")
-    parser.add_argument("--half", action="store_true", help="only one hemisphere, in half the time")
+    parser.add_argument("--slices", type=int, default=28, help="of the middle, on which the errors are taken")
     options = parser.parse_args()
     with contextlib.redirect_stdout(sys.stderr):
-        workload, truth = lesions(options.data, "cpu", options.patient), true_mask(options.data, options.patient)
-    if options.half:
-        middle = len(truth) // 2
-        workload.image, truth = workload.image[:, :, :middle], truth[:middle]
-    reference = reference_maps(workload, options.reference_samples, options.cache)
-    rows = [
-        [f"T = {options.reference_samples}", f"{dice(np.asarray(reference['mean'][0, 0] > 0.5), truth):.4f}", *[""] * 5]
-    ]
-    for name, tolerance in (("exact", None), ("adaptive", options.tolerance)):
-        for seed in range(options.seeds):
-            inferer = workload.ours(options.num_samples, seed=seed, tolerance=tolerance)
-            rows.append(
-                [f"{name}, seed {seed}", *judge(inferer.predict(workload.image, workload.network), reference, truth)]
-            )
-    print_table(["Sampling", "Dice", "Lesions lost", *(f"RMSE, {name}" for name in reference), "Samples a voxel"], rows)
+        whole, truth = lesions(options.data, "cpu", options.patient), true_mask(options.data, options.patient)
+        seconds = times(whole, lesion_block(options.data, "cpu"))
+    peer = min(value for name, value in seconds.items() if name in rivals.PEERS)
+    rows = [[name, f"{value:.1f}", f"{peer / value:.1f}"] for name, value in seconds.items()]
+    print_table([f"{count_windows(whole)} windows", "Seconds", "Fastest peer / this"], rows)
+
+    middle = slice((truth.shape[2] - options.slices) // 2, (truth.shape[2] + options.slices) // 2)
+    slab, truth = replace(whole, image=whole.image[..., middle]), truth[..., middle]
+    reference = reference_maps(slab, options.reference_samples)
+    rows = [["Reference", f"{dice(np.asarray(reference['mean'][0, 0] > 0.5), truth):.4f}", *[""] * 5]]
+    samplers = {
+        f"Independent, {USUAL}": slab.ours(USUAL, stratified=False),
+        f"Stratified, {DEFAULT}": slab.ours(DEFAULT),
+        **{f"Adaptive, {count}": slab.ours(count, tolerance=TOLERANCE) for count in (DEFAULT, USUAL)},
+    }
+    for name, inferer in samplers.items():
+        rows.append([name, *judge(inferer.predict(slab.image, slab.network), reference, truth)])
+    print_table(["Sampling", "Dice", "Lesions lost", *(f"RMSE, {name}" for name in reference), "Epistemic found"], rows)
 
 
 if __name__ == "__main__":

@@ -20,7 +20,7 @@ from scipy import ndimage
 NUM_CLASSES = 105
 # Each is a network, a size, and the scan's voxel size in mm within a slice. The network is given 1.5 mm.
 RUNS = {
-    "small": ("atlas", (128, 128, 96), 1.5),
+    "small": ("atlas", (128, 128, 80), 1.5),
     "medium": ("atlas", (256, 256, 200), 1.5),
     "large": ("atlas", (512, 512, 300), 1.5),
     "resampled": ("atlas", (512, 512, 300), 0.75),

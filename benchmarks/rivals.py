@@ -2,40 +2,11 @@
 
 import copy
 import importlib.util
-import itertools
 import runpy
 from pathlib import Path
 
 import torch
 from monai.utils import optional_import
-
-from monai_uq.inferers.kernels import FastKernels
-
-
-def plain(workload, _):
-    for size in workload.batch_sizes:
-        yield lambda image, size=size: workload.windows(size)(image, workload.network)
-
-
-def deterministic(workload, _):
-    """One pass without dropout, in every layout and batch that we know. Copies of an image share their time."""
-    last = copy.deepcopy(workload.network).to(memory_format=torch.channels_last_3d)
-    kernels = FastKernels()
-
-    def with_our_kernels(windows):
-        with kernels:
-            return workload.network(windows)
-
-    copies = (1, 2, 4) if workload.batch_sizes == (1,) else (1,)
-    for network, size, count in itertools.product(
-        (workload.network, last, with_our_kernels), workload.batch_sizes, copies
-    ):
-
-        def run(image, network=network, size=size, count=count):
-            return workload.windows(size * count)(image.expand(count, *image.shape[1:]), network)
-
-        run.share = 1 / count
-        yield run
 
 
 def loop(workload, num_samples):

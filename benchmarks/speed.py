@@ -1,83 +1,118 @@
-"""Time and peak memory of our sampler and its rivals, at equal samples and windows. Runs are interleaved."""
+"""The time that our sampler and its rivals need to reach the error of the usual loop's 20 samples."""
 
 import argparse
 import contextlib
+import itertools
 import statistics
 import sys
+from dataclasses import replace
 
 import numpy as np
 import rivals
 import torch
 from measuring import measure, print_table
+from monai.transforms import CenterSpatialCrop
 from workloads import WORKLOADS
 
 import monai_uq
 
-TOLERANCE = 0.08
+USUAL, DEFAULT, CANDIDATES = 20, 10, (4, 6, 8, 10, 12, 14, 16, 18, 20)
+MAPS = ("probability", "epistemic")
+
+
+def relative_errors(workload, num_reference, num_seeds):
+    """For each number of our samples, the root mean square errors of the two maps over those of the loop.
+
+    They are taken on the middle of the image as one window, since the loop's blending of windows biases its variance.
+    """
+    image = CenterSpatialCrop(workload.error_size)(workload.image[0]).as_subclass(torch.Tensor)[None].contiguous()
+    window = replace(workload, roi_size=workload.error_size)
+    torch.manual_seed(0)
+    reference = next(rivals.loop(window, num_reference))(image)
+
+    def errors(predict):
+        squares = [
+            [float((map_ - truth).square().mean()) for map_, truth in zip(predict(seed), reference, strict=True)]
+            for seed in range(num_seeds)
+        ]
+        return np.sqrt(np.mean(squares, axis=0))
+
+    def ours(num_samples, seed):
+        result = window.ours(num_samples, seed=seed).predict(image, window.network)
+        return result.mean, result.epistemic
+
+    loop = next(rivals.loop(window, USUAL))
+    of_loop = errors(lambda _: loop(image))
+    return {count: errors(lambda seed, count=count: ours(count, seed)) / of_loop for count in CANDIDATES}
+
+
+def samples_needed(errors):
+    """For the probability, and for both maps. The errors of no larger number may exceed the loop's."""
+    needed = []
+    for num_maps in (1, 2):
+        enough = itertools.takewhile(lambda count, n=num_maps: errors[count][:n].max() <= 1, reversed(CANDIDATES))
+        needed.append(min(enough, default=USUAL))
+    return needed
 
 
 def timed(function, image):
     # On a GPU every method gets half precision, which is how the bundles run.
     with torch.autocast("cuda", enabled=image.is_cuda):
-        seconds, megabytes = measure(function, image)
-    return seconds * getattr(function, "share", 1), megabytes
+        return measure(function, image)
 
 
-def fastest(method, workload, num_samples):
-    """Of its variants, tried on a corner of the image. A loop's best batch does not depend on its length."""
-    corner = workload.image[(..., *(slice(3 * size) for size in workload.roi_size))]
-    trials, repeats = (method(workload, 2), 2) if method is rivals.loop else (method(workload, num_samples), 1)
-    repeats = 3 if method in (rivals.plain, rivals.deterministic) else repeats
-    seconds = [min(timed(trial, corner)[0] for _ in range(repeats)) for trial in trials]
-    return list(method(workload, num_samples))[np.argmin(seconds)] if seconds else None
+def fastest(method, workload):
+    """Of its variants. On a CPU, the best batch does not depend on the number of samples."""
+    trials = list(method(workload, USUAL if workload.image.is_cuda else 2))
+    seconds = [min(timed(trial, workload.image)[0] for _ in range(1 + workload.image.is_cuda)) for trial in trials]
+    return list(method(workload, USUAL))[np.argmin(seconds)] if seconds else None
 
 
-def compare(name, workload, peers, num_samples, repeats):
-    """The median seconds and megabytes of each method."""
-
-    def ours(**options):
-        return lambda image: workload.ours(num_samples, **options)(image, workload.network)
-
-    methods = {"one pass": rivals.plain, "fastest pass": rivals.deterministic} | {it: rivals.PEERS[it] for it in peers}
-    runs = {method: fastest(variants, workload, num_samples) for method, variants in methods.items()}
-    runs |= {"exact": ours(), "adaptive": ours(tolerance=TOLERANCE) if name == "lesions" else None}
-    timed(runs["exact"], workload.image[(..., *map(slice, workload.roi_size))])
-    rounds = [{method: timed(run, workload.image) for method, run in runs.items() if run} for _ in range(repeats)]
-    print(name, rounds, file=sys.stderr, flush=True)
-    return {method: np.median([it[method] for it in rounds], axis=0) for method in rounds[0]}
+def compare(workload, counts, repeats):
+    """The median seconds and megabytes of each peer by its name, and of ours by its number of samples."""
+    runs = {name: run for name, method in rivals.PEERS.items() if (run := fastest(method, workload))}
+    runs |= {count: lambda image, count=count: workload.ours(count)(image, workload.network) for count in counts}
+    timed(runs[DEFAULT], workload.image[(..., *map(slice, workload.roi_size))])
+    rounds = [{method: timed(run, workload.image) for method, run in runs.items()} for _ in range(repeats)]
+    print(rounds, file=sys.stderr, flush=True)
+    return {method: np.median([one[method] for one in rounds], axis=0) for method in runs}
 
 
-def main():
+def column(errors, needed, costs):
+    cells = {name: "{:.3g} s, {:.0f} MB".format(*costs[name]) if name in costs else "" for name in rivals.PEERS}
+    cells[f"Ours, {DEFAULT} samples"] = "{:.3g} s, {:.0f} MB".format(*costs[DEFAULT])
+    for name, error in zip(MAPS, errors[DEFAULT], strict=True):
+        cells[f"Its error over the loop's: {name}"] = f"{error:.2f}"
+    peer = min(costs[name][0] for name in rivals.PEERS if name in costs)
+    for name, count in zip(("probability", "both maps"), needed, strict=True):
+        cells[f"Samples for equal error: {name}"] = count
+        cells[f"Fastest peer / ours: {name}"] = round(peer / costs[count][0], 2)
+        cells[f"The loop / ours: {name}"] = round(costs["loop"][0] / costs[count][0], 2)
+    return cells
+
+
+@torch.no_grad()
+def main(arguments=None):
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", nargs="?", help="the folder of the data sets; without it the images are noise")
-    parser.add_argument(
-        "--workloads", nargs="+", choices=WORKLOADS, default=[it for it in WORKLOADS if it != "lesions"]
-    )
-    parser.add_argument("--peers", nargs="+", choices=rivals.PEERS, default=list(rivals.PEERS))
-    parser.add_argument("--num_samples", type=int, default=20)
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument("--reference_samples", type=int, default=200)
+    parser.add_argument("--seeds", type=int, default=8)
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--device", default=monai_uq.default_device().type)
-    options, results = parser.parse_args(), {}
+    options, columns = parser.parse_args(arguments), {}
     with contextlib.redirect_stdout(sys.stderr):
         for name in options.workloads:
             workload = WORKLOADS[name](options.data, options.device)
-            results[name] = compare(name, workload, options.peers, options.num_samples, options.repeats)
-    methods = ["one pass", "fastest pass", *options.peers, "exact", "adaptive"]
-    rows = [
-        [method, *("{:.3g} s, {:.0f} MB".format(*it[method]) if method in it else "" for it in results.values())]
-        for method in methods
-    ]
-    peers = [min(it[peer][0] for peer in rivals.PEERS if peer in it) for it in results.values()]
-    gains = {
-        method: [
-            peer / it[method][0] if method in it else None for peer, it in zip(peers, results.values(), strict=True)
-        ]
-        for method in ("exact", "adaptive")
-    }
-    rows += [[f"fastest peer / {method}", *(f"{it:.2f}" if it else "" for it in row)] for method, row in gains.items()]
-    floors = (it["exact"][0] / it["fastest pass"][0] / options.num_samples for it in results.values())
-    print_table([options.device, *results], [*rows, ["exact / T fastest passes", *(f"{it:.2f}" for it in floors)]])
-    print(f"Exact sampling is {statistics.geometric_mean(gains['exact']):.2f} times as fast as the fastest peer.")
+            errors = relative_errors(workload, options.reference_samples, options.seeds)
+            print(name, errors, flush=True)
+            needed = samples_needed(errors)
+            columns[name] = column(errors, needed, compare(workload, {DEFAULT, *needed}, options.repeats))
+    rows = [[row, *(cells[row] for cells in columns.values())] for row in next(iter(columns.values()))]
+    means = [f"{statistics.geometric_mean(row[1:]):.2f}" if "/ ours" in row[0] else "" for row in rows]
+    print_table(
+        [options.device, *columns, "Geometric mean"], [[*row, mean] for row, mean in zip(rows, means, strict=True)]
+    )
 
 
 if __name__ == "__main__":

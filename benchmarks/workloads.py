@@ -1,4 +1,4 @@
-"""The networks, images and windows that the benchmarks of speed and memory share."""
+"""The networks, images and windows that the benchmarks of speed share."""
 
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -16,12 +16,13 @@ LESION_WEIGHTS = Path(__file__).resolve().parent / "weights" / "ms_lesions.pt"
 
 @dataclass
 class Workload:
-    """``batch_sizes`` are the numbers of windows a pass that are worth a try."""
+    """``batch_sizes`` are the numbers of windows a pass that are worth a try. Errors need ``error_size``."""
 
     network: torch.nn.Module
     image: torch.Tensor
     roi_size: tuple
-    batch_sizes: tuple = (1, 2, 4)
+    error_size: tuple
+    batch_sizes: tuple
     activation: str = "softmax"
     overlap: float = 0.25
 
@@ -46,7 +47,7 @@ def open_bundle(name, *configs, **options):
 def hippocampus(data, device):
     part = open_bundle("hippocampus_uq", dataset_dir=data and f"{data}/Task04_Hippocampus", device=device)
     image = part("dataset")[0]["image"].as_tensor() if data else torch.randn(1, 36, 50, 36)
-    return Workload(part("network").eval(), image[None].to(device), part("windows").roi_size, (1,))
+    return Workload(part("network").eval(), image[None].to(device), part("windows").roi_size, (24, 32, 24), (1,))
 
 
 def lesion_bundle(data, patient="patient26", **options):
@@ -62,6 +63,7 @@ def lesions(data, device, patient="patient26"):
         part("network").eval(),
         image[None].to(device),
         part("windows").roi_size,
+        (16,) * 3,
         sizes,
         "sigmoid",
         part("windows").overlap,
@@ -71,38 +73,27 @@ def lesions(data, device, patient="patient26"):
 def lesion_block(data, device):
     """The middle of the case, small enough to repeat every method on."""
     whole = lesions(data, device)
-    return replace(whole, image=CenterSpatialCrop(64)(whole.image[0]).as_tensor()[None].contiguous())
+    side = 40 if device == "cpu" else 64
+    return replace(whole, image=CenterSpatialCrop(side)(whole.image[0]).as_tensor()[None].contiguous())
 
 
-def stock(build, side):
-    """An untrained network on four windows."""
+def stock(build, side, error_side):
+    """An untrained network on two windows or, on a GPU, on eight of 96 voxels a side."""
 
     def workload(data, device):
         torch.manual_seed(0)
-        image = torch.randn(1, 1, side * 7 // 4, side * 7 // 4, side, device=device)
-        return Workload(build().to(device).eval(), image, (side,) * 3)
+        window = side if device == "cpu" else 96
+        shape = (window * 7 // 4, window, window) if device == "cpu" else (window * 7 // 4,) * 3
+        image, sizes = torch.randn(1, 1, *shape, device=device), (1, 2) if device == "cpu" else (1, 4, 8)
+        return Workload(build().to(device).eval(), image, (window,) * 3, (error_side,) * 3, sizes)
 
     return workload
-
-
-def many_classes(shape, num_classes, device="cpu"):
-    """A network so small that the maps take all the memory."""
-    torch.manual_seed(0)
-    layers = (
-        torch.nn.Conv3d(1, 4, 3, padding=1),
-        torch.nn.ReLU(),
-        torch.nn.Dropout(0.1),
-        torch.nn.Conv3d(4, num_classes, 1),
-    )
-    image = torch.randn(1, 1, *shape, device=device)
-    return Workload(torch.nn.Sequential(*layers).to(device).eval(), image, (64, 64, 60), overlap=0.0)
 
 
 WORKLOADS = {
     "hippocampus": hippocampus,
     "lesion_block": lesion_block,
-    "lesions": lesions,
-    "UNet": stock(lambda: UNet(3, 1, 2, (16, 32, 64, 128, 256), (2, 2, 2, 2), num_res_units=2, dropout=0.1), 64),
-    "SegResNet": stock(lambda: SegResNet(dropout_prob=0.2), 64),
-    "DynUNet": stock(lambda: DynUNet(3, 1, 2, [3] * 4, [1, 2, 2, 2], [2] * 3, [16, 32, 64, 128], dropout=0.1), 48),
+    "UNet": stock(lambda: UNet(3, 1, 2, (16, 32, 64, 128, 256), (2, 2, 2, 2), num_res_units=2, dropout=0.1), 64, 32),
+    "SegResNet": stock(lambda: SegResNet(dropout_prob=0.2), 48, 16),
+    "DynUNet": stock(lambda: DynUNet(3, 1, 2, [3] * 4, [1, 2, 2, 2], [2] * 3, [16, 32, 64, 128], dropout=0.1), 40, 16),
 }

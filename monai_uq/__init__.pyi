@@ -106,6 +106,8 @@ from .studies.study import study as study
 from .training.ensembles import load_ensemble as load_ensemble
 from .training.ensembles import read_ensemble_spec as read_ensemble_spec
 from .training.label_survey import survey_labels as survey_labels
+from .training.machine import default_workers as default_workers
+from .training.machine import fitting_cache_rate as fitting_cache_rate
 from .training.patches import LesionPatchDataset as LesionPatchDataset
 from .training.phantoms import data_or_phantoms as data_or_phantoms
 from .training.phantoms import write_heart_phantoms as write_heart_phantoms

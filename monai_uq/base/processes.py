@@ -38,7 +38,9 @@ def join_processes(device: torch.device | str) -> None:
                 "Lower --nproc_per_node, choose GPUs with CUDA_VISIBLE_DEVICES, or pass --device cpu."
             )
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
-    dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=_PATIENCE)
+    # Windows has no NCCL.
+    has_nccl = device.type == "cuda" and dist.is_nccl_available()
+    dist.init_process_group("nccl" if has_nccl else "gloo", timeout=_PATIENCE)
 
 
 def join_processes_on(device: torch.device | str | None) -> None:

@@ -3,9 +3,11 @@
 import sys
 from types import TracebackType
 
+import torch
 from monai.utils import set_determinism
 
 from monai_uq.base.errors import InputError, find_input_error
+from monai_uq.base.settings import is_on
 from monai_uq.engines.overrides import check_overrides, keep_paths_as_given
 from monai_uq.models.catalogue import bundle_path, list_bundles
 from monai_uq.upstream.launch import find_config_folder, find_launch
@@ -29,10 +31,15 @@ def find_bundle_root(name: str) -> str:
     )
 
 
-def initialize_run(seed: int | None) -> None:
-    """Seed the process, report misspelt overrides, and let an :class:`InputError` end it with its message alone."""
+def initialize_run(seed: int | None, deterministic: bool = True) -> None:
+    """Seed the process, report misspelt overrides, and let an :class:`InputError` end it with its message alone.
+
+    Unless it is ``deterministic``, a GPU takes its fastest kernels, whose rounding differs from run to run.
+    """
     sys.excepthook = _show_input_error
     set_determinism(seed)
+    if not is_on(deterministic):
+        torch.backends.cudnn.deterministic, torch.backends.cudnn.benchmark = False, True
     launch = find_launch()
     if launch:
         keep_paths_as_given(launch)

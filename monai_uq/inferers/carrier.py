@@ -27,11 +27,12 @@ def with_meta_of(inputs: torch.Tensor, output: torch.Tensor) -> MetaTensor:
     return MetaTensor(output).copy_meta_from(source)
 
 
-def carried_to_cpu(prediction: MetaTensor) -> MetaTensor:
-    """The prediction and the maps that it carries."""
+def carried_to_cpu(prediction: Any) -> Any:
+    """An inferer's output, with any maps that it carries."""
+    if isinstance(prediction, dict):
+        return {name: part.cpu() if torch.is_tensor(part) else part for name, part in prediction.items()}
     moved = MetaTensor(prediction.as_tensor().cpu()).copy_meta_from(prediction)
-    carried = moved.meta[RESULT_KEY]
-    moved.meta[RESULT_KEY] = {name: part.cpu() if torch.is_tensor(part) else part for name, part in carried.items()}
+    moved.meta[RESULT_KEY] = carried_to_cpu(moved.meta[RESULT_KEY])
     return moved
 
 

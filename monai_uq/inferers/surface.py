@@ -50,10 +50,10 @@ class SurfaceInferer(Inferer):
     def _sample(self, inputs: torch.Tensor, network: nn.Module, seed: int | None) -> list[VertexGaussian]:
         head = find_surface_head(network)
         with private_random_state([network], seed), (dropout_on if self.num_samples > 1 else evaluating)([network]):
-            outputs = [network(inputs) for _ in range(self.num_samples)]
-        if not all(output.isfinite().all() for output in outputs):
+            outputs = torch.stack([network(inputs) for _ in range(self.num_samples)])
+        if not outputs.isfinite().all():
             raise SamplingError("The network's output is not finite. Check the image's intensities and the weights.")
-        if len(outputs) > 1 and all(torch.equal(output, outputs[0]) for output in outputs):
+        if len(outputs) > 1 and (outputs == outputs[0]).all():
             raise SamplingError(
                 f"All {len(outputs)} samples are identical: no dropout reaches the surface head. "
                 "Train with dropout, or pass num_samples=1: an epistemic part then needs a list of networks."

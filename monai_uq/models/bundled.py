@@ -1,6 +1,7 @@
 """The models of our own bundles, whose weights say what they were trained for."""
 
 from collections.abc import Callable, Hashable, Mapping
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import cached_property
 from os import PathLike as OsPathLike
@@ -23,6 +24,7 @@ from monai_uq.cases.study_columns import with_study_columns
 from monai_uq.inferers.network_state import as_members
 from monai_uq.models.model import Assignment, Scan
 from monai_uq.models.pipeline import NetworkModel
+from monai_uq.models.precision import full_precision
 from monai_uq.networks.surface_heads import find_surface_head
 from monai_uq.prediction.confidence import Measuring
 from monai_uq.prediction.final_label import FinalLabel
@@ -67,6 +69,10 @@ class BundledModel(NetworkModel):
         self.calibration = Calibration.of_weights(spec.calibration)
         # The lesion bundle cross-validates, and keeps no cases aside.
         self.calibration_section = "test" if spec.bundle == LESIONS else "calibration"
+
+    def predict(self, scan: Scan) -> Prediction:
+        with nullcontext() if self.mixed_precision else full_precision():
+            return super().predict(scan)
 
     def find(self, images: Images) -> list[Case]:
         """The cases to predict."""

@@ -92,10 +92,12 @@ class NetworkModel(Model):
             result = self._infer(partial(self.inferer.predict_top_classes, num_classes=self.num_classes), image)
             return self._prediction_of_top_classes(scan, result)
         output = decollate_batch(self._infer(self.inferer, image), detach=True)[0]
-        try:
-            return self.prediction_of(scan | {"pred": output})
-        except torch.OutOfMemoryError:
-            logger.warning("The GPU's memory ran out, so the label is made on the CPU.")
+        # What follows needs double precision, which Apple's GPUs lack.
+        if self.device.type in ("cpu", "cuda"):
+            try:
+                return self.prediction_of(scan | {"pred": output})
+            except torch.OutOfMemoryError:
+                logger.warning("The GPU's memory ran out, so the label is made on the CPU.")
         return self.prediction_of(scan | {"pred": carried_to_cpu(output)})
 
     def _infer(self, inferer: Any, image: MetaTensor) -> Any:

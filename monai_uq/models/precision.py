@@ -1,6 +1,7 @@
-"""Mixed precision for the layers that can bear it."""
+"""Mixed precision for the layers that can bear it, and full precision for those who ask."""
 
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -10,6 +11,16 @@ from torch import nn
 from monai_uq.inferers.network_state import as_members, modules_of
 from monai_uq.networks.dropout_unet import DropoutUNet
 from monai_uq.networks.surface_heads import SurfaceHead
+
+
+@contextmanager
+def full_precision() -> Iterator[None]:
+    """Left alone, a GPU rounds the inputs of float32 convolutions to the 10 bits of TF32."""
+    before, torch.backends.cudnn.allow_tf32 = torch.backends.cudnn.allow_tf32, False
+    try:
+        yield
+    finally:
+        torch.backends.cudnn.allow_tf32 = before
 
 
 class MixedPrecisionInferer(Inferer):

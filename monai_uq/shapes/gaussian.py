@@ -64,10 +64,14 @@ class VertexGaussian:
     def log_prob(self, vertices: torch.Tensor) -> torch.Tensor:
         """Exact log density (B,) of whole shapes (B, V, D), at a cost linear in V."""
         # The Woodbury identity subtracts two large terms when the noise is small.
-        mean, factor, noise = self.mean.double(), self.factor.double(), self.noise.double()
+        # Apple's GPUs lack double precision.
+        device = "cpu" if self.mean.is_mps else self.mean.device
+        mean, factor, noise, points = (
+            part.to(device).double() for part in (self.mean, self.factor, self.noise, vertices)
+        )
         diagonal = noise[..., None].expand_as(mean).flatten(1)
         normal = LowRankMultivariateNormal(mean.flatten(1), factor.flatten(1, 2), diagonal, validate_args=False)
-        return normal.log_prob(vertices.double().flatten(1)).to(self.mean.dtype)
+        return normal.log_prob(points.flatten(1)).to(self.mean.dtype).to(self.mean.device)
 
     def sample(self, num_samples: int, seed: int | None = None, with_noise: bool = False) -> torch.Tensor:
         """Coherent shapes (num_samples, B, V, D). The vertices' own noise makes them jagged, so it is optional."""

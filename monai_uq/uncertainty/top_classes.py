@@ -46,9 +46,9 @@ class TopClasses:
         return slots[:, -1:].repeat(1, self.num_classes).scatter_(1, self.classes[voxels].long(), slots[:, :-1])
 
     def probability_of(self, class_index: int, voxels: torch.Tensor) -> torch.Tensor:
-        """(n,), and 0 where the class is not kept."""
-        is_it = self.classes[voxels] == class_index
-        return (self.log_probabilities[voxels, :-1].float().exp() * is_it).sum(dim=1)
+        """Of some voxels (n,)."""
+        slots = self.log_probabilities[voxels].float()
+        return slots[:, :-1].where(self.classes[voxels] == class_index, slots[:, -1:]).amax(dim=1).exp()
 
     def total_variance(self, temperature: float = 1) -> torch.Tensor:
         """(N,), summed over the classes: the chance that two draws of a voxel's class differ."""

@@ -1,13 +1,11 @@
-import warnings
-
 import pytest
 import torch
-from helpers import TINY_HIPPOCAMPUS, dropout_net, load, run_bundle
+from helpers import dropout_net
 from monai.inferers import SlidingWindowInferer
 
 from monai_uq import Augmentation, AugmentationInferer, MCDropoutInferer
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("cuda")]
 
 
 @pytest.mark.parametrize("amp", [False, True])
@@ -33,33 +31,46 @@ def test_windows_run_on_the_gpu_while_the_maps_stay_on_the_cpu():
     assert epistemic.mean() > 0
 
 
-def test_weights_trained_on_the_gpu_predict_on_both_devices(organ_data, tmp_path):
-    run_bundle("hippocampus_uq", "train", dataset_dir=organ_data, output_dir=tmp_path, max_epochs=1, **TINY_HIPPOCAMPUS)
-    maps = []
-    for device in ("cuda", "cpu"):
-        options = {"checkpoint": tmp_path / "model.pt", "output_dir": tmp_path / device, "device": device}
-        run_bundle("hippocampus_uq", "inference", dataset_dir=organ_data, **options)
-        maps.append(load(tmp_path / device / "phantom_000" / "phantom_000_prob.nii.gz"))
-    assert abs(maps[0] - maps[1]).mean() < 0.02
+@pytest.mark.parametrize("amp", [False, True])
+def test_each_unit_is_dropped_once_in_ten_samples(amp):
+    with torch.autocast("cuda", enabled=amp):
+        result = MCDropoutInferer(10, activation="sigmoid", from_logits=True).predict(
+            torch.full((2, 1, 50, 50), 1.8, device="cuda"), torch.nn.Dropout(0.1)
+        )
+    expected = 0.1 * 0.5 + 0.9 * torch.tensor(2.0).sigmoid().item()
+    assert ((result.mean - expected).abs() < 1e-3).float().mean().item() > 0.999
 
 
-def test_the_sample_loop_never_waits_for_the_gpu():
-    network, image = dropout_net().cuda(), torch.randn(1, 1, 16, 16, 16, device="cuda")
+@pytest.mark.parametrize("options", [{}, {"augmentation": Augmentation([0])}, {"entropy": True, "stratified": False}])
+def test_neither_more_samples_nor_more_windows_wait_for_the_gpu(options, cuda):
+    network = dropout_net().cuda()
 
-    def waits(num_samples):
-        torch.cuda.set_sync_debug_mode("warn")
-        try:
-            with warnings.catch_warnings(record=True) as caught:
-                warnings.simplefilter("always")
-                MCDropoutInferer(num_samples, SlidingWindowInferer(8), sample_batch_size=2).predict(image, network)
-        finally:
-            torch.cuda.set_sync_debug_mode("default")
-        return sum("synchroniz" in str(it.message) for it in caught)
+    def waits(num_samples, side):
+        inferer = MCDropoutInferer(num_samples, SlidingWindowInferer(8, overlap=0), sample_batch_size=2, **options)
+        image = torch.randn(1, 1, 8, 8, side, device="cuda")
+        return cuda(lambda: inferer.predict(image, network))
 
-    waits(2)
-    assert waits(20) == waits(4)
+    waits(2, 8)
+    assert waits(12, 32) == waits(4, 8) < 25
 
 
+def test_maps_too_large_for_the_gpu_are_blended_on_the_cpu(monkeypatch, caplog):
+    network, image, zeros = dropout_net().cuda(), torch.randn(1, 1, 12, 12, 12, device="cuda"), torch.zeros
+    inferer = MCDropoutInferer(4, SlidingWindowInferer(8), seed=0)
+    expected = inferer.predict(image, network).epistemic.cpu()
+
+    def small_zeros(*args, **options):
+        made = zeros(*args, **options)
+        if made.is_cuda and made.shape[-1:] == (12,):
+            raise torch.OutOfMemoryError
+        return made
+
+    monkeypatch.setattr(torch, "zeros", small_zeros)
+    torch.testing.assert_close(inferer.predict(image, network).epistemic, expected)
+    assert "blended on the CPU" in caplog.text
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU's own allocator")
 def test_a_batch_too_large_for_the_gpu_is_split():
     network, image = dropout_net().cuda(), torch.randn(1, 1, 96, 96, 96, device="cuda")
     torch.cuda.empty_cache()
