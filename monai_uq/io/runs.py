@@ -14,7 +14,9 @@ from monai.data import MetaTensor
 
 from monai_uq.base.errors import InputError
 from monai_uq.io.images import describe_grid, onto_grid, read_image, same_grid
-from monai_uq.io.labels import in_frame_of, read_label
+from monai_uq.io.labels import read_label
+from monai_uq.io.placing import in_frame_of
+from monai_uq.io.segments import as_label_values, read_segments, segment_names
 from monai_uq.io.tables import write_json
 from monai_uq.uncertainty.result import VarianceOf
 
@@ -74,6 +76,8 @@ class CaseMaps:
     def read_truth(self, grid: MetaTensor) -> np.ndarray:
         """The true labels (X, Y, Z) on the grid of another volume."""
         truth: Any = self.truth
+        if not isinstance(truth, MetaTensor) and segment_names(truth):
+            return as_label_values(read_segments(truth, self.label_names or {}, grid, strict=False), grid.shape[1:])
         stored = load_volume(truth) if isinstance(truth, MetaTensor) else read_label(truth, self.label_names)
         placed = in_frame_of(stored, grid)
         return onto_grid(stored if placed is None else placed, grid, "nearest")[0].round().int().numpy()

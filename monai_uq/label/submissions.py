@@ -12,7 +12,8 @@ from nibabel.affines import apply_affine
 from monai_uq.base.errors import InputError
 from monai_uq.io.images import describe_grid, read_image
 from monai_uq.io.input_grid import input_grid
-from monai_uq.io.labels import in_frame_of, segment_names
+from monai_uq.io.placing import in_frame_of
+from monai_uq.io.segments import segment_names
 from monai_uq.label.bands import BANDS
 from monai_uq.label.files import holds_bands
 from monai_uq.label.served import ServedBundle

@@ -8,14 +8,17 @@ from dataclasses import dataclass
 from itertools import combinations
 
 import numpy as np
+from monai.utils import ensure_tuple
 from scipy import ndimage
 
 from monai_uq.base.errors import InputError
 from monai_uq.cases.case import Case
 from monai_uq.cases.raters import one_per_rater
 from monai_uq.cases.sides import names_a_side
-from monai_uq.io.labels import read_label
+from monai_uq.io.labels import read_label, read_label_on
 from monai_uq.io.pictures import WHITE, is_picture
+from monai_uq.io.placing import blank_like
+from monai_uq.io.segments import segment_names
 
 logger = logging.getLogger(__name__)
 
@@ -70,7 +73,10 @@ def _places_from_left_to_right(
     case: Case, labels: Mapping[int, str], orientation: str | None
 ) -> dict[int, tuple[float, float]]:
     """For each label value: its mean in mm to the right of the image's middle, and its standard deviation."""
-    label = read_label(case["label"], labels, orientation)
+    if segment_names(case["label"]):
+        label = read_label_on([blank_like(ensure_tuple(case["image"])[0])], case["label"], labels)
+    else:
+        label = read_label(case["label"], labels, orientation)
     values, steps = label.numpy()[0].round().astype(np.int32), label.affine[0, :3].numpy()
     structures, places = [value for value in labels if int(value)], {}
     if len(structures) == 1 and is_picture(case["label"]):

@@ -17,15 +17,16 @@ from scipy.linalg import polar
 from monai_uq.base.errors import InputError
 from monai_uq.io.images import (
     join_channels,
-    onto_grid,
     open_image,
     oriented_affine,
     parse_orientation,
     ras_axes,
     read_image,
 )
-from monai_uq.io.labels import as_classes, in_frame_of, misses_its_image, read_label
+from monai_uq.io.labels import as_classes, read_label_on
 from monai_uq.io.limits import check_resampling, check_spacing, check_voxel_count
+from monai_uq.io.segments import segment_names
+from monai_uq.prediction.surface import shell_names
 
 # As JSON, which survives collation.
 LABEL_NAMES_KEY = "label_names"
@@ -35,16 +36,18 @@ class LoadCased(Transform):
     """Load "image" as float32 (C, X, Y, Z) and, if the case has one, "label" as class indices (1, X, Y, Z).
 
     "image" is one file or DICOM series, or one a sequence. Sequences are resampled onto the first one's grid.
-    The label must lie on the grid of one of them, with its axes in any order and direction. A "phase" picks one
+    So is the label, which may be cropped, or be a DICOM Segmentation or RT Structure Set. A "phase" picks one
     volume of a 4D image, and a "fault", which a search for cases noted, is raised here.
 
     Args:
         channels: names of the C channels that the network takes.
         label_values: the values that a label may hold. The ``k``-th smallest becomes class ``k``. Given each with its
-            name, the segments of a ``.seg.nrrd`` are matched by name.
+            name, the segments of a ``.seg.nrrd`` or a DICOM file are matched by name.
         spacing: voxel size in mm, along right, anterior and superior, to which a later step resamples. An image
             for which that is absurd is then refused before it is read, and all formats resample to one grid.
         orientation: towards where the axes run in files that do not say, such as "LAS". With None they are refused.
+        structures: of a surface model, as in ``StructureMasksd``. A label may then have a segment for each, named as
+            the model names it.
     """
 
     def __init__(
@@ -53,12 +56,14 @@ class LoadCased(Transform):
         label_values: Iterable[int] = (0, 1),
         spacing: Sequence[float] | float | None = None,
         orientation: str | None = None,
+        structures: Mapping[str, Sequence[int]] | None = None,
     ) -> None:
         self.spacing = None if spacing is None else np.array(ensure_tuple_rep(spacing, 3), dtype=float)
         self.channels = list(channels)
         self.label_values = sorted(map(int, label_values))
         self.label_names = dict(label_values) if isinstance(label_values, Mapping) else None
         self.orientation = orientation
+        self._shell_names = shell_names(structures or {}, self.label_names or {})
         if orientation is not None:
             parse_orientation(orientation)
 
@@ -111,14 +116,12 @@ class LoadCased(Transform):
         return not np.allclose(spacing, target, atol=AFFINE_TOL)
 
     def _load_label(self, path: PathLike, sequences: Sequence[MetaTensor]) -> MetaTensor:
-        stored, reference = read_label(path, self.label_names, self.orientation), sequences[0]
-        placed = (in_frame_of(stored, sequence) for sequence in sequences)
-        label = next((candidate for candidate in placed if candidate is not None), None)
-        if label is None:
-            raise misses_its_image(stored, reference)
-        classes = MetaTensor(as_classes(label.as_tensor(), self.label_values, path).float(), meta=label.meta)
-        meta = {**reference.meta, "filename_or_obj": str(path), LABEL_NAMES_KEY: json.dumps(self.label_names)}
-        return MetaTensor(onto_grid(classes, reference, "nearest").round().to(torch.int16), meta=meta)
+        names = self.label_names
+        if self._shell_names and set(self._shell_names.values()) == set(segment_names(path).values()):
+            names = self._shell_names
+        label = read_label_on(sequences, path, names, self.orientation)
+        meta = label.meta | {LABEL_NAMES_KEY: json.dumps(self.label_names)}
+        return MetaTensor(as_classes(label.as_tensor(), self.label_values, path), meta=meta)
 
 
 def _without_ties(affine: torch.Tensor) -> torch.Tensor:

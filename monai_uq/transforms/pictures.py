@@ -11,9 +11,10 @@ from monai.utils import ensure_tuple
 
 from monai_uq.base.errors import InputError
 from monai_uq.io.images import read_image
-from monai_uq.io.labels import as_classes, in_frame_of, misses_its_image, read_label
+from monai_uq.io.labels import as_classes, misses_its_image, read_label, read_label_on
 from monai_uq.io.pictures import WHITE, is_picture
 from monai_uq.io.planes import read_plane
+from monai_uq.io.segments import segment_names
 
 
 class LoadPictured(Transform):
@@ -50,13 +51,13 @@ class LoadPictured(Transform):
         return case
 
     def _classes(self, path: PathLike, image_path: PathLike) -> torch.Tensor:
-        stored, image = read_label(path, self.labels), read_image(image_path)
-        if is_picture(path) or is_picture(image_path):
-            label = stored if stored.shape[1:] == image.shape[1:] else None
+        image = read_image(image_path)
+        if segment_names(path) or not (is_picture(path) or is_picture(image_path)):
+            label = read_label_on([image], path, self.labels)
         else:
-            label = in_frame_of(stored, image)
-        if label is None:
-            raise misses_its_image(stored, image)
+            label = read_label(path)
+        if label.shape[1:] != image.shape[1:]:
+            raise misses_its_image(label, image)
         values, structures = label.as_tensor()[..., 0], [value for value in self.labels if value]
         if len(structures) == 1 and is_picture(path):
             values = values.where(values != WHITE, structures[0])

@@ -32,7 +32,8 @@ def build_preprocessing(spec: ModelSpec, orientation: str | None = None, last_st
         steps = [StructureMasksd(settings["structures"], spec.labels), *_organ_steps([spacing] * 3)]
     else:
         steps = _lesion_steps(settings) if "variance_head" in settings else _organ_steps(spacing)
-    return Compose([LoadCased(spec.channels, spec.labels, spacing, orientation), *steps, *filter(None, [last_step])])
+    load = LoadCased(spec.channels, spec.labels, spacing, orientation, settings.get("structures"))
+    return Compose([load, *steps, *filter(None, [last_step])])
 
 
 def _organ_steps(spacing: list[float]) -> list[Callable]:

@@ -11,7 +11,7 @@ from typing import Any
 from monai_uq.base.errors import InputError
 from monai_uq.base.files import checksum
 from monai_uq.cases.case import Case
-from monai_uq.io.dicom_files import is_dicom_file
+from monai_uq.io.dicom_files import is_dicom_file, series_files
 from monai_uq.io.receipts import Receipt
 from monai_uq.io.writer import is_input
 from monai_uq.workflow.record import RunRecord, plain_json
@@ -156,7 +156,9 @@ def _digest(content: Any) -> str | None:
 def _describe_input(path: Path) -> Any:
     if path.is_dir():
         return [(file, checksum(file)) for file in sorted(path.rglob("*")) if file.is_file()]
-    has_more = path.suffix.lower() in _DETACHED_HEADERS or is_dicom_file(path)
-    beside = sorted(path.parent.iterdir()) if has_more else []
+    if path.suffix.lower() in _DETACHED_HEADERS:
+        beside = sorted(path.parent.iterdir())
+    else:
+        beside = series_files(path) if is_dicom_file(path) else []
     stamps = [(file, file.stat().st_size, file.stat().st_mtime_ns) for file in beside if file.is_file()]
     return path, checksum(path), stamps
