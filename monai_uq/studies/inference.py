@@ -25,13 +25,14 @@ class Estimate:
         influence: (patients of the whole study,) whose squares add up to its variance.
         strata: masks of those patients, each with the degrees of freedom of its part of the variance.
         residual_variance: of a patient's true size around what the model predicts of it.
+        true_variance: of the patients' true sizes.
     """
 
     mean: float
     influence: np.ndarray
     strata: Sequence[tuple[np.ndarray, int]]
-    power: float = np.nan
     residual_variance: float = np.nan
+    true_variance: float = np.nan
 
     def __sub__(self, other: "Estimate") -> "Estimate":
         """A patient may be in both, as at two visits."""
@@ -65,8 +66,9 @@ class Estimate:
         """The interval's width to expect with 0, 1, 2 and more further labelled patients, until all are."""
         now, total = self.strata[0][0].sum(), sum(patients.sum() for patients, _ in self.strata)
         counts = np.arange(now, total + 1)
-        of_labels = self.residual_variance * (1 / counts - 1 / total)
-        of_patients = max(self.error**2 - of_labels[0], 0)
+        # The last factor is what the tuning and the jackknife add.
+        of_labels = self.residual_variance * (1 / counts - 1 / total) * (1 + 2 / counts)
+        of_patients = self.true_variance / total
         freedom = _satterthwaite([of_labels, of_patients], [counts - 2, total - 1])
         widths = 2 * stats.t.ppf((1 + LEVEL) / 2, freedom) * np.sqrt(of_labels + of_patients)
         return np.concatenate([np.diff(self.interval), widths[1:]])
@@ -102,10 +104,17 @@ def estimate_mean(
     else:
         influence[members] = np.nan
     freedom = int(labelled.sum()) - 1 - int(is_tuned)
-    residuals = (sums[4] - used * sums[3])[labelled] / sums[2][labelled]
-    residual_variance = np.sum((residuals - residuals.mean()) ** 2) / max(freedom, 1)
     strata = [(labelled, freedom), (members & ~labelled, int(count) - 1)]
-    return Estimate(float(centre + mean), influence, strata, float(used), float(residual_variance))
+    return Estimate(float(centre + mean), influence, strata, *_variances(sums, used, max(freedom, 1)))
+
+
+def _variances(sums: np.ndarray, power: float, freedom: int) -> tuple[float, float]:
+    """Those of an :class:`Estimate`, from each patient's weighted sums."""
+    x, y = sums[3:5, sums[2] > 0] / sums[2, sums[2] > 0]
+    residuals = y - y.mean() - power * (x - x.mean())
+    of_model = power**2 * sums[1, sums[0] > 0].var() + 2 * power * np.mean(x * residuals)
+    residual_variance = float(np.sum(residuals**2) / freedom)
+    return residual_variance, max(float(of_model) + residual_variance, 0)
 
 
 def _from_sums(sums: np.ndarray, power: float | None) -> tuple[np.ndarray, np.ndarray]:

@@ -18,12 +18,11 @@ _COLUMNS = ("case", "run", "minus", "dice", "structure", "changed_voxels", "volu
 def outline_changes(compared: ComparableRuns) -> pd.DataFrame:
     """The rows of ``outlines.csv``, most changed first. Each has its case's structure with the lowest Dice."""
     rows = [
-        {"case": case, "run": run, "minus": other} | _change(compared, case, run, other)
+        {"case": case, "run": run, "minus": other, "structure": "", "reason": ""} | _change(compared, case, run, other)
         for other, run in combinations(compared.runs, 2)
         for case in compared.cases
     ]
-    table = pd.DataFrame(rows, columns=_COLUMNS).fillna({"structure": "", "reason": ""})
-    return table.sort_values(["dice", "case"], ignore_index=True)
+    return pd.DataFrame(rows, columns=_COLUMNS).sort_values(["dice", "case"], ignore_index=True)
 
 
 def _change(compared: ComparableRuns, case: str, *names: str) -> dict[str, Any]:
