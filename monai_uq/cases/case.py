@@ -40,7 +40,7 @@ def existing_source(dataset_dir: PathLike | None) -> Path:
     source = Path(str(dataset_dir)).expanduser()
     if not source.exists():
         raise InputError(f"{source}: no such folder or file. Check the path of the data.")
-    return source.parent if source.name == "dataset.json" else source
+    return source.parent if source.name.lower() == "dataset.json" else source
 
 
 def folded(name: str) -> str:

@@ -137,7 +137,7 @@ class _Table:
     def cells(self, heading: str) -> list[str]:
         count = self.headings.count(heading)
         if count != 1:
-            found = ", ".join(filter(None, self.headings))
+            found = ", ".join(filter(None, self.titles))
             raise InputError(f"{self.path}: needs one column {heading!r}, but has {count} among: {found}. {_FIX}")
         index = self.headings.index(heading)
         for line, row in self.rows.items():
@@ -195,7 +195,14 @@ class _Table:
                     headings[index] = role
                 elif headings[index] == role:
                     headings[index] = "case" if role == "image" and "case" not in headings else ""
-        return replace(self, headings=headings)
+        titles = list(self.titles)
+        for role in ("patient", "case"):
+            columns = [index for index, heading in enumerate(headings) if heading == role]
+            ids = [index for index in columns if re.search(r"(id|mrn)\W*$", titles[index], re.IGNORECASE)]
+            # An ID is surer than a name, and the name then stays out of the tables.
+            for index in {*columns} - {*ids} if len(ids) == 1 else ():
+                headings[index] = titles[index] = ""
+        return replace(self, titles=titles, headings=headings)
 
     def names_labels(self, column: int) -> bool:
         """A label may also be a folder of masks. Words such as "benign" are none."""

@@ -10,7 +10,7 @@ from scipy.cluster.hierarchy import DisjointSet
 
 from monai_uq.base.errors import InputError
 from monai_uq.cases.case import Case
-from monai_uq.cases.names import DECATHLON_HIPPOCAMPUS, LIDC_NODULE, PHASE, patient_in  # noqa: F401
+from monai_uq.cases.names import patient_in
 from monai_uq.io.dicom_files import series_at
 from monai_uq.io.fingerprints import fingerprint
 from monai_uq.io.images import has_image_ending, read_image

@@ -48,12 +48,11 @@ class Pairs:
             return np.array([frame.reindex(index=cases, columns=labels).to_numpy(float) for cases in (first, second)])
 
         sizes, true_sizes = at_both(run.sizes), at_both(run.true_sizes)
-        # A calibrated run withholds the intervals of such a scan.
-        is_void = at_both(~run.has_interval.where(run.numbers("familiarity").notna(), True, axis=0)).any(axis=0)
+        is_void = run.is_void[first].to_numpy() | run.is_void[second].to_numpy()
         scans = run.numbers("report_id")
         # Trial data may be a scan or two under many names.
         is_copy = (scans[first].to_numpy() == scans[second].to_numpy()) & (scans.nunique() > 2)
-        faults = [~(sizes > 0).all(axis=0), is_void, np.broadcast_to(is_copy[:, None], is_void.shape)]
+        faults = np.broadcast_arrays(~(sizes > 0).all(axis=0), is_void[:, None], is_copy[:, None])
         objection = np.array(["", _NOT_FOUND, _UNFAMILIAR, _SAME_SCAN], dtype=object)[np.select(faults, [1, 2, 3])]
         patients = run.patients[first].to_numpy()
         return cls(first, second, patients, sizes[0], sizes[1], true_sizes[1] - true_sizes[0], objection)

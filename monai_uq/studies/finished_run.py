@@ -75,6 +75,11 @@ class FinishedRun:
     def patients(self) -> pd.Series:
         return self.cases["patient"]
 
+    @property
+    def is_void(self) -> pd.Series:
+        """Whether a scan is unfamiliar or its prediction has failed. A calibrated run then withholds all intervals."""
+        return self.numbers("familiarity").notna() & ~self.has_interval.any(axis=1)
+
     def numbers(self, column: str) -> pd.Series:
         """Of ``cases.csv``. NaN if it has no such column."""
         return as_numbers(self.cases, column, self.folder / "cases.csv")

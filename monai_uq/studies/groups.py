@@ -17,6 +17,7 @@ from monai_uq.studies.significance import holm
 CORRECTED, UNCORRECTED = "corrected", "uncorrected"
 NOT_RANDOM = "The labelled cases are no random sample: their confidence differs from the others'."
 ALL = "all"
+_SKEWED = "The sizes are very skewed for so few labels, so the interval may hold less often than 95%."
 _MAX_GROUPS = 30
 _NOT_RANDOM_BELOW = 0.001
 _ESTIMATE = ("structure", "n", "n_labelled", "mean", "low", "high", "unit", "method")
@@ -30,6 +31,7 @@ class GroupMean:
         members: a mask of the study's patients.
         labelled: likewise.
         corrected: None if the labels do not allow it, and then ``reason`` says why.
+        reason: otherwise, any doubt about it.
     """
 
     group: str
@@ -88,6 +90,8 @@ def group_means(
             corrected = None if reason else estimate_mean(x, y, own, len(known))
             uncorrected = estimate_mean(x, x, own, len(known))
             masks = [np.bincount(chosen, minlength=len(known)) > 0 for chosen in (own, own[has_label])]
+            if corrected and _is_too_skewed(x, masks[1].sum()):
+                reason = _SKEWED
             means.append(GroupMean(group, names[label], masks[0], masks[1], uncorrected, corrected, reason))
     return means
 
@@ -120,7 +124,7 @@ def difference_table(means: Sequence[GroupMean], unit: str) -> pd.DataFrame:
             rows.append(
                 {"group": own.group, "minus": other.group, "structure": structure, **counts}
                 | _figures(difference, unit, is_corrected)
-                | {"p": difference.p_value, "reason": own.reason or other.reason}
+                | {"p": difference.p_value, "reason": (other.reason or own.reason) if own.corrected else own.reason}
             )
     table = pd.DataFrame(rows, columns=["group", "minus", *_ESTIMATE, "p", "p_holm", "reason"])
     return table.assign(p_holm=holm(table["p"]))
@@ -130,6 +134,11 @@ def _figures(estimate: Estimate, unit: str, is_corrected: bool) -> dict[str, Any
     low, high = estimate.interval
     method = CORRECTED if is_corrected else UNCORRECTED
     return {"mean": estimate.mean, "low": low, "high": high, "unit": unit, "method": method}
+
+
+def _is_too_skewed(predicted: np.ndarray, num_labelled: int) -> bool:
+    """A few labels seldom include one of the rare, large cases. This is a mild form of Cochran's rule."""
+    return bool(np.ptp(predicted)) and num_labelled < 10 * (stats.skew(predicted) ** 2 - 1)
 
 
 def _why_uncorrected(has_label: np.ndarray, num_telling: int, are_random: bool) -> str:

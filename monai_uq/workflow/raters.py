@@ -19,8 +19,6 @@ from monai_uq.prediction.voxels import VARIANCES
 from monai_uq.uncertainty.moments import total_variance
 from monai_uq.workflow.voxel_scores import MARGIN, Comparison
 
-by_name = pool_raters
-
 
 def most_typical(raters: Sequence[TrueVoxels]) -> int:
     """The index of the one who agrees best with the others."""

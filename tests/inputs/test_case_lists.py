@@ -5,6 +5,7 @@ from scan_files import write_dicom
 
 import monai_uq
 from monai_uq import InputError, find_images, read_decathlon
+from monai_uq.cases.study_columns import with_study_columns
 
 PLAIN = "case,image,label\nZoë,scans/é 1.nii,drawn/1.nii\n007,scans/2.nii,drawn/2.nii\n"
 SAVED = {
@@ -106,3 +107,16 @@ def test_a_workbook_is_refused_with_the_fix(tmp_path):
     (tmp_path / "cases.xlsx").write_bytes(b"PK")
     with pytest.raises(InputError, match="CSV UTF-8"):
         find_images(tmp_path / "cases.xlsx")
+
+
+def test_a_patients_id_wins_over_the_name_which_reaches_no_table(tmp_path):
+    path = write(tmp_path, "Patient name,Patient ID,image,Age,Label\nAnn,p1,a.nii,061,benign\n")
+    (case,) = with_study_columns(find_images(path), path, with_labels=True)
+    assert (case["patient"], case["columns"], "label" in case) == ("p1", {"Age": "061", "Label": "benign"}, False)
+
+
+def test_the_rows_of_several_raters_share_their_columns(root):
+    path = write(root, "image,label,rater,site,read\na.nii,drawn/1.nii,x,A,May\na.nii,drawn/2.nii,y,A,June\n")
+    (case,) = with_study_columns(find_images(path), path, with_labels=True)
+    assert case["columns"] == {"site": "A", "read": "May; June"}
+    assert case["label"] == [str(root / "drawn" / name) for name in ("1.nii", "2.nii")]

@@ -186,3 +186,10 @@ def test_the_page_fits_a_narrow_window_and_can_show_names(write_run, tmp_path):
         text = browser.execute_script("return document.body.innerText")
     assert "Jones" in text
     assert "<b>$1^$" in text
+
+
+@pytest.mark.usefixtures("without_page")
+def test_skewed_sizes_with_few_labels_are_doubted(write_run, tmp_path):
+    sizes = np.random.default_rng(0).lognormal(0, 1.2, 200)
+    rows = [{"size": size, "true": 1.1 * size if number < 10 else np.nan} for number, size in enumerate(sizes)]
+    assert "very skewed" in monai_uq.study(write_run(rows), tmp_path / "study").groups["reason"][0]
