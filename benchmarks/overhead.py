@@ -51,7 +51,7 @@ def seconds_to_open(entry, num_cases, folder):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", help="the folder of the data sets")
-    parser.add_argument("--num_samples", type=int, default=20)
+    parser.add_argument("--num_samples", type=int, default=10)
     parser.add_argument("--num_cases", type=int, default=500)
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:

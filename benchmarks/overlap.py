@@ -40,10 +40,12 @@ class Replay(torch.nn.Module):
 
 def summed_epistemic(image, network, roi_size, num_samples, case):
     sums, replay = {}, Replay(network, range(case * num_samples, (case + 1) * num_samples))
-    whole = monai_uq.MCDropoutInferer(num_samples, sample_batch_size=1).predict(image, replay)
+    whole = monai_uq.MCDropoutInferer(num_samples, sample_batch_size=1, stratified=False).predict(image, replay)
     for overlap in (0, 0.25, 0.5):
         windows = SlidingWindowInferer(roi_size, overlap=overlap, mode="gaussian")
-        inside = monai_uq.MCDropoutInferer(num_samples, windows, sample_batch_size=1).predict(image, replay)
+        inside = monai_uq.MCDropoutInferer(num_samples, windows, sample_batch_size=1, stratified=False).predict(
+            image, replay
+        )
         loop = torch.stack([windows(image, replay).softmax(dim=1) for _ in range(num_samples)])
         sums[overlap] = torch.stack([inside.epistemic.sum(), loop.var(dim=0, correction=0).sum()])
     return whole.epistemic.sum(), sums

@@ -31,8 +31,11 @@ class KendallGalInferer(MCDropoutInferer):
         seed: int | None = None,
         *,
         output_key: int | str | None = None,
+        stratified: bool = True,
     ) -> None:
-        super().__init__(num_samples, inferer, activation, seed, from_logits=True, output_key=output_key)
+        super().__init__(
+            num_samples, inferer, activation, seed, from_logits=True, output_key=output_key, stratified=stratified
+        )
 
     def obstacle_to_top_classes(self) -> str:
         return "the network has a variance head"

@@ -116,8 +116,9 @@ def build_inferer(spec: ModelSpec, num_samples: int | None, seed: int | None, **
         return ShortAxisInferer(SurfaceInferer(num_samples, seed), roi_size, options.get("locate", True))
     if "shape_model" in settings:
         return SurfaceInferer(num_samples, seed)
+    stratified = settings.get("stratified", True)
     if settings.get("variance_head"):
-        return KendallGalInferer(num_samples, options.get("inferer"), "sigmoid", seed)
+        return KendallGalInferer(num_samples, options.get("inferer"), "sigmoid", seed, stratified=stratified)
     if "variance_head" in settings:
         options |= {"activation": "sigmoid", "from_logits": True}
-    return MCDropoutInferer(num_samples, seed=seed, **options)
+    return MCDropoutInferer(num_samples, seed=seed, **{"stratified": stratified} | options)

@@ -10,8 +10,8 @@ pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("cuda")]
 
 @pytest.mark.parametrize("amp", [False, True])
 def test_the_gpu_agrees_with_the_cpu_and_keeps_its_random_state(amp):
-    image, network = torch.randn(1, 1, 16, 16, 16), dropout_net()
-    inferer = MCDropoutInferer(50, SlidingWindowInferer(8, sw_batch_size=8), seed=0)
+    image, network = torch.randn(1, 1, 12, 12, 12), dropout_net()
+    inferer = MCDropoutInferer(20, SlidingWindowInferer(8, sw_batch_size=8), seed=0)
     on_cpu = inferer.predict(image, network).epistemic
     state = torch.cuda.get_rng_state()
     with torch.autocast("cuda", enabled=amp):

@@ -139,14 +139,14 @@ def test_too_many_voxels_are_refused_before_they_take_memory(tmp_path):
         loaded(path)
         path.write_bytes(path.read_bytes().replace(b"6 7 8", b"900 900 900", 1))
         declared.append(path)
-    coarse = save(tmp_path / "coarse.nii", SCAN, np.diag([90, 90, 90, 1]))
+    coarse = save(tmp_path / "coarse.nii", SCAN, np.diag([99, 99, 99, 1]))
     tracemalloc.start()
     try:
         for path in declared:
-            with pytest.raises(InputError, match=r"declares 900x900x900 .*100,000,000.*MONAI_UQ_MAX_VOXELS"):
+            with pytest.raises(InputError, match=r"declares 900x900x900 .*600,000,000.*MONAI_UQ_MAX_VOXELS"):
                 loaded(path)
-        with pytest.raises(InputError, match="resampled from 90x90x90 mm to 1x1x1 mm, has 540x630x720 voxels"):
-            loaded(coarse, spacing=1)
+        with pytest.raises(InputError, match="resampled from 99x99x99 mm to 0.75x0.75x0.75 mm, has 792x924x1056"):
+            loaded(coarse, spacing=0.75)
         assert tracemalloc.get_traced_memory()[1] < 5e6
     finally:
         tracemalloc.stop()

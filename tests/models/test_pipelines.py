@@ -2,16 +2,20 @@
 
 import json
 
+import nibabel as nib
 import numpy as np
+import pydicom
 import pytest
 import torch
 from foreign_bundles import PIPELINES, write_bundle, write_weights
-from helpers import dropout_net, load, read_table, refusal, same_row, save
+from helpers import dropout_net, load, noise, oblique_affine, read_table, refusal, same_row, save
 from monai import transforms as mt
 from monai.bundle import run
 from monai.inferers import SlidingWindowInferer
+from monai.transforms import LoadImaged
 from PIL import Image
 from pipelines import Threshold, loading
+from scan_files import write_dicom
 from studies import AFFINE, VOXEL_ML, label_of, write_study
 
 import monai_uq
@@ -249,3 +253,20 @@ def test_another_threshold_or_window_does_not_fit_a_calibration_and_other_weight
         monai_uq.predict, dropout_net(), image, tmp_path / "out", calibration
     )
     assert json.loads((tmp_path / "out" / "run.json").read_bytes())["status"] == "finished"
+
+
+def test_a_pipelines_own_loader_gets_a_series_in_the_order_of_its_positions(tmp_path):
+    voxels, affine = noise(10, 9, 8).round(), oblique_affine()
+    write_dicom(tmp_path / "series", voxels, affine)
+    # Numbered against their places.
+    for path in (tmp_path / "series").iterdir():
+        tags = pydicom.dcmread(path)
+        tags.InstanceNumber = 3 * int(tags.get("InstanceNumber") or 0) % 8
+        tags.save_as(path)
+    model = monai_uq.open_model(dropout_net(), LoadImaged("image", ensure_channel_first=True), num_samples=2)
+    maps = []
+    for name, image in {"dicom": tmp_path / "series", "nifti": save(tmp_path / "a.nii", voxels, affine)}.items():
+        monai_uq.predict(model, image, tmp_path / name)
+        maps.append(nib.load(next((tmp_path / name).glob("*/*_aleatoric.nii.gz"))))
+    np.testing.assert_allclose(maps[0].get_fdata(), maps[1].get_fdata(), atol=1e-6)
+    np.testing.assert_allclose(maps[0].affine, affine, atol=1e-3)
