@@ -2,7 +2,6 @@
 
 import argparse
 import contextlib
-import itertools
 import statistics
 import sys
 from dataclasses import replace
@@ -47,12 +46,8 @@ def relative_errors(workload, num_reference, num_seeds):
 
 
 def samples_needed(errors):
-    """For the probability, and for both maps. The errors of no larger number may exceed the loop's."""
-    needed = []
-    for num_maps in (1, 2):
-        enough = itertools.takewhile(lambda count, n=num_maps: errors[count][:n].max() <= 1, reversed(CANDIDATES))
-        needed.append(min(enough, default=USUAL))
-    return needed
+    """For the probability, and for both maps."""
+    return [min((count for count in CANDIDATES if errors[count][:maps].max() <= 1), default=USUAL) for maps in (1, 2)]
 
 
 def timed(function, image):

@@ -145,7 +145,7 @@ def test_too_many_voxels_are_refused_before_they_take_memory(tmp_path):
         for path in declared:
             with pytest.raises(InputError, match=r"declares 900x900x900 .*600,000,000.*MONAI_UQ_MAX_VOXELS"):
                 loaded(path)
-        with pytest.raises(InputError, match="resampled from 99x99x99 mm to 0.75x0.75x0.75 mm, has 792x924x1056"):
+        with pytest.raises(InputError, match=r"resampled from 99x99x99 mm to 0\.75x0\.75x0\.75 mm, has 792x924x1056"):
             loaded(coarse, spacing=0.75)
         assert tracemalloc.get_traced_memory()[1] < 5e6
     finally:
