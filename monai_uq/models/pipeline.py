@@ -131,7 +131,8 @@ class NetworkModel(Model):
         return select_output(output, self.inferer.output_key).shape[1]
 
     def _obstacle_to_top_classes(self) -> str:
-        raise NotImplementedError
+        """Why every class must be held, or nothing."""
+        return "the model has no other way"
 
     def _prediction_of_top_classes(self, scan: Scan, result: TopClassResult) -> Prediction:
         raise NotImplementedError
