@@ -4,7 +4,7 @@ import logging
 import math
 from abc import abstractmethod
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from contextlib import nullcontext, suppress
+from contextlib import nullcontext
 from functools import cached_property, partial
 from typing import Any
 
@@ -22,10 +22,11 @@ from monai_uq.inferers.dropout import find_dropout
 from monai_uq.inferers.network_state import as_members, evaluating, modules_of
 from monai_uq.inferers.passes import select_output
 from monai_uq.inferers.windows import Windows
-from monai_uq.io.images import open_image, read_channels, source_of
-from monai_uq.io.limits import check_memory_for_classes, check_voxel_count
+from monai_uq.io.images import read_channels, source_of
+from monai_uq.io.limits import check_memory_for_classes
 from monai_uq.models.checksums import network_checksum, source_checksums
 from monai_uq.models.model import Model, Scan, check_label, require_channels
+from monai_uq.models.own_loader import files_for_loader, name_sources
 from monai_uq.models.precision import MixedPrecisionInferer
 from monai_uq.prediction.from_samples import SampledPrediction
 from monai_uq.prediction.from_top_classes import TopClassPrediction
@@ -197,16 +198,12 @@ class PipelineModel(NetworkModel):
 
     def load(self, case: Case) -> Scan:
         steps, paths = steps_of(self.preprocessing), ensure_tuple(case["image"])
-        loads_itself = any(map(is_loader, steps))
-        if loads_itself and "phase" in case:
-            raise InputError(f"{paths[0]}: holds several phases, which this pipeline's loader cannot tell apart.")
-        if loads_itself:
-            _check_size(paths[0])
-        image = case["image"] if loads_itself else self._read(case)
-        if steps and takes_arrays(steps[0]):
-            item: Any = {self.image_key: apply_transform(self.preprocessing, image, map_items=False)}  # type: ignore[arg-type]
+        if any(map(is_loader, steps)):
+            with files_for_loader(paths, case.get("phase")) as files:
+                item = self._preprocessed(files if len(files) > 1 else files[0])
+            name_sources(item if isinstance(item, Mapping) else {}, files, paths)
         else:
-            item = self._preprocessed(self._by_key(image))
+            item = self._preprocessed(self._read(case))
         if not isinstance(item, Mapping) or not isinstance(item.get(self.image_key), MetaTensor):
             raise InputError(
                 f"{paths[0]}: the preprocessing gives no MetaTensor under {self.image_key!r}. Leave out random crops "
@@ -271,22 +268,18 @@ class PipelineModel(NetworkModel):
         require_channels(paths, len(paths), len(self._sequence_keys))
         return dict(zip(self._sequence_keys, paths, strict=True))
 
-    def _preprocessed(self, item: dict[Hashable, Any]) -> Any:
+    def _preprocessed(self, image: Any) -> Any:
+        steps = steps_of(self.preprocessing)
+        if steps and takes_arrays(steps[0]):
+            return {self.image_key: apply_transform(self.preprocessing, image, map_items=False)}  # type: ignore[arg-type]
+        item = self._by_key(image)
         if self.preprocessing is None:
             return item
-        has_keys = any(isinstance(step, MapTransform) for step in steps_of(self.preprocessing))
+        has_keys = any(isinstance(step, MapTransform) for step in steps)
         # Its steps may also name the label, which is read apart.
         is_lenient = has_keys and isinstance(self.preprocessing, Compose | MapTransform)
         with allow_missing_keys_mode(self.preprocessing) if is_lenient else nullcontext():  # type: ignore[arg-type]
             return apply_transform(self.preprocessing, item)
-
-
-def _check_size(path: str) -> None:
-    shape: tuple[int, ...] = ()
-    # A pipeline's own loader may read formats that we do not.
-    with suppress(InputError):
-        shape = open_image(path).grid.shape
-    check_voxel_count(path, shape)
 
 
 def pipeline_key(
