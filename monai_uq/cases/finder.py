@@ -17,6 +17,7 @@ from monai_uq.cases.lesions import find_lesion_images, read_lesion_cases
 from monai_uq.cases.paired import paired_folders
 from monai_uq.cases.series import split_phases, with_own_labels
 from monai_uq.cases.short_axis import read_short_axis_cases
+from monai_uq.io.dicom_files import is_dicom_file
 
 # A folder, a list of cases or one image; or several images.
 Images = PathLike | Sequence[PathLike]
@@ -90,7 +91,9 @@ def cases_of_files(paths: Sequence[PathLike], numbered: int = 0) -> list[Case]:
     scans = [scan_at(existing_source(path)) for path in paths]
     if not scans:
         raise InputError("No images were given. Give their folder, their files or a CSV list.")
-    return _cases_of_scans(scans, numbered)
+    # A pattern such as scan/* names every slice of a series.
+    unique = {(scan.path.parent, scan.name) if is_dicom_file(scan.path) else n: scan for n, scan in enumerate(scans)}
+    return _cases_of_scans(list(unique.values()), numbered)
 
 
 def _cases_of_scans(scans: Sequence[Scan], numbered: int = 0) -> list[Case]:

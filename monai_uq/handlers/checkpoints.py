@@ -2,8 +2,10 @@
 
 import logging
 import shutil
+from collections.abc import Mapping
 from contextlib import ExitStack
 from pathlib import Path
+from typing import Any
 
 from ignite.engine import Engine, Events
 from monai.config import PathLike
@@ -93,11 +95,11 @@ class TrainingCheckpoints:
         self._record.update()
 
     def _protect_existing(self) -> None:
+        resuming = ", or continue that run with --resume true" if self.last_path.exists() else ""
         for path in (self.best_path, self.last_path):
             if path.exists():
                 raise InputError(
-                    f"{path}: exists, and training never overwrites weights. Choose another --output_dir, "
-                    "or continue that run with --resume true."
+                    f"{path}: exists, and training never overwrites weights. Choose another --output_dir{resuming}."
                 )
 
     def _resume(self, trainer: SupervisedTrainer) -> None:
@@ -111,9 +113,12 @@ class TrainingCheckpoints:
                 "or start afresh in another --output_dir."
             )
         state = read_checkpoint(self.last_path)
+        load_weights(trainer.network, self.last_path)
+        if rank() == 0:
+            # That run may have ended between its two files.
+            self._save_if_best(trainer, state["epoch"], state["validation"])
         if state["epoch"] >= trainer.state.max_epochs:
             raise InputError(f"{self.last_path}: has trained {state['epoch']} epochs already. Raise --max_epochs.")
-        load_weights(trainer.network, self.last_path)
         trainer.optimizer.load_state_dict(state["optimizer"])
         trainer.state.epoch = state["epoch"]
         trainer.state.iteration = state["epoch"] * trainer.state.epoch_length
@@ -137,8 +142,6 @@ class TrainingCheckpoints:
         validation, random = gather(validation)[0], gather(get_random_state(trainer))
         never_validated = validation["best_metric_epoch"] == -1
         if rank() == 0:
-            if never_validated or validation["best_metric_epoch"] == epoch:
-                save_weights(trainer.network, self.spec, self.best_path)
             state = {
                 "model": describe_weights(trainer.network, self.spec),
                 "optimizer": trainer.optimizer.state_dict(),
@@ -146,13 +149,20 @@ class TrainingCheckpoints:
                 "validation": validation,
                 "random": random,
             }
+            # First, so that a run which has left any weights can be resumed.
             write_checkpoint(state, self.last_path)
+            self._save_if_best(trainer, epoch, validation)
             outputs = {path.name: checksum(path) for path in (self.best_path, self.last_path) if path.exists()}
             if self._record:
                 self._record.update(epoch=epoch, outputs=outputs, **validation)
         if self.patience and not never_validated and epoch - validation["best_metric_epoch"] >= self.patience:
             logger.info("Stopping early: no better validation in %d epochs.", self.patience)
             trainer.terminate()
+
+    def _save_if_best(self, trainer: SupervisedTrainer, epoch: int, validation: Mapping[str, Any]) -> None:
+        """Until the first validation, the latest weights are the best."""
+        if validation["best_metric_epoch"] in (-1, epoch):
+            save_weights(trainer.network, self.spec, self.best_path)
 
     def _conclude(self) -> None:
         with self._claim:

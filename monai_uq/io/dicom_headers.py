@@ -7,7 +7,15 @@ from pathlib import Path
 import pydicom
 
 from monai_uq.base.errors import InputError
-from monai_uq.io.dicom_tags import count_frames, frame_place, frame_tag, read_tags, reading_dicom
+from monai_uq.io.dicom_tags import (
+    AFTER_THE_SLICE,
+    PIXELS,
+    count_frames,
+    frame_place,
+    frame_tag,
+    read_tags,
+    reading_dicom,
+)
 from monai_uq.io.marks import SOFTWARE
 
 LOCALIZER, SCREENSHOT = "localizer", "screenshot"
@@ -87,8 +95,11 @@ def read_header(path: Path) -> list[Slice] | DicomLabel | PassedOver:
     found = Slice(path)
     try:
         with reading_dicom(path):
-            tags = read_tags(path, stop_before_pixels=True)
+            # Scanners' private tags, which follow, take longer to parse than all else.
+            tags = read_tags(path, AFTER_THE_SLICE)
             kind = tags.file_meta.get("MediaStorageSOPClassUID") or tags.SOPClassUID
+            if "ImagePositionPatient" not in tags or "NumberOfFrames" in tags:
+                tags = read_tags(path, PIXELS)
             if kind in (_STRUCTURE_SET, *_SEGMENTATIONS):
                 return _structure_set(path, tags) if kind == _STRUCTURE_SET else _segmentation(path, tags)
             what = _what_else(kind.name, tags)

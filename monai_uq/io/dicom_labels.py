@@ -16,7 +16,7 @@ from scipy import ndimage
 from monai_uq.base.errors import InputError
 from monai_uq.io.dicom_files import series_at
 from monai_uq.io.dicom_headers import DicomLabel
-from monai_uq.io.dicom_tags import count_frames, frame_place, frame_tag, read_tags, reading_dicom, stored_pixels
+from monai_uq.io.dicom_tags import PIXELS, count_frames, frame_place, frame_tag, read_tags, reading_dicom, stored_pixels
 from monai_uq.io.images import has_dicom_name, source_of
 from monai_uq.io.limits import check_voxel_count
 from monai_uq.io.slabs import SAME_PLANE_MM, Plane, voxels_of_planes
@@ -50,7 +50,7 @@ def read_dicom_structures(label: DicomLabel, numbers: Collection[int], image: Me
 def images_drawn_on(label: DicomLabel) -> set[tuple[str, int | None]]:
     """The UID of each image that a frame or contour refers to, and the frame from 0 in an enhanced one."""
     with reading_dicom(label.path):
-        tags = read_tags(label.path, stop_before_pixels=True)
+        tags = read_tags(label.path, PIXELS)
         references = [
             reference
             for groups in tags.get("PerFrameFunctionalGroupsSequence", ())

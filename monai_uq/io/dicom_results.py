@@ -21,7 +21,7 @@ from pydicom.valuerep import DA, TM, format_number_as_ds
 from monai_uq._version import __version__
 from monai_uq.base.errors import InputError
 from monai_uq.io.dicom_headers import Slice
-from monai_uq.io.dicom_tags import frame_tag, read_tags, reading_dicom
+from monai_uq.io.dicom_tags import PIXELS, frame_tag, read_tags, reading_dicom
 from monai_uq.io.exported import ExportedStructure
 from monai_uq.io.marks import LABEL_MARK, MAP_MARK, SOFTWARE
 from monai_uq.io.structure_names import plain_name, side_and_rest
@@ -134,7 +134,7 @@ def _stand_ins(slices: Sequence[Slice]) -> list[pydicom.Dataset]:
     first = slices[0]
     if not (first.study and all(plane.instance for plane in slices)):
         raise InputError(f"{first.path}: has lost its UIDs, so that nothing can refer to it. Export the series again.")
-    tags = read_tags(first.path, stop_before_pixels=True)
+    tags = read_tags(first.path, PIXELS)
     tags.remove_private_tags()
     tags.decode()
     steps = np.reshape(first.steps, (2, 3))

@@ -9,10 +9,14 @@ from typing import Any
 
 import numpy as np
 import pydicom
+from pydicom.filereader import read_partial
 from pydicom.uid import ExplicitVRLittleEndian, ImplicitVRLittleEndian
 
 from monai_uq.io.formats import naming_damage
 
+# Where the tags of a single slice's place and size end, and where the pixels begin.
+AFTER_THE_SLICE, PIXELS = 0x0029_0000, 0x7FE0_0000
+_NO_TAG = 1 << 32
 # A file without the standard's preamble begins with its first tag: of the group 2 or 8, with a short value.
 _BARE_START = re.compile(rb"(?s)[\x02\x08]\x00.\x00(?:[A-Z]{2}.\x00|.\x00\x00\x00)")
 # The functional group in which a file of many frames keeps each tag.
@@ -43,14 +47,16 @@ def starts_as_dicom(path: Path) -> bool:
     return start[128:] == b"DICM" or bool(_BARE_START.match(start))
 
 
-def read_tags(path: Path, stop_before_pixels: bool = False) -> pydicom.Dataset:
-    """Also of a file without the preamble and the group that says how it is encoded."""
+def read_tags(path: Path, before: int = _NO_TAG) -> pydicom.Dataset:
+    """Those ``before`` a tag; also of a file without the preamble and the group that says how it is encoded."""
     if not starts_as_dicom(path):
         raise ValueError("it has no DICOM header")
-    tags = pydicom.dcmread(path, stop_before_pixels=stop_before_pixels, force=True)
+    with path.open("rb") as file:
+        is_explicit = file.read(6)[4:].isalpha()
+        file.seek(0)
+        # pydicom's own comparison of tags is slow.
+        tags = read_partial(file, lambda tag, *_: int(tag) >= before, force=True)
     if not tags.preamble and "TransferSyntaxUID" not in tags.file_meta:
-        with path.open("rb") as file:
-            is_explicit = file.read(6)[4:].isalpha()
         tags.file_meta.TransferSyntaxUID = ExplicitVRLittleEndian if is_explicit else ImplicitVRLittleEndian
     return tags
 

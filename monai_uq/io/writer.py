@@ -54,19 +54,11 @@ def require_free(paths: Iterable[Path], receipt: Receipt | None = None) -> None:
         _require_ours(path, receipt or receipts[path.parent])
 
 
-def require_short_name(path: Path) -> None:
-    excess = len(os.fsencode(path.name)) - _MAX_NAME_BYTES
-    if excess > 0:
-        raise InputError(
-            f"{path}: this name is too long for a file. Shorten the case's by {excess} characters or more."
-        )
-
-
 @contextmanager
 def new_file(path: Path) -> Iterator[Path]:
     """Yield a hidden path with the same ending. It becomes ``path`` after the block, or with the rest of its case."""
     path, waiting = path.absolute(), _waiting.get()
-    require_short_name(path)
+    _require_short_name(path)
     with partial_path(path) as partial:
         yield partial
     if waiting is not None:
@@ -87,6 +79,7 @@ def writing_case(output_dir: Path, case: str) -> Iterator[None]:
         yield
         return
     receipt, waiting = Receipt(output_dir, case), dict[Path, Path]()
+    _require_short_name(receipt.path)
     for folder in {path.parent for path in receipt.checksums} | {receipt.output_dir / case}:
         if folder != receipt.output_dir:
             remove_partial_files(folder)
@@ -156,6 +149,11 @@ def _require_ours(path: Path, receipt: Receipt) -> None:
     # A case's corrected file is kept under another name. A table that was worked on is still in use under its own.
     if receipt.case is None and path in receipt.checksums and checksum(path) not in receipt.checksums[path]:
         raise InputError(f"{path}: has been changed since monai_uq wrote it, and would be replaced. {fix}")
+
+
+def _require_short_name(path: Path) -> None:
+    if len(os.fsencode(path.name)) > _MAX_NAME_BYTES:
+        raise InputError(f"{path}: this name is too long for a file. Give the case one of under 200 characters.")
 
 
 def _require_folder(folder: Path) -> None:

@@ -78,11 +78,7 @@ class SavedFolder(OpenedModel):
         folders = [
             path for path in sorted(self.folder.iterdir()) if path.is_dir() and not path.name.startswith((".", "__"))
         ]
-        # Subfolders that share no case are an export's patients or series.
-        are_members = any(map(holds_arrays, folders)) or any(
-            len({label.path.relative_to(self.folder).parts[0] for label in labels}) > 1 for labels in drawn.values()
-        )
-        if are_members:
+        if drawn and self._has_members(folders, cases, drawn):
             alone = Member.of(self.folder, cases, _only(drawn, lambda path: path.parent == self.folder))
         else:
             alone = Member.of(self.folder, cases, drawn)
@@ -94,17 +90,26 @@ class SavedFolder(OpenedModel):
             for folder in folders
             if holds_predictions(folder)
         ]
-        # The scans and their true labels may lie beside the members.
-        members = [
-            member for member in members if not (member.inputs_among(cases) or member.folder.name.lower() in _TRUTH)
-        ]
+        members = [member for member in members if _is_member(member, cases)]
         return members if any(member.paths for member in members) else []
+
+    def _has_members(self, folders: Sequence[Path], cases: Sequence[Case], drawn: _Drawn) -> bool:
+        """Subfolders of DICOM files that share no case are an export's patients or series, and one member."""
+        if any(len({one.path.relative_to(self.folder).parts[0] for one in own}) > 1 for own in drawn.values()):
+            return True
+        of_arrays = (Member.of(folder, cases, {}) for folder in folders if holds_arrays(folder))
+        return any(member.paths and _is_member(member, cases) for member in of_arrays)
 
     def _dicom_predictions(self, cases: Sequence[Case]) -> _Drawn:
         """One export may hold the true labels too."""
         truths = {Path(path).resolve() for case in cases for path in label_paths(case)}
         drawn = labels_drawn_on(cases, self.folder, _TRUTH)
         return _only(drawn, lambda path: truths.isdisjoint([path.resolve(), path.parent.resolve()]))
+
+
+def _is_member(member: Member, cases: Sequence[Case]) -> bool:
+    """The scans and their true labels may lie beside the members."""
+    return not (member.inputs_among(cases) or member.folder.name.lower() in _TRUTH)
 
 
 def _only(drawn: _Drawn, is_kept: Callable[[Path], bool]) -> _Drawn:

@@ -12,7 +12,7 @@ from monai_uq.cases.folders import find_dicom_labels
 from monai_uq.cases.raters import label_paths
 from monai_uq.io.dicom_files import dicom_label_at
 from monai_uq.io.dicom_headers import DicomLabel
-from monai_uq.io.images import image_stem
+from monai_uq.io.images import image_stem, is_image_file
 from monai_uq.io.labels import is_label_file, mask_files
 from monai_uq.io.marks import mark_of
 from monai_uq.models.saved_forms import label_beside
@@ -49,7 +49,9 @@ class Member:
             names = [case["case"], home] if len(set(homes)) == len(homes) and len(homes) > 1 else [case["case"]]
             names += [f"{case['case']}_{ending}" for ending in ("seg", "pred", "prob")]
             found = next((entries[folded(name)] for name in names if folded(name) in entries), None)
-            if case["case"] in drawn and not (found and found[0].is_dir()):
+            # A folder of masks, such as our own, may hold a DICOM copy of them.
+            has_masks = found and found[0].is_dir() and any(map(is_image_file, mask_files(found[0])))
+            if case["case"] in drawn and not has_masks:
                 found = _least_revised(drawn[case["case"]])
             if found:
                 paths[case["case"]] = _one_of(found, case)

@@ -108,7 +108,7 @@ def _structures(result: CaseResult, outlined: Outlined) -> list[ExportedStructur
     """Also those that were not found, so that a reader can draw them."""
     prediction, structures = result.prediction, []
     for value in sorted({*outlined.voxels, *prediction.names} - {0} or {1}):
-        dice = _expected_dice(*result.verdict.structure_columns(value).values())
+        dice = _expected_dice(*result.verdict.structures.get(value, (math.nan, math.nan)))
         voxels = outlined.voxels.get(value, np.zeros(0, dtype=np.int64))
         structures.append(ExportedStructure(value, prediction.name_of(value), voxels, dice and f"{dice}."))
     return structures

@@ -21,7 +21,7 @@ from monai_uq.cases.raters import one_per_rater
 from monai_uq.io.images import read_channels
 from monai_uq.io.map_files import map_paths, outline_names
 from monai_uq.io.surface_files import surface_paths
-from monai_uq.io.writer import require_short_name, writing_case
+from monai_uq.io.writer import writing_case
 from monai_uq.models.model import Model, Scan
 from monai_uq.prediction.confidence import Measuring
 from monai_uq.prediction.prediction import CalibrationKey, Prediction
@@ -95,8 +95,6 @@ class CaseRunner:
     def load(self, case: Case) -> Scan:
         if "fault" in case:
             raise InputError(case["fault"])
-        if self.output_dir is not None:
-            require_short_name(max(self.planned_files(case["case"]), key=lambda path: len(path.name)))
         first, *others = one_per_rater([case])
         scan = self.model.load(first) | {_OTHER_RATERS: others, _AS_FOUND: case}
         if self.model.measuring.measures:

@@ -6,6 +6,7 @@ import pydicom
 import pytest
 from helpers import load, noise, oblique_affine, read_table, refusal, save
 from nibabel.affines import apply_affine, from_matvec
+from PIL import Image
 from pydicom.uid import JPEGLSLossless, generate_uid
 from scan_files import TO_LPS, item, turned, write_enhanced, write_series, write_structure_set
 from studies import SHAPE, VOXEL_ML, label_of
@@ -117,6 +118,8 @@ def clinic(tmp_path_factory):
         approved = {"left kidney": label_of(case) == 1, "PTV": label_of(case) > 0, "SPLEEN": label_of(case) == 2}
         path = root / f"p{case}" / "approved" / "1"
         write_structure_set(path, series, approved, AFFINE, algorithm="AUTOMATIC", ApprovalStatus="APPROVED")
+    # The logo of the viewer on a disc.
+    Image.new("L", (4, 4)).save(root / "p0" / "logo.png")
     return root
 
 

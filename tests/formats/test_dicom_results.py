@@ -271,7 +271,10 @@ def test_a_bundles_results_come_back_as_its_labels(real_data, tmp_path, bundle):
     scan = (image.get_fdata() / image.get_fdata().max() * 1000).round()
     series = write_series(tmp_path / "scan", scan, image.affine, TriggerTime=None)
     model = monai_uq.open_model(bundle, num_samples=2)
-    monai_uq.predict(model, series, tmp_path / "out", formats=["dicom", "slicer"])
+    (row,) = monai_uq.predict(model, series, tmp_path / "out", formats=["dicom", "slicer"]).rows
+    tags = pydicom.dcmread(tmp_path / "out" / "scan" / "scan_seg.dcm")
+    assert tags.ImageComments.startswith(f"Verdict: {row['decision']}, expected Dice {row['expected_dice']:.2f} ")
+    assert tags.SegmentSequence[0].SegmentDescription.startswith("expected Dice 0.")
     assert_same_results(tmp_path / "out" / "scan", values=(1, 2) if bundle == "hippocampus_uq" else (1,))
     assert_valid(tmp_path / "out" / "scan")
     (tmp_path / "list.csv").write_text("case,image,label\na,scan,out/scan/scan_seg.dcm\nb,scan,out/scan/scan.seg.nrrd")

@@ -2,9 +2,11 @@ import json
 
 import numpy as np
 import pytest
-from helpers import noise, save
+from helpers import dropout_net, noise, save
+from studies import write_study
 
-from monai_uq import InputError, find_images, read_decathlon
+from monai_uq import InputError, calibrate, find_images, read_decathlon
+from monai_uq.prediction import truth
 
 DESCRIPTION = {
     "modality": {"1": "ADC", "0": "T2"},
@@ -69,3 +71,11 @@ def test_a_description_in_capitals_and_labels_that_are_images(tmp_path):
     entries = [{"image": "images/a.nii", "label": "labels/a.nii"}]
     (tmp_path / "dataset.JSON").write_text(json.dumps({"modality": {0: "CT"}, "labels": {1: "a"}, "training": entries}))
     assert read_decathlon(tmp_path).channels == ["CT"]
+
+
+def test_a_calibration_reads_each_label_once_for_all_its_copies(tmp_path, monkeypatch):
+    read, paths = truth.read_label_on, []
+    monkeypatch.setattr(truth, "read_label_on", lambda *args, **more: paths.append(args[1]) or read(*args, **more))
+    data = write_study(tmp_path / "data", range(2))
+    calibrate(dropout_net(), data, tmp_path / "fit", 0.5, confidence=0.5, num_samples=2, num_copies=2)
+    assert paths == sorted((data / "labels").iterdir())

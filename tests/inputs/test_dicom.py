@@ -162,7 +162,7 @@ def test_a_series_is_picked_by_its_description(tmp_path, caplog):
         run = predict(dropout_net(), images, tmp_path / "out", dry_run=True, **options)
         return [pydicom.dcmread(case["image"]).SeriesDescription for case in run.cases]
 
-    assert len(found()) == 6
+    assert len(found()) == len(found(sorted((tmp_path / "in").iterdir()))) == 6
     assert "2 of the studies hold several series, such as" in caplog.text
     assert sorted(found(series="T1")) == ["T1", "ax t1 mprage"]
     assert "No series is called 'T1' in the studies of in_T2" in caplog.text
