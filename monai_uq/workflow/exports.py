@@ -3,21 +3,18 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 from monai.utils import ensure_tuple
-from nibabel.orientations import apply_orientation, inv_ornt_aff, io_orientation
 
 from monai_uq.base.errors import InputError
-from monai_uq.base.grid import Grid
 from monai_uq.cases.case import Case
 from monai_uq.io.dicom import stack_at
 from monai_uq.io.dicom_results import require_highdicom, write_parametric_map, write_segmentation
 from monai_uq.io.exported import ExportedStructure
 from monai_uq.io.images import has_dicom_name
-from monai_uq.io.input_grid import affine_of, loaded_affine
+from monai_uq.io.input_grid import loaded_affine
 from monai_uq.io.pictures import is_picture
 from monai_uq.io.slicer_files import picture_affine, write_slicer_segments
 from monai_uq.prediction.prediction import Outlined
@@ -71,11 +68,12 @@ class DicomExport(Export):
     def write(self, result: CaseResult, case: Case, folder: Path) -> None:
         stack, outlined = stack_at(_first_image(case)), result.prediction.outlined()
         slices = stack.phases[case.get("phase", 0)]
-        turn = _turn_onto(stack.grid, outlined.shape, outlined.affine, _first_image(case))
-        structures = [
-            replace(structure, voxels=_turned(structure.voxels, outlined.shape, turn))
-            for structure in _structures(result, outlined)
-        ]
+        if outlined.shape != stack.grid.shape or not np.allclose(outlined.affine, stack.grid.affine, atol=0.01):
+            raise InputError(
+                f"{_first_image(case)}: the model's label does not lie on this series' grid, so it cannot refer to "
+                'its slices. Let the model read the series with monai_uq\'s reader, or leave out the format "dicom".'
+            )
+        structures = _structures(result, outlined)
         segmentation, *maps = self.paths(folder, case["case"])
         write_segmentation(segmentation, structures, slices, result.verdict.columns["decision"], _verdict(result))
         for number, (name, path) in enumerate(zip(VARIANCES, maps, strict=True), start=2):
@@ -83,8 +81,7 @@ class DicomExport(Export):
             if map_ is not None:
                 channels = map_.as_tensor().cpu().numpy()
                 variance = channels[0] if len(channels) == 1 else channels.sum(axis=0)
-                own_turn = _turn_onto(stack.grid, variance.shape, affine_of(map_), _first_image(case))
-                write_parametric_map(path, apply_orientation(variance, own_turn), slices, name, number)
+                write_parametric_map(path, variance, slices, name, number)
 
 
 _EXPORTS: dict[str, Export | None] = {"nifti": None, "dicom": DicomExport(), "slicer": SlicerExport()}
@@ -124,30 +121,3 @@ def _expected_dice(expected: float, low: float) -> str:
     if math.isnan(expected):
         return ""
     return f"expected Dice {expected:.2f}" + ("" if math.isnan(low) else f" (lower bound {low:.2f})")
-
-
-def _turn_onto(grid: Grid, shape: Sequence[int], affine: np.ndarray, series: Path) -> np.ndarray:
-    """nibabel's orientation from a map's axes to the series', which a pipeline's own reader may have changed."""
-    to_series = np.linalg.solve(grid.affine, affine)
-    turn = io_orientation(to_series)
-    if len(shape) == 3 and tuple(np.take(shape, turn[:, 0].argsort())) == grid.shape:
-        error = to_series @ inv_ornt_aff(turn, shape) - np.eye(4)
-        # ITK drops the shear of a tilted gantry, which moves no voxel to another slice.
-        if abs(error[2, 2]) * grid.shape[2] < 0.5 and abs(error[2, 3]) < 0.5:
-            return turn
-    raise InputError(
-        f"{series}: the pipeline's loader has not stacked its slices as their positions say, so the results cannot "
-        "refer to them. Leave the loader out of the preprocessing."
-    )
-
-
-def _turned(voxels: np.ndarray, shape: Sequence[int], turn: np.ndarray) -> np.ndarray:
-    """Flat indices after nibabel's ``apply_orientation``."""
-    if (turn == [[0, 1], [1, 1], [2, 1]]).all():
-        return voxels
-    places = np.unravel_index(voxels, shape)
-    flipped = [
-        place if sign > 0 else size - 1 - place for place, size, sign in zip(places, shape, turn[:, 1], strict=True)
-    ]
-    order = turn[:, 0].argsort()
-    return np.ravel_multi_index([flipped[axis] for axis in order], [shape[axis] for axis in order])

@@ -9,12 +9,13 @@ import nibabel as nib
 import numpy as np
 import pydicom
 import pytest
-from helpers import dropout_net, load, noise, oblique_affine, refusal, save
-from monai.transforms import Compose, LoadImaged, NormalizeIntensityd
+from helpers import dropout_net, load, noise, oblique_affine, read_table, refusal, save
+from monai.transforms import Compose, EnsureChannelFirstd, LoadImaged, NormalizeIntensityd, Orientationd
 from nibabel.affines import apply_affine
 from scan_files import TO_LPS, write_enhanced, write_series
 from scipy.ndimage import gaussian_filter
 from scipy.special import softmax
+from studies import write_members, write_study
 
 import monai_uq
 from monai_uq.cli import main
@@ -129,6 +130,20 @@ def test_segments_overlap_and_carry_names_codes_and_the_verdict(tmp_path):
     assert "review" in tags.SeriesDescription
     assert tags.ImageComments.startswith("Verdict: review. There is no calibration")
     assert_valid(folder)
+
+
+@pytest.mark.slow
+def test_a_calibrated_verdict_is_that_of_the_tables(tmp_path):
+    saved, data = write_members(tmp_path / "saved", 2, range(11)), write_study(tmp_path / "data", range(11))
+    calibration = monai_uq.calibrate(saved, data, tmp_path / "fit", confidence=0.5).calibration
+    image = nib.load(data / "images" / "case03.nii.gz")
+    series = write_series(tmp_path / "case03", (1000 * image.get_fdata()).round(), image.affine)
+    (row,) = monai_uq.predict(saved, series, tmp_path / "out", calibration, formats="dicom").rows
+    tags = pydicom.dcmread(tmp_path / "out" / "case03" / "case03_seg.dcm")
+    assert tags.ImageComments.startswith(f"Verdict: {row['decision']}, expected Dice {row['expected_dice']:.2f} ")
+    for segment, own in zip(tags.SegmentSequence, read_table(tmp_path / "out" / "structures.csv"), strict=True):
+        assert segment.SegmentDescription.startswith(f"expected Dice {float(own['expected_dice']):.2f}")
+    assert_valid(tmp_path / "out" / "case03")
 
 
 def test_a_scan_in_which_nothing_is_found_gets_an_empty_segmentation(tmp_path):
@@ -248,20 +263,23 @@ def test_orthanc_stores_the_results_with_their_study(tmp_path, orthanc):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("reader", "affine"), [(None, TILTED), ("ITKReader", AFFINE), ("PydicomReader", AFFINE)])
-def test_a_network_with_any_reader(tmp_path, reader, affine):
-    pixels = {"RescaleSlope": 1, "PixelData": lambda z: SCAN[..., z].T.astype("<i2").tobytes()}
-    series = write_series(tmp_path / "scan", SCAN, affine, **pixels)
-    loader = [LoadImaged("image", reader, ensure_channel_first=True)] if reader else []
-    model = monai_uq.open_model(dropout_net(), Compose([*loader, NormalizeIntensityd("image")]), num_samples=2)
-    if reader == "PydicomReader":
-        # It stacks by instance number, and these are shuffled.
-        assert "has not stacked its slices" in refusal(
-            monai_uq.predict, model, series, tmp_path / "no", formats="dicom"
-        )
-        series = write_series(tmp_path / "ordered" / "scan", SCAN, affine, **pixels, InstanceNumber=lambda z: 9 - z)
-    monai_uq.predict(model, series, tmp_path / "out", formats="dicom")
-    assert_same_results(tmp_path / "out" / "scan", values=(1, 2))
+@pytest.mark.parametrize("reader", ["none", None, "ITKReader", "PydicomReader"])
+def test_a_network_with_any_reader_takes_a_tilted_cine_that_shares_its_folder(tmp_path, reader):
+    cine = noise(*SHAPE, 2).round()
+    export = write_series(tmp_path / "in", cine, TILTED, name="a{}")
+    write_series(export, SCAN, AFFINE, name="b{}", SeriesDescription="T2")
+    save(tmp_path / "converted.nii", cine[..., 1], TILTED)
+    loader = [] if reader == "none" else [LoadImaged("image", reader), EnsureChannelFirstd("image")]
+    steps = [Orientationd("image", "SRA", labels=None), NormalizeIntensityd("image")]
+    model, plain = (monai_uq.open_model(dropout_net(), Compose(own), num_samples=2) for own in (loader + steps, steps))
+    monai_uq.predict(model, export, tmp_path / "out", series="T1", formats="dicom")
+    monai_uq.predict(plain, tmp_path / "converted.nii", tmp_path / "plain")
+    folder = tmp_path / "out" / "in_T1_phase02"
+    assert_same_results(folder, values=(1, 2))
+    expected = load(tmp_path / "plain" / "converted" / "converted_prob.nii.gz")
+    np.testing.assert_allclose(load(folder / "in_T1_phase02_prob.nii.gz"), expected, atol=1e-5)
+    next(path for path in export.glob("b*") if pydicom.dcmread(path).TriggerTime == 2).unlink()
+    assert "not evenly stacked" in refusal(monai_uq.predict, model, export, tmp_path / "gap", series="T2")
 
 
 @pytest.mark.slow
@@ -271,10 +289,7 @@ def test_a_bundles_results_come_back_as_its_labels(real_data, tmp_path, bundle):
     scan = (image.get_fdata() / image.get_fdata().max() * 1000).round()
     series = write_series(tmp_path / "scan", scan, image.affine, TriggerTime=None)
     model = monai_uq.open_model(bundle, num_samples=2)
-    (row,) = monai_uq.predict(model, series, tmp_path / "out", formats=["dicom", "slicer"]).rows
-    tags = pydicom.dcmread(tmp_path / "out" / "scan" / "scan_seg.dcm")
-    assert tags.ImageComments.startswith(f"Verdict: {row['decision']}, expected Dice {row['expected_dice']:.2f} ")
-    assert tags.SegmentSequence[0].SegmentDescription.startswith("expected Dice 0.")
+    monai_uq.predict(model, series, tmp_path / "out", formats=["dicom", "slicer"])
     assert_same_results(tmp_path / "out" / "scan", values=(1, 2) if bundle == "hippocampus_uq" else (1,))
     assert_valid(tmp_path / "out" / "scan")
     (tmp_path / "list.csv").write_text("case,image,label\na,scan,out/scan/scan_seg.dcm\nb,scan,out/scan/scan.seg.nrrd")
