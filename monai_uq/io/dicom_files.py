@@ -147,6 +147,8 @@ def _sort_into_series(slices: Iterable[Slice]) -> tuple[list[list[Slice]], list[
     for uid, unique in by_uid.items():
         members, strays = _without_strays(list(unique.values()))
         passed_over += [PassedOver(stray.path, LOCALIZER) for stray in strays]
+        if not members:
+            continue
         # Some scanners make each slice of a cine stack a series of its own.
         first, is_one_slice = members[0], _count_places(members) == 1
         plane = (first.study, first.shape, *np.round(first.steps, 2))
@@ -162,11 +164,16 @@ def _sort_into_series(slices: Iterable[Slice]) -> tuple[list[list[Slice]], list[
 
 
 def _without_strays(members: list[Slice]) -> tuple[list[Slice], list[Slice]]:
-    """A stack, and the one image in another plane on which a scanner shows where its slices lie."""
-    if len(members) < 4 or any(member.fault for member in members):
+    """Its stack, and any images that show where other slices lie.
+
+    Those are one image across the stack, or all if no two are parallel, as in three planes or a turning projection.
+    """
+    if len(members) < 3 or any(member.fault for member in members):
         return members, []
     steps = np.array([member.steps for member in members]).reshape(-1, 2, 3)
     directions = steps / np.linalg.norm(steps, axis=2, keepdims=True)
+    if len(np.unique(directions.round(2), axis=0)) == len(members):
+        return [], members
     is_stray = np.abs(directions - np.median(directions, axis=0)).max(axis=(1, 2)) > 0.1
     if is_stray.sum() != 1:
         return members, []

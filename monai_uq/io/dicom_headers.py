@@ -26,7 +26,7 @@ _SEGMENTATIONS = ("1.2.840.10008.5.1.4.1.1.66.4", "1.2.840.10008.5.1.4.1.1.66.7"
 _LOCALIZER_TYPES = re.compile(r"LOCALIZER|SURVIEW|TOPOGRAM")
 _SCREENSHOT_TYPES = re.compile(r"SCREEN ?SAVE|DOSE_INFO|REPORT| PROT\b")
 # Many MR scanners mark a localizer only in the name of its protocol.
-_LOCALIZER_NAMES = re.compile(r"locali[sz]er|scout|topogram|surview|^survey|plane[ _-]?loc\b", re.IGNORECASE)
+_LOCALIZER_NAMES = re.compile(r"locali[sz]er|scout|topogram|surview|^survey|\bpilot\b|plane[ _-]?loc\b", re.IGNORECASE)
 
 
 @dataclass(frozen=True)

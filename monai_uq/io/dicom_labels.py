@@ -39,7 +39,8 @@ def read_dicom_structures(label: DicomLabel, numbers: Collection[int], image: Me
                 abs(float(frame_tag(tags, 0, name) or 0)) for name in ("SpacingBetweenSlices", "SliceThickness")
             ]
         voxels = {number: voxels_of_planes(planes.get(number, ()), shape, affine, *distances) for number in numbers}
-    if any(planes.values()) and not any(map(len, voxels.values())):
+    is_inside = [plane.lies_in(shape, affine) for own in planes.values() for plane in own]
+    if is_inside and not any(is_inside) and not any(map(len, voxels.values())):
         raise InputError(
             f"{label.path}: lies outside its image {source_of(image)} in world space. Give the series on which it "
             "was drawn."

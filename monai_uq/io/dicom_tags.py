@@ -3,14 +3,14 @@
 import re
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pydicom
 from pydicom.filereader import read_partial
-from pydicom.uid import ExplicitVRLittleEndian, ImplicitVRLittleEndian
+from pydicom.uid import ExplicitVRLittleEndian, ImplicitVRLittleEndian, JPEGExtended12Bit
 
 from monai_uq.io.formats import naming_damage
 
@@ -90,11 +90,13 @@ def frame_place(tags: pydicom.Dataset, frame: int) -> tuple[np.ndarray, np.ndarr
 def stored_pixels(path: Path, tags: pydicom.Dataset) -> np.ndarray:
     """(frames, rows, columns), before any slope and intercept."""
     shape = (count_frames(tags), tags.Rows, tags.Columns)
-    try:
+    syntax = tags.file_meta.TransferSyntaxUID
+    if "JPEG" not in syntax.name:
         return tags.pixel_array.reshape(shape)
-    except RuntimeError:  # It has no decoder.
-        if "JPEG" not in tags.file_meta.TransferSyntaxUID.name:
-            raise
+    # At 12 bits, pydicom would log a traceback before it gives up.
+    if syntax != JPEGExtended12Bit:
+        with suppress(RuntimeError):  # It has no decoder.
+            return tags.pixel_array.reshape(shape)
     import itk  # It has the codecs for which pydicom would need plug-ins.
 
     io = itk.GDCMImageIO.New()

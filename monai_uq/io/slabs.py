@@ -27,6 +27,11 @@ class Plane:
     bounds: np.ndarray
     contains: Callable[[np.ndarray], np.ndarray]
 
+    def lies_in(self, shape: Sequence[int], affine: np.ndarray) -> bool:
+        """Whether the middle of what it marks lies within a grid."""
+        voxel = apply_affine(np.linalg.inv(affine), self.origin + self.bounds.mean(axis=0) @ self.steps)
+        return bool(((voxel > -1) & (voxel < shape)).all())
+
 
 def voxels_of_planes(
     planes: Sequence[Plane], shape: Sequence[int], affine: np.ndarray, spacing: float = 0, thickness: float = 0
@@ -73,7 +78,7 @@ def _spacing(
     least_gap = float(gaps.min(initial=np.inf))
     if stated:
         step = min(stated, least_gap)
-    elif (gaps < 1.25 * least_gap).sum() >= 3:
+    elif (gaps < 1.25 * least_gap).sum() >= 2:
         step = least_gap
     else:
         step = slice_mm if lie_on_slices else min(least_gap, thickness or (least_gap if len(gaps) else slice_mm))

@@ -7,6 +7,7 @@ import pytest
 from helpers import load, noise, oblique_affine, read_table, refusal, save
 from nibabel.affines import apply_affine, from_matvec
 from PIL import Image
+from pydicom.data import get_testdata_file
 from pydicom.uid import JPEGLSLossless, generate_uid
 from scan_files import TO_LPS, item, turned, write_enhanced, write_series, write_structure_set
 from studies import SHAPE, VOXEL_ML, label_of
@@ -73,6 +74,13 @@ def test_they_are_resampled_onto_another_series_of_the_same_session(tmp_path):
     masks, whole = named(label_of(0)), label_of(0).repeat(3, axis=2)
     np.testing.assert_array_equal(classes(image, write_structure_set(tmp_path / "RS", series, masks, AFFINE)), whole)
     np.testing.assert_array_equal(classes(image, write_segmentation(tmp_path / "seg", series, masks)), whole)
+
+
+def test_the_structure_set_that_comes_with_pydicom(tmp_path):
+    """It has no preamble, and three rectangles of 400 x 300 mm that lie 10 mm apart."""
+    image = save(tmp_path / "a.nii", noise(50, 40, 12), from_matvec(np.diag([10, 10, 5]), [-245, -195, -217.5]))
+    load_body = monai_uq.LoadCased(["CT"], {0: "background", 1: "Patient"})
+    assert load_body({"image": image, "label": get_testdata_file("rtstruct.dcm")})["label"].sum() == 40 * 30 * 6
 
 
 def test_a_contour_through_the_voxels_centres_holds_them_and_points_are_passed_over(tmp_path):

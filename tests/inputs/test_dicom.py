@@ -143,11 +143,13 @@ def test_what_is_no_scan_is_listed(tmp_path, caplog):
     write_dicom(folder, SCAN, AFFINE, "dose{}", uid.CTImageStorage, ImageType=["DERIVED", "SECONDARY", "SCREEN SAVE"])
     write_dicom(folder, SCAN, AFFINE, "fused{}", ImageType=["DERIVED", "SECONDARY"], SamplesPerPixel=3)
     write_dicom(folder, SCAN[..., :1], across, "summary", uid.SecondaryCaptureImageStorage)
+    planes = [[1, 0, 0, 0, 1, 0], [0, 1, 0, 0, 0, -1], [1, 0, 0, 0, 0, -1]]
+    write_dicom(folder, SCAN[..., :3], AFFINE, "three{}", ImageOrientationPatient=planes.__getitem__)
     write_dicom(folder, SCAN[..., :1], AFFINE, "report", uid.EncapsulatedPDFStorage)
     with caplog.at_level(logging.INFO):
         (case,) = find_images(tmp_path)
     assert_holds(case)
-    for listed in ("localizer: index, scout0, scout1 and 3 more", "screenshot: summary, dose0", "PDF: report"):
+    for listed in ("localizer: index, three0, three1 and 6 more", "screenshot: summary, dose0", "PDF: report"):
         assert listed in caplog.text
     assert "but a DICOM localizer" in refusal(LOAD, {"image": folder / "scout0"})
 

@@ -9,6 +9,7 @@ import torch
 from helpers import load, read_table, refusal, same_row, save
 from monai.metrics import compute_hausdorff_distance, compute_surface_dice
 from PIL import Image
+from scan_files import write_segments
 from scipy.special import softmax
 from studies import AFFINE, VOXEL_ML, label_of, logits_of, write_members, write_study
 
@@ -229,3 +230,14 @@ def test_a_changed_member_is_read_again(study, tmp_path):
     save(saved / "member1" / "case01.nii.gz", label_of(1, 0), AFFINE)
     assert predicted(saved, study, tmp_path / "out")[1]["confidence"] == 1
     assert json.loads((tmp_path / "out" / "run.json").read_bytes())["cases"]["kept"] == 2
+
+
+def test_segments_are_known_by_their_names_in_every_file(study, tmp_path):
+    for case in range(3):
+        names = [("spleen", 1 + case % 2, 0), ("Kidney_L", 2 - case % 2, 0)]
+        values = np.array([0, names[0][1], names[1][1]])[label_of(case)]
+        write_segments(tmp_path / "saved" / f"case{case:02}.seg.nrrd", values, AFFINE, names)
+    run = monai_uq.evaluate(tmp_path / "saved", study, tmp_path / "out", labels=["spleen", "left kidney"])
+    assert run.summary["mean_dice"] == 1
+    volumes = [row["volume_ml_2"] for row in predicted(tmp_path / "saved", study, tmp_path / "alone")]
+    assert volumes == pytest.approx([(label_of(case) == 1).sum() * VOXEL_ML for case in range(3)])
