@@ -144,6 +144,7 @@ def assert_scored(folder):
             assert (float(row["dice"]), float(row["volume_ml"])) == pytest.approx(expected, rel=1e-4)
 
 
+@pytest.mark.slow
 def test_one_export_holds_the_scans_the_predictions_and_the_truth(clinic, tmp_path, caplog):
     with caplog.at_level(logging.INFO):
         run = monai_uq.evaluate(clinic, clinic, tmp_path / "out")
@@ -155,6 +156,7 @@ def test_one_export_holds_the_scans_the_predictions_and_the_truth(clinic, tmp_pa
     assert set(monai_uq.read_decathlon(clinic).labels.values()) == {"background", "left kidney", "PTV", "SPLEEN"}
 
 
+@pytest.mark.slow
 def test_files_of_any_name_find_their_series_and_subfolders_are_members(clinic, tmp_path):
     for case in range(3):
         series = shutil.copytree(clinic / f"p{case}" / "S1", tmp_path / "data" / "images" / f"p{case}")

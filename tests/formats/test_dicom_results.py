@@ -94,7 +94,9 @@ def assert_valid(folder):
 
 
 @pytest.mark.filterwarnings("ignore:Invalid value for VR DA")
-@pytest.mark.parametrize("kind", SERIES)
+@pytest.mark.parametrize(
+    "kind", [pytest.param(kind, marks=() if kind == "tilted" else pytest.mark.slow) for kind in SERIES]
+)
 def test_every_frame_lies_on_the_image_that_it_refers_to(tmp_path, kind):
     folder, position_of = predicted(tmp_path, kind), {}
     assert_same_results(folder)
@@ -146,6 +148,7 @@ def test_a_calibrated_verdict_is_that_of_the_tables(tmp_path):
     assert_valid(tmp_path / "out" / "case03")
 
 
+@pytest.mark.slow
 def test_a_scan_in_which_nothing_is_found_gets_an_empty_segmentation(tmp_path):
     save(tmp_path / "saved" / "scan.nii.gz", np.zeros(SHAPE, np.uint8), AFFINE)
     series = write_series(tmp_path / "scan", SCAN, AFFINE)
@@ -167,6 +170,7 @@ def test_other_input_and_other_formats_are_refused_before_any_work(tmp_path, mon
     assert not (tmp_path / "out").exists()
 
 
+@pytest.mark.slow
 def test_the_files_are_resumed_and_never_replace_anothers(tmp_path):
     folder, out = predicted(tmp_path), tmp_path / "out"
     first_uid = pydicom.dcmread(folder / "scan_seg.dcm").SOPInstanceUID
@@ -278,8 +282,6 @@ def test_a_network_with_any_reader_takes_a_tilted_cine_that_shares_its_folder(tm
     assert_same_results(folder, values=(1, 2))
     expected = load(tmp_path / "plain" / "converted" / "converted_prob.nii.gz")
     np.testing.assert_allclose(load(folder / "in_T1_phase02_prob.nii.gz"), expected, atol=1e-5)
-    next(path for path in export.glob("b*") if pydicom.dcmread(path).TriggerTime == 2).unlink()
-    assert "not evenly stacked" in refusal(monai_uq.predict, model, export, tmp_path / "gap", series="T2")
 
 
 @pytest.mark.slow

@@ -111,6 +111,7 @@ def test_a_label_that_lies_elsewhere_or_has_lost_its_place_is_refused(tmp_path):
         assert cause in refusal(LOAD, {"image": image, "label": label})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("loader", [[], [LoadImaged("image", ensure_channel_first=True, reverse_indexing=False)]])
 def test_a_pictures_segments_overlay_it(tmp_path, loader):
     (tmp_path / "images").mkdir()

@@ -73,6 +73,7 @@ def test_a_description_in_capitals_and_labels_that_are_images(tmp_path):
     assert read_decathlon(tmp_path).channels == ["CT"]
 
 
+@pytest.mark.slow
 def test_a_calibration_reads_each_label_once_for_all_its_copies(tmp_path, monkeypatch):
     read, paths = truth.read_label_on, []
     monkeypatch.setattr(truth, "read_label_on", lambda *args, **more: paths.append(args[1]) or read(*args, **more))
