@@ -12,3 +12,9 @@ def review_order(row: Mapping[str, Any]) -> tuple[bool, bool, float]:
     figures = [row.get(name) for name in ("expected_dice", "confidence")]
     quality = next((figure for figure in figures if figure is not None and math.isfinite(figure)), 0.0)
     return row.get("decision") == ACCEPT, bool(row.get("calibrated")), quality
+
+
+def structure_order(row: Mapping[str, Any]) -> float:
+    """Sorts rows of ``structures.csv``, the worst first. One of which nothing is known comes last."""
+    figures = [row.get(name) for name in ("expected_dice", "confidence", "dice")]
+    return next((figure for figure in figures if figure is not None and math.isfinite(figure)), 1.0)

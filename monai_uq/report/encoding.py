@@ -10,7 +10,9 @@ from PIL import Image
 from scipy.ndimage import maximum_filter
 from skimage.measure import approximate_polygon, find_contours
 
-_MAX_PIXELS, _NUM_COLOURS = 160, 32
+_NUM_COLOURS = 32
+# By the start of a size's column in the tables.
+UNITS = {"volume_ml": "ml", "area_mm2": "mm²", "pixels": "pixels"}
 # Powers of ten at the two ends of the colour bar. They are fixed, so that all cases and runs compare.
 SCALES = {"variance": (-3, 0), "logit_variance": (-2, 2)}
 
@@ -22,26 +24,31 @@ def data_uri(picture: Any, kind: str, **options: Any) -> str:
     return f"data:image/{kind};base64,{base64.b64encode(buffer.getvalue()).decode()}"
 
 
-def encode_anatomy(pixels: np.ndarray) -> str:
-    """NaN, for what lies beyond the image, is black."""
-    known = pixels[np.isfinite(pixels)]
-    low, high = np.percentile(known, [0.5, 99.5]) if len(known) else (0, 1)
-    grey = np.nan_to_num((pixels - low) / max(high - low, 1e-12)).clip(0, 1)
-    picture = Image.fromarray((255 * grey).round().astype(np.uint8))
-    picture.thumbnail((_MAX_PIXELS, _MAX_PIXELS))
+def encode_anatomy(pixels: np.ndarray, max_pixels: int) -> str:
+    """Of grey values (rows, columns), or of colours (rows, columns, 3) from 0 to 255. NaN is black."""
+    if pixels.ndim == 2:
+        known = pixels[np.isfinite(pixels)]
+        low, high = np.percentile(known, [0.5, 99.5]) if len(known) else (0, 1)
+        pixels = 255 * (pixels - low) / max(high - low, 1e-12)
+    picture = Image.fromarray(np.nan_to_num(pixels).clip(0, 255).round().astype(np.uint8))
+    picture.thumbnail((max_pixels, max_pixels))
     return data_uri(picture, "webp", quality=80)
 
 
-def encode_variance(variance: np.ndarray, kind: str) -> str:
+def variance_shares(variance: np.ndarray, kind: str) -> np.ndarray:
+    """The place of each value on the colour bar, from 0 to 1."""
     low, high = SCALES[kind]
-    shrink = -(-max(variance.shape) // _MAX_PIXELS)
+    return (np.log10(variance.clip(10.0**low, 10.0**high)) - low) / (high - low)
+
+
+def encode_variance(variance: np.ndarray, kind: str, max_pixels: int) -> str:
+    shrink = -(-max(variance.shape) // max_pixels)
     if shrink > 1:
         # Averaging would hide a thin line of doubt.
         variance = maximum_filter(variance, shrink)
-    shares = (np.log10(variance.clip(10.0**low, 10.0**high)) - low) / (high - low)
-    picture = Image.fromarray((shares * (_NUM_COLOURS - 1)).round().astype(np.uint8))
+    picture = Image.fromarray((variance_shares(variance, kind) * (_NUM_COLOURS - 1)).round().astype(np.uint8))
     picture.putpalette(palette().tobytes())
-    picture.thumbnail((_MAX_PIXELS, _MAX_PIXELS), Image.Resampling.NEAREST, reducing_gap=None)
+    picture.thumbnail((max_pixels, max_pixels), Image.Resampling.NEAREST, reducing_gap=None)
     return data_uri(picture, "png")
 
 
@@ -52,10 +59,15 @@ def palette() -> np.ndarray:
     return colormaps["inferno"](np.linspace(0, 1, _NUM_COLOURS), bytes=True)[:, :3]
 
 
+def outline_rings(mask: np.ndarray) -> list[np.ndarray]:
+    """The closed lines around a 2D mask, each as indices (N, 2) between its pixels."""
+    return [ring - 1 for ring in find_contours(np.pad(mask, 1), 0.5)]
+
+
 def outline_path(mask: np.ndarray, pixel_mm: np.ndarray) -> str:
     """SVG path around a mask (rows, columns)."""
-    rings = (approximate_polygon(ring, 0.2) for ring in find_contours(np.pad(mask, 1), 0.5))
-    return "".join(ring_path((ring[:, ::-1] - 0.5) * pixel_mm) for ring in rings)
+    rings = (approximate_polygon(ring, 0.2) for ring in outline_rings(mask))
+    return "".join(ring_path((ring[:, ::-1] + 0.5) * pixel_mm) for ring in rings)
 
 
 def ring_path(points: np.ndarray) -> str:

@@ -26,7 +26,7 @@ def write_inputs(
         case = cases.get(name, {})
         described[name] = {
             "images": _describe(case.get("image")) or _describe(entry.get("source")),
-            "labels": _describe(case.get("label")) if "dice" in entry else [],
+            "labels": _describe(case.get("label")),
             "phase": case.get("phase"),
             "regions": entry.get("regions", {}),
         }

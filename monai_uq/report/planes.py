@@ -1,16 +1,37 @@
-"""A square of one slice, turned as radiologists read it, with positions in mm from its top left corner."""
+"""One slice or a square of it, turned as radiologists read it, with positions in mm from its top left corner."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Self
 
 import numpy as np
 from nibabel.affines import apply_affine, voxel_sizes
 from nibabel.orientations import io_orientation
+from PIL import ExifTags, Image
 from scipy.ndimage import map_coordinates
 
 # By the world axis that the slice cuts: the world axes that run leftwards and upwards, and the letters of all sides.
 _VIEWS = {2: (0, 1, "RLAP"), 1: (0, 2, "RLSI"), 0: (1, 2, "APSI")}
 _MIN_MARGIN_MM = 6
+# Of the highest variance in a case. Less is not worth a look.
+NOTABLE = 0.2
+# The world's directions on the screen, in an axial view.
+_RIGHT, _LEFT, _DOWN, _UP = (-1, 0), (1, 0), (0, -1), (0, 1)
+# By a picture's Exif orientation: towards where its stored columns follow each other, and its rows.
+_EXIF_TURNS = {2: (_LEFT, _DOWN), 3: (_LEFT, _UP), 4: (_RIGHT, _UP), 5: (_DOWN, _RIGHT), 6: (_DOWN, _LEFT)}
+_EXIF_TURNS |= {7: (_UP, _LEFT), 8: (_UP, _RIGHT)}
+
+
+def upright_affine(picture: Path, rows_first: bool = False) -> np.ndarray:
+    """A matrix under which a 2D picture's file, such as a PNG, is shown as any picture viewer shows it."""
+    orientation = 1
+    with suppress(OSError), Image.open(picture) as opened:
+        orientation = opened.getexif().get(ExifTags.Base.Orientation, 1)
+    affine = np.eye(4)
+    affine[:2, :2] = np.transpose(_EXIF_TURNS.get(orientation, (_RIGHT, _DOWN))[:: -1 if rows_first else 1])
+    return affine
 
 
 def slice_axis(affine: np.ndarray, shape: tuple[int, ...]) -> int:
@@ -42,20 +63,35 @@ class Plane:
     letters: str
 
     @classmethod
-    def around(cls, interest: np.ndarray, affine: np.ndarray, axis: int, index: int) -> Self:
-        """The square that holds a mask (X, Y, Z) in this slice with a margin, or the whole slice if it is empty."""
-        world, signs = io_orientation(affine).astype(int).T
+    def whole(
+        cls, shape: Sequence[int], affine: np.ndarray, axis: int, index: int, upright: np.ndarray | None = None
+    ) -> Self:
+        """One slice of a grid. ``upright``, from :func:`upright_affine`, turns a picture in place of ``affine``."""
+        world, signs = io_orientation(affine if upright is None else upright).astype(int).T
         leftwards, upwards, letters = _VIEWS[world[axis]]
         axes = world.tolist().index(upwards), world.tolist().index(leftwards)
-        inside = np.argwhere(np.take(interest, [index], axis))
-        low, high = (inside.min(axis=0), inside.max(axis=0)) if len(inside) else (0, np.array(interest.shape) - 1)
-        spacing = voxel_sizes(affine)
-        side = ((high - low + 1) * spacing)[list(axes)].max()
+        rows, columns = (np.arange(shape[side])[:: -signs[side]] for side in axes)
+        return cls(affine, axis, index, axes, (rows, columns), letters)
+
+    def around(self, inside: np.ndarray) -> Self:
+        """The square that holds some voxels (N, 3) with a margin or, if there are none, all of this plane."""
+        low, high = np.array([[voxels.min(), voxels.max()] for voxels in self.voxels]).T
+        if len(inside):
+            low, high = inside[:, self.axes].min(axis=0), inside[:, self.axes].max(axis=0)
+        spacing = self.pixel_mm[::-1]
+        side = ((high - low + 1) * spacing).max()
         side += 2 * max(_MIN_MARGIN_MM, side / 5) * bool(len(inside))
         counts = np.round(side / spacing).clip(min=1).astype(int)
         starts = np.round((low + high + 1 - counts) / 2).astype(int)
-        rows, columns = ((starts[side] + np.arange(counts[side]))[:: -signs[side]] for side in axes)
-        return cls(affine, axis, index, axes, (rows, columns), letters)
+        rows, columns = (
+            (start + np.arange(count))[::step] for start, count, step in zip(starts, counts, self.steps, strict=True)
+        )
+        return replace(self, voxels=(rows, columns))
+
+    @property
+    def steps(self) -> list[int]:
+        """1 or -1: how the index changes from one row to the next, and from one column to the next."""
+        return [1 if voxels[-1] >= voxels[0] else -1 for voxels in self.voxels]
 
     @property
     def pixel_mm(self) -> np.ndarray:
@@ -68,19 +104,24 @@ class Plane:
 
     def picture(self, volume: np.ndarray, affine: np.ndarray | None = None, beyond: float = 0) -> np.ndarray:
         """Of a volume (X, Y, Z) on this grid, or interpolated from the grid of ``affine``."""
+        if affine is None:
+            cut = volume.transpose(self.axis, *self.axes)[self.index]
+            rows, columns = (voxels.clip(0, size - 1) for voxels, size in zip(self.voxels, cut.shape, strict=True))
+            inside = (rows == self.voxels[0])[:, None] & (columns == self.voxels[1])
+            return np.where(inside, cut[np.ix_(rows, columns)], beyond)
         indices = np.full((*map(len, self.voxels), 3), float(self.index))
         indices[..., self.axes[0]], indices[..., self.axes[1]] = self.voxels[0][:, None], self.voxels[1]
-        if affine is not None:
-            indices = apply_affine(np.linalg.solve(affine, self.affine), indices)
+        indices = apply_affine(np.linalg.solve(affine, self.affine), indices)
         inside = (np.abs(indices - (np.array(volume.shape) - 1) / 2) <= np.array(volume.shape) / 2).all(axis=-1)
-        values = map_coordinates(volume, np.moveaxis(indices, -1, 0), order=int(affine is not None), mode="nearest")
+        values = map_coordinates(volume, np.moveaxis(indices, -1, 0), order=1, mode="nearest")
         return np.where(inside, values, beyond)
+
+    def in_pixels(self, indices: np.ndarray) -> np.ndarray:
+        """For voxel indices (..., 3): pixels to the right of the picture's corner, and pixels below it."""
+        first = [voxels[0] for voxels in self.voxels]
+        return ((indices[..., list(self.axes)] - first) * self.steps + 0.5)[..., ::-1]
 
     def project(self, points: np.ndarray) -> np.ndarray:
         """For points (..., 3) in RAS mm: mm to the right, mm downwards, and slices away from this one."""
         indices = apply_affine(np.linalg.inv(self.affine), points)
-        across = [
-            (indices[..., axis] - voxels[0]) * (1 if voxels[-1] >= voxels[0] else -1) + 0.5
-            for axis, voxels in zip(self.axes[::-1], self.voxels[::-1], strict=True)
-        ]
-        return np.stack([*across, indices[..., self.axis] - self.index], axis=-1) * [*self.pixel_mm, 1]
+        return np.concatenate([self.in_pixels(indices) * self.pixel_mm, indices[..., [self.axis]] - self.index], -1)

@@ -2,27 +2,29 @@
 
 import logging
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import jinja2
 from monai.data import MetaTensor
 
-from monai_uq.calibration.verdict import ACCEPT, review_order
+from monai_uq.base.colours import colour_of
+from monai_uq.calibration.order import ACCEPT, review_order, structure_order
 from monai_uq.cases.patients import fingerprint_of
 from monai_uq.io.fingerprints import FINGERPRINT_KEY, fingerprint
 from monai_uq.io.images import source_of
 from monai_uq.io.tables import write_csv
 from monai_uq.io.writer import new_file
-from monai_uq.report.encoding import SCALES, palette
+from monai_uq.report.encoding import SCALES, UNITS, palette
 from monai_uq.report.evidence import plot_evidence
 from monai_uq.report.inputs import write_inputs
+from monai_uq.report.legend import LEGEND
 
 logger = logging.getLogger(__name__)
 
-_UNITS = {"volume_ml": "ml", "area_mm2": "mm²", "pixels": "pixels"}
-_OUTLINE_COLOURS = ("#00e5ff", "#7cff4f", "#ff9df5", "#ffb300", "#9fa8ff", "#ffffff")
+# Up to this many structures have a column each. Of more, a case shows the worst few.
+_MAX_COLUMNS, _NUM_WORST = 3, 5
 
 
 def report_id(image: MetaTensor) -> int:
@@ -73,7 +75,7 @@ def write_review(
     environment = jinja2.Environment(
         loader=loader, autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
-    environment.filters["figure"] = _figure
+    environment.filters |= {"figure": _figure, "colour": colour_of, "worst": _worst}
     environment.tests["empty"] = _is_empty
     page = environment.get_template("review.html").render(
         entries=ranked,
@@ -81,8 +83,10 @@ def write_review(
         num_pending=num_pending,
         num_failed=len(errors),
         report_names=report_names,
-        units={name: unit for name, unit in _UNITS.items() if any(column.startswith(name) for column in columns)},
-        labels=dict(sorted((row["label"], row["structure"]) for row in structures)),
+        units={name: unit for name, unit in UNITS.items() if any(column.startswith(name) for column in columns)},
+        labels=dict(
+            sorted({(row["label"], row["structure"]) for entry in entries.values() for row in entry["structures"]})
+        ),
         columns=columns,
         first=first,
         has_confidence=any(math.isfinite(row["confidence"]) for row in rows),
@@ -90,9 +94,11 @@ def write_review(
         num_void=sum(entry["is_void"] for entry in entries.values()),
         num_accepted=sum(row["decision"] == ACCEPT for row in rows),
         has_expected_dice=any(math.isfinite(row["expected_dice"]) for row in rows),
+        has_familiarity=any(math.isfinite(row["familiarity"]) for row in rows),
         powers=SCALES.get(first.get("scale", "")),
         gradient=",".join(f"#{colour.tobytes().hex()}" for colour in palette()),
-        colours=_OUTLINE_COLOURS,
+        legend=LEGEND,
+        max_columns=_MAX_COLUMNS,
         plots=plot_evidence([entry for _, entry in ranked]),
     )
     with new_file(page_path) as partial:
@@ -100,8 +106,12 @@ def write_review(
     logger.info("Review the cases in %s.", page_path)
 
 
+def _worst(structures: Sequence[Mapping[str, Any]]) -> list[Mapping[str, Any]]:
+    return sorted(structures, key=structure_order)[:_NUM_WORST]
+
+
 def _is_empty(row: Mapping[str, Any]) -> bool:
-    return not any(size for column, size in row.items() if column.rpartition("_")[0] in _UNITS)
+    return not any(size for column, size in row.items() if column.rpartition("_")[0] in UNITS)
 
 
 def _figure(value: float) -> str:

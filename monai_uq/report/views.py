@@ -1,6 +1,7 @@
 """The most doubtful slices of a case, as plain values that the page draws."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -9,15 +10,18 @@ from monai.data import MetaTensor
 from monai.data.utils import to_affine_nd
 from nibabel.affines import voxel_sizes
 
+from monai_uq.io.images import source_of
 from monai_uq.io.input_grid import input_grid, loaded_affine
+from monai_uq.io.pictures import ROWS_FIRST_KEY, is_picture
+from monai_uq.io.planes import read_plane
 from monai_uq.report.encoding import ellipses_path, encode_anatomy, encode_variance, outline_path, ring_path
-from monai_uq.report.planes import Plane, slice_axis
+from monai_uq.report.planes import NOTABLE, Plane, slice_axis, upright_affine
 from monai_uq.shapes.geometry import vertex_normals
 from monai_uq.shapes.placed import PlacedSurface
 
 _NUM_SLICES = 2
-# Of the highest variance in the case. Less is not worth a look.
-_NOTABLE = 0.2
+# A 2D image has its one slice to itself, and may hold lines as thin as a retina's vessels.
+_MAX_PIXELS, _MAX_PIXELS_IN_2D = 160, 720
 
 
 def map_views(
@@ -32,13 +36,18 @@ def map_views(
     total = sum(summed.values(), start=np.zeros(masks.shape[1:], dtype=np.float32))
     if not total.any():
         total = masks.any(axis=0).astype(np.float32)
-    doubtful, axis = total > _NOTABLE * total.max(), slice_axis(affine, total.shape)
+    doubtful, axis = total > NOTABLE * total.max(), slice_axis(affine, total.shape)
     interest = doubtful | _foreground(masks, truth)
+    upright, max_pixels = None, _MAX_PIXELS_IN_2D if min(total.shape) == 1 else _MAX_PIXELS
+    if is_picture(source_of(image)):
+        upright = upright_affine(Path(source_of(image)), bool(image.meta.get(ROWS_FIRST_KEY)))
     views = []
     for index in _most_doubtful((total * doubtful).sum(axis=tuple({0, 1, 2} - {axis}))):
-        plane = Plane.around(interest, affine, axis, index)
-        maps = {name: encode_variance(plane.picture(variance), kind) for name, variance in summed.items()}
-        views.append(_view(plane, image, truth) | {"outlines": _outlines(plane, masks), "maps": maps})
+        whole = Plane.whole(total.shape, affine, axis, index, upright)
+        plane = whole.around(np.argwhere(np.take(interest, [index], axis)))
+        maps = {name: encode_variance(plane.picture(map_), kind, max_pixels) for name, map_ in summed.items()}
+        view = _view(plane, image, truth, _anatomy(plane, image, total.shape), max_pixels)
+        views.append(view | {"outlines": _outlines(plane, masks), "maps": maps})
     return views
 
 
@@ -48,13 +57,23 @@ def surface_views(image: MetaTensor, surface: PlacedSurface, truth: Any = None) 
     points = surface.to_world(total.mean)[surface.present]
     covariances = (surface.axes @ _calibrated_covariances(surface).numpy() @ surface.axes.T)[surface.present]
     axis = slice_axis(surface.affine, surface.shape) if surface.dims == 3 else surface.slice_axis
-    slices = surface.to_voxels(total.mean)[surface.present][..., axis].round().astype(int)
+    vertices = surface.to_voxels(total.mean)[surface.present]
+    slices = vertices[..., axis].round().astype(int)
     count = surface.shape[axis]
     doubt = np.bincount(slices.clip(0, count - 1).ravel(), np.einsum("...ii", covariances).ravel(), count)
     interest = _foreground(masks, truth)
     colours, views = np.argsort(np.argsort(surface.label_values)).tolist(), []
+    radius = surface.calibration.radius(0.95, 2 if surface.dims == 2 else 1)
+    to_voxels = np.linalg.inv(surface.affine[:3, :3])
+    reaches = radius * np.sqrt(np.einsum("ij,...jk,ik->...i", to_voxels, covariances, to_voxels).clip(min=0))
     for index in _most_doubtful(doubt):
-        plane, here = Plane.around(interest, surface.affine, axis, index), slices == index
+        here = slices == index
+        # Regions that reached beyond the picture would make the least certain slice look the surest.
+        shown = [vertices[here] - reaches[here], vertices[here] + reaches[here]]
+        shown.append(np.argwhere(np.take(interest, [index], axis)))
+        # No larger than some times the image, however wild they are.
+        size = max(surface.shape)
+        plane = Plane.whole(surface.shape, surface.affine, axis, index).around(np.vstack(shown).clip(-size, 2 * size))
         centres, turn = (
             plane.project(points[here])[:, :2],
             (plane.project(np.eye(3)) - plane.project(np.zeros(3)))[:, :2],
@@ -65,9 +84,9 @@ def surface_views(image: MetaTensor, surface: PlacedSurface, truth: Any = None) 
                 [[k, ring_path(centres[part])] for k, part in zip(colours, surface.parts.values(), strict=True)],
                 3,
             )
-        radius = surface.calibration.radius(0.95, 2 if surface.dims == 2 else 1)
         ellipses = ellipses_path(centres[::step], turn.T @ covariances[here][::step] @ turn, radius)
-        views.append(_view(plane, image, truth) | {"outlines": outlines, "ellipses": ellipses, "maps": {}})
+        view = _view(plane, image, truth, _anatomy(plane, image, surface.shape), _MAX_PIXELS)
+        views.append(view | {"outlines": outlines, "ellipses": ellipses, "maps": {}})
     return views
 
 
@@ -81,7 +100,19 @@ def _calibrated_covariances(surface: PlacedSurface) -> torch.Tensor:
     return steps[..., None] * steps[..., None, :]
 
 
-def _view(plane: Plane, image: MetaTensor, truth: Any) -> dict[str, Any]:
+def _anatomy(plane: Plane, image: MetaTensor, shape: Sequence[int]) -> np.ndarray:
+    """A picture comes from its file, since the preprocessing may have shrunk it and changed its colours."""
+    source = source_of(image)
+    if is_picture(source) and Path(source).is_file():
+        stored = _volumes(read_plane([source]))
+        stored = stored.swapaxes(1, 2) if image.meta.get(ROWS_FIRST_KEY) else stored
+        if stored.shape[1:] == tuple(shape):
+            colours = [plane.picture(colour, beyond=np.nan) for colour in stored]
+            return np.dstack(colours) if len(colours) == 3 else colours[0]
+    return plane.picture(_volumes(image[:1])[0].astype(np.float32), _affine(image), np.nan)
+
+
+def _view(plane: Plane, image: MetaTensor, truth: Any, anatomy: np.ndarray, max_pixels: int) -> dict[str, Any]:
     grid = input_grid(image)
     return {
         "axis": plane.axis,
@@ -90,13 +121,14 @@ def _view(plane: Plane, image: MetaTensor, truth: Any) -> dict[str, Any]:
         "letters": plane.letters if grid.is_oriented else "",
         "is_measured": grid.measured_axes > 0
         and bool(np.allclose(grid.spacing, voxel_sizes(loaded_affine(image)), rtol=1e-3)),
-        "anatomy": encode_anatomy(plane.picture(_volumes(image[:1])[0].astype(np.float32), _affine(image), np.nan)),
+        "anatomy": encode_anatomy(anatomy, max_pixels),
+        "is_flat": max_pixels == _MAX_PIXELS_IN_2D,
         "truth": "" if truth is None else "".join(path for _, path in _outlines(plane, _volumes(truth))),
     }
 
 
 def _outlines(plane: Plane, labels: np.ndarray) -> list[list[Any]]:
-    """A number for its colour and a path, for each label of each channel."""
+    """The place of its structure among the case's, and a path, for each label of each channel."""
     pictures = [plane.picture(channel.astype(np.int16, copy=False)) for channel in labels]
     return [
         [channel + int(value) - 1, outline_path(picture == value, plane.pixel_mm)]

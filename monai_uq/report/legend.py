@@ -1,0 +1,75 @@
+"""What each map, score and interval means, in the words that the report and the viewer show."""
+
+# By name: a title, and its meaning.
+LEGEND = {
+    "decision": (
+        "Verdict",
+        "Accept means that the case may be skipped: of all scans like those of the calibration, at most 5% are "
+        "accepted although their Dice is below the one asked for. Review means that somebody must look, for the "
+        "reason given.",
+    ),
+    "expected_dice": (
+        "Expected Dice",
+        "An estimate of how well the outline overlaps the true one, from 0 (not at all) to 1 (exactly). The figure "
+        "after “at least” is a lower bound, which holds for the same share of scans as the intervals.",
+    ),
+    "confidence": (
+        "Confidence",
+        "How well the model agrees with itself, from 0 to 1. It only ranks the cases: a model can be sure and wrong.",
+    ),
+    "familiarity": (
+        "Familiarity",
+        "The share of the calibration's scans that look at least as strange as this one. At 0.05 or less the scan is "
+        "unfamiliar, and nothing is promised for it.",
+    ),
+    "dice": ("Dice", "The measured overlap with the true outline, from 0 (none) to 1 (exact)."),
+    "size": (
+        "Size and interval",
+        "The outlined volume or area, and the range in which the true one probably lies. A calibrated interval holds "
+        "it for the stated share of scans like those of the calibration, and says nothing of any one patient. Do not "
+        "quote an uncalibrated one.",
+    ),
+    "ejection_fraction": (
+        "Ejection fraction",
+        "The share of its largest volume that the left cavity loses in a beat, from the patient's two stacks.",
+    ),
+    "lesions": ("Lesions", "The number of separate pieces in the outline."),
+    "outline": ("Outline", "The model's result. A structure has the same colour in every case."),
+    "aleatoric": (
+        "Aleatoric",
+        "Doubt that lies in the image, as at a blurred or faint edge. More training would not remove it.",
+    ),
+    "epistemic": (
+        "Epistemic",
+        "Doubt that lies in the model: its samples disagree here. More training cases like this one would reduce it.",
+    ),
+    "variance": (
+        "Colour of the maps",
+        "The variance, on one scale for all maps and cases. The brighter, the more doubtful.",
+    ),
+    "margins": (
+        "Margins",
+        "For most scans like those of the calibration, nearly all of the true edge lies between the dotted inner and "
+        "the dashed outer line.",
+    ),
+    "outlines": (
+        "Plausible outlines",
+        "Other outlines that the model finds possible. Where they fan out it is unsure. They carry no guarantee.",
+    ),
+    "ellipses": (
+        "Ellipses",
+        "Once calibrated, each holds the true place of its point of the contour 95 times in 100. On a mesh they are "
+        "lines across the surface.",
+    ),
+    "truth": ("Truth", "The label that the case was scored against."),
+    "risk": (
+        "Risk and coverage",
+        "The mean error of the cases that are left when the least confident are set aside. The nearer to the perfect "
+        "order, the better the confidence ranks. AURC is the area under it, and lower is better.",
+    ),
+    "reliability": (
+        "Reliability",
+        "How often a stated probability or level comes true. Honest ones lie on the diagonal, and ECE is their mean "
+        "distance from it.",
+    ),
+}

@@ -1,0 +1,175 @@
+"""The viewer's server. It listens on loopback, and answers only its own page under its own token."""
+
+import secrets
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+
+from flask import Blueprint, Flask, Response, abort, redirect, request
+from werkzeug.exceptions import HTTPException
+from werkzeug.serving import WSGIRequestHandler, make_server
+
+from monai_uq.base.errors import InputError
+from monai_uq.report.planes import Plane
+from monai_uq.viewer.case import OpenCase
+from monai_uq.viewer.niivue import niivue_module
+from monai_uq.viewer.session import CaseChangedError, Session
+from monai_uq.viewer.slices import scan_slice, variance_slice
+
+_LOOPBACK = "127.0.0.1"
+_HEADERS = {
+    # NiiVue holds its font as a data address.
+    "Content-Security-Policy": "default-src 'self'; img-src 'self' data:; base-uri 'none'; frame-ancestors 'none'",
+    "Cache-Control": "no-store",
+    "Cross-Origin-Resource-Policy": "same-origin",
+    "Referrer-Policy": "same-origin",
+    "X-Content-Type-Options": "nosniff",
+}
+_MAX_REQUEST_BYTES = 100_000
+
+
+class ReviewServer:
+    """Of one run. With ``port`` 0, the system chooses a free one.
+
+    Attributes:
+        address: of the page, with the token.
+        launch_address: leads there once. Other users of a computer can see the address that a browser is started with.
+    """
+
+    def __init__(self, folder: Path, port: int = 0, moved_to: Path | None = None) -> None:
+        self.session, self._token, self._launch_token = (
+            Session(folder, moved_to),
+            secrets.token_hex(16),
+            secrets.token_hex(16),
+        )
+        niivue_module()
+        app = Flask(__name__, static_folder=None)
+        app.config["MAX_CONTENT_LENGTH"] = _MAX_REQUEST_BYTES
+        app.json.sort_keys = False  # type: ignore[attr-defined]
+        app.before_request(self._admit)
+        app.after_request(_with_headers)
+        for kind in (InputError, OSError, HTTPException):
+            app.register_error_handler(kind, _explain)
+        app.register_blueprint(_routes(self.session), url_prefix=f"/{self._token}")
+        self._server = make_server(_LOOPBACK, port, app, threaded=True, request_handler=_QuietHandler)
+        root = f"http://{_LOOPBACK}:{self._server.server_port}"
+        self.address, self.launch_address = f"{root}/{self._token}/", f"{root}/{self._launch_token}/"
+
+    def serve(self) -> None:
+        """Until Ctrl+C, or :meth:`stop` from another thread."""
+        self._server.serve_forever()
+
+    def stop(self) -> None:
+        self._server.shutdown()
+
+    def _admit(self) -> Any:
+        # Any port, for the other end of a tunnel. Another name may be a web site's that now points here.
+        host = request.headers.get("Host", "")
+        if host.partition(":")[0] not in (_LOOPBACK, "localhost"):
+            abort(403, "The viewer answers only at 127.0.0.1 and localhost.")
+        if request.headers.get("Origin", f"http://{host}") != f"http://{host}":
+            abort(403, "The viewer answers only its own page.")
+        given = request.path.split("/")[1].encode()
+        if secrets.compare_digest(given, self._launch_token.encode()):
+            self._launch_token = secrets.token_hex(16)
+            return redirect(urlsplit(self.address).path)
+        if not secrets.compare_digest(given, self._token.encode()):
+            abort(403, "Open the whole address that monai-uq review has printed. It is new at every start.")
+        return None
+
+
+def _routes(session: Session) -> Blueprint:
+    routes = Blueprint("viewer", __name__, static_folder="static")
+
+    def case() -> OpenCase:
+        return session.case(request.args["case"], request.args["version"])
+
+    def plane() -> Plane:
+        return case().plane(request.args.get("axis", -1, int), request.args.get("index", -1, int))
+
+    def channel() -> int:
+        return request.args.get("channel", 0, int) % max(len(case().channels), 1)
+
+    @routes.get("/")
+    def page() -> Response:
+        return routes.send_static_file("index.html")
+
+    @routes.get("/static/niivue.js")
+    def niivue() -> Response:
+        return Response(niivue_module(), mimetype="text/javascript")
+
+    @routes.get("/run")
+    def run() -> Any:
+        return session.describe()
+
+    @routes.get("/worklist")
+    def worklist() -> Any:
+        return session.worklist(request.args, request.args.get("count", 100, int))
+
+    @routes.get("/worklist.csv")
+    def export() -> Response:
+        return Response(
+            session.export(request.args), mimetype="text/csv", headers={"Content-Disposition": "attachment"}
+        )
+
+    @routes.get("/summary")
+    def summary() -> Any:
+        return session.summary(request.args["case"])
+
+    @routes.get("/layout")
+    def layout() -> Any:
+        return session.layout(request.args["case"])
+
+    @routes.get("/scan.nii")
+    def scan() -> Response:
+        return Response(scan_slice(case(), plane(), channel()), mimetype="application/octet-stream")
+
+    @routes.get("/variance.nii")
+    def variance() -> Response:
+        content = variance_slice(case(), plane(), request.args.get("layers", "").split(","))
+        return Response(content, mimetype="application/octet-stream")
+
+    @routes.get("/lines")
+    def lines() -> Any:
+        paths = case().paths(plane(), request.args.get("layers", "").split(","), request.args.get("structure", ""))
+        return {"paths": paths, "notices": case().notices}
+
+    @routes.get("/voxel")
+    def voxel() -> Any:
+        indices = [case().plane(axis, request.args.get(name, -1, int)).index for axis, name in enumerate("ijk")]
+        return case().at(indices, channel())
+
+    @routes.get("/place")
+    def place() -> Any:
+        return {"voxel": case().place_in(request.args["structure"])}
+
+    @routes.post("/mark")
+    def mark() -> Any:
+        given = request.get_json()
+        if not (isinstance(given, dict) and "case" in given and all(isinstance(text, str) for text in given.values())):
+            abort(400, "A mark needs a case, and all its values are text.")
+        session.mark(
+            given["case"], given.get("version", ""), given.get("structure", ""), given.get("mark"), given.get("note")
+        )
+        return session.summary(given["case"])
+
+    return routes
+
+
+def _explain(error: Exception) -> Response:
+    if isinstance(error, HTTPException):
+        return Response(error.description, error.code, mimetype="text/plain")
+    return Response(str(error), 409 if isinstance(error, CaseChangedError) else 422, mimetype="text/plain")
+
+
+def _with_headers(response: Response) -> Response:
+    response.headers.update(_HEADERS)
+    # Windows' registry may give scripts another type, which browsers refuse to run.
+    if request.path.endswith(".js") and response.status_code == 200:
+        response.mimetype = "text/javascript"
+    return response
+
+
+class _QuietHandler(WSGIRequestHandler):
+    def log_request(self, code: int | str = "-", size: int | str = "-") -> None:
+        """Each line would hold the token and a case's name."""

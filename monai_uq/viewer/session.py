@@ -1,0 +1,144 @@
+"""What the page can ask of a run, which may be repeated while it is open."""
+
+import hashlib
+import threading
+from collections.abc import Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from nibabel.affines import obliquity
+
+from monai_uq.base.errors import InputError
+from monai_uq.report.encoding import SCALES, palette
+from monai_uq.report.legend import LEGEND
+from monai_uq.viewer.case import VARIANCES, OpenCase
+from monai_uq.viewer.marks import MarkBook, MarksByCase
+from monai_uq.viewer.outline import OutlineFile
+from monai_uq.viewer.run import ReviewedRun, rank_of_structure, stamp_of
+from monai_uq.viewer.slices import describe_plane
+from monai_uq.viewer.worklist import Worklist
+
+# The case on the screen and the next. A large CT takes a gigabyte.
+_CASES_KEPT = 2
+_SECONDS_FOR_MARKS = 0.5
+
+
+class CaseChangedError(InputError):
+    """The page shows an earlier version of the case."""
+
+
+class Session:
+    """Safe for several threads."""
+
+    def __init__(self, folder: Path, moved_to: Path | None = None) -> None:
+        self._run, self.book = ReviewedRun(folder, moved_to), MarkBook(folder)
+        self._lock, self._readers = threading.Lock(), ThreadPoolExecutor(_CASES_KEPT)
+        self._cases: dict[tuple[str, str], Future[OpenCase]] = {}
+
+    @property
+    def run(self) -> ReviewedRun:
+        with self._lock:
+            if self._run.is_outdated():
+                self._run = ReviewedRun(self._run.folder, self._run.moved_to)
+                self._cases.clear()
+            return self._run
+
+    def describe(self) -> dict[str, Any]:
+        run = self.run
+        return {
+            "name": run.folder.resolve().name,
+            "structures": list(dict.fromkeys(row["structure"] for rows in run.structures.values() for row in rows)),
+            "legend": LEGEND,
+            "palette": palette().tolist(),
+        }
+
+    def worklist(self, query: Mapping[str, str], count: int) -> dict[str, Any]:
+        run, (marks, notice) = self.run, self._marks(_SECONDS_FOR_MARKS)
+        worklist = Worklist(run, marks, query)
+        return {
+            "rows": worklist.describe(count),
+            "num_rows": len(worklist.rows),
+            "num_cases": len(run.cases),
+            "num_to_review": sum(run.decision_of(case) == "review" for case in run.cases),
+            "num_marked": sum(
+                bool(own[""]["mark"]) and own[""]["stale"] is False for own in marks.values() if "" in own
+            ),
+            "is_checking": any(mark["stale"] is None for own in marks.values() for mark in own.values()),
+            "notice": notice,
+        }
+
+    def export(self, query: Mapping[str, str]) -> str:
+        return Worklist(self.run, self.book.marks(self.run), query).export()
+
+    def summary(self, name: str) -> dict[str, Any]:
+        """What the tables and the reader say of a case. None of its files is needed."""
+        run, (marks, notice) = self.run, self._marks(only=name)
+        described = run.describe_case(name)
+        structures = [run.describe_structure(row) for row in sorted(run.structures[name], key=rank_of_structure)]
+        return described | {"structures": structures, "marks": marks.get(name, {}), "notice": notice}
+
+    def layout(self, name: str) -> dict[str, Any]:
+        """Read a case, and say how to show it. Later requests name its "version"."""
+        version = self._version_of(name)
+        case = self.case(name, version)
+        corners = [corner for mask in case.masks for corner in (mask.corner, mask.corner + mask.inside.shape)]
+        spacing, is_measured = (
+            case.grid.spacing,
+            not any("pixels" in row and row["pixels"] for row in case.run.structures[name]),
+        )
+        return {
+            "version": version,
+            "shape": case.grid.shape,
+            "unit_mm": spacing.min() if is_measured else None,
+            "outlined_extent": (np.ptp(corners, axis=0) * spacing).max() / spacing.min() if corners else 0,
+            "tilt": round(np.degrees(obliquity(case.grid.affine)).max()) if case.is_oriented else 0,
+            "planes": [describe_plane(case, axis) for axis in case.axes],
+            "channels": [channel.describe() for channel in case.channels],
+            "layers": case.layers,
+            "powers": SCALES[case.scale],
+            "is_of_logits": case.scale != "variance",
+            "places": case.places(),
+            "notices": case.notices,
+        }
+
+    def case(self, name: str, version: str) -> OpenCase:
+        run = self.run
+        if version != self._version_of(name):
+            raise CaseChangedError(f"{name} has changed on the disk, and is shown anew. Look at it again.")
+        with self._lock:
+            reading = self._cases.pop((name, version), None) or self._readers.submit(OpenCase, run, name)
+            self._cases[name, version] = reading
+            for earlier in list(self._cases)[:-_CASES_KEPT]:
+                del self._cases[earlier]
+        return reading.result()
+
+    def mark(self, name: str, version: str, structure: str, mark: str | None, note: str | None) -> None:
+        """None leaves the mark or the note as it is. A new note does not make a stale mark valid."""
+        self.run.row_of(name)
+        if structure and all(row["structure"] != structure for row in self.run.structures[name]):
+            raise InputError(f"{name}: has no structure {structure!r}.")
+        cells = {} if note is None else {"note": note}
+        if mark is not None:
+            cells |= {"mark": mark, "outline": self._outline_seen(name, version, structure) if mark else ""}
+        self.book.change(name, structure, cells)
+
+    def _outline_seen(self, name: str, version: str, structure: str) -> str:
+        case = self.case(name, version) if version else None
+        if case is None or not case.has_outline:
+            raise InputError(f"{name}: shows no outline to mark. A note can still be written.")
+        return f"{case.outline_file.checksum}:{case.digests[structure]}"
+
+    def _marks(self, seconds: float = float("inf"), only: str | None = None) -> tuple[MarksByCase, str]:
+        """Or why there are none: the cases can be looked at without."""
+        try:
+            return self.book.marks(self.run, seconds, only), ""
+        except InputError as error:
+            return {}, f"No mark can be shown or saved. {error}"
+
+    def _version_of(self, name: str) -> str:
+        run = self.run
+        outline = OutlineFile(run, name)
+        stamps = stamp_of(outline.path, *(run.path_of(name, f"{key}.nii.gz") for key in VARIANCES))
+        return hashlib.sha256(repr([outline.checksum, stamps]).encode()).hexdigest()[:16]

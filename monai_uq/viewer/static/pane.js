@@ -1,0 +1,179 @@
+// One plane of a case. NiiVue draws its scan and its variance, and an SVG on top holds the lines.
+
+import {element, json, request, run} from "./page.js";
+
+const NIFTI_HEADER_BYTES = 352, CROSSHAIR_GAP = 9;
+const OPTIONS = {
+  sliceType: 0, interactive: false, crosshairWidth: 0, isOrientationTextVisible: false, isNearestInterpolation: true,
+  isResizeCanvas: false, loadingText: "", logLevel: "error",
+};
+
+function svg(tag, attributes = {}) {
+  const made = document.createElementNS("http://www.w3.org/2000/svg", tag);
+  for (const [name, value] of Object.entries(attributes)) made.setAttribute(name, value);
+  return made;
+}
+
+/** The report's colours. The lowest fade out, so that the scan shows wherever there is no doubt. */
+function varianceColours() {
+  const I = run.palette.map((_, index) => Math.round(255 * index / (run.palette.length - 1)));
+  const [R, G, B] = [0, 1, 2].map(channel => run.palette.map(colour => colour[channel]));
+  return {R, G, B, I, A: I.map(level => Math.min(255, 3 * level))};
+}
+
+const clamp = (value, low, high) => Math.max(low, Math.min(high, value));
+
+/** Positions are pairs: across, then down. Lengths are in units of the grid's finest side, or in the page's pixels. */
+export class Pane {
+  constructor() {
+    this.canvas = element("canvas");
+    this.lines = svg("g");
+    this.crosshair = svg("path", {class: "crosshair"});
+    this.letters = [0, 1, 2, 3].map(() => element("b"));
+    this.caption = element("span", "caption");
+    this.ruler = element("span", "ruler");
+    const drawing = svg("svg");
+    drawing.append(this.lines, this.crosshair);
+    this.element = element("div", "pane", this.canvas, drawing, ...this.letters, this.caption, this.ruler);
+  }
+
+  async attach(Niivue) {
+    if (!this.canvas.getContext("webgl2", {antialias: false})) {
+      throw new Error("This browser cannot draw scans, since WebGL 2 is turned off. Turn it on, or use another browser.");
+    }
+    this.niivue = new Niivue(OPTIONS);
+    await this.niivue.attachToCanvas(this.canvas, false);
+    this.niivue.addColormap("variance", varianceColours());
+  }
+
+  /** `plane` is one of the layout's, or undefined if a 2D image leaves this pane unused. */
+  setPlane(plane, layout) {
+    Object.assign(this, {plane, layout, fetched: {}, centre: null});
+    this.element.hidden = !plane;
+    if (!plane) return;
+    this.counts = plane.axes.map(axis => layout.shape[axis]);
+    this.extent = this.counts.map((count, side) => count * plane.pixel[side]);
+    this.letters.forEach((letter, side) => letter.textContent = plane.letters[side] ?? "");
+  }
+
+  /** Fetch what has changed, and return a function that shows it: lines must never lie on another slice's scan. */
+  async fetchSlice(state) {
+    const slice = {...state.source, axis: this.plane.axis, index: state.voxel[this.plane.axis]}, {fetched} = this;
+    const wanted = {
+      "scan.nii": {...slice, channel: state.channel},
+      "variance.nii": {...slice, layers: state.maps},
+      "lines": {...slice, layers: state.lines, structure: state.structure},
+    };
+    const [scan, variance, lines] = await Promise.all(Object.entries(wanted).map(async ([path, query]) => {
+      if (fetched[path] === JSON.stringify(query)) return null;
+      return path === "lines" ? json(path, query) : (await request(path, query)).arrayBuffer();
+    }));
+    return async () => {
+      const isNew = !fetched.lines || fetched.channel !== state.channel, style = JSON.stringify([state.window, state.opacity]);
+      await this.setVolumes(scan, variance, isNew);
+      if (scan || variance || fetched.style !== style) this.paint(state);
+      if (lines) this.lines.replaceChildren(...lines.paths.map(({layer, colour, path, chosen}) =>
+        svg("path", {class: chosen ? `${layer} chosen` : layer, d: path, ...colour && {stroke: colour}})));
+      for (const [path, query] of Object.entries(wanted)) fetched[path] = JSON.stringify(query);
+      Object.assign(fetched, {channel: state.channel, style});
+      const count = this.layout.shape[slice.axis];
+      this.caption.textContent = [this.plane.name, count > 1 && `slice ${slice.index} of 0 to ${count - 1}`].filter(Boolean).join(", ");
+      return lines?.notices ?? [];
+    };
+  }
+
+  async setVolumes(scan, variance, isNew) {
+    const {niivue} = this;
+    this.files = [scan ?? this.files[0], variance ?? this.files[1]];
+    if (isNew) {
+      await niivue.loadVolumes(this.files.map((url, index) => ({url, name: `${index}.nii`})));
+      niivue.volumes[1].setColormap("variance");
+      return;
+    }
+    // Much quicker than to load them anew.
+    [scan, variance].forEach((file, index) => {
+      const {img} = niivue.volumes[index];
+      if (file) img.set(new img.constructor(file, NIFTI_HEADER_BYTES));
+    });
+  }
+
+  paint({window, opacity}) {
+    const [scan, variance] = this.niivue.volumes;
+    [scan.cal_min, scan.cal_max] = window;
+    Object.assign(variance, {cal_min: 0, cal_max: 255, opacity});
+    this.niivue.updateGLVolume();
+  }
+
+  /** The length that the pane's shorter side would show of the whole slice. */
+  get wholeSpan() {
+    return Math.min(...this.size) / this.wholeScale;
+  }
+
+  get size() {
+    return [this.element.clientWidth, this.element.clientHeight];
+  }
+
+  get wholeScale() {
+    return Math.min(...this.size.map((pixels, side) => pixels / this.extent[side]));
+  }
+
+  /** Of a voxel's middle, from the slice's top left corner. */
+  positionOf(voxel) {
+    return this.plane.axes.map((axis, side) => {
+      const index = this.plane.steps[side] > 0 ? voxel[axis] : this.counts[side] - 1 - voxel[axis];
+      return (index + 0.5) * this.plane.pixel[side];
+    });
+  }
+
+  /** `voxel`, moved within this plane to where a pointer is. */
+  voxelAt({clientX, clientY}, voxel) {
+    const {left, top} = this.element.getBoundingClientRect(), moved = [...voxel];
+    [clientX - left, clientY - top].forEach((pixels, side) => {
+      const last = this.counts[side] - 1;
+      const index = clamp(Math.floor((pixels - this.corner[side]) / this.scale / this.plane.pixel[side]), 0, last);
+      moved[this.plane.axes[side]] = this.plane.steps[side] > 0 ? index : last - index;
+    });
+    return moved;
+  }
+
+  /** So that the next `place` has the crosshair in the middle. */
+  recentre() {
+    this.centre = null;
+  }
+
+  pan(pixels) {
+    this.centre = this.centre?.map((position, side) => position - pixels[side] / this.scale);
+  }
+
+  /** Zoom so that the shorter side shows `span`, and draw the crosshair. */
+  place({voxel, span}) {
+    const {size, niivue} = this, position = this.positionOf(voxel), zoom = Math.max(1, this.wholeSpan / span);
+    if (!size[0] || !size[1]) return;
+    this.scale = zoom * this.wholeScale;
+    this.centre = (this.centre ?? position).map((wanted, side) => {
+      const half = Math.min(size[side] / this.scale, this.extent[side]) / 2;
+      return clamp(wanted, half, this.extent[side] - half);
+    });
+    this.corner = this.centre.map((centre, side) => size[side] / 2 - centre * this.scale);
+
+    const [width, height] = size.map(pixels => Math.round(pixels * devicePixelRatio));
+    if (this.canvas.width !== width || this.canvas.height !== height) Object.assign(this.canvas, {width, height});
+    Object.assign(this.canvas.style, {width: `${size[0]}px`, height: `${size[1]}px`});
+    // NiiVue's slice is centred on its origin, and its second axis runs upwards.
+    const [right, down] = this.centre.map((centre, side) => (centre - this.extent[side] / 2) * zoom);
+    niivue.scene.pan2Dxyzmm = [-right, down, 0, zoom];
+    niivue.drawScene();
+
+    this.lines.setAttribute("transform", `translate(${this.corner}) scale(${this.plane.pixel.map(side => side * this.scale)})`);
+    const [x, y] = position.map((along, side) => this.corner[side] + along * this.scale), gap = CROSSHAIR_GAP;
+    this.crosshair.setAttribute("d", `M${x} ${y}m${-gap} 0H0M${x + gap} ${y}H${size[0]}M${x} ${y - gap}V0M${x} ${y + gap}V${size[1]}`);
+    this.drawRuler();
+  }
+
+  drawRuler() {
+    const unit = this.layout.unit_mm ?? 1, longest = 110 / this.scale * unit, power = 10 ** Math.floor(Math.log10(longest));
+    const length = power * [5, 2, 1].find(step => step * power <= longest * 1.001);
+    this.ruler.textContent = `${Number(length.toPrecision(1))} ${this.layout.unit_mm ? "mm" : "pixels"}`;
+    this.ruler.style.width = `${length / unit * this.scale}px`;
+  }
+}

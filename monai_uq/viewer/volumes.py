@@ -1,0 +1,77 @@
+"""Reading scans, maps and labels as they are stored. Only what is neither NIfTI nor a picture waits for torch."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from nibabel.affines import apply_affine
+from PIL import Image
+
+from monai_uq.base.errors import InputError
+from monai_uq.base.grid import Grid
+from monai_uq.io.formats import NIFTI_ENDINGS, ImageHeader, naming_damage
+from monai_uq.io.nifti import open_nifti
+from monai_uq.io.pictures import is_picture, open_picture
+from monai_uq.viewer.masks import Mask, masks_of
+
+
+@dataclass(frozen=True)
+class Volume:
+    """``values`` are (X, Y, Z, C). Those of a picture in colour are red, green and blue, as bytes."""
+
+    values: np.ndarray
+    grid: Grid
+    is_in_colour: bool = False
+
+
+def is_nifti(path: Path | str) -> bool:
+    return str(path).lower().endswith(NIFTI_ENDINGS)
+
+
+def open_volume(path: Path) -> ImageHeader:
+    if is_nifti(path):
+        with naming_damage(path):
+            return open_nifti(path)
+    from monai_uq.io.images import open_image
+
+    return open_image(path)
+
+
+def read_volume(path: Path, phase: int | None = None) -> Volume:
+    with naming_damage(path):
+        if is_picture(path) and path.is_file():
+            return _read_picture(path)
+        header = open_volume(path)
+        values = header.read(phase)
+    return Volume(values.astype(np.float32) if values.dtype == np.float64 else values, header.grid)
+
+
+def is_same_grid(first: Grid, second: Grid) -> bool:
+    """To within a twentieth of a voxel."""
+    corners = np.array(list(np.ndindex(2, 2, 2))) * first.shape
+    offsets = apply_affine(np.linalg.solve(first.affine, second.affine), corners) - corners
+    return first.shape == second.shape and bool(np.abs(offsets).max() < 0.05)
+
+
+def read_masks(path: Path, grid: Grid, values: list[int]) -> list[Mask]:
+    """Of a label on ``grid``, in any order of axes, or of a folder of such. ``values`` are as in :func:`masks_of`."""
+    if is_nifti(path) and is_same_grid(open_volume(path).grid, grid):
+        return masks_of(read_volume(path).values, values)
+    from monai_uq.io.labels import blank_on, in_frame_of, mask_files, read_label
+
+    if path.is_dir():
+        return [mask for file in mask_files(path) for mask in read_masks(file, grid, [])]
+    label: Any = read_label(path, allow_masks=True)
+    placed = label if is_picture(path) else in_frame_of(label, blank_on(grid, path))
+    if placed is None or placed.shape[1:] != grid.shape:
+        raise InputError(f"{path}: lies on another grid than the case's maps. Predict the case again.")
+    return masks_of(np.moveaxis(placed.numpy(), 0, 3), values)
+
+
+def _read_picture(path: Path) -> Volume:
+    with Image.open(path) as picture:
+        is_grey = len(picture.getbands()) == 1 and picture.mode not in ("P", "1")
+        pixels = np.atleast_3d(picture if is_grey else picture.convert("RGB")).swapaxes(0, 1)[:, :, None]
+    is_in_colour = bool((pixels != pixels[..., :1]).any())
+    return Volume(pixels if is_in_colour else pixels[..., :1], open_picture(path).grid, is_in_colour)
