@@ -1,4 +1,4 @@
-"""The ranked table of a run's cases, and the page that shows it."""
+"""The page that shows a run's cases, the worst first."""
 
 import logging
 import math
@@ -14,7 +14,6 @@ from monai_uq.calibration.order import ACCEPT, review_order, structure_order
 from monai_uq.cases.patients import fingerprint_of
 from monai_uq.io.fingerprints import FINGERPRINT_KEY, fingerprint
 from monai_uq.io.images import source_of
-from monai_uq.io.tables import write_csv
 from monai_uq.io.writer import new_file
 from monai_uq.report.encoding import SCALES, UNITS, palette
 from monai_uq.report.evidence import plot_evidence
@@ -45,28 +44,22 @@ def write_review(
     num_pending: int = 0,
     cases: Mapping[str, Mapping[str, Any]] | None = None,
 ) -> None:
-    """Write ``cases.csv``, ``structures.csv``, ``report.html`` and, if the entries have "lesions", ``lesions.csv``.
+    """Write ``report.html``, and record the cases' files for the viewer.
 
     Args:
         entries: for each case its "row", its "structures" rows, "report_id", "views", the "scale" of their maps,
-            "has_calibration", "min_dice" and "is_void";
+            "has_calibration", "min_dice" and "is_void", and any "unions" and "lesions";
             with labels also its "dice", "true_sizes" by label value and any "reliability".
         errors: why each of the other cases failed.
         report_names: show the cases' names and errors on the page. Otherwise it names nobody, and can be passed on.
         num_pending: the cases that other shards have yet to finish.
-        cases: by name, with their files, which are recorded for the viewer.
+        cases: by name, with their files.
     """
     write_inputs(entries, cases or {}, output_dir)
-    table_path, structures_path, page_path = review_paths(output_dir)
-    failed = [{"case": case, "error": error} for case, error in errors.items()]
-    rows = [{"case": case, **entry["row"], "report_id": entry["report_id"]} for case, entry in entries.items()]
-    write_csv([*rows, *failed], table_path, columns=("case", "confidence"))
-    structures = [{"case": case, **row} for case, entry in entries.items() for row in entry["structures"]]
-    write_csv(structures, structures_path, columns=("case", "label", "structure"))
-    if any("lesions" in entry for entry in entries.values()):
-        size_names = ["volume_ml"] if not any(entry["lesions"] for entry in entries.values()) else []
-        lesions = [{"case": case, **lesion} for case, entry in entries.items() for lesion in entry["lesions"]]
-        write_csv(lesions, output_dir / "lesions.csv", columns=("case", "label", "voxels", *size_names))
+    page_path = review_paths(output_dir)[-1]
+    rows = [entry["row"] for entry in entries.values()]
+    labels = dict(sorted({(row["label"], row["structure"]) for entry in entries.values() for row in entry["structures"]}))
+    unions = {row["label"]: row["structure"] for entry in entries.values() for row in entry.get("unions", ())}
     titled = [(case if report_names else entry["report_id"], entry) for case, entry in entries.items()]
     ranked = sorted(titled, key=lambda pair: (review_order(pair[1]["row"]), pair[0]))
     columns = dict.fromkeys(column for row in rows for column in row)
@@ -84,9 +77,8 @@ def write_review(
         num_failed=len(errors),
         report_names=report_names,
         units={name: unit for name, unit in UNITS.items() if any(column.startswith(name) for column in columns)},
-        labels=dict(
-            sorted({(row["label"], row["structure"]) for entry in entries.values() for row in entry["structures"]})
-        ),
+        labels=labels,
+        unions=unions,
         columns=columns,
         first=first,
         has_confidence=any(math.isfinite(row["confidence"]) for row in rows),

@@ -15,6 +15,10 @@ from monai_uq.report.encoding import ellipses_path
 from monai_uq.report.planes import Plane
 
 
+# In one slice. More would hide the scan.
+_MAX_SHOWN = 40
+
+
 @dataclass(frozen=True)
 class Ellipses:
     """In voxel indices: the ``centres`` (N, 3), and ``spreads`` (N, 3, 3) whose unit ellipsoids are the regions.
@@ -41,7 +45,8 @@ class Ellipses:
 
     def outline(self, plane: Plane) -> str:
         """An SVG path in the plane's pixels, of the regions whose vertices lie in its slice."""
-        here = self.centres[:, plane.axis].round() == plane.index
+        here = np.flatnonzero(self.centres[:, plane.axis].round() == plane.index)
+        here = here[:: 1 + len(here) // _MAX_SHOWN]
         turn = plane.in_pixels(np.eye(3)) - plane.in_pixels(np.zeros(3))
         return ellipses_path(plane.in_pixels(self.centres[here]), turn.T @ self.spreads[here] @ turn, 1)
 

@@ -68,7 +68,7 @@ function drawVerdict() {
     ejection_fraction: fraction && `${amount(fraction)}, ${interval(fraction, summary.interval_level)}`,
   };
   $("#verdict").replaceChildren(
-    explained("decision", element("strong", summary.decision, summary.decision), ` ${summary.reason}`),
+    explained("decision", element("strong", summary.decision, summary.decision), summary.reason && `: ${summary.reason}`),
     ...Object.entries(figures).filter(([, text]) => text).map(([name, text]) => explained(name, `${run.legend[name][0]} ${text}`)),
   );
 }
@@ -85,7 +85,7 @@ function drawMarks() {
   $("#structures").replaceChildren(structureButton("", "Whole case"), ...summary.structures.map(one => {
     const quality = one.expected_dice !== null ? `expected Dice ${score(one.expected_dice)}` : one.confidence !== null && `confidence ${score(one.confidence)}`;
     const size = one.size?.value ? `${amount(one.size)} (${interval(one.size, summary.interval_level)})` : "not found";
-    const figures = [size, quality, one.dice !== null && `Dice ${score(one.dice)}`].filter(Boolean).join(", ");
+    const figures = [size, quality, one.dice !== null && `Dice ${score(one.dice)}`].filter(Boolean).join(" · ");
     return structureButton(one.structure, swatch(one.colour), one.structure, element("small", "", figures));
   }));
   $("#target").textContent = structure || "the whole case";

@@ -44,7 +44,7 @@ export const score = value => value === null ? "" : value.toFixed(2);
 
 export const lowerBound = row => row.expected_dice_low === null ? "" : `at least ${score(row.expected_dice_low)}`;
 
-export const amount = size => size ? `${figure(size.value)} ${size.unit}` : "";
+export const amount = size => size ? `${figure(size.value)}\u00a0${size.unit}` : "";
 
 export function interval(size, level) {
   if (!size || size.low === null) return "no interval";

@@ -3,6 +3,8 @@
 import {element, json, request, run} from "./page.js";
 
 const NIFTI_HEADER_BYTES = 352, CROSSHAIR_GAP = 9;
+// The lower colours fade out, so that the scan shows wherever there is little doubt.
+const FADING_BELOW_MINIMUM = 2, FADING_LEVEL = 170;
 const OPTIONS = {
   sliceType: 0, interactive: false, crosshairWidth: 0, isOrientationTextVisible: false, isNearestInterpolation: true,
   isResizeCanvas: false, loadingText: "", logLevel: "error",
@@ -14,11 +16,11 @@ function svg(tag, attributes = {}) {
   return made;
 }
 
-/** The report's colours. The lowest fade out, so that the scan shows wherever there is no doubt. */
+/** The report's colours. */
 function varianceColours() {
   const I = run.palette.map((_, index) => Math.round(255 * index / (run.palette.length - 1)));
   const [R, G, B] = [0, 1, 2].map(channel => run.palette.map(colour => colour[channel]));
-  return {R, G, B, I, A: I.map(level => Math.min(255, 3 * level))};
+  return {R, G, B, I, A: I.map(level => level && 255)};
 }
 
 const clamp = (value, low, high) => Math.max(low, Math.min(high, value));
@@ -76,8 +78,7 @@ export class Pane {
         svg("path", {class: chosen ? `${layer} chosen` : layer, d: path, ...colour && {stroke: colour}})));
       for (const [path, query] of Object.entries(wanted)) fetched[path] = JSON.stringify(query);
       Object.assign(fetched, {channel: state.channel, style});
-      const count = this.layout.shape[slice.axis];
-      this.caption.textContent = [this.plane.name, count > 1 && `slice ${slice.index} of 0 to ${count - 1}`].filter(Boolean).join(", ");
+      this.caption.textContent = this.layout.planes.length > 1 ? `${this.plane.name || "Slice"} ${slice.index}` : this.plane.name;
       return lines?.notices ?? [];
     };
   }
@@ -100,7 +101,7 @@ export class Pane {
   paint({window, opacity}) {
     const [scan, variance] = this.niivue.volumes;
     [scan.cal_min, scan.cal_max] = window;
-    Object.assign(variance, {cal_min: 0, cal_max: 255, opacity});
+    Object.assign(variance, {colormapType: FADING_BELOW_MINIMUM, cal_min: FADING_LEVEL, cal_max: 255, opacity});
     this.niivue.updateGLVolume();
   }
 
