@@ -58,7 +58,9 @@ def write_review(
     write_inputs(entries, cases or {}, output_dir)
     page_path = review_paths(output_dir)[-1]
     rows = [entry["row"] for entry in entries.values()]
-    labels = dict(sorted({(row["label"], row["structure"]) for entry in entries.values() for row in entry["structures"]}))
+    labels = dict(
+        sorted({(row["label"], row["structure"]) for entry in entries.values() for row in entry["structures"]})
+    )
     unions = {row["label"]: row["structure"] for entry in entries.values() for row in entry.get("unions", ())}
     titled = [(case if report_names else entry["report_id"], entry) for case, entry in entries.items()]
     ranked = sorted(titled, key=lambda pair: (review_order(pair[1]["row"]), pair[0]))

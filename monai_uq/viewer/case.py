@@ -1,6 +1,6 @@
 """One case in memory: its scan, maps and outlines, of which the page asks for slices."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property, reduce
 from pathlib import Path
@@ -44,7 +44,7 @@ class OpenCase:
 
     def __init__(self, run: ReviewedRun, name: str) -> None:
         self.run, self.name, self.inputs = run, name, run.inputs.get(name, {})
-        self.outline_file = OutlineFile(run, name)
+        self.outline_file, self.names = OutlineFile(run, name), run.names_of(name)
         self.notices = [self.outline_file.notice] if self.outline_file.notice else []
         maps = {key: path for key in VARIANCES if (path := self._path(key)).is_file()}
         self.grid = open_volume(self._any_of([*maps.values(), self.outline_file.path])).grid
@@ -117,7 +117,7 @@ class OpenCase:
     def at(self, voxel: Sequence[int], channel: int) -> dict[str, Any]:
         """What lies in one voxel."""
         values = {mask.value for mask in self.masks if mask.holds(np.array([voxel]))[0]}
-        names = [row["structure"] for row in self.run.structures[self.name] if row["label"] in map(str, values)]
+        names = [self.names.get(value, f"label {value}") for value in sorted(values)]
         found = {key: float(variance[tuple(voxel)]) for key, variance in self.variances.items()}
         shown = self.channels[channel] if self.channels else None
         if shown and not (shown.is_in_colour or shown.is_resampled):
@@ -187,9 +187,10 @@ class OpenCase:
         if not files:
             self._notice("The run does not record where this scan is. Predict it again to see it under its outline.")
         paths = [self._attempt(find_input, file, self.run.folder, self.run.moved_to) for file in files]
+        self._scan_path = next(iter(paths), None)
         if is_picture(files[0]["path"]) if files else self.run.path_of(self.name, "seg.png").is_file():
             # A picture's label is turned as the picture is.
-            self.upright = upright_affine(next(iter(paths), None) or self.run.path_of(self.name, "seg.png"))
+            self.upright = upright_affine(self._scan_path or self.run.path_of(self.name, "seg.png"))
         read = [self._attempt(read_channels, path, self.inputs.get("phase"), self.grid) for path in paths if path]
         channels = [channel for of_file in read for channel in of_file or ()]
         if channels and channels[0].is_resampled:
@@ -215,9 +216,9 @@ class OpenCase:
         is_held = mask.holds(voxels)
         return voxels[is_held], doubts[is_held]
 
-    def _masks_in(self, path: Path, values: list[int]) -> list[Mask]:
+    def _masks_in(self, path: Path, names: Mapping[int, str]) -> list[Mask]:
         if path not in self._masks_of_files:
-            self._masks_of_files[path] = self._attempt(read_masks, path, self.grid, values) or []
+            self._masks_of_files[path] = self._attempt(read_masks, path, self.grid, names, self._scan_path) or []
         return self._masks_of_files[path]
 
     @cached_property
@@ -227,11 +228,11 @@ class OpenCase:
         return list(filter(Path.is_file, paths))
 
     def _plausible_masks(self) -> list[Mask]:
-        return [mask for path in self._outline_paths for mask in self._masks_in(path, self.outline_file.values)]
+        return [mask for path in self._outline_paths for mask in self._masks_in(path, self.names)]
 
     @cached_property
     def _values_with_margins(self) -> list[int]:
-        return [value for value in self.outline_file.values if self._path(f"outer_{value}").is_file()]
+        return [value for value in self.names if self._path(f"outer_{value}").is_file()]
 
     def _margin_masks(self, side: str, chosen: list[int]) -> list[Mask]:
         """Each is a file as large as the scan, so of many structures only the chosen one gets them."""
@@ -242,7 +243,7 @@ class OpenCase:
         return [
             Mask(value, mask.box, mask.inside)
             for value in values
-            for mask in self._masks_in(self._path(f"{side}_{value}"), [])
+            for mask in self._masks_in(self._path(f"{side}_{value}"), {})
         ]
 
     @cached_property
@@ -250,7 +251,7 @@ class OpenCase:
         """Of every rater."""
         files = self.inputs.get("labels", [])
         paths = [self._attempt(find_input, file, self.run.folder, self.run.moved_to) for file in files]
-        return [mask for path in paths if path for mask in self._masks_in(path, [])]
+        return [mask for path in paths if path for mask in self._masks_in(path, self.names)]
 
 
 def _middle_of(mask: Mask) -> list[int]:

@@ -14,7 +14,6 @@ from monai_uq.base.grid import Grid
 from monai_uq.report.encoding import ellipses_path
 from monai_uq.report.planes import Plane
 
-
 # In one slice. More would hide the scan.
 _MAX_SHOWN = 40
 

@@ -10,14 +10,15 @@ from filelock import FileLock
 
 from monai_uq.base.errors import InputError
 from monai_uq.base.files import atomic_path, naming_write_errors
+from monai_uq.io.tables import csv_text, read_csv
 from monai_uq.viewer.outline import OutlineFile
-from monai_uq.viewer.run import ReviewedRun
-from monai_uq.viewer.sheets import Cells, read_sheet, sheet_text
+from monai_uq.viewer.run import Cells, ReviewedRun
 
 FORMAT_VERSION = 1
 MARKS = ("accepted", "rejected", "flagged")
 _COLUMNS = ("case", "structure", "mark", "note", "time", "outline", "format_version")
 _LOCK_SECONDS = 10
+_FIX = "Mend it, or move it away."
 
 # By case, and then by structure or under "" for the whole case: its "mark", its "note", and whether it is "stale".
 MarksByCase = dict[str, dict[str, dict[str, Any]]]
@@ -41,10 +42,9 @@ class MarkBook:
             row["format_version"] = str(FORMAT_VERSION)
             if not any(text for column, text in row.items() if column in ("mark", "note") or column not in _COLUMNS):
                 del rows[case, structure]
-            columns = dict.fromkeys([*_COLUMNS, *(column for row in rows.values() for column in row)])
             # Not through the writer, which would refuse a table that the reader has added a column to.
             with atomic_path(self.path) as partial:
-                partial.write_bytes(sheet_text(rows.values(), list(columns)).encode(errors="replace"))
+                partial.write_bytes(csv_text(list(rows.values()), _COLUMNS).encode(errors="replace"))
 
     def marks(self, run: ReviewedRun, seconds: float = float("inf"), only: str | None = None) -> MarksByCase:
         """Of the run's cases, or ``only`` of one. "stale" is None where ``seconds`` did not suffice to find out."""
@@ -74,7 +74,10 @@ class MarkBook:
 
     def _read(self) -> dict[tuple[str, str], Cells]:
         rows: dict[tuple[str, str], Cells] = {}
-        for row in read_sheet(self.path, _COLUMNS) if self.path.exists() else ():
+        for row in read_csv(self.path, _FIX) if self.path.exists() else ():
+            missing = [column for column in _COLUMNS if column not in row]
+            if missing:
+                raise InputError(f"{self.path}: has no column {missing[0]!r}. {_FIX}")
             row["mark"], named = row["mark"].strip().lower(), f"{row['case']} {row['structure']}".strip()
             if row["format_version"].strip() not in ("", str(FORMAT_VERSION)):
                 raise InputError(f"{self.path}: has format {row['format_version']}. Upgrade monai_uq.")

@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
 from scipy.ndimage import find_objects
@@ -18,6 +19,14 @@ class Mask:
     value: int
     box: tuple[slice, ...]
     inside: np.ndarray
+
+    @classmethod
+    def of_voxels(cls, value: int, flat_indices: np.ndarray, shape: Sequence[int]) -> Self:
+        voxels = np.array(np.unravel_index(flat_indices, shape))
+        low, high = voxels.min(axis=1), voxels.max(axis=1) + 1
+        inside = np.zeros(high - low, dtype=bool)
+        inside[tuple(voxels - low[:, None])] = True
+        return cls(value, tuple(map(slice, low.tolist(), high.tolist())), inside)
 
     @property
     def corner(self) -> np.ndarray:

@@ -29,20 +29,16 @@ class OutlineFile:
             self._choose_another()
         self.checksum = _stored_crc(self.path)
 
-    @property
-    def values(self) -> list[int]:
-        """Of the structures, in the order of a label's channels."""
-        return [int(row["label"]) for row in self.run.structures[self.case] if row["label"].isdigit()]
-
     def read(self, grid: Grid | None = None) -> list[Mask]:
         if not self.path.is_file():
             raise InputError(f"{self.path}: is missing. Restore it, or predict the case again.")
+        names = self.run.names_of(self.case)
         if self.path != self._probabilities:
-            return read_masks(self.path, grid or open_volume(self.path).grid, self.values)
+            return read_masks(self.path, grid or open_volume(self.path).grid, names)
         probabilities = read_volume(self.path).values
-        if probabilities.shape[3] > len(self.values):
-            return masks_of(np.array([0, *self.values])[probabilities.argmax(axis=3, keepdims=True)])
-        return masks_of(probabilities > 0.5, self.values)
+        if probabilities.shape[3] > len(names):
+            return masks_of(np.array([0, *names])[probabilities.argmax(axis=3, keepdims=True)])
+        return masks_of(probabilities > 0.5, list(names))
 
     def digests(self, masks: list[Mask]) -> dict[str, str]:
         """Of its voxels: by structure, and under "" for the whole case."""

@@ -9,10 +9,13 @@ from typing import Any
 from monai_uq.base.colours import colour_of
 from monai_uq.base.errors import InputError
 from monai_uq.calibration.order import review_order, structure_order
+from monai_uq.io.tables import read_csv
 from monai_uq.report.encoding import UNITS
 from monai_uq.report.inputs import read_inputs
-from monai_uq.viewer.sheets import Cells, read_sheet
 from monai_uq.viewer.volumes import is_nifti
+
+# A table's row.
+Cells = dict[str, str]
 
 _FIGURES = ("expected_dice", "expected_dice_low", "confidence")
 
@@ -70,14 +73,14 @@ class ReviewedRun:
                 "output_dir of a finished prediction or evaluation, at its present place."
             )
         self._stamp = stamp_of(*self._tables)
-        self.cases = {row["case"]: row for row in sorted(read_sheet(cases, ["case"]), key=rank_of_case)}
+        self.cases = {row["case"]: row for row in sorted(read_csv(cases), key=rank_of_case)}
         self.inputs = read_inputs(folder)
         self.structures: dict[str, list[Cells]] = {name: [] for name in self.cases}
-        rows = read_sheet(structures, ["case", "label", "structure"]) if structures.is_file() else self._from_columns()
+        rows = read_csv(structures) if structures.is_file() else self._from_columns()
         for row in rows:
             self.structures.get(row["case"], []).append(row)
         # A prediction into the folder of an evaluation leaves its scores behind.
-        scored = read_sheet(scores, ["case"]) if scores.is_file() else []
+        scored = read_csv(scores) if scores.is_file() else []
         self._dices = {
             row["case"]: number_in(row, "mean_dice") for row in scored if self.inputs.get(row["case"], {}).get("labels")
         }
@@ -103,6 +106,10 @@ class ReviewedRun:
         if not path.resolve().is_relative_to(self.folder.resolve()):
             raise InputError(f"{path}: lies outside the run, and is not served. Copy it into {self.folder}.")
         return path
+
+    def names_of(self, case: str) -> dict[int, str]:
+        """Of its structures by label value, in the order of a label's channels, and without unions."""
+        return {int(row["label"]): row["structure"] for row in self.structures[case] if row["label"].isdigit()}
 
     def values_of(self, case: str, structure: str) -> list[int]:
         """The label values that make up a structure."""

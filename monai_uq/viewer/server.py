@@ -57,7 +57,7 @@ class ReviewServer:
 
     def serve(self) -> None:
         """Until Ctrl+C, or :meth:`stop` from another thread."""
-        self._server.serve_forever()
+        self._server.serve_forever(poll_interval=0.05)
 
     def stop(self) -> None:
         self._server.shutdown()

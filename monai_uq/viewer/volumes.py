@@ -1,8 +1,8 @@
 """Reading scans, maps and labels as they are stored. Only what is neither NIfTI nor a picture waits for torch."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from nibabel.affines import apply_affine
@@ -54,19 +54,29 @@ def is_same_grid(first: Grid, second: Grid) -> bool:
     return first.shape == second.shape and bool(np.abs(offsets).max() < 0.05)
 
 
-def read_masks(path: Path, grid: Grid, values: list[int]) -> list[Mask]:
-    """Of a label on ``grid``, in any order of axes, or of a folder of such. ``values`` are as in :func:`masks_of`."""
-    if is_nifti(path) and is_same_grid(open_volume(path).grid, grid):
-        return masks_of(read_volume(path).values, values)
-    from monai_uq.io.labels import blank_on, in_frame_of, mask_files, read_label
+def read_masks(path: Path, grid: Grid, names: Mapping[int, str], scan: Path | None = None) -> list[Mask]:
+    """Of a label in any form that an evaluation takes, on ``grid``.
 
+    Args:
+        names: of the structures, by label value and in the order of a label's channels.
+        scan: the series that a DICOM label refers to.
+    """
+    if is_nifti(path) and is_same_grid(open_volume(path).grid, grid):
+        return masks_of(read_volume(path).values, list(names))
+    from monai_uq.io.labels import mask_files, read_label, read_label_on
+    from monai_uq.io.placing import blank_on
+    from monai_uq.io.segments import read_segments, segment_names
+
+    image = blank_on(grid, scan or path)
+    if segment_names(path):
+        segments = read_segments(path, names, image, strict=False)
+        return [Mask.of_voxels(value, voxels, grid.shape) for value, voxels in segments.items() if len(voxels)]
     if path.is_dir():
-        return [mask for file in mask_files(path) for mask in read_masks(file, grid, [])]
-    label: Any = read_label(path, allow_masks=True)
-    placed = label if is_picture(path) else in_frame_of(label, blank_on(grid, path))
-    if placed is None or placed.shape[1:] != grid.shape:
-        raise InputError(f"{path}: lies on another grid than the case's maps. Predict the case again.")
-    return masks_of(np.moveaxis(placed.numpy(), 0, 3), values)
+        return [mask for file in mask_files(path) for mask in read_masks(file, grid, {}, scan)]
+    label = read_label(path) if is_picture(path) else read_label_on([image], path, allow_masks=True)
+    if label.shape[1:] != grid.shape:
+        raise InputError(f"{path}: has another size than the case's maps. Predict the case again.")
+    return masks_of(np.moveaxis(label.numpy(), 0, 3), list(names))
 
 
 def _read_picture(path: Path) -> Volume:

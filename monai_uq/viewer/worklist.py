@@ -3,13 +3,14 @@
 import heapq
 import re
 from collections.abc import Callable, Mapping
+from itertools import dropwhile
 from typing import Any
 
 from monai_uq.base.errors import InputError
+from monai_uq.io.tables import csv_text
 from monai_uq.report.encoding import UNITS
 from monai_uq.viewer.marks import MarksByCase
-from monai_uq.viewer.run import ReviewedRun, number_in, rank_of_structure
-from monai_uq.viewer.sheets import Cells, sheet_text
+from monai_uq.viewer.run import Cells, ReviewedRun, number_in, rank_of_structure
 
 _NO_MARK = {"mark": "", "note": "", "stale": False}
 _STRUCTURES_OF_A_CASE = 3
@@ -26,6 +27,9 @@ class Worklist:
     def __init__(self, run: ReviewedRun, marks: MarksByCase, query: Mapping[str, str]) -> None:
         self.run, self.marks = run, marks
         self.is_by_structure = query.get("by") == "structure"
+        self._last_columns = list(
+            dropwhile(lambda name: name not in ("report_id", "error"), next(iter(run.cases.values()), ()))
+        )
         cases = [case for case in run.cases if query.get("decision", "") in ("", run.decision_of(case))]
         if self.is_by_structure:
             wanted = query.get("structure", "")
@@ -58,7 +62,7 @@ class Worklist:
     def export(self) -> str:
         """As CSV: all columns of its rows, and the reader's."""
         rows = [row | {f"review_{name}": str(value) for name, value in self._mark_of(row).items()} for row in self.rows]
-        return sheet_text(rows, list(rows[0]) if rows else ["case", *(f"review_{name}" for name in _NO_MARK)])
+        return csv_text(rows, ["case"])
 
     def _mark_of(self, row: Cells) -> dict[str, Any]:
         return self.marks.get(row["case"], {}).get(row["structure"] if self.is_by_structure else "", _NO_MARK)
@@ -79,7 +83,8 @@ class Worklist:
 
     def _text_of(self, row: Cells) -> str:
         case = self.run.cases[row["case"]]
-        texts = [case.get(column, "") for column in ("case", "patient", "report_id", "reason", "error")]
+        # The user's own columns, such as the patient or the site, follow our last.
+        texts = [case["case"], case.get("reason", ""), *(case[column] for column in self._last_columns)]
         texts += [row["structure"]] if self.is_by_structure else []
         return "\n".join(texts + [mark["note"] for mark in self._marks_within(row)]).casefold()
 

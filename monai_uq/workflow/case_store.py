@@ -60,7 +60,7 @@ class CaseStore:
     def quick_key(self, case: Case) -> str | None:
         """As :meth:`case_key`, but of the sizes of its files."""
         sizes = [path.stat().st_size for path in files_of(case)]
-        return _digest([self.key, case, sizes])
+        return _digest([self.key, _without_columns(case), sizes])
 
     def case_key(self, case: Case) -> str | None:
         """A checksum of the run, the case's description and the content of its files."""
@@ -68,7 +68,7 @@ class CaseStore:
             inputs = [_describe_input(path) for path in files_of(case)]
         except OSError:
             return None  # Loading will say what is wrong.
-        return self.key and _digest([self.key, case, inputs])
+        return self.key and _digest([self.key, _without_columns(case), inputs])
 
     def finished(self, name: str, key: str | None) -> dict[str, Any] | None:
         """The case's notes, if it was finished under ``key`` and its outputs are as they were written."""
@@ -128,7 +128,7 @@ class CaseStore:
 
 def files_of(case: Case) -> list[Path]:
     """The files and folders that a case is read from."""
-    return list(named_paths({**case, "case": None, "patient": None, "label_names": None}))
+    return list(named_paths({**case, "case": None, "patient": None, "label_names": None, "columns": None}))
 
 
 def named_paths(content: Any) -> Iterator[Path]:
@@ -139,6 +139,11 @@ def named_paths(content: Any) -> Iterator[Path]:
     elif isinstance(content, Mapping | list | tuple):
         for part in content.values() if isinstance(content, Mapping) else content:
             yield from named_paths(part)
+
+
+def _without_columns(case: Case) -> Case:
+    """A list's own columns only pass through to the tables, so that to correct one costs no prediction."""
+    return {key: value for key, value in case.items() if key != "columns"}
 
 
 def _is_unchanged(path: Path, checksums: list[str]) -> bool:

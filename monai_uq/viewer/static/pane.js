@@ -44,6 +44,8 @@ export class Pane {
       throw new Error("This browser cannot draw scans, since WebGL 2 is turned off. Turn it on, or use another browser.");
     }
     this.niivue = new Niivue(OPTIONS);
+    // By itself, NiiVue keeps a zoomed slice within the frame of the whole one. Without a frame it fills the canvas.
+    this.niivue.draw2D = (_, sliceType) => this.niivue.draw2DMain([0, 0, 0, 0], sliceType);
     await this.niivue.attachToCanvas(this.canvas, false);
     this.niivue.addColormap("variance", varianceColours());
   }

@@ -1,0 +1,23 @@
+import shutil
+
+import pytest
+from viewer_runs import evaluate_volumes, serving, write_volumes
+
+
+@pytest.fixture(scope="session")
+def evaluated(tmp_path_factory):
+    root = tmp_path_factory.mktemp("viewer")
+    write_volumes(root)
+    return evaluate_volumes(root)
+
+
+@pytest.fixture
+def out(evaluated, tmp_path):
+    """A copy of the run with its data, to be marked and spoilt."""
+    return shutil.copytree(evaluated.parent, tmp_path / "study") / "out"
+
+
+@pytest.fixture
+def client(out):
+    with serving(out) as client:
+        yield client
