@@ -9,6 +9,7 @@ import numpy as np
 from monai_uq.base.errors import InputError
 from monai_uq.base.grid import Grid
 from monai_uq.io.marks import mark_of
+from monai_uq.io.receipts import Receipt
 from monai_uq.viewer.masks import Mask, digest_of, masks_of
 from monai_uq.viewer.run import ReviewedRun
 from monai_uq.viewer.volumes import open_volume, read_masks, read_volume
@@ -50,7 +51,8 @@ class OutlineFile:
     def _choose_another(self) -> None:
         stem = f"{Path(self.case).name}_"
         found = self.path.parent.glob(f"{glob.escape(stem)}*.nii.gz")
-        theirs = [path for path in found if not mark_of(path)]
+        ours = Receipt(self.run.folder, self.case).checksums
+        theirs = [path for path in found if path.absolute() not in ours and not mark_of(path)]
         if len(theirs) == 1:
             self.path = self.run.path_of(self.case, theirs[0].name.removeprefix(stem))
             self.notice = f"The outline is that of {self.path.name}."

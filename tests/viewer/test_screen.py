@@ -33,7 +33,7 @@ class Screen:
         self.wait(lambda: self.all("#rows a"))
 
     def wait(self, condition):
-        WebDriverWait(self.browser, 60, 0.05).until(lambda _: condition())
+        WebDriverWait(self.browser, 30, 0.1).until(lambda _: condition())
 
     def all(self, selector):
         return [found for found in self.browser.find_elements("css selector", selector) if found.is_displayed()]

@@ -63,12 +63,13 @@ def test_the_list_is_searched_filtered_sorted_and_exported(client):
 def test_a_moved_run_finds_its_scans_or_says_so(tmp_path):
     save(tmp_path / "a" / "scans" / "x.nii", scan())
     save(tmp_path / "saved" / "x.nii.gz", label())
-    monai_uq.predict(tmp_path / "saved", tmp_path / "a" / "scans", tmp_path / "a" / "out")
+    (tmp_path / "list.csv").write_text("image,site\na/scans/x.nii,Leeds\n")
+    monai_uq.predict(tmp_path / "saved", tmp_path / "list.csv", tmp_path / "a" / "out")
 
     def notices(folder, **options):
         with serving(folder, **options) as client:
             layout = client.get("layout", case="x")
-            assert layout["layers"] == ["outline"]
+            assert (layout["layers"], client.listed(search="leeds")) == (["outline"], ["x"])
             assert label()[tuple(layout["places"][0])] == 1
             assert len(layout["channels"]) == (not layout["notices"])
             return " ".join(layout["notices"])
@@ -104,6 +105,7 @@ def test_a_released_run_opens_with_its_scan_and_truth(tmp_path):
         assert client.mark("a", structure="label 2", mark="accepted")["label 2"]["stale"] is False
 
 
+@pytest.mark.slow
 def test_dicom_with_a_turned_nrrd_label_and_105_structures(tmp_path):
     values = (np.arange(np.prod(SHAPE)) // 90 + 1).reshape(SHAPE).astype(np.uint8)
     values[-1, -1] = 105
@@ -112,11 +114,10 @@ def test_dicom_with_a_turned_nrrd_label_and_105_structures(tmp_path):
     write_nrrd(
         tmp_path / "truth.nrrd", values[::-1], AFFINES["las"] @ nib.affines.from_matvec(np.diag([-1, 1, 1]), [29, 0, 0])
     )
-    (tmp_path / "list.csv").write_text("image,label,site\nct,truth.nrrd,Leeds\n")
+    (tmp_path / "list.csv").write_text("image,label\nct,truth.nrrd\n")
     monai_uq.evaluate(tmp_path / "saved", tmp_path / "list.csv", tmp_path / "out")
     with serving(tmp_path / "out") as client:
         assert len(client.get("summary", case="ct")["structures"]) == 105
-        assert client.listed(search="leeds") == ["ct"]
         found = client.get("voxel", **client.source("ct"), **dict(zip("ijk", SPOT, strict=True)))
         assert (found["value"], found["structures"]) == (1000, [f"label {values[SPOT]}"])
         assert values[tuple(client.get("place", **client.source("ct"), structure="label 77")["voxel"])] == 77
