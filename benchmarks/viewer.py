@@ -112,9 +112,7 @@ def main() -> None:
                 )
             for name, action in steps.items():
                 print(f"{name}: {browser.execute_script(TIMED % ('performance.now()', action, DRAWN)):.2f} s")
-        print(
-            f"The server's processor time, for all of this: {os.times().children_user + os.times().children_system:.1f} s"
-        )
+        print(f"The server's processor time: {os.times().children_user + os.times().children_system:.1f} s")
 
 
 if __name__ == "__main__":

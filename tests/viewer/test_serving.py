@@ -108,12 +108,10 @@ def test_a_released_run_opens_with_its_scan_and_truth(tmp_path):
 @pytest.mark.slow
 def test_dicom_with_a_turned_nrrd_label_and_105_structures(tmp_path):
     values = (np.arange(np.prod(SHAPE)) // 90 + 1).reshape(SHAPE).astype(np.uint8)
-    values[-1, -1] = 105
-    write_dicom(tmp_path / "ct", scan(), AFFINES["las"])
-    save(tmp_path / "saved" / "ct.nii.gz", values, AFFINES["las"])
-    write_nrrd(
-        tmp_path / "truth.nrrd", values[::-1], AFFINES["las"] @ nib.affines.from_matvec(np.diag([-1, 1, 1]), [29, 0, 0])
-    )
+    values[-1, -1], affine = 105, np.diag([-1, -1.5, 3, 1])
+    write_dicom(tmp_path / "ct", scan(), affine)
+    save(tmp_path / "saved" / "ct.nii.gz", values, affine)
+    write_nrrd(tmp_path / "truth.nrrd", values[::-1], affine @ nib.affines.from_matvec(np.diag([-1, 1, 1]), [29, 0, 0]))
     (tmp_path / "list.csv").write_text("image,label\nct,truth.nrrd\n")
     monai_uq.evaluate(tmp_path / "saved", tmp_path / "list.csv", tmp_path / "out")
     with serving(tmp_path / "out") as client:
@@ -150,7 +148,10 @@ def test_overlapping_masks_keep_their_values_and_a_digest_sees_one_voxel():
 
 
 def test_the_command_prints_its_address_and_shows_nifti_without_torch(out):
-    script = "import sys; sys.modules['torch'] = None; from monai_uq.cli import main; main()"
+    script = """import sys
+sys.addaudithook(lambda event, given: event == "import" and given[0] == "torch" and sys.exit("torch is imported"))
+from monai_uq.cli import main
+main()"""
     command = [sys.executable, "-c", script, "review", out, "--browser", "false"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
         try:
