@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from helpers import refusal, save
 from scan_files import write_dicom, write_nrrd
-from viewer_runs import AFFINES, SECOND, SHAPE, SPOT, Client, label, scan, serving
+from viewer_runs import SECOND, SHAPE, SPOT, Client, label, scan, serving
 
 import monai_uq
 from monai_uq.cli import main

@@ -161,6 +161,6 @@ export function setUpCase() {
   for (const button of $("#mark-buttons").children) button.onclick = () => save({mark: button.dataset.mark});
   const note = $("#note");
   note.onchange = () => save({note: note.value.trim()});
-  note.onkeydown = event => event.key === "Enter" && !event.isComposing && note.blur();
+  note.onkeydown = event => { if (event.key === "Enter" && !event.isComposing) note.blur(); };
   addEventListener("pagehide", () => note.blur());
 }
