@@ -127,6 +127,7 @@ class Findings:
         """What a reader must know. They name nobody."""
         run, has_familiarity = self.run, self.run.numbers("familiarity").notna().any()
         num_ungrouped = int((self.groups == "").sum())
+        has_visits = self.visits.courses and self.groups.equals(self.lasting_groups)
         notes = {
             f"{len(run.failed)} case(s) have failed, and are left out. They may differ from the others.": run.failed,
             f"{num_ungrouped} case(s) have no group, and are left out of the groups.": num_ungrouped,
@@ -139,6 +140,9 @@ class Findings:
             ),
             f"{self.visits.num_unclear} patient(s) have scans that are not of different, known visits, and get no "
             "change.": self.visits.num_unclear,
+            "The groups' means take all of a patient's visits together. To part them, add their column to --by.": (
+                has_visits
+            ),
         }
         return [note for note, applies in notes.items() if applies]
 

@@ -46,7 +46,7 @@ def more_labels(mean: GroupMean, width: Width | None) -> tuple[float, str]:
     widths = mean.corrected.widths_with_more_labels()
     narrow_enough = np.flatnonzero(widths <= width.around(mean.corrected.mean))
     if not len(narrow_enough):
-        return np.nan, f"Labels for all would give a width of about {widths[-1]:.3g}. That width needs more patients."
+        return np.nan, "Even labels for all would not give the wanted width. It needs more patients."
     return max(int(narrow_enough[0]), to_start), ""
 
 

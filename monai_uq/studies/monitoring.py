@@ -15,7 +15,7 @@ _UNFAMILIAR_UP_TO, _MAX_PERIODS = 0.05, 24
 
 
 def monitoring_table(run: FinishedRun, dates: pd.Series, columns: Sequence[str]) -> pd.DataFrame:
-    """The rows of ``monitoring.csv``: for all cases, each period and each value of the ``columns``."""
+    """The rows of ``monitoring.csv``: for all cases, each value of the ``columns`` and each period."""
     familiarity = run.numbers("familiarity")
     cases = pd.DataFrame(
         {
@@ -26,8 +26,9 @@ def monitoring_table(run: FinishedRun, dates: pd.Series, columns: Sequence[str])
             "to_review": run.cases.get("decision", REVIEW) == REVIEW,
         }
     )
-    values = {"": pd.Series("all", cases.index)} | ({DATE: periods_of(dates)} if dates.notna().any() else {})
-    values |= {column: run.categories(column) for column in columns if column not in values}
+    values = {"": pd.Series("all", cases.index)} | {column: run.categories(column) for column in columns}
+    if dates.notna().any():
+        values[DATE] = periods_of(dates)
     parts = [
         cases.groupby(texts.replace("", NOT_GIVEN).rename("value"))
         .agg(
