@@ -42,6 +42,8 @@ def measure(name, options, output_dir):
     evaluator, figures = workflow.parser.get_parsed_content("evaluator"), defaultdict(list)
     model, evaluator.task.runner.calibration = evaluator.task.model, None
     inferer = OnePass(model.inferer.inferer) if name == "One pass" else model.inferer
+    # Dropout is compared as Kwon et al. sample it.
+    inferer.stratified = False
 
     def timed(image, network):
         start = time.perf_counter()

@@ -52,6 +52,9 @@ def test_each_bundle_trains_calibrates_and_evaluates(bundle, request, tmp_path):
     if bundle == "stroke_lesion_uq":
         # Half precision is very slow where it is pretended.
         model.preprocessing.transforms += (CenterSpatialCropd("image", 14),)
+    if bundle == "cardiac_contour_ppca":
+        # Barely trained weights find no ventricle by themselves.
+        model.inferer.locate = False
     case = model.cases_to_score(data, "test").cases[0]
     fit = CalibrationRunner(model, num_copies=1)(case)
     assert fit.calibration_note()
