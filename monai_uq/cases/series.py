@@ -97,9 +97,8 @@ def most_trusted(labels: Sequence[DicomLabel]) -> list[Path]:
 
 def without_other_series(cases: Sequence[Case], outlined: Collection[str]) -> list[Case]:
     """Pass over a series or phase without outlines if another of its study has them."""
-    study_of = {
-        case["case"]: (first.patient, first.study) for case in cases if outlined for first in _slices_of(case)[:1]
-    }
+    firsts = {case["case"]: first for case in cases if outlined for first in _slices_of(case)[:1]}
+    study_of = {name: (first.patient, first.study) for name, first in firsts.items() if first.study}
     studies = {study for name, study in study_of.items() if name in outlined}
     others = {name for name, study in study_of.items() if study in studies and name not in outlined}
     if others:

@@ -79,6 +79,7 @@ class DicomLabel:
     series: frozenset[str]
     spaces: frozenset[str]
     names: dict[int, str]
+    is_structure_set: bool
     is_automatic: bool
     is_approved: bool
     is_ours: bool
@@ -178,6 +179,7 @@ def _segmentation(path: Path, tags: pydicom.Dataset) -> DicomLabel:
         series=frozenset(str(item.get("SeriesInstanceUID")) for item in tags.get("ReferencedSeriesSequence", ())),
         spaces=frozenset([str(tags.get("FrameOfReferenceUID") or "")]) - {""},
         names={int(segment.SegmentNumber): str(segment.get("SegmentLabel") or "") for segment in segments},
+        is_structure_set=False,
         is_automatic=all(segment.get("SegmentAlgorithmType") == "AUTOMATIC" for segment in segments),
         is_approved=False,
         is_ours=tags.get("ManufacturerModelName") == SOFTWARE,
@@ -198,6 +200,7 @@ def _structure_set(path: Path, tags: pydicom.Dataset) -> DicomLabel:
         series=frozenset(series),
         spaces=frozenset(str(region.get("ReferencedFrameOfReferenceUID") or "") for region in regions) - {""},
         names={int(region.ROINumber): str(region.get("ROIName") or "") for region in regions},
+        is_structure_set=True,
         is_automatic=all(region.get("ROIGenerationAlgorithm") == "AUTOMATIC" for region in regions),
         is_approved=tags.get("ApprovalStatus") == "APPROVED",
         is_ours=False,

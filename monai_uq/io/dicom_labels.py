@@ -31,7 +31,7 @@ def read_dicom_structures(label: DicomLabel, numbers: Collection[int], image: Me
     shape, affine = tuple(image.shape[1:]), np.asarray(orientation_ras_lps(image.affine.numpy()))
     with reading_dicom(label.path):
         tags = read_tags(label.path)
-        if "StructureSetROISequence" in tags:
+        if label.is_structure_set:
             planes, distances = _contour_planes(label, tags, numbers, affine), []
         else:
             planes = _segment_planes(label.path, tags, numbers)

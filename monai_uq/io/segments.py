@@ -11,6 +11,7 @@ from monai.data import MetaTensor
 
 from monai_uq.base.errors import InputError
 from monai_uq.io.dicom_files import dicom_label_at
+from monai_uq.io.dicom_headers import DicomLabel
 from monai_uq.io.dicom_labels import read_dicom_structures
 from monai_uq.io.slicer_files import read_slicer_segments, slicer_segment_names
 from monai_uq.io.structure_names import plain_name
@@ -42,7 +43,7 @@ def read_segments(path: PathLike, names: Mapping[int, str], image: MetaTensor, s
     path, held = Path(path), segment_names(path)
     structures = {int(value): name for value, name in names.items() if int(value)}
     label = dicom_label_at(path)
-    value_of = _values_of(held, structures, numbers_count=label is None)
+    value_of = _values_of(held, structures, label)
     if not value_of and (label or not strict):
         raise InputError(
             f"{path}: holds {_listed(held.values())}, but the structures are {_listed(structures.values())}. Rename "
@@ -73,7 +74,7 @@ def read_segments(path: PathLike, names: Mapping[int, str], image: MetaTensor, s
 def structures_in(path: PathLike) -> dict[int, str]:
     """The names of such a file's segments, by the values that they get where nothing else names them."""
     held = segment_names(path)
-    return {value: held[key] for key, value in _values_of(held, {}, numbers_count=True).items()}
+    return {value: held[key] for key, value in _values_of(held, {}, None).items()}
 
 
 def as_label_values(structures: Voxels, shape: Collection[int]) -> np.ndarray:
@@ -84,16 +85,12 @@ def as_label_values(structures: Voxels, shape: Collection[int]) -> np.ndarray:
     return label
 
 
-def _values_of(held: Mapping[_Key, str], structures: Mapping[int, str], numbers_count: bool) -> dict[_Key, int]:
-    """The label value of each segment that has one.
-
-    Args:
-        numbers_count: whether named segments go by their numbers if the structures have no names.
-    """
-    # One segment cannot be mistaken for another where there is only one structure.
-    if len(held) == len(structures) == 1:
-        return dict.fromkeys(held, *structures)
+def _values_of(held: Mapping[_Key, str], structures: Mapping[int, str], label: DicomLabel | None) -> dict[_Key, int]:
+    """The label value of each segment that has one. Named DICOM structures never go by their numbers."""
     value_of = {plain_name(name): value for value, name in structures.items() if plain_name(name)}
+    # One segment cannot be mistaken for another where there is only one structure, but a plan may have only its BODY.
+    if len(held) == len(structures) == 1 and not (label and label.is_structure_set and value_of):
+        return dict.fromkeys(held, *structures)
     has_names = any(map(plain_name, held.values()))
     # Each layer counts from 1 again.
     values_repeat = len({value for _, value in held}) < len(held)
@@ -104,7 +101,7 @@ def _values_of(held: Mapping[_Key, str], structures: Mapping[int, str], numbers_
             values[key] = value_of[plain_name(name)]
         elif unnamed_value:
             values[key] = int(unnamed_value[1])
-        elif not has_names or (numbers_count and not value_of):
+        elif not has_names or not (label or value_of):
             values[key] = place if values_repeat else key[1]
     return values
 

@@ -109,6 +109,8 @@ def test_wrong_labels_are_refused_with_their_cause(tmp_path):
     ):
         label = write_structure_set(tmp_path / f"RS{number}", drawn_on, masks, affine)
         assert cause in refusal(classes, series, label)
+    case = {"image": series, "label": write_structure_set(tmp_path / "plan", series, {"BODY": TRUTH < 9}, AFFINE)}
+    assert "holds BODY, but" in refusal(monai_uq.LoadCased(["MRI"], {0: "background", 1: "liver"}), case)
     assert "but a DICOM label" in refusal(LOAD, {"image": label})
 
 
