@@ -4,7 +4,6 @@ Both are timed in headless Chromium without a graphics card, from the request un
 """
 
 import argparse
-import os
 import subprocess
 import sys
 import tempfile
@@ -15,6 +14,7 @@ from pathlib import Path
 
 import nibabel as nib
 import numpy as np
+import psutil
 from isal import igzip
 
 from monai_uq.io.tables import write_csv
@@ -23,11 +23,10 @@ from monai_uq.report.inputs import write_inputs
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 from browser import chromium, resize
 
-# Runs an action, and gives the seconds until the page has drawn a frame in which a condition holds.
-TIMED = """const start = %s; %s;
-while (!(%s)) await new Promise(done => setTimeout(done, 20));
-await new Promise(done => requestAnimationFrame(() => setTimeout(done)));
-return (performance.now() - start) / 1000"""
+# Until the page has drawn a frame in which a condition holds.
+WAIT = """while (!(%s)) await new Promise(done => setTimeout(done, 20));
+await new Promise(done => requestAnimationFrame(() => setTimeout(done)))"""
+PRESS = "document.body.dispatchEvent(new KeyboardEvent('keydown', {key: '%s', bubbles: true}))"
 LISTED, DRAWN = "document.querySelector('#rows a')", "document.querySelector('#panes:not(.empty)[aria-busy=false]')"
 
 
@@ -87,6 +86,11 @@ def review(folder: Path) -> Iterator[str]:
             process.terminate()
 
 
+def processor_seconds() -> float:
+    """Of the server and the browser together."""
+    return sum(sum(child.cpu_times()[:4]) for child in psutil.Process().children(recursive=True))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--cases", type=int, default=2000)
@@ -100,19 +104,23 @@ def main() -> None:
             write_run(folder, options.cases, options.structures, tuple(options.shape))
         resize(browser, 1280)
         browser.set_script_timeout(120)
-        start = time.perf_counter()
+        start, spent = time.perf_counter(), processor_seconds()
+
+        def report(step: str) -> None:
+            nonlocal start, spent
+            print(f"{step}: {time.perf_counter() - start:.2f} s, with {processor_seconds() - spent:.2f} s of processor")
+            start, spent = time.perf_counter(), processor_seconds()
+
         with review(folder) as address:
-            print(f"The command prints its address: {time.perf_counter() - start:.2f} s")
+            report("The command prints its address")
             browser.get(address)
-            print(f"The list opens: {browser.execute_script(TIMED % (0, '', LISTED)):.2f} s")
-            steps = {"The CT opens": f"{LISTED}.click()"}
-            for name, key in (("The next slice", "ArrowUp"), ("The next place", "d"), ("The next window", "w")):
-                steps[name] = (
-                    f"document.body.dispatchEvent(new KeyboardEvent('keydown', {{key: '{key}', bubbles: true}}))"
-                )
-            for name, action in steps.items():
-                print(f"{name}: {browser.execute_script(TIMED % ('performance.now()', action, DRAWN)):.2f} s")
-        print(f"The server's processor time: {os.times().children_user + os.times().children_system:.1f} s")
+            browser.execute_script(WAIT % LISTED)
+            report("The list opens")
+            browser.execute_script(f"{LISTED}.click(); {WAIT % DRAWN}")
+            report("The CT opens")
+            for step, key in [*[("The next slice", "ArrowUp")] * 3, ("The next place", "d"), ("The next window", "w")]:
+                browser.execute_script(f"{PRESS % key}; {WAIT % DRAWN}")
+                report(step)
 
 
 if __name__ == "__main__":

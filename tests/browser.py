@@ -9,7 +9,7 @@ from selenium import webdriver
 
 FLAGS = ["--headless", "--disable-quic", "--disable-component-update", "--window-size=1500,1100"]
 # WebGL without a graphics card.
-FLAGS += ["--use-angle=swiftshader", "--enable-unsafe-swiftshader"]
+FLAGS += ["--disable-gpu", "--enable-unsafe-swiftshader"]
 
 
 @contextlib.contextmanager

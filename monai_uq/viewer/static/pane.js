@@ -75,7 +75,7 @@ export class Pane {
     return async () => {
       const isNew = !fetched.lines || fetched.channel !== state.channel, style = JSON.stringify([state.window, state.opacity]);
       await this.setVolumes(scan, variance, isNew);
-      if (scan || variance || fetched.style !== style) this.paint(state);
+      this.needsPaint ||= Boolean(scan || variance || fetched.style !== style);
       if (lines) this.lines.replaceChildren(...lines.paths.map(({layer, colour, path, chosen}) =>
         svg("path", {class: chosen ? `${layer} chosen` : layer, d: path, ...colour && {stroke: colour}})));
       for (const [path, query] of Object.entries(wanted)) fetched[path] = JSON.stringify(query);
@@ -148,9 +148,9 @@ export class Pane {
     this.centre = this.centre?.map((position, side) => position - pixels[side] / this.scale);
   }
 
-  /** Zoom so that the shorter side shows `span`, and draw the crosshair. */
-  place({voxel, span}) {
-    const {size, niivue} = this, position = this.positionOf(voxel), zoom = Math.max(1, this.wholeSpan / span);
+  /** Draw the slice, zoomed so that the shorter side shows the state's `span`, and the crosshair. */
+  place(state) {
+    const {voxel, span} = state, {size, niivue} = this, position = this.positionOf(voxel), zoom = Math.max(1, this.wholeSpan / span);
     if (!size[0] || !size[1]) return;
     this.scale = zoom * this.wholeScale;
     this.centre = (this.centre ?? position).map((wanted, side) => {
@@ -165,7 +165,11 @@ export class Pane {
     // NiiVue's slice is centred on its origin, and its second axis runs upwards.
     const [right, down] = this.centre.map((centre, side) => (centre - this.extent[side] / 2) * zoom);
     niivue.scene.pan2Dxyzmm = [-right, down, 0, zoom];
-    niivue.drawScene();
+    // Without a graphics card, each drawing counts.
+    const framing = String([width, height, right, down, zoom]);
+    if (this.needsPaint) this.paint(state);
+    else if (framing !== this.framing) niivue.drawScene();
+    Object.assign(this, {framing, needsPaint: false});
 
     this.lines.setAttribute("transform", `translate(${this.corner}) scale(${this.plane.pixel.map(side => side * this.scale)})`);
     const [x, y] = position.map((along, side) => this.corner[side] + along * this.scale), gap = CROSSHAIR_GAP;
