@@ -11,7 +11,7 @@ from monai_uq.calibration.acceptance import PATIENTS_NEEDED, Acceptance, price_o
 from monai_uq.calibration.dice import DiceEstimator
 from monai_uq.calibration.examples import Example
 from monai_uq.calibration.familiarity import MIN_PATIENTS, Familiarity, describe_group
-from monai_uq.calibration.order import ACCEPT, REVIEW, review_order  # noqa: F401
+from monai_uq.calibration.order import ACCEPT, REVIEW
 from monai_uq.prediction.evidence import UNION, Evidence
 from monai_uq.prediction.traits import Traits
 from monai_uq.uncertainty.conformal import Guarantee

@@ -169,7 +169,7 @@ def _of_calibration(run: FinishedRun, labels: Sequence[str], level: float) -> np
     # A calibration that was made with other settings is recorded, but not used.
     is_used = run.is_calibrated.any()
     factors = calibration.get("interval_factors", {})
-    return np.array([factors.get(PREFIX + label, np.nan) if is_used[label] else np.nan for label in labels])
+    return pd.to_numeric([factors.get(PREFIX + label) if is_used[label] else None for label in labels], "coerce")
 
 
 def _of_other_run(

@@ -13,7 +13,7 @@ DateOrder = Literal["dmy", "mdy"]
 
 _SPREADSHEET_EPOCH = datetime(1899, 12, 30)
 # The first two numbers are the day and the month, in either order.
-_SLASHED = re.compile(r"(\d{1,2})(?:/(\d{1,2})/\d{2}|[-/ ](\d{1,2})[-/ ]\d{4})(?!\d)")
+_SLASHED = re.compile(r"(?<![\d:./-])(\d{1,2})(?:/(\d{1,2})/\d{2}|[-/ ](\d{1,2})[-/ ]\d{4})(?!\d)")
 _SHORT_WITH_HYPHENS = re.compile(r"\d{1,2}-\d{1,2}-\d{2}(?!\d)|\d{1,4}$|\d{6,7}$")
 
 
@@ -30,7 +30,7 @@ def parse_dates(cells: pd.Series, source: str, order: DateOrder | None = None) -
 def _is_day_first(texts: list[str], source: str, order: DateOrder | None) -> bool:
     shown: dict[str, str] = {}
     for text in texts:
-        found = _SLASHED.match(text)
+        found = _SLASHED.search(text)
         if found:
             first, second = int(found[1]), int(found[2] or found[3])
             if first != second:
@@ -52,7 +52,7 @@ def _parse(text: str, source: str, day_first: bool) -> datetime:
     if re.fullmatch(r"[2-6]\d{4}(\.\d+)?", text):
         return _SPREADSHEET_EPOCH + timedelta(days=float(text))
     # With dots the day comes first, and after a year the month does.
-    day_first = day_first if _SLASHED.match(text) else not re.match(r"\d{4}", text)
+    day_first = day_first if _SLASHED.search(text) else not re.search(r"\d{4}[-/. ]\d\d?[-/. ]\d|\d{8}", text)
     try:
         date, with_other_default = (
             parser.parse(text, dayfirst=day_first, ignoretz=True, default=datetime(year, month, 1))

@@ -56,6 +56,8 @@ class FinishedRun:
     def read(cls, folder: str | Path) -> "FinishedRun":
         folder = Path(folder).expanduser()
         record = read_versioned(folder / "run.json", 1)
+        if not record and (folder / "run.json").exists():
+            raise InputError(f"{folder / 'run.json'}: is damaged, or of a newer monai_uq. Restore it, or run again.")
         if record.get("status") == "unfinished":
             raise InputError(f"{folder}: its run has not finished. Wait for it, or start it again.")
         cases = read_table(folder, "cases.csv", record, unique=["case"])
@@ -99,7 +101,7 @@ class FinishedRun:
 
     def categories(self, column: str) -> pd.Series:
         """A column's text, in one spelling for each value, and empty where it says "n/a" or the like."""
-        cells = self.cases[column]
+        cells = self.cases[column].str.strip()
         # "None" is a treatment, and "-" may be the opposite of "+".
         missing = {*EMPTY_CELLS} - {"none"} - ({"-"} if (cells == "+").any() else set())
         return _in_one_spelling(cells.mask(cells.str.casefold().isin(missing), ""))
@@ -176,7 +178,8 @@ def _patients(cases: pd.DataFrame, folder: Path) -> pd.Series:
 
 def _in_one_spelling(texts: pd.Series) -> pd.Series:
     """Capitals and spaces make no other value. The commonest spelling stands for all."""
-    bare = texts.str.casefold().str.split().str.join(" ")
+    texts = texts.str.normalize("NFC").str.split().str.join(" ")
+    bare = texts.str.casefold()
     spelling = dict(pd.DataFrame({"bare": bare, "text": texts}).value_counts().index[::-1].tolist())
     return bare.map(spelling)
 
@@ -210,7 +213,7 @@ def _by_structure(structures: pd.DataFrame, cases: pd.DataFrame, path: Path) -> 
     # A model that finds whichever labels a scan holds writes no row for the others.
     sizes = wide(as_numbers(rows, size_name, path), -1)
     for label in labels:
-        is_lost = sizes[label].isna() | ((sizes[label] < 0) & (cases.get(f"{size_name}_{label}", "") != ""))
+        is_lost = ~np.isfinite(sizes[label]) | ((sizes[label] < 0) & (cases.get(f"{size_name}_{label}", "") != ""))
         if is_lost.any():
             raise InputError(f"{path}: lacks the size of {names[label]} in {is_lost.idxmax()}. {_RESTORE}")
     true_sizes = wide(as_numbers(rows, f"true_{size_name}", path), -1)
