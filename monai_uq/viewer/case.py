@@ -161,12 +161,10 @@ class OpenCase:
         return self.run.path_of(self.name, f"{map_name}.nii.gz")
 
     def _any_of(self, paths: list[Path]) -> Path:
-        readable = next((path for path in paths if path.is_file() and self._attempt(open_volume, path)), None)
-        if readable is None:
-            raise InputError(
-                f"{paths[-1].parent}: holds no label or map. Restore the folder, or predict the case again."
-            )
-        return readable
+        for path in filter(Path.is_file, paths):
+            if self._attempt(open_volume, path) is not None:
+                return path
+        raise InputError(f"{paths[-1].parent}: holds no label or map. Restore the folder, or predict the case again.")
 
     def _warn_of_changed_files(self) -> None:
         written, outline = Receipt(self.run.folder, self.name).checksums, self.outline_file.path.absolute()

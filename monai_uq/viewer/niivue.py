@@ -3,6 +3,7 @@
 import re
 from functools import cache
 from importlib.metadata import PackageNotFoundError, distribution
+from pathlib import Path
 
 from monai_uq.base.errors import InputError
 
@@ -13,7 +14,7 @@ _FIX = 'Run: pip install "ipyniivue>=2.4.4,<2.5"'
 def niivue_module() -> bytes:
     """JavaScript that exports the class ``Niivue``. The package's own exports only a Jupyter widget made of it."""
     try:
-        source = distribution("ipyniivue").locate_file("ipyniivue/static/widget.js").read_bytes()
+        source = Path(str(distribution("ipyniivue").locate_file("ipyniivue/static/widget.js"))).read_bytes()
     except (PackageNotFoundError, OSError) as error:
         raise InputError(f"The viewer needs NiiVue, which is not installed. {_FIX}") from error
     found = re.search(rb"Creating new Niivue instance.{0,200}?=new ([\w$]+)\(", source)

@@ -82,6 +82,7 @@ def read_masks(path: Path, grid: Grid, names: Mapping[int, str], scan: Path | No
 def _read_picture(path: Path) -> Volume:
     with Image.open(path) as picture:
         is_grey = len(picture.getbands()) == 1 and picture.mode not in ("P", "1")
-        pixels = np.atleast_3d(picture if is_grey else picture.convert("RGB")).swapaxes(0, 1)[:, :, None]
+        pixels = np.asarray(picture if is_grey else picture.convert("RGB"))
+    pixels = np.atleast_3d(pixels).swapaxes(0, 1)[:, :, None]
     is_in_colour = bool((pixels != pixels[..., :1]).any())
     return Volume(pixels if is_in_colour else pixels[..., :1], open_picture(path).grid, is_in_colour)
