@@ -120,7 +120,7 @@ def test_it_is_calibrated_and_scored_alike(tmp_path, monkeypatch):
         assert top.summary[name] == pytest.approx(dense.summary[name], rel=0.05)
     for name in ("aleatoric", "outline_1", "outer_1"):
         expected, actual = (load(run.output_dir / "case_3" / f"case_3_{name}.nii.gz") for run in (dense, top))
-        assert actual.sum() == pytest.approx(expected.sum(), rel=0.1)
+        assert actual.sum(dtype=float) == pytest.approx(expected.sum(dtype=float), rel=0.1)
 
 
 def test_a_scan_that_needs_every_class_and_cannot_hold_them_is_refused_at_once(tmp_path, monkeypatch):

@@ -264,9 +264,7 @@ def test_a_pipelines_own_loader_gets_a_series_in_the_order_of_its_positions(tmp_
         tags.InstanceNumber = 3 * int(tags.get("InstanceNumber") or 0) % 8
         tags.save_as(path)
     model = monai_uq.open_model(dropout_net(), LoadImaged("image", ensure_channel_first=True), num_samples=2)
-    maps = []
-    for name, image in {"dicom": tmp_path / "series", "nifti": save(tmp_path / "a.nii", voxels, affine)}.items():
-        monai_uq.predict(model, image, tmp_path / name)
-        maps.append(nib.load(next((tmp_path / name).glob("*/*_aleatoric.nii.gz"))))
-    np.testing.assert_allclose(maps[0].get_fdata(), maps[1].get_fdata(), atol=1e-6)
-    np.testing.assert_allclose(maps[0].affine, affine, atol=1e-3)
+    image = model.load({"image": str(tmp_path / "series")})["image"]
+    assert image.meta["filename_or_obj"] == str(tmp_path / "series")
+    places = nib.affines.apply_affine(np.linalg.solve(affine, image.affine), np.argwhere(np.ones(image.shape[1:])))
+    np.testing.assert_allclose(image.numpy().ravel(), voxels[*places.round().astype(int).T])
