@@ -2,6 +2,8 @@ import ast
 import re
 from pathlib import Path
 
+from helpers import run_module
+
 import monai_uq
 
 PACKAGE = Path(monai_uq.__file__).parent
@@ -33,3 +35,12 @@ def test_stack_frames_and_others_private_names_are_used_in_one_layer():
                 assert not re.fullmatch(r"_[a-z]\w*|currentframe|f_back", node.attr), f"{path}: {ast.unparse(node)}"
             if isinstance(node, ast.ImportFrom) and not node.module.startswith("monai_uq"):
                 assert "._" not in node.module, f"{path}: {node.module}"
+
+
+def test_help_and_usage_errors_import_no_torch(tmp_path):
+    (tmp_path / "probe.py").write_text(
+        "import atexit, sys\nfrom monai_uq.cli import main\n"
+        "atexit.register(lambda: print('heavy:', sorted({'torch', 'numpy', 'flask'} & set(sys.modules))))\nmain()"
+    )
+    for arguments in (["--help"], ["predict", "hippocampus_uq"]):
+        assert "heavy: []" in run_module("probe", *arguments, cwd=tmp_path).stdout
