@@ -8,9 +8,11 @@ from pathlib import Path
 import nibabel as nib
 import numpy as np
 import pytest
-from helpers import refusal, save
+import torch
+from helpers import dropout_net, noise, refusal, save
+from monai.transforms import AsDiscreted, Compose, LoadImaged, SaveImaged
 from scan_files import write_dicom, write_nrrd
-from viewer_runs import SECOND, SHAPE, SPOT, Client, label, scan, serving
+from viewer_runs import AFFINES, SECOND, SHAPE, SPOT, Client, label, scan, serving
 
 import monai_uq
 from monai_uq.cli import main
@@ -175,3 +177,20 @@ def test_a_surfaces_regions_lie_on_its_outline(bundle, real_data, tmp_path):
     distances = [np.linalg.norm(voxels - centre, axis=1).min() for centre in case.ellipses.centres]
     assert np.median(distances) < 1
     assert 0.3 < np.sqrt(np.median(case.ellipses.doubts)) < 10
+
+
+def test_a_pipeline_of_the_users_own_shows_its_scan_and_its_own_saved_label(tmp_path):
+    preprocessing = LoadImaged("image", ensure_channel_first=True)
+    saver = SaveImaged("pred", output_dir=tmp_path / "out", output_postfix="mine", print_log=False)
+    postprocessing = monai_uq.SaveUncertaintyd(
+        preprocessing, tmp_path / "out", Compose([AsDiscreted("pred", argmax=True), saver])
+    )
+    item = preprocessing({"image": save(tmp_path / "x.nii.gz", noise(8, 7, 6), AFFINES["las"])})
+    with torch.no_grad():
+        prediction = monai_uq.MCDropoutInferer(3)(item["image"][None], dropout_net())
+    postprocessing(item | {"pred": prediction[0]})
+    postprocessing.write_report()
+    with serving(tmp_path / "out") as client:
+        layout = client.get("layout", case="x")
+        assert (layout["notices"], len(layout["channels"])) == (["The outline is that of x_mine.nii.gz."], 1)
+        assert layout["layers"] == ["aleatoric", "epistemic", "outline"]
