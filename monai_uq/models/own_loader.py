@@ -2,7 +2,7 @@
 
 import tempfile
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +10,7 @@ import nibabel as nib
 from monai.data import MetaTensor
 
 from monai_uq.base.errors import InputError
+from monai_uq.io.dicom_files import is_dicom_file, series_at
 from monai_uq.io.images import has_dicom_name, open_image, read_image
 from monai_uq.io.limits import check_voxel_count
 
@@ -36,7 +37,8 @@ def _loadable(path: str, phase: int | None, copy: Path) -> str:
     try:
         shape = open_image(path).grid.shape
     except InputError:
-        if Path(path).is_dir() or phase is not None:
+        # Given one file of a series with a gap, the loader would read that slice alone.
+        if Path(path).is_dir() or phase is not None or (is_dicom_file(Path(path)) and _is_stack(Path(path))):
             raise
         # The loader may read what we do not.
         return path
@@ -46,3 +48,9 @@ def _loadable(path: str, phase: int | None, copy: Path) -> str:
     image = read_image(path, phase)
     nib.save(nib.Nifti2Image(image.as_tensor().movedim(0, -1).squeeze(-1).numpy(), image.affine.numpy()), copy)
     return str(copy)
+
+
+def _is_stack(path: Path) -> bool:
+    with suppress(InputError):
+        return len({plane.position for plane in series_at(path)}) > 1
+    return False

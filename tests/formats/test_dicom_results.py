@@ -282,6 +282,8 @@ def test_a_network_with_any_reader_takes_a_tilted_cine_that_shares_its_folder(tm
     assert_same_results(folder, values=(1, 2))
     expected = load(tmp_path / "plain" / "converted" / "converted_prob.nii.gz")
     np.testing.assert_allclose(load(folder / "in_T1_phase02_prob.nii.gz"), expected, atol=1e-5)
+    next(path for path in export.glob("b*") if pydicom.dcmread(path).TriggerTime == 2).unlink()
+    assert "not evenly stacked" in refusal(monai_uq.predict, model, export, tmp_path / "gap", series="T2")
 
 
 @pytest.mark.slow
