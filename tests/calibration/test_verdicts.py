@@ -92,7 +92,7 @@ def test_a_usual_case_is_accepted_and_comes_last_on_the_page(run):
     assert rows["dark"]["expected_dice"] == 0 < rows["noisy"]["expected_dice"] < usual["expected_dice"] - 0.1
     with chromium() as page:
         page.get((run.output_dir / "report.html").as_uri())
-        names = [cell.text for cell in page.find_elements("css selector", "#cases th")]
+        names = [cell.text for cell in page.find_elements("css selector", ".case th")]
         assert (names[0], names[-1]) == ("dark", "usual")
         assert "Nothing was found." in page.find_element("css selector", ".verdict").text
 
