@@ -23,7 +23,6 @@ from monai.transforms import (
 
 from monai_uq.prediction.final_label import FinalLabel
 from monai_uq.prediction.own_postprocessing import OwnPostprocessing
-from monai_uq.prediction.own_steps import name_step
 from monai_uq.prediction.top_class_maps import TopClassMaps, move_top_classes
 
 _KEEP_VALUES = (EnsureType, EnsureTyped, ToDevice, ToDeviced, SaveImaged)
@@ -60,7 +59,7 @@ class LabelSteps:
                 else:
                     interpolated = holds
             elif not isinstance(step, _KEEP_VALUES):
-                return cls(obstacle=f"{name_step(step, position)} of the postprocessing comes before its argmax")
+                return cls(obstacle=f"the postprocessing's {type(step).__name__} comes before its argmax")
         return cls()
 
     def label(self, item: Mapping[Hashable, Any], sampled: TopClassMaps, image_key: Hashable) -> FinalLabel | None:
