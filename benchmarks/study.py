@@ -159,9 +159,8 @@ def drift(runs, draws):
                 strangeness = rng.normal(size=500) + shift * (np.arange(500) >= start)
                 p_values = (1 + (rng.normal(size=calibrated) >= strangeness[:, None]).sum(axis=1)) / (calibrated + 1)
                 found = Drift.of(p_values, p_values)
-                delay = np.nan if found.first_alarm is None or not start else found.first_alarm + 1 - start
                 stream = name if name == "clean" else f"{shift} deviations stranger {name}"
-                rows.append({"calibration": calibrated, "stream": stream, "alarm": found.alarm, "delay": delay})
+                rows.append({"calibration": calibrated, "stream": stream, "alarm": found.alarm})
     show("Simulated streams of 500 patients, each with its own calibration", rows, ["calibration", "stream"])
 
 

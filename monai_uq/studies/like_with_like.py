@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 
 from monai_uq.base.errors import InputError
+from monai_uq.io.structure_names import plain_name
 from monai_uq.metrics.names import TEMPERED_SCORES
 from monai_uq.studies.finished_run import FinishedRun, as_numbers, read_table
 
@@ -176,10 +177,7 @@ def _shared_cases(runs: Mapping[str, FinishedRun]) -> pd.Index:
 
 def _shared_structures(runs: Mapping[str, FinishedRun]) -> dict[str, dict[str, str]]:
     """By their names, if the runs share a real one. Otherwise by their labels."""
-    label_of = {
-        name: {re.sub(r"[\W_]+", "", text.casefold()): label for label, text in run.names.items()}
-        for name, run in runs.items()
-    }
+    label_of = {name: {plain_name(text): label for label, text in run.names.items()} for name, run in runs.items()}
     (first_name, first), *_ = runs.items()
     keys = [key for key in label_of[first_name] if all(key in own for own in label_of.values())]
     if any(not re.fullmatch(r"label\d+", key) and "+" not in label_of[first_name][key] for key in keys):

@@ -37,20 +37,30 @@ def _change(compared: ComparableRuns, case: str, *names: str) -> dict[str, Any]:
         return {"reason": "The two labels lie on different grids."}
     # Nearly all voxels are background in both.
     marked = first.any(axis=3) | second.any(axis=3)
-    voxels, changed, changes = (first[marked], second[marked]), np.zeros(marked.sum(), dtype=bool), []
+    *voxels, counts = _tallied(first[marked], second[marked])
+    changed, changes = np.zeros(len(counts), dtype=bool), []
     for structure, labels in compared.structures.items():
         if any("+" in labels[name] for name in names):
             continue
         own, other = (_mask(compared, name, labels[name], part) for name, part in zip(names, voxels, strict=True))
-        size, other_size = np.count_nonzero(own), np.count_nonzero(other)
+        size, other_size = counts @ own, counts @ other
         if size or other_size:
             changed |= own != other
             percent = 100 * (size / other_size - 1) if other_size else math.nan
-            changes.append((2 * np.count_nonzero(own & other) / (size + other_size), structure, percent))
+            changes.append((2 * (counts @ (own & other)) / (size + other_size), structure, percent))
     if not changed.any():
         return {"dice": 1.0, "changed_voxels": 0}
     dice, structure, percent = min(changes)
-    return {"dice": dice, "structure": structure, "changed_voxels": changed.sum(), "volume_change_percent": percent}
+    return {"dice": dice, "structure": structure, "changed_voxels": counts @ changed, "volume_change_percent": percent}
+
+
+def _tallied(first: np.ndarray, second: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Voxels (N, C) of two labels, and how many each stands for. Pairs of label values are few, and listed once."""
+    if first.shape[1] > 1 or second.shape[1] > 1:
+        return first, second, np.ones(len(first), dtype=int)
+    base = int(second.max(initial=0)) + 1
+    pairs, counts = np.unique(first.astype(np.int64) * base + second.astype(np.int64), return_counts=True)
+    return pairs[:, None] // base, pairs[:, None] % base, counts
 
 
 def _have_same_labels(compared: ComparableRuns, names: tuple[str, ...]) -> bool:
