@@ -36,17 +36,17 @@ def resolve_unions(unions: Unions, names: Mapping[int, str], knows_all: bool = T
         names: of the model's structures, by label value.
         knows_all: False if it may find label values that have no name.
     """
-    value_of = {plain_name(name): value for value, name in names.items()} | {str(value): value for value in names}
+    value_of = {_key(name): value for value, name in names.items()} | {str(value): value for value in names}
     resolved = {}
     for name, parts in unions.items():
-        if plain_name(name) in value_of:
+        if _key(name) in value_of:
             raise InputError(f"The union {name!r} has the name of a structure. Give it another.")
         values = set()
         for part in map(str, parts):
-            if plain_name(part) not in value_of and (knows_all or not part.isdecimal()):
+            if _key(part) not in value_of and (knows_all or not part.isdecimal()):
                 known = ", ".join(f"{value}={name}" for value, name in names.items())
                 raise InputError(f"The union {name!r} holds {part!r}, but the model's structures are {known}. {_FIX}")
-            values.add(value_of[plain_name(part)] if plain_name(part) in value_of else int(part))
+            values.add(value_of[_key(part)] if _key(part) in value_of else int(part))
         if len(values) < 2:
             raise InputError(f"The union {name!r} holds one structure twice. {_FIX}")
         resolved[name] = tuple(sorted(values))
@@ -56,3 +56,8 @@ def resolve_unions(unions: Unions, names: Mapping[int, str], knows_all: bool = T
 def union_label(values: Sequence[int]) -> str:
     """What stands for a union's label value in tables and calibrations, such as "1+2"."""
     return "+".join(map(str, values))
+
+
+def _key(name: str) -> str:
+    """A structure that nobody has named goes by what the tables call it."""
+    return plain_name(name) or name.casefold()

@@ -177,7 +177,10 @@ def _shared_cases(runs: Mapping[str, FinishedRun]) -> pd.Index:
 
 def _shared_structures(runs: Mapping[str, FinishedRun]) -> dict[str, dict[str, str]]:
     """By their names, if the runs share a real one. Otherwise by their labels."""
-    label_of = {name: {plain_name(text): label for label, text in run.names.items()} for name, run in runs.items()}
+    label_of = {
+        name: {plain_name(text) or f"label{label}": label for label, text in run.names.items()}
+        for name, run in runs.items()
+    }
     (first_name, first), *_ = runs.items()
     keys = [key for key in label_of[first_name] if all(key in own for own in label_of.values())]
     if any(not re.fullmatch(r"label\d+", key) and "+" not in label_of[first_name][key] for key in keys):
