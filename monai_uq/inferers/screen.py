@@ -87,6 +87,8 @@ def estimate_unsampled(statistics: Statistics, total: torch.Tensor, num_samples:
     for name, shape in shapes.items():
         measured = statistics[name]
         found, expected = ((part * certain).sum(within_case, keepdim=True) for part in (measured, sampled * shape))
+        # A case that has no such voxel takes the factor of all that was sampled.
+        factor = (found / expected).where(expected > 0, measured.sum() / (sampled * shape).sum().clamp(min=1e-30))
         # Where a voxel has samples from another window, those say more than the fit.
-        measured += (1 - sampled) * (measured + (1 - sampled) * shape * found / expected.clamp(min=1e-30))
+        measured += (1 - sampled) * (measured + (1 - sampled) * shape * factor)
     statistics["disagreement"].div_(sampled.clamp(min=_LEAST_SAMPLED_SHARE)).clamp_(max=1)

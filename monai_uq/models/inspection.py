@@ -2,14 +2,16 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, get_args
 
 from monai.inferers import SimpleInferer
 from monai.transforms import (
+    Activations,
     Activationsd,
     AsDiscrete,
     AsDiscreted,
     Invertd,
+    Lambda,
     Lambdad,
     NormalizeIntensityd,
     Orientation,
@@ -22,6 +24,7 @@ from monai_uq.base.errors import InputError, SamplingError
 from monai_uq.inferers.network_state import as_members
 from monai_uq.inferers.windows import Windows
 from monai_uq.models.probe import Probe, probe_network
+from monai_uq.prediction.own_postprocessing import setting_for_pred
 from monai_uq.prediction.way_back import steps_of
 from monai_uq.uncertainty.activation import Activation
 
@@ -135,19 +138,18 @@ def _input_sizes(stated: Mapping[str, Any], network: Any, inferer: Any) -> tuple
 
 
 def _find_activation(name: str, steps: list[Any], num_classes: int, assumes_softmax: bool) -> tuple[Activation, str]:
-    indexed = [(step, step.keys.index("pred")) for step in steps if "pred" in getattr(step, "keys", ())]
-    for step, index in indexed:
-        if isinstance(step, Activationsd) and (step.softmax[index] or step.sigmoid[index]):
-            return "softmax" if step.softmax[index] else "sigmoid", "the postprocessing applies it"
-    for step, index in indexed:
-        if isinstance(step, Activationsd | Lambdad):
+    of_pred = [step for step in steps if "pred" in getattr(step, "keys", ["pred"])]
+    for step in of_pred:
+        for activation in get_args(Activation) if isinstance(step, Activations | Activationsd) else ():
+            if setting_for_pred(step, activation):
+                return activation, "the postprocessing applies it"
+    for step in of_pred:
+        if isinstance(step, Activations | Activationsd | Lambda | Lambdad):
             break
-        if isinstance(step, AsDiscreted) and step.argmax[index]:
+        if isinstance(step, AsDiscrete | AsDiscreted) and setting_for_pred(step, "argmax"):
             return "softmax", "the postprocessing takes an argmax"
-        if isinstance(step, AsDiscreted) and step.threshold[index] is not None:
+        if isinstance(step, AsDiscrete | AsDiscreted) and setting_for_pred(step, "threshold") is not None:
             return "sigmoid", "the postprocessing applies a threshold"
-    if len(steps) == 1 and isinstance(steps[0], AsDiscrete) and steps[0].argmax:
-        return "softmax", "the postprocessing takes an argmax"
     if num_classes == 1:
         return "sigmoid", "the output has one channel"
     if assumes_softmax and not steps:

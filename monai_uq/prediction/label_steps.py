@@ -22,8 +22,8 @@ from monai.transforms import (
 )
 
 from monai_uq.prediction.final_label import FinalLabel
-from monai_uq.prediction.own_postprocessing import OwnPostprocessing
-from monai_uq.prediction.top_class_maps import TopClassMaps, move_top_classes
+from monai_uq.prediction.own_postprocessing import OwnPostprocessing, setting_for_pred
+from monai_uq.prediction.top_class_maps import TopClassMaps
 
 _KEEP_VALUES = (EnsureType, EnsureTyped, ToDevice, ToDeviced, SaveImaged)
 
@@ -34,30 +34,35 @@ class LabelSteps:
 
     Attributes:
         steps: they take a label under "pred". None if the postprocessing makes none.
-        interpolated: "probabilities" or "logits", if those are put back on the input's grid ahead of the argmax.
+        interpolates: whether the probabilities are put back on the input's grid ahead of the argmax.
         obstacle: why the postprocessing needs every class. Empty if it does not.
     """
 
     steps: Sequence[Callable] | None = None
-    interpolated: str = ""
+    interpolates: bool = False
     obstacle: str = ""
 
     @classmethod
     def of(cls, steps: Sequence[Any]) -> "LabelSteps":
-        kept, holds, interpolated = [], "logits", ""
+        kept, is_activated, interpolates = [], False, False
         for position, step in enumerate(steps):
             is_of_pred_alone = getattr(step, "keys", ("pred",)) == ("pred",)
             if isinstance(step, MapTransform) and "pred" not in step.keys:
                 kept.append(step)
             elif _is_argmax(step):
-                return cls([*kept, _without_argmax(step), *steps[position + 1 :]], interpolated)
+                return cls([*kept, _without_argmax(step), *steps[position + 1 :]], interpolates)
             elif is_of_pred_alone and _is_softmax(step):
-                holds = "probabilities"
+                is_activated = True
             elif is_of_pred_alone and isinstance(step, Invertd):
                 if step.nearest_interp[0]:
                     kept.append(step)
+                elif is_activated:
+                    interpolates = True
                 else:
-                    interpolated = holds
+                    # Between two voxels, a class that is among the likeliest of neither may have the largest logit.
+                    return cls(
+                        obstacle="the postprocessing interpolates the logits, with no softmax before its Invertd"
+                    )
             elif not isinstance(step, _KEEP_VALUES):
                 return cls(obstacle=f"the postprocessing's {type(step).__name__} comes before its argmax")
         return cls()
@@ -68,35 +73,30 @@ class LabelSteps:
             return None
         assert sampled.way_back
         top, like = sampled.top, item[image_key]
-        if self.interpolated:
-            like, is_of_logits = sampled.way_back.coverage, self.interpolated == "logits"
-            top = move_top_classes(top, sampled.way_back, as_logits=True) if is_of_logits else sampled.on_input_grid
+        if self.interpolates:
+            top, like = sampled.on_input_grid, sampled.way_back.coverage
         classes = MetaTensor(top.classes[:, 0].float().view(1, *like.shape[1:])).copy_meta_from(like)
         postprocessing = OwnPostprocessing(Compose(self.steps), image_key, saves=False)
         _, values = postprocessing({**item, "pred": classes})
-        return (
-            None if values is None else FinalLabel(values, sampled, postprocessing.inverts or bool(self.interpolated))
-        )
-
-
-def _setting(step: Any, name: str) -> Any:
-    """A dictionary transform has one for each of its keys."""
-    value = getattr(step, name)
-    return value[step.keys.index("pred")] if isinstance(step, MapTransform) else value
+        return None if values is None else FinalLabel(values, sampled, postprocessing.inverts or self.interpolates)
 
 
 def _is_softmax(step: Any) -> bool:
     return (
         isinstance(step, Activations | Activationsd)
-        and not (_setting(step, "sigmoid") or _setting(step, "other"))
-        and _setting(step, "softmax")
+        and not (setting_for_pred(step, "sigmoid") or setting_for_pred(step, "other"))
+        and setting_for_pred(step, "softmax")
     )
 
 
 def _is_argmax(step: Any) -> bool:
     if not isinstance(step, AsDiscrete | AsDiscreted):
         return False
-    return _setting(step, "argmax") and _setting(step, "to_onehot") is None and _setting(step, "threshold") is None
+    return (
+        setting_for_pred(step, "argmax")
+        and setting_for_pred(step, "to_onehot") is None
+        and setting_for_pred(step, "threshold") is None
+    )
 
 
 def _without_argmax(step: Any) -> Callable:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 from monai.data import MetaTensor
-from monai.transforms import Compose, Invertd, NormalizeIntensityd, Resize, SaveImaged, SpatialResample
+from monai.transforms import Compose, Invertd, MapTransform, NormalizeIntensityd, Resize, SaveImaged, SpatialResample
 from monai.utils import TraceKeys, get_equivalent_dtype
 
 from monai_uq.base.errors import InputError
@@ -65,6 +65,12 @@ class OwnPostprocessing:
             last = seen.as_label("pred", output.get("pred"))
         label = seen.saved.get("pred", next(iter(seen.saved.values()), last))
         return output, label if is_label(label) else None
+
+
+def setting_for_pred(step: Any, name: str) -> Any:
+    """Of a transform of arrays, or of a dictionary transform, which has one for each of its keys."""
+    value = getattr(step, name)
+    return value[step.keys.index("pred")] if isinstance(step, MapTransform) else value
 
 
 @dataclass

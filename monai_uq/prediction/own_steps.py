@@ -20,6 +20,10 @@ from monai_uq.io.input_grid import affine_of
 
 _LAMBDAS = (transforms.Lambda, transforms.Lambdad)
 _RUN_FOREIGN_CODE = (*_LAMBDAS, transforms.TorchVision, transforms.TorchVisiond)
+LOST_METADATA = (
+    "{}: has lost its place and voxel size, so its maps cannot be put back. If it comes from a PersistentDataset, give "
+    "that track_meta=True, weights_only=False and a new cache_dir, or use a Dataset. Else a step drops its metadata."
+)
 # Outside and inside the box. A step that clips or casts the values may flatten some of these, but hardly all.
 _CONTRASTS = ((-3000.0, 3000.0), (10.0, 200.0), (0.0, 1.0))
 # Along each axis, as shares of its length. No flip or exchange of axes leaves the box in place.
@@ -37,12 +41,23 @@ def find_moving_steps(steps: Sequence[Any], item: Mapping[Hashable, Any], key: H
     """The own steps that move the voxels of ``item[key]``, by position. One with no way back is refused."""
     image = item[key]
     _require_geometry(steps, item, key)
-    own = [position for position, step in enumerate(steps) if _is_own_code(step) and _acts_on(step, key)]
+    keys = keys_along(steps, key)
+    own = [position for position, step in enumerate(steps) if _is_own_code(step) and _acts_on(step, keys[position])]
     moving = {}
-    for position, given in enumerate(_inputs_of(steps[: max(own, default=-1) + 1], image, key)):
-        if position in own and (movement := _movement(steps[position], given, item, key, position)):
+    for position, given in enumerate(_inputs_of(steps[: max(own, default=-1) + 1], image, keys)):
+        if position in own and (movement := _movement(steps[position], given, item, keys[position], position)):
             moving[position] = movement
     return moving
+
+
+def keys_along(steps: Sequence[Any], key: Hashable) -> list[Hashable]:
+    """The key under which each step sees the image. A joined image has the history of its first sequence."""
+    keys = []
+    for step in reversed(steps):
+        keys.append(key)
+        if isinstance(step, transforms.ConcatItemsd) and step.name == key:
+            key = step.keys[0]
+    return keys[::-1]
 
 
 def name_step(step: Any, position: int) -> str:
@@ -95,24 +110,23 @@ def _require_geometry(steps: Sequence[Any], item: Mapping[Hashable, Any], key: H
     loaders = [position for position, step in enumerate(steps) if is_loader(step)]
     if not loaders or "spatial_shape" in image.meta:
         return
-    culprit = "a step of the preprocessing"
+    case = item.get("case", source_of(image))
     marked = MetaTensor(image.as_tensor().cpu(), meta={"spatial_shape": image.shape[1:]})
     for position in range(loaders[0] + 1, len(steps)):
         output = _attempt(run_step, steps[position], marked.clone(), key, item)
         if output is not None and "spatial_shape" not in getattr(output, "meta", {}):
-            culprit = name_step(steps[position], position)
-            break
-    raise InputError(
-        f"{item.get('case', source_of(image))}: {culprit} drops the image's place and voxel size, so its maps "
-        "cannot be put back. Let it return a MetaTensor with the same metadata, as in "
-        "MetaTensor(values).copy_meta_from(image)."
-    )
+            raise InputError(
+                f"{case}: {name_step(steps[position], position)} drops the image's place and voxel size, so its maps "
+                "cannot be put back. Let it return a MetaTensor with the same metadata, as in "
+                "MetaTensor(values).copy_meta_from(image)."
+            )
+    raise InputError(LOST_METADATA.format(case))
 
 
-def _inputs_of(steps: Sequence[Any], image: MetaTensor, key: Hashable) -> Iterator[Any]:
+def _inputs_of(steps: Sequence[Any], image: MetaTensor, keys: Sequence[Hashable]) -> Iterator[Any]:
     """What each step was given, by running them again. From where that fails, the final ``image`` stands in."""
     given = image.meta.get("filename_or_obj")
-    for position, step in enumerate(steps):
+    for position, (step, key) in enumerate(zip(steps, keys, strict=False)):
         yield image if given is None else given
         is_saver = isinstance(step, transforms.SaveImage | transforms.SaveImaged)
         if given is not None and position + 1 < len(steps) and _acts_on(step, key) and not is_saver:
@@ -139,7 +153,7 @@ def _movement(step: Any, given: Any, item: Mapping[Hashable, Any], key: Hashable
     if isinstance(output, MetaTensor) and not np.allclose(affine_of(output), affine_of(probe)):
         return Movement.RECORDED_IN_THE_AFFINE
     raise InputError(
-        f"{source_of(item[key])}: {name_step(step, position)} moves the voxels and keeps no record of it, so the maps "
+        f"{source_of(given)}: {name_step(step, position)} moves the voxels and keeps no record of it, so the maps "
         "cannot be put back. Use MONAI's transform for that, such as Flipd, Transposed or SpatialCropd, or a Lambdad "
         "with an inv_func."
     )

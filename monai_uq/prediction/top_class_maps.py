@@ -107,12 +107,8 @@ def places_by_class(top: TopClasses, votes: torch.Tensor | None = None) -> dict[
     return {class_index: np.concatenate(parts.pop(class_index)) for class_index in list(parts)}
 
 
-def move_top_classes(top: TopClasses, way_back: WayBack, as_logits: bool = False) -> TopClasses:
-    """From the network's grid to the input's. Space that was cropped away becomes certain background.
-
-    Args:
-        as_logits: interpolate the logarithms, and not the probabilities.
-    """
+def move_top_classes(top: TopClasses, way_back: WayBack) -> TopClasses:
+    """From the network's grid to the input's. Space that was cropped away becomes certain background."""
     if way_back.changes_nothing:
         return top
     shape, positions = way_back.image.shape[1:], [axis.flatten() for axis in way_back.positions()]
@@ -125,7 +121,7 @@ def move_top_classes(top: TopClasses, way_back: WayBack, as_logits: bool = False
         is_alike = top.classes[corners, 0] == moved.classes[block, :1]
         is_plain = (is_alike & (top.log_probabilities[corners, 0] > _LOG_SURE)).all(dim=1) | (weights.amax(dim=1) == 1)
         (mixed,) = (~is_plain | (coverage[block] < 1 - _ON_A_VOXEL)).nonzero(as_tuple=True)
-        probabilities = _interpolate(top, corners[mixed], weights[mixed], as_logits)
+        probabilities = _interpolate(top, corners[mixed], weights[mixed])
         probabilities *= coverage[block][mixed, None]
         probabilities[:, 0] += 1 - coverage[block][mixed]
         classes = find_largest(probabilities, NUM_KEPT)
@@ -147,10 +143,9 @@ def _corners(positions: Sequence[torch.Tensor], shape: Sequence[int]) -> tuple[t
     return corners, weights
 
 
-def _interpolate(top: TopClasses, corners: torch.Tensor, weights: torch.Tensor, as_logits: bool) -> torch.Tensor:
+def _interpolate(top: TopClasses, corners: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
     """Probabilities (n, K). Every class starts from the value of the classes that are not kept."""
-    slots = top.log_probabilities[corners].float()
-    slots = (slots if as_logits else slots.exp()) * weights[..., None]
+    slots = top.log_probabilities[corners].float().exp() * weights[..., None]
     values = slots[..., -1].sum(dim=1, keepdim=True).repeat(1, top.num_classes)
     values.scatter_add_(1, top.classes[corners].flatten(1).long(), (slots[..., :-1] - slots[..., -1:]).flatten(1))
-    return values.softmax(dim=1) if as_logits else values
+    return values

@@ -13,6 +13,7 @@ from monai_uq.inferers.carrier import RESULT_KEY
 from monai_uq.io.input_grid import affine_of, loaded_affine
 from monai_uq.io.runs import SOURCE_KEY
 from monai_uq.prediction.final_label import FinalLabel
+from monai_uq.prediction.loaded_grid import GRID_KEYS
 from monai_uq.prediction.maps import REDUCTION_KEY, MapKind, tagged
 from monai_uq.prediction.own_postprocessing import OwnPostprocessing
 from monai_uq.prediction.prediction import CalibrationKey
@@ -68,8 +69,8 @@ def follow_pipeline(
     reduction: Reduction,
 ) -> tuple[SampledMaps, FinalLabel | None, Any]:
     """The maps of a decollated item's "pred", the label that the postprocessing makes, if any, and what it returns."""
-    if way_back.has_rows_first:
-        item["pred"].meta["spatial_shape"] = way_back.image.meta["spatial_shape"]
+    if isinstance(item["pred"], MetaTensor):
+        item["pred"].meta |= {name: way_back.image.meta[name] for name in GRID_KEYS if name in way_back.image.meta}
     logits, sampled = unpack(item["pred"], reduction)
     sampled = replace(sampled, way_back=way_back)
     output, values = postprocessing({**item, "pred": logits})

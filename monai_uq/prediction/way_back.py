@@ -4,7 +4,6 @@ import math
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from copy import deepcopy
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,19 +12,28 @@ from monai.data import MetaTensor
 from monai.transforms import (
     Compose,
     InvertibleTransform,
-    LoadImage,
-    LoadImaged,
     NormalizeIntensity,
     NormalizeIntensityd,
     SpatialResample,
 )
-from monai.utils import TraceKeys, ensure_tuple
+from monai.utils import TraceKeys
 
 from monai_uq.base.errors import InputError
-from monai_uq.io.images import grid_offset, read_image, source_of
-from monai_uq.io.pictures import ROWS_FIRST_KEY, is_picture
+from monai_uq.io.images import grid_offset, source_of, turn_like
+from monai_uq.io.input_grid import affine_of, loaded_affine
+from monai_uq.io.pictures import ROWS_FIRST_KEY
+from monai_uq.prediction.loaded_grid import mend_loaded_grid
 from monai_uq.prediction.maps import INVERTED_KEY, MapKind, tagged
-from monai_uq.prediction.own_steps import Movement, find_moving_steps, inverse_of, name_step, run_step
+from monai_uq.prediction.own_steps import (
+    LOST_METADATA,
+    Movement,
+    find_moving_steps,
+    inverse_of,
+    is_loader,
+    keys_along,
+    name_step,
+    run_step,
+)
 
 _GEOMETRY_MODULES = ("monai.transforms.spatial", "monai.transforms.croppad")
 _PROBE_VALUE = 0.37
@@ -47,9 +55,12 @@ class WayBack:
 
     def __init__(self, preprocessing: Callable | None, item: Mapping[Hashable, Any], key: Hashable = "image") -> None:
         self.image, self.key, self.steps = item[key], key, steps_of(preprocessing)
+        if not isinstance(self.image, MetaTensor) and any(map(is_loader, self.steps)):
+            raise InputError(LOST_METADATA.format(item.get("case", f"The item's {key!r}")))
         if not isinstance(self.image, MetaTensor) or self.image.is_batch:
             raise InputError(f"{key!r} must be one preprocessed MetaTensor. Decollate the batch first.")
-        self.has_rows_first = _loads_rows_first(self.steps, self.image, key)
+        self._keys = keys_along(self.steps, key)
+        self.has_rows_first = mend_loaded_grid(self.steps, self.image, self._keys)
         self.moving_steps = find_moving_steps(self.steps, item, key)
 
     def require_complete(self) -> None:
@@ -70,7 +81,7 @@ class WayBack:
     def changes_nothing(self) -> bool:
         """Whether the network's grid is the input's."""
         has_moved = self.moving_steps or self.coverage.shape[1:] != self.image.shape[1:] or self.coverage.min() < 1
-        return not has_moved and torch.allclose(self.coverage.affine, self.image.affine, atol=1e-6, rtol=0)
+        return not has_moved and np.allclose(affine_of(self.coverage), affine_of(self.image), atol=1e-6, rtol=0)
 
     def positions(self) -> Iterator[torch.Tensor]:
         """For each axis of the network's grid, where each voxel (*input's spatial) lies along it.
@@ -133,32 +144,37 @@ class WayBack:
                     f"{source_of(moving)}: {name_step(step, position)} cannot be undone ({error}). Give "
                     "the very object that preprocessed the image. ToTensord erases its history: use EnsureTyped."
                 ) from error
+        if moving.meta.get("as_closest_canonical"):
+            # The reader has turned it, and keeps no record of that but the affine.
+            turned = turn_like(moving, loaded_affine(moving))
+            moving = MetaTensor(turned.as_tensor(), meta=moving.meta | {"affine": turned.affine})
         _place_on_original_grid(moving)
         return moving
 
     def _undo(self, step: Any, position: int, moving: MetaTensor) -> MetaTensor:
+        key = self._keys[position]
         if self.moving_steps.get(position) is Movement.RECORDED_IN_THE_AFFINE:
             raise HistoryError(
                 f"{source_of(moving)}: {name_step(step, position)} moves the voxels and has no inverse, so the maps "
                 "cannot be put back. Make MONAI's spatial transforms steps of their own."
             )
         if position in self.moving_steps:
-            inverse: Any = inverse_of(step, self.key)
+            inverse: Any = inverse_of(step, key)
             if not _keeps_values(inverse(self._constant_like(moving))):
                 raise InputError(
                     f"{source_of(moving)}: the inverse of {name_step(step, position)} changes both the places and the "
                     "values, which would spoil the maps. Split it into two steps."
                 )
             return inverse(moving)
-        if not isinstance(step, InvertibleTransform) or self.key not in getattr(step, "keys", [self.key]):
+        if not isinstance(step, InvertibleTransform) or key not in getattr(step, "keys", [key]):
             return moving
         if type(step).__module__.startswith(_GEOMETRY_MODULES):
-            return run_step(step.inverse, moving, self.key)
+            return run_step(step.inverse, moving, key)
         # Any other step may move voxels or change values. A constant image shows which.
         probe = self._constant_like(moving)
-        probed = run_step(step.inverse, probe, self.key)
+        probed = run_step(step.inverse, probe, key)
         if not isinstance(step, NormalizeIntensity | NormalizeIntensityd) and _keeps_values(probed):
-            return run_step(step.inverse, moving, self.key)
+            return run_step(step.inverse, moving, key)
         moving.applied_operations = (probed if isinstance(probed, MetaTensor) else probe).applied_operations
         return moving
 
@@ -215,28 +231,6 @@ def steps_of(transform: Callable | None) -> list[Any]:
     if type(transform) is Compose:
         return list(transform.flatten().transforms)
     return [] if transform is None else [transform]
-
-
-def _loads_rows_first(steps: list[Any], image: MetaTensor, key: Hashable) -> bool:
-    """Whether the loader puts a picture's rows along the first axis, as MONAI's readers can be told to.
-
-    Such a reader still notes the size with the columns first, which is mended here.
-    """
-    source, loaders = source_of(image), [step for step in steps if isinstance(step, LoadImage | LoadImaged)]
-    if not (loaders and is_picture(source) and Path(source).is_file()):
-        return False
-    stored = read_image(source).as_tensor()[0, :, :, 0]
-    loaded = ensure_tuple(run_step(loaders[0], source, key), wrap_array=True)[0].as_tensor().float().squeeze()
-    if loaded.dim() == 3:
-        loaded = loaded[0] if sorted(loaded.shape[1:]) == sorted(stored.shape) else loaded[..., 0]
-    if loaded.shape != stored.shape:
-        image.meta["spatial_shape"] = np.array(loaded.shape)
-        return True
-    if stored.shape[0] != stored.shape[1]:
-        return False
-    # The reader may have changed the values, as from colour to grey.
-    correlations = torch.corrcoef(torch.stack([picture.flatten() for picture in (loaded, stored, stored.T)]))[0].abs()
-    return bool(correlations[2] > correlations[1])
 
 
 def _keeps_values(inverted_probe: Any) -> bool:

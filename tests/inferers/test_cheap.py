@@ -136,6 +136,11 @@ def test_a_window_without_samples_gets_an_estimate_of_its_epistemic_variance():
         estimate, truth = (getattr(it, name)[..., 32:] for it in (adaptive, exact))
         torch.testing.assert_close(estimate * np.cosh(1) ** power, truth, rtol=0.02, atol=0)
     torch.testing.assert_close(adaptive.total, adaptive.mean * (1 - adaptive.mean))
+    batch = MCDropoutInferer(10, windows, "sigmoid", 0, tolerance=0.08).predict(
+        -6 * torch.ones(2, 1, 32, 32), Threshold()
+    )
+    assert not batch.samples_spent[1].any()
+    assert batch.epistemic[1].mean() * np.cosh(1) ** 2 == pytest.approx(batch.epistemic[0].mean().item(), rel=0.02)
 
 
 @pytest.mark.parametrize("size", [7, 8, 21, 26, 27])

@@ -57,6 +57,7 @@ def pipeline(chain, mode="gaussian"):
         "argmax first": [softmax, argmax, nearest, t.KeepLargestConnectedComponentd("pred")],
         "nearest": [softmax, nearest, argmax],
         "linear": [softmax, linear, argmax],
+        "logits": [linear, argmax],
         "smoothed": [softmax, t.GaussianSmoothd("pred", 1), argmax],
     }.get(chain)
     return Atlas(), before, SlidingWindowInferer(14, 1, 0.3, mode), after and t.Compose(after)
@@ -123,11 +124,12 @@ def test_it_is_calibrated_and_scored_alike(tmp_path, monkeypatch):
         assert actual.sum(dtype=float) == pytest.approx(expected.sum(dtype=float), rel=0.1)
 
 
-def test_a_scan_that_needs_every_class_and_cannot_hold_them_is_refused_at_once(tmp_path, monkeypatch):
-    model, image = monai_uq.open_model(*pipeline("smoothed")), write_case(tmp_path, 0)
+@pytest.mark.parametrize(("chain", "cause"), [("smoothed", "GaussianSmoothd"), ("logits", "interpolates the logits")])
+def test_a_scan_that_needs_every_class_and_cannot_hold_them_is_refused_at_once(chain, cause, tmp_path, monkeypatch):
+    model, image = monai_uq.open_model(*pipeline(chain)), write_case(tmp_path, 0)
     monkeypatch.setattr("monai_uq.models.pipeline.MAX_DENSE_VALUES", 0)
     monkeypatch.setattr("monai_uq.io.limits._BYTES_A_VALUE", 1e9)
-    assert "GaussianSmoothd" in refusal(model.predict, model.load({"image": str(image)}))
+    assert cause in refusal(model.predict, model.load({"image": str(image)}))
     monkeypatch.setenv("MONAI_UQ_MAX_VOXELS", "1000")
     assert "30x26x11 voxels" in refusal(model.load, {"image": str(image)})
 

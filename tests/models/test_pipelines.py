@@ -12,7 +12,7 @@ from helpers import dropout_net, load, noise, oblique_affine, read_table, refusa
 from monai import transforms as mt
 from monai.bundle import run
 from monai.inferers import SlidingWindowInferer
-from monai.transforms import LoadImaged
+from monai.transforms import Activations, Compose, LoadImaged
 from PIL import Image
 from pipelines import Threshold, loading
 from scan_files import write_dicom
@@ -268,3 +268,9 @@ def test_a_pipelines_own_loader_gets_a_series_in_the_order_of_its_positions(tmp_
     assert image.meta["filename_or_obj"] == str(tmp_path / "series")
     places = nib.affines.apply_affine(np.linalg.solve(affine, image.affine), np.argwhere(np.ones(image.shape[1:])))
     np.testing.assert_allclose(image.numpy().ravel(), voxels[*places.round().astype(int).T])
+
+
+@pytest.mark.parametrize("activation", ["softmax", "sigmoid"])
+def test_transforms_of_arrays_show_the_activation(activation):
+    model = monai_uq.open_model(dropout_net(), postprocessing=Compose([Activations(**{activation: True})]))
+    assert model.inferer.activation == activation

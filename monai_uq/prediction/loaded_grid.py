@@ -1,0 +1,60 @@
+"""Mending what an image's metadata says of the grid on which it was loaded. Some of MONAI's own steps get it wrong."""
+
+from collections.abc import Hashable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from monai.data import MetaTensor
+from monai.transforms import LoadImage, LoadImaged, ResampleToMatch, ResampleToMatchd
+from monai.utils import ensure_tuple
+
+from monai_uq.io.images import read_image, source_of
+from monai_uq.io.pictures import is_picture
+from monai_uq.prediction.own_steps import run_step
+
+GRID_KEYS = ("spatial_shape", "original_affine")
+
+
+def mend_loaded_grid(steps: Sequence[Any], image: MetaTensor, keys: Sequence[Hashable]) -> bool:
+    """In place. It returns whether the loader puts a picture's rows along the first axis, as a reader can be told to.
+
+    Args:
+        keys: under which each step sees the image.
+    """
+    source, meta = source_of(image), image.meta
+    loaders = [
+        (step, key)
+        for step, key in zip(steps, keys, strict=True)
+        if isinstance(step, LoadImage) or (isinstance(step, LoadImaged) and key in step.keys)
+    ]
+    if not (loaders and Path(source).is_file()):
+        return False
+
+    def load() -> MetaTensor:
+        return ensure_tuple(run_step(loaders[0][0], source, loaders[0][1]), wrap_array=True)[0]
+
+    if any(isinstance(step, ResampleToMatch | ResampleToMatchd) for step in steps):
+        # It takes over the other image's metadata.
+        meta |= {name: value for name, value in load().meta.items() if name in GRID_KEYS}
+    if source.lower().endswith((".npy", ".npz")) and len(meta["spatial_shape"]) == image.dim():
+        # The reader cannot know that the array has its channels first.
+        is_channel_first = load().dim() == image.dim() and meta["spatial_shape"][0] == len(image)
+        meta["spatial_shape"] = meta["spatial_shape"][int(is_channel_first) :]
+    return is_picture(source) and _has_rows_first(load(), image)
+
+
+def _has_rows_first(as_loaded: MetaTensor, image: MetaTensor) -> bool:
+    """Such a reader still notes the size with the columns first, which is mended here."""
+    stored, loaded = read_image(source_of(image)).as_tensor()[0, :, :, 0], as_loaded.as_tensor().float().squeeze()
+    if loaded.dim() == 3:
+        loaded = loaded[0] if sorted(loaded.shape[1:]) == sorted(stored.shape) else loaded[..., 0]
+    if loaded.shape != stored.shape:
+        image.meta["spatial_shape"] = np.array(loaded.shape)
+        return True
+    if stored.shape[0] != stored.shape[1]:
+        return False
+    # The reader may have changed the values, as from colour to grey.
+    correlations = torch.corrcoef(torch.stack([picture.flatten() for picture in (loaded, stored, stored.T)]))[0].abs()
+    return bool(correlations[2] > correlations[1])
