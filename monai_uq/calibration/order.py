@@ -15,6 +15,6 @@ def review_order(row: Mapping[str, Any]) -> tuple[bool, bool, float]:
 
 
 def structure_order(row: Mapping[str, Any]) -> float:
-    """Sorts rows of ``structures.csv``, the worst first. One of which nothing is known comes last."""
-    figures = [row.get(name) for name in ("expected_dice", "confidence", "dice")]
+    """Sorts rows of ``structures.csv``, by the true Dice if it is known. One of which nothing is known comes last."""
+    figures = [row.get(name) for name in ("dice", "expected_dice", "confidence")]
     return next((figure for figure in figures if figure is not None and math.isfinite(figure)), 1.0)

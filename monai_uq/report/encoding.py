@@ -2,6 +2,7 @@
 
 import base64
 import io
+import math
 from functools import cache
 from typing import Any
 
@@ -15,6 +16,13 @@ _NUM_COLOURS = 32
 UNITS = {"volume_ml": "ml", "area_mm2": "mm²", "pixels": "pixels"}
 # Powers of ten at the two ends of the colour bar. They are fixed, so that all cases and runs compare.
 SCALES = {"variance": (-3, 0), "logit_variance": (-2, 2)}
+
+
+def figure(value: float) -> str:
+    """Three significant digits or more, and no exponent."""
+    if not math.isfinite(value):
+        return ""
+    return f"{value:.{max(0, min(5, 2 - math.floor(math.log10(abs(value) or 100))))}f}"
 
 
 def data_uri(picture: Any, kind: str, **options: Any) -> str:

@@ -61,7 +61,7 @@ LEGEND = {
         "Once calibrated, each holds the true place of its point of the contour 95 times in 100. On a mesh they are "
         "lines across the surface.",
     ),
-    "truth": ("Truth", "The label that the case was scored against."),
+    "truth": ("Truth", "The label that the case was scored against, in dashed red."),
     "risk": (
         "Risk and coverage",
         "The mean error of the cases that are left when the least confident are set aside. The nearer to the perfect "

@@ -15,7 +15,7 @@ from monai_uq.cases.patients import fingerprint_of
 from monai_uq.io.fingerprints import FINGERPRINT_KEY, fingerprint
 from monai_uq.io.images import source_of
 from monai_uq.io.writer import new_file
-from monai_uq.report.encoding import SCALES, UNITS, palette
+from monai_uq.report.encoding import SCALES, UNITS, figure, palette
 from monai_uq.report.evidence import plot_evidence
 from monai_uq.report.inputs import write_inputs
 from monai_uq.report.legend import LEGEND
@@ -70,7 +70,7 @@ def write_review(
     environment = jinja2.Environment(
         loader=loader, autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
-    environment.filters |= {"figure": _figure, "colour": colour_of, "worst": _worst}
+    environment.filters |= {"figure": figure, "colour": colour_of, "worst": _worst}
     environment.tests["empty"] = _is_empty
     page = environment.get_template("review.html").render(
         entries=ranked,
@@ -106,10 +106,3 @@ def _worst(structures: Sequence[Mapping[str, Any]]) -> list[Mapping[str, Any]]:
 
 def _is_empty(row: Mapping[str, Any]) -> bool:
     return not any(size for column, size in row.items() if column.rpartition("_")[0] in UNITS)
-
-
-def _figure(value: float) -> str:
-    """Three significant digits or more, and no exponent."""
-    if not math.isfinite(value):
-        return ""
-    return f"{value:.{max(0, min(4, 2 - math.floor(math.log10(abs(value) or 100))))}f}"

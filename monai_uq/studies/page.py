@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from monai_uq.io.writer import new_file
-from monai_uq.report.encoding import data_uri
+from monai_uq.report.encoding import data_uri, figure
 from monai_uq.studies import figures
 from monai_uq.studies.changes import FLOOR
 from monai_uq.studies.findings import Findings
@@ -37,13 +37,6 @@ def write_page(findings: Findings, path: Path, report_names: bool) -> None:
         text = environment.get_template("study.html").render(page=page, max_rows=_MAX_ROWS, floor=FLOOR)
     with new_file(path) as partial:
         partial.write_text(text, encoding="utf-8", errors="backslashreplace")
-
-
-def figure(value: float) -> str:
-    """Three significant digits or more, and no exponent."""
-    if not math.isfinite(value):
-        return ""
-    return f"{value:.{max(0, min(5, 2 - math.floor(math.log10(abs(value) or 100))))}f}"
 
 
 def p_value(value: float) -> str:

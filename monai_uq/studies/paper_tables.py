@@ -5,7 +5,8 @@ from collections.abc import Sequence
 
 import pandas as pd
 
-from monai_uq.studies.page import figure, p_value
+from monai_uq.report.encoding import figure
+from monai_uq.studies.page import p_value
 
 _HEADINGS = (
     "Score",

@@ -134,8 +134,9 @@ class OpenCase:
         groups = {"outlines": self._plausible_masks() if "outlines" in layers else []}
         for side in ("inner", "outer") if "margins" in layers else ():
             groups[side] = self._margin_masks(side, chosen)
-        groups["truth"] = self._true_masks if "truth" in layers else []
         groups["outline"] = self.masks if "outline" in layers else []
+        # Dashed and on top, so that both show where they agree.
+        groups["truth"] = self._true_masks if "truth" in layers else []
         paths = [
             {"layer": layer, "colour": colour_of(mask.value), "path": path, "chosen": mask.value in chosen}
             for layer, masks in groups.items()

@@ -61,8 +61,22 @@ class Worklist:
 
     def export(self) -> str:
         """As CSV: all columns of its rows, and the reader's."""
-        rows = [row | {f"review_{name}": str(value) for name, value in self._mark_of(row).items()} for row in self.rows]
+        rows = [
+            row | {f"review_{name}": str(value) for name, value in self._mark_of(row).items()} | self._other_marks(row)
+            for row in self.rows
+        ]
         return csv_text(rows, ["case"])
+
+    def _other_marks(self, row: Cells) -> Cells:
+        """Those on a structure's whole case, or on a case's structures."""
+        marks = {
+            name: mark["mark"] + ("" if mark["stale"] is False else " (stale)")
+            for name, mark in self.marks.get(row["case"], {}).items()
+            if mark["mark"]
+        }
+        if self.is_by_structure:
+            return {"review_of_case": marks.get("", "")}
+        return {"review_of_structures": "; ".join(f"{name}: {mark}" for name, mark in marks.items() if name)}
 
     def _mark_of(self, row: Cells) -> dict[str, Any]:
         return self.marks.get(row["case"], {}).get(row["structure"] if self.is_by_structure else "", _NO_MARK)
@@ -78,8 +92,11 @@ class Worklist:
             return not own["mark"] or own["stale"] is not False
         if wanted == "stale":
             return any(mark["stale"] is not False for mark in self._marks_within(row))
-        marks = [own] if wanted == "accepted" else self._marks_within(row)
-        return any(mark["mark"] == wanted and mark["stale"] is False for mark in marks)
+        if wanted == "accepted":
+            # A case's row holds the volumes of all its structures.
+            is_doubted = any(mark["mark"] in ("rejected", "flagged") for mark in self._marks_within(row))
+            return own["mark"] == wanted and own["stale"] is False and not is_doubted
+        return any(mark["mark"] == wanted and mark["stale"] is False for mark in self._marks_within(row))
 
     def _text_of(self, row: Cells) -> str:
         case = self.run.cases[row["case"]]

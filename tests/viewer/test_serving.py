@@ -62,6 +62,15 @@ def test_the_list_is_searched_filtered_sorted_and_exported(client):
     assert float(row["volume_ml"]) == pytest.approx(9 * 9 * 5 * 0.0045)
 
 
+def test_a_case_with_a_rejected_structure_is_not_exported_as_accepted(client):
+    client.mark("las", mark="accepted")
+    assert client.listed(mark="accepted") == ["las"]
+    client.mark("las", structure="liver", mark="rejected")
+    assert client.listed(mark="accepted") == []
+    (row,) = csv.DictReader(io.StringIO(client.fetch("worklist.csv", mark="rejected")[1].decode()))
+    assert (row["review_mark"], row["review_of_structures"]) == ("accepted", "liver: rejected")
+
+
 def test_a_moved_run_finds_its_scans_or_says_so(tmp_path):
     save(tmp_path / "a" / "scans" / "x.nii", scan())
     save(tmp_path / "saved" / "x.nii.gz", label())
