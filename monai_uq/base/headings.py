@@ -8,7 +8,7 @@ EMPTY_CELLS = ("", "-", "?", "na", "n/a", "#n/a", "nan", "null", "none", "unknow
 # In their plain form, the likeliest first.
 VISIT_HEADINGS = ("visit", "visitnumber", "visitno", "timepoint", "session", "ses")
 DATE_HEADINGS = ("date", "scandate", "dateofscan", "acquisitiondate", "studydate", "examdate", "visitdate")
-GROUP_HEADINGS = ("group", "arm", "cohort")
+GROUP_HEADINGS = ("group", "arm", "treatmentarm", "studyarm", "treatmentgroup", "treatment", "trt", "cohort")
 PART_HEADINGS = ("side", "hemisphere", "laterality")
 
 

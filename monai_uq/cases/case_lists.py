@@ -30,6 +30,7 @@ _OTHER_ALPHABET = re.compile(r"(?<![A-Za-z\xa1-\xff])[\xa1-\xff]{2,}(?![A-Za-z\x
 _UNKNOWN_ENCODING = 'its encoding is not UTF-8, UTF-16 or Windows-1252. Save it as "CSV UTF-8".'
 _LINE_BREAK = re.compile(r"[\r\n]")
 _ROLES = {"image": "image", "images": "image", "case": "case", "patient": "patient", "subject": "patient"}
+_ROLES |= dict.fromkeys(("usubj", "subj", "patientno", "patientnumber", "subjectno", "subjectnumber"), "patient")
 _ROLES |= {"participant": "patient", "mrn": "patient", "reader": "rater", "annotator": "rater", "observer": "rater"}
 # Headings that mean the images where no column is headed so, or where that one holds their names.
 _FILE_HEADINGS = ("file", "path", "filename", "filepath", "scan", "volume")

@@ -13,6 +13,7 @@ from monai_uq.studies.changes import Limits, Pairs, Since, change_table
 from monai_uq.studies.drift import Drift
 from monai_uq.studies.finished_run import SIMULATED_FROM, FinishedRun
 from monai_uq.studies.groups import (
+    ALL,
     NOT_RANDOM,
     GroupMean,
     difference_table,
@@ -130,6 +131,9 @@ class Findings:
         has_visits = self.visits.courses and self.groups.equals(self.lasting_groups)
         notes = {
             f"{len(run.failed)} case(s) have failed, and are left out. They may differ from the others.": run.failed,
+            "All cases are taken as one group. To part them, name a column of the list with --by.": (
+                self.groups.eq(ALL).all()
+            ),
             f"{num_ungrouped} case(s) have no group, and are left out of the groups.": num_ungrouped,
             f"{NOT_RANDOM} So the means are uncorrected. Label those in to_label.csv instead.": not self._random,
             "The run has no calibration that knows familiar scans, so none is flagged and there is no alarm.": (

@@ -173,7 +173,16 @@ def _patients(cases: pd.DataFrame, folder: Path) -> pd.Series:
         raise InputError(
             f"{folder / 'cases.csv'}: {unknown[0]} has no patient. Give it one in the list, and run again."
         )
-    return _in_one_spelling(cases["patient"])
+    patients = _in_one_spelling(cases["patient"])
+    distinct = patients.drop_duplicates()
+    # A spreadsheet strips the zeros from the rows that are typed into it.
+    for _, alike in distinct.groupby(distinct.str.lstrip("0")):
+        if len(alike) > 1:
+            raise InputError(
+                f"{folder / 'cases.csv'}: has the patients {' and '.join(alike)}, who may be one. In the list, spell "
+                "one patient in one way, or two patients apart by more than zeros, and run again."
+            )
+    return patients
 
 
 def _in_one_spelling(texts: pd.Series) -> pd.Series:

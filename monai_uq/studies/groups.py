@@ -145,7 +145,7 @@ def _why_uncorrected(has_label: np.ndarray, num_telling: int, are_random: bool) 
     if has_label.all():
         return ""
     if not has_label.any():
-        return "No case has a label, so this is the model's own mean, with whatever bias it has."
+        return "No label applies, so this is the model's own mean, with any bias. A change needs one at both visits."
     if num_telling < MIN_LABELLED:
         return (
             f"A correction needs {MIN_LABELLED} labelled patients with this structure, and a group has {num_telling}."

@@ -69,7 +69,7 @@ def study(
 
     Args:
         run: the ``output_dir`` of :func:`predict` or :func:`evaluate`. Its list may give labels for some cases only.
-        by: the column that makes the groups, or several. By default "group", "arm" or "cohort".
+        by: the column that makes the groups, or several. By default "group", "arm" or the like.
         structures: their names or labels. By default all.
         width: that a group's 95% interval should have, such as 0.5 or "10%". It sets how many cases are drawn to label.
         seed: of that draw.

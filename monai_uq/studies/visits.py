@@ -11,7 +11,7 @@ import pandas as pd
 
 from monai_uq.base.errors import InputError
 from monai_uq.base.headings import DATE_HEADINGS, PART_HEADINGS, VISIT_HEADINGS
-from monai_uq.cases.names import visit_in
+from monai_uq.cases.names import patient_in, visit_in
 from monai_uq.studies.dates import DateOrder, parse_dates
 from monai_uq.studies.finished_run import SIMULATED_FROM, FinishedRun
 
@@ -71,7 +71,14 @@ class Visits:
     def series(self) -> list[list[str]]:
         """All cases of each patient and track that has several, in no order."""
         groups = self.run.cases.groupby([self.run.patients, self.tracks]).groups
-        return [list(cases) for cases in groups.values() if len(cases) > 1]
+        series = [list(cases) for cases in groups.values() if len(cases) > 1]
+        is_guessed = self.run.patients.eq(self.run.cases.index.to_series().map(patient_in)).all()
+        if self.visit_column and self.names.nunique() > 1 and is_guessed and self.run.patients.is_unique:
+            raise InputError(
+                f"{self.run.folder / 'cases.csv'}: has several visits, but nothing says which scans are one patient's, "
+                'so each would count as a patient. Head that column of the list "patient", and run again.'
+            )
+        return series
 
     @cached_property
     def courses(self) -> list[list[str]]:
@@ -109,6 +116,12 @@ class Visits:
             raise InputError(
                 f"{table}: the order of patient {patient}'s visits ({', '.join(names)}) is not known. Give the list a "
                 "column date, or pass all visits in their order with --visits."
+            )
+        stated = self._ranks(names) if has_dates and not are_dates else None
+        if stated and [date for _, date in sorted(zip(stated, dates, strict=True))] != sorted(dates):
+            raise InputError(
+                f"{table}: the dates of patient {patient}'s visits ({', '.join(names)}) contradict their order. Mend "
+                f"the list and run again or, if the dates are right, pass --visit {self.date_column!r}."
             )
         if ranks is not None and has_dates:
             ranks = list(zip(dates, ranks, strict=True))

@@ -82,3 +82,16 @@ def test_without_columns_the_names_tell_patients_and_visits(write_run):
     names = ["P1_visit10", "P1_visit2", "P2_post", "P2_pre", "P3_left", "P3_right", "p4_frame01", "p4_frame12"]
     run = FinishedRun.read(write_run([{"case": name, "size": 1} for name in names]))
     assert Visits(run, VisitColumns()).courses == [names[1::-1], names[3:1:-1], names[6:]]
+
+
+@pytest.mark.parametrize(
+    ("rows", "cause"),
+    [
+        ([{"visit": "baseline", "date": "2024-03-01"}, {"visit": "month 12", "date": "2023-03-01"}], "contradict"),
+        ([{"patient": "007", "visit": "1"}, {"patient": "7", "visit": "2"}], "007 and 7"),
+        ([{"patient": "c000", "visit": "1"}, {"patient": "c001", "visit": "2"}], "which scans are one patient's"),
+    ],
+)
+def test_a_list_that_would_reverse_or_double_a_patient_is_refused(write_run, rows, cause):
+    with pytest.raises(InputError, match=cause):
+        courses(write_run, rows)
