@@ -58,7 +58,8 @@ def test_verify_net_in_out_and_ckpt_export(bundle, tmp_path):
     if name.endswith("_ppca"):
         torch.testing.assert_close(exported.eval()(image), network.eval()(image), atol=1e-3, rtol=1e-3)
     else:
-        inferer = monai_uq.MCDropoutInferer(2, lambda image, network: network(image), "sigmoid", seed=0)
+        # TorchScript draws independent masks.
+        inferer = monai_uq.MCDropoutInferer(2, lambda image, net: net(image), "sigmoid", seed=0, stratified=False)
         torch.testing.assert_close(inferer.predict(image, exported).mean, inferer.predict(image, network).mean)
 
 

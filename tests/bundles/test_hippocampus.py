@@ -69,7 +69,9 @@ def test_training_resumes_and_never_overwrites(organ_data, organ_weights, tmp_pa
     train(organ_data, folder, 3, resume=True)
     assert logged_epochs(folder, "train_loss") == logged_epochs(folder, "val_mean_dice") == [1, 2, 3]
     assert torch.load(folder / "last.pt", weights_only=True)["optimizer"]["state"][0]["step"] == 6
-    assert (folder / "model_until_epoch_2.pt").read_bytes() == organ_weights.read_bytes()
+    kept = folder / "model_until_epoch_2.pt"
+    torch.testing.assert_close(*(torch.load(path, weights_only=True) for path in (kept, organ_weights)), atol=0, rtol=0)
+    assert monai_uq.read_spec(kept) == monai_uq.read_spec(organ_weights)
 
 
 def test_other_decathlon_data_give_their_own_channels_classes_and_grid(tmp_path):

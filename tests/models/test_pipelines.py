@@ -50,7 +50,7 @@ def seg(folder, case="case00"):
 @pytest.mark.parametrize(
     ("network", "source"),
     [
-        (dropout_net(), "20 samples from dropout"),
+        (dropout_net(), "10 samples from dropout"),
         (dropout_net(rate=0), "8 samples from augmentation"),
         ([dropout_net(seed=seed) for seed in range(3)], "3 samples from ensemble"),
         (lambda image: torch.cat([image, 1 - image], dim=1), "8 samples from augmentation"),

@@ -124,7 +124,7 @@ def test_misuse_is_refused_instead_of_giving_a_wrong_map(blob):
         ((chain, image, torch.rand(2, *SHAPE), "variance"), "inverted already"),
         ((mt.Compose(chain.transforms[2:]), image, map_, "variance"), "blob.nii.gz.*whole preprocessing"),
         ((mt.Compose([mt.Flipd("image", 0)]), image, map_, "variance"), "blob.nii.gz.*the very object"),
-        ((chain, image.as_tensor(), MetaTensor(map_), "variance"), "one preprocessed MetaTensor"),
+        ((chain, image.as_tensor(), MetaTensor(map_), "variance"), "has lost its place"),
     ]:
         with pytest.raises(InputError, match=advice):
             invert(*arguments)
