@@ -8,7 +8,7 @@ from monai_uq.base.errors import InputError
 from monai_uq.cli.label_app import add_label_app
 from monai_uq.cli.review import add_review
 from monai_uq.cli.study import add_study
-from monai_uq.cli.tools import add_analyse, add_copy, add_demo, add_overlay
+from monai_uq.cli.tools import add_analyse, add_copy, add_demo, add_overlay, add_phantoms
 from monai_uq.cli.workflow import add_calibrate, add_evaluate, add_predict
 
 _COMMANDS = (
@@ -17,6 +17,7 @@ _COMMANDS = (
     add_evaluate,
     add_review,
     add_study,
+    add_phantoms,
     add_demo,
     add_copy,
     add_overlay,

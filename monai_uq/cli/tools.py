@@ -1,4 +1,4 @@
-"""The commands around the workflow: a demonstration, copies and overlays of bundles, and the paper's analysis."""
+"""The commands around the workflow: a demonstration, phantoms, bundles' copies and overlays, and the analysis."""
 
 from pathlib import Path
 from typing import Any
@@ -9,14 +9,24 @@ from monai_uq.models.catalogue import copy_bundle, list_bundles
 
 def add_demo(commands: Any) -> None:
     command = commands.add_parser("demo", help="train on phantoms, predict, and draw the maps")
-    add_option(command, "output_dir", type=Path, default=Path("demo"), help="default: %(default)s")
-    add_option(command, "max_epochs", type=int, default=8, help="default: %(default)s")
+    add_option(
+        command, "output_dir", type=Path, default=Path("demo"), help="a new or empty folder; default: %(default)s"
+    )
+    add_option(command, "max_epochs", type=int, default=8, help="of the training; default: %(default)s")
     command.set_defaults(command=_run_demo)
+
+
+def add_phantoms(commands: Any) -> None:
+    command = commands.add_parser(
+        "phantoms", help="write the tutorial's data: labelled phantoms, and a trial of others"
+    )
+    command.add_argument("folder", type=Path, metavar="DIR", help="gets labelled/, trial/ and trial.csv")
+    command.set_defaults(command=_write_phantoms)
 
 
 def add_copy(commands: Any) -> None:
     command = commands.add_parser("copy-bundle", help="copy a bundle, with its weights, out of the package")
-    command.add_argument("name", choices=list_bundles())
+    command.add_argument("name", choices=list_bundles(), help="one of our bundles")
     command.add_argument("parent", nargs="?", type=Path, default=Path(), help="the copy is PARENT/NAME; default: here")
     command.set_defaults(command=lambda name, parent: print(copy_bundle(name, parent)))
 
@@ -28,7 +38,9 @@ def add_overlay(commands: Any) -> None:
         description="Builds the bundle's network, so it runs the config's code, as monai.bundle does.",
     )
     command.add_argument("bundle", type=Path, help="its folder, or its inference config")
-    add_option(command, "output", type=Path, help="default: BUNDLE_uq.json, here")
+    add_option(
+        command, "output", type=Path, help="the overlay, which is never overwritten; default: BUNDLE_uq.json, here"
+    )
     add_option(command, "checkpoints", nargs="+", type=Path, metavar="PATH", help="an ensemble: a folder, or files")
     add_network_options(command)
     command.set_defaults(command=_write_overlay)
@@ -37,7 +49,9 @@ def add_overlay(commands: Any) -> None:
 def add_analyse(commands: Any) -> None:
     command = commands.add_parser("analyse", help="make the tables and figures of Kwon et al. for one or more runs")
     command.add_argument("runs", nargs="+", type=Path, metavar="RUN", help="an output_dir, or a folder of folds")
-    add_option(command, "output_dir", type=Path, default=Path("analysis"), help="default: %(default)s")
+    add_option(
+        command, "output_dir", type=Path, default=Path("analysis"), help="folder of the results; default: %(default)s"
+    )
     add_option(command, "cases", nargs="+", metavar="CASE", help="cases to draw; default: three")
     add_option(command, "top_fraction", type=float, default=0.01, help="of the joint density; default: %(default)s")
     command.set_defaults(command=_write_analysis)
@@ -47,6 +61,12 @@ def _run_demo(**options: Any) -> None:
     from monai_uq.demo import run_demo
 
     run_demo(**options)
+
+
+def _write_phantoms(folder: Path) -> None:
+    from monai_uq.training.trial_phantoms import write_tutorial_data
+
+    print(write_tutorial_data(folder.expanduser()))
 
 
 def _write_overlay(**options: Any) -> None:

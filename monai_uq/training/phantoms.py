@@ -29,7 +29,7 @@ def write_organ_phantoms(folder: PathLike, num_cases: int = 20, seed: int = 0) -
     entries, volumes = [], {}
     for index in range(num_cases):
         entry = {"image": f"imagesTr/phantom_{index:03}.nii.gz", "label": f"labelsTr/phantom_{index:03}.nii.gz"}
-        for array, name in zip(_organ(rng), entry.values(), strict=True):
+        for array, name in zip(draw_organ(rng), entry.values(), strict=True):
             volumes[root / name] = nib.Nifti1Image(array, np.eye(4))
         entries.append(entry)
     description = {
@@ -110,11 +110,15 @@ def smooth_noise(rng: np.random.Generator, shape: tuple[int, ...], sigma: float)
     return noise / noise.std()
 
 
-def _organ(rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+def draw_organ(
+    rng: np.random.Generator, volume_factor: float = 1, noise_rng: np.random.Generator | None = None
+) -> tuple[np.ndarray, np.ndarray]:
+    """An image and its label (X, Y, Z). Equal states of ``rng`` give one organ, in the noise of ``noise_rng``."""
+    noise_rng = noise_rng or rng
     shape = tuple(rng.integers((30, 42, 30), (36, 50, 36)))
     points = np.moveaxis(np.indices(shape), 0, -1) - (np.array(shape) / 2 + rng.uniform(-2, 2, 3))
     x, y, z = np.moveaxis(points @ Rotation.from_rotvec(rng.uniform(-0.2, 0.2, 3)).as_matrix(), -1, 0)
-    width, length, height = rng.uniform((6.5, 14, 5.5), (9, 18, 7.5))
+    width, length, height = rng.uniform((6.5, 14, 5.5), (9, 18, 7.5)) * volume_factor ** (1 / 3)
     taper = 1 + 0.25 * np.tanh(y / length)
     bend = z + 3 * (y / length) ** 2
     radius = np.sqrt((x / width / taper) ** 2 + (y / length) ** 2 + (bend / height / taper) ** 2)
@@ -122,7 +126,7 @@ def _organ(rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
     label = np.where(y > rng.uniform(-1, 1), 1, 2) * inside
     contrast = 1 - 0.75 / (1 + np.exp(-(x - width / 2) / 1.5))
     image = gaussian_filter(contrast * np.choose(label, (0, 1.2, 0.8)), 0.8)
-    image += 0.1 * smooth_noise(rng, shape, 3) + 0.15 * rng.standard_normal(shape)
+    image += 0.1 * smooth_noise(noise_rng, shape, 3) + 0.15 * noise_rng.standard_normal(shape)
     return (100 * (image + 1)).astype(np.float32), label.astype(np.uint8)
 
 
