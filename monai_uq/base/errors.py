@@ -4,7 +4,14 @@ import re
 
 
 class InputError(ValueError):
-    """A file, folder or setting cannot be used. The message names it, the cause and the fix."""
+    """A file, folder or setting cannot be used. The message names it, the cause and the fix.
+
+    Example:
+        >>> try:
+        ...     predict(model, "no_such_folder", "unused")
+        ... except InputError as error:
+        ...     print(error)
+    """
 
 
 class SamplingError(InputError):

@@ -45,6 +45,13 @@ def loss_by_length(
 
 
 def fit_length(losses: Sequence[Sequence[Sequence[float]]], temperature: float) -> float:
-    """From the sums of :func:`loss_by_length` over each case's structures."""
+    """From the sums of :func:`loss_by_length` over each case's structures.
+
+    Beyond a structure's size all lengths score alike, and chance would pick among them. So the longest is taken
+    unless the best beats it by two standard errors. That errs towards outlines that differ more.
+    """
     nearest = np.abs(np.log(np.divide(_TEMPERATURES, temperature))).argmin()
-    return LENGTHS[np.sum(losses, axis=0)[nearest].argmin()]
+    by_case = np.asarray(losses)[:, nearest]
+    best = by_case.sum(axis=0).argmin()
+    gain = by_case[:, -1] - by_case[:, best]
+    return LENGTHS[best] if gain.mean() > 2 * gain.std() / math.sqrt(len(gain)) else LENGTHS[-1]

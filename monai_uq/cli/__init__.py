@@ -27,14 +27,14 @@ _COMMANDS = (
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    options = vars(_parser().parse_args(arguments))
+    options = vars(build_parser().parse_args(arguments))
     try:
         options.pop("command")(**options)
     except (InputError, OSError) as error:
         raise SystemExit(f"error: {error}") from error
 
 
-def _parser() -> argparse.ArgumentParser:
+def build_parser() -> argparse.ArgumentParser:
     description = "Uncertainty for medical segmentation. Research software, not a medical device."
     parser = argparse.ArgumentParser(prog="monai-uq", description=description)
     parser.add_argument("--version", action="version", version=__version__)

@@ -28,11 +28,27 @@ def add_option(parser: Any, name: str, *aliases: str, **settings: Any) -> None:
 
 def add_network_options(command: Any) -> None:
     add_option(
-        command, "source", nargs="+", choices=SOURCES, help="default: an ensemble, else dropout, else augmentation"
+        command,
+        "source",
+        nargs="+",
+        choices=SOURCES,
+        help="of the samples; default: an ensemble, else dropout, else augmentation",
     )
     add_option(command, "add_dropout", type=float, metavar="RATE", help="to a network that was trained without")
-    add_option(command, "flip_axes", nargs="*", type=int, metavar="AXIS", help="default: those of the training")
-    add_option(command, "activation", choices=["softmax", "sigmoid"], help="default: as the postprocessing shows")
+    add_option(
+        command,
+        "flip_axes",
+        nargs="*",
+        type=int,
+        metavar="AXIS",
+        help="that augmentation flips; default: as in training",
+    )
+    add_option(
+        command,
+        "activation",
+        choices=["softmax", "sigmoid"],
+        help="of the network's output; default: as the postprocessing shows",
+    )
     key_help = "which of the network's several outputs is the prediction"
     add_option(command, "output_key", type=lambda key: int(key) if key.isdigit() else key, metavar="KEY", help=key_help)
 

@@ -20,7 +20,7 @@ def add_review(commands: Any) -> None:
     )
     command.add_argument("output_dir", type=Path, metavar="OUT", help="the folder of a prediction or an evaluation")
     add_option(command, "images", type=Path, metavar="DIR", help="where the scans and labels are, if they have moved")
-    add_option(command, "port", type=int, default=0, help="default: any free one")
+    add_option(command, "port", type=int, default=0, help="on 127.0.0.1; default: any free one")
     add_option(command, "browser", **SWITCH, default=True, help="false only prints the address")
     command.set_defaults(command=_review)
 

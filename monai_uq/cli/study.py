@@ -18,7 +18,7 @@ def add_study(commands: Any) -> None:
     rescan.add_argument("images", type=Path, metavar="IMAGES", help="a folder or a CSV list")
     add_option(rescan, "num_rescans", type=int, metavar="N", help="of each scan; default: 2")
     add_option(rescan, "channels", nargs="+", metavar="NAME", help="the model's sequences in order, if it has several")
-    add_option(rescan, "seed", type=int, help="default: 0")
+    add_option(rescan, "seed", type=int, help="of the poses and the noise; default: 0")
 
 
 def add_study_options(workflow_command: Any) -> None:
@@ -28,11 +28,11 @@ def add_study_options(workflow_command: Any) -> None:
 
 def _add_study(command: Any) -> None:
     command.add_argument("run", type=Path, metavar="OUT", help="the output_dir of predict or evaluate")
-    add_option(command, "structures", nargs="+", metavar="NAME", help="default: all")
+    add_option(command, "structures", nargs="+", metavar="NAME", help="those to report; default: all")
     add_option(command, "monitor", nargs="+", metavar="COLUMN", help="show the quality by it; default: site, scanner")
     add_option(command, "report_names", **SWITCH, help="show the patients' names in study.html")
     groups = command.add_argument_group("groups")
-    add_option(groups, "by", nargs="+", metavar="COLUMN", help="default: group, arm or cohort")
+    add_option(groups, "by", nargs="+", metavar="COLUMN", help="makes the groups; default: group, arm or cohort")
     add_option(groups, "width", metavar="W", help="of a mean's interval, such as 0.5 or 10%%; sets how many to label")
     add_option(groups, "seed", type=int, help="of the cases that are drawn to label; default: 0")
     change = command.add_argument_group("change")
@@ -42,9 +42,9 @@ def _add_study(command: Any) -> None:
         change, "level", type=float, help="the share of true changes that the intervals hold; default: the run's"
     )
     add_option(change, "since", choices=["first", "previous"], help="the visit that a change is from; default: first")
-    add_option(change, "visit", metavar="COLUMN", help="default: visit, timepoint or session")
+    add_option(change, "visit", metavar="COLUMN", help="of the visits; default: visit, timepoint or session")
     add_option(change, "visits", nargs="+", metavar="NAME", help="in order, if neither they nor the dates show it")
-    add_option(change, "date", metavar="COLUMN", help="default: date, scan date and the like")
+    add_option(change, "date", metavar="COLUMN", help="of the dates; default: date, scan date and the like")
     add_option(change, "date_order", choices=["dmy", "mdy"], help="where dates such as 01/02/2024 leave it open")
     add_option(change, "track", metavar="COLUMN", help="tells one patient's sides or nodules apart; default: side")
 

@@ -26,7 +26,7 @@ def add_phantoms(commands: Any) -> None:
 
 def add_copy(commands: Any) -> None:
     command = commands.add_parser("copy-bundle", help="copy a bundle, with its weights, out of the package")
-    command.add_argument("name", choices=list_bundles(), help="one of our bundles")
+    command.add_argument("name", choices=list_bundles(), metavar="NAME", help="one of %(choices)s")
     command.add_argument("parent", nargs="?", type=Path, default=Path(), help="the copy is PARENT/NAME; default: here")
     command.set_defaults(command=lambda name, parent: print(copy_bundle(name, parent)))
 

@@ -52,7 +52,11 @@ def _add_data(command: Any, section: str) -> None:
 
 def _add_results(command: Any) -> None:
     add_option(
-        command, "calibration", type=Path, metavar="FILE", help="default: the one that the weights carry, if any"
+        command,
+        "calibration",
+        type=Path,
+        metavar="FILE",
+        help="from calibrate; default: the one that the weights carry, if any",
     )
     add_option(
         command,
@@ -82,7 +86,7 @@ def _workflow_command(commands: Any, step: str, summary: str) -> Any:
     add_option(run, "shard", metavar="I/N", help="take every N-th case, so that N jobs can share OUT")
     add_option(run, "resume", **SWITCH, help="keep the cases that an equal run has finished; default: true")
     add_option(run, "num_workers", type=int, metavar="N", help="processes that load the next cases meanwhile")
-    add_option(run, "device", help="default: the GPU if there is one")
+    add_option(run, "device", help="such as cpu or cuda:1; default: the GPU if there is one")
     model = command.add_argument_group("the model")
     add_option(
         model,
@@ -102,11 +106,13 @@ def _workflow_command(commands: Any, step: str, summary: str) -> Any:
     add_option(model, "amp", **SWITCH, help="mixed precision on a GPU, for our bundles; default: true")
     add_network_options(model)
     add_option(model, "num_samples", type=int, metavar="N", help="passes through each network")
-    add_option(model, "seed", type=int, help="default: 0")
+    add_option(model, "seed", type=int, help="of the samples and outlines; default: 0")
     add_option(model, "tolerance", type=float, help="0.08 gives windows that are certain no dropout samples")
     measures = command.add_argument_group("the measures")
     add_option(measures, "entropy", **SWITCH, help="also write the three entropy maps")
-    add_option(measures, "score", choices=get_args(Score), metavar="NAME", help="what the confidence is made of")
+    add_option(
+        measures, "score", choices=get_args(Score), metavar="NAME", help="what the confidence is made of: %(choices)s"
+    )
     add_option(measures, "lesions", **SWITCH, help="also list each separate piece, in lesions.csv")
     add_option(
         measures, "always_present", nargs="*", type=int, metavar="VALUE", help="the labels that every scan holds"

@@ -15,6 +15,10 @@ class AugmentationInferer(SamplingInferer):
 
     The epistemic part is the disagreement between views that should all give one answer.
     ``augmentation`` says which views; the other arguments are those of ``MCDropoutInferer``.
+
+    Example:
+        >>> views = Augmentation(flip_axes=[], noise=0.1)  # name the axes that training flipped
+        >>> result = AugmentationInferer(8, augmentation=views).predict(torch.randn(1, 1, 16, 16, 16), network)
     """
 
     def __init__(

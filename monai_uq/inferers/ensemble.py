@@ -17,6 +17,10 @@ class EnsembleInferer(SamplingInferer):
 
     In place of the network, pass a list or an ``nn.ModuleList``, such as ``load_ensemble`` makes of a folder of
     checkpoints. The arguments are those of ``MCDropoutInferer``.
+
+    Example:
+        >>> folds = [UNet(3, 1, 3, channels=(4, 8), strides=(2,)) for _ in range(3)]
+        >>> result = EnsembleInferer().predict(torch.randn(1, 1, 16, 16, 16), folds)
     """
 
     def __init__(

@@ -46,6 +46,10 @@ class MCDropoutInferer(SamplingInferer):
             variance in it reaches this, it keeps that pass, and its epistemic variance is estimated. 0.08 is measured.
         stratified: drop each unit in its fair share of the samples, which about halves the samples that are needed.
             Each mask has dropout's own distribution either way. False draws them independently, as in the paper.
+
+    Example:
+        >>> inferer = MCDropoutInferer(10, SlidingWindowInferer(32), seed=0)
+        >>> result = inferer.predict(torch.randn(1, 1, 16, 16, 16), network)
     """
 
     draws_in_network = True

@@ -109,6 +109,9 @@ def read_run(folder: PathLike) -> list[CaseMaps]:
     """The cases whose maps are in ``folder`` or below it, so that the folds of a cross-validation are pooled.
 
     The outputs of an evaluation come with their images and labels. Other maps from ``SaveMapsd`` come alone.
+
+    Example:
+        >>> assert [case.name for case in read_run("scored")][:2] == ["phantom_000", "phantom_001"]
     """
     root = Path(str(folder))
     found: dict[str, CaseMaps] = {}

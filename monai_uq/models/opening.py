@@ -106,8 +106,8 @@ def open_model(
             ``["hippocampus=Anterior+Posterior"]``. Give them to :func:`calibrate` too.
 
     Example:
-        >>> model = open_model("hippocampus_uq", num_samples=10)
-        >>> model = open_model([fold_0, fold_1], preprocessing, SlidingWindowInferer(96), labels=["liver"])
+        >>> shipped = open_model("hippocampus_uq", min_dice=0.75)
+        >>> model = open_model(network, inferer=SlidingWindowInferer(32), labels=["head", "tail"], num_samples=4)
     """
     given = locals()
     options = {

@@ -50,8 +50,9 @@ def compare(runs: Sequence[str | Path], output_dir: str | Path, names: Sequence[
         names: of the runs. By default those of their folders.
 
     Example:
-        >>> compared = compare(["runs/dropout", "runs/ensemble"], "compared")
-        >>> compared.differences.query("score == 'mean_dice'"), compared.outlines.head()
+        >>> run = evaluate(network, "data", "augmented", labels=["head", "tail"], source="augmentation", num_samples=2)
+        >>> compared = compare(["scored", "augmented"], "compared")
+        >>> print(compared.differences.query("score == 'mean_dice'"))
     """
     folder = Path(output_dir).expanduser()
     compared = ComparableRuns.of({name: FinishedRun.read(run) for name, run in _named(runs, names).items()})

@@ -87,8 +87,8 @@ def study(
         report_names: show the patients' names on the page, which is then no longer fit to pass on.
 
     Example:
-        >>> found = study("out", "statistics", by="arm", rescans="out_rescans", width="10%")
-        >>> found.differences[["group", "minus", "structure", "mean", "low", "high"]]
+        >>> found = study("scored", "statistics")
+        >>> print(found.groups[["group", "structure", "mean", "low", "high"]])
     """
     finished, folder = FinishedRun.read(run), Path(output_dir).expanduser()
     columns = VisitColumns(visit, date, track, date_order, visits)

@@ -55,6 +55,13 @@ class SaveUncertaintyd(Transform):
         channel_names: of the network's structures, for label values that ``labels`` does not name.
         calibration: a ``calibration.json`` of this pipeline. It needs the ``network``, to check that it is its own.
         min_dice: the Dice below which a case must be reviewed. Without it, or without a calibration, all must.
+
+    Example:
+        >>> preprocessing = LoadImaged("image", ensure_channel_first=True)
+        >>> loader = DataLoader(Dataset(find_images("data"), preprocessing))
+        >>> save = SaveUncertaintyd(preprocessing, "maps")
+        >>> SupervisedEvaluator("cpu", loader, network, inferer=inferer, postprocessing=save).run()
+        >>> save.write_report()
     """
 
     def __init__(

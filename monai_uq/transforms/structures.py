@@ -71,7 +71,7 @@ class TraceContoursd(Transform):
             contours = {z: list(map(_counter_clockwise, rings)) for z, rings in contours.items()}
             case["masks"] = self._fill(contours, image, case["landmarks"])
         elif "masks" in case:
-            contours = self._trace(case["masks"].numpy() > 0.5, voxel_sizes(image.affine)[:2])
+            contours = self._trace(case["masks"].numpy() > 0.5, voxel_sizes(image.affine.cpu().numpy())[:2])
         else:
             return case
         vertices = np.full((image.shape[3], self.num_structures * self.num_vertices, 3), math.nan)

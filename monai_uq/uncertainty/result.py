@@ -34,6 +34,10 @@ class UncertaintyResult:
             large softmax share 7 channels.
         samples_spent: (B, 1, *spatial), the number of samples behind each voxel, if sampling was adaptive.
         reduction: the form of the two variances. Unless it is "diagonal", they are (B, 1, *spatial).
+
+    Example:
+        >>> total = result.aleatoric + result.epistemic
+        >>> assert torch.allclose(total, result.mean * (1 - result.mean), atol=1e-6)
     """
 
     mean: torch.Tensor

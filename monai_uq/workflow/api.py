@@ -36,6 +36,10 @@ class Run:
         summary: of an evaluation, the figures in ``summary.json``.
         calibration: the file that a calibration has written.
         problems: of a dry run, what is wrong with each case that would fail. That of the run as a whole is under "".
+
+    Example:
+        >>> run = predict(model, "data/imagesTr", "unused", dry_run=True)
+        >>> assert len(run.cases) == 4 and not run.problems
     """
 
     output_dir: Path
@@ -81,8 +85,8 @@ def predict(
         dry_run: only find the cases and their problems. Nothing is predicted or written.
 
     Example:
-        >>> run = predict("hippocampus_uq", "scan.nii.gz", "out", min_dice=0.75)
-        >>> run.rows[0]["decision"], run.rows[0]["expected_dice"], run.rows[0]["volume_ml_1_low"]
+        >>> run = predict(model, "data/imagesTr", "out", calibration)
+        >>> print(run.rows[0]["volume_ml_1"], run.rows[0]["decision"], run.rows[0]["reason"])
     """
     assignment = open_model(model, **options).cases_to_predict(images)
     task = PredictTask(assignment.model, output_dir, calibration, report_names, formats)
@@ -121,8 +125,7 @@ def calibrate(
     The other arguments are those of :func:`predict`.
 
     Example:
-        >>> calibration = calibrate(model, "labelled.csv", "calibrated").calibration
-        >>> predict(model, "scans", "out", calibration)
+        >>> calibration = calibrate(model, "data", "fit", level=0.5).calibration  # 0.9 needs 16 patients
     """
     assignment = open_model(model, **options).cases_to_calibrate(data, section)
     task = CalibrateTask(
@@ -160,8 +163,8 @@ def evaluate(
     The other arguments are those of :func:`predict`.
 
     Example:
-        >>> summary = evaluate(model, "test.csv", "scored", calibration).summary
-        >>> summary["mean_dice"], summary["mean_dice_low"], summary["mean_dice_high"]
+        >>> summary = evaluate(model, "data", "scored").summary
+        >>> assert summary["mean_dice_low"] <= summary["mean_dice"] <= summary["mean_dice_high"]
     """
     assignment = open_model(model, **options).cases_to_score(data, section)
     task = EvaluateTask(assignment.model, output_dir, calibration, report_names, surface_tolerance, formats=formats)

@@ -8,7 +8,7 @@ import pytest
 from helpers import dropout_net, noise, oblique_affine, refusal
 from monai.transforms import LoadImage
 from pydicom import uid
-from pydicom.encaps import encapsulate, generate_frames
+from pydicom.encaps import encapsulate
 from scan_files import write_dicom, write_enhanced, write_series
 
 from monai_uq import InputError, LoadCased, SaveMapsd, find_images, find_short_axis_images, predict
@@ -63,7 +63,8 @@ def test_compressed_pixels(tmp_path, compression, write):
                 io.SetCompressor(compression)
                 itk.imwrite(itk.image_from_array(pixels), str(path), compression=True, imageio=io)
                 packed = pydicom.dcmread(path)
-                frames.append(b"".join(generate_frames(packed.PixelData, number_of_frames=1)))
+                # After the table of offsets comes one fragment. Each has a head of 8 bytes, which ends in its length.
+                frames.append(packed.PixelData[16 + int.from_bytes(packed.PixelData[4:8], "little") :])
             packed.PixelData = encapsulate(frames)
             tags["PixelData"] = packed["PixelData"]
             tags.file_meta.TransferSyntaxUID = packed.file_meta.TransferSyntaxUID

@@ -57,6 +57,12 @@ def test_the_length_that_made_the_truths_is_found_from_one_label_a_case(length):
     assert fit_length([loss_by_length(structure, spacing, [truth], rng) for truth in truths], 1.0) == length
 
 
+@pytest.mark.parametrize("seed", range(5))
+def test_chance_does_not_choose_among_lengths_that_score_alike(seed):
+    plateau = np.array([0.6, 0.5, 0.45, 0.42, 0.4, 0.4, 0.4, 0.4])
+    assert fit_length(plateau + np.random.default_rng(seed).normal(0, 0.05, (150, 6, 8)), 1.0) == 64
+
+
 def test_they_are_written_on_the_inputs_grid_and_repeat_under_a_seed(tmp_path):
     study = write_study(tmp_path / "study")
     saved = write_members(tmp_path / "saved", 2, content=lambda *which: softmax(logits_of(*which), axis=3).astype("f"))
