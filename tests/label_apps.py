@@ -11,8 +11,9 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import nibabel as nib
+import numpy as np
 import torch
-from helpers import TINY_HIPPOCAMPUS, TINY_STROKE, TINY_SURFACE, load, oblique_affine, save
+from helpers import TINY_HIPPOCAMPUS, TINY_PICTURES, TINY_STROKE, TINY_SURFACE, load, oblique_affine, save
 
 from monai_uq import read_spec, save_weights
 from monai_uq.label.writing import write_app
@@ -21,6 +22,8 @@ from monai_uq.label.writing import write_app
 REAL_DATA = os.environ.get("MONAI_UQ_DATA")
 # What 3D Slicer adds to every request for a prediction.
 SLICER = {"result_extension": ".nrrd", "result_dtype": "uint8"}
+# What OHIF adds. Its version 3 asks for uint8.
+OHIF = {"result_extension": ".nrrd", "result_dtype": "uint16", "result_compress": False}
 TINY_TRAINING = {
     "hippocampus_uq": TINY_HIPPOCAMPUS,
     "stroke_lesion_uq": TINY_STROKE,
@@ -35,7 +38,7 @@ def update_json(path, changes):
 
 def small_app(folder, bundle="hippocampus_uq", **options):
     served = write_app(folder, bundle, **options)
-    update_json(served.folder / "train.json", TINY_TRAINING[bundle])
+    update_json(served.folder / "train.json", TINY_TRAINING.get(bundle, TINY_PICTURES))
     update_json(served.folder / "inference.json", {"num_samples": 2})
     return served
 
@@ -109,6 +112,22 @@ def slicer_segments(*names):
     return {"label_info": [{"name": name, "idx": number} for number, name in enumerate(names, start=1)]}
 
 
+def ohif_segments(**numbers):
+    return {
+        "label_info": [
+            {"id": f"0+{number}", "labelmapIndex": 0, "segmentIndex": number, "name": name}
+            for name, number in numbers.items()
+        ]
+    }
+
+
+def read_as_ohif_does(content, dtype):
+    """The bytes after a NRRD file's header, as the flat array of the type that was asked for."""
+    header, _, voxels = content.partition(b"\n\n")
+    assert b"encoding: raw" in header
+    return np.frombuffer(voxels, dtype)
+
+
 def free_port():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
@@ -121,6 +140,39 @@ def wait_for(condition, seconds=300):
         assert time.monotonic() < deadline, "Timed out."
         time.sleep(0.2)
     return result
+
+
+def ask(client, method, path, **content):
+    """A request that MONAI Label's client has no method for."""
+    import requests
+
+    with requests.Session() as session:
+        session.trust_env = False
+        return session.request(method, client.get_server_url() + path, timeout=300, **content or {"json": {}})
+
+
+def finished(client, kind, count):
+    """The status of the ``count``-th scoring or training, once it has ended."""
+
+    def status():
+        tasks = ask(client, "GET", f"/{kind}/?all=true").json()
+        return isinstance(tasks, list) and len(tasks) >= count and tasks[count - 1].get("end_ts") and tasks[count - 1]
+
+    return wait_for(status)["status"]
+
+
+def start_app(served, studies, monkeypatch, **conf):
+    """The app in this process, without a server."""
+    from monailabel.config import settings
+
+    from monai_uq.label.app import UncertaintyApp
+
+    # Scoring by itself would call a server, and there is none.
+    for name in ("AUTO_UPDATE_SCORING", "DATASTORE_AUTO_RELOAD", "SESSIONS"):
+        monkeypatch.setattr(settings, f"MONAI_LABEL_{name}", False)
+    monkeypatch.setattr(settings, "MONAI_LABEL_INFER_CONCURRENCY", 1)
+    monkeypatch.setattr(settings, "MONAI_LABEL_DICOMWEB_CACHE_PATH", str(served.folder.with_name("cache")))
+    return UncertaintyApp(str(served.folder), str(studies), conf)
 
 
 @contextmanager

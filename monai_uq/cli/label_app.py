@@ -3,35 +3,43 @@
 from pathlib import Path
 from typing import Any
 
-from monai_uq.cli.options import add_option
+from monai_uq.cli.options import SWITCH, add_option
 from monai_uq.models.catalogue import list_bundles
 
 
 def add_label_app(commands: Any) -> None:
     command = commands.add_parser(
         "label-app",
-        help="write a MONAI Label app that shows the uncertainty, ranks the cases and retrains",
-        description="Copies the bundle into DIR. It runs the config's code, as monai.bundle does.",
+        help="write a MONAI Label app that shows the uncertainty, orders the cases for review and retrains",
+        description="A bundle is copied into DIR, and its config is run as code. Other models stay where they are.",
     )
     command.add_argument("folder", type=Path, metavar="DIR", help="a new or empty folder")
-    bundle_help = f"a folder, or one of {', '.join(list_bundles())}; default: %(default)s"
-    add_option(command, "bundle", default="hippocampus_uq", help=bundle_help)
+    model_help = (
+        f"one of {', '.join(list_bundles())}; or the folder of any bundle, of an nnU-Net, or of saved predictions; "
+        "default: %(default)s"
+    )
+    add_option(command, "model", "--bundle", default="hippocampus_uq", help=model_help)
     weights = command.add_mutually_exclusive_group()
-    add_option(weights, "checkpoint", type=Path, help="weights to serve; default: the bundle's models/model.pt")
+    add_option(weights, "checkpoint", type=Path, action="append", help="other weights; repeat it for an ensemble")
     add_option(weights, "untrained", action="store_true", help="start with no weights")
     add_option(command, "labels", nargs="+", metavar="[VALUE=]NAME", help="default: of the weights, or the metadata")
     add_option(command, "channels", nargs="+", metavar="NAME", help="of the images, for our bundles without weights")
     add_option(command, "overlay", type=Path, help="for the inference config; default for your own bundle: written")
-    add_option(command, "studies", type=Path, help="the folder of images in the printed command; default: DIR/studies")
+    add_option(command, "calibration", type=Path, metavar="FILE", help="default: the one that the weights carry")
+    add_option(command, "min_dice", type=float, metavar="D", help="the Dice below which a case must be reviewed")
+    add_option(command, "folds", nargs="+", metavar="FOLD", help="of an nnU-Net; default: all that have finished")
+    add_option(command, "mirror", **SWITCH, help="false turns off an nnU-Net's mirroring")
+    studies_help = "in the printed command, a folder of images or a DICOMweb store's address; default: DIR/studies"
+    add_option(command, "studies", help=studies_help)
     add_option(command, "port", type=int, default=8000, help="in the printed command; default: %(default)s")
     command.set_defaults(command=_write_label_app)
 
 
-def _write_label_app(studies: Path | None, port: int, **options: Any) -> None:
+def _write_label_app(studies: str | None, port: int, **options: Any) -> None:
     from monai_uq.label.writing import describe_start, write_app
 
     served = write_app(**options)
     if studies is None:
-        studies = served.folder / "studies"
-        studies.mkdir()
+        studies = str(served.folder / "studies")
+        Path(studies).mkdir()
     print(describe_start(served, studies, port))

@@ -1,1 +1,1 @@
-"""A MONAI Label app. Only ``app`` and ``tasks`` need MONAI Label."""
+"""A MONAI Label app. Only ``app``, ``tasks``, ``archive``, ``dicomweb`` and ``children`` need its packages."""

@@ -8,6 +8,7 @@ from typing import Any
 from urllib.parse import urlencode
 
 from fastapi import HTTPException
+from monailabel.config import settings
 from monailabel.interfaces.app import MONAILabelApp
 from monailabel.tasks.activelearning.random import Random
 from monailabel.utils.async_tasks.utils import processes
@@ -15,18 +16,35 @@ from monailabel.utils.async_tasks.utils import processes
 from monai_uq._version import __version__
 from monai_uq.base.errors import InputError, find_input_error
 from monai_uq.io.marks import mark_of
+from monai_uq.label.archive import open_archive
+from monai_uq.label.children import follow_server, stop_children_on_signals
 from monai_uq.label.datastore import FINAL, convert_submissions, find_image
 from monai_uq.label.prediction import MAPS
 from monai_uq.label.ranking import STRATEGIES, ScoreBook
 from monai_uq.label.served import ServedBundle
+from monai_uq.label.settings import read_app
 from monai_uq.label.tasks import (
     BandsTask,
     BundleTraining,
     LabelTask,
+    ModelCalibration,
     Predictor,
     UncertaintyScoring,
     UncertaintyStrategy,
 )
+
+# The server's routes call these directly.
+_OF_THE_DATASTORE = (
+    *("add_image", "get_image_uri", "get_image_info", "update_image_info", "remove_image"),
+    *("save_label", "get_label_uri", "get_label_info", "remove_label", "datalist", "status"),
+)
+
+
+class _Refusal(HTTPException, InputError):
+    """A reply to the viewer, and still an InputError to our own code, which calls the same datastore."""
+
+    def __str__(self) -> str:
+        return str(self.detail)
 
 
 def _explained(function: Callable) -> Callable:
@@ -41,48 +59,67 @@ def _explained(function: Callable) -> Callable:
         except Exception as error:
             cause = find_input_error(error)
             if cause:
-                raise HTTPException(422, str(cause)) from error
+                raise _Refusal(422, str(cause)) from error
             raise
 
     return call
 
 
 class UncertaintyApp(MONAILabelApp):
-    """Serves one bundle's labels and uncertainty, ranks the unlabelled cases, and trains on the submitted ones."""
+    """Serves a model's labels and uncertainty, orders the cases for review, and learns from the submitted ones."""
 
     def __init__(self, app_dir: str, studies: str, conf: dict[str, str]) -> None:
-        self.bundle = ServedBundle.of_app(Path(app_dir))
-        self.predictor, self.book = Predictor(self.bundle), ScoreBook(self.bundle)
+        follow_server()
+        self.served = read_app(Path(app_dir))
+        self.predictor, self.book = Predictor(self.served), ScoreBook(self.served)
         # Batch inference uses threads, which would share the random state.
         self._inferring = threading.Lock()
+        description = "Segmentation with uncertainty. Research software, not a medical device."
+        if self.served.why_no_training:
+            description += f" There is no training. {self.served.why_no_training}"
         super().__init__(
             app_dir,
             studies,
             conf,
-            name=f"monai_uq: {self.bundle.name}",
-            description="Segmentation with uncertainty. Research software, not a medical device.",
+            name=f"monai_uq: {self.served.name}",
+            description=description,
             version=__version__,
             # Slicer makes a segment of each, so the bands are not among them.
-            labels=list(self.bundle.segments),
+            labels=list(self.served.segments),
         )
 
     def init_datastore(self) -> Any:
         datastore = super().init_datastore()
-        convert_submissions(datastore, self.bundle)
-        datastore.save_label = _explained(datastore.save_label)
+        convert_submissions(datastore, self.served)
+        for name in _OF_THE_DATASTORE:
+            setattr(datastore, name, _explained(getattr(datastore, name)))
         return datastore
+
+    def init_remote_datastore(self) -> Any:
+        if settings.MONAI_LABEL_DATASTORE.lower() in ("xnat", "dsa"):
+            return super().init_remote_datastore()
+        return open_archive(self.studies, self.served, self.conf)
 
     def init_infers(self) -> dict[str, Any]:
         return {"segmentation": LabelTask(self.predictor), "uncertainty": BandsTask(self.predictor)}
 
     def init_trainers(self) -> dict[str, Any]:
-        return {"segmentation": BundleTraining(self.bundle)} if self.bundle.can_train else {}
+        calibration = {"calibration": ModelCalibration(self.served)}
+        if isinstance(self.served, ServedBundle) and not self.served.why_no_training:
+            # Slicer shows the progress of the first.
+            return {"segmentation": BundleTraining(self.served), **calibration}
+        return calibration
 
     def init_strategies(self) -> dict[str, Any]:
         return {name: UncertaintyStrategy(self.book, name) for name in STRATEGIES} | {"random": Random()}
 
     def init_scoring_methods(self) -> dict[str, Any]:
         return {"uncertainty": UncertaintyScoring(self.book)}
+
+    def on_init_complete(self) -> None:
+        # Only the server gets here, and it starts its first child next.
+        stop_children_on_signals()
+        super().on_init_complete()
 
     @_explained
     def infer(self, request: dict[str, Any], datastore: Any = None) -> dict[str, Any]:
@@ -101,7 +138,14 @@ class UncertaintyApp(MONAILabelApp):
 
     @_explained
     def train(self, request: dict[str, Any]) -> Any:
+        if request.get("model") not in self._trainers:
+            cause = self.served.why_no_training or f"There is no trainer {request.get('model')!r}."
+            raise InputError(f"{cause} The app's trainers are: {', '.join(self._trainers)}.")
         return super().train(request)
+
+    @_explained
+    def next_sample(self, request: dict[str, Any]) -> Any:
+        return super().next_sample(request)
 
     def async_scoring(self, method: str | None, params: Any = None) -> Any:
         # Asked for after every next sample. A process takes seconds to start, and a running one sees new weights.

@@ -11,6 +11,7 @@ import torch
 from monai_uq.base.errors import InputError
 from monai_uq.io.images import read_image
 from monai_uq.label.prediction import ServedCase
+from monai_uq.prediction.voxels import VARIANCES
 from monai_uq.shapes.placed import PlacedSurface
 
 BANDS = ("uncertainty_low", "uncertainty_medium", "uncertainty_high")
@@ -29,10 +30,13 @@ def find_bands(prediction: ServedCase, kind: str) -> np.ndarray:
     if prediction.surface is not None:
         variance: Any = _variance_of_fill(prediction.surface, kind)
     else:
-        names = ("aleatoric", "epistemic") if kind == "total" else ("epistemic",)
-        missing = [name for name in names if name not in prediction.maps]
-        if missing:
-            raise InputError(f"{prediction.bundle.folder / 'inference.json'}: saves no {missing[0]} map. Add it.")
+        # One member has only the aleatoric variance and masks only the epistemic, which is then the total.
+        names = [name for name in (VARIANCES if kind == "total" else ["epistemic"]) if name in prediction.maps]
+        if not names:
+            raise InputError(
+                f"{prediction.served.name}: gives no {kind} variance, so there are no bands. It takes several "
+                "members or samples or, for the total, probabilities."
+            )
         variance = sum(_read_variance(prediction.maps[name]) for name in names)
         # A sum over a softmax's classes counts the doubt between two of them twice.
         variance = variance.sum(axis=0) / 2 if prediction.sums_rival_classes else variance.max(axis=0)

@@ -1,38 +1,47 @@
-"""Between MONAI Label's datastore and the training: checking labels on their way in, and again on their way out."""
+"""Between MONAI Label's datastore and the model: checking labels on their way in, and again on their way out."""
 
 import logging
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from monai.utils import str2bool
 
 from monai_uq.base.errors import InputError
-from monai_uq.io.images import has_image_ending
+from monai_uq.cases.case import Case
+from monai_uq.io.pictures import is_picture
+from monai_uq.label.calibrating import Calibrating
 from monai_uq.label.files import write_label
 from monai_uq.label.served import ServedBundle
+from monai_uq.label.served_model import ServedModel
 from monai_uq.label.submissions import CONVERTED, read_submission
 from monai_uq.label.training import Training
 from monai_uq.label.training_config import default_epochs
 from monai_uq.transforms.loading import LoadCased
+from monai_uq.transforms.pictures import LoadPictured
+from monai_uq.uncertainty.conformal import INTERVAL_LEVEL
 
 logger = logging.getLogger(__name__)
 
 FINAL = "final"
+# In an image's info.
+PATIENT_ID = "PatientID"
 
 
-def convert_submissions(datastore: Any, bundle: ServedBundle) -> None:
-    """Make a datastore of any kind store final labels in the bundle's values, or refuse them and keep the old."""
+def convert_submissions(datastore: Any, served: ServedModel) -> None:
+    """Make a datastore of any kind store final labels in the model's values, or refuse them and keep the old."""
     save = datastore.save_label
 
     def save_label(image_id: str, label_filename: str, label_tag: str, label_info: dict, *args: Any) -> str:
-        if label_tag != FINAL or not has_image_ending(label_filename):
+        if label_tag != FINAL:
             return save(image_id, label_filename, label_tag, label_info, *args)
-        label = read_submission(bundle, label_filename, label_info or {}, find_image(datastore, image_id))
-        names = [{"name": name, "idx": value} for value, name in bundle.labels.items() if value]
+        label = read_submission(served, label_filename, label_info or {}, find_image(datastore, image_id))
+        names = [{"name": name, "idx": value} for value, name in served.labels.items() if value]
         with tempfile.TemporaryDirectory() as folder:
-            write_label(label, path := Path(folder) / "label.nii.gz")
+            path = Path(folder) / "label.nii.gz"
+            write_label(label, path)
             return save(image_id, str(path), label_tag, {**(label_info or {}), "label_info": names, CONVERTED: True})
 
     datastore.save_label = save_label
@@ -41,29 +50,59 @@ def convert_submissions(datastore: Any, bundle: ServedBundle) -> None:
 def find_image(datastore: Any, image_id: str) -> str:
     path = datastore.get_image_uri(image_id)
     if not path:
-        raise InputError(f"The studies have no image {image_id!r}. Give its file's name without the extension.")
+        raise InputError(
+            f"The studies have no image {image_id!r}. Give its file's name without the extension or, in a DICOMweb "
+            "store, the UID of a series that the server's --conf modality and --conf series let through."
+        )
     return path
 
 
 def train_on_datastore(bundle: ServedBundle, datastore: Any, request: Mapping[str, Any]) -> dict[str, Any]:
     """Train on the final labels. Those that cannot be used are left out, and named under "skipped" in the stats."""
-    training, cases, skipped = Training(bundle), [], {}
     try:
         max_epochs = int(request.get("max_epochs", default_epochs(bundle)))
         val_split, pretrained = float(request.get("val_split", 0.2)), str2bool(str(request.get("pretrained", True)))
     except (TypeError, ValueError) as error:
         raise InputError(f"max_epochs and val_split take numbers, and pretrained true or false ({error}).") from error
+    with _labelled_cases(bundle, datastore) as (cases, skipped):
+        return Training(bundle)(cases, max_epochs, val_split, pretrained, skipped=skipped)
+
+
+def calibrate_on_datastore(served: ServedModel, datastore: Any, request: Mapping[str, Any]) -> dict[str, Any]:
+    """As :func:`train_on_datastore`, for the model as it is."""
+    try:
+        level = float(request.get("level", INTERVAL_LEVEL))
+    except (TypeError, ValueError) as error:
+        raise InputError(f"level takes a number, such as {INTERVAL_LEVEL} ({error}).") from error
+    with _labelled_cases(served, datastore) as (cases, skipped):
+        return Calibrating(served)(cases, level, skipped=skipped)
+
+
+@contextmanager
+def _labelled_cases(served: ServedModel, datastore: Any) -> Iterator[tuple[list[Case], dict[str, str]]]:
+    """The usable cases, whose checked labels last as long as the block, and by name what is wrong with the others."""
+    cases, skipped = [], {}
     with tempfile.TemporaryDirectory(prefix="monai_uq_") as folder:
-        for number, case in enumerate(sorted(datastore.get_labeled_images())):
-            image, label = datastore.get_image_uri(case), Path(folder) / str(number) / f"{Path(case).name}.nii.gz"
-            label.parent.mkdir()
+        for number, name in enumerate(sorted(datastore.get_labeled_images())):
             try:
-                path, info = datastore.get_label_uri(case, FINAL), datastore.get_label_info(case, FINAL)
-                write_label(read_submission(bundle, path, info, image), label)
-                if bundle.channels is not None:
-                    LoadCased(bundle.channels, orientation=bundle.overlay("train").get("orientation"))({"image": image})
-                cases.append({"case": case, "image": image, "label": str(label)})
+                cases.append(_labelled_case(served, datastore, name, Path(folder) / str(number)))
             except InputError as error:
-                logger.warning("%s is left out of the training. %s", case, error)
-                skipped[case] = str(error)
-        return training(cases, max_epochs, val_split, pretrained, skipped=skipped)
+                logger.warning("%s is left out. %s", name, error)
+                skipped[name] = str(error)
+        yield cases, skipped
+
+
+def _labelled_case(served: ServedModel, datastore: Any, name: str, folder: Path) -> Case:
+    image = find_image(datastore, name)
+    # A picture's label is a picture too, which every reader lays on it pixel for pixel.
+    label = folder / f"{Path(name).name}{'.png' if is_picture(image) else '.nii.gz'}"
+    folder.mkdir()
+    stored, info = datastore.get_label_uri(name, FINAL), datastore.get_label_info(name, FINAL)
+    write_label(read_submission(served, stored, info, image), label)
+    if isinstance(served, ServedBundle) and served.channels is not None:
+        if served.takes_pictures:
+            LoadPictured(served.channels, served.labels)({"image": image})
+        else:
+            LoadCased(served.channels, orientation=served.overlay("train").get("orientation"))({"image": image})
+    patient = datastore.get_image_info(name).get(PATIENT_ID)
+    return {"case": name, "image": image, "label": str(label)} | ({"patient": str(patient)} if patient else {})

@@ -1,4 +1,4 @@
-"""Label maps in the formats that viewers use."""
+"""Images and label maps as the viewers have them."""
 
 from pathlib import Path
 from typing import Any
@@ -6,30 +6,65 @@ from typing import Any
 import nibabel as nib
 import nrrd
 import numpy as np
+import torch
 from monai.data import MetaTensor
 
-from monai_uq.io.images import is_nifti
+from monai_uq.base.errors import InputError
+from monai_uq.io.formats import NRRD_ENDINGS
+from monai_uq.io.images import VIEWER_AFFINE_KEY, is_nifti, read_image, source_of
 from monai_uq.io.input_grid import input_grid
 from monai_uq.io.itk_formats import read_nrrd_header
 from monai_uq.io.map_files import to_nifti
+from monai_uq.io.pictures import is_picture, write_picture
 
 LABEL_ENDINGS = (".nrrd", ".nii.gz", ".nii")
 # In the header, so that a file of bands is known for one even if it comes back without its segments' names.
 _BANDS_MARK = "uq_bands"
 
 
-def write_label(label: MetaTensor, path: Path, are_bands: bool = False) -> None:
-    """Write whole numbers (1, X, Y, Z) with the geometry of their metadata, as NIfTI or NRRD, to a temporary file."""
-    if is_nifti(path):
+def read_study(path: str) -> MetaTensor:
+    """An image (C, X, Y, Z). A picture, which has no place in space, gets the one that ITK gives it in a viewer."""
+    image = read_image(path)
+    if not is_picture(path):
+        return image
+    import SimpleITK
+
+    reader = SimpleITK.ImageFileReader()
+    reader.SetFileName(path)
+    try:
+        reader.ReadImageInformation()
+    except RuntimeError as error:
+        raise InputError(f"{path}: is a picture that the viewers cannot open. Save it as PNG.") from error
+    across, down = reader.GetSpacing()[:2]
+    affine = np.diag([-across, -down, 1, 1])
+    placed = {"affine": torch.from_numpy(affine), "original_affine": affine, VIEWER_AFFINE_KEY: affine}
+    return MetaTensor(image.as_tensor(), meta=image.meta | placed)
+
+
+def write_label(
+    label: MetaTensor, path: Path, are_bands: bool = False, dtype: np.dtype | None = None, compress: bool = True
+) -> None:
+    """Write whole numbers (1, X, Y, Z) with the geometry of their metadata to a temporary file.
+
+    Args:
+        path: of a NIfTI or NRRD file or, for the label of a picture, a PNG file.
+        dtype: by default the smallest that holds the values.
+        compress: of a NRRD file. That of a NIfTI file follows from its ending.
+    """
+    values = label.numpy()[0]
+    stored_as = dtype or np.min_scalar_type(int(values.max()))
+    if is_picture(path):
+        write_picture(values[..., 0], path, like=source_of(label))
+    elif is_nifti(path):
         image = to_nifti(label)
         image.header["intent_name"] = _BANDS_MARK * are_bands
+        image.set_data_dtype(stored_as)
         nib.save(image, path)
     else:
         lps = np.diag([-1, -1, 1, 1]) @ input_grid(label).to_viewer @ np.asarray(label.affine)
         header = {"space": "left-posterior-superior", "space directions": lps[:3, :3].T, "space origin": lps[:3, 3]}
-        header |= {"kinds": ["domain"] * 3} | ({"content": _BANDS_MARK} if are_bands else {})
-        values = label.numpy()[0]
-        nrrd.write(str(path), values.astype(np.min_scalar_type(values.max())), header)
+        header |= {"kinds": ["domain"] * 3, "encoding": "gzip" if compress else "raw"}
+        nrrd.write(str(path), values.astype(stored_as), header | ({"content": _BANDS_MARK} if are_bands else {}))
 
 
 def holds_bands(path: str) -> bool:
@@ -37,4 +72,12 @@ def holds_bands(path: str) -> bool:
     if is_nifti(path):
         header: Any = nib.load(path).header
         return header["intent_name"].item() == _BANDS_MARK.encode()
-    return read_nrrd_header(path).get("content") == _BANDS_MARK
+    return path.lower().endswith(NRRD_ENDINGS) and read_nrrd_header(path).get("content") == _BANDS_MARK
+
+
+def file_stamp(path: str) -> list[int] | None:
+    """Size and time of a file, which change when it is replaced."""
+    if not Path(path).is_file():
+        return None
+    status = Path(path).stat()
+    return [status.st_size, status.st_mtime_ns]

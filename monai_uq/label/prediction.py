@@ -7,15 +7,22 @@ import weakref
 from pathlib import Path
 from typing import Any
 
+import nibabel as nib
+import numpy as np
 import torch
 from monai.data import MetaTensor
 
 from monai_uq.base.errors import InputError
 from monai_uq.io.images import onto_grid, read_image
+from monai_uq.io.pictures import is_picture
 from monai_uq.io.runs import map_path
-from monai_uq.label.served import ServedBundle
+from monai_uq.label.files import read_study
+from monai_uq.label.served_model import ServedModel
+from monai_uq.prediction.from_masks import MaskPrediction
 from monai_uq.prediction.from_samples import SampledPrediction
 from monai_uq.prediction.maps import REDUCTION_KEY
+from monai_uq.prediction.prediction import Prediction
+from monai_uq.prediction.voxels import VARIANCES
 from monai_uq.uncertainty.result import first_counted_class
 from monai_uq.workflow.runner import CaseRunner
 
@@ -26,45 +33,41 @@ _CASE = "case"
 class ServedCase:
     """One image's result. Its files last as long as this object.
 
-    Args:
-        weights: in place of the served ones.
-
     Attributes:
         version: of the served model when the prediction began.
         scores: the case's columns of ``cases.csv``, with None for a number that is not finite.
-        maps: the file of each float map, by name. Surface bundles have none.
+        maps: the file of each float map, by name, as far as the model gives them. Surface bundles give none.
         surface: a surface bundle's ``PlacedSurface``, or None.
         sums_rival_classes: whether the variance maps count every class of a softmax.
     """
 
-    def __init__(self, bundle: ServedBundle, image: str, weights: Path | None = None) -> None:
-        self.bundle, self.image, self.version = bundle, image, bundle.version()
+    def __init__(self, served: ServedModel, image: str) -> None:
+        self.served, self.image, self.version = served, image, served.version()
         self._folder = Path(tempfile.mkdtemp(prefix="monai_uq_"))
         weakref.finalize(self, shutil.rmtree, self._folder, ignore_errors=True)
-        # Opened anew for each image, which costs little beside the samples and never leaves old weights in use.
-        model, calibration = bundle.open(weights or bundle.weights)
-        with bundle.importable():
-            result = CaseRunner(model, calibration, None)({"case": _CASE, "image": image})
-        result.write_maps(self._folder, _CASE, ["seg", *(name for name in MAPS if name in model.maps)])
+        assignment = served.to_predict(image)
+        model = assignment.model
+        with served.importable():
+            result = CaseRunner(model, served.calibration_for(model), None)(assignment.cases[0] | {"case": _CASE})
         self.scores, self.surface = plain_scores(result.row), getattr(result, "surface", None)
+        # The bands need both variances, even of a model that was told to save only one.
+        names = [name for name in MAPS if name in model.maps or (name in VARIANCES and self.surface is None)]
+        result.write_maps(self._folder, _CASE, ["seg", *names])
         paths = {name: map_path(self._folder, _CASE, name) for name in MAPS}
         self.maps = {name: path for name, path in paths.items() if path.exists()}
-        self.sums_rival_classes = False
-        if isinstance(result.prediction, SampledPrediction) and result.prediction.activation == "softmax":
-            sampled = result.prediction.sampled
-            self.sums_rival_classes = not first_counted_class(
-                sampled.num_classes, "softmax", sampled.frame.meta[REDUCTION_KEY]
-            )
+        self.sums_rival_classes = _sums_rival_classes(result.prediction)
+        if is_picture(image):
+            _place_like(read_study(image), [map_path(self._folder, _CASE, "seg"), *self.maps.values()])
 
     def label(self) -> MetaTensor:
         """The label values (1, X, Y, Z), on the image's grid."""
-        label, image = read_image(map_path(self._folder, _CASE, "seg")), read_image(self.image)
-        values, known = onto_grid(label, image, "nearest"), torch.tensor(list(self.bundle.labels))
+        label, image = read_image(map_path(self._folder, _CASE, "seg")), read_study(self.image)
+        values, known = onto_grid(label, image, "nearest"), torch.tensor(list(self.served.labels))
         if len(values) == len(known):
             values = known[values.argmax(dim=0, keepdim=True)]
         if len(values) != 1 or not torch.isin(values, known).all():
             raise InputError(
-                f"{self.bundle.root}: its label has {len(values)} channel(s) with values such as "
+                f"{self.served.name}: its label has {len(values)} channel(s) with values such as "
                 f"{values.unique()[:6].tolist()}, but a viewer needs one channel of {known.tolist()}. Merge the "
                 "channels in the postprocessing, and name each value under labels in app.json."
             )
@@ -76,3 +79,21 @@ def plain_scores(row: dict[str, Any]) -> dict[str, Any]:
     return {
         name: None if isinstance(value, float) and not math.isfinite(value) else value for name, value in row.items()
     }
+
+
+def _sums_rival_classes(prediction: Prediction) -> bool:
+    if isinstance(prediction, MaskPrediction):
+        return prediction.activation == "softmax" and len(prediction.structures) > 1
+    if isinstance(prediction, SampledPrediction) and prediction.activation == "softmax":
+        sampled = prediction.sampled
+        return not first_counted_class(sampled.num_classes, "softmax", sampled.frame.meta[REDUCTION_KEY])
+    return False
+
+
+def _place_like(picture: MetaTensor, paths: list[Path]) -> None:
+    """A picture's maps match it pixel for pixel. A viewer goes by their headers, and would show them turned."""
+    for path in paths:
+        stored: Any = nib.load(path)
+        placed = nib.Nifti1Image(np.asarray(stored.dataobj), picture.affine.numpy())
+        placed.header["descrip"] = stored.header["descrip"]
+        nib.save(placed, path)

@@ -1,4 +1,4 @@
-"""Scoring unlabelled cases, and choosing the next one."""
+"""Scoring unlabelled cases, and ordering them for review."""
 
 import hashlib
 import json
@@ -10,15 +10,17 @@ from typing import Any
 from monai_uq.base.errors import describe_error
 from monai_uq.base.files import atomic_path
 from monai_uq.calibration.order import review_order
+from monai_uq.label.files import file_stamp
 from monai_uq.label.prediction import ServedCase
-from monai_uq.label.served import FORMAT_VERSION, ServedBundle
+from monai_uq.label.served_model import ServedModel
 
 logger = logging.getLogger(__name__)
 
+_FORMAT_VERSION = 1
 # What each strategy serves first.
 STRATEGIES = {
-    "least_confident": "The unlabelled case that most needs a review: an unfamiliar or failed one, then the worst",
-    "most_epistemic": "The unlabelled case with the highest epistemic score",
+    "least_confident": "An order for review: unfamiliar and failed cases, then those that are likely to be worst",
+    "most_epistemic": "An order for review: the highest epistemic score first",
 }
 
 
@@ -28,8 +30,8 @@ class ScoreBook:
     They are not kept in the datastore: the scoring process would rewrite its whole index over the server's changes.
     """
 
-    def __init__(self, bundle: ServedBundle) -> None:
-        self.bundle = bundle
+    def __init__(self, served: ServedModel) -> None:
+        self.served = served
 
     def read(self, case: str) -> dict[str, Any]:
         """The case's "scores" or "error", and the "model_version" that gave it. Empty if the image has changed."""
@@ -40,13 +42,13 @@ class ScoreBook:
             return {}
 
     def write(self, case: str, image: str, version: str | None, **outcome: Any) -> None:
-        record = {"format_version": FORMAT_VERSION, "case": case, "image": image, "stamp": file_stamp(image)}
+        record = {"format_version": _FORMAT_VERSION, "case": case, "image": image, "stamp": file_stamp(image)}
         with atomic_path(self._path(case)) as partial:
             partial.write_text(json.dumps(record | {"model_version": version} | outcome, indent=1), encoding="utf-8")
 
     def outdated(self, cases: list[str]) -> list[str]:
         """The cases that the served weights have not seen, those without any score first."""
-        version = self.bundle.version()
+        version = self.served.version()
         if version is None:
             return []
         versions = {case: self.read(case).get("model_version") for case in cases}
@@ -56,10 +58,11 @@ class ScoreBook:
         """Score the outdated cases, and try the failed ones again. Starts over if the weights change meanwhile."""
         outcomes: dict[str, str | None] = {}
         version = None
-        while version != (version := self.bundle.version()):
+        while version != self.served.version():
+            version = self.served.version()
             failed = [case for case in list_cases() if "error" in self.read(case)]
             for case in dict.fromkeys([*self.outdated(list_cases()), *failed]):
-                if self.bundle.version() != version:
+                if self.served.version() != version:
                     break
                 outcomes[case] = self._score(case, find_image, version)
         errors = {case: error for case, error in outcomes.items() if error}
@@ -84,7 +87,7 @@ class ScoreBook:
         image = ""
         try:
             image = find_image(case)
-            self.write(case, image, version, scores=ServedCase(self.bundle, image).scores)
+            self.write(case, image, version, scores=ServedCase(self.served, image).scores)
         except Exception as error:  # A bundle's own loader may raise anything.
             message = describe_error(error)
             logger.warning("%s cannot be scored: %s", case, message)
@@ -94,7 +97,7 @@ class ScoreBook:
         return None
 
     def _path(self, case: str) -> Path:
-        return self.bundle.folder / "scores" / f"{hashlib.sha256(case.encode()).hexdigest()[:24]}.json"
+        return self.served.folder / "scores" / f"{hashlib.sha256(case.encode()).hexdigest()[:24]}.json"
 
 
 def _urgency(scores: Mapping[str, Any], strategy: str) -> tuple[float, ...]:
@@ -107,8 +110,3 @@ def _urgency(scores: Mapping[str, Any], strategy: str) -> tuple[float, ...]:
 def shuffled_place(name: str) -> float:
     """A number from 0 to 1 that looks random, and that the name fixes."""
     return int.from_bytes(hashlib.sha256(name.encode()).digest()[:4]) / 2**32
-
-
-def file_stamp(path: str) -> list[int] | None:
-    """Size and time of a file, which change when it is replaced."""
-    return [(status := Path(path).stat()).st_size, status.st_mtime_ns] if Path(path).is_file() else None

@@ -1,4 +1,4 @@
-"""The bundle's work, under MONAI Label's interfaces."""
+"""The model's work, under MONAI Label's interfaces."""
 
 import os
 import tempfile
@@ -15,15 +15,18 @@ from monailabel.interfaces.tasks.strategy import Strategy
 from monailabel.interfaces.tasks.train import TrainTask
 
 from monai_uq.base.errors import InputError
-from monai_uq.io.images import read_image
 from monai_uq.label.bands import BANDS, EDGES, find_bands
-from monai_uq.label.datastore import train_on_datastore
-from monai_uq.label.files import LABEL_ENDINGS, write_label
+from monai_uq.label.calibrating import Calibrating
+from monai_uq.label.datastore import calibrate_on_datastore, train_on_datastore
+from monai_uq.label.files import file_stamp, read_study, write_label
 from monai_uq.label.prediction import ServedCase
-from monai_uq.label.ranking import STRATEGIES, ScoreBook, file_stamp
+from monai_uq.label.ranking import STRATEGIES, ScoreBook
+from monai_uq.label.result_format import ResultFormat
 from monai_uq.label.served import ServedBundle
+from monai_uq.label.served_model import ServedModel
 from monai_uq.label.training import Training
 from monai_uq.label.training_config import default_epochs
+from monai_uq.uncertainty.conformal import INTERVAL_LEVEL
 
 _SERVED_AT = "uq_served_at"
 
@@ -31,17 +34,17 @@ _SERVED_AT = "uq_served_at"
 class Predictor:
     """Keeps the latest prediction, since an annotator asks for a case's label and then for its bands."""
 
-    def __init__(self, bundle: ServedBundle) -> None:
-        self.bundle = bundle
+    def __init__(self, served: ServedModel) -> None:
+        self.served = served
         self._latest: tuple[Any, ServedCase] | None = None
 
     def __call__(self, image: str) -> ServedCase:
-        version = self.bundle.version()
+        version = self.served.version()
         if version is None:
-            raise InputError(f"{self.bundle.name} has no weights yet. Submit a few labels, then train.")
+            raise InputError(f"{self.served.name} has no weights yet. Submit a few labels, then train.")
         key = (version, image, file_stamp(image))
         if self._latest is None or self._latest[0] != key:
-            self._latest = key, ServedCase(self.bundle, image)
+            self._latest = key, ServedCase(self.served, image)
         return self._latest[1]
 
 
@@ -54,21 +57,22 @@ class SegmentsTask(InferTask):
         self.predictor = predictor
 
     def is_valid(self) -> bool:
-        return self.predictor.bundle.weights.exists()
+        return self.predictor.served.is_ready
 
     def get_path(self, validate: bool = True) -> str | None:
-        return str(self.predictor.bundle.weights) if self.is_valid() or not validate else None
+        served = self.predictor.served
+        return str(served.weights) if isinstance(served, ServedBundle) and (served.is_ready or not validate) else None
 
     def __call__(self, request: dict[str, Any]) -> tuple[str, dict[str, Any]]:
-        ending = request.get("result_extension") or ".nii.gz"
-        if ending not in LABEL_ENDINGS:
-            raise InputError(f"result_extension is {ending!r}, but must be one of: {', '.join(LABEL_ENDINGS)}.")
+        asked = ResultFormat.of_request(request, len(self.labels))
         prediction = self.predictor(request["image"])
         segments = self.segments(prediction, request)
         # The server removes this file once it is sent.
-        handle, name = tempfile.mkstemp(suffix=ending)
+        handle, name = tempfile.mkstemp(suffix=asked.ending)
         os.close(handle)
-        write_label(segments, Path(name), are_bands=tuple(self.labels) == BANDS)
+        write_label(
+            segments, Path(name), are_bands=tuple(self.labels) == BANDS, dtype=asked.dtype, compress=asked.compress
+        )
         return name, {"label_names": self.labels, "scores": prediction.scores, "model_version": prediction.version}
 
     @abstractmethod
@@ -78,10 +82,10 @@ class SegmentsTask(InferTask):
 
 class LabelTask(SegmentsTask):
     def __init__(self, predictor: Predictor) -> None:
-        super().__init__(predictor, list(predictor.bundle.segments), "The label, with the case's scores in the JSON")
+        super().__init__(predictor, list(predictor.served.segments), "The label, with the case's scores in the JSON")
 
     def segments(self, prediction: ServedCase, request: dict[str, Any]) -> MetaTensor:
-        label, values = prediction.label(), torch.tensor([0, *prediction.bundle.segments.values()])
+        label, values = prediction.label(), torch.tensor([0, *prediction.served.segments.values()])
         return MetaTensor(torch.bucketize(label.as_tensor().contiguous(), values), meta=label.meta)
 
 
@@ -92,14 +96,12 @@ class BandsTask(SegmentsTask):
 
     def segments(self, prediction: ServedCase, request: dict[str, Any]) -> MetaTensor:
         bands = find_bands(prediction, str(request.get("uncertainty", "total")))
-        return MetaTensor(torch.from_numpy(bands[None]), meta=read_image(prediction.image).meta)
+        return MetaTensor(torch.from_numpy(bands[None]), meta=read_study(prediction.image).meta)
 
 
 class UncertaintyScoring(ScoringMethod):
     def __init__(self, book: ScoreBook) -> None:
-        super().__init__(
-            "Confidence and epistemic uncertainty of the unlabelled cases that these weights have not seen"
-        )
+        super().__init__("Confidence and epistemic uncertainty of the unlabelled cases that this model has not scored")
         self.book = book
 
     def __call__(self, request: dict[str, Any], datastore: Any) -> dict[str, Any]:
@@ -133,10 +135,27 @@ class BundleTraining(TrainTask):
         return self._config
 
     def stats(self) -> dict[str, Any]:
-        return Training(self.bundle).stats()
+        return Training(self.bundle).progress.stats()
 
     def __call__(self, request: dict[str, Any], datastore: Any) -> dict[str, Any]:
         return train_on_datastore(self.bundle, datastore, request)
+
+
+class ModelCalibration(TrainTask):
+    """A trainer, since that is what a viewer can start and watch."""
+
+    def __init__(self, served: ServedModel) -> None:
+        super().__init__(f"Calibrate {served.name} on the submitted patients whom no training has seen")
+        self.served = served
+
+    def config(self) -> dict[str, Any]:
+        return {"level": INTERVAL_LEVEL}
+
+    def stats(self) -> dict[str, Any]:
+        return Calibrating(self.served).progress.stats()
+
+    def __call__(self, request: dict[str, Any], datastore: Any) -> dict[str, Any]:
+        return calibrate_on_datastore(self.served, datastore, request)
 
 
 def _last_served(info: dict[str, Any]) -> float:

@@ -1,19 +1,18 @@
 """Training a served bundle on submitted labels, through its own config."""
 
-import json
 import logging
 import math
 import shutil
 import time
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
-from filelock import FileLock, Timeout
 from ignite.engine import Events
 
-from monai_uq.base.errors import InputError, describe_error
+from monai_uq.base.errors import InputError
 from monai_uq.base.files import atomic_path
 from monai_uq.cases.case import Case, by_name
 from monai_uq.cases.patients import group_by_patient, patient_of
@@ -21,6 +20,7 @@ from monai_uq.io.images import read_image
 from monai_uq.io.writer import new_file
 from monai_uq.label.calibrating import calibrate_weights, spare_for_calibration
 from monai_uq.label.prediction import ServedCase
+from monai_uq.label.progress import Progress
 from monai_uq.label.ranking import shuffled_place
 from monai_uq.label.served import ServedBundle
 from monai_uq.label.training_config import configure_training
@@ -38,70 +38,43 @@ class Training:
     """
 
     def __init__(self, bundle: ServedBundle) -> None:
-        self.bundle = bundle
-        self._stats_path = bundle.folder / "training" / f"{bundle.name}.json"
-        self._lock_path = self._stats_path.with_suffix(".lock")
+        self.bundle, self.progress = bundle, Progress(bundle)
         # It is removed after each run, so it has a name that no folder of the user's has.
-        self._work = self._stats_path.with_name(f".monai_uq_{bundle.name}")
-
-    def stats(self) -> dict[str, Any]:
-        """The progress of the latest run, under the names that 3D Slicer reads."""
-        stats = self._read_stats()
-        if stats.get("status") != "running":
-            return stats
-        try:
-            with FileLock(self._lock_path, blocking=False):
-                # A killed process has lost its lock, and had no time to say so.
-                stats = self._read_stats()
-                return stats | {"status": "stopped"} if stats["status"] == "running" else stats
-        except Timeout:
-            return stats
+        self._work = self.progress.path.with_name(f".monai_uq_{bundle.name}")
 
     def __call__(
         self, cases: Sequence[Case], max_epochs: int, val_split: float = 0.2, pretrained: bool = True, **notes: Any
     ) -> dict[str, Any]:
         """Train on cases with "case", "image" and "label". ``notes`` are added to the stats, which are returned."""
-        self._work.parent.mkdir(exist_ok=True)
-        if self._stats_path.exists() and not {"status", "total_epochs"} <= self._read_stats().keys():
-            raise InputError(
-                f"{self._stats_path}: is not an output of monai_uq, and one would replace it. Move it away."
-            )
-        try:
-            lock = FileLock(self._lock_path).acquire(timeout=0.5)
-        except Timeout as error:
-            raise InputError(f"{self.bundle.root}: is being trained already. Wait, or stop that run.") from error
-        with lock, self.bundle.importable():
-            start, fine_tunes = time.monotonic(), pretrained and self.bundle.weights.exists()
-            seen = self._read_stats().get("seen_cases", [])
-            progress = {"status": "running", "epoch": 0, "total_epochs": max(max_epochs, 1), "seen_cases": seen}
-            self._write_stats(progress | notes)
+        with self.progress.running(max(max_epochs, 1)), self.bundle.importable():
+            self.progress.update(**notes)
             shutil.rmtree(self._work, ignore_errors=True)
             try:
-                split = self._split(cases, max_epochs, val_split, self._seen(cases, seen) if fine_tunes else ())
-                learnt = {name: split[name] for name in ("training", "validation")}
-                weights = self._train(learnt, max_epochs, fine_tunes)
-                ServedCase(self.bundle, split["training"][0]["image"], weights)
-                dices = self._compare(weights, split["validation"])
-                is_served = dices.get("new", 1) >= dices.get("served", 0)
-                outcome: dict[str, Any] = {"new_weights_served": is_served, "validation_dice": dices}
-                if is_served:
-                    weights, why_not = calibrate_weights(
-                        self.bundle, weights, split["calibration"], self._work / "calibration"
-                    )
-                    outcome |= {"calibrated": not why_not} | ({"uncalibrated_because": why_not} if why_not else {})
-                    outcome["seen_cases"] = sorted(
-                        {*seen, *(case["case"] for part in learnt.values() for case in part)}
-                    )
-                self._publish(weights, is_served)
-            except Exception as error:
-                self._write_stats(self._read_stats() | {"status": "failed", "error": describe_error(error)})
-                raise
+                self._run(cases, max_epochs, val_split, pretrained and self.bundle.is_ready)
             finally:
                 shutil.rmtree(self._work, ignore_errors=True)
-            outcome |= {"status": "done", "total_time": f"{time.monotonic() - start:.0f} s"}
-            names = {f"{section}_cases": [case["case"] for case in cases] for section, cases in split.items()}
-            self._write_stats(self._read_stats() | outcome | names | {"model_version": self.bundle.version()})
-            return self._read_stats()
+        return self.progress.read()
+
+    def _run(self, cases: Sequence[Case], max_epochs: int, val_split: float, fine_tunes: bool) -> None:
+        seen = self.progress.seen_cases()
+        split = self._split(cases, max_epochs, val_split, self._seen(cases, seen) if fine_tunes else ())
+        learnt = {name: split[name] for name in ("training", "validation")}
+        weights = self._train(learnt, max_epochs, fine_tunes)
+        trained = replace(self.bundle, checkpoint=weights)
+        # Weights that cannot predict are never served.
+        ServedCase(trained, split["training"][0]["image"])
+        dices = self._compare(trained, split["validation"])
+        is_served = dices.get("new", 1) >= dices.get("served", 0)
+        outcome: dict[str, Any] = {"new_weights_served": is_served, "validation_dice": dices}
+        if is_served:
+            weights, why_not = calibrate_weights(trained, split["calibration"], self._work / "calibration")
+            outcome |= {"calibrated": not why_not} | ({"uncalibrated_because": why_not} if why_not else {})
+            # Before the weights are served, so that a run killed in between cannot let these cases calibrate them.
+            names = {case["case"] for part in learnt.values() for case in part}
+            self.progress.update(seen_cases=sorted({*seen, *names}))
+        self._publish(weights, is_served)
+        outcome |= {f"{section}_cases": [case["case"] for case in own] for section, own in split.items()}
+        self.progress.update(**outcome, model_version=self.bundle.version())
 
     def _seen(self, cases: Sequence[Case], in_this_app: Sequence[str]) -> set[str]:
         """The cases that have trained or chosen the served weights."""
@@ -125,15 +98,15 @@ class Training:
         sections = {"training": training, "validation": patients[:count], "calibration": spared}
         return {name: by_name([case for patient in own for case in patient]) for name, own in sections.items()}
 
-    def _compare(self, weights: Path, cases: Sequence[Case]) -> dict[str, float]:
+    def _compare(self, trained: ServedBundle, cases: Sequence[Case]) -> dict[str, float]:
         """The mean Dice of the "new" and the "served" weights on the cases. Empty if there is nothing to compare."""
-        if not cases or not self.bundle.weights.exists():
+        if not cases or not self.bundle.is_ready:
             return {}
         dices: dict[str, list[float]] = {"new": [], "served": []}
         for case in cases:
             truth = self.bundle.as_segments(read_image(case["label"]).numpy())
-            for name, path in (("new", weights), ("served", self.bundle.weights)):
-                label = ServedCase(self.bundle, case["image"], path).label().numpy()
+            for name, bundle in (("new", trained), ("served", self.bundle)):
+                label = ServedCase(bundle, case["image"]).label().numpy()
                 dices[name] += [dice(label == value, truth == value) for value in self.bundle.segments.values()]
         return {name: mean_of_defined(values) for name, values in dices.items()}
 
@@ -164,7 +137,7 @@ class Training:
             # Slicer shows this one as an accuracy.
             if "loss" not in name and 0 <= best <= 1:
                 progress["best_metric"] = best
-        self._write_stats(self._read_stats() | progress)
+        self.progress.update(**progress)
 
     def _publish(self, weights: Path, is_served: bool) -> None:
         if not is_served:
@@ -182,10 +155,3 @@ class Training:
         with atomic_path(self.bundle.weights) as partial:
             shutil.copyfile(weights, partial)
         logger.info("The new weights are served from %s.", self.bundle.weights)
-
-    def _read_stats(self) -> dict[str, Any]:
-        return json.loads(self._stats_path.read_bytes()) if self._stats_path.exists() else {}
-
-    def _write_stats(self, stats: dict[str, Any]) -> None:
-        with atomic_path(self._stats_path) as partial:
-            partial.write_text(json.dumps(stats, indent=1), encoding="utf-8")

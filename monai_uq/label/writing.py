@@ -2,7 +2,6 @@
 
 import contextlib
 import io
-import json
 import shlex
 import shutil
 import sys
@@ -10,18 +9,26 @@ import tempfile
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from monai_uq.base.errors import InputError
+from monai_uq.calibration.document import Calibration
+from monai_uq.cases.descriptions import description_in
 from monai_uq.label.bands import BANDS
-from monai_uq.label.served import FORMAT_VERSION, SETTINGS, ServedBundle
-from monai_uq.models.bundle_configs import BundleConfigs
-from monai_uq.models.bundled import PICTURES
+from monai_uq.label.served import ServedBundle
+from monai_uq.label.served_folder import ServedFolder
+from monai_uq.label.served_model import ServedModel
+from monai_uq.label.settings import write_settings
+from monai_uq.models.bundle_configs import BundleConfigs, is_bundle
 from monai_uq.models.catalogue import bundle_path, list_bundles
+from monai_uq.models.model import Model
 from monai_uq.models.opening import parse_labels
+from monai_uq.models.saved_survey import described_structures
 from monai_uq.overlay.writing import write_overlay
 from monai_uq.training.weights import load_weights
+from monai_uq.workflow.runner import read_calibration_for
 
-_MAIN = '''"""MONAI Label starts the app that it finds here. app.json names the bundle and its labels."""
+_MAIN = '''"""MONAI Label starts the app that it finds here. app.json names the model and its labels."""
 
 from monai_uq.label.app import UncertaintyApp
 
@@ -29,55 +36,73 @@ __all__ = ["UncertaintyApp"]
 '''
 # Slicer leaves the first three out of a submission.
 _RESERVED = ("background", "foreground_scribbles", "background_scribbles", *BANDS)
+_WEIGHT_ENDINGS = (".pt", ".pth", ".ts")
 
 
 def write_app(
     folder: Path,
-    bundle: str = "hippocampus_uq",
-    checkpoint: Path | None = None,
+    model: str = "hippocampus_uq",
+    checkpoint: Path | Sequence[Path] | None = None,
     untrained: bool = False,
     labels: Sequence[str] | None = None,
     channels: Sequence[str] | None = None,
     overlay: Path | None = None,
-) -> ServedBundle:
-    """Write an app with a copy of ``bundle``, which is one of our names or a folder. The options are the command's."""
+    calibration: Path | None = None,
+    **options: Any,
+) -> ServedModel:
+    """Write an app for ``model``, which is one of our names or a folder. The arguments are the command's.
+
+    Args:
+        options: of ``open_model``, as JSON values. None is not given.
+    """
     folder = folder.expanduser().resolve()
-    source = bundle_path(bundle) if bundle in list_bundles() else Path(bundle).expanduser().resolve()
+    source = bundle_path(model) if model in list_bundles() else Path(model).expanduser().resolve()
     if not source.is_dir():
-        raise InputError(f"{bundle}: is neither a bundle's folder nor one of {', '.join(list_bundles())}.")
-    missing = [path for path in (checkpoint, overlay) if path and not path.is_file()]
-    if missing:
-        raise InputError(f"{missing[0]}: no such file. Check the path.")
+        raise InputError(f"{model}: is neither a model's folder nor one of {', '.join(list_bundles())}.")
     if folder.exists() and (folder.is_file() or any(folder.iterdir())):
         raise InputError(f"{folder}: exists already, and may hold trained weights. Choose a new or empty folder.")
     if folder.is_relative_to(source) or "#" in f"{folder}{source.name}":
-        raise InputError(f"{folder}: lies inside the bundle, or has a # that MONAI would misread. Choose another.")
+        raise InputError(f"{folder}: lies inside the model, or has a # that MONAI would misread. Choose another.")
+    checkpoints = [checkpoint] if isinstance(checkpoint, Path) else list(checkpoint or ())
+    options = {name: value for name, value in options.items() if value is not None}
     folder.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
-        served = ServedBundle(Path(scratch) / "app", source.name, {}, None)
-        ignore = shutil.ignore_patterns(".*", "__pycache__", *(["model.pt"] if untrained else []))
-        shutil.copytree(source, served.root, ignore=ignore, copy_function=shutil.copyfile)
-        served.weights.parent.mkdir(exist_ok=True)
-        if checkpoint:
-            shutil.copyfile(checkpoint, served.weights)
-        try:
-            served = _complete(served, labels, channels, overlay)
-        except InputError as error:
-            message = str(error).replace(str(served.weights), str(checkpoint or served.weights))
-            raise InputError(message.replace(str(served.root), str(source))) from error
+        app = Path(scratch) / "app"
+        app.mkdir()
+        served: ServedModel
+        if is_bundle(source) and (untrained or _has_one_weights_file(source, checkpoints)):
+            served = ServedBundle(app, source.name, {}, None, options=options)
+            served = _copy_bundle(served, source, next(iter(checkpoints), None), untrained, labels, channels, overlay)
+        elif untrained or channels or overlay:
+            raise InputError(
+                f"{source}: is served as it is, and not trained. Leave out --untrained, --channels and --overlay."
+            )
+        else:
+            served = _refer_to(ServedFolder(app, source.name, {}, source, options=options), checkpoints, labels)
+        if calibration:
+            _read_calibration(served, calibration).write(served.given_calibration)
+        write_settings(served)
+        (app / "main.py").write_text(_MAIN, encoding="utf-8")
         if folder.exists():
             folder.rmdir()
-        served.folder.rename(folder)
+        app.rename(folder)
     return replace(served, folder=folder)
 
 
-def describe_start(served: ServedBundle, studies: Path, port: int) -> str:
+def describe_start(served: ServedModel, studies: str, port: int) -> str:
+    """For the terminal, with the command in its last line. ``studies`` is a folder or a DICOMweb store's address."""
+    is_archive = studies.startswith(("http://", "https://"))
     command = [sys.executable, "-m", "monailabel.main", "start_server", "--app", str(served.folder)]
-    command += ["--studies", str(studies.expanduser().resolve()), "--host", "127.0.0.1", "--port", str(port)]
-    state = "" if served.weights.exists() else " It has no weights yet: label a few cases, then train."
+    command += ["--studies", studies if is_archive else str(Path(studies).expanduser().resolve())]
+    command += ["--host", "127.0.0.1", "--port", str(port)]
+    if is_archive:
+        # By itself, MONAI Label takes only CT.
+        command += ["--conf", "modality", "CT,MR,PT"]
+    state = served.why_no_training if served.is_ready else "It has no weights yet: label a few cases, then train."
+    summary = f"Wrote {served.folder}, which serves {served.name} with the segments {', '.join(served.segments)}."
     return (
-        f"Wrote {served.folder}, which serves {served.name} with the segments {', '.join(served.segments)}.{state}\n"
-        f"Put your images in {studies}. With MONAI Label installed, start it with:\n\n{shlex.join(command)}"
+        f"{summary} {state}".rstrip()
+        + f"\nPut your images in {studies}. With MONAI Label installed, start it with:\n\n{shlex.join(command)}"
     )
 
 
@@ -90,8 +115,6 @@ def describe_bundle(
         if channels:
             raise InputError(f"{served.root}: its own config fixes its channels. Leave out --channels.")
         return replace(served, labels=_parse_labels(labels) if labels else _stated_labels(configs))
-    if PICTURES in configs.text_of_id("spec"):
-        raise InputError(f"{served.root}: takes 2D pictures, and the app serves volumes. Use monai-uq predict.")
     if served.weights.exists():
         if labels or channels:
             raise InputError(f"{served.weights}: fixes the labels and channels. For others, add --untrained.")
@@ -100,6 +123,73 @@ def describe_bundle(
         return replace(served, labels=dict(spec.labels), channels=list(spec.channels))
     channels = channels or list(configs.tensor_format("inputs")["channel_def"].values())
     return replace(served, labels=_parse_labels(labels) if labels else _stated_labels(configs), channels=list(channels))
+
+
+def _has_one_weights_file(bundle: Path, checkpoints: Sequence[Path]) -> bool:
+    """Whether ``models/model.pt`` can be all its weights, as a training needs."""
+    if checkpoints:
+        return len(checkpoints) == 1 and not checkpoints[0].is_dir()
+    stored = [path.name for path in bundle.glob("models/*") if path.suffix in _WEIGHT_ENDINGS]
+    return "model.pt" in stored or not stored
+
+
+def _refer_to(served: ServedFolder, checkpoints: Sequence[Path], labels: Sequence[str] | None) -> ServedFolder:
+    """``served`` with its options and labels."""
+    given = {"checkpoint": [str(path.expanduser().absolute()) for path in checkpoints], "labels": labels}
+    served = replace(served, options=served.options | {name: value for name, value in given.items() if value})
+    opened = served.open()
+    if labels:
+        return replace(served, labels=_parse_labels(labels))
+    if isinstance(opened, Model):
+        known = dict(opened.labels) or _stated_labels(BundleConfigs(served.path))
+    else:
+        # The viewer needs every structure at its start, and one case's predictions may lack some.
+        described = [path for path in (served.path, *sorted(served.path.iterdir())) if description_in(path).is_file()]
+        if not described:
+            raise InputError(f"{served.path}: has no dataset.json to name its structures. Name them with --labels.")
+        known = described_structures(described[0])[0]
+    return replace(served, labels=_parse_labels([f"{value}={name}" for value, name in known.items() if value]))
+
+
+def _read_calibration(served: Any, path: Path) -> Calibration:
+    """Refuse another model's."""
+    if not served.is_ready:
+        raise InputError(f"{path}: cannot be the calibration of a model without weights. Leave it out.")
+    opened = served.open()
+    if isinstance(opened, Model):
+        return read_calibration_for(path, opened.calibration_key())
+    # The members of saved predictions show only beside a case, so they are compared when one is served.
+    calibration = Calibration.read(path)
+    if calibration.fit.key.get("source") != "saved":
+        raise InputError(f"{path}: is not the calibration of saved predictions. Calibrate them, or leave it out.")
+    return calibration
+
+
+def _copy_bundle(
+    served: ServedBundle,
+    source: Path,
+    checkpoint: Path | None,
+    untrained: bool,
+    labels: Sequence[str] | None,
+    channels: Sequence[str] | None,
+    overlay: Path | None,
+) -> ServedBundle:
+    missing = [path for path in (checkpoint, overlay) if path and not path.is_file()]
+    if missing:
+        raise InputError(f"{missing[0]}: no such file. Check the path.")
+    of_nnunet = sorted(served.options.keys() & {"folds", "mirror"})
+    if of_nnunet:
+        raise InputError(f"{source}: is a bundle, for which {of_nnunet[0]} has no meaning. Leave it out.")
+    ignore = shutil.ignore_patterns(".*", "__pycache__", *(["model.pt"] if untrained else []))
+    shutil.copytree(source, served.root, ignore=ignore, copy_function=shutil.copyfile)
+    served.weights.parent.mkdir(exist_ok=True)
+    if checkpoint:
+        shutil.copyfile(checkpoint, served.weights)
+    try:
+        return _complete(served, labels, channels, overlay)
+    except InputError as error:
+        message = str(error).replace(str(served.weights), str(checkpoint or served.weights))
+        raise InputError(message.replace(str(served.root), str(source))) from error
 
 
 def _complete(
@@ -122,10 +212,7 @@ def _complete(
         raise InputError(f"{overlay}: adds no uncertainty to {served.root}. Write it with monai-uq overlay.")
     if not served.is_ours and served.weights.exists():
         load_weights(BundleConfigs(served.root).build("network"), served.weights)
-    settings = {"bundle": served.name, "labels": served.labels, "channels": served.channels}
-    text = json.dumps({"format_version": FORMAT_VERSION} | settings, indent=4)
-    for name, content in {SETTINGS: f"{text}\n", "main.py": _MAIN, "train.json": "{}\n"}.items():
-        (served.folder / name).write_text(content, encoding="utf-8")
+    (served.folder / "train.json").write_text("{}\n", encoding="utf-8")
     return served
 
 

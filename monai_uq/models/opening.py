@@ -166,6 +166,8 @@ def open_bundle(configs: BundleConfigs, **options: Any) -> Model:
 
 
 def _open(model: Any, options: dict[str, Any]) -> OpenedModel:
+    if isinstance(model, BundleConfigs):
+        return open_bundle(model, **options)
     if not isinstance(model, str | OsPathLike):
         _require_known(
             options,

@@ -42,7 +42,7 @@ def survey_member(member: Member, labels: Mapping[int, str]) -> Survey:
         return Survey(Form.MASK_FILES, Structures(stated or dict(enumerate(masks, start=1)), {}, False, not stated))
     names, regions = {value: name for value, name in labels.items() if value}, dict[int, Any]()
     if description_in(member.folder).is_file() and not names:
-        names, regions = _described(member.folder)
+        names, regions = described_structures(member.folder)
     form, seen, num_channels, are_exclusive = Form.LABELS, dict[int, str](), 0, True
     for path in paths:
         with suppress(InputError):  # It is named when its case is loaded.
@@ -87,7 +87,7 @@ def _survey_segments(files: Collection[Mapping[int, str]], labels: Mapping[int, 
     return Survey(Form.SEGMENTS, Structures(names, {}, False, True))
 
 
-def _described(folder: Path) -> tuple[dict[int, str], dict[int, tuple[int, ...]]]:
+def described_structures(folder: Path) -> tuple[dict[int, str], dict[int, tuple[int, ...]]]:
     """The names and regions in a ``dataset.json``, which needs no more than its "labels"."""
     description = read_description(folder, needs_channels=False)
     if all(key.strip().isdecimal() for key in description.content["labels"]):

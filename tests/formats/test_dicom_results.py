@@ -1,14 +1,12 @@
 import json
 import shutil
-import socket
 import subprocess
-import time
-import urllib.request
 
 import nibabel as nib
 import numpy as np
 import pydicom
 import pytest
+from archives import needs, running_orthanc
 from helpers import dropout_net, load, noise, oblique_affine, read_table, refusal, save
 from monai.transforms import Compose, EnsureChannelFirstd, LoadImaged, NormalizeIntensityd, Orientationd
 from nibabel.affines import apply_affine
@@ -32,11 +30,6 @@ SERIES = {
     "a series a slice": (AFFINE, {"SeriesInstanceUID": lambda z: f"1.2.{z + 1}"}),
     "anonymised": (AFFINE, {"FrameOfReferenceUID": None, "PatientSex": "U", "PatientBirthDate": "00000000"}),
 }
-
-
-def needs(program):
-    path = shutil.which(program) or shutil.which(program, path="/usr/sbin")
-    return path or pytest.skip(f"{program} is not installed")
 
 
 def saved_members(folder, affine, case="scan", are_exclusive=True):
@@ -218,32 +211,8 @@ def test_dcmqi_reads_back_the_same_voxels(tmp_path, kind):
 
 @pytest.fixture
 def orthanc(tmp_path):
-    """Asks an archive of the test's own. It takes no DICOM connections, and serves this computer alone."""
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    settings = {"HttpPort": port, "DicomServerEnabled": False, "RemoteAccessAllowed": False, "Plugins": []}
-    settings |= {"AuthenticationEnabled": False, "HttpBindAddresses": ["127.0.0.1"]}
-    settings |= dict.fromkeys(("StorageDirectory", "IndexDirectory"), str(tmp_path / "archive"))
-    (tmp_path / "orthanc.json").write_text(json.dumps(settings))
-    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-
-    def ask(path, content=None):
-        with opener.open(f"http://127.0.0.1:{port}/{path}", content, timeout=30) as reply:
-            return reply.read()
-
-    with subprocess.Popen([needs("Orthanc"), tmp_path / "orthanc.json"], stderr=subprocess.DEVNULL) as server:
-        try:
-            for _ in range(300):
-                assert server.poll() is None
-                try:
-                    ask("system")
-                    break
-                except OSError:
-                    time.sleep(0.1)
-            yield ask
-        finally:
-            server.terminate()
+    with running_orthanc(tmp_path) as (ask, _):
+        yield ask
 
 
 @pytest.mark.slow

@@ -1,29 +1,35 @@
 """The app on MONAI Label's local datastore, in this process."""
 
+import json
 import shutil
+from pathlib import Path
 
 import nibabel as nib
 import numpy as np
 import pytest
 from helpers import load, save
-from label_apps import SLICER, balance_classes, read_as_slicer_does, slicer_segments, small_app
+from label_apps import (
+    OHIF,
+    SLICER,
+    balance_classes,
+    ohif_segments,
+    read_as_ohif_does,
+    read_as_slicer_does,
+    slicer_segments,
+    small_app,
+    start_app,
+)
 
 from monai_uq.label.bands import BANDS
 
-settings = pytest.importorskip("monailabel.config").settings
+pytest.importorskip("monailabel.config")
 HTTPException = pytest.importorskip("fastapi").HTTPException
 pytestmark = pytest.mark.slow
 
 
 @pytest.fixture
 def start(tmp_path, monkeypatch):
-    from monai_uq.label.app import UncertaintyApp
-
-    # Scoring by itself would call a server, and there is none.
-    for name in ("AUTO_UPDATE_SCORING", "DATASTORE_AUTO_RELOAD", "SESSIONS"):
-        monkeypatch.setattr(settings, f"MONAI_LABEL_{name}", False)
-    monkeypatch.setattr(settings, "MONAI_LABEL_INFER_CONCURRENCY", 1)
-    return lambda served: UncertaintyApp(str(served.folder), str(tmp_path / "studies"), {})
+    return lambda served: start_app(served, tmp_path / "studies", monkeypatch)
 
 
 def test_from_no_weights_to_a_first_prediction(start, cases, tmp_path):
@@ -66,3 +72,44 @@ def test_labels_that_came_past_the_app_are_checked_before_training(start, served
     assert stats["training_cases"] == [good["case"]]
     assert "shows uncertainty" in stats["skipped"][banded["case"]]
     assert "one value" in stats["skipped"][flat["case"]]
+
+
+def test_a_label_has_the_form_that_is_asked_for(start, served, cases):
+    case = cases[0]
+    save(Path(case["image"]), load(case["image"])[:29, :41, :29], nib.load(case["label"]).affine)
+    balance_classes(served, case["image"])
+    app, request = start(served), {"model": "segmentation", "image": case["case"]}
+    expected = load(app.infer(request)["file"])
+    assert (expected.size % 2, expected.max()) == (1, 2)
+    for dtype in ("uint8", "uint16"):
+        file = app.infer(request | OHIF | {"result_dtype": dtype})["file"]
+        np.testing.assert_array_equal(read_as_ohif_does(Path(file).read_bytes(), dtype), expected.ravel("F"))
+    plain = nib.load(app.infer(request | {"result_compress": "false", "result_dtype": "int16"})["file"])
+    assert (Path(plain.get_filename()).suffix, plain.get_data_dtype()) == (".nii", np.int16)
+    np.testing.assert_array_equal(plain.dataobj, expected)
+    assert b"encoding: gzip" in Path(app.infer(request | SLICER)["file"]).read_bytes()
+    for name, value in {"result_dtype": "complex", "result_compress": "perhaps"}.items():
+        with pytest.raises(HTTPException, match=name):
+            app.infer(request | {name: value})
+
+
+def test_no_kind_of_file_becomes_a_final_label_unchecked(start, served, cases, tmp_path):
+    store, case, truth = start(served).datastore(), cases[0]["case"], load(cases[0]["label"])
+    np.uint16([0, 5, 2])[truth].ravel("F").tofile(tmp_path / "label.bin")
+    store.save_label(case, str(tmp_path / "label.bin"), "final", ohif_segments(posterior=2, anterior=5))
+    (tmp_path / "label.json").write_text("{}")
+    for name, cause in {"label.bin": "shows uncertainty", "label.json": "is not an image"}.items():
+        with pytest.raises(HTTPException, match=cause):
+            store.save_label(case, str(tmp_path / name), "final", ohif_segments(anterior=2, uncertainty_low=5))
+    np.testing.assert_array_equal(load(store.get_label_uri(case, "final")), truth)
+
+
+def test_an_app_that_the_first_release_wrote_starts(start, served, cases):
+    released = Path(__file__).parents[1] / "released" / "bundles" / "hippocampus_uq" / "configs"
+    shutil.copytree(released, served.root / "configs", dirs_exist_ok=True)
+    settings = {"format_version": 1, "bundle": served.name, "labels": served.labels, "channels": served.channels}
+    (served.folder / "app.json").write_text(json.dumps(settings))
+    app = start(served)
+    assert list(app.info()["strategies"]) == ["least_confident", "most_epistemic", "random"]
+    label = app.infer({"model": "segmentation", "image": cases[0]["case"], **SLICER})["file"]
+    assert read_as_slicer_does(label)[0].shape == load(cases[0]["label"]).shape

@@ -72,7 +72,7 @@ def test_someone_elses_bundle_is_served_the_label_that_it_saves(pipeline, names,
     np.testing.assert_allclose(load(prediction.maps["epistemic"]), load(saved / "scan_epistemic.nii.gz"), atol=1e-6)
     assert 0 < prediction.scores["confidence"] <= 1
     assert_bands_follow_the_probabilities(prediction)
-    prediction.bundle = replace(served, labels={0: "background", 7: "other"})
+    prediction.served = replace(served, labels={0: "background", 7: "other"})
     assert "a viewer needs one channel of [0, 7]" in refusal(prediction.label)
 
 

@@ -1,16 +1,23 @@
 """The whole loop against a real server, with MONAI Label's own client and the parameters that Slicer sends."""
 
+import os
 import shlex
+import shutil
+import signal
+from contextlib import suppress
 from pathlib import Path
 
 import nibabel as nib
 import numpy as np
+import psutil
 import pytest
 from helpers import load, run_bundle, save
 from label_apps import (
     SLICER,
     TINY_TRAINING,
+    ask,
     balance_classes,
+    finished,
     free_port,
     organ_cases,
     read_as_slicer_does,
@@ -23,28 +30,12 @@ from label_apps import (
 
 from monai_uq.cli import main
 from monai_uq.label.bands import BANDS
-from monai_uq.label.served import ServedBundle
+from monai_uq.label.settings import read_app
+from monai_uq.label.writing import describe_start
 
 monailabel = pytest.importorskip("monailabel.client")
-requests = pytest.importorskip("requests")
 pytestmark = pytest.mark.slow
 Refusal = monailabel.client.MONAILabelClientException
-
-
-def ask(client, method, path):
-    with requests.Session() as session:
-        session.trust_env = False
-        return session.request(method, client.get_server_url() + path, json={}, timeout=300)
-
-
-def finished(client, kind, count):
-    """The status of the ``count``-th scoring or training, once it has ended."""
-
-    def status():
-        tasks = ask(client, "GET", f"/{kind}/?all=true").json()
-        return isinstance(tasks, list) and len(tasks) >= count and tasks[count - 1].get("end_ts") and tasks[count - 1]
-
-    return wait_for(status)["status"]
 
 
 def test_the_whole_loop(organ_data, organ_weights, tmp_path, capsys):
@@ -56,7 +47,7 @@ def test_the_whole_loop(organ_data, organ_weights, tmp_path, capsys):
     command = shlex.split(capsys.readouterr().out.splitlines()[-1])
     update_json(app / "train.json", TINY_TRAINING["hippocampus_uq"])
     update_json(app / "inference.json", {"num_samples": 2})
-    balance_classes(served := ServedBundle.of_app(app), cases["phantom_000"]["image"])
+    balance_classes(served := read_app(app), cases["phantom_000"]["image"])
 
     with running_server(command, tmp_path) as client:
         info = client.info()
@@ -140,3 +131,32 @@ def test_the_whole_loop(organ_data, organ_weights, tmp_path, capsys):
         assert ask(client, "GET", "/scoring/").status_code == 404
         summary = ask(client, "POST", "/scoring/uncertainty?run_sync=true").json()
         assert (summary["scored"], list(summary["failed"])) == (0, ["broken"])
+
+
+def is_alive(process):
+    with suppress(psutil.NoSuchProcess):
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    return False
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
+def test_no_process_outlives_the_server(served, cases, tmp_path, number):
+    shutil.copytree(tmp_path / "truth", tmp_path / "studies" / "labels" / "final")
+    command = shlex.split(describe_start(served, str(tmp_path / "studies"), free_port()).splitlines()[-1])
+    with running_server(command, tmp_path) as client:
+        # The second waits in the queue, and must not start once the first is stopped.
+        for _ in range(2):
+            assert ask(client, "POST", "/train/segmentation?enqueue=true", json={"max_epochs": 10**6}).ok
+        (server,) = (child for child in psutil.Process().children() if str(served.folder) in child.cmdline())
+        wait_for(server.children)
+        if number == signal.SIGKILL:
+            wait_for(lambda: client.info()["train_stats"]["segmentation"].get("epoch"))
+        server.send_signal(number)
+
+        def in_its_group():
+            for process in filter(is_alive, psutil.process_iter()):
+                with suppress(ProcessLookupError):
+                    if os.getpgid(process.pid) == server.pid:
+                        yield process
+
+        wait_for(lambda: not any(in_its_group()), seconds=30)

@@ -3,8 +3,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 from helpers import noise, oblique_affine, refusal, save
-from label_apps import slicer_segments
+from label_apps import ohif_segments, slicer_segments
 from nibabel.affines import from_matvec
+from scan_files import write_segments
 
 from monai_uq.io.images import read_image
 from monai_uq.label.bands import BANDS
@@ -99,4 +100,21 @@ def test_bands_in_a_layer_of_their_own_are_left_out(image, tmp_path):
         }
     nrrd.write(str(path), np.stack([PLACES, np.ones_like(PLACES)]), header)
     path.write_bytes(path.read_bytes().replace(b"OEdem", "Ödem".encode()))
+    np.testing.assert_array_equal(read_submission(BUNDLE, str(path), {}, image)[0], EXPECTED)
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "uint16"])
+def test_ohifs_bare_voxels_go_by_their_segments_numbers(image, tmp_path, dtype):
+    path, info = tmp_path / "label.bin", ohif_segments(core=2, Ödem=3)
+    np.array([0, 2, 3], dtype)[PLACES].ravel("F").tofile(path)
+    np.testing.assert_array_equal(read_submission(BUNDLE, str(path), info, image)[0], EXPECTED)
+    info["label_info"][1]["labelmapIndex"] = 1
+    assert "several label maps" in refusal(read_submission, BUNDLE, str(path), info, image)
+    path.write_bytes(path.read_bytes()[:-56])
+    assert "336 voxels" in refusal(read_submission, BUNDLE, str(path), info, image)
+
+
+def test_of_overlapping_segments_the_smaller_stays(image, tmp_path):
+    layers = np.stack([PLACES == 1, PLACES > 0], axis=3)
+    path = write_segments(tmp_path / "label.seg.nrrd", layers, oblique_affine(), [("core", 1, 0), ("Ödem", 1, 1)])
     np.testing.assert_array_equal(read_submission(BUNDLE, str(path), {}, image)[0], EXPECTED)

@@ -22,7 +22,7 @@ def tensors(path):
 def test_fine_tuning_starts_from_the_served_weights_and_keeps_them(served, cases):
     training, before, spec = Training(served), served.weights.read_bytes(), monai_uq.read_spec(served.weights)
     stats = training(cases, max_epochs=1, val_split=0.5)
-    assert stats == training.stats()
+    assert stats == training.progress.stats()
     assert (stats["status"], stats["epoch"], stats["model_version"]) == ("done", 1, served.version())
     assert sorted(stats["training_cases"] + stats["validation_cases"]) == [case["case"] for case in cases]
     (kept,) = (served.folder / "weights" / served.name).iterdir()
@@ -41,8 +41,8 @@ def test_a_failed_training_leaves_the_served_weights(served, cases, overlay, cau
     with pytest.raises(Exception, match=cause or None):
         Training(served)(cases[:1], max_epochs=1)
     assert served.version() == version
-    assert Training(served).stats()["status"] == "failed"
-    assert Training(served).stats()["error"]
+    assert Training(served).progress.stats()["status"] == "failed"
+    assert Training(served).progress.stats()["error"]
 
 
 def test_one_training_runs_at_a_time_and_a_killed_one_shows(served, cases):
@@ -52,8 +52,8 @@ def test_one_training_runs_at_a_time_and_a_killed_one_shows(served, cases):
     update_json(folder / f"{served.name}.json", {"status": "running"})
     with FileLock(folder / f"{served.name}.lock"):
         assert "being trained already" in refusal(training, cases, 1)
-        assert training.stats()["status"] == "running"
-    assert training.stats()["status"] == "stopped"
+        assert training.progress.stats()["status"] == "running"
+    assert training.progress.stats()["status"] == "stopped"
 
 
 def test_text_in_weights_and_case_names_stays_text(served, cases, tmp_path):
@@ -126,9 +126,8 @@ def test_new_weights_are_calibrated_on_patients_whom_no_training_has_seen(served
 
 def test_worse_weights_are_kept_but_not_served(served, cases, monkeypatch):
     version, training = served.version(), Training(served)
-    assert set(training._compare(served.weights, cases[:1]).values()) == {
-        training._compare(served.weights, cases[:1])["new"]
-    }
+    dices = training._compare(served, cases[:1])
+    assert dices["new"] == dices["served"]
     monkeypatch.setattr(Training, "_compare", lambda *_: {"new": 0.2, "served": 0.7})
     stats = training(cases, max_epochs=1, val_split=0.5)
     assert (stats["status"], stats["new_weights_served"], served.version()) == ("done", False, version)

@@ -1,5 +1,6 @@
 import json
 import shlex
+from pathlib import Path
 
 import pytest
 from foreign_bundles import write_bundle
@@ -7,7 +8,7 @@ from helpers import refusal
 
 import monai_uq
 from monai_uq.cli import main
-from monai_uq.label.served import ServedBundle
+from monai_uq.label.settings import read_app
 from monai_uq.label.writing import write_app
 
 
@@ -16,7 +17,7 @@ def test_the_command_prints_how_to_start_on_loopback(tmp_path, capsys):
     command = shlex.split(capsys.readouterr().out.splitlines()[-1])
     options = dict(zip(command[4::2], command[5::2], strict=True))
     assert options == {"--app": str(app), "--studies": str(app / "studies"), "--host": "127.0.0.1", "--port": "8123"}
-    assert ServedBundle.of_app(app).segments == {"Anterior": 1, "Posterior": 2}
+    assert read_app(app).segments == {"Anterior": 1, "Posterior": 2}
 
 
 @pytest.mark.parametrize("untrained", [False, True])
@@ -35,7 +36,7 @@ def test_segments_of_surface_bundles(bundle, segments, untrained, tmp_path):
 
 def test_labels_and_channels_of_ones_own(tmp_path):
     write_app(tmp_path / "app", untrained=True, labels=["core", "4 = Ödem", "rim"], channels=["T1", "T2"])
-    served = ServedBundle.of_app(tmp_path / "app")
+    served = read_app(tmp_path / "app")
     assert (served.segments, served.channels) == ({"core": 1, "Ödem": 4, "rim": 5}, ["T1", "T2"])
     assert served.version() is None
 
@@ -43,13 +44,14 @@ def test_labels_and_channels_of_ones_own(tmp_path):
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
-        ({"bundle": "hippocampus"}, "neither a bundle's folder"),
+        ({"model": "hippocampus"}, "neither a model's folder"),
         ({"labels": ["liver"]}, "add --untrained"),
         ({"untrained": True, "labels": ["liver", "Liver"]}, "a repeat"),
         ({"untrained": True, "labels": ["uncertainty_low"]}, "reserved"),
         ({"checkpoint": monai_uq.bundle_path("cardiac_contour_ppca") / "models" / "model.pt"}, "do not fit"),
         ({"checkpoint": monai_uq.bundle_path("hippocampus_uq") / "absent.pt"}, "absent.pt: no such file"),
-        ({"bundle": "lung_nodule_uq"}, "serves volumes"),
+        ({"folds": ["0"]}, "folds has no meaning"),
+        ({"untrained": True, "calibration": Path("calibration.json")}, "without weights"),
     ],
 )
 def test_a_refusal_leaves_nothing(options, cause, tmp_path):
@@ -70,15 +72,15 @@ def test_someone_elses_bundle_must_name_its_labels_and_fit_its_weights(organ_wei
 
 
 def test_an_ensemble_is_not_trained(served):
-    assert served.can_train
+    assert not served.why_no_training
     overlay = monai_uq.bundle_path("hippocampus_uq") / "configs" / "ensemble.json"
     (served.folder / "inference.json").write_bytes(overlay.read_bytes())
-    assert not served.can_train
+    assert "ensemble" in served.why_no_training
 
 
 def test_settings_that_cannot_be_used(served):
     path = served.folder / "app.json"
     settings = json.loads(path.read_bytes())
-    for text, cause in [("{", "cannot be read"), (json.dumps(settings | {"format_version": 2}), "Upgrade")]:
+    for text, cause in [("{", "cannot be read"), (json.dumps(settings | {"format_version": 3}), "Upgrade")]:
         path.write_text(text)
-        assert cause in refusal(ServedBundle.of_app, served.folder)
+        assert cause in refusal(read_app, served.folder)

@@ -14,10 +14,12 @@ import pytest
 import tiny_nnunet
 import torch
 from helpers import load, read_table, refusal
+from label_apps import SLICER, read_as_slicer_does, slicer_segments, start_app
 from tiny_nnunet import MODELS, NEW_SCANS, model_folder, raw_folder
 
 import monai_uq
 from monai_uq.cli import main
+from monai_uq.label.settings import read_app
 
 pytestmark = pytest.mark.slow
 
@@ -182,3 +184,37 @@ def test_what_cannot_work_is_refused_with_its_reason(root, tmp_path):
     torch.save({"network_weights": Trap(tmp_path / "ran")}, folder / "fold_1" / "checkpoint_final.pth")
     assert "could run code" in refusal(monai_uq.open_model, folder)
     assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize("name", ["3d", "regions"])
+def test_the_label_app_serves_ranks_and_calibrates_it(root, name, tmp_path, monkeypatch):
+    pytest.importorskip("monailabel")
+    raw, studies = raw_folder(root, name), tmp_path / "studies"
+    studies.mkdir()
+    for case in NEW_SCANS:
+        channels = [nib.load(path) for path in sorted((raw / "imagesTs").glob(f"{case}_*"))]
+        nib.save(nib.concat_images(channels) if channels[1:] else channels[0], studies / f"{case}.nii.gz")
+    main(["label-app", str(tmp_path / "app"), "--model", str(model_folder(root, name))])
+    app = start_app(read_app(tmp_path / "app"), studies, monkeypatch)
+    info = app.info()
+    assert (list(info["trainers"]), "trained by nnU-Net itself" in info["description"]) == (["calibration"], True)
+    assert "trained by nnU-Net itself" in refusal(app.train, {"model": "segmentation"})
+
+    confidences = {}
+    for case in NEW_SCANS:
+        result = app.infer({"model": "segmentation", "image": case, **SLICER})
+        (label, points), (theirs, their_points) = (
+            read_as_slicer_does(file) for file in (result["file"], root / "predicted" / name / f"{case}.nii.gz")
+        )
+        np.testing.assert_array_equal(label, theirs)
+        np.testing.assert_allclose(points, their_points, atol=1e-3)
+        assert read_as_slicer_does(app.infer({"model": "uncertainty", "image": case, **SLICER})["file"])[0].any()
+        confidences[case] = result["params"]["scores"]["confidence"]
+    assert confidences[app.next_sample({"strategy": "least_confident"})["id"]] == min(confidences.values())
+
+    for case in NEW_SCANS:
+        truth = str(raw / "labelsTs" / f"{case}.nii.gz")
+        app.datastore().save_label(case, truth, "final", slicer_segments(*info["labels"]))
+    stats = app.train({"model": "calibration", "level": 0.5})
+    assert (stats["calibrated"], stats.get("predictions")) == (True, "held out"), stats
+    assert app.infer({"model": "segmentation", "image": "usual"})["params"]["scores"]["interval_level"] == 0.5
