@@ -68,7 +68,7 @@ def write_segmentation(
     content = [verdict, *(part for one in structures for part in (one.name, one.note, one.voxels))]
     with reading_dicom(slices[0].path):
         segmentation = highdicom.seg.Segmentation(
-            _stand_ins(slices),
+            stand_ins_for(slices),
             is_marked,
             "BINARY",
             [_describe(number, structure) for number, structure in enumerate(structures, start=1)],
@@ -79,7 +79,7 @@ def write_segmentation(
         )
         segmentation.ImageComments = verdict
         frames = defaultdict(list)
-        for frame, place in enumerate(_refer_to_sources(segmentation, slices)):
+        for frame, place in enumerate(refer_to_sources(segmentation, slices)):
             frames[frame_tag(segmentation, frame, "ReferencedSegmentNumber")].append(place)
     segmentation.SegmentsOverlap = "YES" if _overlap(structures, shape) else "NO"
     masks = (mask for number, places in frames.items() for mask in _masks(structures[number - 1], shape, places))
@@ -103,7 +103,7 @@ def write_parametric_map(path: Path, variance: np.ndarray, slices: Sequence[Slic
     )
     with reading_dicom(slices[0].path):
         parametric_map = highdicom.pm.ParametricMap(
-            _stand_ins(slices),
+            stand_ins_for(slices),
             np.zeros((len(slices), 1, 1), dtype=np.float32),
             contains_recognizable_visual_features=False,
             real_world_value_mappings=[mapping],
@@ -113,7 +113,7 @@ def write_parametric_map(path: Path, variance: np.ndarray, slices: Sequence[Slic
             content_creator_name=f"{SOFTWARE}^",
             **_identity(slices, number, meaning, [frames]),
         )
-        places = _refer_to_sources(parametric_map, slices)
+        places = refer_to_sources(parametric_map, slices)
     # dcmqi, and so Slicer, takes the frames to rise along the normal whatever their positions say.
     groups = [parametric_map.PerFrameFunctionalGroupsSequence[frame] for frame in np.argsort(places).tolist()]
     for index, of_frame in enumerate(groups, start=1):
@@ -129,7 +129,7 @@ def write_parametric_map(path: Path, variance: np.ndarray, slices: Sequence[Slic
     _save(parametric_map, path, MAP_MARK)
 
 
-def _stand_ins(slices: Sequence[Slice]) -> list[pydicom.Dataset]:
+def stand_ins_for(slices: Sequence[Slice]) -> list[pydicom.Dataset]:
     """For each slice an image of one pixel, of its patient and study and in its place. Its UID is its index."""
     first = slices[0]
     if not (first.study and all(plane.instance for plane in slices)):
@@ -191,7 +191,7 @@ def _identity(slices: Sequence[Slice], number: int, description: str, content: I
     }
 
 
-def _refer_to_sources(result: pydicom.Dataset, slices: Sequence[Slice]) -> list[int]:
+def refer_to_sources(result: pydicom.Dataset, slices: Sequence[Slice]) -> list[int]:
     """Give it the size of the true slices, and their UIDs. Returns the index of each frame's slice."""
     result.Columns, result.Rows = slices[0].shape
     places = []

@@ -33,7 +33,7 @@ from monai_uq.label.dicom_seg import as_segmentation, find_dcmqi
 from monai_uq.label.dicomweb import DicomWeb, Segmentation, Series
 from monai_uq.label.files import LABEL_ENDINGS, write_label
 from monai_uq.label.served_model import ServedModel
-from monai_uq.label.submissions import CONVERTED
+from monai_uq.label.submissions import CONVERTED, is_prediction
 
 # One request asks after every series, and must not list the store anew for each.
 _LISTING_SECONDS = 10
@@ -147,7 +147,7 @@ class Archive(LocalDatastore):
         label = read_label_on([read_image(self._dicom_folder(label_id))], fetched, self._names)
         path = fetched.with_name(f"{label_id}.nii.gz")
         with atomic_path(path) as partial:
-            write_label(label.long(), partial)
+            write_label(MetaTensor(label.as_tensor().long(), meta=label.meta), partial)
         return str(path)
 
     def get_label_info(self, label_id: str, label_tag: str) -> dict[str, Any]:
@@ -165,7 +165,7 @@ class Archive(LocalDatastore):
         if label_tag != FINAL:
             self.refresh()
             return super().save_label(image_id, label_filename, label_tag, label_info)
-        if "model_version" in label_info.get("params", {}):
+        if is_prediction(label_info):
             raise InputError(
                 f"{image_id}: a prediction would pass for a person's label in the store. Choose another label_tag."
             )

@@ -22,6 +22,8 @@ logger = logging.getLogger(__name__)
 
 Patient = list[Case]
 NUM_NEEDED = Guarantee().patients_needed
+# In a case: its label is a stored prediction, beside which the model would seem to make no errors.
+UNREVIEWED = "unreviewed"
 
 
 class Calibrating:
@@ -93,7 +95,7 @@ def calibrate_weights(bundle: ServedBundle, cases: Sequence[Case], folder: Path)
 
 def _unseen(patients: Sequence[Patient], seen: Collection[str]) -> list[Patient]:
     names = set(seen)
-    return [patient for patient in patients if not any(case["case"] in names for case in patient)]
+    return [own for own in patients if not any(case["case"] in names or case.get(UNREVIEWED) for case in own)]
 
 
 def _keep(calibration: Calibration | None, path: Path) -> None:

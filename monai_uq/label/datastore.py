@@ -11,12 +11,13 @@ from monai.utils import str2bool
 
 from monai_uq.base.errors import InputError
 from monai_uq.cases.case import Case
+from monai_uq.cases.names import patient_in
 from monai_uq.io.pictures import is_picture
-from monai_uq.label.calibrating import Calibrating
+from monai_uq.label.calibrating import UNREVIEWED, Calibrating
 from monai_uq.label.files import write_label
 from monai_uq.label.served import ServedBundle
 from monai_uq.label.served_model import ServedModel
-from monai_uq.label.submissions import CONVERTED, read_submission
+from monai_uq.label.submissions import CONVERTED, is_prediction, read_submission
 from monai_uq.label.training import Training
 from monai_uq.label.training_config import default_epochs
 from monai_uq.transforms.loading import LoadCased
@@ -104,5 +105,5 @@ def _labelled_case(served: ServedModel, datastore: Any, name: str, folder: Path)
             LoadPictured(served.channels, served.labels)({"image": image})
         else:
             LoadCased(served.channels, orientation=served.overlay("train").get("orientation"))({"image": image})
-    patient = datastore.get_image_info(name).get(PATIENT_ID)
-    return {"case": name, "image": image, "label": str(label)} | ({"patient": str(patient)} if patient else {})
+    patient = str(datastore.get_image_info(name).get(PATIENT_ID) or patient_in(name))
+    return {"case": name, "image": image, "label": str(label), "patient": patient, UNREVIEWED: is_prediction(info)}

@@ -3,7 +3,7 @@
 import copy
 import json
 import subprocess
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from datetime import datetime
 from importlib.metadata import PackageNotFoundError, files
 from pathlib import Path
@@ -14,6 +14,9 @@ import torch
 from monai.data import MetaTensor
 
 from monai_uq.base.errors import InputError
+from monai_uq.io.dicom import stack_at
+from monai_uq.io.dicom_headers import Slice
+from monai_uq.io.dicom_results import refer_to_sources, stand_ins_for
 from monai_uq.io.labels import read_label_on
 from monai_uq.label.files import write_label
 
@@ -47,9 +50,11 @@ def as_segmentation(label: MetaTensor, names: Mapping[int, str], series: Path, s
         # dcmqi writes no file without a voxel. This one is taken out again below.
         drawn[0, 0, 0, 0] = min(names)
     present = {value: name for value, name in names.items() if (drawn == value).any()}
-    _run_dcmqi(MetaTensor(drawn, meta=label.meta), list(present), series, path)
+    slices = stack_at(series).phases[0]
+    _run_dcmqi(MetaTensor(drawn, meta=label.meta), list(present), slices, path)
 
     segmentation = pydicom.dcmread(path)
+    refer_to_sources(segmentation, slices)
     if is_empty:
         segmentation.PixelData = bytes(len(segmentation.PixelData))
     _name_segments(segmentation, present, [name for value, name in names.items() if value not in present])
@@ -64,8 +69,16 @@ def as_segmentation(label: MetaTensor, names: Mapping[int, str], series: Path, s
     return segmentation
 
 
-def _run_dcmqi(label: MetaTensor, values: list[int], series: Path, path: Path) -> None:
-    """Each segment's name is its label value, since dcmqi takes only ASCII."""
+def _run_dcmqi(label: MetaTensor, values: list[int], slices: Sequence[Slice], path: Path) -> None:
+    """dcmqi takes only ASCII and no enhanced files, so it gets label values for names, and stand-ins for slices."""
+    sources = path.with_name("sources")
+    sources.mkdir()
+    for number, tags in enumerate(stand_ins_for(slices)):
+        # It passes over a file without pixels.
+        tags.add_new("PixelData", "OW", bytes(2))
+        tags.file_meta = pydicom.dataset.FileMetaDataset()
+        tags.file_meta.TransferSyntaxUID = pydicom.uid.ExplicitVRLittleEndian
+        tags.save_as(sources / f"{number}.dcm", write_like_original=False)
     label_file, description = path.with_suffix(".nrrd"), path.with_suffix(".json")
     write_label(label, label_file, dtype=np.dtype("int16"))
     codes = dict.fromkeys(("SegmentedPropertyCategoryCodeSequence", "SegmentedPropertyTypeCodeSequence"), _TISSUE)
@@ -74,14 +87,14 @@ def _run_dcmqi(label: MetaTensor, values: list[int], series: Path, path: Path) -
     about = {"SeriesDescription": "monai_uq submitted label (research only)", "ContentCreatorName": "MONAI Label^"}
     about |= {"SeriesNumber": "300", "InstanceNumber": "1"}
     description.write_text(json.dumps(about | {"segmentAttributes": [segments]}), encoding="utf-8")
-    command: list[str | Path] = [find_dcmqi(), "--inputImageList", label_file, "--inputDICOMDirectory", series]
+    command: list[str | Path] = [find_dcmqi(), "--inputImageList", label_file, "--inputDICOMDirectory", sources]
     command += ["--inputMetadata", description, "--outputDICOM", path]
     finished = subprocess.run(command, capture_output=True, text=True, errors="replace")
     if finished.returncode or not path.is_file():
         cause = " ".join((finished.stderr or finished.stdout).strip().splitlines()[-2:])
         raise InputError(
-            f"{series}: dcmqi cannot make a DICOM Segmentation of this series ({cause}). Save the label from your "
-            "viewer, and label a NIfTI copy of the series in a folder."
+            f"{slices[0].path.parent}: dcmqi cannot make a DICOM Segmentation of this series ({cause}). Save the "
+            "label from your viewer, and label a NIfTI copy of the series in a folder."
         )
 
 

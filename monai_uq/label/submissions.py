@@ -75,6 +75,11 @@ def read_submission(served: ServedModel, path: str, info: Mapping[str, Any], ima
     return MetaTensor(torch.from_numpy(label[None]).long(), meta=dict(image.meta))
 
 
+def is_prediction(info: Mapping[str, Any]) -> bool:
+    """Whether a label with this info is one that the server was asked to predict and store."""
+    return "label_names" in info.get("params", {})
+
+
 def _read_layers(path: str, image: MetaTensor, served: ServedModel) -> np.ndarray:
     """The file's own values (layers, X, Y, Z), on the image's grid."""
     if path.lower().endswith(".bin"):
@@ -105,10 +110,8 @@ def _read_bare_voxels(path: str, image: MetaTensor) -> np.ndarray:
 def _segments_in_info(info: Mapping[str, Any], layers: np.ndarray) -> dict[tuple[int, int], str]:
     if info.get(CONVERTED):
         return {}
-    # A prediction that the server was asked to store.
-    predicted = info.get("params", {}).get("label_names")
-    if predicted:
-        return {(0, value): name for name, value in predicted.items()}
+    if is_prediction(info):
+        return {(0, value): name for name, value in info["params"]["label_names"].items()}
     segments = info.get("label_info") or []
     if segments and all("segmentIndex" in segment for segment in segments):
         return _segments_of_ohif(segments)

@@ -113,3 +113,11 @@ def test_an_app_that_the_first_release_wrote_starts(start, served, cases):
     assert list(app.info()["strategies"]) == ["least_confident", "most_epistemic", "random"]
     label = app.infer({"model": "segmentation", "image": cases[0]["case"], **SLICER})["file"]
     assert read_as_slicer_does(label)[0].shape == load(cases[0]["label"]).shape
+
+
+def test_stored_predictions_calibrate_nothing(start, served, cases):
+    app = start(served)
+    for case in cases:
+        app.infer({"model": "segmentation", "image": case["case"], "save_label": True, "label_tag": "final"})
+    assert app.info()["datastore"]["completed"] == 3
+    assert "but there are 0" in app.train({"model": "calibration", "level": 0.5})["uncalibrated_because"]

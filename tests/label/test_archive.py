@@ -232,7 +232,7 @@ def test_a_label_comes_back_from_the_archive(archive, start, tmp_path, affine, l
     uid = send(archive[0], write_series(tmp_path / "scan", SCAN, affine, **options).iterdir())
     start().save_label(uid, str(save(tmp_path / "label.nii", label, affine)), "final", slicer_segments(*SEGMENTS))
     (stored,) = segmentations(archive[0])
-    assert stored.PatientName == "Müller^Zoë"
+    assert (stored.PatientName, stored.ReferencedSeriesSequence[0].SeriesInstanceUID) == ("Müller^Zoë", uid)
     np.testing.assert_array_equal(placed_segmentation(stored, SCAN.shape, SEGMENTS, affine), label)
     shutil.rmtree(tmp_path / "cache")
     (pair,) = start().datalist()

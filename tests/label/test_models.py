@@ -43,11 +43,13 @@ def assert_as_the_workflow(served, image, model, out, calibration=None, **option
     assert load(f"{stem}_seg.nii.gz").any()
     np.testing.assert_array_equal(prediction.label()[0].squeeze(), load(f"{stem}_seg.nii.gz").squeeze())
     np.testing.assert_allclose(load(prediction.maps["epistemic"]), load(f"{stem}_epistemic.nii.gz"), atol=1e-6)
-    for name in ("confidence", "interval_level", "volume_ml_1_low"):
-        assert prediction.scores.get(name) == pytest.approx(plain_scores(row).get(name), rel=1e-4)
+    figures = {name: value for name, value in plain_scores(row).items() if isinstance(value, float)}
+    assert "confidence" in figures
+    assert {name: prediction.scores[name] for name in figures} == pytest.approx(figures, rel=1e-4)
     return prediction
 
 
+@pytest.mark.slow
 def test_saved_predictions_are_served_ranked_and_calibrated(cases, tmp_path, capsys):
     saved = save_members(tmp_path / "saved", cases, 3)
     main(["label-app", str(tmp_path / "app"), "--model", str(saved), "--labels", *NAMES])
@@ -133,7 +135,8 @@ def test_pictures_are_served_where_a_viewer_shows_them_and_train(picture_data, t
         label, bands = (app.infer(request | {"model": name})["file"] for name in ("segmentation", "uncertainty"))
         np.testing.assert_array_equal(read_as_slicer_does(label)[0], expected.label()[0])
         for path in (label, bands, app.datastore().get_label_uri(file.stem, "uq_epistemic")):
-            point = SimpleITK.ReadImage(path).TransformIndexToPhysicalPoint((7, 3, 0))[:2]
+            served_map = SimpleITK.ReadImage(path)
+            point = served_map.TransformIndexToPhysicalPoint((7, 3, 0)[: served_map.GetDimension()])[:2]
             np.testing.assert_allclose(point, shown.TransformIndexToPhysicalPoint((7, 3)), atol=1e-4)
 
     store, mask = app.datastore(), picture_data / "rater_1" / "phantom_001.png"
@@ -147,3 +150,13 @@ def test_pictures_are_served_where_a_viewer_shows_them_and_train(picture_data, t
     stats = app.train({"model": "segmentation", "max_epochs": 1, "val_split": 0})
     assert (stats["training_cases"], stats["skipped"]) == (["phantom_001", "scanned"], {})
     assert served.version() != version
+
+
+@pytest.mark.slow
+def test_an_ensemble_of_surfaces_keeps_its_segments(tmp_path):
+    shipped = monai_uq.bundle_path("hippocampus_surface_ppca") / "models" / "model.pt"
+    spec = monai_uq.read_spec(shipped)
+    monai_uq.save_weights(monai_uq.build_network(spec), spec, tmp_path / "second.pt")
+    write_app(tmp_path / "app", "hippocampus_surface_ppca", [shipped, tmp_path / "second.pt"])
+    served = read_app(tmp_path / "app")
+    assert (served.segments, "several weights" in served.why_no_training) == ({"Anterior + Posterior": 1}, True)
