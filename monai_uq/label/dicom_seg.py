@@ -60,6 +60,8 @@ def as_segmentation(label: MetaTensor, names: Mapping[int, str], series: Path, s
     _name_segments(segmentation, present, [name for value, name in names.items() if value not in present])
     # To the microsecond, since the latest of a series' Segmentations is its label.
     segmentation.ContentDate, segmentation.ContentTime = datetime.now().strftime("%Y%m%d %H%M%S.%f").split()
+    # The standard requires it beside the trial's tags that dcmqi adds.
+    segmentation.ClinicalTrialCoordinatingCenterName = ""
     segmentation.save_as(path)
     if not torch.equal(read_label_on([label], path, names).as_tensor().long(), values.long()):
         raise InputError(

@@ -4,13 +4,14 @@ import io
 import json
 import shlex
 import shutil
+import subprocess
 from pathlib import Path
 
 import nibabel as nib
 import numpy as np
 import pydicom
 import pytest
-from archives import running_orthanc
+from archives import needs, running_orthanc
 from helpers import load, oblique_affine, refusal, save
 from label_apps import (
     OHIF,
@@ -234,6 +235,9 @@ def test_a_label_comes_back_from_the_archive(archive, start, tmp_path, affine, l
     (stored,) = segmentations(archive[0])
     assert (stored.PatientName, stored.ReferencedSeriesSequence[0].SeriesInstanceUID) == ("Müller^Zoë", uid)
     np.testing.assert_array_equal(placed_segmentation(stored, SCAN.shape, SEGMENTS, affine), label)
+    stored.save_as(tmp_path / "stored.dcm")
+    validated = subprocess.run([needs("dciodvfy"), tmp_path / "stored.dcm"], capture_output=True)
+    assert b"Error" not in validated.stderr, validated.stderr
     shutil.rmtree(tmp_path / "cache")
     (pair,) = start().datalist()
     for path, expected in [(pair["image"], SCAN), (pair["label"], np.array([0, 3, 7])[label])]:
