@@ -1,4 +1,4 @@
-"""Measure what docs/study.md says: python benchmarks/study.py RUNS, after benchmarks/study_runs.py has made RUNS.
+"""The figures of a study: python benchmarks/study.py RUNS, after benchmarks/study_runs.py has made RUNS.
 
 All splits and draws are made on the tables of those runs.
 """

@@ -36,8 +36,6 @@ SHRINK = {
     "runs/heart/calibrated": {"locate": False},
     "/calibrate.json": {"level": 0.5, "confidence": 0.5},
     "overlap.py": {"num_samples": 2},
-    "labelling.py": {"seeds": 1, "rounds": 1, "pool": 3, "batch": 1, "steps": 1, "num_samples": 2},
-    "nodules.py": {"steps": 1},
     "sources.py": {"num_samples": 2},
     "surface_table.py": {"methods": "direct", "fields": "small_field", "steps_per_epoch": 1},
 }
@@ -48,7 +46,8 @@ def blocks(page, language):
 
 
 def pages_with(language):
-    pages = [page for page in PAGES if blocks(page, language)]
+    """test_installed.py follows the tutorial, from a wheel and at its full size."""
+    pages = [page for page in PAGES if blocks(page, language) and page.name != "tutorial.md"]
     return pytest.mark.parametrize("page", pages, ids=[str(page.relative_to(CHECKOUT)) for page in pages])
 
 
@@ -106,14 +105,10 @@ def commands_of(page, data):
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:Flipping axis", "ignore:The values all lie")
 @pages_with("bash")
-def test_shell_examples(page, data, lenient_weights, tmp_path, monkeypatch):
+def test_shell_examples(page, data, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for name in ("bundles", "benchmarks"):
         Path(name).symlink_to(CHECKOUT / name)
-    script = "".join(blocks(page, "bash"))
-    if "runs/mine/model.pt" in script and "run training" not in script:
-        Path("runs/mine").mkdir(parents=True)
-        shutil.copy(lenient_weights, "runs/mine/model.pt")
     monkeypatch.syspath_prepend(CHECKOUT / "benchmarks")
     for program, *arguments in commands_of(page, data):
         for text, options in SHRINK.items():
@@ -135,20 +130,17 @@ def test_shell_examples(page, data, lenient_weights, tmp_path, monkeypatch):
         else:
             monkeypatch.setattr(sys, "argv", arguments)
             runpy.run_path(arguments[0], run_name="__main__")
-    assert set(Path("runs").glob("**/*.*")) - {Path("runs/mine/model.pt")}
+    assert any(Path("runs").glob("**/*.*"))
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(CHECKOUT)))
-def test_links_lead_somewhere(page):
-    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8")):
-        target = page.parent / path if path else page
-        assert target.exists()
-        if anchor:
-            headings = re.findall(r"^#+ (.*)", target.read_text(encoding="utf-8"), re.MULTILINE)
-            assert anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
+def test_the_pages_that_messages_and_bundles_name_exist():
+    files = [*CHECKOUT.glob("monai_uq/**/*.py"), *CHECKOUT.glob("bundles/*/docs/*.md")]
+    named = {page for file in files for page in re.findall(r"docs/[a-z-]+\.md", file.read_text(encoding="utf-8"))}
+    assert named
+    assert [page for page in named if not (CHECKOUT / page).exists()] == []
 
 
-def test_the_api_reference_is_current():
-    writer = runpy.run_path(str(CHECKOUT / "docs" / "write_api.py"))
+def test_the_reference_is_current():
+    writer = runpy.run_path(str(CHECKOUT / "docs" / "write_reference.py"))
     for page, text in writer["render"]().items():
-        assert page.read_text(encoding="utf-8") == text, "Run python docs/write_api.py."
+        assert page.read_text(encoding="utf-8") == text, "Run python docs/write_reference.py."

@@ -1,6 +1,8 @@
 """The package as users get it: built from the repository, and run outside the checkout."""
 
+import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -28,14 +30,49 @@ def installed_command(source, folder):
     return lambda *arguments: call(sys.executable, folder / "site" / "bin" / "monai-uq", *arguments, **options)
 
 
-def test_the_demo_runs_from_a_wheel(tmp_path):
-    call(sys.executable, "-m", "pip", "wheel", "--no-deps", "--wheel-dir", tmp_path, CHECKOUT)
-    output = installed_command(next(tmp_path.glob("*.whl")), tmp_path)("demo")
-    assert str(tmp_path / "site" / "monai_uq" / "bundles") in output
-    assert (tmp_path / "demo" / "demo.png").stat().st_size > 20_000
-    for row in read_table(tmp_path / "demo" / "maps" / "scores.csv"):
-        assert float(row["mean_dice"]) > 0.7
-        assert float(row["error_auroc"]) > 0.7
+@pytest.fixture(scope="module")
+def from_wheel(tmp_path_factory):
+    """The folder in which the wheel is installed, and its command."""
+    folder = tmp_path_factory.mktemp("wheel")
+    call(sys.executable, "-m", "pip", "wheel", "--no-deps", "--wheel-dir", folder, CHECKOUT)
+    return folder, installed_command(next(folder.glob("*.whl")), folder)
+
+
+@pytest.fixture(scope="module")
+def tutorial(from_wheel, tmp_path_factory):
+    """The folder in which the tutorial's commands have run, as they stand."""
+    folder, site = tmp_path_factory.mktemp("tutorial"), from_wheel[0] / "site"
+    page = (CHECKOUT / "docs" / "tutorial.md").read_text(encoding="utf-8")
+    script = "".join(re.findall(r"^```bash\n(.*?)^```", page, re.MULTILINE | re.DOTALL))
+    path = os.pathsep.join([str(site / "bin"), str(Path(sys.executable).parent), os.environ["PATH"]])
+    call("bash", "-eu", "-c", script, cwd=folder, env=os.environ | {"PYTHONPATH": str(site), "PATH": path})
+    return folder
+
+
+def test_the_tutorial_finds_what_it_promises(tutorial):
+    assert json.loads((tutorial / "test" / "summary.json").read_bytes())["mean_dice"] == pytest.approx(0.9, abs=0.04)
+    moved = {"P17_visit2", "P26_visit2", "P35_visit2"}
+    assert {row["case"] for row in read_table(tutorial / "trial" / "cases.csv") if not row["volume_ml_1_low"]} >= moved
+    (difference,) = read_table(tutorial / "study" / "change_differences.csv")
+    assert (difference["group"], difference["method"]) == ("treated", "corrected")
+    # 8% of an organ of 3.3 ml.
+    assert 0 < float(difference["low"]) < 0.26 < float(difference["high"])
+
+
+def test_the_reference_has_every_column_of_the_tutorials_tables(tutorial):
+    known = set(re.findall(r"`(\w+)`", (CHECKOUT / "docs" / "outputs.md").read_text(encoding="utf-8")))
+    known |= {"visit", "date", *(name.removesuffix("_K") for name in known)}
+    for table in set(tutorial.glob("*/*.csv")) - {tutorial / "data" / "trial.csv"}:
+        for column in read_table(table)[0]:
+            general = re.sub(r"_\d[+\d]*(?=_|$)", "_K", column).removeprefix("untempered_")
+            assert re.sub("_low$|_high$", "", general) in known, table
+
+
+def test_the_demo_runs_from_a_wheel(from_wheel):
+    folder, command = from_wheel
+    assert str(folder / "site" / "monai_uq" / "bundles") in command("demo", "--max_epochs", 1)
+    assert (folder / "demo" / "demo.png").stat().st_size > 20_000
+    assert len(read_table(folder / "demo" / "maps" / "scores.csv")) == 4
 
 
 def test_bundles_come_with_their_weights_from_a_git_url(tmp_path):

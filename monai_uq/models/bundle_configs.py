@@ -76,7 +76,7 @@ class BundleConfigs:
         if len(ids) != 1:
             raise InputError(
                 f"{self.path}: has {len(ids)} evaluators with a network and a val_data_loader, but we need one. "
-                "Give its network and transforms to monai_uq.open_model: see docs/models.md."
+                "Give its network and transforms to monai_uq.open_model: see docs/drop-in.md."
             )
         return ids[0]
 

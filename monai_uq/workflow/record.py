@@ -30,7 +30,7 @@ _LIBRARIES = ("numpy", "scipy", "nibabel", "scikit-image", "pytorch-ignite")
 
 
 class RunRecord:
-    """A JSON file, which the first process writes with each update. ``docs/runs.md`` has its keys.
+    """A JSON file, which the first process writes with each update. ``docs/outputs.md`` says what it holds.
 
     Its paths start at its own folder, so that it says nothing of the folders above.
     """
