@@ -68,6 +68,9 @@ def _settings_of_object(thing: Any, depth: int) -> dict[str, Any]:
         is_wrapped_step = not name.startswith("_") and type(value).__module__.startswith("monai.transforms")
         if name in _WITHOUT_EFFECT or not (name in parameters or is_wrapped_step):
             continue
+        # Orientation's default became None in MONAI 1.6, and a calibration must fit under every version.
+        if name == "labels" and value is None:
+            continue
         # SliceInferer changes its roi_size when it is called.
         setting = settings_of(getattr(thing, f"orig_{name}", value) if name == "roi_size" else value, depth + 1)
         # A dictionary transform repeats an argument for each of its keys.

@@ -95,7 +95,8 @@ def stored_pixels(path: Path, tags: pydicom.Dataset) -> np.ndarray:
         return tags.pixel_array.reshape(shape)
     # At 12 bits, pydicom would log a traceback before it gives up.
     if syntax != JPEGExtended12Bit:
-        with suppress(RuntimeError):  # It has no decoder.
+        # It may have no decoder, and pydicom 2 overflows on signed JPEG 2000 under NumPy 2.
+        with suppress(RuntimeError, OverflowError):
             return tags.pixel_array.reshape(shape)
     import itk  # It has the codecs for which pydicom would need plug-ins.
 

@@ -50,7 +50,8 @@ def compare(runs: Sequence[str | Path], output_dir: str | Path, names: Sequence[
         names: of the runs. By default those of their folders.
 
     Example:
-        >>> run = evaluate(network, "data", "augmented", labels=["head", "tail"], source="augmentation", num_samples=2)
+        >>> other = open_model(network, None, SlidingWindowInferer(32), labels=["head", "tail"], source="augmentation")
+        >>> run = evaluate(other, "data", "augmented")
         >>> compared = compare(["scored", "augmented"], "compared")
         >>> print(compared.differences.query("score == 'mean_dice'"))
     """

@@ -20,7 +20,7 @@ def pixels(path):
 @pytest.fixture(scope="module")
 def weights(picture_data, tmp_path_factory):
     folder = tmp_path_factory.mktemp("picture_training")
-    options = TINY_PICTURES | {"max_epochs": 1, "steps_per_epoch": 40, "learning_rate": 0.03, "structure": "blob"}
+    options = TINY_PICTURES | {"max_epochs": 1, "steps_per_epoch": 100, "learning_rate": 0.03, "structure": "blob"}
     run_bundle(BUNDLE, "train", dataset_dir=picture_data, output_dir=folder, **options)
     return folder / "model.pt"
 

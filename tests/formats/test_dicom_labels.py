@@ -29,7 +29,7 @@ def named(label):
 
 def write_segmentation(path, series, masks, kind="BINARY", **options):
     """As highdicom's own users do, with the series' slices in the order of the array."""
-    import highdicom
+    highdicom = pytest.importorskip("highdicom")
     from pydicom.sr.codedict import codes
 
     sources = sorted(map(pydicom.dcmread, series.iterdir()), key=lambda tags: tags.TriggerTime)

@@ -18,6 +18,8 @@ from studies import write_members, write_study
 import monai_uq
 from monai_uq.cli import main
 
+pytest.importorskip("highdicom")
+
 # An odd number of pixels, so that frames of bits begin within a byte.
 SHAPE, NAMES = (13, 11, 6), ["Kidney_L", "4=Gefäß", "lesion"]
 SCAN, AFFINE = noise(*SHAPE).round(), oblique_affine() @ np.diag([-1, 1, 1, 1])

@@ -25,6 +25,8 @@ def cases(classes, seed=0):
     [(monai_uq.BrierScoreMetric, brier_score_loss), (monai_uq.NegativeLogLikelihoodMetric, log_loss)],
 )
 def test_proper_scores_match_scikit_learn(kind, reference, classes, activation):
+    if reference is brier_score_loss and classes > 1:
+        pytest.importorskip("sklearn", "1.7")
     (p, y), metric = cases(classes), kind(activation)
     metric(p[:2], y[:2])
     metric([p[2]], [(y[2] == torch.arange(3).view(3, 1, 1)).float() if classes > 1 else y[2]])

@@ -1,5 +1,6 @@
 """Pipelines of MONAI's own steps, after which the metadata no longer describes the file."""
 
+import monai
 import nibabel as nib
 import numpy as np
 import pytest
@@ -40,6 +41,7 @@ def test_an_own_flip_of_a_sequence_before_the_join_is_refused(tmp_path):
     assert "moves the voxels" in refusal(monai_uq.SaveUncertaintyd(steps, tmp_path / "out"), item)
 
 
+@pytest.mark.skipif(monai.__version__ == "1.5.0", reason="its cache always keeps the metadata")
 def test_a_cache_without_metadata_is_named_and_its_advice_works(tmp_path):
     items, steps = [{"image": str(save(tmp_path / "scan.nii.gz", block(), AFFINE))}], mt.Compose([loading()])
 
