@@ -8,6 +8,7 @@ exclude_docs: |
   !/README.md
   !/CHANGELOG.md
   !/docs/
+  !/assets/
   *.py
   __pycache__/
 use_directory_urls: false

@@ -41,7 +41,7 @@ LEGEND = {
     ),
     "epistemic": (
         "Epistemic",
-        "Doubt that lies in the model: its samples disagree here. More training cases like this one would reduce it.",
+        "Doubt that lies in the model: its samples disagree here. More training cases like this one may reduce it.",
     ),
     "variance": (
         "Colour of the maps",
