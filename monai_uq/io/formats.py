@@ -53,6 +53,10 @@ class ImageHeader:
     unmeasured: str = ""
 
 
+def is_nifti(path: PathLike) -> bool:
+    return str(path).lower().endswith(NIFTI_ENDINGS)
+
+
 def millimetres_in(unit: str) -> float | None:
     """None if ``unit`` is no length that we know. Medical files that name no unit mean mm."""
     name = unit.strip().lower()

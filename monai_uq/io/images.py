@@ -17,7 +17,14 @@ from monai_uq.base.errors import InputError
 from monai_uq.base.grid import Grid
 from monai_uq.io.dicom import open_dicom
 from monai_uq.io.fingerprints import FINGERPRINT_KEY, fingerprint
-from monai_uq.io.formats import IMAGE_ENDINGS, NIFTI_ENDINGS, SLICER_ENDING, UNREAD_ENDINGS, ImageHeader, naming_damage
+from monai_uq.io.formats import (
+    IMAGE_ENDINGS,
+    SLICER_ENDING,
+    UNREAD_ENDINGS,
+    ImageHeader,
+    is_nifti,
+    naming_damage,
+)
 from monai_uq.io.itk_formats import open_itk
 from monai_uq.io.limits import check_voxel_count, describe_spacing
 from monai_uq.io.nifti import open_nifti
@@ -42,10 +49,6 @@ def has_dicom_name(path: PathLike) -> bool:
 def is_image_file(path: Path) -> bool:
     """Whether this is an image, and not one of the hidden ``._*`` companions that archives hold."""
     return path.is_file() and has_image_ending(path) and not path.name.startswith(".")
-
-
-def is_nifti(path: PathLike) -> bool:
-    return str(path).lower().endswith(NIFTI_ENDINGS)
 
 
 def image_stem(path: PathLike) -> str:

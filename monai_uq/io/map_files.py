@@ -9,7 +9,8 @@ from isal import igzip
 from monai.data import MetaTensor
 from nibabel.affines import voxel_sizes
 
-from monai_uq.io.images import is_nifti, source_of
+from monai_uq.io.formats import is_nifti
+from monai_uq.io.images import source_of
 from monai_uq.io.input_grid import affine_of, input_grid, loaded_affine
 from monai_uq.io.nifti import read_nifti_header
 from monai_uq.io.pictures import ROWS_FIRST_KEY, is_picture, write_picture

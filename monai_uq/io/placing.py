@@ -11,7 +11,8 @@ from scipy import ndimage
 
 from monai_uq.base.errors import InputError
 from monai_uq.base.grid import Grid
-from monai_uq.io.images import VIEWER_AFFINE_KEY, describe_grid, is_nifti, open_image, same_grid, source_of, turn_like
+from monai_uq.io.formats import is_nifti
+from monai_uq.io.images import VIEWER_AFFINE_KEY, describe_grid, open_image, same_grid, source_of, turn_like
 from monai_uq.io.input_grid import input_grid
 from monai_uq.io.pictures import is_picture
 

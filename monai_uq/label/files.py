@@ -10,8 +10,8 @@ import torch
 from monai.data import MetaTensor
 
 from monai_uq.base.errors import InputError
-from monai_uq.io.formats import NRRD_ENDINGS
-from monai_uq.io.images import VIEWER_AFFINE_KEY, is_nifti, read_image, source_of
+from monai_uq.io.formats import NRRD_ENDINGS, is_nifti
+from monai_uq.io.images import VIEWER_AFFINE_KEY, read_image, source_of
 from monai_uq.io.input_grid import input_grid
 from monai_uq.io.itk_formats import read_nrrd_header
 from monai_uq.io.map_files import to_nifti

@@ -22,7 +22,8 @@ from monai_uq.base.settings import digest
 from monai_uq.calibration.key import MODEL
 from monai_uq.cases.case import Case
 from monai_uq.cases.finder import find_labelled_cases
-from monai_uq.io.images import is_nifti, open_image, read_channels, source_of, turn_like
+from monai_uq.io.formats import is_nifti
+from monai_uq.io.images import open_image, read_channels, source_of, turn_like
 from monai_uq.io.input_grid import affine_of
 from monai_uq.io.limits import check_memory_for_classes
 from monai_uq.io.nifti import read_nifti_header

@@ -9,10 +9,10 @@ from typing import Any
 from monai_uq.base.colours import colour_of
 from monai_uq.base.errors import InputError
 from monai_uq.calibration.order import review_order, structure_order
+from monai_uq.io.formats import is_nifti
 from monai_uq.io.tables import read_csv
 from monai_uq.report.encoding import UNITS
 from monai_uq.report.inputs import read_inputs
-from monai_uq.viewer.volumes import is_nifti
 
 # A table's row.
 Cells = dict[str, str]

@@ -10,7 +10,7 @@ from PIL import Image
 
 from monai_uq.base.errors import InputError
 from monai_uq.base.grid import Grid
-from monai_uq.io.formats import NIFTI_ENDINGS, ImageHeader, naming_damage
+from monai_uq.io.formats import ImageHeader, is_nifti, naming_damage
 from monai_uq.io.nifti import open_nifti
 from monai_uq.io.pictures import is_picture, open_picture
 from monai_uq.viewer.masks import Mask, masks_of
@@ -23,10 +23,6 @@ class Volume:
     values: np.ndarray
     grid: Grid
     is_in_colour: bool = False
-
-
-def is_nifti(path: Path | str) -> bool:
-    return str(path).lower().endswith(NIFTI_ENDINGS)
 
 
 def open_volume(path: Path) -> ImageHeader:
