@@ -81,7 +81,7 @@ def _workflow_command(commands: Any, step: str, summary: str) -> Any:
     command.add_argument("model", metavar="MODEL", help=_MODEL)
     add_option(command, "output_dir", type=Path, required=True, metavar="OUT", help="folder of the results")
     run = command.add_argument_group("the run")
-    add_option(run, "dry_run", **SWITCH, help="list the cases and their problems, and predict nothing")
+    add_option(run, "dry_run", **SWITCH, help="list the cases and their headers' problems, and predict nothing")
     add_option(run, "series", metavar="TEXT", help="of a DICOM study, take the series with this in their description")
     add_option(run, "shard", metavar="I/N", help="take every N-th case, so that N jobs can share OUT")
     add_option(run, "resume", **SWITCH, help="keep the cases that an equal run has finished; default: true")

@@ -128,13 +128,22 @@ def _read_header(path: Path, _stamp: _Stamp) -> list[Slice] | DicomLabel | Passe
 
 @lru_cache(maxsize=1000)
 def _list(folder: Path, _folder_stamp: _Stamp) -> Listing:
-    stamps = {path: _stamp(path) for path in sorted(folder.iterdir()) if is_dicom_file(path)}
+    stamps = {path: _stamp(path) for path in _dicom_files_in(folder)}
     headers = [_read_header(path, stamp) for path, stamp in stamps.items()]
     series, passed_over = _sort_into_series(
         member for header in headers if isinstance(header, list) for member in header
     )
     passed_over += [header for header in headers if isinstance(header, PassedOver)]
     return Listing(series, [header for header in headers if isinstance(header, DicomLabel)], passed_over, stamps)
+
+
+def _dicom_files_in(folder: Path) -> list[Path]:
+    """With any empty file that is numbered like them, since that is a slice whose copy has failed."""
+    paths = set(folder.iterdir())
+    found = set(filter(is_dicom_file, paths))
+    patterns = {re.sub(r"\d+", "0", path.name) for path in found}
+    alike = (path for path in paths - found if re.sub(r"\d+", "0", path.name) in patterns)
+    return sorted(found | {path for path in alike if path.is_file() and not path.stat().st_size})
 
 
 def _sort_into_series(slices: Iterable[Slice]) -> tuple[list[list[Slice]], list[PassedOver]]:

@@ -26,7 +26,7 @@ _SEGMENTATIONS = ("1.2.840.10008.5.1.4.1.1.66.4", "1.2.840.10008.5.1.4.1.1.66.7"
 _LOCALIZER_TYPES = re.compile(r"LOCALIZER|SURVIEW|TOPOGRAM")
 _SCREENSHOT_TYPES = re.compile(r"SCREEN ?SAVE|DOSE_INFO|REPORT| PROT\b")
 # Many MR scanners mark a localizer only in the name of its protocol.
-_LOCALIZER_NAMES = re.compile(r"locali[sz]er|scout|topogram|surview|^survey|\bpilot\b|plane[ _-]?loc\b", re.IGNORECASE)
+LOCALIZER_NAMES = re.compile(r"locali[sz]er|scout|topogram|surview|^survey|\bpilot\b|plane[ _-]?loc\b", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -133,7 +133,7 @@ def _what_else(kind: str, tags: pydicom.Dataset) -> str:
     if "Image Storage" not in kind:
         return kind.removesuffix(" Storage")
     image_type = str(tags.get("ImageType") or "")
-    if _LOCALIZER_TYPES.search(image_type) or _LOCALIZER_NAMES.search(str(tags.get("SeriesDescription") or "")):
+    if _LOCALIZER_TYPES.search(image_type) or LOCALIZER_NAMES.search(str(tags.get("SeriesDescription") or "")):
         return LOCALIZER
     # Converters store slices as secondary captures. Unlike screenshots, those are grey and have a place.
     is_made_later = "Secondary Capture" in kind or (_SCAN_CLASSES.search(kind) and "SECONDARY" in image_type)

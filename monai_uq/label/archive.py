@@ -24,6 +24,7 @@ from monailabel.datastore.local import LocalDatastore
 from monai_uq.base.errors import InputError
 from monai_uq.base.files import atomic_path
 from monai_uq.base.settings import digest
+from monai_uq.io.dicom_headers import LOCALIZER_NAMES
 from monai_uq.io.images import read_image
 from monai_uq.io.labels import read_label_on
 from monai_uq.io.map_files import to_nifti
@@ -203,6 +204,7 @@ class Archive(LocalDatastore):
         listing = self._listing
         if listing is None or time.monotonic() - listing[0] > _LISTING_SECONDS:
             found = [series for search in self._searches for series in self._web.find_series(search)]
+            found = [series for series in found if not LOCALIZER_NAMES.search(series.description)]
             cases = {series.uid: series for series in found if self._description in series.description.casefold()}
             in_order = sorted(filter(self._is_label, self._web.find_segmentations()), key=lambda one: one.time)
             labels = {uid: one for one in in_order for uid in one.drawn_on if uid in cases}

@@ -71,15 +71,17 @@ class ScoreBook:
     def choose(self, last_served: Mapping[str, float], strategy: str) -> str | None:
         """The next of the cases, each given with the time when it was last served, or 0.
 
-        None is served again while another has waited longer. Among those never served, the scored come first,
-        then the unscored in a shuffled order, since neighbouring names are often one patient, then the unreadable.
+        None is served again while another has waited longer, and an unreadable one only if no other is left. Among
+        those never served, the scored come first, then the unscored in a shuffled order, since neighbouring names are
+        often one patient, then the unreadable.
         """
 
-        def rank(case: str) -> tuple[float, int, tuple[float, ...], float]:
+        def rank(case: str) -> tuple[bool, float, int, tuple[float, ...], float]:
             record = self.read(case)
             urgency = _urgency(record["scores"], strategy) if "scores" in record else ()
             group = 2 if "error" in record else int(not urgency)
-            return last_served[case], group, urgency, shuffled_place(f"order of {case}")
+            is_known_to_fail = "error" in record and last_served[case] > 0
+            return is_known_to_fail, last_served[case], group, urgency, shuffled_place(f"order of {case}")
 
         return min(last_served, key=rank, default=None)
 

@@ -102,7 +102,7 @@ def describe_start(served: ServedModel, studies: str, port: int) -> str:
     summary = f"Wrote {served.folder}, which serves {served.name} with the segments {', '.join(served.segments)}."
     return (
         f"{summary} {state}".rstrip()
-        + f"\nPut your images in {studies}. With MONAI Label installed, start it with:\n\n{shlex.join(command)}"
+        + f"\nIt takes its images from {studies}. With MONAI Label installed, start it with:\n\n{shlex.join(command)}"
     )
 
 

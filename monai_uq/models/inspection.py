@@ -2,17 +2,11 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, get_args
+from typing import Any
 
 from monai.inferers import SimpleInferer
 from monai.transforms import (
-    Activations,
-    Activationsd,
-    AsDiscrete,
-    AsDiscreted,
     Invertd,
-    Lambda,
-    Lambdad,
     NormalizeIntensityd,
     Orientation,
     Orientationd,
@@ -24,7 +18,7 @@ from monai_uq.base.errors import InputError, SamplingError
 from monai_uq.inferers.network_state import as_members
 from monai_uq.inferers.windows import Windows
 from monai_uq.models.probe import Probe, probe_network
-from monai_uq.prediction.own_postprocessing import setting_for_pred
+from monai_uq.prediction.own_postprocessing import shown_activation
 from monai_uq.prediction.way_back import steps_of
 from monai_uq.uncertainty.activation import Activation
 
@@ -138,18 +132,9 @@ def _input_sizes(stated: Mapping[str, Any], network: Any, inferer: Any) -> tuple
 
 
 def _find_activation(name: str, steps: list[Any], num_classes: int, assumes_softmax: bool) -> tuple[Activation, str]:
-    of_pred = [step for step in steps if "pred" in getattr(step, "keys", ["pred"])]
-    for step in of_pred:
-        for activation in get_args(Activation) if isinstance(step, Activations | Activationsd) else ():
-            if setting_for_pred(step, activation):
-                return activation, "the postprocessing applies it"
-    for step in of_pred:
-        if isinstance(step, Activations | Activationsd | Lambda | Lambdad):
-            break
-        if isinstance(step, AsDiscrete | AsDiscreted) and setting_for_pred(step, "argmax"):
-            return "softmax", "the postprocessing takes an argmax"
-        if isinstance(step, AsDiscrete | AsDiscreted) and setting_for_pred(step, "threshold") is not None:
-            return "sigmoid", "the postprocessing applies a threshold"
+    shown = shown_activation(steps)
+    if shown:
+        return shown
     if num_classes == 1:
         return "sigmoid", "the output has one channel"
     if assumes_softmax and not steps:

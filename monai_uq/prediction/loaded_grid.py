@@ -6,15 +6,18 @@ from typing import Any
 
 import numpy as np
 import torch
-from monai.data import MetaTensor
+from monai.data import MetaTensor, PILReader
 from monai.transforms import LoadImage, LoadImaged, ResampleToMatch, ResampleToMatchd
 from monai.utils import ensure_tuple
 
+from monai_uq.base.errors import InputError
 from monai_uq.io.images import read_image, source_of
 from monai_uq.io.pictures import is_picture
 from monai_uq.prediction.own_steps import run_step
+from monai_uq.upstream.loaders import readers_of
 
 GRID_KEYS = ("spatial_shape", "original_affine")
+_MISLEADING_OPTIONS = {"reverse_indexing": True, "affine_lps_to_ras": False, "index_order": "C"}
 
 
 def mend_loaded_grid(steps: Sequence[Any], image: MetaTensor, keys: Sequence[Hashable]) -> bool:
@@ -29,6 +32,8 @@ def mend_loaded_grid(steps: Sequence[Any], image: MetaTensor, keys: Sequence[Has
         for step, key in zip(steps, keys, strict=True)
         if isinstance(step, LoadImage) or (isinstance(step, LoadImaged) and key in step.keys)
     ]
+    if loaders and not is_picture(source):
+        _refuse_misleading_reader(loaders[0][0], source)
     if not (loaders and Path(source).is_file()):
         return False
 
@@ -43,6 +48,18 @@ def mend_loaded_grid(steps: Sequence[Any], image: MetaTensor, keys: Sequence[Has
         is_channel_first = load().dim() == image.dim() and meta["spatial_shape"][0] == len(image)
         meta["spatial_shape"] = meta["spatial_shape"][int(is_channel_first) :]
     return is_picture(source) and _has_rows_first(load(), image)
+
+
+def _refuse_misleading_reader(loader: Any, source: str) -> None:
+    # Reversed axes are the default for pictures alone.
+    for reader in (reader for reader in readers_of(loader) if not isinstance(reader, PILReader)):
+        for option, value in _MISLEADING_OPTIONS.items():
+            if getattr(reader, option, None) == value:
+                raise InputError(
+                    f"{source}: with {option}={value!r}, the {type(reader).__name__} gives an affine that does not "
+                    "describe its voxels in RAS, so the maps would be misplaced. Leave that option out. If the network "
+                    "needs other axes, add Transposed or Orientationd."
+                )
 
 
 def _has_rows_first(as_loaded: MetaTensor, image: MetaTensor) -> bool:

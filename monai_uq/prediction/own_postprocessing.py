@@ -5,12 +5,26 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
 import torch
 from monai.data import MetaTensor
-from monai.transforms import Compose, Invertd, MapTransform, NormalizeIntensityd, Resize, SaveImaged, SpatialResample
+from monai.transforms import (
+    Activations,
+    Activationsd,
+    AsDiscrete,
+    AsDiscreted,
+    Compose,
+    Invertd,
+    Lambda,
+    Lambdad,
+    MapTransform,
+    NormalizeIntensityd,
+    Resize,
+    SaveImaged,
+    SpatialResample,
+)
 from monai.utils import TraceKeys, get_equivalent_dtype
 
 from monai_uq.base.errors import InputError
@@ -20,6 +34,7 @@ from monai_uq.io.writer import is_input, protecting
 from monai_uq.prediction.final_label import is_label
 from monai_uq.prediction.own_steps import takes_arrays
 from monai_uq.prediction.way_back import steps_of
+from monai_uq.uncertainty.activation import Activation
 
 _SEEN_KEY = "monai_uq_seen"
 
@@ -53,6 +68,12 @@ class OwnPostprocessing:
     def places_by_affine(self) -> bool:
         return bool(self.savers and self.savers[0].meta_kwargs["resample"] and not self.inverts)
 
+    @property
+    def judges_channels_apart(self) -> bool:
+        """Whether it keeps or drops each channel by itself, as after a sigmoid."""
+        shown = shown_activation(self.steps)
+        return bool(shown and shown[0] == "sigmoid") and not any(map(_takes_argmax, _steps_of_pred(self.steps)))
+
     def __call__(self, item: dict[Hashable, Any]) -> tuple[Any, Any]:
         """What it returns, and the label that it has saved last or else left under "pred". None if it makes none."""
         if self._run is None:
@@ -71,6 +92,31 @@ def setting_for_pred(step: Any, name: str) -> Any:
     """Of a transform of arrays, or of a dictionary transform, which has one for each of its keys."""
     value = getattr(step, name)
     return value[step.keys.index("pred")] if isinstance(step, MapTransform) else value
+
+
+def shown_activation(steps: Sequence[Any]) -> tuple[Activation, str] | None:
+    """The activation that a postprocessing's steps imply for "pred", and why. None if they show none."""
+    of_pred = _steps_of_pred(steps)
+    for step in of_pred:
+        for activation in get_args(Activation) if isinstance(step, Activations | Activationsd) else ():
+            if setting_for_pred(step, activation):
+                return activation, "the postprocessing applies it"
+    for step in of_pred:
+        if isinstance(step, Activations | Activationsd | Lambda | Lambdad):
+            break
+        if _takes_argmax(step):
+            return "softmax", "the postprocessing takes an argmax"
+        if isinstance(step, AsDiscrete | AsDiscreted) and setting_for_pred(step, "threshold") is not None:
+            return "sigmoid", "the postprocessing applies a threshold"
+    return None
+
+
+def _steps_of_pred(steps: Sequence[Any]) -> list[Any]:
+    return [step for step in steps if "pred" in getattr(step, "keys", ["pred"])]
+
+
+def _takes_argmax(step: Any) -> bool:
+    return isinstance(step, AsDiscrete | AsDiscreted) and setting_for_pred(step, "argmax")
 
 
 @dataclass

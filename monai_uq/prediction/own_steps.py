@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 from monai import transforms
-from monai.data import MetaTensor
+from monai.data import MetaTensor, get_track_meta
 
 from monai_uq.base.errors import InputError
 from monai_uq.io.images import source_of
@@ -20,10 +20,6 @@ from monai_uq.io.input_grid import affine_of
 
 _LAMBDAS = (transforms.Lambda, transforms.Lambdad)
 _RUN_FOREIGN_CODE = (*_LAMBDAS, transforms.TorchVision, transforms.TorchVisiond)
-LOST_METADATA = (
-    "{}: has lost its place and voxel size, so its maps cannot be put back. If it comes from a PersistentDataset, give "
-    "that track_meta=True, weights_only=False and a new cache_dir, or use a Dataset. Else a step drops its metadata."
-)
 # Outside and inside the box. A step that clips or casts the values may flatten some of these, but hardly all.
 _CONTRASTS = ((-3000.0, 3000.0), (10.0, 200.0), (0.0, 1.0))
 # Along each axis, as shares of its length. No flip or exchange of axes leaves the box in place.
@@ -96,6 +92,20 @@ def takes_arrays(step: Any) -> bool:
     return type(step).__module__.startswith("monai.") and type(step).__module__.endswith(".array")
 
 
+def explain_lost_metadata(steps: Sequence[Any], case: str) -> InputError:
+    """For an image that was loaded from a file, and is now a plain tensor or one without its geometry."""
+    fix = (
+        "If it comes from a PersistentDataset, give that track_meta=True, weights_only=False and a new cache_dir, "
+        "or use a Dataset. Else a step drops its metadata."
+    )
+    for position, step in enumerate(steps):
+        if getattr(getattr(step, "converter", step), "track_meta", None) is False:
+            fix = f"The cause is track_meta=False in {name_step(step, position)}. Leave that out for inference."
+    if not get_track_meta():
+        fix = "The cause is set_track_meta(False). Call monai.data.set_track_meta(True) before inference."
+    return InputError(f"{case}: has lost its place and voxel size, so its maps cannot be put back. {fix}")
+
+
 def _is_own_code(step: Any) -> bool:
     return isinstance(step, _RUN_FOREIGN_CODE) or type(step).__module__.partition(".")[0] not in ("monai", "monai_uq")
 
@@ -120,7 +130,7 @@ def _require_geometry(steps: Sequence[Any], item: Mapping[Hashable, Any], key: H
                 "cannot be put back. Let it return a MetaTensor with the same metadata, as in "
                 "MetaTensor(values).copy_meta_from(image)."
             )
-    raise InputError(LOST_METADATA.format(case))
+    raise explain_lost_metadata(steps, case)
 
 
 def _inputs_of(steps: Sequence[Any], image: MetaTensor, keys: Sequence[Hashable]) -> Iterator[Any]:

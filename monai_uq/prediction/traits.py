@@ -39,7 +39,7 @@ def traits_of(prediction: Prediction) -> Traits:
     values = without_metadata(image).cpu().float()
     channels = [_standardized(channel) for channel in values.reshape(len(values), *(*values.shape[1:], 1)[:3]).numpy()]
     spacing = voxel_sizes(affine_of(image))
-    traits = {GEOMETRY: _geometry(prediction.grid, spacing * channels[0].shape)}
+    traits = {GEOMETRY: _geometry(prediction.grid, spacing, channels[0].shape)}
     endings = ["", *(f"@{number}" for number in range(2, len(channels) + 1))]
     for ending, channel in zip(endings, channels, strict=True):
         traits[CONTRAST + ending] = np.percentile(_lattice(channel), _PERCENTILES).tolist()
@@ -63,10 +63,13 @@ def parse_group(name: str) -> tuple[str, int | None, int | None]:
     return kind, int(value) if value else None, int(channel) if channel else None
 
 
-def _geometry(grid: Grid, field_of_view: np.ndarray) -> list[float]:
+def _geometry(grid: Grid, seen_spacing: np.ndarray, seen_shape: tuple[int, ...]) -> list[float]:
     """Logarithms of the input voxel's sides, and of the field that the model sees. Axes come in any order."""
-    spacing = np.where(np.arange(3) < grid.measured_axes, grid.spacing, 1)
-    return [*np.log(np.sort(spacing)), *np.log(np.sort(field_of_view))]
+    sides = np.sort(np.where(np.arange(3) < grid.measured_axes, grid.spacing, 1))
+    if np.all(sides < 0.99 * np.sort(seen_spacing)):
+        # Resampling takes away what is finer, so the model gets what a scan of its own voxel size would give it.
+        sides = np.sort(seen_spacing)
+    return [*np.log(sides), *np.log(np.sort(seen_spacing * seen_shape))]
 
 
 def _lattice(values: np.ndarray) -> np.ndarray:

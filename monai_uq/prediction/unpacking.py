@@ -10,6 +10,7 @@ from monai.data import MetaTensor
 
 from monai_uq.base.errors import InputError
 from monai_uq.inferers.carrier import RESULT_KEY
+from monai_uq.io.images import source_of
 from monai_uq.io.input_grid import affine_of, loaded_affine
 from monai_uq.io.runs import SOURCE_KEY
 from monai_uq.prediction.final_label import FinalLabel
@@ -72,6 +73,12 @@ def follow_pipeline(
     if isinstance(item["pred"], MetaTensor):
         item["pred"].meta |= {name: way_back.image.meta[name] for name in GRID_KEYS if name in way_back.image.meta}
     logits, sampled = unpack(item["pred"], reduction)
+    # Logits that a softmax has normalised are never positive, so a sigmoid of them would find nothing.
+    if postprocessing.judges_channels_apart and sampled.activation == "softmax" and logits.max() <= 0:
+        raise InputError(
+            f"{source_of(way_back.image)}: the samples went through a softmax, but the postprocessing takes each "
+            'channel by itself, with a sigmoid or a threshold. Give the inferer activation="sigmoid".'
+        )
     sampled = replace(sampled, way_back=way_back)
     output, values = postprocessing({**item, "pred": logits})
     label = None if values is None else FinalLabel(values, sampled, postprocessing.inverts)

@@ -25,8 +25,8 @@ from monai_uq.io.pictures import ROWS_FIRST_KEY
 from monai_uq.prediction.loaded_grid import mend_loaded_grid
 from monai_uq.prediction.maps import INVERTED_KEY, MapKind, tagged
 from monai_uq.prediction.own_steps import (
-    LOST_METADATA,
     Movement,
+    explain_lost_metadata,
     find_moving_steps,
     inverse_of,
     is_loader,
@@ -56,7 +56,7 @@ class WayBack:
     def __init__(self, preprocessing: Callable | None, item: Mapping[Hashable, Any], key: Hashable = "image") -> None:
         self.image, self.key, self.steps = item[key], key, steps_of(preprocessing)
         if not isinstance(self.image, MetaTensor) and any(map(is_loader, self.steps)):
-            raise InputError(LOST_METADATA.format(item.get("case", f"The item's {key!r}")))
+            raise explain_lost_metadata(self.steps, item.get("case", f"The item's {key!r}"))
         if not isinstance(self.image, MetaTensor) or self.image.is_batch:
             raise InputError(f"{key!r} must be one preprocessed MetaTensor. Decollate the batch first.")
         self._keys = keys_along(self.steps, key)

@@ -108,6 +108,11 @@ class SaveUncertaintyd(Transform):
             require_free(self.planned_files(name), Receipt(self.output_dir, name))
 
     def __call__(self, data: Mapping[Hashable, Any]) -> Any:
+        if not isinstance(data, Mapping) or not {self.orig_key, "pred"} <= set(data):
+            raise InputError(
+                f"SaveUncertaintyd takes one case as a dictionary. Pass {{{self.orig_key!r}: the preprocessed image, "
+                "'pred': the inferer's output}, both decollated. orig_key names another key for the image."
+            )
         image = data[self.orig_key]
         way_back = find_way_back(data, self.preprocessing, self.postprocessing)
         name = self._claim_name(data)

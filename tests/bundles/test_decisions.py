@@ -73,6 +73,7 @@ def test_metric_handlers_agree_with_the_summary(organ_data, organ_weights, tmp_p
         )
 
 
+@pytest.mark.slow
 def test_the_lesion_bundle_lists_lesions(lesion_data, lesion_weights, tmp_path):
     run_bundle(
         "stroke_lesion_uq",
@@ -104,6 +105,7 @@ def test_the_shipped_hippocampus_is_calibrated_and_heeds_noise_but_not_padding(r
     assert (row["calibrated"], row["interval_level"]) == (True, 0.9)
 
 
+@pytest.mark.slow
 def test_two_phases_give_an_ejection_fraction_and_a_page_of_ellipses(real_data, tmp_path):
     for path in (real_data / "ACDC" / "training" / "patient001").glob("*frame*"):
         (tmp_path / path.name).symlink_to(path)

@@ -215,6 +215,16 @@ def test_the_shipped_hippocampus_knows_a_scan_that_is_upside_down_or_a_mask(real
     assert [(row["calibrated"], row["decision"]) for row in rows] == [(True, "accept"), *[(False, "review")] * 2]
 
 
+def test_finer_voxels_than_the_networks_are_no_stranger_but_a_wrong_size_is(real_data, tmp_path):
+    image = load(real_data / "Task04_Hippocampus" / "imagesTr" / "hippocampus_299.nii.gz").astype(np.float32)
+    fine = image.repeat(2, 0).repeat(2, 1).repeat(2, 2)
+    for case, values in {"fine": fine, "shrunk": image}.items():
+        save(tmp_path / "in" / f"{case}.nii", values, np.diag([0.5, 0.5, 0.5, 1]))
+    rows = monai_uq.predict("hippocampus_uq", tmp_path / "in", tmp_path / "out").rows
+    assert {row["case"]: row["calibrated"] for row in rows} == {"fine": True, "shrunk": False}
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", ["lost thickness", "unreadable"])
 def test_a_failed_stack_takes_its_patients_ejection_fraction_with_it(fault, real_data, tmp_path):
     paths = sorted((real_data / "ACDC" / "training" / "patient005").glob("*frame??.nii.gz"))

@@ -274,6 +274,7 @@ def test_nothing_is_kept_if_a_handler_of_the_users_would_miss_it(predict):
     assert [predict(run=[*steps, "$@evaluator.run()"]) for _ in range(2)] == [0, 0]
 
 
+@pytest.mark.slow
 def test_calibration_is_refused_while_a_case_fails_and_then_resumes(organ_weights, out, tmp_path):
     data = monai_uq.write_organ_phantoms(tmp_path / "data", num_cases=3, seed=1)
     label = data / "labelsTr" / "phantom_001.nii.gz"

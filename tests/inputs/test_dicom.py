@@ -73,6 +73,16 @@ def test_compressed_pixels(tmp_path, compression, write):
     assert_holds({"image": tmp_path}, array)
 
 
+def test_an_empty_last_slice_is_not_overlooked_but_a_marker_file_is(tmp_path):
+    array = noise(8, 7, 5).round()
+    for number, path in enumerate(in_order(write_dicom(tmp_path / "scan", array, AFFINE)), 8):
+        last = path.rename(path.with_name(f"IM{number}"))
+    (tmp_path / "scan" / "LOCKFILE").touch()
+    assert_holds({"image": tmp_path / "scan"}, array)
+    last.write_bytes(b"")
+    assert "IM12" in refusal(assert_holds, {"image": tmp_path / "scan"}, array)
+
+
 def test_a_tilted_gantry_gives_a_sheared_grid_that_the_maps_keep(tmp_path):
     affine = AFFINE.copy()
     affine[:3, 2] += 0.5 * affine[:3, 1]

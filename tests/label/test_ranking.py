@@ -19,7 +19,7 @@ def test_the_scored_come_first_and_none_twice_while_others_wait(served, cases, s
     for name, confidence, epistemic in [("a", 0.9, 0.3), ("b", 0.0, 0.2), ("c", 0.5, 0.1)]:
         book.write(name, image, "1", scores={"confidence": confidence, "epistemic": epistemic})
     book.write("x", image, "1", error="unreadable")
-    assert "".join(order_of(ScoreBook(served), "xuabc", strategy, 10)) == f"{scored}ux" * 2
+    assert "".join(order_of(ScoreBook(served), "xuabc", strategy, 10)) == f"{scored}ux{scored}u{scored[0]}"
     assert book.choose({}, strategy) is None
 
 

@@ -2,11 +2,12 @@
 
 import monai
 import nibabel as nib
+import nrrd
 import numpy as np
 import pytest
 from helpers import refusal, save
 from monai import transforms as mt
-from monai.data import DataLoader, NibabelReader, PersistentDataset, decollate_batch
+from monai.data import DataLoader, ITKReader, NibabelReader, NrrdReader, PersistentDataset, decollate_batch
 from pipelines import AFFINE, Threshold, block, loading, predicted
 
 import monai_uq
@@ -32,6 +33,42 @@ def test_the_label_lies_on_the_files_own_grid(name, tmp_path):
     seg = nib.load(tmp_path / "out" / "scan" / "scan_seg.nii.gz")
     np.testing.assert_array_equal(seg.get_fdata(), block() > 0.5)
     np.testing.assert_allclose(seg.affine, np.eye(4) if name == "array" else AFFINE, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("kind", "option"),
+    [
+        (ITKReader, {"reverse_indexing": True}),
+        (ITKReader, {"affine_lps_to_ras": False}),
+        (NrrdReader, {"index_order": "C"}),
+    ],
+)
+def test_a_reader_whose_affine_misleads_is_refused_on_a_cube_too(kind, option, tmp_path):
+    scan = tmp_path / "scan.nrrd"
+    nrrd.write(
+        str(scan), block((32, 32, 32)), {"space": "LPS", "space directions": np.eye(3), "space origin": [1, 2, 3]}
+    )
+    preprocessing = mt.Compose([loading(reader=kind(**option))])
+    saver = monai_uq.SaveUncertaintyd(preprocessing, tmp_path / "out")
+    # With reversed indexing, MONAI's reader can return memory that ITK has freed, so another one gives the voxels.
+    assert f"with {next(iter(option))}=" in refusal(saver, predicted(scan, mt.Compose([loading()])))
+
+
+@pytest.mark.parametrize("before", [[mt.Activationsd("pred", sigmoid=True)], []])
+def test_a_softmax_is_refused_where_the_postprocessing_takes_each_channel_by_itself(before, tmp_path):
+    scan, preprocessing = save(tmp_path / "scan.nii.gz", block(), AFFINE), mt.Compose([loading()])
+    postprocessing = mt.Compose([*before, mt.AsDiscreted("pred", threshold=0.6)])
+    saver = monai_uq.SaveUncertaintyd(preprocessing, tmp_path / "out", postprocessing)
+    assert 'activation="sigmoid"' in refusal(saver, predicted(scan, preprocessing))
+    assert saver(predicted(scan, preprocessing, activation="sigmoid"))["pred"][1].sum() == 480
+
+
+def test_a_plain_tensor_is_told_its_cause(tmp_path):
+    scan = save(tmp_path / "scan.nii.gz", block(), AFFINE)
+    preprocessing = mt.Compose([loading(), mt.EnsureTyped("image", track_meta=False)])
+    saver, item = monai_uq.SaveUncertaintyd(preprocessing, tmp_path / "out"), predicted(scan, preprocessing)
+    assert "track_meta=False in step 2" in refusal(saver, item)
+    assert "as a dictionary" in refusal(saver, item["pred"])
 
 
 def test_an_own_flip_of_a_sequence_before_the_join_is_refused(tmp_path):
