@@ -33,7 +33,7 @@ def _add_study(command: Any) -> None:
     add_option(command, "report_names", **SWITCH, help="show the patients' names in study.html")
     groups = command.add_argument_group("groups")
     add_option(groups, "by", nargs="+", metavar="COLUMN", help="makes the groups; default: group, arm or cohort")
-    add_option(groups, "width", metavar="W", help="of a mean's interval, such as 0.5 or 10%%; sets how many to label")
+    add_option(groups, "width", metavar="W", help="of a mean's whole interval, as 0.5 or 10%%; sets how many to label")
     add_option(groups, "seed", type=int, help="of the cases that are drawn to label; default: 0")
     change = command.add_argument_group("change")
     add_option(change, "rescans", type=Path, metavar="RUN", help="of patients scanned again, or of monai-uq rescan")

@@ -11,7 +11,7 @@ from monai.data import MetaTensor
 
 from monai_uq.base.errors import InputError
 from monai_uq.io.dicom_files import is_dicom_file, series_at
-from monai_uq.io.images import has_dicom_name, open_image, read_image
+from monai_uq.io.images import has_dicom_name, has_image_ending, open_image, read_image
 from monai_uq.io.limits import check_voxel_count
 
 
@@ -22,7 +22,14 @@ def files_for_loader(paths: Sequence[str], phase: int | None) -> Iterator[list[s
     MONAI's readers stack slices by their numbers, drop a gantry's tilt, and cannot pick a series or a phase.
     """
     with tempfile.TemporaryDirectory(prefix="monai_uq_") as folder:
-        yield [_loadable(path, phase, Path(folder) / f"{index}.nii") for index, path in enumerate(paths)]
+        files = [_loadable(path, phase, Path(folder) / f"{index}.nii") for index, path in enumerate(paths)]
+        try:
+            yield files
+        except RuntimeError:
+            # MONAI says only which transform has failed. If the file is damaged, our reader says how.
+            for path in filter(has_image_ending, paths):
+                read_image(path, phase)
+            raise
 
 
 def name_sources(item: Any, given: Sequence[str], paths: Sequence[str]) -> None:

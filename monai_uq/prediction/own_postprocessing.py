@@ -17,6 +17,7 @@ from monai.transforms import (
     AsDiscreted,
     Compose,
     Invertd,
+    InvertibleTransform,
     Lambda,
     Lambdad,
     MapTransform,
@@ -190,11 +191,20 @@ def _with_steps(transform: Any, steps: Sequence[Callable]) -> Compose:
     return changed
 
 
+class _Unchanged(InvertibleTransform):
+    def __call__(self, data: Any) -> Any:
+        return data
+
+    inverse = __call__
+
+
 def _mended(step: Invertd) -> Callable:
     """An ``Invertd`` that sees neither the normalisation among the transforms nor its record on the image."""
     invert, forward = copy.copy(step), steps_of(step.transform)
     skipped = [operation for operation in forward if isinstance(operation, NormalizeIntensityd)]
-    invert.transform = _with_steps(step.transform, [operation for operation in forward if operation not in skipped])
+    # With nothing left to invert, MONAI would warn at every case.
+    kept = [operation for operation in forward if operation not in skipped]
+    invert.transform = _with_steps(step.transform, [*kept, _Unchanged()])
 
     def invert_geometry(data: Mapping[Hashable, Any]) -> dict[Hashable, Any]:
         images = {key: data[key] for key in invert.orig_keys if isinstance(data.get(key), MetaTensor)}

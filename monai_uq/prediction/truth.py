@@ -39,6 +39,8 @@ def read_truth(case: Case, prediction: VoxelPrediction, values_are_arbitrary: bo
     if segment_names(path):
         are_own = _names_are_own(path, prediction, true_names)
         names = prediction.names if are_own else true_names or prediction.names
+        if len(values) > 1:
+            _require_names(path, names)
         by_value = _read_segments(path, names, prediction, strict=not values_are_arbitrary)
         if are_own:
             return by_value
@@ -122,6 +124,16 @@ def _names_are_own(path: Path, prediction: VoxelPrediction, true_names: Mapping[
         set(map(plain_name, names.values())) - {""} for names in (segment_names(path), prediction.names, true_names)
     )
     return bool(held & own) and held & true <= own
+
+
+def _require_names(path: Path, names: Mapping[int, str]) -> None:
+    """Segments are numbered as they were drawn, so where they have names, only those say which is which."""
+    drawn = [name for name in segment_names(path).values() if plain_name(name)]
+    if drawn and not any(plain_name(name) for value, name in names.items() if value):
+        raise InputError(
+            f"{path}: names its segments ({', '.join(drawn[:10])}), but the model's structures have no names to match "
+            "them with. Give those with --labels, in the order of their values."
+        )
 
 
 def _read_segments(path: Path, names: Mapping[int, str], prediction: VoxelPrediction, strict: bool) -> TrueVoxels:

@@ -5,10 +5,13 @@ from typing import Any
 
 import numpy as np
 
+from monai_uq.base.colours import colour_of
 from monai_uq.metrics.probabilities import expected_calibration_error
 from monai_uq.metrics.ranking import compute_risk_coverage, summarize_ranking
 from monai_uq.report.encoding import data_uri
 from monai_uq.report.figures import new_figure
+
+_MAX_IN_LEGEND = 8
 
 
 def plot_evidence(entries: Sequence[Mapping[str, Any]]) -> dict[str, str]:
@@ -20,7 +23,8 @@ def plot_evidence(entries: Sequence[Mapping[str, Any]]) -> dict[str, str]:
         plots["Risk and coverage"] = _plot_risk(confidence, 1 - dice)
     bins = [entry["reliability"] for entry in entries if "reliability" in entry]
     if bins:
-        plots["Reliability"] = _plot_reliability(np.sum(bins, axis=0), of_regions=not entries[0]["scale"])
+        names = {row["label"]: row["structure"] for row in entries[0]["structures"]}
+        plots["Reliability"] = _plot_reliability(np.sum(bins, axis=0), names, of_regions=not entries[0]["scale"])
     return {title: data_uri(figure, "png", dpi=150) for title, figure in plots.items()}
 
 
@@ -37,16 +41,21 @@ def _plot_risk(confidence: np.ndarray, risk: np.ndarray) -> Any:
     return ax.figure
 
 
-def _plot_reliability(bins: np.ndarray, of_regions: bool) -> Any:
+def _plot_reliability(bins: np.ndarray, names: Mapping[int, str], of_regions: bool) -> Any:
     """``bins`` is (S, 3, number of bins), with one curve a structure."""
     ax = new_figure(4.4, 3.3).subplots()
     ax.plot([0, 1], [0, 1], "--", color="grey")
     for stated, observed, count in bins:
         ax.plot(stated[count > 0] / count[count > 0], observed[count > 0] / count[count > 0], "o-", markersize=4)
+    if not of_regions and 1 < len(bins) == len(names) <= _MAX_IN_LEGEND:
+        for curve, value in zip(ax.lines[1:], names, strict=True):
+            curve.set(color=colour_of(value), markeredgecolor="black", markeredgewidth=0.5)
+        # A name stays text, where Matplotlib would read mathematics between two dollar signs.
+        ax.legend(ax.lines[1:], [name.replace("$", r"\$") for name in names.values()], fontsize=8)
     if of_regions:
         ax.set(xlabel="Level of the regions", ylabel="Share of true vertices inside")
         ax.set_title("Reliability", fontsize=10)
     else:
         ax.set(xlabel="Probability of a structure (one curve each)", ylabel="Share of voxels in it")
-        ax.set_title(f"Reliability near the foreground: ECE {expected_calibration_error(bins):.3f}", fontsize=10)
+        ax.set_title(f"Reliability near the foreground: pooled ECE {expected_calibration_error(bins):.3f}", fontsize=10)
     return ax.figure

@@ -23,7 +23,8 @@ from monai_uq.studies.paper_tables import as_latex, as_markdown
 
 logger = logging.getLogger(__name__)
 
-_FIGURES = ("reliability.png", "risk_coverage.png")
+# What each needs of the models.
+_FIGURES = {"reliability.png": "with probabilities", "risk_coverage.png": "that all have a confidence"}
 _NUM_TOLD = 5
 
 
@@ -95,6 +96,7 @@ def _write_figures(compared: ComparableRuns, folder: Path) -> None:
             else:
                 # That of an earlier comparison must not pass for this one's.
                 (folder / name).unlink(missing_ok=True)
+                compared.notes.append(f"There is no {name}. It needs evaluations of models {_FIGURES[name]}.")
 
 
 def _reliability(compared: ComparableRuns) -> Any:

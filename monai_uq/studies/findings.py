@@ -55,7 +55,8 @@ class Findings:
     def tables(self) -> dict[str, pd.DataFrame]:
         """By the names of their files."""
         run, of_changes = self.run, self._means_of_changes()
-        means = group_means(run.sizes[self.labels], run.true_sizes, run.patients, self.groups, run.names, self._random)
+        sizes, is_void = run.sizes[self.labels], run.is_void.to_numpy()
+        means = group_means(sizes, run.true_sizes, run.patients, self.groups, run.names, self._random, is_void)
         advice = [more_labels(mean, self.width) for mean in means]
         needed, remarks = [count for count, _ in advice], [remark for _, remark in advice]
         groups = mean_table(means, run.unit)
@@ -163,4 +164,5 @@ class Findings:
         pairs = Pairs.of(self.run, [(course[0], course[-1]) for course in self.visits.courses], self.labels)
         predicted = pd.DataFrame(pairs.after - pairs.before, columns=self.labels)
         true, groups = pd.DataFrame(pairs.true_change, columns=self.labels), self.lasting_groups[pairs.first]
-        return group_means(predicted, true, pd.Series(pairs.patients), groups, self.run.names, self._random)
+        is_void = self.run.is_void[pairs.first].to_numpy() | self.run.is_void[pairs.second].to_numpy()
+        return group_means(predicted, true, pd.Series(pairs.patients), groups, self.run.names, self._random, is_void)

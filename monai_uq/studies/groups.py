@@ -18,6 +18,7 @@ CORRECTED, UNCORRECTED = "corrected", "uncorrected"
 NOT_RANDOM = "The labelled cases are no random sample: their confidence differs from the others'."
 ALL = "all"
 _SKEWED = "The sizes are very skewed for so few labels, so the interval may hold less often than 95%."
+_VOID = "It counts unlabelled scans that are unfamiliar or empty. Review those, and take any spoiled ones off the list."
 _MAX_GROUPS = 30
 _NOT_RANDOM_BELOW = 0.001
 _ESTIMATE = ("structure", "n", "n_labelled", "mean", "low", "high", "unit", "method")
@@ -75,8 +76,13 @@ def group_means(
     groups: pd.Series,
     names: Mapping[str, str],
     are_random: bool = True,
+    is_void: np.ndarray | None = None,
 ) -> list[GroupMean]:
-    """Of sizes or of changes, with a column for each label. All four have the same rows, in the same order."""
+    """Of sizes or of changes, with a column for each label. All four have the same rows, in the same order.
+
+    Args:
+        is_void: of each row. Such rows still count, since a lesion that has vanished is void too.
+    """
     numbers, known = pd.factorize(patients)
     rows_of = {group: np.flatnonzero(groups == group) for group in sorted(set(groups) - {""})}
     means = []
@@ -92,6 +98,8 @@ def group_means(
             masks = [np.bincount(chosen, minlength=len(known)) > 0 for chosen in (own, own[has_label])]
             if corrected and _is_too_skewed(x, masks[1].sum()):
                 reason = _SKEWED
+            if is_void is not None and (is_void[rows] & ~has_label).any():
+                reason = f"{_VOID} {reason}".strip()
             means.append(GroupMean(group, names[label], masks[0], masks[1], uncorrected, corrected, reason))
     return means
 

@@ -173,7 +173,9 @@ class CalibrationTable(Table):
             )
         if count < MIN_PATIENTS:
             logger.warning("Unfamiliar scans cannot be told: that needs %d patients.", MIN_PATIENTS)
-        if count < PATIENTS_NEEDED:
+        if count >= guarantee.patients_needed and verdicts.acceptance is None:
+            logger.warning("No case will be accepted: single masks show no doubt from which to expect a Dice.")
+        elif count < PATIENTS_NEEDED:
             logger.warning("No case will be accepted: a decision needs %d patients.", PATIENTS_NEEDED)
 
     def _fit(self, notes: list[Row], patients: list[int]) -> Fit:

@@ -128,3 +128,17 @@ def test_a_pictures_segments_overlay_it(tmp_path, loader):
         picture({"image": tmp_path / "images" / "a.png", "label": label})["label"][0], expected
     )
     assert monai_uq.evaluate(model, tmp_path, tmp_path / "scored").summary["mean_dice"] == 1
+
+
+def test_named_segments_are_not_matched_by_value_to_a_model_without_names(tmp_path):
+    label = np.zeros(SHAPE, np.uint8)
+    label[1:4], label[6:8] = 1, 2
+    save(tmp_path / "images" / "a.nii.gz", noise(*SHAPE), AFFINE)
+    for folder, values in {"saved": label, "drawn": (3 - label) % 3}.items():
+        save(tmp_path / folder / "a.nii.gz", values, AFFINE)
+    names = ["tumour", "liver"]
+    monai_uq.predict(tmp_path / "drawn", tmp_path / "images", tmp_path / "out", labels=names, formats="slicer")
+    (tmp_path / "list.csv").write_text("image,label\nimages/a.nii.gz,out/a/a.seg.nrrd\n")
+    arguments = tmp_path / "saved", tmp_path / "list.csv", tmp_path / "scored"
+    assert "with --labels" in refusal(monai_uq.evaluate, *arguments)
+    assert monai_uq.evaluate(*arguments, labels=names[::-1]).summary["mean_dice"] == 1

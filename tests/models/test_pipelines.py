@@ -274,3 +274,11 @@ def test_a_pipelines_own_loader_gets_a_series_in_the_order_of_its_positions(tmp_
 def test_transforms_of_arrays_show_the_activation(activation):
     model = monai_uq.open_model(dropout_net(), postprocessing=Compose([Activations(**{activation: True})]))
     assert model.inferer.activation == activation
+
+
+def test_a_damaged_scan_is_named_although_the_pipelines_own_loader_reads_it(tmp_path):
+    (tmp_path / "broken.nii.gz").write_bytes(b"no image")
+    model = monai_uq.open_model(dropout_net(), LoadImaged("image", ensure_channel_first=True))
+    assert "broken.nii.gz: cannot be read" in refusal(
+        monai_uq.predict, model, tmp_path / "broken.nii.gz", tmp_path / "out"
+    )

@@ -193,3 +193,12 @@ def test_skewed_sizes_with_few_labels_are_doubted(write_run, tmp_path):
     sizes = np.random.default_rng(0).lognormal(0, 1.2, 200)
     rows = [{"size": size, "true": 1.1 * size if number < 10 else np.nan} for number, size in enumerate(sizes)]
     assert "very skewed" in monai_uq.study(write_run(rows), tmp_path / "study").groups["reason"][0]
+
+
+@pytest.mark.usefixtures("without_page")
+def test_a_group_says_when_it_counts_a_void_scan(write_run, tmp_path):
+    rows = pairs(6, group="a") + [row | {"patient": "q" + row["patient"]} for row in pairs(6, group="b")]
+    rows[1]["familiarity"] = 0.02
+    found = monai_uq.study(write_run(rows), tmp_path / "study")
+    for table in (found.groups, found.group_changes):
+        assert ["unfamiliar or empty" in reason for reason in table["reason"]] == [True, False]
