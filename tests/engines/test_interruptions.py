@@ -17,8 +17,8 @@ def read_json(path):
 
 
 def content_of(folder):
-    """Every file but the run's own record, which holds its times."""
-    paths = (path for path in folder.rglob("*") if path.is_file() and path.name != "run.json")
+    """Every file but the records that hold the run's times and its folder."""
+    paths = (path for path in folder.rglob("*") if path.is_file() and path.name not in ("run.json", ".inputs.json"))
     return {path.relative_to(folder): checksum(path) for path in paths}
 
 

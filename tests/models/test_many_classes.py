@@ -119,9 +119,13 @@ def test_it_is_calibrated_and_scored_alike(tmp_path, monkeypatch):
     assert temperatures[1] == pytest.approx(temperatures[0], rel=0.05)
     for name in ("mean_dice", "brier", "nll", "ece", "error_auroc"):
         assert top.summary[name] == pytest.approx(dense.summary[name], rel=0.05)
-    for name in ("aleatoric", "outline_1", "outer_1"):
+    for name in ("aleatoric", "outline_1"):
         expected, actual = (load(run.output_dir / "case_3" / f"case_3_{name}.nii.gz") for run in (dense, top))
         assert actual.sum(dtype=float) == pytest.approx(expected.sum(dtype=float), rel=0.1)
+    # A class that a voxel does not keep gets the others' mean probability, which is above that of most of them.
+    expected, actual = (load(run.output_dir / "case_3" / "case_3_outer_1.nii.gz") > 0 for run in (dense, top))
+    assert actual[expected].mean() > 0.95
+    assert expected.sum() < actual.sum() < 4 / 3 * expected.sum()
 
 
 @pytest.mark.parametrize(("chain", "cause"), [("smoothed", "GaussianSmoothd"), ("logits", "interpolates the logits")])
