@@ -66,14 +66,20 @@ class Slabs:
         self.top = TopClasses.empty(math.prod(shape), num_classes)
         self.votes = torch.empty(math.prod(shape), NUM_KEPT, dtype=torch.float16)
         self._open: dict[int, _Plane] = {}
+        self._storage: list[torch.Tensor] = []
 
     def add(self, box: Box, classes: torch.Tensor, mean: torch.Tensor, votes: torch.Tensor) -> None:
         """One window's likeliest classes, their probabilities and their votes, each (*window, 8)."""
         self.finish(before=box[0].start)
         self.weight = self.weight.to(mean.device)
+        if not self._storage:
+            # The planes take turns in one block. The C library would not give hundreds of small ones back.
+            size = (len(self.weight), *self.padded[1:], classes.shape[-1])
+            self._storage = [classes.new_empty(size), mean.new_empty(size), mean.new_empty(size)]
+            self._storage.append(mean.new_empty(*size[:-1], 1))
         for index, *parts in zip(range(box[0].start, box[0].stop), self.weight, classes, mean, votes, strict=True):
             if index not in self._open:
-                self._open[index] = _Plane(self.padded[1:], self.top.num_classes, classes)
+                self._open[index] = _Plane(self.top.num_classes, [part[index % len(part)] for part in self._storage])
             self._open[index].add(box[1:], *parts)
 
     def finish(self, before: float = math.inf) -> None:
@@ -84,16 +90,23 @@ class Slabs:
                 voxels = slice(row * len(classes), (row + 1) * len(classes))
                 self.top.store(voxels, classes, mean)
                 self.votes[voxels] = votes[:, :NUM_KEPT].to(self.votes)
+        if before == math.inf:
+            self._storage = []
 
 
 class _Plane:
-    """For each voxel, the classes with the largest weighted sums so far, in falling order."""
+    """For each voxel, the classes with the largest weighted sums so far, in falling order.
 
-    def __init__(self, shape: Sequence[int], num_classes: int, like: torch.Tensor) -> None:
+    Args:
+        storage: for its classes, sums and votes (*plane, 8), and its weights (*plane, 1). It is overwritten.
+    """
+
+    def __init__(self, num_classes: int, storage: Sequence[torch.Tensor]) -> None:
         self.num_classes = num_classes
-        self.classes = torch.arange(like.shape[-1], device=like.device).to(like).repeat(*shape, 1)
-        self.sums, self.votes = (torch.zeros(self.classes.shape, device=like.device) for _ in range(2))
-        self.weights = torch.zeros(*shape, 1, device=like.device)
+        self.classes, self.sums, self.votes, self.weights = storage
+        self.classes[:] = torch.arange(self.classes.shape[-1], device=self.classes.device)
+        for sums in (self.sums, self.votes, self.weights):
+            sums.zero_()
 
     def add(
         self, box: Box, weight: torch.Tensor, classes: torch.Tensor, mean: torch.Tensor, votes: torch.Tensor

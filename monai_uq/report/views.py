@@ -32,7 +32,7 @@ def map_views(
     The image may lie on another. Without maps, the slices are those with the most foreground.
     """
     affine, masks = _affine(labels), _volumes(labels)
-    summed = {name: _volumes(map_).sum(axis=0) for name, map_ in variances.items()}
+    summed = {name: _summed(_volumes(map_)) for name, map_ in variances.items()}
     total = sum(summed.values(), start=np.zeros(masks.shape[1:], dtype=np.float32))
     if not total.any():
         total = masks.any(axis=0).astype(np.float32)
@@ -100,6 +100,11 @@ def _calibrated_covariances(surface: PlacedSurface) -> torch.Tensor:
     return steps[..., None] * steps[..., None, :]
 
 
+def _summed(channels: np.ndarray) -> np.ndarray:
+    """One channel is not copied, since a whole-body CT's would take 300 MB."""
+    return channels[0] if len(channels) == 1 else channels.sum(axis=0)
+
+
 def _anatomy(plane: Plane, image: MetaTensor, shape: Sequence[int]) -> np.ndarray:
     """A picture comes from its file, since the preprocessing may have shrunk it and changed its colours."""
     source = source_of(image)
@@ -109,7 +114,7 @@ def _anatomy(plane: Plane, image: MetaTensor, shape: Sequence[int]) -> np.ndarra
         if stored.shape[1:] == tuple(shape):
             colours = [plane.picture(colour, beyond=np.nan) for colour in stored]
             return np.dstack(colours) if len(colours) == 3 else colours[0]
-    return plane.picture(_volumes(image[:1])[0].astype(np.float32), _affine(image), np.nan)
+    return plane.picture(_volumes(image[:1])[0].astype(np.float32, copy=False), _affine(image), np.nan)
 
 
 def _view(plane: Plane, image: MetaTensor, truth: Any, anatomy: np.ndarray, max_pixels: int) -> dict[str, Any]:
