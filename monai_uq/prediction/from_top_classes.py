@@ -28,13 +28,7 @@ class TopClassPrediction(SampledPrediction):
 
     def map(self, name: str) -> MetaTensor | None:
         if name in VARIANCES and name not in self._maps:
-            assert self.sampled.way_back
-            moved = move_maps({"epistemic": self.sampled.frame}, {"epistemic": None}, self.sampled.way_back)[
-                "epistemic"
-            ]
-            total = self.top_classes.total_variance().view_as(moved)
-            epistemic = without_metadata(moved).clamp_(max=total)
-            self._maps |= {"epistemic": moved, "aleatoric": tagged(total.sub_(epistemic), moved, "variance")}
+            self._maps |= self._variances_on_input_grid()
         return super().map(name)
 
     def probability_in(self, value: int, box: Box) -> np.ndarray:
@@ -48,6 +42,21 @@ class TopClassPrediction(SampledPrediction):
             probability = self._probability_in(top, class_index, box)
             boxed[found.value] = BoxedProbability(box, probability * (probability > NEGLIGIBLE))
         return boxed
+
+    def _variances_on_input_grid(self) -> dict[str, MetaTensor]:
+        way_back = self.sampled.way_back
+        assert way_back
+
+        def moved(name: str) -> MetaTensor:
+            return move_maps({name: self.sampled.maps[name]}, {name: None}, way_back)[name]
+
+        if not way_back.interpolates:
+            # This spares a second copy of the classes, which for a whole-body CT takes a gigabyte.
+            return {name: moved(name) for name in VARIANCES}
+        epistemic = moved("epistemic")
+        total = self.top_classes.total_variance().view_as(epistemic)
+        aleatoric = total.sub_(without_metadata(epistemic).clamp_(max=total))
+        return {"epistemic": epistemic, "aleatoric": tagged(aleatoric, epistemic, "variance")}
 
     def _probability_in(self, top: TopClasses, class_index: int, box: Box) -> np.ndarray:
         voxels = voxels_in_box(box, self.frame.shape[1:])

@@ -83,6 +83,13 @@ class WayBack:
         has_moved = self.moving_steps or self.coverage.shape[1:] != self.image.shape[1:] or self.coverage.min() < 1
         return not has_moved and np.allclose(affine_of(self.coverage), affine_of(self.image), atol=1e-6, rtol=0)
 
+    @cached_property
+    def interpolates(self) -> bool:
+        """False if the network's voxels are the input's, though they may be flipped, transposed or cropped."""
+        to_input = np.linalg.solve(affine_of(self.coverage), affine_of(self.image))
+        is_whole = np.allclose(to_input, to_input.round(), atol=1e-4, rtol=0)
+        return bool(self.moving_steps) or not (is_whole and np.abs(to_input[:3, :3].round()).sum() == 3)
+
     def positions(self) -> Iterator[torch.Tensor]:
         """For each axis of the network's grid, where each voxel (*input's spatial) lies along it.
 

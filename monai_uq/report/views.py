@@ -32,8 +32,10 @@ def map_views(
     The image may lie on another. Without maps, the slices are those with the most foreground.
     """
     affine, masks = _affine(labels), _volumes(labels)
-    summed = {name: _summed(_volumes(map_)) for name, map_ in variances.items()}
-    total = sum(summed.values(), start=np.zeros(masks.shape[1:], dtype=np.float32))
+    summed = {name: _summed(_volumes(values)) for name, values in variances.items()}
+    total: np.ndarray = np.zeros(masks.shape[1:], dtype=np.float32)
+    for map_ in summed.values():
+        total += map_
     if not total.any():
         total = masks.any(axis=0).astype(np.float32)
     doubtful, axis = total > NOTABLE * total.max(), slice_axis(affine, total.shape)
@@ -42,7 +44,7 @@ def map_views(
     if is_picture(source_of(image)):
         upright = upright_affine(Path(source_of(image)), bool(image.meta.get(ROWS_FIRST_KEY)))
     views = []
-    for index in _most_doubtful((total * doubtful).sum(axis=tuple({0, 1, 2} - {axis}))):
+    for index in _most_doubtful(total.sum(axis=tuple({0, 1, 2} - {axis}), where=doubtful)):
         whole = Plane.whole(total.shape, affine, axis, index, upright)
         plane = whole.around(np.argwhere(np.take(interest, [index], axis)))
         maps = {name: encode_variance(plane.picture(map_), kind, max_pixels) for name, map_ in summed.items()}

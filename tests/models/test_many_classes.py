@@ -49,7 +49,11 @@ def write_case(folder, seed):
 def pipeline(chain, mode="gaussian"):
     steps = [t.LoadImaged("image", ensure_channel_first=True)]
     if chain != "same grid":
-        steps += [t.CropForegroundd("image", "image"), t.Orientationd("image", "RAS", labels=None)]
+        steps += [
+            t.CropForegroundd("image", "image"),
+            t.Orientationd("image", "PIL" if chain == "turned" else "RAS", labels=None),
+        ]
+    if chain not in ("same grid", "turned"):
         steps += [t.Spacingd("image", (1.2, 1.5, 2))]
     before, softmax, argmax = t.Compose(steps), t.Activationsd("pred", softmax=True), t.AsDiscreted("pred", argmax=True)
     nearest, linear = (t.Invertd("pred", before, "image", nearest_interp=it) for it in (True, False))
@@ -73,6 +77,7 @@ def both_ways(monkeypatch, run):
     ("chain", "options"),
     [
         pytest.param("same grid", {}, marks=pytest.mark.slow),
+        pytest.param("turned", {}, marks=pytest.mark.slow),
         ("argmax first", {}),
         pytest.param("nearest", {}, marks=pytest.mark.slow),
         pytest.param("linear", {"tolerance": 0.08}, marks=pytest.mark.slow),
@@ -89,7 +94,9 @@ def test_the_labels_maps_and_intervals_are_those_of_all_classes(chain, options, 
     probabilities = model.predict(model.load({"image": str(image)})).map("prob").as_tensor()
     left_out = 1 - probabilities.topk(4, dim=0).values.sum(dim=0).numpy()
     dense, top = both_ways(monkeypatch, lambda name: monai_uq.predict(model, image, tmp_path / name))
-    assert model.predict(model.load({"image": str(image)})).top_classes is not None
+    prediction = model.predict(model.load({"image": str(image)}))
+    assert prediction.top_classes is not None
+    assert prediction.sampled.way_back.interpolates == (chain not in ("same grid", "turned"))
     for name, tolerance in (("seg", 0), ("epistemic", 0.002), ("aleatoric", 0.002 + left_out)):
         expected, actual = (load(run.output_dir / "case_0" / f"case_0_{name}.nii.gz") for run in (dense, top))
         assert expected.max() > 0.01
