@@ -33,11 +33,11 @@ def map_views(
     """
     affine, masks = _affine(labels), _volumes(labels)
     summed = {name: _summed(_volumes(values)) for name, values in variances.items()}
-    total: np.ndarray = np.zeros(masks.shape[1:], dtype=np.float32)
+    total = np.zeros(masks.shape[1:], dtype=np.float32)
     for map_ in summed.values():
         total += map_
     if not total.any():
-        total = masks.any(axis=0).astype(np.float32)
+        total[...] = masks.any(axis=0)
     doubtful, axis = total > NOTABLE * total.max(), slice_axis(affine, total.shape)
     interest = doubtful | _foreground(masks, truth)
     upright, max_pixels = None, _MAX_PIXELS_IN_2D if min(total.shape) == 1 else _MAX_PIXELS
