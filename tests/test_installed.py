@@ -70,9 +70,13 @@ def test_the_reference_has_every_column_of_the_tutorials_tables(tutorial):
 
 def test_the_demo_runs_from_a_wheel(from_wheel):
     folder, command = from_wheel
-    assert str(folder / "site" / "monai_uq" / "bundles") in command("demo", "--max_epochs", 1)
+    assert str(folder / "site" / "monai_uq" / "bundles") in command("demo")
     assert (folder / "demo" / "demo.png").stat().st_size > 20_000
-    assert len(read_table(folder / "demo" / "maps" / "scores.csv")) == 4
+    scores = read_table(folder / "demo" / "maps" / "scores.csv")
+    assert len(scores) == 4
+    for row in scores:
+        assert float(row["mean_dice"]) > 0.7
+        assert float(row["error_auroc"]) > 0.7
 
 
 def test_bundles_come_with_their_weights_from_a_git_url(tmp_path):
