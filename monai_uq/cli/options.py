@@ -53,6 +53,11 @@ def add_network_options(command: Any) -> None:
     add_option(command, "output_key", type=lambda key: int(key) if key.isdigit() else key, metavar="KEY", help=key_help)
 
 
+def add_nnunet_options(command: Any) -> None:
+    add_option(command, "folds", nargs="+", metavar="FOLD", help="of an nnU-Net; default: all that have finished")
+    add_option(command, "mirror", **SWITCH, help="false turns off an nnU-Net's mirroring")
+
+
 @contextmanager
 def logging_to_the_terminal() -> Iterator[None]:
     logger, handler = logging.getLogger("monai_uq"), logging.StreamHandler(sys.stderr)

@@ -53,7 +53,9 @@ class ServedFolder(ServedModel):
         return _open_once(self.path, json.dumps(self.options), digest(self._state()))
 
     def to_predict(self, image: str) -> Assignment:
-        opened = self.open()
+        return self._assign(self.open(), image)
+
+    def _assign(self, opened: OpenedModel, image: str) -> Assignment:
         if isinstance(opened, Model):
             # nnU-Net knows its training cases by their names without the channel's number.
             assignment = Assignment(opened, [{"case": image_stem(image).removesuffix("_0000"), "image": image}])
@@ -69,14 +71,14 @@ class ServedFolder(ServedModel):
 
     def to_calibrate(self, cases: Sequence[Case], scratch: Path) -> Assignment:
         # The workflow takes labelled cases as a list, and then tells an nnU-Net's training cases from new ones.
-        listed = scratch / "labelled.csv"
+        listed, opened = scratch / "labelled.csv", self.open()
         with listed.open("w", encoding="utf-8", newline="") as file:
             writer = csv.writer(file)
             writer.writerow(["case", "patient", "image", "label"])
             for case in cases:
-                name = self.to_predict(case["image"]).cases[0]["case"]
+                name = self._assign(opened, case["image"]).cases[0]["case"]
                 writer.writerow([name, patient_of(case), case["image"], case["label"]])
-        return self.open().cases_to_calibrate(listed, None)
+        return opened.cases_to_calibrate(listed, None)
 
     def _state(self) -> Any:
         # By size and time, since reading every fold or prediction at each request would take seconds.

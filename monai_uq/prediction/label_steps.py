@@ -10,7 +10,6 @@ from monai.transforms import (
     Activations,
     Activationsd,
     AsDiscrete,
-    AsDiscreted,
     Compose,
     EnsureType,
     EnsureTyped,
@@ -22,7 +21,7 @@ from monai.transforms import (
 )
 
 from monai_uq.prediction.final_label import FinalLabel
-from monai_uq.prediction.own_postprocessing import OwnPostprocessing, setting_for_pred
+from monai_uq.prediction.own_postprocessing import OwnPostprocessing, setting_for_pred, takes_argmax
 from monai_uq.prediction.top_class_maps import TopClassMaps
 
 _KEEP_VALUES = (EnsureType, EnsureTyped, ToDevice, ToDeviced, SaveImaged)
@@ -90,10 +89,8 @@ def _is_softmax(step: Any) -> bool:
 
 
 def _is_argmax(step: Any) -> bool:
-    if not isinstance(step, AsDiscrete | AsDiscreted):
-        return False
     return (
-        setting_for_pred(step, "argmax")
+        takes_argmax(step)
         and setting_for_pred(step, "to_onehot") is None
         and setting_for_pred(step, "threshold") is None
     )

@@ -73,7 +73,7 @@ class OwnPostprocessing:
     def judges_channels_apart(self) -> bool:
         """Whether it keeps or drops each channel by itself, as after a sigmoid."""
         shown = shown_activation(self.steps)
-        return bool(shown and shown[0] == "sigmoid") and not any(map(_takes_argmax, _steps_of_pred(self.steps)))
+        return bool(shown and shown[0] == "sigmoid") and not any(map(takes_argmax, _steps_of_pred(self.steps)))
 
     def __call__(self, item: dict[Hashable, Any]) -> tuple[Any, Any]:
         """What it returns, and the label that it has saved last or else left under "pred". None if it makes none."""
@@ -105,7 +105,7 @@ def shown_activation(steps: Sequence[Any]) -> tuple[Activation, str] | None:
     for step in of_pred:
         if isinstance(step, Activations | Activationsd | Lambda | Lambdad):
             break
-        if _takes_argmax(step):
+        if takes_argmax(step):
             return "softmax", "the postprocessing takes an argmax"
         if isinstance(step, AsDiscrete | AsDiscreted) and setting_for_pred(step, "threshold") is not None:
             return "sigmoid", "the postprocessing applies a threshold"
@@ -116,7 +116,7 @@ def _steps_of_pred(steps: Sequence[Any]) -> list[Any]:
     return [step for step in steps if "pred" in getattr(step, "keys", ["pred"])]
 
 
-def _takes_argmax(step: Any) -> bool:
+def takes_argmax(step: Any) -> bool:
     return isinstance(step, AsDiscrete | AsDiscreted) and setting_for_pred(step, "argmax")
 
 

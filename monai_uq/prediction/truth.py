@@ -36,17 +36,18 @@ def read_truth(case: Case, prediction: VoxelPrediction, values_are_arbitrary: bo
     path, values = Path(case["label"]), [found.value for found in prediction.structures]
     true_names = case.get("label_names") or {}
     parts = _true_values(prediction, true_names, values_are_arbitrary)
-    if segment_names(path):
+    segments = segment_names(path)
+    if segments:
+        drawn = [name for name in segments.values() if plain_name(name)]
         are_own = _names_are_own(path, prediction, true_names)
         names = prediction.names if are_own else true_names or prediction.names
         if len(values) > 1:
-            _require_names(path, names)
+            _require_names(path, drawn, names)
         by_value = _read_segments(path, names, prediction, strict=not values_are_arbitrary)
         if are_own:
             return by_value
         # What a file does not list has not been outlined, and so is not known to be absent.
-        is_named = any(map(plain_name, segment_names(path).values()))
-        parts = {value: own for value, own in parts.items() if not is_named or by_value.keys() & own}
+        parts = {value: own for value, own in parts.items() if not drawn or by_value.keys() & own}
         by_value = {value: voxels for value, voxels in by_value.items() if len(voxels)}
     elif path.is_dir():
         files = {plain_name(image_stem(file)): file for file in mask_files(path)}
@@ -126,9 +127,8 @@ def _names_are_own(path: Path, prediction: VoxelPrediction, true_names: Mapping[
     return bool(held & own) and held & true <= own
 
 
-def _require_names(path: Path, names: Mapping[int, str]) -> None:
+def _require_names(path: Path, drawn: list[str], names: Mapping[int, str]) -> None:
     """Segments are numbered as they were drawn, so where they have names, only those say which is which."""
-    drawn = [name for name in segment_names(path).values() if plain_name(name)]
     if drawn and not any(plain_name(name) for value, name in names.items() if value):
         raise InputError(
             f"{path}: names its segments ({', '.join(drawn[:10])}), but the model's structures have no names to match "

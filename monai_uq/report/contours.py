@@ -8,6 +8,7 @@ from monai.config import PathLike
 from monai.data import MetaTensor
 from nibabel.affines import voxel_sizes
 
+from monai_uq.io.input_grid import affine_of
 from monai_uq.report.figures import new_figure, save_figure
 from monai_uq.shapes.gaussian import VertexGaussian
 from monai_uq.shapes.placed import PlacedSurface
@@ -31,7 +32,7 @@ def plot_contours(surface: PlacedSurface, image: MetaTensor, path: PathLike, tru
     present, total = np.flatnonzero(surface.present), surface.result.total
     shown = present[np.linspace(0, len(present) - 1, min(len(present), _MAX_SLICES)).round().astype(int)]
     true = None if truth is None else surface.from_world(np.asarray(truth.cpu())[surface.slices])
-    width, height = np.array(image.shape[1:3]) * voxel_sizes(image.affine.cpu().numpy())[:2] / 2
+    width, height = np.array(image.shape[1:3]) * voxel_sizes(affine_of(image))[:2] / 2
     # The picture holds the widest region that is drawn.
     widest = surface.calibration.radius(max(_VERTEX_LEVELS), 2) * total.vertex_covariance()[shown].amax().sqrt()
     reach = max(12, float(widest)) + np.ptp(total.mean.numpy()[shown], axis=1).max() / 2

@@ -50,8 +50,8 @@ def _plot_reliability(bins: np.ndarray, names: Mapping[int, str], of_regions: bo
     if not of_regions and 1 < len(bins) == len(names) <= _MAX_IN_LEGEND:
         for curve, value in zip(ax.lines[1:], names, strict=True):
             curve.set(color=colour_of(value), markeredgecolor="black", markeredgewidth=0.5)
-        # A name stays text, where Matplotlib would read mathematics between two dollar signs.
-        ax.legend(ax.lines[1:], [name.replace("$", r"\$") for name in names.values()], fontsize=8)
+        for text in ax.legend(ax.lines[1:], list(names.values()), fontsize=8).get_texts():
+            text.set_parse_math(False)
     if of_regions:
         ax.set(xlabel="Level of the regions", ylabel="Share of true vertices inside")
         ax.set_title("Reliability", fontsize=10)

@@ -16,7 +16,7 @@ from nibabel.affines import apply_affine, voxel_sizes
 from scipy.ndimage import binary_erosion, binary_fill_holes
 
 from monai_uq.base.errors import InputError
-from monai_uq.io.input_grid import input_grid
+from monai_uq.io.input_grid import affine_of, input_grid
 from monai_uq.io.markups import read_markups
 from monai_uq.shapes.contours import contour_from_mask, largest_part, soft_fill
 
@@ -71,7 +71,7 @@ class TraceContoursd(Transform):
             contours = {z: list(map(_counter_clockwise, rings)) for z, rings in contours.items()}
             case["masks"] = self._fill(contours, image, case["landmarks"])
         elif "masks" in case:
-            contours = self._trace(case["masks"].numpy() > 0.5, voxel_sizes(image.affine.cpu().numpy())[:2])
+            contours = self._trace(case["masks"].numpy() > 0.5, voxel_sizes(affine_of(image))[:2])
         else:
             return case
         vertices = np.full((image.shape[3], self.num_structures * self.num_vertices, 3), math.nan)
