@@ -164,7 +164,7 @@ class FinalLabel:
 
     @cached_property
     def _nearest_voxels(self) -> np.ndarray:
-        return without_metadata(self.sampled.way_back.nearest_voxels).cpu().numpy().ravel()  # type: ignore[union-attr]
+        return without_metadata(self.sampled.way_back.nearest_voxels).numpy().ravel()  # type: ignore[union-attr]
 
     def _candidates(self) -> Iterator[tuple[int, np.ndarray, Structure, int | None]]:
         """The fields of each ``FoundStructure``."""

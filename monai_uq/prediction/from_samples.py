@@ -1,6 +1,6 @@
 """The prediction of a model that gives probabilities: its sampled maps, and the label that the user gets."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -13,7 +13,7 @@ from monai_uq.io.runs import SOURCE_KEY
 from monai_uq.prediction.final_label import FinalLabel
 from monai_uq.prediction.input_maps import move_maps
 from monai_uq.prediction.lesions import list_lesions
-from monai_uq.prediction.maps import label_of
+from monai_uq.prediction.maps import CPU, label_of, on_device
 from monai_uq.prediction.prediction import CalibrationKey
 from monai_uq.prediction.sampled import SampledMaps
 from monai_uq.prediction.structures import FoundStructure, Structure
@@ -43,9 +43,9 @@ class SampledPrediction(VoxelPrediction):
         key: CalibrationKey | None = None,
     ) -> None:
         self.sampled, self.activation = sampled, sampled.activation
-        self._maps = dict(maps or {})
+        self._maps = {name: on_device(map_, CPU) for name, map_ in (maps or {}).items()}
         self.key = sampled.sampling | (key or {})
-        self.image = self._shown(image)
+        self.image = self._shown(on_device(torch.as_tensor(image), CPU))
         if label is None:
             values = sorted({0, *labels}) if labels else None
             label = FinalLabel(self._default_label(values), sampled, structure_values=values and values[1:])
@@ -81,9 +81,10 @@ class SampledPrediction(VoxelPrediction):
             # The parts of one total are moved together, so that they still add up to it.
             parts = next((group for group in (VARIANCES, ENTROPIES) if name in group), (name,))
             wanted = [part for part in parts if part in self.sampled.maps and part not in self._maps]
-            maps: dict[Any, Any] = {**self.sampled.maps, **self._maps}
+            known = self.sampled.maps | self._maps
+            maps: dict[Hashable, MetaTensor] = {part: known[part] for part in ("prob", *parts) if part in known}
             if self.sampled.way_back:
-                maps = move_maps(maps, dict.fromkeys(wanted), self.sampled.way_back)
+                maps = move_maps(maps, dict.fromkeys(wanted), self.sampled.way_back, self.sampled.device)
             self._maps |= {part: maps[part] for part in wanted}
         return self._maps.get(name)
 
@@ -97,7 +98,7 @@ class SampledPrediction(VoxelPrediction):
         for found in self.structures:
             plausible.ravel()[found.doubt.voxels[found.doubt.probability > 0]] = True
         maps = {name: without_metadata(self.sampled.maps[name]) for name in VARIANCES if name in self.sampled.maps}
-        return {name: float(map_.sum(dim=0).cpu().numpy()[plausible].sum(dtype=float)) for name, map_ in maps.items()}
+        return {name: float(map_.sum(dim=0).numpy()[plausible].sum(dtype=float)) for name, map_ in maps.items()}
 
     def lesions(self, structure: FoundStructure) -> list[dict[str, float]]:
         return list_lesions(structure, self.label)
@@ -114,9 +115,9 @@ class SampledPrediction(VoxelPrediction):
         are_masks = self.activation == "sigmoid" and len(probabilities) > 1
         return label_of(probabilities, None if are_masks else values)
 
-    def _shown(self, image: MetaTensor) -> MetaTensor:
+    def _shown(self, image: torch.Tensor) -> MetaTensor:
         """A step of the user's own leaves the affine as it was, so its image is put back like a map."""
         way_back = self.sampled.way_back
         if way_back and way_back.moving_steps:
             return way_back.resample(without_metadata(image)[:1])
-        return image if isinstance(image, MetaTensor) else MetaTensor(torch.as_tensor(image))
+        return image if isinstance(image, MetaTensor) else MetaTensor(image)

@@ -15,7 +15,7 @@ from monai.utils import look_up_option
 from monai_uq.base.errors import InputError
 from monai_uq.inferers.windows import without_metadata
 from monai_uq.io.runs import KIND_KEY, SOURCE_KEY
-from monai_uq.prediction.maps import INVERTED_KEY, REDUCTION_KEY, VALUES_KEY, MapKind, tagged
+from monai_uq.prediction.maps import CPU, INVERTED_KEY, REDUCTION_KEY, VALUES_KEY, MapKind, on_device, tagged
 from monai_uq.prediction.sampled import ONE_SAMPLE
 from monai_uq.prediction.way_back import WayBack
 from monai_uq.uncertainty.activation import Activation
@@ -32,22 +32,26 @@ _CLASSES_AT_ONCE = 8
 
 
 def move_maps(
-    maps: Mapping[Hashable, Any], kinds: Mapping[Any, MapKind | None], way_back: WayBack
+    maps: Mapping[Hashable, Any], kinds: Mapping[Any, MapKind | None], way_back: WayBack, device: torch.device = CPU
 ) -> dict[Hashable, Any]:
-    """``maps``, with those that ``kinds`` lists on the input's grid. A kind of None is read from the map.
+    """Return ``maps`` with those that ``kinds`` lists on the input's grid, each on the device that it was on.
 
-    They are moved on their GPU if all are on one and it has the memory, and else on the CPU.
+    Args:
+        kinds: what each map to be moved holds. A kind of None is read from the map.
+        device: does the work, unless a map lies on a CUDA device. The CPU takes over if its memory runs out.
     """
-    on_gpu = [not map_.is_cpu for map_ in maps.values() if KIND_KEY in _meta(map_)]
-    if all(on_gpu) or not any(on_gpu):
-        try:
-            return _move_maps(maps, kinds, way_back)
-        except torch.OutOfMemoryError:
-            logger.warning("The GPU's memory ran out, so the maps are put back on the CPU.")
-    is_map = {
-        key: isinstance(map_, torch.Tensor) and (key in kinds or KIND_KEY in _meta(map_)) for key, map_ in maps.items()
-    }
-    return _move_maps({key: map_.cpu() if is_map[key] else map_ for key, map_ in maps.items()}, kinds, way_back)
+    given = {key: torch.as_tensor(map_) for key, map_ in maps.items() if key in kinds or KIND_KEY in _meta(map_)}
+
+    def move_on(worker: torch.device) -> dict[Hashable, Any]:
+        lent = {key: on_device(map_, worker) for key, map_ in given.items()}
+        changed = {key: map_ for key, map_ in _move_maps(lent, kinds, way_back).items() if map_ is not lent[key]}
+        return {**maps, **{key: on_device(map_, given[key].device) for key, map_ in changed.items()}}
+
+    try:
+        return move_on(next((map_.device for map_ in given.values() if map_.is_cuda), device))
+    except torch.OutOfMemoryError:
+        logger.warning("The GPU's memory ran out, so the maps are put back on the CPU.")
+    return move_on(CPU)
 
 
 def _move_maps(
@@ -55,7 +59,7 @@ def _move_maps(
 ) -> dict[Hashable, Any]:
     output, variances = dict(maps), []
     for key, stated_kind in kinds.items():
-        map_ = torch.as_tensor(maps[key])
+        map_ = maps[key]
         kind = stated_kind or _meta(map_).get(KIND_KEY)
         if kind is None:
             raise InputError(f"Say what {key!r} holds with kinds, one of {get_args(MapKind)}.")

@@ -1,7 +1,7 @@
 """Maps that say in their metadata what they hold."""
 
 from collections.abc import Sequence
-from typing import Literal
+from typing import Literal, TypeVar
 
 import torch
 from monai.data import MetaTensor
@@ -18,6 +18,14 @@ REDUCTION_KEY = "map_reduction"
 INVERTED_KEY = "map_inverted"
 # Of a label that we made: the value of each class, background included.
 VALUES_KEY = "map_values"
+CPU = torch.device("cpu")
+
+AnyTensor = TypeVar("AnyTensor", bound=torch.Tensor)
+
+
+def on_device(map_: AnyTensor, device: torch.device) -> AnyTensor:
+    """Return the map on this device. One that is there already is spared the copy that MONAI makes of its metadata."""
+    return map_ if map_.device == device else map_.to(device)  # type: ignore[return-value]
 
 
 def tagged(values: torch.Tensor, like: torch.Tensor, kind: MapKind) -> MetaTensor:

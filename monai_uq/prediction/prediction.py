@@ -26,7 +26,7 @@ class Outlined:
 
 
 class Prediction(ABC):
-    """Voxels or a surface.
+    """The voxels or the surface that a model has found in one scan. All of its tensors lie on the CPU.
 
     Attributes:
         image: (C, *spatial), to show beneath it. It has the metadata of the input, and may lie on another grid.

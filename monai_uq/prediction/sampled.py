@@ -15,6 +15,7 @@ from monai.data import MetaTensor
 from monai_uq.inferers.windows import without_metadata
 from monai_uq.io.input_grid import affine_of, loaded_affine
 from monai_uq.io.runs import KIND_KEY, SOURCE_KEY
+from monai_uq.prediction.maps import CPU, on_device
 from monai_uq.prediction.prediction import CalibrationKey
 from monai_uq.prediction.structures import Structure, is_in_doubt
 from monai_uq.prediction.way_back import WayBack
@@ -28,7 +29,10 @@ ONE_SAMPLE = "one sample"
 
 @dataclass(frozen=True, repr=False)
 class SampledMaps:
-    """The S structures are the classes but the background.
+    """The maps of one case, which lie on the CPU wherever they were sampled.
+
+    This is the boundary between a model's device and everything that measures, calibrates and writes. The S
+    structures are the classes but the background.
 
     Attributes:
         maps: "prob", the variances, "disagreement" and any others, each (C, *spatial) as in ``UncertaintyResult``.
@@ -36,12 +40,20 @@ class SampledMaps:
         votes: likewise.
         sampling: the part of the calibration's key that the inferer decides.
         way_back: to the input's grid, once it is known.
+        device: resamples the maps. It is the CUDA device that they came from, if any, and else the CPU.
     """
 
     maps: dict[str, MetaTensor]
     votes: torch.Tensor
     sampling: CalibrationKey
     way_back: WayBack | None = None
+    device: torch.device = CPU
+
+    def __post_init__(self) -> None:
+        if self.votes.is_cuda:
+            object.__setattr__(self, "device", self.votes.device)
+        object.__setattr__(self, "maps", {name: on_device(map_, CPU) for name, map_ in self.maps.items()})
+        object.__setattr__(self, "votes", on_device(self.votes, CPU))
 
     @property
     def probabilities(self) -> MetaTensor:
@@ -158,15 +170,15 @@ class SampledMaps:
 
     @cached_property
     def _probabilities(self) -> torch.Tensor:
-        return without_metadata(self.probabilities).cpu()
+        return without_metadata(self.probabilities)
 
     @cached_property
     def _votes(self) -> torch.Tensor:
-        return without_metadata(self.votes).cpu().clamp(0, 1)
+        return without_metadata(self.votes).clamp(0, 1)
 
     @cached_property
     def _disagreement(self) -> np.ndarray:
-        return without_metadata(self.maps["disagreement"]).cpu().numpy()
+        return without_metadata(self.maps["disagreement"]).numpy()
 
 
 def _chance_of(outcomes: Sequence[int], channels: np.ndarray) -> np.ndarray:

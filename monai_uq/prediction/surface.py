@@ -12,6 +12,7 @@ from nibabel.affines import apply_affine, voxel_sizes
 
 from monai_uq.base.errors import InputError
 from monai_uq.io.images import onto_grid, source_of, turn_like
+from monai_uq.prediction.maps import CPU, on_device
 from monai_uq.prediction.outlines import BoxedMasks
 from monai_uq.prediction.prediction import CalibrationKey, Outlined, Prediction
 from monai_uq.prediction.structures import bounding_box
@@ -48,7 +49,7 @@ class SurfacePrediction(Prediction):
         labels: Mapping[int, str] | None = None,
         key: CalibrationKey | None = None,
     ) -> None:
-        self.image = image
+        self.image = on_device(image, CPU)
         self.surface = self._placed(output, cells.cpu(), {name: list(values) for name, values in structures.items()})
         self.names = shell_names(structures, labels or {})
         self.key = {"num_members": self.surface.result.num_members} | (key or {})

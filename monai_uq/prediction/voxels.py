@@ -84,12 +84,12 @@ class VoxelPrediction(Prediction):
         """Of one structure, within bounds on the grid of the maps. It needs ``has_probabilities``."""
         channels: Any = self.map("prob")
         values = [found.value for found in self.structures]
-        return channels.as_tensor()[values.index(value) - len(values)][box].cpu().numpy()
+        return channels.as_tensor()[values.index(value) - len(values)][box].numpy()
 
     def boxed_probabilities(self, probabilities: Probabilities = None) -> dict[int, BoxedProbability]:
         """Of each structure, on the grid of the maps. By default from its own "prob"."""
         map_: Any = self.map("prob") if probabilities is None else probabilities
-        channels = without_metadata(map_)[-len(self.structures) :].cpu().numpy()
+        channels = without_metadata(map_)[-len(self.structures) :].numpy()
         return {
             found.value: BoxedProbability.of(channel) for found, channel in zip(self.structures, channels, strict=True)
         }
