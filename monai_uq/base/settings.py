@@ -13,6 +13,8 @@ import numpy as np
 import torch
 from monai.utils import str2bool
 
+from monai_uq.base.functions import parts_of_step
+
 # They decide where and how fast a result is made, or which other keys a step also sees.
 _WITHOUT_EFFECT = {
     *("device", "sw_device", "sw_batch_size", "progress", "cache_roi_weight_map", "cpu_thresh", "buffer_steps"),
@@ -87,8 +89,4 @@ def _settings_of_function(function: Any, depth: int) -> Any:
     is_of_library = module.startswith(("monai", "torch", "numpy")) and function.__name__ != "<lambda>"
     if code is None or is_of_library:
         return function.__name__
-    outside = inspect.getclosurevars(function)
-    numbers = {name: value for name, value in outside.globals.items() if isinstance(value, int | float | str)}
-    constants = [value for value in code.co_consts if not inspect.iscode(value)]
-    parts = [code.co_code.hex(), code.co_names, constants, function.__defaults__, outside.nonlocals, numbers]
-    return digest(settings_of(parts, depth + 1))
+    return digest(settings_of(parts_of_step(function), depth + 1))

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from monai_uq.cli.options import add_nnunet_options, add_option
+from monai_uq.cli.options import add_identity_option, add_nnunet_options, add_option
 from monai_uq.models.catalogue import list_bundles
 
 
@@ -27,6 +27,7 @@ def add_label_app(commands: Any) -> None:
     add_option(command, "overlay", type=Path, help="for the inference config; default for your own bundle: written")
     add_option(command, "calibration", type=Path, metavar="FILE", help="default: the one that the weights carry")
     add_option(command, "min_dice", type=float, metavar="D", help="the Dice below which a case must be reviewed")
+    add_identity_option(command)
     add_nnunet_options(command)
     studies_help = "in the printed command, a folder of images or a DICOMweb store's address; default: DIR/studies"
     add_option(command, "studies", help=studies_help)

@@ -53,6 +53,11 @@ def add_network_options(command: Any) -> None:
     add_option(command, "output_key", type=lambda key: int(key) if key.isdigit() else key, metavar="KEY", help=key_help)
 
 
+def add_identity_option(command: Any) -> None:
+    text = "names the tool behind saved predictions, so that its calibration holds for its other folders too"
+    add_option(command, "identity", metavar="NAME", help=text)
+
+
 def add_nnunet_options(command: Any) -> None:
     add_option(command, "folds", nargs="+", metavar="FOLD", help="of an nnU-Net; default: all that have finished")
     add_option(command, "mirror", **SWITCH, help="false turns off an nnU-Net's mirroring")

@@ -6,7 +6,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, get_args
 
 from monai_uq.base.choices import Score
-from monai_uq.cli.options import SWITCH, add_network_options, add_nnunet_options, add_option, logging_to_the_terminal
+from monai_uq.cli.options import (
+    SWITCH,
+    add_identity_option,
+    add_network_options,
+    add_nnunet_options,
+    add_option,
+    logging_to_the_terminal,
+)
 from monai_uq.cli.study import add_study_options
 from monai_uq.models.catalogue import list_bundles
 
@@ -100,6 +107,7 @@ def _workflow_command(commands: Any, step: str, summary: str) -> Any:
     add_option(
         model, "labels", nargs="+", metavar="[VALUE=]NAME", help="for anyone's bundle, and for saved predictions"
     )
+    add_identity_option(model)
     add_nnunet_options(model)
     add_option(model, "orientation", metavar="LAS", help="for our bundles, where files do not say")
     add_option(model, "amp", **SWITCH, help="mixed precision on a GPU, for our bundles; default: true")

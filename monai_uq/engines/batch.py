@@ -20,6 +20,7 @@ from monai_uq.cases.case import Case
 from monai_uq.cases.raters import label_paths
 from monai_uq.handlers.tables import TableHandler
 from monai_uq.models.checksums import network_checksum
+from monai_uq.models.identity import identity_key, is_unnamed
 from monai_uq.models.precision import MixedPrecisionInferer
 from monai_uq.prediction.voxels import MAPS
 from monai_uq.prediction.way_back import steps_of
@@ -157,7 +158,8 @@ class BatchEvaluator(OpenEvaluator):
         # Outside the runner, or after a first run, code may have changed what the config made.
         if self._launch and self._launch.config_files and not self._has_run:
             made = self._launch.workflow.parser.ref_resolver.resolved_content
-            key = run_key(record, [name for name in made if made[name] is self])
+            own_ids, identity = [name for name in made if made[name] is self], identity_key(self.network)
+            key = None if is_unnamed(identity) else run_key(record, own_ids, identity)
         self._has_run = True
         self.batch.start(record, key)
 

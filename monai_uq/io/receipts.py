@@ -19,6 +19,7 @@ class Receipt:
 
     Attributes:
         checksums: for each file, those of the contents that we gave it. It has two while it is being replaced.
+        scan: the signs of the scan that the case's files were made from, as ``Origin`` gives them, if they are known.
         notes: whatever else was stored. A damaged receipt, or one of another format, is empty.
     """
 
@@ -29,12 +30,18 @@ class Receipt:
         outputs = self.notes.pop("outputs", None)
         if not isinstance(outputs, dict):
             self.notes, outputs = {}, {}
+        self.scan: list[str] = self.notes.pop("scan", [])
         self.checksums: dict[Path, list[str]] = {self.output_dir / name: sums for name, sums in outputs.items()}
+
+    @property
+    def has_files(self) -> bool:
+        """Whether any of its files is still there."""
+        return any(map(os.path.exists, self.checksums))
 
     def save(self, checksums: Mapping[Path, list[str]], **notes: Any) -> None:
         outputs = {self._name_of(path): sums for path, sums in checksums.items()}
         with atomic_path(self.path) as partial:
-            content = {"format_version": FORMAT_VERSION, "outputs": outputs, **notes}
+            content = {"format_version": FORMAT_VERSION, "outputs": outputs, "scan": self.scan, **notes}
             partial.write_text(json.dumps(content, indent=1) + "\n", encoding="utf-8")
         self.checksums, self.notes = dict(checksums), notes
 
@@ -45,7 +52,7 @@ class Receipt:
 def cases_with_files(output_dir: Path) -> set[str]:
     """The cases of which ``output_dir`` holds a file, from any run."""
     names = {path.stem for path in (output_dir / RECEIPTS_FOLDER).glob("[!.]*.json")}
-    return {name for name in names if any(map(os.path.exists, Receipt(output_dir, name).checksums))}
+    return {name for name in names if Receipt(output_dir, name).has_files}
 
 
 def read_versioned(path: Path, version: int) -> dict[str, Any]:

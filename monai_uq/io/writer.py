@@ -6,7 +6,7 @@ A run first hands every path that it will write to :func:`require_free`. Each fi
 
 import logging
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from pathlib import Path
@@ -73,13 +73,18 @@ def new_file(path: Path) -> Iterator[Path]:
 
 
 @contextmanager
-def writing_case(output_dir: Path, case: str) -> Iterator[None]:
-    """The case's earlier files stay until all those of the block are written. Nested blocks are one."""
+def writing_case(output_dir: Path, case: str, scan: Sequence[str] = ()) -> Iterator[None]:
+    """Keep the case's earlier files until all those of the block are written. Nested blocks are one.
+
+    Args:
+        scan: from ``Origin.claim``, so that a later run can tell whose files these are.
+    """
     if _waiting.get() is not None:
         yield
         return
     receipt, waiting = Receipt(output_dir, case), dict[Path, Path]()
     _require_short_name(receipt.path)
+    receipt.scan = list(scan)
     for folder in {path.parent for path in receipt.checksums} | {receipt.output_dir / case}:
         if folder != receipt.output_dir:
             remove_partial_files(folder)

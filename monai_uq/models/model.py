@@ -44,10 +44,15 @@ class OpenedModel(ABC):
     Attributes:
         measuring: how its structures are measured.
         calibration_section: the part of its split that calibrates by default.
+        identity: the name by which calibrations and runs know it, where its weights cannot be seen.
     """
 
     measuring = Measuring()
     calibration_section = "calibration"
+    identity: str | None = None
+
+    def look_again(self) -> None:  # noqa: B027
+        """Forget what is known of its weights, since a training may have changed them after it was opened."""
 
     @abstractmethod
     def cases_to_predict(self, images: Images) -> Assignment: ...

@@ -17,11 +17,13 @@ from monai_uq.base.settings import is_on
 from monai_uq.models.bundle_configs import BundleConfigs, is_bundle
 from monai_uq.models.catalogue import bundle_path, list_bundles
 from monai_uq.models.foreign_bundle import open_foreign_bundle
+from monai_uq.models.identity import IDENTITY, folder_identity, identity_key, is_unnamed
 from monai_uq.models.model import Model, OpenedModel
 from monai_uq.models.networks_in_python import open_pipeline
 from monai_uq.models.nnunet import NnUNetModel
 from monai_uq.models.nnunet_folder import is_nnunet
 from monai_uq.models.our_bundle import open_our_bundle
+from monai_uq.models.pipeline import PipelineModel
 from monai_uq.models.saved_folder import SavedFolder
 from monai_uq.models.saved_members import holds_predictions
 from monai_uq.prediction.confidence import Measuring
@@ -30,7 +32,7 @@ from monai_uq.training.ensembles import Checkpoints
 from monai_uq.uncertainty.activation import Activation
 
 _SAMPLING = {"checkpoint", "source", "num_samples", "seed", "tolerance", "entropy", "device"}
-_OF_FOREIGN_NETWORKS = _SAMPLING | {"activation", "output_key", "flip_axes", "add_dropout", "labels"}
+_OF_FOREIGN_NETWORKS = _SAMPLING | {"activation", "output_key", "flip_axes", "add_dropout", "labels", "identity"}
 
 
 def open_model(
@@ -40,6 +42,7 @@ def open_model(
     postprocessing: Callable | None = None,
     *,
     checkpoint: Checkpoints | None = None,
+    identity: str | None = None,
     labels: Mapping[int, str] | Sequence[str] | None = None,
     source: str | Sequence[str] | None = None,
     num_samples: int | None = None,
@@ -78,6 +81,9 @@ def open_model(
         postprocessing: for a network, makes the label from "pred". By default that is the likeliest class.
         checkpoint: other weights. Several files, or a folder of them, are an ensemble. For an nnU-Net, the name of
             the file in each fold.
+        identity: a name for weights that cannot be seen, such as an ONNX session's or those of the tool behind saved
+            predictions. Models of one identity share calibrations and resume each other's runs, so change it with
+            the weights. Without it, such a calibration holds only for this opened model, or this folder.
         labels: the name of each label value, or names such as ``["liver", "4=tumour"]``.
         source: "dropout", "augmentation" or "ensemble", or several.
         num_samples: passes through each network.
@@ -121,7 +127,10 @@ def open_model(
     if isinstance(model, OpenedModel):
         if options or measuring:
             raise InputError(f"The model is open already. Pass {next(iter(options | measuring))} to open_model.")
+        model.look_again()
         return model
+    if identity is not None and not (isinstance(identity, str) and identity.strip()):
+        raise InputError(f"identity is {identity!r}, but must be a name for the weights, such as 'liver-2'.")
     # Before a network is moved, since each process takes a GPU of its own.
     join_processes_on(device)
     opened = _open(model, options)
@@ -162,7 +171,17 @@ def open_bundle(configs: BundleConfigs, **options: Any) -> Model:
         )
         return open_our_bundle(configs, **options)
     _require_known(options, _OF_FOREIGN_NETWORKS, f"{configs.root}: is a bundle")
-    return open_foreign_bundle(configs, **options)
+    identity = options.pop("identity", None)
+    return _identified(open_foreign_bundle(configs, **options), identity)
+
+
+def _identified(model: PipelineModel, identity: str | None) -> PipelineModel:
+    """Give the model its identity. One that stays unnamed is still itself for as long as it is open."""
+    key = identity_key(model.network, identity)
+    model.identity = key[IDENTITY] if is_unnamed(key) else identity
+    if identity is None and is_unnamed(key):
+        model.description += "; its weights cannot be seen, so nothing is resumed unless it is given an identity"
+    return model
 
 
 def _open(model: Any, options: dict[str, Any]) -> OpenedModel:
@@ -174,7 +193,8 @@ def _open(model: Any, options: dict[str, Any]) -> OpenedModel:
             _OF_FOREIGN_NETWORKS | {"preprocessing", "inferer", "postprocessing", "amp"},
             "The model is a network",
         )
-        return open_pipeline(model, **options)
+        identity = options.pop("identity", None)
+        return _identified(open_pipeline(model, **options), identity)
     path = Path(model).expanduser()
     if model in list_bundles() and not is_bundle(path):
         path = bundle_path(str(model))
@@ -187,8 +207,10 @@ def _open(model: Any, options: dict[str, Any]) -> OpenedModel:
         mirror = is_on(options.pop("mirror", True))
         return NnUNetModel(path, checkpoint=Path(names[0]).name if names[0] else None, mirror=mirror, **options)
     _refuse_other_folder(path)
-    _require_known(options, {"labels", "device", "seed"}, f"{path}: holds saved predictions")
-    return SavedFolder(path, options.get("labels"), options.get("seed", 0))
+    _require_known(options, {"labels", "device", "seed", "identity"}, f"{path}: holds saved predictions")
+    saved = SavedFolder(path, options.get("labels"), options.get("seed", 0))
+    saved.identity = options.get("identity") or folder_identity(path)
+    return saved
 
 
 def _refuse_other_folder(path: Path) -> None:

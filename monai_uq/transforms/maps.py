@@ -6,7 +6,7 @@ from typing import Any, get_args
 from monai.transforms import Transform
 from monai.utils import look_up_option
 
-from monai_uq.prediction.maps import label_of
+from monai_uq.prediction.maps import label_of, on_device
 from monai_uq.prediction.sampled import SAMPLED_KEY
 from monai_uq.prediction.unpacking import unpack
 from monai_uq.uncertainty.result import Reduction
@@ -16,7 +16,7 @@ class UnpackUncertaintyd(Transform):
     """Add the maps that a decollated prediction carries, as "prob", "aleatoric" and "epistemic".
 
     Its other maps, such as "disagreement", come under their own names, and "sampled" keeps them all on the network's
-    grid, for :class:`MeasureCased`. Place it first in the postprocessing.
+    grid, for :class:`UncertaintyMetric`. Place it first in the postprocessing.
 
     Args:
         key: key of the inferer's output, which is otherwise left as it is.
@@ -30,7 +30,8 @@ class UnpackUncertaintyd(Transform):
 
     def __call__(self, data: Mapping[Hashable, Any]) -> dict[Hashable, Any]:
         prediction, sampled = unpack(data[self.key], self.reduction, self.key)
-        return {**data, **sampled.maps, self.key: prediction, SAMPLED_KEY: sampled}  # type: ignore[dict-item]
+        maps = {name: on_device(map_, prediction.device) for name, map_ in sampled.maps.items()}
+        return {**data, **maps, self.key: prediction, SAMPLED_KEY: sampled}  # type: ignore[dict-item]
 
 
 class LabelFromProbabilityd(Transform):

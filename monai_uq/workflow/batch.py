@@ -20,7 +20,7 @@ from monai_uq.workflow.case_store import CaseStore, files_of
 from monai_uq.workflow.kills import KILLED, MAX_KILLS, KillMarks
 from monai_uq.workflow.loading import CaseLoader, Failure, LoadedCase
 from monai_uq.workflow.outcome import end_record, errors_in, progress_bar, summarize_errors
-from monai_uq.workflow.plan import RUN_RECORD, require_free_outputs
+from monai_uq.workflow.plan import RUN_RECORD, origin_of, require_free_outputs, require_own_names
 from monai_uq.workflow.record import RunRecord, read_record
 from monai_uq.workflow.result import CaseResult
 from monai_uq.workflow.shares import Shard, SharedLedger
@@ -78,6 +78,7 @@ class Batch:
         # A case on which a run was killed goes last, so that it cannot keep the others from being done.
         self.own_cases = sorted(own, key=lambda index: self.marks.is_marked(self.cases[index]["case"]))
         self.loader = CaseLoader(self.cases, load, self.store, resume)
+        self._origins = {case["case"]: None if keeps_apart else origin_of(case) for case in self.cases}
         self.ledger: Ledger = {}
         self.figures: dict[str, Any] = {}
         self.record: RunRecord | None = None
@@ -118,6 +119,11 @@ class Batch:
             raise InputError(f"{len(self._errors)} of {self._num_cases} case(s) failed:\n{summary}\nSee {record}.")
 
     def start(self, record: RunRecord, key: str | None) -> None:
+        if self.shared and key is None:
+            raise InputError(
+                "The model's weights cannot be seen, so its shards cannot tell each other from another model's. Give "
+                "each the same --identity."
+            )
         self.record, self.store.key = record, key
         with self._turn():
             earlier = read_record(record.path)
@@ -194,6 +200,8 @@ class Batch:
         gather(None)
         own = {self.cases[index]["case"] for index in self.own_cases} if self.shared else None
         require_free_outputs(self.output_dir, [case["case"] for case in self.cases], self.tables, self.savers, own)
+        if not self.store.stores_every_case:
+            require_own_names(self.output_dir, [case for case in self.cases if own is None or case["case"] in own])
 
     def _loaded_ahead(self, indices: list[int]) -> Iterator[LoadedCase]:
         remaining = list(indices)
@@ -232,8 +240,10 @@ class Batch:
         write_tables([table for table in self.tables if table.lists_failures], self.ledger | failed, self.cases)
 
     def _attempt(self, case: LoadedCase, work: Callable[[Any], CaseResult | None]) -> Failure | None:
+        origin = self._origins[case.name]
         try:
-            with noting_writes() as written, writing_case(self.store.output_dir, case.name):
+            scan = origin.signs(self.output_dir) if origin else []
+            with noting_writes() as written, writing_case(self.store.output_dir, case.name, scan):
                 result: Any = work(case.scan)
                 notes = {table.name: table.note(result) for table in self.tables}
             self.store.finish(case.name, case.key, written, notes)

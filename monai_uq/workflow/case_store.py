@@ -12,8 +12,10 @@ from monai_uq.base.errors import InputError
 from monai_uq.base.files import checksum
 from monai_uq.cases.case import Case
 from monai_uq.io.dicom_files import is_dicom_file, series_files
+from monai_uq.io.origins import DETACHED_HEADERS
 from monai_uq.io.receipts import Receipt
 from monai_uq.io.writer import is_input
+from monai_uq.models.identity import is_unnamed
 from monai_uq.workflow.record import RunRecord, plain_json
 
 logger = logging.getLogger(__name__)
@@ -22,8 +24,6 @@ logger = logging.getLogger(__name__)
 _WITHOUT_EFFECT = ("output_dir", "num_workers", "resume", "finalize", "dataset_dir", "report_names")
 _SET_ASIDE = ".earlier"
 _JOINING = "$monai_uq.join_processes(@device)"
-# These headers can name any file as their voxels.
-_DETACHED_HEADERS = (".mhd", ".nhdr", ".hdr", ".img")
 
 
 def run_key(record: RunRecord, *more: Any, files_are_named: bool = True) -> str | None:
@@ -32,6 +32,8 @@ def run_key(record: RunRecord, *more: Any, files_are_named: bool = True) -> str 
     With ``files_are_named``, any setting that is the path of a file stands for that file's content.
     """
     content = record.content
+    if is_unnamed(content["settings"]):
+        return None
     settings, config = (
         {name: value for name, value in content[part].items() if name not in _WITHOUT_EFFECT}
         for part in ("settings", "config")
@@ -161,7 +163,7 @@ def _digest(content: Any) -> str | None:
 def _describe_input(path: Path) -> Any:
     if path.is_dir():
         return [(file, checksum(file)) for file in sorted(path.rglob("*")) if file.is_file()]
-    if path.suffix.lower() in _DETACHED_HEADERS:
+    if path.suffix.lower() in DETACHED_HEADERS:
         beside = sorted(path.parent.iterdir())
     else:
         beside = series_files(path) if is_dicom_file(path) else []

@@ -1,11 +1,17 @@
 """Every path that a batch will write, checked before the first prediction."""
 
+import os
+import re
 from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
+from monai.utils import ensure_tuple
+
 from monai_uq.base.errors import InputError
-from monai_uq.cases.case import folded
+from monai_uq.cases.case import Case, folded
+from monai_uq.cases.patients import fingerprint_of
+from monai_uq.io.origins import Origin
 from monai_uq.io.receipts import Receipt
 from monai_uq.io.writer import require_free
 
@@ -35,3 +41,27 @@ def require_free_outputs(
             if folded(str(folder.absolute())) in taken:
                 raise InputError(f"{folder}: would be both a table and the folder of the case {case}. Rename the case.")
         require_free(files, Receipt(output_dir, case))
+
+
+def origin_of(case: Case) -> Origin | None:
+    """Return the scan of a case, or None if its image is not a file."""
+    image = ensure_tuple(case.get("image"))[0]
+    return Origin(Path(image), str(case.get("patient", ""))) if isinstance(image, str | os.PathLike) else None
+
+
+def require_own_names(output_dir: Path, cases: Sequence[Case]) -> None:
+    """Refuse if ``output_dir`` holds the results of another scan under the name of one of the cases."""
+    for case in cases:
+        origin, receipt = origin_of(case), Receipt(output_dir, case["case"])
+        if origin:
+            origin.require_own_outputs(receipt)
+            if not receipt.scan and receipt.has_files and _has_other_report_id(case, receipt):
+                raise origin.name_is_taken(receipt)
+
+
+def _has_other_report_id(case: Case, receipt: Receipt) -> bool:
+    """Compare the voxels with a receipt of version 0.2.0, which knows its scan only by the id in the report."""
+    stored = re.search(r'"report_id": (\d+)', receipt.notes.get("entries") or "")
+    # The id of a phase is that of its whole file, unless one of our bundles has loaded it.
+    scans = (fingerprint_of(form) for form in (case, {"image": case["image"]}))
+    return stored is not None and all(scan and str(int(scan, 16) % (9 * 10**8) + 10**8) != stored[1] for scan in scans)

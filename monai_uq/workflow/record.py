@@ -18,10 +18,10 @@ from monai.utils import get_seed
 from monai_uq._version import __version__
 from monai_uq.base.errors import InputError, find_input_error
 from monai_uq.base.files import checksum
+from monai_uq.base.functions import source_checksum, source_checksums
 from monai_uq.base.processes import num_processes, rank
 from monai_uq.io.receipts import read_versioned
 from monai_uq.io.tables import write_json
-from monai_uq.models.checksums import source_checksum, source_checksums
 from monai_uq.training.ensembles import find_checkpoints
 from monai_uq.upstream.launch import Launch
 
