@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 import torch
 
@@ -10,6 +9,7 @@ from monai_uq.inferers.tally import SampleStatistics
 from monai_uq.uncertainty.activation import Activation
 from monai_uq.uncertainty.moments import decompose
 from monai_uq.uncertainty.result import UncertaintyResult, reduce_variance
+from monai_uq.upstream.nnunet import Window
 
 
 class PooledWindows:
@@ -24,8 +24,8 @@ class PooledWindows:
         self.weight = weight.float().cpu()
         self.sums: dict[str, torch.Tensor] = {}
 
-    def add(self, size: tuple[int, ...], window: tuple[Any, ...], samples: Sequence[torch.Tensor]) -> None:
-        """Logits (1, K, *window) of one fold, in an image of ``size``. A 2D window has one index among its slices."""
+    def add(self, size: tuple[int, ...], window: Window, samples: Sequence[torch.Tensor]) -> None:
+        """Add the logits (1, K, *window) of one fold's mirrored passes over a window, in an image of ``size``."""
         with torch.autocast(samples[0].device.type, enabled=False):
             tally = SampleStatistics(self.activation, True, False, "summary", torch.Size(size).numel())
             for logits in samples:
@@ -38,10 +38,11 @@ class PooledWindows:
             "votes": moments["votes"],
             "weight": squares.new_ones(squares.shape),
         }
+        # Whatever can run out of memory comes first, so that a window is never added in part.
+        parts = {name: part[0].cpu() for name, part in parts.items()}
+        self.sums = self.sums or {name: torch.zeros(len(part), *size) for name, part in parts.items()}
         for name, part in parts.items():
-            if name not in self.sums:
-                self.sums[name] = torch.zeros(part.shape[1], *size)
-            self.sums[name][:, *window].addcmul_(part[0].cpu(), self.weight)
+            self.sums[name][:, *window].addcmul_(part, self.weight)
 
     def result(self, shape: Sequence[int], num_samples: int) -> UncertaintyResult:
         """Maps (C, *shape), without the padding that nnU-Net has put evenly around a small image."""

@@ -7,42 +7,66 @@ from typing import Any
 
 import torch
 
+# A 2D window has one index among its slices.
+Window = tuple[slice | int, ...]
 # Given the padded image's size, a window's place in it, and the logits (1, K, *window) of each mirrored pass.
-WindowWatcher = Callable[[tuple[int, ...], tuple[Any, ...], list[torch.Tensor]], None]
+WindowWatcher = Callable[[tuple[int, ...], Window, list[torch.Tensor]], None]
 
 
 @contextmanager
 def watching_windows(predictor: Any, watcher: WindowWatcher) -> Iterator[None]:
-    """Within the block, ``watcher`` sees every window of every fold. The predictor's own arithmetic is untouched."""
-    list_windows, predict_window = (
-        predictor._internal_get_sliding_window_slicers,
-        predictor._internal_maybe_mirror_and_predict,
-    )
-    axes = [axis + 2 for axis in predictor.allowed_mirroring_axes or ()] if predictor.use_mirroring else []
-    flips = [chosen for count in range(len(axes) + 1) for chosen in itertools.combinations(axes, count)]
-    waiting: list[tuple[tuple[int, ...], tuple[Any, ...]]] = []
-    outputs: list[torch.Tensor] = []
+    """Show ``watcher`` every window of every fold once, within the block. The predictor's arithmetic is untouched.
 
-    def note_windows(size: tuple[int, ...]) -> list[tuple[Any, ...]]:
-        windows = list_windows(size)
-        waiting[:] = [(tuple(size), window[1:]) for window in windows]
-        return windows
-
-    def note_output(network: Any, inputs: Any, output: torch.Tensor) -> None:
-        # Also a copy of the first, to which nnU-Net adds the others.
-        outputs.append(output.flip(flips[len(outputs)]))
-
-    def predict_and_show(window: torch.Tensor) -> torch.Tensor:
-        outputs.clear()
-        logits = predict_window(window)
-        watcher(*waiting.pop(0), outputs)
-        return logits
-
-    hook = predictor.network.register_forward_hook(note_output)
-    predictor._internal_get_sliding_window_slicers = note_windows
-    predictor._internal_maybe_mirror_and_predict = predict_and_show
+    If the GPU's memory runs out, nnU-Net repeats the fold from its first window. Those that the watcher has taken
+    are not shown again, so it must take a window wholly or not at all. The others are then gathered on the CPU.
+    """
+    watch = _Watch(predictor, watcher)
+    replaced = {
+        "_internal_get_sliding_window_slicers": watch.begin_fold,
+        "_internal_predict_sliding_window_return_logits": watch.attempt_fold,
+        "_internal_maybe_mirror_and_predict": watch.predict_window,
+    }
+    hook = predictor.network.register_forward_hook(watch.note_pass)
+    vars(predictor).update(replaced)
     try:
         yield
     finally:
         hook.remove()
-        del predictor._internal_get_sliding_window_slicers, predictor._internal_maybe_mirror_and_predict
+        for name in replaced:
+            delattr(predictor, name)
+
+
+class _Watch:
+    """Stand-ins for three of a predictor's methods, which call the originals and note where it has got to."""
+
+    def __init__(self, predictor: Any, watcher: WindowWatcher) -> None:
+        self._watcher = watcher
+        self._list_windows = predictor._internal_get_sliding_window_slicers
+        self._predict_fold = predictor._internal_predict_sliding_window_return_logits
+        self._predict_window = predictor._internal_maybe_mirror_and_predict
+        axes = [axis + 2 for axis in predictor.allowed_mirroring_axes or ()] if predictor.use_mirroring else []
+        self._flips = [chosen for count in range(len(axes) + 1) for chosen in itertools.combinations(axes, count)]
+        self._passes: list[torch.Tensor] = []
+
+    def begin_fold(self, size: tuple[int, ...]) -> list[Window]:
+        self._size, self._windows, self._num_shown = tuple(size), self._list_windows(size), 0
+        return self._windows
+
+    def attempt_fold(self, data: torch.Tensor, windows: list[Window], do_on_device: bool = True) -> torch.Tensor:
+        self._num_predicted, self._has_room = 0, do_on_device
+        return self._predict_fold(data, windows, do_on_device)
+
+    def predict_window(self, image: torch.Tensor) -> torch.Tensor:
+        try:
+            logits = self._predict_window(image)
+            if self._num_predicted == self._num_shown:
+                self._watcher(self._size, self._windows[self._num_shown][1:], self._passes)
+                self._num_shown += 1
+        finally:
+            self._passes.clear()
+        self._num_predicted += 1
+        return logits
+
+    def note_pass(self, network: torch.nn.Module, inputs: tuple[torch.Tensor], output: torch.Tensor) -> None:
+        # Flipping also copies the first pass, to which nnU-Net adds the others.
+        self._passes.append((output if self._has_room else output.cpu()).flip(self._flips[len(self._passes)]))
