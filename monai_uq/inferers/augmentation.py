@@ -25,7 +25,7 @@ class AugmentationInferer(SamplingInferer):
         self,
         num_samples: int = 8,
         inferer: Callable | None = None,
-        activation: Activation = "softmax",
+        activation: Activation | None = None,
         seed: int | None = None,
         *,
         entropy: bool = False,

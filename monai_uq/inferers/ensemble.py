@@ -26,7 +26,7 @@ class EnsembleInferer(SamplingInferer):
     def __init__(
         self,
         inferer: Callable | None = None,
-        activation: Activation = "softmax",
+        activation: Activation | None = None,
         seed: int | None = None,
         *,
         entropy: bool = False,

@@ -31,7 +31,8 @@ class MCDropoutInferer(SamplingInferer):
     Args:
         num_samples: number of passes through each network, T.
         inferer: how one prediction is made, such as a ``SlidingWindowInferer``. By default one plain pass.
-        activation: "softmax" for classes that exclude each other, "sigmoid" for independent channels.
+        activation: "softmax" for classes that exclude each other, "sigmoid" for independent channels. If it is not
+            stated, the maps are a softmax's, and the returned logits give your label under either.
         seed: makes every call draw the same masks. With None, each call draws new ones.
         entropy: also give predictive entropy, expected entropy and mutual information.
         from_logits: False if the network gives probabilities. The default expects logits, and objects if
@@ -58,7 +59,7 @@ class MCDropoutInferer(SamplingInferer):
         self,
         num_samples: int = NUM_SAMPLES,
         inferer: Callable | None = None,
-        activation: Activation = "softmax",
+        activation: Activation | None = None,
         seed: int | None = None,
         *,
         entropy: bool = False,

@@ -21,12 +21,12 @@ from monai_uq.inferers.passes import ForwardPasses
 from monai_uq.inferers.screen import CertaintyCheck, estimate_unsampled
 from monai_uq.inferers.slabs import SlabWindows
 from monai_uq.inferers.stream import SampleStream
-from monai_uq.inferers.tally import SampleStatistics
+from monai_uq.inferers.tally import SampleStatistics, StatisticsWithSigmoid
 from monai_uq.inferers.top_tally import TopClassStatistics
 from monai_uq.inferers.views import Augmentation, View
 from monai_uq.inferers.windows import Statistics, Windows
 from monai_uq.networks.kendall_gal import refuse_variance_head
-from monai_uq.uncertainty.activation import Activation, check_output, to_logits
+from monai_uq.uncertainty.activation import Activation, check_output, logits_for_either, to_logits
 from monai_uq.uncertainty.moments import decompose, require_finite, total_variance
 from monai_uq.uncertainty.result import BY_PRODUCTS, Reduction, UncertaintyResult
 from monai_uq.uncertainty.top_classes import TopClassResult
@@ -34,6 +34,8 @@ from monai_uq.uncertainty.top_classes import TopClassResult
 logger = logging.getLogger(__name__)
 
 Output = TypeVar("Output")
+# Bounds the temporary copies of a large scan's logits.
+_VALUES_AT_ONCE = 1 << 22
 
 
 class SamplingInferer(Inferer):
@@ -48,7 +50,7 @@ class SamplingInferer(Inferer):
         self,
         num_samples: int,
         inferer: Callable | None,
-        activation: Activation,
+        activation: Activation | None,
         seed: int | None,
         entropy: bool,
         from_logits: bool | None,
@@ -58,7 +60,8 @@ class SamplingInferer(Inferer):
     ) -> None:
         self.num_samples = num_samples
         self.inferer = SimpleInferer() if inferer is None else inferer
-        self.activation: Activation = look_up_option(activation, get_args(Activation))
+        self.activation: Activation = look_up_option(activation or "softmax", get_args(Activation))
+        self._is_activation_stated = activation is not None
         self.seed = seed
         self.entropy = is_on(entropy)
         self.from_logits = from_logits
@@ -74,14 +77,14 @@ class SamplingInferer(Inferer):
             )
 
     def __call__(self, inputs: torch.Tensor, network: Any, *args: Any, **kwargs: Any) -> MetaTensor:
-        """Logits (B, K, *spatial) of the mean probability, which carry the maps to ``UnpackUncertaintyd``.
+        """Return logits (B, K, *spatial) of the mean probability, which carry the maps to ``UnpackUncertaintyd``.
 
-        With ``from_logits=False`` it is the mean probability itself, as from the network.
+        If no activation was stated, their softmax is the mean softmax, and their sigmoid gives the label of the mean
+        sigmoid. With ``from_logits=False`` it is the mean probability itself, as from the network.
         """
 
         def infer(windows: Windows) -> MetaTensor:
-            result = self._sample(inputs, network, windows)
-            prediction = result.mean.clone() if self.from_logits is False else to_logits(result.mean, self.activation)
+            result, prediction = self._sample_with_output(inputs, network, windows)
             return carry(result, with_meta_of(inputs, prediction), self.sampling(len(as_members(network))))
 
         return _within_memory(infer, Windows(self.inferer, *args, **kwargs), inputs)
@@ -123,10 +126,26 @@ class SamplingInferer(Inferer):
         }
 
     def _sample(self, inputs: torch.Tensor, network: Any, windows: Windows) -> UncertaintyResult:
-        if not isinstance(inputs, torch.Tensor):
-            raise InputError(f"The input is a {type(inputs).__name__}. Pass a tensor of shape (B, C, *spatial).")
-        statistics = self._statistics(inputs, network, windows, partial(self._new_tally, math.prod(inputs.shape[2:])))
-        num_members = len(as_members(network))
+        new_tally = partial(self._new_tally, _count_voxels(inputs))
+        return self._result_of(self._statistics(inputs, network, windows, new_tally), len(as_members(network)))
+
+    def _sample_with_output(
+        self, inputs: torch.Tensor, network: Any, windows: Windows
+    ) -> tuple[UncertaintyResult, torch.Tensor]:
+        """Return the result, and what stands for the network's output in the user's postprocessing."""
+        if self._is_activation_stated or self.from_logits is False:
+            result = self._sample(inputs, network, windows)
+            return result, result.mean.clone() if self.from_logits is False else to_logits(result.mean, self.activation)
+        new_tally = partial(StatisticsWithSigmoid, "softmax", True, self.entropy, self.reduction, _count_voxels(inputs))
+        statistics = self._statistics(inputs, network, windows, new_tally)
+        output = statistics.pop("sigmoid_mean").contiguous()
+        result = self._result_of(statistics, len(as_members(network)))
+        chunks = 1 + output.numel() // _VALUES_AT_ONCE, 2 if output.dim() > 2 else 0
+        for softmax_mean, sigmoid_mean in zip(result.mean.chunk(*chunks), output.chunk(*chunks), strict=True):
+            sigmoid_mean.copy_(logits_for_either(softmax_mean, sigmoid_mean))
+        return result, output
+
+    def _result_of(self, statistics: Statistics, num_members: int) -> UncertaintyResult:
         if self.tolerance:
             total = total_variance(statistics["mean"], self.activation, self.reduction)
             estimate_unsampled(statistics, total, self.num_samples * num_members, self.tolerance)
@@ -189,6 +208,12 @@ class SamplingInferer(Inferer):
 
     def _decompose(self, statistics: Statistics) -> UncertaintyResult:
         return decompose(self.activation, **statistics, reduction=self.reduction)
+
+
+def _count_voxels(inputs: torch.Tensor) -> int:
+    if not isinstance(inputs, torch.Tensor):
+        raise InputError(f"The input is a {type(inputs).__name__}. Pass a tensor of shape (B, C, *spatial).")
+    return math.prod(inputs.shape[2:])
 
 
 def _within_memory(infer: Callable[[Windows], Output], windows: Windows, inputs: torch.Tensor) -> Output:

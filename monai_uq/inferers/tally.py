@@ -40,3 +40,18 @@ class SampleStatistics:
         if self.activation == "softmax":
             return output == output.amax(dim=1, keepdim=True)
         return to_probabilities(output, self.activation, self.from_logits) > 0.5
+
+
+class StatisticsWithSigmoid(SampleStatistics):
+    """The statistics of a softmax, and the "sigmoid_mean" of the same logits, for a network that may need either."""
+
+    _sigmoid_sum: torch.Tensor | None = None
+
+    def update(self, output: torch.Tensor) -> None:
+        super().update(output)
+        sigmoid = to_probabilities(output, "sigmoid")
+        self._sigmoid_sum = sigmoid if self._sigmoid_sum is None else self._sigmoid_sum.add_(sigmoid)
+
+    def statistics(self, vote_variance: float = 1) -> Statistics:
+        assert self._sigmoid_sum is not None
+        return super().statistics(vote_variance) | {"sigmoid_mean": self._sigmoid_sum / self.votes.count}

@@ -20,6 +20,7 @@ from monai_uq.prediction.own_postprocessing import OwnPostprocessing
 from monai_uq.prediction.prediction import CalibrationKey
 from monai_uq.prediction.sampled import ONE_SAMPLE, SampledMaps
 from monai_uq.prediction.way_back import HistoryError, WayBack, WayBackByAffine
+from monai_uq.uncertainty.activation import looks_like_probabilities
 from monai_uq.uncertainty.result import Reduction, UncertaintyResult, reduce_variance
 
 
@@ -73,16 +74,34 @@ def follow_pipeline(
     if isinstance(item["pred"], MetaTensor):
         item["pred"].meta |= {name: way_back.image.meta[name] for name in GRID_KEYS if name in way_back.image.meta}
     logits, sampled = unpack(item["pred"], reduction)
-    # Logits that a softmax has normalised are never positive, so a sigmoid of them would find nothing.
-    if postprocessing.judges_channels_apart and sampled.activation == "softmax" and logits.max() <= 0:
-        raise InputError(
-            f"{source_of(way_back.image)}: the samples went through a softmax, but the postprocessing takes each "
-            'channel by itself, with a sigmoid or a threshold. Give the inferer activation="sigmoid".'
-        )
     sampled = replace(sampled, way_back=way_back)
+    is_softmax = sampled.activation == "softmax"
+    # A threshold is right for a network that gives a softmax's probabilities.
+    if is_softmax and postprocessing.judges_channels_apart and not looks_like_probabilities(logits[None], "softmax"):
+        raise _needs_sigmoid(way_back.image)
     output, values = postprocessing({**item, "pred": logits})
     label = None if values is None else FinalLabel(values, sampled, postprocessing.inverts)
+    if is_softmax and label and _lacks_a_background(label):
+        raise _needs_sigmoid(way_back.image)
     return sampled, label, output
+
+
+def _lacks_a_background(label: FinalLabel) -> bool:
+    """Return whether the label has a mask for each class, yet leaves most voxels in none, as no softmax does.
+
+    That shows a sigmoid which is hidden in the user's own code. Space that was cropped away does not count.
+    """
+    if len(label.values) != label.sampled.num_classes:
+        return False
+    is_marked = label.values.any(axis=0)
+    return bool((label.network_voxels(np.flatnonzero(~is_marked)) >= 0).sum() > is_marked.sum())
+
+
+def _needs_sigmoid(image: MetaTensor) -> InputError:
+    return InputError(
+        f"{source_of(image)}: the samples went through a softmax, but the postprocessing takes each channel by "
+        'itself, with a sigmoid or a threshold, so the maps would be wrong. Give the inferer activation="sigmoid".'
+    )
 
 
 def find_way_back(

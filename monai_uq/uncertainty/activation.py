@@ -9,6 +9,10 @@ from monai_uq.base.errors import InputError
 
 Activation = Literal["softmax", "sigmoid"]
 _NEAR_AN_END = 0.01
+# A logit so far from 0 keeps its sign when it is rounded.
+_CLEAR_OF_ZERO = 1e-3
+# A logit so far below the largest adds less to a softmax than float32 can show.
+_UNSEEN_BY_SOFTMAX = 16
 
 
 def to_probabilities(output: torch.Tensor, activation: Activation, from_logits: bool = True) -> torch.Tensor:
@@ -29,6 +33,26 @@ def to_logits(probabilities: torch.Tensor, activation: Activation) -> torch.Tens
     if activation == "sigmoid":
         logits -= (1 - probabilities).clamp_(min=limits.eps / 2).log_()
     return logits
+
+
+def logits_for_either(softmax_mean: torch.Tensor, sigmoid_mean: torch.Tensor) -> torch.Tensor:
+    """Return logits whose softmax is ``softmax_mean``, and whose sigmoid gives the label of ``sigmoid_mean``.
+
+    A softmax ignores a constant that is added to all channels of a voxel. It is chosen so that the sigmoid is exact
+    for the channel that is nearest to a half, and as far as the order of the channels allows, so that all others lie
+    on their side of a half.
+    """
+    logits, wanted = to_logits(softmax_mean, "softmax"), to_logits(sigmoid_mean, "sigmoid")
+    most_doubtful = wanted.abs().min(dim=1, keepdim=True).indices
+    shift = wanted.gather(1, most_doubtful) - logits.gather(1, most_doubtful)
+    weakest_on = logits.where(wanted > 0, torch.inf).min(dim=1, keepdim=True)
+    strongest_off = logits.where(wanted <= 0, -torch.inf).max(dim=1, keepdim=True)
+    lowest, highest = _CLEAR_OF_ZERO - weakest_on.values, -_CLEAR_OF_ZERO - strongest_off.values
+    # Where the softmax ranks a channel that is off above one that is on, the surer of the two keeps its side.
+    on_is_surer = wanted.gather(1, weakest_on.indices) > -wanted.gather(1, strongest_off.indices)
+    logits += shift.clamp_(lowest, highest.maximum(lowest).where(on_is_surer, highest))
+    is_unseen = torch.maximum(logits, wanted) < logits.amax(dim=1, keepdim=True) - _UNSEEN_BY_SOFTMAX
+    return wanted.where(is_unseen, logits)
 
 
 def looks_like_probabilities(output: torch.Tensor, activation: Activation) -> bool:
