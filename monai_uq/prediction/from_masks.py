@@ -1,5 +1,6 @@
 """The prediction of one or more hard masks. Only marked voxels are held, so a hundred structures take little room."""
 
+import itertools
 import math
 from collections.abc import Mapping, Sequence
 
@@ -8,6 +9,8 @@ import torch
 from monai.data import MetaTensor
 
 from monai_uq.io.runs import SOURCE_KEY
+from monai_uq.prediction.lesions import LabelFrame, Lesion, list_lesions
+from monai_uq.prediction.majority import background_votes, exclusive_majority, mask_majority
 from monai_uq.prediction.maps import MapKind, tagged
 from monai_uq.prediction.outlines import BoxedProbability
 from monai_uq.prediction.prediction import CalibrationKey
@@ -24,7 +27,7 @@ class MaskPrediction(VoxelPrediction):
     Args:
         image: on the input's grid.
         names: of every structure, by label value.
-        are_exclusive: whether each member gives a voxel one label. A tie then goes to the lower value.
+        are_exclusive: whether each member gives a voxel one label.
         regions: as in :class:`VoxelPrediction`.
     """
 
@@ -90,24 +93,26 @@ class MaskPrediction(VoxelPrediction):
     def summed_variances(self) -> dict[str, float]:
         return {"epistemic": float(self._variance().sum(dtype=float))} if self.has_samples else {}
 
-    def lesions(self, structure: FoundStructure) -> list[dict[str, float]]:
-        return []
+    def lesions(self, structure: FoundStructure) -> list[Lesion]:
+        frame = LabelFrame(self._shape, self.grid, self.voxel_size, self.grid.viewer_affine)
+        return list_lesions(structure, frame, structure.voxels, self.has_samples, self.has_samples)
 
     def _background_votes(self) -> np.ndarray:
-        votes = np.full(math.prod(self._shape), self.num_members, dtype=np.int16)
-        for voxels, counts in self._votes.values():
-            votes[voxels] -= counts.astype(np.int16)
-        return votes
+        return background_votes(self._votes, self.num_members, self._shape)
 
     def _majority(self) -> dict[int, np.ndarray]:
-        if self.activation == "sigmoid":
-            return {value: voxels[2 * counts > self.num_members] for value, (voxels, counts) in self._votes.items()}
-        most_votes = self._background_votes()
-        winners = np.zeros(len(most_votes), dtype=np.int32)
-        for value, (voxels, counts) in self._votes.items():
-            wins = counts > most_votes[voxels]
-            winners[voxels[wins]], most_votes[voxels[wins]] = value, counts[wins]
-        return {value: voxels[winners[voxels] == value] for value, (voxels, _) in self._votes.items()}
+        """Return the voxels that each structure wins."""
+        spacing = self.grid.spacing_or_pixels[: len(self._shape)]
+        if self.activation == "softmax":
+            return exclusive_majority(self._votes, self.num_members, self._shape, spacing)
+        won = {
+            value: mask_majority(*votes, self.num_members, self._shape, spacing) for value, votes in self._votes.items()
+        }
+        # Ties are shared out for each region by itself, but a region must still hold those that lie within it.
+        for outer, inner in itertools.permutations(self.regions, 2):
+            if self.has_samples and set(self.regions[inner]) < set(self.regions[outer]):
+                won[outer] = np.union1d(won[outer], won[inner])
+        return won
 
     def _structure(self, channel: int, value: int, chosen: np.ndarray) -> FoundStructure:
         return FoundStructure(value, chosen, self._doubt(chosen, *self._votes[value]), channel)

@@ -12,7 +12,7 @@ from monai_uq.inferers.windows import without_metadata
 from monai_uq.io.runs import SOURCE_KEY
 from monai_uq.prediction.final_label import FinalLabel
 from monai_uq.prediction.input_maps import move_maps
-from monai_uq.prediction.lesions import list_lesions
+from monai_uq.prediction.lesions import LabelFrame, Lesion, list_lesions
 from monai_uq.prediction.maps import CPU, label_of, on_device
 from monai_uq.prediction.prediction import CalibrationKey
 from monai_uq.prediction.sampled import SampledMaps
@@ -100,8 +100,10 @@ class SampledPrediction(VoxelPrediction):
         maps = {name: without_metadata(self.sampled.maps[name]) for name in VARIANCES if name in self.sampled.maps}
         return {name: float(map_.sum(dim=0).numpy()[plausible].sum(dtype=float)) for name, map_ in maps.items()}
 
-    def lesions(self, structure: FoundStructure) -> list[dict[str, float]]:
-        return list_lesions(structure, self.label)
+    def lesions(self, structure: FoundStructure) -> list[Lesion]:
+        label = self.label
+        frame = LabelFrame(label.shape, label.grid, label.voxel_size, label.viewer_affine)
+        return list_lesions(structure, frame, label.network_voxels(structure.voxels), self.has_samples, True)
 
     def _doubt_of_union(self, parts: Sequence[FoundStructure], chosen: np.ndarray) -> Structure:
         return self.label.doubt_of_union(parts, chosen)

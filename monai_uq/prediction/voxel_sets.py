@@ -45,6 +45,16 @@ def count_boundary(voxels: np.ndarray, shape: Sequence[int]) -> int:
     return len(voxels) - int(is_inner.sum())
 
 
+def neighbours_of(voxels: np.ndarray, shape: Sequence[int]) -> np.ndarray:
+    """Return the voxels outside the set that share a face with it."""
+    beside = []
+    for axis, size in enumerate(shape):
+        stride = math.prod(shape[axis + 1 :])
+        position = voxels // stride % size
+        beside += [voxels[position > 0] - stride, voxels[position < size - 1] + stride]
+    return np.unique(np.concatenate([side[~find_among(voxels, side)[0]] for side in beside]))
+
+
 def number_pieces(voxels: np.ndarray, shape: Sequence[int]) -> np.ndarray:
     """For each voxel, the number from 1 of its piece. Pieces touch at no corner."""
     if not len(voxels):

@@ -10,6 +10,7 @@ from monai.data import MetaTensor
 
 from monai_uq.inferers.windows import without_metadata
 from monai_uq.io.input_grid import affine_of
+from monai_uq.prediction.lesions import Lesion
 from monai_uq.prediction.outlines import Box, BoxedMasks, BoxedProbability, draw_masks
 from monai_uq.prediction.prediction import Outlined, Prediction
 from monai_uq.prediction.structures import FoundStructure, Structure
@@ -68,8 +69,8 @@ class VoxelPrediction(Prediction):
         """Each variance that it has, summed over the doubt's voxels in which any structure is plausible."""
 
     @abstractmethod
-    def lesions(self, structure: FoundStructure) -> list[dict[str, float]]:
-        """The rows of ``lesions.csv``."""
+    def lesions(self, structure: FoundStructure) -> list[Lesion]:
+        """Return a row of ``lesions.csv`` for each separate piece of the structure."""
 
     def union_of(self, values: Sequence[int]) -> FoundStructure:
         """Its structures of these label values as one. Doubt about the borders between them does not count."""
