@@ -5,6 +5,7 @@ import torch
 from monai.data import MetaTensor
 
 import monai_uq
+from monai_uq.prediction.surface import SurfacePrediction
 from monai_uq.shapes.geometry import ring_cells
 from monai_uq.shapes.meshes import icosphere
 
@@ -45,15 +46,15 @@ def dense_covariance(gaussian, index=0):
 
 
 def placed(mean, factor, affine, shape, presence=None, calibration=None):
-    """The item that ``PlaceSurfaced`` makes of two rings a slice (Z, 100, 2), or of an icosphere (162, 3)."""
+    """The "surface" and "seg" of two rings a slice (Z, 100, 2), or of an icosphere (162, 3)."""
     mean, factor = torch.as_tensor(mean), torch.as_tensor(factor)
     dims = mean.shape[-1]
     cells, structures = (ring_cells(50, 2), HEART) if dims == 2 else (icosphere(2)[1], {"organ": [1]})
-    shapes = np.random.default_rng(0).normal(size=(3, mean.shape[-2], dims))
-    head = monai_uq.PPCASurfaceHead(1, monai_uq.ShapeModel.fit(shapes, 1, cells))
     pred = {"mean": mean, "noise": 1e-6 + 0 * mean[..., 0], "aleatoric_factor": factor, "epistemic_factor": factor / 2}
     if dims == 2:
         pred["presence"] = torch.tensor([30.0] * len(mean) if presence is None else presence)
     meta = {"original_affine": affine, "spatial_shape": np.array(shape), "filename_or_obj": "scan.nii.gz"}
     image = MetaTensor(torch.zeros(1, *shape), affine=torch.from_numpy(affine), meta=meta)
-    return monai_uq.PlaceSurfaced(head, structures, calibration)({"case": "scan", "image": image, "pred": pred})
+    prediction = SurfacePrediction(image, pred, torch.as_tensor(cells), structures)
+    surface = prediction.surface.calibrated(monai_uq.SurfaceCalibration(**calibration or {}))
+    return {"surface": surface, "seg": prediction.map("seg")}

@@ -1,17 +1,15 @@
-"""What version 0.1.0 has stored still opens, and its configs still run."""
+"""What version 0.1.0 has stored still opens."""
 
 import shutil
 from pathlib import Path
 
 import pytest
-from helpers import TINY_HIPPOCAMPUS, config_files, read_table, refusal, run_bundle
+from helpers import TINY_HIPPOCAMPUS, read_table, refusal, run_bundle
 from monai.bundle import run
 
 import monai_uq
 
 BUNDLE = "hippocampus_uq"
-
-RELEASED_BUNDLES = sorted(path.name for path in (Path(__file__).parent / "released" / "bundles").iterdir())
 
 
 @pytest.fixture
@@ -45,23 +43,6 @@ def test_its_calibration_holds_for_the_settings_of_its_record_or_else_for_the_de
     assert (is_calibrated(2), is_calibrated(20)) == (False, True)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("bundle", [BUNDLE, "hippocampus_surface_ppca"])
-def test_its_bundles_evaluate_calibrate_and_open_as_models(bundle, released, real_data, tmp_path):
-    root, data = released / "bundles" / bundle, real_data / "Task04_Hippocampus"
-    shutil.copytree(monai_uq.bundle_path(bundle) / "models", root / "models")
-    options = {"dataset_dir": str(data), "num_samples": 2, "dataset#data": "$@cases[:2]"}
-    for name, more in {"evaluate": {}, "calibrate": {"level": 0.3}}.items():
-        files = [str(root / "configs" / f"{config}.json") for config in ("inference", name)]
-        run(config_file=files, output_dir=str(tmp_path / name), **options, **more)
-    image = data / "imagesTr" / "hippocampus_299.nii.gz"
-    (row,) = monai_uq.predict(root, image, tmp_path / "out", tmp_path / "calibrate", num_samples=2).rows
-    assert row["calibrated"]
-    assert row["volume_ml_1"] == pytest.approx(
-        float(read_table(tmp_path / "evaluate" / "cases.csv")[0]["volume_ml_1"]), rel=1e-5
-    )
-
-
 def test_its_weights_keep_their_training_cases_out_of_calibration_and_lose_their_names(released, organ_data):
     options = {
         "dataset_dir": organ_data,
@@ -85,14 +66,14 @@ def test_its_training_resumes_with_its_own_split(released, organ_data):
     assert sections == ["training"] * 4 + ["validation", "test"]
 
 
-@pytest.mark.parametrize("bundle", RELEASED_BUNDLES)
-def test_its_configs_give_the_rows_of_ours(bundle, released, request, tmp_path):
-    data = {"cardiac_contour_ppca": "heart_data", "stroke_lesion_uq": "lesion_data"}.get(bundle, "organ_data")
-    weights = monai_uq.bundle_path(bundle) / "models" / "model.pt"
-    weights = weights if weights.exists() else request.getfixturevalue("lesion_weights")
-    options = {"dataset_dir": str(request.getfixturevalue(data)), "checkpoint": str(weights), "num_samples": 2}
-    options |= {"dataset#data": "$@cases[:1]"} | ({"figures": False} if "ppca" in bundle else {})
-    theirs = str(released / "bundles" / bundle / "configs" / "inference.json")
-    for name, config in {"theirs": theirs, "ours": config_files(bundle, "inference")}.items():
-        run(config_file=config, output_dir=str(tmp_path / name), **options)
-    assert read_table(tmp_path / "theirs" / "cases.csv") == read_table(tmp_path / "ours" / "cases.csv")
+def test_a_copy_of_its_bundle_is_refused_with_a_fix_that_works(released):
+    root, scans, out = released / "bundles" / BUNDLE, released / "list.csv", released / "new"
+    weights = shutil.copytree(released / "training", root / "models") / "model.pt"
+    by_config = refusal(run, config_file=str(root / "configs" / "inference.json"), dataset_dir=str(scans))
+    assert by_config == refusal(monai_uq.predict, root, scans, out)
+    assert "monai-uq copy-bundle" in by_config
+    assert by_config.endswith(f"--checkpoint {weights}.")
+    anew = monai_uq.copy_bundle(BUNDLE, released / "anew")
+    (row,) = monai_uq.predict(anew, scans, out, checkpoint=weights, num_samples=2).rows
+    (before,) = read_table(released / "out" / "cases.csv")
+    assert row["volume_ml_2"] == pytest.approx(float(before["volume_ml_2"]), rel=1e-3)

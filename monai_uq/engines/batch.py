@@ -18,14 +18,13 @@ from monai_uq.base.processes import gather, join_processes_on, require_joined
 from monai_uq.base.settings import is_on
 from monai_uq.cases.case import Case
 from monai_uq.cases.raters import label_paths
-from monai_uq.handlers.tables import TableHandler
 from monai_uq.models.checksums import network_checksum
 from monai_uq.models.identity import identity_key, is_unnamed
 from monai_uq.models.precision import MixedPrecisionInferer
 from monai_uq.prediction.voxels import MAPS
 from monai_uq.prediction.way_back import steps_of
 from monai_uq.transforms.drop_in import SaveUncertaintyd
-from monai_uq.transforms.items import RESULT_KEY, result_of
+from monai_uq.transforms.items import RESULT_KEY
 from monai_uq.upstream.engines import OpenEvaluator, handlers_of
 from monai_uq.upstream.launch import find_launch
 from monai_uq.workflow.batch import Batch
@@ -48,7 +47,7 @@ class BatchEvaluator(OpenEvaluator):
     Args:
         val_data_loader: of a MONAI ``Dataset`` whose items have a name under "case", or get one from a
             :class:`SaveUncertaintyd` in the postprocessing.
-        output_dir: that of the postprocessing and the handlers.
+        output_dir: that of the postprocessing.
         resume: keep the cases that an equal run has finished. That needs ``monai.bundle run``, where every setting
             can be seen, and no metric, handler or saver but ours, since others would miss the cases that are kept.
         amp: mixed precision for the network, on a GPU.
@@ -70,7 +69,6 @@ class BatchEvaluator(OpenEvaluator):
         amp: bool = True,
         **options: Any,
     ) -> None:
-        self.table_handlers: list[TableHandler] = []
         super().__init__(torch.device(device), val_data_loader, network, **options)
         self.output_dir, self.resume = Path(str(output_dir)), is_on(resume)
         self.mixed_precision = is_on(amp) and self.state.device.type == "cuda"
@@ -88,8 +86,6 @@ class BatchEvaluator(OpenEvaluator):
         if self._drop_in:
             join_processes_on(self.state.device)
         require_joined("multi_gpu_inference.json")
-        for handler in self.table_handlers:
-            handler.prepare(self)
         self.batch = self._new_batch()
         if self._launch:
             self.batch.inputs += named_paths(resolved_settings(self._launch))
@@ -118,7 +114,7 @@ class BatchEvaluator(OpenEvaluator):
         loader: Any = self.data_loader
         cases = self._named_cases()
         chosen = range(len(cases)) if isinstance(loader.sampler, DistributedSampler) else sorted(set(loader.sampler))
-        tables = [handler.table for handler in self.table_handlers] + ([self._drop_in.table] if self._drop_in else [])
+        tables = [self._drop_in.table] if self._drop_in else []
         own_savers = self._drop_in.postprocessing.savers if self._drop_in else []
         # We cannot tell whether the files of MONAI's saver are still there.
         can_resume = (
@@ -129,7 +125,7 @@ class BatchEvaluator(OpenEvaluator):
             lambda place: loader.collate_fn([loader.dataset[chosen[place]]]),
             self.output_dir,
             tables,
-            [*self._steps, *self.table_handlers],
+            self._steps,
             can_resume,
             loader.num_workers,
         )
@@ -180,16 +176,7 @@ class BatchEvaluator(OpenEvaluator):
 
     def _predict(self, batch: Any) -> CaseResult | None:
         self.supervised_step(batch)
-        if self._drop_in:
-            result = self._drop_in.last_result
-        elif self.table_handlers:
-            labels = next((handler.labels for handler in self.table_handlers if handler.labels), None)
-            result = result_of({**self.state.batch[0], **self.state.output[0]}, labels)  # type: ignore[index, dict-item]
-        else:
-            return None
-        for handler in self.table_handlers:
-            handler.see(result)  # type: ignore[arg-type]
-        return result
+        return self._drop_in.last_result if self._drop_in else None
 
     def _complete(self, *args: Any, **kwargs: Any) -> None:
         self.state.metrics.update(self.batch.figures)
@@ -225,14 +212,10 @@ class TaskEvaluator(BatchEvaluator):
             # The preprocessing takes one label.
             return self.task.runner.load(case) if len(label_paths(case)) > 1 else loader.dataset[index_of[case["case"]]]
 
-        batch = self.task.batch(chosen, load, self._can_resume, loader.num_workers)
-        batch.tables = [*batch.tables, *(handler.table for handler in self.table_handlers)]
-        return batch
+        return self.task.batch(chosen, load, self._can_resume, loader.num_workers)
 
     def _predict(self, batch: Any) -> CaseResult:
         result = self.task.runner.run(batch)
-        for handler in self.table_handlers:
-            handler.see(result)
         item = {**batch, "row": result.row, RESULT_KEY: result}
         if handlers_of(self, Events.ITERATION_COMPLETED):
             maps = {name: result.map(name) for name in ("seg", *MAPS)}

@@ -10,6 +10,7 @@ from monai_uq.base.errors import InputError, find_input_error
 from monai_uq.base.settings import is_on
 from monai_uq.engines.overrides import check_overrides, keep_paths_as_given
 from monai_uq.models.catalogue import bundle_path, list_bundles
+from monai_uq.models.our_bundle import refuse_first_version
 from monai_uq.upstream.launch import find_config_folder, find_launch
 
 
@@ -42,6 +43,7 @@ def initialize_run(seed: int | None, deterministic: bool = True) -> None:
         torch.backends.cudnn.deterministic, torch.backends.cudnn.benchmark = False, True
     launch = find_launch()
     if launch:
+        refuse_first_version(launch.workflow.parser.get(), launch.workflow.config_root_path.resolve().parent)
         keep_paths_as_given(launch)
         check_overrides(launch, [path for name in list_bundles() for path in bundle_path(name).glob("configs/*.json")])
 

@@ -1,9 +1,8 @@
-"""Progress of training and inference."""
+"""The progress of a training."""
 
 import logging
 import math
 import time
-from typing import Any
 
 import torch
 from ignite.engine import Engine, Events
@@ -62,24 +61,3 @@ class TrainingProgress:
         figures = "  ".join(f"{name} {value:.4f}" for name, value in scalars.items())
         minutes = (time.monotonic() - self._start) / 60
         logger.info("Epoch %d/%d  %s  %.1f min", epoch, trainer.state.max_epochs, figures, minutes)
-
-
-class InferenceProgress:
-    """Log each finished case, and at the end where its outputs are. A :class:`BatchEvaluator` does so by itself."""
-
-    def __init__(self, output_dir: PathLike) -> None:
-        self.output_dir = output_dir
-
-    def attach(self, evaluator: Engine) -> None:
-        if hasattr(evaluator, "table_handlers"):
-            return
-        evaluator.add_event_handler(Events.ITERATION_COMPLETED, self._report)
-        evaluator.add_event_handler(Events.COMPLETED, self._conclude)
-
-    def _conclude(self) -> None:
-        if rank() == 0:
-            logger.info("The outputs are in %s.", self.output_dir)
-
-    def _report(self, evaluator: Any) -> None:
-        names = ", ".join(item["case"] for item in evaluator.state.batch)
-        logger.info("%d/%d  %s", evaluator.state.iteration, evaluator.state.epoch_length, names)

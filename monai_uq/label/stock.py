@@ -1,12 +1,12 @@
 """What our bundles' configs call to work in MONAI Label's own monaibundle app."""
 
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Hashable, Mapping
 from pathlib import Path
 from typing import Any
 
 from monai.bundle import ConfigWorkflow
 from monai.config import PathLike
-from monai.transforms import Compose, Transform
+from monai.transforms import Transform
 
 from monai_uq.base.errors import InputError
 from monai_uq.calibration.document import Calibration
@@ -15,10 +15,7 @@ from monai_uq.label.prediction import plain_scores
 from monai_uq.label.served import ServedBundle
 from monai_uq.label.writing import describe_bundle
 from monai_uq.models.bundled import BundledModel
-from monai_uq.prediction.confidence import Measuring
-from monai_uq.prediction.way_back import steps_of
 from monai_uq.training.weights import read_spec
-from monai_uq.transforms.items import result_of
 from monai_uq.upstream import launch
 from monai_uq.workflow.runner import measure
 
@@ -29,27 +26,21 @@ class ServeLabeld(Transform):
     The stock app prefers a config's ``post_transforms`` to its ``postprocessing``, and nothing else reads that id.
 
     Args:
-        postprocessing: a bundle's model, or a chain of our transforms that measures.
+        model: that of the bundle's config.
         checkpoint: the served weights. After a training that app reloads their tensors, but not their calibration.
     """
 
-    def __init__(self, postprocessing: BundledModel | Callable, checkpoint: PathLike) -> None:
-        self.postprocessing, self.checkpoint = postprocessing, checkpoint
+    def __init__(self, model: BundledModel, checkpoint: PathLike) -> None:
+        self.model, self.checkpoint = model, checkpoint
 
     def __call__(self, data: Mapping[Hashable, Any]) -> dict[Hashable, Any]:
         calibration = Calibration.of_weights(read_spec(self.checkpoint).calibration)
-        if isinstance(self.postprocessing, BundledModel):
-            prediction, measuring = self.postprocessing.prediction_of(data), self.postprocessing.measuring
-        else:
-            steps = [step for step in steps_of(self.postprocessing) if not hasattr(step, "output_dir")]
-            chained = result_of(Compose(steps)(data))
-            prediction, measuring = chained.prediction, getattr(chained, "measuring", Measuring())
-        result = measure({}, prediction, calibration, measuring)
+        result = measure({}, self.model.prediction_of(data), calibration, self.model.measuring)
         label: Any = result.map("seg")
         return {
             **data,
-            "seg": label.cpu(),
-            "pred": label[0].cpu().short(),
+            "seg": label,
+            "pred": label[0].short(),
             "result": {"scores": plain_scores(result.row)},
         }
 

@@ -5,12 +5,10 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from monai.transforms import Compose
 
 from monai_uq.base.errors import InputError
 from monai_uq.models.bundle_configs import BundleConfigs
-from monai_uq.models.bundled import BundledModel, SegmentationModel, SurfaceModel
-from monai_uq.prediction.way_back import steps_of
+from monai_uq.models.bundled import BundledModel
 from monai_uq.training.ensembles import Checkpoints, checkpoint_files
 
 
@@ -21,7 +19,8 @@ def open_our_bundle(
     device: torch.device | str | None = None,
     **overrides: Any,
 ) -> BundledModel:
-    """``overrides`` are plain values of its config, such as ``num_samples``."""
+    """Return the model of a bundle of ours. ``overrides`` are plain values of its config, such as ``num_samples``."""
+    refuse_first_version(configs.parser.get(), configs.root)
     sources = {source} if isinstance(source, str) else set(source or ())
     files = [] if checkpoint is None else checkpoint_files(checkpoint)
     if len(files) > 1:
@@ -40,7 +39,17 @@ def open_our_bundle(
     if files:
         configs.set_value(*(("checkpoints", files) if len(files) > 1 else ("checkpoint", files[0])))
     configs.choose_device(device)
-    return configs.build_id("model") if "model" in configs.parser else _from_its_parts(configs)
+    return configs.build_id("model")
+
+
+def refuse_first_version(config: object, root: Path) -> None:
+    """Refuse the config of a copy of a 0.1.0 bundle, which predicts by steps that the package no longer has."""
+    if "monai_uq.SaveMapsd" in str(config):
+        raise InputError(
+            f"{root}: its config saves with SaveMapsd, as those of monai_uq 0.1.0 did, and no longer runs. Copy the "
+            f"bundle anew with monai-uq copy-bundle NAME FOLDER, and pass your weights, which still open, as in "
+            f"--checkpoint {root / 'models' / 'model.pt'}."
+        )
 
 
 def _overlay(configs: BundleConfigs, name: str, sources: set[str]) -> Path:
@@ -48,20 +57,3 @@ def _overlay(configs: BundleConfigs, name: str, sources: set[str]) -> Path:
     if not path.is_file() or "dropout" in sources:
         raise InputError(f"{configs.root}: cannot sample from {' and '.join(sorted(sources))}. Leave out --source.")
     return path
-
-
-def _from_its_parts(configs: BundleConfigs) -> BundledModel:
-    """For a copy whose config names each step of the postprocessing, as those of version 0.1.0 do."""
-    spec, *parts = (configs.build_id(name) for name in ("spec", "network", "preprocessing", "inferer"))
-    names = ("figures", "num_meshes") if "shape_model" in spec.settings else ("reduction", "score", "lesions")
-    options = {name: configs.build_id(name) for name in (*names, "device", "amp") if name in configs.parser}
-    if "shape_model" in spec.settings:
-        return SurfaceModel(spec, *parts, **options)  # type: ignore[misc, arg-type]
-    # Our own steps are what the model does anyway, unless one has another threshold.
-    added = [
-        step
-        for step in steps_of(configs.build_id("postprocessing"))
-        if getattr(step, "threshold", 0.5) != 0.5
-        or not (type(step).__module__.startswith("monai_uq") or type(step).__name__ == "SaveImaged")
-    ]
-    return SegmentationModel(spec, *parts, postprocessing=Compose(added) if added else None, **options)  # type: ignore[misc, arg-type]

@@ -71,9 +71,7 @@ def test_shipped_weights_are_small(name):
 @pytest.mark.parametrize("name", BUNDLES)
 def test_an_inference_config_is_short_and_holds_no_logic(name):
     text = Path(config_files(name, "inference")[0]).read_text(encoding="utf-8")
-    for released in Path(__file__).parents[1].glob(f"released/bundles/{name}/configs/inference.json"):
-        assert len(text) <= len(released.read_text()) / 2
-        assert text.count("\n") <= released.read_text().count("\n") / 2
+    assert len(text.splitlines()) <= 60
     assert not re.search(r" if | for |lambda|str2bool|_disabled_", text)
 
 

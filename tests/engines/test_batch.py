@@ -9,16 +9,15 @@ import monai
 import numpy as np
 import pytest
 import torch
-from helpers import config_files, dropout_net, load, noise, refusal, run_bundle, save
+from helpers import config_files, dropout_net, load, noise, read_table, refusal, run_bundle, save
+from ignite.engine import Events
 from monai.bundle import ConfigWorkflow, run
 from monai.data import DataLoader, Dataset
 from monai.transforms import Compose
 
 import monai_uq
-from monai_uq.handlers.tables import TableHandler
 from monai_uq.io.runs import map_path
 from monai_uq.io.writer import new_file
-from monai_uq.workflow import tables
 
 BUNDLE = "hippocampus_uq"
 
@@ -56,22 +55,9 @@ def sha256(path):
     return hashlib.sha256(path.read_bytes()).hexdigest()
 
 
-class Table(tables.Table):
-    name = "mine"
-
-    def note(self, result):
-        if result.case["case"] == "handler":
-            raise KeyError("no such column")
-        return 1
-
-    def write(self, notes):
-        self.entries, self.errors = notes.of_cases, notes.errors
-        return {}
-
-
 def evaluate(names, out, network=None, after=lambda item: item):
-    """Cases fail where their names say. Returns the table, the final message, and the names that were loaded."""
-    loaded, table = [], Table()
+    """Cases fail where their names say. Returns each row's error, the final message, and the loaded names."""
+    loaded = []
 
     def read(item):
         loaded.append(item["case"])
@@ -84,7 +70,11 @@ def evaluate(names, out, network=None, after=lambda item: item):
             raise ZeroDivisionError("empty")
         return after(item)
 
-    steps = [monai_uq.UnpackUncertaintyd(), monai_uq.SaveMapsd("aleatoric", out), check]
+    def handle(evaluator):
+        if evaluator.state.batch[0]["case"] == "handler":
+            raise KeyError("no such column")
+
+    steps = [monai_uq.SaveUncertaintyd(None, out, maps="aleatoric"), check]
     evaluator = monai_uq.BatchEvaluator(
         "cpu",
         DataLoader(Dataset([{"case": name} for name in names], read)),
@@ -92,27 +82,29 @@ def evaluate(names, out, network=None, after=lambda item: item):
         out,
         inferer=monai_uq.MCDropoutInferer(2),
         postprocessing=Compose(steps),
-        val_handlers=[TableHandler(table)],
     )
-    return table, refusal(evaluator.run), loaded
+    evaluator.add_event_handler(Events.ITERATION_COMPLETED, handle)
+    message = refusal(evaluator.run)
+    rows = read_table(out / "cases.csv") if (out / "cases.csv").exists() else []
+    return {row["case"]: row["error"] for row in rows}, message, loaded
 
 
 def test_a_failure_at_any_stage_costs_only_its_case(out):
     bad = ["handler", "loading", "network", "postprocessing"]
-    table, message, _ = evaluate(["first", *bad, "last"], out)
-    assert list(table.entries) == ["first", "last"]
-    assert list(table.errors) == bad
-    assert table.errors["postprocessing"] == "ZeroDivisionError: empty"
+    errors, message, _ = evaluate(["first", *bad, "last"], out)
+    assert (errors.pop("first"), errors.pop("last")) == ("", "")
+    assert list(errors) == bad
+    assert errors["postprocessing"] == "ZeroDivisionError: empty"
     assert message.startswith("4 of 6 case(s) failed:")
     assert "loading: OSError: unplugged" in message
     assert sorted(path.parent.name for path in out.glob("*/*.nii.gz")) == ["first", "last"]
-    assert (record_of(out)["status"], record_of(out)["errors"]) == ("failed", table.errors)
+    assert (record_of(out)["status"], record_of(out)["errors"]) == ("failed", errors)
 
 
 def test_a_network_that_cannot_be_sampled_is_given_up(out):
-    table, message, loaded = evaluate("abcdefgh", out, dropout_net(rate=0))
+    errors, message, loaded = evaluate("abcdefgh", out, dropout_net(rate=0))
     assert loaded == ["a", "b", "c"]
-    assert len(table.errors) == 8
+    assert len(errors) == 8
     assert "a and 2 more: " in message
     assert "d and 4 more: Not tried" in message
 
@@ -122,7 +114,7 @@ def test_equal_failures_that_do_not_blame_the_network_stop_nothing(out):
         assert item["case"] == "e", "too large"
         return item
 
-    assert list(evaluate("abcde", out, after=only_the_last)[0].entries) == ["e"]
+    assert [case for case, error in evaluate("abcde", out, after=only_the_last)[0].items() if not error] == ["e"]
 
 
 @pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs a full device")
@@ -139,9 +131,9 @@ def test_a_full_disk_ends_the_batch(out):
 def test_an_unwritable_folder_is_named_before_any_case_is_read(tmp_path):
     # Permissions do not stop root, but nobody can make a folder in a file.
     (tmp_path / "file").touch()
-    _, message, loaded = evaluate("abc", tmp_path / "file" / "out")
-    assert "out: cannot be written" in message
-    assert loaded == []
+    loader = DataLoader(Dataset([{"case": "a"}], lambda _: pytest.fail("A case was read.")))
+    evaluator = monai_uq.BatchEvaluator("cpu", loader, dropout_net(), tmp_path / "file" / "out")
+    assert "out: cannot be written" in refusal(evaluator.run)
 
 
 @pytest.mark.skipif(os.name != "posix", reason="needs file permissions")

@@ -11,8 +11,9 @@ from pydicom import uid
 from pydicom.encaps import encapsulate
 from scan_files import write_dicom, write_enhanced, write_series
 
-from monai_uq import InputError, LoadCased, SaveMapsd, find_images, find_short_axis_images, predict
+from monai_uq import InputError, LoadCased, find_images, find_short_axis_images, predict
 from monai_uq.io import dicom_files
+from monai_uq.io.map_files import write_map
 
 SCAN, AFFINE = noise(6, 7, 5).round(), oblique_affine() @ np.diag([-1, 1, 1, 1])
 LOAD = LoadCased(["MRI"])
@@ -88,7 +89,7 @@ def test_a_tilted_gantry_gives_a_sheared_grid_that_the_maps_keep(tmp_path):
     affine[:3, 2] += 0.5 * affine[:3, 1]
     case = {"image": write_dicom(tmp_path / "scan", SCAN, affine), "case": "a"}
     assert_holds(case, affine=affine)
-    SaveMapsd("image", tmp_path)(LOAD(case))
+    write_map(LOAD(case)["image"], tmp_path, "a", "image")
     np.testing.assert_allclose(nib.load(tmp_path / "a" / "a_image.nii.gz").affine, affine, atol=1e-4)
 
 

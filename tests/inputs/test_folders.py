@@ -8,6 +8,7 @@ from scan_files import write_dicom
 
 import monai_uq
 from monai_uq import InputError, LoadCased, find_images, find_lesion_images, predict, read_decathlon
+from monai_uq.io.map_files import write_map
 
 NNUNET = {"channel_names": {"0": "FLAIR", "1": "DWI"}, "labels": {"background": 0, "core": 1}, "file_ending": ".nrrd"}
 
@@ -38,7 +39,7 @@ def nnunet(tmp_path):
 def test_junk_labels_and_our_own_maps_are_passed_over(tmp_path):
     touch(tmp_path, "._a.nii.gz", ".DS_Store", "a.json", "__MACOSX/a.nii", ".git/b.nii", "Labels/a.nii", "b/c d/é.mha")
     case = LoadCased("a")({"image": save(tmp_path / "a.nii.gz", noise(2, 2, 2))})
-    monai_uq.SaveMapsd("image", tmp_path / "output")(case)
+    write_map(case["image"], tmp_path / "output", "a", "image")
     (tmp_path / "b" / "loop").symlink_to(tmp_path)
     assert names(find_images(tmp_path)) == ["a", "é"]
 

@@ -8,7 +8,8 @@ from helpers import noise, oblique_affine, save
 from monai.transforms import LoadImage, Orientation
 from scan_files import FORMS, turned, write_metaimage, write_nrrd
 
-from monai_uq import InputError, LoadCased, SaveMapsd, find_images, median_spacing
+from monai_uq import InputError, LoadCased, find_images, median_spacing
+from monai_uq.io.map_files import write_map
 
 SCAN, AFFINE = noise(6, 7, 8).round(), oblique_affine()
 TO_RAS = Orientation("RAS", labels=None)
@@ -41,7 +42,7 @@ def test_every_form_is_found_read_and_overlaid_in_world_space(tmp_path, form):
     assert median_spacing([case]) == pytest.approx([0.9, 1.4, 2.2])
     case = LoadCased(["MRI"])(case)
     assert_is_the_scan(case["image"])
-    SaveMapsd("image", tmp_path)(case)
+    write_map(case["image"], tmp_path, case["case"], "image")
     assert_is_the_scan(LoadImage(ensure_channel_first=True)(tmp_path / "Zoë 1.5T" / "Zoë 1.5T_image.nii.gz"))
 
 

@@ -1,14 +1,10 @@
 import numpy as np
 import pytest
 import torch
-from helpers import same_row
 from known_maps import blob_logits, item_of
 
-from monai_uq import MeasureCased, ScaleTemperatured
 from monai_uq.calibration.ejection import ejection_fractions
-from monai_uq.calibration.temperature import fit_temperature, loss_by_temperature
-
-CALIBRATION = {"temperature": 2.0, "interval_factors": {"volume_1": 0.25}, "num_cases": 9, "source": "ensemble"}
+from monai_uq.calibration.temperature import fit_temperature, loss_by_temperature, scale_maps
 
 
 @pytest.mark.parametrize(("activation", "temperature"), [("softmax", 1.7), ("sigmoid", 0.6)])
@@ -25,7 +21,7 @@ def test_the_temperature_that_made_the_labels_is_found(activation, temperature):
 
 def test_a_temperature_keeps_the_labels_the_sums_and_the_shares():
     item = item_of(blob_logits([(9, 10, 8), (16, 10, 8)]), entropy=True)
-    scaled = ScaleTemperatured(CALIBRATION)(item)
+    scaled = scale_maps(item["sampled"].maps, 2.0)
     p = (item["prob"].log() / 2).softmax(dim=0)
     torch.testing.assert_close(scaled["prob"], p)
     near = item["prob"].amax(dim=0) < 0.999
@@ -33,18 +29,6 @@ def test_a_temperature_keeps_the_labels_the_sums_and_the_shares():
     torch.testing.assert_close(total, (p * (1 - p)).sum(dim=0)[near], rtol=1e-3, atol=0)
     torch.testing.assert_close(scaled["epistemic"][0, near] / total, item["epistemic"][0, near] / before)
     torch.testing.assert_close(scaled["predictive_entropy"][0], -(p * p.log()).sum(dim=0))
-
-
-def test_a_calibration_is_used_for_its_own_source_alone(caplog):
-    item, other = item_of(blob_logits([(9, 10, 8)])), CALIBRATION | {"source": "dropout"}
-    plain, own, foreign = (MeasureCased(calibration=it)(item)["row"] for it in (None, CALIBRATION, other))
-    assert own["calibrated"]
-    assert own["volume_ml_1_high"] - own["volume_ml_1"] == pytest.approx(
-        (plain["volume_ml_1_high"] - own["volume_ml_1"]) / 4
-    )
-    assert foreign == same_row(plain)
-    assert "made with source dropout, not ensemble" in caplog.text
-    assert ScaleTemperatured(other)(item)["prob"] is item["prob"]
 
 
 def test_the_ejection_fraction_and_its_spread_match_a_simulation():

@@ -6,12 +6,11 @@ from types import SimpleNamespace
 
 import nibabel as nib
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from helpers import dropout_net, load, noise, oblique_affine, read_table, refusal, run_bundle, same_row, save
 from monai import transforms as mt
-from monai.data import DataLoader, Dataset
-from monai.engines import SupervisedEvaluator
 from PIL import Image
 from pipelines import AFFINE, Threshold, block, drop_in, loading, predicted
 from scipy import ndimage
@@ -154,41 +153,26 @@ def test_an_organ_keeps_its_volume_interval_and_confidence_at_any_voxel_size(tmp
         assert widths[0] == pytest.approx(widths[1], rel=0.15)
 
 
-def evaluated(tmp_path, volumes, truths, steps):
-    """The scores of each case, and the calibration, through a plain MONAI evaluator."""
-    cases = [
-        {
-            "case": str(n),
-            "image": save(tmp_path / f"{n}.nii", volume, AFFINE),
-            "label": save(tmp_path / f"{n}_gt.nii", truth, AFFINE),
-        }
-        for n, (volume, truth) in enumerate(zip(volumes, truths, strict=True))
-    ]
-    preprocessing = mt.Compose([loading(["image", "label"]), *steps])
-    postprocessing = [
-        monai_uq.UnpackUncertaintyd(),
-        monai_uq.InvertGeometryd(["prob", "aleatoric", "epistemic"], preprocessing),
-        monai_uq.LabelFromProbabilityd(),
-        monai_uq.MeasureCased(),
-    ]
-    out = tmp_path / str(len(steps))
-    scores = monai_uq.SegmentationScores(out, [0, 1])
-    calibrator = monai_uq.SegmentationCalibrator(
-        out, monai_uq.ModelSpec("x", ["T1"], {0: "no", 1: "yes"}, {}), 0.5, 0.5
-    )
-    loader, inferer = DataLoader(Dataset(cases, preprocessing)), monai_uq.MCDropoutInferer(4, seed=0)
-    options = {"postprocessing": mt.Compose(postprocessing), "val_handlers": [scores, calibrator]}
-    SupervisedEvaluator("cpu", loader, Threshold(), inferer=inferer, **options).run()
-    temperature = monai_uq.read_spec(out / "model.pt").calibration["segmentation"]["temperature"]
-    return SimpleNamespace(rows=scores.rows, temperature=temperature)
+def evaluated(tmp_path, volumes, truths, steps, calibrates=True):
+    """The scores of each case, and the temperature of a calibration on them."""
+    for number, (volume, truth) in enumerate(zip(volumes, truths, strict=True)):
+        save(tmp_path / "data" / "images" / f"{number}.nii", volume, AFFINE)
+        save(tmp_path / "data" / "labels" / f"{number}.nii", truth, AFFINE)
+    model = monai_uq.open_model(Threshold(), mt.Compose([loading(), *steps]), num_samples=4)
+    out = monai_uq.evaluate(model, tmp_path / "data", tmp_path / str(len(steps))).output_dir
+    scores = SimpleNamespace(rows=pd.read_csv(out / "scores.csv").to_dict("records"))
+    if calibrates:
+        path = monai_uq.calibrate(model, tmp_path / "data", out / "fit", 0.5, confidence=0.5, num_copies=0).calibration
+        scores.temperature = json.loads(path.read_bytes())["segmentation"]["temperature"]
+    return scores
 
 
 def test_scores_compare_in_world_space(tmp_path):
     truth = np.roll(block() > 0.5, 2, axis=1).astype(np.float32)
     volume = ndimage.gaussian_filter(block(), 0.5)
     stored = evaluated(tmp_path, [volume], [truth], [])
-    turn = mt.Orientationd(["image", "label"], "RPS", labels=None)
-    finer = mt.Spacingd(["image", "label"], (0.4, 0.4, 1.25), mode=["bilinear", "nearest"])
+    turn = mt.Orientationd("image", "RPS", labels=None)
+    finer = mt.Spacingd("image", (0.4, 0.4, 1.25))
     turned, resampled = (evaluated(tmp_path, [volume], [truth], steps) for steps in ([turn], [turn, finer]))
     assert stored.rows[0]["dice_1"] == pytest.approx(dice(volume > 0.5, truth > 0))
     assert turned.rows[0]["dice_1"] == stored.rows[0]["dice_1"]
@@ -199,7 +183,7 @@ def test_scores_compare_in_world_space(tmp_path):
 def test_rightly_empty_scans_count_in_every_ranking(tmp_path):
     nothing, lesion = np.full((32, 32, 20), 0.1, np.float32), (block() > 0.5).astype(np.float32)
     faint = 0.1 + 0.4 * lesion
-    rows = evaluated(tmp_path, [nothing, faint], [0 * lesion, lesion], []).rows
+    rows = evaluated(tmp_path, [nothing, faint], [0 * lesion, lesion], [], calibrates=False).rows
     rows = [{name: score for name, score in row.items() if name != "case"} for row in rows]
     assert [rows[0][name] for name in ("confidence", "mean_dice", "filtered_dice_score")] == pytest.approx([1, 1, 1])
     summary = json.loads((tmp_path / "0" / "summary.json").read_bytes())

@@ -7,7 +7,8 @@ from monai import transforms as mt
 from monai.data import MetaTensor
 from scipy.ndimage import center_of_mass
 
-from monai_uq import InputError, InvertGeometryd, SaveMapsd
+from monai_uq import InputError, InvertGeometryd
+from monai_uq.io.map_files import write_map
 
 SHAPE, CENTRE = (26, 22, 18), (14, 9, 10)
 GEOMETRY = {
@@ -101,7 +102,7 @@ def test_cropped_space_is_certain_background(blob):
 def test_the_image_keeps_its_history_and_saved_maps_overlay_it(blob, tmp_path):
     chain, image = preprocess(blob, GEOMETRY["usual chain"])
     history = repr(image.applied_operations)
-    SaveMapsd("map", tmp_path)({"map": invert(chain, image, image.as_tensor() * 1e-5, "variance")})
+    write_map(invert(chain, image, image.as_tensor() * 1e-5, "variance"), tmp_path, "blob", "map")
     saved = nib.load(tmp_path / "blob" / "blob_map.nii.gz")
     assert repr(image.applied_operations) == history
     assert saved.get_data_dtype() == np.float32

@@ -14,6 +14,7 @@ from vtkmodules.util.numpy_support import vtk_to_numpy
 from vtkmodules.vtkIOLegacy import vtkPolyDataReader
 
 import monai_uq
+from monai_uq.io.surface_files import write_contours, write_meshes
 from monai_uq.metrics.surface_errors import measure_surface, summarize_spread
 from monai_uq.shapes.meshes import icosphere
 from monai_uq.shapes.sizes import label_volumes, surface_row
@@ -43,7 +44,7 @@ def read_vtk(path):
 
 def test_contours_and_covariances_are_written_in_world_millimetres(tmp_path):
     calibration = {"variance_scale": 4, "interval_level": 0.8}
-    monai_uq.SaveSurfaced(tmp_path)(rings((1.0, 0), presence=(-9.0, 9.0), calibration=calibration))
+    write_contours(rings((1.0, 0), (-9.0, 9.0), calibration=calibration)["surface"], tmp_path / "scan", "scan")
     content = json.loads((tmp_path / "scan" / "scan_contours.json").read_bytes())
     assert content["interval_level"] == 0.8
     assert [(it["slice"], it["structure"]) for it in content["contours"]] == [(1, "endocardium"), (1, "epicardium")]
@@ -70,7 +71,7 @@ def test_labels_keep_the_data_sets_values():
 def test_the_ventricle_is_one_unbroken_run_of_slices(presence, expected):
     item = rings(presence=np.array(presence, dtype=float))
     assert np.flatnonzero(item["seg"].numpy().any(axis=(0, 1, 2))).tolist() == expected
-    assert (item["row"]["confidence"] > 0) == bool(expected)
+    assert (surface_row(item["surface"])["confidence"] > 0) == bool(expected)
 
 
 @pytest.mark.parametrize(("logit", "expected"), [(9.0, [1, 2, 3]), (np.inf, [0, 1, 2, 3, 4, 5])])
@@ -105,7 +106,7 @@ def test_a_doubtful_slice_widens_the_volume_and_lowers_the_confidence():
 
 
 def test_vtk_reads_the_mesh_with_outward_faces_and_its_uncertainty(tmp_path):
-    monai_uq.SaveSurfaced(tmp_path, num_meshes=2)(ball())
+    write_meshes(ball()["surface"], tmp_path / "scan", "scan", 2, seed=0)
     header, mesh = read_vtk(tmp_path / "scan" / "scan_mesh.vtk")
     assert header == "monai_uq 1 uncalibrated SPACE=RAS"
     points = vtk_to_numpy(mesh.GetPoints().GetData())
@@ -140,9 +141,9 @@ def test_a_mesh_errs_by_its_distance_along_the_normal():
     assert scores["dice_1"] == pytest.approx(2 * 6**3 / (6**3 + 7.5**3), abs=0.03)
 
 
-def test_a_mesh_that_is_inside_out_counts_as_not_found(tmp_path):
+def test_a_mesh_that_is_inside_out_counts_as_not_found():
     sphere = icosphere(2)[0]
-    item = monai_uq.SaveSurfaced(tmp_path)(placed(-6 * sphere, sphere[..., None], CUBES, (21, 19, 23)))
+    item = placed(-6 * sphere, sphere[..., None], CUBES, (21, 19, 23))
     assert not item["seg"].any()
     assert label_volumes(item["surface"])[1] == (0, 0)
-    assert not list(tmp_path.iterdir())
+    assert not item["surface"].present.any()
