@@ -57,11 +57,11 @@ class ScoreTable(Table):
     def write(self, notes: Notes) -> dict[str, Any]:
         self.rows = [{"case": case, **note["scores"]} for case, note in notes.of_cases.items()]
         patient_of = patient_numbers([notes.cases[name] for name in notes.of_cases])
-        means, deviations = Means(), {}
+        means, deviations = Means(patient_of), {}
         for case, note in notes.of_cases.items():
-            means.add(note["scores"], patient_of[case])
+            means.add(note["scores"], case)
         if any("errors" in note for note in notes.of_cases.values()):
-            deviations = self._add_surfaces(notes, patient_of, means)
+            deviations = self._add_surfaces(notes, means)
         summary = means.summary() | deviations | rank_cases([note["scores"] for note in notes.of_cases.values()])
         notes.write_csv([*self.rows, *notes.failed_rows], self.output_dir / "scores.csv")
         notes.write_csv(_reliability_rows(notes.of_cases), self.output_dir / "reliability.csv", _RELIABILITY)
@@ -87,25 +87,25 @@ class ScoreTable(Table):
         logger.info("%d case(s)%s. The tables are in %s.", len(self.rows), figures, self.output_dir)
         return summary
 
-    def _add_surfaces(self, all_notes: Notes, patient_of: Mapping[str, int], means: "Means") -> dict[str, float]:
+    def _add_surfaces(self, all_notes: Notes, means: "Means") -> dict[str, float]:
         """Add the means over vertices, contours and patients. Returns the contours' standard deviations."""
         notes, failed = all_notes.of_cases, patients_with_a_failed_stack(all_notes)
         calibrations = {case: SurfaceCalibration(**note["calibration"]) for case, note in notes.items()}
         slices = []
         for case, note in notes.items():
-            errors, patient = SurfaceErrors.from_plain(note["errors"]), patient_of[case]
+            errors = SurfaceErrors.from_plain(note["errors"])
             if note["gives_intervals"]:
-                means.add(summarize_spread([errors], calibrations[case]), patient, len(errors.squared_radii))
+                means.add(summarize_spread([errors], calibrations[case]), case, len(errors.squared_radii))
                 for name, rows in errors.sizes.items():
-                    means.add(summarize_sizes({name: rows}, calibrations[case]), patient, len(rows))
+                    means.add(summarize_sizes({name: rows}, calibrations[case]), case, len(rows))
             for row in errors.slices:
-                means.add({f"{row['structure']}_{name}": row[name] for name in ("filled_dice", "rmse_mm")}, patient)
+                means.add({f"{row['structure']}_{name}": row[name] for name in ("filled_dice", "rmse_mm")}, case)
                 slices.append({"case": case, **row})
         fractions = ejection.ejection_fractions((note["phase"] for note in notes.values()), failed)
         case_of = {note["phase"][0]: case for case, note in notes.items()}
         for name, fraction in fractions.items():
             sizes = {ejection.NAME: np.array([fraction])}
-            means.add(summarize_sizes(sizes, calibrations[case_of[name]]), patient_of[case_of[name]])
+            means.add(summarize_sizes(sizes, calibrations[case_of[name]]), case_of[name])
         if slices:
             all_notes.write_csv(slices, self.output_dir / "slices.csv")
         names = dict.fromkeys(f"{row['structure']}_{name}" for row in slices for name in ("filled_dice", "rmse_mm"))
@@ -123,24 +123,32 @@ def _reliability_rows(notes: Mapping[str, Row]) -> list[Row]:
 
 
 class Means:
-    """Collects figures by name, each with its patient and its weight. NaN counts as missing."""
+    """Collects figures by name, each with its case and its weight. NaN counts as missing.
 
-    def __init__(self) -> None:
+    Args:
+        patient_of: the number of each case's patient.
+    """
+
+    def __init__(self, patient_of: Mapping[str, int]) -> None:
+        self._patient_of = patient_of
         self._rows: dict[str, list[tuple[float, int, float]]] = {}
+        self._cases: dict[str, set[str]] = {}
 
-    def add(self, figures: Mapping[str, float], patient: int, weight: float = 1) -> None:
+    def add(self, figures: Mapping[str, float], case: str, weight: float = 1) -> None:
         for name, value in figures.items():
-            rows = self._rows.setdefault(name, [])
+            rows, cases = self._rows.setdefault(name, []), self._cases.setdefault(name, set())
             if not math.isnan(value):
-                rows.append((value, patient, weight))
+                rows.append((value, self._patient_of[case], weight))
+                cases.add(case)
 
     def summary(self) -> dict[str, float]:
-        """Each mean, and as NAME_low and NAME_high its 95% bootstrap interval."""
+        """Each mean, with its 95% bootstrap interval as NAME_low and NAME_high, and its count as NAME_cases."""
         summary = {}
         for name, rows in self._rows.items():
             values, patients, weights = np.reshape(rows, (-1, 3)).T
             summary[name] = float(np.average(values, weights=weights)) if rows else math.nan
             summary[f"{name}_low"], summary[f"{name}_high"] = mean_interval(values, patients, weights)
+            summary[f"{name}_cases"] = len(self._cases[name])
         return summary
 
     def deviation(self, name: str) -> float:
@@ -153,4 +161,5 @@ def rank_cases(scores: Sequence[Mapping[str, float]]) -> dict[str, float]:
     confidences = [case["confidence"] for case in scores]
     if all(map(math.isnan, confidences)):
         return {}
-    return summarize_ranking(confidences, [1 - case["mean_dice"] for case in scores])
+    risks = [1 - case["mean_dice"] for case in scores]
+    return summarize_ranking(confidences, risks) | {"ranked_cases": sum(not math.isnan(risk) for risk in risks)}
