@@ -32,9 +32,10 @@ from monai_uq.cases.folders import (
 from monai_uq.cases.paired import paired_folders
 from monai_uq.cases.raters import one_per_rater
 from monai_uq.cases.series import split_phases, with_own_labels
+from monai_uq.io.label_tables import value_names
 from monai_uq.io.labels import read_label
 from monai_uq.io.segments import structures_in
-from monai_uq.io.structure_names import plain_name
+from monai_uq.io.structure_names import merge_names, plain_name
 
 logger = logging.getLogger(__name__)
 
@@ -139,13 +140,11 @@ def _lists_channel_files(content: dict) -> bool:
 
 def _segments_held(cases: Sequence[Case]) -> dict[int, str]:
     """The labels of files whose segments have names. Each keeps the first value that it had, if that is still free."""
-    labels = {0: "background"}
+    held = []
     for case in cases:
         with suppress(InputError):  # It is named when its case is loaded.
-            for value, name in structures_in(case["label"]).items():
-                if plain_name(name) not in ("", *map(plain_name, labels.values())):
-                    labels[max(labels) + 1 if value in labels else value] = name
-    return dict(sorted(labels.items())) if len(labels) > 1 else {}
+            held.append({value: name for value, name in structures_in(case["label"]).items() if plain_name(name)})
+    return {0: "background"} | merge_names(held) if any(held) else {}
 
 
 def _labels_held(path: Path, cases: Sequence[Case]) -> dict[int, str]:
@@ -154,10 +153,12 @@ def _labels_held(path: Path, cases: Sequence[Case]) -> dict[int, str]:
     if named:
         return named
     counts: Counter[int] = Counter()
-    faults = []
+    held, faults = [], []
     for case in cases:
         try:
-            counts.update(_values_held(case["label"]))
+            values, names = _values_held(case["label"]), value_names(case["label"])
+            counts.update(values)
+            held.append({value: names.get(value, f"label {value}") for value in values})
         except InputError as error:  # It is named again when its case is loaded.
             faults.append(error)
     if not counts:
@@ -167,7 +168,7 @@ def _labels_held(path: Path, cases: Sequence[Case]) -> dict[int, str]:
     logger.info(
         "Label values: %s.", ", ".join(f"{value} in {count} label(s)" for value, count in sorted(counts.items()))
     )
-    return {0: "background"} | {value: f"label {value}" for value in sorted(counts)}
+    return {0: "background"} | merge_names(held)
 
 
 def _values_held(path: str) -> list[int]:

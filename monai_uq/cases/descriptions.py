@@ -57,6 +57,19 @@ def read_description(root: Path, needs_channels: bool = True) -> Description:
     return Description(path, content, list(channels.values()), labels)
 
 
+def described_labels(root: Path) -> Case:
+    """What a ``dataset.json`` in ``root`` adds to each labelled case, if there is one.
+
+    "label_names" are the names of the values. "label_regions" are, by name, the values that it gives as a list.
+    """
+    if not description_in(root).is_file():
+        return {}
+    description = read_description(root, needs_channels=False)
+    lists = {name: values for name, values in description.content["labels"].items() if isinstance(values, list)}
+    regions = region_values({"labels": lists}) if not all(map(_is_whole, description.content["labels"])) else {}
+    return {"label_names": description.labels} | ({"label_regions": regions} if regions else {})
+
+
 def read_described_cases(root: Path) -> LabelledCases:
     """The labelled cases that ``root/dataset.json`` lists or, for nnU-Net, that are in ``imagesTr``."""
     description = read_description(root)

@@ -11,7 +11,7 @@ from monai_uq.base.errors import InputError
 from monai_uq.cases.case import Case, by_name, existing_source
 from monai_uq.cases.case_lists import is_case_list, read_case_list
 from monai_uq.cases.decathlon import LABEL_FOLDERS, dataset_root, find_in_folder, is_labelled_export, read_decathlon
-from monai_uq.cases.descriptions import CHANNEL_FILE, description_in, group_channels, read_description
+from monai_uq.cases.descriptions import CHANNEL_FILE, described_labels, description_in, group_channels
 from monai_uq.cases.folders import Scan, find_pictures, find_scans, named_cases, no_images_in, scan_at, without_links
 from monai_uq.cases.lesions import find_lesion_images, read_lesion_cases
 from monai_uq.cases.paired import paired_folders
@@ -57,9 +57,7 @@ def find_labelled_cases(data: PathLike, channels: Sequence[str] = (), numbered: 
     """The cases with a "label" and, where the data set names its values, "label_names". See :func:`find_cases`."""
     source, names = existing_source(data), list(channels) if len(channels) > 1 else None
     root = source.parent if is_case_list(source) else source
-    label_names = (
-        {"label_names": read_description(root, needs_channels=False).labels} if description_in(root).is_file() else {}
-    )
+    label_names = described_labels(root)
     if is_case_list(source):
         cases = read_case_list(source, names, labelled=True)[0]
     elif label_names:

@@ -11,10 +11,12 @@ from monai.data import MetaTensor
 
 from monai_uq.base.errors import InputError
 from monai_uq.io.images import describe_grid, is_image_file, read_image, source_of
+from monai_uq.io.label_tables import value_names
 from monai_uq.io.pictures import is_picture
 from monai_uq.io.placing import blank_like, in_frame_of, is_measured, resample_onto
 from monai_uq.io.planes import read_mask_picture
 from monai_uq.io.segments import as_label_values, read_segments, segment_names
+from monai_uq.io.structure_names import describe_values, match_values, plain_name
 
 logger = logging.getLogger(__name__)
 
@@ -24,19 +26,39 @@ def is_label_file(path: Path) -> bool:
 
 
 def mask_files(folder: Path) -> list[Path]:
-    """Those of a folder with a file for each structure. TotalSegmentator's data set has them one folder down."""
+    """The masks in a folder with a file for each structure. TotalSegmentator's data set has them one folder down."""
     inner = folder / "segmentations"
     files = sorted(filter(is_label_file, (inner if inner.is_dir() else folder).iterdir()))
     # A picture among volumes is a preview.
     return list(filter(is_image_file, files)) or files
 
 
+def names_of_values(path: PathLike, described: Mapping[int, str] | None = None) -> dict[int, str]:
+    """The names of a label's values: its own or its table's, and those that its data set has ``described``."""
+    own = value_names(path)
+    stated = {int(value): name for value, name in (described or {}).items() if int(value) and plain_name(name)}
+    matched = match_values(stated, own)
+    disputed = {value: name for value, name in stated.items() if value not in matched.get(value, ())}
+    if disputed:
+        raise InputError(
+            f"{path}: its header or label table has {describe_values(own)}, but dataset.json has "
+            f"{describe_values(disputed)}. Mend the one that is wrong."
+        )
+    return own | stated
+
+
 def read_label(
-    path: PathLike, names: Mapping[int, str] | None = None, orientation: str | None = None, allow_masks: bool = False
+    path: PathLike,
+    names: Mapping[int, str] | None = None,
+    orientation: str | None = None,
+    allow_masks: bool = False,
+    described: Mapping[int, str] | None = None,
 ) -> MetaTensor:
     """The label values (1, X, Y, Z) of a file on its own grid or, with ``allow_masks``, its one mask a channel.
 
-    Segments that have names get their values from ``names``.
+    Args:
+        names: of the model's structures. Segments and values that have names get their values from these.
+        described: the names that the data set gives to its labels' values.
     """
     _require_one(path)
     if segment_names(path):
@@ -44,7 +66,7 @@ def read_label(
     label = read_mask_picture(path) if is_picture(path) else read_image(path, orientation=orientation)
     if len(label) != 1 and not (allow_masks and label.max() <= 1):
         raise InputError(f"{path}: has {len(label)} channels. A label needs one whole number a voxel.")
-    return label
+    return _renumbered(label, names, names_of_values(path, described)) if names and len(label) == 1 else label
 
 
 def read_label_on(
@@ -53,8 +75,9 @@ def read_label_on(
     names: Mapping[int, str] | None = None,
     orientation: str | None = None,
     allow_masks: bool = False,
+    described: Mapping[int, str] | None = None,
 ) -> MetaTensor:
-    """As :func:`read_label`, on the grid of the first of a case's ``images``, and also of a DICOM file."""
+    """The label as :func:`read_label` gives it, on the grid of the first of a case's ``images``. It may be DICOM."""
     _require_one(path)
     image = images[0]
     if segment_names(path):
@@ -67,7 +90,7 @@ def read_label_on(
             )
         values = as_label_values(structures, image.shape[1:])[None]
     else:
-        stored = read_label(path, names, orientation, allow_masks)
+        stored = read_label(path, names, orientation, allow_masks, described)
         placed = _in_its_frame(stored, images)
         if placed is None:
             logger.info("%s: lies on another grid than %s, and is resampled onto that.", path, source_of(image))
@@ -113,6 +136,29 @@ def misses_its_image(label: MetaTensor, image: MetaTensor) -> InputError:
         f"{source_of(label)}: the label's grid ({describe_grid(label)}) differs from that of its image "
         f"{source_of(image)} ({describe_grid(image)}). Resample the label onto the image."
     )
+
+
+def unmatched_values(path: PathLike, held: Mapping[int, str], names: Mapping[int, str]) -> InputError:
+    """The error for a label whose values ``held`` are none of the model's structures, which have these ``names``."""
+    return InputError(
+        f"{path}: holds the label value(s) {describe_values(held)}, but the model's are {describe_values(names)}. "
+        "Give each structure one name in both, in a dataset.json or with --labels, as in 1=liver 4=tumour, or mend "
+        "the file."
+    )
+
+
+def _renumbered(label: MetaTensor, names: Mapping[int, str], stored_names: Mapping[int, str]) -> MetaTensor:
+    """The label, whose values have ``stored_names``, with the values that ``names`` gives to its structures."""
+    own = {int(value): name for value, name in names.items() if int(value)}
+    matched = match_values(own, stored_names)
+    if matched == {value: (value,) for value in own}:
+        return label
+    new_values = {0: 0} | {old: new for new, values in matched.items() for old in values}
+    held, places = label.as_tensor().round().long().unique(return_inverse=True)
+    unknown = {value: stored_names.get(value, "") for value in held.tolist() if value not in new_values}
+    if unknown:
+        raise unmatched_values(source_of(label), unknown, own)
+    return MetaTensor(torch.tensor([float(new_values[value]) for value in held.tolist()])[places], meta=label.meta)
 
 
 def _in_its_frame(label: MetaTensor, images: Sequence[MetaTensor]) -> MetaTensor | None:

@@ -1,5 +1,6 @@
 """Writing a map so that it overlays its image exactly."""
 
+from collections.abc import Mapping
 from pathlib import Path
 
 import nibabel as nib
@@ -12,9 +13,11 @@ from nibabel.affines import voxel_sizes
 from monai_uq.io.formats import is_nifti
 from monai_uq.io.images import source_of
 from monai_uq.io.input_grid import affine_of, input_grid, loaded_affine
+from monai_uq.io.label_tables import names_extension
 from monai_uq.io.nifti import read_nifti_header
 from monai_uq.io.pictures import ROWS_FIRST_KEY, is_picture, write_picture
 from monai_uq.io.runs import KIND_KEY, SOURCE_KEY, describe_map, map_path
+from monai_uq.io.structure_names import plain_name
 from monai_uq.io.writer import new_file
 
 _GEOMETRY_FIELDS = (
@@ -37,13 +40,21 @@ def map_paths(output_dir: Path, case: str, name: str) -> list[Path]:
     return [path, path.with_name(f"{case}_{name}.png")] if _is_label(name) else [path]
 
 
-def write_map(map_: MetaTensor, output_dir: Path, case: str, name: str) -> None:
-    """Write (K, *spatial) as NIfTI. A picture's label is also a PNG file, or one a channel if they may overlap."""
+def write_map(map_: MetaTensor, output_dir: Path, case: str, name: str, names: Mapping[int, str] | None = None) -> None:
+    """Write (K, *spatial) as NIfTI. A picture's label is also a PNG file, or one a channel if they may overlap.
+
+    Args:
+        names: of the label values. They go into the header of a label with one value a voxel.
+    """
     if map_.meta.get(ROWS_FIRST_KEY):
         map_ = MetaTensor(map_.as_tensor().swapaxes(1, 2), meta=map_.meta)
     path, source = map_path(output_dir, case, name), source_of(map_)
+    image = to_nifti(map_)
+    named = {value: text for value, text in (names or {}).items() if value and plain_name(text)}
+    if named and _is_label(name) and len(map_) == 1:
+        image.header.extensions.append(names_extension(named))
     # ISA-L compresses as well as nibabel's zlib, in a tenth of the time.
-    content = igzip.compress(to_nifti(map_).to_bytes(), compresslevel=1, mtime=0)
+    content = igzip.compress(image.to_bytes(), compresslevel=1, mtime=0)
     with new_file(path) as partial:
         partial.write_bytes(content)
     if _is_label(name) and is_picture(source) and Path(source).is_file():

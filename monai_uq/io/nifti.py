@@ -16,6 +16,7 @@ from monai_uq.io.formats import ImageHeader, PathLike, in_millimetres, select_vo
 
 _UNIT_MM = {1: 1000.0, 3: 0.001}
 _SCANNER_FORM = 1
+_MAX_EXTENSION_BYTES = 1 << 26
 _LPS_TO_RAS = np.diag([-1.0, -1.0, 1.0, 1.0])
 
 
@@ -27,6 +28,13 @@ def read_nifti_header(path: PathLike) -> Any:
         if kind.may_contain_header(start):
             return kind(start[: kind.sizeof_hdr], check=False)
     raise InputError(f"{path}: cannot be read as an image (it has no NIfTI header). Export or download it again.")
+
+
+def read_nifti_extensions(path: PathLike) -> bytes:
+    """The bytes between the header and the voxels."""
+    header = read_nifti_header(path)
+    with _stream(path) as stream:
+        return stream.read(min(max(int(header["vox_offset"]), 0), _MAX_EXTENSION_BYTES))[header.single_vox_offset :]
 
 
 def open_nifti(path: Path) -> ImageHeader:

@@ -1,6 +1,7 @@
 """Putting what was saved on one grid onto the voxels of its image."""
 
 import itertools
+from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -16,6 +17,11 @@ from monai_uq.io.images import VIEWER_AFFINE_KEY, describe_grid, open_image, sam
 from monai_uq.io.input_grid import input_grid
 from monai_uq.io.pictures import is_picture
 
+# In voxels. It decides a place halfway between two, which the last bit of a header would otherwise.
+_TIE_BREAK = 1e-3
+# A prediction that covers less of its image has not looked at it.
+_MIN_COVERAGE = 0.05
+
 
 def blank_on(grid: Grid, source: PathLike) -> MetaTensor:
     """An image that stands for a file's grid."""
@@ -24,7 +30,7 @@ def blank_on(grid: Grid, source: PathLike) -> MetaTensor:
 
 
 def blank_like(path: PathLike) -> MetaTensor:
-    """The same from a file's header alone."""
+    """An image that stands for a file's grid, from its header alone."""
     return blank_on(open_image(path).grid, path)
 
 
@@ -54,20 +60,40 @@ def place_on(stored: MetaTensor, image: MetaTensor, order: int) -> np.ndarray:
                 f"{tuple(image.shape[1:])}, and no voxel size says how they fit. Save it at the image's size."
             )
         return stored.numpy()
-    return resample_onto(stored, image, order)
+    shares = _covered_shares(stored, image)
+    is_one_slice = min(stored.shape[1:]) == 1 < min(image.shape[1:])
+    # A crop round a small structure may be one slice thick too, but is neither 2D nor as wide as the scan.
+    if is_one_slice and (input_grid(stored).measured_axes < 3 or np.sort(shares)[1] > 0.9):
+        raise InputError(
+            f"{source_of(stored)}: is one slice ({describe_grid(stored)}), but {source_of(image)} is a volume "
+            f"({describe_grid(image)}). Save the predictions of all its slices as one volume."
+        )
+    placed = resample_onto(stored, image, order)
+    if shares.prod() < _MIN_COVERAGE and stored.max() > 0.5 and not placed.any():
+        raise _covers_too_little(stored, image)
+    return placed
+
+
+def require_coverage(paths: Sequence[PathLike], image: MetaTensor) -> None:
+    """Refuse empty predictions that cover next to none of their image, since they do not show that it holds nothing."""
+    grids = [grid for grid in map(blank_like, paths) if is_measured(grid) and is_measured(image)]
+    if grids and all(_covered_shares(grid, image).prod() < _MIN_COVERAGE for grid in grids):
+        raise _covers_too_little(grids[0], image)
 
 
 def resample_onto(stored: MetaTensor, image: MetaTensor, order: int) -> np.ndarray:
-    """As :func:`place_on`, for a file whose affine can be trusted."""
+    """The values at the image's voxels, as :func:`place_on` gives them, of a file whose affine can be trusted."""
     same_voxels = in_frame_of(stored, image)
     if same_voxels is not None:
         return same_voxels.numpy()
     to_stored, channels = _to_stored(stored, image), stored.numpy()
     _require_overlap(stored, image, np.linalg.inv(to_stored))
+    to_nearest = to_stored + _TIE_BREAK * np.outer([1, 1, 1, 0], [0, 0, 0, 1])
+    nearest = {"matrix": to_nearest, "output_shape": image.shape[1:], "order": 0, "mode": "grid-constant"}
     options = {"matrix": to_stored, "output_shape": image.shape[1:]}
     if order == 0:
-        return np.stack([ndimage.affine_transform(part, order=0, mode="grid-constant", **options) for part in channels])
-    covered = ndimage.affine_transform(np.ones(channels.shape[1:], np.uint8), order=0, mode="grid-constant", **options)
+        return np.stack([ndimage.affine_transform(part, **nearest) for part in channels])
+    covered = ndimage.affine_transform(np.ones(channels.shape[1:], np.uint8), **nearest)
     return np.stack(
         [ndimage.affine_transform(channel, order=order, mode="nearest", **options) * covered for channel in channels]
     )
@@ -90,25 +116,49 @@ def _to_stored(stored: MetaTensor, image: MetaTensor) -> np.ndarray:
     return next(crops, matrices[0])
 
 
+def _covered_shares(stored: MetaTensor, image: MetaTensor) -> np.ndarray:
+    """The share (3,) of each of the image's axes that the file's grid spans."""
+    if in_frame_of(stored, image) is not None:
+        return np.ones(3)
+    corners = np.array(list(np.ndindex(2, 2, 2))) * stored.shape[1:] - 0.5
+    places = apply_affine(np.linalg.inv(_to_stored(stored, image)), corners) + 0.5
+    return np.ptp((places / image.shape[1:]).clip(0, 1), axis=0)
+
+
+def _covers_too_little(stored: MetaTensor, image: MetaTensor) -> InputError:
+    return InputError(
+        f"{source_of(stored)}: covers {_covered_shares(stored, image).prod():.1%} of its image and marks nothing there "
+        f"({describe_grid(stored)}, but {source_of(image)} has {describe_grid(image)}). Check its affine and its unit. "
+        "If the rest of the scan is empty too, save it on the image's grid."
+    )
+
+
 def _refuse_lost_geometry(stored: MetaTensor, image: MetaTensor) -> None:
     """An array that was saved without its image's affine would be resampled to somewhere else."""
     affine = stored.affine.numpy()
     is_default = np.array_equal(np.abs(affine), np.eye(4)) and not np.allclose(affine, image.affine, atol=1e-3)
-    if is_default and stored.shape[1:] == image.shape[1:] and in_frame_of(stored, image) is None:
+    if not is_default or in_frame_of(stored, image) is not None:
+        return
+    # The matrix may be true of a crop with the image's own voxels, or of the whole image at 1 mm.
+    is_crop = np.allclose(affine[:3, :3], image.affine[:3, :3], atol=1e-3)
+    is_misplaced = not is_crop and is_measured(image) and _covered_shares(stored, image).prod() < 0.8
+    if stored.shape[1:] == image.shape[1:] or is_misplaced:
         raise InputError(
-            f"{source_of(stored)}: has its image's size, but an identity matrix for its affine, so it does not say "
-            f"where it lies. Save it with the affine of {source_of(image)}."
+            f"{source_of(stored)}: has an identity matrix for its affine, so it does not say where it lies. Save it "
+            f"with the affine of {source_of(image)}."
         )
 
 
 def _require_overlap(stored: MetaTensor, image: MetaTensor, to_image: np.ndarray) -> None:
-    """Most of what it marks, or else of its grid, must lie in the image."""
+    """Most of what it marks must lie in the image. If it is empty, most of either grid must lie in the other."""
     marked = np.flatnonzero(stored.numpy().max(axis=0) > 0.5)
-    voxels = marked if len(marked) else np.arange(0, stored.shape[1:].numel(), 97)
-    places = apply_affine(
-        to_image, np.transpose(np.unravel_index(voxels[:: 1 + len(voxels) // 10_000], stored.shape[1:]))
-    )
-    if ((places > -1) & (places < image.shape[1:])).all(axis=1).mean() <= (0.5 if len(marked) else 0):
+    if len(marked):
+        indices = np.transpose(np.unravel_index(marked[:: 1 + len(marked) // 10_000], stored.shape[1:]))
+        places = apply_affine(to_image, indices)
+        share = ((places > -1) & (places < image.shape[1:])).all(axis=1).mean()
+    else:
+        share = max(_covered_shares(stored, image).prod(), _covered_shares(image, stored).prod())
+    if share <= 0.5:
         raise InputError(
             f"{source_of(stored)}: lies outside its image in world space ({describe_grid(stored)}, but "
             f"{source_of(image)} has {describe_grid(image)}). Save it with the image's affine, or check its name."

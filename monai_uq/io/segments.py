@@ -14,7 +14,7 @@ from monai_uq.io.dicom_files import dicom_label_at
 from monai_uq.io.dicom_headers import DicomLabel
 from monai_uq.io.dicom_labels import read_dicom_structures
 from monai_uq.io.slicer_files import read_slicer_segments, slicer_segment_names
-from monai_uq.io.structure_names import plain_name
+from monai_uq.io.structure_names import name_key, names_conflict, plain_name
 
 logger = logging.getLogger(__name__)
 
@@ -87,18 +87,18 @@ def as_label_values(structures: Voxels, shape: Collection[int]) -> np.ndarray:
 
 def _values_of(held: Mapping[_Key, str], structures: Mapping[int, str], label: DicomLabel | None) -> dict[_Key, int]:
     """The label value of each segment that has one. Named DICOM structures never go by their numbers."""
-    value_of = {plain_name(name): value for value, name in structures.items() if plain_name(name)}
+    value_of = {name_key(name): value for value, name in structures.items() if plain_name(name)}
     # One segment cannot be mistaken for another where there is only one structure, but a plan may have only its BODY.
     if len(held) == len(structures) == 1 and not (label and label.is_structure_set and value_of):
-        return dict.fromkeys(held, *structures)
+        return {} if names_conflict(*held.values(), *structures.values()) else dict.fromkeys(held, *structures)
     has_names = any(map(plain_name, held.values()))
     # Each layer counts from 1 again.
     values_repeat = len({value for _, value in held}) < len(held)
     values = {}
     for place, (key, name) in enumerate(held.items(), start=1):
         unnamed_value = re.fullmatch(r"label (\d+)", name)
-        if plain_name(name) in value_of:
-            values[key] = value_of[plain_name(name)]
+        if name_key(name) in value_of:
+            values[key] = value_of[name_key(name)]
         elif unnamed_value:
             values[key] = int(unnamed_value[1])
         elif not has_names or not (label or value_of):

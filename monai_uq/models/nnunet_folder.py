@@ -122,10 +122,31 @@ def nnunet_structures(description: Description) -> tuple[dict[int, str], dict[in
     regions = {name: values for name, values in region_values(description.content).items() if any(values)}
     if all(len(values) == 1 for values in regions.values()):
         return dict(sorted((values[0], name) for name, values in regions.items())), {}
-    order = description.content.get("regions_class_order", ())
-    # A region is known by the value that it is painted with.
-    numbers = list(map(int, order)) if len(set(order)) == len(regions) else range(1, len(regions) + 1)
-    return dict(zip(numbers, regions, strict=True)), dict(zip(numbers, map(tuple, regions.values()), strict=True))
+    order, parts = description.content.get("regions_class_order"), list(map(tuple, regions.values()))
+    own_values, places = values_to_paint(parts), list(range(1, len(parts) + 1))
+    if order and not paints_regions(list(map(int, order)), parts):
+        fix = "List each region before those within it, and give it a value that none of those holds."
+        raise InputError(
+            f"{description.path}: a label that is painted by its regions_class_order, {order}, does not have the "
+            f"regions {regions}. " + (f"Set that to {own_values}." if paints_regions(own_values, parts) else fix)
+        )
+    # A region is known by the value that it is painted with, if each has its own.
+    numbers = list(map(int, order or (places if paints_regions(places, parts) else own_values)))
+    numbers = numbers if len(set(numbers)) == len(parts) else places
+    return dict(zip(numbers, regions, strict=True)), dict(zip(numbers, parts, strict=True))
+
+
+def values_to_paint(regions: Sequence[tuple[int, ...]]) -> list[int]:
+    """For each region, that one of its values which lies in the fewest other regions."""
+    return [min(own, key=lambda value: sum(value in other for other in regions)) for own in regions]
+
+
+def paints_regions(order: Sequence[int], regions: Sequence[tuple[int, ...]]) -> bool:
+    """Whether perfect masks of the regions, painted over each other with these values, give the same regions again."""
+    if len(order) != len(regions):
+        return False
+    painted = {value: paint for paint, own in zip(order, regions, strict=True) for value in own}
+    return all((value in own) == (paint in own) for value, paint in painted.items() for own in regions)
 
 
 def _read_plainly(file: Path) -> dict[str, Any]:

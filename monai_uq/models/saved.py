@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import torch
 from monai.data import MetaTensor
@@ -13,7 +12,10 @@ from monai_uq.base.errors import InputError
 from monai_uq.cases.case import Case
 from monai_uq.inferers.tally import SampleStatistics
 from monai_uq.io.images import read_image
+from monai_uq.io.labels import mask_files
+from monai_uq.io.placing import require_coverage
 from monai_uq.models.model import Model, Scan
+from monai_uq.models.nnunet_folder import paints_regions, values_to_paint
 from monai_uq.models.saved_forms import (
     Form,
     Structures,
@@ -29,9 +31,9 @@ from monai_uq.prediction.from_samples import SampledPrediction
 from monai_uq.prediction.maps import INVERTED_KEY
 from monai_uq.prediction.prediction import CalibrationKey, Prediction
 from monai_uq.prediction.sampled import ONE_SAMPLE
-from monai_uq.prediction.truth import read_truth
+from monai_uq.prediction.truth import TrueVoxels, read_truth
 from monai_uq.prediction.unpacking import sampled_maps
-from monai_uq.prediction.voxels import MAX_SAVED_CLASSES, VARIANCES
+from monai_uq.prediction.voxels import MAX_SAVED_CLASSES, VARIANCES, VoxelPrediction
 from monai_uq.prediction.way_back import WayBackByBox
 from monai_uq.uncertainty.activation import Activation
 from monai_uq.uncertainty.moments import decompose
@@ -70,12 +72,24 @@ class SavedPredictions(Model):
     def predict(self, scan: Scan) -> Prediction:
         image, structures = scan["image"], self.structures
         paths = list(map(Path, scan["predictions"][: len(self.forms)]))
+        members = list(zip(paths, self.forms, strict=True))
         if self.has_probabilities:
-            return self._from_probabilities(image, paths)
-        members = [read_masks(path, form, image, structures) for path, form in zip(paths, self.forms, strict=True)]
-        return MaskPrediction(image, members, structures.names, structures.are_exclusive, self._key, structures.regions)
+            prediction = self._from_probabilities(image, paths)
+            marked = [found.voxels for found in prediction.structures]
+        else:
+            masks = [read_masks(path, form, image, structures) for path, form in members]
+            names, regions = structures.names, structures.regions
+            prediction = MaskPrediction(image, masks, names, structures.are_exclusive, self._key, regions)
+            marked = [voxels for member in masks for voxels in member.values()]
+        # A file of segments is cropped to what they hold, so that an empty one may have any size.
+        if Form.SEGMENTS not in self.forms and not any(map(len, marked)):
+            files = [
+                file for path in paths for file in (mask_files(path) if path.is_dir() else [label_beside(path) or path])
+            ]
+            require_coverage([file for file in files if file.suffix != ".npz"], image)
+        return prediction
 
-    def truth(self, scan: Scan, prediction: Any) -> Any:
+    def truth(self, scan: Scan, prediction: VoxelPrediction) -> TrueVoxels:
         return read_truth(scan, prediction, self.structures.values_are_arbitrary)
 
     def calibration_key(self) -> CalibrationKey:
@@ -91,7 +105,7 @@ class SavedPredictions(Model):
         self.predict(self.load(case))
         super().check(case)
 
-    def _from_probabilities(self, image: MetaTensor, paths: Sequence[Path]) -> Prediction:
+    def _from_probabilities(self, image: MetaTensor, paths: Sequence[Path]) -> VoxelPrediction:
         structures = self.structures
         activation: Activation = "softmax" if structures.are_exclusive else "sigmoid"
         tally = SampleStatistics(activation, False, False, "summary", image.shape[1:].numel())
@@ -114,11 +128,23 @@ class SavedPredictions(Model):
         return prediction
 
     def _nnunet_label(self, image: MetaTensor, paths: Sequence[Path], probabilities: MetaTensor) -> torch.Tensor:
-        """The one that it has saved beside its probabilities, or else its regions painted in their order."""
+        """The label that nnU-Net has saved beside its probabilities, or else the regions painted over each other."""
         saved = label_beside(paths[0]) if len(paths) == 1 else None
         if saved:
             return torch.from_numpy(read_label_values(saved, image, self.structures.names))
         label = torch.zeros(1, *image.shape[1:], dtype=torch.int32)
-        for value, channel in zip(self.structures.regions, probabilities.as_tensor(), strict=True):
-            label[0, channel > 0.5] = value
+        regions = list(self.structures.regions.values())
+        channels = list(range(len(regions)))
+        paints = list(self.structures.regions)
+        if not paints_regions(paints, regions):
+            channels.sort(key=lambda channel: -len(regions[channel]))
+            regions = [regions[channel] for channel in channels]
+            paints = values_to_paint(regions)
+        if not paints_regions(paints, regions):
+            raise InputError(
+                f"{paths[0]}: its regions overlap in part, which no label with one value a voxel can show. Name the "
+                "channels with --labels, and list their values in the dataset.json of the labelled data."
+            )
+        for channel, value in zip(channels, paints, strict=True):
+            label[0, probabilities.as_tensor()[channel] > 0.5] = value
         return label

@@ -13,11 +13,12 @@ from scipy import ndimage
 from monai_uq.base.errors import InputError
 from monai_uq.io.formats import naming_damage
 from monai_uq.io.images import image_stem, read_image, source_of, turn_like
+from monai_uq.io.label_tables import value_names
 from monai_uq.io.labels import is_label_file, mask_files, read_label
 from monai_uq.io.pictures import is_picture
 from monai_uq.io.placing import place_on
 from monai_uq.io.segments import as_label_values, read_segments, segment_names
-from monai_uq.io.structure_names import plain_name
+from monai_uq.io.structure_names import describe_values, match_values, name_key, values_by_name
 from monai_uq.prediction.from_masks import Masks
 
 # Probabilities that were stored in few bits add up only roughly.
@@ -72,7 +73,7 @@ def adds_up_to_one(channels: torch.Tensor) -> bool:
 
 
 def read_probabilities(path: Path, image: MetaTensor, structures: Structures) -> torch.Tensor:
-    """(K, X, Y, Z). Beyond what was saved, all is background."""
+    """The probabilities (K, X, Y, Z) on the image's grid. Beyond what was saved, all is background."""
     stored = _read_npz(path, image) if path.suffix == ".npz" else read_image(path)
     if stored.min() < -1e-3 or stored.max() > 1 + _ROUNDING:
         raise InputError(
@@ -117,7 +118,7 @@ def label_beside(archive: Path) -> Path | None:
 
 
 def read_label_values(path: Path, image: MetaTensor, names: Mapping[int, str]) -> np.ndarray:
-    """(1, X, Y, Z)."""
+    """The whole numbers (1, X, Y, Z) of a label on the image's grid. Only segments are renumbered by ``names``."""
     if segment_names(path):
         return as_label_values(read_segments(path, names, image), image.shape[1:])[None]
     stored = read_label(path)
@@ -131,22 +132,31 @@ def _read_labels(path: Path, image: MetaTensor, structures: Structures) -> Masks
     by_value = {int(value): voxels for value, (voxels,) in ndimage.value_indices(label, ignore_value=0).items()}
     if is_picture(path) and set(by_value) == {255} and len(structures.names) == 1:
         return dict.fromkeys(structures.names, by_value[255])
-    parts = {value: structures.regions.get(value, (value,)) for value in structures.names}
-    unknown = sorted(set(by_value).difference(*parts.values()))
+    stored_names = {} if structures.regions else value_names(path)
+    parts = dict(structures.regions) or match_values(structures.names, stored_names)
+    unknown = set(by_value).difference(*parts.values())
+    # As in a folder of masks, some of a file's named structures may be chosen. If none of them is there and their
+    # own values are, its names are more likely left over from another label.
+    are_chosen = values_by_name(structures.names, stored_names).keys() == structures.names.keys()
+    if are_chosen and (unknown != by_value.keys() or unknown.isdisjoint(structures.names)):
+        unknown -= stored_names.keys()
     if unknown:
+        held = describe_values({value: stored_names.get(value, "") for value in sorted(unknown)})
         raise InputError(
-            f"{path}: holds the label value {unknown[0]}, but the structures are {dict(structures.names)}. "
+            f"{path}: holds the label value {held}, but the structures are {describe_values(structures.names)}. "
             "Name every value with --labels, or mend the file."
         )
-    return (
-        {value: np.flatnonzero(np.isin(label, own)) for value, own in parts.items()} if structures.regions else by_value
-    )
+    return {
+        value: by_value[own[0]] if len(own) == 1 else np.flatnonzero(np.isin(label, own))
+        for value, own in parts.items()
+        if by_value.keys() & own
+    }
 
 
 def _read_mask_files(folder: Path, image: MetaTensor, structures: Structures) -> Masks:
-    files, masks = {plain_name(image_stem(file)) or image_stem(file): file for file in mask_files(folder)}, {}
+    files, masks = {name_key(image_stem(file)) or image_stem(file): file for file in mask_files(folder)}, {}
     for value, name in structures.names.items():
-        file = files.get(plain_name(name) or name)
+        file = files.get(name_key(name) or name)
         if file is None:
             raise InputError(
                 f"{folder}: has no mask of {name}, unlike the other cases. Save an empty one if nothing was found, "
@@ -160,7 +170,7 @@ def _read_mask_files(folder: Path, image: MetaTensor, structures: Structures) ->
 
 
 def _structure_channels(stored: MetaTensor, path: Path, structures: Structures) -> MetaTensor:
-    """Without the background."""
+    """The channels of the structures, without the background's."""
     needed = len(structures.names) + structures.are_exclusive
     if len(stored) != needed:
         raise InputError(

@@ -4,28 +4,39 @@ from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+
+import torch
 
 from monai_uq.base.errors import InputError
 from monai_uq.cases.descriptions import description_in, read_description
 from monai_uq.io.dicom_files import is_dicom_file
 from monai_uq.io.images import image_stem
+from monai_uq.io.label_tables import value_names
 from monai_uq.io.labels import mask_files
 from monai_uq.io.pictures import is_picture
 from monai_uq.io.segments import structures_in
-from monai_uq.io.structure_names import plain_name
+from monai_uq.io.structure_names import describe_values, merge_names, name_key, plain_name
 from monai_uq.models.nnunet_folder import nnunet_structures
 from monai_uq.models.saved_forms import Form, Structures, adds_up_to_one, is_whole, read_stored
 from monai_uq.models.saved_members import Member
 
+# A longer table, such as FreeSurfer's, is a catalogue: only the values that some file holds are structures.
+_MAX_LISTED = 16
+
 
 @dataclass(frozen=True)
 class Survey:
-    """What one member holds. ``is_complete`` is False where it has only the label values that were seen."""
+    """What one member holds.
+
+    Attributes:
+        is_complete: False where it has only the label values that were seen.
+        files_have_names: whether each file names its values, so that other members may number them differently.
+    """
 
     form: Form
     structures: Structures
     is_complete: bool = True
+    files_have_names: bool = False
 
 
 def survey_member(member: Member, labels: Mapping[int, str]) -> Survey:
@@ -40,10 +51,10 @@ def survey_member(member: Member, labels: Mapping[int, str]) -> Survey:
         masks = sorted({image_stem(file) for path in paths if path.is_dir() for file in mask_files(path)})
         stated = {value: name for value, name in labels.items() if value}
         return Survey(Form.MASK_FILES, Structures(stated or dict(enumerate(masks, start=1)), {}, False, not stated))
-    names, regions = {value: name for value, name in labels.items() if value}, dict[int, Any]()
+    names, regions = {value: name for value, name in labels.items() if value}, dict[int, tuple[int, ...]]()
     if description_in(member.folder).is_file() and not names:
         names, regions = described_structures(member.folder)
-    form, seen, num_channels, are_exclusive = Form.LABELS, dict[int, str](), 0, True
+    form, seen, num_channels, are_exclusive = Form.LABELS, list[dict[int, str]](), 0, True
     for path in paths:
         with suppress(InputError):  # It is named when its case is loaded.
             values = read_stored(path)
@@ -57,11 +68,14 @@ def survey_member(member: Member, labels: Mapping[int, str]) -> Survey:
             elif names and values.max() > 1:
                 break
             else:
-                seen = _values_in(path, values) | seen
+                seen.append(_values_in(path, values))
     if form is Form.LABELS and not names:
-        _refuse_grey_levels(paths[0], sorted(seen))
+        held = merge_names(seen)
+        _refuse_grey_levels(paths[0], [value for value, name in held.items() if not plain_name(name)])
+        have_names = bool(held) and all(plain_name(name) for own in seen for name in own.values())
+        return Survey(form, Structures(held), False, have_names)
     if form is Form.LABELS:
-        return Survey(form, Structures(names or dict(sorted(seen.items())), regions, not regions), bool(names))
+        return Survey(form, Structures(names, regions, not regions))
     numbers = range(1, num_channels + 1 - are_exclusive)
     if names and len(names) != len(numbers):
         raise InputError(
@@ -79,11 +93,11 @@ def _segments_of(path: Path) -> dict[int, str]:
 def _survey_segments(files: Collection[Mapping[int, str]], labels: Mapping[int, str]) -> Survey:
     """Each file numbers its segments in its own way, so those that have names are numbered afresh."""
     stated = {value: name for value, name in labels.items() if value}
-    named = {plain_name(name): name for held in files for name in held.values() if plain_name(name)}
+    named = {name_key(name): name for held in files for name in held.values() if plain_name(name)}
     if stated or not named:
         unnamed = {value: f"label {value}" for held in files for value in held}
         return Survey(Form.SEGMENTS, Structures(stated or dict(sorted(unnamed.items())), {}, False), bool(stated))
-    names = {value: named[key] for value, key in enumerate(sorted(named), start=1)}
+    names = dict(enumerate(sorted(named.values(), key=plain_name), start=1))
     return Survey(Form.SEGMENTS, Structures(names, {}, False, True))
 
 
@@ -95,11 +109,13 @@ def described_structures(folder: Path) -> tuple[dict[int, str], dict[int, tuple[
     return nnunet_structures(description)
 
 
-def _values_in(path: Path, label: Any) -> dict[int, str]:
-    values = [int(value) for value in label.round().unique().tolist() if value]
-    if is_picture(path) and values == [255]:
-        return {1: "label 1"}
-    return {value: f"label {value}" for value in values}
+def _values_in(path: Path, label: torch.Tensor) -> dict[int, str]:
+    """The structures of one label file, by their values."""
+    values, names = [int(value) for value in label.round().unique().tolist() if value], value_names(path)
+    if is_picture(path) and values == [255] and 255 not in names:
+        values = list(names) if len(names) == 1 else [1]
+    listed = names if len(names) <= _MAX_LISTED else {}
+    return listed | {value: names.get(value, f"label {value}") for value in values}
 
 
 def _refuse_grey_levels(path: Path, values: list[int]) -> None:
@@ -128,14 +144,19 @@ def shared_structures(members: Sequence[Member], surveys: Sequence[Survey], labe
     for member, survey in zip(members, surveys, strict=True):
         own = survey.structures
         names_differ = any(
-            plain_name(own.names.get(value, "")) not in ("", plain_name(name))
+            name_key(own.names.get(value, "")) not in ("", name_key(name))
             for value, name in shared.names.items()
             if plain_name(name)
         )
+        held, known = set[int | str](own.names), set[int | str](shared.names)
+        if survey.files_have_names and all(map(plain_name, shared.names.values())) and not shared.regions:
+            held, known, names_differ = (
+                {*map(name_key, own.names.values())},
+                {*map(name_key, shared.names.values())},
+                False,
+            )
         may_have_missed = not survey.is_complete and (len(member.paths) < 3 or leader.is_complete)
-        values_differ = (
-            not set(own.names) <= set(shared.names) if may_have_missed else set(own.names) != set(shared.names)
-        )
+        values_differ = not held <= known if may_have_missed else held != known
         if names_differ or values_differ or own.values_are_arbitrary != shared.values_are_arbitrary:
             raise InputError(
                 f"{member.folder}: predicts {_listed(own)}, but {leading_folder} predicts {_listed(shared)}. Members "
@@ -154,5 +175,4 @@ def shared_structures(members: Sequence[Member], surveys: Sequence[Survey], labe
 
 
 def _listed(structures: Structures) -> str:
-    names = [f"{value}={name}" if plain_name(name) else str(value) for value, name in structures.names.items()]
-    return f"the label(s) {', '.join(names[:8])}{' and more' if names[8:] else ''}" if names else "nothing"
+    return f"the label(s) {describe_values(structures.names)}" if structures.names else "nothing"

@@ -1,6 +1,6 @@
 """A case's true structures, on the grid of its prediction."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,67 +14,77 @@ from monai_uq.cases.case import Case
 from monai_uq.inferers.windows import without_metadata
 from monai_uq.io.images import image_stem, source_of
 from monai_uq.io.input_grid import affine_of
-from monai_uq.io.labels import mask_files, misses_its_image, read_label, read_label_on
+from monai_uq.io.labels import (
+    mask_files,
+    misses_its_image,
+    names_of_values,
+    read_label,
+    read_label_on,
+    unmatched_values,
+)
 from monai_uq.io.pictures import ROWS_FIRST_KEY, WHITE, is_picture
 from monai_uq.io.placing import blank_on
 from monai_uq.io.segments import as_label_values, read_segments, segment_names
-from monai_uq.io.structure_names import plain_name
+from monai_uq.io.structure_names import match_values, name_key, plain_name, values_by_name
 from monai_uq.prediction.from_samples import SampledPrediction
 from monai_uq.prediction.structures import nearest_voxels
 from monai_uq.prediction.voxels import VoxelPrediction
 
 # For each label value whose truth is known, its flat indices on the grid of the maps, in rising order.
 TrueVoxels = dict[int, np.ndarray]
+# A structure is nested in another that holds this share of it.
+_NESTED_SHARE = 0.8
 
 
 def read_truth(case: Case, prediction: VoxelPrediction, values_are_arbitrary: bool = False) -> TrueVoxels:
-    """From the case's "label": one value a voxel, one mask a channel, named segments, or a folder of masks.
+    """The truth in the case's "label": one value a voxel, one mask a channel, named segments, or a folder of masks.
 
     Args:
         values_are_arbitrary: the prediction's structures have only names, so that its values say nothing.
     """
     path, values = Path(case["label"]), [found.value for found in prediction.structures]
     true_names = case.get("label_names") or {}
-    parts = _true_values(prediction, true_names, values_are_arbitrary)
     segments = segment_names(path)
+    drawn = [name for name in segments.values() if plain_name(name)]
     if segments:
-        drawn = [name for name in segments.values() if plain_name(name)]
         are_own = _names_are_own(path, prediction, true_names)
         names = prediction.names if are_own else true_names or prediction.names
         if len(values) > 1:
             _require_names(path, drawn, names)
-        by_value = _read_segments(path, names, prediction, strict=not values_are_arbitrary)
+        by_value = _one_label_a_voxel(
+            read_segments(path, names, _image_of(prediction), strict=not values_are_arbitrary), prediction
+        )
         if are_own:
             return by_value
-        # What a file does not list has not been outlined, and so is not known to be absent.
-        parts = {value: own for value, own in parts.items() if not drawn or by_value.keys() & own}
-        by_value = {value: voxels for value, voxels in by_value.items() if len(voxels)}
     elif path.is_dir():
-        files = {plain_name(image_stem(file)): file for file in mask_files(path)}
-        chosen = {value: files.get(plain_name(prediction.name_of(value))) for value in values}
+        files = {name_key(image_stem(file)) or image_stem(file): file for file in mask_files(path)}
+        chosen = {value: files.get(name_key(name) or name) for value, name in _names_of(prediction).items()}
         truth = {value: np.flatnonzero(_placed(file, prediction)) for value, file in chosen.items() if file}
-        return _require_any(truth, path, prediction)
+        return _one_label_a_voxel(_require_any(truth, path, prediction), prediction)
     else:
         label = _placed(path, prediction)
         if len(label) > 1:
-            return _from_masks(label, values, path)
-        by_value = _voxels_by_value(label)
+            return _from_masks(label, prediction, path)
+        by_value, true_names = _voxels_by_value(label), names_of_values(path, true_names)
         if len(values) == 1 and is_picture(path) and set(by_value) == {WHITE}:
             return {values[0]: by_value[WHITE]}
-    truth = {value: _union(by_value, own) for value, own in parts.items()}
-    others = sorted(set(by_value).difference(*parts.values()))
+    regions = _stated_regions(prediction, case.get("label_regions") or {}, true_names, path)
+    parts = _true_values(prediction, true_names, regions, values_are_arbitrary)
+    # What a file of segments does not list has not been outlined, and so is not known to be absent.
+    truth = {value: _union(by_value, own) for value, own in parts.items() if not drawn or by_value.keys() & own}
+    if not segments:
+        _refuse_nested_prediction(prediction, truth, regions, path)
     if values_are_arbitrary:
         return _require_any(truth, path, prediction)
-    if others and prediction.has_fixed_structures:
-        raise InputError(
-            f"{path}: holds the label value(s) {', '.join(map(str, others[:5]))}, but the model's are {values}. "
-            "Mend the file, or give the model's own values with --labels, as in 1=liver 4=tumour."
-        )
+    others = sorted({value for value, voxels in by_value.items() if len(voxels)}.difference(*parts.values()))
+    if (others and (prediction.has_fixed_structures or set(others) & set(values))) or (values and not parts):
+        held = {value: true_names.get(value, "") for value in others} or true_names
+        raise unmatched_values(path, held, _names_of(prediction))
     return truth | {value: by_value[value] for value in others}
 
 
 def truth_from_classes(label: Any, prediction: VoxelPrediction, case: str) -> TrueVoxels:
-    """From a loaded label (C, *spatial) on any grid: class indices, or one mask a class or structure."""
+    """The truth in a loaded label (C, *spatial) on any grid: class indices, or one mask a class or structure."""
     values, frame = without_metadata(torch.as_tensor(label)).float().cpu(), prediction.frame
     structures = [found.value for found in prediction.structures]
     is_whole = bool(((values - values.round()).abs() < 0.01).all())
@@ -95,7 +105,7 @@ def truth_from_classes(label: Any, prediction: VoxelPrediction, case: str) -> Tr
             "same spatial preprocessing or none."
         )
     if len(classes) > 1:
-        return _from_masks(classes, structures, case)
+        return _from_masks(classes, prediction, case)
     return {value: np.flatnonzero(classes[0] == index) for index, value in enumerate(structures, start=1)}
 
 
@@ -122,7 +132,7 @@ def _nearest_in_label(label: Any, shape: tuple[int, ...], prediction: VoxelPredi
 def _names_are_own(path: Path, prediction: VoxelPrediction, true_names: Mapping[int, str]) -> bool:
     """Whether its segments are called as the structures are, and the data set's names add nothing to that."""
     held, own, true = (
-        set(map(plain_name, names.values())) - {""} for names in (segment_names(path), prediction.names, true_names)
+        set(map(name_key, names.values())) - {""} for names in (segment_names(path), prediction.names, true_names)
     )
     return bool(held & own) and held & true <= own
 
@@ -136,9 +146,8 @@ def _require_names(path: Path, drawn: list[str], names: Mapping[int, str]) -> No
         )
 
 
-def _read_segments(path: Path, names: Mapping[int, str], prediction: VoxelPrediction, strict: bool) -> TrueVoxels:
-    """Where the model gives a voxel one label, so must the truth."""
-    structures = read_segments(path, names, _image_of(prediction), strict)
+def _one_label_a_voxel(structures: TrueVoxels, prediction: VoxelPrediction) -> TrueVoxels:
+    """Where the model gives a voxel one label, so must the truth. The smaller of two structures then stays."""
     if prediction.structures_overlap or len(structures) < 2:
         return structures
     label = as_label_values(structures, prediction.grid.shape).ravel()
@@ -170,28 +179,88 @@ def _placed(path: Path, prediction: VoxelPrediction) -> np.ndarray:
     return values.round().int().reshape(len(values), *frame.shape[1:]).numpy()
 
 
-def _true_values(
-    prediction: VoxelPrediction, true_names: Mapping[int, str], values_are_arbitrary: bool
+def _names_of(prediction: VoxelPrediction) -> dict[int, str]:
+    return {found.value: prediction.name_of(found.value) for found in prediction.structures}
+
+
+def _stated_regions(
+    prediction: VoxelPrediction, true_regions: Mapping[str, Sequence[int]], true_names: Mapping[int, str], path: Path
 ) -> dict[int, tuple[int, ...]]:
-    """The data set's values in each structure: the one with its name, or else its own."""
-    value_of = {plain_name(name): int(value) for value, name in true_names.items() if int(value) and plain_name(name)}
-    own = {found.value: plain_name(prediction.name_of(found.value)) for found in prediction.structures}
-    by_name: dict[int, tuple[int, ...]] = {value: (value_of[name],) for value, name in own.items() if name in value_of}
-    if values_are_arbitrary:
-        is_only_structure = len(own) == 1 and len(value_of) <= 1
-        return by_name or ({value: tuple(value_of.values()) or (1,) for value in own} if is_only_structure else {})
-    if not prediction.regions and len(by_name) == len(own):
-        return by_name
-    return {value: prediction.regions.get(value, (value,)) for value in own}
+    """The data set's values in each structure that is a region: as the data set lists them, or else the model."""
+    own, by_key = _names_of(prediction), {name_key(name) or name: values for name, values in true_regions.items()}
+    listed = {value: by_key.get(name_key(name) or name) for value, name in own.items()}
+    # Classes that exclude each other are not the regions that contain each other, even if they share a name.
+    can_be_regions = prediction.structures_overlap or len(own) == 1
+    stated = {value: tuple(values) for value, values in listed.items() if values and can_be_regions}
+    for value, named in values_by_name(own, true_names).items():
+        if value in prediction.regions and len(stated) < len(own) and set(named) - set(prediction.regions[value]):
+            raise InputError(
+                f"{path}: has the value {named[0]} for {own[value]}, but that region of the model holds "
+                f"{list(prediction.regions[value])}. List each region's values in the data set's dataset.json."
+            )
+    return prediction.regions | stated
 
 
-def _from_masks(masks: np.ndarray, values: list[int], source: Any) -> TrueVoxels:
+def _true_values(
+    prediction: VoxelPrediction,
+    true_names: Mapping[int, str],
+    regions: Mapping[int, tuple[int, ...]],
+    values_are_arbitrary: bool,
+) -> dict[int, tuple[int, ...]]:
+    """The data set's values in each structure: its region, or the one with its name, or else its own."""
+    own = _names_of(prediction)
+    parts = (values_by_name if values_are_arbitrary else match_values)(own, true_names) | dict(regions)
+    named = {value: name for value, name in true_names.items() if value and plain_name(name)}
+    if values_are_arbitrary and not parts and len(own) == 1 and len(named) <= 1:
+        # One structure on each side can only be meant for the other, unless their names rule that out.
+        (value, name), true_value = *own.items(), next(iter(named), 1)
+        return {value: (true_value,)} if match_values({true_value: name}, named) else {}
+    return {value: parts[value] for value in own if value in parts}
+
+
+def _refuse_nested_prediction(
+    prediction: VoxelPrediction, truth: TrueVoxels, regions: Collection[int], path: Path
+) -> None:
+    """A label with one value a voxel has no structure within another, so that a nested one needs its region."""
+    if not prediction.structures_overlap:
+        return
+    predicted = {found.value: prediction.voxels_in_frame(found) for found in prediction.structures}
+    shape = prediction.frame.shape[1:]
+    true_label = as_label_values(truth, shape).ravel()
+    for outer in truth.keys() - regions:
+        for inner, count in zip(*np.unique(true_label[predicted[outer]], return_counts=True), strict=True):
+            is_covered = inner not in (0, outer) and 2 * count > len(truth[inner])
+            if is_covered and _lies_within(predicted[inner], predicted[outer]):
+                raise InputError(
+                    f"{path}: has one value a voxel, but the predicted {prediction.name_of(inner)!r} lies within "
+                    f"{prediction.name_of(outer)!r}. Say which values make up each region in a dataset.json among "
+                    'the labelled data or the predictions, as in {"labels": {"whole": [1, 2], "core": [2]}}, with the '
+                    "structures' names from --labels. Or save the truth as one mask a structure."
+                )
+
+
+def _lies_within(inner: np.ndarray, outer: np.ndarray) -> bool:
+    return np.isin(inner, outer, assume_unique=True).sum() > _NESTED_SHARE * len(inner)
+
+
+def _from_masks(masks: np.ndarray, prediction: VoxelPrediction, source: Path | str) -> TrueVoxels:
+    """The truth in masks (C, ...), whose last channels are the model's structures in their order."""
+    values = list(_names_of(prediction))
     if len(masks) not in (len(values), len(values) + 1):
         raise InputError(
             f"{source}: has {len(masks)} channels, but the model has {len(values)} structure(s). Save one whole "
             "number a voxel, or one mask a structure."
         )
-    return {value: np.flatnonzero(mask) for value, mask in zip(values, masks[-len(values) :], strict=True)}
+    channels = masks[-len(values) :]
+    by_value = dict(zip(prediction.regions or values, map(np.flatnonzero, channels), strict=True))
+    if not prediction.structures_overlap:
+        shared = np.flatnonzero(np.count_nonzero(channels, axis=0) > 1)
+        if any(_lies_within(voxels, shared) for voxels in by_value.values()):
+            raise InputError(
+                f"{source}: its masks are regions that lie within each other, but the model gives a voxel one label. "
+                "Save the truth with the model's values, and score the regions with --unions."
+            )
+    return {value: by_value[value] for value in values}
 
 
 def _union(by_value: Mapping[int, np.ndarray], values: tuple[int, ...]) -> np.ndarray:
