@@ -17,6 +17,7 @@ from monai_uq.cases.finder import Images, find_cases, find_labelled_cases
 from monai_uq.cases.raters import label_paths
 from monai_uq.cases.series import labels_drawn_on, without_other_series
 from monai_uq.io.dicom_headers import DicomLabel
+from monai_uq.models.identity import IDENTITY
 from monai_uq.models.model import Assignment, OpenedModel
 from monai_uq.models.saved import SavedPredictions
 from monai_uq.models.saved_forms import Form, Structures
@@ -65,7 +66,7 @@ class SavedFolder(OpenedModel):
         surveys = [survey_member(member, self.labels) for member in members]
         structures, forms = shared_structures(members, surveys, self.labels), [survey.form for survey in surveys]
         root = None if members[0].folder == self.folder else self.folder
-        model = SavedPredictions(forms, structures, _key(forms, structures), root)
+        model = SavedPredictions(forms, structures, _key(forms, structures) | {IDENTITY: self.identity}, root)
         if root:
             logger.info("The members are %s.", ", ".join(member.folder.name for member in members))
         score = model.measuring.score if self.measuring.score == Measuring.score else self.measuring.score

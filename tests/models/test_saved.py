@@ -47,7 +47,7 @@ def test_labels_give_their_majority_and_their_disagreement_and_no_aleatoric_map(
     labels, maps = np.array([label_of(0, member) for member in range(4)]), maps_in(tmp_path / "out")
     shares = np.eye(3)[labels].mean(axis=0)
     assert set(maps) == {"seg", "prob", "epistemic"}
-    np.testing.assert_array_equal(maps["seg"], shares.argmax(axis=3))
+    np.testing.assert_array_equal((np.eye(3)[maps["seg"].astype(int)] * shares).sum(axis=3), shares.max(axis=3))
     np.testing.assert_allclose(maps["prob"], shares)
     np.testing.assert_allclose(maps["epistemic"], (shares * (1 - shares)).sum(axis=3), atol=1e-6)
     pairs = list(itertools.combinations(labels == 2, 2))
