@@ -2,7 +2,4 @@
 
 import lazy_loader
 
-from monai_uq.upstream.config_folders import remember_config_folders
-
 __getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
-remember_config_folders()

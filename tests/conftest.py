@@ -1,5 +1,4 @@
 import os
-import sys
 from pathlib import Path
 
 import pytest
@@ -16,11 +15,6 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 def pytest_collection_modifyitems(items):
     """The longest files go first, so that no worker ends alone."""
     items.sort(key=lambda item: item.path.name not in ("test_nnunet.py", "test_installed.py", "test_docs.py"))
-
-
-@pytest.fixture(autouse=True)
-def _restore_excepthook(monkeypatch):
-    monkeypatch.setattr(sys, "excepthook", sys.excepthook)
 
 
 @pytest.fixture(scope="session")

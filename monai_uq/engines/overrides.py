@@ -2,9 +2,7 @@
 
 import difflib
 import logging
-import sys
 from collections.abc import Iterable, Iterator, Mapping
-from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -28,7 +26,7 @@ def keep_paths_as_given(launch: Launch) -> None:
     """Undo what the runner does to a path: MONAI turns # into ::, and its parser reads 2024_01 or a#1 as Python."""
     parser = launch.workflow.parser
     config = _as_written(launch) | launch.overrides
-    typed = _typed_options() if launch.is_typed else {}
+    typed = launch.typed or {}
     for name, value in config.items():
         is_path = name.endswith("_dir") or name in _PATH_IDS
         text = typed.get(name, value) if is_path else value
@@ -44,11 +42,6 @@ def keep_paths_as_given(launch: Launch) -> None:
 def _as_written(launch: Launch) -> dict[str, Any]:
     files = launch.config_files
     return ConfigParser.load_config_files(files[0] if len(files) == 1 else files)
-
-
-def _typed_options() -> dict[str, str]:
-    words = [part for word in sys.argv for part in (word.split("=", 1) if word.startswith("--") else [word])]
-    return {name[2:].replace("-", "_"): text for name, text in pairwise(words) if name.startswith("--")}
 
 
 def check_overrides(launch: Launch, our_configs: Iterable[Path]) -> None:
@@ -75,7 +68,7 @@ def check_overrides(launch: Launch, our_configs: Iterable[Path]) -> None:
             if launch.overrides.get(name, "") is None and workflow.parser.get(id_) is not None:
                 message = f"{shown} None has no effect, since MONAI drops it. Pass {shown} '$None'."
                 # A program may pass None to mean the default.
-                if launch.is_typed:
+                if launch.typed is not None:
                     raise InputError(message)
                 logger.warning("%s", message)
             continue

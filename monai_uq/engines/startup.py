@@ -1,7 +1,7 @@
 """What a bundle's config calls before anything else."""
 
-import sys
-from types import TracebackType
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 
 import torch
 from monai.utils import set_determinism
@@ -11,11 +11,11 @@ from monai_uq.base.settings import is_on
 from monai_uq.engines.overrides import check_overrides, keep_paths_as_given
 from monai_uq.models.catalogue import bundle_path, list_bundles
 from monai_uq.models.our_bundle import refuse_first_version
-from monai_uq.upstream.launch import find_config_folder, find_launch
+from monai_uq.upstream.launch import CONFIG_FOLDER, find_config_folder, find_launch
 
 
 def find_bundle_root(name: str) -> str:
-    """Folder of the bundle whose config is being run, so that a copy of the bundle ``name`` uses its own weights.
+    """Return the folder of the bundle whose config is being run, so that a copy of ``name`` uses its own weights.
 
     A config cannot see its own path, and MONAI's usual ``"."`` is the working directory.
     """
@@ -33,24 +33,34 @@ def find_bundle_root(name: str) -> str:
 
 
 def initialize_run(seed: int | None, deterministic: bool = True) -> None:
-    """Seed the process, report misspelt overrides, and let an :class:`InputError` end it with its message alone.
+    """Seed the process, and report misspelt overrides. On a command line, an ``InputError`` will end the run in a line.
 
     Unless it is ``deterministic``, a GPU takes its fastest kernels, whose rounding differs from run to run.
     """
-    sys.excepthook = _show_input_error
     set_determinism(seed)
     if not is_on(deterministic):
         torch.backends.cudnn.deterministic, torch.backends.cudnn.benchmark = False, True
     launch = find_launch()
-    if launch:
-        refuse_first_version(launch.workflow.parser.get(), launch.workflow.config_root_path.resolve().parent)
+    if launch is None:
+        return
+    workflow, is_command = launch.workflow, launch.typed is not None
+    workflow.parser.globals[CONFIG_FOLDER] = folder = workflow.config_root_path.resolve()
+    if is_command:
+        # Only this one workflow is changed, and the process ends with it.
+        workflow.run = _exiting_on_input_error()(workflow.run)  # type: ignore[method-assign]
+    with _exiting_on_input_error() if is_command else nullcontext():
+        refuse_first_version(workflow.parser.get(), folder.parent)
         keep_paths_as_given(launch)
         check_overrides(launch, [path for name in list_bundles() for path in bundle_path(name).glob("configs/*.json")])
 
 
-def _show_input_error(kind: type[BaseException], error: BaseException, traceback: TracebackType | None) -> None:
-    cause = find_input_error(error)
-    if cause:
-        print(f"error: {cause}", file=sys.stderr)
-    else:
-        sys.__excepthook__(kind, error, traceback)
+@contextmanager
+def _exiting_on_input_error() -> Iterator[None]:
+    """Show the message alone, which MONAI would bury in the middle of a chain of tracebacks."""
+    try:
+        yield
+    except Exception as error:
+        cause = find_input_error(error)
+        if cause is None:
+            raise
+        raise SystemExit(f"error: {cause}") from error

@@ -1,8 +1,14 @@
-"""Who is evaluating a config. A config cannot see that itself, so it is read from the stack."""
+"""Finding the workflow that is evaluating one of our configs.
+
+MONAI tells a config neither its own path nor which values are overrides, and has no hook for either. The functions here
+read both from the calls that led to them, when a config asks. They change nothing.
+"""
 
 import inspect
+import sys
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from itertools import pairwise
 from pathlib import Path
 from types import FrameType
 from typing import Any
@@ -11,7 +17,8 @@ import monai.bundle
 from monai.bundle import ConfigParser, ConfigWorkflow
 from monai.utils import ensure_tuple
 
-from monai_uq.upstream.config_folders import FOLDER_OF
+# Among the globals of an initialised workflow's parser, for programs that ask that parser directly.
+CONFIG_FOLDER = "_config_folder"
 
 
 @dataclass(frozen=True)
@@ -19,17 +26,17 @@ class Launch:
     """A workflow, with the files and overrides given to ``monai.bundle run``. Without that runner there are none.
 
     Attributes:
-        is_typed: whether the runner was called from the command line.
+        typed: on a command line, each option's text before MONAI has read it as Python. In a program it is None.
     """
 
     workflow: ConfigWorkflow
     config_files: list[str] = field(default_factory=list)
     overrides: dict[str, Any] = field(default_factory=dict)
-    is_typed: bool = False
+    typed: dict[str, str] | None = None
 
 
 def callers() -> Iterator[FrameType]:
-    """The frame of each function that led here, the nearest first."""
+    """Yield the frame of each function that led here, the nearest first."""
     frame = inspect.currentframe()
     while frame is not None:
         yield frame
@@ -37,7 +44,7 @@ def callers() -> Iterator[FrameType]:
 
 
 def find_launch() -> Launch | None:
-    """The launch of the workflow that is evaluating a config in this thread."""
+    """Return the launch of the workflow that is evaluating a config in this thread, if there is one."""
     workflow = None
     for frame in callers():
         owner = frame.f_locals.get("self")
@@ -51,17 +58,15 @@ def find_launch() -> Launch | None:
 
 
 def find_config_folder() -> Path | None:
-    """That of the config which a workflow, a parser or a tool such as ``ckpt_export`` is evaluating."""
-    launch = find_launch()
-    if launch:
-        return launch.workflow.config_root_path.resolve()
+    """Return the folder of the config that a workflow, or a tool such as ``ckpt_export``, is evaluating."""
     for frame in callers():
-        parser = frame.f_locals.get("self")
-        if isinstance(parser, ConfigParser) and parser in FOLDER_OF:
-            return FOLDER_OF[parser]
-        # These tools may have read the config before this module was imported.
-        if frame.f_globals.get("__name__") == "monai.bundle.scripts" and "config_file_" in frame.f_locals:
-            return Path(ensure_tuple(frame.f_locals["config_file_"])[0]).resolve().parent
+        names = frame.f_locals
+        if isinstance(names.get("self"), ConfigWorkflow):
+            return names["self"].config_root_path.resolve()
+        if isinstance(names.get("self"), ConfigParser) and CONFIG_FOLDER in names["self"].globals:
+            return names["self"].globals[CONFIG_FOLDER]
+        if frame.f_globals.get("__name__") == "monai.bundle.scripts" and "config_file_" in names:
+            return Path(ensure_tuple(names["config_file_"])[0]).resolve().parent
     return None
 
 
@@ -72,4 +77,10 @@ def _launch_by_runner(workflow: ConfigWorkflow, frame: FrameType) -> Launch:
     runners_own = inspect.signature(ConfigWorkflow).parameters.keys() | {"workflow_name"}
     overrides = {name: value for name, value in (stored | given["override"]).items() if name not in runners_own}
     is_typed = frame.f_back is not None and frame.f_back.f_globals.get("__package__") == "fire"
-    return Launch(workflow, list(map(str, files)), overrides, is_typed)
+    return Launch(workflow, list(map(str, files)), overrides, _typed_options() if is_typed else None)
+
+
+def _typed_options() -> dict[str, str]:
+    """Return the command line's options. The runner makes ``data`` of ``data#2``, which may be another folder."""
+    words = [part for word in sys.argv for part in (word.split("=", 1) if word.startswith("--") else [word])]
+    return {name[2:].replace("-", "_"): text for name, text in pairwise(words) if name.startswith("--")}

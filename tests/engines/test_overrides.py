@@ -67,7 +67,7 @@ def test_other_overrides_without_effect_are_warned_of(start):
 
 def test_none_on_the_command_line_is_refused():
     command = ["--config_file", *config_files("stroke_lesion_uq", "train"), "--dataset_dir", "None", "--fold", "None"]
-    assert refusal(fire.Fire, run, command).endswith("Pass --fold '$None'.")
+    assert refusal(fire.Fire, run, command, kind=SystemExit).endswith("Pass --fold '$None'.")
 
 
 def test_a_workflow_made_in_python_warns(caplog):
