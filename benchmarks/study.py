@@ -18,8 +18,8 @@ import monai_uq
 from monai_uq.calibration.change import on_average
 from monai_uq.io.tables import write_csv
 from monai_uq.studies.changes import Limits, Pairs, change_table
+from monai_uq.studies.cohort import Cohort
 from monai_uq.studies.drift import Drift
-from monai_uq.studies.finished_run import FinishedRun
 from monai_uq.studies.groups import group_means, groups_of, labels_look_random
 from monai_uq.studies.inference import estimate_mean
 from monai_uq.studies.monitoring import drift_of
@@ -32,7 +32,7 @@ def show(title, rows, keys):
 
 def labelled_pairs(runs, draws):
     """Half of the patients calibrate the change from diastole to systole, and the others test it."""
-    run, rng = FinishedRun.read(runs / "acdc"), np.random.default_rng(0)
+    run, rng = Cohort.read(runs / "acdc"), np.random.default_rng(0)
     visits, labels, rows = Visits(run, VisitColumns()), run.labels_of(None), []
     held_out = [course for course in visits.courses if run.cases["held_out"][course[0]] == "True"]
     for pool, courses in (("held out", held_out), ("all", visits.courses)):
@@ -52,8 +52,8 @@ def labelled_pairs(runs, draws):
 
 def rescans(runs, draws):
     """Visits 1 and 2 are other rescans, and 3 and 4 are also 10% smaller."""
-    visits, simulated = (Visits(FinishedRun.read(runs / name), VisitColumns()) for name in ("hippocampus", "rescans"))
-    labels = visits.run.labels_of(None)
+    visits, simulated = (Visits(Cohort.read(runs / name), VisitColumns()) for name in ("hippocampus", "rescans"))
+    labels = visits.cohort.labels_of(None)
     changes = change_table(visits, labels, Limits.fit(visits, labels, 0.9, None, simulated), "first", visits.tracks)
     rows = {
         "structure": changes["structure"],
@@ -112,7 +112,7 @@ def _scores(of, kind, corrected, uncorrected, alone, truth):
 
 
 def groups(runs, draws):
-    lidc, acdc, rng = FinishedRun.read(runs / "lidc"), FinishedRun.read(runs / "acdc"), np.random.default_rng(0)
+    lidc, acdc, rng = Cohort.read(runs / "lidc"), Cohort.read(runs / "acdc"), np.random.default_rng(0)
     by_raters, diagnoses = groups_of(lidc, ["group"]), groups_of(acdc, ["group"])
     diastole = acdc.cases.index[acdc.cases["visit"] == "ED"]
     held_out = diastole[acdc.cases["held_out"][diastole] == "True"]
@@ -145,7 +145,7 @@ def groups(runs, draws):
 
 
 def drift(runs, draws):
-    run, rng = FinishedRun.read(runs / "lidc"), np.random.default_rng(0)
+    run, rng = Cohort.read(runs / "lidc"), np.random.default_rng(0)
     alarms = []
     for _ in range(draws):
         days = dict(zip(run.patients.unique(), rng.permutation(run.patients.nunique()), strict=True))

@@ -18,7 +18,7 @@ import psutil
 from isal import igzip
 
 from monai_uq.io.tables import write_csv
-from monai_uq.report.inputs import write_inputs
+from monai_uq.runs.inputs import write_inputs
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 from browser import chromium, resize

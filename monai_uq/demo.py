@@ -7,9 +7,9 @@ import sys
 from pathlib import Path
 
 from monai_uq.base.errors import InputError
-from monai_uq.io.runs import read_run
 from monai_uq.models.catalogue import bundle_path
 from monai_uq.report.panel import plot_uncertainty_panel
+from monai_uq.runs.maps import read_run
 from monai_uq.training.phantoms import write_organ_phantoms
 
 _SMALL_NETWORK = {"features": [8, 16, 32], "batch_size": 2, "learning_rate": 0.01, "steps_per_epoch": 20}

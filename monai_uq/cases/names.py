@@ -5,18 +5,31 @@ import re
 PHASE = re.compile(r"(?:^|[-_ ])(?:frame_?\d+|phase_?\d+|ED|ES)$|^(?:ED|ES)_", re.IGNORECASE)
 DECATHLON_HIPPOCAMPUS = re.compile(r"hippocampus_(\d{3})")
 LIDC_NODULE = re.compile(r"lidc_(\d{4})_\d+")
-_BIDS_SUBJECT = re.compile(r"sub-[A-Za-z0-9]+(?=_)")
+# In "sub-siteA_017" and "sub-PD_p03", what follows is no part of BIDS, and tells the patient.
+_BIDS_SUBJECT = re.compile(r"sub-[A-Za-z0-9]+(?=_[a-z]+-[A-Za-z0-9]|_(?![A-Za-z]*\d\d|\d))")
 _NAMED_VISIT = r"(?:(?:visit|ses|session|tp|timepoint)[-_]?\d+|baseline|follow-?up\d*)"
 _VISIT_WORD = re.compile(rf"(?:(?<=\d[-_ ])(?:pre|post)|(?<=.[-_ ]){_NAMED_VISIT})(?=[-_ ]|$)", re.IGNORECASE)
-# All from the first word that names a visit or a side: "P01_visit2_T1", "P01_post" and "P01_left" are P01's.
-_VISIT = re.compile(
-    r"(?<=\d)[-_ ](?:pre|post|left|right)(?:[-_ ]|$).*"
-    rf"|(?<=.)[-_ ]{_NAMED_VISIT}(?:[-_ ]|$).*",
-    re.IGNORECASE,
+_VISIT_OR_SIDE = re.compile(
+    rf"(?:(?<=\d)[-_ ](?:pre|post|left|right)|(?<=.)[-_ ]{_NAMED_VISIT})(?=[-_ ]|$)", re.IGNORECASE
 )
+# A word that says what kind of scan it is, and not whose.
+_OF_THE_SCAN = (
+    r"mri?|ct|cta|cbct|pet|us|oct|cine|t[12](?:w|c|ce|gd|n|f|star)?|flair|dwi|dti|adc|swi|pd|mprage|bold|\d(?:\.\d)?t"
+    r"|native|contrast|arterial|venous|portal|ax|axial|sag|sagittal|cor|coronal|sax?|img|image|scan|left|right|pre|post"
+)
+_SCAN_WORD = re.compile(rf"[-_ ](?:{_OF_THE_SCAN})(?=[-_ ]|$)", re.IGNORECASE)
+_DATE = re.compile(r"[-_ ](?:19|20)\d\d([-_]?)(?:0\d|1[0-2])\1[0-3]\d(?=[-_ ]|$)")
+_PERSON = r"(?:patient|pat|pt|subject|subj|sub|participant|case|id)"
+_NUMBERED_PERSON = re.compile(rf"(?:^|[-_ ])(?:{_PERSON}[-_ ]?\d+|p\d\d+)$", re.IGNORECASE)
+_OF_THE_STUDY = r"data|train|test|anon|brain|heart|(?:site|cent(?:er|re)|study|trial|cohort)[-_ ]?\d*"
+_NOBODY = re.compile(rf"(?:(?:{_OF_THE_SCAN}|{_PERSON}|{_OF_THE_STUDY})(?:[-_ ]|$))*", re.IGNORECASE)
 
 
 def patient_in(name: str) -> str:
+    """Return a case's name without the parts that tell one patient's scans apart, such as the visit and the side.
+
+    Any other part may tell the patient, and stays: "mri_baseline_001" and "mri_followup_001" are those of "mri_001".
+    """
     numbered = DECATHLON_HIPPOCAMPUS.fullmatch(name)
     if numbered:
         # An odd number and the next are the two sides of one scan: their intensities agree to a few percent.
@@ -27,10 +40,16 @@ def patient_in(name: str) -> str:
     subject = _BIDS_SUBJECT.match(name)
     if subject:
         return subject[0]
-    return _VISIT.sub("", PHASE.sub("", name)) or name
+    start, *later = _VISIT_OR_SIDE.split(PHASE.sub("", name))
+    if _NUMBERED_PERSON.search(start):
+        return start
+    rest = _SCAN_WORD.sub("", "".join(later))
+    patient = start + (rest if _NOBODY.fullmatch(start) else _DATE.sub("", rest))
+    # In "scan_session01" and "mri_frame02", the number is all that can tell the patient.
+    return name if _NOBODY.fullmatch(patient) else patient
 
 
 def visit_in(name: str) -> str:
-    """Such as "visit2", "post" or "frame01". Empty if it names none."""
+    """Return the part of a name such as "visit2", "post" or "frame01", or "" if it has none."""
     found = _VISIT_WORD.search(name) or PHASE.search(name)
     return found[0].strip("-_ ") if found else ""

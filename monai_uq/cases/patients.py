@@ -1,25 +1,33 @@
 """Which scans are one person's. Patients are the unit of every split."""
 
+import re
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
 
+import numpy as np
 from monai.utils import ensure_tuple
 from scipy.cluster.hierarchy import DisjointSet
 
 from monai_uq.base.errors import InputError
 from monai_uq.cases.case import Case
-from monai_uq.cases.names import patient_in
+from monai_uq.cases.names import DECATHLON_HIPPOCAMPUS, patient_in
 from monai_uq.io.dicom_files import series_at
 from monai_uq.io.fingerprints import fingerprint
-from monai_uq.io.images import has_image_ending, read_image
+from monai_uq.io.images import has_image_ending, open_image, read_image
 from monai_uq.io.pictures import is_picture
+
+# The patient IDs that anonymisers give to everybody.
+_PLACEHOLDER = re.compile(r"[\W0]*|anon(?:ymous|ymi[sz]ed)?|unknown|none|removed", re.IGNORECASE)
 
 
 def patient_of(case: Case) -> str:
-    """The case's "patient", or else what its name says."""
-    return str(case["patient"]) if "patient" in case else patient_in(case["case"])
+    """Return the case's "patient", or else what its name says."""
+    if "patient" in case:
+        return str(case["patient"])
+    name = case["case"]
+    return name if DECATHLON_HIPPOCAMPUS.fullmatch(name) and _is_unlike_the_decathlon(case) else patient_in(name)
 
 
 def group_by_patient(cases: Sequence[Case], reads_scans: bool = True) -> list[list[Case]]:
@@ -29,7 +37,7 @@ def group_by_patient(cases: Sequence[Case], reads_scans: bool = True) -> list[li
     another's scan.
     """
     cases = sorted(cases, key=lambda case: case["case"])
-    dicom_ids = [_dicom_patient(case) if "patient" not in case else None for case in cases]
+    dicom_ids = [dicom_patient(case) if "patient" not in case else None for case in cases]
     scans = [fingerprint_of(case) if reads_scans else None for case in cases]
     # Some anonymisers give everybody one ID, and some trial data sets are a scan or two under many names.
     has_ids, has_scans = len(set(dicom_ids) - {None}) > 1, len(set(scans) - {None}) > 2
@@ -55,7 +63,7 @@ def study_columns(cases: Sequence[Case]) -> dict[str, dict[str, str]]:
         for own in group_by_patient(cases, reads_scans=False)
         for case in own
     }
-    are_named = all("patient" not in case and patients[case["case"]] == patient_of(case) for case in cases)
+    are_named = all("patient" not in case and patients[case["case"]] == patient_in(case["case"]) for case in cases)
     return {
         case["case"]: ({} if are_named else {"patient": patients[case["case"]]}) | case.get("columns", {})
         for case in cases
@@ -78,12 +86,24 @@ def _fingerprint(path: Path, phase: int | None, *_changed: int) -> str:
     return fingerprint(read_image(path, phase))
 
 
-def _dicom_patient(case: Case) -> str | None:
+def dicom_patient(case: Case) -> str | None:
+    """Return the patient ID of a DICOM series, or None for any other scan and where the ID names nobody."""
     path = _first_image(case)
     with suppress(InputError, OSError):
         if path is not None and path.exists() and not (has_image_ending(path) or is_picture(path)):
-            return series_at(path)[0].patient or None
+            patient = series_at(path)[0].patient
+            return None if _PLACEHOLDER.fullmatch(patient) else patient
     return None
+
+
+def _is_unlike_the_decathlon(case: Case) -> bool:
+    """Whether a scan is no small crop with voxels of 1 mm. Only the Decathlon numbers one patient's sides in turn."""
+    path = _first_image(case)
+    with suppress(InputError, OSError):
+        if path is not None:
+            grid = open_image(path).grid
+            return not (all(20 <= side <= 64 for side in grid.shape) and np.allclose(grid.spacing, 1, atol=1e-3))
+    return False
 
 
 def _first_image(case: Case) -> Path | None:

@@ -38,7 +38,7 @@ def _review(output_dir: Path, images: Path | None, port: int, browser: bool) -> 
     has_screen = sys.platform != "linux" or any(map(os.environ.get, ("DISPLAY", "WAYLAND_DISPLAY", "BROWSER")))
     if browser and has_screen:
         threading.Thread(target=webbrowser.open, args=[server.launch_address], daemon=True).start()
-    if server.session.run.needs_all_readers:
+    if server.session.listing.needs_all_readers:
         # That takes seconds, which can pass while the reader looks at the list.
         threading.Timer(1, import_module, ["monai_uq.io.labels"]).start()
     server.serve()

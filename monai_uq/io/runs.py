@@ -108,7 +108,7 @@ def write_manifest(output_dir: Path, cases: Sequence[Mapping[str, Any]]) -> None
 def read_run(folder: PathLike) -> list[CaseMaps]:
     """The cases whose maps are in ``folder`` or below it, so that the folds of a cross-validation are pooled.
 
-    The outputs of an evaluation come with their images and labels. Other maps from ``SaveMapsd`` come alone.
+    The outputs of an evaluation come with their images and labels. Other maps from ``SaveUncertaintyd`` come alone.
 
     Example:
         >>> assert [case.name for case in read_run("scored")][:2] == ["phantom_000", "phantom_001"]

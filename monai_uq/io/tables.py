@@ -14,6 +14,9 @@ import charset_normalizer
 from monai_uq.base.errors import InputError
 from monai_uq.io.writer import new_file
 
+# A table's row as text, by its headings.
+Cells = dict[str, str]
+
 # Some spreadsheets also begin a cell at a semicolon or a tab. An apostrophe that was there is doubled, to come back.
 _CELL_START, _FORMULA = r"(^|[;\t\r\n])", r"""(?='*[\s"]*[=+\-@])"""
 _TO_GUARD, _GUARDED = re.compile(_CELL_START + _FORMULA), re.compile(f"{_CELL_START}'{_FORMULA}")
@@ -47,7 +50,7 @@ def with_own_columns(
     return [{**ours, **row, **own.get(row["case"], {})} for row in rows]
 
 
-def read_csv(path: Path, fix: str = "Restore it, or run again.") -> list[dict[str, str]]:
+def read_csv(path: Path, fix: str = "Restore it, or run again.") -> list[Cells]:
     """The rows of a table with a column "case" that :func:`write_csv` wrote, and a spreadsheet may have saved."""
     try:
         text = charset_normalizer.from_path(path, cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=100).best()

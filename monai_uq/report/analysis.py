@@ -9,7 +9,6 @@ import numpy as np
 from monai.config import PathLike
 
 from monai_uq.base.errors import InputError
-from monai_uq.io.runs import CaseMaps, read_run
 from monai_uq.io.tables import write_csv
 from monai_uq.io.writer import require_free
 from monai_uq.metrics.overlap import dice, mean_of_defined
@@ -20,6 +19,7 @@ from monai_uq.report.variance_statistics import (
     compute_uncertainty_by_band,
     compute_uncertainty_by_region,
 )
+from monai_uq.runs.maps import CaseMaps, read_run
 
 _DEFAULT_PANELS = 3
 

@@ -5,9 +5,9 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 from monai.config import PathLike
 
-from monai_uq.io.runs import CaseMaps
 from monai_uq.report.figures import new_figure, save_figure
 from monai_uq.report.variance_statistics import find_most_uncertain
+from monai_uq.runs.maps import CaseMaps
 
 _BINS = 60
 _SMALLEST = 1e-12

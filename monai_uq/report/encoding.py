@@ -12,15 +12,13 @@ from scipy.ndimage import maximum_filter
 from skimage.measure import approximate_polygon, find_contours
 
 _NUM_COLOURS = 32
-# By the start of a size's column in the tables.
-UNITS = {"volume_ml": "ml", "area_mm2": "mm²", "pixels": "pixels"}
 # Powers of ten at the two ends of the colour bar. They are fixed, so that all cases and runs compare.
 SCALES = {"variance": (-3, 0), "logit_variance": (-2, 2)}
 
 
-def figure(value: float) -> str:
-    """Three significant digits or more, and no exponent."""
-    if not math.isfinite(value):
+def figure(value: float | None) -> str:
+    """Return a number with three significant digits or more and no exponent, or "" for one that is not given."""
+    if value is None or not math.isfinite(value):
         return ""
     return f"{value:.{max(0, min(5, 2 - math.floor(math.log10(abs(value) or 100))))}f}"
 

@@ -11,7 +11,8 @@ LEGEND = {
     "expected_dice": (
         "Expected Dice",
         "An estimate of how well the outline overlaps the true one, from 0 (not at all) to 1 (exactly). The figure "
-        "after “at least” is a lower bound, which holds for the same share of scans as the intervals.",
+        "after “at least” is a lower bound, which holds for the same share of scans as the intervals. An unfamiliar "
+        "scan has neither.",
     ),
     "confidence": (
         "Confidence",
@@ -26,8 +27,8 @@ LEGEND = {
     "size": (
         "Size and interval",
         "The outlined volume or area, and the range in which the true one probably lies. A calibrated interval holds "
-        "it for the stated share of scans like those of the calibration, and says nothing of any one patient. Do not "
-        "quote an uncalibrated one.",
+        "it for the stated share of scans like those of the calibration, and says nothing of any one patient. Without "
+        "a calibration there is only the spread of the model's own sizes, which is no interval.",
     ),
     "ejection_fraction": (
         "Ejection fraction",

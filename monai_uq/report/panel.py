@@ -9,8 +9,8 @@ from monai.data import MetaTensor
 from monai.transforms import Orientation
 
 from monai_uq.io.images import onto_grid
-from monai_uq.io.runs import CaseMaps, load_volume
 from monai_uq.report.figures import new_figure, save_figure
+from monai_uq.runs.maps import CaseMaps, load_volume
 
 # For the RAS axis that is cut: the directions at the picture's left and top.
 _VIEW_EDGES = {0: ("P", "S"), 1: ("L", "S"), 2: ("L", "A")}

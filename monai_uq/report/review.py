@@ -15,10 +15,11 @@ from monai_uq.cases.patients import fingerprint_of
 from monai_uq.io.fingerprints import FINGERPRINT_KEY, fingerprint
 from monai_uq.io.images import source_of
 from monai_uq.io.writer import new_file
-from monai_uq.report.encoding import SCALES, UNITS, figure, palette
+from monai_uq.report.encoding import SCALES, figure, palette
 from monai_uq.report.evidence import plot_evidence
-from monai_uq.report.inputs import write_inputs
 from monai_uq.report.legend import LEGEND
+from monai_uq.runs.columns import UNITS
+from monai_uq.runs.inputs import write_inputs
 
 logger = logging.getLogger(__name__)
 
@@ -83,6 +84,7 @@ def write_review(
         unions=unions,
         columns=columns,
         first=first,
+        level=next((row["interval_level"] for row in rows if figure(row["interval_level"])), None),
         has_confidence=any(math.isfinite(row["confidence"]) for row in rows),
         uncalibrated=sum(not entry["has_calibration"] for entry in entries.values()),
         num_void=sum(entry["is_void"] for entry in entries.values()),

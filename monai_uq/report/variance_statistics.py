@@ -10,7 +10,7 @@ from scipy.ndimage import label as connected_components
 from skimage.segmentation import find_boundaries
 
 from monai_uq.base.errors import InputError
-from monai_uq.io.runs import CaseMaps
+from monai_uq.runs.maps import CaseMaps
 
 PAPER_BANDS = (0.05, 0.1, 0.15, 0.2, 0.25)
 # For two classes, a probability between 0.05 and 0.95.

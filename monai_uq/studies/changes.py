@@ -10,7 +10,7 @@ import pandas as pd
 
 from monai_uq.base.errors import InputError
 from monai_uq.calibration.change import PREFIX, change_factor, on_average, scale_of_change
-from monai_uq.studies.finished_run import SIMULATED_FROM, FinishedRun
+from monai_uq.studies.cohort import SIMULATED_FROM, Cohort
 from monai_uq.studies.visits import Visits
 from monai_uq.uncertainty.conformal import Guarantee
 
@@ -18,8 +18,9 @@ LABELLED, RESCANS, FLOOR = "labelled pairs", "rescans", "simulated floor"
 Since = Literal["first", "previous"]
 
 _UNFAMILIAR = "A visit is unfamiliar, or its prediction has failed."
+_EDITED = "An outline was corrected after the run, and the limits are those of the model alone."
 _NOT_FOUND = "It was not found at one of the visits."
-_SAME_SCAN = "Both visits have the same scan."
+SAME_SCAN = "Both visits have the same scan."
 _NO_PAIRS = "There are too few labelled pairs or rescans to tell how far a change may be off."
 _ONLY_A_FLOOR = "Simulated rescans give a floor and no guarantee: real rescans differ more."
 
@@ -30,6 +31,7 @@ class Pairs:
 
     Attributes:
         objection: why no claim is made, or empty.
+        counts: False where a study leaves out either scan.
     """
 
     first: list[str]
@@ -39,27 +41,40 @@ class Pairs:
     after: np.ndarray
     true_change: np.ndarray
     objection: np.ndarray
+    counts: np.ndarray
 
     @classmethod
-    def of(cls, run: FinishedRun, pairs: Sequence[tuple[str, str]], labels: Sequence[str]) -> "Pairs":
+    def of(cls, cohort: Cohort, pairs: Sequence[tuple[str, str]], labels: Sequence[str]) -> "Pairs":
         first, second = [pair[0] for pair in pairs], [pair[1] for pair in pairs]
 
-        def at_both(frame: pd.DataFrame) -> np.ndarray:
-            return np.array([frame.reindex(index=cases, columns=labels).to_numpy(float) for cases in (first, second)])
+        def at_both(frame: pd.DataFrame, missing: float | str = np.nan) -> np.ndarray:
+            """Return (2, P, S). Another run than the study's may lack a label."""
+            frame = frame.reindex(columns=labels, fill_value=missing)
+            return np.array([frame.loc[cases].to_numpy() for cases in (first, second)])
 
-        sizes, true_sizes = at_both(run.sizes), at_both(run.true_sizes)
-        is_void = run.is_void[first].to_numpy() | run.is_void[second].to_numpy()
-        scans = run.numbers("report_id")
+        sizes, true_sizes = at_both(cohort.sizes), at_both(cohort.true_sizes)
+        is_void = cohort.is_void[first].to_numpy() | cohort.is_void[second].to_numpy()
+        scans = cohort.numbers("report_id")
         # Trial data may be a scan or two under many names.
         is_copy = (scans[first].to_numpy() == scans[second].to_numpy()) & (scans.nunique() > 2)
-        faults = np.broadcast_arrays(~(sizes > 0).all(axis=0), is_void[:, None], is_copy[:, None])
-        objection = np.array(["", _NOT_FOUND, _UNFAMILIAR, _SAME_SCAN], dtype=object)[np.select(faults, [1, 2, 3])]
-        patients = run.patients[first].to_numpy()
-        return cls(first, second, patients, sizes[0], sizes[1], true_sizes[1] - true_sizes[0], objection)
+        causes = at_both(cohort.exclusions, "").astype(object)
+        cause = np.where(causes[0] == "", causes[1], causes[0])
+        objections = [
+            (is_copy[:, None], SAME_SCAN),
+            (is_void[:, None], _UNFAMILIAR),
+            (cause != "", "A visit is left out, since " + cause + "."),
+            (at_both(cohort.is_edited, False).any(axis=0), _EDITED),
+            (~(sizes > 0).all(axis=0), _NOT_FOUND),
+        ]
+        objection = np.full(cause.shape, "", dtype=object)
+        for applies, text in reversed(objections):
+            objection = np.where(applies, text, objection)
+        patients, true_change = cohort.patients[first].to_numpy(), true_sizes[1] - true_sizes[0]
+        return cls(first, second, patients, sizes[0], sizes[1], true_change, objection, cause == "")
 
     @classmethod
-    def all_within(cls, run: FinishedRun, series: Sequence[Sequence[str]], labels: Sequence[str]) -> "Pairs":
-        return cls.of(run, [pair for cases in series for pair in combinations(cases, 2)], labels)
+    def all_within(cls, cohort: Cohort, series: Sequence[Sequence[str]], labels: Sequence[str]) -> "Pairs":
+        return cls.of(cohort, [pair for cases in series for pair in combinations(cases, 2)], labels)
 
     def factors(self, guarantee: Guarantee, are_rescans: bool = False) -> np.ndarray:
         """(S,) from the pairs of which a claim would be made. NaN where those are too few."""
@@ -90,15 +105,15 @@ class Limits:
         """Without ``labelled_pairs``, those of the run's calibration count, or else its own labelled patients."""
         unknown = np.full(len(labels), np.nan)
         if labelled_pairs:
-            labelled = _of_other_run(labelled_pairs, study.run, labels, on_average(level), are_rescans=False)
+            labelled = _of_other_run(labelled_pairs, study.cohort, labels, on_average(level), are_rescans=False)
         else:
-            own = Pairs.all_within(study.run, study.courses, labels).factors(on_average(level))
-            calibrated = _of_calibration(study.run, labels, level)
+            own = Pairs.all_within(study.cohort, study.courses, labels).factors(on_average(level))
+            calibrated = _of_calibration(study.cohort, labels, level)
             labelled = np.where(np.isnan(calibrated), own, calibrated)
         if not rescans:
             return cls(level, labelled, unknown, unknown)
-        factors = _of_other_run(rescans, study.run, labels, Guarantee(level), are_rescans=True)
-        if SIMULATED_FROM in rescans.run.cases:
+        factors = _of_other_run(rescans, study.cohort, labels, Guarantee(level), are_rescans=True)
+        if SIMULATED_FROM in rescans.cohort.cases:
             return cls(level, labelled, unknown, factors)
         return cls(level, labelled, factors, unknown)
 
@@ -126,8 +141,8 @@ def change_table(
     visits: Visits, labels: Sequence[str], limits: Limits, since: Since, groups: pd.Series
 ) -> pd.DataFrame:
     """The rows of ``changes.csv``."""
-    run = visits.run
-    pairs = Pairs.of(run, visit_pairs(visits.courses, since), labels)
+    cohort = visits.cohort
+    pairs = Pairs.of(cohort, visit_pairs(visits.courses, since), labels)
     change, (detectable, basis) = pairs.after - pairs.before, limits.detectable
     scale = np.where(pairs.objection == "", scale_of_change(pairs.before, pairs.after), np.nan)
     reach, smallest = limits.of_interval * scale, detectable * scale
@@ -140,7 +155,7 @@ def change_table(
         "patient": pairs.patients[:, None],
         "track": of_cases(visits.tracks, pairs.first),
         "group": of_cases(groups, pairs.second),
-        "structure": np.array([run.names[label] for label in labels], dtype=object),
+        "structure": np.array([cohort.names[label] for label in labels], dtype=object),
         "from_visit": of_cases(visits.names, pairs.first),
         "to_visit": of_cases(visits.names, pairs.second),
         "before": pairs.before,
@@ -148,12 +163,13 @@ def change_table(
         "change": change,
         "low": change - reach,
         "high": change + reach,
-        "unit": np.array(run.unit, dtype=object),
+        "unit": np.array(cohort.unit, dtype=object),
         "change_percent": 100 * change / np.where(pairs.before > 0, pairs.before, np.nan),
         "smallest_detectable_change": smallest,
         "exceeds": np.where(np.isnan(smallest), None, np.abs(change) > smallest),  # type: ignore[call-overload]
         "basis": np.where(np.isnan(smallest), "", basis),
         "interval_level": np.where(np.isnan(reach), np.nan, limits.level),
+        "left_out": ~pairs.counts,
         "reason": np.where(pairs.objection == "", caveat, pairs.objection),
         "true_change": pairs.true_change,
         "from_case": np.array(pairs.first, dtype=object)[:, None],
@@ -162,33 +178,33 @@ def change_table(
     return pd.DataFrame({name: np.broadcast_to(cells, change.shape).ravel() for name, cells in columns.items()})
 
 
-def _of_calibration(run: FinishedRun, labels: Sequence[str], level: float) -> np.ndarray:
-    calibration = run.record.get("settings", {}).get("calibration")
+def _of_calibration(cohort: Cohort, labels: Sequence[str], level: float) -> np.ndarray:
+    calibration = cohort.run.record.get("settings", {}).get("calibration")
     if not isinstance(calibration, dict) or calibration.get("interval_level") != level:
         return np.full(len(labels), np.nan)
     # A calibration that was made with other settings is recorded, but not used.
-    is_used = run.is_calibrated.any()
+    is_used = cohort.is_calibrated.any()
     factors = calibration.get("interval_factors", {})
     return pd.to_numeric([factors.get(PREFIX + label) if is_used[label] else None for label in labels], "coerce")
 
 
 def _of_other_run(
-    visits: Visits, study: FinishedRun, labels: Sequence[str], guarantee: Guarantee, are_rescans: bool
+    visits: Visits, study: Cohort, labels: Sequence[str], guarantee: Guarantee, are_rescans: bool
 ) -> np.ndarray:
-    run = visits.run
+    cohort = visits.cohort
     for key in ("network_sha256", "model"):
-        theirs, ours = run.record.get(key), study.record.get(key)
+        theirs, ours = cohort.run.record.get(key), study.run.record.get(key)
         if theirs and ours and theirs != ours:
             which = f"{theirs}, not {ours}" if key == "model" else "other weights"
-            raise InputError(f"{run.folder}: was made with {which}. Predict its pairs as you did {study.folder}.")
+            raise InputError(f"{cohort.folder}: was made with {which}. Predict its pairs as you did {study.folder}.")
     # Rescans need no order, so they need no visits.
     series = visits.series if are_rescans and not visits.visit_column else visits.courses
-    pairs = Pairs.all_within(run, series, labels)
+    pairs = Pairs.all_within(cohort, series, labels)
     factors = pairs.factors(guarantee, are_rescans)
     if np.isnan(factors).all():
         usable = ((pairs.objection == "") & (are_rescans | np.isfinite(pairs.true_change))).any(axis=1)
         raise InputError(
-            f"{run.folder}: {100 * guarantee.level:g}% limits of a change need {guarantee.patients_needed} patients "
+            f"{cohort.folder}: {100 * guarantee.level:g}% limits of a change need {guarantee.patients_needed} patients "
             f"with two different, familiar{'' if are_rescans else ', labelled'} scans of the structure, but it has "
             f"{len(set(pairs.patients[usable]))}. Add patients, check its list's patient and visit, or lower --level."
         )

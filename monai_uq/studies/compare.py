@@ -14,8 +14,10 @@ from monai_uq.io.tables import write_csv
 from monai_uq.io.writer import new_file, require_free
 from monai_uq.metrics.ranking import compute_risk_coverage
 from monai_uq.report.figures import save_figure
+from monai_uq.runs.columns import RESTORE
+from monai_uq.runs.frames import numbers_in
 from monai_uq.studies import figures
-from monai_uq.studies.finished_run import FinishedRun, as_numbers, read_table, require_columns
+from monai_uq.studies.cohort import Cohort
 from monai_uq.studies.like_with_like import ComparableRuns
 from monai_uq.studies.outline_changes import outline_changes
 from monai_uq.studies.paired import paired_differences, risks_and_confidences
@@ -57,7 +59,7 @@ def compare(runs: Sequence[str | Path], output_dir: str | Path, names: Sequence[
         >>> print(compared.differences.query("score == 'mean_dice'"))
     """
     folder = Path(output_dir).expanduser()
-    compared = ComparableRuns.of({name: FinishedRun.read(run) for name, run in _named(runs, names).items()})
+    compared = ComparableRuns.of({name: Cohort.read(run) for name, run in _named(runs, names).items()})
     tables = [folder / name for name in ("comparison.csv", "comparison.md", "comparison.tex", "outlines.csv")]
     require_free([*tables, *(folder / name for name in _FIGURES)])
     differences, outlines = paired_differences(compared), outline_changes(compared)
@@ -101,14 +103,15 @@ def _write_figures(compared: ComparableRuns, folder: Path) -> None:
 
 def _reliability(compared: ComparableRuns) -> Any:
     curves, kinds = {}, set()
-    for name, run in compared.runs.items():
-        table, path = read_table(run.folder, "reliability.csv", run.record), run.folder / "reliability.csv"
-        if table is None or table.empty:
+    for name, cohort in compared.runs.items():
+        if not (cohort.run.has_table("reliability") and cohort.run.cells("reliability")):
             continue
-        require_columns(table, ("kind", "bin", "stated", "observed", "count"), path)
+        table, path = cohort.run.table("reliability"), cohort.run.table_path("reliability")
+        for column in {"kind", "bin", "stated", "observed", "count"} - set(table):
+            raise InputError(f"{path}: has no column {column!r}. {RESTORE}")
         is_untempered = compared.are_untempered and name in compared.tempered
         table = table[table["case"].isin(compared.cases) & ((table["kind"] == "untempered") == is_untempered)]
-        numbers = {column: as_numbers(table, column, path) for column in ("bin", "stated", "observed", "count")}
+        numbers = {column: numbers_in(table, column, path) for column in ("bin", "stated", "observed", "count")}
         sums = pd.DataFrame(numbers).groupby("bin").sum()
         if len(sums):
             curves[name] = (sums["stated"] / sums["count"], sums["observed"] / sums["count"])

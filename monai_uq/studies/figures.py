@@ -20,12 +20,14 @@ _MAX_NAME = 24
 def plot_agreement(measured: Measurements, figures: Mapping[str, float], unit: str) -> Any:
     ax = new_figure(*_SIZE).subplots()
     ax.axhspan(figures["bias_low"], figures["bias_high"], color="C3", alpha=0.15, linewidth=0)
-    ax.plot((measured.first + measured.second) / 2, measured.first - measured.second, ".", alpha=0.6, markersize=4)
+    first, second = measured.first[measured.counts], measured.second[measured.counts]
+    ax.plot((first + second) / 2, first - second, ".", alpha=0.6, markersize=4)
     ax.axhline(0, color="grey", linewidth=0.6)
     for name, style in (("bias", "-"), ("lower_limit", "--"), ("upper_limit", "--")):
         ax.axhline(figures[name], color="C3", linestyle=style, linewidth=1)
     ax.set(xlabel=f"Mean of the two, {unit}", ylabel=f"{measured.of.capitalize()}, {unit}")
-    ax.set_title(f"{_short(measured.structure)}: bias {figures['bias']:.3g}, ICC {figures['icc']:.3f}", fontsize=10)
+    title = f"{_short(measured.structure)}: bias {figures['bias']:.3g}, ICC {figures['icc']:.3f}"
+    ax.set_title(title + _left_out(int(figures["n_left_out"])), fontsize=10)
     return ax.figure
 
 
@@ -39,11 +41,11 @@ def plot_groups(rows: pd.DataFrame) -> Any:
             ax.plot(row.mean, place, "o", color="C0")
     ax.set_yticks(range(len(rows)), list(map(_short, rows["group"])))
     ax.set(xlabel=f"Mean, {rows['unit'].iloc[0]}", ylim=(len(rows) - 0.5, -0.5))
-    ax.set_title(_short(rows["structure"].iloc[0]), fontsize=10)
+    ax.set_title(_short(rows["structure"].iloc[0]) + _left_out(rows["n_left_out"].sum()), fontsize=10)
     return ax.figure
 
 
-def plot_courses(scans: pd.DataFrame, title: str, xlabel: str, unit: str) -> Any:
+def plot_courses(scans: pd.DataFrame, title: str, num_left_out: int, xlabel: str, unit: str) -> Any:
     """``scans`` has the "course", "group", "time", "size" and "exceeds" of each, in order."""
     from matplotlib.collections import LineCollection
     from matplotlib.ticker import MaxNLocator
@@ -58,7 +60,7 @@ def plot_courses(scans: pd.DataFrame, title: str, xlabel: str, unit: str) -> Any
     ax.autoscale_view()
     ax.xaxis.set_major_locator(MaxNLocator(6, integer=True))
     ax.set(xlabel=xlabel, ylabel=f"Size, {unit}")
-    ax.set_title(_short(title), fontsize=10)
+    ax.set_title(_short(title) + _left_out(num_left_out), fontsize=10)
     if 1 < scans["group"].nunique() <= 10:
         ax.legend(fontsize=7, loc="upper left", bbox_to_anchor=(1, 1), frameon=False, handlelength=1)
     return ax.figure
@@ -101,6 +103,10 @@ def plot_curves(
     ax.set_title(title, fontsize=10)
     ax.legend(lines, list(curves), frameon=False)
     return ax.figure
+
+
+def _left_out(count: int) -> str:
+    return f"\n{count} left out" if count else ""
 
 
 def _short(name: str) -> str:

@@ -7,11 +7,13 @@ from functools import cached_property
 import numpy as np
 import pandas as pd
 
+from monai_uq.runs.marks import Marks
 from monai_uq.studies import agreement
 from monai_uq.studies.agreement import Measurements
-from monai_uq.studies.changes import Limits, Pairs, Since, change_table
+from monai_uq.studies.changes import SAME_SCAN, Limits, Pairs, Since, change_table
+from monai_uq.studies.cohort import SIMULATED_FROM, Cohort
 from monai_uq.studies.drift import Drift
-from monai_uq.studies.finished_run import SIMULATED_FROM, FinishedRun
+from monai_uq.studies.exclusions import review_notes
 from monai_uq.studies.groups import (
     ALL,
     NOT_RANDOM,
@@ -38,6 +40,7 @@ class Findings:
     """
 
     visits: Visits
+    marks: Marks
     rescans: Visits | None
     labels: list[str]
     by: Sequence[str]
@@ -48,62 +51,64 @@ class Findings:
     seed: int
 
     @property
-    def run(self) -> FinishedRun:
-        return self.visits.run
+    def cohort(self) -> Cohort:
+        return self.visits.cohort
 
     @cached_property
     def tables(self) -> dict[str, pd.DataFrame]:
         """By the names of their files."""
-        run, of_changes = self.run, self._means_of_changes()
-        sizes, is_void = run.sizes[self.labels], run.is_void.to_numpy()
-        means = group_means(sizes, run.true_sizes, run.patients, self.groups, run.names, self._random, is_void)
+        cohort, of_changes = self.cohort, self._means_of_changes()
+        sizes, true_sizes = cohort.sizes[self.labels], cohort.true_sizes
+        means = group_means(sizes, true_sizes, cohort.patients, self.groups, cohort.names, self._random, cohort.counts)
         advice = [more_labels(mean, self.width) for mean in means]
         needed, remarks = [count for count, _ in advice], [remark for _, remark in advice]
-        groups = mean_table(means, run.unit)
+        groups = mean_table(means, cohort.unit)
         groups.insert(len(groups.columns) - 1, "more_labels", np.array(needed, dtype=float))
         groups["reason"] = (groups["reason"] + " " + remarks).str.strip()
         agreements = [
-            {"structure": own.structure, "of": own.of, "unit": run.unit} | own.agreement() for own in self.measurements
+            {"structure": own.structure, "of": own.of, "unit": cohort.unit} | own.agreement()
+            for own in self.measurements
         ]
         return {
             "groups": groups,
-            "differences": difference_table(means, run.unit),
+            "differences": difference_table(means, cohort.unit),
             "changes": change_table(self.visits, self.labels, self.limits, self.since, self.groups),
-            "group_changes": mean_table(of_changes, run.unit),
-            "change_differences": difference_table(of_changes, run.unit),
+            "group_changes": mean_table(of_changes, cohort.unit),
+            "change_differences": difference_table(of_changes, cohort.unit),
             "agreement": pd.DataFrame(agreements, columns=agreement.COLUMNS),
-            "monitoring": monitoring_table(run, self.visits.dates, self.monitored),
-            "to_label": draw_sample(run, self.groups, means, needed, self.seed),
+            "monitoring": monitoring_table(cohort, self.visits.dates, self.monitored),
+            "to_label": draw_sample(cohort, self.groups, means, needed, self.seed),
         }
 
     @cached_property
     def groups(self) -> pd.Series:
-        return groups_of(self.run, self.by)
+        return groups_of(self.cohort, self.by)
 
     @cached_property
     def lasting_groups(self) -> pd.Series:
         """Those that a patient keeps from visit to visit."""
         of_time = (self.visits.visit_column, self.visits.date_column)
-        return groups_of(self.run, [column for column in self.by if column not in of_time])
+        return groups_of(self.cohort, [column for column in self.by if column not in of_time])
 
     @cached_property
     def measurements(self) -> list[Measurements]:
         """The model's sizes beside the true ones, and those of each first rescan beside its scan's."""
-        run, found = self.run, []
-        compared = [("model - label", run.sizes[self.labels].to_numpy(), run.true_sizes[self.labels].to_numpy())]
-        patients = [run.patients.to_numpy()]
+        cohort, found = self.cohort, []
+        frames = cohort.sizes, cohort.true_sizes, cohort.counts
+        compared = [("model - label", cohort.patients.to_numpy(), *(own[self.labels].to_numpy() for own in frames))]
         if self.rescans:
             series = self.rescans.courses if self.rescans.visit_column else self.rescans.series
-            pairs = Pairs.of(self.rescans.run, [(cases[0], cases[1]) for cases in series], self.labels)
-            kind = "simulated rescan" if SIMULATED_FROM in self.rescans.run.cases else "rescan"
-            compared.append((f"{kind} - scan", np.where(pairs.objection == "", pairs.after, np.nan), pairs.before))
-            patients.append(pairs.patients)
+            pairs = Pairs.of(self.rescans.cohort, [(cases[0], cases[1]) for cases in series], self.labels)
+            kind = "simulated rescan" if SIMULATED_FROM in self.rescans.cohort.cases else "rescan"
+            after = np.where(pairs.objection == SAME_SCAN, np.nan, pairs.after)
+            compared.append((f"{kind} - scan", pairs.patients, after, pairs.before, pairs.counts))
         for index, label in enumerate(self.labels):
-            for (of, first, second), owners in zip(compared, patients, strict=True):
-                known = np.isfinite(first[:, index] + second[:, index])
-                if len(set(owners[known])) >= agreement.MIN_PATIENTS:
-                    sizes = first[known, index], second[known, index]
-                    found.append(Measurements(run.names[label], of, *sizes, owners[known]))
+            for of, patients, *arrays in compared:
+                first, second, counts = (array[:, index] for array in arrays)
+                known = np.isfinite(first + second)
+                if len(set(patients[known])) >= agreement.MIN_PATIENTS:
+                    scans = (array[known] for array in (first, second, patients, counts))
+                    found.append(Measurements(cohort.names[label], of, *scans))
         return found
 
     @property
@@ -127,14 +132,17 @@ class Findings:
     @cached_property
     def notes(self) -> list[str]:
         """What a reader must know. They name nobody."""
-        run, has_familiarity = self.run, self.run.numbers("familiarity").notna().any()
-        num_ungrouped = int((self.groups == "").sum())
+        cohort, has_familiarity = self.cohort, self.cohort.numbers("familiarity").notna().any()
+        num_ungrouped, num_failed = int((self.groups == "").sum()), len(cohort.failed)
+        num_patients, are_guessed = cohort.patients.nunique(), "patient" not in cohort.run.list_columns
         has_visits = self.visits.courses and self.groups.equals(self.lasting_groups)
         notes = {
-            f"{len(run.failed)} case(s) have failed, and are left out. They may differ from the others.": run.failed,
+            f"{num_failed} case(s) have failed, and are left out. They may differ from the others.": num_failed,
             "All cases are taken as one group. To part them, name a column of the list with --by.": (
                 self.groups.eq(ALL).all()
             ),
+            f"The list names no patients, so the cases' names make {num_patients} patient(s) of {len(cohort.cases)} "
+            'cases. If that is wrong, give it a column "patient".': are_guessed and num_patients < len(cohort.cases),
             f"{num_ungrouped} case(s) have no group, and are left out of the groups.": num_ungrouped,
             f"{NOT_RANDOM} So the means are uncorrected. Label those in to_label.csv instead.": not self._random,
             "The run has no calibration that knows familiar scans, so none is flagged and there is no alarm.": (
@@ -149,20 +157,20 @@ class Findings:
                 has_visits
             ),
         }
-        return [note for note, applies in notes.items() if applies]
+        return review_notes(cohort, self.marks, self.labels) + [note for note, applies in notes.items() if applies]
 
     @cached_property
     def _random(self) -> bool:
-        return labels_look_random(self.run, self.groups)
+        return labels_look_random(self.cohort, self.groups)
 
     @cached_property
     def _drift(self) -> tuple[Drift, pd.Index]:
-        return drift_of(self.run, self.visits.dates)
+        return drift_of(self.cohort, self.visits.dates)
 
     def _means_of_changes(self) -> list[GroupMean]:
         """From each first visit to the last."""
-        pairs = Pairs.of(self.run, [(course[0], course[-1]) for course in self.visits.courses], self.labels)
+        pairs = Pairs.of(self.cohort, [(course[0], course[-1]) for course in self.visits.courses], self.labels)
         predicted = pd.DataFrame(pairs.after - pairs.before, columns=self.labels)
         true, groups = pd.DataFrame(pairs.true_change, columns=self.labels), self.lasting_groups[pairs.first]
-        is_void = self.run.is_void[pairs.first].to_numpy() | self.run.is_void[pairs.second].to_numpy()
-        return group_means(predicted, true, pd.Series(pairs.patients), groups, self.run.names, self._random, is_void)
+        counts = pd.DataFrame(pairs.counts, columns=self.labels)
+        return group_means(predicted, true, pd.Series(pairs.patients), groups, self.cohort.names, self._random, counts)

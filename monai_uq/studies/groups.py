@@ -1,38 +1,38 @@
 """Each group's mean, and the differences between groups."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import combinations
-from typing import Any
 
 import numpy as np
 import pandas as pd
 from scipy import stats
 
 from monai_uq.base.errors import InputError
-from monai_uq.studies.finished_run import FinishedRun
+from monai_uq.studies.cohort import Cohort
 from monai_uq.studies.inference import MIN_LABELLED, Estimate, estimate_mean
 from monai_uq.studies.significance import holm
 
 CORRECTED, UNCORRECTED = "corrected", "uncorrected"
 NOT_RANDOM = "The labelled cases are no random sample: their confidence differs from the others'."
 ALL = "all"
-_SKEWED = "The sizes are very skewed for so few labels, so the interval may hold less often than 95%."
-_VOID = "It counts unlabelled scans that are unfamiliar or empty. Review those, and take any spoiled ones off the list."
+_NONE_LEFT = "All scans of a group are left out."
 _MAX_GROUPS = 30
 _NOT_RANDOM_BELOW = 0.001
 _ESTIMATE = ("structure", "n", "n_labelled", "mean", "low", "high", "unit", "method")
+_OF_ALL = ("n_left_out", "mean_of_all", "mean_of_all_low", "mean_of_all_high")
 
 
 @dataclass(frozen=True)
 class GroupMean:
-    """Of one structure in one group.
+    """The mean size, or change, of one structure in one group.
 
     Attributes:
         members: a mask of the study's patients.
         labelled: likewise.
         corrected: None if the labels do not allow it, and then ``reason`` says why.
-        reason: otherwise, any doubt about it.
+        num_left_out: the scans, or pairs of scans, that do not count.
+        of_all: the mean with those, if there are any.
     """
 
     group: str
@@ -42,28 +42,31 @@ class GroupMean:
     uncorrected: Estimate
     corrected: Estimate | None
     reason: str
+    num_left_out: int = 0
+    of_all: "GroupMean | None" = None
 
 
-def groups_of(run: FinishedRun, columns: Sequence[str]) -> pd.Series:
-    """Each case's, or empty if it lacks one of the ``columns``. Several are crossed."""
+def groups_of(cohort: Cohort, columns: Sequence[str]) -> pd.Series:
+    """Return each case's group, or "" if it lacks one of the ``columns``. Several are crossed."""
     if not columns:
-        return pd.Series(ALL, run.cases.index)
-    cells = pd.concat([run.categories(column) for column in columns], axis=1)
+        return pd.Series(ALL, cohort.cases.index)
+    cells = pd.concat([cohort.categories(column) for column in columns], axis=1)
     groups = cells.agg(", ".join, axis=1).where((cells != "").all(axis=1), "")
     if not groups.any() or groups.nunique() > _MAX_GROUPS:
         raise InputError(
-            f"{run.folder / 'cases.csv'}: {' and '.join(columns)} would make {groups[groups != ''].nunique()} groups, "
-            f"but 1 to {_MAX_GROUPS} can be compared. Name another column with --by."
+            f"{cohort.folder / 'cases.csv'}: {' and '.join(columns)} would make {groups[groups != ''].nunique()} "
+            f"groups, but 1 to {_MAX_GROUPS} can be compared. Name another column with --by."
         )
     return groups
 
 
-def labels_look_random(run: FinishedRun, groups: pd.Series) -> bool:
+def labels_look_random(cohort: Cohort, groups: pd.Series) -> bool:
     """False if, within their groups, the labelled cases rank plainly lower or higher in confidence than the others."""
-    scans = run.one_scan_each()
-    confidence = run.numbers("confidence")[scans].dropna().groupby(groups)
+    scans = cohort.one_scan_each()
+    scans = scans[cohort.counts.any(axis=1)[scans]]
+    confidence = cohort.numbers("confidence")[scans].dropna().groupby(groups)
     ranks = ((confidence.rank() - 0.5) / confidence.transform("size")).to_numpy()
-    is_labelled = run.true_sizes.loc[confidence.obj.index].notna().any(axis=1).to_numpy()
+    is_labelled = cohort.true_sizes.loc[confidence.obj.index].notna().any(axis=1).to_numpy()
     if is_labelled.all() or not is_labelled.any():
         return True
     return not stats.mannwhitneyu(ranks[is_labelled], ranks[~is_labelled]).pvalue < _NOT_RANDOM_BELOW
@@ -76,80 +79,95 @@ def group_means(
     groups: pd.Series,
     names: Mapping[str, str],
     are_random: bool = True,
-    is_void: np.ndarray | None = None,
+    counts: pd.DataFrame | None = None,
 ) -> list[GroupMean]:
-    """Of sizes or of changes, with a column for each label. All four have the same rows, in the same order.
+    """Return the means of sizes or of changes, with a column for each label. All have the same rows in one order.
 
     Args:
-        is_void: of each row. Such rows still count, since a lesion that has vanished is void too.
+        are_random: whether the labelled rows may be taken as a random sample.
+        counts: False where the model's figure is left out. If every row has a label, all labels count nevertheless.
     """
     numbers, known = pd.factorize(patients)
     rows_of = {group: np.flatnonzero(groups == group) for group in sorted(set(groups) - {""})}
+
+    def mean_of(group: str, label: str, rows: np.ndarray) -> GroupMean:
+        x, y, own = predicted[label].to_numpy()[rows], true[label].to_numpy()[rows], numbers[rows]
+        has_label = ~np.isnan(y)
+        # Labelled patients without the structure show nothing of the model's error in it.
+        num_telling = len(set(own[has_label & ((x != 0) | (y != 0))]))
+        reason = _why_uncorrected(has_label, num_telling, are_random)
+        corrected = None if reason else estimate_mean(x, y, own, len(known))
+        members, labelled = (np.bincount(chosen, minlength=len(known)) > 0 for chosen in (own, own[has_label]))
+        return GroupMean(
+            group, names[label], members, labelled, estimate_mean(x, x, own, len(known)), corrected, reason
+        )
+
     means = []
     for label in predicted:
         for group, rows in rows_of.items():
-            x, y, own = predicted[label].to_numpy()[rows], true[label].to_numpy()[rows], numbers[rows]
-            has_label = ~np.isnan(y)
-            # Labelled patients without the structure show nothing of the model's error in it.
-            num_telling = len(set(own[has_label & ((x != 0) | (y != 0))]))
-            reason = _why_uncorrected(has_label, num_telling, are_random)
-            corrected = None if reason else estimate_mean(x, y, own, len(known))
-            uncorrected = estimate_mean(x, x, own, len(known))
-            masks = [np.bincount(chosen, minlength=len(known)) > 0 for chosen in (own, own[has_label])]
-            if corrected and _is_too_skewed(x, masks[1].sum()):
-                reason = _SKEWED
-            if is_void is not None and (is_void[rows] & ~has_label).any():
-                reason = f"{_VOID} {reason}".strip()
-            means.append(GroupMean(group, names[label], masks[0], masks[1], uncorrected, corrected, reason))
+            kept = rows if counts is None else rows[counts[label].to_numpy()[rows]]
+            mean = of_all = mean_of(group, label, rows)
+            if len(kept) < len(rows):
+                mean = replace(mean_of(group, label, kept), num_left_out=len(rows) - len(kept), of_all=of_all)
+                if true[label].notna().all():
+                    mean = replace(of_all, uncorrected=mean.uncorrected)
+            means.append(mean)
     return means
 
 
 def mean_table(means: Sequence[GroupMean], unit: str) -> pd.DataFrame:
-    """The rows of ``groups.csv``."""
-    rows = [
-        {"group": own.group, "structure": own.structure, "n": own.members.sum(), "n_labelled": own.labelled.sum()}
-        | _figures(own.corrected or own.uncorrected, unit, bool(own.corrected))
-        | {"uncorrected_mean": own.uncorrected.mean, "reason": own.reason}
-        for own in means
-    ]
-    return pd.DataFrame(rows, columns=["group", *_ESTIMATE, "uncorrected_mean", "reason"])
+    """Return the rows of ``groups.csv``."""
+    rows = []
+    for own in means:
+        of_all = own.of_all or own
+        rows.append(
+            {"group": own.group, "structure": own.structure, "n": own.members.sum(), "n_labelled": own.labelled.sum()}
+            | _figures(own.corrected or own.uncorrected, unit, bool(own.corrected))
+            | _figures_of_all(of_all.corrected or of_all.uncorrected, own.num_left_out)
+            | {"uncorrected_mean": own.uncorrected.mean, "reason": own.reason}
+        )
+    return pd.DataFrame(rows, columns=["group", *_ESTIMATE, "uncorrected_mean", *_OF_ALL, "reason"])
 
 
 def difference_table(means: Sequence[GroupMean], unit: str) -> pd.DataFrame:
-    """The rows of ``differences.csv``: each group minus each before it. Either both means are corrected, or neither."""
+    """Return the rows of ``differences.csv``: each group minus each before it."""
     of_structure: dict[str, list[GroupMean]] = {}
     for own in means:
         of_structure.setdefault(own.structure, []).append(own)
     rows = []
     for structure, of_groups in of_structure.items():
         for other, own in combinations(of_groups, 2):
-            is_corrected = bool(own.corrected and other.corrected)
-            if own.corrected and other.corrected:
-                difference = own.corrected - other.corrected
-            else:
-                difference = own.uncorrected - other.uncorrected
+            difference, of_all = _difference(own, other), _difference(own.of_all or own, other.of_all or other)
             counts = {"n": np.sum(own.members | other.members), "n_labelled": np.sum(own.labelled | other.labelled)}
+            reason = _NONE_LEFT if np.isnan(difference.mean) else own.reason or other.reason
             rows.append(
                 {"group": own.group, "minus": other.group, "structure": structure, **counts}
-                | _figures(difference, unit, is_corrected)
-                | {"p": difference.p_value, "reason": (other.reason or own.reason) if own.corrected else own.reason}
+                | _figures(difference, unit, bool(own.corrected and other.corrected))
+                | _figures_of_all(of_all, own.num_left_out + other.num_left_out)
+                | {"p": difference.p_value, "p_of_all": of_all.p_value, "reason": reason}
             )
-    table = pd.DataFrame(rows, columns=["group", "minus", *_ESTIMATE, "p", "p_holm", "reason"])
+    table = pd.DataFrame(rows, columns=["group", "minus", *_ESTIMATE, "p", "p_holm", *_OF_ALL, "p_of_all", "reason"])
     return table.assign(p_holm=holm(table["p"]))
 
 
-def _figures(estimate: Estimate, unit: str, is_corrected: bool) -> dict[str, Any]:
+def _difference(own: GroupMean, other: GroupMean) -> Estimate:
+    """Either both means are corrected, or neither."""
+    return own.corrected - other.corrected if own.corrected and other.corrected else own.uncorrected - other.uncorrected
+
+
+def _figures(estimate: Estimate, unit: str, is_corrected: bool) -> dict[str, float | str]:
     low, high = estimate.interval
     method = CORRECTED if is_corrected else UNCORRECTED
     return {"mean": estimate.mean, "low": low, "high": high, "unit": unit, "method": method}
 
 
-def _is_too_skewed(predicted: np.ndarray, num_labelled: int) -> bool:
-    """A few labels seldom include one of the rare, large cases. This is a mild form of Cochran's rule."""
-    return bool(np.ptp(predicted)) and num_labelled < 10 * (stats.skew(predicted) ** 2 - 1)
+def _figures_of_all(estimate: Estimate, num_left_out: int) -> dict[str, float]:
+    return dict(zip(_OF_ALL, (num_left_out, estimate.mean, *estimate.interval), strict=True))
 
 
 def _why_uncorrected(has_label: np.ndarray, num_telling: int, are_random: bool) -> str:
+    if not len(has_label):
+        return _NONE_LEFT
     if has_label.all():
         return ""
     if not has_label.any():

@@ -2,7 +2,8 @@
 
 This is prediction-powered inference with power tuning (Angelopoulos, Duchi and Zrnic, arXiv:2311.01453). Its normal
 interval is for many labels. Here the variance is a jackknife's over patients, which includes the tuning, and the
-quantile is Student's.
+quantile is Student's. A few labels often miss a rare, gross error of the model, and the jackknife then sees none. So
+the variance also allows for one such error that the labels have not shown.
 """
 
 from collections.abc import Sequence
@@ -22,8 +23,10 @@ class Estimate:
     """A mean, or the difference of two.
 
     Attributes:
-        influence: (patients of the whole study,) whose squares add up to its variance.
+        influence: (patients of the whole study,) whose squares add up to the jackknife's variance.
         strata: masks of those patients, each with the degrees of freedom of its part of the variance.
+        unseen_variance: what an error that no label shows adds to that variance.
+        gross_error: the size of such an error.
         residual_variance: of a patient's true size around what the model predicts of it.
         true_variance: of the patients' true sizes.
     """
@@ -31,6 +34,8 @@ class Estimate:
     mean: float
     influence: np.ndarray
     strata: Sequence[tuple[np.ndarray, int]]
+    unseen_variance: float = 0.0
+    gross_error: float = 0.0
     residual_variance: float = np.nan
     true_variance: float = np.nan
 
@@ -40,16 +45,18 @@ class Estimate:
         for patients, freedom in (self.strata[0], other.strata[0], self.strata[1], other.strata[1]):
             strata.append((patients & ~taken, freedom))
             taken |= patients
-        return Estimate(self.mean - other.mean, self.influence - other.influence, strata)
+        unseen_variance = self.unseen_variance + other.unseen_variance
+        return Estimate(self.mean - other.mean, self.influence - other.influence, strata, unseen_variance)
 
     @property
     def error(self) -> float:
-        return float(np.linalg.norm(self.influence))
+        return float(np.sqrt(np.sum(self.influence**2) + self.unseen_variance))
 
     @property
     def freedom(self) -> float:
         """By Satterthwaite's rule."""
         variances = [np.sum(self.influence[patients] ** 2) for patients, _ in self.strata]
+        variances[0] += self.unseen_variance
         return float(_satterthwaite(variances, [freedom for _, freedom in self.strata]))
 
     @property
@@ -68,6 +75,7 @@ class Estimate:
         counts = np.arange(now, total + 1)
         # The last factor is what the tuning and the jackknife add.
         of_labels = self.residual_variance * (1 / counts - 1 / total) * (1 + 2 / counts)
+        of_labels += _unseen_variance(self.gross_error, counts, total)
         of_patients = self.true_variance / total
         freedom = _satterthwaite([of_labels, of_patients], [counts - 2, total - 1])
         widths = 2 * stats.t.ppf((1 + LEVEL) / 2, freedom) * np.sqrt(of_labels + of_patients)
@@ -77,7 +85,9 @@ class Estimate:
 def estimate_mean(
     predicted: np.ndarray, true: np.ndarray, patients: np.ndarray, num_patients: int, power: float | None = None
 ) -> Estimate:
-    """Over patients, of each one's mean over their cases. Either cases or whole patients may have been drawn.
+    """Estimate the mean over patients of each one's mean true size. It is NaN without a case.
+
+    Either cases or whole patients may have been drawn for labelling.
 
     Args:
         predicted: (N,) of all cases.
@@ -86,6 +96,8 @@ def estimate_mean(
         power: the weight of the predictions. 0 uses the labels alone. By default it is tuned.
     """
     counts, has_label = np.bincount(patients, minlength=num_patients), ~np.isnan(true)
+    if not has_label.any():
+        return Estimate(np.nan, np.full(num_patients, np.nan), [(counts > 0, 0)] * 2)
     weights = 1 / counts[patients]
     # Around their means, so that sums of squares lose no digits.
     centre = true[has_label].mean()
@@ -105,7 +117,26 @@ def estimate_mean(
         influence[members] = np.nan
     freedom = int(labelled.sum()) - 1 - int(is_tuned)
     strata = [(labelled, freedom), (members & ~labelled, int(count) - 1)]
-    return Estimate(float(centre + mean), influence, strata, *_variances(sums, used, max(freedom, 1)))
+    gross_error = float(used) * _typical_outlier(sums[1, members])
+    unseen = float(_unseen_variance(gross_error, labelled.sum(), count))
+    return Estimate(
+        float(centre + mean), influence, strata, unseen, gross_error, *_variances(sums, used, max(freedom, 1))
+    )
+
+
+def _typical_outlier(predicted: np.ndarray) -> float:
+    """Return how far from their mean those predicted sizes lie that make up most of their variance.
+
+    That is 1.7 standard deviations for normal sizes, and the distance of the outliers if there are any. An outlier
+    without a label may be a true size or a failure.
+    """
+    squares = (predicted - predicted.mean()) ** 2
+    return float(np.sqrt(np.sum(squares**2) / squares.sum())) if squares.any() else 0.0
+
+
+def _unseen_variance(gross_error: float, num_labelled: np.ndarray, num_patients: int) -> np.ndarray:
+    """Return the squared shift of a mean if one in ``num_labelled`` of the unlabelled patients has a gross error."""
+    return (gross_error * (1 / num_labelled - 1 / num_patients)) ** 2
 
 
 def _variances(sums: np.ndarray, power: float, freedom: int) -> tuple[float, float]:

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from monai_uq.base.errors import InputError
-from monai_uq.studies.finished_run import FinishedRun
+from monai_uq.studies.cohort import Cohort
 from monai_uq.studies.groups import NOT_RANDOM, GroupMean
 
 # Labelled patients a group, from whom the model's error can first be judged.
@@ -51,12 +51,14 @@ def more_labels(mean: GroupMean, width: Width | None) -> tuple[float, str]:
 
 
 def draw_sample(
-    run: FinishedRun, groups: pd.Series, means: Sequence[GroupMean], needed: Sequence[float], seed: int
+    cohort: Cohort, groups: pd.Series, means: Sequence[GroupMean], needed: Sequence[float], seed: int
 ) -> pd.DataFrame:
     """The rows of ``to_label.csv``: all cases of random patients, as many in each group as any structure needs."""
     counts = pd.Series(needed, [mean.group for mean in means], dtype=float).groupby(level=0).max().fillna(0)
-    cases = pd.DataFrame({"patient": run.patients, "group": groups, "lot": run.lots(seed)})
+    cases = pd.DataFrame({"patient": cohort.patients, "group": groups, "lot": cohort.lots(seed)})
+    cases = cases[cohort.counts.any(axis=1)]
     if not any(mean.reason == NOT_RANDOM for mean in means):
-        cases = cases[~run.true_sizes.notna().any(axis=1).groupby([run.patients, groups]).transform("any")]
+        has_label = cohort.true_sizes.loc[cases.index].notna().any(axis=1)
+        cases = cases[~has_label.groupby([cases["patient"], cases["group"]]).transform("any")]
     is_drawn = cases.groupby("group")["lot"].rank(method="dense") <= cases["group"].map(counts)
     return cases[is_drawn].sort_values(["group", "lot"], kind="stable").drop(columns="lot").reset_index()

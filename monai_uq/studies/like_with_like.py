@@ -10,7 +10,8 @@ import pandas as pd
 from monai_uq.base.errors import InputError
 from monai_uq.io.structure_names import plain_name
 from monai_uq.metrics.names import TEMPERED_SCORES
-from monai_uq.studies.finished_run import FinishedRun, as_numbers, read_table
+from monai_uq.runs.frames import numbers_in
+from monai_uq.studies.cohort import Cohort
 
 _OF_CASES = (
     *("mean_dice", *TEMPERED_SCORES, "expected_dice_error", "dice_bound_coverage", "accepted", "wrongly_accepted"),
@@ -39,7 +40,7 @@ class ComparableRuns:
         notes: what is left out, and why. They name no case.
     """
 
-    runs: Mapping[str, FinishedRun]
+    runs: Mapping[str, Cohort]
     cases: pd.Index
     structures: dict[str, dict[str, str]]
     scores: dict[Score, pd.DataFrame] = field(default_factory=dict)
@@ -48,7 +49,7 @@ class ComparableRuns:
     notes: list[str] = field(default_factory=list)
 
     @classmethod
-    def of(cls, runs: Mapping[str, FinishedRun]) -> "ComparableRuns":
+    def of(cls, runs: Mapping[str, Cohort]) -> "ComparableRuns":
         comparable = cls(runs, _shared_cases(runs), _shared_structures(runs))
         comparable.note_cases()
         comparable.add_sizes()
@@ -80,10 +81,10 @@ class ComparableRuns:
             self._add(("volume", structure), {name: run.sizes[labels[name]] for name, run in self.runs.items()})
 
     def add_scores(self) -> None:
-        found = {name: read_table(run.folder, "scores.csv", run.record, ["case"]) for name, run in self.runs.items()}
-        tables = {name: table.set_index("case") for name, table in found.items() if table is not None}
-        if len(tables) < len(found):
-            lacking = ", ".join(name for name in found if name not in tables)
+        scored = {name: own.run for name, own in self.runs.items() if own.run.has_table("scores")}
+        tables = {name: run.table("scores").set_index("case") for name, run in scored.items()}
+        if len(tables) < len(self.runs):
+            lacking = ", ".join(name for name in self.runs if name not in tables)
             self.notes.append(f"There are no scores against labels, since these are no evaluations: {lacking}.")
             return
         self._note_other_truths()
@@ -113,12 +114,12 @@ class ComparableRuns:
             older = [name for name in self.tempered if "untempered_ece" not in tables[name]]
             consequence = f"Evaluate {', '.join(older)} again" if older else "So all are scored without one"
             self.notes.append(f"Only {', '.join(self.tempered)} has a temperature. {consequence}.")
-        levels = {run.numbers("interval_level").iloc[0] for run in runs.values()}
+        levels = {run.interval_level for run in runs.values()}
         if len(calibrated) < len(runs) or len(levels) > 1:
             left_out |= {"interval_coverage", "interval_width", "dice_bound_coverage"}
             if calibrated:
                 self.notes.append("The intervals are left out, since the runs are not all calibrated at one level.")
-        settings = [run.record.get("settings", {}) for run in runs.values()]
+        settings = [own.run.record.get("settings", {}) for own in runs.values()]
         if len({own.get("surface_tolerance", 1.0) for own in settings}) > 1:
             left_out.add("surface_dice")
             self.notes.append("The surface Dice is left out, since its tolerances differ.")
@@ -149,7 +150,7 @@ class ComparableRuns:
     def _add_columns(self, score: Score, tables: Mapping[str, pd.DataFrame], columns: Mapping[str, str]) -> None:
         paths = {name: run.folder / "scores.csv" for name, run in self.runs.items()}
         if all(columns[name] in table for name, table in tables.items()):
-            self._add(score, {name: as_numbers(table, columns[name], paths[name]) for name, table in tables.items()})
+            self._add(score, {name: numbers_in(table, columns[name], paths[name]) for name, table in tables.items()})
 
     def _add(self, score: Score, values: Mapping[str, pd.Series]) -> None:
         """Of the cases in which every run has it."""
@@ -162,7 +163,7 @@ class ComparableRuns:
         return pd.DataFrame({name: own.reindex(self.cases) for name, own in values.items()})
 
 
-def _shared_cases(runs: Mapping[str, FinishedRun]) -> pd.Index:
+def _shared_cases(runs: Mapping[str, Cohort]) -> pd.Index:
     first, *others = runs.values()
     shared = first.cases.index
     for run in others:
@@ -175,7 +176,7 @@ def _shared_cases(runs: Mapping[str, FinishedRun]) -> pd.Index:
     return shared
 
 
-def _shared_structures(runs: Mapping[str, FinishedRun]) -> dict[str, dict[str, str]]:
+def _shared_structures(runs: Mapping[str, Cohort]) -> dict[str, dict[str, str]]:
     """By their names, if the runs share a real one. Otherwise by their labels."""
     label_of = {
         name: {plain_name(text) or f"label{label}": label for label, text in run.names.items()}

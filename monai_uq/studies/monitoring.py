@@ -5,28 +5,32 @@ from collections.abc import Sequence
 import pandas as pd
 
 from monai_uq.calibration.order import REVIEW
+from monai_uq.studies.cohort import UNFAMILIAR_UP_TO, Cohort
 from monai_uq.studies.drift import Drift
-from monai_uq.studies.finished_run import FinishedRun
 
 USUAL_COLUMNS = ("site", "centre", "center", "scanner", "manufacturer", "vendor")
 DATE, NOT_GIVEN = "date", "not given"
-_FIGURES = ("n", "n_patients", "expected_dice", "familiarity", "share_unfamiliar", "share_to_review")
-_UNFAMILIAR_UP_TO, _MAX_PERIODS = 0.05, 24
+_FIGURES = ("n", "n_patients", "expected_dice", "familiarity", "share_unfamiliar", "share_to_review", "n_left_out")
+_MAX_PERIODS = 24
 
 
-def monitoring_table(run: FinishedRun, dates: pd.Series, columns: Sequence[str]) -> pd.DataFrame:
-    """The rows of ``monitoring.csv``: for all cases, each value of the ``columns`` and each period."""
-    familiarity = run.numbers("familiarity")
+def monitoring_table(cohort: Cohort, dates: pd.Series, columns: Sequence[str]) -> pd.DataFrame:
+    """The rows of ``monitoring.csv``: for all cases, each value of the ``columns`` and each period.
+
+    It is there to show bad scans, so all count but in the expected Dice, which a void scan does not have.
+    """
+    familiarity = cohort.numbers("familiarity")
     cases = pd.DataFrame(
         {
-            "patient": run.patients,
-            "expected_dice": run.numbers("expected_dice"),
+            "patient": cohort.patients,
+            "expected_dice": cohort.numbers("expected_dice").where(cohort.counts.any(axis=1) & ~cohort.is_void),
+            "left_out": ~cohort.counts.all(axis=1),
             "familiarity": familiarity,
-            "unfamiliar": (familiarity <= _UNFAMILIAR_UP_TO).astype(float).where(familiarity.notna()),
-            "to_review": run.cases.get("decision", REVIEW) == REVIEW,
+            "unfamiliar": (familiarity <= UNFAMILIAR_UP_TO).astype(float).where(familiarity.notna()),
+            "to_review": cohort.cases.get("decision", REVIEW) == REVIEW,
         }
     )
-    values = {"": pd.Series("all", cases.index)} | {column: run.categories(column) for column in columns}
+    values = {"": pd.Series("all", cases.index)} | {column: cohort.categories(column) for column in columns}
     if dates.notna().any():
         values[DATE] = periods_of(dates)
     parts = [
@@ -38,6 +42,7 @@ def monitoring_table(run: FinishedRun, dates: pd.Series, columns: Sequence[str])
             familiarity=("familiarity", "median"),
             share_unfamiliar=("unfamiliar", "mean"),
             share_to_review=("to_review", "mean"),
+            n_left_out=("left_out", "sum"),
         )
         .reset_index()
         .assign(column=column)
@@ -53,8 +58,8 @@ def periods_of(dates: pd.Series) -> pd.Series:
     return dates.dt.to_period(length).astype(str).where(dates.notna(), "")
 
 
-def drift_of(run: FinishedRun, dates: pd.Series) -> tuple[Drift, pd.Index]:
+def drift_of(cohort: Cohort, dates: pd.Series) -> tuple[Drift, pd.Index]:
     """Of one scan a patient. Also returns those that have a date, in their order."""
-    p_values = run.numbers("familiarity")[run.one_scan_each()].dropna()
+    p_values = cohort.numbers("familiarity")[cohort.one_scan_each()].dropna()
     in_order = dates[p_values.index].dropna().sort_values(kind="stable").index
     return Drift.of(p_values[in_order].to_numpy(), p_values.to_numpy()), in_order

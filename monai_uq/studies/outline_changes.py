@@ -10,6 +10,7 @@ import nibabel as nib
 import numpy as np
 import pandas as pd
 
+from monai_uq.io.runs import map_path
 from monai_uq.studies.like_with_like import ComparableRuns
 
 _COLUMNS = ("case", "run", "minus", "dice", "structure", "changed_voxels", "volume_change_percent", "reason")
@@ -26,7 +27,7 @@ def outline_changes(compared: ComparableRuns) -> pd.DataFrame:
 
 
 def _change(compared: ComparableRuns, case: str, *names: str) -> dict[str, Any]:
-    paths = [compared.runs[name].folder / case / f"{case}_seg.nii.gz" for name in names]
+    paths = [map_path(compared.runs[name].folder, case, "seg") for name in names]
     try:
         if filecmp.cmp(paths[0], paths[1], shallow=False) and _have_same_labels(compared, names):
             return {"dice": 1.0, "changed_voxels": 0}

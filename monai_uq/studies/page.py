@@ -51,13 +51,18 @@ class _Page:
     """What the template may show. It gets nothing else."""
 
     def __init__(self, findings: Findings, report_names: bool) -> None:
-        run = findings.run
+        cohort = findings.cohort
         self._findings, self._tables, self.report_names = findings, findings.tables, report_names
-        self.alarm, self.notes, self.unit, self.level = findings.alarm, findings.notes, run.unit, findings.limits.level
-        self.num_cases, self.num_patients = len(run.cases), run.patients.nunique()
-        self.num_labelled = int(run.true_sizes.notna().any(axis=1).sum())
+        self.alarm, self.notes, self.unit, self.level = (
+            findings.alarm,
+            findings.notes,
+            cohort.unit,
+            findings.limits.level,
+        )
+        self.num_cases, self.num_patients = len(cohort.cases), cohort.patients.nunique()
+        self.num_labelled = int(cohort.true_sizes.notna().any(axis=1).sum())
         self.num_to_label, self.since = len(self._tables["to_label"]), findings.since
-        self.has_familiarity = run.numbers("familiarity").notna().any()
+        self.has_familiarity = cohort.numbers("familiarity").notna().any()
         self.has_width = findings.width is not None
         self._plotted = findings.labels[:_MAX_PLOTTED]
         self.num_plotted, self.num_structures = len(self._plotted), len(findings.labels)
@@ -69,15 +74,15 @@ class _Page:
 
     def group_plots(self) -> list[str]:
         table = self._with_shown_groups(self._tables["groups"])
-        names = [self._findings.run.names[label] for label in self._plotted]
+        names = [self._findings.cohort.names[label] for label in self._plotted]
         return [_uri(figures.plot_groups(table[table["structure"] == name])) for name in names]
 
     def agreement_plots(self) -> list[str]:
-        names = [self._findings.run.names[label] for label in self._plotted]
+        names = [self._findings.cohort.names[label] for label in self._plotted]
         return [
             _uri(figures.plot_agreement(measured, row, self.unit))
             for measured, row in zip(self._findings.measurements, self.rows("agreement"), strict=True)
-            if measured.structure in names
+            if measured.structure in names and math.isfinite(row["bias"])
         ]
 
     def change_summary(self) -> list[dict[str, Any]]:
@@ -92,12 +97,12 @@ class _Page:
         return [
             {"structure": name, "detectable": 100 * detectable[index], "basis": basis[index], **counts.loc[name]}
             | {"reach": 100 * findings.limits.of_interval[index]}
-            for index, name in enumerate(findings.run.names[label] for label in findings.labels)
+            for index, name in enumerate(findings.cohort.names[label] for label in findings.labels)
         ]
 
     def exceeding_changes(self) -> list[dict[str, Any]]:
         """The largest first."""
-        changes, cases = self._tables["changes"], self._findings.run.cases
+        changes, cases = self._tables["changes"], self._findings.cohort.cases
         changes = changes[changes["exceeds"].eq(True)].sort_values("change_percent", key=lambda column: -column.abs())
         if self.report_names:
             who = (
@@ -116,7 +121,7 @@ class _Page:
 
     def course_plots(self) -> list[str]:
         findings, changes = self._findings, self._tables["changes"]
-        courses, run = findings.visits.courses, findings.run
+        courses, cohort = findings.visits.courses, findings.cohort
         cases = [case for course in courses for case in course]
         scans = pd.DataFrame({"course": np.repeat(range(len(courses)), list(map(len, courses)))}, cases)
         groups = findings.lasting_groups[cases].groupby(scans["course"]).transform("first")
@@ -127,18 +132,22 @@ class _Page:
         scans["time"] = days if has_days else scans.groupby("course").cumcount() + 1
         exceeding, plots = changes[changes["exceeds"].eq(True)], []
         for label in self._plotted:
-            name = run.names[label]
-            scans["size"] = run.sizes[label]
+            name = cohort.names[label]
+            scans["size"] = cohort.sizes[label]
             scans["exceeds"] = scans.index.isin(exceeding["to_case"][exceeding["structure"] == name])
+            shown = scans[cohort.counts[label][cases].to_numpy()]
             xlabel = "Days since the first visit" if has_days else "Visit"
-            plots.append(_uri(figures.plot_courses(scans, name, xlabel, self.unit)))
+            if len(shown):
+                plots.append(_uri(figures.plot_courses(shown, name, len(scans) - len(shown), xlabel, self.unit)))
         return plots
 
     def quality(self) -> list[dict[str, Any]]:
         findings, table = self._findings, self._tables["monitoring"].copy()
         for column in set(findings.monitored) - {DATE}:
             own = table["column"] == column
-            table.loc[own, "value"] = table["value"][own].replace(self._without_rare(findings.run.categories(column)))
+            table.loc[own, "value"] = table["value"][own].replace(
+                self._without_rare(findings.cohort.categories(column))
+            )
         return table.to_dict("records")
 
     def quality_plots(self) -> list[str]:
@@ -149,7 +158,7 @@ class _Page:
 
     def _without_rare(self, values: pd.Series) -> dict[str, str]:
         """What to show in place of the values that must not be."""
-        counts = self._findings.run.patients.groupby(values).nunique().drop(["", ALL], errors="ignore")
+        counts = self._findings.cohort.patients.groupby(values).nunique().drop(["", ALL], errors="ignore")
         rare = [] if self.report_names else counts.index[counts < _MIN_PATIENTS_TO_NAME]
         return {value: f"rare value {number}" for number, value in enumerate(rare, start=1)}
 

@@ -7,8 +7,9 @@ import numpy as np
 import pandas as pd
 from scipy import stats
 
-from monai_uq.metrics.bootstrap import percentile_interval, resampling_counts
+from monai_uq.metrics.bootstrap import resampling_counts
 from monai_uq.metrics.ranking import area_under, compute_risk_coverage
+from monai_uq.studies.inference import LEVEL
 from monai_uq.studies.like_with_like import ComparableRuns
 from monai_uq.studies.significance import holm
 
@@ -23,16 +24,10 @@ def paired_differences(compared: ComparableRuns) -> pd.DataFrame:
     Holm's correction is over the scores of whole cases, and apart from those over the scores of structures.
     """
     patients, rows = compared.patients, []
-    everyone = pd.Index(patients.unique())
     for (score, structure), table in compared.scores.items():
         means = table.groupby(patients).mean()
-        counts = resampling_counts(len(everyone))
-        is_scored = everyone.isin(means.index).astype(float)
-        with np.errstate(invalid="ignore"):
-            sums = counts @ np.column_stack([is_scored, means.reindex(everyone, fill_value=0)])
-            draws = pd.DataFrame(sums[:, 1:] / sums[:, :1], columns=means.columns)
         for other, run in combinations(compared.runs, 2):
-            figures = _difference(means.mean(), draws, run, other, len(means))
+            figures = _difference(means.mean(), (means[run] - means[other]).sem(), run, other, len(means))
             rows.append({"score": score, "structure": structure, "p": _t_test(means[run], means[other])} | figures)
     table = pd.DataFrame([*rows, *_ranking_rows(compared)], columns=COLUMNS)
     is_of_structure = table["structure"] != ""
@@ -67,16 +62,18 @@ def _ranking_rows(compared: ComparableRuns) -> list[dict[str, Any]]:
     draws = pd.DataFrame(map(areas, resampling_counts(len(known))), columns=whole.index)
     rows = []
     for other, run in combinations(compared.runs, 2):
-        figures, deviation = _difference(whole, draws, run, other, len(known)), (draws[run] - draws[other]).std()
+        deviation = (draws[run] - draws[other]).std()
+        figures = _difference(whole, deviation, run, other, len(known))
         p = 2 * stats.t.sf(abs(figures["difference"]) / deviation, len(known) - 1) if deviation > _ROUNDING else np.nan
         rows.append({"score": "aurc", "structure": "", "p": p} | figures)
     return rows
 
 
-def _difference(means: pd.Series, draws: pd.DataFrame, run: str, other: str, count: int) -> dict[str, Any]:
-    low, high = percentile_interval((draws[run] - draws[other]).to_numpy()) if count > 1 else (np.nan, np.nan)
-    figures = {"mean": means[run], "other_mean": means[other], "difference": means[run] - means[other]}
-    return {"run": run, "minus": other, "n": count, **figures, "low": low, "high": high}
+def _difference(means: pd.Series, error: float, run: str, other: str, count: int) -> dict[str, Any]:
+    """Return a row's figures, with Student's interval from the standard ``error`` of ``count`` patients."""
+    difference, reach = means[run] - means[other], stats.t.ppf((1 + LEVEL) / 2, count - 1) * error
+    figures = {"mean": means[run], "other_mean": means[other], "difference": difference}
+    return {"run": run, "minus": other, "n": count, **figures, "low": difference - reach, "high": difference + reach}
 
 
 def _t_test(first: pd.Series, second: pd.Series) -> float:

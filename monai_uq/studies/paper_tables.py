@@ -19,7 +19,7 @@ _HEADINGS = (
     "Difference (95% CI)",
     "p (Holm)",
 )
-_METHOD = "Means over patients, with bootstrap intervals and paired t-tests that are corrected by Holm's method."
+_METHOD = "Means over patients, with Student's intervals and paired t-tests that are corrected by Holm's method."
 _LATEX = {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "|": r"\textbar{}"}
 _LATEX |= {"<": r"\textless{}", ">": r"\textgreater{}", "[": "{[}", "*": "{*}"} | {
     sign: f"\\{sign}" for sign in "&%$#_{}"

@@ -19,7 +19,7 @@ from monai_uq.io.images import read_channels
 from monai_uq.io.pictures import is_picture
 from monai_uq.io.tables import write_csv
 from monai_uq.io.writer import new_file, protecting, require_free
-from monai_uq.studies.finished_run import SIMULATED_FROM
+from monai_uq.studies.cohort import SIMULATED_FROM
 
 logger = logging.getLogger(__name__)
 

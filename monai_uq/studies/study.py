@@ -10,10 +10,12 @@ import pandas as pd
 from monai_uq.base.headings import GROUP_HEADINGS
 from monai_uq.io.tables import write_csv
 from monai_uq.io.writer import require_free
+from monai_uq.runs.marks import Marks
 from monai_uq.studies.changes import Limits, Since
+from monai_uq.studies.cohort import Cohort
 from monai_uq.studies.dates import DateOrder
+from monai_uq.studies.exclusions import after_review
 from monai_uq.studies.findings import Findings
-from monai_uq.studies.finished_run import FinishedRun
 from monai_uq.studies.labelling import Width
 from monai_uq.studies.monitoring import USUAL_COLUMNS
 from monai_uq.studies.page import write_page
@@ -67,6 +69,9 @@ def study(
 ) -> Study:
     """Write each patient's change, the groups' means corrected for the model's bias, and ``study.html``.
 
+    Void scans and outlines that were rejected in the viewer are left out and counted. The figures with them stand in
+    the columns that end in ``_of_all``.
+
     Args:
         run: the ``output_dir`` of :func:`predict` or :func:`evaluate`. Its list may give labels for some cases only.
         by: the column that makes the groups, or several. By default "group", "arm" or the like.
@@ -90,17 +95,17 @@ def study(
         >>> found = study("scored", "statistics")
         >>> print(found.groups[["group", "structure", "mean", "low", "high"]])
     """
-    finished, folder = FinishedRun.read(run), Path(output_dir).expanduser()
+    (cohort, marks), folder = _reviewed(run), Path(output_dir).expanduser()
     columns = VisitColumns(visit, date, track, date_order, visits)
-    own, labels = Visits(finished, columns), finished.labels_of(structures)
+    own, labels = Visits(cohort, columns), cohort.labels_of(structures)
     of_rescans, of_pairs = (_other_visits(other, columns) for other in (rescans, labelled_pairs))
     if level is None:
-        level = float(finished.numbers("interval_level").fillna(INTERVAL_LEVEL).iloc[0])
+        level = cohort.interval_level or INTERVAL_LEVEL
     limits = Limits.fit(own, labels, level, of_pairs, of_rescans)
-    by = _columns(finished, by, GROUP_HEADINGS)[: 1 if by is None else None]
-    monitored = list(dict.fromkeys([*_columns(finished, monitor, USUAL_COLUMNS), *by]))
+    by = _columns(cohort, by, GROUP_HEADINGS)[: 1 if by is None else None]
+    monitored = list(dict.fromkeys([*_columns(cohort, monitor, USUAL_COLUMNS), *by]))
     wanted = None if width is None else Width.parse(width)
-    findings = Findings(own, of_rescans, labels, by, monitored, limits, since, wanted, seed)
+    findings = Findings(own, marks, of_rescans, labels, by, monitored, limits, since, wanted, seed)
     page, paths = folder / "study.html", {name: folder / f"{name}.csv" for name in findings.tables}
     require_free([page, *paths.values()])
     for name, table in findings.tables.items():
@@ -110,20 +115,26 @@ def study(
     return Study(page, findings.alarm, findings.notes, **findings.tables)
 
 
-def _columns(run: FinishedRun, given: str | Sequence[str] | None, usual: Sequence[str]) -> list[str]:
+def _reviewed(folder: str | Path) -> tuple[Cohort, Marks]:
+    cohort = Cohort.read(folder)
+    marks = cohort.run.marks
+    return after_review(cohort, marks), marks
+
+
+def _columns(cohort: Cohort, given: str | Sequence[str] | None, usual: Sequence[str]) -> list[str]:
     if given is None:
-        found = [run.column(None, [heading]) for heading in usual]
-        return [column for column in found if column and run.categories(column).any()]
-    return list(filter(None, map(run.column, [given] if isinstance(given, str) else given)))
+        found = [cohort.column(None, [heading]) for heading in usual]
+        return [column for column in found if column and cohort.categories(column).any()]
+    return list(filter(None, map(cohort.column, [given] if isinstance(given, str) else given)))
 
 
 def _other_visits(folder: str | Path | None, columns: VisitColumns) -> Visits | None:
     """Its list need not have the columns that the user has named for the study's."""
     if folder is None:
         return None
-    run = FinishedRun.read(folder)
-    visit, date, track = (name and run.column(None, [name]) for name in (columns.visit, columns.date, columns.track))
-    return Visits(run, VisitColumns(visit, date, track, columns.date_order, columns.visits))
+    cohort, _ = _reviewed(folder)
+    visit, date, track = (name and cohort.column(None, [name]) for name in (columns.visit, columns.date, columns.track))
+    return Visits(cohort, VisitColumns(visit, date, track, columns.date_order, columns.visits))
 
 
 def _tell(findings: Findings, page: Path) -> None:

@@ -12,8 +12,8 @@ import pandas as pd
 from monai_uq.base.errors import InputError
 from monai_uq.base.headings import DATE_HEADINGS, PART_HEADINGS, VISIT_HEADINGS
 from monai_uq.cases.names import patient_in, visit_in
+from monai_uq.studies.cohort import SIMULATED_FROM, Cohort
 from monai_uq.studies.dates import DateOrder, parse_dates
-from monai_uq.studies.finished_run import SIMULATED_FROM, FinishedRun
 
 logger = logging.getLogger(__name__)
 
@@ -52,31 +52,31 @@ class Visits:
         num_unclear: the patients whose scans cannot be told apart or ordered, which matters only without such a column.
     """
 
-    def __init__(self, run: FinishedRun, columns: VisitColumns) -> None:
-        self.run, self.order = run, [_bare(visit) for visit in columns.visits]
-        self.visit_column = run.column(columns.visit, VISIT_HEADINGS)
-        self.date_column = run.column(columns.date, DATE_HEADINGS)
-        self.track_column = run.column(columns.track, (SIMULATED_FROM, *PART_HEADINGS))
-        blank = pd.Series("", run.cases.index)
-        self.tracks = run.categories(self.track_column) if self.track_column else blank
+    def __init__(self, cohort: Cohort, columns: VisitColumns) -> None:
+        self.cohort, self.order = cohort, [_bare(visit) for visit in columns.visits]
+        self.visit_column = cohort.column(columns.visit, VISIT_HEADINGS)
+        self.date_column = cohort.column(columns.date, DATE_HEADINGS)
+        self.track_column = cohort.column(columns.track, (SIMULATED_FROM, *PART_HEADINGS))
+        blank = pd.Series("", cohort.cases.index)
+        self.tracks = cohort.categories(self.track_column) if self.track_column else blank
         told_by = self.visit_column or self.date_column
-        self.names = run.categories(told_by) if told_by else run.cases.index.to_series().map(visit_in)
+        self.names = cohort.categories(told_by) if told_by else cohort.cases.index.to_series().map(visit_in)
         if not self.date_column and self.names.str.fullmatch(_LOOKS_LIKE_A_DATE).any():
             self.date_column = told_by
-        texts = run.categories(self.date_column) if self.date_column else blank
-        self.dates = parse_dates(texts, f"{run.folder / 'cases.csv'}, column {self.date_column}", columns.date_order)
+        texts = cohort.categories(self.date_column) if self.date_column else blank
+        self.dates = parse_dates(texts, f"{cohort.folder / 'cases.csv'}, column {self.date_column}", columns.date_order)
         self.num_unclear = 0
 
     @cached_property
     def series(self) -> list[list[str]]:
         """All cases of each patient and track that has several, in no order."""
-        groups = self.run.cases.groupby([self.run.patients, self.tracks]).groups
+        groups = self.cohort.cases.groupby([self.cohort.patients, self.tracks]).groups
         series = [list(cases) for cases in groups.values() if len(cases) > 1]
-        is_guessed = self.run.patients.eq(self.run.cases.index.to_series().map(patient_in)).all()
-        if self.visit_column and self.names.nunique() > 1 and is_guessed and self.run.patients.is_unique:
+        is_guessed = self.cohort.patients.eq(self.cohort.cases.index.to_series().map(patient_in)).all()
+        if self.visit_column and self.names.nunique() > 1 and is_guessed and self.cohort.patients.is_unique:
             raise InputError(
-                f"{self.run.folder / 'cases.csv'}: has several visits, but nothing says which scans are one patient's, "
-                'so each would count as a patient. Head that column of the list "patient", and run again.'
+                f"{self.cohort.folder / 'cases.csv'}: has several visits, but nothing says which scans are one "
+                'patient\'s, so each would count as a patient. Head that column of the list "patient", and run again.'
             )
         return series
 
@@ -86,7 +86,7 @@ class Visits:
         ordered = list(map(self._in_order, self.series))
         unclear = [cases for cases, course in zip(self.series, ordered, strict=True) if not course]
         if unclear and self.names.any():
-            self.num_unclear = len({self.run.patients[cases[0]] for cases in unclear})
+            self.num_unclear = len({self.cohort.patients[cases[0]] for cases in unclear})
             logger.warning(
                 "%s: are one patient's, but not of different, known visits, so they get no change. That holds for %d "
                 "patient(s). Give the list a column visit, and name any that tells their parts apart with --track.",
@@ -103,7 +103,7 @@ class Visits:
         twice = [case for case, key in zip(cases, keys, strict=True) if keys.count(key) > 1]
         if not self.visit_column and (twice or not all(names)):
             return []
-        table, patient = self.run.folder / "cases.csv", self.run.patients[cases[0]]
+        table, patient = self.cohort.folder / "cases.csv", self.cohort.patients[cases[0]]
         if not all(names):
             raise InputError(f"{table}: {cases[names.index('')]} has no visit. Give it one in the list, and run again.")
         if twice:

@@ -11,19 +11,17 @@ from nibabel.affines import apply_affine
 
 from monai_uq.base.colours import colour_of
 from monai_uq.base.errors import InputError
-from monai_uq.base.files import checksum
 from monai_uq.io.nifti import read_nifti_header
 from monai_uq.io.pictures import is_picture
 from monai_uq.io.receipts import Receipt
-from monai_uq.report.inputs import find_input
+from monai_uq.report.encoding import outline_rings, ring_path
 from monai_uq.report.planes import Plane, slice_axis, upright_affine
+from monai_uq.runs.masks import Mask
+from monai_uq.runs.reader import Run
+from monai_uq.runs.volumes import is_same_grid, open_volume, read_masks, read_volume
 from monai_uq.viewer.ellipses import Ellipses
-from monai_uq.viewer.masks import Mask
-from monai_uq.viewer.outline import OutlineFile
 from monai_uq.viewer.places import doubtful_places, notable_voxels
-from monai_uq.viewer.run import ReviewedRun
 from monai_uq.viewer.scan import Channel, read_channels
-from monai_uq.viewer.volumes import is_same_grid, open_volume, read_masks, read_volume
 
 VARIANCES = ("aleatoric", "epistemic")
 _SURFACES = ("contours.json", "mesh.vtk")
@@ -42,9 +40,9 @@ class OpenCase:
         scale: "variance" or "logit_variance".
     """
 
-    def __init__(self, run: ReviewedRun, name: str) -> None:
-        self.run, self.name, self.inputs = run, name, run.inputs.get(name, {})
-        self.outline_file, self.names = OutlineFile(run, name), run.names_of(name)
+    def __init__(self, run: Run, name: str, moved_to: Path | None) -> None:
+        self.run, self.name, self.inputs, self._moved_to = run, name, run.inputs[name], moved_to
+        self.outline_file, self.names = run.outline_of(name), run.names_of(name)
         self.notices = [self.outline_file.notice] if self.outline_file.notice else []
         maps = {key: path for key in VARIANCES if (path := self._path(key)).is_file()}
         self.grid = open_volume(self._any_of([*maps.values(), self.outline_file.path])).grid
@@ -84,7 +82,7 @@ class OpenCase:
             "margins": bool(self._values_with_margins),
             "outlines": bool(self._outline_paths),
             "ellipses": self.ellipses is not None,
-            "truth": bool(self.inputs.get("labels")),
+            "truth": bool(self.inputs.labels),
         }
         return [*self.variances, *filter(has.__getitem__, has)]
 
@@ -106,7 +104,7 @@ class OpenCase:
 
     def place_in(self, structure: str) -> list[int] | None:
         """A structure's most doubtful voxel. None if it was not found."""
-        values = self.run.values_of(self.name, structure)
+        values = self.run.values_in(self.name, self.run.label_of(self.name, structure))
         masks = [mask for mask in self.masks if mask.value in values]
         if not masks:
             return None
@@ -130,7 +128,7 @@ class OpenCase:
 
     def paths(self, plane: Plane, layers: Sequence[str], structure: str) -> list[dict[str, Any]]:
         """The "layer", "colour" and SVG "path" of each line in a slice, and whether it is of the "chosen" structure."""
-        chosen = self.run.values_of(self.name, structure)
+        chosen = self.run.values_in(self.name, self.run.label_of(self.name, structure))
         groups = {"outlines": self._plausible_masks() if "outlines" in layers else []}
         for side in ("inner", "outer") if "margins" in layers else ():
             groups[side] = self._margin_masks(side, chosen)
@@ -141,7 +139,7 @@ class OpenCase:
             {"layer": layer, "colour": colour_of(mask.value), "path": path, "chosen": mask.value in chosen}
             for layer, masks in groups.items()
             for mask in masks
-            if (path := mask.outline(plane))
+            if (path := _outline_of(mask, plane))
         ]
         if self.ellipses and "ellipses" in layers:
             paths.insert(0, {"layer": "ellipses", "path": self.ellipses.outline(plane)})
@@ -168,12 +166,11 @@ class OpenCase:
         raise InputError(f"{paths[-1].parent}: holds no label or map. Restore the folder, or predict the case again.")
 
     def _warn_of_changed_files(self) -> None:
-        written, outline = Receipt(self.run.folder, self.name).checksums, self.outline_file.path.absolute()
-        missing = [path.name for path in written if not path.exists()]
+        missing = [path.name for path in Receipt(self.run.folder, self.name).checksums if not path.exists()]
         if missing:
             self._notice(f"These files of the case are missing: {', '.join(missing)}. Predict it again to get them.")
-        if outline in written and outline.is_file() and checksum(outline) not in written[outline]:
-            self._notice(f"{outline.name} has been changed since the run. The figures describe the earlier outline.")
+        if self.outline_file.is_as_written is False:
+            self._notice(f"{self.outline_file.path.name} has been changed since the run. The maps are those of before.")
 
     def _read_variance(self, path: Path) -> np.ndarray:
         volume = read_volume(path)
@@ -182,15 +179,15 @@ class OpenCase:
         return volume.values[..., 0] if volume.values.shape[3] == 1 else volume.values.sum(axis=3)
 
     def _read_scan(self) -> list[Channel]:
-        files = self.inputs.get("images", [])
+        files = self.inputs.images
         if not files:
             self._notice("The run does not record where this scan is. Predict it again to see it under its outline.")
-        paths = [self._attempt(find_input, file, self.run.folder, self.run.moved_to) for file in files]
+        paths = [self._attempt(file.find, self.run.folder, self._moved_to) for file in files]
         self._scan_path = next(iter(paths), None)
-        if is_picture(files[0]["path"]) if files else self.run.path_of(self.name, "seg.png").is_file():
+        if is_picture(files[0].path) if files else self.run.path_of(self.name, "seg.png").is_file():
             # A picture's label is turned as the picture is.
             self.upright = upright_affine(self._scan_path or self.run.path_of(self.name, "seg.png"))
-        read = [self._attempt(read_channels, path, self.inputs.get("phase"), self.grid) for path in paths if path]
+        read = [self._attempt(read_channels, path, self.inputs.phase, self.grid) for path in paths if path]
         channels = [channel for of_file in read for channel in of_file or ()]
         if channels and channels[0].is_resampled:
             self._notice(f"{channels[0].name} lies on another grid than the maps, and is placed by its coordinates.")
@@ -248,9 +245,22 @@ class OpenCase:
     @cached_property
     def _true_masks(self) -> list[Mask]:
         """Of every rater."""
-        files = self.inputs.get("labels", [])
-        paths = [self._attempt(find_input, file, self.run.folder, self.run.moved_to) for file in files]
+        files = self.inputs.labels
+        paths = [self._attempt(file.find, self.run.folder, self._moved_to) for file in files]
         return [mask for path in paths if path for mask in self._masks_in(path, self.names)]
+
+
+def _outline_of(mask: Mask, plane: Plane) -> str:
+    """Return an SVG path round the mask in the plane's pixels, which is empty where the plane misses it."""
+    across = mask.box[plane.axis]
+    if not across.start <= plane.index < across.stop:
+        return ""
+    paths = []
+    for ring in outline_rings(mask.inside.transpose(plane.axis, *plane.axes)[plane.index - across.start]):
+        voxels = np.zeros((len(ring), 3))
+        voxels[:, plane.axes] = ring
+        paths.append(ring_path(plane.in_pixels(voxels + mask.corner)))
+    return "".join(paths)
 
 
 def _middle_of(mask: Mask) -> list[int]:

@@ -9,7 +9,7 @@ import numpy as np
 from monai_uq.base.grid import Grid
 from monai_uq.io.pictures import is_picture
 from monai_uq.report.planes import Plane
-from monai_uq.viewer.volumes import is_same_grid, read_volume
+from monai_uq.runs.volumes import is_same_grid, read_volume
 
 # The lowest and highest Hounsfield unit of each.
 _CT_WINDOWS = {

@@ -13,10 +13,13 @@ from nibabel.affines import obliquity
 from monai_uq.base.errors import InputError
 from monai_uq.report.encoding import SCALES, palette
 from monai_uq.report.legend import LEGEND
+from monai_uq.runs.columns import decision_in
+from monai_uq.runs.edits import edited_case_row, edited_structure_row
+from monai_uq.runs.marks import Marks
+from monai_uq.runs.reader import Run
 from monai_uq.viewer.case import VARIANCES, OpenCase
-from monai_uq.viewer.marks import MarkBook, MarksByCase
-from monai_uq.viewer.outline import OutlineFile
-from monai_uq.viewer.run import ReviewedRun, rank_of_structure, stamp_of
+from monai_uq.viewer.descriptions import describe_case, describe_marks, describe_structure, rank_of_structure
+from monai_uq.viewer.listing import Listing, stamp_of
 from monai_uq.viewer.slices import describe_plane
 from monai_uq.viewer.worklist import Worklist
 
@@ -30,54 +33,67 @@ class CaseChangedError(InputError):
 
 
 class Session:
-    """Safe for several threads."""
+    """The viewer's state for one run. It is safe for several threads.
+
+    Args:
+        moved_to: a folder to which the scans have moved.
+    """
 
     def __init__(self, folder: Path, moved_to: Path | None = None) -> None:
-        self._run, self.book = ReviewedRun(folder, moved_to), MarkBook(folder)
+        self._listing, self._moved_to = Listing(folder), moved_to
         self._lock, self._readers = threading.Lock(), ThreadPoolExecutor(_CASES_KEPT)
         self._cases: dict[tuple[str, str], Future[OpenCase]] = {}
 
     @property
-    def run(self) -> ReviewedRun:
+    def listing(self) -> Listing:
         with self._lock:
-            if self._run.is_outdated():
-                self._run = ReviewedRun(self._run.folder, self._run.moved_to)
+            if self._listing.is_outdated():
+                self._listing = Listing(self._listing.run.folder)
                 self._cases.clear()
-            return self._run
+            return self._listing
+
+    @property
+    def run(self) -> Run:
+        return self.listing.run
 
     def describe(self) -> dict[str, Any]:
         run = self.run
         return {
             "name": run.folder.resolve().name,
-            "structures": list(dict.fromkeys(row["structure"] for rows in run.structures.values() for row in rows)),
+            "structures": list(dict.fromkeys(row["structure"] for row in run.cells("structures"))),
             "legend": LEGEND,
             "palette": palette().tolist(),
         }
 
     def worklist(self, query: Mapping[str, str], count: int) -> dict[str, Any]:
-        run, (marks, notice) = self.run, self._marks(_SECONDS_FOR_MARKS)
-        worklist = Worklist(run, marks, query)
+        listing, (marks, notice) = self.listing, self._marks(_SECONDS_FOR_MARKS)
+        worklist = Worklist(listing, marks, query)
         return {
             "rows": worklist.describe(count),
             "num_rows": len(worklist.rows),
-            "num_cases": len(run.cases),
-            "num_to_review": sum(run.decision_of(case) == "review" for case in run.cases),
-            "num_marked": sum(
-                bool(own[""]["mark"]) and own[""]["stale"] is False for own in marks.values() if "" in own
-            ),
-            "is_checking": any(mark["stale"] is None for own in marks.values() for mark in own.values()),
-            "notice": notice,
+            "num_cases": len(listing.cases),
+            "num_to_review": sum(decision_in(row) == "review" for row in listing.run.case_rows.values()),
+            "num_marked": sum(bool(marks.on(case).in_force) for case in marks.of_cases),
+            "is_checking": any(mark.stale is None for own in marks.of_cases.values() for mark in own.values()),
+            "notice": notice or marks.notice,
         }
 
     def export(self, query: Mapping[str, str]) -> str:
-        return Worklist(self.run, self.book.marks(self.run), query).export()
+        listing = self.listing
+        return Worklist(listing, listing.run.marks, query).export()
 
     def summary(self, name: str) -> dict[str, Any]:
-        """What the tables and the reader say of a case. None of its files is needed."""
-        run, (marks, notice) = self.run, self._marks(only=name)
-        described = run.describe_case(name)
-        structures = [run.describe_structure(row) for row in sorted(run.structures[name], key=rank_of_structure)]
-        return described | {"structures": structures, "marks": marks.get(name, {}), "notice": notice}
+        """Return what the tables and the reader say of a case."""
+        listing, (marks, notice) = self.listing, self._marks(only=name)
+        run, row = listing.run, listing.run.row_of(name)
+        sizes = listing.edited_sizes(name, name in marks.of_cases)
+        structures = sorted(run.structure_rows[name], key=rank_of_structure)
+        return describe_case(edited_case_row(run, row, sizes)) | {
+            "dice": None if sizes else listing.dices.get(name),
+            "structures": [describe_structure(edited_structure_row(run, one, sizes)) for one in structures],
+            "marks": describe_marks(marks.of_cases.get(name, {})),
+            "notice": notice,
+        }
 
     def layout(self, name: str) -> dict[str, Any]:
         """Read a case, and say how to show it. Later requests name its "version"."""
@@ -86,7 +102,7 @@ class Session:
         corners = [corner for mask in case.masks for corner in (mask.corner, mask.corner + mask.inside.shape)]
         spacing, is_measured = (
             case.grid.spacing,
-            not any("pixels" in row and row["pixels"] for row in case.run.structures[name]),
+            not any("pixels" in row and row["pixels"] for row in case.run.structure_rows[name]),
         )
         return {
             "version": version,
@@ -108,7 +124,9 @@ class Session:
         if version != self._version_of(name):
             raise CaseChangedError(f"{name} has changed on the disk, and is shown anew. Look at it again.")
         with self._lock:
-            reading = self._cases.pop((name, version), None) or self._readers.submit(OpenCase, run, name)
+            reading = self._cases.pop((name, version), None) or self._readers.submit(
+                OpenCase, run, name, self._moved_to
+            )
             self._cases[name, version] = reading
             for earlier in list(self._cases)[:-_CASES_KEPT]:
                 del self._cases[earlier]
@@ -117,12 +135,12 @@ class Session:
     def mark(self, name: str, version: str, structure: str, mark: str | None, note: str | None) -> None:
         """None leaves the mark or the note as it is. A new note does not make a stale mark valid."""
         self.run.row_of(name)
-        if structure and all(row["structure"] != structure for row in self.run.structures[name]):
+        if structure and not self.run.label_of(name, structure):
             raise InputError(f"{name}: has no structure {structure!r}.")
         cells = {} if note is None else {"note": note}
         if mark is not None:
             cells |= {"mark": mark, "outline": self._outline_seen(name, version, structure) if mark else ""}
-        self.book.change(name, structure, cells)
+        self.run.mark_book.change(name, structure, cells)
 
     def _outline_seen(self, name: str, version: str, structure: str) -> str:
         case = self.case(name, version) if version else None
@@ -130,15 +148,15 @@ class Session:
             raise InputError(f"{name}: shows no outline to mark. A note can still be written.")
         return f"{case.outline_file.checksum}:{case.digests[structure]}"
 
-    def _marks(self, seconds: float = float("inf"), only: str | None = None) -> tuple[MarksByCase, str]:
-        """Or why there are none: the cases can be looked at without."""
+    def _marks(self, seconds: float = float("inf"), only: str | None = None) -> tuple[Marks, str]:
+        """Return the marks, and why there are none if they cannot be read. The cases can be looked at without."""
         try:
-            return self.book.marks(self.run, seconds, only), ""
+            return self.run.mark_book.read(seconds, only), ""
         except InputError as error:
-            return {}, f"No mark can be shown or saved. {error}"
+            return Marks(self.run, {}, []), f"No mark can be shown or saved. {error}"
 
     def _version_of(self, name: str) -> str:
         run = self.run
-        outline = OutlineFile(run, name)
+        outline = run.outline_of(name)
         stamps = stamp_of(outline.path, *(run.path_of(name, f"{key}.nii.gz") for key in VARIANCES))
         return hashlib.sha256(repr([outline.checksum, stamps]).encode()).hexdigest()[:16]

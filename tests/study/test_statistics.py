@@ -3,7 +3,7 @@ import pytest
 from scipy import stats
 
 from monai_uq.calibration.change import change_factor, on_average, pairs_within
-from monai_uq.studies.agreement import Measurements
+from monai_uq.studies.agreement import agreement_of
 from monai_uq.studies.drift import Drift, evidence_of_drift
 from monai_uq.studies.inference import estimate_mean
 from monai_uq.studies.significance import holm
@@ -47,7 +47,7 @@ def test_the_variance_is_a_plain_jackknifes_over_patients():
         [plain(patients != one) for one in set(patients)],
     )
     assert estimate.mean == pytest.approx(plain(patients >= 0))
-    assert estimate.error == pytest.approx(np.sqrt((len(without_each) - 1) * np.var(without_each)))
+    assert np.linalg.norm(estimate.influence) == pytest.approx(np.sqrt((len(without_each) - 1) * np.var(without_each)))
 
 
 def test_it_agrees_with_ppi_python_on_many_labels():
@@ -88,13 +88,15 @@ def test_the_icc_is_that_of_a_two_way_analysis_of_variance():
     table = np.random.default_rng(5).normal(size=(15, 2)) + np.arange(15)[:, None] / 3 + [0, 0.8]
     of_rows, of_columns = 2 * table.mean(axis=1).var(ddof=1), 15 * table.mean(axis=0).var(ddof=1)
     of_error = np.sum((table - table.mean(axis=1)[:, None] - table.mean(axis=0) + table.mean()) ** 2) / 14
-    found = Measurements("liver", "", *table.T, np.arange(15)).agreement()
+    found = agreement_of(*table.T, np.arange(15))
     assert found["icc"] == pytest.approx((of_rows - of_error) / (of_rows + of_error + 2 * (of_columns - of_error) / 15))
     differences = table[:, 0] - table[:, 1]
     assert found["upper_limit"] == pytest.approx(differences.mean() + 1.96 * differences.std(ddof=1))
+    student = stats.ttest_1samp(differences, 0).confidence_interval()
+    assert (found["bias_low"], found["bias_high"]) == pytest.approx(tuple(student))
     assert found["icc_low"] < found["icc"] < found["icc_high"]
-    copies = Measurements("liver", "", *np.tile(table, (5, 1)).T, np.tile(np.arange(15), 5)).agreement()
-    assert copies["bias_low"] == pytest.approx(found["bias_low"])
+    copies = agreement_of(*np.tile(table, (5, 1)).T, np.tile(np.arange(15), 5))
+    assert copies == pytest.approx(found)
 
 
 def test_holm_leaves_out_what_was_not_tested():

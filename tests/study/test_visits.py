@@ -2,8 +2,8 @@ import pandas as pd
 import pytest
 
 from monai_uq import InputError
+from monai_uq.studies.cohort import Cohort
 from monai_uq.studies.dates import parse_dates
-from monai_uq.studies.finished_run import FinishedRun
 from monai_uq.studies.visits import VisitColumns, Visits
 
 
@@ -40,7 +40,7 @@ def test_an_unclear_date_is_refused(texts, order, cause):
 
 
 def courses(write_run, rows, **columns):
-    run = FinishedRun.read(write_run([{"size": 1, "patient": "P1"} | row for row in rows]))
+    run = Cohort.read(write_run([{"size": 1, "patient": "P1"} | row for row in rows]))
     return Visits(run, VisitColumns(**columns)).courses
 
 
@@ -80,7 +80,7 @@ def test_a_visit_given_twice_is_refused_unless_a_column_tells_the_scans_apart(wr
 
 def test_without_columns_the_names_tell_patients_and_visits(write_run):
     names = ["P1_visit10", "P1_visit2", "P2_post", "P2_pre", "P3_left", "P3_right", "p4_frame01", "p4_frame12"]
-    run = FinishedRun.read(write_run([{"case": name, "size": 1} for name in names]))
+    run = Cohort.read(write_run([{"case": name, "size": 1} for name in names]))
     assert Visits(run, VisitColumns()).courses == [names[1::-1], names[3:1:-1], names[6:]]
 
 

@@ -156,7 +156,7 @@ def test_runs_are_compared_by_patient_and_by_the_structures_names(two_runs, tmp_
     row = compared.differences.query("score == 'dice' and structure == 'left'").iloc[0]
     assert (row["n"], row["difference"]) == (3, pytest.approx(np.mean(second - first)))
     assert row["p"] == pytest.approx(stats.ttest_rel(second, first).pvalue)
-    assert min(second - first) <= row["low"] + 1e-9 < row["difference"] < row["high"]
+    assert (row["low"], row["high"]) == pytest.approx(tuple(stats.ttest_rel(second, first).confidence_interval()))
     worst = compared.outlines.iloc[0]
     masks = [load(run / "case03/case03_seg.nii.gz") == value for run, value in zip(two_runs, (1, 2), strict=True)]
     assert (worst["case"], worst["structure"]) == ("case03", "left")

@@ -9,6 +9,7 @@ from helpers import read_table, save
 from PIL import Image
 from selenium.webdriver import ActionChains, Keys
 from selenium.webdriver.common.actions.wheel_input import ScrollOrigin
+from selenium.webdriver.support.select import Select
 from selenium.webdriver.support.wait import WebDriverWait
 from viewer_runs import AFFINES, GREEN, LIVER, SECOND, SHAPE, SPOT, label, predict_picture, serving
 
@@ -209,3 +210,34 @@ def test_a_picture_is_upright_in_colour_and_without_directions(browser, tmp_path
         place = (green.mean(axis=0) - red.min(axis=0))[::-1] / np.ptp(red, axis=0)[::-1] * (64, 40)
         np.testing.assert_allclose(place, np.add(GREEN, 0.5), atol=0.2)
         assert screen.under_crosshair(pane).tolist() == [0, 255, 0]
+
+
+@pytest.mark.parametrize("key", ["h", "1"])
+def test_the_next_case_and_the_next_structure_open_with_their_outline(browser, client, key):
+    screen = Screen(browser, client.address).open("las")
+    for step in ("j", "s"):
+        screen.press(key)
+        assert not screen.all("path.outline")
+        assert not browser.find_element("name", "outline").is_selected()
+        screen.press(step)
+        screen.wait(lambda: screen.text("#case-name") == "oblique" and screen.all("path.outline"))
+        assert browser.find_element("name", "outline").is_selected()
+
+
+def test_the_export_has_a_corrected_size_and_nothing_of_a_rejected_case(browser, client, out, tmp_path):
+    save(out / "oblique" / "oblique_seg.nii.gz", (label() > 0).astype(np.uint8), AFFINES["oblique"])
+    client.mark("oblique", structure="liver", mark="accepted")
+    screen = Screen(browser, client.address).open("las")
+    screen.press("s", "a", "s", "a", "c", "r")
+    screen.wait(lambda: screen.text("#mark-state").startswith("rejected"))
+    ActionChains(browser).send_keys(Keys.ESCAPE).perform()
+    screen.wait(lambda: screen.all("#rows a"))
+    for name, value in (("by", "structure"), ("mark", "accepted")):
+        Select(browser.find_element("name", name)).select_by_value(value)
+    browser.execute_cdp_cmd("Browser.setDownloadBehavior", {"behavior": "allow", "downloadPath": str(tmp_path)})
+    browser.find_element("id", "export").click()
+    screen.wait((tmp_path / "worklist.csv").exists)
+    (row,) = read_table(tmp_path / "worklist.csv")
+    size = np.count_nonzero(label()) * abs(np.linalg.det(AFFINES["oblique"])) / 1000
+    assert (row["case"], float(row["volume_ml"])) == ("oblique", pytest.approx(size, rel=1e-5))
+    browser.execute_script("sessionStorage.clear()")

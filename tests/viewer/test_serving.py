@@ -16,7 +16,7 @@ from viewer_runs import AFFINES, SECOND, SHAPE, SPOT, Client, label, scan, servi
 
 import monai_uq
 from monai_uq.cli import main
-from monai_uq.viewer.masks import digest_of, masks_of
+from monai_uq.runs.masks import digest_of, masks_of
 from monai_uq.viewer.places import doubtful_places, notable_voxels
 
 RELEASED = Path(__file__).parents[1] / "released"

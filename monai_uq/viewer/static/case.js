@@ -84,7 +84,7 @@ function drawMarks() {
   const {summary, structure} = open, own = Object.hasOwn(summary.marks, structure) ? summary.marks[structure] : {};
   $("#structures").replaceChildren(structureButton("", "Whole case"), ...summary.structures.map(one => {
     const quality = one.expected_dice !== null ? `expected Dice ${score(one.expected_dice)}` : one.confidence !== null && `confidence ${score(one.confidence)}`;
-    const size = one.size?.value ? `${amount(one.size)} (${interval(one.size, summary.interval_level)})` : "not found";
+    const size = one.size?.value ? `${amount(one.size)} (${interval(one.size, summary.interval_level)})` : one.size ? "not found" : "no size";
     const figures = [size, quality, one.dice !== null && `Dice ${score(one.dice)}`].filter(Boolean).join(" · ");
     return structureButton(one.structure, swatch(one.colour), one.structure, element("small", "", figures));
   }));

@@ -12,16 +12,22 @@ const LAYERS = {
 const ZOOM_STEP = 1.3, MIN_SPAN = 6, WHEEL_PIXELS = 40;
 
 const panes = [new Pane(), new Pane(), new Pane()];
-// The reader's choices of layers and window last from case to case.
+// The reader's choices of layers and window last from case to case, but the outline is always shown at first.
 const visible = new Set(["outline", ...MAPS, "ellipses", "truth"]);
 let chosenWindow = null, isBare = false;
-let attached, layout = null, view = null, activePane = panes[0], isDrawn = false, hooks;
+let attached, layout = null, view = null, activePane = panes[0], isDrawn = false, hasShownOutline = false, hooks;
 
 const inUse = () => panes.filter(pane => pane.plane);
 const windows = () => layout.channels[view.channel]?.windows ?? {};
 
-/** The version of the case that is on the screen, and so may be marked. */
-export const shownVersion = () => isDrawn ? layout.version : "";
+/** The version of the case whose outline has been on the screen, and so may be marked. */
+export const shownVersion = () => hasShownOutline ? layout.version : "";
+
+function revealOutline() {
+  isBare = false;
+  visible.add("outline");
+  listLayers();
+}
 
 export const prepareImages = () => attached ??= import("./niivue.js").then(async ({Niivue}) => {
   for (const pane of panes) await pane.attach(Niivue);
@@ -29,7 +35,7 @@ export const prepareImages = () => attached ??= import("./niivue.js").then(async
 
 export function clearImages() {
   layout = view = null;
-  isDrawn = false;
+  isDrawn = hasShownOutline = false;
   $("#panes").classList.add("empty");
   $("#panes").ariaBusy = "true";
   $("#readout").textContent = "";
@@ -49,7 +55,7 @@ export async function showImages(name, shownLayout, structure, voxel) {
   $("#channel-choice").hidden = layout.channels.length < 2;
   $("#tools").inert = false;
   listWindows();
-  listLayers();
+  revealOutline();
   await update();
 }
 
@@ -77,6 +83,7 @@ const draw = coalesced(async () => {
   $("#place-number").textContent = state.place < 0 ? "" : `(${state.place + 1} of ${layout.places.length})`;
   $("#panes").classList.remove("empty");
   isDrawn = true;
+  hasShownOutline ||= layers.includes("outline");
 });
 
 let numUpdates = 0;
@@ -121,7 +128,7 @@ function listLayers() {
   $("#layers").replaceChildren(...Object.entries(LAYERS).flatMap(([layer, advice], index) => {
     const has = layout.layers.includes(layer), [title, meaning] = run.legend[layer];
     if (!has && !advice) return [];
-    const box = Object.assign(element("input"), {type: "checkbox", name: layer, checked: has && visible.has(layer), disabled: !has});
+    const box = Object.assign(element("input"), {type: "checkbox", name: layer, checked: has && !isBare && visible.has(layer), disabled: !has});
     box.onchange = () => toggle(layer);
     const remark = has ? meaning : `This case has none. To get them, ${advice}.`;
     return element("label", "", box, `${title} `, element("kbd", "", String(index + 1)), element("small", "", remark));
@@ -135,7 +142,7 @@ function listLayers() {
 
 function toggle(layer) {
   if (!layout.layers.includes(layer)) return;
-  if (!visible.delete(layer)) visible.add(layer);
+  if (isBare || !visible.delete(layer)) visible.add(layer);
   isBare = false;
   listLayers();
   update();
@@ -152,6 +159,7 @@ export async function showStructure(structure) {
   const asked = view;
   if (!asked) return;
   asked.structure = structure;
+  revealOutline();
   $("#panes").ariaBusy = "true";
   const {voxel} = structure ? await json("place", {...asked.source, structure}) : {};
   if (view === asked && asked.structure === structure) await (voxel ? goTo(voxel) : update());
@@ -197,7 +205,7 @@ export const imageKeys = Object.fromEntries(Object.entries({
   "pageup": () => scroll(activePane, 10), "pagedown": () => scroll(activePane, -10),
   "+": () => zoom(ZOOM_STEP), "=": () => zoom(ZOOM_STEP), "-": () => zoom(1 / ZOOM_STEP), "0": () => zoom(0),
   "w": () => chooseWindow(Object.keys(windows())[($("#window").selectedIndex + 1) % $("#window").length]),
-  "h": () => { isBare = !isBare; update(); },
+  "h": () => { isBare = !isBare; listLayers(); update(); },
   ...Object.fromEntries(Object.keys(LAYERS).map((layer, index) => [index + 1, () => toggle(layer)])),
 }).map(([key, action]) => [key, whenOpen(action)]));
 

@@ -47,7 +47,8 @@ export const lowerBound = row => row.expected_dice_low === null ? "" : `at least
 export const amount = size => size ? `${figure(size.value)}\u00a0${size.unit}` : "";
 
 export function interval(size, level) {
-  if (!size || size.low === null) return "no interval";
+  if (!size) return "no interval";
+  if (size.low === null) return size.spread && !level ? `no interval; spread ${figure(size.spread)}` : "no interval";
   const kind = !size.calibrated ? "uncalibrated" : level ? `${Number((100 * level).toFixed(1))}%` : "interval";
   return `${kind}: ${figure(size.low)} to ${figure(size.high)}`;
 }

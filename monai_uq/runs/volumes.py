@@ -13,7 +13,7 @@ from monai_uq.base.grid import Grid
 from monai_uq.io.formats import ImageHeader, is_nifti, naming_damage
 from monai_uq.io.nifti import open_nifti
 from monai_uq.io.pictures import is_picture, open_picture
-from monai_uq.viewer.masks import Mask, masks_of
+from monai_uq.runs.masks import Mask, masks_of
 
 
 @dataclass(frozen=True)

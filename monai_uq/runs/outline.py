@@ -2,17 +2,22 @@
 
 import glob
 import os
+from collections.abc import Iterable
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from monai_uq.base.errors import InputError
+from monai_uq.base.files import checksum
 from monai_uq.base.grid import Grid
 from monai_uq.io.marks import mark_of
 from monai_uq.io.receipts import Receipt
-from monai_uq.viewer.masks import Mask, digest_of, masks_of
-from monai_uq.viewer.run import ReviewedRun
-from monai_uq.viewer.volumes import open_volume, read_masks, read_volume
+from monai_uq.runs.masks import Mask, count_voxels, digest_of, masks_of
+from monai_uq.runs.volumes import open_volume, read_masks, read_volume
+
+if TYPE_CHECKING:
+    from monai_uq.runs.reader import Run
 
 
 class OutlineFile:
@@ -23,18 +28,30 @@ class OutlineFile:
         notice: what a reader must know of where the outline comes from.
     """
 
-    def __init__(self, run: ReviewedRun, case: str) -> None:
+    def __init__(self, run: "Run", case: str) -> None:
         self.run, self.case, self.notice = run, case, ""
         self.path, self._probabilities = run.path_of(case, "seg.nii.gz"), run.path_of(case, "prob.nii.gz")
         if not self.path.is_file():
             self._choose_another()
         self.checksum = _stored_crc(self.path)
 
+    @property
+    def is_of_probabilities(self) -> bool:
+        """Whether there is no label, so that the most probable class stands in."""
+        return self.path == self._probabilities
+
+    @property
+    def is_as_written(self) -> bool | None:
+        """Whether the file is the one that the run wrote. It is None if it is missing, or no receipt lists it."""
+        written = Receipt(self.run.folder, self.case).checksums.get(self.path.absolute())
+        return checksum(self.path) in written if written and self.path.is_file() else None
+
     def read(self, grid: Grid | None = None) -> list[Mask]:
+        """Return a mask for each label value, on ``grid`` or else on the file's own."""
         if not self.path.is_file():
             raise InputError(f"{self.path}: is missing. Restore it, or predict the case again.")
         names = self.run.names_of(self.case)
-        if self.path != self._probabilities:
+        if not self.is_of_probabilities:
             return read_masks(self.path, grid or open_volume(self.path).grid, names)
         probabilities = read_volume(self.path).values
         if probabilities.shape[3] > len(names):
@@ -42,11 +59,23 @@ class OutlineFile:
         return masks_of(probabilities > 0.5, list(names))
 
     def digests(self, masks: list[Mask]) -> dict[str, str]:
-        """Of its voxels: by structure, and under "" for the whole case."""
-        names = [row["structure"] for row in self.run.structures[self.case]]
-        values = {name: self.run.values_of(self.case, name) for name in names}
-        own = {name: digest_of([mask for mask in masks if mask.value in values[name]]) for name in names}
-        return own | {"": digest_of(masks)}
+        """Return a digest of the voxels of each structure by its name, and under "" that of the whole case."""
+        rows = self.run.structure_rows[self.case]
+        return {row["structure"]: digest_of(self.masks_in(row["label"], masks)) for row in rows} | {
+            "": digest_of(masks)
+        }
+
+    def sizes(self, labels: Iterable[str]) -> dict[str, float]:
+        """Return the size in the file of each label such as "1" or "1+2", in the unit of the run's tables."""
+        grid = open_volume(self.path).grid
+        masks, is_in_pixels = self.read(grid), any(row.get("pixels") for row in self.run.structure_rows[self.case])
+        voxel_size = 1 if is_in_pixels else grid.voxel_size
+        return {label: voxel_size * count_voxels(self.masks_in(label, masks), grid.shape) for label in set(labels)}
+
+    def masks_in(self, label: str, masks: list[Mask]) -> list[Mask]:
+        """Return those of the file's ``masks`` that make up a label."""
+        values = self.run.values_in(self.case, label)
+        return [mask for mask in masks if mask.value in values]
 
     def _choose_another(self) -> None:
         stem = f"{Path(self.case).name}_"

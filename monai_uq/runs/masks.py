@@ -8,9 +8,6 @@ from typing import Self
 import numpy as np
 from scipy.ndimage import find_objects
 
-from monai_uq.report.encoding import outline_rings, ring_path
-from monai_uq.report.planes import Plane
-
 
 @dataclass(frozen=True)
 class Mask:
@@ -39,18 +36,6 @@ class Mask:
         is_held[is_held] = self.inside[tuple(within[is_held].T)]
         return is_held
 
-    def outline(self, plane: Plane) -> str:
-        """An SVG path in the plane's pixels. Empty where the plane misses the mask."""
-        across = self.box[plane.axis]
-        if not across.start <= plane.index < across.stop:
-            return ""
-        paths = []
-        for ring in outline_rings(self.inside.transpose(plane.axis, *plane.axes)[plane.index - across.start]):
-            voxels = np.zeros((len(ring), 3))
-            voxels[:, plane.axes] = ring
-            paths.append(ring_path(plane.in_pixels(voxels + self.corner)))
-        return "".join(paths)
-
 
 def masks_of(label: np.ndarray, values: Sequence[int] = ()) -> list[Mask]:
     """Of (X, Y, Z, 1) with a value a voxel, or of (X, Y, Z, C) whose last channels are the masks of ``values``."""
@@ -65,6 +50,16 @@ def masks_of(label: np.ndarray, values: Sequence[int] = ()) -> list[Mask]:
         for value, channel in zip(values, channels, strict=False)
         for mask in _split((channel != 0).view(np.uint8))
     ]
+
+
+def count_voxels(masks: Sequence[Mask], shape: Sequence[int]) -> int:
+    """Return the number of voxels of a grid of that ``shape`` that lie in any of the masks, which may overlap."""
+    if len(masks) == 1:
+        return int(np.count_nonzero(masks[0].inside))
+    inside = np.zeros(shape, dtype=bool)
+    for mask in masks:
+        inside[mask.box] |= mask.inside
+    return int(np.count_nonzero(inside))
 
 
 def digest_of(masks: Sequence[Mask]) -> str:

@@ -1,0 +1,40 @@
+"""The columns that hold a run's sizes, and the figures in single cells."""
+
+import math
+import re
+
+from monai_uq.base.errors import InputError
+from monai_uq.io.tables import Cells
+
+# By the start of a size's column in the tables.
+UNITS = {"volume_ml": "ml", "area_mm2": "mm²", "pixels": "pixels"}
+# A size in ``cases.csv``, such as "volume_ml_1+2". Its groups are the size's name and the label.
+SIZE_COLUMN = re.compile(rf"({'|'.join(UNITS)})_(\d+(?:\+\d+)*)")
+# With a comma for the decimal point or between the thousands, this is either.
+AMBIGUOUS_NUMBER = re.compile(r"-?[1-9]\d{0,2},\d{3}")
+RESTORE = "Restore the table, or run again."
+
+
+def number_in(row: Cells, column: str) -> float | None:
+    """Return the figure in a cell, or None if that is empty or missing. It may have a decimal comma."""
+    text = row.get(column)
+    if not text:
+        return None
+    try:
+        value = float(text if AMBIGUOUS_NUMBER.fullmatch(text) else text.replace(",", "."))
+    except ValueError as error:
+        raise InputError(
+            f"The {column} of {row['case']} reads {text!r}, so a spreadsheet has changed the run's tables. Move them "
+            "away, and predict again."
+        ) from error
+    return value if math.isfinite(value) else None
+
+
+def decision_in(row: Cells) -> str:
+    """Return "accept", "review" or "failed" for a row of ``cases.csv``. Version 0.1.0 accepted nothing."""
+    return "failed" if row.get("error") else row.get("decision") or "review"
+
+
+def size_name_in(row: Cells) -> str | None:
+    """Return the column that holds the size in a row of ``structures.csv``, such as "volume_ml"."""
+    return next((name for name in UNITS if row.get(name)), None)

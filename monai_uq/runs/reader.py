@@ -1,0 +1,197 @@
+"""The one reader of a finished run. It imports neither torch nor pandas until they are needed."""
+
+import logging
+import re
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal, get_args
+
+from monai_uq.base.errors import InputError
+from monai_uq.base.files import checksum
+from monai_uq.io.receipts import read_versioned
+from monai_uq.io.tables import Cells, read_csv
+from monai_uq.runs.columns import RESTORE, SIZE_COLUMN, decision_in
+from monai_uq.runs.inputs import CaseInputs, read_inputs
+from monai_uq.runs.marks import MarkBook, Marks
+from monai_uq.runs.outline import OutlineFile
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+    from monai_uq.runs.maps import CaseMaps
+
+logger = logging.getLogger(__name__)
+
+TableName = Literal["cases", "structures", "lesions", "scores", "reliability"]
+# The columns that tell the rows of a table apart.
+_KEYS: dict[str, tuple[str, ...]] = {"cases": ("case",), "structures": ("case", "label"), "scores": ("case",)}
+_WRITTEN_BY = {"lesions": "Predict with --lesions.", "scores": "Run monai-uq evaluate."}
+
+
+class Run:
+    """A finished run in its ``output_dir``: its record, its tables, its maps and the reader's marks.
+
+    Each part is read when it is first asked for, and then kept. Only the marks are read anew every time.
+
+    Example:
+        >>> run = Run("scored")
+        >>> print(run.table("structures")[["case", "structure", "volume_ml"]])
+    """
+
+    def __init__(self, folder: str | Path) -> None:
+        self.folder = Path(folder).expanduser()
+        self._cells: dict[str, list[Cells]] = {}
+
+    def __repr__(self) -> str:
+        try:
+            decisions = list(map(decision_in, self.case_rows.values()))
+            parts = [f"{len(decisions)} case(s)"]
+            words = {"accept": "accepted", "review": "to review", "failed": "failed"}
+            parts += [f"{decisions.count(key)} {word}" for key, word in words.items() if key in decisions]
+            tables = ", ".join(filter(self.has_table, get_args(TableName)))
+            return f"<Run in {self.folder}: {', '.join(parts)}; tables: {tables}>"
+        except InputError:
+            return f"<Run in {self.folder}: no table of cases>"
+
+    @cached_property
+    def record(self) -> dict[str, Any]:
+        """The content of ``run.json``. It is empty for a loop of the user's own, which writes none."""
+        path = self.folder / "run.json"
+        record = read_versioned(path, 1)
+        if not record and path.exists():
+            raise InputError(f"{path}: is damaged, or of a newer monai_uq. Restore it, or run again.")
+        return record
+
+    def table(self, name: TableName) -> "pd.DataFrame":
+        """Return "cases", "structures", "lesions" or "scores" as the run wrote it, with NaN for a missing figure.
+
+        Names, labels and the list's own columns are text, so that a patient 007 keeps the zeros.
+        """
+        from monai_uq.runs.frames import typed_frame
+
+        return typed_frame(self.cells(name), _KEYS.get(name, ("case",)), self.list_columns)
+
+    def has_table(self, name: TableName) -> bool:
+        """Whether this run wrote the table. One that an earlier run has left in the folder does not count."""
+        return self.table_path(name).is_file() and f"{name}.csv" not in self.record.get("left_over", ())
+
+    def table_path(self, name: TableName) -> Path:
+        if name not in get_args(TableName):
+            raise InputError(f"A run has no table {name!r}. Choose among {', '.join(get_args(TableName))}.")
+        return self.folder / f"{name}.csv"
+
+    def cells(self, name: TableName) -> list[Cells]:
+        """Return the rows of a table as text."""
+        if name not in self._cells:
+            self._cells[name] = self._read(name)
+        return self._cells[name]
+
+    @cached_property
+    def case_rows(self) -> dict[str, Cells]:
+        """The row of ``cases.csv`` of each case, failed ones included, by its name."""
+        return {row["case"]: row for row in self.cells("cases")}
+
+    @cached_property
+    def structure_rows(self) -> dict[str, list[Cells]]:
+        """The rows of ``structures.csv`` of each case, by its name."""
+        rows: dict[str, list[Cells]] = {case: [] for case in self.case_rows}
+        for row in self.cells("structures"):
+            rows.get(row["case"], []).append(row)
+        return rows
+
+    @cached_property
+    def list_columns(self) -> list[str]:
+        """The headings of ``cases.csv`` that come from the user's list, such as the patient or the site."""
+        headings = list(next(iter(self.case_rows.values()), ()))
+        ours = [place for place, heading in enumerate(headings) if heading in ("report_id", "error")]
+        return headings[ours[-1] + 1 :] if ours else [heading for heading in headings if heading == "patient"]
+
+    @cached_property
+    def inputs(self) -> dict[str, CaseInputs]:
+        """The files that each case was made from, by its name."""
+        recorded = read_inputs(self.folder)
+        return {case: recorded.get(case) or CaseInputs() for case in self.case_rows}
+
+    @cached_property
+    def maps(self) -> "list[CaseMaps]":
+        """The label and the two variance maps of each case that has them."""
+        from monai_uq.runs.maps import read_folder
+
+        return [maps for maps in read_folder(self.folder) if maps.name in self.case_rows]
+
+    @cached_property
+    def mark_book(self) -> MarkBook:
+        """``review.csv``, through which marks are read and changed."""
+        return MarkBook(self)
+
+    @property
+    def marks(self) -> Marks:
+        """What the reader has accepted, rejected or flagged in the viewer."""
+        return self.mark_book.read()
+
+    def row_of(self, case: str) -> Cells:
+        if case not in self.case_rows:
+            raise InputError(f"{case}: is no case of this run.")
+        return self.case_rows[case]
+
+    def path_of(self, case: str, ending: str) -> Path:
+        """Return the path of a case's file such as "seg.nii.gz". Neither a name nor a link leads out of the run."""
+        self.row_of(case)
+        path = self.folder / case / f"{Path(case).name}_{ending}"
+        if not path.resolve().is_relative_to(self.folder.resolve()):
+            raise InputError(f"{path}: lies outside the run, and is not read. Copy it into {self.folder}.")
+        return path
+
+    def outline_of(self, case: str) -> OutlineFile:
+        """Return the case's label file as it is now."""
+        return OutlineFile(self, case)
+
+    def names_of(self, case: str) -> dict[int, str]:
+        """Return the names of a case's structures by label value, in the order of its channels and without unions."""
+        return {int(row["label"]): row["structure"] for row in self.structure_rows[case] if row["label"].isdigit()}
+
+    def values_in(self, case: str, label: str) -> list[int]:
+        """Return the values in the case's label file that make up a label such as "1" or "1+2"."""
+        return self.inputs[case].regions.get(label) or [int(part) for part in re.findall(r"\d+", label)]
+
+    def label_of(self, case: str, structure: str) -> str:
+        """Return the label of a case's structure or union, or "" if it has none of that name."""
+        return next((row["label"] for row in self.structure_rows[case] if row["structure"] == structure), "")
+
+    def _read(self, name: TableName) -> list[Cells]:
+        path = self.table_path(name)
+        if not self.has_table(name):
+            if name == "structures":
+                return _structures_in(self.cells("cases"))
+            fix = _WRITTEN_BY.get(name, "Give the output_dir of monai-uq predict or evaluate, at its present place.")
+            cause = f"holds no {path.name}" if self.folder.is_dir() else "is no folder"
+            raise InputError(f"{self.folder}: {cause}. {fix}")
+        written = self.record.get("outputs", {}).get(path.name)
+        if written and written != checksum(path):
+            logger.warning("%s: has been changed since its run.", path)
+        rows = read_csv(path)
+        for column in ("label", "structure") if name == "structures" and rows else ():
+            if column not in rows[0]:
+                raise InputError(f"{path}: has no column {column!r}. {RESTORE}")
+        seen = set()
+        for row in rows if name in _KEYS else ():
+            key = row["case"], row["label"] if name == "structures" else ""
+            if key in seen:
+                raise InputError(f"{path}: has two rows for {row['case']}. {RESTORE}")
+            seen.add(key)
+        return rows
+
+
+def _structures_in(cases: Sequence[Cells]) -> list[Cells]:
+    """Return the rows of ``structures.csv`` from those of ``cases.csv``, since version 0.1.0 wrote only the latter."""
+    rows = []
+    for case in cases:
+        for found in filter(None, map(SIZE_COLUMN.fullmatch, case)):
+            column, size_name, label = found[0], found[1], found[2]
+            if case[column]:
+                row = {"case": case["case"], "label": label, "structure": f"label {label}"}
+                row |= {f"{size_name}{end}": case.get(f"{column}{end}", "") for end in ("", "_low", "_high")}
+                row |= {"confidence": case.get(f"confidence_{label}", ""), "calibrated": case.get("calibrated", "")}
+                rows.append(row)
+    return rows

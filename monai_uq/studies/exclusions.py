@@ -1,0 +1,81 @@
+"""The one rule for which sizes a study counts."""
+
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+
+from monai_uq.base.errors import InputError
+from monai_uq.runs.edits import edited_sizes
+from monai_uq.runs.marks import ACCEPTED, FLAGGED, REJECTED, Marks
+from monai_uq.studies.cohort import Cohort
+
+# Why a size is left out. Each completes "It is left out, since".
+UNFAMILIAR = "the scan is unfamiliar, or its prediction has failed"
+BLANK = "nothing was found, and no calibration says whether the scan is familiar"
+WAS_REJECTED = "the reader has rejected the outline"
+DAMAGED = "the outline's file was changed after the run, and cannot be read"
+
+
+def after_review(cohort: Cohort, marks: Marks) -> Cohort:
+    """Return the cohort with the sizes of corrected outlines, and with the cause for each size that is left out.
+
+    A void scan is left out unless the reader has accepted it, and so is whatever the reader has rejected. A familiar
+    scan in which a structure was not found counts as 0.
+    """
+    if any(row["mark"] == REJECTED for row in marks.unplaced):
+        raise InputError(marks.notice)
+    labels, sizes = list(cohort.names), cohort.sizes.to_numpy(copy=True)
+    of_cases = np.select([cohort.is_void, _may_be_blank(cohort)], [UNFAMILIAR, BLANK], "").astype(object)
+    causes, is_edited = np.repeat(of_cases[:, None], len(labels), axis=1), np.zeros(sizes.shape, dtype=bool)
+    for row, case in enumerate(cohort.cases.index):
+        is_marked = case in marks.of_cases
+        edited = edited_sizes(cohort.run, case, is_marked)
+        for column, label in enumerate(labels) if is_marked or edited else ():
+            if _is_accepted(marks, case, label, cohort.names):
+                causes[row, column] = ""
+            if label in edited and np.isnan(edited[label]):
+                causes[row, column] = DAMAGED
+            elif label in edited:
+                sizes[row, column], is_edited[row, column] = edited[label], True
+            if any(mark.in_force == REJECTED for mark in marks.bearing_on(case, label)):
+                causes[row, column] = WAS_REJECTED
+    frames = (pd.DataFrame(values, cohort.cases.index, labels) for values in (sizes, causes, is_edited))
+    return replace(cohort, **dict(zip(("sizes", "exclusions", "is_edited"), frames, strict=True)))
+
+
+def review_notes(cohort: Cohort, marks: Marks, labels: list[str]) -> list[str]:
+    """Return sentences that count what is left out, and the marks that change nothing. They name nobody."""
+    causes, notes = cohort.exclusions[labels], []
+    for cause in (UNFAMILIAR, BLANK, WAS_REJECTED, DAMAGED):
+        count = int((causes == cause).any(axis=1).sum())
+        if count:
+            advice = " Accept a sound one in the viewer, and it counts." if cause in (UNFAMILIAR, BLANK) else ""
+            notes.append(f"In {count} scan(s) the model's size is left out, since {cause}.{advice}")
+    of_cases = [own.values() for own in marks.of_cases.values()]
+    counts = {
+        "have a corrected outline, whose new size counts.": int(cohort.is_edited[labels].any(axis=1).sum()),
+        "were rejected, but have another outline now, which counts. Look at them again.": sum(
+            any(mark.mark == REJECTED and mark.stale for mark in own) for own in of_cases
+        ),
+        "are flagged, which does not leave them out. Accept or reject them.": sum(
+            any(mark.in_force == FLAGGED for mark in own) for own in of_cases
+        ),
+    }
+    notes += [f"{count} scan(s) {text}" for text, count in counts.items() if count]
+    if marks.unplaced:
+        notes.append(f"{len(marks.unplaced)} row(s) of review.csv fit no case or structure. The viewer names them.")
+    return notes
+
+
+def _may_be_blank(cohort: Cohort) -> pd.Series:
+    """Whether a scan is empty and of unknown familiarity. None is doubted if a label shows that scans can be empty."""
+    can_be_empty = (cohort.true_sizes == 0).all(axis=1).any()
+    return (cohort.sizes == 0).all(axis=1) & cohort.numbers("familiarity").isna() & (not can_be_empty)
+
+
+def _is_accepted(marks: Marks, case: str, label: str, names: dict[str, str]) -> bool:
+    """Whether the reader has accepted the case, the structure or union itself, or all parts of the union."""
+    parts = [names.get(part, part) for part in label.split("+")]
+    groups = ([""], [names[label]], parts)
+    return any(all(marks.on(case, name).in_force == ACCEPTED for name in group) for group in groups)

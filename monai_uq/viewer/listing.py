@@ -1,0 +1,54 @@
+"""A run's cases in the order of review, with the sizes that their outlines have now."""
+
+from pathlib import Path
+
+from monai_uq.base.errors import InputError
+from monai_uq.io.formats import is_nifti
+from monai_uq.runs.columns import number_in
+from monai_uq.runs.edits import edited_sizes
+from monai_uq.runs.reader import Run
+from monai_uq.viewer.descriptions import rank_of_case
+
+
+def stamp_of(*paths: Path) -> list[tuple[int, int, int]]:
+    """Return a value that changes when one of these files is written, made or removed."""
+    statuses = [path.stat() for path in paths if path.exists()]
+    return [(status.st_mtime_ns, status.st_ctime_ns, status.st_size) for status in statuses]
+
+
+class Listing:
+    """What the viewer keeps of a run between requests, until :meth:`is_outdated` says that it has been repeated.
+
+    Attributes:
+        cases: their names, those to review first.
+    """
+
+    def __init__(self, folder: Path) -> None:
+        self.run = run = Run(folder)
+        self._tables = [run.table_path(name) for name in ("cases", "structures", "scores")]
+        self._stamp = stamp_of(*self._tables)
+        self.cases = sorted(run.case_rows, key=lambda case: rank_of_case(run.case_rows[case]))
+        # A prediction into the folder of an evaluation leaves its scores behind.
+        scored = run.cells("scores") if run.has_table("scores") else []
+        labelled = {case for case, inputs in run.inputs.items() if inputs.labels}
+        self.dices = {row["case"]: number_in(row, "mean_dice") for row in scored if row["case"] in labelled}
+        self._edits: dict[tuple[str, bool, str], dict[str, float]] = {}
+
+    @property
+    def needs_all_readers(self) -> bool:
+        """Whether any input is not NIfTI. The readers of the others are slow to import."""
+        return not all(is_nifti(file.path) for own in self.run.inputs.values() for file in (*own.images, *own.labels))
+
+    def is_outdated(self) -> bool:
+        return stamp_of(*self._tables) != self._stamp
+
+    def edited_sizes(self, case: str, is_marked: bool) -> dict[str, float]:
+        """Return by label the sizes that have changed in the case's label file since the run."""
+        try:
+            key = case, is_marked, self.run.outline_of(case).checksum
+        except InputError:
+            # The list shows a case whose file may not be read. Opening the case says why.
+            return {}
+        if key not in self._edits:
+            self._edits[key] = edited_sizes(self.run, case, is_marked)
+        return self._edits[key]
