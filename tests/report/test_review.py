@@ -4,12 +4,11 @@ import numpy as np
 import pytest
 from browser import chromium, overflows, resize
 from helpers import read_table
-from known_maps import blob_logits, item_of
+from known_maps import blob_logits, result_of_samples
 from PIL import Image
 from viewer_runs import GREEN, predict_picture
 
 import monai_uq
-from monai_uq import MeasureCased
 from monai_uq.workflow.tables import ERROR, ReviewTable, write_tables
 
 NAMES = ['<img src=x onerror="document.title=1">', "=1+1", "Zoë & {{ 7 * 7 }} </script>"]
@@ -28,9 +27,8 @@ def page(browser, tmp_path):
         logits = blob_logits([(9, 10, 8)], noise=noise, radius=radius)
         # The patient's right, stored first, has a small bright spot that the model is unsure of.
         logits[:, 1, 1:3, 9:11, 7:10] = np.linspace(-3, 3, 12)[:, None, None, None]
-        item = MeasureCased(lesions=True)(item_of(logits, affine=np.diag([-1.0, 2, 4, 1])))
-        item["case_result"].prediction.names = {1: "<u>organ</u>"}
-        ledger[name] = {table.name: table.note(item["case_result"])}
+        result = result_of_samples(logits, {1: "<u>organ</u>"}, affine=np.diag([-1.0, 2, 4, 1]), lesions=True)
+        ledger[name] = {table.name: table.note(result)}
     write_tables([table], ledger)
     resize(browser, 1280, 2000)
     browser.get((tmp_path / "report.html").as_uri())
