@@ -58,11 +58,11 @@ def label_tables_of(path: Path) -> list[Path]:
     groups = [beside.get(_stem(path), []), beside.get("", [])]
     if _PART_OF_A_DATA_SET.match(folder.name):
         groups.append(_text_files_in(folder.parent, folder.parent.stat().st_mtime_ns).get("", []))
-    return next(filter(None, (list(filter(_read_table, group)) for group in groups)), [])
+    return next(filter(None, (list(filter(_is_table, group)) for group in groups)), [])
 
 
 def names_extension(names: Mapping[int, str]) -> Nifti1Extension:
-    """A NIfTI header extension with these names, as TotalSegmentator and Connectome Workbench read it."""
+    """A NIfTI header extension with these names, as TotalSegmentator writes and reads it."""
     root = ElementTree.Element("CaretExtension")
     volume = ElementTree.SubElement(root, "VolumeInformation", Index="0")
     table = ElementTree.SubElement(volume, "LabelTable")
@@ -71,7 +71,8 @@ def names_extension(names: Mapping[int, str]) -> Nifti1Extension:
         entry = ElementTree.SubElement(table, "Label", Key=str(value), Red=red, Green=green, Blue=blue, Alpha="1")
         entry.text = "".join(letter if letter.isprintable() else " " for letter in name)
     ElementTree.SubElement(volume, "VolumeType").text = "Label"
-    return Nifti1Extension("caret", ElementTree.tostring(root, encoding="utf-8", xml_declaration=True))
+    # TotalSegmentator uses the code 0, and its reader fails on Caret's own code.
+    return Nifti1Extension(0, ElementTree.tostring(root, encoding="utf-8", xml_declaration=True))
 
 
 def _names_in_header(path: Path) -> dict[int, str]:
@@ -105,6 +106,14 @@ def _text_files_in(folder: Path, changed_at: int) -> dict[str, list[Path]]:
 
 def _stem(path: Path) -> str:
     return Path(path.name.casefold().removesuffix(".gz")).stem
+
+
+def _is_table(path: Path) -> bool:
+    """A damaged table is one too, which is refused when its names are needed."""
+    try:
+        return bool(_read_table(path))
+    except InputError:
+        return True
 
 
 def _read_table(path: Path) -> dict[int, str]:

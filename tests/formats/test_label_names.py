@@ -1,4 +1,5 @@
 import json
+from xml.etree import ElementTree
 
 import nibabel as nib
 import numpy as np
@@ -144,7 +145,9 @@ def test_names_are_written_back(root):
     names = {1: "Gefäß <b> & ]]>", 2: "label 2"}
     write_map(read_image(root / "saved/a.nii.gz"), root / "out", "a", "seg", names)
     assert value_names(root / "out/a/a_seg.nii.gz") == {1: names[1]}
-    np.testing.assert_array_equal(nib.load(root / "out/a/a_seg.nii.gz").dataobj, LABEL)
+    written = nib.load(root / "out/a/a_seg.nii.gz")
+    assert ElementTree.fromstring(written.header.extensions[0].get_content()).findtext(".//Label") == names[1]
+    np.testing.assert_array_equal(written.dataobj, LABEL)
 
 
 def test_a_bundle_gets_a_label_with_its_own_values(root):

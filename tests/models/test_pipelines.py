@@ -87,7 +87,7 @@ def test_label_values_and_names_reach_the_file_and_the_tables(study, tmp_path):
     liver, tumour = read_table(tmp_path / "structures.csv")[:2]
     assert (liver["label"], liver["structure"], tumour["label"], tumour["structure"]) == ("2", "liver", "7", "tumour")
     assert float(tumour["volume_ml"]) == pytest.approx((seg(tmp_path) == 7).sum() * VOXEL_ML)
-    assert "holds the label value(s) 1, but the model's are [2, 7]" in refusal(
+    assert "holds the label value(s) 1, but the model's are 2=liver, 7=tumour" in refusal(
         monai_uq.evaluate, model, study, tmp_path
     )
 
