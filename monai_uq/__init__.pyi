@@ -34,8 +34,6 @@ from .inferers.mc_dropout import MCDropoutInferer as MCDropoutInferer
 from .inferers.short_axis import ShortAxisInferer as ShortAxisInferer
 from .inferers.surface import SurfaceInferer as SurfaceInferer
 from .inferers.views import Augmentation as Augmentation
-from .io.runs import CaseMaps as CaseMaps
-from .io.runs import read_run as read_run
 from .label.stock import ServeLabeld as ServeLabeld
 from .label.stock import train_for_stock_app as train_for_stock_app
 from .losses.kendall_gal import KendallGalLoss as KendallGalLoss
@@ -83,6 +81,8 @@ from .report.variance_statistics import compute_mean_uncertainty as compute_mean
 from .report.variance_statistics import compute_uncertainty_by_band as compute_uncertainty_by_band
 from .report.variance_statistics import compute_uncertainty_by_region as compute_uncertainty_by_region
 from .report.variance_statistics import find_most_uncertain as find_most_uncertain
+from .runs.maps import CaseMaps as CaseMaps
+from .runs.maps import read_run as read_run
 from .shapes.calibration import SurfaceCalibration as SurfaceCalibration
 from .shapes.contours import contour_from_mask as contour_from_mask
 from .shapes.gaussian import SurfaceResult as SurfaceResult
