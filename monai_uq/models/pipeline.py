@@ -14,6 +14,7 @@ from monai.transforms import Compose, MapTransform, SaveImaged, allow_missing_ke
 from monai.utils import ensure_tuple
 
 from monai_uq.base.errors import InputError
+from monai_uq.base.functions import source_checksums
 from monai_uq.base.settings import digest, is_on, settings_of
 from monai_uq.calibration.key import MODEL
 from monai_uq.cases.case import LABEL_NAMES, Case
@@ -24,7 +25,8 @@ from monai_uq.inferers.passes import select_output
 from monai_uq.inferers.windows import Windows
 from monai_uq.io.images import read_channels, source_of
 from monai_uq.io.limits import check_memory_for_classes
-from monai_uq.models.checksums import network_checksum, source_checksums
+from monai_uq.models.checksums import network_checksum
+from monai_uq.models.identity import identity_key
 from monai_uq.models.model import Model, Scan, check_label, require_channels
 from monai_uq.models.own_loader import files_for_loader, name_sources
 from monai_uq.models.precision import MixedPrecisionInferer
@@ -145,6 +147,9 @@ class NetworkModel(Model):
     def calibration_key(self) -> CalibrationKey:
         return self._key
 
+    def look_again(self) -> None:
+        vars(self).pop("_key", None)
+
     def settings(self) -> dict[str, Any]:
         parts = [*modules_of(as_members(self.network)), *as_members(self.network), *steps_of(self.preprocessing)]
         sampler = {"inferer": settings_of(self.inferer), "preprocessing": settings_of(steps_of(self.preprocessing))}
@@ -251,9 +256,8 @@ class PipelineModel(NetworkModel):
 
     @cached_property
     def _key(self) -> CalibrationKey:
-        return pipeline_key(self.network, self.preprocessing, self.postprocessing, self.labels) | self.inferer.sampling(
-            len(as_members(self.network))
-        )
+        key = pipeline_key(self.network, self.preprocessing, self.postprocessing, self.labels, self.identity)
+        return key | self.inferer.sampling(len(as_members(self.network)))
 
     def _read(self, case: Case) -> MetaTensor:
         image = read_channels(ensure_tuple(case["image"]), case.get("phase"))
@@ -283,12 +287,17 @@ class PipelineModel(NetworkModel):
 
 
 def pipeline_key(
-    network: Any, preprocessing: Callable | None, postprocessing: OwnPostprocessing, labels: Mapping[int, str]
+    network: Any,
+    preprocessing: Callable | None,
+    postprocessing: OwnPostprocessing,
+    labels: Mapping[int, str],
+    identity: str | None = None,
 ) -> CalibrationKey:
     """The parts of a calibration's key that the inferer does not know."""
     steps = [step for step in postprocessing.steps if not isinstance(step, SaveImaged)]
     values = sorted(set(labels) - {0})
-    return network_key(network) | {
+    weights = network_key(network) | identity_key(network, identity)
+    return weights | {
         "network settings": layers_key(network),
         "preprocessing": steps_key(preprocessing, postprocessing.image_key),
         "postprocessing": digest(settings_of(steps)),

@@ -16,6 +16,7 @@ from monai_uq.base.processes import is_one_of_several
 from monai_uq.cases.case import folded
 from monai_uq.io.images import image_stem, source_of
 from monai_uq.io.map_files import map_paths
+from monai_uq.io.origins import Origin
 from monai_uq.io.receipts import Receipt
 from monai_uq.io.writer import protecting, require_free, writing_case
 from monai_uq.models.opening import parse_labels
@@ -55,6 +56,7 @@ class SaveUncertaintyd(Transform):
         channel_names: of the network's structures, for label values that ``labels`` does not name.
         calibration: a ``calibration.json`` of this pipeline. It needs the ``network``, to check that it is its own.
         min_dice: the Dice below which a case must be reviewed. Without it, or without a calibration, all must.
+        identity: as in :func:`open_model`, for a network whose weights cannot be seen.
 
     Example:
         >>> preprocessing = LoadImaged("image", ensure_channel_first=True)
@@ -80,6 +82,7 @@ class SaveUncertaintyd(Transform):
         calibration: PathLike | None = None,
         network: Any = None,
         min_dice: float | None = None,
+        identity: str | None = None,
     ) -> None:
         self.preprocessing, self.orig_key, self.reduction = preprocessing, orig_key, reduction
         self.postprocessing = OwnPostprocessing(postprocessing, orig_key)
@@ -88,7 +91,7 @@ class SaveUncertaintyd(Transform):
         self.output_dir = self._checked_output_dir(output_dir)
         expected = None if always_present is None else list(always_present)
         self.measuring = Measuring(always_present=expected, min_dice=min_dice)
-        self.calibration_path, self.network = calibration, network
+        self.calibration_path, self.network, self.identity = calibration, network, identity
         if calibration is not None and network is None:
             raise InputError(
                 f"{calibration}: holds for one network alone. Pass that as network, so that it is checked."
@@ -116,6 +119,8 @@ class SaveUncertaintyd(Transform):
         image = data[self.orig_key]
         way_back = find_way_back(data, self.preprocessing, self.postprocessing)
         name = self._claim_name(data)
+        source = image.meta.get("filename_or_obj")
+        scan = Origin(Path(str(source))).claim(self.output_dir, name) if source else []
         key, calibration = self._key_and_calibration
         sampled, label, output = follow_pipeline(data, way_back, self.postprocessing, self.reduction)
         prediction = SampledPrediction(image, sampled, label, self.labels, self.channel_names, key=key)
@@ -124,7 +129,7 @@ class SaveUncertaintyd(Transform):
             label = FinalLabel(prediction.map("seg"), sampled)
             prediction = SampledPrediction(image, sampled, label, self.labels, self.channel_names, key=key)
         result = self.last_result = measure({"case": name}, prediction, calibration, self.measuring)
-        with protecting([source_of(image)]), writing_case(self.output_dir, name):
+        with protecting([source_of(image)]), writing_case(self.output_dir, name, scan):
             result.write_maps((self.output_dir / name).parent, Path(name).name, self.maps)
         if self.keeps_notes:
             self._ledger[name], self.last_result = {self.table.name: self.table.note(result)}, None
@@ -164,7 +169,7 @@ class SaveUncertaintyd(Transform):
         """At the first case, since a bundle loads its weights only when it runs."""
         if self.calibration_path is None:
             return {}, None
-        key = pipeline_key(self.network, self.preprocessing, self.postprocessing, self.labels)
+        key = pipeline_key(self.network, self.preprocessing, self.postprocessing, self.labels, self.identity)
         return key, read_calibration_for(self.calibration_path, key)
 
     def _claim_name(self, item: Mapping[Hashable, Any]) -> str:
