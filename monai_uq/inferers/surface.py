@@ -34,7 +34,7 @@ class SurfaceInferer(Inferer):
         self.seed = seed
 
     def __call__(self, inputs: torch.Tensor, network: Any, *args: Any, **kwargs: Any) -> dict[str, torch.Tensor]:
-        """The result of :meth:`predict` as tensors that an engine can decollate for ``PlaceSurfaced``."""
+        """Return the result of :meth:`predict` as tensors that an engine can decollate."""
         return self.predict(inputs, network).to_tensors()
 
     @torch.no_grad()

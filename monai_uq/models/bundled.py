@@ -16,6 +16,7 @@ from monai_uq.base.settings import digest, is_on, settings_of
 from monai_uq.calibration.document import Calibration
 from monai_uq.cases.case import Case, existing_source
 from monai_uq.cases.decathlon import find_images, read_decathlon
+from monai_uq.cases.descriptions import described_labels
 from monai_uq.cases.finder import Images, cases_of_files, find_cases, find_labelled_cases, has_paired_folders
 from monai_uq.cases.lesions import find_lesion_images, read_lesion_cases
 from monai_uq.cases.raters import one_per_rater
@@ -99,6 +100,9 @@ class BundledModel(NetworkModel):
             cases = read_lesion_cases(data, self.channels, self.spec.settings["label_name"]).cases
         else:
             cases = read_decathlon(data, self.channels).cases
+        source = existing_source(data)
+        described = described_labels(source if source.is_dir() else source.parent)
+        cases = [case | described for case in cases]
         return with_study_columns(select_cases(cases, self.split, section), data, self.channels)
 
     def cases_to_predict(self, images: Images) -> Assignment:
