@@ -7,6 +7,7 @@ from pathlib import Path
 import pydicom
 
 from monai_uq.base.errors import InputError
+from monai_uq.io.dicom_segments import segment_labels, structure_segments, with_sides
 from monai_uq.io.dicom_tags import (
     AFTER_THE_SLICE,
     PIXELS,
@@ -69,20 +70,27 @@ class DicomLabel:
 
     Attributes:
         series: the UIDs of those that it says it was drawn on.
-        spaces: the UIDs of its frames of reference.
-        names: of its structures, by their numbers in the file.
+        space_of: the UID of each structure's frame of reference, by its number in the file. It may be empty.
+        names: of its structures, with their coded sides, as in "Lung left". The background is no structure.
+        unsided_names: the same as they are written, as in "Lung".
         is_automatic: whether it says that a program alone has drawn them all.
     """
 
     path: Path
     instance: str
     series: frozenset[str]
-    spaces: frozenset[str]
+    space_of: dict[int, str]
     names: dict[int, str]
+    unsided_names: dict[int, str]
     is_structure_set: bool
     is_automatic: bool
     is_approved: bool
     is_ours: bool
+
+    @property
+    def spaces(self) -> frozenset[str]:
+        """The UIDs of its frames of reference."""
+        return frozenset(self.space_of.values()) - {""}
 
 
 @dataclass(frozen=True)
@@ -171,37 +179,44 @@ def _placed(found: Slice, tags: pydicom.Dataset, frame: int) -> Slice:
 
 
 def _segmentation(path: Path, tags: pydicom.Dataset) -> DicomLabel:
-    # A label map describes its background too.
-    segments = [segment for segment in tags.get("SegmentSequence", ()) if segment.SegmentNumber]
+    segments = structure_segments(tags)
     return DicomLabel(
         path,
         str(tags.get("SOPInstanceUID")),
         series=frozenset(str(item.get("SeriesInstanceUID")) for item in tags.get("ReferencedSeriesSequence", ())),
-        spaces=frozenset([str(tags.get("FrameOfReferenceUID") or "")]) - {""},
-        names={int(segment.SegmentNumber): str(segment.get("SegmentLabel") or "") for segment in segments},
+        space_of=dict.fromkeys(segments, str(tags.get("FrameOfReferenceUID") or "")),
+        names=with_sides(segment_labels(segments), segments),
+        unsided_names=segment_labels(segments),
         is_structure_set=False,
-        is_automatic=all(segment.get("SegmentAlgorithmType") == "AUTOMATIC" for segment in segments),
+        is_automatic=all(segment.get("SegmentAlgorithmType") == "AUTOMATIC" for segment in segments.values()),
         is_approved=False,
         is_ours=tags.get("ManufacturerModelName") == SOFTWARE,
     )
 
 
-def _structure_set(path: Path, tags: pydicom.Dataset) -> DicomLabel:
-    regions = tags.get("StructureSetROISequence", ())
-    series = (
-        str(series.get("SeriesInstanceUID"))
+def referenced_series(tags: pydicom.Dataset) -> list[pydicom.Dataset]:
+    """The items in which an RT Structure Set names the series that it was drawn on, and lists their images."""
+    return [
+        series
         for space in tags.get("ReferencedFrameOfReferenceSequence", ())
         for study in space.get("RTReferencedStudySequence", ())
         for series in study.get("RTReferencedSeriesSequence", ())
-    )
+    ]
+
+
+def _structure_set(path: Path, tags: pydicom.Dataset) -> DicomLabel:
+    regions = {int(region.ROINumber): region for region in tags.get("StructureSetROISequence", ())}
+    labels = {number: str(region.get("ROIName") or "") for number, region in regions.items()}
+    observations = {one.get("ReferencedROINumber"): one for one in tags.get("RTROIObservationsSequence", ())}
     return DicomLabel(
         path,
         str(tags.get("SOPInstanceUID")),
-        series=frozenset(series),
-        spaces=frozenset(str(region.get("ReferencedFrameOfReferenceUID") or "") for region in regions) - {""},
-        names={int(region.ROINumber): str(region.get("ROIName") or "") for region in regions},
+        series=frozenset(str(series.get("SeriesInstanceUID")) for series in referenced_series(tags)),
+        space_of={number: str(region.get("ReferencedFrameOfReferenceUID") or "") for number, region in regions.items()},
+        names=with_sides(labels, observations),
+        unsided_names=labels,
         is_structure_set=True,
-        is_automatic=all(region.get("ROIGenerationAlgorithm") == "AUTOMATIC" for region in regions),
+        is_automatic=all(region.get("ROIGenerationAlgorithm") == "AUTOMATIC" for region in regions.values()),
         is_approved=tags.get("ApprovalStatus") == "APPROVED",
         is_ours=False,
     )

@@ -1,182 +1,197 @@
-"""Reading the structures of a DICOM Segmentation or an RT Structure Set."""
+"""Reading the structures of a DICOM Segmentation or an RT Structure Set onto the voxels of a scan."""
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Collection, Sequence
 from contextlib import suppress
-from functools import partial
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 import pydicom
-import shapely
 from monai.data import MetaTensor
 from monai.data.utils import orientation_ras_lps
-from scipy import ndimage
 
 from monai_uq.base.errors import InputError
-from monai_uq.io.dicom_files import series_at
-from monai_uq.io.dicom_headers import DicomLabel
-from monai_uq.io.dicom_tags import PIXELS, count_frames, frame_place, frame_tag, read_tags, reading_dicom, stored_pixels
-from monai_uq.io.images import has_dicom_name, source_of
-from monai_uq.io.limits import check_voxel_count
-from monai_uq.io.slabs import SAME_PLANE_MM, Plane, voxels_of_planes
+from monai_uq.io.dicom import stack_at
+from monai_uq.io.dicom_contours import list_contours, planes_of_contours
+from monai_uq.io.dicom_drawings import (
+    Drawing,
+    Reference,
+    check_one_image,
+    check_places,
+    drawn_on_scan,
+    outlines_several_scans,
+    references_in,
+)
+from monai_uq.io.dicom_frames import list_frames, planes_of_frames
+from monai_uq.io.dicom_headers import DicomLabel, Slice, referenced_series
+from monai_uq.io.dicom_tags import PIXELS, frame_tag, read_tags, reading_dicom
+from monai_uq.io.images import PHASE_KEY, has_dicom_name, source_of
+from monai_uq.io.slabs import Levels, Plane, voxels_of_planes
 
-# Some programs draw a contour through the centres of its outermost voxels, which then belong to it.
-_ON_THE_CONTOUR_MM = 0.01
+
+@dataclass(frozen=True)
+class _Target:
+    """The scan onto which a label is read.
+
+    Attributes:
+        affine: from its voxels to LPS mm.
+        series: the slices of all its phases. It is empty for a scan that is no DICOM series.
+        phase: the slices of its own phase, if that is known.
+    """
+
+    source: str
+    shape: tuple[int, ...]
+    affine: np.ndarray
+    series: Sequence[Slice]
+    phase: Sequence[Slice]
+
+    @classmethod
+    def of(cls, image: MetaTensor) -> "_Target":
+        source, phases = source_of(image), []
+        if has_dicom_name(source):
+            with suppress(InputError, OSError):
+                phases = stack_at(Path(source)).phases
+        index = 0 if len(phases) == 1 else image.meta.get(PHASE_KEY)
+        own = phases[int(index)] if phases and index is not None else []
+        affine = np.asarray(orientation_ras_lps(image.affine.numpy()))
+        return cls(source, tuple(image.shape[1:]), affine, [plane for phase in phases for plane in phase], own)
+
+    def is_named_by(self, label: DicomLabel) -> bool:
+        return any(plane.series in label.series for plane in self.series)
 
 
 def read_dicom_structures(label: DicomLabel, numbers: Collection[int], image: MetaTensor) -> dict[int, np.ndarray]:
-    """For each of these structures, its flat indices on the grid of ``image``."""
-    _require_same_space(label, image)
-    shape, affine = tuple(image.shape[1:]), np.asarray(orientation_ras_lps(image.affine.numpy()))
+    """For each of these structures, its flat indices on the grid of ``image``.
+
+    A structure is left out if it was drawn only on another series or phase, or is a line without a volume.
+    """
+    target = _Target.of(image)
     with reading_dicom(label.path):
         tags = read_tags(label.path)
+        numbers = _in_space_of(target, label, numbers)
         if label.is_structure_set:
-            planes, distances = _contour_planes(label, tags, numbers, affine), []
+            planes, spacings = _read_contours(label, tags, numbers, target)
         else:
-            planes = _segment_planes(label.path, tags, numbers)
-            distances = [
-                abs(float(frame_tag(tags, 0, name) or 0)) for name in ("SpacingBetweenSlices", "SliceThickness")
-            ]
-        voxels = {number: voxels_of_planes(planes.get(number, ()), shape, affine, *distances) for number in numbers}
-    is_inside = [plane.lies_in(shape, affine) for own in planes.values() for plane in own]
+            planes, spacings = _read_frames(label, tags, numbers, target)
+        voxels = {
+            number: voxels_of_planes(own, target.shape, target.affine, spacings[number]) if own else np.zeros(0, int)
+            for number, own in planes.items()
+        }
+    is_inside = [plane.lies_in(target.shape, target.affine) for own in planes.values() for plane in own]
     if is_inside and not any(is_inside) and not any(map(len, voxels.values())):
         raise InputError(
-            f"{label.path}: lies outside its image {source_of(image)} in world space. Give the series on which it "
+            f"{label.path}: lies outside its image {target.source} in world space. Give the series on which it "
             "was drawn."
         )
     return voxels
 
 
-def images_drawn_on(label: DicomLabel) -> set[tuple[str, int | None]]:
-    """The UID of each image that a frame or contour refers to, and the frame from 0 in an enhanced one."""
+def images_drawn_on(label: DicomLabel) -> set[Reference]:
+    """The images that any frame or contour of a file refers to."""
     with reading_dicom(label.path):
         tags = read_tags(label.path, PIXELS)
-        references = [
-            reference
-            for groups in tags.get("PerFrameFunctionalGroupsSequence", ())
-            for derivation in groups.get("DerivationImageSequence", ())
-            for reference in derivation.get("SourceImageSequence", ())
-        ] + [
-            reference
-            for region in tags.get("ROIContourSequence", ())
-            for contour in region.get("ContourSequence", ())
-            for reference in contour.get("ContourImageSequence", ())
-        ]
-        return {
-            (str(reference.ReferencedSOPInstanceUID), int(number) - 1 if number else None)
-            for reference in references
-            for number in np.atleast_1d(reference.get("ReferencedFrameNumber") or 0)
-        }
+        contours = [one for region in tags.get("ROIContourSequence", ()) for one in region.get("ContourSequence", ())]
+        return set().union(*map(references_in, (*tags.get("PerFrameFunctionalGroupsSequence", ()), *contours)))
 
 
-def _require_same_space(label: DicomLabel, image: MetaTensor) -> None:
-    """An image that was converted to another format no longer says whose it is."""
-    first = None
-    if has_dicom_name(source_of(image)):
-        with suppress(InputError, OSError):
-            first = series_at(Path(source_of(image)))[0]
-    if first and first.space and label.spaces and first.space not in label.spaces and first.series not in label.series:
+def _in_space_of(target: _Target, label: DicomLabel, numbers: Collection[int]) -> set[int]:
+    """The structures that lie in the scan's frame of reference. A converted scan no longer says which that is."""
+    space = target.series[0].space if target.series else ""
+    if space in label.spaces:
+        return {number for number in numbers if label.space_of[number] in (space, "")}
+    if space and label.spaces and not target.is_named_by(label):
         raise InputError(
-            f"{label.path}: was drawn on another scan than {source_of(image)}, with another frame of reference. "
+            f"{label.path}: was drawn on another scan than {target.source}, with another frame of reference. "
             "Give the series on which it was drawn."
         )
+    if len(label.spaces) > 1:
+        raise outlines_several_scans(label)
+    return set(numbers)
 
 
-def _segment_planes(path: Path, tags: pydicom.Dataset, numbers: Collection[int]) -> dict[int, list[Plane]]:
-    check_voxel_count(path, (tags.Columns, tags.Rows))
-    # A fractional segment holds the voxels that are more likely in it than not.
-    threshold = int(tags.get("MaximumFractionalValue") or 1) // 2
-    planes = defaultdict(list)
-    for frame, pixels in enumerate(_frames_of(path, tags)):
-        if tags.SegmentationType == "LABELMAP":
-            label = pixels.astype(np.int32)
-            masks = {number: label == number for number in np.unique(label).tolist() if number in numbers}
+def _read_frames(
+    label: DicomLabel, tags: pydicom.Dataset, numbers: set[int], target: _Target
+) -> tuple[dict[int, list[Plane]], dict[int, float]]:
+    """For each segment of a Segmentation, its planes, and the thickness in mm for which each stands."""
+    all_frames = list_frames(label.path, tags, numbers)
+    frames = drawn_on_scan(label, all_frames, target.series, target.phase)
+    numbers = _without_others(numbers, all_frames, frames)
+    by_place = defaultdict(list)
+    for frame in frames:
+        by_place[frame.number, *frame.point.round(1)].append(frame)
+    for in_one_plane in by_place.values():
+        check_one_image(label, in_one_plane)
+    planes = planes_of_frames(label.path, tags, frames, numbers)
+    if not frames:
+        return planes, {}
+    levels = Levels.of([frame.point for frame in frames], frames[0].steps, target.shape, target.affine)
+    spacing, thickness = (
+        abs(float(frame_tag(tags, frames[0].index, name) or 0)) for name in ("SpacingBetweenSlices", "SliceThickness")
+    )
+    # Empty frames are left out, so the gaps between the others may be wider than the slices, as may a spacing that was
+    # computed from them.
+    if levels.lie_on_slices and target.is_named_by(label):
+        step = min(spacing, thickness or spacing, levels.least_gap)
+    elif spacing:
+        step = min(spacing, levels.least_gap)
+    else:
+        step = levels.least_gap if levels.least_gap < 1.9 * thickness else thickness
+    step = max(step, levels.slice_mm) if levels.lie_on_slices else step or min(levels.least_gap, levels.slice_mm)
+    if levels.are_parallel and target.series:
+        check_places(label, _ends_of(frames), target.series, 0.75 * max(step, levels.slice_mm))
+    return planes, dict.fromkeys(planes, step)
+
+
+def _read_contours(
+    label: DicomLabel, tags: pydicom.Dataset, numbers: set[int], target: _Target
+) -> tuple[dict[int, list[Plane]], dict[int, float]]:
+    """For each structure of an RT Structure Set, its planes, and the thickness in mm for which each stands."""
+    all_contours = list_contours(label, tags, numbers)
+    contours = drawn_on_scan(label, all_contours, target.series, target.phase)
+    planes = planes_of_contours(label, tags, contours, _without_others(numbers, all_contours, contours), target.affine)
+    levels = {
+        number: Levels.of([plane.origin for plane in own], own[0].steps, target.shape, target.affine)
+        for number, own in planes.items()
+        if own
+    }
+    steps = {}
+    for number, own in levels.items():
+        if own.lie_on_slices and not _is_of_thicker_slices(label, tags, target, own, levels.values()):
+            steps[number] = own.slice_mm
         else:
-            number = int(frame_tag(tags, frame, "ReferencedSegmentNumber"))
-            masks = {number: pixels > threshold} if number in numbers else {}
-        for number, mask in masks.items():
-            for rows, columns in ndimage.find_objects(mask.view(np.uint8)):
-                origin, steps = frame_place(tags, frame)
-                box = mask[rows, columns].T.copy()
-                bounds = np.array([(0, 0), box.shape]) - 0.501
-                corner = origin + np.array([columns.start, rows.start]) @ steps
-                planes[number].append(Plane(corner, steps, bounds, partial(_at_nearest_pixels, box)))
-    return planes
+            # A structure of one or two planes takes the spacing that the others show.
+            least_gap = min(other.least_gap for other in levels.values() if other.is_parallel_to(own))
+            is_known = any(other.are_regular for other in levels.values() if other.is_parallel_to(own))
+            step = least_gap if is_known or (least_gap < np.inf and not own.lie_on_slices) else own.slice_mm
+            steps[number] = min(step, own.slice_mm) if own.are_parallel and target.is_named_by(label) else step
+        if own.are_parallel and target.series:
+            outlines = [contour for contour in contours if contour.number == number]
+            check_places(label, _ends_of(outlines), target.series, 0.75 * own.slice_mm)
+    return planes, steps
 
 
-def _frames_of(path: Path, tags: pydicom.Dataset) -> Iterator[np.ndarray]:
-    """Bits are unpacked a frame at a time, since those of a whole body would take gigabytes."""
-    if tags.BitsAllocated != 1 or tags.file_meta.TransferSyntaxUID.is_compressed:
-        yield from stored_pixels(path, tags)
-        return
-    packed, size = np.frombuffer(tags.PixelData, dtype=np.uint8), tags.Rows * tags.Columns
-    for frame in range(count_frames(tags)):
-        start, skipped = divmod(frame * size, 8)
-        bits = np.unpackbits(packed[start : start + size // 8 + 2], bitorder="little")
-        yield bits[skipped : skipped + size].reshape(tags.Rows, tags.Columns)
+def _is_of_thicker_slices(
+    label: DicomLabel, tags: pydicom.Dataset, target: _Target, own: Levels, structures: Collection[Levels]
+) -> bool:
+    """Whether contours that lie on a scan's slices were drawn on another series, whose slices lie farther apart.
+
+    The file states no spacing, so the gaps of a sparse structure look the same. But it lists its series' images.
+    """
+    counts = [len(series.get("ContourImageSequence", ())) for series in referenced_series(tags)]
+    if target.is_named_by(label) or own.num_slices in counts:
+        return False
+    is_other_series = bool(target.series and label.series)
+    has_fewer_images = any(0 < count < own.num_slices for count in counts)
+    return is_other_series or has_fewer_images or sum(levels.are_regular for levels in structures) > 1
 
 
-def _at_nearest_pixels(mask: np.ndarray, places: np.ndarray) -> np.ndarray:
-    return mask[tuple(np.floor(places + 0.501).astype(int).clip(0, np.array(mask.shape) - 1).T)]
+def _without_others(numbers: set[int], drawings: Sequence[Drawing], kept: Sequence[Drawing]) -> set[int]:
+    """The structures but those whose every drawing is another scan's. One without any drawing is empty."""
+    return numbers - ({drawing.number for drawing in drawings} - {drawing.number for drawing in kept})
 
 
-def _contour_planes(
-    label: DicomLabel, tags: pydicom.Dataset, numbers: Collection[int], affine: np.ndarray
-) -> dict[int, list[Plane]]:
-    planes = {}
-    for region in tags.ROIContourSequence:
-        number = int(region.ReferencedROINumber)
-        closed = [
-            _points_of(contour)
-            for contour in region.get("ContourSequence", ())
-            if number in numbers and contour.ContourGeometricType.startswith("CLOSED")
-        ]
-        contours = [points for points in closed if len(points) > 2]
-        if not contours:
-            continue
-        axes = _axes_of(contours, affine)
-        if axes is None:
-            raise InputError(
-                f"{label.path}: the contours of {label.names[number]!r} do not lie in parallel planes. Export it as "
-                "a DICOM Segmentation."
-            )
-        planes[number] = list(_filled(contours, axes))
-    return planes
-
-
-def _points_of(contour: pydicom.Dataset) -> np.ndarray:
-    """(N, 3). Text that pydicom has not yet parsed is parsed at once, in a tenth of its time."""
-    stored = contour.get_item("ContourData").value
-    numbers = stored.strip(b"\0 ").split(b"\\") if isinstance(stored, bytes) else list(stored)
-    return np.array(numbers, dtype=float).reshape(-1, 3)
-
-
-def _axes_of(contours: list[np.ndarray], affine: np.ndarray) -> np.ndarray | None:
-    """(3, 3): two unit vectors in the contours' planes, and their normal. Most lie in the slices of the image."""
-    widest = max(contours, key=lambda points: np.ptp(points, axis=0).sum())
-    for spanning in (*(affine[:3, pair].T for pair in ([0, 1], [0, 2], [1, 2])), widest - widest.mean(axis=0)):
-        axes = np.linalg.svd(spanning)[2]
-        if all(np.ptp(points @ axes[2]) < 2 * SAME_PLANE_MM for points in contours):
-            return axes
-    return None
-
-
-def _filled(contours: list[np.ndarray], axes: np.ndarray) -> Iterator[Plane]:
-    contours = sorted(contours, key=lambda points: points.mean(axis=0) @ axes[2])
-    levels = np.array([points.mean(axis=0) @ axes[2] for points in contours])
-    for group in np.split(np.arange(len(contours)), 1 + np.flatnonzero(np.diff(levels) > SAME_PLANE_MM)):
-        rings = [contours[index] @ axes[:2].T for index in group]
-        corners = np.concatenate(rings)
-        bounds = np.array([corners.min(axis=0) - _ON_THE_CONTOUR_MM, corners.max(axis=0) + _ON_THE_CONTOUR_MM])
-        yield Plane(levels[group].mean() * axes[2], axes[:2], bounds, _inside_of(rings))
-
-
-def _inside_of(rings: list[np.ndarray]) -> Callable[[np.ndarray], np.ndarray]:
-    def contains(places: np.ndarray) -> np.ndarray:
-        # A contour within another is a hole.
-        inside = np.logical_xor.reduce([shapely.contains_xy(shapely.Polygon(ring), places) for ring in rings])
-        lines = shapely.MultiLineString([[*ring, ring[0]] for ring in rings])
-        return inside | shapely.contains_xy(lines.buffer(_ON_THE_CONTOUR_MM, quad_segs=2), places)
-
-    return contains
+def _ends_of(drawings: Sequence[Drawing]) -> list[Drawing]:
+    """The first and the last drawing of each structure. They show a shift or a reversal, and are quick to check."""
+    firsts, lasts = ({one.number: one for one in order} for order in (drawings[::-1], drawings))
+    return [*firsts.values(), *lasts.values()]

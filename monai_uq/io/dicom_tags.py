@@ -4,6 +4,7 @@ import re
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from datetime import datetime, tzinfo
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ import pydicom
 from pydicom.filereader import read_partial
 from pydicom.uid import ExplicitVRLittleEndian, ImplicitVRLittleEndian, JPEGExtended12Bit
 
+from monai_uq.base.errors import InputError
 from monai_uq.io.formats import naming_damage
 
 # Where the tags of a single slice's place and size end, and where the pixels begin.
@@ -41,6 +43,11 @@ def reading_dicom(path: Path) -> Iterator[None]:
         yield
 
 
+def contradiction(path: Path, what: str) -> InputError:
+    """The error for a label whose tags and data disagree, so that either could be right."""
+    return InputError(f"{path}: contradicts itself: {what}. Export it again, with another program or in another form.")
+
+
 def starts_as_dicom(path: Path) -> bool:
     with path.open("rb") as file:
         start = file.read(132)
@@ -59,6 +66,13 @@ def read_tags(path: Path, before: int = _NO_TAG) -> pydicom.Dataset:
     if not tags.preamble and "TransferSyntaxUID" not in tags.file_meta:
         tags.file_meta.TransferSyntaxUID = ExplicitVRLittleEndian if is_explicit else ImplicitVRLittleEndian
     return tags
+
+
+def zone_of(tags: pydicom.Dataset) -> tzinfo | None:
+    """The time zone of all times in a file, or None if it names no valid one."""
+    with suppress(ValueError):
+        return datetime.strptime(str(tags.get("TimezoneOffsetFromUTC")).strip(), "%z").tzinfo
+    return None
 
 
 def count_frames(tags: pydicom.Dataset) -> int:

@@ -31,6 +31,8 @@ from monai_uq.io.nifti import open_nifti
 from monai_uq.io.pictures import is_picture, open_picture
 
 VIEWER_AFFINE_KEY = "viewer_affine"
+# Set on an image that is one phase of several, to its place from 0.
+PHASE_KEY = "series_phase"
 
 
 def has_image_ending(path: PathLike) -> bool:
@@ -132,6 +134,8 @@ def read_image(path: PathLike, phase: int | None = None, orientation: str | None
         "spatial_shape": np.array(grid.shape),
         "original_channel_dim": -1,
     }
+    if phase is not None:
+        meta[PHASE_KEY] = phase
     if grid.measured_axes == 3:
         meta[VIEWER_AFFINE_KEY] = grid.viewer_affine.copy()
     return MetaTensor(data, affine=torch.as_tensor(affine), meta=meta)

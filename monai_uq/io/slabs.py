@@ -19,7 +19,7 @@ class Plane:
         origin: (3,) in mm.
         steps: (2, 3), in mm for a unit of each coordinate.
         bounds: (2, 2), the lowest and the highest coordinates of what is marked.
-        contains: whether each of the coordinates (N, 2) within those bounds is marked.
+        contains: given the coordinates (N, 2) of all voxels within those bounds, whether each is marked.
     """
 
     origin: np.ndarray
@@ -33,26 +33,64 @@ class Plane:
         return bool(((voxel > -1) & (voxel < shape)).all())
 
 
-def voxels_of_planes(
-    planes: Sequence[Plane], shape: Sequence[int], affine: np.ndarray, spacing: float = 0, thickness: float = 0
-) -> np.ndarray:
+@dataclass(frozen=True)
+class Levels:
+    """How some parallel planes lie towards each other and towards the slices of a grid.
+
+    Attributes:
+        normal: (3,), of unit length.
+        gaps: between neighbouring planes, in mm.
+        slice_mm: the distance between the grid's slices along the normal.
+        num_slices: of the grid, along the axis that is nearest to the normal.
+        are_parallel: whether the planes are parallel to those slices.
+        lie_on_slices: whether each plane is also one of those slices.
+    """
+
+    normal: np.ndarray
+    gaps: np.ndarray
+    slice_mm: float
+    num_slices: int
+    are_parallel: bool
+    lie_on_slices: bool
+
+    @classmethod
+    def of(cls, points: Sequence[np.ndarray], steps: np.ndarray, shape: Sequence[int], affine: np.ndarray) -> "Levels":
+        """Measure the planes that pass through ``points`` and are spanned by ``steps`` (2, 3)."""
+        normal = _normal_of(steps)
+        levels = _distinct(np.array(points) @ normal)
+        along_normal = np.abs(normal @ affine[:3, :3])
+        slice_mm = float(along_normal.max())
+        are_parallel = bool(np.sort(along_normal * shape)[:2].sum() < slice_mm)
+        in_slices = (levels - normal @ affine[:3, 3]) / slice_mm
+        lie_on_slices = are_parallel and bool(np.abs(in_slices - in_slices.round()).max() < 0.25)
+        return cls(normal, np.diff(levels), slice_mm, shape[along_normal.argmax()], are_parallel, lie_on_slices)
+
+    @property
+    def least_gap(self) -> float:
+        """The smallest gap in mm, which is infinite for a single plane."""
+        return float(self.gaps.min(initial=np.inf))
+
+    @property
+    def are_regular(self) -> bool:
+        """Whether the smallest gap occurs more than once."""
+        return bool((self.gaps < 1.25 * self.least_gap).sum() > 1)
+
+    def is_parallel_to(self, other: "Levels") -> bool:
+        return bool(abs(self.normal @ other.normal) > 0.999)
+
+
+def voxels_of_planes(planes: Sequence[Plane], shape: Sequence[int], affine: np.ndarray, step: float) -> np.ndarray:
     """The flat indices, in rising order, of the voxels whose centres lie in a structure of parallel planes.
 
-    Each plane stands for a slab that reaches half way to the next, or half a spacing where that is left out.
+    Each plane stands for a slab that reaches half way to the next, or half a step where that is left out.
 
     Args:
         affine: from the voxels to the planes' world.
-        spacing: of the planes in mm, if their file states it.
-        thickness: likewise. It counts only where nothing else tells the spacing.
+        step: the distance in mm between the planes where none is left out.
     """
-    if not planes:
-        return np.zeros(0, dtype=np.int64)
-    normal = np.cross(*planes[0].steps)
-    normal /= np.linalg.norm(normal)
+    normal = _normal_of(planes[0].steps)
     own_levels = np.array([plane.origin @ normal for plane in planes])
-    levels = np.unique(own_levels)
-    levels = levels[np.diff(levels, prepend=-np.inf) > SAME_PLANE_MM / 4]
-    step = _spacing(levels, normal, shape, affine, spacing, thickness)
+    levels = _distinct(own_levels)
     gaps = np.diff(levels, prepend=-np.inf, append=np.inf)
     reaches = np.where(gaps < 1.5 * step, gaps, step) / 2
     parts = []
@@ -65,24 +103,15 @@ def voxels_of_planes(
     return voxels[np.diff(voxels, prepend=-1) > 0]
 
 
-def _spacing(
-    levels: np.ndarray, normal: np.ndarray, shape: Sequence[int], affine: np.ndarray, stated: float, thickness: float
-) -> float:
-    """Files leave out the planes in which nothing is marked, so their distances alone do not tell it."""
-    along_normal = np.abs(normal @ affine[:3, :3])
-    slice_mm = float(along_normal.max())
-    in_slices = (levels - normal @ affine[:3, 3]) / slice_mm
-    is_parallel = np.sort(along_normal * shape)[:2].sum() < slice_mm
-    lie_on_slices = is_parallel and np.abs(in_slices - in_slices.round()).max() < 0.25
-    gaps = np.diff(levels)
-    least_gap = float(gaps.min(initial=np.inf))
-    if stated:
-        step = min(stated, least_gap)
-    elif (gaps < 1.25 * least_gap).sum() >= 2:
-        step = least_gap
-    else:
-        step = slice_mm if lie_on_slices else min(least_gap, thickness or (least_gap if len(gaps) else slice_mm))
-    return max(step, slice_mm) if lie_on_slices else step
+def _normal_of(steps: np.ndarray) -> np.ndarray:
+    normal = np.cross(*steps)
+    return normal / np.linalg.norm(normal)
+
+
+def _distinct(levels: np.ndarray) -> np.ndarray:
+    """The levels in rising order, without those that differ from another only by rounding."""
+    levels = np.unique(levels)
+    return levels[np.diff(levels, prepend=-np.inf) > SAME_PLANE_MM / 4]
 
 
 def _voxels_of_slab(

@@ -4,11 +4,12 @@ import shutil
 import numpy as np
 import pydicom
 import pytest
+from dicom_labels import OF_THE_STUDY, write_segmentation
 from helpers import load, noise, oblique_affine, read_table, refusal, save
 from nibabel.affines import apply_affine, from_matvec
 from PIL import Image
 from pydicom.data import get_testdata_file
-from pydicom.uid import JPEGLSLossless, generate_uid
+from pydicom.uid import JPEGLSLossless
 from scan_files import TO_LPS, item, turned, write_enhanced, write_series, write_structure_set
 from studies import SHAPE, VOXEL_ML, label_of
 
@@ -20,28 +21,10 @@ SCAN, TRUTH = noise(*SHAPE).round(), label_of(0)
 # A hole, and slices in which nothing is drawn.
 TRUTH[5, 6], TRUTH[..., 5] = 0, 0
 LOAD = monai_uq.LoadCased(["MRI"], {0: "background", 1: "left kidney", 2: "spleen"})
-OF_THE_STUDY = {"PatientBirthDate": "", "PatientSex": "", "AccessionNumber": ""}
 
 
 def named(label):
     return {"Spleen": label == 2, "BODY": label < 9, "Kidney_L": label == 1}
-
-
-def write_segmentation(path, series, masks, kind="BINARY", **options):
-    """As highdicom's own users do, with the series' slices in the order of the array."""
-    highdicom = pytest.importorskip("highdicom")
-    from pydicom.sr.codedict import codes
-
-    sources = sorted(map(pydicom.dcmread, series.iterdir()), key=lambda tags: tags.TriggerTime)
-    tissue = codes.SCT.Tissue
-    descriptions = [
-        highdicom.seg.SegmentDescription(number, name, tissue, tissue, "MANUAL") for number, name in enumerate(masks, 1)
-    ]
-    pixels = np.stack([mask.T for mask in masks.values()], axis=3)
-    identity = (generate_uid(), 1, generate_uid(), 1, "maker", "model", "1", "1")
-    path.parent.mkdir(parents=True, exist_ok=True)
-    highdicom.seg.Segmentation(sources, pixels, kind, descriptions, *identity, **options).save_as(path)
-    return path
 
 
 def classes(image, label):
