@@ -181,7 +181,7 @@ class Archive(LocalDatastore):
         if latest is None or latest.uid != segmentation.SOPInstanceUID:
             raise InputError(
                 f"{self._web.url}: does not list the submitted label as the latest of {image_id}. Check its log, and "
-                "whether it holds a Segmentation with a date in the future."
+                "whether it holds a Segmentation whose time lies ahead, as from a time zone that it does not name."
             )
         return image_id
 

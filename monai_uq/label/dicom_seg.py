@@ -17,6 +17,7 @@ from monai_uq.base.errors import InputError
 from monai_uq.io.dicom import stack_at
 from monai_uq.io.dicom_headers import Slice
 from monai_uq.io.dicom_results import refer_to_sources, stand_ins_for
+from monai_uq.io.dicom_tags import PIXELS, read_tags, zone_of
 from monai_uq.io.labels import read_label_on
 from monai_uq.label.files import write_label
 
@@ -59,7 +60,10 @@ def as_segmentation(label: MetaTensor, names: Mapping[int, str], series: Path, s
         segmentation.PixelData = bytes(len(segmentation.PixelData))
     _name_segments(segmentation, present, [name for value, name in names.items() if value not in present])
     # To the microsecond, since the latest of a series' Segmentations is its label.
-    segmentation.ContentDate, segmentation.ContentTime = datetime.now().strftime("%Y%m%d %H%M%S.%f").split()
+    # A file has one time zone, and the time of its study is in the scan's.
+    now = datetime.now().astimezone(zone_of(read_tags(slices[0].path, PIXELS)))
+    segmentation.ContentDate, segmentation.ContentTime = f"{now:%Y%m%d}", f"{now:%H%M%S.%f}"
+    segmentation.TimezoneOffsetFromUTC = f"{now:%z}"
     # The standard requires it beside the trial's tags that dcmqi adds.
     segmentation.ClinicalTrialCoordinatingCenterName = ""
     segmentation.save_as(path)

@@ -5,6 +5,7 @@ import json
 import shlex
 import shutil
 import subprocess
+from datetime import datetime, timedelta, timezone
 from pathlib import Path
 
 import nibabel as nib
@@ -264,6 +265,21 @@ def test_only_a_persons_segmentation_of_every_structure_is_a_label(archive, star
     assert "would pass for a person's" in refusal(store.save_label, uid, file, "final", predicted)
     assert "only adds labels" in refusal(store.remove_label, uid, "final")
     assert len(segmentations(orthanc)) == 3
+
+
+@pytest.mark.parametrize("zone", [None, "-1100"])
+def test_a_correction_replaces_a_label_from_another_time_zone(archive, start, tmp_path, zone):
+    orthanc, _ = archive
+    uid = send(orthanc, write_series(tmp_path / "scan", SCAN, AFFINE, TimezoneOffsetFromUTC=zone).iterdir())
+    start().save_label(uid, str(save(tmp_path / "first.nii", LABEL, AFFINE)), "final", slicer_segments(*SEGMENTS))
+    (eastern,), now = segmentations(orthanc), datetime.now(timezone(timedelta(hours=13)))
+    eastern.SeriesInstanceUID, eastern.SOPInstanceUID = generate_uid(), generate_uid()
+    eastern.ContentDate, eastern.ContentTime, eastern.TimezoneOffsetFromUTC = f"{now:%Y%m%d %H%M%S.%f %z}".split()
+    eastern.save_as(tmp_path / "eastern.dcm")
+    send(orthanc, [tmp_path / "eastern.dcm"])
+    assert start().get_label_info(uid, "final")["SeriesInstanceUID"] == eastern.SeriesInstanceUID
+    start().save_label(uid, str(save(tmp_path / "last.nii", LABEL // 2, AFFINE)), "final", slicer_segments(*SEGMENTS))
+    assert set(np.unique(load(start().get_label_uri(uid, "final")))) == {0, 3}
 
 
 def test_series_are_chosen_and_fetched_whole(archive, start, tmp_path):
