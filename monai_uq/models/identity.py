@@ -67,7 +67,7 @@ class _Contents:
     """A walk through all that a network's forward pass can read, beside its state dictionary.
 
     Where that dictionary is empty, the weights must be in the code or behind it. The code then counts too, and any
-    reading of a file or call of another package may hide them.
+    call of another package may hide them. So may the reading of a file, in every network.
 
     Attributes:
         found: each number and text, and a checksum of each array, in the order of the walk.
@@ -156,11 +156,13 @@ class _Contents:
 
     def _code_of(self, function: FunctionType) -> list[object]:
         """Return the names and constants in the code of a network without weights, and else nothing."""
+        if _texts_in(function) & _READERS:
+            raise _HiddenWeights
         if not self._is_weightless:
             return []
         steps = list(instructions_of(function.__code__))
         imported = {step.argval.partition(".")[0] for step in steps if step.opname == "IMPORT_NAME"}
-        if _texts_in(function) & _READERS or imported - _COMPUTING:
+        if imported - _COMPUTING:
             raise _HiddenWeights
         return [[step.opname, step.argval] for step in steps if not inspect.iscode(step.argval)]
 
