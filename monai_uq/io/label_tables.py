@@ -17,7 +17,7 @@ from monai_uq.io.nifti import read_nifti_extensions
 from monai_uq.io.structure_names import plain_name
 
 _TABLE_ENDINGS = (".txt", ".label", ".ctbl", ".ctab", ".lut", ".csv")
-_MAX_TABLE_BYTES = 1 << 20
+_MAX_TABLE_BYTES, _MAX_TITLE_LINES = 1 << 20, 10
 # ITK-SNAP has a value, a colour, three settings and a name. Slicer and FreeSurfer have a value, a name and a colour.
 _ITK_SNAP_ROW = re.compile(r'(?P<value>\d+)(?:\s+[\d.,]+){6}\s+"(?P<name>.*)"')
 _COLOUR_ROW = re.compile(r"(?P<value>\d+)\s+(?P<name>(?=.*[^\d\s.,-])\S.*?)(?:\s+[012]?\d?\d){4}(?:\s+#.*)?")
@@ -121,27 +121,17 @@ def _read_table(path: Path) -> dict[int, str]:
     try:
         status = path.stat()
         return _parse_table(path, status.st_mtime_ns) if status.st_size <= _MAX_TABLE_BYTES else {}
-    except OSError as error:
-        raise InputError(f"{path}: may be a label table, but cannot be read ({error.strerror}).") from error
+    except (OSError, csv.Error) as error:
+        raise InputError(f"{path}: may be a label table, but cannot be read ({error}). Mend or move it.") from error
 
 
 @lru_cache(maxsize=1024)
 def _parse_table(path: Path, changed_at: int) -> dict[int, str]:
     text = str(from_path(path, cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=100).best() or "")
-    lines = [line.strip() for line in text.splitlines() if line.strip(" \t,;") and not line.lstrip().startswith("#")]
-    heading = next((number for number, line in enumerate(lines) if re.match(r'(?i)"?LabelValue"?[,;\t]', line)), None)
-    if heading is None:
-        matches = [_ITK_SNAP_ROW.fullmatch(line) or _COLOUR_ROW.fullmatch(line) for line in lines]
-        if 2 * sum(map(bool, matches)) < len(lines):
-            return {}
-        rows = [(match["value"], match["name"]) if match else ("", "") for match in matches]
-    else:
-        delimiter = max(",;\t", key=lines[heading].count)
-        titles, *cells = csv.reader(lines[heading:], delimiter=delimiter, skipinitialspace=True)
-        lines, titles = lines[heading + 1 :], [title.strip().casefold() for title in titles]
-        rows = [(row[0].strip(), dict(zip(titles, row, strict=False)).get("name", "")) for row in cells]
+    lines = [line.strip() for line in text.splitlines() if line.strip(" \t,;") and not re.match(r"\s*#", line)]
+    rows = _rows_under_headings(lines) or _rows_of_colours(lines)
     names: dict[int, str] = {}
-    for line, (value, name) in zip(lines, rows, strict=False):
+    for line, value, name in rows:
         if not value.isdecimal() or names.setdefault(int(value), name) != name:
             raise InputError(
                 f"{path}: is a label table, but its line {line!r} is no row of it, or repeats a value. Mend that "
@@ -150,9 +140,30 @@ def _parse_table(path: Path, changed_at: int) -> dict[int, str]:
     return _real_names(names)
 
 
+def _rows_under_headings(lines: list[str]) -> list[tuple[str, str, str]]:
+    """Each line of Slicer's CSV table with its value and its name. Other text has none."""
+    for number, line in enumerate(lines[:_MAX_TITLE_LINES]):
+        titles = [re.sub(r"[\W_]", "", title).casefold() for title in re.split("[,;\t]", line)]
+        if {"labelvalue", "name"} <= set(titles):
+            below, delimiter = lines[number + 1 :], max(",;\t", key=line.count)
+            cells = csv.DictReader(below, titles, restval="", delimiter=delimiter, skipinitialspace=True)
+            return [
+                (below[cells.line_num - 1], row["labelvalue"].strip().removesuffix(".0"), row["name"]) for row in cells
+            ]
+    return []
+
+
+def _rows_of_colours(lines: list[str]) -> list[tuple[str, str, str]]:
+    """Each line of a text table with its value and its name, which are empty if it is no row. Other text has none."""
+    matches = {line: _ITK_SNAP_ROW.fullmatch(line) or _COLOUR_ROW.fullmatch(line[:500]) for line in lines}
+    if 2 * sum(map(bool, matches.values())) < len(matches):
+        return []
+    return [(line, match["value"], match["name"]) if match else (line, "", "") for line, match in matches.items()]
+
+
 def _real_names(names: Mapping[int, str]) -> dict[int, str]:
     return {
-        value: name.strip()
+        value: " ".join(name.split())
         for value, name in names.items()
         if value > 0 and plain_name(name) and not _NO_NAME.fullmatch(name.strip())
     }

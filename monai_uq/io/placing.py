@@ -60,6 +60,9 @@ def place_on(stored: MetaTensor, image: MetaTensor, order: int) -> np.ndarray:
                 f"{tuple(image.shape[1:])}, and no voxel size says how they fit. Save it at the image's size."
             )
         return stored.numpy()
+    same_voxels = in_frame_of(stored, image)
+    if same_voxels is not None:
+        return same_voxels.numpy()
     shares = _covered_shares(stored, image)
     is_one_slice = min(stored.shape[1:]) == 1 < min(image.shape[1:])
     # A crop round a small structure may be one slice thick too, but is neither 2D nor as wide as the scan.

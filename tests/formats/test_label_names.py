@@ -23,6 +23,7 @@ TABLES = {
     "7 left_kidney 128 174 128 255\n10 aorta 241 214 145 255\n",
     "colours.csv": '"LabelValue","Name","Color_R","Color_G","Color_B","Color_A"\n'
     '7,"left kidney",1,2,3,255\n10,"aorta",4,5,6,255\n',
+    "resaved.csv": "Colours;;\nName;Label Value;Color_R\nleft\xa0kidney;7.0;1\n;;\naorta;10;4\n",
     "../FreeSurferColorLUT.txt": "#No. Label Name: R G B A\n0 Unknown 0 0 0 0\n\n7   Left-Kidney  220 248 164 0\n"
     "10  Aorta  0 118 14 0\n" + "".join(f"{value} other-{value} 1 2 3 0\n" for value in range(20, 60)),
 }
