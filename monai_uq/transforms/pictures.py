@@ -47,15 +47,17 @@ class LoadPictured(Transform):
             raise InputError(f"{paths[0]}: every pixel has one value. Export it again.")
         case["image"] = image
         if "label" in case:
-            case["label"] = MetaTensor(self._classes(case["label"], paths[0]), meta=dict(image.meta))
+            case["label"] = MetaTensor(
+                self._classes(case["label"], paths[0], case.get("label_names")), meta=dict(image.meta)
+            )
         return case
 
-    def _classes(self, path: PathLike, image_path: PathLike) -> torch.Tensor:
+    def _classes(self, path: PathLike, image_path: PathLike, described: Mapping[int, str] | None) -> torch.Tensor:
         image = read_image(image_path)
         if segment_names(path) or not (is_picture(path) or is_picture(image_path)):
-            label = read_label_on([image], path, self.labels)
+            label = read_label_on([image], path, self.labels, described=described)
         else:
-            label = read_label(path)
+            label = read_label(path, self.labels, described=described)
         if label.shape[1:] != image.shape[1:]:
             raise misses_its_image(label, image)
         values, structures = label.as_tensor()[..., 0], [value for value in self.labels if value]
