@@ -126,21 +126,32 @@ def _read_frames(
     if not frames:
         return planes, {}
     levels = Levels.of([frame.point for frame in frames], frames[0].steps, target.shape, target.affine)
-    spacing, thickness = (
-        abs(float(frame_tag(tags, frames[0].index, name) or 0)) for name in ("SpacingBetweenSlices", "SliceThickness")
-    )
-    # Empty frames are left out, so the gaps between the others may be wider than the slices, as may a spacing that was
-    # computed from them.
-    if levels.lie_on_slices and target.is_named_by(label):
-        step = min(spacing, thickness or spacing, levels.least_gap)
-    elif spacing:
-        step = min(spacing, levels.least_gap)
-    else:
-        step = levels.least_gap if levels.least_gap < 1.9 * thickness else thickness
-    step = max(step, levels.slice_mm) if levels.lie_on_slices else step or min(levels.least_gap, levels.slice_mm)
+    step = _step_of_frames(label, tags, frames[0].index, target, levels)
     if levels.are_parallel and target.series:
         check_places(label, _ends_of(frames), target.series, 0.75 * max(step, levels.slice_mm))
     return planes, dict.fromkeys(planes, step)
+
+
+def _step_of_frames(label: DicomLabel, tags: pydicom.Dataset, frame: int, target: _Target, levels: Levels) -> float:
+    """The thickness in mm for which each frame stands. Empty frames are left out, so the gaps alone do not tell it."""
+    spacing, thickness = (_length(tags, frame, keyword) for keyword in ("SpacingBetweenSlices", "SliceThickness"))
+    own_thicknesses = [levels.slice_mm]
+    if target.is_named_by(label):
+        # Slices may overlap, and writers copy their thickness.
+        first = target.series[0]
+        own_thicknesses.append(_length(read_tags(first.path, PIXELS), first.frame or 0, "SliceThickness"))
+    if levels.lie_on_slices and thickness and np.isclose(thickness, own_thicknesses, rtol=0.01).any():
+        return levels.slice_mm
+    if spacing:
+        step = min(spacing, levels.least_gap)
+    else:
+        step = levels.least_gap if levels.least_gap < 1.9 * thickness else thickness
+    return max(step, levels.slice_mm) if levels.lie_on_slices else step or min(levels.least_gap, levels.slice_mm)
+
+
+def _length(tags: pydicom.Dataset, frame: int, keyword: str) -> float:
+    """A length in mm that a frame states, or 0."""
+    return abs(float(frame_tag(tags, frame, keyword) or 0))
 
 
 def _read_contours(

@@ -228,16 +228,24 @@ def test_a_structure_set_that_contradicts_itself_is_refused(series, tmp_path):
         assert cause in message
 
 
-@pytest.mark.parametrize("stated", [{}, {"SpacingBetweenSlices": 8}])
+@pytest.mark.parametrize("stated", [{"SliceThickness": 2}, {"SliceThickness": 2, "SpacingBetweenSlices": 8}, {}])
 def test_a_sparse_structure_keeps_to_its_slices(series, segmentation, tmp_path, stated):
     mask = box(4, 4, 5, [2, 6, 10])
     tags = segmentation(masks={"lesion": mask})
-    measures = item(PixelSpacing=[1, 1], SliceThickness=2, **stated)
+    measures = item(PixelSpacing=[1, 1], **stated)
     tags.SharedFunctionalGroupsSequence[0].PixelMeasuresSequence = [measures]
     save_dicom(tags, tmp_path / "segmentation" / "a.dcm")
     write_structure_set(tmp_path / "contours" / "a.dcm", series, {"lesion": mask}, AFFINE)
     for form in ("segmentation", "contours"):
         assert volumes(tmp_path / form, series, tmp_path / f"{form}_out") == {("ct", "lesion"): 0.15}
+
+
+@pytest.mark.parametrize(("scans_thickness", "num_slices"), [(6, 3), (2, 9)])
+def test_thick_frames_are_told_from_overlapping_slices(tmp_path, scans_thickness, num_slices):
+    series = write_series(tmp_path / "ct", SCAN, AFFINE, SliceThickness=scans_thickness, **OF_THE_STUDY)
+    tags = pydicom.dcmread(write_segmentation(tmp_path / "a.dcm", series, {"lesion": box(4, 4, 5, [2, 5, 8])}))
+    tags.SharedFunctionalGroupsSequence[0].PixelMeasuresSequence = [item(PixelSpacing=[1, 1], SliceThickness=6)]
+    assert read_masks(save_dicom(tags, tmp_path / "a.dcm"), series)["lesion"].sum() == 25 * num_slices
 
 
 def test_contours_of_a_thicker_series_fill_its_slices(series, tmp_path):

@@ -11,6 +11,8 @@ from helpers import noise, oblique_affine, save
 from scan_files import turned, write_nrrd, write_series
 from scipy import ndimage
 
+pytestmark = pytest.mark.slow
+
 # A frame's bits do not fill whole bytes. The pixels are square, since rt-utils exchanges their two sides.
 SHAPE = (21, 19, 12)
 AFFINE = oblique_affine((0.7, 0.7, 2.5)) @ np.diag([-1, 1, 1, 1])
