@@ -44,21 +44,29 @@ def read_segments(path: PathLike, names: Mapping[int, str], image: MetaTensor, s
     structures = {int(value): name for value, name in names.items() if int(value)}
     label = dicom_label_at(path)
     value_of = _values_of(held, structures, label)
-    if not value_of and (label or not strict):
+    # A model with one "lung" gets the segments of both sides.
+    whole_of = (
+        _values_by_name({(0, number): name for number, name in label.unsided_names.items()}, structures)
+        if label
+        else {}
+    )
+    if not (value_of or whole_of) and (label or not strict):
         raise InputError(
             f"{path}: holds {_listed(held.values())}, but the structures are {_listed(structures.values())}. Rename "
             "its own, or give their names with --labels."
         )
     if label:
-        by_number = read_dicom_structures(label, {number for _, number in value_of}, image)
+        by_number = read_dicom_structures(label, {number for _, number in value_of | whole_of}, image)
         drawn = {(0, number): voxels for number, voxels in by_number.items()}
     else:
         drawn = read_slicer_segments(path, image)
-    parts: dict[int, list[np.ndarray]] = {value: [] for value in value_of.values()}
+    # Slicer's reader leaves out an empty segment. DICOM's leaves out one that was drawn on another series or phase.
+    parts: dict[int, list[np.ndarray]] = {} if label else {value: [] for value in value_of.values()}
     for key, voxels in drawn.items():
-        if key in value_of:
-            parts[value_of[key]].append(voxels)
-        elif strict:
+        values = {own[key] for own in (value_of, whole_of) if key in own}
+        for value in values:
+            parts.setdefault(value, []).append(voxels)
+        if strict and not values:
             raise InputError(
                 f"{path}: holds the segment {held[key]!r}, but the structures are {_listed(structures.values())}. "
                 "Rename or remove the segment."
@@ -87,23 +95,27 @@ def as_label_values(structures: Voxels, shape: Collection[int]) -> np.ndarray:
 
 def _values_of(held: Mapping[_Key, str], structures: Mapping[int, str], label: DicomLabel | None) -> dict[_Key, int]:
     """The label value of each segment that has one. Named DICOM structures never go by their numbers."""
-    value_of = {name_key(name): value for value, name in structures.items() if plain_name(name)}
+    are_named = any(map(plain_name, structures.values()))
     # One segment cannot be mistaken for another where there is only one structure, but a plan may have only its BODY.
-    if len(held) == len(structures) == 1 and not (label and label.is_structure_set and value_of):
+    if len(held) == len(structures) == 1 and not (label and label.is_structure_set and are_named):
         return {} if names_conflict(*held.values(), *structures.values()) else dict.fromkeys(held, *structures)
     has_names = any(map(plain_name, held.values()))
-    # Each layer counts from 1 again.
-    values_repeat = len({value for _, value in held}) < len(held)
-    values = {}
+    # Each layer counts from 1 again, and a DICOM segment may have the number 0.
+    needs_places = len({value for _, value in held} - {0}) < len(held)
+    values = _values_by_name(held, structures)
     for place, (key, name) in enumerate(held.items(), start=1):
         unnamed_value = re.fullmatch(r"label (\d+)", name)
-        if name_key(name) in value_of:
-            values[key] = value_of[name_key(name)]
-        elif unnamed_value:
+        if unnamed_value and int(unnamed_value[1]):
             values[key] = int(unnamed_value[1])
-        elif not has_names or not (label or value_of):
-            values[key] = place if values_repeat else key[1]
+        elif not has_names or not (label or are_named):
+            values[key] = place if needs_places else key[1]
     return values
+
+
+def _values_by_name(held: Mapping[_Key, str], structures: Mapping[int, str]) -> dict[_Key, int]:
+    """The label value of each segment that has the name of a structure."""
+    value_of = {name_key(name): value for value, name in structures.items() if plain_name(name)}
+    return {key: value_of[name_key(name)] for key, name in held.items() if name_key(name) in value_of}
 
 
 def _union(parts: list[np.ndarray]) -> np.ndarray:

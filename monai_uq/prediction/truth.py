@@ -12,7 +12,7 @@ from scipy import ndimage
 from monai_uq.base.errors import InputError
 from monai_uq.cases.case import Case
 from monai_uq.inferers.windows import without_metadata
-from monai_uq.io.images import image_stem, source_of
+from monai_uq.io.images import PHASE_KEY, image_stem, source_of
 from monai_uq.io.input_grid import affine_of
 from monai_uq.io.labels import (
     mask_files,
@@ -160,7 +160,7 @@ def _voxels_by_value(label: np.ndarray) -> TrueVoxels:
 
 def _image_of(prediction: VoxelPrediction) -> MetaTensor:
     image = blank_on(prediction.grid, source_of(prediction.frame))
-    image.meta[ROWS_FIRST_KEY] = prediction.frame.meta.get(ROWS_FIRST_KEY)
+    image.meta.update({key: prediction.frame.meta.get(key) for key in (ROWS_FIRST_KEY, PHASE_KEY)})
     return image
 
 

@@ -3,9 +3,11 @@ from xml.etree import ElementTree
 
 import nibabel as nib
 import numpy as np
+import pydicom
 import pytest
+from dicom_labels import OF_THE_STUDY, write_segmentation
 from helpers import read_table, refusal, save
-from scan_files import write_segments
+from scan_files import item, save_dicom, write_segments, write_series
 
 import monai_uq
 from monai_uq.io.images import read_image
@@ -163,3 +165,16 @@ def test_a_bundle_gets_a_label_with_its_own_values(root):
 def test_a_training_takes_its_classes_from_the_headers(root):
     write(root / "data/labels/a.nii.gz", (7, 10), {7: "pancreas", 10: "aorta", 11: "spleen"})
     assert monai_uq.read_decathlon(root / "data").labels == {0: "background", 7: "pancreas", 10: "aorta"}
+
+
+def test_a_model_without_sides_gets_the_segments_of_both(tmp_path):
+    series = write_series(tmp_path / "ct", 100.0 * LABEL, AFFINE, **OF_THE_STUDY)
+    tags = pydicom.dcmread(write_segmentation(tmp_path / "a.dcm", series, {"a": LABEL == 1, "b": LABEL == 2}))
+    for segment, (value, side) in zip(tags.SegmentSequence, [("7771000", "Left"), ("24028007", "Right")], strict=True):
+        segment.SegmentLabel = "Lung"
+        segment.SegmentedPropertyTypeCodeSequence[0].SegmentedPropertyTypeModifierCodeSequence = [
+            item(CodeValue=value, CodingSchemeDesignator="SCT", CodeMeaning=side)
+        ]
+    path, image = save_dicom(tags, tmp_path / "a.dcm"), read_image(series)
+    whole, sided = (read_label_on([image], path, names) for names in ({1: "lung"}, {1: "lung_l", 2: "lung_r"}))
+    assert [int((label == value).sum()) for label, value in ((whole, 1), (sided, 1), (sided, 2))] == [207, 180, 27]
