@@ -48,11 +48,11 @@ MAIN = [
 ]
 WIRING_PACKAGES = ("engines", "handlers", "label", "models", "workflow", "cases", "training", "base")
 WIRING_NAMES = {
-    *("build_preprocessing", "CropFieldd", "LoadCased", "OrientStackd", "PlaceSurfaced", "SaveSurfaced"),
+    *("build_preprocessing", "CropFieldd", "LoadCased", "OrientStackd", "SaveSurfaced"),
     *("LoadPictured", "SliceSpacingd", "StructureMasksd", "TraceContoursd"),
 }
 ALSO_FOR_USERS = {
-    *("BatchEvaluator", "CaseReport", "UncertaintyMetric", "Model", "SamplingError", "bundle_path", "copy_bundle"),
+    *("BatchEvaluator", "UncertaintyMetric", "Model", "SamplingError", "bundle_path", "copy_bundle"),
     *("list_bundles", "find_images", "load_ensemble", "load_weights", "read_spec", "save_weights", "select_cases"),
 }
 TITLES = {

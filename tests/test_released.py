@@ -52,7 +52,9 @@ def test_its_weights_keep_their_training_cases_out_of_calibration_and_lose_their
     }
     options |= {"output_dir": released / "again", "num_samples": 2}
     assert "is a training case" in refusal(run_bundle, BUNDLE, "inference", "calibrate", section="training", **options)
-    run_bundle(BUNDLE, "inference", "calibrate", section="test", **options)
+    # These barely trained weights find only one of their two structures.
+    lenient = "$(spec := monai_uq.read_spec(@checkpoint)).settings.update(always_present=[]) or spec"
+    run_bundle(BUNDLE, "inference", "calibrate", section="test", spec=lenient, **options)
     assert b"phantom_" not in (released / "again" / "model.pt").read_bytes()
     cases, split = monai_uq.read_decathlon(organ_data).cases, monai_uq.read_spec(released / "again" / "model.pt").split
     assert monai_uq.select_cases(cases, split, "training") == cases[:4]

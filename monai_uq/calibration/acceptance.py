@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from monai_uq.calibration.examples import Example
-from monai_uq.uncertainty.conformal import patient_weights
+from monai_uq.uncertainty.conformal import count_patients, patient_weights
 
 # The share of all cases that may be accepted although their true Dice is too low.
 RISK = 0.05
@@ -27,7 +27,7 @@ class Acceptance:
     @classmethod
     def fit(cls, examples: Sequence[Example], patients: Sequence[int]) -> "Acceptance":
         """A case that has plainly failed is never accepted, so it gets a soft Dice below all others."""
-        soft_dices = [-1 if case.evidence.failure else case.evidence.soft_dice for case in examples]
+        soft_dices = [-1 if case.evidence.has_failed else case.evidence.soft_dice for case in examples]
         rows = np.column_stack([soft_dices, [case.dice for case in examples], patient_weights(patients)])
         return cls(*rows[np.argsort(rows[:, 1])].T.tolist())
 
@@ -42,7 +42,7 @@ class Acceptance:
         then be accepted with a true Dice below D.
         """
         allowed = RISK * (sum(self.weights) + 1) - 1
-        wrongly_accepted = np.cumsum(np.greater_equal(self.soft_dices, soft_dice) * np.array(self.weights))
+        wrongly_accepted = count_patients(np.array(self.weights), np.greater_equal(self.soft_dices, soft_dice))
         too_many = np.flatnonzero(wrongly_accepted > allowed + 1e-9)
         return self.dices[too_many[0]] if len(too_many) else 1.0
 

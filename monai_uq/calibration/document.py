@@ -11,14 +11,16 @@ import jsonschema
 from monai.config import PathLike
 
 from monai_uq.base.errors import InputError
-from monai_uq.calibration.key import MODEL
+from monai_uq.calibration.key import MODEL, differences
 from monai_uq.calibration.margins import MarginFit
+from monai_uq.calibration.patients import PatientTags
 from monai_uq.calibration.segmentation import SegmentationCalibration
 from monai_uq.calibration.verdict import VerdictFit
 from monai_uq.io.tables import write_json
+from monai_uq.prediction.confidence import expected_by_default
 from monai_uq.shapes.calibration import SurfaceCalibration
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 FILE_NAME = "calibration.json"
 Fit = SegmentationCalibration | SurfaceCalibration
 
@@ -56,21 +58,27 @@ class Calibration:
     Attributes:
         cases: their salted hashes, by which an evaluation leaves them out.
         predictions: "held out" if the model itself predicted them, or "cross-validation".
+        patients: by which it leaves out their other scans too.
+        path: the file that the user has named. Such a calibration is refused where it does not fit.
     """
 
     fit: Fit
     cases: Sequence[str] = field(default_factory=list)
     predictions: str = "held out"
+    patients: PatientTags = field(default_factory=PatientTags)
+    path: Path | None = None
 
     @classmethod
     def of_weights(cls, stored: Mapping[str, Any]) -> "Calibration | None":
         """From a ``ModelSpec``'s ``calibration``."""
-        return next((cls(fit(**stored[kind])) for kind, fit in _KINDS.items() if stored.get(kind)), None)
+        patients = PatientTags(**stored.get("patients", {}))
+        fits = (fit(**_migrated(stored[kind])) for kind, fit in _KINDS.items() if stored.get(kind))
+        return next((cls(fit, patients=patients) for fit in fits), None)
 
     def for_weights(self) -> dict[str, Any]:
         """For a ``ModelSpec``. It lies beside the tensors, so it need not say which they are."""
         key = {name: value for name, value in self.fit.key.items() if name != MODEL}
-        return {self._kind: asdict(replace(self.fit, key=key))}
+        return {self._kind: asdict(replace(self.fit, key=key)), "patients": asdict(self.patients)}
 
     @classmethod
     def read(cls, path: PathLike) -> "Calibration":
@@ -89,7 +97,8 @@ class Calibration:
                 fields["constant_variance"] = math.nan
             VerdictFit.from_plain(fields.get("verdicts", {}))
             MarginFit(**fields.get("margins", {}))
-            return cls(_KINDS[kind](**fields), content["cases"], content.get("predictions", cls.predictions))
+            fit, patients = _KINDS[kind](**_migrated(fields)), PatientTags(**content.get("patients", {}))
+            return cls(fit, content["cases"], content.get("predictions", cls.predictions), patients)
         except InputError:
             raise
         except jsonschema.ValidationError as error:
@@ -100,8 +109,34 @@ class Calibration:
 
     def write(self, path: Path) -> None:
         header = {"format_version": FORMAT_VERSION, "predictions": self.predictions}
-        write_json(header | {self._kind: asdict(self.fit), "cases": sorted(self.cases)}, path)
+        members = {"cases": sorted(self.cases), "patients": asdict(self.patients)}
+        write_json(header | {self._kind: asdict(self.fit)} | members, path)
+
+    def require_fit(self, key: Mapping[str, Any]) -> None:
+        """Refuse predictions that were made in another way, if the user has named this calibration."""
+        theirs, ours = self.fit.key.get("identity"), key.get("identity")
+        if theirs and ours and theirs != ours and self.path:
+            raise InputError(
+                f"{self.path}: is the calibration of the model {theirs!r}, but this is {ours!r}. If both have the same "
+                f"weights or come from the same tool, pass --identity {theirs!r}. Otherwise calibrate this one."
+            )
+        found = differences(self.fit.whole_key, key)
+        if found and self.path:
+            raise InputError(
+                f"{self.path}: was made with {'; '.join(found)}, and holds for nothing else. Use the settings that it "
+                "was made with, calibrate with these, or leave out the calibration."
+            )
 
     @property
     def _kind(self) -> str:
         return next(kind for kind, fit in _KINDS.items() if isinstance(self.fit, fit))
+
+
+def _migrated(fields: Mapping[str, Any]) -> dict[str, Any]:
+    """A fit of format 1 set aside each case that lacked any of 2 to 16 structures, but did not store that rule."""
+    verdicts = fields.get("verdicts") or {}
+    dice, acceptance = verdicts.get("dice") or {}, verdicts.get("acceptance") or {}
+    if "has_seen_failures" not in dice or "always_present" not in fields or min(acceptance["soft_dices"]) >= 0:
+        return dict(fields)
+    rule = {*(fields["always_present"] or ()), *expected_by_default(dice["known_values"], True)}
+    return {**fields, "always_present": sorted(rule)}

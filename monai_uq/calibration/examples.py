@@ -1,7 +1,7 @@
 """A labelled case, as the fits of a verdict need it."""
 
-from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
+from collections.abc import Collection, Mapping
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from monai_uq.metrics.overlap import mean_of_defined
@@ -25,8 +25,15 @@ class Example:
 
     @property
     def dice(self) -> float:
-        """A structure that is rightly absent does not flatter it."""
+        """The mean over its structures. One that is rightly absent does not flatter it."""
         return mean_of_defined(self.dices.values()) if self.dices else 1.0
+
+    def expecting(self, always_present: Collection[int]) -> "Example":
+        """Return it as a new case will be judged. The unions of a failed case fail with it."""
+        evidence, unions = self.evidence.expecting(always_present), self.unions
+        if evidence.has_failed:
+            unions = {label: replace(union, evidence=Evidence()) for label, union in unions.items()}
+        return replace(self, evidence=evidence, unions=unions)
 
     def to_plain(self) -> dict[str, Any]:
         return asdict(self)
@@ -38,4 +45,4 @@ class Example:
         soft_dices = {int(value): dice for value, dice in seen["soft_dices"].items()}
         dices = {int(value): dice for value, dice in plain["dices"].items()}
         unions = {label: cls.from_plain(union) for label, union in plain["unions"].items()}
-        return cls(Evidence(soft_dices, tuple(seen["missed"]), seen["failure"]), plain["traits"], dices, unions)
+        return cls(Evidence(**seen | {"soft_dices": soft_dices}), plain["traits"], dices, unions)

@@ -116,6 +116,10 @@ class Familiarity:
             flagged.append(others.is_unfamiliar(others.p_value(distance)))
         return flagged
 
+    def flags(self, traits: Traits) -> bool:
+        """Whether a new scan with these traits is unfamiliar."""
+        return self.is_unfamiliar(self.p_value(self.strangest(traits)[1]))
+
     def is_unfamiliar(self, p_value: float) -> bool:
         """With under 19 patients no p-value is as low as 5%. A scan is then unfamiliar if it is stranger than all."""
         return p_value <= max(FALSE_ALARMS, self.p_value(math.inf)) + 1e-9

@@ -25,7 +25,7 @@ class SegmentationCalibration:
         source: of the samples.
         spread_grid: where the undecided voxels were counted: "network", or "input" in weights of format 1.
         constant_unit: the name of a size, such as "volume_ml", if every spread is taken as 1 in that unit.
-        always_present: the label values that every calibration case held.
+        always_present: the label values whose absence makes a case void.
         outline_length: over which the outlines' errors are alike, in mm or pixels. None is each structure's radius.
         key: what else the predictions were made with. The figures hold for no other.
         verdicts: a ``VerdictFit`` as plain values.
@@ -51,7 +51,7 @@ class SegmentationCalibration:
     def fit(
         cls, notes: Sequence[Mapping[str, Any]], patients: Sequence[int], guarantee: Guarantee
     ) -> "SegmentationCalibration":
-        """From each case's "errors" in spreads, its "present" values and any "losses" and "losses_by_length"."""
+        """From each case's "size_errors" in spreads, and any "losses" and "losses_by_length"."""
         units = sorted({note["constant_unit"] for note in notes})
         if len(units) > 1:
             raise InputError(f"The cases' sizes are {' and '.join(units)}. Calibrate on cases of one kind.")
@@ -62,20 +62,23 @@ class SegmentationCalibration:
             temperature=temperature,
             outline_length=fit_length(by_length, temperature) if by_length else None,
             interval_level=guarantee.level,
-            interval_factors=guarantee.bounds([note["errors"] for note in notes], patients),
+            interval_factors=guarantee.bounds([note["size_errors"] for note in notes], patients),
             num_cases=len(notes),
             source=notes[0]["key"].get("source", ""),
             constant_unit=units[0],
-            always_present=sorted(set.intersection(*(set(note["present"]) for note in notes))),
             key=notes[0]["key"] | ({"unit": notes[0]["unit"]} if len({note["unit"] for note in notes}) == 1 else {}),
         )
 
+    @property
+    def whole_key(self) -> dict[str, Any]:
+        own = {"unit": self.constant_unit, "source": self.source}
+        return {name: value for name, value in own.items() if value} | self.key
+
     def for_prediction(self, key: Mapping[str, Any], size_name: str) -> "SegmentationCalibration":
         """Itself, or none if the prediction was made in another way or has sizes in another unit."""
-        own = {"unit": self.constant_unit or size_name} | ({"source": self.source} if self.source else {}) | self.key
-        return self if not self.num_cases or fits(own, {**key, "unit": size_name}) else SegmentationCalibration()
+        return self if fits(self.whole_key, {**key, "unit": size_name}) else SegmentationCalibration()
 
     def interval(self, name: str, size: float, spread: float) -> tuple[float, float]:
-        """Both ends are NaN if the spread is."""
-        reach = spread * self.interval_factors.get(name, 1)
+        """Both ends are NaN if the spread is, or if this size is not calibrated."""
+        reach = spread * self.interval_factors.get(name, np.nan)
         return float(np.maximum(size - reach, 0.0)), float(size + reach)

@@ -40,18 +40,19 @@ def fit_surfaces(
 
 def for_surface(calibration: SurfaceCalibration, key: Mapping[str, Any]) -> SurfaceCalibration:
     """``calibration``, or none if the prediction was made in another way."""
-    own = calibration.key | ({"num_members": calibration.num_members} if calibration.num_members else {})
-    return calibration if fits(own, key) else SurfaceCalibration()
+    return calibration if fits(calibration.whole_key, key) else SurfaceCalibration()
 
 
 def _pooled_sizes(notes: Sequence[Mapping[str, Any]], patients: Sequence[int]) -> dict[str, np.ndarray]:
     """For each area, volume and any ejection fraction, rows of prediction, standard deviation, truth and patient."""
     sizes: dict[str, list[list[float]]] = {name: [] for name in notes[0]["errors"]["sizes"]}
     for note, patient in zip(notes, patients, strict=True):
-        for name, rows in note["errors"]["sizes"].items():
+        for name, rows in () if note["has_failed"] else note["errors"]["sizes"].items():
             sizes[name] += [[*row, patient] for row in rows]
     number_of = {note["phase"][0]: patient for note, patient in zip(notes, patients, strict=True)}
-    fractions = ejection.ejection_fractions(note["phase"] for note in notes)
+    fractions = ejection.ejection_fractions(
+        (note["phase"] for note in notes), {note["phase"][0] for note in notes if note["has_failed"]}
+    )
     if fractions:
         sizes[ejection.NAME] = [[*row, number_of[name]] for name, row in fractions.items()]
     return {name: np.reshape(rows, (-1, 4)) for name, rows in sizes.items()}

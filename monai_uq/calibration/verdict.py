@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from monai_uq.calibration.acceptance import PATIENTS_NEEDED, Acceptance, price_of_accepting
-from monai_uq.calibration.dice import DiceEstimator
+from monai_uq.calibration.dice import CASE, DiceEstimator, relative_losses
 from monai_uq.calibration.examples import Example
 from monai_uq.calibration.familiarity import MIN_PATIENTS, Familiarity, describe_group
 from monai_uq.calibration.order import ACCEPT, REVIEW
@@ -73,6 +73,9 @@ class VerdictFit:
         """To real cases, with the number of each one's patient, and to any degraded copies of them."""
         count = len(set(patients))
         familiarity = Familiarity.fit([case.traits for case in examples], patients) if count >= MIN_PATIENTS else None
+        if familiarity:
+            # An unfamiliar scan gets no expected Dice, so an unfamiliar copy has nothing to teach.
+            copies = [copy for copy in copies if not familiarity.flags(copy.traits)]
         unions = {}
         for label in dict.fromkeys(label for case in examples for label in case.unions):
             own = [index for index, case in enumerate(examples) if label in case.unions]
@@ -95,7 +98,7 @@ class VerdictFit:
     ) -> "VerdictFit":
         count = len(set(patients))
         has_doubt = any(case.evidence.soft_dices for case in examples) and count >= guarantee.patients_needed
-        dice = DiceEstimator.fit(examples, patients, copies, guarantee, familiarity) if has_doubt else None
+        dice = DiceEstimator.fit(examples, patients, copies, guarantee) if has_doubt else None
         acceptance = Acceptance.fit(examples, patients) if has_doubt else None
         return cls(count, guarantee.confidence, familiarity, dice, acceptance)
 
@@ -103,7 +106,11 @@ class VerdictFit:
     def from_plain(cls, plain: Mapping[str, Any]) -> "VerdictFit":
         readers: dict[str, Callable[[Any], Any]] = {
             "familiarity": Familiarity.from_plain,
-            "dice": lambda stored: DiceEstimator(**stored),
+            "dice": lambda stored: DiceEstimator(
+                {name: curve[:3] for name, curve in stored["curves"].items()},
+                stored["known_values"],
+                stored["error_factors"],
+            ),
             "acceptance": lambda stored: Acceptance(**stored),
             "unions": lambda stored: {label: cls.from_plain(fit) for label, fit in stored.items()},
         }
@@ -122,30 +129,45 @@ class VerdictFit:
                 unfamiliarity = f"The scan is unlike those of the calibration in {describe_group(group, names)}."
         if self.familiarity and self.acceptance and self.acceptance.is_suspiciously_sure(evidence.soft_dice):
             unfamiliarity += " The model shows far less doubt than on any scan of the calibration."
-        fault = f"{evidence.failure} {unfamiliarity.strip()}".strip()
+        fault = f"{evidence.failure(names)} {unfamiliarity.strip()}".strip()
         verdict = Verdict(fault, bool(fault), familiarity=p_value)
         if self.dice and (evidence.soft_dices or evidence.missed):
-            verdict = self._with_dice(verdict, self.dice, evidence, traits)
+            verdict = self._with_dice(verdict, self.dice, evidence, not unfamiliarity)
         return verdict if fault else replace(verdict, reason=self._why_review(verdict, evidence, names, min_dice))
 
     def judge_union(self, label: str, name: str, evidence: Evidence, min_dice: float | None) -> Verdict:
         """Of a case whose own verdict is not void."""
         if label not in self.unions:
-            return Verdict(evidence.failure or "The calibration does not know this union.", bool(evidence.failure))
+            return Verdict(evidence.failure({}) or "The calibration does not know this union.", evidence.has_failed)
         return self.unions[label].judge(evidence, {}, {UNION: name}, min_dice)
 
-    def price_on(self, examples: Sequence[Example], patients: Sequence[int]) -> list[dict[str, float]]:
-        """What accepting costs on the very cases of the fit. Each one's familiarity is that without its patient."""
-        limits = [self.judge(case.evidence, case.traits, {}, None).accepted_up_to for case in examples]
+    def price_on(
+        self, examples: Sequence[Example], patients: Sequence[int], guarantee: Guarantee
+    ) -> list[dict[str, float]]:
+        """Foretell what accepting will cost, from the cases of the fit. Each is judged as if its patient were new."""
+        limits = np.full(len(examples), math.nan)
+        if self.dice and self.acceptance and CASE in self.dice.error_factors:
+            owners, losses = np.array(patients), np.array([relative_losses(case).get(CASE) for case in examples], float)
+            has_loss, order = np.isfinite(losses), np.argsort([case.dice for case in examples])
+            for patient in set(patients):
+                # The patient's own errors are blanked, so that they set no bound, and the count stays as it is.
+                factor = guarantee.bound((losses * (owners != patient))[has_loss], owners[has_loss].tolist())
+                soft_dices = np.where(owners[order] == patient, -1, self.acceptance.soft_dices).tolist()
+                of_others = replace(
+                    self,
+                    familiarity=None,
+                    dice=replace(self.dice, error_factors={CASE: factor}),
+                    acceptance=replace(self.acceptance, soft_dices=soft_dices),
+                )
+                for index in np.flatnonzero(owners == patient):
+                    limits[index] = of_others.judge(examples[index].evidence, {}, {}, None).accepted_up_to
         if self.familiarity:
-            flagged = self.familiarity.flagged_cases(patients)
-            limits = [math.nan if is_flagged else limit for limit, is_flagged in zip(limits, flagged, strict=True)]
-        return price_of_accepting(limits, [case.dice for case in examples], patients)
+            limits[self.familiarity.flagged_cases(patients)] = math.nan
+        return price_of_accepting(limits.tolist(), [case.dice for case in examples], patients)
 
-    def _with_dice(self, verdict: Verdict, dice: DiceEstimator, evidence: Evidence, traits: Traits) -> Verdict:
-        if verdict.is_void and not dice.has_seen_failures:
-            return verdict
-        expected = dice.expected(evidence, traits, self.familiarity)
+    def _with_dice(self, verdict: Verdict, dice: DiceEstimator, evidence: Evidence, is_familiar: bool) -> Verdict:
+        # The curves were learnt on familiar scans. Elsewhere the same doubt may mean a good result or a ruined one.
+        expected = dice.expected(evidence) if is_familiar else dict.fromkeys(evidence.soft_dices, math.nan)
         of_case = evidence.case_mean(expected)
         structures = dict.fromkeys(evidence.missed, (0.0, math.nan))
         if verdict.is_void:
@@ -184,5 +206,5 @@ class VerdictFit:
         return "" if verdict.accepted_up_to >= min_dice else f"Its Dice may be below {min_dice:g}."
 
 
-def verdict_without_calibration(evidence: Evidence) -> Verdict:
-    return Verdict(f"{evidence.failure} {NO_CALIBRATION}".strip(), bool(evidence.failure))
+def verdict_without_calibration(evidence: Evidence, names: Mapping[int, str]) -> Verdict:
+    return Verdict(f"{evidence.failure(names)} {NO_CALIBRATION}".strip(), evidence.has_failed)

@@ -43,6 +43,7 @@ def write_contours(surface: PlacedSurface, folder: Path, case: str) -> None:
                     "area_mm2": area,
                     "area_mm2_low": low,
                     "area_mm2_high": high,
+                    "area_mm2_spread": std,
                     "mean": means[index, part].tolist(),
                     "covariance": total[index, part].tolist(),
                     "epistemic_covariance": epistemic[index, part].tolist(),

@@ -15,7 +15,7 @@ import numpy as np
 from monai_uq.base.files import checksum
 from monai_uq.base.settings import digest
 from monai_uq.calibration.document import FILE_NAME, Calibration
-from monai_uq.calibration.key import MODEL
+from monai_uq.calibration.key import differences
 from monai_uq.cases.case import Case
 from monai_uq.models.model import Assignment, Model
 
@@ -107,9 +107,9 @@ class ServedModel(ABC):
         """The first of the app's calibrations that is this model's, or else the one that its weights carry."""
         for file in filter(Path.is_file, self._calibration_files()):
             calibration = Calibration.read(file)
-            if calibration.fit.key[MODEL] == model.calibration_key()[MODEL]:
+            if not differences(calibration.fit.whole_key, model.calibration_key()):
                 return calibration
-            logger.info("%s is passed over, since it is the calibration of other weights or members.", file)
+            logger.info("%s is passed over, since it is the calibration of other weights, members or settings.", file)
         return model.calibration
 
     def _calibration_files(self) -> list[Path]:

@@ -106,17 +106,18 @@ class RiskCoverageMetric(CaseMetric):
 
 
 class IntervalCoverageMetric(CaseMetric):
-    """The share of true sizes (B, S) within their intervals (B, S, 2)."""
+    """The share of true sizes (B, S) within their intervals (B, S, 2). A size without one, as NaN, is left out."""
 
     def _compute_case(self, y_pred: torch.Tensor, y: torch.Tensor) -> float:
-        return float(((y_pred[:, 0] <= y) & (y <= y_pred[:, 1])).double().mean())
+        is_held = (y_pred[:, 0] <= y) & (y <= y_pred[:, 1])
+        return float(is_held[~y_pred[:, 0].isnan()].double().mean())
 
 
 class IntervalWidthMetric(CaseMetric):
     """The mean width of the intervals. Inputs are those of :class:`IntervalCoverageMetric`."""
 
     def _compute_case(self, y_pred: torch.Tensor, y: torch.Tensor) -> float:
-        return float(y_pred.diff(dim=1).mean())
+        return float(y_pred.diff(dim=1).nanmean())
 
 
 def _labels_and_uncertainty(y_pred: torch.Tensor, y: torch.Tensor) -> np.ndarray:

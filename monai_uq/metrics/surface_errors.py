@@ -121,7 +121,8 @@ def summarize_sizes(sizes: Mapping[str, np.ndarray], calibration: SurfaceCalibra
         if len(rows):
             low, high = np.array([calibration.interval(name, size, std) for size, std, _ in rows]).T
             summary[f"{name}_mean_error"] = float(np.abs(rows[:, 0] - rows[:, 2]).mean())
-            summary[f"{name}_interval_coverage"] = float(np.mean((low <= rows[:, 2]) & (rows[:, 2] <= high)))
+            is_held = np.where(np.isnan(low), math.nan, (low <= rows[:, 2]) & (rows[:, 2] <= high))
+            summary[f"{name}_interval_coverage"] = float(is_held.mean())
             summary[f"{name}_interval_width"] = float(np.mean(high - low))
     return summary
 

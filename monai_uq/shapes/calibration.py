@@ -81,6 +81,10 @@ class SurfaceCalibration:
     def is_fitted(self) -> bool:
         return self.radius_factors is not None
 
+    @property
+    def whole_key(self) -> dict[str, Any]:
+        return self.key | ({"num_members": self.num_members} if self.num_members else {})
+
     def without_promises(self) -> "SurfaceCalibration":
         """For a scan on which the regions and intervals do not hold. The scale stays, so that confidences compare."""
         return replace(self, radius_factors=None, interval_factors={})
@@ -97,6 +101,6 @@ class SurfaceCalibration:
         return float(fitted * chi.ppf(level, dims) / chi.ppf(inner, dims))
 
     def interval(self, name: str, size: float, std: float) -> tuple[float, float]:
-        """The interval of an area or volume, whose ``std`` comes from the scaled covariance."""
-        spread = std * self.interval_factors.get(name, float(chi.ppf(self.interval_level, 1)))
-        return max(size - spread, 0.0), size + spread
+        """The interval of an area or volume, whose ``std`` comes from the scaled covariance. NaN if uncalibrated."""
+        reach = std * self.interval_factors.get(name, math.nan)
+        return float(np.maximum(size - reach, 0.0)), size + reach

@@ -39,8 +39,9 @@ def surface_row(surface: PlacedSurface, with_intervals: bool = True) -> dict[str
     for value, (volume, std) in sorted(label_volumes(surface).items()):
         low, high = calibration.interval(f"volume_{value}", volume, std) if with_intervals else (math.nan, math.nan)
         row |= {f"volume_ml_{value}": volume, f"volume_ml_{value}_low": low, f"volume_ml_{value}_high": high}
+        row[f"volume_ml_{value}_spread"] = std
     row["calibrated"] = all(f"volume_{value}" in calibration.interval_factors for value in confidences)
-    row["interval_level"] = calibration.interval_level
+    row["interval_level"] = calibration.interval_level if calibration.is_fitted or not with_intervals else math.nan
     row |= {f"confidence_{value}": confidence for value, confidence in sorted(confidences.items())}
     normals = vertex_normals(surface.result.total.mean, surface.cells)
     for name in ("aleatoric", "epistemic"):

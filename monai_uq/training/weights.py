@@ -75,7 +75,7 @@ class ModelSpec:
         if version == 1 and "segmentation" in fields.get("calibration", {}):
             fields["calibration"]["segmentation"]["spread_grid"] = "input"
         for kind, fit in fields.get("calibration", {}).items():
-            if isinstance(fit, dict) and "key" not in fit:
+            if kind in ("segmentation", "surface") and "key" not in fit:
                 fit["key"] = key_of_early_calibration(kind, fit, fields, Path(path))
         return cls(**fields)
 

@@ -13,6 +13,8 @@ from monai_uq.base.errors import InputError
 
 INTERVAL_LEVEL = 0.9
 CONFIDENCE = 0.8
+# Errors of whole voxels tie. One that equals a bound must not fall outside it by a rounding error.
+_ROUNDING = 1e-9
 
 
 @dataclass(frozen=True)
@@ -61,11 +63,14 @@ class Guarantee:
         return float(brentq(spare_confidence, 0, on_average)) if spare_confidence(0) > 0 else 0.0
 
     def bound(self, errors: Sequence[float] | np.ndarray, patients: Sequence[Hashable] | None = None) -> float:
-        """What a new case's error stays within, given (N,) earlier ones and whose they are. By default N patients'."""
+        """Return what a new case's error stays within, given (N,) earlier ones and whose they are.
+
+        By default each error is another patient's.
+        """
         patients = range(len(errors)) if patients is None else patients
         allowed = self.allowed_misses(len(set(patients)))
         worst_first = np.argsort(errors)[::-1]
-        missed = np.cumsum(patient_weights(patients)[worst_first])
+        missed = count_patients(patient_weights(patients)[worst_first], np.ones(len(errors), dtype=bool))
         return float(np.asarray(errors)[worst_first][np.searchsorted(missed, allowed + 1e-9, side="right")])
 
     def bounds(
@@ -77,7 +82,7 @@ class Guarantee:
             of_cases = [np.atleast_1d(of_case.get(name, ())) for of_case in errors]
             owners = [patient for patient, own in zip(patients, of_cases, strict=True) for _ in own]
             if len(set(owners)) >= self.patients_needed:
-                bounds[name] = self.bound(np.concatenate(of_cases), owners)
+                bounds[name] = self.bound(np.concatenate(of_cases), owners) * (1 + _ROUNDING)
         return bounds
 
     def likely_coverage(self, num_patients: int) -> tuple[float, float]:
@@ -85,6 +90,15 @@ class Guarantee:
         misses = math.floor(self.allowed_misses(num_patients) + 1e-9)
         low, high = beta.ppf([0.05, 0.95], num_patients - misses, misses + 1)
         return float(low), float(high)
+
+
+def count_patients(weights: np.ndarray, is_counted: np.ndarray) -> np.ndarray:
+    """Return the running count (N,), in patients, of some of the cases that have these :func:`patient_weights`.
+
+    A promise must hold for a random patient and for a random scan. Those differ if the patients with many scans are
+    the hard ones, so the larger of the two counts is taken.
+    """
+    return np.maximum(np.cumsum(weights * is_counted), np.cumsum(is_counted) * weights.mean())
 
 
 def patient_weights(patients: Sequence[Hashable]) -> np.ndarray:

@@ -19,7 +19,7 @@ from monai_uq.cases.study_columns import with_study_columns
 from monai_uq.models.opening import open_model
 from monai_uq.uncertainty.conformal import CONFIDENCE, INTERVAL_LEVEL
 from monai_uq.workflow.case_store import run_key
-from monai_uq.workflow.plan import RUN_RECORD, require_free_outputs
+from monai_uq.workflow.plan import RUN_RECORD, require_free_outputs, require_own_names
 from monai_uq.workflow.record import RunRecord
 from monai_uq.workflow.result import SURFACE_TOLERANCE, Row
 from monai_uq.workflow.shares import Shard
@@ -210,6 +210,8 @@ def _dry_run(task: Task, own: list[Case], cases: list[Case]) -> Run:
             problems[case["case"]] = describe_error(error)
     try:
         require_free_outputs(task.output_dir, [case["case"] for case in cases], task.tables, [task.runner])
+        if task.runner.output_dir:
+            require_own_names(task.output_dir, cases)
         for table in task.tables:
             table.check(cases)
     except InputError as error:

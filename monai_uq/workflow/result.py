@@ -135,7 +135,7 @@ class CaseResult(ABC):
         return {
             f"{size}_{row['label']}{end}": row[f"{size}{end}"]
             for row in self.union_rows
-            for end in ("", "_low", "_high")
+            for end in ("", "_low", "_high", "_spread")
         }
 
     def sizes_beside_truth(self, unions: Mapping[str, MeasuredUnion]) -> dict[str, list[float]]:
@@ -176,11 +176,13 @@ class CaseResult(ABC):
             fit = VerdictFit.from_plain(self.calibration.verdicts)
             verdict = fit.judge_union(label, name, union.example.evidence, self.measuring.min_dice)
         low, high = self.calibration.interval(f"volume_{label}", union.size, union.spread)
-        if self.is_calibrated and (verdict.is_void or not has_factor):
+        if verdict.is_void:
             low = high = math.nan
         row = {"label": label, "structure": name}
         sizes = {self.size_name: union.size, f"{self.size_name}_low": low, f"{self.size_name}_high": high}
-        interval = {"calibrated": has_factor and not verdict.is_void, "interval_level": self.calibration.interval_level}
+        sizes[f"{self.size_name}_spread"] = union.spread if self.evidence.soft_dices else math.nan
+        level = self.calibration.interval_level if has_factor else math.nan
+        interval = {"calibrated": has_factor and not verdict.is_void, "interval_level": level}
         judged = {key: verdict.columns[key] for key in ("expected_dice", "expected_dice_low", "decision", "reason")}
         scores = self.truth_columns(union.size, union.true_sizes) | ({"dice": union.true_dice} if self.truths else {})
         return row | sizes | interval | judged | scores
@@ -188,7 +190,7 @@ class CaseResult(ABC):
     @cached_property
     def verdict(self) -> Verdict:
         if not self.is_calibrated:
-            return verdict_without_calibration(self.evidence)
+            return verdict_without_calibration(self.evidence, self.prediction.names)
         fit, names = VerdictFit.from_plain(self.calibration.verdicts), self.prediction.names
         traits = traits_of(self.prediction) if fit.familiarity else {}
         return fit.judge(self.evidence, traits, names, self.measuring.min_dice)
@@ -252,12 +254,17 @@ class CaseResult(ABC):
         """As the prediction's, but calibrated."""
         return self.prediction.map(name)
 
+    @property
+    def value_names(self) -> dict[int, str]:
+        """The name of each value of its "seg" that is a whole structure."""
+        return self.prediction.names
+
     def write_maps(self, output_dir: Path, case: str, names: Sequence[str]) -> None:
         """Those of the named maps that it has."""
         for name in names:
             map_ = self.map(name)
             if map_ is not None:
-                write_map(map_, output_dir, case, name)
+                write_map(map_, output_dir, case, name, self.value_names)
 
     @abstractmethod
     def plausible_masks(self, rng: np.random.Generator) -> Iterator[BoxedMasks]:
@@ -269,7 +276,7 @@ class CaseResult(ABC):
 
     def write_outlines(self, output_dir: Path, case: str) -> None:
         for name, outline in zip(outline_names(self.measuring.num_outlines), self.outlines(self._rng()), strict=False):
-            write_map(outline, output_dir, case, name)
+            write_map(outline, output_dir, case, name, self.value_names)
 
     @abstractmethod
     def review_entry(self) -> Row:
@@ -297,8 +304,9 @@ def structure_row(result: CaseResult, value: int, is_calibrated: bool) -> Row:
     """A structure's row of ``structures.csv``."""
     row, size_name = result.row, result.size_name
     named = {"label": value, "structure": result.prediction.name_of(value), "confidence": row[f"confidence_{value}"]}
-    sizes = {f"{size_name}{end}": row[f"{size_name}_{value}{end}"] for end in ("", "_low", "_high")}
-    interval = {"calibrated": is_calibrated, "interval_level": row["interval_level"]}
+    sizes = {f"{size_name}{end}": row[f"{size_name}_{value}{end}"] for end in ("", "_low", "_high", "_spread")}
+    has_factor = f"volume_{value}" in result.calibration.interval_factors
+    interval = {"calibrated": is_calibrated, "interval_level": row["interval_level"] if has_factor else math.nan}
     if result.measuring.has_measures:
         sizes |= result.measures.columns(value, result.measure_factors)
     margins = result.margins.structure_columns(value) if result.measuring.margins else {}

@@ -1,6 +1,7 @@
 """The runner for one case. Our own loop, Ignite's and MONAI Label's all go through it."""
 
 from collections.abc import Collection, Hashable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -48,6 +49,8 @@ def measure(
 ) -> CaseResult:
     """Calibrate and measure the ``prediction`` of an item, which may name its "case" and "patient"."""
     case, fit = {name: item[name] for name in _OF_A_CASE if name in item}, calibration and calibration.fit
+    if calibration:
+        calibration.require_fit(prediction.key | {"unit": prediction.grid.size_name})
     if isinstance(prediction, SurfacePrediction):
         fit = fit if isinstance(fit, SurfaceCalibration) else SurfaceCalibration()
         return SurfaceCaseResult(case, prediction, fit, truths, measuring)
@@ -57,8 +60,8 @@ def measure(
 
 
 def read_calibration_for(path: PathLike, key: CalibrationKey) -> Calibration:
-    """Refuse another model's. One that was made with other settings is left out case by case."""
-    calibration = Calibration.read(path)
+    """Read the calibration that the user has named. That of another model, or of other settings, is refused."""
+    calibration = replace(Calibration.read(path), path=Path(path))
     theirs, ours = calibration.fit.key[MODEL], key[MODEL]
     if theirs != ours:
         which = f"{theirs}, but this is {ours}" if " " in theirs + ours else "other weights or folds"
@@ -66,6 +69,7 @@ def read_calibration_for(path: PathLike, key: CalibrationKey) -> Calibration:
             f"{path}: is the calibration of another model ({which}). Calibrate this one with monai-uq calibrate, "
             "or leave out the calibration."
         )
+    calibration.require_fit(key)
     return calibration
 
 

@@ -2,6 +2,7 @@
 
 import logging
 import math
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -24,6 +25,7 @@ from monai_uq.workflow.tables import Notes, Table, patients_with_a_failed_stack
 logger = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
+_OF_A_GUARANTEE = re.compile(r"(interval|margin_\d+|dice_bound)_coverage$|^(expected_dice_error|wrongly_accepted)$")
 _RELIABILITY = ("case", "kind", "bin", "stated", "observed", "count")
 
 
@@ -33,6 +35,7 @@ class ScoreTable(Table):
     Attributes:
         rows: of ``scores.csv``, once it is written, for the cases that succeeded.
         header: further facts for the summary.
+        seen: the cases whose patients made the calibration or the weights. They get no score for a guarantee.
     """
 
     name, lists_failures = "scores", True
@@ -41,6 +44,7 @@ class ScoreTable(Table):
         self.output_dir, self.with_slices = Path(str(output_dir)), with_slices
         self.rows: list[Row] = []
         self.header: dict[str, Any] = {}
+        self.seen: set[str] = set()
 
     def planned_tables(self, cases: Sequence[str]) -> list[Path]:
         names = ["scores.csv", "summary.json", "decisions.csv", "reliability.csv"]
@@ -55,6 +59,10 @@ class ScoreTable(Table):
         return note | {"is_void": verdict.is_void, "accepted_up_to": verdict.accepted_up_to}
 
     def write(self, notes: Notes) -> dict[str, Any]:
+        for case in self.seen & notes.of_cases.keys():
+            note = notes.of_cases[case]
+            blank = dict.fromkeys(filter(_OF_A_GUARANTEE.search, note["scores"]), math.nan)
+            notes.of_cases[case] = note | {"scores": note["scores"] | blank, "gives_intervals": False}
         self.rows = [{"case": case, **note["scores"]} for case, note in notes.of_cases.items()]
         patient_of = patient_numbers([notes.cases[name] for name in notes.of_cases])
         means, deviations = Means(patient_of), {}
@@ -65,8 +73,12 @@ class ScoreTable(Table):
         summary = means.summary() | deviations | rank_cases([note["scores"] for note in notes.of_cases.values()])
         notes.write_csv([*self.rows, *notes.failed_rows], self.output_dir / "scores.csv")
         notes.write_csv(_reliability_rows(notes.of_cases), self.output_dir / "reliability.csv", _RELIABILITY)
-        limits = [note["accepted_up_to"] for note in notes.of_cases.values()]
-        dices, patients = [row["verdict_dice"] for row in self.rows], [patient_of[name] for name in notes.of_cases]
+        held_out = {case: note for case, note in notes.of_cases.items() if case not in self.seen}
+        limits = [note["accepted_up_to"] for note in held_out.values()]
+        dices, patients = (
+            [note["scores"]["verdict_dice"] for note in held_out.values()],
+            list(map(patient_of.get, held_out)),
+        )
         write_prices(price_of_accepting(limits, dices, patients), self.output_dir / "decisions.csv")
         header = {
             "format_version": FORMAT_VERSION,
@@ -101,7 +113,9 @@ class ScoreTable(Table):
             for row in errors.slices:
                 means.add({f"{row['structure']}_{name}": row[name] for name in ("filled_dice", "rmse_mm")}, case)
                 slices.append({"case": case, **row})
-        fractions = ejection.ejection_fractions((note["phase"] for note in notes.values()), failed)
+        fractions = ejection.ejection_fractions(
+            (note["phase"] for case, note in notes.items() if case not in self.seen), failed
+        )
         case_of = {note["phase"][0]: case for case, note in notes.items()}
         for name, fraction in fractions.items():
             sizes = {ejection.NAME: np.array([fraction])}

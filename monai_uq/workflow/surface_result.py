@@ -72,6 +72,7 @@ class SurfaceCaseResult(CaseResult):
         self.surface = prediction.surface.calibrated(replace(holding, verdicts={}, margins={}))
         self._volumes = label_volumes(self.surface)
         self.sizes = {value: volume for value, (volume, _) in self._volumes.items()}
+        self.spreads = {value: std for value, (_, std) in self._volumes.items()}
 
     @property
     def is_calibrated(self) -> bool:
@@ -103,10 +104,9 @@ class SurfaceCaseResult(CaseResult):
         surface = self.prediction.surface
         volumes, dices = label_volumes(surface), label_confidences(surface)
         found = {value: dices[value] for value, (volume, _) in volumes.items() if volume > 0}
-        evidence = Evidence.of(found, found, surface.label_values, self.prediction.name_of)
-        if not evidence.failure and evidence.soft_dice < _FAILED_BELOW:
-            return replace(evidence, failure="The surface is so unsure that the prediction has probably failed.")
-        return evidence
+        absent = tuple(value for value in surface.label_values if value not in found)
+        evidence = Evidence(found, tuple(found), absent, absent)
+        return replace(evidence, has_collapsed=evidence.soft_dice < _FAILED_BELOW)
 
     @property
     def true_dices(self) -> dict[int, float]:
@@ -171,7 +171,11 @@ class SurfaceCaseResult(CaseResult):
         note = self._errors_note()
         for label, union in self.unions_to_calibrate.items():
             note["errors"]["sizes"][f"volume_{label}"] = [[union.size, union.spread, true] for true in union.true_sizes]
-        return note | {"key": self.prediction.key}
+        note["size_errors"] = {
+            name: [abs(size - true) / max(std, 1e-9) for size, std, true in rows]
+            for name, rows in note["errors"]["sizes"].items()
+        }
+        return note | {"key": self.prediction.key, "always_present": self.surface.label_values}
 
     @cached_property
     def _errors(self) -> SurfaceErrors:

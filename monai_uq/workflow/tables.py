@@ -17,10 +17,10 @@ from monai_uq.calibration.acceptance import PATIENTS_NEEDED
 from monai_uq.cases.case import Case
 from monai_uq.cases.patients import study_columns
 from monai_uq.cases.raters import label_paths
-from monai_uq.io.runs import MANIFEST, read_folder, read_run, write_manifest
 from monai_uq.io.tables import with_own_columns, write_csv
 from monai_uq.report.analysis import analysis_paths, write_analysis
 from monai_uq.report.review import review_paths, write_review
+from monai_uq.runs.maps import MANIFEST, read_folder, read_run, write_manifest
 from monai_uq.shapes.calibration import SurfaceCalibration
 from monai_uq.workflow.result import CaseResult, Row
 
@@ -131,7 +131,7 @@ class ReviewTable(Table):
         self._write_csvs(entries, notes)
         if not all(entry["has_calibration"] for entry in entries.values()):
             logger.warning(
-                "The intervals are uncalibrated, and must not be quoted. Run monai-uq calibrate on labelled cases of "
+                "There are no intervals or verdicts without a calibration. Run monai-uq calibrate on labelled cases of "
                 "%d or more patients, and pass what it writes as the calibration.",
                 PATIENTS_NEEDED,
             )
@@ -225,7 +225,7 @@ def _with_ejection_fractions(notes: Notes) -> dict[str, Row]:
             calibration, (percent, deviation) = SurfaceCalibration(**entry["calibration"]), fractions[entry["phase"][0]]
             low, high = calibration.interval(ejection.NAME, percent, deviation)
             name = f"{ejection.NAME}_percent"
-            columns = {name: percent, f"{name}_low": low, f"{name}_high": min(high, 100.0)}
+            columns = {name: percent, f"{name}_low": low, f"{name}_high": min(high, 100.0), f"{name}_spread": deviation}
             columns[f"{ejection.NAME}_calibrated"] = ejection.NAME in calibration.interval_factors
             completed[case] = entry | {"row": entry["row"] | columns}
         elif entry.get("phase", [None])[0] in failed and not entry["is_void"]:

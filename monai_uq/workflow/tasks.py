@@ -15,6 +15,7 @@ from monai_uq.calibration.document import Calibration
 from monai_uq.calibration.faults import NUM_COPIES
 from monai_uq.calibration.margins import MARGIN_SHARE
 from monai_uq.cases.case import Case
+from monai_uq.cases.patients import group_by_patient
 from monai_uq.inferers.network_state import as_members
 from monai_uq.models.bundled import BundledModel
 from monai_uq.models.model import Model
@@ -150,16 +151,33 @@ class EvaluateTask(PredictTask):
             self.tables.append(AnalysisTable(self.output_dir, compare_with, analyses))
 
     def select(self, cases: Sequence[Case]) -> list[Case]:
-        """Without the patients who made the calibration, since its intervals hold on them by construction."""
-        hashes = self.runner.calibration.cases if self.runner.calibration else ()
-        used = sections_by_patient(cases, {"calibration": hashes}) if hashes else {}
+        """Leave out the patients who made the calibration, unless there are no others.
+
+        Its promises hold on them by construction, and on training cases nearly so. Neither get a figure for those.
+        """
+        calibration, used = self.runner.calibration, set[str]()
+        if calibration:
+            known = {*sections_by_patient(cases, {"calibration": calibration.cases})} if calibration.cases else set()
+            known |= calibration.patients.recognised(cases)
+            for patient in group_by_patient(cases) if known else ():
+                names = {case["case"] for case in patient}
+                used |= names if names & known else set()
         others = [case for case in cases if case["case"] not in used]
         if used and others:
             logger.info("%d case(s) are left out, since their patients made the calibration.", len(used))
-        elif used:
-            logger.warning("These cases made the calibration, so the coverage of its intervals on them is no evidence.")
-            self.scores.header["calibration_cases"] = len(used)
-        return super().select(others or cases)
+        cases = others or cases
+        if calibration:
+            sections = sections_by_patient(cases, self.model.split) if self.model.split else {}
+            seen = {name for name, section in sections.items() if section in ("training", "validation", "calibration")}
+            self.scores.seen = {case["case"] for case in cases} & (used | seen)
+        if self.scores.seen:
+            logger.warning(
+                "%d case(s) are of patients who made the calibration or the weights, so no figure for a guarantee "
+                "counts them. If they are other people with the same IDs, give them others in a list's patient column.",
+                len(self.scores.seen),
+            )
+            self.scores.header["calibration_cases"] = len(self.scores.seen)
+        return super().select(cases)
 
 
 class CalibrateTask(Task):

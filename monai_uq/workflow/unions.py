@@ -48,7 +48,7 @@ class MeasuredUnion:
         found = [UNION] if self.size else []
         soft_dices = {} if math.isnan(self.soft_dice) else dict.fromkeys(found, self.soft_dice)
         dices = {UNION: self.true_dice} if self.true_sizes and (self.size or any(self.true_sizes)) else {}
-        return Example(Evidence.of(soft_dices, found, (), str), {}, dices)
+        return Example(Evidence(soft_dices, tuple(found)), {}, dices)
 
 
 def _joined(voxels: Mapping[int, np.ndarray], values: Sequence[int]) -> np.ndarray:

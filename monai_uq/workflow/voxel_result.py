@@ -95,8 +95,9 @@ class VoxelResult(CaseResult):
         prediction = self.prediction
         found = [structure for structure in prediction.structures if len(structure.voxels)]
         soft_dices = {structure.value: structure.doubt.soft_dice for structure in found if prediction.has_doubt}
-        expected = [value for value in self.sizes if value in self._always_present]
-        return Evidence.of(soft_dices, [structure.value for structure in found], expected, prediction.name_of)
+        absent = tuple(value for value, size in self.sizes.items() if not size)
+        evidence = Evidence(soft_dices, tuple(structure.value for structure in found), absent)
+        return evidence.expecting(self._always_present)
 
     @property
     def true_dices(self) -> dict[int, float]:
@@ -131,10 +132,11 @@ class VoxelResult(CaseResult):
         for value, size in self.sizes.items():
             column, (low, high) = f"{self.size_name}_{value}", self.intervals[value]
             row |= {column: size, f"{column}_low": low, f"{column}_high": high}
+            row[f"{column}_spread"] = self.spreads[value] if self.prediction.has_doubt else math.nan
         row["calibrated"] = not self.verdict.is_void and all(
             self._is_promised(value) for value in self.sizes if self.sizes[value]
         )
-        row["interval_level"] = self.calibration.interval_level
+        row["interval_level"] = self.calibration.interval_level if self.is_calibrated else math.nan
         num_voxels = sum(self.sizes.values()) / self.prediction.doubt_voxel_size
         summed = self.prediction.summed_variances()
         variances = {name: ratio(summed.get(name, math.nan), num_voxels) for name in VARIANCES}
@@ -152,6 +154,13 @@ class VoxelResult(CaseResult):
             Comparison(self.prediction, truth, self.map, self.surface_tolerance, self.temperature)
             for truth in self.truths
         ]
+
+    @property
+    def value_names(self) -> dict[int, str]:
+        regions = self.prediction.regions
+        return {
+            value: name for value, name in self.prediction.names.items() if regions.get(value, (value,)) == (value,)
+        }
 
     def map(self, name: str) -> MetaTensor | None:
         if self.temperature != 1 and name in ("prob", *VARIANCES, *ENTROPIES):
@@ -213,7 +222,7 @@ class VoxelResult(CaseResult):
         prediction = self.prediction
         spreads = self.spreads if prediction.has_doubt else dict.fromkeys(self.sizes, 1.0)
         note = {
-            "errors": {
+            "size_errors": {
                 f"volume_{value}": [abs(self.sizes[value] - size) / spreads[value] for size in true_sizes]
                 for value, true_sizes in self._true_sizes.items()
                 # Only a structure that is found gets an interval, so only those errors count.
@@ -226,7 +235,7 @@ class VoxelResult(CaseResult):
                 for label, union in self.unions_to_calibrate.items()
                 if union.size
             },
-            "present": [value for value, true_sizes in self._true_sizes.items() if any(true_sizes)],
+            "always_present": self._stated_or_truly_present(),
             "constant_unit": "" if prediction.has_doubt else self.size_name,
             "unit": self.size_name,
             "key": prediction.key,
@@ -292,16 +301,22 @@ class VoxelResult(CaseResult):
 
     @cached_property
     def _always_present(self) -> Collection[int]:
-        stated = (self.measuring.always_present, self.calibration.always_present)
+        """The calibration's rule always counts: its promises know nothing of the cases that it has set aside."""
+        rules = [rule for rule in (self.measuring.always_present, self.calibration.always_present) if rule is not None]
         by_default = expected_by_default(self.sizes, self.prediction.activation == "softmax")
-        return next((values for values in stated if values is not None), by_default)
+        return {value for rule in rules for value in rule} if rules else by_default
+
+    def _stated_or_truly_present(self) -> list[int]:
+        if self.measuring.always_present is not None:
+            return list(self.measuring.always_present)
+        return [value for value, true_sizes in self._true_sizes.items() if any(true_sizes)]
 
     def _confidences(self) -> dict[str, float]:
         prediction, measuring = self.prediction, self.measuring
         doubts = {found.value: found.doubt for found in prediction.structures}
         sizes = {value: size / prediction.doubt_voxel_size for value, size in self.sizes.items()}
         scores = score_case(doubts, sizes, measuring.score, measuring.ignore_empty, self._always_present)
-        if not prediction.has_doubt:
+        if not prediction.has_doubt or (measuring.score == "pairwise_dice" and not prediction.has_samples):
             return dict.fromkeys(scores, math.nan)
         return scores if prediction.has_samples else scores | {"pairwise_dice": math.nan}
 

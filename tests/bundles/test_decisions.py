@@ -39,7 +39,7 @@ def test_one_command_calibrates_and_the_intervals_hold_on_its_cases(lenient_weig
     )
 
 
-def test_metric_handlers_agree_with_the_summary(organ_data, organ_weights, tmp_path):
+def test_metric_handlers_agree_with_the_summary(lenient_weights, tmp_path):
     metrics = {
         "brier": monai_uq.BrierScoreMetric(margin=2),
         "nll": monai_uq.NegativeLogLikelihoodMetric(margin=2),
@@ -53,10 +53,15 @@ def test_metric_handlers_agree_with_the_summary(organ_data, organ_weights, tmp_p
         from monai.metrics import CalibrationErrorMetric
 
         metrics["monai"] = CalibrationErrorMetric()
-    options = {"dataset_dir": str(organ_data), "checkpoint": str(organ_weights), "output_dir": str(tmp_path)}
-    workflow = ConfigWorkflow(
-        config_files(ORGAN, "inference", "evaluate"), num_samples=2, section="training", **options
-    )
+    options = {"checkpoint": str(lenient_weights)}
+    others = monai_uq.write_organ_phantoms(tmp_path / "others", num_cases=8, seed=1)
+    first, second = (tmp_path / f"{name}.csv" for name in ("first", "second"))
+    for listed, numbers in ((first, range(4)), (second, range(4, 8))):
+        lines = [f"{others}/imagesTr/phantom_00{n}.nii.gz,{others}/labelsTr/phantom_00{n}.nii.gz" for n in numbers]
+        listed.write_text("\n".join(["image,label", *lines]))
+    fit = monai_uq.calibrate(ORGAN, first, tmp_path / "fit", 0.5, checkpoint=lenient_weights, num_samples=2).calibration
+    options |= {"dataset_dir": str(second), "calibration": str(fit), "output_dir": str(tmp_path / "out")}
+    workflow = ConfigWorkflow(config_files(ORGAN, "inference", "evaluate"), num_samples=2, **options)
     workflow.initialize()
     evaluator = workflow.parser.get_parsed_content("evaluator")
     for name, metric in metrics.items():
@@ -64,13 +69,12 @@ def test_metric_handlers_agree_with_the_summary(organ_data, organ_weights, tmp_p
     evaluator.run()
     figures = evaluator.state.metrics
     for name in ("coverage", "width"):
-        figures[name] = np.mean([figures[f"volume_{value}_interval_{name}"] for value in (1, 2)])
+        figures[name] = np.nanmean([figures[f"volume_{value}_interval_{name}"] for value in (1, 2)])
     for name in metrics:
-        assert (
-            figures[f"handled_{name}"] == pytest.approx(figures[name])
-            if name in figures
-            else 0 < figures[f"handled_{name}"] < 1
-        )
+        if name in figures:
+            assert figures[f"handled_{name}"] == pytest.approx(figures[name]), name
+        else:
+            assert 0 < figures[f"handled_{name}"] < 1, name
 
 
 @pytest.mark.slow

@@ -38,7 +38,7 @@ def test_the_shape_model_is_stored_drawn_and_blind_to_held_out_patients(heart_da
     assert torch.equal(first["head.shape_model.mean"], second["head.shape_model.mean"])
 
 
-def test_calibration_goes_into_new_weights_and_holds_on_its_own_cases(heart_data, heart_weights, tmp_path):
+def test_calibration_goes_into_new_weights_and_claims_nothing_of_its_own_cases(heart_data, heart_weights, tmp_path):
     options = {"dataset_dir": heart_data, "checkpoint": heart_weights, "locate": "false", **QUICK}
     calibrate = (HEART, "inference", "calibrate")
     assert "is a training case" in refusal(run_bundle, *calibrate, output_dir=tmp_path, section="training", **options)
@@ -49,7 +49,7 @@ def test_calibration_goes_into_new_weights_and_holds_on_its_own_cases(heart_data
     options |= {"checkpoint": tmp_path / "model.pt", "section": "calibration"}
     run_bundle(HEART, "inference", "evaluate", output_dir=tmp_path / "out", **options)
     summary = read_json(tmp_path / "out" / "summary.json")
-    assert [summary[f"coverage_{level}"] for level in (30, 50, 95)] == pytest.approx([0.3, 0.5, 0.95], abs=0.01)
+    assert (summary["calibration_cases"], summary.get("coverage_95")) == (2, None)
     assert read_table(tmp_path / "out" / "cases.csv")[0]["calibrated"] == "False"
 
 

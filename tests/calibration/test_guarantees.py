@@ -15,7 +15,7 @@ from monai_uq.uncertainty.conformal import Guarantee
 
 
 def example(soft_dice, dice):
-    return Example(Evidence({1: soft_dice}), {}, {1: dice})
+    return Example(Evidence({1: soft_dice}, found=(1,)), {}, {1: dice})
 
 
 @pytest.mark.parametrize(
@@ -84,10 +84,10 @@ def test_copies_shape_the_curve_and_leave_the_bound_alone():
         return list(map(example, soft, 0.95 * expit(2 * logit(soft) - 2) + rng.normal(0, 0.01, count)))
 
     real, copies, new = draw(0.9, 0.95, 40), draw(0.3, 0.95, 80), draw(0.9, 0.95, 2000)
-    fit, without = (DiceEstimator.fit(real, range(40), given, Guarantee(), None) for given in (copies, []))
-    assert fit.expected(Evidence({1: 0.6}), {}, None)[1] == pytest.approx(0.95 * expit(2 * logit(0.6) - 2), abs=0.01)
-    assert np.isnan(fit.expected(Evidence({2: 0.9}), {}, None)[2])
-    assert (fit.error_factors, fit.has_seen_failures, without.has_seen_failures) == (without.error_factors, True, False)
+    fit, without = (DiceEstimator.fit(real, range(40), given, Guarantee()) for given in (copies, []))
+    assert fit.expected(Evidence({1: 0.6}))[1] == pytest.approx(0.95 * expit(2 * logit(0.6) - 2), abs=0.01)
+    assert np.isnan(fit.expected(Evidence({2: 0.9}))[2])
+    assert fit.error_factors == without.error_factors
     assert 0.85 < np.mean([fit.lower_bound(case.evidence.soft_dice) <= case.dice for case in new]) < 1
 
 

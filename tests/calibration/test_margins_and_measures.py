@@ -1,3 +1,4 @@
+import shutil
 from functools import partial
 
 import numpy as np
@@ -29,7 +30,7 @@ def probabilities_of(case, member):
 def saved(request, tmp_path_factory):
     """One member, whose calibration on 7 cases allows one miss."""
     root = write_study(tmp_path_factory.mktemp("study"), range(7))
-    write_members(root / "saved", 1, range(7), request.param)
+    write_members(root / "saved", 1, range(10), request.param)
     options = {"confidence": 0.5, "margin_share": 0.9, "measures": {"mean": mean_intensity}}
     monai_uq.calibrate(root / "saved", root, root / "fit", 0.75, **options)
     return root
@@ -51,7 +52,7 @@ def test_without_probabilities_the_margins_lie_at_one_distance_in_mm():
 
 
 def test_the_written_margins_hold_the_truth_as_often_as_the_calibration_allows(saved, tmp_path):
-    run = monai_uq.evaluate(saved / "saved", saved, tmp_path, saved / "fit", margins=True)
+    monai_uq.evaluate(saved / "saved", saved, tmp_path, saved / "fit", margins=True)
     holds = []
     for case in range(7):
         inner, seg, outer = (
@@ -61,13 +62,12 @@ def test_the_written_margins_hold_the_truth_as_often_as_the_calibration_allows(s
         assert (outer >= (seg == 2)).all()
         truth = label_of(case) == 2
         holds.append((truth & (outer == 0)).sum() + (~truth & (inner == 1)).sum() <= 0.1 * truth.sum())
-    assert run.summary["margin_2_coverage"] == pytest.approx(np.mean(holds))
     assert sum(holds) >= 6
     assert 0 <= float(read_table(tmp_path / "structures.csv")[1]["outer_margin_mm"]) < 5
 
 
 def test_a_measure_is_of_the_files_own_voxels_and_its_interval_holds(saved, tmp_path):
-    run = monai_uq.evaluate(saved / "saved", saved, tmp_path, saved / "fit", measures={"mean": mean_intensity})
+    monai_uq.evaluate(saved / "saved", saved, tmp_path, saved / "fit", measures={"mean": mean_intensity})
     holds = []
     for case, row in enumerate(read_table(tmp_path / "structures.csv")[::2]):
         image, seg = load(saved / "images" / f"case{case:02}.nii.gz"), load(next(tmp_path.glob(f"*{case}/*seg.nii.gz")))
@@ -77,7 +77,21 @@ def test_a_measure_is_of_the_files_own_voxels_and_its_interval_holds(saved, tmp_
             float(row["mean_low"]) - 1e-5 <= image[label_of(case) == 1].mean() <= float(row["mean_high"]) + 1e-5
         )
     assert sum(holds) == 6
-    assert run.summary["mean_1_interval_coverage"] == pytest.approx(6 / 7)
+
+
+def test_an_evaluation_says_whether_margins_and_measures_held(saved, tmp_path):
+    data = write_study(tmp_path / "data", range(7, 10))
+    options = {"margins": True, "measures": {"mean": mean_intensity}}
+    summary = monai_uq.evaluate(saved / "saved", data, tmp_path, saved / "fit", **options).summary
+    margins_hold, means_hold = [], []
+    for case, row in enumerate(read_table(tmp_path / "structures.csv")[::2], start=7):
+        if row["mean_low"]:
+            inner, outer = (load(next(tmp_path.glob(f"*{case}/*_{name}_1.nii.gz"))) for name in ("inner", "outer"))
+            truth, image = label_of(case) == 1, load(data / "images" / f"case{case:02}.nii.gz")
+            margins_hold.append((truth & (outer == 0)).sum() + (~truth & (inner == 1)).sum() <= 0.1 * truth.sum())
+            means_hold.append(float(row["mean_low"]) <= image[truth].mean() <= float(row["mean_high"]))
+    assert summary["margin_1_coverage"] == pytest.approx(np.mean(margins_hold))
+    assert summary["mean_1_interval_coverage"] == pytest.approx(np.mean(means_hold))
 
 
 def test_a_changed_function_and_an_unfamiliar_scan_get_no_promise(saved, tmp_path):
@@ -89,6 +103,7 @@ def test_a_changed_function_and_an_unfamiliar_scan_get_no_promise(saved, tmp_pat
     image = saved / "images" / "case00.nii.gz"
     changed, num_masks = row(image, lambda mask, image, spacing: image[0][mask].max())
     assert (changed["mean_low"], bool(changed["diameter_mm_low"]), num_masks) == ("", True, 2)
+    shutil.rmtree(tmp_path / "out")
     strange, num_masks = row(save(tmp_path / "case00.nii.gz", -load(image), AFFINE), mean_intensity)
     assert (strange["mean_low"], strange["diameter_mm_low"], num_masks) == ("", "", 0)
 

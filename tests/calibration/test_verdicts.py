@@ -89,7 +89,9 @@ def test_a_usual_case_is_accepted_and_comes_last_on_the_page(run):
     usual = rows["usual"]
     assert (usual["decision"], usual["reason"], usual["calibrated"]) == ("accept", "", True)
     assert 0.5 <= usual["accepted_up_to"] <= usual["expected_dice_low"] <= usual["expected_dice"]
-    assert rows["dark"]["expected_dice"] == 0 < rows["noisy"]["expected_dice"] < usual["expected_dice"] - 0.1
+    assert rows["dark"]["expected_dice"] == 0
+    # The curve knows only familiar scans. A scan that is merely strange must not be called bad.
+    assert np.isnan([rows[name]["expected_dice"] for name in ("noisy", "mirrored", "thin")]).all()
     with chromium() as page:
         page.get((run.output_dir / "report.html").as_uri())
         names = [cell.text for cell in page.find_elements("css selector", ".case th")]
@@ -100,7 +102,7 @@ def test_a_usual_case_is_accepted_and_comes_last_on_the_page(run):
 def test_the_label_strategy_serves_the_cases_to_review_first(run, tmp_path):
     book = ScoreBook(ServedBundle(tmp_path, "bundle", {}, None))
     for row in run.rows:
-        book.write(row["case"], "", "version", scores=row | {"confidence": float(row["case"] != "usual")})
+        book.write(row["case"], "", "version", scores=row | ({"confidence": 0.0} if row["case"] == "usual" else {}))
     waiting, served = dict.fromkeys((row["case"] for row in run.rows), 0.0), []
     while waiting:
         served.append(book.choose(waiting, "least_confident"))
@@ -190,18 +192,17 @@ def test_saved_predictions_get_what_they_allow_in_any_orientation_and_unit(form,
     )
     assert other | {"report_id": 0} == same_row(usual | {"report_id": 0}, rel=1e-3)
     assert (usual["calibrated"], blurred["calibrated"]) == (True, False)
-    # They cannot be made again of degraded copies, so the curve knows no strange scan.
     assert np.isnan(blurred["expected_dice"])
     assert np.isnan(usual["expected_dice"]) == ("One hard mask" in usual["reason"]) == (form == "one mask")
 
 
 def test_copies_of_one_member_are_not_taken_for_certainty(study, tmp_path):
     calibration = monai_uq.calibrate(
-        write_members(tmp_path / "saved", 3, range(20)), study, tmp_path / "fit"
+        write_members(tmp_path / "saved", 3, range(20)), study, tmp_path / "fit", identity="tool"
     ).calibration
     copies = write_members(tmp_path / "copies", 3, [0], lambda case, _: label_of(case, 0))
     (row,) = monai_uq.predict(
-        copies, study / "images" / "case00.nii.gz", tmp_path / "out", calibration, min_dice=0.5
+        copies, study / "images" / "case00.nii.gz", tmp_path / "out", calibration, min_dice=0.5, identity="tool"
     ).rows
     assert (row["calibrated"], row["decision"], "far less doubt" in row["reason"]) == (False, "review", True)
 

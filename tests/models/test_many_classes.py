@@ -104,7 +104,7 @@ def test_the_labels_maps_and_intervals_are_those_of_all_classes(chain, options, 
         assert (abs(expected.astype(float) - actual) > tolerance).sum() <= (name == "seg") * 2
     tables = [read_table(run.output_dir / "structures.csv") for run in (dense, top)]
     for expected, actual in zip(*tables, strict=True):
-        for column in ("confidence", "volume_ml", "volume_ml_low", "volume_ml_high"):
+        for column in ("confidence", "volume_ml", "volume_ml_spread"):
             assert float(actual[column]) == pytest.approx(float(expected[column]), rel=0.01, abs=0.004)
 
 

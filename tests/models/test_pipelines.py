@@ -202,9 +202,12 @@ def test_a_bundle_never_predicts_without_its_weights_and_its_folds_are_an_ensemb
 def test_another_dropout_rate_is_neither_resumed_nor_calibrated(study, tmp_path):
     calibration = monai_uq.calibrate(dropout_net(), study, tmp_path / "fit", 0.5, num_samples=2).calibration
     for rate, num_kept in ((0.3, 0), (0.3, 3), (0.5, 0)):
-        rows = monai_uq.predict(dropout_net(rate=rate), study, tmp_path / "out", calibration, num_samples=2).rows
+        given = calibration if rate == 0.3 else None
+        rows = monai_uq.predict(dropout_net(rate=rate), study, tmp_path / "out", given, num_samples=2).rows
         assert json.loads((tmp_path / "out" / "run.json").read_bytes())["cases"]["kept"] == num_kept
         assert rows[0]["calibrated"] == (rate == 0.3)
+    arguments = dropout_net(rate=0.5), study, tmp_path / "out", calibration
+    assert "dropout rates [0.3], not [0.5]" in refusal(monai_uq.predict, *arguments, num_samples=2)
 
 
 def test_the_same_weights_in_other_layers_or_under_another_activation_are_not_calibrated(study, tmp_path):
@@ -212,8 +215,8 @@ def test_the_same_weights_in_other_layers_or_under_another_activation_are_not_ca
     changed = dropout_net()
     changed[2] = torch.nn.Tanh()
     for network, options in ((changed, {}), (dropout_net(), {"activation": "sigmoid"})):
-        rows = monai_uq.predict(network, study, tmp_path / "out", calibration, num_samples=2, **options).rows
-        assert not rows[0]["calibrated"]
+        message = refusal(monai_uq.predict, network, study, tmp_path / "out", calibration, num_samples=2, **options)
+        assert ("activation softmax, not sigmoid" if options else "other network settings") in message
 
 
 def test_padding_widens_no_interval_and_a_postprocessing_may_take_arrays(study, tmp_path):
@@ -238,6 +241,7 @@ def test_another_threshold_or_window_does_not_fit_a_calibration_and_other_weight
             postprocessing,
             activation="softmax",
             num_samples=2,
+            identity="threshold",
         )
 
     for case in range(3):
@@ -246,9 +250,13 @@ def test_another_threshold_or_window_does_not_fit_a_calibration_and_other_weight
         monai_uq.calibrate(calibrated(), tmp_path, tmp_path / "fit", 0.5).calibration,
         study / "images" / "case00.nii.gz",
     )
-    models = [calibrated(sw_batch_size=3), calibrated(threshold=2.0), calibrated(roi_size=10), calibrated(overlap=0.5)]
-    rows = [monai_uq.predict(model, image, tmp_path / "out", calibration).rows[0] for model in models]
-    assert [row["calibrated"] for row in rows] == [True, False, False, False]
+    assert monai_uq.predict(calibrated(sw_batch_size=3), image, tmp_path / "out", calibration).rows[0]["calibrated"]
+    for part, change in (
+        ("postprocessing", {"threshold": 2.0}),
+        ("windows", {"roi_size": 10}),
+        ("windows", {"overlap": 0.5}),
+    ):
+        assert f"other {part}" in refusal(monai_uq.predict, calibrated(**change), image, tmp_path / "out", calibration)
     assert "calibration of another model" in refusal(
         monai_uq.predict, dropout_net(), image, tmp_path / "out", calibration
     )

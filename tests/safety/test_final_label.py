@@ -67,7 +67,7 @@ def test_the_volume_is_that_of_the_saved_label(tmp_path, name, resample):
     )
     volume = np.count_nonzero(mask) * abs(np.linalg.det(saved.affine)) / 1000
     assert row[f"volume_ml_{value}"] == pytest.approx(volume, rel=1e-5)
-    assert volume * 0.8 < row[f"volume_ml_{value}_low"] < volume < row[f"volume_ml_{value}_high"] < volume * 1.2
+    assert 0 < row[f"volume_ml_{value}_spread"] < volume * 0.2
     assert 0.99 < row["confidence"] <= 1
 
 
@@ -149,8 +149,7 @@ def test_an_organ_keeps_its_volume_interval_and_confidence_at_any_voxel_size(tmp
     for row in rows[1:]:
         assert row["volume_ml_1"] == pytest.approx(rows[0]["volume_ml_1"], rel=0.02)
         assert row["confidence"] == pytest.approx(rows[0]["confidence"], abs=0.005)
-        widths = [it["volume_ml_1_high"] - it["volume_ml_1_low"] for it in (row, rows[0])]
-        assert widths[0] == pytest.approx(widths[1], rel=0.15)
+        assert row["volume_ml_1_spread"] == pytest.approx(rows[0]["volume_ml_1_spread"], rel=0.15)
 
 
 def evaluated(tmp_path, volumes, truths, steps, calibrates=True):
@@ -225,7 +224,7 @@ def test_a_step_of_ones_own_that_halves_the_image_keeps_its_volume_and_interval(
     halve = mt.Lambdad("image", lambda image: image[:, ::2], inv_func=lambda image: image.repeat_interleave(2, dim=1))
     path = save(tmp_path / "a.nii", block(), AFFINE)
     row = drop_in(path, tmp_path, [halve], postprocess)
-    assert (row["volume_ml_1"], row["volume_ml_1_high"]) == pytest.approx(
+    assert (row["volume_ml_1"], row["volume_ml_1"] + row["volume_ml_1_spread"]) == pytest.approx(
         (0.768, 0.768 + 0.0016 * math.sqrt(0.01 / 0.1)), rel=1e-5
     )
 

@@ -6,7 +6,7 @@ import shutil
 from pathlib import Path
 
 import pytest
-from helpers import TINY_HIPPOCAMPUS, dropout_net, noise, read_table, refusal, run_bundle, save
+from helpers import TINY_HIPPOCAMPUS, dropout_net, noise, read_table, refusal, run_bundle, same_row, save
 from pipelines import AFFINE, block, drop_in
 
 import monai_uq
@@ -122,7 +122,7 @@ def test_the_drop_in_transform_refuses_too(tmp_path, name):
     assert str(theirs) in refusal(monai_uq.SaveUncertaintyd, None, tmp_path / "out", cases=[{"image": scan}])
     assert contents(tmp_path / "out") == {theirs: scan.read_bytes()}
     theirs.unlink()
-    assert drop_in(scan, tmp_path / "out") == drop_in(scan, tmp_path / "out")
+    assert drop_in(scan, tmp_path / "out") == same_row(drop_in(scan, tmp_path / "out"))
 
 
 def test_phantoms_weights_figures_and_analyses_refuse_too(tmp_path, organ_data):

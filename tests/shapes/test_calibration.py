@@ -19,7 +19,7 @@ def test_heavy_tailed_errors_are_covered_at_every_level(dims):
 
 def test_without_calibration_radii_are_gaussian():
     assert SurfaceCalibration().radius(0.95, 2) ** 2 == pytest.approx(chi2.ppf(0.95, 2))
-    assert SurfaceCalibration().interval("area", 10, 1) == pytest.approx((10 - 1.645, 10 + 1.645), abs=1e-3)
+    assert np.isnan(SurfaceCalibration().interval("area", 10, 1)).all()
     with pytest.raises(InputError, match="between 0 and 1"):
         SurfaceCalibration().radius(95, 2)
 

@@ -97,7 +97,7 @@ def test_all_five_ways_in_give_the_row_of_predict(misses_an_organ, organ_weights
     # The steps of MONAI Label's BundleInferTask. tests/label/test_stock.py has the real server.
     parser = ConfigParser()
     parser.read_config(served.root / "configs" / "inference.json")
-    parser["num_samples"] = 3
+    parser["num_samples"], parser["bundle_root"] = 3, str(served.root)
     item = parser.get_parsed_content("preprocessing")({"image": str(image)})
     item["pred"] = parser.get_parsed_content("inferer")(item["image"][None], parser.get_parsed_content("network"))[0]
     rows["stock app"] = Compose(parser.get_parsed_content("post_transforms"))(item)["result"]["scores"]
@@ -187,11 +187,9 @@ def calibrated_weights(lenient_weights, organ_data, tmp_path_factory):
 
 def test_a_copied_bundle_uses_its_own_weights_however_it_is_opened(tmp_path):
     root = monai_uq.copy_bundle(ORGAN, tmp_path)
-    parser = ConfigParser()
-    parser.read_config(root / "configs" / "inference.json")
     moved = ConfigWorkflow(str((root / "configs").rename(root / "mine") / "inference.json"), workflow_type="infer")
     moved.initialize()
-    assert Path(parser.get_parsed_content("bundle_root")) == Path(moved.bundle_root) == root
+    assert Path(moved.bundle_root) == root
     from_text = ConfigParser(json.loads(Path(config_files(ORGAN, "inference")[0]).read_bytes()))
     assert "Set bundle_root" in refusal(from_text.get_parsed_content, "checkpoint")
 
@@ -277,7 +275,7 @@ def test_calibrating_into_a_folder_of_results_loses_none(study, tmp_path):
     ("change", "message"),
     [
         (lambda text: text[:50], "cannot be read as a calibration"),
-        (lambda text: text.replace('"format_version": 1', '"format_version": 2'), "Upgrade monai_uq"),
+        (lambda text: text.replace('"format_version": 2', '"format_version": 3'), "Upgrade monai_uq"),
         (lambda text: text.replace('"volume_1": ', '"volume_1": -'), "is no calibration"),
         (lambda text: text.replace('"whitening"', '"white"'), "cannot be read as a calibration"),
         (lambda text: "{}", "is no calibration"),
