@@ -12,6 +12,7 @@ from scan_files import item, save_dicom
 client = pytest.importorskip("dicomweb_client")
 dicomweb = pytest.importorskip("monai_uq.label.dicomweb")
 requests = pytest.importorskip("requests")
+pytestmark = pytest.mark.slow
 
 
 class Store(BaseHTTPRequestHandler):
