@@ -86,7 +86,7 @@ class LoadCased(Transform):
                 raise InputError(f"{sequence.meta['filename_or_obj']}: every voxel has one value. Export it again.")
         case["image"] = join_channels(sequences)
         if "label" in case:
-            case["label"] = self._load_label(case["label"], sequences)
+            case["label"] = self._load_label(case["label"], sequences, case.get("label_names"))
         for key in {"image", "label"} & {*case} if is_resampled else ():
             case[key].affine = _without_ties(case[key].affine)
         return case
@@ -115,11 +115,13 @@ class LoadCased(Transform):
         check_resampling(paths[0], [first.shape[axis] for axis in axes], spacing, target, len(self.channels))
         return not np.allclose(spacing, target, atol=AFFINE_TOL)
 
-    def _load_label(self, path: PathLike, sequences: Sequence[MetaTensor]) -> MetaTensor:
+    def _load_label(
+        self, path: PathLike, sequences: Sequence[MetaTensor], described: Mapping[int, str] | None
+    ) -> MetaTensor:
         names = self.label_names
         if self._shell_names and set(self._shell_names.values()) == set(segment_names(path).values()):
             names = self._shell_names
-        label = read_label_on(sequences, path, names, self.orientation)
+        label = read_label_on(sequences, path, names, self.orientation, described=described)
         meta = label.meta | {LABEL_NAMES_KEY: json.dumps(self.label_names)}
         return MetaTensor(as_classes(label.as_tensor(), self.label_values, path), meta=meta)
 

@@ -12,6 +12,7 @@ from monai_uq.base.errors import InputError
 from monai_uq.base.files import checksum
 from monai_uq.cases.case import Case
 from monai_uq.io.dicom_files import is_dicom_file, series_files
+from monai_uq.io.label_tables import label_tables_of
 from monai_uq.io.origins import DETACHED_HEADERS
 from monai_uq.io.receipts import Receipt
 from monai_uq.io.writer import is_input
@@ -167,5 +168,6 @@ def _describe_input(path: Path) -> Any:
         beside = sorted(path.parent.iterdir())
     else:
         beside = series_files(path) if is_dicom_file(path) else []
+    beside = [*beside, *label_tables_of(path)]
     stamps = [(file, file.stat().st_size, file.stat().st_mtime_ns) for file in beside if file.is_file()]
     return path, checksum(path), stamps
