@@ -5,7 +5,6 @@ from collections.abc import Callable, Mapping, Sequence
 
 import torch
 
-from monai_uq.base.functions import source_checksums as source_checksums
 from monai_uq.base.functions import values_behind
 from monai_uq.base.settings import settings_of
 from monai_uq.inferers.network_state import as_members
