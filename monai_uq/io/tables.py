@@ -50,24 +50,38 @@ def with_own_columns(
     return [{**ours, **row, **own.get(row["case"], {})} for row in rows]
 
 
-def read_csv(path: Path, fix: str = "Restore it, or run again.") -> list[Cells]:
-    """The rows of a table with a column "case" that :func:`write_csv` wrote, and a spreadsheet may have saved."""
+def read_csv(path: Path, fix: str = "Restore it, or run again.", columns: Sequence[str] = ("case",)) -> list[Cells]:
+    """Return the rows of a table that :func:`write_csv` wrote, and that a spreadsheet may have saved since.
+
+    Args:
+        fix: the advice that ends an error's message.
+        columns: those that it must have, "case" first. Their headings may have other capitals, or spaces.
+    """
     try:
         text = charset_normalizer.from_path(path, cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=100).best()
         lines = io.StringIO(str(text or ""), newline="")
-        delimiter = max(",;\t", key=lines.readline().count)
-        lines.seek(0)
+        first_line = lines.readline()
+        delimiter = max(",;\t", key=first_line.count)
+        # Excel's line "sep=;" names the delimiter, and is no row.
+        if not first_line.startswith("sep="):
+            lines.seek(0)
         headings, *rows = [*csv.reader(lines, delimiter=delimiter, strict=True)] or [[]]
     except (OSError, csv.Error) as error:
         raise InputError(f"{path}: cannot be read as a table ({error}). {fix}") from error
     headings = [_text(heading).strip() for heading in headings]
+    for column in set(columns) - set(headings):
+        headings = [column if heading.lower().replace(" ", "_") == column else heading for heading in headings]
     if headings.count("case") != 1:
         raise InputError(f'{path}: its first line is not the headings that monai_uq wrote, such as "case". {fix}')
-    for line, row in enumerate(rows, start=2):
-        if any(row) and (len(row) < len(headings) or any(row[len(headings) :])):
+    for column in columns:
+        if column not in headings:
+            raise InputError(f"{path}: has no column {column!r}. {fix}")
+    filled = {line: row for line, row in enumerate(rows, start=2) if any(map(str.strip, row))}
+    for line, row in filled.items():
+        if len(row) < len(headings) or any(row[len(headings) :]):
             raise InputError(f"{path}: line {line} has {len(row)} cells under {len(headings)} headings. {fix}")
     is_guarded = "'" in lines.getvalue()
-    return [dict(zip(headings, map(_text, row) if is_guarded else row, strict=False)) for row in rows if any(row)]
+    return [dict(zip(headings, map(_text, row) if is_guarded else row, strict=False)) for row in filled.values()]
 
 
 def write_json(content: Any, path: Path, indent: int | None = 1) -> None:

@@ -13,15 +13,15 @@ from monai_uq.runs.columns import AMBIGUOUS_NUMBER, RESTORE
 _TEXT_COLUMNS = ("case", "label", "structure", "patient", "kind", "decision", "reason", "error")
 
 
-def typed_frame(rows: Sequence[Cells], keys: Sequence[str], list_columns: Collection[str]) -> pd.DataFrame:
+def typed_frame(rows: Sequence[Cells], columns: Sequence[str], list_columns: Collection[str]) -> pd.DataFrame:
     """Return the rows with figures as numbers, and True or False as such. A column with any other cell stays text.
 
     Args:
-        keys: the columns of a table without rows.
+        columns: those of a table without rows.
         list_columns: the user's own, which stay text.
     """
     if not rows:
-        return pd.DataFrame(columns=list(keys), dtype=object)
+        return pd.DataFrame(columns=list(columns), dtype=object)
     texts, kept = pd.DataFrame(rows, dtype=object).fillna(""), {*_TEXT_COLUMNS, *list_columns}
     return pd.DataFrame(
         {name: cells if name in kept or name.startswith("list_") else _typed(cells) for name, cells in texts.items()}

@@ -144,11 +144,8 @@ class MarkBook:
     def _rows(self) -> tuple[dict[tuple[str, str], Cells], list[Cells]]:
         """Return the rows of this run by case and structure, with those names restored, and all other rows."""
         rows, others = dict[tuple[str, str], Cells](), list[Cells]()
-        for row in read_csv(self.path, _FIX) if self.path.exists() else ():
-            missing = [column for column in _COLUMNS if column not in row]
-            if missing:
-                raise InputError(f"{self.path}: has no column {missing[0]!r}. {_FIX}")
-            row["mark"] = row["mark"].strip().lower()
+        for row in read_csv(self.path, _FIX, _COLUMNS) if self.path.exists() else ():
+            row |= {"mark": row["mark"].strip().lower(), "note": row["note"].strip(), "outline": row["outline"].strip()}
             if _plain(row["format_version"]) not in ("", FORMAT_VERSION):
                 raise InputError(f"{self.path}: has format {row['format_version']}. Upgrade monai_uq.")
             if row["mark"] not in ("", *MARKS):

@@ -24,8 +24,14 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 TableName = Literal["cases", "structures", "lesions", "scores", "reliability"]
-# The columns that tell the rows of a table apart.
-_KEYS: dict[str, tuple[str, ...]] = {"cases": ("case",), "structures": ("case", "label"), "scores": ("case",)}
+# The columns that each table must have.
+_COLUMNS: dict[str, tuple[str, ...]] = {
+    "cases": ("case",),
+    "structures": ("case", "label", "structure"),
+    "lesions": ("case", "label", "voxels"),
+    "scores": ("case",),
+    "reliability": ("case", "kind", "bin", "stated", "observed", "count"),
+}
 _WRITTEN_BY = {"lesions": "Predict with --lesions.", "scores": "Run monai-uq evaluate."}
 
 
@@ -70,7 +76,7 @@ class Run:
         """
         from monai_uq.runs.frames import typed_frame
 
-        return typed_frame(self.cells(name), _KEYS.get(name, ("case",)), self.list_columns)
+        return typed_frame(self.cells(name), _COLUMNS[name], self.list_columns)
 
     def has_table(self, name: TableName) -> bool:
         """Whether this run wrote the table. One that an earlier run has left in the folder does not count."""
@@ -170,12 +176,9 @@ class Run:
         written = self.record.get("outputs", {}).get(path.name)
         if written and written != checksum(path):
             logger.warning("%s: has been changed since its run.", path)
-        rows = read_csv(path)
-        for column in ("label", "structure") if name == "structures" and rows else ():
-            if column not in rows[0]:
-                raise InputError(f"{path}: has no column {column!r}. {RESTORE}")
+        rows = read_csv(path, RESTORE, _COLUMNS[name])
         seen = set()
-        for row in rows if name in _KEYS else ():
+        for row in rows if name in ("cases", "structures", "scores") else ():
             key = row["case"], row["label"] if name == "structures" else ""
             if key in seen:
                 raise InputError(f"{path}: has two rows for {row['case']}. {RESTORE}")

@@ -14,7 +14,6 @@ from monai_uq.io.tables import write_csv
 from monai_uq.io.writer import new_file, require_free
 from monai_uq.metrics.ranking import compute_risk_coverage
 from monai_uq.report.figures import save_figure
-from monai_uq.runs.columns import RESTORE
 from monai_uq.runs.frames import numbers_in
 from monai_uq.studies import figures
 from monai_uq.studies.cohort import Cohort
@@ -107,8 +106,6 @@ def _reliability(compared: ComparableRuns) -> Any:
         if not (cohort.run.has_table("reliability") and cohort.run.cells("reliability")):
             continue
         table, path = cohort.run.table("reliability"), cohort.run.table_path("reliability")
-        for column in {"kind", "bin", "stated", "observed", "count"} - set(table):
-            raise InputError(f"{path}: has no column {column!r}. {RESTORE}")
         is_untempered = compared.are_untempered and name in compared.tempered
         table = table[table["case"].isin(compared.cases) & ((table["kind"] == "untempered") == is_untempered)]
         numbers = {column: numbers_in(table, column, path) for column in ("bin", "stated", "observed", "count")}

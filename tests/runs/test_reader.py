@@ -4,12 +4,13 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import read_table, run_module, save
+from helpers import load, read_table, run_module, save
 
 import monai_uq
 from monai_uq import InputError
 from monai_uq.cases.names import patient_in
 from monai_uq.cases.patients import patient_of
+from monai_uq.runs.marks import Mark
 from monai_uq.runs.reader import Run
 from monai_uq.viewer.session import Session
 
@@ -50,6 +51,25 @@ def test_a_run_of_the_first_release_opens_whole():
     assert (run.record["status"], run.marks.of_cases) == ("finished", {})
 
 
+def test_a_marked_run_of_the_second_release_opens_whole(tmp_path):
+    """That release wrote these files and marks. Its maps are left out."""
+    out = shutil.copytree(Path(__file__).with_name("marked"), tmp_path / "out")
+    run = Run(out)
+    assert run.table("structures")["volume_ml"].tolist() == [1.2, 0.8, 1.12, 0.8, 1.04, 0.8]
+    assert (run.table("cases")["site"][0], run.inputs["002"].labels[0].path.name) == ("Zürich", "002.nii")
+    assert run.marks.of_cases == {
+        "001": {"": Mark("rejected", "leaks, badly; süß")},
+        "002": {"liver": Mark("accepted")},
+        "003": {"spleen": Mark("rejected", "=1+1")},
+    }
+    # The same voxels in another file have the digest that the release stored.
+    path = out / "002" / "002_seg.nii.gz"
+    save(path, load(path).astype(np.int16), np.diag([2.0, 2, 2, 1]))
+    assert run.marks.on("002", "liver").stale is False
+    found = monai_uq.study(out, tmp_path / "study")
+    assert found.groups["uncorrected_mean"].tolist() == pytest.approx([1.08, 0.8])
+
+
 def test_a_run_is_read_without_torch_and_pandas(predicted, tmp_path):
     (tmp_path / "probe.py").write_text(
         "import sys\nfrom monai_uq.runs.reader import Run\nrun = Run(sys.argv[1])\n"
@@ -66,7 +86,8 @@ def test_marks_stay_when_a_spreadsheet_changes_the_names(predicted, tmp_path):
     rows = [row | {"case": SAVED_AS[row["case"]], "structure": "7"} for row in read_table(out / "review.csv")]
     rows = [row | {"format_version": "1,00"} for row in rows] + [rows[0] | {"case": "lost"}]
     with (out / "review.csv").open("w", encoding="utf-8-sig", newline="") as file:
-        csv.writer(file, delimiter=";").writerows([rows[0], *(row.values() for row in rows)])
+        headings = [heading.replace("_", " ").title() for heading in rows[0]]
+        csv.writer(file, delimiter=";").writerows([headings, [" "], *(row.values() for row in rows)])
     marks = Run(out).marks
     assert [(marks.on(name, "007").in_force, marks.on(name, "007").note) for name in SAVED_AS] == [
         ("rejected", f"of {name}") for name in SAVED_AS
