@@ -10,7 +10,7 @@ from monai.utils import ensure_tuple
 
 from monai_uq.cases.case import Case, existing_source
 from monai_uq.cases.case_lists import ListedRow, is_case_list, read_listed_rows
-from monai_uq.cases.descriptions import description_in, read_description
+from monai_uq.cases.descriptions import described_labels
 from monai_uq.cases.raters import as_label
 
 logger = logging.getLogger(__name__)
@@ -39,9 +39,7 @@ def with_study_columns(
         described.append(case | _columns(rows) | (_label(rows) if with_labels else {}))
     if not with_labels or not any("label" in case for case in described):
         return described
-    if not description_in(path.parent).is_file():
-        return described
-    names = {"label_names": read_description(path.parent, needs_channels=False).labels}
+    names = described_labels(path.parent)
     return [case | names if "label" in case else case for case in described]
 
 

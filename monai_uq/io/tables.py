@@ -6,6 +6,7 @@ import json
 import math
 import re
 from collections.abc import Mapping, Sequence
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -94,8 +95,13 @@ def write_json(content: Any, path: Path, indent: int | None = 1) -> None:
 def _cell(value: Any) -> Any:
     if isinstance(value, float):
         return "" if math.isnan(value) else f"{value:.6g}"
-    is_text = isinstance(value, str) and not _NEGATIVE_NUMBER.fullmatch(value)
-    return _TO_GUARD.sub(r"\1'", value) if is_text else value
+    return _guarded(value) if isinstance(value, str) else value
+
+
+@lru_cache(maxsize=10_000)
+def _guarded(text: str) -> str:
+    """Return text that no spreadsheet runs as a formula. Most cells of a column repeat, so it is kept."""
+    return text if _NEGATIVE_NUMBER.fullmatch(text) else _TO_GUARD.sub(r"\1'", text)
 
 
 def _text(cell: str) -> str:

@@ -25,20 +25,16 @@ class OutlineFile:
 
     Attributes:
         checksum: of the file's content. It is empty if there is no file.
+        is_of_probabilities: whether there is no label, so that the most probable class stands in.
         notice: what a reader must know of where the outline comes from.
     """
 
     def __init__(self, run: "Run", case: str) -> None:
         self.run, self.case, self.notice = run, case, ""
-        self.path, self._probabilities = run.path_of(case, "seg.nii.gz"), run.path_of(case, "prob.nii.gz")
+        self.path, self.is_of_probabilities = run.path_of(case, "seg.nii.gz"), False
         if not self.path.is_file():
             self._choose_another()
         self.checksum = _stored_crc(self.path)
-
-    @property
-    def is_of_probabilities(self) -> bool:
-        """Whether there is no label, so that the most probable class stands in."""
-        return self.path == self._probabilities
 
     @property
     def is_as_written(self) -> bool | None:
@@ -85,12 +81,12 @@ class OutlineFile:
         if len(theirs) == 1:
             self.path = self.run.path_of(self.case, theirs[0].name.removeprefix(stem))
             self.notice = f"The outline is that of {self.path.name}."
-        elif self._probabilities.is_file():
+        elif (probabilities := self.run.path_of(self.case, "prob.nii.gz")).is_file():
             self.notice = (
                 f"There is no {self.path.name}, so the outline follows the probabilities, without any postprocessing. "
                 "It may differ from the one that was measured."
             )
-            self.path = self._probabilities
+            self.path, self.is_of_probabilities = probabilities, True
 
 
 def _stored_crc(path: Path) -> str:

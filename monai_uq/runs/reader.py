@@ -145,7 +145,7 @@ class Run:
         """Return the path of a case's file such as "seg.nii.gz". Neither a name nor a link leads out of the run."""
         self.row_of(case)
         path = self.folder / case / f"{Path(case).name}_{ending}"
-        if not path.resolve().is_relative_to(self.folder.resolve()):
+        if not path.resolve().is_relative_to(self._resolved_folder):
             raise InputError(f"{path}: lies outside the run, and is not read. Copy it into {self.folder}.")
         return path
 
@@ -164,6 +164,10 @@ class Run:
     def label_of(self, case: str, structure: str) -> str:
         """Return the label of a case's structure or union, or "" if it has none of that name."""
         return next((row["label"] for row in self.structure_rows[case] if row["structure"] == structure), "")
+
+    @cached_property
+    def _resolved_folder(self) -> Path:
+        return self.folder.resolve()
 
     def _read(self, name: TableName) -> list[Cells]:
         path = self.table_path(name)

@@ -11,8 +11,10 @@ from PIL import Image
 from monai_uq.base.errors import InputError
 from monai_uq.base.grid import Grid
 from monai_uq.io.formats import ImageHeader, is_nifti, naming_damage
+from monai_uq.io.label_tables import value_names
 from monai_uq.io.nifti import open_nifti
 from monai_uq.io.pictures import is_picture, open_picture
+from monai_uq.io.structure_names import match_values
 from monai_uq.runs.masks import Mask, masks_of
 
 
@@ -58,7 +60,7 @@ def read_masks(path: Path, grid: Grid, names: Mapping[int, str], scan: Path | No
         scan: the series that a DICOM label refers to.
     """
     if is_nifti(path) and is_same_grid(open_volume(path).grid, grid):
-        return masks_of(read_volume(path).values, list(names))
+        return _by_name(masks_of(read_volume(path).values, list(names)), names, path)
     from monai_uq.io.labels import mask_files, read_label, read_label_on
     from monai_uq.io.placing import blank_on
     from monai_uq.io.segments import read_segments, segment_names
@@ -72,7 +74,13 @@ def read_masks(path: Path, grid: Grid, names: Mapping[int, str], scan: Path | No
     label = read_label(path) if is_picture(path) else read_label_on([image], path, allow_masks=True)
     if label.shape[1:] != grid.shape:
         raise InputError(f"{path}: has another size than the case's maps. Predict the case again.")
-    return masks_of(np.moveaxis(label.numpy(), 0, 3), list(names))
+    return _by_name(masks_of(np.moveaxis(label.numpy(), 0, 3), list(names)), names, path)
+
+
+def _by_name(masks: list[Mask], names: Mapping[int, str], path: Path) -> list[Mask]:
+    """The masks with the values that ``names`` gives them, where the file's header or table names its own."""
+    value_of = {old: new for new, olds in match_values(names, value_names(path)).items() for old in olds}
+    return [Mask(value_of.get(mask.value, mask.value), mask.box, mask.inside) for mask in masks]
 
 
 def _read_picture(path: Path) -> Volume:

@@ -137,7 +137,9 @@ def difference_table(means: Sequence[GroupMean], unit: str) -> pd.DataFrame:
     rows = []
     for structure, of_groups in of_structure.items():
         for other, own in combinations(of_groups, 2):
-            difference, of_all = _difference(own, other), _difference(own.of_all or own, other.of_all or other)
+            difference = of_all = _difference(own, other)
+            if own.of_all or other.of_all:
+                of_all = _difference(own.of_all or own, other.of_all or other)
             counts = {"n": np.sum(own.members | other.members), "n_labelled": np.sum(own.labelled | other.labelled)}
             reason = _NONE_LEFT if np.isnan(difference.mean) else own.reason or other.reason
             rows.append(

@@ -8,6 +8,7 @@ the variance also allows for one such error that the labels have not shown.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 from scipy import stats
@@ -52,19 +53,19 @@ class Estimate:
     def error(self) -> float:
         return float(np.sqrt(np.sum(self.influence**2) + self.unseen_variance))
 
-    @property
+    @cached_property
     def freedom(self) -> float:
         """By Satterthwaite's rule."""
         variances = [np.sum(self.influence[patients] ** 2) for patients, _ in self.strata]
         variances[0] += self.unseen_variance
         return float(_satterthwaite(variances, [freedom for _, freedom in self.strata]))
 
-    @property
+    @cached_property
     def interval(self) -> tuple[float, float]:
         reach = float(stats.t.ppf((1 + LEVEL) / 2, self.freedom)) * self.error
         return self.mean - reach, self.mean + reach
 
-    @property
+    @cached_property
     def p_value(self) -> float:
         """Against a mean of 0."""
         return float(2 * stats.t.sf(abs(self.mean) / self.error, self.freedom)) if self.error > 0 else np.nan

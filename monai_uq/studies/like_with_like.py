@@ -99,6 +99,20 @@ class ComparableRuns:
         for score, pattern in _OF_STRUCTURES.items():
             for structure, labels in self.structures.items() if score not in left_out else ():
                 self._add_columns((score, structure), tables, {name: pattern.format(labels[name]) for name in tables})
+        self._note_distances_without_misses()
+
+    def _note_distances_without_misses(self) -> None:
+        """Runs up to version 0.2.0 gave a structure that was missed no distance."""
+        cases: set[str] = set()
+        for (score, structure), table in self.scores.items():
+            if score.startswith("hd95") and ("dice", structure) in self.scores:
+                dices = self.scores["dice", structure]
+                cases |= set(dices.index[(dices == 0).any(axis=1)].difference(table.index))
+        if cases:
+            self.notes.append(
+                f"The HD95 leaves out {len(cases)} case(s) in which an older run has missed a structure, which "
+                "flatters that run. Evaluate it again."
+            )
 
     def _unlike_scores(self, tables: Mapping[str, pd.DataFrame]) -> set[str]:
         runs, left_out = self.runs, set[str]()

@@ -2,6 +2,7 @@ import csv
 import shutil
 from pathlib import Path
 
+import nibabel as nib
 import numpy as np
 import pytest
 from helpers import load, read_table, run_module, save
@@ -52,22 +53,18 @@ def test_a_run_of_the_first_release_opens_whole():
 
 
 def test_a_marked_run_of_the_second_release_opens_whole(tmp_path):
-    """That release wrote these files and marks. Its maps are left out."""
-    out = shutil.copytree(Path(__file__).with_name("marked"), tmp_path / "out")
+    out = shutil.copytree(RELEASED / "0.2.0" / "run", tmp_path / "out")
     run = Run(out)
-    assert run.table("structures")["volume_ml"].tolist() == [1.2, 0.8, 1.12, 0.8, 1.04, 0.8]
-    assert (run.table("cases")["site"][0], run.inputs["002"].labels[0].path.name) == ("Zürich", "002.nii")
-    assert run.marks.of_cases == {
-        "001": {"": Mark("rejected", "leaks, badly; süß")},
-        "002": {"liver": Mark("accepted")},
-        "003": {"spleen": Mark("rejected", "=1+1")},
-    }
+    assert run.table("structures")["volume_ml"].tolist() == [0.189, 0.228, 0.417, 0.132, 0.225, 0.357]
+    assert ([maps.name for maps in run.maps], run.inputs["case91"].labels[0].size) == (["case90", "case91"], 195)
+    marks = {"case90": {"": Mark("accepted")}, "case91": {"tail": Mark("rejected", '=Zoë said "no", twice')}}
+    assert run.marks.of_cases == marks
     # The same voxels in another file have the digest that the release stored.
-    path = out / "002" / "002_seg.nii.gz"
-    save(path, load(path).astype(np.int16), np.diag([2.0, 2, 2, 1]))
-    assert run.marks.on("002", "liver").stale is False
-    found = monai_uq.study(out, tmp_path / "study")
-    assert found.groups["uncorrected_mean"].tolist() == pytest.approx([1.08, 0.8])
+    path = out / "case91" / "case91_seg.nii.gz"
+    save(path, load(path).astype(np.int16), nib.load(path).affine)
+    assert run.marks.of_cases == marks
+    means = monai_uq.study(out, tmp_path / "study").groups.set_index("structure")["uncorrected_mean"]
+    assert means.to_dict() == pytest.approx({"organ": 0.417, "head": (0.189 + 0.132) / 2, "tail": 0.228})
 
 
 def test_a_run_is_read_without_torch_and_pandas(predicted, tmp_path):
