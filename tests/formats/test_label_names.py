@@ -13,7 +13,6 @@ import monai_uq
 from monai_uq.io.images import read_image
 from monai_uq.io.label_tables import value_names
 from monai_uq.io.labels import read_label_on
-from monai_uq.io.map_files import write_map
 
 AFFINE = np.diag([1.0, 1, 2, 1])
 LABEL = np.zeros((12, 12, 8), np.uint8)
@@ -146,7 +145,7 @@ def test_a_damaged_table_and_two_that_disagree_are_refused(root):
 
 def test_names_are_written_back(root):
     names = {1: "Gefäß <b> & ]]>", 2: "label 2"}
-    write_map(read_image(root / "saved/a.nii.gz"), root / "out", "a", "seg", names)
+    monai_uq.predict(root / "saved", root / "data/images", root / "out", labels=names)
     assert value_names(root / "out/a/a_seg.nii.gz") == {1: names[1]}
     written = nib.load(root / "out/a/a_seg.nii.gz")
     assert ElementTree.fromstring(written.header.extensions[0].get_content()).findtext(".//Label") == names[1]
@@ -178,3 +177,18 @@ def test_a_model_without_sides_gets_the_segments_of_both(tmp_path):
     path, image = save_dicom(tags, tmp_path / "a.dcm"), read_image(series)
     whole, sided = (read_label_on([image], path, names) for names in ({1: "lung"}, {1: "lung_l", 2: "lung_r"}))
     assert [int((label == value).sum()) for label, value in ((whole, 1), (sided, 1), (sided, 2))] == [207, 180, 27]
+
+
+def test_our_bundle_is_scored_by_the_names_of_its_data_set(root):
+    write(root / "data/labels/a.nii.gz", (2, 1))
+    description = {"modality": {"0": "MRI"}, "labels": {"1": "Posterior", "2": "Anterior"}}
+    (root / "data/dataset.json").write_text(json.dumps(description))
+    run = monai_uq.evaluate("hippocampus_uq", root / "data/list.csv", root / "out", section="all", num_samples=2)
+    assert [run.summary[f"true_volume_ml_{value}"] for value in (1, 2)] == pytest.approx([0.36, 0.054])
+
+
+def test_a_changed_table_is_read_again(root):
+    table = write(root / "data/labels/a.nii.gz").with_name("names.ctbl")
+    for first, second, dice in (("liver", "spleen", "1"), ("spleen", "liver", "0")):
+        table.write_text(f"1 {first} 1 2 3 255\n2 {second} 4 5 6 255\n")
+        assert dices(root, labels=["liver", "spleen"]) == {"liver": dice, "spleen": dice}
