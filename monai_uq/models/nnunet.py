@@ -71,6 +71,8 @@ class NnUNetModel(Model):
         self.folder = NnUNetFolder.open(folder, folds, checkpoint)
         self.device = torch.device(device or default_device())
         self.predictor = self.folder.load_predictor(self.device, mirror)
+        # nnU-Net would move it at the first case, in inference mode, after which its weights serve nothing else.
+        self.predictor.network.to(self.device)
         self.mixed_precision, self.seed = self.device.type == "cuda", seed
         names, self.regions = nnunet_structures(self.folder.description)
         self.labels, self.channels = {0: "background", **names}, self.folder.description.channels

@@ -33,6 +33,7 @@ from monai_uq.models.precision import MixedPrecisionInferer
 from monai_uq.prediction.from_samples import SampledPrediction
 from monai_uq.prediction.from_top_classes import TopClassPrediction
 from monai_uq.prediction.label_steps import LabelSteps
+from monai_uq.prediction.maps import is_out_of_memory
 from monai_uq.prediction.own_postprocessing import OwnPostprocessing
 from monai_uq.prediction.own_steps import is_loader, takes_arrays
 from monai_uq.prediction.prediction import CalibrationKey, Prediction
@@ -95,11 +96,13 @@ class NetworkModel(Model):
             result = self._infer(partial(self.inferer.predict_top_classes, num_classes=self.num_classes), image)
             return self._prediction_of_top_classes(scan, result)
         output = decollate_batch(self._infer(self.inferer, image), detach=True)[0]
-        # What follows needs double precision, which Apple's GPUs lack.
+        # A postprocessing runs where the network did, unless that is one of Apple's GPUs, which lack double precision.
         if self.device.type in ("cpu", "cuda"):
             try:
                 return self.prediction_of(scan | {"pred": output})
-            except torch.OutOfMemoryError:
+            except RuntimeError as error:
+                if not is_out_of_memory(error):
+                    raise
                 logger.warning("The GPU's memory ran out, so the label is made on the CPU.")
         return self.prediction_of(scan | {"pred": carried_to_cpu(output)})
 

@@ -15,7 +15,16 @@ from monai.utils import look_up_option
 from monai_uq.base.errors import InputError
 from monai_uq.inferers.windows import without_metadata
 from monai_uq.io.runs import KIND_KEY, SOURCE_KEY
-from monai_uq.prediction.maps import CPU, INVERTED_KEY, REDUCTION_KEY, VALUES_KEY, MapKind, on_device, tagged
+from monai_uq.prediction.maps import (
+    CPU,
+    INVERTED_KEY,
+    REDUCTION_KEY,
+    VALUES_KEY,
+    MapKind,
+    is_out_of_memory,
+    on_device,
+    tagged,
+)
 from monai_uq.prediction.sampled import ONE_SAMPLE
 from monai_uq.prediction.way_back import WayBack
 from monai_uq.uncertainty.activation import Activation
@@ -49,7 +58,9 @@ def move_maps(
 
     try:
         return move_on(next((map_.device for map_ in given.values() if map_.is_cuda), device))
-    except torch.OutOfMemoryError:
+    except RuntimeError as error:
+        if not is_out_of_memory(error):
+            raise
         logger.warning("The GPU's memory ran out, so the maps are put back on the CPU.")
     return move_on(CPU)
 

@@ -28,6 +28,11 @@ def on_device(map_: AnyTensor, device: torch.device) -> AnyTensor:
     return map_ if map_.device == device else map_.to(device)  # type: ignore[return-value]
 
 
+def is_out_of_memory(error: BaseException | None) -> bool:
+    """Return whether a GPU's memory has run out, also if a ``Compose`` has wrapped that in an error of its own."""
+    return error is not None and (isinstance(error, torch.OutOfMemoryError) or is_out_of_memory(error.__cause__))
+
+
 def tagged(values: torch.Tensor, like: torch.Tensor, kind: MapKind) -> MetaTensor:
     """``values`` with the metadata of ``like``, marked as a map of this kind."""
     output = MetaTensor(values)

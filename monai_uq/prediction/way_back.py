@@ -23,7 +23,7 @@ from monai_uq.io.images import grid_offset, source_of, turn_like
 from monai_uq.io.input_grid import affine_of, loaded_affine
 from monai_uq.io.pictures import ROWS_FIRST_KEY
 from monai_uq.prediction.loaded_grid import mend_loaded_grid
-from monai_uq.prediction.maps import INVERTED_KEY, MapKind, tagged
+from monai_uq.prediction.maps import INVERTED_KEY, MapKind, is_out_of_memory, tagged
 from monai_uq.prediction.own_steps import (
     Movement,
     explain_lost_metadata,
@@ -145,7 +145,7 @@ class WayBack:
             try:
                 moving = self._undo(step, position, moving)
             except (RuntimeError, IndexError, ValueError) as error:
-                if isinstance(error, InputError | torch.OutOfMemoryError):
+                if isinstance(error, InputError) or is_out_of_memory(error):
                     raise
                 raise HistoryError(
                     f"{source_of(moving)}: {name_step(step, position)} cannot be undone ({error}). Give "
