@@ -3,9 +3,15 @@
 import os
 import runpy
 import warnings
+from functools import cache
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
+
+# The script remembers which tensors lie on its GPU, and libraries cache some from one test to the next.
+_load_once = cache(runpy.run_path)
 
 
 @pytest.fixture
@@ -16,15 +22,39 @@ def cuda():
         return
     if not os.environ.get("MONAI_UQ_PRETEND_CUDA"):
         pytest.skip("needs a CUDA device, or a script in MONAI_UQ_PRETEND_CUDA that pretends one")
-    script = runpy.run_path(os.environ["MONAI_UQ_PRETEND_CUDA"])
+    script = _load_once(os.environ["MONAI_UQ_PRETEND_CUDA"])
 
     def count_waits(function):
         script["syncs"].clear()
         function()
         return script["syncs"].total()
 
-    with script["pretend_cuda"]():
+    with script["pretend_cuda"](), _QuickHalfConvolutions():
         yield count_waits
+
+
+@pytest.fixture
+def layers_seen(cuda):
+    """The device and dtype of each convolution's output, as a set that grows while networks run."""
+    seen = set()
+
+    def note(layer, inputs, output):
+        if isinstance(layer, torch.nn.Conv2d | torch.nn.Conv3d):
+            seen.add((output.device.type, output.dtype))
+
+    with torch.nn.modules.module.register_module_forward_hook(note):
+        yield seen
+
+
+class _QuickHalfConvolutions(TorchDispatchMode):
+    """A CPU is very slow in half precision. Like a GPU, this sums in float32 and rounds the result."""
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        is_convolution = function.overloadpacket in (torch.ops.aten.convolution, torch.ops.aten.convolution_backward)
+        if not (is_convolution and args[0].dtype == torch.float16):
+            return function(*args, **kwargs or {})
+        output = function(*tree_map_only(torch.Tensor, torch.Tensor.float, args))
+        return tree_map_only(torch.Tensor, torch.Tensor.half, output)
 
 
 def _count_real_waits(function):
