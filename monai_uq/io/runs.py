@@ -1,90 +1,14 @@
-"""The outputs of a run on disk, and reading them back."""
+"""Where a case's maps lie in a run, and how each says what it holds."""
 
-import json
-import os
-from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Hashable
 from pathlib import Path
-from typing import Any, cast
 
-import nibabel as nib
-import numpy as np
-from monai.config import PathLike
-from monai.data import MetaTensor
+from monai_uq.io.formats import PathLike
 
-from monai_uq.base.errors import InputError
-from monai_uq.io.images import describe_grid, onto_grid, read_image, same_grid
-from monai_uq.io.labels import read_label
-from monai_uq.io.placing import in_frame_of
-from monai_uq.io.segments import as_label_values, read_segments, segment_names
-from monai_uq.io.tables import write_json
-from monai_uq.uncertainty.result import VarianceOf
-
-MANIFEST = "evaluation.json"
-# Format 1 of the manifest has absolute paths, and no names of the labels.
-MANIFEST_VERSION, MAP_VERSION = 2, 1
+MAP_VERSION = 1
 
 # In the metadata of a map: what it holds, and the source of its samples.
 KIND_KEY, SOURCE_KEY = "map_kind", "map_source"
-
-Volume = MetaTensor | PathLike
-
-
-@dataclass(frozen=True)
-class CaseMaps:
-    """One case under one method. Each volume is a MetaTensor (C, X, Y, Z), or a file that is read when needed.
-
-    Attributes:
-        name: of the case.
-        prediction: labels, with 0 for background.
-        aleatoric: variance on the prediction's grid. Several channels are summed.
-        epistemic: likewise.
-        image: its first channel is shown in pictures.
-        truth: true labels.
-        variance_of: "probability" for Kwon's equation 4, "logit" for Kendall and Gal's equation 3.
-        label_names: by value, to match the segments of a true label from 3D Slicer.
-    """
-
-    name: str
-    prediction: Volume
-    aleatoric: Volume
-    epistemic: Volume
-    image: Volume | None = None
-    truth: Volume | None = None
-    variance_of: VarianceOf = "probability"
-    label_names: Mapping[int, str] | None = None
-
-    def read_variances(self) -> tuple[np.ndarray, np.ndarray]:
-        """Aleatoric and epistemic variance, each (X, Y, Z)."""
-        aleatoric, epistemic = map(load_volume, (self.aleatoric, self.epistemic))
-        if not same_grid(aleatoric, epistemic):
-            raise InputError(
-                f"{self.name}: the aleatoric map ({describe_grid(aleatoric)}) and the epistemic map "
-                f"({describe_grid(epistemic)}) lie on different grids. Predict the case again."
-            )
-        return aleatoric.as_tensor().sum(dim=0).numpy(), epistemic.as_tensor().sum(dim=0).numpy()
-
-    def read_labels(self) -> tuple[np.ndarray, np.ndarray]:
-        """Predicted and true labels, each (X, Y, Z) on the prediction's grid."""
-        if self.truth is None:
-            raise InputError(f"{self.name}: has no true labels. Use the outputs of an evaluation, not of inference.")
-        prediction = load_volume(self.prediction)
-        if len(prediction) > 1:
-            raise InputError(f"{self.name}: the prediction has {len(prediction)} channels. Give one label a voxel.")
-        return prediction.as_tensor()[0].round().int().numpy(), self.read_truth(prediction)
-
-    def read_truth(self, grid: MetaTensor) -> np.ndarray:
-        """The true labels (X, Y, Z) on the grid of another volume."""
-        truth: Any = self.truth
-        if not isinstance(truth, MetaTensor) and segment_names(truth):
-            return as_label_values(read_segments(truth, self.label_names or {}, grid, strict=False), grid.shape[1:])
-        stored = load_volume(truth) if isinstance(truth, MetaTensor) else read_label(truth, self.label_names)
-        placed = in_frame_of(stored, grid)
-        return onto_grid(stored if placed is None else placed, grid, "nearest")[0].round().int().numpy()
-
-
-def load_volume(volume: Volume) -> MetaTensor:
-    return cast(MetaTensor, volume.detach().cpu().float()) if isinstance(volume, MetaTensor) else read_image(volume)
 
 
 def map_path(output_dir: PathLike, case: str, name: Hashable) -> Path:
@@ -92,78 +16,5 @@ def map_path(output_dir: PathLike, case: str, name: Hashable) -> Path:
 
 
 def describe_map(kind: str, source: str) -> str:
-    """The description in a map's NIfTI header, by which it says what it holds wherever it is copied."""
+    """Return the description in a map's NIfTI header, by which it says what it holds wherever it is copied."""
     return f"monai_uq {MAP_VERSION} {kind} {source}".rstrip()
-
-
-def write_manifest(output_dir: Path, cases: Sequence[Mapping[str, Any]]) -> None:
-    """Record the "case", "image", "label_names" and any "label" of each case. Paths start at ``output_dir``."""
-    folder = output_dir.resolve()
-    relative = [
-        {**case, **{key: os.path.relpath(case[key], folder) for key in {"image", "label"} & {*case}}} for case in cases
-    ]
-    write_json({"format_version": MANIFEST_VERSION, "cases": relative}, output_dir / MANIFEST)
-
-
-def read_run(folder: PathLike) -> list[CaseMaps]:
-    """The cases whose maps are in ``folder`` or below it, so that the folds of a cross-validation are pooled.
-
-    The outputs of an evaluation come with their images and labels. Other maps from ``SaveUncertaintyd`` come alone.
-
-    Example:
-        >>> assert [case.name for case in read_run("scored")][:2] == ["phantom_000", "phantom_001"]
-    """
-    root = Path(str(folder))
-    found: dict[str, CaseMaps] = {}
-    for output_dir in sorted({path.parents[1] for path in root.glob("**/*/*_aleatoric.nii.gz")}):
-        for case in read_folder(output_dir):
-            other = found.setdefault(case.name, case)
-            if other is not case:
-                raise InputError(
-                    f"{other.aleatoric} and {case.aleatoric}: are two results for one case. Give the folder of one run."
-                )
-    if not found:
-        raise InputError(f"{root}: holds no CASE/CASE_aleatoric.nii.gz. Give the output_dir of a finished run.")
-    if len({case.variance_of for case in found.values()}) > 1:
-        raise InputError(f"{root}: mixes variances of probabilities and of logits. Give the folder of one run.")
-    return [found[name] for name in sorted(found)]
-
-
-def read_folder(output_dir: Path) -> list[CaseMaps]:
-    """The cases in one ``output_dir``: those of its last evaluation, or without one all that have maps."""
-    manifest = output_dir / MANIFEST
-    if not manifest.is_file():
-        names = sorted(path.name for path in output_dir.iterdir())
-        return [_case_maps(output_dir, name) for name in names if map_path(output_dir, name, "aleatoric").is_file()]
-    try:
-        stored = json.loads(manifest.read_bytes())
-        version = int(stored["format_version"])
-        entries = [
-            (
-                entry["case"],
-                str(output_dir / entry["image"]),
-                str(output_dir / entry["label"]) if "label" in entry else None,
-                entry.get("label_names"),
-            )
-            for entry in stored["cases"]
-            if version <= MANIFEST_VERSION
-        ]
-    except (ValueError, KeyError, TypeError) as error:
-        raise InputError(f"{manifest}: is damaged ({error!r}). Run the evaluation again.") from error
-    if version > MANIFEST_VERSION:
-        raise InputError(f"{manifest}: has format {version}, newer than {MANIFEST_VERSION}. Upgrade monai_uq.")
-    return [_case_maps(output_dir, *entry) for entry in entries]
-
-
-def _case_maps(
-    output_dir: Path, name: str, image: str | None = None, label: str | None = None, label_names: Any = None
-) -> CaseMaps:
-    prediction, aleatoric, epistemic = (map_path(output_dir, name, key) for key in ("seg", "aleatoric", "epistemic"))
-    try:
-        header: Any = nib.load(aleatoric).header
-    except (OSError, EOFError, nib.filebasedimages.ImageFileError) as error:
-        raise InputError(f"{aleatoric}: cannot be read as an image ({error}). Predict the case again.") from error
-    of_logits = b"logit_variance" in header["descrip"].item().split()
-    return CaseMaps(
-        name, prediction, aleatoric, epistemic, image, label, "logit" if of_logits else "probability", label_names
-    )

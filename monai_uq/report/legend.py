@@ -11,8 +11,8 @@ LEGEND = {
     "expected_dice": (
         "Expected Dice",
         "An estimate of how well the outline overlaps the true one, from 0 (not at all) to 1 (exactly). The figure "
-        "after “at least” is a lower bound, which holds for the same share of scans as the intervals. An unfamiliar "
-        "scan has neither.",
+        "after “at least” is a lower bound, which holds for the same share of scans as the intervals. Neither is "
+        "estimated for an unfamiliar scan.",
     ),
     "confidence": (
         "Confidence",

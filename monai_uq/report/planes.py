@@ -9,8 +9,9 @@ from typing import Self
 import numpy as np
 from nibabel.affines import apply_affine, voxel_sizes
 from nibabel.orientations import io_orientation
-from PIL import ExifTags, Image
 from scipy.ndimage import map_coordinates
+
+from monai_uq.io.pictures import exif_orientation
 
 # By the world axis that the slice cuts: the world axes that run leftwards and upwards, and the letters of all sides.
 _VIEWS = {2: (0, 1, "RLAP"), 1: (0, 2, "RLSI"), 0: (1, 2, "APSI")}
@@ -27,8 +28,8 @@ _EXIF_TURNS |= {7: (_UP, _LEFT), 8: (_UP, _RIGHT)}
 def upright_affine(picture: Path, rows_first: bool = False) -> np.ndarray:
     """A matrix under which a 2D picture's file, such as a PNG, is shown as any picture viewer shows it."""
     orientation = 1
-    with suppress(OSError), Image.open(picture) as opened:
-        orientation = opened.getexif().get(ExifTags.Base.Orientation, 1)
+    with suppress(OSError):
+        orientation = exif_orientation(picture)
     affine = np.eye(4)
     affine[:2, :2] = np.transpose(_EXIF_TURNS.get(orientation, (_RIGHT, _DOWN))[:: -1 if rows_first else 1])
     return affine

@@ -55,7 +55,7 @@ class Run:
             parts = [f"{len(decisions)} case(s)"]
             words = {"accept": "accepted", "review": "to review", "failed": "failed"}
             parts += [f"{decisions.count(key)} {word}" for key, word in words.items() if key in decisions]
-            tables = ", ".join(filter(self.has_table, get_args(TableName)))
+            tables = ", ".join(name for name in get_args(TableName) if self.has_table(name))
             return f"<Run in {self.folder}: {', '.join(parts)}; tables: {tables}>"
         except InputError:
             return f"<Run in {self.folder}: no table of cases>"

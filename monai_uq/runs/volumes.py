@@ -6,14 +6,13 @@ from pathlib import Path
 
 import numpy as np
 from nibabel.affines import apply_affine
-from PIL import Image
 
 from monai_uq.base.errors import InputError
 from monai_uq.base.grid import Grid
 from monai_uq.io.formats import ImageHeader, is_nifti, naming_damage
 from monai_uq.io.label_tables import value_names
 from monai_uq.io.nifti import open_nifti
-from monai_uq.io.pictures import is_picture, open_picture
+from monai_uq.io.pictures import is_picture, open_picture, read_colours
 from monai_uq.io.structure_names import match_values
 from monai_uq.runs.masks import Mask, masks_of
 
@@ -84,9 +83,13 @@ def _by_name(masks: list[Mask], names: Mapping[int, str], path: Path) -> list[Ma
 
 
 def _read_picture(path: Path) -> Volume:
-    with Image.open(path) as picture:
-        is_grey = len(picture.getbands()) == 1 and picture.mode not in ("P", "1")
-        pixels = np.asarray(picture if is_grey else picture.convert("RGB"))
-    pixels = np.atleast_3d(pixels).swapaxes(0, 1)[:, :, None]
+    pixels = read_colours(path)[0][:, :, None, :3]
     is_in_colour = bool((pixels != pixels[..., :1]).any())
-    return Volume(pixels if is_in_colour else pixels[..., :1], open_picture(path).grid, is_in_colour)
+    if not is_in_colour or pixels.shape[3] < 3:
+        grey = pixels[..., :1]
+        is_plain = grey.dtype in (np.uint8, np.uint16)
+        return Volume(grey if is_plain else grey.astype(np.float32), open_picture(path).grid)
+    if pixels.dtype != np.uint8:
+        # Deeper colours are stretched to the bytes of a screen.
+        pixels = np.interp(pixels, (pixels.min(), pixels.max()), (0, 255)).round().astype(np.uint8)
+    return Volume(pixels, open_picture(path).grid, is_in_colour)

@@ -94,8 +94,8 @@ class Findings:
     def measurements(self) -> list[Measurements]:
         """The model's sizes beside the true ones, and those of each first rescan beside its scan's."""
         cohort, found = self.cohort, []
-        frames = cohort.sizes, cohort.true_sizes, cohort.counts
-        compared = [("model - label", cohort.patients.to_numpy(), *(own[self.labels].to_numpy() for own in frames))]
+        sizes, true, counts = (own[self.labels].to_numpy() for own in (cohort.sizes, cohort.true_sizes, cohort.counts))
+        compared = [("model - label", cohort.patients.to_numpy(), sizes, true, counts)]
         if self.rescans:
             series = self.rescans.courses if self.rescans.visit_column else self.rescans.series
             pairs = Pairs.of(self.rescans.cohort, [(cases[0], cases[1]) for cases in series], self.labels)
@@ -103,11 +103,10 @@ class Findings:
             after = np.where(pairs.objection == SAME_SCAN, np.nan, pairs.after)
             compared.append((f"{kind} - scan", pairs.patients, after, pairs.before, pairs.counts))
         for index, label in enumerate(self.labels):
-            for of, patients, *arrays in compared:
-                first, second, counts = (array[:, index] for array in arrays)
-                known = np.isfinite(first + second)
+            for of, patients, first, second, counts in compared:
+                known = np.isfinite(first[:, index] + second[:, index])
                 if len(set(patients[known])) >= agreement.MIN_PATIENTS:
-                    scans = (array[known] for array in (first, second, patients, counts))
+                    scans = first[known, index], second[known, index], patients[known], counts[known, index]
                     found.append(Measurements(cohort.names[label], of, *scans))
         return found
 

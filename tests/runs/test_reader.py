@@ -33,6 +33,11 @@ def predicted(tmp_path_factory):
     return monai_uq.predict(root / "saved", root / "list.csv", root / "out", labels=["007"]).output_dir
 
 
+@pytest.fixture(autouse=True)
+def without_page(monkeypatch):
+    monkeypatch.setattr("monai_uq.studies.study.write_page", lambda *_: None)
+
+
 def test_a_table_has_numbers_for_figures_and_text_for_names(predicted):
     run = Run(predicted)
     structures = run.table("structures").set_index("case")

@@ -149,3 +149,10 @@ def test_a_rejection_that_fits_no_case_stops_the_study(out):
     (out / "review.csv").write_text((out / "review.csv").read_text().replace("case00", "case 0"))
     with pytest.raises(InputError, match="that of 'case 0', fit no one case"):
         means(out)
+
+
+def test_a_comparison_says_when_an_older_run_has_no_distance_for_its_misses(write_run, tmp_path):
+    runs = [write_run([{"size": 1}] * 3, name) for name in ("old", "new")]
+    for run, missed in zip(runs, ("", "90"), strict=True):
+        (run / "scores.csv").write_text(f"case,dice_1,hd95_mm_1\nc000,0,{missed}\nc001,0.9,2\nc002,0.8,3\n")
+    assert "The HD95 leaves out 1 case(s)" in " ".join(monai_uq.compare(runs, tmp_path / "compared").notes)

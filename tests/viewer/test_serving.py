@@ -60,6 +60,8 @@ def test_the_list_is_searched_filtered_sorted_and_exported(client):
     (row,) = csv.DictReader(io.StringIO(exported))
     assert (row["case"], row["review_mark"], row["review_note"]) == ("las", "flagged", "edge")
     assert float(row["volume_ml"]) == pytest.approx(9 * 9 * 5 * 0.0045)
+    size = client.get("summary", case="las")["structures"][0]["size"]
+    assert (size["low"], size["spread"]) == (None, float(row["volume_ml_spread"]))
 
 
 def test_a_case_with_a_rejected_structure_is_not_exported_as_accepted(client):
