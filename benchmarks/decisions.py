@@ -18,6 +18,7 @@ from scipy.stats import spearmanr
 
 import monai_uq
 from monai_uq.calibration.document import Calibration
+from monai_uq.cases.case import Case
 from monai_uq.cases.patients import patient_of
 from monai_uq.shapes.sizes import label_volumes
 from monai_uq.workflow.runner import CaseRunner
@@ -70,7 +71,7 @@ def predict_all(runner, cases, others, folder):
         else:
             nib.save(nib.Nifti1Image(label.astype(np.uint8), affine), files["label"])
         given = {name: value for name, value in case.items() if name != "label"}
-        yield {"kind": kind} | measure(runner, given | {name: str(path) for name, path in files.items()})
+        yield {"kind": kind} | measure(runner, Case.of_item(given | files))
 
 
 def column(scans, name):

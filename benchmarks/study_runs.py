@@ -40,7 +40,7 @@ def hearts(data, runs):
     for case in cases:
         info = dict(line.split(": ") for line in Path(case["image"]).with_name("Info.cfg").read_text().splitlines())
         visit = "ED" if int(case["case"][-2:]) == int(info["ED"]) else "ES"
-        rows.append(case | {"visit": visit, "group": info["Group"], "held_out": case not in seen})
+        rows.append(dict(case) | {"visit": visit, "group": info["Group"], "held_out": case not in seen})
     monai_uq.predict(model, write_list(runs / "acdc.csv", rows), runs / "acdc")
 
 

@@ -5,6 +5,7 @@ from .base.errors import InputError as InputError
 from .base.errors import SamplingError as SamplingError
 from .base.processes import default_device as default_device
 from .base.processes import join_processes as join_processes
+from .cases.case import Case as Case
 from .cases.case import LabelledCases as LabelledCases
 from .cases.case import median_spacing as median_spacing
 from .cases.decathlon import find_images as find_images
@@ -56,6 +57,7 @@ from .models.catalogue import bundle_path as bundle_path
 from .models.catalogue import copy_bundle as copy_bundle
 from .models.catalogue import list_bundles as list_bundles
 from .models.model import Model as Model
+from .models.model import Scan as Scan
 from .models.networks import build_network as build_network
 from .models.opening import open_model as open_model
 from .models.samplers import build_inferer as build_inferer

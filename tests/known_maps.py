@@ -7,6 +7,7 @@ from monai.data import MetaTensor
 from scipy.ndimage import gaussian_filter
 
 import monai_uq
+from monai_uq.cases.case import Case
 from monai_uq.prediction.confidence import Measuring
 from monai_uq.prediction.from_samples import SampledPrediction
 from monai_uq.workflow.runner import measure
@@ -42,7 +43,7 @@ def result_of_samples(logits, names, affine=None, **measuring):
     """The result that a table notes."""
     item = item_of(logits, affine=affine)
     prediction = SampledPrediction(item["image"], item["sampled"], labels={0: "background", **names})
-    return measure({}, prediction, None, Measuring(**measuring))
+    return measure(Case("case"), prediction, None, Measuring(**measuring))
 
 
 def blob_logits(centres, num_samples=12, noise=1.0, shape=(28, 20, 16), radius=4, seed=0):

@@ -30,7 +30,7 @@ class PatientTags:
         """Tag the patients of these cases."""
         ids = _stated_ids(cases)
         stated = {patient for own in ids for patient in own}
-        bare = {case["case"] for case, own in zip(cases, ids, strict=True) if not own}
+        bare = {case.name for case, own in zip(cases, ids, strict=True) if not own}
         return cls(salt, *(sorted({_tag(patient, salt) for patient in own}) for own in (stated, bare)))
 
     def recognised(self, cases: Sequence[Case]) -> set[str]:
@@ -39,19 +39,19 @@ class PatientTags:
             return set()
         stated, either, names = set(self.stated), {*self.stated, *self.bare}, set()
         for case, ids in zip(cases, _stated_ids(cases), strict=True):
-            if any(_tag(patient, self.salt) in (either if ids else stated) for patient in ids or [case["case"]]):
-                names.add(case["case"])
+            if any(_tag(patient, self.salt) in (either if ids else stated) for patient in ids or [case.name]):
+                names.add(case.name)
         return names
 
 
 def _stated_ids(cases: Sequence[Case]) -> list[list[str]]:
     """Return each case's patient IDs. A list's own column overrules the files."""
-    in_files = [None if "patient" in case else dicom_patient(case) for case in cases]
+    in_files = [None if case.patient is not None else dicom_patient(case) for case in cases]
     # Some anonymisers give everybody one ID.
     are_real = len(set(in_files) - {None}) > 1 or len(cases) == 1
     ids = []
     for case, in_file in zip(cases, in_files, strict=True):
-        is_stated = "patient" in case or patient_of(case) != case["case"]
+        is_stated = case.patient is not None or patient_of(case) != case.name
         ids.append([patient_of(case)] * is_stated + ([in_file] if in_file and are_real else []))
     return ids
 

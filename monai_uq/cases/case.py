@@ -1,26 +1,143 @@
-"""Lists of cases."""
+"""One case, and lists of cases."""
 
 import os
 import re
 import unicodedata
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from monai.config import PathLike
+from monai.data import MetaTensor
 from monai.utils import ensure_tuple
 
 from monai_uq.base.errors import InputError
-from monai_uq.io.images import open_image, oriented_affine, ras_axes
-
-# "case" is the name of its outputs, "image" a path or one path a sequence. Optional are "label", a path or one path
-# a rater, "patient", "phase", the index of one volume of a 4D image, "columns", the text in its list's own columns,
-# and "fault", which says why it cannot be loaded.
-Case = dict[str, Any]
+from monai_uq.io.images import image_stem, open_image, oriented_affine, ras_axes, read_channels
 
 LABEL_NAMES = ("ot", "msk", "lesion", "lesions", "label", "labels", "seg", "segmentation", "mask", "gt")
+# The key under which MONAI's transforms see each field of a case that holds files.
+_FILE_KEYS = {"images": "image", "labels": "label", "landmarks": "landmarks", "predictions": "predictions"}
+_PLAIN_FIELDS = ("patient", "phase", "columns", "fault", "label_names", "label_regions", "is_unreviewed")
+
+
+@dataclass(frozen=True, eq=False)
+class Case(Mapping[str, Any]):
+    """One scan to predict, with what is known about it.
+
+    To MONAI's data sets and dictionary transforms it is a read-only dictionary with the keys "case", "image",
+    "label" and so on. ``dict(case)`` makes a real one.
+
+    Args:
+        name: the name of its outputs.
+        images: a file or DICOM series, or one for each sequence.
+        labels: the ground truth, with one file or folder for each rater.
+        patient: by default this is told from the name or from the DICOM files.
+        phase: the index of one volume of a 4D image.
+        columns: the text in its list's own columns, by heading.
+        fault: why it cannot be loaded, if the search for cases has found that.
+        label_names: the name of each label value, if its data set gives them.
+        label_regions: by name, the label values of each region that its data set describes.
+        landmarks: 3D Slicer's closed curves, which serve as ground truth in place of labels.
+        predictions: the files that each member of a folder of saved predictions holds for it.
+        is_unreviewed: whether its label is a prediction that nobody has changed.
+        extras: any other entries of the dictionary that it was made from.
+
+    Example:
+        >>> case = Case("a", "scan.nii.gz", "label.nii.gz")
+    """
+
+    name: str
+    images: tuple[Path, ...] = ()
+    labels: tuple[Path, ...] = ()
+    patient: str | None = None
+    phase: int | None = None
+    columns: Mapping[str, str] = field(default_factory=dict)
+    fault: str = ""
+    label_names: Mapping[int, str] = field(default_factory=dict)
+    label_regions: Mapping[str, Sequence[int]] = field(default_factory=dict)
+    landmarks: Path | None = None
+    predictions: tuple[Path, ...] = ()
+    is_unreviewed: bool = False
+    extras: Mapping[str, object] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        for name in ("images", "labels", "predictions"):
+            given = getattr(self, name)
+            if given is not None and not _are_paths(given):
+                raise InputError(f"{self.name}: its {name} must be paths, but are a {type(given).__name__}.")
+            object.__setattr__(self, name, () if given is None else tuple(map(Path, ensure_tuple(given))))
+        object.__setattr__(self, "landmarks", self.landmarks and Path(self.landmarks))
+        object.__setattr__(self, "patient", None if self.patient is None else str(self.patient))
+
+    @classmethod
+    def of_item(cls, item: Mapping[Any, Any]) -> "Case":
+        """Return the case that one of MONAI's dictionaries describes. Without a "case", its image's file names it."""
+        if isinstance(item, Case):
+            return item
+        rest = dict(item)
+        fields = {
+            name: rest.pop(key)
+            for name, key in _FILE_KEYS.items()
+            if rest.get(key) is not None and _are_paths(rest[key])
+        }
+        fields |= {name: rest.pop(name) for name in _PLAIN_FIELDS if rest.get(name) is not None}
+        name = rest.pop("case", None) or image_stem(ensure_tuple(fields.get("images") or "")[0])
+        return cls(str(name), **fields, extras=rest)
+
+    @property
+    def is_labelled(self) -> bool:
+        """Whether it has a ground truth, as labels or as landmarks."""
+        return bool(self.labels or self.landmarks)
+
+    @property
+    def source(self) -> str:
+        """Its image files, or else its name, for a message."""
+        return ", ".join(map(str, self.images)) or self.name
+
+    def read_image(self) -> MetaTensor:
+        """Read its images as the channels of one image (C, X, Y, Z), on the grid of the first."""
+        return read_channels(self.images, self.phase)
+
+    def __getitem__(self, key: str) -> Any:
+        return self._as_item()[key]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._as_item())
+
+    def __len__(self) -> int:
+        return len(self._as_item())
+
+    def __repr__(self) -> str:
+        stated = (f"{name}={value!r}" for name, value in vars(self).items() if _is_stated(value))
+        return f"Case({', '.join(stated)})"
+
+    def _as_item(self) -> dict[str, Any]:
+        item: dict[str, Any] = {"case": self.name}
+        for name, key in _FILE_KEYS.items():
+            if files := getattr(self, name):
+                texts = list(map(str, ensure_tuple(files)))
+                item[key] = texts if len(texts) > 1 else texts[0]
+        return (
+            item
+            | {name: getattr(self, name) for name in _PLAIN_FIELDS if _is_stated(getattr(self, name))}
+            | dict(self.extras)
+        )
+
+
+def _are_paths(value: object) -> bool:
+    return all(isinstance(one, str | os.PathLike) for one in (value if isinstance(value, list | tuple) else [value]))
+
+
+def _is_stated(value: object) -> bool:
+    """Whether a field of a case holds anything. The phase 0 does."""
+    return not (value is None or value is False or (isinstance(value, str | tuple | Mapping) and not value))
+
+
+def as_cases(items: Iterable[Mapping[Any, Any]]) -> list[Case]:
+    """Return the cases that a user has given, as cases or as MONAI's dictionaries."""
+    return list(map(Case.of_item, items))
 
 
 @dataclass(frozen=True)
@@ -65,10 +182,10 @@ def check_unique_names(cases: list[Case]) -> list[Case]:
     """Refuse cases whose outputs would overwrite each other."""
     seen: dict[str, Case] = {}
     for case in cases:
-        other = seen.setdefault(folded(case["case"]), case)
+        other = seen.setdefault(folded(case.name), case)
         if other is not case:
             raise InputError(
-                f"{other['image']} and {case['image']}: both are case {case['case']!r}. Rename one, since its outputs "
+                f"{other.source} and {case.source}: both are case {case.name!r}. Rename one, since its outputs "
                 "would overwrite the other's."
             )
     return cases
@@ -76,11 +193,11 @@ def check_unique_names(cases: list[Case]) -> list[Case]:
 
 def by_name(cases: Sequence[Case]) -> list[Case]:
     """The cases in the order of their names, which must differ."""
-    return check_unique_names(sorted(cases, key=lambda case: case["case"]))
+    return check_unique_names(sorted(cases, key=lambda case: case.name))
 
 
 def median_spacing(cases: Sequence[Case], orientation: str | None = None) -> list[float]:
     """The cases' median voxel size in mm, along right, anterior and superior. ``orientation`` is ``LoadCased``'s."""
-    grids = [open_image(ensure_tuple(case["image"])[0]).grid for case in cases]
+    grids = [open_image(case.images[0]).grid for case in as_cases(cases)]
     spacings = [grid.spacing[ras_axes(oriented_affine(grid, orientation))] for grid in grids]
     return np.median(spacings, axis=0).round(4).tolist()

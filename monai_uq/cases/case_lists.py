@@ -15,8 +15,8 @@ import charset_normalizer
 from monai_uq.base.errors import InputError
 from monai_uq.base.headings import EMPTY_CELLS, plain_heading
 from monai_uq.cases.case import LABEL_NAMES, Case, by_name, listed_path
-from monai_uq.cases.folders import Scan, name_apart, scan_at
-from monai_uq.cases.raters import as_label, log_raters, rater_names
+from monai_uq.cases.folders import FoundImage, name_apart, scan_at
+from monai_uq.cases.raters import log_raters, rater_names
 from monai_uq.io.dicom_files import is_dicom_file
 from monai_uq.io.images import has_image_ending, has_unread_ending
 from monai_uq.io.pictures import is_picture
@@ -49,7 +49,7 @@ def read_case_list(
 
     Args:
         channels: the columns to take, in order, unless one is headed "image". By default all that hold images.
-        labelled: whether each case needs its "label".
+        labelled: whether each case needs its label.
         label_name: heading of the labels, if it is none of the usual ones.
     """
     table = _read_table(path, channels or (), label_name)
@@ -64,13 +64,12 @@ def read_case_list(
     if not channels:
         raise InputError(f"{path}: no column holds images. {_FIX}")
     images = list(zip(*(table.paths(plain_heading(name)) for name in channels), strict=True))
-    columns: dict[str, list] = {"image": [str(part[0]) if len(part) == 1 else list(map(str, part)) for part in images]}
-    columns["case"] = table.names("case") if "case" in table.headings else _default_names(images)
-    if "patient" in table.headings:
-        columns["patient"] = table.cells("patient")
+    names = table.names("case") if "case" in table.headings else _default_names(images)
+    patients = table.cells("patient") if "patient" in table.headings else [None] * len(names)
+    labels: Sequence[tuple[Path, ...]] = [()] * len(names)
     if labelled:
-        columns["label"] = table.labels(raters) if raters else list(map(str, table.paths("label")))
-    cases = [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
+        labels = table.labels(raters) if raters else [(label,) for label in table.paths("label")]
+    cases = [Case(*row) for row in zip(names, images, labels, patients, strict=True)]
     if labelled and raters:
         log_raters(path, raters, cases)
     elif "rater" in table.headings:
@@ -159,7 +158,7 @@ class _Table:
         ]
         return rater_names(with_files, "label" if "label" in with_files else None)
 
-    def labels(self, raters: Sequence[str]) -> list[str | list[str]]:
+    def labels(self, raters: Sequence[str]) -> list[tuple[Path, ...]]:
         """An empty cell is a rater who has not seen the case."""
         columns, labels = [index for index, name in enumerate(self.headings) if name in raters], []
         for line, row in self.rows.items():
@@ -168,7 +167,7 @@ class _Table:
                 raise InputError(
                     f"{self.path}: line {line} has no label. Fill a cell, or remove the row.{_FOR_SOME_LABELS}"
                 )
-            labels.append(as_label([listed_path(self.path.parent, cell) for cell in cells]))
+            labels.append(tuple(listed_path(self.path.parent, cell) for cell in cells))
         return labels
 
     def names(self, heading: str) -> list[str]:
@@ -216,11 +215,11 @@ class _Table:
 
 def _join_raters(rows: Sequence[Case]) -> list[Case]:
     """Rows that differ only in their label are one case."""
-    alike: dict[str, list[Case]] = {}
+    alike: dict[tuple[object, ...], list[Case]] = {}
     for row in rows:
-        alike.setdefault(str(row | {"label": None}), []).append(row)
+        alike.setdefault((row.name, row.images, row.patient), []).append(row)
     return [
-        own[0] | {"label": as_label([*dict.fromkeys(row["label"] for row in own)])} if "label" in own[0] else own[0]
+        replace(own[0], labels=tuple(dict.fromkeys(label for row in own for label in row.labels)))
         for own in alike.values()
     ]
 
@@ -308,5 +307,5 @@ def _default_names(images: Sequence[Sequence[Path]]) -> list[str]:
     for paths in images:
         stems = [re.split(r"(?=[-_. ])", scan_at(path).name) for path in paths]
         shared = "".join(parts[0] for parts in takewhile(lambda part: len(set(part)) == 1, zip(*stems, strict=False)))
-        scans.append(Scan(paths[0], shared) if shared else scan_at(paths[0].parent))
+        scans.append(FoundImage(paths[0], shared) if shared else scan_at(paths[0].parent))
     return name_apart(scans)

@@ -143,7 +143,7 @@ def _segments_held(cases: Sequence[Case]) -> dict[int, str]:
     held = []
     for case in cases:
         with suppress(InputError):  # It is named when its case is loaded.
-            held.append({value: name for value, name in structures_in(case["label"]).items() if plain_name(name)})
+            held.append({value: name for value, name in structures_in(case.labels[0]).items() if plain_name(name)})
     return {0: "background"} | merge_names(held) if any(held) else {}
 
 
@@ -156,7 +156,7 @@ def _labels_held(path: Path, cases: Sequence[Case]) -> dict[int, str]:
     held, faults = [], []
     for case in cases:
         try:
-            values, names = _values_held(case["label"]), value_names(case["label"])
+            values, names = _values_held(case.labels[0]), value_names(case.labels[0])
             counts.update(values)
             held.append({value: names.get(value, f"label {value}") for value in values})
         except InputError as error:  # It is named again when its case is loaded.
@@ -171,7 +171,7 @@ def _labels_held(path: Path, cases: Sequence[Case]) -> dict[int, str]:
     return {0: "background"} | merge_names(held)
 
 
-def _values_held(path: str) -> list[int]:
+def _values_held(path: Path) -> list[int]:
     values = list(structures_in(path)) or np.unique(read_label(path).numpy().round()).astype(int).tolist()
     if len(values) > _MAX_LABEL_VALUES or min(values) < 0:
         raise InputError(

@@ -4,14 +4,13 @@ import json
 import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from monai_uq.base.errors import InputError
 from monai_uq.cases.case import Case, LabelledCases, by_name, listed_path
-from monai_uq.cases.folders import Scan, find_scans_or_pictures, name_apart, scan_at
-from monai_uq.cases.raters import as_label
+from monai_uq.cases.folders import FoundImage, find_scans_or_pictures, name_apart, scan_at
 from monai_uq.io.images import image_stem
 from monai_uq.io.pictures import is_picture
 
@@ -57,17 +56,17 @@ def read_description(root: Path, needs_channels: bool = True) -> Description:
     return Description(path, content, list(channels.values()), labels)
 
 
-def described_labels(root: Path) -> Case:
-    """What a ``dataset.json`` in ``root`` adds to each labelled case, if there is one.
-
-    "label_names" are the names of the values. "label_regions" are, by name, the values that it gives as a list.
-    """
+def with_described_labels(cases: Sequence[Case], root: Path) -> list[Case]:
+    """Give each labelled case the names and regions of a ``dataset.json`` in ``root``, if there is one."""
     if not description_in(root).is_file():
-        return {}
+        return list(cases)
     description = read_description(root, needs_channels=False)
     lists = {name: values for name, values in description.content["labels"].items() if isinstance(values, list)}
     regions = region_values({"labels": lists}) if not all(map(_is_whole, description.content["labels"])) else {}
-    return {"label_names": description.labels} | ({"label_regions": regions} if regions else {})
+    return [
+        replace(case, label_names=description.labels, label_regions=regions) if case.is_labelled else case
+        for case in cases
+    ]
 
 
 def read_described_cases(root: Path) -> LabelledCases:
@@ -80,35 +79,35 @@ def read_described_cases(root: Path) -> LabelledCases:
         cases = group_channels(scans, count)
         if not cases:
             raise InputError(f"{root / 'imagesTr'}: holds no images. Put them there, named like a_0000.nii.gz.")
-        for case in cases:
-            case["label"] = str(root / "labelsTr" / f"{case['case']}{content.get('file_ending', '.nii.gz')}")
+        ending = content.get("file_ending", ".nii.gz")
+        cases = [replace(case, labels=(root / "labelsTr" / f"{case.name}{ending}",)) for case in cases]
     else:
         entries = content.get("training")
         if not entries or not isinstance(entries, list):
             raise InputError(f'{path}: "training" lists no cases. Write it as in {EXAMPLE}')
         images = [_entry_path(path, entry, "image") for entry in entries]
         cases = [
-            {"case": name, "image": _listed_image(path, image, count), "label": _listed_labels(path, entry)}
+            Case(name, _listed_image(path, image, count), _listed_labels(path, entry))
             for name, image, entry in zip(name_apart(list(map(scan_at, images))), images, entries, strict=True)
         ]
     return LabelledCases(root, by_name(cases), description.channels, description.labels)
 
 
-def group_channels(scans: Sequence[Scan], count: int) -> list[Case]:
+def group_channels(scans: Sequence[FoundImage], count: int) -> list[Case]:
     """Cases from nnU-Net's files ``CASE_0000``, ``CASE_0001`` and so on. Any other file is a case of its own."""
     groups: dict[tuple[Path, str], list[tuple[int | None, Path]]] = defaultdict(list)
     for scan in scans:
         match = CHANNEL_FILE.fullmatch(scan.name)
         name, number = (match["case"], int(match["channel"])) if match else (scan.name, None)
         groups[scan.path.parent, name].append((number, scan.path))
-    names = name_apart([Scan(files[0][1], name) for (_, name), files in groups.items()])
+    names = name_apart([FoundImage(files[0][1], name) for (_, name), files in groups.items()])
     cases = []
     for name, files in zip(names, groups.values(), strict=True):
-        numbers, paths = [number for number, _ in files], [str(path) for _, path in files]
-        cases.append({"case": name, "image": paths if len(paths) > 1 else paths[0]})
+        numbers, case = [number for number, _ in files], Case(name, tuple(path for _, path in files))
         # One colour picture holds all its channels.
-        if numbers not in ([None], list(range(count))) and not (numbers == [0] and is_picture(paths[0])):
-            cases[-1]["fault"] = f"{', '.join(paths)}: case {name} needs one file each from _0000 to _{count - 1:04}."
+        if numbers not in ([None], list(range(count))) and not (numbers == [0] and is_picture(case.images[0])):
+            case = replace(case, fault=f"{case.source}: case {name} needs one file each from _0000 to _{count - 1:04}.")
+        cases.append(case)
     return cases
 
 
@@ -121,13 +120,13 @@ def select_channels(cases: Sequence[Case], given: Sequence[str], wanted: Sequenc
         raise InputError(f"{path}: names the channels {given}, but {wanted} are needed. Add or rename them.")
     chosen = []
     for case in cases:
-        if "fault" in case:
+        if case.fault:
             chosen.append(case)
-        elif isinstance(case["image"], str):
-            fault = f"{case['image']}: holds {given} in one file, but {wanted} are needed. Save one file a channel."
-            chosen.append(case | {"fault": fault})
+        elif len(case.images) == 1:
+            fault = f"{case.source}: holds {given} in one file, but {wanted} are needed. Save one file a channel."
+            chosen.append(replace(case, fault=fault))
         else:
-            chosen.append(case | {"image": [case["image"][given.index(name)] for name in wanted]})
+            chosen.append(replace(case, images=tuple(case.images[given.index(name)] for name in wanted)))
     return chosen
 
 
@@ -176,22 +175,22 @@ def _entry_path(path: Path, entry: Any, key: str) -> Path:
     return listed_path(path.parent, entry[key])
 
 
-def _listed_labels(path: Path, entry: dict[str, Any]) -> str | list[str]:
+def _listed_labels(path: Path, entry: dict[str, Any]) -> tuple[Path, ...]:
     """An entry's "label" is one path, or a list with one for each rater."""
     files = [_entry_path(path, entry | {"label": own}, "label") for own in _listed(entry.get("label") or None)]
-    return as_label([_existing(path, file, "label") for file in files])
+    return tuple(_existing(path, file, "label") for file in files)
 
 
-def _listed_image(path: Path, image: Path, count: int) -> str | list[str]:
+def _listed_image(path: Path, image: Path, count: int) -> tuple[Path, ...]:
     """The first nnU-Net lists ``a.nii.gz`` for the files ``a_0000.nii.gz`` and so on."""
     stem = image_stem(image)
     files = [image.with_name(f"{stem}_{number:04}{image.name[len(stem) :]}") for number in range(count)]
     if image.exists() or not files[0].exists():
-        return _existing(path, image, "image")
-    return [_existing(path, file, "image") for file in files] if count > 1 else str(files[0])
+        files = [image]
+    return tuple(_existing(path, file, "image") for file in files)
 
 
-def _existing(path: Path, file: Path, what: str) -> str:
+def _existing(path: Path, file: Path, what: str) -> Path:
     if not file.exists():
         raise InputError(f"{file}: this {what} is listed in {path}, but missing. Restore it, or remove the entry.")
-    return str(file)
+    return file

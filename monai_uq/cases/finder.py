@@ -11,8 +11,16 @@ from monai_uq.base.errors import InputError
 from monai_uq.cases.case import Case, by_name, existing_source
 from monai_uq.cases.case_lists import is_case_list, read_case_list
 from monai_uq.cases.decathlon import LABEL_FOLDERS, dataset_root, find_in_folder, is_labelled_export, read_decathlon
-from monai_uq.cases.descriptions import CHANNEL_FILE, described_labels, description_in, group_channels
-from monai_uq.cases.folders import Scan, find_pictures, find_scans, named_cases, no_images_in, scan_at, without_links
+from monai_uq.cases.descriptions import CHANNEL_FILE, description_in, group_channels, with_described_labels
+from monai_uq.cases.folders import (
+    FoundImage,
+    find_pictures,
+    find_scans,
+    named_cases,
+    no_images_in,
+    scan_at,
+    without_links,
+)
 from monai_uq.cases.lesions import find_lesion_images, read_lesion_cases
 from monai_uq.cases.paired import paired_folders
 from monai_uq.cases.series import split_phases, with_own_labels
@@ -54,13 +62,12 @@ def find_cases(images: Images, channels: Sequence[str] = (), numbered: int = 0) 
 
 
 def find_labelled_cases(data: PathLike, channels: Sequence[str] = (), numbered: int = 0) -> list[Case]:
-    """The cases with a "label" and, where the data set names its values, "label_names". See :func:`find_cases`."""
+    """Return the labelled cases, with any names that the data set gives their values. See :func:`find_cases`."""
     source, names = existing_source(data), list(channels) if len(channels) > 1 else None
     root = source.parent if is_case_list(source) else source
-    label_names = described_labels(root)
     if is_case_list(source):
         cases = read_case_list(source, names, labelled=True)[0]
-    elif label_names:
+    elif description_in(root).is_file():
         cases = read_decathlon(source, names).cases
     elif paired := paired_folders(source):
         cases = paired.labelled(find_cases(paired.images, channels, numbered))
@@ -76,7 +83,7 @@ def find_labelled_cases(data: PathLike, channels: Sequence[str] = (), numbered: 
                 f"{source}: holds no labelled cases. Give a folder with images/ and labels/, one with a dataset.json, "
                 f'or a CSV list with the columns "image" and "label". As one folder a case it fails too: {error}'
             ) from error
-    return [case | label_names for case in cases]
+    return with_described_labels(cases, root)
 
 
 def has_paired_folders(data: PathLike | None) -> bool:
@@ -94,7 +101,7 @@ def cases_of_files(paths: Sequence[PathLike], numbered: int = 0) -> list[Case]:
     return _cases_of_scans(list(unique.values()), numbered)
 
 
-def _cases_of_scans(scans: Sequence[Scan], numbered: int = 0) -> list[Case]:
+def _cases_of_scans(scans: Sequence[FoundImage], numbered: int = 0) -> list[Case]:
     if numbered and _are_numbered([scan.name for scan in scans]):
         return by_name(group_channels(scans, numbered))
     return by_name(split_phases(named_cases(without_links(scans))))

@@ -26,25 +26,25 @@ _JUNK_FOLDERS = (".", "__MACOSX", "@eaDir", "$RECYCLE.BIN", "#recycle")
 
 
 @dataclass(frozen=True)
-class Scan:
+class FoundImage:
     """An image file, a folder that holds one DICOM series, or one file of a series that shares its folder."""
 
     path: Path
     name: str
 
 
-def scan_at(path: Path) -> Scan:
+def scan_at(path: Path) -> FoundImage:
     """The scan that a user has named. It need not exist."""
     if _has_ending(path):
-        return Scan(path, image_stem(path))
+        return FoundImage(path, image_stem(path))
     if is_dicom_file(path) and path.parent.is_dir():
         listing = listing_at(path)
         if path in listing.index_of:
-            return Scan(path, _series_name(path.parent, listing, listing.index_of[path]))
-    return Scan(path, _folder_name(path))
+            return FoundImage(path, _series_name(path.parent, listing, listing.index_of[path]))
+    return FoundImage(path, _folder_name(path))
 
 
-def find_scans(root: Path, skipped: Collection[str] = (), with_segments: bool = False) -> list[Scan]:
+def find_scans(root: Path, skipped: Collection[str] = (), with_segments: bool = False) -> list[FoundImage]:
     """The scans in a folder and all below it, in the order of their names; or the one that ``root`` is.
 
     Junk, our own maps and subfolders whose lower-case names are ``skipped`` are passed over, and so are
@@ -55,10 +55,10 @@ def find_scans(root: Path, skipped: Collection[str] = (), with_segments: bool = 
         return [scan_at(root)]
     closed: list[OSError] = []
     scans = [scan for folder, paths in _walk(root, skipped, closed) for scan in _scans_in(folder, paths, with_segments)]
-    return scans + [Scan(Path(error.filename), _folder_name(Path(error.filename))) for error in closed]
+    return scans + [FoundImage(Path(error.filename), _folder_name(Path(error.filename))) for error in closed]
 
 
-def find_scans_or_pictures(root: Path, skipped: Collection[str] = ()) -> list[Scan]:
+def find_scans_or_pictures(root: Path, skipped: Collection[str] = ()) -> list[FoundImage]:
     """Pictures count only where there is no volume, since beside one they are previews."""
     return find_scans(root, skipped) or list(map(scan_at, find_pictures(root, skipped)))
 
@@ -87,17 +87,17 @@ def no_images_in(root: Path) -> InputError:
     )
 
 
-def named_cases(scans: Sequence[Scan]) -> list[Case]:
-    return [{"case": name, "image": str(scan.path)} for name, scan in zip(name_apart(scans), scans, strict=True)]
+def named_cases(scans: Sequence[FoundImage]) -> list[Case]:
+    return [Case(name, (scan.path,)) for name, scan in zip(name_apart(scans), scans, strict=True)]
 
 
-def without_links(scans: Sequence[Scan]) -> list[Scan]:
+def without_links(scans: Sequence[FoundImage]) -> list[FoundImage]:
     """A link such as ``latest.nii`` is no second scan where the file that it leads to is one."""
     files = {scan.path.resolve() for scan in scans if not scan.path.is_symlink()}
     return [scan for scan in scans if not (scan.path.is_symlink() and Path(os.path.realpath(scan.path)) in files)]
 
 
-def name_apart(scans: Sequence[Scan]) -> list[str]:
+def name_apart(scans: Sequence[FoundImage]) -> list[str]:
     """Each scan's own name. Where two folders share one, all their scans get the folders' names in front.
 
     Files of one name in one folder keep their endings, as in ``a_nii`` and ``a_nrrd``.
@@ -121,7 +121,7 @@ def _has_ending(path: Path) -> bool:
     return has_image_ending(path) or has_unread_ending(path) or is_picture(path)
 
 
-def _ending(scan: Scan) -> str:
+def _ending(scan: FoundImage) -> str:
     return scan.path.name[len(image_stem(scan.path)) :] if _has_ending(scan.path) else "dicom"
 
 
@@ -147,21 +147,23 @@ def _walk(root: Path, skipped: Collection[str], closed: list[OSError]) -> Iterat
         yield folder, [folder / file for file in sorted(files) if not file.startswith(".")]
 
 
-def _scans_in(folder: Path, paths: Sequence[Path], with_segments: bool) -> list[Scan]:
+def _scans_in(folder: Path, paths: Sequence[Path], with_segments: bool) -> list[FoundImage]:
     paths = [path for path in paths if with_segments or not path.name.lower().endswith(SLICER_ENDING)]
-    images = [Scan(path, image_stem(path)) for path in paths if has_image_ending(path) and not _is_our_map(path)]
+    images = [FoundImage(path, image_stem(path)) for path in paths if has_image_ending(path) and not _is_our_map(path)]
     # A file that lies beside an image of its name has been converted already.
     names = {image.name for image in images}
     images += [
-        Scan(path, image_stem(path)) for path in paths if has_unread_ending(path) and image_stem(path) not in names
+        FoundImage(path, image_stem(path))
+        for path in paths
+        if has_unread_ending(path) and image_stem(path) not in names
     ]
     try:
         listing = listing_at(folder)
     except PermissionError:  # Its names can be listed, but its files not reached.
-        return [*images, Scan(folder, _folder_name(folder))]
+        return [*images, FoundImage(folder, _folder_name(folder))]
     _log_passed_over(folder, listing)
     paths = [members[0].path for members in listing.series] if len(listing.series) != 1 else [folder]
-    return images + [Scan(path, _series_name(folder, listing, index)) for index, path in enumerate(paths)]
+    return images + [FoundImage(path, _series_name(folder, listing, index)) for index, path in enumerate(paths)]
 
 
 def _log_passed_over(folder: Path, listing: Listing) -> None:

@@ -4,7 +4,7 @@ import os
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from monai.config import PathLike
@@ -16,7 +16,7 @@ from monai_uq.cases.case_lists import is_case_list, read_case_list
 from monai_uq.cases.decathlon import dataset_root, find_in_folder
 from monai_uq.cases.descriptions import description_in, read_described_cases, select_channels
 from monai_uq.cases.folders import find_scans, no_images_in, scan_at
-from monai_uq.cases.raters import as_label, rater_names
+from monai_uq.cases.raters import rater_names
 from monai_uq.io.images import has_image_ending, has_unread_ending
 
 _ISLES_2015 = re.compile(r"(?:VSD|SMIR)\..*\.(?:MR_)?(?P<sequence>[^.]+)\.\d+", re.IGNORECASE)
@@ -35,29 +35,29 @@ class _Scans:
     files: dict[str, list[Path]] = field(default_factory=lambda: defaultdict(list))
     fault: str = ""
 
-    def file(self, names: Sequence[str], what: str, fix: str) -> str:
+    def file(self, names: Sequence[str], what: str, fix: str) -> Path:
         paths = [path for name in names for path in self.files.get(name, ())]
         if not paths:
             raise InputError(f"{self.location}: case {self.name} has no {what}, only {', '.join(self.files)}. {fix}")
         if len(paths) > 1:
             raise InputError(f"{paths[0]} and {paths[1]}: either could be the {what} of case {self.name}. {fix}")
-        return str(paths[0])
+        return paths[0]
 
-    def label(self, name: str | None) -> str | list[str]:
+    def label(self, name: str | None) -> tuple[Path, ...]:
         """The file of this name, or else of any usual one, or else each rater's."""
         fix = "Give a folder whose cases have one label each, and say what the file is called with --label_name."
         if name is not None:
-            return self.file([name.lower()], "label", fix)
+            return (self.file([name.lower()], "label", fix),)
         raters = rater_names(self.files, next((usual for usual in LABEL_NAMES if usual in self.files), None))
         choices = [[rater] for rater in raters] or [list(LABEL_NAMES)]
-        return as_label([self.file(names, "label", fix) for names in choices])
+        return tuple(self.file(names, "label", fix) for names in choices)
 
     def case(self, sequences: Sequence[str]) -> Case:
         if self.fault:
             raise InputError(self.fault)
         fix = "Give each case one such file, or train with a list of --sequences that all cases have."
-        image = [self.file([name], f"sequence {name!r}", fix) for name in sequences]
-        return {"case": self.name, "patient": self.patient, "image": image}
+        images = tuple(self.file([name], f"sequence {name!r}", fix) for name in sequences)
+        return Case(self.name, images, patient=self.patient)
 
 
 def read_lesion_cases(
@@ -92,7 +92,7 @@ def read_lesion_cases(
         channels = _leading_first(names.difference(LABEL_NAMES, label_names, rater_names(names)))
     if not channels:
         raise InputError(f"{root}: holds labels, but no images. Give the folder that holds both with --dataset_dir.")
-    cases = [{**scan.case(channels), "label": scan.label(label_name)} for scan in scans]
+    cases = [replace(scan.case(channels), labels=scan.label(label_name)) for scan in scans]
     return LabelledCases(root, check_unique_names(cases), channels, labels)
 
 
@@ -111,10 +111,10 @@ def find_lesion_images(dataset_dir: PathLike | None, sequences: Sequence[str]) -
         try:
             cases.append(scan.case(channels))
         except InputError as error:
-            files = [str(path) for paths in scan.files.values() for path in paths]
-            cases.append({"case": scan.name, "patient": scan.patient, "image": files, "fault": str(error)})
-    if all("fault" in case for case in cases):
-        raise InputError(cases[0]["fault"])
+            files = tuple(path for paths in scan.files.values() for path in paths)
+            cases.append(Case(scan.name, files, patient=scan.patient, fault=str(error)))
+    if all(case.fault for case in cases):
+        raise InputError(cases[0].fault)
     return check_unique_names(cases)
 
 

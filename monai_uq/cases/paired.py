@@ -4,13 +4,13 @@ import logging
 import re
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from monai_uq.base.errors import InputError
 from monai_uq.cases.case import LABEL_NAMES, Case
 from monai_uq.cases.folders import scan_at
-from monai_uq.cases.raters import as_label, log_raters, rater_names
+from monai_uq.cases.raters import log_raters, rater_names
 from monai_uq.cases.series import labels_drawn_on, most_trusted, without_other_series
 from monai_uq.io.dicom_files import dicom_label_at
 from monai_uq.io.images import image_stem
@@ -39,20 +39,20 @@ class PairedFolders:
         ]
         labelled = []
         for case in without_other_series(cases, set().union(*of_raters)):
-            own = [labels[case["case"]] for labels in of_raters if case["case"] in labels]
+            own = [labels[case.name] for labels in of_raters if case.name in labels]
             if not own:
                 raise InputError(
-                    f"{self.labels[0]}: holds no label for {case['image']}. Add one that is named {case['case']}. "
+                    f"{self.labels[0]}: holds no label for {case.source}. Add one that is named {case.name}. "
                     "The folders of several raters need names like rater_1 or rater_anna."
                 )
             for first, *others in own:
                 if others:
-                    raise InputError(f"{first} and {others[0]}: either could be the label of {case['case']}. Keep one.")
-            labelled.append(case | {"label": as_label([paths[0] for paths in own])})
+                    raise InputError(f"{first} and {others[0]}: either could be the label of {case.name}. Keep one.")
+            labelled.append(replace(case, labels=tuple(paths[0] for paths in own)))
         for folder, labels in zip(self.labels, of_raters, strict=True):
-            if not any(case["case"] in labels for case in cases):
+            if not any(case.name in labels for case in cases):
                 raise InputError(
-                    f"{folder}: none of its files is named as a case, such as {cases[0]['case']}. Rename them."
+                    f"{folder}: none of its files is named as a case, such as {cases[0].name}. Rename them."
                 )
         if len(self.labels) > 1:
             log_raters(self.labels[0].parent, [folder.name for folder in self.labels], labelled)

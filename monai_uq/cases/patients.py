@@ -7,7 +7,6 @@ from functools import lru_cache
 from pathlib import Path
 
 import numpy as np
-from monai.utils import ensure_tuple
 from scipy.cluster.hierarchy import DisjointSet
 
 from monai_uq.base.errors import InputError
@@ -23,10 +22,10 @@ _PLACEHOLDER = re.compile(r"[\W0]*|anon(?:ymous|ymi[sz]ed)?|unknown|none|removed
 
 
 def patient_of(case: Case) -> str:
-    """Return the case's "patient", or else what its name says."""
-    if "patient" in case:
-        return str(case["patient"])
-    name = case["case"]
+    """Return the case's stated patient, or else what its name says."""
+    if case.patient is not None:
+        return case.patient
+    name = case.name
     return name if DECATHLON_HIPPOCAMPUS.fullmatch(name) and _is_unlike_the_decathlon(case) else patient_in(name)
 
 
@@ -36,8 +35,8 @@ def group_by_patient(cases: Sequence[Case], reads_scans: bool = True) -> list[li
     Cases are joined by :func:`patient_of`, by a DICOM patient ID, and with ``reads_scans`` where one is a copy of
     another's scan.
     """
-    cases = sorted(cases, key=lambda case: case["case"])
-    dicom_ids = [dicom_patient(case) if "patient" not in case else None for case in cases]
+    cases = sorted(cases, key=lambda case: case.name)
+    dicom_ids = [dicom_patient(case) if case.patient is None else None for case in cases]
     scans = [fingerprint_of(case) if reads_scans else None for case in cases]
     # Some anonymisers give everybody one ID, and some trial data sets are a scan or two under many names.
     has_ids, has_scans = len(set(dicom_ids) - {None}) > 1, len(set(scans) - {None}) > 2
@@ -53,21 +52,18 @@ def group_by_patient(cases: Sequence[Case], reads_scans: bool = True) -> list[li
 
 def patient_numbers(cases: Sequence[Case]) -> dict[str, int]:
     """By each case's name, the number of its patient from 0."""
-    return {case["case"]: number for number, patient in enumerate(group_by_patient(cases)) for case in patient}
+    return {case.name: number for number, patient in enumerate(group_by_patient(cases)) for case in patient}
 
 
 def study_columns(cases: Sequence[Case]) -> dict[str, dict[str, str]]:
     """By each case's name, its list's own columns, and its "patient" unless all the cases' names tell theirs."""
     patients = {
-        case["case"]: patient_of(case if "patient" in case else own[0])
+        case.name: patient_of(case if case.patient is not None else own[0])
         for own in group_by_patient(cases, reads_scans=False)
         for case in own
     }
-    are_named = all("patient" not in case and patients[case["case"]] == patient_in(case["case"]) for case in cases)
-    return {
-        case["case"]: ({} if are_named else {"patient": patients[case["case"]]}) | case.get("columns", {})
-        for case in cases
-    }
+    are_named = all(case.patient is None and patients[case.name] == patient_in(case.name) for case in cases)
+    return {case.name: ({} if are_named else {"patient": patients[case.name]}) | dict(case.columns) for case in cases}
 
 
 def fingerprint_of(case: Case) -> str | None:
@@ -76,7 +72,7 @@ def fingerprint_of(case: Case) -> str | None:
     with suppress(InputError, OSError):
         if path is not None:
             status = path.stat()
-            return _fingerprint(path.absolute(), case.get("phase"), status.st_ctime_ns, status.st_size)
+            return _fingerprint(path.absolute(), case.phase, status.st_ctime_ns, status.st_size)
     return None
 
 
@@ -107,5 +103,4 @@ def _is_unlike_the_decathlon(case: Case) -> bool:
 
 
 def _first_image(case: Case) -> Path | None:
-    image = ensure_tuple(case.get("image"))[0]
-    return Path(image) if isinstance(image, str | Path) else None
+    return case.images[0] if case.images else None

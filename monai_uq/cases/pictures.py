@@ -4,7 +4,6 @@ from contextlib import suppress
 from dataclasses import replace
 
 from monai.config import PathLike
-from monai.utils import ensure_tuple
 
 from monai_uq.base.errors import InputError
 from monai_uq.cases.case import Case, LabelledCases, existing_source
@@ -44,5 +43,5 @@ def read_pictures(dataset_dir: PathLike | None, structure: str = "structure") ->
 
 def _count_channels(case: Case) -> int:
     with suppress(InputError):  # It is named when its case is loaded.
-        return len(read_plane(ensure_tuple(case["image"])))
+        return len(read_plane(case.images))
     return 0

@@ -3,11 +3,10 @@
 import logging
 import re
 from collections.abc import Iterable, Sequence
-from typing import Any
+from dataclasses import replace
+from pathlib import Path
 
-from monai.utils import ensure_tuple
-
-from monai_uq.cases.case import Case
+from monai_uq.cases.case import Case, as_cases
 
 logger = logging.getLogger(__name__)
 
@@ -32,28 +31,16 @@ def rater_names(names: Iterable[str], plain_label: str | None = None) -> list[st
     return sorted(name for name, word in bare.items() if _OF_A_PERSON.fullmatch(word)) or sorted(stems)
 
 
-def as_label(paths: Sequence[Any]) -> str | list[str]:
-    """The "label" of a case with these files."""
-    return str(paths[0]) if len(paths) == 1 else list(map(str, paths))
-
-
-def label_paths(case: Case) -> tuple[str, ...]:
-    """None, one, or one a rater."""
-    return ensure_tuple(case["label"]) if "label" in case else ()
-
-
 def one_per_rater(cases: Sequence[Case]) -> list[Case]:
     """Each case once with each of its labels, so that a training which draws among them draws among the raters."""
     return [
-        one
-        for case in cases
-        for one in ([case | {"label": path} for path in label_paths(case)] if "label" in case else [case])
+        one for case in as_cases(cases) for one in [replace(case, labels=(label,)) for label in case.labels] or [case]
     ]
 
 
-def log_raters(source: Any, names: Sequence[str], cases: Sequence[Case]) -> None:
+def log_raters(source: Path, names: Sequence[str], cases: Sequence[Case]) -> None:
     logger.info("%s: each of these is taken as one rater's labels: %s.", source, ", ".join(names))
-    lacking = [case["case"] for case in cases if len(label_paths(case)) < len(names)]
+    lacking = [case.name for case in cases if len(case.labels) < len(names)]
     if lacking:
         logger.warning(
             "%d case(s), such as %s, lack a rater, and go by the others. A rater who saw nothing needs an empty mask.",

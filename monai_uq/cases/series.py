@@ -4,9 +4,8 @@ import logging
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
-
-from monai.utils import ensure_tuple
 
 from monai_uq.base.errors import InputError
 from monai_uq.cases.case import Case
@@ -25,16 +24,12 @@ def split_phases(cases: Sequence[Case], any_fourth_axis: bool = False) -> list[C
     split: list[Case] = []
     for case in cases:
         count = 1
-        if (
-            isinstance(case["image"], str)
-            and "phase" not in case
-            and (any_fourth_axis or has_dicom_name(case["image"]))
-        ):
+        if len(case.images) == 1 and case.phase is None and (any_fourth_axis or has_dicom_name(case.images[0])):
             with suppress(InputError):  # It is named when its case is loaded.
-                count = open_image(case["image"]).volumes
+                count = open_image(case.images[0]).volumes
         digits = max(2, len(str(count)))
-        phases = [{"case": f"{case['case']}_phase{phase + 1:0{digits}}", "phase": phase} for phase in range(count)]
-        split += [case | phase for phase in phases] if count > 1 else [case]
+        phases = [replace(case, name=f"{case.name}_phase{phase + 1:0{digits}}", phase=phase) for phase in range(count)]
+        split += phases if count > 1 else [case]
     return split
 
 
@@ -44,8 +39,8 @@ def pick_series(cases: Sequence[Case], description: str | None) -> list[Case]:
         cases = [_of_a_shared_folder(case, description) for case in cases]
     studies: dict[tuple[str, str], dict[str, str]] = defaultdict(dict)
     for case in cases:
-        for first in _slices_of(case)[:1] if isinstance(case["image"], str) else ():
-            studies[first.patient, first.study][case["case"]] = first.description
+        for first in _slices_of(case)[:1] if len(case.images) == 1 else ():
+            studies[first.patient, first.study][case.name] = first.description
     if description is None:
         several = [sorted(set(study.values())) for study in studies.values() if len(set(study.values())) > 1]
         if several:
@@ -65,7 +60,7 @@ def pick_series(cases: Sequence[Case], description: str | None) -> list[Case]:
     if lacking:
         logger.warning("No series is called %r in the studies of %s.", description, ", ".join(lacking))
     others = {name for study in studies.values() for name in study} - picked
-    return [case for case in cases if case["case"] not in others]
+    return [case for case in cases if case.name not in others]
 
 
 def labels_drawn_on(cases: Sequence[Case], folder: Path, skipped: Collection[str] = ()) -> dict[str, list[DicomLabel]]:
@@ -77,14 +72,14 @@ def labels_drawn_on(cases: Sequence[Case], folder: Path, skipped: Collection[str
     cases_of: dict[str, dict[str, Case]] = defaultdict(dict)
     for case in cases if labels else ():
         for uid in {uid for plane in _slices_of(case) for uid in (plane.series, plane.space)}:
-            cases_of[uid][case["case"]] = case
+            cases_of[uid][case.name] = case
     drawn = defaultdict(list)
     for label in labels:
         own = {name: case for uid in label.series or label.spaces for name, case in cases_of[uid].items()}
-        has_phases = any("phase" in case for case in own.values())
+        has_phases = any(case.phase is not None for case in own.values())
         images = images_drawn_on(label) if has_phases else set()
         for name, case in own.items():
-            if "phase" not in case or _phase_is_among(case, images):
+            if case.phase is None or _phase_is_among(case, images):
                 drawn[name].append(label)
     return dict(drawn)
 
@@ -97,7 +92,7 @@ def most_trusted(labels: Sequence[DicomLabel]) -> list[Path]:
 
 def without_other_series(cases: Sequence[Case], outlined: Collection[str]) -> list[Case]:
     """Pass over a series or phase without outlines if another of its study has them."""
-    firsts = {case["case"]: first for case in cases if outlined for first in _slices_of(case)[:1]}
+    firsts = {case.name: first for case in cases if outlined for first in _slices_of(case)[:1]}
     study_of = {name: (first.patient, first.study) for name, first in firsts.items() if first.study}
     studies = {study for name, study in study_of.items() if name in outlined}
     others = {name for name, study in study_of.items() if study in studies and name not in outlined}
@@ -105,7 +100,7 @@ def without_other_series(cases: Sequence[Case], outlined: Collection[str]) -> li
         logger.info(
             "These are passed over, since another series or phase has the outlines: %s.", ", ".join(sorted(others))
         )
-    return [case for case in cases if case["case"] not in others]
+    return [case for case in cases if case.name not in others]
 
 
 def with_own_labels(cases: Sequence[Case], root: Path) -> list[Case]:
@@ -114,24 +109,24 @@ def with_own_labels(cases: Sequence[Case], root: Path) -> list[Case]:
     drawn = {name: [one for one in own if not one.is_ours] for name, own in labels_drawn_on(cases, root).items()}
     labelled = []
     for case in without_other_series(cases, {name for name, own in drawn.items() if own}):
-        paths = most_trusted(drawn.get(case["case"], ()))
+        paths = most_trusted(drawn.get(case.name, ()))
         if not paths:
             raise InputError(
-                f"{root}: holds no Segmentation or RT Structure Set that refers to {case['image']}. Export one, or "
+                f"{root}: holds no Segmentation or RT Structure Set that refers to {case.source}. Export one, or "
                 "move that study away."
             )
         if len(paths) > 1:
             raise InputError(
-                f"{paths[0]} and {paths[1]}: either could be the label of {case['case']}. Move one away, or name each "
+                f"{paths[0]} and {paths[1]}: either could be the label of {case.name}. Move one away, or name each "
                 "case's label in a CSV list."
             )
-        labelled.append(case | {"label": str(paths[0])})
+        labelled.append(replace(case, labels=(paths[0],)))
     return labelled
 
 
 def _slices_of(case: Case) -> list[Slice]:
     """Of its first image. None unless that is a series whose files say whose they are."""
-    path = Path(ensure_tuple(case["image"])[0])
+    path = case.images[0]
     with suppress(InputError, OSError):  # It is named when its case is loaded.
         return [plane for plane in series_at(path) if plane.series] if has_dicom_name(path) else []
     return []
@@ -145,15 +140,15 @@ def _fitting(descriptions: Mapping[str, str], wanted: str) -> list[str]:
 
 def _of_a_shared_folder(case: Case, description: str) -> Case:
     """A list may name a folder that holds all of a study's series."""
-    if not (isinstance(case["image"], str) and Path(case["image"]).is_dir()):
+    if not (len(case.images) == 1 and case.images[0].is_dir()):
         return case
     with suppress(OSError):
-        series = listing_at(Path(case["image"])).series
+        series = listing_at(case.images[0]).series
         files = _fitting({str(members[0].path): members[0].description for members in series}, description)
         if len(series) > 1 and len(files) == 1:
-            return case | {"image": files[0]}
+            return replace(case, images=(Path(files[0]),))
     return case
 
 
 def _phase_is_among(case: Case, images: Collection[tuple[str, int | None]]) -> bool:
-    return any((plane.instance, plane.frame) in images for plane in stack_at(Path(case["image"])).phases[case["phase"]])
+    return any((plane.instance, plane.frame) in images for plane in stack_at(case.images[0]).phases[case.phase or 0])

@@ -3,6 +3,7 @@
 import logging
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from monai.config import PathLike
@@ -11,10 +12,9 @@ from monai_uq.base.errors import InputError
 from monai_uq.cases.case import Case, by_name, existing_source
 from monai_uq.cases.case_lists import is_case_list, read_case_list
 from monai_uq.cases.decathlon import LABEL_FOLDERS, dataset_root, find_images, is_labelled_export, read_decathlon
-from monai_uq.cases.folders import Scan, find_scans, named_cases, without_links
+from monai_uq.cases.folders import FoundImage, find_scans, named_cases, without_links
 from monai_uq.cases.names import PHASE
 from monai_uq.cases.paired import paired_folders
-from monai_uq.cases.raters import label_paths
 from monai_uq.cases.series import split_phases
 from monai_uq.io.dicom_files import listing_at
 from monai_uq.io.formats import IMAGE_ENDINGS, SLICER_ENDING
@@ -26,7 +26,7 @@ logger = logging.getLogger(__name__)
 def read_short_axis_cases(dataset_dir: PathLike | None) -> list[Case]:
     """The labelled stacks of a CSV list, of a ``dataset.json``, or under a folder or its ``training`` folder.
 
-    In a folder, a stack has a "label", ``NAME_gt.nii.gz``; or "landmarks", which are 3D Slicer's closed curves in
+    In a folder, a stack has a label, ``NAME_gt.nii.gz``; or landmarks, which are 3D Slicer's closed curves in
     ``NAME_gt.mrk.json`` or in a folder ``NAME_gt``. Its patient is NAME without ``_frameNN``, ``_ED`` or ``_ES``.
     """
     source = existing_source(dataset_dir)
@@ -41,15 +41,12 @@ def read_short_axis_cases(dataset_dir: PathLike | None) -> list[Case]:
     else:
         scans = _find_stacks(source, "training", with_cines=False)
         truths = _find_truths(scans)
-        cases = [case | {"label": truth} for case, truth in zip(named_cases(scans), truths, strict=True)]
+        cases = [replace(case, labels=(truth,)) for case, truth in zip(named_cases(scans), truths, strict=True)]
+    cases = list(map(_with_landmarks, cases))
     for case in cases:
-        if any(_is_markups(Path(path)) for path in label_paths(case)):
-            if len(label_paths(case)) > 1:
-                raise InputError(f"{case['image']}: several raters need masks, not landmarks. Export them as masks.")
-            case["landmarks"] = case.pop("label")
-        if ("label" in case) != ("label" in cases[0]):
+        if bool(case.labels) != bool(cases[0].labels):
             raise InputError(
-                f"{cases[0]['image']} and {case['image']}: one has a label and one has landmarks, whose vertices "
+                f"{cases[0].source} and {case.source}: one has a label and one has landmarks, whose vertices "
                 "would not correspond. Give all cases the same kind."
             )
     return by_name(list(map(_with_patient, cases)))
@@ -68,7 +65,7 @@ def find_short_axis_images(dataset_dir: PathLike | None) -> list[Case]:
     return by_name(split_phases(list(map(_with_patient, cases)), any_fourth_axis=True))
 
 
-def _find_stacks(root: Path, *preferred: str, with_cines: bool) -> list[Scan]:
+def _find_stacks(root: Path, *preferred: str, with_cines: bool) -> list[FoundImage]:
     folder = next((root / name for name in preferred if (root / name).is_dir()), root)
     scans = [scan for scan in find_scans(folder, LABEL_FOLDERS) if not scan.name.lower().endswith("_gt")]
     # ACDC has each patient's whole cine, NAME_4d, beside two of its frames.
@@ -87,11 +84,11 @@ def _find_stacks(root: Path, *preferred: str, with_cines: bool) -> list[Scan]:
     return scans
 
 
-def _find_truths(scans: Sequence[Scan]) -> list[str]:
+def _find_truths(scans: Sequence[FoundImage]) -> list[Path]:
     beside = defaultdict(list)
     for folder in {scan.path.parent for scan in scans}:
         for path in sorted(folder.iterdir()):
-            beside[folder, path.name.lower()].append(str(path))
+            beside[folder, path.name.lower()].append(path)
     truths = []
     for scan in scans:
         names = (f"{scan.name.lower()}_gt{ending}" for ending in (*IMAGE_ENDINGS, SLICER_ENDING, MARKUPS_ENDING, ""))
@@ -104,6 +101,15 @@ def _find_truths(scans: Sequence[Scan]) -> list[str]:
     return truths
 
 
+def _with_landmarks(case: Case) -> Case:
+    """Return the case with a label that consists of Slicer's curves as its landmarks."""
+    if not any(map(_is_markups, case.labels)):
+        return case
+    if len(case.labels) > 1:
+        raise InputError(f"{case.source}: several raters need masks, not landmarks. Export them as masks.")
+    return replace(case, labels=(), landmarks=case.labels[0])
+
+
 def _is_markups(path: Path) -> bool:
     if not path.is_dir():
         return path.suffix.lower() == ".json"
@@ -112,4 +118,4 @@ def _is_markups(path: Path) -> bool:
 
 def _with_patient(case: Case) -> Case:
     """A stack that is named after its phase alone belongs to its folder."""
-    return {"patient": PHASE.sub("", case["case"]) or Path(case["image"]).absolute().parent.name} | case
+    return replace(case, patient=case.patient or PHASE.sub("", case.name) or case.images[0].absolute().parent.name)

@@ -3,27 +3,24 @@
 import logging
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
-
-from monai.utils import ensure_tuple
 
 from monai_uq.cases.case import Case, existing_source
 from monai_uq.cases.case_lists import ListedRow, is_case_list, read_listed_rows
-from monai_uq.cases.descriptions import described_labels
-from monai_uq.cases.raters import as_label
+from monai_uq.cases.descriptions import with_described_labels
 
 logger = logging.getLogger(__name__)
 
 
 def with_study_columns(
-    cases: Sequence[Case], source: Any, channels: Sequence[str] = (), with_labels: bool = False
+    cases: Sequence[Case], source: object, channels: Sequence[str] = (), with_labels: bool = False
 ) -> list[Case]:
-    """The ``cases`` that were found in ``source``, with their "columns" if that is a list.
+    """The ``cases`` that were found in ``source``, with their columns if that is a list.
 
     Args:
         channels: the model's, which may head the list's columns.
-        with_labels: also give a case its "label", if the list has one for it.
+        with_labels: also give a case its labels, if the list has one for it.
     """
     if not (isinstance(source, str | os.PathLike) and is_case_list(existing_source(source))):
         return list(cases)
@@ -34,27 +31,25 @@ def with_study_columns(
             rows_of.setdefault(file, []).append(row)
     described = []
     for case in cases:
-        rows = rows_of.get(str(ensure_tuple(case["image"])[0]), [])
-        rows = [row for row in rows if row.case == case["case"]] or rows
-        described.append(case | _columns(rows) | (_label(rows) if with_labels else {}))
-    if not with_labels or not any("label" in case for case in described):
-        return described
-    names = described_labels(path.parent)
-    return [case | names if "label" in case else case for case in described]
+        rows = rows_of.get(str(case.images[0]), [])
+        rows = [row for row in rows if row.case == case.name] or rows
+        labels = (_labels(rows) if with_labels else ()) or case.labels
+        described.append(replace(case, columns=_columns(rows), labels=labels))
+    has_labels = with_labels and any(case.labels for case in described)
+    return with_described_labels(described, path.parent) if has_labels else described
 
 
-def _columns(rows: Sequence[ListedRow]) -> Case:
+def _columns(rows: Sequence[ListedRow]) -> dict[str, str]:
     """The rows of several raters may differ, as in the day of their reading."""
     titles = rows[0].columns if rows else {}
-    columns = {title: "; ".join(dict.fromkeys(filter(None, (row.columns[title] for row in rows)))) for title in titles}
-    return {"columns": columns} if columns else {}
+    return {title: "; ".join(dict.fromkeys(filter(None, (row.columns[title] for row in rows)))) for title in titles}
 
 
-def _label(rows: Sequence[ListedRow]) -> Case:
+def _labels(rows: Sequence[ListedRow]) -> tuple[Path, ...]:
     """A list may name labels that nobody has drawn yet."""
     listed = list(dict.fromkeys(label for row in rows for label in row.labels))
-    drawn = list(filter(Path.exists, listed))
+    drawn = tuple(filter(Path.exists, listed))
     for label in listed:
         if label not in drawn:
             logger.warning("%s: does not exist, so its case goes without this label.", label)
-    return {"label": as_label(drawn)} if drawn else {}
+    return drawn

@@ -140,15 +140,11 @@ def _run_workflow(step: str, model: str, cases: list[Path], **options: Any) -> N
 
 
 def _print_dry_run(run: "Run") -> None:
-    from monai.utils import ensure_tuple
-
-    from monai_uq.cases.raters import label_paths
-
     for case in run.cases:
-        files = [*ensure_tuple(case["image"]), *label_paths(case), *case.get("predictions", ())]
-        print(f"{case['case']}: {', '.join(map(str, files))}")
-        if case["case"] in run.problems:
-            print(f"    problem: {run.problems[case['case']]}")
+        files = [*case.images, *case.labels, *case.predictions]
+        print(f"{case.name}: {', '.join(map(str, files))}")
+        if case.name in run.problems:
+            print(f"    problem: {run.problems[case.name]}")
     if "" in run.problems:
         print(f"problem: {run.problems['']}")
     print(f"{len(run.cases)} case(s), {len(run.problems)} problem(s). Nothing was predicted or written.")

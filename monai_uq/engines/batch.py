@@ -16,10 +16,10 @@ from torch.utils.data import DistributedSampler
 from monai_uq.base.errors import InputError
 from monai_uq.base.processes import gather, join_processes_on, require_joined
 from monai_uq.base.settings import is_on
-from monai_uq.cases.case import Case
-from monai_uq.cases.raters import label_paths
+from monai_uq.cases.case import Case, as_cases
 from monai_uq.models.checksums import network_checksum
 from monai_uq.models.identity import identity_key, is_unnamed
+from monai_uq.models.model import Scan
 from monai_uq.models.precision import MixedPrecisionInferer
 from monai_uq.prediction.voxels import MAPS
 from monai_uq.prediction.way_back import steps_of
@@ -134,14 +134,14 @@ class BatchEvaluator(OpenEvaluator):
         cases = list(getattr(getattr(self.data_loader, "dataset", None), "data", ()))
         if self._drop_in and all(isinstance(case, Mapping) for case in cases):
             cases = [
-                {"image": case.get(self._drop_in.orig_key), **case, "case": self._drop_in.name_of(case)}
-                for case in cases
+                {"image": item.get(self._drop_in.orig_key), **item, "case": self._drop_in.name_of(item)}
+                for item in cases
             ]
         if not cases or not all(
-            isinstance(case, dict) and isinstance(case.get("case"), str) and case["case"] for case in cases
+            isinstance(item, Mapping) and isinstance(item.get("case"), str) and item["case"] for item in cases
         ):
             raise InputError('The data loader needs a MONAI Dataset of one or more dictionaries, each named by "case".')
-        return cases
+        return as_cases(cases)
 
     @property
     def _can_resume(self) -> bool:
@@ -164,7 +164,7 @@ class BatchEvaluator(OpenEvaluator):
         yield None
 
     def _work(self, scan: Any) -> CaseResult | None:
-        self.state.batch = scan
+        self.state.batch = scan.item if isinstance(scan, Scan) else scan
         try:
             self.call_handlers(Events.ITERATION_STARTED)
             result = self._predict(scan)
@@ -204,22 +204,25 @@ class TaskEvaluator(BatchEvaluator):
     def _new_batch(self) -> Batch:
         loader: Any = self.data_loader
         cases = self._named_cases()
-        index_of = {case["case"]: index for index, case in enumerate(cases)}
+        index_of = {case.name: index for index, case in enumerate(cases)}
         chosen = self.task.select(cases)
 
-        def load(place: int) -> Any:
+        def load(place: int) -> Scan:
             case = chosen[place]
             # The preprocessing takes one label.
-            return self.task.runner.load(case) if len(label_paths(case)) > 1 else loader.dataset[index_of[case["case"]]]
+            if len(case.labels) > 1:
+                return self.task.runner.load(case)
+            item = loader.dataset[index_of[case.name]]
+            return Scan(case, item["image"], item)
 
         return self.task.batch(chosen, load, self._can_resume, loader.num_workers)
 
     def _predict(self, batch: Any) -> CaseResult:
         result = self.task.runner.run(batch)
-        item = {**batch, "row": result.row, RESULT_KEY: result}
+        item = {**batch.item, "row": result.row, RESULT_KEY: result}
         if handlers_of(self, Events.ITERATION_COMPLETED):
             maps = {name: result.map(name) for name in ("seg", *MAPS)}
             item |= {name: map_ for name, map_ in maps.items() if map_ is not None} | {"pred": maps["seg"]}
-        self.state.batch, self.state.output = [batch], [item]
+        self.state.batch, self.state.output = [batch.item], [item]
         self.fire_event(IterationEvents.MODEL_COMPLETED)
         return result

@@ -83,9 +83,7 @@ class TrainingCheckpoints:
         else:
             self._protect_existing()
         split_path = path.with_name("split.csv")
-        rows = [
-            {"case": case["case"], "section": name} for name, cases in self.spec.given_cases.items() for case in cases
-        ]
+        rows = [{"case": case.name, "section": name} for name, cases in self.spec.given_cases.items() for case in cases]
         lists_split = bool(rows) and not (self.resume and split_path.exists())
         if rank() == 0:
             require_free([path, self.best_path, self.last_path, *([split_path] if lists_split else [])])
@@ -188,10 +186,10 @@ def _differences(before: ModelSpec, now: ModelSpec) -> list[str]:
     changed = [name for name in ("bundle", "channels", "labels") if getattr(before, name) != getattr(now, name)]
     if any(now.settings.get(name) != value for name, value in before.settings.items()):
         changed.append("settings")
-    cases = list({case["case"]: case for cases in now.given_cases.values() for case in cases}.values())
+    cases = list({case.name: case for cases in now.given_cases.values() for case in cases}.values())
     listed = cases_in(cases, before.split)
     for section in {*before.split, *now.split}:
-        names = ({case["case"] for case in part.get(section, ())} for part in (listed, now.given_cases))
+        names = ({case.name for case in part.get(section, ())} for part in (listed, now.given_cases))
         if next(names) != next(names) or len(before.split.get(section, ())) != len(now.split.get(section, ())):
             return [*changed, "split"]
     return changed

@@ -22,8 +22,6 @@ logger = logging.getLogger(__name__)
 
 Patient = list[Case]
 NUM_NEEDED = Guarantee().patients_needed
-# In a case: its label is a stored prediction, beside which the model would seem to make no errors.
-UNREVIEWED = "unreviewed"
 
 
 class Calibrating:
@@ -61,7 +59,7 @@ class Calibrating:
             run_task(task, assignment.cases)
         _keep(task.fit.calibration, self.served.own_calibration)
         return {
-            "calibration_cases": [case["case"] for case in assignment.cases],
+            "calibration_cases": [case.name for case in assignment.cases],
             "num_patients": len(group_by_patient(assignment.cases)),
             "predictions": assignment.model.predictions,
         }
@@ -95,7 +93,7 @@ def calibrate_weights(bundle: ServedBundle, cases: Sequence[Case], folder: Path)
 
 def _unseen(patients: Sequence[Patient], seen: Collection[str]) -> list[Patient]:
     names = set(seen)
-    return [own for own in patients if not any(case["case"] in names or case.get(UNREVIEWED) for case in own)]
+    return [own for own in patients if not any(case.name in names or case.is_unreviewed for case in own)]
 
 
 def _keep(calibration: Calibration | None, path: Path) -> None:

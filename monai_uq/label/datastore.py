@@ -13,7 +13,7 @@ from monai_uq.base.errors import InputError
 from monai_uq.cases.case import Case
 from monai_uq.cases.names import patient_in
 from monai_uq.io.pictures import is_picture
-from monai_uq.label.calibrating import UNREVIEWED, Calibrating
+from monai_uq.label.calibrating import Calibrating
 from monai_uq.label.files import write_label
 from monai_uq.label.served import ServedBundle
 from monai_uq.label.served_model import ServedModel
@@ -106,4 +106,4 @@ def _labelled_case(served: ServedModel, datastore: Any, name: str, folder: Path)
         else:
             LoadCased(served.channels, orientation=served.overlay("train").get("orientation"))({"image": image})
     patient = str(datastore.get_image_info(name).get(PATIENT_ID) or patient_in(name))
-    return {"case": name, "image": image, "label": str(label), "patient": patient, UNREVIEWED: is_prediction(info)}
+    return Case(name, (Path(image),), (label,), patient, is_unreviewed=is_prediction(info))

@@ -4,6 +4,7 @@ import math
 import shutil
 import tempfile
 import weakref
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -48,7 +49,7 @@ class ServedCase:
         assignment = served.to_predict(image)
         model = assignment.model
         with served.importable():
-            result = CaseRunner(model, served.calibration_for(model), None)(assignment.cases[0] | {"case": _CASE})
+            result = CaseRunner(model, served.calibration_for(model), None)(replace(assignment.cases[0], name=_CASE))
         self.scores, self.surface = plain_scores(result.row), getattr(result, "surface", None)
         # The bands need both variances, even of a model that was told to save only one.
         names = [name for name in MAPS if name in model.maps or (name in VARIANCES and self.surface is None)]

@@ -85,7 +85,7 @@ class ServedBundle(ServedModel):
         parser["source"] = self.source([])
         return dict(parser.get_parsed_content("structures"))
 
-    def source(self, cases: list[dict[str, Any]]) -> LabelledCases:
+    def source(self, cases: list[Case]) -> LabelledCases:
         # A config evaluates the text in a dict or list that starts with $ or @, and leaves other objects alone.
         labels: Any = UserDict(self.labels)
         return LabelledCases(self.folder, cases, list(self.channels or ()), labels)
@@ -104,12 +104,12 @@ class ServedBundle(ServedModel):
         return model
 
     def to_predict(self, image: str) -> Assignment:
-        return Assignment(self.open(), [{"case": "case", "image": image}])
+        return Assignment(self.open(), [Case("case", (Path(image),))])
 
     def to_calibrate(self, cases: Sequence[Case], scratch: Path) -> Assignment:
         model = self.open()
         known = sections_by_patient(cases, model.split)
-        return Assignment(model, [case for case in cases if known.get(case["case"]) not in ("training", "validation")])
+        return Assignment(model, [case for case in cases if known.get(case.name) not in ("training", "validation")])
 
     def config_files(self, kind: str) -> list[Path]:
         """The bundle's "inference" or "train" config and the app's overlay. Empty if the bundle has none."""

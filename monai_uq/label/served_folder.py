@@ -58,7 +58,7 @@ class ServedFolder(ServedModel):
     def _assign(self, opened: OpenedModel, image: str) -> Assignment:
         if isinstance(opened, Model):
             # nnU-Net knows its training cases by their names without the channel's number.
-            assignment = Assignment(opened, [{"case": image_stem(image).removesuffix("_0000"), "image": image}])
+            assignment = Assignment(opened, [Case(image_stem(image).removesuffix("_0000"), (Path(image),))])
         else:
             assignment = opened.cases_to_predict([image])
         found = {value: name for value, name in assignment.model.labels.items() if value}
@@ -76,8 +76,8 @@ class ServedFolder(ServedModel):
             writer = csv.writer(file)
             writer.writerow(["case", "patient", "image", "label"])
             for case in cases:
-                name = self._assign(opened, case["image"]).cases[0]["case"]
-                writer.writerow([name, patient_of(case), case["image"], case["label"]])
+                name = self._assign(opened, str(case.images[0])).cases[0].name
+                writer.writerow([name, patient_of(case), case.images[0], case.labels[0]])
         return opened.cases_to_calibrate(listed, None)
 
     def _state(self) -> Any:

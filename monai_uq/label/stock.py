@@ -10,6 +10,7 @@ from monai.transforms import Transform
 
 from monai_uq.base.errors import InputError
 from monai_uq.calibration.document import Calibration
+from monai_uq.cases.case import Case
 from monai_uq.label.datastore import train_on_datastore
 from monai_uq.label.prediction import plain_scores
 from monai_uq.label.served import ServedBundle
@@ -35,7 +36,7 @@ class ServeLabeld(Transform):
 
     def __call__(self, data: Mapping[Hashable, Any]) -> dict[Hashable, Any]:
         calibration = Calibration.of_weights(read_spec(self.checkpoint).calibration)
-        result = measure({}, self.model.prediction_of(data), calibration, self.model.measuring)
+        result = measure(Case("case"), self.model.prediction_of(data), calibration, self.model.measuring)
         label: Any = result.map("seg")
         return {
             **data,

@@ -45,7 +45,7 @@ class Training:
     def __call__(
         self, cases: Sequence[Case], max_epochs: int, val_split: float = 0.2, pretrained: bool = True, **notes: Any
     ) -> dict[str, Any]:
-        """Train on cases with "case", "image" and "label". ``notes`` are added to the stats, which are returned."""
+        """Train on labelled cases. ``notes`` are added to the stats, which are returned."""
         with self.progress.running(max(max_epochs, 1)), self.bundle.importable():
             self.progress.update(**notes)
             shutil.rmtree(self._work, ignore_errors=True)
@@ -62,7 +62,7 @@ class Training:
         weights = self._train(learnt, max_epochs, fine_tunes)
         trained = replace(self.bundle, checkpoint=weights)
         # Weights that cannot predict are never served.
-        ServedCase(trained, split["training"][0]["image"])
+        ServedCase(trained, str(split["training"][0].images[0]))
         dices = self._compare(trained, split["validation"])
         is_served = dices.get("new", 1) >= dices.get("served", 0)
         outcome: dict[str, Any] = {"new_weights_served": is_served, "validation_dice": dices}
@@ -70,10 +70,10 @@ class Training:
             weights, why_not = calibrate_weights(trained, split["calibration"], self._work / "calibration")
             outcome |= {"calibrated": not why_not} | ({"uncalibrated_because": why_not} if why_not else {})
             # Before the weights are served, so that a run killed in between cannot let these cases calibrate them.
-            names = {case["case"] for part in learnt.values() for case in part}
+            names = {case.name for part in learnt.values() for case in part}
             self.progress.update(seen_cases=sorted({*seen, *names}))
         self._publish(weights, is_served)
-        outcome |= {f"{section}_cases": [case["case"] for case in own] for section, own in split.items()}
+        outcome |= {f"{section}_cases": [case.name for case in own] for section, own in split.items()}
         self.progress.update(**outcome, model_version=self.bundle.version())
 
     def _seen(self, cases: Sequence[Case], in_this_app: Sequence[str]) -> set[str]:
@@ -104,9 +104,9 @@ class Training:
             return {}
         dices: dict[str, list[float]] = {"new": [], "served": []}
         for case in cases:
-            truth = self.bundle.as_segments(read_image(case["label"]).numpy())
+            truth = self.bundle.as_segments(read_image(case.labels[0]).numpy())
             for name, bundle in (("new", trained), ("served", self.bundle)):
-                label = ServedCase(bundle, case["image"]).label().numpy()
+                label = ServedCase(bundle, str(case.images[0])).label().numpy()
                 dices[name] += [dice(label == value, truth == value) for value in self.bundle.segments.values()]
         return {name: mean_of_defined(values) for name, values in dices.items()}
 

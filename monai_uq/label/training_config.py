@@ -78,11 +78,13 @@ def _configure_foreign(parser: ConfigParser, bundle: ServedBundle, split: Split,
     parser.update({name: str(folder) for name, folder in folders.items() if name in parser})
     for name, section in (("train::dataset::data", "training"), ("validate::dataset::data", "validation")):
         if name in parser:
-            parser[name] = UserList({key: case[key] for key in ("image", "label")} for case in split[section])
+            parser[name] = UserList(
+                {"image": str(case.images[0]), "label": str(case.labels[0])} for case in split[section]
+            )
 
 
 def _merged(before: Members, now: Split) -> dict[str, list[str]]:
     """The sections of fine-tuned weights. A case that either run trained on is a training case."""
     earlier = section_by_name(now["validation"], before)
-    validation = [case for case in now["validation"] if earlier.get(case["case"]) != "training"]
+    validation = [case for case in now["validation"] if earlier.get(case.name) != "training"]
     return moved_to("training", now["training"], moved_to("validation", validation, before))

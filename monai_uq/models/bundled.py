@@ -16,7 +16,7 @@ from monai_uq.base.settings import digest, is_on, settings_of
 from monai_uq.calibration.document import Calibration
 from monai_uq.cases.case import Case, existing_source
 from monai_uq.cases.decathlon import find_images, read_decathlon
-from monai_uq.cases.descriptions import described_labels
+from monai_uq.cases.descriptions import with_described_labels
 from monai_uq.cases.finder import Images, cases_of_files, find_cases, find_labelled_cases, has_paired_folders
 from monai_uq.cases.lesions import find_lesion_images, read_lesion_cases
 from monai_uq.cases.raters import one_per_rater
@@ -101,8 +101,7 @@ class BundledModel(NetworkModel):
         else:
             cases = read_decathlon(data, self.channels).cases
         source = existing_source(data)
-        described = described_labels(source if source.is_dir() else source.parent)
-        cases = [case | described for case in cases]
+        cases = with_described_labels(cases, source if source.is_dir() else source.parent)
         return with_study_columns(select_cases(cases, self.split, section), data, self.channels)
 
     def cases_to_predict(self, images: Images) -> Assignment:
@@ -170,7 +169,7 @@ class SegmentationModel(BundledModel):
 
     def _prediction_of_top_classes(self, scan: Scan, result: TopClassResult) -> Prediction:
         return self._with_label(
-            TopClassPrediction, scan, TopClassMaps.of(result, WayBack(self.preprocessing, scan), {})
+            TopClassPrediction, scan.item, TopClassMaps.of(result, WayBack(self.preprocessing, scan.item), {})
         )
 
     def _with_label(
@@ -187,7 +186,7 @@ class SegmentationModel(BundledModel):
         return kind(item["image"], sampled, label, self.labels, maps=maps, key=prediction.key)
 
     def truth(self, scan: Scan, prediction: Any) -> Any:
-        return truth_from_classes(scan["label"], prediction, scan["case"])
+        return truth_from_classes(scan.item["label"], prediction, scan.case.name)
 
     def settings(self) -> dict[str, Any]:
         return super().settings() | {"reduction": self.reduction}
@@ -236,7 +235,7 @@ class SurfaceModel(BundledModel):
         return SurfacePrediction(item["image"], item["pred"], self._cells, structures, self.labels, key)
 
     def truth(self, scan: Scan, prediction: Any) -> Any:
-        return prediction.truth_in(scan)
+        return prediction.truth_in(scan.item)
 
     @cached_property
     def _key(self) -> CalibrationKey:

@@ -4,15 +4,14 @@ import logging
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
-from monai.utils import ensure_tuple
 
 from monai_uq.base.errors import InputError
 from monai_uq.calibration.key import MODEL
 from monai_uq.cases.case import Case
-from monai_uq.cases.raters import label_paths
 from monai_uq.io.images import image_stem, open_image, read_image
 from monai_uq.io.labels import is_label_file
 from monai_uq.models.model import Assignment, Model
@@ -34,9 +33,9 @@ def assign_cross_validation(model: Model, folder: NnUNetFolder, cases: Sequence[
     chosen_folds = {f"fold_{fold}" for fold in folder.folds} - {"fold_all"}
     held_out = []
     for case in cases:
-        files = [file for file in saved.get(case["case"], ()) if file.parents[1].name in chosen_folds]
+        files = [file for file in saved.get(case.name, ()) if file.parents[1].name in chosen_folds]
         if files:
-            held_out.append(case | {"predictions": [str(files[0])]})
+            held_out.append(replace(case, predictions=(files[0],)))
     if not held_out:
         raise InputError(
             f"{next(iter(saved.values()))[0]}: shows that these are training cases, and the folds that are used have "
@@ -69,9 +68,9 @@ def _match(folder: NnUNetFolder, cases: Sequence[Case], structures: Sequence[tup
     matches = {}
     for case in cases:
         with suppress(InputError):  # It is named when it is loaded.
-            files = _on_grid_of(case, by_name.get(case["case"], ())) or _by_truth(case, by_counts, structures)
+            files = _on_grid_of(case, by_name.get(case.name, ())) or _by_truth(case, by_counts, structures)
             if files:
-                matches[case["case"]] = files
+                matches[case.name] = files
     return matches
 
 
@@ -80,13 +79,13 @@ def _by_truth(
 ) -> list[Path]:
     if not by_counts:
         return []
-    labels = (read_image(path).numpy().round() for path in label_paths(case))
+    labels = (read_image(path).numpy().round() for path in case.labels)
     counts = (tuple(int(np.isin(label, values).sum()) for values in structures) for label in labels)
     return _on_grid_of(case, [file for own in counts for file in by_counts.get(own, ())])
 
 
 def _on_grid_of(case: Case, files: Sequence[Path]) -> list[Path]:
-    grid = open_image(ensure_tuple(case["image"])[0]).grid
+    grid = open_image(case.images[0]).grid
     grids = {file: open_image(file).grid for file in files}
     return [
         file

@@ -1,21 +1,20 @@
 """What the workflow needs of any model."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from types import MappingProxyType
 from typing import Any
 
 import torch
 from monai.config import PathLike
-from monai.utils import ensure_tuple
+from monai.data import MetaTensor
 
 from monai_uq.base.errors import InputError
 from monai_uq.calibration.document import Calibration
 from monai_uq.cases.case import Case
 from monai_uq.cases.finder import Images, find_cases, find_labelled_cases
-from monai_uq.cases.raters import label_paths
 from monai_uq.io.images import open_image
 from monai_uq.io.labels import check_label_header
 from monai_uq.io.pictures import is_picture
@@ -26,8 +25,21 @@ from monai_uq.prediction.voxels import MAPS
 from monai_uq.training.members import Members
 from monai_uq.training.splits import select_cases
 
-# A case, with its "image" loaded and whatever else its model needs.
-Scan = dict[Any, Any]
+
+@dataclass(frozen=True)
+class Scan:
+    """A case that a model has loaded.
+
+    Attributes:
+        image: (C, *spatial), after any preprocessing of the model's.
+        item: the dictionary that MONAI's transforms have made, or whatever else the model keeps for its prediction.
+        stored_image: (C, X, Y, Z) as the files hold it, where intensities are measured.
+    """
+
+    case: Case
+    image: MetaTensor
+    item: Mapping[Hashable, Any] = field(default_factory=dict)
+    stored_image: MetaTensor | None = None
 
 
 @dataclass(frozen=True)
@@ -77,8 +89,7 @@ class Model(OpenedModel):
         calibration: the one that its weights carry.
         split: the cases that its training has seen, where they are known.
         predictions: where the predictions come from, as a calibration records it.
-        network_input: the key in a scan of the tensor that its network gets, so that a calibration can degrade it.
-            None if it cannot predict a changed image.
+        takes_changed_scans: whether it can predict what :meth:`changed` returns, as a calibration asks it to.
         shows_doubt: False for one hard mask, of which no outlines can be drawn.
         num_meshes: the sampled meshes that are written beside a mesh.
         figures: whether a picture of each surface is written.
@@ -92,7 +103,7 @@ class Model(OpenedModel):
     calibration: Calibration | None = None
     split: Members = MappingProxyType({})
     predictions = "held out"
-    network_input: Hashable | None = None
+    takes_changed_scans = False
     shows_doubt = True
     device = torch.device("cpu")
     seed: int | None = 0
@@ -111,6 +122,10 @@ class Model(OpenedModel):
     def calibration_key(self) -> CalibrationKey:
         """What changes the numbers: the weights, the source and number of the samples, the windows and so on."""
 
+    def changed(self, scan: Scan, change: Callable[[MetaTensor], MetaTensor]) -> Scan:
+        """Return the scan with ``change`` applied to the tensor that its network gets."""
+        return replace(scan, image=change(scan.image))
+
     def settings(self) -> dict[str, Any]:
         """Whatever else changes its outputs, as JSON values. A run resumes only if these are equal too."""
         written = {"maps": list(self.maps), "num_meshes": self.num_meshes, "figures": self.figures}
@@ -118,11 +133,11 @@ class Model(OpenedModel):
 
     def truth(self, scan: Scan, prediction: Any) -> Any:
         """A labelled scan's true structures, in the form in which its prediction is scored."""
-        return read_truth(scan, prediction)
+        return read_truth(scan.case, prediction)
 
     def truth_of_case(self, case: Case, prediction: Any) -> Any:
         """The same of a case that is not loaded, as for a further rater."""
-        return self.truth(case, prediction)
+        return read_truth(case, prediction)
 
     def cases_to_predict(self, images: Images) -> Assignment:
         return Assignment(self, find_cases(images, self.channels, self._numbered_files))
@@ -136,9 +151,9 @@ class Model(OpenedModel):
 
     def check(self, case: Case) -> None:
         """Raise an :class:`InputError` for what the headers of a case's files show to be wrong."""
-        paths = ensure_tuple(case["image"])
+        paths = case.images
         headers = [open_image(path) for path in paths]
-        found = len(paths) if "phase" in case else sum(header.volumes for header in headers)
+        found = len(paths) if case.phase is not None else sum(header.volumes for header in headers)
         require_channels(paths, found, self.num_channels)
         check_label(case)
 
@@ -149,9 +164,9 @@ class Model(OpenedModel):
 
 
 def check_label(case: Case) -> None:
-    for path in label_paths(case):
-        if not Path(path).is_dir():
-            check_label_header(path, ensure_tuple(case["image"]))
+    for path in case.labels:
+        if not path.is_dir():
+            check_label_header(path, case.images)
 
 
 def require_channels(paths: Sequence[PathLike], found: int, needed: int) -> None:

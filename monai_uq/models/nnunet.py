@@ -2,7 +2,7 @@
 
 import hashlib
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cached_property
 from importlib.metadata import version
@@ -13,7 +13,6 @@ import numpy as np
 import torch
 from monai.config import PathLike
 from monai.data import MetaTensor
-from monai.utils import ensure_tuple
 from nibabel.affines import apply_affine, voxel_sizes
 
 from monai_uq.base.errors import InputError
@@ -23,7 +22,7 @@ from monai_uq.calibration.key import MODEL
 from monai_uq.cases.case import Case
 from monai_uq.cases.finder import find_labelled_cases
 from monai_uq.io.formats import is_nifti
-from monai_uq.io.images import open_image, read_channels, source_of, turn_like
+from monai_uq.io.images import open_image, source_of, turn_like
 from monai_uq.io.input_grid import affine_of
 from monai_uq.io.limits import check_memory_for_classes
 from monai_uq.io.nifti import read_nifti_header
@@ -57,7 +56,7 @@ class NnUNetModel(Model):
         seed: of the outlines. Nothing else is random.
     """
 
-    network_input = "data"
+    takes_changed_scans = True
 
     def __init__(
         self,
@@ -90,8 +89,8 @@ class NnUNetModel(Model):
             self.measuring = Measuring("variance_per_foreground")
 
     def load(self, case: Case) -> Scan:
-        paths, predictor = ensure_tuple(case["image"]), self.predictor
-        image = read_channels(paths, case.get("phase"))
+        paths, predictor = case.images, self.predictor
+        image = case.read_image()
         require_channels(paths, len(image), self.num_channels)
         as_read = self._as_read(image)
         # Its arrays have the file's axes in reverse.
@@ -101,19 +100,19 @@ class NnUNetModel(Model):
         data, _, properties = preprocessor.run_case_npy(
             array, None, {"spacing": self._spacing(image, as_read)}, *settings
         )
-        return {**case, "image": image, "data": torch.from_numpy(data).float().contiguous(), "properties": properties}
+        return Scan(case, image, {"data": torch.from_numpy(data).float().contiguous(), "properties": properties})
 
     def predict(self, scan: Scan) -> Prediction:
         from nnunetv2.inference.export_prediction import convert_predicted_logits_to_segmentation_with_correct_shape
         from nnunetv2.inference.sliding_window_prediction import compute_gaussian
 
-        predictor, image, properties = self.predictor, scan["image"], scan["properties"]
-        num_voxels = scan["data"][0].numel()
+        predictor, image, properties = self.predictor, scan.image, scan.item["properties"]
+        num_voxels = scan.item["data"][0].numel()
         check_memory_for_classes(source_of(image), num_voxels, len(self.labels), "nnU-Net makes its label of them")
         patch_size = tuple(predictor.configuration_manager.patch_size)
         pooled = PooledWindows(self.activation, compute_gaussian(patch_size, 1 / 8, 10, device=torch.device("cpu")))
         with watching_windows(predictor, pooled.add):
-            logits = predictor.predict_logits_from_preprocessed_data(scan["data"])
+            logits = predictor.predict_logits_from_preprocessed_data(scan.item["data"])
         managers = predictor.plans_manager, predictor.configuration_manager, predictor.label_manager
         values = convert_predicted_logits_to_segmentation_with_correct_shape(
             logits, *managers, properties, num_threads_torch=torch.get_num_threads()
@@ -134,6 +133,9 @@ class NnUNetModel(Model):
         prediction.image_is_as_stored = True
         return prediction
 
+    def changed(self, scan: Scan, change: Callable[[MetaTensor], MetaTensor]) -> Scan:
+        return replace(scan, item={**scan.item, "data": change(scan.item["data"])})
+
     def calibration_key(self) -> CalibrationKey:
         return {MODEL: self._checksum, "source": self.source, "num_samples": self.num_samples}
 
@@ -152,7 +154,7 @@ class NnUNetModel(Model):
 
     def check(self, case: Case) -> None:
         super().check(case)
-        self._as_read(read_channels(ensure_tuple(case["image"]), case.get("phase")))
+        self._as_read(case.read_image())
 
     @property
     def _numbered_files(self) -> int:

@@ -5,6 +5,7 @@ import math
 from abc import abstractmethod
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import nullcontext
+from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -23,7 +24,7 @@ from monai_uq.inferers.dropout import find_dropout
 from monai_uq.inferers.network_state import as_members, evaluating, modules_of
 from monai_uq.inferers.passes import select_output
 from monai_uq.inferers.windows import Windows
-from monai_uq.io.images import read_channels, source_of
+from monai_uq.io.images import source_of
 from monai_uq.io.limits import check_memory_for_classes
 from monai_uq.models.checksums import network_checksum
 from monai_uq.models.identity import identity_key
@@ -67,6 +68,7 @@ class NetworkModel(Model):
     """
 
     num_classes = 0
+    takes_changed_scans = True
 
     def __init__(
         self,
@@ -78,7 +80,7 @@ class NetworkModel(Model):
         image_key: Hashable = "image",
     ) -> None:
         self.network, self.preprocessing, self.inferer, self.image_key = network, preprocessing, inferer, image_key
-        self.network_input, members = image_key, as_members(network)
+        members = as_members(network)
         weights = (weight for module in modules_of(members) for weight in module.parameters(recurse=False))
         self.device = torch.device(device or next(weights, torch.zeros(0)).device)
         for member in members:
@@ -87,11 +89,16 @@ class NetworkModel(Model):
         self.mixed_precision = is_on(amp) and self.device.type == "cuda"
 
     def load(self, case: Case) -> Scan:
-        return apply_transform(self.preprocessing, dict(case))  # type: ignore[arg-type, return-value]
+        item: Any = apply_transform(self.preprocessing, dict(case))  # type: ignore[arg-type]
+        return Scan(case, item[self.image_key], item)
+
+    def changed(self, scan: Scan, change: Callable[[MetaTensor], MetaTensor]) -> Scan:
+        image = change(scan.image)
+        return replace(scan, image=image, item={**scan.item, self.image_key: image})
 
     @torch.no_grad()
     def predict(self, scan: Scan) -> Prediction:
-        image = scan[self.image_key]
+        image = scan.image
         if self._keeps_top_classes(image):
             result = self._infer(partial(self.inferer.predict_top_classes, num_classes=self.num_classes), image)
             return self._prediction_of_top_classes(scan, result)
@@ -99,12 +106,12 @@ class NetworkModel(Model):
         # A postprocessing runs where the network did, unless that is one of Apple's GPUs, which lack double precision.
         if self.device.type in ("cpu", "cuda"):
             try:
-                return self.prediction_of(scan | {"pred": output})
+                return self.prediction_of({**scan.item, "pred": output})
             except RuntimeError as error:
                 if not is_out_of_memory(error):
                     raise
                 logger.warning("The GPU's memory ran out, so the label is made on the CPU.")
-        return self.prediction_of(scan | {"pred": carried_to_cpu(output)})
+        return self.prediction_of({**scan.item, "pred": carried_to_cpu(output)})
 
     def _infer(self, inferer: Any, image: MetaTensor) -> Any:
         inferer = MixedPrecisionInferer(inferer) if self.mixed_precision else inferer
@@ -205,9 +212,9 @@ class PipelineModel(NetworkModel):
         self.description = f"{sampling['num_samples']} samples from {sampling['source'].replace('+', ' and ')}"
 
     def load(self, case: Case) -> Scan:
-        steps, paths = steps_of(self.preprocessing), ensure_tuple(case["image"])
+        steps, paths = steps_of(self.preprocessing), list(map(str, case.images))
         if any(map(is_loader, steps)):
-            with files_for_loader(paths, case.get("phase")) as files:
+            with files_for_loader(paths, case.phase) as files:
                 item = self._preprocessed(files if len(files) > 1 else files[0])
             name_sources(item if isinstance(item, Mapping) else {}, files, paths)
         else:
@@ -227,7 +234,7 @@ class PipelineModel(NetworkModel):
                 f"{source_of(item[self.image_key])}: has voxels that are NaN or infinite after the preprocessing. "
                 "Replace such voxels with the background value, and check that the image is not blank."
             )
-        return {**case, **item}
+        return Scan(case, item[self.image_key], {**dict(case), **item})
 
     def prediction_of(self, item: Mapping[Hashable, Any]) -> Prediction:
         # The postprocessing must not take the path of the true label for one of its maps.
@@ -243,10 +250,10 @@ class PipelineModel(NetworkModel):
         return self.inferer.obstacle_to_top_classes() or LabelSteps.of(self.postprocessing.steps).obstacle
 
     def _prediction_of_top_classes(self, scan: Scan, result: TopClassResult) -> Prediction:
-        given = {key: value for key, value in scan.items() if key != "label"}
+        given = {key: value for key, value in scan.item.items() if key != "label"}
         sampled = TopClassMaps.of(result, find_way_back(given, self.preprocessing, self.postprocessing), {})
         label = LabelSteps.of(self.postprocessing.steps).label(given, sampled, self.image_key)
-        image, key = scan[self.image_key], self.calibration_key()
+        image, key = scan.image, self.calibration_key()
         return TopClassPrediction(image, sampled, label, self.labels, self.channel_names, key=key)
 
     def settings(self) -> dict[str, Any]:
@@ -263,7 +270,7 @@ class PipelineModel(NetworkModel):
         return key | self.inferer.sampling(len(as_members(self.network)))
 
     def _read(self, case: Case) -> MetaTensor:
-        image = read_channels(ensure_tuple(case["image"]), case.get("phase"))
+        image = case.read_image()
         if self.spatial_dims != 3 and image.shape[3] == 1:
             image = MetaTensor(image.as_tensor()[..., 0], meta=image.meta | {"spatial_shape": image.shape[1:3]})
         return image

@@ -6,7 +6,6 @@ from pathlib import Path
 
 import torch
 from monai.data import MetaTensor
-from monai.utils import ensure_tuple
 
 from monai_uq.base.errors import InputError
 from monai_uq.cases.case import Case
@@ -40,7 +39,7 @@ from monai_uq.uncertainty.moments import decompose
 
 
 class SavedPredictions(Model):
-    """Each member is a sample. A case lists its members' files under "predictions".
+    """Each member is a sample. A case lists its members' files as its predictions.
 
     Args:
         forms: of each member. Unless all hold probabilities, each counts with its label.
@@ -66,12 +65,12 @@ class SavedPredictions(Model):
             self.description += ", so there is no aleatoric map" if forms[1:] else ", so there is no map or confidence"
 
     def load(self, case: Case) -> Scan:
-        image = read_image(ensure_tuple(case["image"])[0], case.get("phase"))
-        return {**case, "image": MetaTensor(image.as_tensor()[:1], meta=image.meta)}
+        image = read_image(case.images[0], case.phase)
+        return Scan(case, MetaTensor(image.as_tensor()[:1], meta=image.meta))
 
     def predict(self, scan: Scan) -> Prediction:
-        image, structures = scan["image"], self.structures
-        paths = list(map(Path, scan["predictions"][: len(self.forms)]))
+        image, structures = scan.image, self.structures
+        paths = scan.case.predictions[: len(self.forms)]
         members = list(zip(paths, self.forms, strict=True))
         if self.has_probabilities:
             prediction = self._from_probabilities(image, paths)
@@ -90,7 +89,10 @@ class SavedPredictions(Model):
         return prediction
 
     def truth(self, scan: Scan, prediction: VoxelPrediction) -> TrueVoxels:
-        return read_truth(scan, prediction, self.structures.values_are_arbitrary)
+        return self.truth_of_case(scan.case, prediction)
+
+    def truth_of_case(self, case: Case, prediction: VoxelPrediction) -> TrueVoxels:
+        return read_truth(case, prediction, self.structures.values_are_arbitrary)
 
     def calibration_key(self) -> CalibrationKey:
         return self._key

@@ -14,7 +14,6 @@ from monai_uq.calibration.key import MODEL
 from monai_uq.cases.case import Case
 from monai_uq.cases.descriptions import CHANNEL_FILE
 from monai_uq.cases.finder import Images, find_cases, find_labelled_cases
-from monai_uq.cases.raters import label_paths
 from monai_uq.cases.series import labels_drawn_on, without_other_series
 from monai_uq.io.dicom_headers import DicomLabel
 from monai_uq.models.identity import IDENTITY
@@ -54,14 +53,14 @@ class SavedFolder(OpenedModel):
     def _assign(self, find: Callable[[int], list[Case]]) -> Assignment:
         cases = find(0)
         members = self._members(cases)
-        numbers = [CHANNEL_FILE.fullmatch(case["case"]) for case in cases]
+        numbers = [CHANNEL_FILE.fullmatch(case.name) for case in cases]
         if not members and all(numbers):
             cases = find(1 + max(int(number["channel"]) for number in numbers if number))
             members = self._members(cases)
         if not members:
             raise InputError(
-                f"{self.folder}: holds no prediction for any of the {len(cases)} case(s), such as {cases[0]['case']}. "
-                f"Name each after its image, as in {cases[0]['case']}.nii.gz, here or in a subfolder for each member."
+                f"{self.folder}: holds no prediction for any of the {len(cases)} case(s), such as {cases[0].name}. "
+                f"Name each after its image, as in {cases[0].name}.nii.gz, here or in a subfolder for each member."
             )
         surveys = [survey_member(member, self.labels) for member in members]
         structures, forms = shared_structures(members, surveys, self.labels), [survey.form for survey in surveys]
@@ -103,7 +102,7 @@ class SavedFolder(OpenedModel):
 
     def _dicom_predictions(self, cases: Sequence[Case]) -> _Drawn:
         """One export may hold the true labels too."""
-        truths = {Path(path).resolve() for case in cases for path in label_paths(case)}
+        truths = {Path(path).resolve() for case in cases for path in case.labels}
         drawn = labels_drawn_on(cases, self.folder, _TRUTH)
         return _only(drawn, lambda path: truths.isdisjoint([path.resolve(), path.parent.resolve()]))
 

@@ -1,15 +1,12 @@
 """Which file in a folder of saved predictions is which member's, and which case's."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-
-from monai.utils import ensure_tuple
 
 from monai_uq.base.errors import InputError
 from monai_uq.cases.case import Case, folded
 from monai_uq.cases.folders import find_dicom_labels
-from monai_uq.cases.raters import label_paths
 from monai_uq.io.dicom_files import dicom_label_at
 from monai_uq.io.dicom_headers import DicomLabel
 from monai_uq.io.images import image_stem, is_image_file
@@ -42,28 +39,28 @@ class Member:
         for path in sorted(folder.iterdir()):
             if mask_files(path) if path.is_dir() else _is_prediction(path):
                 entries.setdefault(folded(path.name if path.is_dir() else image_stem(path)), []).append(path)
-        homes = [Path(ensure_tuple(case["image"])[0]).absolute().parent.name for case in cases]
+        homes = [case.images[0].absolute().parent.name for case in cases]
         paths = {}
         for case, home in zip(cases, homes, strict=True):
             # Each s0001/ct.nii.gz may be known by its folder.
-            names = [case["case"], home] if len(set(homes)) == len(homes) and len(homes) > 1 else [case["case"]]
-            names += [f"{case['case']}_{ending}" for ending in ("seg", "pred", "prob")]
+            names = [case.name, home] if len(set(homes)) == len(homes) and len(homes) > 1 else [case.name]
+            names += [f"{case.name}_{ending}" for ending in ("seg", "pred", "prob")]
             found = next((entries[folded(name)] for name in names if folded(name) in entries), None)
             # A folder of masks, such as our own, may hold a DICOM copy of them.
             has_masks = found and found[0].is_dir() and any(map(is_image_file, mask_files(found[0])))
-            if case["case"] in drawn and not has_masks:
-                found = _least_revised(drawn[case["case"]])
+            if case.name in drawn and not has_masks:
+                found = _least_revised(drawn[case.name])
             if found:
-                paths[case["case"]] = _one_of(found, case)
+                paths[case.name] = _one_of(found, case)
         return cls(folder, paths)
 
     def inputs_among(self, cases: Sequence[Case]) -> list[Path]:
         """Those of its paths that are the very image or true label of their case."""
-        own = [(self.paths[case["case"]], case) for case in cases if case["case"] in self.paths]
+        own = [(self.paths[case.name], case) for case in cases if case.name in self.paths]
         return [
             path
             for path, case in own
-            for given in (*ensure_tuple(case["image"]), *label_paths(case))
+            for given in (*case.images, *case.labels)
             if Path(given).exists() and path.samefile(given)
         ]
 
@@ -91,7 +88,7 @@ def _least_revised(labels: Sequence[DicomLabel]) -> list[Path]:
 def _one_of(paths: list[Path], case: Case) -> Path:
     archives = [path for path in paths if path.suffix == ".npz"]
     if len(paths) > 1 and not archives:
-        raise InputError(f"{paths[0]} and {paths[1]}: are both predictions of {case['case']}. Move one away.")
+        raise InputError(f"{paths[0]} and {paths[1]}: are both predictions of {case.name}. Move one away.")
     path = (archives or paths)[0]
     # MONAI's SaveImaged, and we, put CASE_seg.nii.gz in a folder of its own.
     named = [file for file in mask_files(path) if file.name.startswith(f"{path.name}_")] if path.is_dir() else []
@@ -101,13 +98,13 @@ def _one_of(paths: list[Path], case: Case) -> Path:
 
 
 def with_predictions(case: Case, members: Sequence[Member]) -> Case:
-    lacking = [member.folder for member in members if case["case"] not in member.paths]
+    lacking = [member.folder for member in members if case.name not in member.paths]
     if lacking:
         fault = (
-            f"{lacking[0]}: holds no prediction of {case['case']}. Add it, or leave out that "
+            f"{lacking[0]}: holds no prediction of {case.name}. Add it, or leave out that "
             f"{'member or that ' if len(members) > 1 else ''}case."
         )
-        return {"fault": fault} | case
-    paths = [member.paths[case["case"]] for member in members]
+        return replace(case, fault=case.fault or fault)
+    paths = [member.paths[case.name] for member in members]
     # The labels beside nnU-Net's archives are inputs too.
-    return case | {"predictions": list(map(str, [*paths, *filter(None, map(label_beside, paths))]))}
+    return replace(case, predictions=(*paths, *filter(None, map(label_beside, paths))))

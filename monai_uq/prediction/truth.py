@@ -37,13 +37,13 @@ _NESTED_SHARE = 0.8
 
 
 def read_truth(case: Case, prediction: VoxelPrediction, values_are_arbitrary: bool = False) -> TrueVoxels:
-    """The truth in the case's "label": one value a voxel, one mask a channel, named segments, or a folder of masks.
+    """The truth in the case's first label: one value a voxel, one mask a channel, named segments, or a folder of masks.
 
     Args:
         values_are_arbitrary: the prediction's structures have only names, so that its values say nothing.
     """
-    path, values = Path(case["label"]), [found.value for found in prediction.structures]
-    true_names = case.get("label_names") or {}
+    path, values = case.labels[0], [found.value for found in prediction.structures]
+    true_names = dict(case.label_names)
     segments = segment_names(path)
     drawn = [name for name in segments.values() if plain_name(name)]
     if segments:
@@ -68,7 +68,7 @@ def read_truth(case: Case, prediction: VoxelPrediction, values_are_arbitrary: bo
         by_value, true_names = _voxels_by_value(label), names_of_values(path, true_names)
         if len(values) == 1 and is_picture(path) and set(by_value) == {WHITE}:
             return {values[0]: by_value[WHITE]}
-    regions = _stated_regions(prediction, case.get("label_regions") or {}, true_names, path)
+    regions = _stated_regions(prediction, case.label_regions, true_names, path)
     parts = _true_values(prediction, true_names, regions, values_are_arbitrary)
     # What a file of segments does not list has not been outlined, and so is not known to be absent.
     truth = {value: _union(by_value, own) for value, own in parts.items() if not drawn or by_value.keys() & own}

@@ -11,6 +11,7 @@ from monai.data import MetaTensor
 
 from monai_uq.base.colours import colour_of
 from monai_uq.calibration.order import ACCEPT, review_order, structure_order
+from monai_uq.cases.case import Case
 from monai_uq.cases.patients import fingerprint_of
 from monai_uq.io.fingerprints import FINGERPRINT_KEY, fingerprint
 from monai_uq.io.images import source_of
@@ -29,7 +30,7 @@ _MAX_COLUMNS, _NUM_WORST = 3, 5
 
 def report_id(image: MetaTensor) -> int:
     """Nine digits that follow from the scan's voxels, so that a page which was passed on stays valid after a rerun."""
-    scan = image.meta.get(FINGERPRINT_KEY) or fingerprint_of({"image": source_of(image)}) or fingerprint(image)
+    scan = image.meta.get(FINGERPRINT_KEY) or fingerprint_of(Case("", (Path(source_of(image)),))) or fingerprint(image)
     return int(scan, 16) % (9 * 10**8) + 10**8
 
 
@@ -43,7 +44,7 @@ def write_review(
     output_dir: Path,
     report_names: bool = False,
     num_pending: int = 0,
-    cases: Mapping[str, Mapping[str, Any]] | None = None,
+    cases: Mapping[str, Case] | None = None,
 ) -> None:
     """Write ``report.html``, and record the cases' files for the viewer.
 

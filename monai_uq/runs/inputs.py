@@ -9,6 +9,7 @@ from typing import Any
 
 from monai_uq.base.errors import InputError
 from monai_uq.base.files import atomic_path
+from monai_uq.cases.case import Case
 from monai_uq.io.receipts import RECEIPTS_FOLDER, read_versioned
 
 FORMAT_VERSION = 1
@@ -65,17 +66,15 @@ def inputs_path(output_dir: Path) -> Path:
     return output_dir / RECEIPTS_FOLDER / ".inputs.json"
 
 
-def write_inputs(
-    entries: Mapping[str, Mapping[str, Any]], cases: Mapping[str, Mapping[str, Any]], output_dir: Path
-) -> None:
+def write_inputs(entries: Mapping[str, Mapping[str, Any]], cases: Mapping[str, Case], output_dir: Path) -> None:
     """A pipeline of the user's own lists no ``cases``. The "source" of an entry then stands for its image."""
     described = {}
     for name, entry in entries.items():
-        case = cases.get(name, {})
+        case = cases.get(name, Case(name))
         described[name] = {
-            "images": _describe(case.get("image")) or _describe(entry.get("source")),
-            "labels": _describe(case.get("label")),
-            "phase": case.get("phase"),
+            "images": _describe(case.images) or _describe(entry.get("source")),
+            "labels": _describe(case.labels),
+            "phase": case.phase,
             "regions": entry.get("regions", {}),
         }
     content = {"format_version": FORMAT_VERSION, "output_dir": str(output_dir.resolve()), "cases": described}

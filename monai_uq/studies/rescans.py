@@ -7,7 +7,6 @@ from pathlib import Path
 import nibabel as nib
 import numpy as np
 from monai.config import PathLike
-from monai.utils import ensure_tuple
 from nibabel.affines import voxel_sizes
 from scipy import ndimage
 from scipy.spatial.transform import Rotation
@@ -15,7 +14,6 @@ from scipy.spatial.transform import Rotation
 from monai_uq.base.errors import InputError
 from monai_uq.cases.finder import Images, find_cases
 from monai_uq.cases.patients import group_by_patient, patient_of
-from monai_uq.io.images import read_channels
 from monai_uq.io.pictures import is_picture
 from monai_uq.io.tables import write_csv
 from monai_uq.io.writer import new_file, protecting, require_free
@@ -50,26 +48,26 @@ def simulate_rescans(
         raise InputError(f"num_rescans is {num_rescans}, but must be 1 or more.")
     folder, cases = Path(str(output_dir)).expanduser(), find_cases(images, channels)
     for case in cases:
-        files = ensure_tuple(case["image"])
+        files = case.images
         if is_picture(files[0]):
             raise InputError(f"{files[0]}: is a picture, and only volumes can be rescanned. Give real rescans.")
         if len(files) > 1 and not channels:
-            raise InputError(f"{case['case']}: has several sequences. Give the model's order of them with --channels.")
-    patients = {case["case"]: patient_of(own[0]) for own in group_by_patient(cases) for case in own}
+            raise InputError(f"{case.name}: has several sequences. Give the model's order of them with --channels.")
+    patients = {case.name: patient_of(own[0]) for own in group_by_patient(cases) for case in own}
     rows = [
         {"case": f"{name}_rescan{number}", "patient": patient, "visit": number, SIMULATED_FROM: name}
         for name, patient in patients.items()
         for number in range(num_rescans + 1)
     ]
     rng, listing = np.random.default_rng(seed), folder / "rescans.csv"
-    with protecting(file for case in cases for file in ensure_tuple(case["image"])):
+    with protecting(file for case in cases for file in case.images):
         require_free([listing, *(folder / f"{row['case']}.nii.gz" for row in rows)])
         for case in cases:
-            scan = read_channels(ensure_tuple(case["image"]), case.get("phase"))
+            scan = case.read_image()
             voxels, affine = scan.numpy(), scan.affine.numpy()
             for number in range(num_rescans + 1):
                 copy = rescanned(voxels, voxel_sizes(affine), rng) if number else voxels
-                _write(copy, affine, folder / f"{case['case']}_rescan{number}.nii.gz")
+                _write(copy, affine, folder / f"{case.name}_rescan{number}.nii.gz")
         write_csv([row | {"image": f"./{row['case']}.nii.gz"} for row in rows], listing)
     logger.info("Predict %s, and pass that run to monai-uq study as --rescans.", listing)
     return listing

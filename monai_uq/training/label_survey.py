@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from itertools import combinations
 
 import numpy as np
-from monai.utils import ensure_tuple
 from scipy import ndimage
 
 from monai_uq.base.errors import InputError
@@ -73,13 +72,13 @@ def _places_from_left_to_right(
     case: Case, labels: Mapping[int, str], orientation: str | None
 ) -> dict[int, tuple[float, float]]:
     """For each label value: its mean in mm to the right of the image's middle, and its standard deviation."""
-    if segment_names(case["label"]):
-        label = read_label_on([blank_like(ensure_tuple(case["image"])[0])], case["label"], labels)
+    if segment_names(case.labels[0]):
+        label = read_label_on([blank_like(case.images[0])], case.labels[0], labels)
     else:
-        label = read_label(case["label"], labels, orientation)
+        label = read_label(case.labels[0], labels, orientation)
     values, steps = label.numpy()[0].round().astype(np.int32), label.affine[0, :3].numpy()
     structures, places = [value for value in labels if int(value)], {}
-    if len(structures) == 1 and is_picture(case["label"]):
+    if len(structures) == 1 and is_picture(case.labels[0]):
         values[values == WHITE] = structures[0]
     for value, indices in ndimage.value_indices(values, ignore_value=0).items():
         rightwards = steps @ (np.array(indices) - (np.array(values.shape)[:, None] - 1) / 2)

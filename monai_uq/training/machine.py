@@ -8,9 +8,9 @@ from collections.abc import Sequence
 
 import psutil
 import torch
-from monai.utils import ensure_tuple, ensure_tuple_rep
+from monai.utils import ensure_tuple_rep
 
-from monai_uq.cases.case import Case
+from monai_uq.cases.case import Case, as_cases
 from monai_uq.io.images import open_image
 
 logger = logging.getLogger(__name__)
@@ -34,8 +34,8 @@ def default_workers(device: torch.device | str) -> int:
 def fitting_cache_rate(cases: Sequence[Case], spacing: Sequence[float] | float | None = None) -> float:
     """The share of the cases that half of the free memory holds, once they are resampled to ``spacing`` in mm."""
     needed = 0.0
-    for case in cases:
-        paths = ensure_tuple(case["image"])
+    for case in as_cases(cases):
+        paths = case.images
         header = open_image(paths[0])
         zoom = 1 if spacing is None else math.prod(header.grid.spacing / ensure_tuple_rep(spacing, 3))
         num_maps = len(paths) * header.volumes + 1

@@ -26,7 +26,10 @@ _NAME_ROUNDS = 10_000
 def as_members(split: Mapping[str, Sequence[Case | str]]) -> dict[str, list[str]]:
     """Each section's cases as members. Texts stay as they are."""
     scans = sorted(
-        fingerprint_of(case) or "" for cases in split.values() for case in cases if not isinstance(case, str)
+        fingerprint_of(Case.of_item(case)) or ""
+        for cases in split.values()
+        for case in cases
+        if not isinstance(case, str)
     )
     # From the scans themselves, so that a repeated training writes the same file.
     salt = hashlib.sha256("".join(scans).encode()).hexdigest()[:16]
@@ -34,8 +37,9 @@ def as_members(split: Mapping[str, Sequence[Case | str]]) -> dict[str, list[str]
     def member(case: Case | str) -> str:
         if isinstance(case, str):
             return case
+        case = Case.of_item(case)
         scan = fingerprint_of(case)
-        return _hashed("scan", salt, scan) if scan else case["case"]
+        return _hashed("scan", salt, scan) if scan else case.name
 
     return {section: list(map(member, cases)) for section, cases in split.items()}
 
@@ -55,10 +59,8 @@ def memberships(cases: Sequence[Case], split: Members) -> list[set[str]]:
     salts = {match.groups() for match in matches if match}
     found = []
     for case in cases:
-        secret = {"name": case["case"], "scan": any(kind == "scan" for kind, _ in salts) and fingerprint_of(case)}
-        found.append(
-            {_plain(case["case"]), *(_hashed(kind, salt, secret[kind]) for kind, salt in salts if secret[kind])}
-        )
+        secret = {"name": case.name, "scan": any(kind == "scan" for kind, _ in salts) and fingerprint_of(case)}
+        found.append({_plain(case.name), *(_hashed(kind, salt, secret[kind]) for kind, salt in salts if secret[kind])})
     return found
 
 
@@ -76,7 +78,7 @@ def section_by_name(cases: Sequence[Case], split: Members) -> dict[str, str]:
     listed, sections = cases_in(cases, split), dict[str, str]()
     for section in by_precedence(split):
         for case in listed[section]:
-            sections.setdefault(case["case"], section)
+            sections.setdefault(case.name, section)
     return sections
 
 

@@ -11,7 +11,7 @@ from monai.utils import ensure_tuple, str2bool
 
 from monai_uq.base.errors import InputError
 from monai_uq.calibration.acceptance import PATIENTS_NEEDED
-from monai_uq.cases.case import Case
+from monai_uq.cases.case import Case, as_cases
 from monai_uq.cases.names import DECATHLON_HIPPOCAMPUS, LIDC_NODULE
 from monai_uq.cases.patients import group_by_patient, patient_of
 from monai_uq.training.members import Members, by_precedence, cases_in, section_by_name
@@ -45,15 +45,16 @@ def split_cases(
         calibration_patients: a calibration section grows to this many, or to a third of the rest, if it then has
             enough for every guarantee.
     """
+    cases = as_cases(cases)
     patients = group_by_patient(cases)
     most = len(cases) if max_test_cases is None else max_test_cases
-    if all(DECATHLON_HIPPOCAMPUS.fullmatch(case["case"]) for case in cases):
-        names = sorted(case["case"] for case in cases)
+    if all(DECATHLON_HIPPOCAMPUS.fullmatch(case.name) for case in cases):
+        names = sorted(case.name for case in cases)
         fixed = names[len(names) - min(int(len(names) * test_fraction), most) :]
-        test = [patient for patient in patients if patient[-1]["case"] in fixed]
-    elif all(nodules := [LIDC_NODULE.fullmatch(case["case"]) for case in cases]):
+        test = [patient for patient in patients if patient[-1].name in fixed]
+    elif all(nodules := [LIDC_NODULE.fullmatch(case.name) for case in cases]):
         fixed = [nodule[0] for nodule in nodules if nodule and int(nodule[1]) % 5 == 0]
-        test = [patient for patient in patients if any(case["case"] in fixed for case in patient)]
+        test = [patient for patient in patients if any(case.name in fixed for case in patient)]
     else:
         test = _shuffled(patients, seed)[: min(int(len(patients) * test_fraction), most)]
     num_others = len(patients) - len(test)
@@ -73,6 +74,7 @@ def split_by_number(cases: Sequence[Case], seed: int = 0) -> Split:
 
     Patients who are numbered as ACDC's keep its fixed test section, those whose number is divisible by 5.
     """
+    cases = as_cases(cases)
     patients = group_by_patient(cases)
     numbers = [_ACDC_PATIENT.fullmatch(patient_of(patient[0])) for patient in patients]
     if all(numbers):
@@ -101,13 +103,14 @@ def split_folds(
         test_cases: names of cases or patients to test on, in place of the fold.
         seed: fixes the folds. Keep it the same for all of them.
     """
+    cases = as_cases(cases)
     patients = _shuffled(group_by_patient(cases), seed)
     if test_cases is not None:
-        names = [{case[key] for case in patient for key in ("case", "patient") if key in case} for patient in patients]
+        names = [{name for case in patient for name in (case.name, case.patient)} for patient in patients]
         wanted = {str(name) for name in ensure_tuple(test_cases)}
         unknown = wanted.difference(*names)
         if unknown:
-            raise InputError(f"test_cases names {sorted(unknown)}, but the cases have names like {cases[0]['case']!r}.")
+            raise InputError(f"test_cases names {sorted(unknown)}, but the cases have names like {cases[0].name!r}.")
         test = [patient for patient, own in zip(patients, names, strict=True) if own & wanted]
     elif fold is None or fold in range(min(num_folds, len(patients))):
         test = [] if fold is None else patients[fold::num_folds]
@@ -117,7 +120,7 @@ def split_folds(
     num_validation = round(len(rest) * validation_fraction)
     if len(rest) <= num_validation:
         raise InputError(
-            f"No patient is left for training beside {cases[0]['image']}. Add cases, or pass --fold '$None'."
+            f"No patient is left for training beside {cases[0].source}. Add cases, or pass --fold '$None'."
         )
     return _flattened({"training": rest[num_validation:], "validation": rest[:num_validation], "test": test})
 
@@ -127,7 +130,7 @@ def resumed_split(split: Split, output_dir: PathLike, resume: bool | str) -> Spl
     path = Path(str(output_dir)) / "last.pt"
     if not (str2bool(str(resume)) and path.is_file()):
         return split
-    cases = sorted((case for cases in split.values() for case in cases), key=lambda case: case["case"])
+    cases = sorted((case for cases in split.values() for case in as_cases(cases)), key=lambda case: case.name)
     stored = read_spec(path).split
     return cases_in(cases, stored) if len(section_by_name(cases, stored)) == len(cases) else split
 
@@ -137,16 +140,16 @@ def select_cases(cases: Sequence[Case], split: Members, section: str = "test") -
     sections = {"test", "calibration", "all", *split}
     if section not in sections:
         raise InputError(f"section is {section!r}, but must be one of: {', '.join(sorted(sections))}.")
-    chosen = list(cases)
+    chosen = cases = as_cases(cases)
     if section != "all":
         known = sections_by_patient(cases, split)
         of_new_patients = section if section in ("test", "calibration") else None
-        chosen = [case for case in cases if known.get(case["case"], of_new_patients) == section]
+        chosen = [case for case in cases if known.get(case.name, of_new_patients) == section]
     if not chosen:
         # A calibration refuses the cases that training has seen, so it must not be sent to them.
         others = "their test cases with --section test" if section == "calibration" else "every one with --section all"
         raise InputError(
-            f"None of the {len(cases)} cases, such as {cases[0]['image']}, is among these weights' {section} cases. "
+            f"None of the {len(cases)} cases, such as {cases[0].source}, is among these weights' {section} cases. "
             f"Give cases of other patients, or use {others}."
         )
     logger.info("Section %r holds %d of the %d labelled cases.", section, len(chosen), len(cases))
@@ -157,9 +160,9 @@ def sections_by_patient(cases: Sequence[Case], split: Members) -> dict[str, str]
     """By name, the section of each case that ``split`` knows, or whose patient it knows by another of the ``cases``."""
     known = section_by_name(cases, split)
     for patient in group_by_patient(cases):
-        sections = {known[case["case"]] for case in patient if case["case"] in known}
+        sections = {known[case.name] for case in patient if case.name in known}
         if sections:
-            known = {case["case"]: by_precedence(sections)[0] for case in patient} | known
+            known = {case.name: by_precedence(sections)[0] for case in patient} | known
     return known
 
 
@@ -171,7 +174,7 @@ def _deal(
     num_held_out = num_calibration + max(1, int(len(rest) * validation_fraction + 1e-9))
     if num_held_out >= len(rest):
         raise InputError(
-            f"{len(patients)} labelled patient(s), such as {patients[0][0]['image']}, leave none for training once "
+            f"{len(patients)} labelled patient(s), such as {patients[0][0].source}, leave none for training once "
             "validation, calibration and test patients are set aside. Add patients, or lower those fractions."
         )
     return {
@@ -193,7 +196,7 @@ def _without(patients: Sequence[Patient], others: Sequence[Patient]) -> list[Pat
 
 def _flattened(sections: Mapping[str, Sequence[Patient]]) -> Split:
     split = {
-        name: sorted((case for patient in patients for case in patient), key=lambda case: case["case"])
+        name: sorted((case for patient in patients for case in patient), key=lambda case: case.name)
         for name, patients in sections.items()
     }
     logger.info("Cases: %s.", ", ".join(f"{len(cases)} {name}" for name, cases in split.items()))

@@ -17,6 +17,7 @@ from monai.config import PathLike
 from torch import nn
 
 from monai_uq.base.errors import InputError
+from monai_uq.cases.case import as_cases
 from monai_uq.io.writer import new_file
 from monai_uq.training.early_calibrations import key_of_early_calibration
 from monai_uq.training.members import as_members, without_names
@@ -59,7 +60,8 @@ class ModelSpec:
         self.labels = dict(sorted((int(value), name) for value, name in self.labels.items()))
         # Not a field, so that it is never stored.
         self.given_cases = {
-            section: [case for case in cases if not isinstance(case, str)] for section, cases in self.split.items()
+            section: as_cases(case for case in cases if not isinstance(case, str))
+            for section, cases in self.split.items()
         }
         self.split = as_members(self.split)
 

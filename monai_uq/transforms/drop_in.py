@@ -13,7 +13,7 @@ from monai.utils import ensure_tuple
 
 from monai_uq.base.errors import InputError
 from monai_uq.base.processes import is_one_of_several
-from monai_uq.cases.case import folded
+from monai_uq.cases.case import Case, folded
 from monai_uq.io.images import image_stem, source_of
 from monai_uq.io.map_files import map_paths
 from monai_uq.io.origins import Origin
@@ -128,7 +128,7 @@ class SaveUncertaintyd(Transform):
             # The table then counts the label in that file.
             label = FinalLabel(prediction.map("seg"), sampled)
             prediction = SampledPrediction(image, sampled, label, self.labels, self.channel_names, key=key)
-        result = self.last_result = measure({"case": name}, prediction, calibration, self.measuring)
+        result = self.last_result = measure(Case(name), prediction, calibration, self.measuring)
         with protecting([source_of(image)]), writing_case(self.output_dir, name, scan):
             result.write_maps((self.output_dir / name).parent, Path(name).name, self.maps)
         if self.keeps_notes:
@@ -147,18 +147,18 @@ class SaveUncertaintyd(Transform):
             path for name in self.maps for path in map_paths((self.output_dir / case).parent, Path(case).name, name)
         ]
 
-    def name_of(self, case: Any) -> str:
+    def name_of(self, item: Any) -> str:
         """The folder of a case's maps within ``output_dir``, as the postprocessing's own saver names it.
 
-        ``case`` may be loaded or not. The name is empty if neither its "case" nor its image's file is known.
+        ``item`` may be loaded or not. The name is empty if neither its "case" nor its image's file is known.
         """
-        if not isinstance(case, Mapping):
+        if not isinstance(item, Mapping):
             return ""
-        image = case.get(self.orig_key)
+        image = item.get(self.orig_key)
         first = image[0] if isinstance(image, list | tuple) and image else image
         meta = {"filename_or_obj": str(first)} if isinstance(first, str | os.PathLike) else getattr(image, "meta", {})
         if not (self.postprocessing.savers and "filename_or_obj" in meta):
-            return str(case.get("case") or image_stem(str(meta.get("filename_or_obj", ""))))
+            return str(item.get("case") or image_stem(str(meta.get("filename_or_obj", ""))))
         saver = self.postprocessing.savers[0]
         subject, root = saver.fname_formatter(meta, saver)["subject"], getattr(saver.folder_layout, "data_root_dir", "")
         folder = Path(os.path.relpath(Path(subject).parent, root) if root else "")

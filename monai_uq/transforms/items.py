@@ -4,6 +4,7 @@ from collections.abc import Hashable, Mapping
 from typing import Any
 
 from monai_uq.base.errors import InputError
+from monai_uq.cases.case import Case
 from monai_uq.prediction.confidence import Measuring
 from monai_uq.prediction.final_label import FinalLabel, is_label
 from monai_uq.prediction.from_samples import SampledPrediction
@@ -36,5 +37,6 @@ def result_of(item: Mapping[Hashable, Any]) -> CaseResult:
     label = FinalLabel(label_of(item["prob"]) if given is None else given, sampled)
     prediction = SampledPrediction(item.get("image", item["prob"]), sampled, label, maps=maps)
     has_truth = hasattr(item.get("label"), "shape")
-    truths = [truth_from_classes(item["label"], prediction, item.get("case", "The case"))] if has_truth else []
-    return measure(item, prediction, None, Measuring(), truths)
+    case = Case(str(item.get("case", "The case")))
+    truths = [truth_from_classes(item["label"], prediction, case.name)] if has_truth else []
+    return measure(case, prediction, None, Measuring(), truths)

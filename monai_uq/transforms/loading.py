@@ -10,11 +10,12 @@ from monai.config import PathLike
 from monai.data import MetaTensor
 from monai.data.utils import AFFINE_TOL
 from monai.transforms import Transform
-from monai.utils import ensure_tuple, ensure_tuple_rep
+from monai.utils import ensure_tuple_rep
 from nibabel.affines import voxel_sizes
 from scipy.linalg import polar
 
 from monai_uq.base.errors import InputError
+from monai_uq.cases.case import Case
 from monai_uq.io.images import (
     join_channels,
     open_image,
@@ -68,12 +69,12 @@ class LoadCased(Transform):
             parse_orientation(orientation)
 
     def __call__(self, data: Mapping[Hashable, Any]) -> dict[Hashable, Any]:
-        case = dict(data)
-        if "fault" in case:
-            raise InputError(case["fault"])
-        paths = ensure_tuple(case["image"])
+        case, item = Case.of_item(data), dict(data)
+        if case.fault:
+            raise InputError(case.fault)
+        paths = case.images
         is_resampled = self._check_headers(paths)
-        sequences = [read_image(path, case.get("phase"), self.orientation) for path in paths]
+        sequences = [read_image(path, case.phase, self.orientation) for path in paths]
         found = sum(len(sequence) for sequence in sequences)
         if found != len(self.channels):
             raise InputError(
@@ -84,12 +85,12 @@ class LoadCased(Transform):
         for sequence in sequences:
             if any(torch.equal(*channel.aminmax()) for channel in sequence.as_tensor()):
                 raise InputError(f"{sequence.meta['filename_or_obj']}: every voxel has one value. Export it again.")
-        case["image"] = join_channels(sequences)
-        if "label" in case:
-            case["label"] = self._load_label(case["label"], sequences, case.get("label_names"))
-        for key in {"image", "label"} & {*case} if is_resampled else ():
-            case[key].affine = _without_ties(case[key].affine)
-        return case
+        item["image"] = join_channels(sequences)
+        if "label" in item:
+            item["label"] = self._load_label(item["label"], sequences, case.label_names or None)
+        for key in {"image", "label"} & {*item} if is_resampled else ():
+            item[key].affine = _without_ties(item[key].affine)
+        return item
 
     def _check_headers(self, paths: Sequence[PathLike]) -> bool:
         """Refuse what is absurd, and say whether the image will be resampled."""

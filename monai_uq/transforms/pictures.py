@@ -7,9 +7,9 @@ import torch
 from monai.config import PathLike
 from monai.data import MetaTensor
 from monai.transforms import Transform
-from monai.utils import ensure_tuple
 
 from monai_uq.base.errors import InputError
+from monai_uq.cases.case import Case
 from monai_uq.io.images import read_image
 from monai_uq.io.labels import as_classes, misses_its_image, read_label, read_label_on
 from monai_uq.io.pictures import WHITE, is_picture
@@ -31,10 +31,10 @@ class LoadPictured(Transform):
         self.channels, self.labels = list(channels), dict(sorted(labels.items()))
 
     def __call__(self, data: Mapping[Hashable, Any]) -> dict[Hashable, Any]:
-        case = dict(data)
-        if "fault" in case:
-            raise InputError(case["fault"])
-        paths = ensure_tuple(case["image"])
+        case, item = Case.of_item(data), dict(data)
+        if case.fault:
+            raise InputError(case.fault)
+        paths = case.images
         image = read_plane(paths)
         if len(image) == 1 and len(self.channels) == 3 and is_picture(paths[0]):
             image = MetaTensor(image.as_tensor().repeat(3, 1, 1), meta=image.meta)
@@ -45,12 +45,12 @@ class LoadPictured(Transform):
             )
         if torch.equal(*image.as_tensor().aminmax()):
             raise InputError(f"{paths[0]}: every pixel has one value. Export it again.")
-        case["image"] = image
-        if "label" in case:
-            case["label"] = MetaTensor(
-                self._classes(case["label"], paths[0], case.get("label_names")), meta=dict(image.meta)
+        item["image"] = image
+        if "label" in item:
+            item["label"] = MetaTensor(
+                self._classes(item["label"], paths[0], case.label_names or None), meta=dict(image.meta)
             )
-        return case
+        return item
 
     def _classes(self, path: PathLike, image_path: PathLike, described: Mapping[int, str] | None) -> torch.Tensor:
         image = read_image(image_path)

@@ -63,23 +63,23 @@ class TraceContoursd(Transform):
         self.num_vertices = num_vertices
 
     def __call__(self, data: Mapping[Hashable, Any]) -> dict[Hashable, Any]:
-        case, image = dict(data), data["image"]
-        if "landmarks" in case:
-            contours = self._read_landmarks(Path(case["landmarks"]), image)
+        item, image = dict(data), data["image"]
+        if "landmarks" in item:
+            contours = self._read_landmarks(Path(item["landmarks"]), image)
             drawn = [ring for rings in contours.values() for ring in rings]
-            case["clockwise"] = float(np.mean([not shapely.LinearRing(ring).is_ccw for ring in drawn]))
+            item["clockwise"] = float(np.mean([not shapely.LinearRing(ring).is_ccw for ring in drawn]))
             contours = {z: list(map(_counter_clockwise, rings)) for z, rings in contours.items()}
-            case["masks"] = self._fill(contours, image, case["landmarks"])
-        elif "masks" in case:
-            contours = self._trace(case["masks"].numpy() > 0.5, voxel_sizes(affine_of(image))[:2])
+            item["masks"] = self._fill(contours, image, item["landmarks"])
+        elif "masks" in item:
+            contours = self._trace(item["masks"].numpy() > 0.5, voxel_sizes(affine_of(image))[:2])
         else:
-            return case
+            return item
         vertices = np.full((image.shape[3], self.num_structures * self.num_vertices, 3), math.nan)
-        presence = np.where(case["masks"].numpy().any(axis=(0, 1, 2)), math.nan, 0)
+        presence = np.where(item["masks"].numpy().any(axis=(0, 1, 2)), math.nan, 0)
         for z, rings in contours.items():
             vertices[z] = apply_affine(image.affine, np.pad(np.concatenate(rings), ((0, 0), (0, 1)), constant_values=z))
             presence[z] = 1
-        return case | {"vertices": torch.from_numpy(vertices), "presence": torch.from_numpy(presence)}
+        return item | {"vertices": torch.from_numpy(vertices), "presence": torch.from_numpy(presence)}
 
     def _trace(self, masks: np.ndarray, spacing: Any) -> dict[int, list[np.ndarray]]:
         contours = {}

@@ -203,13 +203,13 @@ def _dry_run(task: Task, own: list[Case], cases: list[Case]) -> Run:
     problems = {}
     for case in own:
         try:
-            if "fault" in case:
-                raise InputError(case["fault"])
+            if case.fault:
+                raise InputError(case.fault)
             task.model.check(case)
         except Exception as error:  # A pipeline's own steps may raise anything.
-            problems[case["case"]] = describe_error(error)
+            problems[case.name] = describe_error(error)
     try:
-        require_free_outputs(task.output_dir, [case["case"] for case in cases], task.tables, [task.runner])
+        require_free_outputs(task.output_dir, [case.name for case in cases], task.tables, [task.runner])
         if task.runner.output_dir:
             require_own_names(task.output_dir, cases)
         for table in task.tables:

@@ -69,16 +69,16 @@ class Batch:
         self.store = CaseStore(output_dir / RECEIPTS_FOLDER / ".apart" if keeps_apart else output_dir, keeps_apart)
         self.shared, self.marks = SharedLedger(output_dir, shard) if shard else None, KillMarks(output_dir)
         indices = range(len(cases))[slice(shard.index, None, shard.count) if shard else slice(None)]
-        names = [case["case"] for case in self.cases]
+        names = [case.name for case in self.cases]
         own = indices[rank() :: num_processes()]
         if any(theirs != names for theirs in gather(names)):
             # The caller has dealt the cases out already.
-            others = {case["case"]: case for part in gather(self.cases) for case in part if case["case"] not in names}
+            others = {case.name: case for part in gather(self.cases) for case in part if case.name not in names}
             own, self.cases = indices, [*self.cases, *others.values()]
         # A case on which a run was killed goes last, so that it cannot keep the others from being done.
-        self.own_cases = sorted(own, key=lambda index: self.marks.is_marked(self.cases[index]["case"]))
+        self.own_cases = sorted(own, key=lambda index: self.marks.is_marked(self.cases[index].name))
         self.loader = CaseLoader(self.cases, load, self.store, resume)
-        self._origins = {case["case"]: None if keeps_apart else origin_of(case) for case in self.cases}
+        self._origins = {case.name: None if keeps_apart else origin_of(case) for case in self.cases}
         self.ledger: Ledger = {}
         self.figures: dict[str, Any] = {}
         self.record: RunRecord | None = None
@@ -136,7 +136,7 @@ class Batch:
 
     def loaded_cases(self) -> Iterator[LoadedCase]:
         """This process's cases. Nothing is loaded before it is asked for, or after a failure that all would share."""
-        suspects = [index for index in self.own_cases if self.marks.is_marked(self.cases[index]["case"])]
+        suspects = [index for index in self.own_cases if self.marks.is_marked(self.cases[index].name)]
         usual = self.own_cases[: len(self.own_cases) - len(suspects)]
         loaded = self._loaded_ahead(usual)
         with progress_bar(len(self.own_cases)) as bar:
@@ -198,10 +198,10 @@ class Batch:
             adopt({self.output_dir / name: sha256 for name, sha256 in earlier.items() if ".." not in Path(name).parts})
         # No process may look before the first has claimed the folder.
         gather(None)
-        own = {self.cases[index]["case"] for index in self.own_cases} if self.shared else None
-        require_free_outputs(self.output_dir, [case["case"] for case in self.cases], self.tables, self.savers, own)
+        own = {self.cases[index].name for index in self.own_cases} if self.shared else None
+        require_free_outputs(self.output_dir, [case.name for case in self.cases], self.tables, self.savers, own)
         if not self.store.stores_every_case:
-            require_own_names(self.output_dir, [case for case in self.cases if own is None or case["case"] in own])
+            require_own_names(self.output_dir, [case for case in self.cases if own is None or case.name in own])
 
     def _loaded_ahead(self, indices: list[int]) -> Iterator[LoadedCase]:
         remaining = list(indices)
@@ -217,7 +217,7 @@ class Batch:
 
     def _marked(self, index: int) -> Any:
         case = self.cases[index]
-        return self.marks.working_on(case["case"], self.store.quick_key(case))
+        return self.marks.working_on(case.name, self.store.quick_key(case))
 
     def _after_a_kill(self, index: int, waiting: Sequence[int]) -> Iterator[LoadedCase]:
         case = self.loader.look_up(index)
@@ -235,7 +235,7 @@ class Batch:
         """So that the other cases have their tables if the next one kills this run too."""
         if num_processes() > 1 or self.shared:
             return
-        names = [self.cases[index]["case"] for index in suspects]
+        names = [self.cases[index].name for index in suspects]
         failed = {name: {ERROR: f"{name}: {KILLED}"} for name in names}
         write_tables([table for table in self.tables if table.lists_failures], self.ledger | failed, self.cases)
 

@@ -199,7 +199,7 @@ class CalibrationTable(Table):
         """From the patients who have several visits, if they are enough."""
         cases, factors = [notes.cases[name] for name in notes.of_cases], {}
         series = [(patient, _cell(case, PART_HEADINGS)) for patient, case in zip(patients, cases, strict=True)]
-        visits = [_cell(case, (*VISIT_HEADINGS, *DATE_HEADINGS)) or visit_in(case["case"]) for case in cases]
+        visits = [_cell(case, (*VISIT_HEADINGS, *DATE_HEADINGS)) or visit_in(case.name) for case in cases]
         pairs = change.pairs_within(series, visits)
         pairs = pairs[np.array(visits, dtype=object)[pairs].astype(bool).all(axis=1)]
         sizes = [{} if note["has_failed"] else note["sizes"] for note in own]
@@ -254,6 +254,6 @@ def _listed(names: Sequence[str]) -> str:
 
 
 def _cell(case: Case, headings: Sequence[str]) -> str:
-    columns = case.get("columns", {})
-    text = columns.get(find_heading(columns, headings), "").casefold()
+    columns = case.columns
+    text = columns.get(find_heading(columns, headings) or "", "").casefold()
     return "" if text in EMPTY_CELLS else text

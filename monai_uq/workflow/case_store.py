@@ -5,6 +5,7 @@ import json
 import logging
 import os
 from collections.abc import Collection, Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -131,7 +132,7 @@ class CaseStore:
 
 def files_of(case: Case) -> list[Path]:
     """The files and folders that a case is read from."""
-    return list(named_paths({**case, "case": None, "patient": None, "label_names": None, "columns": None}))
+    return list(named_paths([case.images, case.labels, case.landmarks, case.predictions, case.extras]))
 
 
 def named_paths(content: Any) -> Iterator[Path]:
@@ -144,9 +145,9 @@ def named_paths(content: Any) -> Iterator[Path]:
             yield from named_paths(part)
 
 
-def _without_columns(case: Case) -> Case:
+def _without_columns(case: Case) -> dict[str, object]:
     """A list's own columns only pass through to the tables, so that to correct one costs no prediction."""
-    return {key: value for key, value in case.items() if key != "columns"}
+    return dict(replace(case, columns={}))
 
 
 def _is_unchanged(path: Path, checksums: list[str]) -> bool:

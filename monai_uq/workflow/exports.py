@@ -42,13 +42,13 @@ class SlicerExport(Export):
 
     def write(self, result: CaseResult, case: Case, folder: Path) -> None:
         prediction, outlined = result.prediction, result.prediction.outlined()
-        if is_picture(_first_image(case)):
+        if is_picture(case.images[0]):
             label = result.map("seg")
             assert label is not None
             affine = picture_affine(label)
         else:
             affine = prediction.grid.viewer_affine @ np.linalg.solve(loaded_affine(prediction.image), outlined.affine)
-        (path,) = self.paths(folder, case["case"])
+        (path,) = self.paths(folder, case.name)
         write_slicer_segments(path, _structures(result, outlined), (*outlined.shape, 1)[:3], affine)
 
 
@@ -56,9 +56,9 @@ class DicomExport(Export):
     def check(self, cases: Sequence[Case]) -> None:
         require_highdicom()
         for case in cases:
-            if "fault" not in case and not has_dicom_name(_first_image(case)):
+            if not case.fault and not has_dicom_name(case.images[0]):
                 raise InputError(
-                    f'{_first_image(case)}: is no DICOM series, and the format "dicom" must refer to one. Give the '
+                    f'{case.images[0]}: is no DICOM series, and the format "dicom" must refer to one. Give the '
                     "series from which it was converted, or leave out that format."
                 )
 
@@ -66,15 +66,15 @@ class DicomExport(Export):
         return [folder / f"{case}_{name}.dcm" for name in ("seg", *VARIANCES)]
 
     def write(self, result: CaseResult, case: Case, folder: Path) -> None:
-        stack, outlined = stack_at(_first_image(case)), result.prediction.outlined()
-        slices = stack.phases[case.get("phase", 0)]
+        stack, outlined = stack_at(case.images[0]), result.prediction.outlined()
+        slices = stack.phases[case.phase or 0]
         if outlined.shape != stack.grid.shape or not np.allclose(outlined.affine, stack.grid.affine, atol=0.01):
             raise InputError(
-                f"{_first_image(case)}: the model's label does not lie on this series' grid, so it cannot refer to "
+                f"{case.images[0]}: the model's label does not lie on this series' grid, so it cannot refer to "
                 'its slices. Let the model read the series with monai_uq\'s reader, or leave out the format "dicom".'
             )
         structures = _structures(result, outlined)
-        segmentation, *maps = self.paths(folder, case["case"])
+        segmentation, *maps = self.paths(folder, case.name)
         write_segmentation(segmentation, structures, slices, result.verdict.columns["decision"], _verdict(result))
         for number, (name, path) in enumerate(zip(VARIANCES, maps, strict=True), start=2):
             map_ = result.map(name)
@@ -94,11 +94,6 @@ def exports_of(formats: str | Sequence[str]) -> dict[str, Export]:
     if unknown:
         raise InputError(f"{unknown[0]!r} is no format. Choose among {', '.join(_EXPORTS)}.")
     return {name: export for name, export in _EXPORTS.items() if export and name in names}
-
-
-def _first_image(case: Case) -> Path:
-    """The outputs lie on its grid."""
-    return Path(ensure_tuple(case["image"])[0])
 
 
 def _structures(result: CaseResult, outlined: Outlined) -> list[ExportedStructure]:

@@ -74,5 +74,5 @@ class CaseLoader(Dataset):
 
     def look_up(self, index: int) -> LoadedCase:
         """The case's name, key and any earlier notes, without loading it."""
-        name, key = self.cases[index]["case"], self.store.case_key(self.cases[index])
+        name, key = self.cases[index].name, self.store.case_key(self.cases[index])
         return LoadedCase(name, key, notes=self.store.finished(name, key) if self.resume else None)

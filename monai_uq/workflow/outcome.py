@@ -50,7 +50,7 @@ def end_record(
     """Also name what only earlier runs have left in its folder."""
     output_dir = record.path.parent
     outputs = {os.path.relpath(path, output_dir): sha256 for path, sha256 in written.items()}
-    ours = {case["case"] for case in cases} | outputs.keys()
+    ours = {case.name for case in cases} | outputs.keys()
     earlier = {*record.content["left_over"], *cases_with_files(output_dir)} - ours
     left_over = sorted(name for name in earlier if (output_dir / name).exists())
     if left_over:

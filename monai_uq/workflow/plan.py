@@ -1,12 +1,10 @@
 """Every path that a batch will write, checked before the first prediction."""
 
-import os
 import re
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
-
-from monai.utils import ensure_tuple
 
 from monai_uq.base.errors import InputError
 from monai_uq.cases.case import Case, folded
@@ -45,14 +43,13 @@ def require_free_outputs(
 
 def origin_of(case: Case) -> Origin | None:
     """Return the scan of a case, or None if its image is not a file."""
-    image = ensure_tuple(case.get("image"))[0]
-    return Origin(Path(image), str(case.get("patient", ""))) if isinstance(image, str | os.PathLike) else None
+    return Origin(case.images[0], case.patient or "") if case.images else None
 
 
 def require_own_names(output_dir: Path, cases: Sequence[Case]) -> None:
     """Refuse if ``output_dir`` holds the results of another scan under the name of one of the cases."""
     for case in cases:
-        origin, receipt = origin_of(case), Receipt(output_dir, case["case"])
+        origin, receipt = origin_of(case), Receipt(output_dir, case.name)
         if origin:
             origin.require_own_outputs(receipt)
             if not receipt.scan and receipt.has_files and _has_other_report_id(case, receipt):
@@ -63,5 +60,5 @@ def _has_other_report_id(case: Case, receipt: Receipt) -> bool:
     """Compare the voxels with a receipt of version 0.2.0, which knows its scan only by the id in the report."""
     stored = re.search(r'"report_id": (\d+)', receipt.notes.get("entries") or "")
     # The id of a phase is that of its whole file, unless one of our bundles has loaded it.
-    scans = (fingerprint_of(form) for form in (case, {"image": case["image"]}))
+    scans = (fingerprint_of(form) for form in (case, replace(case, phase=None)))
     return stored is not None and all(scan and str(int(scan, 16) % (9 * 10**8) + 10**8) != stored[1] for scan in scans)

@@ -16,6 +16,7 @@ from monai_uq.calibration.document import Fit
 from monai_uq.calibration.examples import Example
 from monai_uq.calibration.margins import MarginFit
 from monai_uq.calibration.verdict import Verdict, VerdictFit, verdict_without_calibration
+from monai_uq.cases.case import Case
 from monai_uq.io.map_files import outline_names, write_map
 from monai_uq.metrics.overlap import mean_of_defined
 from monai_uq.metrics.raters import mean_over_raters, outlines_against_raters
@@ -55,7 +56,7 @@ class CaseResult(ABC):
         copies: for a calibration, what the model made of degraded copies of the scan.
     """
 
-    case: dict[str, Any]
+    case: Case
     prediction: Prediction
     truths: list[Any]
     measuring: Measuring
@@ -225,7 +226,7 @@ class CaseResult(ABC):
         raters, shape = self.true_voxels, self.prediction.outlined().shape
         shares = [sum(map(len, rater.values())) / math.prod(shape) for rater in raters]
         if max(shares) > 0.8 and min(shares) < 0.2:
-            logger.warning("%s: one rater marks nearly the whole image. Is that mask inverted?", self.case.get("case"))
+            logger.warning("%s: one rater marks nearly the whole image. Is that mask inverted?", self.case.name)
         drawn = islice(self.plausible_masks(self._rng()), self.measuring.num_outlines or _NUM_SCORED_OUTLINES)
         outlines = [{value: flat_indices(*boxed, shape) for value, boxed in masks.items()} for masks in drawn]
         scores = {"raters": len(raters), "rater_dice": dice_between(raters)}

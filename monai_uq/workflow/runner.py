@@ -1,6 +1,6 @@
 """The runner for one case. Our own loop, Ignite's and MONAI Label's all go through it."""
 
-from collections.abc import Collection, Hashable, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 from monai.config import PathLike
-from monai.utils import ensure_tuple
+from monai.data import MetaTensor
 
 from monai_uq.base.errors import InputError
 from monai_uq.calibration.document import Calibration
@@ -19,7 +19,6 @@ from monai_uq.calibration.margins import MarginFit
 from monai_uq.calibration.segmentation import SegmentationCalibration
 from monai_uq.cases.case import Case
 from monai_uq.cases.raters import one_per_rater
-from monai_uq.io.images import read_channels
 from monai_uq.io.map_files import map_paths, outline_names
 from monai_uq.io.surface_files import surface_paths
 from monai_uq.io.writer import writing_case
@@ -36,19 +35,16 @@ from monai_uq.workflow.result import SURFACE_TOLERANCE, CaseResult
 from monai_uq.workflow.surface_result import SurfaceCaseResult, figure_paths
 from monai_uq.workflow.voxel_result import VoxelResult
 
-_OF_A_CASE = ("case", "patient", "columns")
-_STORED_IMAGE, _OTHER_RATERS, _AS_FOUND = "stored_image", "other_raters", "case_as_found"
-
 
 def measure(
-    item: Mapping[Any, Any],
+    case: Case,
     prediction: Prediction,
     calibration: Calibration | None,
     measuring: Measuring,
     truths: Sequence[Any] = (),
 ) -> CaseResult:
-    """Calibrate and measure the ``prediction`` of an item, which may name its "case" and "patient"."""
-    case, fit = {name: item[name] for name in _OF_A_CASE if name in item}, calibration and calibration.fit
+    """Calibrate and measure the ``prediction`` of a case."""
+    fit = calibration and calibration.fit
     if calibration:
         calibration.require_fit(prediction.key | {"unit": prediction.grid.size_name})
     if isinstance(prediction, SurfacePrediction):
@@ -97,13 +93,10 @@ class CaseRunner:
         return self.run(self.load(case))
 
     def load(self, case: Case) -> Scan:
-        if "fault" in case:
-            raise InputError(case["fault"])
-        first, *others = one_per_rater([case])
-        scan = self.model.load(first) | {_OTHER_RATERS: others, _AS_FOUND: case}
-        if self.model.measuring.measures:
-            scan[_STORED_IMAGE] = read_channels(ensure_tuple(case["image"]), case.get("phase"))
-        return scan
+        if case.fault:
+            raise InputError(case.fault)
+        scan = self.model.load(one_per_rater([case])[0])
+        return replace(scan, case=case, stored_image=case.read_image() if self.model.measuring.measures else None)
 
     def run(self, scan: Scan) -> CaseResult:
         return self.finish(scan, self.model.predict(scan))
@@ -114,13 +107,13 @@ class CaseRunner:
 
     def _read_truths(self, scan: Scan, prediction: Prediction) -> list[Any]:
         model = self.model
-        truths = [model.truth(scan, prediction)] if scan.get("label") is not None or "landmarks" in scan else []
-        return truths + [model.truth_of_case(case, prediction) for case in scan.get(_OTHER_RATERS, ())]
+        truths = [model.truth(scan, prediction)] if scan.case.is_labelled else []
+        return truths + [model.truth_of_case(case, prediction) for case in one_per_rater([scan.case])[1:]]
 
     def _finish(self, scan: Scan, prediction: Prediction, truths: Sequence[Any]) -> CaseResult:
         model = self.model
-        result = measure(scan, prediction, self.calibration, model.measuring, truths)
-        result.surface_tolerance, result.stored_image = self.surface_tolerance, scan.get(_STORED_IMAGE)
+        result = measure(scan.case, prediction, self.calibration, model.measuring, truths)
+        result.surface_tolerance, result.stored_image = self.surface_tolerance, scan.stored_image
         result.seed = model.seed or 0
         if self.output_dir is not None:
             self._write(result, self.output_dir, scan)
@@ -140,7 +133,7 @@ class CaseRunner:
         return paths + figure_paths(folder, case) if model.figures else paths
 
     def _write(self, result: CaseResult, folder: Path, scan: Scan) -> None:
-        model, case = self.model, scan["case"]
+        model, case = self.model, scan.case.name
         with writing_case(folder, case):
             result.write_maps(folder, case, ["seg", *model.maps])
             if model.measuring.num_outlines:
@@ -148,7 +141,7 @@ class CaseRunner:
             if model.measuring.margins:
                 result.margins.write(folder, case)
             for export in self.exports:
-                export.write(result, scan[_AS_FOUND], folder / case)
+                export.write(result, scan.case, folder / case)
             if isinstance(result, SurfaceCaseResult):
                 result.write_surface(folder, case, model.num_meshes, model.seed)
                 if model.figures:
@@ -166,17 +159,19 @@ class CalibrationRunner(CaseRunner):
 
     def run(self, scan: Scan) -> CaseResult:
         result = super().run(scan)
-        key = self.model.network_input
-        if key is not None:
+        if self.model.takes_changed_scans:
             # By the scan's voxels, so that neither its name nor the order of the cases changes the calibration.
             rng = np.random.default_rng(report_id(result.prediction.image))
-            result.copies = [self._copy(scan, key, rng, result) for _ in range(self.num_copies)]
+            result.copies = [self._copy(scan, rng, result) for _ in range(self.num_copies)]
         return result
 
-    def _copy(self, scan: Scan, key: Hashable, rng: np.random.Generator, original: CaseResult) -> Example:
-        image = scan[key].clone()
-        image[...] = torch.from_numpy(degrade(image.cpu().numpy(), rng))
-        copy = scan | {key: image}
+    def _copy(self, scan: Scan, rng: np.random.Generator, original: CaseResult) -> Example:
+        def degraded(image: MetaTensor) -> MetaTensor:
+            image = image.clone()  # type: ignore[assignment]
+            image[...] = torch.from_numpy(degrade(image.cpu().numpy(), rng))
+            return image
+
+        copy = self.model.changed(scan, degraded)
         prediction = self.model.predict(copy)
         # A truth is read for the structures of its prediction, and with some postprocessings those may vary.
         is_alike = _values_of(prediction) == _values_of(original.prediction)

@@ -12,6 +12,7 @@ from monai.data import MetaTensor
 
 from monai_uq.base.errors import InputError
 from monai_uq.calibration.surfaces import for_surface
+from monai_uq.cases.case import Case
 from monai_uq.io.images import source_of
 from monai_uq.io.surface_files import write_contours, write_meshes
 from monai_uq.metrics.distances import outline_scores_on
@@ -60,13 +61,13 @@ class SurfaceCaseResult(CaseResult):
 
     def __init__(
         self,
-        case: Mapping[str, Any],
+        case: Case,
         prediction: SurfacePrediction,
         calibration: SurfaceCalibration,
         truths: Sequence[Mapping[str, Any]] = (),
         measuring: Measuring | None = None,
     ) -> None:
-        self.case, self.prediction, self.truths = dict(case), prediction, list(filter(None, truths))
+        self.case, self.prediction, self.truths = case, prediction, list(filter(None, truths))
         self.measuring, self.calibration = measuring or Measuring(), for_surface(calibration, prediction.key)
         holding = self.calibration.without_promises() if self.verdict.is_void else self.calibration
         self.surface = prediction.surface.calibrated(replace(holding, verdicts={}, margins={}))
@@ -165,7 +166,7 @@ class SurfaceCaseResult(CaseResult):
     def calibration_note(self) -> Row:
         if not self.surface.present.any():
             raise InputError(
-                f"{self.case['case']}: nothing was found in it, and an error without a spread would make every "
+                f"{self.case.name}: nothing was found in it, and an error without a spread would make every "
                 "interval boundless. Check the image, train for longer, or calibrate without this case."
             )
         note = self._errors_note()
@@ -198,7 +199,7 @@ class SurfaceCaseResult(CaseResult):
     @property
     def _patient(self) -> str | None:
         """Whose stack of contours this is. A mesh has no phases."""
-        return self.case.get("patient") if self.surface.dims == 2 else None
+        return self.case.patient if self.surface.dims == 2 else None
 
     @cached_property
     def _outline_scores(self) -> dict[int, dict[str, float]]:

@@ -9,14 +9,12 @@ from pathlib import Path
 from typing import Any
 
 from monai.config import PathLike
-from monai.utils import ensure_tuple
 
 from monai_uq.base.settings import is_on
 from monai_uq.calibration import ejection
 from monai_uq.calibration.acceptance import PATIENTS_NEEDED
 from monai_uq.cases.case import Case
 from monai_uq.cases.patients import study_columns
-from monai_uq.cases.raters import label_paths
 from monai_uq.io.tables import with_own_columns, write_csv
 from monai_uq.report.analysis import analysis_paths, write_analysis
 from monai_uq.report.review import review_paths, write_review
@@ -91,9 +89,9 @@ def write_tables(
     tables: Sequence[Table], ledger: Ledger, cases: Sequence[Case] = (), num_pending: int = 0
 ) -> dict[str, Any]:
     """Returns the figures of all of them."""
-    names, given = sorted(ledger), {case["case"]: case for case in cases}
+    names, given = sorted(ledger), {case.name: case for case in cases}
     errors = {name: ledger[name][ERROR] for name in names if ERROR in ledger[name]}
-    known = {name: given.get(name, {"case": name}) for name in names}
+    known = {name: given.get(name, Case(name)) for name in names}
     figures: dict[str, Any] = {}
     for table in tables:
         of_cases = {name: ledger[name][table.name] for name in names if name not in errors}
@@ -205,14 +203,14 @@ class AnalysisTable(Table):
 
 def _image_and_label(case: Case) -> dict[str, str]:
     """Several raters have no one truth for the analysis to divide its regions by."""
-    files = {"image": ensure_tuple(case["image"])[0]} | ({} if label_paths(case)[1:] else {"label": case["label"]})
+    files = {"image": case.images[0]} | ({} if case.labels[1:] else {"label": case.labels[0]})
     return {key: str(Path(path).absolute()) for key, path in files.items()}
 
 
 def patients_with_a_failed_stack(notes: Notes) -> set[str]:
     """The stack that is void or lost may be the very one with the largest or the smallest cavity."""
     void = {note["phase"][0] for note in notes.of_cases.values() if note["is_void"] and note.get("phase", [None])[0]}
-    return void | {notes.cases[name]["patient"] for name in notes.errors if "patient" in notes.cases[name]}
+    return void | {patient for name in notes.errors if (patient := notes.cases[name].patient)}
 
 
 def _with_ejection_fractions(notes: Notes) -> dict[str, Row]:

@@ -160,16 +160,16 @@ class EvaluateTask(PredictTask):
             known = {*sections_by_patient(cases, {"calibration": calibration.cases})} if calibration.cases else set()
             known |= calibration.patients.recognised(cases)
             for patient in group_by_patient(cases) if known else ():
-                names = {case["case"] for case in patient}
+                names = {case.name for case in patient}
                 used |= names if names & known else set()
-        others = [case for case in cases if case["case"] not in used]
+        others = [case for case in cases if case.name not in used]
         if used and others:
             logger.info("%d case(s) are left out, since their patients made the calibration.", len(used))
         cases = others or cases
         if calibration:
             sections = sections_by_patient(cases, self.model.split) if self.model.split else {}
             seen = {name for name, section in sections.items() if section in ("training", "validation", "calibration")}
-            self.scores.seen = {case["case"] for case in cases} & (used | seen)
+            self.scores.seen = {case.name for case in cases} & (used | seen)
         if self.scores.seen:
             logger.warning(
                 "%d case(s) are of patients who made the calibration or the weights, so no figure for a guarantee "

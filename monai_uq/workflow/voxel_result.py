@@ -1,10 +1,9 @@
 """The confidence, sizes and intervals of a prediction that labels voxels."""
 
 import math
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from monai.data import MetaTensor
@@ -13,6 +12,7 @@ from monai_uq.base.errors import InputError
 from monai_uq.calibration.outlines import loss_by_length
 from monai_uq.calibration.segmentation import SegmentationCalibration
 from monai_uq.calibration.temperature import scale_prediction
+from monai_uq.cases.case import Case
 from monai_uq.io.images import source_of
 from monai_uq.io.runs import KIND_KEY
 from monai_uq.metrics.names import TEMPERED_SCORES
@@ -45,14 +45,14 @@ class VoxelResult(CaseResult):
 
     def __init__(
         self,
-        case: Mapping[str, Any],
+        case: Case,
         prediction: VoxelPrediction,
         calibration: SegmentationCalibration,
         measuring: Measuring,
         truths: Sequence[TrueVoxels] = (),
         applies_temperature: bool = True,
     ) -> None:
-        self.case, self.prediction, self.measuring, self.truths = dict(case), prediction, measuring, list(truths)
+        self.case, self.prediction, self.measuring, self.truths = case, prediction, measuring, list(truths)
         self.size_name = prediction.grid.size_name
         self.calibration = calibration.for_prediction(prediction.key, self.size_name)
         if not (prediction.has_doubt or self.calibration.constant_unit):

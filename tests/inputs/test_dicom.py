@@ -117,7 +117,7 @@ def test_each_phase_is_a_case(tmp_path):
     assert [(case["case"], case["patient"]) for case in cases] == [(f"cine_phase0{it}", "cine") for it in (1, 2, 3)]
     for phase, case in enumerate(cases):
         assert_holds(case, cine[..., phase])
-    assert [case | {"patient": "cine"} for case in find_images(folder)] == cases
+    assert [dict(case) | {"patient": "cine"} for case in find_images(folder)] == cases
     with pytest.raises(InputError, match="holds 3 phases"):
         LoadCased("abc")({"image": folder})
     in_order(folder)[7].unlink()

@@ -59,7 +59,7 @@ def test_one_training_runs_at_a_time_and_a_killed_one_shows(served, cases):
 def test_text_in_weights_and_case_names_stays_text(served, cases, tmp_path):
     spec, network = monai_uq.read_spec(served.weights), served.parser("inference").get_parsed_content("network")
     monai_uq.save_weights(network, replace(spec, settings=spec.settings | {"roi_size": "$1 + 1"}), served.weights)
-    split = dict.fromkeys(["training", "validation"], [cases[0] | {"case": "@seed"}])  # noqa: RUF024
+    split = dict.fromkeys(["training", "validation"], [replace(cases[0], name="@seed")])  # noqa: RUF024
     parser, _ = configure_training(served, split, 1, True, tmp_path / "work")
     assert parser.get_parsed_content("roi_size") == "$1 + 1"
     assert parser.get_parsed_content("train::dataset::data")[0]["case"] == "@seed"

@@ -91,10 +91,10 @@ def test_the_labels_maps_and_intervals_are_those_of_all_classes(chain, options, 
     views = monai_uq.Augmentation([1], intensity=0, noise=0) if chain == "nearest" else None
     sampler = monai_uq.MCDropoutInferer(4, windows, seed=0, reduction="summary", augmentation=views, **options)
     model = monai_uq.open_model(network, before, sampler, after, lesions=True)
-    probabilities = model.predict(model.load({"image": str(image)})).map("prob").as_tensor()
+    probabilities = model.predict(model.load(monai_uq.Case("a", image))).map("prob").as_tensor()
     left_out = 1 - probabilities.topk(4, dim=0).values.sum(dim=0).numpy()
     dense, top = both_ways(monkeypatch, lambda name: monai_uq.predict(model, image, tmp_path / name))
-    prediction = model.predict(model.load({"image": str(image)}))
+    prediction = model.predict(model.load(monai_uq.Case("a", image)))
     assert prediction.top_classes is not None
     assert prediction.sampled.way_back.interpolates == (chain not in ("same grid", "turned"))
     for name, tolerance in (("seg", 0), ("epistemic", 0.002), ("aleatoric", 0.002 + left_out)):
@@ -140,9 +140,9 @@ def test_a_scan_that_needs_every_class_and_cannot_hold_them_is_refused_at_once(c
     model, image = monai_uq.open_model(*pipeline(chain)), write_case(tmp_path, 0)
     monkeypatch.setattr("monai_uq.models.pipeline.MAX_DENSE_VALUES", 0)
     monkeypatch.setattr("monai_uq.io.limits._BYTES_A_VALUE", 1e9)
-    assert cause in refusal(model.predict, model.load({"image": str(image)}))
+    assert cause in refusal(model.predict, model.load(monai_uq.Case("a", image)))
     monkeypatch.setenv("MONAI_UQ_MAX_VOXELS", "1000")
-    assert "30x26x11 voxels" in refusal(model.load, {"image": str(image)})
+    assert "30x26x11 voxels" in refusal(model.load, monai_uq.Case("a", image))
 
 
 def test_the_largest_are_found_as_by_a_plain_sort():

@@ -9,6 +9,7 @@ from helpers import load, read_table, run_module, save
 
 import monai_uq
 from monai_uq import InputError
+from monai_uq.cases.case import Case
 from monai_uq.cases.names import patient_in
 from monai_uq.cases.patients import patient_of
 from monai_uq.runs.marks import Mark
@@ -127,7 +128,7 @@ def test_a_name_joins_one_patients_scans(names):
 def test_only_scans_like_the_decathlons_are_paired_by_their_numbers(tmp_path):
     for shape, count in (((35, 51, 35), 1), ((96, 96, 40), 2)):
         image = save(tmp_path / "scan.nii.gz", np.zeros(shape, np.uint8), np.eye(4))
-        assert len({patient_of({"case": f"hippocampus_00{n}", "image": image}) for n in (1, 2)}) == count
+        assert len({patient_of(Case(f"hippocampus_00{n}", image)) for n in (1, 2)}) == count
 
 
 def test_twelve_people_are_twelve_patients_of_a_study(tmp_path):

@@ -4,6 +4,7 @@ from helpers import noise, save
 from scan_files import write_dicom
 
 from monai_uq import InputError, read_decathlon, select_cases, split_by_number, split_cases, split_folds
+from monai_uq.cases.case import Case
 from monai_uq.cases.patients import group_by_patient, patient_of
 
 CASES = [{"case": f"p{i:02}_{visit}", "patient": f"p{i:02}", "image": "x"} for i in range(23) for visit in "ab"]
@@ -94,7 +95,7 @@ def test_names_copies_and_dicom_ids_keep_one_persons_scans_together(tmp_path):
         write_dicom(tmp_path / name, noise(4, 4, 4, seed=seed).round(), np.eye(4), PatientID=patient)
         cases.append({"case": name, "image": str(tmp_path / name)})
     expected = [*together, ["x", "y"], ["z"], ["zz"], ["d1", "d2"], ["d3"]]
-    assert sorted(map(names, group_by_patient(cases))) == sorted(expected)
+    assert sorted(map(names, group_by_patient(list(map(Case.of_item, cases))))) == sorted(expected)
 
 
 def test_the_public_data_keep_their_test_cases_and_their_pairs(real_data):
@@ -110,5 +111,5 @@ def test_the_public_data_keep_their_test_cases_and_their_pairs(real_data):
 
 @pytest.mark.parametrize("name", ["P01_visit1_T1", "P01_pre", "P01-post_flair", "P01_left", "P01_baseline_T2"])
 def test_a_visit_or_a_side_in_a_name_is_no_other_patient(name):
-    assert patient_of({"case": name}) == "P01"
-    assert patient_of({"case": "the_left_03"}) == "the_left_03"
+    assert patient_of(Case(name)) == "P01"
+    assert patient_of(Case("the_left_03")) == "the_left_03"
