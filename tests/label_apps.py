@@ -62,7 +62,7 @@ def organ_cases(data, folder, count, spacing=(0.9, 1.0, 1.15)):
     for path in sorted((data / "imagesTr").glob("[!.]*"))[:count]:
         image = save(folder / "studies" / path.name, load(path), affine)
         label = save(folder / "truth" / path.name, load(data / "labelsTr" / path.name), affine)
-        cases.append({"case": path.name.removesuffix(".nii.gz"), "image": str(image), "label": str(label)})
+        cases.append(monai_uq.Case(path.name.removesuffix(".nii.gz"), image, label))
     return cases
 
 
