@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from helpers import TINY_HIPPOCAMPUS, TINY_PICTURES, TINY_STROKE, TINY_SURFACE, load, oblique_affine, save
 
-from monai_uq import read_spec, save_weights
+from monai_uq import Case, read_spec, save_weights
 from monai_uq.label.writing import write_app
 
 # The shipped weights find little in phantoms.
@@ -62,7 +62,7 @@ def organ_cases(data, folder, count, spacing=(0.9, 1.0, 1.15)):
     for path in sorted((data / "imagesTr").glob("[!.]*"))[:count]:
         image = save(folder / "studies" / path.name, load(path), affine)
         label = save(folder / "truth" / path.name, load(data / "labelsTr" / path.name), affine)
-        cases.append(monai_uq.Case(path.name.removesuffix(".nii.gz"), image, label))
+        cases.append(Case(path.name.removesuffix(".nii.gz"), image, label))
     return cases
 
 
@@ -85,11 +85,11 @@ def bundle_cases(bundle, request, folder):
             (label,) = files.values()
             pairs[case.name] = image.get_fdata(dtype="float32"), load(label), oblique_affine((2, 2, 2))
     return [
-        {
-            "case": name,
-            "image": str(save(folder / "studies" / f"{name}.nii.gz", image, affine)),
-            "label": str(save(folder / "truth" / f"{name}.nii.gz", label, affine)),
-        }
+        Case(
+            name,
+            save(folder / "studies" / f"{name}.nii.gz", image, affine),
+            save(folder / "truth" / f"{name}.nii.gz", label, affine),
+        )
         for name, (image, label, affine) in pairs.items()
     ], weights
 
