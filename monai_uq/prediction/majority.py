@@ -28,7 +28,7 @@ def background_votes(votes: Votes, num_members: int, shape: Sequence[int]) -> np
 
 
 def exclusive_majority(
-    votes: Votes, num_members: int, shape: Sequence[int], spacing: Sequence[float]
+    votes: Votes, num_members: int, shape: Sequence[int], spacing: np.ndarray
 ) -> dict[int, np.ndarray]:
     """Return the flat indices of the voxels that each label wins, where each member gives a voxel one label."""
     of_background = background_votes(votes, num_members, shape)
@@ -56,7 +56,7 @@ def exclusive_majority(
 
 
 def mask_majority(
-    voxels: np.ndarray, counts: np.ndarray, num_members: int, shape: Sequence[int], spacing: Sequence[float]
+    voxels: np.ndarray, counts: np.ndarray, num_members: int, shape: Sequence[int], spacing: np.ndarray
 ) -> np.ndarray:
     """Return those of the ``voxels`` that a structure wins against its own absence, given the members' ``counts``."""
     outright, tied = voxels[2 * counts > num_members], voxels[2 * counts == num_members]
@@ -70,7 +70,7 @@ def _share_of_ties(
     contests: np.ndarray,
     num_claims: np.ndarray,
     shape: Sequence[int],
-    spacing: Sequence[float],
+    spacing: np.ndarray,
 ) -> np.ndarray:
     """Return which of its ``tied`` voxels (N,) a label takes: one in ``num_claims`` of each stretch of each contest."""
     if not len(tied):
@@ -88,7 +88,7 @@ def _share_of_ties(
     return (ranks < quotas[stretches]) | (num_claims == 1)
 
 
-def _distances(voxels: np.ndarray, targets: np.ndarray, shape: Sequence[int], spacing: Sequence[float]) -> np.ndarray:
+def _distances(voxels: np.ndarray, targets: np.ndarray, shape: Sequence[int], spacing: np.ndarray) -> np.ndarray:
     """Return each voxel's mean distance to its few nearest ``targets``, or 1 if there are none."""
     if not len(targets):
         return np.ones(len(voxels))

@@ -46,7 +46,7 @@ BUNDLES = {
     "cardiac_contour_ppca": ("heart_data", TINY_SURFACE),
 }
 # What two patients can promise.
-FEW_PATIENTS = {"level": 0.5, "confidence": 0.5, "num_copies": 1}
+FEW_PATIENTS = {"level": 0.5, "confidence": 0.5, "num_copies": 0}
 # Of one case, from its image to its files. Adaptive sampling would also wait for each batch of windows.
 MOST_WAITS = 150
 
@@ -117,7 +117,7 @@ def brightness_network(num_classes, seed=0):
 def pipeline(network, **options):
     steps = Compose([LoadImaged("image", ensure_channel_first=True), Spacingd("image", 1.4)])
     postprocessing = Compose([AsDiscreted("pred", argmax=True), Invertd("pred", steps, "image")])
-    return monai_uq.open_model(network, steps, SlidingWindowInferer(16), postprocessing, amp=True, **options)
+    return monai_uq.open_model(network, steps, SlidingWindowInferer((13, 15, 12)), postprocessing, amp=True, **options)
 
 
 @pytest.fixture(scope="module")
@@ -127,8 +127,8 @@ def study(tmp_path_factory):
     return write_study(root / "labelled", range(2)), write_study(root / "new", [3])
 
 
-def calibrate(model, study, tmp_path):
-    return monai_uq.calibrate(model, study[0], tmp_path / "fit", **FEW_PATIENTS).calibration
+def calibrate(model, study, tmp_path, **options):
+    return monai_uq.calibrate(model, study[0], tmp_path / "fit", **FEW_PATIENTS | options).calibration
 
 
 def same_maps(first, second, tolerance):
@@ -146,7 +146,8 @@ def test_each_source_of_samples_gives_every_calibrated_output(source, study, lay
     network = brightness_network(3) if source else [brightness_network(3, seed) for seed in range(2)]
     outputs = {"num_outlines": 1, "margins": True, "diameter": True, "lesions": True, "entropy": True}
     model = pipeline(network, unions={"both": [1, 2]}, **source, **outputs)
-    (row,) = monai_uq.evaluate(model, study[1], tmp_path / "out", calibrate(model, study, tmp_path)).rows
+    calibration = calibrate(model, study, tmp_path, num_copies=0 if source else 1)
+    (row,) = monai_uq.evaluate(model, study[1], tmp_path / "out", calibration).rows
     assert HALF_ON_THE_GPU in layers_seen
     assert row["calibrated"]
     assert row["volume_ml_1+2_low"] < row["volume_ml_1+2"] < row["volume_ml_1+2_high"]
