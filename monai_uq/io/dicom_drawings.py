@@ -65,9 +65,8 @@ def drawn_on_scan(
     has_other_series = len(label.series) > 1 and bool(label.series - own_series)
     if not has_other_series and len(phase) == len(series):
         return list(drawings)
-    own_images = {(plane.instance, plane.frame) for plane in phase}
-    # A reference without a frame number is to the whole of an enhanced file.
-    own_images |= {(plane.instance, None) for plane in phase}
+    # A reference without a frame number is to a whole file, and some programs number the frame of a single image.
+    own_images = {(plane.instance, frame) for plane in phase for frame in (None, plane.frame or 0)}
     kept = list(drawings)
     if any(drawing.references & own_images for drawing in drawings):
         kept = [drawing for drawing in drawings if drawing.references & own_images or not drawing.references]
@@ -88,7 +87,7 @@ def check_places(label: DicomLabel, drawings: Iterable[Drawing], slices: Sequenc
     """Refuse a drawing that lies more than ``reach_mm`` from each of the scan's slices that it refers to."""
     normal = np.cross(slices[0].steps[:3], slices[0].steps[3:])
     normal /= np.linalg.norm(normal)
-    level_of = {(plane.instance, plane.frame): normal @ plane.position for plane in slices}
+    level_of = {(one.instance, frame): normal @ one.position for one in slices for frame in (one.frame, one.frame or 0)}
     for drawing in drawings:
         distances = [abs(normal @ drawing.point - level_of[image]) for image in drawing.references if image in level_of]
         if distances and min(distances) > reach_mm:

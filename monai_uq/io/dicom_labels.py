@@ -92,7 +92,9 @@ def images_drawn_on(label: DicomLabel) -> set[Reference]:
     with reading_dicom(label.path):
         tags = read_tags(label.path, PIXELS)
         contours = [one for region in tags.get("ROIContourSequence", ()) for one in region.get("ContourSequence", ())]
-        return set().union(*map(references_in, (*tags.get("PerFrameFunctionalGroupsSequence", ()), *contours)))
+        images = set().union(*map(references_in, (*tags.get("PerFrameFunctionalGroupsSequence", ()), *contours)))
+    # The first frame may be a file's only one, which as a slice has no frame number.
+    return images | {(instance, None) for instance, frame in images if frame == 0}
 
 
 def _in_space_of(target: _Target, label: DicomLabel, numbers: Collection[int]) -> set[int]:

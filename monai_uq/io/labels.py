@@ -20,6 +20,9 @@ from monai_uq.io.structure_names import describe_values, match_values, plain_nam
 
 logger = logging.getLogger(__name__)
 
+# Labels stored as scaled integers or floats are whole only to within this.
+_ROUNDING = 1e-2
+
 
 def is_label_file(path: Path) -> bool:
     return is_image_file(path) or (path.is_file() and is_picture(path) and not path.name.startswith("."))
@@ -102,8 +105,7 @@ def read_label_on(
 def as_classes(label: torch.Tensor, values: Iterable[int], path: PathLike) -> torch.Tensor:
     """The ``k``-th smallest of the ``values`` that a label may hold becomes class ``k``."""
     known, held = torch.tensor(sorted(values), dtype=torch.float32), torch.from_numpy(np.unique(label.numpy()))
-    # Labels stored as scaled integers or floats are whole only to within rounding.
-    unknown = held[(held[:, None] - known).abs().amin(dim=1) > 1e-2]
+    unknown = held[(held[:, None] - known).abs().amin(dim=1) > _ROUNDING]
     if len(unknown) and str(path).lower().endswith((".jpg", ".jpeg")):
         raise InputError(f"{path}: JPEG compression has changed its label values. Save the mask as PNG.")
     if len(unknown):
@@ -154,7 +156,13 @@ def _renumbered(label: MetaTensor, names: Mapping[int, str], stored_names: Mappi
     if matched == {value: (value,) for value in own}:
         return label
     new_values = {0: 0} | {old: new for new, values in matched.items() for old in values}
-    held, places = label.as_tensor().round().long().unique(return_inverse=True)
+    stored, places = label.as_tensor().unique(return_inverse=True)
+    held = stored.round().long()
+    if len(fractions := stored[(stored - held).abs() > _ROUNDING]):
+        raise InputError(
+            f"{source_of(label)}: holds the value {fractions[0]:g}, but a label needs one whole number a voxel. "
+            "Resample it with the nearest neighbour."
+        )
     unknown = {value: stored_names.get(value, "") for value in held.tolist() if value not in new_values}
     if unknown:
         raise unmatched_values(source_of(label), unknown, own)

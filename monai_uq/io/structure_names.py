@@ -7,6 +7,8 @@ from collections.abc import Mapping, Sequence
 # What Slicer calls a segment, and what we call a label value, that nobody has named.
 _PLACEHOLDER = re.compile(r"(segment|label)\d*")
 _SIDES = {"l": "left", "lt": "left", "left": "left", "r": "right", "rt": "right", "right": "right"}
+# The gaps that are left out in "KidneyLeft" and "LeftKidney".
+_SIDE_IN_CAMEL_CASE = re.compile(r"(?<=[a-z])(?=Left|Right)|(?:(?<=[Ll]eft)|(?<=[Rr]ight))(?=[A-Z])")
 # British spellings, and the American ones that they are matched with.
 _SPELLINGS = {"tumour": "tumor", "oesoph": "esoph", "oedema": "edema", "haem": "hem", "grey": "gray", "caec": "cec"}
 # Other words may be synonyms, as "mass" and "lesion" are. Two of these never mean one thing.
@@ -25,7 +27,7 @@ def plain_name(name: str) -> str:
 
 def side_and_rest(name: str) -> tuple[str, str]:
     """The side ("left", "right" or nothing), and the other words joined in lower case."""
-    words = re.split(r"[\W_]+", re.sub(r"(?<=[a-z])(?=Left|Right)", " ", name).casefold())
+    words = re.split(r"[\W_]+", _SIDE_IN_CAMEL_CASE.sub(" ", name).casefold())
     return "".join(_SIDES.get(word, "") for word in words), "".join(word for word in words if word not in _SIDES)
 
 

@@ -278,10 +278,13 @@ def test_each_series_gets_its_own_contours(tmp_path, same_space):
     assert "plan.dcm: holds the outlines of several series" in refusal(read_masks, plan, converted)
 
 
-def test_each_phase_gets_its_own_contours(tmp_path):
+@pytest.mark.parametrize("frame", [{}, {"ReferencedFrameNumber": 1}], ids=["by image", "by its only frame"])
+def test_each_phase_gets_its_own_contours(tmp_path, frame):
     cine = write_series(tmp_path / "cine", np.stack([SCAN, -SCAN], axis=3), AFFINE)
     images = slices_of(cine)
     both = contours(images[:12], [INNER]) + contours(images[12:], [square(2, 2, 5)])
+    for contour in both:
+        contour.ContourImageSequence[0].update(frame)
     plan = save_dicom(structure_set(tmp_path / "a", cine, {"cavity": both}), tmp_path / "saved" / "plan.dcm")
     found = volumes(plan.parent, cine, tmp_path / "out")
     assert found == {("cine_phase01", "cavity"): 0.6, ("cine_phase02", "cavity"): 0.15}

@@ -192,3 +192,17 @@ def test_a_changed_table_is_read_again(root):
     for first, second, dice in (("liver", "spleen", "1"), ("spleen", "liver", "0")):
         table.write_text(f"1 {first} 1 2 3 255\n2 {second} 4 5 6 255\n")
         assert dices(root, labels=["liver", "spleen"]) == {"liver": dice, "spleen": dice}
+
+
+@pytest.mark.parametrize("other", ["RightKidney", "rightKidney", "KidneyRight", "UpperRightKidney"])
+def test_a_side_counts_in_a_name_without_spaces(tmp_path, other):
+    path = save(tmp_path / "a.nii.gz", (LABEL == 1).astype(np.uint8), AFFINE)
+    path.with_name("a.ctbl").write_text(f"1 {other} 1 2 3 255\n")
+    assert f"1={other}" in refusal(read_label_on, [read_image(path)], path, {1: "LeftKidney"})
+    assert read_label_on([read_image(path)], path, {2: "right kidney", 3: "upper_kidney_R"}).count_nonzero() == 180
+
+
+def test_an_interpolated_label_is_not_rounded_when_it_is_renumbered(tmp_path):
+    path = save(tmp_path / "a.nii.gz", np.where(LABEL == 1, 1.4, LABEL).astype(np.float32), AFFINE)
+    path.with_name("a.ctbl").write_text("1 spleen 1 2 3 255\n2 liver 1 2 3 255\n")
+    assert "holds the value 1.4" in refusal(read_label_on, [read_image(path)], path, {1: "liver", 2: "spleen"})
