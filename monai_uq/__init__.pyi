@@ -58,10 +58,10 @@ from .models.catalogue import copy_bundle as copy_bundle
 from .models.catalogue import list_bundles as list_bundles
 from .models.model import Model as Model
 from .models.model import Scan as Scan
+from .models.networks import build_inferer as build_inferer
 from .models.networks import build_network as build_network
+from .models.networks import build_windows as build_windows
 from .models.opening import open_model as open_model
-from .models.samplers import build_inferer as build_inferer
-from .models.samplers import build_windows as build_windows
 from .networks.dropout_unet import DropoutUNet as DropoutUNet
 from .networks.kendall_gal import KendallGalHead as KendallGalHead
 from .networks.multiscale_unet import MultiscaleUNet as MultiscaleUNet

@@ -4,17 +4,20 @@ import os
 import re
 import unicodedata
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 from monai.config import PathLike
 from monai.data import MetaTensor
 from monai.utils import ensure_tuple
 
 from monai_uq.base.errors import InputError
 from monai_uq.io.images import image_stem, open_image, oriented_affine, ras_axes, read_channels
+from monai_uq.io.pictures import is_picture
+from monai_uq.io.tensors import file_of, open_tensor
 
 LABEL_NAMES = ("ot", "msk", "lesion", "lesions", "label", "labels", "seg", "segmentation", "mask", "gt")
 # The key under which MONAI's transforms see each field of a case that holds files.
@@ -31,7 +34,7 @@ class Case(Mapping[str, Any]):
 
     Args:
         name: the name of its outputs.
-        images: a file or DICOM series, or one for each sequence.
+        images: a file or DICOM series, or one for each sequence. An image (C, *spatial) in memory becomes ``tensor``.
         labels: the ground truth, with one file or folder for each rater.
         patient: by default this is told from the name or from the DICOM files.
         phase: the index of one volume of a 4D image.
@@ -42,6 +45,7 @@ class Case(Mapping[str, Any]):
         landmarks: 3D Slicer's closed curves, which serve as ground truth in place of labels.
         predictions: the files that each member of a folder of saved predictions holds for it.
         is_unreviewed: whether its label is a prediction that nobody has changed.
+        tensor: the image, if it is in memory. ``images`` then holds the file on whose grid it lies, if it names one.
         extras: any other entries of the dictionary that it was made from.
 
     Example:
@@ -60,9 +64,19 @@ class Case(Mapping[str, Any]):
     landmarks: Path | None = None
     predictions: tuple[Path, ...] = ()
     is_unreviewed: bool = False
+    tensor: MetaTensor | None = None
     extras: Mapping[str, object] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
+        if isinstance(self.images, torch.Tensor | np.ndarray):
+            image = self.images
+            tensor = (
+                image
+                if isinstance(image, MetaTensor)
+                else MetaTensor(image if torch.is_tensor(image) else np.ascontiguousarray(image))
+            )
+            object.__setattr__(self, "tensor", tensor)
+            object.__setattr__(self, "images", file_of(tensor))
         for name in ("images", "labels", "predictions"):
             given = getattr(self, name)
             if given is not None and not _are_paths(given):
@@ -83,8 +97,10 @@ class Case(Mapping[str, Any]):
             if rest.get(key) is not None and _are_paths(rest[key])
         }
         fields |= {name: rest.pop(name) for name in _PLAIN_FIELDS if rest.get(name) is not None}
-        name = rest.pop("case", None) or image_stem(ensure_tuple(fields.get("images") or "")[0])
-        return cls(str(name), **fields, extras=rest)
+        if isinstance(rest.get("image"), torch.Tensor | np.ndarray):
+            fields["images"] = rest.pop("image")
+        case = cls(str(rest.pop("case", None) or ""), **fields, extras=rest)
+        return case if case.name else replace(case, name=image_stem(case.images[0]) if case.images else "image")
 
     @property
     def is_labelled(self) -> bool:
@@ -96,9 +112,24 @@ class Case(Mapping[str, Any]):
         """Its image files, or else its name, for a message."""
         return ", ".join(map(str, self.images)) or self.name
 
+    @property
+    def sources(self) -> tuple[PathLike, ...]:
+        """What the readers take as its images: the files, or the tensor in their place."""
+        if self.tensor is None and not self.images:
+            raise InputError(f"{self.name}: has no image. Give its file, or a tensor.")
+        return self.images if self.tensor is None else (open_tensor(self.tensor, f"{self.name} (in memory)"),)
+
+    @property
+    def is_picture(self) -> bool:
+        """Whether its image is a 2D picture's file, or such an array without a pixel size."""
+        if self.images:
+            return is_picture(self.images[0])
+        grid = open_image(self.sources[0]).grid
+        return grid.shape[2] == 1 and not grid.measured_axes
+
     def read_image(self) -> MetaTensor:
         """Read its images as the channels of one image (C, X, Y, Z), on the grid of the first."""
-        return read_channels(self.images, self.phase)
+        return read_channels(self.sources, self.phase)
 
     def __getitem__(self, key: str) -> Any:
         return self._as_item()[key]
@@ -110,7 +141,7 @@ class Case(Mapping[str, Any]):
         return len(self._as_item())
 
     def __repr__(self) -> str:
-        stated = (f"{name}={value!r}" for name, value in vars(self).items() if _is_stated(value))
+        stated = (f"{name}={value!r}" for name, value in vars(self).items() if name != "tensor" and _is_stated(value))
         return f"Case({', '.join(stated)})"
 
     def _as_item(self) -> dict[str, Any]:
@@ -119,6 +150,8 @@ class Case(Mapping[str, Any]):
             if files := getattr(self, name):
                 texts = list(map(str, ensure_tuple(files)))
                 item[key] = texts if len(texts) > 1 else texts[0]
+        if self.tensor is not None:
+            item["image"] = self.tensor
         return (
             item
             | {name: getattr(self, name) for name in _PLAIN_FIELDS if _is_stated(getattr(self, name))}

@@ -2,15 +2,26 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 from os import PathLike as OsPathLike
 from pathlib import Path
+from typing import Literal
 
+import numpy as np
+import torch
 from monai.config import PathLike
 
 from monai_uq.base.errors import InputError
 from monai_uq.cases.case import Case, by_name, existing_source
 from monai_uq.cases.case_lists import is_case_list, read_case_list
-from monai_uq.cases.decathlon import LABEL_FOLDERS, dataset_root, find_in_folder, is_labelled_export, read_decathlon
+from monai_uq.cases.decathlon import (
+    LABEL_FOLDERS,
+    dataset_root,
+    find_images,
+    find_in_folder,
+    is_labelled_export,
+    read_decathlon,
+)
 from monai_uq.cases.descriptions import CHANNEL_FILE, description_in, group_channels, with_described_labels
 from monai_uq.cases.folders import (
     FoundImage,
@@ -24,22 +35,65 @@ from monai_uq.cases.folders import (
 from monai_uq.cases.lesions import find_lesion_images, read_lesion_cases
 from monai_uq.cases.paired import paired_folders
 from monai_uq.cases.series import split_phases, with_own_labels
-from monai_uq.cases.short_axis import read_short_axis_cases
+from monai_uq.cases.short_axis import find_short_axis_images, read_short_axis_cases
 from monai_uq.io.dicom_files import is_dicom_file
 
-# A folder, a list of cases or one image; or several images.
-Images = PathLike | Sequence[PathLike]
+# A folder, a list of cases or one image; several images; or one case, or one image in memory.
+Images = PathLike | Sequence[PathLike] | Case | torch.Tensor | np.ndarray
+# How a model's data lie on disk. With "any" that is told from the files. The others are those of our bundles.
+Layout = Literal["any", "decathlon", "lesions", "short_axis", "pictures"]
 
 
-def find_cases(images: Images, channels: Sequence[str] = (), numbered: int = 0) -> list[Case]:
-    """The cases to predict.
+def find_cases(images: Images, channels: Sequence[str] = (), numbered: int = 0, layout: Layout = "any") -> list[Case]:
+    """Return the cases to predict.
 
     Args:
         channels: the names of the model's several channels, where they are known.
         numbered: if not 0, the files ``CASE_0000``, ``CASE_0001`` and so on are so many channels of one case.
     """
-    if not isinstance(images, str | OsPathLike):
-        return cases_of_files(images, numbered)
+    if isinstance(images, Case):
+        return [images]
+    if isinstance(images, torch.Tensor | np.ndarray):
+        case = Case.of_item({"image": images})
+        return [replace(case, name=case.name.removesuffix("_0000" if numbered else ""))]
+    if not isinstance(images, str | OsPathLike | None):
+        return _cases_of_files(images, numbered)
+    if layout == "any":
+        return _find_in_any_layout(images, channels, numbered)
+    if layout == "pictures":
+        return _find_in_any_layout(images, (), 0)
+    if layout == "short_axis":
+        return find_short_axis_images(images)
+    return (find_lesion_images if layout == "lesions" else find_images)(images, channels)
+
+
+def find_labelled_cases(
+    data: PathLike,
+    channels: Sequence[str] = (),
+    numbered: int = 0,
+    layout: Layout = "any",
+    label_name: str | None = None,
+) -> list[Case]:
+    """Return the labelled cases, with any names that the data set gives their values. See :func:`find_cases`.
+
+    Args:
+        label_name: what the label's file is called in the layout "lesions".
+    """
+    source = existing_source(data)
+    if layout == "pictures":
+        cases = _find_labelled_in_any_layout(source, (), 0)
+    elif layout == "any" or (not description_in(source).is_file() and paired_folders(source)):
+        cases = _find_labelled_in_any_layout(source, channels, numbered)
+    elif layout == "short_axis":
+        cases = read_short_axis_cases(source)
+    elif layout == "lesions":
+        cases = read_lesion_cases(source, channels, label_name).cases
+    else:
+        cases = read_decathlon(source, channels).cases
+    return with_described_labels(cases, source if source.is_dir() else source.parent)
+
+
+def _find_in_any_layout(images: PathLike, channels: Sequence[str], numbered: int) -> list[Case]:
     source, names = existing_source(images), list(channels) if len(channels) > 1 else None
     if is_case_list(source):
         return split_phases(read_case_list(source, names)[0])
@@ -48,7 +102,7 @@ def find_cases(images: Images, channels: Sequence[str] = (), numbered: int = 0) 
         folder = paired.images
     scans = find_scans(folder, LABEL_FOLDERS)
     if not scans:
-        return cases_of_files(_pictures_in(folder), numbered)
+        return _cases_of_files(_pictures_in(folder), numbered)
     if dataset_root(folder):
         return find_in_folder(source, names)
     if _are_numbered([scan.name for scan in scans]) and numbered:
@@ -61,38 +115,28 @@ def find_cases(images: Images, channels: Sequence[str] = (), numbered: int = 0) 
     return _cases_of_scans([scan for scan in scans if not (scan.name.endswith("_gt") and scan.name[:-3] in stems)])
 
 
-def find_labelled_cases(data: PathLike, channels: Sequence[str] = (), numbered: int = 0) -> list[Case]:
-    """Return the labelled cases, with any names that the data set gives their values. See :func:`find_cases`."""
-    source, names = existing_source(data), list(channels) if len(channels) > 1 else None
-    root = source.parent if is_case_list(source) else source
+def _find_labelled_in_any_layout(source: Path, channels: Sequence[str], numbered: int) -> list[Case]:
+    names = list(channels) if len(channels) > 1 else None
     if is_case_list(source):
-        cases = read_case_list(source, names, labelled=True)[0]
-    elif description_in(root).is_file():
-        cases = read_decathlon(source, names).cases
-    elif paired := paired_folders(source):
-        cases = paired.labelled(find_cases(paired.images, channels, numbered))
-    elif is_labelled_export(source):
-        cases = with_own_labels(find_cases(source, channels, numbered), source)
-    elif any(source.rglob("*_gt.*")):
-        cases = read_short_axis_cases(source)
-    else:
-        try:
-            cases = read_lesion_cases(source, names).cases
-        except InputError as error:
-            raise InputError(
-                f"{source}: holds no labelled cases. Give a folder with images/ and labels/, one with a dataset.json, "
-                f'or a CSV list with the columns "image" and "label". As one folder a case it fails too: {error}'
-            ) from error
-    return with_described_labels(cases, root)
+        return read_case_list(source, names, labelled=True)[0]
+    if description_in(source).is_file():
+        return read_decathlon(source, names).cases
+    if paired := paired_folders(source):
+        return paired.labelled(find_cases(paired.images, channels, numbered))
+    if is_labelled_export(source):
+        return with_own_labels(find_cases(source, channels, numbered), source)
+    if any(source.rglob("*_gt.*")):
+        return read_short_axis_cases(source)
+    try:
+        return read_lesion_cases(source, names).cases
+    except InputError as error:
+        raise InputError(
+            f"{source}: holds no labelled cases. Give a folder with images/ and labels/, one with a dataset.json, "
+            f'or a CSV list with the columns "image" and "label". As one folder a case it fails too: {error}'
+        ) from error
 
 
-def has_paired_folders(data: PathLike | None) -> bool:
-    """Whether it has a folder of images and one of labels, and no description of them."""
-    source = existing_source(data)
-    return not description_in(source).is_file() and paired_folders(source) is not None
-
-
-def cases_of_files(paths: Sequence[PathLike], numbered: int = 0) -> list[Case]:
+def _cases_of_files(paths: Sequence[PathLike], numbered: int = 0) -> list[Case]:
     scans = [scan_at(existing_source(path)) for path in paths]
     if not scans:
         raise InputError("No images were given. Give their folder, their files or a CSV list.")

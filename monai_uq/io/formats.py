@@ -53,6 +53,19 @@ class ImageHeader:
     unmeasured: str = ""
 
 
+@dataclass(frozen=True)
+class ImageInMemory(os.PathLike):
+    """A tensor that stands in for a file. As a path it is its ``name``."""
+
+    name: str
+    header: ImageHeader
+
+    def __fspath__(self) -> str:
+        return self.name
+
+    __str__ = __fspath__
+
+
 def is_nifti(path: PathLike) -> bool:
     return str(path).lower().endswith(NIFTI_ENDINGS)
 

@@ -22,6 +22,7 @@ from monai_uq.io.formats import (
     SLICER_ENDING,
     UNREAD_ENDINGS,
     ImageHeader,
+    ImageInMemory,
     is_nifti,
     naming_damage,
 )
@@ -33,6 +34,8 @@ from monai_uq.io.pictures import is_picture, open_picture
 VIEWER_AFFINE_KEY = "viewer_affine"
 # Set on an image that is one phase of several, to its place from 0.
 PHASE_KEY = "series_phase"
+# Set on an image from memory, which has no file to say along how many axes its voxel size is known.
+MEASURED_AXES_KEY = "measured_axes"
 
 
 def has_image_ending(path: PathLike) -> bool:
@@ -63,11 +66,13 @@ def image_stem(path: PathLike) -> str:
 
 def open_image(path: PathLike) -> ImageHeader:
     """The header of a NIfTI, NRRD, MetaImage or picture file, or of the DICOM series in a folder or with a file."""
-    path = Path(path)
+    path = path if isinstance(path, ImageInMemory) else Path(path)
     with naming_damage(path):
-        if not path.exists():
+        if isinstance(path, ImageInMemory):
+            header = path.header
+        elif not path.exists():
             raise InputError(f"{path}: no such file.")
-        if has_dicom_name(path):
+        elif has_dicom_name(path):
             header = open_dicom(path)
         elif is_picture(path):
             header = open_picture(path)
@@ -136,6 +141,8 @@ def read_image(path: PathLike, phase: int | None = None, orientation: str | None
     }
     if phase is not None:
         meta[PHASE_KEY] = phase
+    if isinstance(path, ImageInMemory):
+        meta[MEASURED_AXES_KEY] = grid.measured_axes
     if grid.measured_axes == 3:
         meta[VIEWER_AFFINE_KEY] = grid.viewer_affine.copy()
     return MetaTensor(data, affine=torch.as_tensor(affine), meta=meta)

@@ -13,7 +13,7 @@ from monai_uq.base.errors import InputError
 from monai_uq.base.grid import Grid
 from monai_uq.inferers.carrier import UNPLACED_KEY
 from monai_uq.io.formats import PICTURE_ENDINGS
-from monai_uq.io.images import VIEWER_AFFINE_KEY, has_image_ending, open_image
+from monai_uq.io.images import MEASURED_AXES_KEY, VIEWER_AFFINE_KEY, has_image_ending, open_image
 from monai_uq.io.limits import is_plausible_spacing
 
 
@@ -29,6 +29,8 @@ def input_grid(image: MetaTensor) -> Grid:
     if VIEWER_AFFINE_KEY in meta:
         return replace(loaded, viewer_affine=_as_matrix(meta[VIEWER_AFFINE_KEY]))
     unmeasured = replace(loaded, measured_axes=0, is_oriented=False)
+    if MEASURED_AXES_KEY in meta:
+        return replace(unmeasured, measured_axes=int(meta[MEASURED_AXES_KEY]))
     if meta.get(UNPLACED_KEY) or source.lower().endswith(PICTURE_ENDINGS):
         return unmeasured
     if has_image_ending(source) and Path(source).is_file():

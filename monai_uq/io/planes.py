@@ -8,6 +8,7 @@ from monai.config import PathLike
 from monai.data import MetaTensor
 
 from monai_uq.base.errors import InputError
+from monai_uq.io.formats import ImageInMemory
 from monai_uq.io.images import read_channels, read_image
 from monai_uq.io.pictures import WHITE, has_palette, is_picture, read_colours
 
@@ -24,7 +25,7 @@ def read_plane(paths: Sequence[PathLike]) -> MetaTensor:
         raise InputError(f"{paths[0]}: is a volume, but this model takes 2D images. Save its slices one by one.")
     values = image.as_tensor()[..., 0]
     if len(paths) == 1 and is_picture(paths[0]):
-        if len(values) > 1 or has_palette(paths[0]):
+        if not isinstance(paths[0], ImageInMemory) and (len(values) > 1 or has_palette(paths[0])):
             values = _channels_first(read_colours(paths[0])[0])
         values = values[:1] if (values == values[0]).all() else values
     return MetaTensor(values, meta=image.meta | {"spatial_shape": np.array(values.shape[1:])})

@@ -2,7 +2,7 @@
 
 import sys
 from collections import UserDict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
@@ -17,9 +17,9 @@ from monai_uq.base.processes import default_device
 from monai_uq.cases.case import Case, LabelledCases
 from monai_uq.label.served_model import ServedModel
 from monai_uq.models.bundle_configs import BundleConfigs, read_configs
-from monai_uq.models.bundled import PICTURES
 from monai_uq.models.model import Assignment, Model
 from monai_uq.models.opening import open_model
+from monai_uq.training.recipes import Kind, kind_of_early_settings
 from monai_uq.training.splits import sections_by_patient
 from monai_uq.training.weights import read_spec
 
@@ -53,9 +53,12 @@ class ServedBundle(ServedModel):
         return self.weights.exists()
 
     @cached_property
-    def takes_pictures(self) -> bool:
-        """Whether it is our 2D bundle."""
-        return PICTURES in str(self.parser("inference").get("spec"))
+    def kind(self) -> Kind | None:
+        """That of a bundle of ours, which before the first training only its config states. None for any other."""
+        if not self.is_ours or self.weights.exists():
+            return read_spec(self.weights).kind if self.is_ours else None
+        stated = self.parser("train")["spec"]
+        return stated.get("kind") or kind_of_early_settings(stated["settings"])
 
     @property
     def why_no_training(self) -> str:
@@ -74,14 +77,12 @@ class ServedBundle(ServedModel):
         return "load_ensemble" in str(self.overlay("inference"))
 
     @cached_property
-    def structures(self) -> dict[str, list[int]]:
-        if not self.is_ours:
-            return {}
-        parser = self.parser("train")
-        if "structures" not in parser:
+    def structures(self) -> Mapping[str, Sequence[int]]:
+        if self.kind not in ("mesh", "contour"):
             return {}
         if self.weights.exists():
-            return read_spec(self.weights).settings["structures"]
+            return read_spec(self.weights).recipe.structures
+        parser = self.parser("train")
         parser["source"] = self.source([])
         return dict(parser.get_parsed_content("structures"))
 

@@ -2,7 +2,7 @@
 
 import csv
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from pathlib import Path
@@ -45,9 +45,9 @@ class ServedFolder(ServedModel):
         return self.folder / "calibrations" / "submitted.json"
 
     @cached_property
-    def structures(self) -> dict[str, list[int]]:
+    def structures(self) -> Mapping[str, Sequence[int]]:
         opened = self.open() if is_bundle(self.path) else None
-        return opened.spec.settings["structures"] if isinstance(opened, SurfaceModel) else {}
+        return opened.spec.recipe.structures if isinstance(opened, SurfaceModel) else {}
 
     def open(self) -> OpenedModel:
         return _open_once(self.path, json.dumps(self.options), digest(self._state()))

@@ -2,7 +2,7 @@
 
 import logging
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -53,7 +53,7 @@ class ServedModel(ABC):
 
     @property
     @abstractmethod
-    def structures(self) -> dict[str, list[int]]:
+    def structures(self) -> Mapping[str, Sequence[int]]:
         """The label values inside each contour or mesh. Empty for a model that labels voxels."""
 
     @abstractmethod

@@ -13,6 +13,7 @@ from monai_uq.base.errors import InputError
 from monai_uq.cases.case import Case
 from monai_uq.label.served import ServedBundle
 from monai_uq.training.members import Members, moved_to, section_by_name
+from monai_uq.training.recipes import MeshRecipe, SurfaceRecipe
 from monai_uq.training.weights import read_spec
 
 Split = Mapping[str, list[Case]]
@@ -57,12 +58,13 @@ def _continue_from_weights(parser: ConfigParser, bundle: ServedBundle, split: Sp
     # By reference: text from a weights file must not become part of a config, which would run it.
     for name in (spec.settings.keys() & parser.get().keys()) - {"network"}:
         parser[name] = f"$@spec.settings['{name}']"
-    if "shape_model" in spec.settings:
+    recipe = spec.recipe
+    if isinstance(recipe, SurfaceRecipe):
         parser["network_options"] = "$@spec.settings['network']"
         parser["shape_model"] = "$monai_uq.ShapeModel(**@spec.settings['shape_model'])"
-    if "subdivisions" in parser:
+    if isinstance(recipe, MeshRecipe):
         # Each makes four faces of one, starting from an icosahedron's 20.
-        parser["subdivisions"] = round(math.log((spec.settings["shape_model"]["num_vertices"] - 2) / 10, 4))
+        parser["subdivisions"] = round(math.log((recipe.shape_model["num_vertices"] - 2) / 10, 4))
     if "learning_rate" not in bundle.overlay("train"):
         parser["learning_rate"] = _FINE_TUNING_RATE * parser["learning_rate"]
 

@@ -4,7 +4,6 @@ from collections.abc import Callable, Hashable, Mapping
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import cached_property
-from os import PathLike as OsPathLike
 from typing import Any
 
 import torch
@@ -14,16 +13,12 @@ from monai.transforms import apply_transform
 from monai_uq.base.choices import Score
 from monai_uq.base.settings import digest, is_on, settings_of
 from monai_uq.calibration.document import Calibration
-from monai_uq.cases.case import Case, existing_source
-from monai_uq.cases.decathlon import find_images, read_decathlon
-from monai_uq.cases.descriptions import with_described_labels
-from monai_uq.cases.finder import Images, cases_of_files, find_cases, find_labelled_cases, has_paired_folders
-from monai_uq.cases.lesions import find_lesion_images, read_lesion_cases
+from monai_uq.cases.case import Case
+from monai_uq.cases.finder import Images
 from monai_uq.cases.raters import one_per_rater
-from monai_uq.cases.short_axis import find_short_axis_images, read_short_axis_cases
 from monai_uq.cases.study_columns import with_study_columns
 from monai_uq.inferers.network_state import as_members
-from monai_uq.models.model import Assignment, Scan
+from monai_uq.models.model import Scan
 from monai_uq.models.pipeline import NetworkModel
 from monai_uq.models.precision import full_precision
 from monai_uq.networks.surface_heads import find_surface_head
@@ -38,12 +33,9 @@ from monai_uq.prediction.top_class_maps import TopClassMaps
 from monai_uq.prediction.truth import truth_from_classes
 from monai_uq.prediction.unpacking import unpack
 from monai_uq.prediction.way_back import WayBack, steps_of
-from monai_uq.training.splits import select_cases
 from monai_uq.training.weights import ModelSpec
 from monai_uq.uncertainty.result import Reduction
 from monai_uq.uncertainty.top_classes import TopClassResult
-
-LESIONS, HEART, PICTURES = "stroke_lesion_uq", "cardiac_contour_ppca", "lung_nodule_uq"
 
 
 class BundledModel(NetworkModel):
@@ -68,47 +60,20 @@ class BundledModel(NetworkModel):
         self.spec, self.labels, self.split = spec, spec.labels, spec.split
         self.channels, self.num_channels = spec.channels, len(spec.channels)
         self.calibration = Calibration.of_weights(spec.calibration)
-        # The lesion bundle cross-validates, and keeps no cases aside.
-        self.calibration_section = "test" if spec.bundle == LESIONS else "calibration"
+        self.layout, self.label_name = spec.recipe.layout, spec.recipe.label_name
+        self.calibration_section = spec.recipe.calibration_section
 
     def predict(self, scan: Scan) -> Prediction:
         with nullcontext() if self.mixed_precision else full_precision():
             return super().predict(scan)
 
     def find(self, images: Images) -> list[Case]:
-        """The cases to predict."""
-        return with_study_columns(self._find(images), images, self.channels)
-
-    def _find(self, images: Images) -> list[Case]:
-        if not isinstance(images, str | OsPathLike | None):
-            return cases_of_files(images, self._numbered_files)
-        if self.spec.bundle == HEART:
-            return find_short_axis_images(images)
-        if self.spec.bundle == PICTURES:
-            return find_cases(existing_source(images))
-        return (find_lesion_images if self.spec.bundle == LESIONS else find_images)(images, self.channels)
+        """Return the cases to predict, with their list's own columns."""
+        return with_study_columns(self.cases_to_predict(images).cases, images, self.channels)
 
     def find_labelled(self, data: PathLike, section: str) -> list[Case]:
-        """The cases to score, of one section of the split."""
-        if self.spec.bundle == PICTURES:
-            cases = find_labelled_cases(data)
-        elif has_paired_folders(data):
-            cases = find_labelled_cases(data, self.channels, self._numbered_files)
-        elif self.spec.bundle == HEART:
-            cases = read_short_axis_cases(data)
-        elif self.spec.bundle == LESIONS:
-            cases = read_lesion_cases(data, self.channels, self.spec.settings["label_name"]).cases
-        else:
-            cases = read_decathlon(data, self.channels).cases
-        source = existing_source(data)
-        cases = with_described_labels(cases, source if source.is_dir() else source.parent)
-        return with_study_columns(select_cases(cases, self.split, section), data, self.channels)
-
-    def cases_to_predict(self, images: Images) -> Assignment:
-        return Assignment(self, self.find(images))
-
-    def cases_to_score(self, data: PathLike, section: str) -> Assignment:
-        return Assignment(self, self.find_labelled(data, section))
+        """Return the cases of one section of the split, with their list's own columns."""
+        return with_study_columns(self.cases_to_score(data, section).cases, data, self.channels)
 
     def truth_of_case(self, case: Case, prediction: Any) -> Any:
         return self.truth(self.load(case), prediction)
@@ -149,7 +114,7 @@ class SegmentationModel(BundledModel):
         self.postprocessing, self.reduction, self.seed = postprocessing, reduction, inferer.seed
         self.num_classes = len(spec.labels) - (inferer.activation == "sigmoid")
         of_every_scan = [value for value in spec.labels if value] if inferer.activation == "softmax" else []
-        always_present = spec.settings.get("always_present", of_every_scan)
+        always_present = of_every_scan if spec.recipe.always_present is None else spec.recipe.always_present
         self.measuring = replace(self.measuring, score=score, lesions=is_on(lesions), always_present=always_present)
         self._sampling = inferer.sampling(len(as_members(network)))
         source = self._sampling["source"].replace("+", " and ")
@@ -231,7 +196,7 @@ class SurfaceModel(BundledModel):
         self.description = f"{spec.bundle}: {self._num_members} samples from {source}"
 
     def prediction_of(self, item: Mapping[Hashable, Any]) -> Prediction:
-        structures, key = self.spec.settings["structures"], self.calibration_key()
+        structures, key = self.spec.recipe.structures, self.calibration_key()
         return SurfacePrediction(item["image"], item["pred"], self._cells, structures, self.labels, key)
 
     def truth(self, scan: Scan, prediction: Any) -> Any:

@@ -45,8 +45,13 @@ def identity_key(network: Callable | Sequence[Callable], identity: str | None = 
     try:
         contents = [_Contents(uncompiled(member)).found for member in as_members(network)]
     except (_HiddenWeights, RecursionError):
-        return {IDENTITY: _UNNAMED + secrets.token_hex(6)}
+        return {IDENTITY: new_unnamed_identity()}
     return {IDENTITY: f"contents-{digest(contents)[:12]}"} if any(contents) else {}
+
+
+def new_unnamed_identity() -> str:
+    """Return an identity that equals no other, for a model whose weights cannot be seen."""
+    return _UNNAMED + secrets.token_hex(6)
 
 
 def folder_identity(folder: Path) -> str:

@@ -13,11 +13,13 @@ from monai.data import MetaTensor
 
 from monai_uq.base.errors import InputError
 from monai_uq.calibration.document import Calibration
+from monai_uq.calibration.key import MODEL
 from monai_uq.cases.case import Case
-from monai_uq.cases.finder import Images, find_cases, find_labelled_cases
+from monai_uq.cases.finder import Images, Layout, find_cases, find_labelled_cases
 from monai_uq.io.images import open_image
 from monai_uq.io.labels import check_label_header
 from monai_uq.io.pictures import is_picture
+from monai_uq.models.identity import IDENTITY, is_unnamed, new_unnamed_identity
 from monai_uq.prediction.confidence import Measuring
 from monai_uq.prediction.prediction import CalibrationKey, Prediction
 from monai_uq.prediction.truth import read_truth
@@ -78,7 +80,10 @@ class OpenedModel(ABC):
 
 
 class Model(OpenedModel):
-    """A model of any kind, which loads a case and makes its prediction. Subclass it for a kind of your own.
+    """A model of any kind, which loads a case and makes its prediction.
+
+    A subclass of your own needs only ``labels``, an ``identity`` and :meth:`predict`. The identity is a name for its
+    weights, which must change when they do. Without one, no run is resumed and no calibration is made or taken.
 
     Attributes:
         description: what it is and where its samples come from, in a sentence.
@@ -87,6 +92,7 @@ class Model(OpenedModel):
         num_channels: their number, or 0 if it is not known.
         maps: those that are written beside the label, if a prediction has them.
         calibration: the one that its weights carry.
+        layout: how its data lie on disk, and ``label_name`` what a label's file is called there.
         split: the cases that its training has seen, where they are known.
         predictions: where the predictions come from, as a calibration records it.
         takes_changed_scans: whether it can predict what :meth:`changed` returns, as a calibration asks it to.
@@ -95,32 +101,36 @@ class Model(OpenedModel):
         figures: whether a picture of each surface is written.
     """
 
-    description: str
+    description = "a model in Python"
     labels: Mapping[int, str] = MappingProxyType({})
     channels: Sequence[str] = ()
     num_channels = 0
     maps: Sequence[str] = MAPS
     calibration: Calibration | None = None
+    layout: Layout = "any"
+    label_name: str | None = None
     split: Members = MappingProxyType({})
     predictions = "held out"
-    takes_changed_scans = False
+    takes_changed_scans = True
     shows_doubt = True
     device = torch.device("cpu")
     seed: int | None = 0
     mixed_precision = False
     predicts_surfaces, num_meshes, figures = False, 0, False
 
-    @abstractmethod
     def load(self, case: Case) -> Scan:
-        """Read and preprocess a case. This may run in a loading process."""
+        """Read and preprocess a case, perhaps in a loading process. By default the image is as its files hold it."""
+        image = case.read_image()
+        require_channels(case.sources, len(image), self.num_channels)
+        return Scan(case, as_plane(image))
 
     @abstractmethod
     def predict(self, scan: Scan) -> Prediction:
-        """Uncalibrated."""
+        """Return the uncalibrated prediction of a scan, such as that of ``Prediction.from_probabilities``."""
 
-    @abstractmethod
     def calibration_key(self) -> CalibrationKey:
-        """What changes the numbers: the weights, the source and number of the samples, the windows and so on."""
+        """Return what changes the numbers: the weights, the source and number of the samples, the windows and so on."""
+        return {MODEL: "a class of its own", IDENTITY: self.identity or new_unnamed_identity()}
 
     def changed(self, scan: Scan, change: Callable[[MetaTensor], MetaTensor]) -> Scan:
         """Return the scan with ``change`` applied to the tensor that its network gets."""
@@ -140,18 +150,26 @@ class Model(OpenedModel):
         return read_truth(case, prediction)
 
     def cases_to_predict(self, images: Images) -> Assignment:
-        return Assignment(self, find_cases(images, self.channels, self._numbered_files))
+        return Assignment(self, find_cases(images, self.channels, self._numbered_files, self.layout))
 
     def cases_to_score(self, data: PathLike, section: str) -> Assignment:
-        cases = find_labelled_cases(data, self.channels, self._numbered_files)
+        cases = find_labelled_cases(data, self.channels, self._numbered_files, self.layout, self.label_name)
         return Assignment(self, select_cases(cases, self.split, section))
+
+    def cases_to_calibrate(self, data: PathLike, section: str | None) -> Assignment:
+        if self.identity is None and is_unnamed(self.calibration_key()):
+            raise InputError(
+                f"{type(self).__name__}: has no identity, so no calibration could tell that it is this model's. Give "
+                'the class a name for its weights, such as identity = "liver-2".'
+            )
+        return super().cases_to_calibrate(data, section)
 
     def check_output_dir(self, folder: Path) -> None:
         """Refuse one in which outputs would change the model."""
 
     def check(self, case: Case) -> None:
         """Raise an :class:`InputError` for what the headers of a case's files show to be wrong."""
-        paths = case.images
+        paths = case.sources
         headers = [open_image(path) for path in paths]
         found = len(paths) if case.phase is not None else sum(header.volumes for header in headers)
         require_channels(paths, found, self.num_channels)
@@ -163,10 +181,17 @@ class Model(OpenedModel):
         return self.num_channels if self.num_channels > 1 else 0
 
 
+def as_plane(image: MetaTensor) -> MetaTensor:
+    """Return an image (C, X, Y, Z) as (C, X, Y) if it has one slice, and else as it is."""
+    if image.shape[3] > 1:
+        return image
+    return MetaTensor(image.as_tensor()[..., 0], meta=image.meta | {"spatial_shape": image.shape[1:3]})
+
+
 def check_label(case: Case) -> None:
     for path in case.labels:
         if not path.is_dir():
-            check_label_header(path, case.images)
+            check_label_header(path, case.sources)
 
 
 def require_channels(paths: Sequence[PathLike], found: int, needed: int) -> None:

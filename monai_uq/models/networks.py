@@ -1,24 +1,78 @@
-"""The network that a bundle's weights were trained as."""
+"""The network that a bundle's weights were trained as, and the inferer that samples it."""
+
+from collections.abc import Sequence
+from typing import Any
 
 import torch
+from monai.inferers import Inferer, SlidingWindowInferer
 from torch import nn
 
+from monai_uq.base.errors import InputError
+from monai_uq.calibration.document import Calibration
+from monai_uq.inferers.kendall_gal import KendallGalInferer
+from monai_uq.inferers.mc_dropout import NUM_SAMPLES, MCDropoutInferer
+from monai_uq.inferers.short_axis import ShortAxisInferer
+from monai_uq.inferers.surface import SurfaceInferer
 from monai_uq.networks.dropout_unet import DropoutUNet
 from monai_uq.networks.multiscale_unet import MultiscaleUNet
 from monai_uq.networks.surface_nets import build_surface_network
 from monai_uq.shapes.shape_model import ShapeModel
+from monai_uq.training.recipes import ContourRecipe, LesionRecipe, SurfaceRecipe, UNetRecipe
 from monai_uq.training.weights import ModelSpec
 
 
 def build_network(spec: ModelSpec) -> nn.Module:
     """The network of one of our bundles, with the channels, classes and widths of ``spec``, and without weights."""
-    settings, num_channels = spec.settings, len(spec.channels)
-    spatial_dims = settings.get("shape_model", settings).get("spatial_dims", 3)
+    recipe, num_channels, spatial_dims = (
+        spec.recipe,
+        len(spec.channels),
+        2 if spec.kind in ("picture", "contour") else 3,
+    )
     network: nn.Module
-    if "shape_model" in settings:
-        network = build_surface_network(num_channels, ShapeModel(**settings["shape_model"]), **settings["network"])
-    elif "variance_head" in settings:
-        network = MultiscaleUNet(num_channels, dropout=settings["dropout"], variance_head=settings["variance_head"])
-    else:
-        network = DropoutUNet(spatial_dims, num_channels, len(spec.labels), settings["features"], settings["dropout"])
+    match recipe:
+        case SurfaceRecipe():
+            network = build_surface_network(num_channels, ShapeModel(**recipe.shape_model), **recipe.network)
+        case LesionRecipe():
+            network = MultiscaleUNet(num_channels, dropout=recipe.dropout, variance_head=recipe.variance_head)
+        case UNetRecipe():
+            network = DropoutUNet(spatial_dims, num_channels, len(spec.labels), recipe.features, recipe.dropout)
+        case _:
+            raise InputError(f"{spec.bundle}: is of the kind {spec.kind!r}. Build its network in its config.")
     return network.to(memory_format=torch.channels_last if spatial_dims == 2 else torch.channels_last_3d)  # type: ignore[call-overload]
+
+
+def build_windows(
+    spec: ModelSpec, roi_size: Sequence[int] | int | None = None, overlap: float | None = None, sw_batch_size: int = 1
+) -> SlidingWindowInferer:
+    """Gaussian windows. The size and overlap are by default those that the weights were validated with."""
+    overlap = spec.recipe.overlap if overlap is None else overlap
+    return SlidingWindowInferer(roi_size or spec.recipe.roi_size, sw_batch_size, overlap, mode="gaussian")
+
+
+def build_inferer(spec: ModelSpec, num_samples: int | None, seed: int | None, **options: Any) -> Inferer:
+    """The dropout sampler of one of our bundles. By default it takes the samples that its weights are calibrated for.
+
+    Args:
+        options: for the heart ``roi_size`` and ``locate``, and for voxels those of ``MCDropoutInferer``.
+    """
+    recipe = spec.recipe
+    if num_samples is None:
+        num_samples = recipe.num_samples or _calibrated_num_samples(spec) or NUM_SAMPLES
+    match recipe:
+        case ContourRecipe():
+            roi_size = options.get("roi_size") or recipe.roi_size
+            return ShortAxisInferer(SurfaceInferer(num_samples, seed), roi_size, options.get("locate", True))
+        case SurfaceRecipe():
+            return SurfaceInferer(num_samples, seed)
+        case LesionRecipe() if recipe.variance_head:
+            return KendallGalInferer(num_samples, options.get("inferer"), "sigmoid", seed, stratified=recipe.stratified)
+        case LesionRecipe():
+            options |= {"activation": "sigmoid", "from_logits": True}
+    options.setdefault("stratified", recipe.stratified)
+    return MCDropoutInferer(num_samples, seed=seed, **options)
+
+
+def _calibrated_num_samples(spec: ModelSpec) -> int | None:
+    calibration = Calibration.of_weights(spec.calibration)
+    is_of_dropout = calibration and getattr(calibration.fit, "source", "") == "dropout"
+    return calibration.fit.key.get("num_samples") if calibration and is_of_dropout else None

@@ -22,11 +22,10 @@ from monai_uq.calibration.key import MODEL
 from monai_uq.cases.case import Case
 from monai_uq.cases.finder import find_labelled_cases
 from monai_uq.io.formats import is_nifti
-from monai_uq.io.images import open_image, source_of, turn_like
+from monai_uq.io.images import VIEWER_AFFINE_KEY, open_image, source_of, turn_like
 from monai_uq.io.input_grid import affine_of
 from monai_uq.io.limits import check_memory_for_classes
 from monai_uq.io.nifti import read_nifti_header
-from monai_uq.io.pictures import is_picture
 from monai_uq.models.checksums import update_with_tensors
 from monai_uq.models.cross_validation import assign_cross_validation
 from monai_uq.models.model import Assignment, Model, Scan, require_channels
@@ -55,8 +54,6 @@ class NnUNetModel(Model):
         mirror: False is nnU-Net's ``--disable_tta``.
         seed: of the outlines. Nothing else is random.
     """
-
-    takes_changed_scans = True
 
     def __init__(
         self,
@@ -89,9 +86,10 @@ class NnUNetModel(Model):
             self.measuring = Measuring("variance_per_foreground")
 
     def load(self, case: Case) -> Scan:
-        paths, predictor = case.images, self.predictor
+        paths, predictor = case.sources, self.predictor
         image = case.read_image()
         require_channels(paths, len(image), self.num_channels)
+        self._check_format(case)
         as_read = self._as_read(image)
         # Its arrays have the file's axes in reverse.
         array = as_read.numpy().transpose(0, 3, 2, 1).copy()
@@ -154,7 +152,8 @@ class NnUNetModel(Model):
 
     def check(self, case: Case) -> None:
         super().check(case)
-        self._as_read(case.read_image())
+        self._check_format(case)
+        case.read_image()
 
     @property
     def _numbered_files(self) -> int:
@@ -172,16 +171,15 @@ class NnUNetModel(Model):
         plans = self.predictor.plans_manager
         return digest([total.hexdigest(), self.predictor.configuration_manager.configuration, plans.transpose_forward])
 
-    def _as_read(self, image: MetaTensor) -> MetaTensor:
-        """With the axes that the model's reader gives a file, before it reverses them."""
-        source = source_of(image)
+    def _check_format(self, case: Case) -> None:
+        source, takes_pictures = case.sources[0], self._reader == "NaturalImage2DIO"
         header = open_image(source)
-        if (
-            is_picture(source) != (self._reader == "NaturalImage2DIO")
-            or header.grid.measured_axes + is_picture(source) == 0
-        ):
-            cause = header.unmeasured if self._reader != "NaturalImage2DIO" else "is no picture. Give a PNG file."
+        if case.is_picture != takes_pictures or not (takes_pictures or header.grid.measured_axes):
+            cause = "is no picture. Give a PNG file." if takes_pictures else header.unmeasured
             raise InputError(f"{source}: {cause} This nnU-Net reads with {self._reader}.")
+
+    def _as_read(self, image: MetaTensor) -> MetaTensor:
+        """Return the image with the axes that the model's reader gives a file, before it reverses them."""
         return turn_like(image, np.eye(4)) if self._reader.endswith("WithReorient") else image
 
     def _spacing(self, image: MetaTensor, as_read: MetaTensor) -> list[float]:
@@ -191,7 +189,8 @@ class NnUNetModel(Model):
             stored = read_nifti_header(source)["pixdim"][1:4].astype(float)
             if np.allclose(stored, spacing, rtol=1e-3) or self._reader.startswith("Nibabel"):
                 spacing = stored
-        if open_image(source).grid.measured_axes < 3:
+        # Only an image with a slice thickness has that key.
+        if VIEWER_AFFINE_KEY not in image.meta:
             spacing[2] = 999 * spacing[:2].max()
         file_axes = np.abs(np.linalg.solve(affine_of(image), affine_of(as_read))[:3, :3]).argmax(axis=0)
         return spacing[file_axes][::-1].tolist()

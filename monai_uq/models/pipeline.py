@@ -11,7 +11,15 @@ from typing import Any
 
 import torch
 from monai.data import MetaTensor, decollate_batch, list_data_collate
-from monai.transforms import Compose, MapTransform, SaveImaged, allow_missing_keys_mode, apply_transform
+from monai.transforms import (
+    Compose,
+    LoadImage,
+    LoadImaged,
+    MapTransform,
+    SaveImaged,
+    allow_missing_keys_mode,
+    apply_transform,
+)
 from monai.utils import ensure_tuple
 
 from monai_uq.base.errors import InputError
@@ -28,8 +36,8 @@ from monai_uq.io.images import source_of
 from monai_uq.io.limits import check_memory_for_classes
 from monai_uq.models.checksums import network_checksum
 from monai_uq.models.identity import identity_key
-from monai_uq.models.model import Model, Scan, check_label, require_channels
-from monai_uq.models.own_loader import files_for_loader, name_sources
+from monai_uq.models.model import Model, Scan, as_plane, check_label, require_channels
+from monai_uq.models.own_loader import files_for_loader, loading_from_memory, name_sources
 from monai_uq.models.precision import MixedPrecisionInferer
 from monai_uq.prediction.from_samples import SampledPrediction
 from monai_uq.prediction.from_top_classes import TopClassPrediction
@@ -68,7 +76,6 @@ class NetworkModel(Model):
     """
 
     num_classes = 0
-    takes_changed_scans = True
 
     def __init__(
         self,
@@ -212,13 +219,27 @@ class PipelineModel(NetworkModel):
         self.description = f"{sampling['num_samples']} samples from {sampling['source'].replace('+', ' and ')}"
 
     def load(self, case: Case) -> Scan:
-        steps, paths = steps_of(self.preprocessing), list(map(str, case.images))
-        if any(map(is_loader, steps)):
+        loaders, paths = list(filter(is_loader, steps_of(self.preprocessing))), list(map(str, case.sources))
+        if loaders and case.tensor is None:
             with files_for_loader(paths, case.phase) as files:
-                item = self._preprocessed(files if len(files) > 1 else files[0])
-            name_sources(item if isinstance(item, Mapping) else {}, files, paths)
+                item = self._preprocessed(files if len(files) > 1 else files[0], self.preprocessing)
+            name_sources(item, files, paths)
+        elif (
+            case.tensor is not None
+            and self.preprocessing
+            and any(isinstance(step, LoadImage | LoadImaged) for step in loaders)
+        ):
+            image = case.read_image()
+            preprocessing = loading_from_memory(
+                self.preprocessing, as_plane(image) if case.tensor.dim() == 3 else image
+            )
+            names = list(map(str, range(len(image))))
+            names = names if self._sequence_keys[1:] else [" ".join(names)]
+            item = self._preprocessed(names if names[1:] else names[0], preprocessing)
+            name_sources(item, names, paths * len(names))
         else:
-            item = self._preprocessed(self._read(case))
+            # LoadCased takes a tensor as it takes a file.
+            item = self._preprocessed(case.tensor if loaders else self._read(case), self.preprocessing)
         if not isinstance(item, Mapping) or not isinstance(item.get(self.image_key), MetaTensor):
             raise InputError(
                 f"{paths[0]}: the preprocessing gives no MetaTensor under {self.image_key!r}. Leave out random crops "
@@ -234,7 +255,7 @@ class PipelineModel(NetworkModel):
                 f"{source_of(item[self.image_key])}: has voxels that are NaN or infinite after the preprocessing. "
                 "Replace such voxels with the background value, and check that the image is not blank."
             )
-        return Scan(case, item[self.image_key], {**dict(case), **item})
+        return Scan(case, item[self.image_key], dict([*case.items(), *item.items()]))
 
     def prediction_of(self, item: Mapping[Hashable, Any]) -> Prediction:
         # The postprocessing must not take the path of the true label for one of its maps.
@@ -271,9 +292,7 @@ class PipelineModel(NetworkModel):
 
     def _read(self, case: Case) -> MetaTensor:
         image = case.read_image()
-        if self.spatial_dims != 3 and image.shape[3] == 1:
-            image = MetaTensor(image.as_tensor()[..., 0], meta=image.meta | {"spatial_shape": image.shape[1:3]})
-        return image
+        return as_plane(image) if self.spatial_dims != 3 else image
 
     def _by_key(self, image: Any) -> dict[Hashable, Any]:
         if len(self._sequence_keys) < 2:
@@ -282,18 +301,18 @@ class PipelineModel(NetworkModel):
         require_channels(paths, len(paths), len(self._sequence_keys))
         return dict(zip(self._sequence_keys, paths, strict=True))
 
-    def _preprocessed(self, image: Any) -> Any:
+    def _preprocessed(self, image: object, preprocessing: Callable | None) -> Any:
         steps = steps_of(self.preprocessing)
         if steps and takes_arrays(steps[0]):
-            return {self.image_key: apply_transform(self.preprocessing, image, map_items=False)}  # type: ignore[arg-type]
+            return {self.image_key: apply_transform(preprocessing, image, map_items=False)}  # type: ignore[arg-type]
         item = self._by_key(image)
-        if self.preprocessing is None:
+        if preprocessing is None:
             return item
         has_keys = any(isinstance(step, MapTransform) for step in steps)
         # Its steps may also name the label, which is read apart.
         is_lenient = has_keys and isinstance(self.preprocessing, Compose | MapTransform)
         with allow_missing_keys_mode(self.preprocessing) if is_lenient else nullcontext():  # type: ignore[arg-type]
-            return apply_transform(self.preprocessing, item)
+            return apply_transform(preprocessing, item)
 
 
 def pipeline_key(

@@ -4,22 +4,15 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from monai.inferers import SlidingWindowInferer
-
 from monai_uq.base.choices import SOURCES
 from monai_uq.base.errors import InputError
-from monai_uq.calibration.document import Calibration
 from monai_uq.inferers.augmentation import AugmentationInferer
 from monai_uq.inferers.ensemble import EnsembleInferer
-from monai_uq.inferers.kendall_gal import KendallGalInferer
 from monai_uq.inferers.mc_dropout import NUM_SAMPLES, MCDropoutInferer
 from monai_uq.inferers.sampling import SamplingInferer
-from monai_uq.inferers.short_axis import ShortAxisInferer
-from monai_uq.inferers.surface import SurfaceInferer
 from monai_uq.inferers.views import Augmentation
 from monai_uq.models.inspection import Inspection
 from monai_uq.prediction.voxels import MAX_SAVED_CLASSES
-from monai_uq.training.weights import ModelSpec
 
 
 @dataclass(frozen=True)
@@ -86,39 +79,3 @@ def choose_sampler(
         sources[0]
     ]
     return Sampler(sources, kind, arguments, flips if "augmentation" in sources else None)
-
-
-def build_windows(
-    spec: ModelSpec, roi_size: Any = None, overlap: float | None = None, sw_batch_size: int = 1
-) -> SlidingWindowInferer:
-    """Gaussian windows. The size and overlap are by default those that the weights were validated with."""
-    overlap = spec.settings["overlap"] if overlap is None else overlap
-    return SlidingWindowInferer(roi_size or spec.settings["roi_size"], sw_batch_size, overlap, mode="gaussian")
-
-
-def _calibrated_num_samples(spec: ModelSpec) -> int | None:
-    calibration = Calibration.of_weights(spec.calibration)
-    is_of_dropout = calibration and getattr(calibration.fit, "source", "") == "dropout"
-    return calibration.fit.key.get("num_samples") if calibration and is_of_dropout else None
-
-
-def build_inferer(spec: ModelSpec, num_samples: int | None, seed: int | None, **options: Any) -> Any:
-    """The dropout sampler of one of our bundles. By default it takes the samples that its weights are calibrated for.
-
-    Args:
-        options: for the heart ``roi_size`` and ``locate``, and for voxels those of ``MCDropoutInferer``.
-    """
-    settings = spec.settings
-    if num_samples is None:
-        num_samples = settings.get("num_samples") or _calibrated_num_samples(spec) or NUM_SAMPLES
-    if "pixel_size" in settings:
-        roi_size = options.get("roi_size") or settings["roi_size"]
-        return ShortAxisInferer(SurfaceInferer(num_samples, seed), roi_size, options.get("locate", True))
-    if "shape_model" in settings:
-        return SurfaceInferer(num_samples, seed)
-    stratified = settings.get("stratified", True)
-    if settings.get("variance_head"):
-        return KendallGalInferer(num_samples, options.get("inferer"), "sigmoid", seed, stratified=stratified)
-    if "variance_head" in settings:
-        options |= {"activation": "sigmoid", "from_logits": True}
-    return MCDropoutInferer(num_samples, seed=seed, **{"stratified": stratified} | options)

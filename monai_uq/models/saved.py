@@ -47,6 +47,8 @@ class SavedPredictions(Model):
         root: the folder in which each subfolder is a member, if there is one.
     """
 
+    takes_changed_scans = False
+
     def __init__(
         self, forms: Sequence[Form], structures: Structures, key: CalibrationKey, root: Path | None = None
     ) -> None:
@@ -65,7 +67,7 @@ class SavedPredictions(Model):
             self.description += ", so there is no aleatoric map" if forms[1:] else ", so there is no map or confidence"
 
     def load(self, case: Case) -> Scan:
-        image = read_image(case.images[0], case.phase)
+        image = read_image(case.sources[0], case.phase)
         return Scan(case, MetaTensor(image.as_tensor()[:1], meta=image.meta))
 
     def predict(self, scan: Scan) -> Prediction:

@@ -52,6 +52,11 @@ class SavedFolder(OpenedModel):
 
     def _assign(self, find: Callable[[int], list[Case]]) -> Assignment:
         cases = find(0)
+        if not cases[0].images:
+            raise InputError(
+                f"{self.folder}: holds saved predictions, which are found by the name of their scan's file. The image "
+                "in memory names no file on whose grid it lies. Give that file."
+            )
         members = self._members(cases)
         numbers = [CHANNEL_FILE.fullmatch(case.name) for case in cases]
         if not members and all(numbers):

@@ -21,11 +21,12 @@ from monai_uq.cases.case import as_cases
 from monai_uq.io.writer import new_file
 from monai_uq.training.early_calibrations import key_of_early_calibration
 from monai_uq.training.members import as_members, without_names
+from monai_uq.training.recipes import RECIPES, Kind, Recipe, kind_of_early_settings
 from monai_uq.upstream.torch_internals import metadata_of
 
 logger = logging.getLogger(__name__)
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 _SPEC_KEY = "monai_uq.spec"
 # Where training scripts keep the weights beside an optimiser's state.
 _WEIGHTS_KEYS = ("model", "state_dict", "model_state_dict", "network", "net")
@@ -43,6 +44,8 @@ class ModelSpec:
         split: the cases of each section, such as "training". Cases are reduced to salted hashes of their
             voxels, and names to salted hashes when they are stored. :func:`select_cases` finds the cases again.
         calibration: what held-out cases said about the weights' spread, by kind. Plain Python values.
+        kind: "volume", "picture", "lesion", "mesh" or "contour", as our five bundles are, or "custom". It says how
+            the network and its preprocessing are built, and how the data lie. By default the settings tell it.
     """
 
     bundle: str
@@ -51,6 +54,7 @@ class ModelSpec:
     settings: dict[str, Any]
     split: dict[str, list[Any]] = field(default_factory=dict)
     calibration: dict[str, Any] = field(default_factory=dict)
+    kind: Kind | None = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.labels, Mapping):
@@ -58,12 +62,20 @@ class ModelSpec:
                 f"labels is {self.labels!r}, but must name each value, as {{0: 'background', 1: 'organ'}}."
             )
         self.labels = dict(sorted((int(value), name) for value, name in self.labels.items()))
+        self.kind = self.kind or kind_of_early_settings(self.settings)
+        if self.kind not in RECIPES:
+            raise InputError(f"kind is {self.kind!r}, but must be one of: {', '.join(RECIPES)}.")
         # Not a field, so that it is never stored.
         self.given_cases = {
             section: as_cases(case for case in cases if not isinstance(case, str))
             for section, cases in self.split.items()
         }
         self.split = as_members(self.split)
+
+    @property
+    def recipe(self) -> Recipe:
+        """The settings in the type of its kind."""
+        return RECIPES[self.kind or "custom"].of(self.settings, self.bundle)
 
     def to_stored(self) -> dict[str, Any]:
         return {"format_version": FORMAT_VERSION, **asdict(self), "split": without_names(self.split)}

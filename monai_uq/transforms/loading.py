@@ -36,9 +36,9 @@ LABEL_NAMES_KEY = "label_names"
 class LoadCased(Transform):
     """Load "image" as float32 (C, X, Y, Z) and, if the case has one, "label" as class indices (1, X, Y, Z).
 
-    "image" is one file or DICOM series, or one a sequence. Sequences are resampled onto the first one's grid.
-    So is the label, which may be cropped, or be a DICOM Segmentation or RT Structure Set. A "phase" picks one
-    volume of a 4D image, and a "fault", which a search for cases noted, is raised here.
+    "image" is one file, DICOM series or tensor, or a file for each sequence. Sequences are resampled onto the first
+    one's grid. So is the label, which may be cropped, or be a DICOM Segmentation or RT Structure Set. A "phase" picks
+    one volume of a 4D image, and a "fault", which a search for cases noted, is raised here.
 
     Args:
         channels: names of the C channels that the network takes.
@@ -72,7 +72,7 @@ class LoadCased(Transform):
         case, item = Case.of_item(data), dict(data)
         if case.fault:
             raise InputError(case.fault)
-        paths = case.images
+        paths = case.sources
         is_resampled = self._check_headers(paths)
         sequences = [read_image(path, case.phase, self.orientation) for path in paths]
         found = sum(len(sequence) for sequence in sequences)

@@ -34,9 +34,9 @@ class LoadPictured(Transform):
         case, item = Case.of_item(data), dict(data)
         if case.fault:
             raise InputError(case.fault)
-        paths = case.images
+        paths = case.sources
         image = read_plane(paths)
-        if len(image) == 1 and len(self.channels) == 3 and is_picture(paths[0]):
+        if len(image) == 1 and len(self.channels) == 3 and case.is_picture:
             image = MetaTensor(image.as_tensor().repeat(3, 1, 1), meta=image.meta)
         if len(image) != len(self.channels):
             raise InputError(

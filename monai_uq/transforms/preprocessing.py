@@ -1,11 +1,12 @@
 """The preprocessing that a bundle's weights were trained with."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import torch
 from monai.transforms import Compose, CropForegroundd, Orientationd, Resized, Spacingd
 
+from monai_uq.base.errors import InputError
+from monai_uq.training.recipes import ContourRecipe, LesionRecipe, MeshRecipe, PictureRecipe, UNetRecipe
 from monai_uq.training.weights import ModelSpec
 from monai_uq.transforms.intensity import StandardizeIntensityd
 from monai_uq.transforms.loading import LoadCased
@@ -21,52 +22,47 @@ def build_preprocessing(spec: ModelSpec, orientation: str | None = None, last_st
         orientation: towards where the axes run in files that do not say, such as "LAS".
         last_step: a further dictionary transform.
     """
-    settings = spec.settings
-    if settings.get("spatial_dims") == 2:
-        first_steps = [LoadPictured(spec.channels, spec.labels), StandardizeIntensityd("image")]
-        return Compose([*first_steps, *filter(None, [last_step])])
-    spacing: Any = settings.get("spacing", settings.get("voxel_size"))
-    if "pixel_size" in settings:
-        steps = _short_axis_steps(spec)
-    elif "shape_model" in settings:
-        steps = [StructureMasksd(settings["structures"], spec.labels), *_organ_steps([spacing] * 3)]
-    else:
-        steps = _lesion_steps(settings) if "variance_head" in settings else _organ_steps(spacing)
-    load = LoadCased(spec.channels, spec.labels, spacing, orientation, settings.get("structures"))
-    return Compose([load, *steps, *filter(None, [last_step])])
+    recipe, standardize = spec.recipe, StandardizeIntensityd("image")
 
+    def load(spacing: Sequence[float] | float | None = None) -> Callable:
+        return LoadCased(spec.channels, spec.labels, spacing, orientation, recipe.structures)
 
-def _organ_steps(spacing: list[float]) -> list[Callable]:
-    return [_crop_zeros(), _turn_to_ras(), Spacingd("image", spacing), StandardizeIntensityd("image")]
-
-
-def _lesion_steps(settings: dict[str, Any]) -> list[Callable]:
-    steps: list[Callable] = [_turn_to_ras()]
-    if settings["spacing"] is not None:
-        steps.append(Spacingd("image", settings["spacing"]))
-    if settings["spatial_size"] is not None:
-        steps.append(Resized("image", settings["spatial_size"], mode="trilinear"))
-    standardize = StandardizeIntensityd("image", nonzero=settings["brain_only"], clip_percent=settings["clip_percent"])
-    return [*steps, standardize, _crop_zeros()]
-
-
-def _short_axis_steps(spec: ModelSpec) -> list[Callable]:
-    settings = spec.settings
-    steps: list[Callable] = (
-        [OrientStackd(["image", "label"], allow_missing_keys=True)] if settings.get("oriented") else []
-    )
-    return [
-        *steps,
-        StructureMasksd(settings["structures"], spec.labels),
-        TraceContoursd(len(settings["structures"]), settings["num_vertices"]),
-        SliceSpacingd("image", pixel_size=settings["pixel_size"]),
-        StandardizeIntensityd("image"),
-    ]
+    steps: list[Callable | None]
+    match recipe:
+        case PictureRecipe():
+            steps = [LoadPictured(spec.channels, spec.labels), standardize]
+        case UNetRecipe():
+            steps = [load(recipe.spacing), _crop_zeros(), *_to_ras(recipe.spacing), standardize]
+        case MeshRecipe():
+            steps = [load(recipe.voxel_size), StructureMasksd(recipe.structures, spec.labels), _crop_zeros()]
+            steps += [*_to_ras([recipe.voxel_size] * 3), standardize]
+        case LesionRecipe():
+            steps = [
+                load(recipe.spacing),
+                *_to_ras(recipe.spacing),
+                None if recipe.spatial_size is None else Resized("image", recipe.spatial_size, mode="trilinear"),
+                StandardizeIntensityd("image", nonzero=recipe.brain_only, clip_percent=recipe.clip_percent),
+                _crop_zeros(),
+            ]
+        case ContourRecipe():
+            steps = [
+                load(),
+                OrientStackd(["image", "label"], allow_missing_keys=True) if recipe.oriented else None,
+                StructureMasksd(recipe.structures, spec.labels),
+                TraceContoursd(len(recipe.structures), recipe.num_vertices),
+                SliceSpacingd("image", pixel_size=recipe.pixel_size),
+                standardize,
+            ]
+        case _:
+            raise InputError(f"{spec.bundle}: is of the kind {spec.kind!r}. Build its preprocessing in its config.")
+    return Compose([step for step in (*steps, last_step) if step is not None])
 
 
 def _crop_zeros() -> Callable:
     return CropForegroundd("image", source_key="image", select_fn=torch.Tensor.bool)
 
 
-def _turn_to_ras() -> Callable:
-    return Orientationd("image", axcodes="RAS", labels=None)
+def _to_ras(spacing: Sequence[float] | float | None) -> list[Callable]:
+    """Return the steps that turn an image to RAS, and resample it if a voxel size is given."""
+    turn = Orientationd("image", axcodes="RAS", labels=None)
+    return [turn] if spacing is None else [turn, Spacingd("image", spacing)]

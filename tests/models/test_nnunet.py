@@ -15,6 +15,8 @@ import tiny_nnunet
 import torch
 from helpers import load, read_table, refusal
 from label_apps import SLICER, read_as_slicer_does, slicer_segments, start_app
+from monai.data import MetaTensor
+from monai.transforms import LoadImage
 from tiny_nnunet import MODELS, NEW_SCANS, model_folder, raw_folder
 
 import monai_uq
@@ -63,6 +65,17 @@ def test_the_label_is_nnunets_own_and_the_maps_lie_on_it(root, name, tmp_path, c
         first = structures[case, "whole"] if name == "regions" else structures[case, "shell"]
         count = (theirs > 0 if name == "regions" else theirs == 1).sum()
         assert float(first["volume_ml"]) == pytest.approx(count * abs(np.linalg.det(affine)) / 1000, rel=1e-4)
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_a_scan_in_memory_gets_nnunets_own_label(root, name):
+    model = monai_uq.open_model(model_folder(root, name))
+    for case in model.cases_to_predict(raw_folder(root, name) / "imagesTs").cases:
+        image = LoadImage(ensure_channel_first=True)(case.images)
+        (in_memory,) = model.cases_to_predict(MetaTensor(image.as_tensor(), affine=image.affine)).cases
+        label = model.predict(model.load(in_memory)).map("seg")[0]
+        np.testing.assert_array_equal(label, load(root / "predicted" / name / f"{case.name}.nii.gz"))
+    assert "has no voxel size" in refusal(model.load, monai_uq.Case("a", image.numpy()))
 
 
 def test_the_variance_is_that_of_its_folds_and_mirrors(root, tmp_path):

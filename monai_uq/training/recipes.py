@@ -1,0 +1,121 @@
+"""The settings of each kind of bundle, as types. A weights file stores them as plain values."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import MISSING, dataclass, field, fields
+from typing import Any, ClassVar, Literal, Self
+
+from monai_uq.base.errors import InputError
+from monai_uq.cases.finder import Layout
+
+Kind = Literal["volume", "picture", "lesion", "mesh", "contour", "custom"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recipe:
+    """What any bundle may state. This class itself is that of a "custom" one, whose config builds its own network.
+
+    Attributes:
+        layout: how the bundle's data lie on disk.
+        calibration_section: the part of its split that calibrates by default.
+        roi_size: the window in voxels, where -1 is the whole image, and ``overlap`` the share by which windows overlap.
+        always_present: the label values that no training case lacked.
+        structures: the label values inside each contour or mesh.
+        label_name: what the label's file is called, where a case has a file for each sequence.
+    """
+
+    layout: ClassVar[Layout] = "decathlon"
+    calibration_section: ClassVar[str] = "calibration"
+
+    num_samples: int | None = None
+    stratified: bool = True
+    roi_size: Sequence[int] | int = -1
+    overlap: float = 0.25
+    always_present: Sequence[int] | None = None
+    structures: Mapping[str, Sequence[int]] = field(default_factory=dict)
+    label_name: str | None = None
+
+    @classmethod
+    def of(cls, settings: Mapping[str, object], bundle: str) -> Self:
+        """Return the recipe of a spec's settings. Those that only its configs read are passed over."""
+        for own in fields(cls):
+            if own.name not in settings and own.default is own.default_factory is MISSING:
+                raise InputError(f"{bundle}: its spec lacks the setting {own.name!r}. Add it, or correct its kind.")
+        values: dict[str, Any] = {own.name: settings[own.name] for own in fields(cls) if own.name in settings}
+        return cls(**values)
+
+
+@dataclass(frozen=True, kw_only=True)
+class UNetRecipe(Recipe):
+    """A ``DropoutUNet`` with these widths, on volumes that are resampled to ``spacing`` in mm."""
+
+    features: Sequence[int]
+    dropout: float
+    spacing: Sequence[float] | float | None = None
+
+
+class PictureRecipe(UNetRecipe):
+    """A ``DropoutUNet`` on 2D pictures, which are not resampled."""
+
+    layout = "pictures"
+
+
+@dataclass(frozen=True, kw_only=True)
+class LesionRecipe(Recipe):
+    """A ``MultiscaleUNet`` on several sequences. Its bundle cross-validates, and so keeps no cases aside."""
+
+    layout, calibration_section = "lesions", "test"
+
+    dropout: float
+    variance_head: bool
+    spacing: Sequence[float] | float | None
+    spatial_size: Sequence[int] | None
+    brain_only: bool
+    clip_percent: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class SurfaceRecipe(Recipe):
+    """The arguments of ``build_surface_network``, and those of its ``ShapeModel``."""
+
+    network: Mapping[str, Any]
+    shape_model: Mapping[str, int]
+
+
+@dataclass(frozen=True, kw_only=True)
+class MeshRecipe(SurfaceRecipe):
+    """A mesh in a volume that is resampled to cubes of ``voxel_size`` mm."""
+
+    voxel_size: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class ContourRecipe(SurfaceRecipe):
+    """Contours of ``num_vertices`` each, in short-axis slices that are resampled to ``pixel_size`` mm."""
+
+    layout = "short_axis"
+
+    roi_size: int = field()
+    pixel_size: float
+    num_vertices: int
+    oriented: bool = False
+
+
+RECIPES: dict[Kind, type[Recipe]] = {
+    "volume": UNetRecipe,
+    "picture": PictureRecipe,
+    "lesion": LesionRecipe,
+    "mesh": MeshRecipe,
+    "contour": ContourRecipe,
+    "custom": Recipe,
+}
+
+
+def kind_of_early_settings(settings: Mapping[str, object]) -> Kind:
+    """Return the kind of a spec that states none, as the weights and configs up to version 0.2.0 do."""
+    if "shape_model" in settings:
+        return "contour" if "pixel_size" in settings else "mesh"
+    if "variance_head" in settings:
+        return "lesion"
+    if {"features", "dropout"} <= settings.keys():
+        return "picture" if settings.get("spatial_dims") == 2 else "volume"
+    return "custom"
