@@ -4,12 +4,15 @@ import base64
 import io
 import math
 from functools import cache
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 from PIL import Image
 from scipy.ndimage import maximum_filter
 from skimage.measure import approximate_polygon, find_contours
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 _NUM_COLOURS = 32
 # Powers of ten at the two ends of the colour bar. They are fixed, so that all cases and runs compare.
@@ -23,26 +26,34 @@ def figure(value: float | None) -> str:
     return f"{value:.{max(0, min(5, 2 - math.floor(math.log10(abs(value) or 100))))}f}"
 
 
-def data_uri(picture: Any, kind: str, **options: Any) -> str:
-    """Of a PIL image or a Matplotlib figure."""
+def p_value(value: float) -> str:
+    """Return a p-value as a table prints it, or "" for NaN."""
+    return "" if math.isnan(value) else "<0.001" if value < 0.001 else f"{value:.3f}"
+
+
+def data_uri(picture: "Image.Image | Figure", kind: str, dpi: int | None = None) -> str:
+    """Return an address that holds a picture, or a figure at ``dpi``, as a file of this ``kind``, such as "png"."""
     buffer = io.BytesIO()
-    (picture.save if isinstance(picture, Image.Image) else picture.savefig)(buffer, format=kind, **options)
+    if isinstance(picture, Image.Image):
+        picture.save(buffer, format=kind, quality=80)
+    else:
+        picture.savefig(buffer, format=kind, dpi=dpi)
     return f"data:image/{kind};base64,{base64.b64encode(buffer.getvalue()).decode()}"
 
 
 def encode_anatomy(pixels: np.ndarray, max_pixels: int) -> str:
-    """Of grey values (rows, columns), or of colours (rows, columns, 3) from 0 to 255. NaN is black."""
+    """Return a data address of greys (rows, columns), or of colours (rows, columns, 3) up to 255. NaN is black."""
     if pixels.ndim == 2:
         known = pixels[np.isfinite(pixels)]
         low, high = np.percentile(known, [0.5, 99.5]) if len(known) else (0, 1)
         pixels = 255 * (pixels - low) / max(high - low, 1e-12)
     picture = Image.fromarray(np.nan_to_num(pixels).clip(0, 255).round().astype(np.uint8))
     picture.thumbnail((max_pixels, max_pixels))
-    return data_uri(picture, "webp", quality=80)
+    return data_uri(picture, "webp")
 
 
 def variance_shares(variance: np.ndarray, kind: str) -> np.ndarray:
-    """The place of each value on the colour bar, from 0 to 1."""
+    """Return the place of each value on the colour bar, from 0 to 1."""
     low, high = SCALES[kind]
     return (np.log10(variance.clip(10.0**low, 10.0**high)) - low) / (high - low)
 
@@ -66,12 +77,12 @@ def palette() -> np.ndarray:
 
 
 def outline_rings(mask: np.ndarray) -> list[np.ndarray]:
-    """The closed lines around a 2D mask, each as indices (N, 2) between its pixels."""
+    """Return the closed lines around a 2D mask, each as indices (N, 2) between its pixels."""
     return [ring - 1 for ring in find_contours(np.pad(mask, 1), 0.5)]
 
 
 def outline_path(mask: np.ndarray, pixel_mm: np.ndarray) -> str:
-    """SVG path around a mask (rows, columns)."""
+    """Return an SVG path in mm around a mask (rows, columns)."""
     rings = (approximate_polygon(ring, 0.2) for ring in outline_rings(mask))
     return "".join(ring_path((ring[:, ::-1] + 0.5) * pixel_mm) for ring in rings)
 
@@ -81,7 +92,7 @@ def ring_path(points: np.ndarray) -> str:
 
 
 def ellipses_path(centres: np.ndarray, covariances: np.ndarray, radius: float) -> str:
-    """SVG path of the ellipses at a Mahalanobis radius, for centres (N, 2) and covariances (N, 2, 2)."""
+    """Return an SVG path of the ellipses at a Mahalanobis radius, for centres (N, 2) and covariances (N, 2, 2)."""
     variances, directions = np.linalg.eigh(covariances)
     parts = []
     for centre, (short, long), axes in zip(centres, radius * np.sqrt(variances.clip(min=0)), directions, strict=True):

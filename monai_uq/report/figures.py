@@ -3,20 +3,26 @@
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from monai.config import PathLike
-
+from monai_uq.io.formats import PathLike
 from monai_uq.io.marks import SOFTWARE
 from monai_uq.io.writer import new_file
 
 if TYPE_CHECKING:
+    from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
 
 def new_figure(width: float, height: float) -> "Figure":
-    """A figure of this size in inches that needs no display and leaves pyplot alone."""
+    """Return a figure of this size in inches that needs no display and leaves pyplot alone."""
     from matplotlib.figure import Figure
 
     return Figure(figsize=(width, height), layout="constrained")
+
+
+def new_plot(width: float, height: float) -> "tuple[Figure, Axes]":
+    """Return a figure of this size in inches, and its one pair of axes."""
+    figure = new_figure(width, height)
+    return figure, figure.subplots()
 
 
 def save_figure(figure: "Figure", path: PathLike) -> None:

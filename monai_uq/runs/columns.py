@@ -20,8 +20,9 @@ def number_in(row: Cells, column: str) -> float | None:
     text = row.get(column)
     if not text:
         return None
+    has_decimal_comma = "," in text and not AMBIGUOUS_NUMBER.fullmatch(text)
     try:
-        value = float(text if AMBIGUOUS_NUMBER.fullmatch(text) else text.replace(",", "."))
+        value = float(text.replace(",", ".") if has_decimal_comma else text)
     except ValueError as error:
         raise InputError(
             f"The {column} of {row['case']} reads {text!r}, so a spreadsheet has changed the run's tables. Move them "

@@ -1,12 +1,12 @@
 """How well two measurements of the same things agree: Bland and Altman's bias and limits, and the ICC."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import pandas as pd
-from scipy import stats
 
-from monai_uq.studies.inference import LEVEL, estimate_mean
+from monai_uq.studies.inference import estimate_mean, half_width
 
 MIN_PATIENTS = 3
 _BIAS, _ICC = ("bias", "bias_low", "bias_high"), ("icc", "icc_low", "icc_high")
@@ -30,8 +30,9 @@ class Measurements:
     patients: np.ndarray
     counts: np.ndarray
 
+    @cached_property
     def agreement(self) -> dict[str, float]:
-        """Return the figures of ``agreement.csv``: those of the scans that count, and beside them those of all."""
+        """The figures of ``agreement.csv``: those of the scans that count, and beside them those of all."""
         figures = agreement_of(self.first[self.counts], self.second[self.counts], self.patients[self.counts])
         of_all = figures if self.counts.all() else agreement_of(self.first, self.second, self.patients)
         beside = {column: of_all[name] for name, column in _OF_ALL.items()}
@@ -55,7 +56,7 @@ def agreement_of(first: np.ndarray, second: np.ndarray, patients: np.ndarray) ->
     bias, deviation, icc = map(float, _from_sums(sums.sum(axis=1)))
     bias_interval = estimate_mean(differences, differences, numbers, count).interval
     without_each = _fisher(_from_sums(sums.sum(axis=1, keepdims=True) - sums)[2])
-    reach = stats.t.ppf((1 + LEVEL) / 2, count - 1) * np.sqrt((count - 1) * without_each.var())
+    reach = half_width(np.sqrt((count - 1) * without_each.var()), count - 1)
     icc_interval = np.tanh(_fisher(np.array(icc)) + np.array([-reach, reach]))
     limits = {"n": count, "lower_limit": bias - 1.96 * deviation, "upper_limit": bias + 1.96 * deviation}
     return limits | dict(zip((*_BIAS, *_ICC), (bias, *bias_interval, icc, *icc_interval), strict=True))
@@ -66,7 +67,7 @@ def _fisher(correlations: np.ndarray) -> np.ndarray:
 
 
 def _from_sums(sums: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The differences' mean and deviation, and McGraw and Wong's ICC(A,1), in which a bias counts as disagreement."""
+    """Return the differences' mean and deviation, and McGraw and Wong's ICC(A,1), in which a bias is disagreement."""
     count, differences, squared_differences, means, squared_means = sums
     bias = differences / count
     variance = np.maximum(squared_differences - count * bias**2, 0) / (count - 1)

@@ -48,7 +48,7 @@ class Pairs:
         first, second = [pair[0] for pair in pairs], [pair[1] for pair in pairs]
 
         def at_both(frame: pd.DataFrame, missing: float | str = np.nan) -> np.ndarray:
-            """Return (2, P, S). Another run than the study's may lack a label."""
+            """Return the cells (2, P, S) of both scans. Another run than the study's may lack a label."""
             frame = frame.reindex(columns=labels, fill_value=missing)
             return np.array([frame.loc[cases].to_numpy() for cases in (first, second)])
 
@@ -74,13 +74,15 @@ class Pairs:
 
     @classmethod
     def all_within(cls, cohort: Cohort, series: Sequence[Sequence[str]], labels: Sequence[str]) -> "Pairs":
+        """Return every pair of cases that lie in one series."""
         return cls.of(cohort, [pair for cases in series for pair in combinations(cases, 2)], labels)
 
     def factors(self, guarantee: Guarantee, are_rescans: bool = False) -> np.ndarray:
-        """(S,) from the pairs of which a claim would be made. NaN where those are too few."""
+        """Return each label's limit (S,) from the pairs that allow a claim, or NaN where those are too few."""
         truths = np.where(self.objection == "", 0 if are_rescans else self.true_change, np.nan)
         sizes = np.stack([self.before, self.after], axis=-1).swapaxes(0, 1)
-        return np.array([change_factor(*own, self.patients, guarantee) for own in zip(sizes, truths.T, strict=True)])
+        of_labels = zip(sizes, truths.T, strict=True)
+        return np.array([change_factor(*of_label, self.patients, guarantee) for of_label in of_labels])
 
 
 @dataclass(frozen=True)
@@ -102,14 +104,14 @@ class Limits:
     def fit(
         cls, study: Visits, labels: Sequence[str], level: float, labelled_pairs: Visits | None, rescans: Visits | None
     ) -> "Limits":
-        """Without ``labelled_pairs``, those of the run's calibration count, or else its own labelled patients."""
+        """Return the limits. Without ``labelled_pairs``, the calibration's pairs count, or else the study's own."""
         unknown = np.full(len(labels), np.nan)
         if labelled_pairs:
             labelled = _of_other_run(labelled_pairs, study.cohort, labels, on_average(level), are_rescans=False)
         else:
-            own = Pairs.all_within(study.cohort, study.courses, labels).factors(on_average(level))
+            of_study = Pairs.all_within(study.cohort, study.courses, labels).factors(on_average(level))
             calibrated = _of_calibration(study.cohort, labels, level)
-            labelled = np.where(np.isnan(calibrated), own, calibrated)
+            labelled = np.where(np.isnan(calibrated), of_study, calibrated)
         if not rescans:
             return cls(level, labelled, unknown, unknown)
         factors = _of_other_run(rescans, study.cohort, labels, Guarantee(level), are_rescans=True)
@@ -119,6 +121,7 @@ class Limits:
 
     @property
     def of_interval(self) -> np.ndarray:
+        """The limits that a change's interval rests on. A simulated floor gives none."""
         return np.where(np.isnan(self.labelled), self.rescans, self.labelled)
 
     @property
@@ -140,7 +143,7 @@ def visit_pairs(courses: Sequence[Sequence[str]], since: Since) -> list[tuple[st
 def change_table(
     visits: Visits, labels: Sequence[str], limits: Limits, since: Since, groups: pd.Series
 ) -> pd.DataFrame:
-    """The rows of ``changes.csv``."""
+    """Return the rows of ``changes.csv``."""
     cohort = visits.cohort
     pairs = Pairs.of(cohort, visit_pairs(visits.courses, since), labels)
     change, (detectable, basis) = pairs.after - pairs.before, limits.detectable
@@ -166,7 +169,7 @@ def change_table(
         "unit": np.array(cohort.unit, dtype=object),
         "change_percent": 100 * change / np.where(pairs.before > 0, pairs.before, np.nan),
         "smallest_detectable_change": smallest,
-        "exceeds": np.where(np.isnan(smallest), None, np.abs(change) > smallest),  # type: ignore[call-overload]
+        "exceeds": np.where(np.isnan(smallest), np.array(None), np.abs(change) > smallest),
         "basis": np.where(np.isnan(smallest), "", basis),
         "interval_level": np.where(np.isnan(reach), np.nan, limits.level),
         "left_out": ~pairs.counts,

@@ -25,7 +25,7 @@ _VOID_REASONS = "unlike those of the calibration|far less doubt than|has probabl
 
 @dataclass(frozen=True)
 class Cohort:
-    """Each frame has a row for each case that succeeded. All but ``cases`` have a column for each label.
+    """A run's cases that succeeded. Each frame has a row for each, and all but ``cases`` a column for each label.
 
     Attributes:
         cases: ``cases.csv``, with each one's "patient".
@@ -91,7 +91,7 @@ class Cohort:
         return numbers_in(self.cases, column, self.run.table_path("cases"))
 
     def column(self, given: str | None, usual: Iterable[str] = ()) -> str | None:
-        """The heading that the user has ``given``, which must exist; or else the first of the ``usual`` that does."""
+        """Return the heading that is ``given``, which must exist, or else the first of the ``usual`` that does."""
         found = find_heading(self.cases.columns, usual if given is None else [given])
         if found is None and given is not None:
             raise InputError(
@@ -102,7 +102,7 @@ class Cohort:
         return found
 
     def categories(self, column: str) -> pd.Series:
-        """A column's text, in one spelling for each value, and empty where it says "n/a" or the like."""
+        """Return a column's text, in one spelling for each value, and empty where it says "n/a" or the like."""
         texts = [self.run.case_rows[case].get(column, "") for case in self.cases.index]
         cells = (self.patients if column == "patient" else pd.Series(texts, self.cases.index)).str.strip()
         # "None" is a treatment, and "-" may be the opposite of "+".
@@ -120,7 +120,7 @@ class Cohort:
         return list(dict.fromkeys(label_of[str(structure).casefold()] for structure in structures))
 
     def lots(self, seed: int, of: str = "patient") -> pd.Series:
-        """For each case, a random number that depends on its "patient" or its "case" alone, and so survives a rerun."""
+        """Return a random number a case. It depends on its "patient" or "case" alone, and so survives a rerun."""
         names = self.patients if of == "patient" else self.cases.index.to_series()
         return names.map(lambda name: int(hashlib.sha256(f"{seed} {of} {name}".encode()).hexdigest()[:13], 16))
 
@@ -150,7 +150,7 @@ def _patients(cases: pd.DataFrame, folder: Path) -> pd.Series:
 
 
 def _in_one_spelling(texts: pd.Series) -> pd.Series:
-    """Capitals and spaces make no other value. The commonest spelling stands for all."""
+    """Return each text in the commonest of the spellings that differ from it only in capitals and spaces."""
     texts = texts.str.normalize("NFC").str.split().str.join(" ")
     bare = texts.str.casefold()
     spelling = dict(pd.DataFrame({"bare": bare, "text": texts}).value_counts().index[::-1].tolist())
@@ -172,7 +172,7 @@ def _with_sizes(run: Run, cases: pd.DataFrame, failed: list[str]) -> Cohort:
     labels = sorted(names, key=lambda label: ("+" in label, list(map(int, label.split("+")))))
 
     def wide(column: str) -> pd.DataFrame:
-        """A model that finds whichever labels a scan holds writes no row for the others. They are -1 here."""
+        """Return a column by case and label, with -1 where a model has written no row for a label not found."""
         return numbers_in(rows, column, path).unstack(fill_value=-1).reindex(cases.index, fill_value=-1)[labels]
 
     sizes, true_sizes = wide(size_name), wide(f"true_{size_name}")

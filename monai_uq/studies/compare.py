@@ -4,10 +4,10 @@ import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pandas as pd
+from matplotlib.figure import Figure
 
 from monai_uq.base.errors import InputError
 from monai_uq.io.tables import write_csv
@@ -58,7 +58,7 @@ def compare(runs: Sequence[str | Path], output_dir: str | Path, names: Sequence[
         >>> print(compared.differences.query("score == 'mean_dice'"))
     """
     folder = Path(output_dir).expanduser()
-    compared = ComparableRuns.of({name: Cohort.read(run) for name, run in _named(runs, names).items()})
+    compared = ComparableRuns({name: Cohort.read(run) for name, run in _named(runs, names).items()})
     tables = [folder / name for name in ("comparison.csv", "comparison.md", "comparison.tex", "outlines.csv")]
     require_free([*tables, *(folder / name for name in _FIGURES)])
     differences, outlines = paired_differences(compared), outline_changes(compared)
@@ -73,24 +73,22 @@ def compare(runs: Sequence[str | Path], output_dir: str | Path, names: Sequence[
 
 
 def _named(runs: Sequence[str | Path], names: Sequence[str] | None) -> dict[str, Path]:
-    """By default after as much of the end of their paths as tells them apart."""
+    """Return the runs' folders by name. By default that is as much of the end of a path as tells them apart."""
     folders = [Path(run).expanduser() for run in ([runs] if isinstance(runs, str | Path) else runs)]
     if len({folder.resolve() for folder in folders}) < max(len(folders), 2):
         raise InputError("A comparison needs two or more runs, each given once.")
     if names is None:
         parts, depth = [folder.resolve().parts for folder in folders], 1
-        while len({own[-depth:] for own in parts}) < len(parts):
+        while len({path[-depth:] for path in parts}) < len(parts):
             depth += 1
-        names = ["/".join(own[-depth:]) for own in parts]
+        names = ["/".join(path[-depth:]) for path in parts]
     if len(set(names)) != len(names) or len(names) != len(folders):
         raise InputError(f"names must give each of the {len(folders)} runs a name of its own.")
     return dict(zip(names, folders, strict=True))
 
 
 def _write_figures(compared: ComparableRuns, folder: Path) -> None:
-    from matplotlib import rc_context
-
-    with rc_context(figures.STYLE):
+    with figures.style():
         for name, plot in zip(_FIGURES, (_reliability(compared), _risk_coverage(compared)), strict=True):
             if plot is not None:
                 save_figure(plot, folder / name)
@@ -100,7 +98,7 @@ def _write_figures(compared: ComparableRuns, folder: Path) -> None:
                 compared.notes.append(f"There is no {name}. It needs evaluations of models {_FIGURES[name]}.")
 
 
-def _reliability(compared: ComparableRuns) -> Any:
+def _reliability(compared: ComparableRuns) -> Figure | None:
     curves, kinds = {}, set()
     for name, cohort in compared.runs.items():
         if not (cohort.run.has_table("reliability") and cohort.run.cells("reliability")):
@@ -121,7 +119,7 @@ def _reliability(compared: ComparableRuns) -> Any:
     return figures.plot_curves(curves, title, "Probability of a structure", "Share of voxels in it", True)
 
 
-def _risk_coverage(compared: ComparableRuns) -> Any:
+def _risk_coverage(compared: ComparableRuns) -> Figure | None:
     ranked = risks_and_confidences(compared)
     if ranked is None:
         return None

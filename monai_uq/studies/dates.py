@@ -18,7 +18,7 @@ _SHORT_WITH_HYPHENS = re.compile(r"\d{1,2}-\d{1,2}-\d{2}(?!\d)|\d{1,4}$|\d{6,7}$
 
 
 def parse_dates(cells: pd.Series, source: str, order: DateOrder | None = None) -> pd.Series:
-    """NaT for an empty cell. 01/02/2024 takes the ``order``, or else the one that the column's other dates show."""
+    """Return the dates, or NaT for an empty cell. 01/02/2024 takes the ``order``, or that of the other dates."""
     if order not in (None, "dmy", "mdy"):
         raise InputError(f"date_order is {order!r}, but must be dmy or mdy.")
     texts = [text for text in cells.unique() if text]

@@ -33,7 +33,7 @@ class Drift:
 
     @classmethod
     def of(cls, in_order: np.ndarray, of_all: np.ndarray) -> "Drift":
-        """From p-values of different patients: those that have a date, by date, and all."""
+        """Test the p-values of different patients: those that have a date, ``in_order`` of it, and all."""
         return cls(evidence_of_drift(in_order), shift_p_value(of_all))
 
     @property
@@ -52,7 +52,7 @@ class Drift:
 
 
 def evidence_of_drift(p_values: np.ndarray) -> np.ndarray:
-    """(N,) the logarithm of a conformal test martingale, mixed over when a drift begins and how strong it is.
+    """Return the logarithm (N,) of a conformal test martingale, mixed over a drift's start and strength.
 
     If the order of the patients means nothing, each one's rank among those before is uniform and independent. By
     Ville's inequality the martingale then ever reaches 1 / a with a chance of at most a, however often one looks.
@@ -71,7 +71,7 @@ def evidence_of_drift(p_values: np.ndarray) -> np.ndarray:
 
 
 def shift_p_value(p_values: np.ndarray) -> float:
-    """Mann and Whitney's test against the calibration's patients, since a p-value is a rank among those."""
+    """Return the p-value of Mann and Whitney's test against the calibration, in which each familiarity is a rank."""
     if not len(p_values) or not 0 < p_values.min() < 1:
         return np.nan
     # No p-value is below 1 / (n + 1). To take too few calibration patients only makes the test more careful.

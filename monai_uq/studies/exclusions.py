@@ -1,12 +1,13 @@
 """The one rule for which sizes a study counts."""
 
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pandas as pd
 
 from monai_uq.base.errors import InputError
-from monai_uq.runs.edits import edited_sizes
+from monai_uq.runs.edits import Edits
 from monai_uq.runs.marks import ACCEPTED, FLAGGED, REJECTED, Marks
 from monai_uq.studies.cohort import Cohort
 
@@ -25,12 +26,12 @@ def after_review(cohort: Cohort, marks: Marks) -> Cohort:
     """
     if any(row["mark"] == REJECTED for row in marks.unplaced):
         raise InputError(marks.notice)
-    labels, sizes = list(cohort.names), cohort.sizes.to_numpy(copy=True)
+    labels, sizes, edits = list(cohort.names), cohort.sizes.to_numpy(copy=True), Edits(cohort.run)
     of_cases = np.select([cohort.is_void, _may_be_blank(cohort)], [UNFAMILIAR, BLANK], "").astype(object)
     causes, is_edited = np.repeat(of_cases[:, None], len(labels), axis=1), np.zeros(sizes.shape, dtype=bool)
     for row, case in enumerate(cohort.cases.index):
         is_marked = case in marks.of_cases
-        edited = edited_sizes(cohort.run, case, is_marked)
+        edited = edits.sizes(case, is_marked)
         for column, label in enumerate(labels) if is_marked or edited else ():
             if _is_accepted(marks, case, label, cohort.names):
                 causes[row, column] = ""
@@ -40,8 +41,8 @@ def after_review(cohort: Cohort, marks: Marks) -> Cohort:
                 sizes[row, column], is_edited[row, column] = edited[label], True
             if any(mark.in_force == REJECTED for mark in marks.bearing_on(case, label)):
                 causes[row, column] = WAS_REJECTED
-    frames = (pd.DataFrame(values, cohort.cases.index, labels) for values in (sizes, causes, is_edited))
-    return replace(cohort, **dict(zip(("sizes", "exclusions", "is_edited"), frames, strict=True)))
+    framed = partial(pd.DataFrame, index=cohort.cases.index, columns=labels)
+    return replace(cohort, sizes=framed(sizes), exclusions=framed(causes), is_edited=framed(is_edited))
 
 
 def review_notes(cohort: Cohort, marks: Marks, labels: list[str]) -> list[str]:
@@ -52,14 +53,14 @@ def review_notes(cohort: Cohort, marks: Marks, labels: list[str]) -> list[str]:
         if count:
             advice = " Accept a sound one in the viewer, and it counts." if cause in (UNFAMILIAR, BLANK) else ""
             notes.append(f"In {count} scan(s) the model's size is left out, since {cause}.{advice}")
-    of_cases = [own.values() for own in marks.of_cases.values()]
+    of_cases = [of_case.values() for of_case in marks.of_cases.values()]
     counts = {
         "have a corrected outline, whose new size counts.": int(cohort.is_edited[labels].any(axis=1).sum()),
         "were rejected, but have another outline now, which counts. Look at them again.": sum(
-            any(mark.mark == REJECTED and mark.stale for mark in own) for own in of_cases
+            any(mark.mark == REJECTED and mark.stale for mark in of_case) for of_case in of_cases
         ),
         "are flagged, which does not leave them out. Accept or reject them.": sum(
-            any(mark.in_force == FLAGGED for mark in own) for own in of_cases
+            any(mark.in_force == FLAGGED for mark in of_case) for of_case in of_cases
         ),
     }
     notes += [f"{count} scan(s) {text}" for text, count in counts.items() if count]

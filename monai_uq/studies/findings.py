@@ -31,7 +31,7 @@ from monai_uq.studies.visits import Visits
 
 @dataclass
 class Findings:
-    """Each is worked out when it is first asked for.
+    """What a study finds. Each part is worked out when it is first asked for.
 
     Attributes:
         labels: of the structures that are studied.
@@ -56,26 +56,23 @@ class Findings:
 
     @cached_property
     def tables(self) -> dict[str, pd.DataFrame]:
-        """By the names of their files."""
-        cohort, of_changes = self.cohort, self._means_of_changes()
+        """The tables, by the names of their files."""
+        cohort, of_changes, are_random = self.cohort, self._means_of_changes(), self._are_labels_random
         sizes, true_sizes = cohort.sizes[self.labels], cohort.true_sizes
-        means = group_means(sizes, true_sizes, cohort.patients, self.groups, cohort.names, self._random, cohort.counts)
+        means = group_means(sizes, true_sizes, cohort.patients, self.groups, cohort.names, are_random, cohort.counts)
         advice = [more_labels(mean, self.width) for mean in means]
         needed, remarks = [count for count, _ in advice], [remark for _, remark in advice]
         groups = mean_table(means, cohort.unit)
         groups.insert(len(groups.columns) - 1, "more_labels", np.array(needed, dtype=float))
         groups["reason"] = (groups["reason"] + " " + remarks).str.strip()
-        agreements = [
-            {"structure": own.structure, "of": own.of, "unit": cohort.unit} | own.agreement()
-            for own in self.measurements
-        ]
+        agreements = [{"structure": pair.structure, "of": pair.of} | pair.agreement for pair in self.measurements]
         return {
             "groups": groups,
             "differences": difference_table(means, cohort.unit),
             "changes": change_table(self.visits, self.labels, self.limits, self.since, self.groups),
             "group_changes": mean_table(of_changes, cohort.unit),
             "change_differences": difference_table(of_changes, cohort.unit),
-            "agreement": pd.DataFrame(agreements, columns=agreement.COLUMNS),
+            "agreement": pd.DataFrame(agreements, columns=agreement.COLUMNS).assign(unit=cohort.unit),
             "monitoring": monitoring_table(cohort, self.visits.dates, self.monitored),
             "to_label": draw_sample(cohort, self.groups, means, needed, self.seed),
         }
@@ -86,7 +83,7 @@ class Findings:
 
     @cached_property
     def lasting_groups(self) -> pd.Series:
-        """Those that a patient keeps from visit to visit."""
+        """The groups that a patient keeps from visit to visit."""
         of_time = (self.visits.visit_column, self.visits.date_column)
         return groups_of(self.cohort, [column for column in self.by if column not in of_time])
 
@@ -94,7 +91,8 @@ class Findings:
     def measurements(self) -> list[Measurements]:
         """The model's sizes beside the true ones, and those of each first rescan beside its scan's."""
         cohort, found = self.cohort, []
-        sizes, true, counts = (own[self.labels].to_numpy() for own in (cohort.sizes, cohort.true_sizes, cohort.counts))
+        frames = cohort.sizes, cohort.true_sizes, cohort.counts
+        sizes, true, counts = (frame[self.labels].to_numpy() for frame in frames)
         compared = [("model - label", cohort.patients.to_numpy(), sizes, true, counts)]
         if self.rescans:
             series = self.rescans.courses if self.rescans.visit_column else self.rescans.series
@@ -110,14 +108,15 @@ class Findings:
                     found.append(Measurements(cohort.names[label], of, *scans))
         return found
 
-    @property
-    def drift(self) -> Drift:
-        return self._drift[0]
+    @cached_property
+    def drift(self) -> tuple[Drift, pd.Index]:
+        """What the tests of a drift find, and the cases that they saw in the order of their dates."""
+        return drift_of(self.cohort, self.visits.dates)
 
     @cached_property
     def alarm(self) -> str:
-        """In words, or empty."""
-        (drift, in_order), said = self._drift, []
+        """Sentences that say how the scans have drifted, or "" if they have not."""
+        (drift, in_order), said = self.drift, []
         if drift.first_alarm is not None:
             period = periods_of(self.visits.dates)[in_order[drift.first_alarm]]
             said.append(
@@ -130,11 +129,12 @@ class Findings:
 
     @cached_property
     def notes(self) -> list[str]:
-        """What a reader must know. They name nobody."""
+        """Sentences on what else a reader must know. They name nobody."""
         cohort, has_familiarity = self.cohort, self.cohort.numbers("familiarity").notna().any()
         num_ungrouped, num_failed = int((self.groups == "").sum()), len(cohort.failed)
         num_patients, are_guessed = cohort.patients.nunique(), "patient" not in cohort.run.list_columns
         has_visits = self.visits.courses and self.groups.equals(self.lasting_groups)
+        are_chosen = not self._are_labels_random
         notes = {
             f"{num_failed} case(s) have failed, and are left out. They may differ from the others.": num_failed,
             "All cases are taken as one group. To part them, name a column of the list with --by.": (
@@ -143,7 +143,7 @@ class Findings:
             f"The list names no patients, so the cases' names make {num_patients} patient(s) of {len(cohort.cases)} "
             'cases. If that is wrong, give it a column "patient".': are_guessed and num_patients < len(cohort.cases),
             f"{num_ungrouped} case(s) have no group, and are left out of the groups.": num_ungrouped,
-            f"{NOT_RANDOM} So the means are uncorrected. Label those in to_label.csv instead.": not self._random,
+            f"{NOT_RANDOM} So the means are uncorrected. Label those in to_label.csv instead.": are_chosen,
             "The run has no calibration that knows familiar scans, so none is flagged and there is no alarm.": (
                 not has_familiarity
             ),
@@ -159,17 +159,13 @@ class Findings:
         return review_notes(cohort, self.marks, self.labels) + [note for note, applies in notes.items() if applies]
 
     @cached_property
-    def _random(self) -> bool:
+    def _are_labels_random(self) -> bool:
         return labels_look_random(self.cohort, self.groups)
 
-    @cached_property
-    def _drift(self) -> tuple[Drift, pd.Index]:
-        return drift_of(self.cohort, self.visits.dates)
-
     def _means_of_changes(self) -> list[GroupMean]:
-        """From each first visit to the last."""
+        """Return each group's mean change from the first visit to the last."""
         pairs = Pairs.of(self.cohort, [(course[0], course[-1]) for course in self.visits.courses], self.labels)
-        predicted = pd.DataFrame(pairs.after - pairs.before, columns=self.labels)
-        true, groups = pd.DataFrame(pairs.true_change, columns=self.labels), self.lasting_groups[pairs.first]
-        counts = pd.DataFrame(pairs.counts, columns=self.labels)
-        return group_means(predicted, true, pd.Series(pairs.patients), groups, self.cohort.names, self._random, counts)
+        arrays = pairs.after - pairs.before, pairs.true_change, pairs.counts
+        predicted, true, counts = (pd.DataFrame(array, columns=self.labels) for array in arrays)
+        patients, groups = pd.Series(pairs.patients), self.lasting_groups[pairs.first]
+        return group_means(predicted, true, patients, groups, self.cohort.names, self._are_labels_random, counts)

@@ -10,8 +10,7 @@ from scipy import stats
 
 from monai_uq.base.errors import InputError
 from monai_uq.studies.cohort import Cohort
-from monai_uq.studies.inference import MIN_LABELLED, Estimate, estimate_mean
-from monai_uq.studies.significance import holm
+from monai_uq.studies.inference import MIN_LABELLED, Estimate, estimate_mean, holm
 
 CORRECTED, UNCORRECTED = "corrected", "uncorrected"
 NOT_RANDOM = "The labelled cases are no random sample: their confidence differs from the others'."
@@ -29,7 +28,7 @@ class GroupMean:
 
     Attributes:
         members: a mask of the study's patients.
-        labelled: likewise.
+        labelled: a mask of those who have a label.
         corrected: None if the labels do not allow it, and then ``reason`` says why.
         num_left_out: the scans, or pairs of scans, that do not count.
         of_all: the mean with those, if there are any.
@@ -61,7 +60,7 @@ def groups_of(cohort: Cohort, columns: Sequence[str]) -> pd.Series:
 
 
 def labels_look_random(cohort: Cohort, groups: pd.Series) -> bool:
-    """False if, within their groups, the labelled cases rank plainly lower or higher in confidence than the others."""
+    """Return False if, within their groups, the labelled cases rank plainly lower or higher in confidence."""
     scans = cohort.one_scan_each()
     scans = scans[cohort.counts.any(axis=1)[scans]]
     confidence = cohort.numbers("confidence")[scans].dropna().groupby(groups)
@@ -91,16 +90,15 @@ def group_means(
     rows_of = {group: np.flatnonzero(groups == group) for group in sorted(set(groups) - {""})}
 
     def mean_of(group: str, label: str, rows: np.ndarray) -> GroupMean:
-        x, y, own = predicted[label].to_numpy()[rows], true[label].to_numpy()[rows], numbers[rows]
+        x, y, owners = predicted[label].to_numpy()[rows], true[label].to_numpy()[rows], numbers[rows]
         has_label = ~np.isnan(y)
         # Labelled patients without the structure show nothing of the model's error in it.
-        num_telling = len(set(own[has_label & ((x != 0) | (y != 0))]))
+        num_telling = len(set(owners[has_label & ((x != 0) | (y != 0))]))
         reason = _why_uncorrected(has_label, num_telling, are_random)
-        corrected = None if reason else estimate_mean(x, y, own, len(known))
-        members, labelled = (np.bincount(chosen, minlength=len(known)) > 0 for chosen in (own, own[has_label]))
-        return GroupMean(
-            group, names[label], members, labelled, estimate_mean(x, x, own, len(known)), corrected, reason
-        )
+        corrected = None if reason else estimate_mean(x, y, owners, len(known))
+        members, labelled = (np.bincount(chosen, minlength=len(known)) > 0 for chosen in (owners, owners[has_label]))
+        uncorrected = estimate_mean(x, x, owners, len(known))
+        return GroupMean(group, names[label], members, labelled, uncorrected, corrected, reason)
 
     means = []
     for label in predicted:
@@ -118,13 +116,13 @@ def group_means(
 def mean_table(means: Sequence[GroupMean], unit: str) -> pd.DataFrame:
     """Return the rows of ``groups.csv``."""
     rows = []
-    for own in means:
-        of_all = own.of_all or own
+    for mean in means:
+        of_all, counts = mean.of_all or mean, {"n": mean.members.sum(), "n_labelled": mean.labelled.sum()}
         rows.append(
-            {"group": own.group, "structure": own.structure, "n": own.members.sum(), "n_labelled": own.labelled.sum()}
-            | _figures(own.corrected or own.uncorrected, unit, bool(own.corrected))
-            | _figures_of_all(of_all.corrected or of_all.uncorrected, own.num_left_out)
-            | {"uncorrected_mean": own.uncorrected.mean, "reason": own.reason}
+            {"group": mean.group, "structure": mean.structure, **counts}
+            | _figures(mean.corrected or mean.uncorrected, unit, bool(mean.corrected))
+            | _figures_of_all(of_all.corrected or of_all.uncorrected, mean.num_left_out)
+            | {"uncorrected_mean": mean.uncorrected.mean, "reason": mean.reason}
         )
     return pd.DataFrame(rows, columns=["group", *_ESTIMATE, "uncorrected_mean", *_OF_ALL, "reason"])
 
@@ -132,29 +130,31 @@ def mean_table(means: Sequence[GroupMean], unit: str) -> pd.DataFrame:
 def difference_table(means: Sequence[GroupMean], unit: str) -> pd.DataFrame:
     """Return the rows of ``differences.csv``: each group minus each before it."""
     of_structure: dict[str, list[GroupMean]] = {}
-    for own in means:
-        of_structure.setdefault(own.structure, []).append(own)
+    for mean in means:
+        of_structure.setdefault(mean.structure, []).append(mean)
     rows = []
     for structure, of_groups in of_structure.items():
-        for other, own in combinations(of_groups, 2):
-            difference = of_all = _difference(own, other)
-            if own.of_all or other.of_all:
-                of_all = _difference(own.of_all or own, other.of_all or other)
-            counts = {"n": np.sum(own.members | other.members), "n_labelled": np.sum(own.labelled | other.labelled)}
-            reason = _NONE_LEFT if np.isnan(difference.mean) else own.reason or other.reason
+        for other, mean in combinations(of_groups, 2):
+            difference = of_all = _difference(mean, other)
+            if mean.of_all or other.of_all:
+                of_all = _difference(mean.of_all or mean, other.of_all or other)
+            counts = {"n": np.sum(mean.members | other.members), "n_labelled": np.sum(mean.labelled | other.labelled)}
+            reason = _NONE_LEFT if np.isnan(difference.mean) else mean.reason or other.reason
             rows.append(
-                {"group": own.group, "minus": other.group, "structure": structure, **counts}
-                | _figures(difference, unit, bool(own.corrected and other.corrected))
-                | _figures_of_all(of_all, own.num_left_out + other.num_left_out)
+                {"group": mean.group, "minus": other.group, "structure": structure, **counts}
+                | _figures(difference, unit, bool(mean.corrected and other.corrected))
+                | _figures_of_all(of_all, mean.num_left_out + other.num_left_out)
                 | {"p": difference.p_value, "p_of_all": of_all.p_value, "reason": reason}
             )
     table = pd.DataFrame(rows, columns=["group", "minus", *_ESTIMATE, "p", "p_holm", *_OF_ALL, "p_of_all", "reason"])
     return table.assign(p_holm=holm(table["p"]))
 
 
-def _difference(own: GroupMean, other: GroupMean) -> Estimate:
-    """Either both means are corrected, or neither."""
-    return own.corrected - other.corrected if own.corrected and other.corrected else own.uncorrected - other.uncorrected
+def _difference(mean: GroupMean, other: GroupMean) -> Estimate:
+    """Return the difference of the corrected means if both are corrected, and else that of the uncorrected."""
+    if mean.corrected and other.corrected:
+        return mean.corrected - other.corrected
+    return mean.uncorrected - other.uncorrected
 
 
 def _figures(estimate: Estimate, unit: str, is_corrected: bool) -> dict[str, float | str]:

@@ -11,12 +11,31 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
-from scipy import stats
+from numpy.typing import ArrayLike
+from scipy import special
 
 LEVEL = 0.95
 # In labelled patients. With fewer than the second, tuning costs more than it gains.
 MIN_LABELLED, _MIN_TO_TUNE = 4, 8
 _MAX_POWER = 2.0
+
+
+def half_width(error: ArrayLike, freedom: ArrayLike) -> np.ndarray:
+    """Return half the width of Student's 95% interval, for a standard error with these degrees of freedom."""
+    return special.stdtrit(freedom, (1 + LEVEL) / 2) * error
+
+
+def p_of_t_test(mean: float, error: float, freedom: float) -> float:
+    """Return Student's two-sided p-value against a mean of 0. It is NaN unless the standard error is positive."""
+    return float(2 * special.stdtr(freedom, -abs(mean) / error)) if error > 0 else np.nan
+
+
+def holm(p_values: ArrayLike) -> np.ndarray:
+    """Return the p-values with Holm's correction for testing all those that are not NaN."""
+    corrected = np.array(p_values, dtype=float)
+    rising = np.argsort(corrected)[: np.count_nonzero(~np.isnan(corrected))]
+    corrected[rising] = np.maximum.accumulate(corrected[rising] * np.arange(len(rising), 0, -1)).clip(max=1)
+    return corrected
 
 
 @dataclass(frozen=True)
@@ -41,7 +60,7 @@ class Estimate:
     true_variance: float = np.nan
 
     def __sub__(self, other: "Estimate") -> "Estimate":
-        """A patient may be in both, as at two visits."""
+        """Return the difference. A patient may be in both means, as at two visits."""
         strata, taken = [], np.zeros(len(self.influence), dtype=bool)
         for patients, freedom in (self.strata[0], other.strata[0], self.strata[1], other.strata[1]):
             strata.append((patients & ~taken, freedom))
@@ -55,23 +74,23 @@ class Estimate:
 
     @cached_property
     def freedom(self) -> float:
-        """By Satterthwaite's rule."""
+        """The degrees of freedom, by Satterthwaite's rule."""
         variances = [np.sum(self.influence[patients] ** 2) for patients, _ in self.strata]
         variances[0] += self.unseen_variance
         return float(_satterthwaite(variances, [freedom for _, freedom in self.strata]))
 
     @cached_property
     def interval(self) -> tuple[float, float]:
-        reach = float(stats.t.ppf((1 + LEVEL) / 2, self.freedom)) * self.error
+        reach = float(half_width(self.error, self.freedom))
         return self.mean - reach, self.mean + reach
 
     @cached_property
     def p_value(self) -> float:
-        """Against a mean of 0."""
-        return float(2 * stats.t.sf(abs(self.mean) / self.error, self.freedom)) if self.error > 0 else np.nan
+        """The p-value against a mean of 0."""
+        return p_of_t_test(self.mean, self.error, self.freedom)
 
     def widths_with_more_labels(self) -> np.ndarray:
-        """The interval's width to expect with 0, 1, 2 and more further labelled patients, until all are."""
+        """Return the interval's width to expect with 0, 1, 2 and more further labelled patients, until all are."""
         now, total = self.strata[0][0].sum(), sum(patients.sum() for patients, _ in self.strata)
         counts = np.arange(now, total + 1)
         # The last factor is what the tuning and the jackknife add.
@@ -79,7 +98,7 @@ class Estimate:
         of_labels += _unseen_variance(self.gross_error, counts, total)
         of_patients = self.true_variance / total
         freedom = _satterthwaite([of_labels, of_patients], [counts - 2, total - 1])
-        widths = 2 * stats.t.ppf((1 + LEVEL) / 2, freedom) * np.sqrt(of_labels + of_patients)
+        widths = 2 * half_width(np.sqrt(of_labels + of_patients), freedom)
         return np.concatenate([np.diff(self.interval), widths[1:]])
 
 
@@ -141,7 +160,7 @@ def _unseen_variance(gross_error: float, num_labelled: np.ndarray, num_patients:
 
 
 def _variances(sums: np.ndarray, power: float, freedom: int) -> tuple[float, float]:
-    """Those of an :class:`Estimate`, from each patient's weighted sums."""
+    """Return the residual and the true variance of an :class:`Estimate`, from each patient's weighted sums."""
     x, y = sums[3:5, sums[2] > 0] / sums[2, sums[2] > 0]
     residuals = y - y.mean() - power * (x - x.mean())
     of_model = power**2 * sums[1, sums[0] > 0].var() + 2 * power * np.mean(x * residuals)
@@ -150,7 +169,7 @@ def _variances(sums: np.ndarray, power: float, freedom: int) -> tuple[float, flo
 
 
 def _from_sums(sums: np.ndarray, power: float | None) -> tuple[np.ndarray, np.ndarray]:
-    """The estimate and its power, for each column of weighted sums. The best power is the slope of truth on model."""
+    """Return the estimate and its power for each column of sums. The best power is the slope of truth on model."""
     x_of_all, (x, y, xx, xy) = sums[1] / sums[0], sums[3:] / sums[2]
     powers = np.full_like(x, 1.0 if power is None else power)
     if power is None:
@@ -159,6 +178,6 @@ def _from_sums(sums: np.ndarray, power: float | None) -> tuple[np.ndarray, np.nd
     return y + powers * (x_of_all - x), powers
 
 
-def _satterthwaite(variances: Sequence, freedoms: Sequence) -> np.ndarray:
+def _satterthwaite(variances: Sequence[float | np.ndarray], freedoms: Sequence[int | np.ndarray]) -> np.ndarray:
     doubt = sum(variance**2 / np.maximum(freedom, 1) for variance, freedom in zip(variances, freedoms, strict=True))
     return np.where(doubt > 0, sum(variances) ** 2 / np.where(doubt > 0, doubt, 1), 1.0)

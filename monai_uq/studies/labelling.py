@@ -16,7 +16,7 @@ FIRST_SAMPLE = 10
 
 @dataclass(frozen=True)
 class Width:
-    """From one end of an interval to the other: in the unit of the sizes, or in percent of the mean."""
+    """The wanted width of a whole interval, in the unit of the sizes or in percent of the mean."""
 
     amount: float
     is_percent: bool
@@ -34,7 +34,7 @@ class Width:
 
 
 def more_labels(mean: GroupMean, width: Width | None) -> tuple[float, str]:
-    """The further patients to label, and a remark. NaN if no number of labels gives the ``width``."""
+    """Return how many further patients to label, or NaN if no number gives the ``width``, and a remark."""
     total, labelled = int(mean.members.sum()), int(mean.labelled.sum())
     to_start = max(min(FIRST_SAMPLE, total) - labelled, 0)
     if mean.reason == NOT_RANDOM:
@@ -53,7 +53,7 @@ def more_labels(mean: GroupMean, width: Width | None) -> tuple[float, str]:
 def draw_sample(
     cohort: Cohort, groups: pd.Series, means: Sequence[GroupMean], needed: Sequence[float], seed: int
 ) -> pd.DataFrame:
-    """The rows of ``to_label.csv``: all cases of random patients, as many in each group as any structure needs."""
+    """Return the rows of ``to_label.csv``: the cases of random patients, as many a group as any structure needs."""
     counts = pd.Series(needed, [mean.group for mean in means], dtype=float).groupby(level=0).max().fillna(0)
     cases = pd.DataFrame({"patient": cohort.patients, "group": groups, "lot": cohort.lots(seed)})
     cases = cases[cohort.counts.any(axis=1)]

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field
 
 import numpy as np
 import pandas as pd
@@ -26,9 +25,8 @@ _OF_STRUCTURES |= {name: f"volume_{{}}_{name}" for name in ("interval_coverage",
 Score = tuple[str, str]
 
 
-@dataclass
 class ComparableRuns:
-    """Make it with :meth:`of`.
+    """Several runs, with the cases, structures and scores that they share.
 
     Attributes:
         runs: by name.
@@ -40,28 +38,20 @@ class ComparableRuns:
         notes: what is left out, and why. They name no case.
     """
 
-    runs: Mapping[str, Cohort]
-    cases: pd.Index
-    structures: dict[str, dict[str, str]]
-    scores: dict[Score, pd.DataFrame] = field(default_factory=dict)
-    are_untempered: bool = False
-    tempered: list[str] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)
-
-    @classmethod
-    def of(cls, runs: Mapping[str, Cohort]) -> "ComparableRuns":
-        comparable = cls(runs, _shared_cases(runs), _shared_structures(runs))
-        comparable.note_cases()
-        comparable.add_sizes()
-        comparable.add_scores()
-        return comparable
+    def __init__(self, runs: Mapping[str, Cohort]) -> None:
+        self.runs, self.cases, self.structures = runs, _shared_cases(runs), _shared_structures(runs)
+        self.scores: dict[Score, pd.DataFrame] = {}
+        self.are_untempered, self.tempered, self.notes = False, list[str](), list[str]()
+        self._note_cases()
+        self._add_sizes()
+        self._add_scores()
 
     @property
     def patients(self) -> pd.Series:
-        """As the run that joins most cases has them, since only one list may have said whose they are."""
-        return min((run.patients[self.cases] for run in self.runs.values()), key=lambda own: own.nunique())
+        """Each case's patient in the run that joins most cases, since only one list may have named them."""
+        return min((run.patients[self.cases] for run in self.runs.values()), key=pd.Series.nunique)
 
-    def note_cases(self) -> None:
+    def _note_cases(self) -> None:
         for name, run in self.runs.items():
             others = len(run.cases) - len(self.cases)
             if run.failed:
@@ -73,15 +63,16 @@ class ComparableRuns:
         if count:
             self.notes.append(f"{count} case(s) have the same name in all runs, but not the same scan.")
 
-    def add_sizes(self) -> None:
+    def _add_sizes(self) -> None:
         if len({run.unit for run in self.runs.values()}) > 1:
             self.notes.append("The sizes are left out, since their units differ.")
             return
         for structure, labels in self.structures.items():
-            self._add(("volume", structure), {name: run.sizes[labels[name]] for name, run in self.runs.items()})
+            sizes = {name: run.sizes[labels[name]] for name, run in self.runs.items()}
+            self.scores["volume", structure] = self._across(sizes)
 
-    def add_scores(self) -> None:
-        scored = {name: own.run for name, own in self.runs.items() if own.run.has_table("scores")}
+    def _add_scores(self) -> None:
+        scored = {name: cohort.run for name, cohort in self.runs.items() if cohort.run.has_table("scores")}
         tables = {name: run.table("scores").set_index("case") for name, run in scored.items()}
         if len(tables) < len(self.runs):
             lacking = ", ".join(name for name in self.runs if name not in tables)
@@ -99,22 +90,37 @@ class ComparableRuns:
         for score, pattern in _OF_STRUCTURES.items():
             for structure, labels in self.structures.items() if score not in left_out else ():
                 self._add_columns((score, structure), tables, {name: pattern.format(labels[name]) for name in tables})
-        self._note_distances_without_misses()
+        self._keep_complete_cases()
 
-    def _note_distances_without_misses(self) -> None:
-        """Runs up to version 0.2.0 gave a structure that was missed no distance."""
-        cases: set[str] = set()
+    def _keep_complete_cases(self) -> None:
+        """Keep of each score the cases in which every run has it, and count those whose loss may flatter a run."""
+        missed, uneven, uneven_scores = set[str](), set[str](), set[str]()
         for (score, structure), table in self.scores.items():
-            if score.startswith("hd95") and ("dice", structure) in self.scores:
-                dices = self.scores["dice", structure]
-                cases |= set(dices.index[(dices == 0).any(axis=1)].difference(table.index))
-        if cases:
+            is_known = np.isfinite(table)
+            is_uneven = is_known.any(axis=1) & ~is_known.all(axis=1)
+            if score.startswith("hd95") and ("dice", structure) in self.scores and is_known.any(axis=None):
+                # Runs up to version 0.2.0 gave a structure that was missed no distance.
+                is_missed = ((self.scores["dice", structure] == 0) & ~is_known).any(axis=1)
+                missed.update(table.index[is_missed])
+                is_uneven &= ~is_missed
+            if is_uneven.any() and is_known.all(axis=1).any():
+                uneven.update(table.index[is_uneven])
+                uneven_scores.add(score)
+        complete = {score: table[np.isfinite(table).all(axis=1)] for score, table in self.scores.items()}
+        self.scores = {score: table for score, table in complete.items() if len(table)}
+        if missed:
             self.notes.append(
-                f"The HD95 leaves out {len(cases)} case(s) in which an older run has missed a structure, which "
+                f"The HD95 leaves out {len(missed)} case(s) in which an older run has missed a structure, which "
                 "flatters that run. Evaluate it again."
+            )
+        if uneven:
+            self.notes.append(
+                f"{len(uneven)} case(s) are left out of {', '.join(sorted(uneven_scores))}, since only some runs have "
+                "that figure for them. That may flatter a run."
             )
 
     def _unlike_scores(self, tables: Mapping[str, pd.DataFrame]) -> set[str]:
+        """Return the scores that do not mean the same in all runs, and note why."""
         runs, left_out = self.runs, set[str]()
         calibrated = [name for name, run in runs.items() if run.is_calibrated.any(axis=None)]
         # Version 0.1.0 gave a calibrated run no untempered scores.
@@ -133,11 +139,11 @@ class ComparableRuns:
             left_out |= {"interval_coverage", "interval_width", "dice_bound_coverage"}
             if calibrated:
                 self.notes.append("The intervals are left out, since the runs are not all calibrated at one level.")
-        settings = [own.run.record.get("settings", {}) for own in runs.values()]
-        if len({own.get("surface_tolerance", 1.0) for own in settings}) > 1:
+        settings = [cohort.run.record.get("settings", {}) for cohort in runs.values()]
+        if len({stated.get("surface_tolerance", 1.0) for stated in settings}) > 1:
             left_out.add("surface_dice")
             self.notes.append("The surface Dice is left out, since its tolerances differ.")
-        if len({str(re.findall(r"min_dice=([\d.]+)", str(own.get("measuring")))) for own in settings}) > 1:
+        if len({str(re.findall(r"min_dice=([\d.]+)", str(stated.get("measuring")))) for stated in settings}) > 1:
             left_out |= {"accepted", "wrongly_accepted"}
         if any(len(run.names) - sum("+" in label for label in run.names) > self._num_plain for run in runs.values()):
             left_out |= set(_OF_CASES)
@@ -146,7 +152,7 @@ class ComparableRuns:
 
     @property
     def _num_plain(self) -> int:
-        """Of the shared structures, those that are no unions."""
+        """The number of shared structures that are no unions."""
         return sum("+" not in next(iter(labels.values())) for labels in self.structures.values())
 
     def _note_other_truths(self) -> None:
@@ -164,17 +170,11 @@ class ComparableRuns:
     def _add_columns(self, score: Score, tables: Mapping[str, pd.DataFrame], columns: Mapping[str, str]) -> None:
         paths = {name: run.folder / "scores.csv" for name, run in self.runs.items()}
         if all(columns[name] in table for name, table in tables.items()):
-            self._add(score, {name: numbers_in(table, columns[name], paths[name]) for name, table in tables.items()})
-
-    def _add(self, score: Score, values: Mapping[str, pd.Series]) -> None:
-        """Of the cases in which every run has it."""
-        table = self._across(values)
-        table = table[np.isfinite(table).all(axis=1)]
-        if len(table):
-            self.scores[score] = table
+            values = {name: numbers_in(table, columns[name], paths[name]) for name, table in tables.items()}
+            self.scores[score] = self._across(values)
 
     def _across(self, values: Mapping[str, pd.Series]) -> pd.DataFrame:
-        return pd.DataFrame({name: own.reindex(self.cases) for name, own in values.items()})
+        return pd.DataFrame({name: of_run.reindex(self.cases) for name, of_run in values.items()})
 
 
 def _shared_cases(runs: Mapping[str, Cohort]) -> pd.Index:
@@ -191,13 +191,13 @@ def _shared_cases(runs: Mapping[str, Cohort]) -> pd.Index:
 
 
 def _shared_structures(runs: Mapping[str, Cohort]) -> dict[str, dict[str, str]]:
-    """By their names, if the runs share a real one. Otherwise by their labels."""
+    """Return each structure's label in every run. Names match them if the runs share a real one, and else labels."""
     label_of = {
         name: {plain_name(text) or f"label{label}": label for label, text in run.names.items()}
         for name, run in runs.items()
     }
     (first_name, first), *_ = runs.items()
-    keys = [key for key in label_of[first_name] if all(key in own for own in label_of.values())]
+    keys = [key for key in label_of[first_name] if all(key in of_run for of_run in label_of.values())]
     if any(not re.fullmatch(r"label\d+", key) and "+" not in label_of[first_name][key] for key in keys):
         return {first.names[label_of[first_name][key]]: {name: label_of[name][key] for name in runs} for key in keys}
     labels = [label for label in first.names if all(label in run.names for run in runs.values())]

@@ -10,12 +10,11 @@ from monai_uq.studies.drift import Drift
 
 USUAL_COLUMNS = ("site", "centre", "center", "scanner", "manufacturer", "vendor")
 DATE, NOT_GIVEN = "date", "not given"
-_FIGURES = ("n", "n_patients", "expected_dice", "familiarity", "share_unfamiliar", "share_to_review", "n_left_out")
 _MAX_PERIODS = 24
 
 
 def monitoring_table(cohort: Cohort, dates: pd.Series, columns: Sequence[str]) -> pd.DataFrame:
-    """The rows of ``monitoring.csv``: for all cases, each value of the ``columns`` and each period.
+    """Return the rows of ``monitoring.csv``: for all cases, each value of the ``columns`` and each period.
 
     It is there to show bad scans, so all count but in the expected Dice, which a void scan does not have.
     """
@@ -33,9 +32,8 @@ def monitoring_table(cohort: Cohort, dates: pd.Series, columns: Sequence[str]) -
     values = {"": pd.Series("all", cases.index)} | {column: cohort.categories(column) for column in columns}
     if dates.notna().any():
         values[DATE] = periods_of(dates)
-    parts = [
-        cases.groupby(texts.replace("", NOT_GIVEN).rename("value"))
-        .agg(
+    parts = {
+        column: cases.groupby(texts.replace("", NOT_GIVEN)).agg(
             n=("patient", "size"),
             n_patients=("patient", "nunique"),
             expected_dice=("expected_dice", "mean"),
@@ -44,22 +42,20 @@ def monitoring_table(cohort: Cohort, dates: pd.Series, columns: Sequence[str]) -
             share_to_review=("to_review", "mean"),
             n_left_out=("left_out", "sum"),
         )
-        .reset_index()
-        .assign(column=column)
         for column, texts in values.items()
-    ]
-    return pd.concat(parts, ignore_index=True)[["column", "value", *_FIGURES]]
+    }
+    return pd.concat(parts, names=["column", "value"]).reset_index()
 
 
 def periods_of(dates: pd.Series) -> pd.Series:
-    """Months, or quarters or years if those would be many. A day could tell who a patient is."""
+    """Return each date's month, or its quarter or year if those would be many. A day could tell who a patient is."""
     months = (dates.max() - dates.min()).days / 30.5
     length = "M" if months < _MAX_PERIODS else "Q" if months < 3 * _MAX_PERIODS else "Y"
     return dates.dt.to_period(length).astype(str).where(dates.notna(), "")
 
 
 def drift_of(cohort: Cohort, dates: pd.Series) -> tuple[Drift, pd.Index]:
-    """Of one scan a patient. Also returns those that have a date, in their order."""
+    """Return the drift in one scan of each patient, and those of these scans that have a date, in its order."""
     p_values = cohort.numbers("familiarity")[cohort.one_scan_each()].dropna()
     in_order = dates[p_values.index].dropna().sort_values(kind="stable").index
     return Drift.of(p_values[in_order].to_numpy(), p_values.to_numpy()), in_order

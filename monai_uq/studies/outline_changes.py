@@ -4,20 +4,21 @@ import filecmp
 import math
 from itertools import combinations
 from pathlib import Path
-from typing import Any
 
 import nibabel as nib
 import numpy as np
 import pandas as pd
 
+from monai_uq.base.errors import InputError
 from monai_uq.io.runs import map_path
+from monai_uq.runs.volumes import read_volume
 from monai_uq.studies.like_with_like import ComparableRuns
 
 _COLUMNS = ("case", "run", "minus", "dice", "structure", "changed_voxels", "volume_change_percent", "reason")
 
 
 def outline_changes(compared: ComparableRuns) -> pd.DataFrame:
-    """The rows of ``outlines.csv``, most changed first. Each has its case's structure with the lowest Dice."""
+    """Return the rows of ``outlines.csv``, most changed first. Each has its case's structure of the lowest Dice."""
     rows = [
         {"case": case, "run": run, "minus": other, "structure": "", "reason": ""} | _change(compared, case, run, other)
         for other, run in combinations(compared.runs, 2)
@@ -26,13 +27,14 @@ def outline_changes(compared: ComparableRuns) -> pd.DataFrame:
     return pd.DataFrame(rows, columns=_COLUMNS).sort_values(["dice", "case"], ignore_index=True)
 
 
-def _change(compared: ComparableRuns, case: str, *names: str) -> dict[str, Any]:
+def _change(compared: ComparableRuns, case: str, *names: str) -> dict[str, float | str]:
     paths = [map_path(compared.runs[name].folder, case, "seg") for name in names]
+    have_same_labels = all(labels[names[0]] == labels[names[1]] for labels in compared.structures.values())
     try:
-        if filecmp.cmp(paths[0], paths[1], shallow=False) and _have_same_labels(compared, names):
+        if have_same_labels and filecmp.cmp(paths[0], paths[1], shallow=False):
             return {"dice": 1.0, "changed_voxels": 0}
         (first, affine), (second, other_affine) = map(_read, paths)
-    except (OSError, EOFError, nib.filebasedimages.ImageFileError) as error:
+    except (OSError, InputError) as error:
         return {"reason": f"A label cannot be read ({error})."}
     if first.shape[:3] != second.shape[:3] or not np.allclose(affine, other_affine, atol=1e-2):
         return {"reason": "The two labels lie on different grids."}
@@ -43,12 +45,12 @@ def _change(compared: ComparableRuns, case: str, *names: str) -> dict[str, Any]:
     for structure, labels in compared.structures.items():
         if any("+" in labels[name] for name in names):
             continue
-        own, other = (_mask(compared, name, labels[name], part) for name, part in zip(names, voxels, strict=True))
-        size, other_size = counts @ own, counts @ other
+        mask, other = (_mask(compared, name, labels[name], part) for name, part in zip(names, voxels, strict=True))
+        size, other_size = counts @ mask, counts @ other
         if size or other_size:
-            changed |= own != other
+            changed |= mask != other
             percent = 100 * (size / other_size - 1) if other_size else math.nan
-            changes.append((2 * (counts @ (own & other)) / (size + other_size), structure, percent))
+            changes.append((2 * (counts @ (mask & other)) / (size + other_size), structure, percent))
     if not changed.any():
         return {"dice": 1.0, "changed_voxels": 0}
     dice, structure, percent = min(changes)
@@ -56,7 +58,7 @@ def _change(compared: ComparableRuns, case: str, *names: str) -> dict[str, Any]:
 
 
 def _tallied(first: np.ndarray, second: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Voxels (N, C) of two labels, and how many each stands for. Pairs of label values are few, and listed once."""
+    """Return the distinct pairs among two labels' voxels (N, C), and how many voxels each stands for."""
     if first.shape[1] > 1 or second.shape[1] > 1:
         return first, second, np.ones(len(first), dtype=int)
     base = int(second.max(initial=0)) + 1
@@ -64,22 +66,17 @@ def _tallied(first: np.ndarray, second: np.ndarray) -> tuple[np.ndarray, np.ndar
     return pairs[:, None] // base, pairs[:, None] % base, counts
 
 
-def _have_same_labels(compared: ComparableRuns, names: tuple[str, ...]) -> bool:
-    return all(labels[names[0]] == labels[names[1]] for labels in compared.structures.values())
-
-
 def _read(path: Path) -> tuple[np.ndarray, np.ndarray]:
-    """(X, Y, Z, C) with its axes in one order and direction, and its affine."""
-    image: Any = nib.load(path)
-    voxels = np.asanyarray(image.dataobj)
-    voxels = voxels.reshape(*(*voxels.shape, 1)[:3], -1)
-    turn = nib.io_orientation(image.affine)
-    return nib.apply_orientation(voxels, turn), image.affine @ nib.orientations.inv_ornt_aff(turn, voxels.shape[:3])
+    """Return a label (X, Y, Z, C) with its axes in one order and direction, and its affine."""
+    volume = read_volume(path)
+    turn = nib.io_orientation(volume.grid.affine)
+    affine = volume.grid.affine @ nib.orientations.inv_ornt_aff(turn, volume.grid.shape)
+    return nib.apply_orientation(volume.values, turn), affine
 
 
 def _mask(compared: ComparableRuns, run: str, label: str, voxels: np.ndarray) -> np.ndarray:
-    """Of voxels (N, C) that hold label values or, where structures overlap, a mask a channel."""
+    """Return which voxels (N, C) have a label. They hold values or, where structures overlap, a mask a channel."""
     if voxels.shape[1] == 1:
         return voxels[:, 0] == int(label)
-    labels = [own for own in compared.runs[run].names if "+" not in own]
+    labels = [other for other in compared.runs[run].names if "+" not in other]
     return voxels[:, labels.index(label) - len(labels)] > 0

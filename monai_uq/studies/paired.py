@@ -1,7 +1,6 @@
 """Paired differences between runs, with patients as the unit."""
 
 from itertools import combinations
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -9,9 +8,8 @@ from scipy import stats
 
 from monai_uq.metrics.bootstrap import resampling_counts
 from monai_uq.metrics.ranking import area_under, compute_risk_coverage
-from monai_uq.studies.inference import LEVEL
+from monai_uq.studies.inference import half_width, holm, p_of_t_test
 from monai_uq.studies.like_with_like import ComparableRuns
-from monai_uq.studies.significance import holm
 
 COLUMNS = ("score", "structure", "run", "minus", "n", "mean", "other_mean", "difference", "low", "high", "p", "p_holm")
 # Below this share of a score, a difference is the rounding of the tables.
@@ -19,7 +17,7 @@ _ROUNDING = 1e-9
 
 
 def paired_differences(compared: ComparableRuns) -> pd.DataFrame:
-    """The rows of ``comparison.csv``: each run minus each before it.
+    """Return the rows of ``comparison.csv``: each run minus each before it.
 
     Holm's correction is over the scores of whole cases, and apart from those over the scores of structures.
     """
@@ -27,8 +25,9 @@ def paired_differences(compared: ComparableRuns) -> pd.DataFrame:
     for (score, structure), table in compared.scores.items():
         means = table.groupby(patients).mean()
         for other, run in combinations(compared.runs, 2):
-            figures = _difference(means.mean(), (means[run] - means[other]).sem(), run, other, len(means))
-            rows.append({"score": score, "structure": structure, "p": _t_test(means[run], means[other])} | figures)
+            differences = means[run] - means[other]
+            figures = _difference(means.mean(), differences.sem(), run, other, len(means))
+            rows.append({"score": score, "structure": structure, "p": _t_test(differences), **figures})
     table = pd.DataFrame([*rows, *_ranking_rows(compared)], columns=COLUMNS)
     is_of_structure = table["structure"] != ""
     table["p_holm"] = table["p"].groupby(is_of_structure).transform(holm)
@@ -36,7 +35,7 @@ def paired_differences(compared: ComparableRuns) -> pd.DataFrame:
 
 
 def risks_and_confidences(compared: ComparableRuns) -> tuple[pd.DataFrame, pd.DataFrame] | None:
-    """Each with a row a case and a column a run. None unless all runs have both."""
+    """Return 1 - Dice and the confidence, with a row a case and a column a run, or None unless all runs have both."""
     if ("mean_dice", "") not in compared.scores:
         return None
     risks = 1 - compared.scores["mean_dice", ""]
@@ -44,8 +43,8 @@ def risks_and_confidences(compared: ComparableRuns) -> tuple[pd.DataFrame, pd.Da
     return (risks, confidences) if confidences.notna().any().all() else None
 
 
-def _ranking_rows(compared: ComparableRuns) -> list[dict[str, Any]]:
-    """The area under the risk-coverage curve is no mean over cases, so its test takes the bootstrap's deviation."""
+def _ranking_rows(compared: ComparableRuns) -> list[dict[str, object]]:
+    """Return the rows of the area under the risk-coverage curve. It is no mean, so a bootstrap gives its error."""
     ranked = risks_and_confidences(compared)
     if ranked is None:
         return []
@@ -54,33 +53,31 @@ def _ranking_rows(compared: ComparableRuns) -> list[dict[str, Any]]:
 
     def areas(counts: np.ndarray) -> list[float]:
         cases = np.repeat(np.arange(len(numbers)), counts[numbers].astype(int))
-        return [
-            area_under(compute_risk_coverage(*own)) for own in zip(confidences[:, cases], risks[:, cases], strict=True)
-        ]
+        return list(map(area_under, map(compute_risk_coverage, confidences[:, cases], risks[:, cases])))
 
     whole = pd.Series(areas(np.ones(len(known))), list(compared.runs))
     draws = pd.DataFrame(map(areas, resampling_counts(len(known))), columns=whole.index)
     rows = []
     for other, run in combinations(compared.runs, 2):
         deviation = (draws[run] - draws[other]).std()
-        figures = _difference(whole, deviation, run, other, len(known))
-        p = 2 * stats.t.sf(abs(figures["difference"]) / deviation, len(known) - 1) if deviation > _ROUNDING else np.nan
-        rows.append({"score": "aurc", "structure": "", "p": p} | figures)
+        p = p_of_t_test(whole[run] - whole[other], deviation, len(known) - 1) if deviation > _ROUNDING else np.nan
+        rows.append({"score": "aurc", "structure": "", "p": p, **_difference(whole, deviation, run, other, len(known))})
     return rows
 
 
-def _difference(means: pd.Series, error: float, run: str, other: str, count: int) -> dict[str, Any]:
+def _difference(means: pd.Series, error: float, run: str, other: str, count: int) -> dict[str, object]:
     """Return a row's figures, with Student's interval from the standard ``error`` of ``count`` patients."""
-    difference, reach = means[run] - means[other], stats.t.ppf((1 + LEVEL) / 2, count - 1) * error
+    difference, reach = means[run] - means[other], half_width(error, count - 1)
     figures = {"mean": means[run], "other_mean": means[other], "difference": difference}
     return {"run": run, "minus": other, "n": count, **figures, "low": difference - reach, "high": difference + reach}
 
 
-def _t_test(first: pd.Series, second: pd.Series) -> float:
-    differences = (first - second).to_numpy()
-    if len(differences) < 2 or not differences.any():
-        return np.nan if len(differences) < 2 else 1.0
-    if np.ptp(differences) <= _ROUNDING * np.abs(differences).max():
+def _t_test(differences: pd.Series) -> float:
+    if len(differences) < 2:
+        return np.nan
+    if not differences.any():
+        return 1.0
+    if np.ptp(differences) <= _ROUNDING * differences.abs().max():
         # Equal differences have no deviation. Their signs still tell.
         return float(stats.binomtest(0, len(differences)).pvalue)
-    return float(stats.ttest_1samp(differences, 0).pvalue)
+    return p_of_t_test(differences.mean(), differences.sem(), len(differences) - 1)

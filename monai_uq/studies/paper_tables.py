@@ -5,20 +5,10 @@ from collections.abc import Sequence
 
 import pandas as pd
 
-from monai_uq.report.encoding import figure
-from monai_uq.studies.page import p_value
+from monai_uq.report.encoding import figure, p_value
 
-_HEADINGS = (
-    "Score",
-    "Structure",
-    "Run",
-    "Other run",
-    "Patients",
-    "Mean",
-    "Other mean",
-    "Difference (95% CI)",
-    "p (Holm)",
-)
+_TEXT_HEADINGS = ("Score", "Structure", "Run", "Other run")
+_NUMBER_HEADINGS = ("Patients", "Mean", "Other mean", "Difference (95% CI)", "p (Holm)")
 _METHOD = "Means over patients, with Student's intervals and paired t-tests that are corrected by Holm's method."
 _LATEX = {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "|": r"\textbar{}"}
 _LATEX |= {"<": r"\textless{}", ">": r"\textgreater{}", "[": "{[}", "*": "{*}"} | {
@@ -37,7 +27,7 @@ def as_markdown(table: pd.DataFrame, notes: Sequence[str]) -> str:
 
 
 def as_latex(table: pd.DataFrame, notes: Sequence[str]) -> str:
-    """It needs the package booktabs."""
+    """Return the table as LaTeX, which needs the package booktabs."""
 
     def escaped(text: str) -> str:
         return " ".join(text.split()).translate(str.maketrans(_LATEX))
@@ -49,7 +39,7 @@ def as_latex(table: pd.DataFrame, notes: Sequence[str]) -> str:
 
 
 def _cells(table: pd.DataFrame) -> list[Sequence[str]]:
-    rows: list[Sequence[str]] = [_HEADINGS]
+    rows: list[Sequence[str]] = [_TEXT_HEADINGS + _NUMBER_HEADINGS]
     for row in table.itertuples():
         interval = f" ({figure(row.low)} to {figure(row.high)})" if figure(row.low) else ""
         figures = (figure(row.mean), figure(row.other_mean), figure(row.difference) + interval, p_value(row.p_holm))

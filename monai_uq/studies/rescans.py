@@ -53,7 +53,7 @@ def simulate_rescans(
             raise InputError(f"{files[0]}: is a picture, and only volumes can be rescanned. Give real rescans.")
         if len(files) > 1 and not channels:
             raise InputError(f"{case.name}: has several sequences. Give the model's order of them with --channels.")
-    patients = {case.name: patient_of(own[0]) for own in group_by_patient(cases) for case in own}
+    patients = {case.name: patient_of(of_patient[0]) for of_patient in group_by_patient(cases) for case in of_patient}
     rows = [
         {"case": f"{name}_rescan{number}", "patient": patient, "visit": number, SIMULATED_FROM: name}
         for name, patient in patients.items()
@@ -74,7 +74,7 @@ def simulate_rescans(
 
 
 def rescanned(image: np.ndarray, spacing: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    """Of an image (C, X, Y, Z) with voxels of ``spacing`` mm. No volume changes."""
+    """Return an image (C, X, Y, Z) with voxels of ``spacing`` mm as if it were scanned again. No volume changes."""
     shape = np.array(image.shape[1:])
     moves = (spacing <= _THICK * spacing.min()) & (shape > 1)
     turns = moves if moves.all() else ~moves * (moves.sum() == 2)

@@ -97,15 +97,15 @@ def study(
     """
     (cohort, marks), folder = _reviewed(run), Path(output_dir).expanduser()
     columns = VisitColumns(visit, date, track, date_order, visits)
-    own, labels = Visits(cohort, columns), cohort.labels_of(structures)
+    of_study, labels = Visits(cohort, columns), cohort.labels_of(structures)
     of_rescans, of_pairs = (_other_visits(other, columns) for other in (rescans, labelled_pairs))
     if level is None:
         level = cohort.interval_level or INTERVAL_LEVEL
-    limits = Limits.fit(own, labels, level, of_pairs, of_rescans)
+    limits = Limits.fit(of_study, labels, level, of_pairs, of_rescans)
     by = _columns(cohort, by, GROUP_HEADINGS)[: 1 if by is None else None]
     monitored = list(dict.fromkeys([*_columns(cohort, monitor, USUAL_COLUMNS), *by]))
     wanted = None if width is None else Width.parse(width)
-    findings = Findings(own, marks, of_rescans, labels, by, monitored, limits, since, wanted, seed)
+    findings = Findings(of_study, marks, of_rescans, labels, by, monitored, limits, since, wanted, seed)
     page, paths = folder / "study.html", {name: folder / f"{name}.csv" for name in findings.tables}
     require_free([page, *paths.values()])
     for name, table in findings.tables.items():
@@ -129,7 +129,7 @@ def _columns(cohort: Cohort, given: str | Sequence[str] | None, usual: Sequence[
 
 
 def _other_visits(folder: str | Path | None, columns: VisitColumns) -> Visits | None:
-    """Its list need not have the columns that the user has named for the study's."""
+    """Return the visits of a run of pairs. Its list need not have the columns that were named for the study's."""
     if folder is None:
         return None
     cohort, _ = _reviewed(folder)

@@ -43,7 +43,7 @@ class VisitColumns:
 
 
 class Visits:
-    """Of one run. Without a column of visits, they are the dates, or else what the cases' names say.
+    """The visits in one run. Without a column of visits, they are the dates, or else what the cases' names say.
 
     Attributes:
         dates: of each case, or NaT.
@@ -69,7 +69,7 @@ class Visits:
 
     @cached_property
     def series(self) -> list[list[str]]:
-        """All cases of each patient and track that has several, in no order."""
+        """The cases of each patient and track that has several, in no order."""
         groups = self.cohort.cases.groupby([self.cohort.patients, self.tracks]).groups
         series = [list(cases) for cases in groups.values() if len(cases) > 1]
         is_guessed = self.cohort.patients.eq(self.cohort.cases.index.to_series().map(patient_in)).all()
@@ -82,7 +82,7 @@ class Visits:
 
     @cached_property
     def courses(self) -> list[list[str]]:
-        """Those series whose order is known, from the first visit to the last."""
+        """The series whose order is known, each from the first visit to the last."""
         ordered = list(map(self._in_order, self.series))
         unclear = [cases for cases, course in zip(self.series, ordered, strict=True) if not course]
         if unclear and self.names.any():
@@ -96,6 +96,7 @@ class Visits:
         return [course for course in ordered if course]
 
     def _in_order(self, cases: list[str]) -> list[str]:
+        """Return a series from its first visit to its last, or nothing if that order is not known."""
         names, dates = [self.names[case] for case in cases], [self.dates[case] for case in cases]
         has_dates = not any(map(pd.isna, dates))
         are_dates = self.date_column is not None and self.visit_column in (None, self.date_column)
@@ -127,9 +128,11 @@ class Visits:
             ranks = list(zip(dates, ranks, strict=True))
         return [case for _, case in sorted(zip(ranks, cases, strict=True))] if ranks else []
 
-    def _ranks(self, names: list[str]) -> list | None:
+    def _ranks(self, names: list[str]) -> list[tuple[int, float]] | None:
+        """Return keys that sort these visits' names, or None if the names leave their order open."""
         if self.order:
-            return [self.order.index(_bare(name)) for name in names] if {*map(_bare, names)} <= {*self.order} else None
+            are_listed = {*map(_bare, names)} <= {*self.order}
+            return [(0, self.order.index(_bare(name))) for name in names] if are_listed else None
         places = list(map(_place, names))
         scales = {scale for _, scale, _ in places if scale is not None}
         # Whether a plain "follow-up" comes before or after "month 6" is anybody's guess.
@@ -140,7 +143,7 @@ class Visits:
 
 
 def _place(visit: str) -> tuple[int, str | None, float]:
-    """Its stage, the scale on which it counts, and its number on that. Equal for "V1", "visit 01" and "1.0"."""
+    """Return a visit's stage, the scale on which it counts, and its number on that. "V1" and "visit 01" are one."""
     bare = _bare(visit)
     if bare in _FIRST | _LAST:
         return (_FIRST | _LAST)[bare], None, 0

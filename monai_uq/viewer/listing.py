@@ -2,10 +2,9 @@
 
 from pathlib import Path
 
-from monai_uq.base.errors import InputError
 from monai_uq.io.formats import is_nifti
 from monai_uq.runs.columns import number_in
-from monai_uq.runs.edits import edited_sizes
+from monai_uq.runs.edits import Edits
 from monai_uq.runs.reader import Run
 from monai_uq.viewer.descriptions import rank_of_case
 
@@ -32,7 +31,7 @@ class Listing:
         scored = run.cells("scores") if run.has_table("scores") else []
         labelled = {case for case, inputs in run.inputs.items() if inputs.labels}
         self.dices = {row["case"]: number_in(row, "mean_dice") for row in scored if row["case"] in labelled}
-        self._edits: dict[tuple[str, bool, str], dict[str, float]] = {}
+        self.edits = Edits(run)
 
     @property
     def needs_all_readers(self) -> bool:
@@ -41,14 +40,3 @@ class Listing:
 
     def is_outdated(self) -> bool:
         return stamp_of(*self._tables) != self._stamp
-
-    def edited_sizes(self, case: str, is_marked: bool) -> dict[str, float]:
-        """Return by label the sizes that have changed in the case's label file since the run."""
-        try:
-            key = case, is_marked, self.run.outline_of(case).checksum
-        except InputError:
-            # The list shows a case whose file may not be read. Opening the case says why.
-            return {}
-        if key not in self._edits:
-            self._edits[key] = edited_sizes(self.run, case, is_marked)
-        return self._edits[key]

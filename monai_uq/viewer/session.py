@@ -86,7 +86,7 @@ class Session:
         """Return what the tables and the reader say of a case."""
         listing, (marks, notice) = self.listing, self._marks(only=name)
         run, row = listing.run, listing.run.row_of(name)
-        sizes = listing.edited_sizes(name, name in marks.of_cases)
+        sizes = listing.edits.sizes(name, name in marks.of_cases)
         structures = sorted(run.structure_rows[name], key=rank_of_structure)
         return describe_case(edited_case_row(run, row, sizes)) | {
             "dice": None if sizes else listing.dices.get(name),

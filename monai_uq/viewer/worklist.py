@@ -73,7 +73,7 @@ class Worklist:
 
     def _edits_in(self, rows: list[Cells]) -> dict[str, dict[str, float]]:
         cases = {row["case"] for row in rows}
-        return {case: self.listing.edited_sizes(case, case in self.marks.of_cases) for case in cases}
+        return {case: self.listing.edits.sizes(case, case in self.marks.of_cases) for case in cases}
 
     def _other_marks(self, row: Cells) -> Cells:
         """Return the marks on a structure's whole case, or on a case's structures, as a cell."""

@@ -156,3 +156,19 @@ def test_a_comparison_says_when_an_older_run_has_no_distance_for_its_misses(writ
     for run, missed in zip(runs, ("", "90"), strict=True):
         (run / "scores.csv").write_text(f"case,dice_1,hd95_mm_1\nc000,0,{missed}\nc001,0.9,2\nc002,0.8,3\n")
     assert "The HD95 leaves out 1 case(s)" in " ".join(monai_uq.compare(runs, tmp_path / "compared").notes)
+
+
+def test_a_comparison_counts_the_cases_for_which_only_one_run_has_a_distance(write_run, tmp_path):
+    runs = [write_run([{"size": 1}] * 3, name) for name in ("right", "false_alarm")]
+    for run, of_empty_case in zip(runs, ("1,", "0,90"), strict=True):
+        (run / "scores.csv").write_text(f"case,dice_1,hd95_mm_1\nc000,{of_empty_case}\nc001,0.9,2\nc002,0.8,3\n")
+    compared = monai_uq.compare(runs, tmp_path / "compared")
+    assert compared.differences.set_index("score")["n"][["dice", "hd95_mm"]].tolist() == [3, 2]
+    assert "1 case(s) are left out of hd95_mm, since only some runs" in " ".join(compared.notes)
+    assert "older run" not in " ".join(compared.notes)
+
+
+def test_a_run_whose_cases_are_links_to_another_disk_is_studied(out, tmp_path):
+    before = means(out)
+    (out / "case00").symlink_to((out / "case00").rename(tmp_path / "elsewhere"))
+    assert means(out) == before

@@ -1,12 +1,12 @@
 import numpy as np
 import pytest
 from scipy import stats
+from statsmodels.stats.multitest import multipletests
 
 from monai_uq.calibration.change import change_factor, on_average, pairs_within
 from monai_uq.studies.agreement import agreement_of
 from monai_uq.studies.drift import Drift, evidence_of_drift
-from monai_uq.studies.inference import estimate_mean
-from monai_uq.studies.significance import holm
+from monai_uq.studies.inference import estimate_mean, holm
 
 
 def sample(rng, count, labelled, bias=2.0, noise=0.5):
@@ -101,6 +101,12 @@ def test_the_icc_is_that_of_a_two_way_analysis_of_variance():
 
 def test_holm_leaves_out_what_was_not_tested():
     np.testing.assert_allclose(holm([0.04, np.nan, 0.01, 0.03]), [0.06, np.nan, 0.03, 0.06])
+    assert np.isnan(holm([np.nan])).all()
+
+
+def test_holm_agrees_with_statsmodels_on_ties_and_large_values():
+    p_values = (np.random.default_rng(0).random(40) ** 4).round(3)
+    np.testing.assert_allclose(holm(p_values), multipletests(p_values, method="holm")[1])
 
 
 def test_a_change_is_held_at_its_level_although_each_patient_has_a_large_bias():

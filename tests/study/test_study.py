@@ -8,7 +8,7 @@ from browser import chromium
 import monai_uq
 from monai_uq import InputError
 from monai_uq.cli import main
-from monai_uq.io.tables import read_csv
+from monai_uq.io.tables import read_csv, write_csv
 
 
 def pairs(count, noise=0.01, shrunk=1.0, labelled=False, **columns):
@@ -147,6 +147,14 @@ class TestTables:
         path.write_text("".join(path.read_text().splitlines(keepends=True)[:-1]))
         with pytest.raises(InputError, match="lacks the size of liver in c119"):
             monai_uq.study(path.parent, tmp_path / "study")
+
+
+def test_the_page_gives_the_report_id_of_a_change_as_written_although_a_case_has_failed(write_run, tmp_path):
+    run = write_run([row | {"error": ""} for row in pairs(2, shrunk=0.8)])
+    rows = read_csv(run / "cases.csv")
+    write_csv([*rows, {"case": "broken", "error": "It cannot be read."}], run / "cases.csv")
+    page = monai_uq.study(run, tmp_path / "study", rescans=write_run(pairs(20), "rescans")).page
+    assert sorted(re.findall(r"<td>(10000000.*?)</td>", page.read_text(encoding="utf-8"))) == ["100000001", "100000003"]
 
 
 def drifting_study():
