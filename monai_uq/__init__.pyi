@@ -8,12 +8,12 @@ from .base.processes import join_processes as join_processes
 from .cases.case import Case as Case
 from .cases.case import LabelledCases as LabelledCases
 from .cases.case import median_spacing as median_spacing
+from .cases.case import one_per_rater as one_per_rater
 from .cases.decathlon import find_images as find_images
 from .cases.decathlon import read_decathlon as read_decathlon
+from .cases.decathlon import read_pictures as read_pictures
 from .cases.lesions import find_lesion_images as find_lesion_images
 from .cases.lesions import read_lesion_cases as read_lesion_cases
-from .cases.pictures import read_pictures as read_pictures
-from .cases.raters import one_per_rater as one_per_rater
 from .cases.short_axis import find_short_axis_images as find_short_axis_images
 from .cases.short_axis import read_short_axis_cases as read_short_axis_cases
 from .engines.batch import BatchEvaluator as BatchEvaluator
@@ -109,9 +109,9 @@ from .training.phantoms import write_lesion_phantoms as write_lesion_phantoms
 from .training.phantoms import write_organ_phantoms as write_organ_phantoms
 from .training.phantoms import write_picture_phantoms as write_picture_phantoms
 from .training.shape_patches import ShapePatchDataset as ShapePatchDataset
+from .training.shape_patches import contour_samples as contour_samples
+from .training.shape_patches import mesh_samples as mesh_samples
 from .training.shape_patches import prepare_shape_batch as prepare_shape_batch
-from .training.shape_samples import contour_samples as contour_samples
-from .training.shape_samples import mesh_samples as mesh_samples
 from .training.splits import resumed_split as resumed_split
 from .training.splits import select_cases as select_cases
 from .training.splits import split_by_number as split_by_number
@@ -128,9 +128,9 @@ from .transforms.intensity import StandardizeIntensity as StandardizeIntensity
 from .transforms.intensity import StandardizeIntensityd as StandardizeIntensityd
 from .transforms.inverse import InvertGeometryd as InvertGeometryd
 from .transforms.loading import LoadCased as LoadCased
+from .transforms.loading import LoadPictured as LoadPictured
 from .transforms.maps import LabelFromProbabilityd as LabelFromProbabilityd
 from .transforms.maps import UnpackUncertaintyd as UnpackUncertaintyd
-from .transforms.pictures import LoadPictured as LoadPictured
 from .transforms.preprocessing import build_preprocessing as build_preprocessing
 from .transforms.slices import CropFieldd as CropFieldd
 from .transforms.slices import OrientStackd as OrientStackd

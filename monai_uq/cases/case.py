@@ -1,5 +1,6 @@
 """One case, and lists of cases."""
 
+import logging
 import os
 import re
 import unicodedata
@@ -18,6 +19,8 @@ from monai_uq.base.errors import InputError
 from monai_uq.io.images import image_stem, open_image, oriented_affine, ras_axes, read_channels
 from monai_uq.io.pictures import is_picture
 from monai_uq.io.tensors import file_of, open_tensor
+
+logger = logging.getLogger(__name__)
 
 LABEL_NAMES = ("ot", "msk", "lesion", "lesions", "label", "labels", "seg", "segmentation", "mask", "gt")
 # The key under which MONAI's transforms see each field of a case that holds files.
@@ -227,6 +230,24 @@ def check_unique_names(cases: list[Case]) -> list[Case]:
 def by_name(cases: Sequence[Case]) -> list[Case]:
     """The cases in the order of their names, which must differ."""
     return check_unique_names(sorted(cases, key=lambda case: case.name))
+
+
+def one_per_rater(cases: Sequence[Case]) -> list[Case]:
+    """Each case once with each of its labels, so that a training which draws among them draws among the raters."""
+    return [
+        one for case in as_cases(cases) for one in [replace(case, labels=(label,)) for label in case.labels] or [case]
+    ]
+
+
+def log_raters(source: Path, names: Sequence[str], cases: Sequence[Case]) -> None:
+    logger.info("%s: each of these is taken as one rater's labels: %s.", source, ", ".join(names))
+    lacking = [case.name for case in cases if len(case.labels) < len(names)]
+    if lacking:
+        logger.warning(
+            "%d case(s), such as %s, lack a rater, and go by the others. A rater who saw nothing needs an empty mask.",
+            len(lacking),
+            lacking[0],
+        )
 
 
 def median_spacing(cases: Sequence[Case], orientation: str | None = None) -> list[float]:

@@ -14,9 +14,9 @@ import charset_normalizer
 
 from monai_uq.base.errors import InputError
 from monai_uq.base.headings import EMPTY_CELLS, plain_heading
-from monai_uq.cases.case import LABEL_NAMES, Case, by_name, listed_path
+from monai_uq.cases.case import LABEL_NAMES, Case, by_name, listed_path, log_raters
 from monai_uq.cases.folders import FoundImage, name_apart, scan_at
-from monai_uq.cases.raters import log_raters, rater_names
+from monai_uq.cases.names import rater_names
 from monai_uq.io.dicom_files import is_dicom_file
 from monai_uq.io.images import has_image_ending, has_unread_ending
 from monai_uq.io.pictures import is_picture

@@ -1,16 +1,17 @@
-"""Data sets with one image a case: the layouts of the Decathlon and nnU-Net, lists of cases, and plain folders."""
+"""Data sets with one image a case: the layouts of the Decathlon and nnU-Net, lists, plain folders and pictures."""
 
 import logging
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 from monai.config import PathLike
 
 from monai_uq.base.errors import InputError
-from monai_uq.cases.case import Case, LabelledCases, by_name, check_unique_names, existing_source
+from monai_uq.cases.case import Case, LabelledCases, by_name, check_unique_names, existing_source, one_per_rater
 from monai_uq.cases.case_lists import is_case_list, read_case_list
 from monai_uq.cases.descriptions import (
     CHANNEL_FILE,
@@ -30,10 +31,11 @@ from monai_uq.cases.folders import (
     without_links,
 )
 from monai_uq.cases.paired import paired_folders
-from monai_uq.cases.raters import one_per_rater
 from monai_uq.cases.series import split_phases, with_own_labels
 from monai_uq.io.label_tables import value_names
 from monai_uq.io.labels import read_label
+from monai_uq.io.pictures import WHITE
+from monai_uq.io.planes import read_plane
 from monai_uq.io.segments import structures_in
 from monai_uq.io.structure_names import merge_names, plain_name
 
@@ -41,6 +43,9 @@ logger = logging.getLogger(__name__)
 
 LABEL_FOLDERS = ("labels", "labelstr", "labelsts", "masks", "segmentations")
 _MAX_LABEL_VALUES = 256
+_COLOURS = ["red", "green", "blue"]
+# More values than this are the grey levels of a smoothed or compressed mask.
+_MAX_UNNAMED_LABELS = 16
 
 
 def read_decathlon(dataset_dir: PathLike | None, channels: Sequence[str] | None = None) -> LabelledCases:
@@ -179,3 +184,33 @@ def _values_held(path: Path) -> list[int]:
             f"label. If they are structures, name them in a dataset.json."
         )
     return [value for value in values if value]
+
+
+def read_pictures(dataset_dir: PathLike | None, structure: str = "structure") -> LabelledCases:
+    """The labelled pictures of a folder with ``images/`` and ``masks/`` or raters' folders, or of a list.
+
+    The channels are red, green and blue if any picture is in colour.
+
+    Args:
+        structure: the name of what black-and-white masks show. It gets the label value 1.
+    """
+    found = read_decathlon(dataset_dir)
+    counts = set(map(_count_channels, found.cases)) - {0}
+    count = max(counts, default=1)
+    channels = {1: ["grey"], 3: _COLOURS}.get(count) or [f"channel {number + 1}" for number in range(count)]
+    values = set(found.labels) - {0}
+    if description_in(found.root).is_file():
+        return replace(found, channels=channels)
+    if len(values) > _MAX_UNNAMED_LABELS:
+        raise InputError(
+            f"{existing_source(dataset_dir)}: its masks hold {len(values)} grey levels, as after smoothing or JPEG "
+            "compression. Save them as PNG with one whole number a structure, or name the values in a dataset.json."
+        )
+    labels = {0: "background", 1: str(structure)} if values <= {1, WHITE} else found.labels
+    return replace(found, channels=channels, labels=labels)
+
+
+def _count_channels(case: Case) -> int:
+    with suppress(InputError):  # It is named when its case is loaded.
+        return len(read_plane(case.images))
+    return 0

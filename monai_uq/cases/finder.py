@@ -12,7 +12,7 @@ import torch
 from monai.config import PathLike
 
 from monai_uq.base.errors import InputError
-from monai_uq.cases.case import Case, by_name, existing_source
+from monai_uq.cases.case import Case, as_cases, by_name, existing_source
 from monai_uq.cases.case_lists import is_case_list, read_case_list
 from monai_uq.cases.decathlon import (
     LABEL_FOLDERS,
@@ -38,8 +38,10 @@ from monai_uq.cases.series import split_phases, with_own_labels
 from monai_uq.cases.short_axis import find_short_axis_images, read_short_axis_cases
 from monai_uq.io.dicom_files import is_dicom_file
 
-# A folder, a list of cases or one image; several images; or one case, or one image in memory.
-Images = PathLike | Sequence[PathLike] | Case | torch.Tensor | np.ndarray
+# A folder, a CSV list or one image; several images; cases; or one image in memory.
+Images = PathLike | Sequence[PathLike] | Sequence[Case] | Case | torch.Tensor | np.ndarray
+# A labelled data set, a CSV list, or cases with labels.
+LabelledData = PathLike | Sequence[Case]
 # How a model's data lie on disk. With "any" that is told from the files. The others are those of our bundles.
 Layout = Literal["any", "decathlon", "lesions", "short_axis", "pictures"]
 
@@ -57,7 +59,9 @@ def find_cases(images: Images, channels: Sequence[str] = (), numbered: int = 0, 
         case = Case.of_item({"image": images})
         return [replace(case, name=case.name.removesuffix("_0000" if numbered else ""))]
     if not isinstance(images, str | OsPathLike | None):
-        return _cases_of_files(images, numbered)
+        cases = [one for one in images if isinstance(one, Case)]
+        paths = [one for one in images if not isinstance(one, Case)]
+        return by_name(cases + (_cases_of_files(paths, numbered) if paths or not cases else []))
     if layout == "any":
         return _find_in_any_layout(images, channels, numbered)
     if layout == "pictures":
@@ -68,7 +72,7 @@ def find_cases(images: Images, channels: Sequence[str] = (), numbered: int = 0, 
 
 
 def find_labelled_cases(
-    data: PathLike,
+    data: LabelledData,
     channels: Sequence[str] = (),
     numbered: int = 0,
     layout: Layout = "any",
@@ -79,6 +83,12 @@ def find_labelled_cases(
     Args:
         label_name: what the label's file is called in the layout "lesions".
     """
+    if not isinstance(data, str | OsPathLike | None):
+        cases = by_name(as_cases(data))
+        lacking = [case.name for case in cases if not case.is_labelled]
+        if lacking or not cases:
+            raise InputError(f"{lacking[0] if lacking else 'The list'}: has no label. Give cases that have one each.")
+        return cases
     source = existing_source(data)
     if layout == "pictures":
         cases = _find_labelled_in_any_layout(source, (), 0)

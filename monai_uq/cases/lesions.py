@@ -16,7 +16,7 @@ from monai_uq.cases.case_lists import is_case_list, read_case_list
 from monai_uq.cases.decathlon import dataset_root, find_in_folder
 from monai_uq.cases.descriptions import description_in, read_described_cases, select_channels
 from monai_uq.cases.folders import find_scans, no_images_in, scan_at
-from monai_uq.cases.raters import rater_names
+from monai_uq.cases.names import rater_names
 from monai_uq.io.images import has_image_ending, has_unread_ending
 
 _ISLES_2015 = re.compile(r"(?:VSD|SMIR)\..*\.(?:MR_)?(?P<sequence>[^.]+)\.\d+", re.IGNORECASE)

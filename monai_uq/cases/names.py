@@ -1,6 +1,7 @@
-"""What the name of a case says of its patient and its visit."""
+"""What names say: a case's of its patient and visit, a label's of its rater, and a structure's of its side."""
 
 import re
+from collections.abc import Iterable
 
 PHASE = re.compile(r"(?:^|[-_ ])(?:frame_?\d+|phase_?\d+|ED|ES)$|^(?:ED|ES)_", re.IGNORECASE)
 DECATHLON_HIPPOCAMPUS = re.compile(r"hippocampus_(\d{3})")
@@ -23,6 +24,15 @@ _PERSON = r"(?:patient|pat|pt|subject|subj|sub|participant|case|id)"
 _NUMBERED_PERSON = re.compile(rf"(?:^|[-_ ])(?:{_PERSON}[-_ ]?\d+|p\d\d+)$", re.IGNORECASE)
 _OF_THE_STUDY = r"data|train|test|anon|brain|heart|(?:site|cent(?:er|re)|study|trial|cohort)[-_ ]?\d*"
 _NOBODY = re.compile(rf"(?:(?:{_OF_THE_SCAN}|{_PERSON}|{_OF_THE_STUDY})(?:[-_ ]|$))*", re.IGNORECASE)
+# As a word in several languages, or as a letter beside the name: "Kidney_L", "LeftLung", "r. femur".
+_SIDE = re.compile(
+    r"\b(?:left|right|l|r|lt|rt|lh|rh|link(?:s|e[rs]?)|recht(?:s|e[rs]?)|gauche|droite?|izquierd[ao]|derech[ao]"
+    r"|sinist(?:er|r[aou]m?)|dext(?:er|r[aou]m?)|destr[ao])\b"
+)
+_RATER = "rater|reader|annotator|observer|expert|radiologist"
+_LABEL = r"(?:label|mask|segmentation|seg|gt)s?(?:tr)?"
+_OF_A_PERSON = re.compile(rf"(?:{_LABEL})?(?:{_RATER})[^\W_]+")
+_NUMBERED = re.compile(rf"({_LABEL})\d+")
 
 
 def patient_in(name: str) -> str:
@@ -53,3 +63,33 @@ def visit_in(name: str) -> str:
     """Return the part of a name such as "visit2", "post" or "frame01", or "" if it has none."""
     found = _VISIT_WORD.search(name) or PHASE.search(name)
     return found[0].strip("-_ ") if found else ""
+
+
+def names_a_side(name: str) -> bool:
+    # L5 is a vertebra.
+    return bool(_SIDE.search(_words(re.sub(r"(?<![A-Za-z])L[1-6](?!\d)", "", str(name)))))
+
+
+def without_side(name: str) -> str:
+    """The same for the left and the right one of a pair."""
+    return " ".join(_SIDE.sub("", _words(name)).split())
+
+
+def _words(name: str) -> str:
+    """In lower case, with a space wherever a word or a number ends."""
+    return " ".join(re.findall(r"[A-Z]+(?![a-z])|[^\W\d_][a-z]*|\d+", str(name))).lower()
+
+
+def rater_names(names: Iterable[str], plain_label: str | None = None) -> list[str]:
+    """Those of the folders, files or columns that are raters' labels, such as "rater_1", "Reader B" or "label_2".
+
+    Args:
+        plain_label: the one among them that is simply "label" or the like. It is a rater beside "label_2", but beside
+            "rater_1" it is their consensus, and then there are no raters.
+    """
+    bare = {name: re.sub(r"[\W_]+", "", name.lower()) for name in names}
+    stems = {name: match[1] for name, word in bare.items() if (match := _NUMBERED.fullmatch(word))}
+    if plain_label is not None:
+        others = [name for name, stem in stems.items() if stem == bare[plain_label] and not bare[name].endswith("1")]
+        return [plain_label, *sorted(others)] if others and len(others) == len(stems) else []
+    return sorted(name for name, word in bare.items() if _OF_A_PERSON.fullmatch(word)) or sorted(stems)

@@ -8,9 +8,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from monai_uq.base.errors import InputError
-from monai_uq.cases.case import LABEL_NAMES, Case
+from monai_uq.cases.case import LABEL_NAMES, Case, log_raters
 from monai_uq.cases.folders import scan_at
-from monai_uq.cases.raters import log_raters, rater_names
+from monai_uq.cases.names import rater_names
 from monai_uq.cases.series import labels_drawn_on, most_trusted, without_other_series
 from monai_uq.io.dicom_files import dicom_label_at
 from monai_uq.io.images import image_stem

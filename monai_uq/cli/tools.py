@@ -64,7 +64,7 @@ def _run_demo(**options: Any) -> None:
 
 
 def _write_phantoms(folder: Path) -> None:
-    from monai_uq.training.trial_phantoms import write_tutorial_data
+    from monai_uq.training.phantoms import write_tutorial_data
 
     print(write_tutorial_data(folder.expanduser()))
 

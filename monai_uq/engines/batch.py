@@ -17,8 +17,7 @@ from monai_uq.base.errors import InputError
 from monai_uq.base.processes import gather, join_processes_on, require_joined
 from monai_uq.base.settings import is_on
 from monai_uq.cases.case import Case, as_cases
-from monai_uq.models.checksums import network_checksum
-from monai_uq.models.identity import identity_key, is_unnamed
+from monai_uq.models.identity import identity_key, is_unnamed, network_checksum
 from monai_uq.models.model import Scan
 from monai_uq.models.precision import MixedPrecisionInferer
 from monai_uq.prediction.voxels import MAPS

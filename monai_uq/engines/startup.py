@@ -9,8 +9,8 @@ from monai.utils import set_determinism
 from monai_uq.base.errors import InputError, find_input_error
 from monai_uq.base.settings import is_on
 from monai_uq.engines.overrides import check_overrides, keep_paths_as_given
+from monai_uq.models.bundled import refuse_first_version
 from monai_uq.models.catalogue import bundle_path, list_bundles
-from monai_uq.models.our_bundle import refuse_first_version
 from monai_uq.upstream.launch import CONFIG_FOLDER, find_config_folder, find_launch
 
 

@@ -1,28 +1,31 @@
 """The app that ``monai-uq label-app`` writes a folder for."""
 
+import os
+import signal
 import threading
+import time
 from collections.abc import Callable
-from functools import wraps
+from contextlib import suppress
+from functools import partial, wraps
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlencode
 
+import psutil
 from fastapi import HTTPException
 from monailabel.config import settings
 from monailabel.interfaces.app import MONAILabelApp
 from monailabel.tasks.activelearning.random import Random
-from monailabel.utils.async_tasks.utils import processes
+from monailabel.utils.async_tasks.utils import background_executors, processes, stop_background_task
 
 from monai_uq._version import __version__
 from monai_uq.base.errors import InputError, find_input_error
 from monai_uq.io.marks import mark_of
 from monai_uq.label.archive import open_archive
-from monai_uq.label.children import follow_server, stop_children_on_signals
 from monai_uq.label.datastore import FINAL, convert_submissions, find_image
 from monai_uq.label.prediction import MAPS
 from monai_uq.label.ranking import STRATEGIES, ScoreBook
 from monai_uq.label.served import ServedBundle
-from monai_uq.label.settings import read_app
 from monai_uq.label.tasks import (
     BandsTask,
     BundleTraining,
@@ -32,12 +35,15 @@ from monai_uq.label.tasks import (
     UncertaintyScoring,
     UncertaintyStrategy,
 )
+from monai_uq.label.writing import read_app
 
 # The server's routes call these directly.
 _OF_THE_DATASTORE = (
     *("add_image", "get_image_uri", "get_image_info", "update_image_info", "remove_image"),
     *("save_label", "get_label_uri", "get_label_info", "remove_label", "datalist", "status"),
 )
+# The server's process ID, which its children inherit.
+_SERVER = "MONAI_UQ_LABEL_SERVER"
 
 
 class _Refusal(HTTPException, InputError):
@@ -164,3 +170,44 @@ class UncertaintyApp(MONAILabelApp):
             datastore.save_label(case, str(path), f"uq_{name}", {"model_version": prediction.version})
             addresses[name] = f"/datastore/label?{urlencode({'label': case, 'tag': f'uq_{name}'})}"
         return addresses
+
+
+def stop_children_on_signals() -> None:
+    """For the server, once its own handlers are in place. They still run."""
+    os.environ[_SERVER] = str(os.getpid())
+    if threading.current_thread() is threading.main_thread():
+        for number in (signal.SIGTERM, signal.SIGINT):
+            earlier = signal.getsignal(number)
+            if callable(earlier):
+                signal.signal(number, partial(_on_signal, earlier))
+
+
+def follow_server() -> None:
+    """For a child, whose server may be killed with no time to stop it. In any other process, this does nothing."""
+    server = int(os.environ.get(_SERVER, os.getpid()))
+    if server != os.getpid():
+        threading.Thread(target=_end_after, args=[server], daemon=True).start()
+
+
+def _on_signal(earlier: Any, *arguments: Any) -> None:
+    # In a thread, since the code that the signal has interrupted may hold the lock of a queue.
+    threading.Thread(target=_stop_children).start()
+    earlier(*arguments)
+
+
+def _stop_children() -> None:
+    for kind, queue in list(background_executors.items()):
+        queue.shutdown(wait=False, cancel_futures=True)
+        with suppress(psutil.NoSuchProcess):
+            stop_background_task(kind)
+
+
+def _end_after(server_id: int) -> None:
+    with suppress(psutil.NoSuchProcess):
+        server = psutil.Process(server_id)
+        while server.is_running() and server.status() != psutil.STATUS_ZOMBIE:
+            time.sleep(0.5)
+    own = psutil.Process()
+    for process in (*own.children(recursive=True), own):
+        with suppress(psutil.NoSuchProcess):
+            process.kill()

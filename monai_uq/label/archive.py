@@ -33,7 +33,7 @@ from monai_uq.label.datastore import FINAL, PATIENT_ID, find_image
 from monai_uq.label.dicom_seg import as_segmentation, find_dcmqi
 from monai_uq.label.dicomweb import DicomWeb, Segmentation, Series
 from monai_uq.label.files import LABEL_ENDINGS, write_label
-from monai_uq.label.served_model import ServedModel
+from monai_uq.label.served import ServedModel
 from monai_uq.label.submissions import CONVERTED, is_prediction
 
 # One request asks after every series, and must not list the store anew for each.

@@ -15,13 +15,10 @@ from monai_uq.cases.names import patient_in
 from monai_uq.io.pictures import is_picture
 from monai_uq.label.calibrating import Calibrating
 from monai_uq.label.files import write_label
-from monai_uq.label.served import ServedBundle
-from monai_uq.label.served_model import ServedModel
+from monai_uq.label.served import ServedBundle, ServedModel
 from monai_uq.label.submissions import CONVERTED, is_prediction, read_submission
-from monai_uq.label.training import Training
-from monai_uq.label.training_config import default_epochs
-from monai_uq.transforms.loading import LoadCased
-from monai_uq.transforms.pictures import LoadPictured
+from monai_uq.label.training import Training, default_epochs
+from monai_uq.transforms.loading import LoadCased, LoadPictured
 from monai_uq.uncertainty.conformal import INTERVAL_LEVEL
 
 logger = logging.getLogger(__name__)

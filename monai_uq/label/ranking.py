@@ -12,7 +12,7 @@ from monai_uq.base.files import atomic_path
 from monai_uq.calibration.order import review_order
 from monai_uq.label.files import file_stamp
 from monai_uq.label.prediction import ServedCase
-from monai_uq.label.served_model import ServedModel
+from monai_uq.label.served import ServedModel
 
 logger = logging.getLogger(__name__)
 

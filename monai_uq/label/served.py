@@ -1,27 +1,142 @@
-"""A bundle of which an app holds a copy: its files, its labels and its weights."""
+"""The model that an app serves: its own copy of a bundle, or any folder that ``open_model`` opens."""
 
+import json
+import logging
 import sys
+from abc import ABC, abstractmethod
 from collections import UserDict
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
-from functools import cached_property
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass, field, replace
+from functools import cached_property, lru_cache
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from monai.bundle import ConfigParser
 
 from monai_uq.base.errors import InputError
 from monai_uq.base.files import checksum
 from monai_uq.base.processes import default_device
+from monai_uq.base.settings import digest
+from monai_uq.calibration.document import FILE_NAME, Calibration
+from monai_uq.calibration.key import differences
 from monai_uq.cases.case import Case, LabelledCases
-from monai_uq.label.served_model import ServedModel
-from monai_uq.models.bundle_configs import BundleConfigs, read_configs
-from monai_uq.models.model import Assignment, Model
+from monai_uq.cases.patients import patient_of
+from monai_uq.io.images import image_stem
+from monai_uq.label.files import file_stamp
+from monai_uq.models.bundle_configs import BundleConfigs, is_bundle, read_configs
+from monai_uq.models.bundled import SurfaceModel
+from monai_uq.models.model import Assignment, Model, OpenedModel
+from monai_uq.models.nnunet_folder import is_nnunet
 from monai_uq.models.opening import open_model
 from monai_uq.training.recipes import Kind, kind_of_early_settings
 from monai_uq.training.splits import sections_by_patient
 from monai_uq.training.weights import read_spec
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class ServedModel(ABC):
+    """The model of the app in ``folder``.
+
+    Attributes:
+        labels: name of each label value, background included.
+        options: of ``open_model``, as JSON values.
+    """
+
+    folder: Path
+    name: str
+    labels: dict[int, str]
+    options: dict[str, Any] = field(default_factory=dict, kw_only=True)
+
+    @property
+    @abstractmethod
+    def is_ready(self) -> bool:
+        """Whether it can predict. A bundle cannot before its first training."""
+
+    @property
+    @abstractmethod
+    def why_no_training(self) -> str:
+        """In sentences. Empty if the app can train it."""
+
+    @property
+    @abstractmethod
+    def own_calibration(self) -> Path:
+        """Where a calibration on the submitted labels is kept."""
+
+    @property
+    @abstractmethod
+    def structures(self) -> Mapping[str, Sequence[int]]:
+        """The label values inside each contour or mesh. Empty for a model that labels voxels."""
+
+    @abstractmethod
+    def open(self) -> OpenedModel:
+        """Return the model as its files now hold it."""
+
+    def to_predict(self, image: str) -> Assignment:
+        """Return the opened model, and the image as its one case."""
+        opened = self.open()
+        # nnU-Net knows its training cases by their names without the channel's number.
+        case = Case(image_stem(image).removesuffix("_0000"), (Path(image),))
+        return opened.cases_to_predict(case if isinstance(opened, Model) else [image])
+
+    @abstractmethod
+    def to_calibrate(self, cases: Sequence[Case]) -> Assignment:
+        """Return the opened model, and those labelled cases that may calibrate it."""
+
+    @abstractmethod
+    def _state(self) -> object:
+        """JSON values that change when the model's files do."""
+
+    @property
+    def given_calibration(self) -> Path:
+        """The copy of the one that the app was written with."""
+        return self.folder / FILE_NAME
+
+    @cached_property
+    def segments(self) -> dict[str, int]:
+        """The label value of each segment that a viewer shows. Labels that one surface encloses are one segment."""
+        names = {value: [name] for value, name in self.labels.items() if value}
+        for inner, outer in pairwise([[], *self.structures.values()]):
+            shell = sorted(names.keys() & set(outer) - set(inner))
+            if shell:
+                names[shell[0]] += [names.pop(value)[0] for value in shell[1:]]
+        return {" + ".join(parts): value for value, parts in names.items()}
+
+    def as_segments(self, label: np.ndarray) -> np.ndarray:
+        """Label values with each replaced by that of its segment."""
+        merged = label.copy()
+        for inner, outer in pairwise([[], *self.structures.values()]):
+            shell = sorted(set(outer) - set(inner))
+            if shell:
+                merged[np.isin(label, shell)] = shell[0]
+        return merged
+
+    def importable(self) -> AbstractContextManager[None]:
+        """Within this, the model can import code of its own."""
+        return nullcontext()
+
+    def version(self) -> str | None:
+        """A digest of all that fixes the predictions and their scores. None until it can predict."""
+        if not self.is_ready:
+            return None
+        calibrations = [checksum(file) for file in self._calibration_files() if file.is_file()]
+        return digest([self._state(), self.options, calibrations])[:16]
+
+    def calibration_for(self, model: Model) -> Calibration | None:
+        """The first of the app's calibrations that is this model's, or else the one that its weights carry."""
+        for file in filter(Path.is_file, self._calibration_files()):
+            calibration = Calibration.read(file)
+            if not differences(calibration.fit.whole_key, model.calibration_key()):
+                return calibration
+            logger.info("%s is passed over, since it is the calibration of other weights, members or settings.", file)
+        return model.calibration
+
+    def _calibration_files(self) -> list[Path]:
+        return [self.own_calibration, self.given_calibration]
 
 
 @dataclass(frozen=True)
@@ -104,10 +219,7 @@ class ServedBundle(ServedModel):
             )
         return model
 
-    def to_predict(self, image: str) -> Assignment:
-        return Assignment(self.open(), [Case("case", (Path(image),))])
-
-    def to_calibrate(self, cases: Sequence[Case], scratch: Path) -> Assignment:
+    def to_calibrate(self, cases: Sequence[Case]) -> Assignment:
         model = self.open()
         known = sections_by_patient(cases, model.split)
         return Assignment(model, [case for case in cases if known.get(case.name) not in ("training", "validation")])
@@ -131,7 +243,7 @@ class ServedBundle(ServedModel):
         files = self.config_files(kind)
         return read_configs(files[1]) if len(files) > 1 else {}
 
-    def _state(self) -> Any:
+    def _state(self) -> object:
         return [checksum(file) for file in (self.weights, *self.config_files("inference"))]
 
     def _calibration_files(self) -> list[Path]:
@@ -146,3 +258,62 @@ class ServedBundle(ServedModel):
             yield
         finally:
             sys.path.remove(str(self.root))
+
+
+@dataclass(frozen=True)
+class ServedFolder(ServedModel):
+    """Whatever ``open_model`` makes of ``path``. The app reads that folder, and never writes to it."""
+
+    path: Path
+
+    @property
+    def is_ready(self) -> bool:
+        return True
+
+    @property
+    def why_no_training(self) -> str:
+        if is_nnunet(self.path):
+            return "An nnU-Net is trained by nnU-Net itself. Add the submitted labels to its data set, and train there."
+        if is_bundle(self.path):
+            return "This bundle has several weights or another file than models/model.pt, which training would write."
+        return "Saved predictions hold no network to train. Train the tool that made them, and save them anew."
+
+    @property
+    def own_calibration(self) -> Path:
+        return self.folder / "calibrations" / "submitted.json"
+
+    @cached_property
+    def structures(self) -> Mapping[str, Sequence[int]]:
+        opened = self.open() if is_bundle(self.path) else None
+        return opened.spec.recipe.structures if isinstance(opened, SurfaceModel) else {}
+
+    def open(self) -> OpenedModel:
+        return _open_once(self.path, json.dumps(self.options), digest(self._state()))
+
+    def to_predict(self, image: str) -> Assignment:
+        assignment = super().to_predict(image)
+        found = {value: name for value, name in assignment.model.labels.items() if value}
+        if found and found != {value: name for value, name in self.labels.items() if value}:
+            raise InputError(
+                f"{self.path}: has the labels {found}, but the app has {self.labels}. Write another app for it, and "
+                "name the labels of saved predictions with --labels."
+            )
+        return assignment
+
+    def to_calibrate(self, cases: Sequence[Case]) -> Assignment:
+        # Under the names by which the model knows them, since an nnU-Net must tell its training cases from new ones.
+        names = [self.to_predict(str(case.images[0])).cases[0].name for case in cases]
+        named = [replace(case, name=name, patient=patient_of(case)) for name, case in zip(names, cases, strict=True)]
+        return self.open().cases_to_calibrate(named, None)
+
+    def _state(self) -> object:
+        # By size and time, since reading every fold or prediction at each request would take seconds.
+        others = [Path(path) for path in self.options.get("checkpoint", ())] if is_bundle(self.path) else []
+        files = {file for root in (self.path, *others) for file in (root, *root.rglob("*")) if file.suffix != ".pyc"}
+        return {str(file): file_stamp(str(file)) for file in files if file.is_file()}
+
+
+@lru_cache(maxsize=1)
+def _open_once(path: Path, options: str, _state: str) -> OpenedModel:
+    """An nnU-Net takes seconds to open, so it is kept until its files change."""
+    return open_model(path, **json.loads(options))

@@ -18,9 +18,9 @@ from monai_uq.io.pictures import WHITE, is_picture
 from monai_uq.io.placing import in_frame_of
 from monai_uq.io.planes import read_mask_picture
 from monai_uq.io.segments import as_label_values, segment_names
-from monai_uq.label.bands import BANDS
 from monai_uq.label.files import holds_bands, read_study
-from monai_uq.label.served_model import ServedModel
+from monai_uq.label.prediction import BANDS
+from monai_uq.label.served import ServedModel
 
 # In a stored label's info: the file holds the model's own values.
 CONVERTED = "uq_converted"

@@ -15,17 +15,13 @@ from monailabel.interfaces.tasks.strategy import Strategy
 from monailabel.interfaces.tasks.train import TrainTask
 
 from monai_uq.base.errors import InputError
-from monai_uq.label.bands import BANDS, EDGES, find_bands
 from monai_uq.label.calibrating import Calibrating
 from monai_uq.label.datastore import calibrate_on_datastore, train_on_datastore
-from monai_uq.label.files import file_stamp, read_study, write_label
-from monai_uq.label.prediction import ServedCase
+from monai_uq.label.files import ResultFormat, file_stamp, read_study, write_label
+from monai_uq.label.prediction import BANDS, EDGES, ServedCase, find_bands
 from monai_uq.label.ranking import STRATEGIES, ScoreBook
-from monai_uq.label.result_format import ResultFormat
-from monai_uq.label.served import ServedBundle
-from monai_uq.label.served_model import ServedModel
-from monai_uq.label.training import Training
-from monai_uq.label.training_config import default_epochs
+from monai_uq.label.served import ServedBundle, ServedModel
+from monai_uq.label.training import Training, default_epochs
 from monai_uq.uncertainty.conformal import INTERVAL_LEVEL
 
 _SERVED_AT = "uq_served_at"

@@ -1,7 +1,8 @@
-"""Writing an app's folder. This needs no MONAI Label."""
+"""Writing an app's folder, and reading its ``app.json``. This needs no MONAI Label."""
 
 import contextlib
 import io
+import json
 import shlex
 import shutil
 import sys
@@ -14,16 +15,13 @@ from typing import Any
 from monai_uq.base.errors import InputError
 from monai_uq.calibration.document import Calibration
 from monai_uq.cases.descriptions import description_in
-from monai_uq.label.bands import BANDS
-from monai_uq.label.served import ServedBundle
-from monai_uq.label.served_folder import ServedFolder
-from monai_uq.label.served_model import ServedModel
-from monai_uq.label.settings import write_settings
+from monai_uq.label.prediction import BANDS
+from monai_uq.label.served import ServedBundle, ServedFolder, ServedModel
 from monai_uq.models.bundle_configs import BundleConfigs, is_bundle
 from monai_uq.models.catalogue import bundle_path, list_bundles
 from monai_uq.models.model import Model
 from monai_uq.models.opening import parse_labels
-from monai_uq.models.saved_survey import described_structures
+from monai_uq.models.saved_members import described_structures
 from monai_uq.overlay.writing import write_overlay
 from monai_uq.training.weights import load_weights
 from monai_uq.workflow.runner import read_calibration_for
@@ -37,6 +35,8 @@ __all__ = ["UncertaintyApp"]
 # Slicer leaves the first three out of a submission.
 _RESERVED = ("background", "foreground_scribbles", "background_scribbles", *BANDS)
 _WEIGHT_ENDINGS = (".pt", ".pth", ".ts")
+FORMAT_VERSION = 2
+SETTINGS = "app.json"
 
 
 def write_app(
@@ -151,7 +151,7 @@ def _refer_to(served: ServedFolder, checkpoints: Sequence[Path], labels: Sequenc
     return replace(served, labels=_parse_labels([f"{value}={name}" for value, name in known.items() if value]))
 
 
-def _read_calibration(served: Any, path: Path) -> Calibration:
+def _read_calibration(served: ServedModel, path: Path) -> Calibration:
     """Refuse another model's."""
     if not served.is_ready:
         raise InputError(f"{path}: cannot be the calibration of a model without weights. Leave it out.")
@@ -230,3 +230,31 @@ def _stated_labels(configs: BundleConfigs) -> dict[int, str]:
             "or --labels 1=necrosis 2=oedema 4=enhancing."
         )
     return _parse_labels([f"{value}={name}" for value, name in names.items()])
+
+
+def read_app(folder: Path) -> ServedModel:
+    """The model that the app in ``folder`` serves."""
+    path, folder = folder / SETTINGS, folder.resolve()
+    try:
+        settings = json.loads(path.read_bytes())
+        version = settings["format_version"]
+        if version <= FORMAT_VERSION:
+            labels = dict(sorted((int(value), name) for value, name in settings["labels"].items()))
+            options = dict(settings.get("options", {}))
+            if "bundle" in settings:
+                return ServedBundle(folder, settings["bundle"], labels, settings["channels"], options=options)
+            model = folder / settings["model"]
+            return ServedFolder(folder, model.name, labels, model, options=options)
+    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+        raise InputError(f"{path}: cannot be read ({error!r}). Write the app with monai-uq label-app.") from error
+    raise InputError(f"{path}: has format {version}, newer than {FORMAT_VERSION}. Upgrade monai_uq.")
+
+
+def write_settings(served: ServedModel) -> None:
+    settings: dict[str, Any] = {"format_version": FORMAT_VERSION}
+    if isinstance(served, ServedBundle):
+        settings |= {"bundle": served.name, "channels": served.channels}
+    elif isinstance(served, ServedFolder):
+        settings["model"] = str(served.path)
+    settings |= {"labels": served.labels, "options": served.options}
+    (served.folder / SETTINGS).write_text(json.dumps(settings, indent=4) + "\n", encoding="utf-8")

@@ -1,9 +1,10 @@
 """The models of our own bundles, whose weights say what they were trained for."""
 
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,13 +12,14 @@ from monai.config import PathLike
 from monai.transforms import apply_transform
 
 from monai_uq.base.choices import Score
+from monai_uq.base.errors import InputError
 from monai_uq.base.settings import digest, is_on, settings_of
 from monai_uq.calibration.document import Calibration
-from monai_uq.cases.case import Case
+from monai_uq.cases.case import Case, one_per_rater
 from monai_uq.cases.finder import Images
-from monai_uq.cases.raters import one_per_rater
 from monai_uq.cases.study_columns import with_study_columns
 from monai_uq.inferers.network_state import as_members
+from monai_uq.models.bundle_configs import BundleConfigs
 from monai_uq.models.model import Scan
 from monai_uq.models.pipeline import NetworkModel
 from monai_uq.models.precision import full_precision
@@ -33,6 +35,7 @@ from monai_uq.prediction.top_class_maps import TopClassMaps
 from monai_uq.prediction.truth import truth_from_classes
 from monai_uq.prediction.unpacking import unpack
 from monai_uq.prediction.way_back import WayBack, steps_of
+from monai_uq.training.ensembles import Checkpoints, checkpoint_files
 from monai_uq.training.weights import ModelSpec
 from monai_uq.uncertainty.result import Reduction
 from monai_uq.uncertainty.top_classes import TopClassResult
@@ -206,3 +209,50 @@ class SurfaceModel(BundledModel):
     def _key(self) -> CalibrationKey:
         search = {name: getattr(self.inferer, name) for name in ("locate", "roi_size") if hasattr(self.inferer, name)}
         return super()._key | search | {"num_members": self._num_members}
+
+
+def open_our_bundle(
+    configs: BundleConfigs,
+    checkpoint: Checkpoints | None = None,
+    source: Sequence[str] | str | None = None,
+    device: torch.device | str | None = None,
+    **overrides: Any,
+) -> BundledModel:
+    """Return the model of a bundle of ours. ``overrides`` are plain values of its config, such as ``num_samples``."""
+    refuse_first_version(configs.parser.get(), configs.root)
+    sources = {source} if isinstance(source, str) else set(source or ())
+    files = [] if checkpoint is None else checkpoint_files(checkpoint)
+    if len(files) > 1:
+        sources.add("ensemble")
+    if "ensemble" in sources and len(files) < 2:
+        raise InputError("An ensemble needs weights. Pass --checkpoint FOLDER, or two or more files.")
+    for name in ("ensemble", "augmentation"):
+        if name in sources:
+            configs = configs.with_overlay(_overlay(configs, name, sources))
+    if sources == {"ensemble"} and "num_samples" in overrides and "EnsembleInferer" in configs.text_of_id("inferer"):
+        raise InputError("An ensemble has one sample from each member. Leave out num_samples.")
+    for name, value in overrides.items():
+        if name not in configs.parser:
+            raise InputError(f"{configs.path}: has no setting {name!r}. Leave it out.")
+        configs.set_value(name, value)
+    if files:
+        configs.set_value(*(("checkpoints", files) if len(files) > 1 else ("checkpoint", files[0])))
+    configs.choose_device(device)
+    return configs.build_id("model")
+
+
+def refuse_first_version(config: object, root: Path) -> None:
+    """Refuse the config of a copy of a 0.1.0 bundle, which predicts by steps that the package no longer has."""
+    if "monai_uq.SaveMapsd" in str(config):
+        raise InputError(
+            f"{root}: its config saves with SaveMapsd, as those of monai_uq 0.1.0 did, and no longer runs. Copy the "
+            f"bundle anew with monai-uq copy-bundle NAME FOLDER, and pass your weights, which still open, as in "
+            f"--checkpoint {root / 'models' / 'model.pt'}."
+        )
+
+
+def _overlay(configs: BundleConfigs, name: str, sources: set[str]) -> Path:
+    path = configs.path.with_name(f"{name}.json")
+    if not path.is_file() or "dropout" in sources:
+        raise InputError(f"{configs.root}: cannot sample from {' and '.join(sorted(sources))}. Leave out --source.")
+    return path

@@ -13,10 +13,10 @@ from monai_uq.base.errors import InputError
 from monai_uq.base.settings import digest
 from monai_uq.inferers.network_state import as_members
 from monai_uq.models.bundle_configs import BundleConfigs, find_components, read_configs
-from monai_uq.models.flips import choose_flips
 from monai_uq.models.inspection import Inspection, inspect_pipeline
 from monai_uq.models.networks_in_python import open_networks
 from monai_uq.models.pipeline import PipelineModel
+from monai_uq.models.samplers import choose_flips
 from monai_uq.prediction.confidence import Measuring
 from monai_uq.training.ensembles import Checkpoints, checkpoint_files, load_ensemble
 from monai_uq.training.weights import apply_weights, load_weights, read_checkpoint

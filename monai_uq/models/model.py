@@ -15,7 +15,7 @@ from monai_uq.base.errors import InputError
 from monai_uq.calibration.document import Calibration
 from monai_uq.calibration.key import MODEL
 from monai_uq.cases.case import Case
-from monai_uq.cases.finder import Images, Layout, find_cases, find_labelled_cases
+from monai_uq.cases.finder import Images, LabelledData, Layout, find_cases, find_labelled_cases
 from monai_uq.io.images import open_image
 from monai_uq.io.labels import check_label_header
 from monai_uq.io.pictures import is_picture
@@ -72,10 +72,10 @@ class OpenedModel(ABC):
     def cases_to_predict(self, images: Images) -> Assignment: ...
 
     @abstractmethod
-    def cases_to_score(self, data: PathLike, section: str) -> Assignment:
+    def cases_to_score(self, data: LabelledData, section: str) -> Assignment:
         """The labelled cases of one section of its split. Patients whom it does not know serve for any."""
 
-    def cases_to_calibrate(self, data: PathLike, section: str | None) -> Assignment:
+    def cases_to_calibrate(self, data: LabelledData, section: str | None) -> Assignment:
         return self.cases_to_score(data, section or self.calibration_section)
 
 
@@ -152,11 +152,11 @@ class Model(OpenedModel):
     def cases_to_predict(self, images: Images) -> Assignment:
         return Assignment(self, find_cases(images, self.channels, self._numbered_files, self.layout))
 
-    def cases_to_score(self, data: PathLike, section: str) -> Assignment:
+    def cases_to_score(self, data: LabelledData, section: str) -> Assignment:
         cases = find_labelled_cases(data, self.channels, self._numbered_files, self.layout, self.label_name)
         return Assignment(self, select_cases(cases, self.split, section))
 
-    def cases_to_calibrate(self, data: PathLike, section: str | None) -> Assignment:
+    def cases_to_calibrate(self, data: LabelledData, section: str | None) -> Assignment:
         if self.identity is None and is_unnamed(self.calibration_key()):
             raise InputError(
                 f"{type(self).__name__}: has no identity, so no calibration could tell that it is this model's. Give "

@@ -6,10 +6,9 @@ from typing import Any
 from monai_uq.base.errors import InputError
 from monai_uq.inferers.network_state import as_members
 from monai_uq.inferers.sampling import SamplingInferer
-from monai_uq.models.flips import choose_flips
 from monai_uq.models.inspection import Inspection, inspect_pipeline
 from monai_uq.models.pipeline import PipelineModel
-from monai_uq.models.samplers import choose_sampler
+from monai_uq.models.samplers import choose_flips, choose_sampler
 from monai_uq.training.ensembles import Checkpoints, checkpoint_files, load_ensemble
 from monai_uq.training.weights import load_weights
 from monai_uq.uncertainty.activation import Activation

@@ -11,7 +11,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from monai.config import PathLike
 from monai.data import MetaTensor
 from nibabel.affines import apply_affine, voxel_sizes
 
@@ -20,17 +19,17 @@ from monai_uq.base.processes import default_device
 from monai_uq.base.settings import digest
 from monai_uq.calibration.key import MODEL
 from monai_uq.cases.case import Case
-from monai_uq.cases.finder import find_labelled_cases
+from monai_uq.cases.finder import LabelledData, find_labelled_cases
+from monai_uq.inferers.tally import SampleStatistics
 from monai_uq.io.formats import is_nifti
 from monai_uq.io.images import VIEWER_AFFINE_KEY, open_image, source_of, turn_like
 from monai_uq.io.input_grid import affine_of
 from monai_uq.io.limits import check_memory_for_classes
 from monai_uq.io.nifti import read_nifti_header
-from monai_uq.models.checksums import update_with_tensors
 from monai_uq.models.cross_validation import assign_cross_validation
+from monai_uq.models.identity import update_with_tensors
 from monai_uq.models.model import Assignment, Model, Scan, require_channels
 from monai_uq.models.nnunet_folder import NnUNetFolder, nnunet_structures
-from monai_uq.models.nnunet_samples import PooledWindows
 from monai_uq.prediction.confidence import Measuring
 from monai_uq.prediction.final_label import FinalLabel
 from monai_uq.prediction.from_samples import SampledPrediction
@@ -42,7 +41,68 @@ from monai_uq.prediction.voxels import MAX_SAVED_CLASSES, VARIANCES
 from monai_uq.prediction.way_back import WayBackByBox
 from monai_uq.training.splits import select_cases
 from monai_uq.uncertainty.activation import Activation
-from monai_uq.upstream.nnunet import watching_windows
+from monai_uq.uncertainty.moments import decompose
+from monai_uq.uncertainty.result import UncertaintyResult, reduce_variance
+from monai_uq.upstream.nnunet import Window, watching_windows
+
+
+class PooledWindows:
+    """Running sums on the CPU. Each sample counts with the weight that nnU-Net gives its window.
+
+    Args:
+        weight: (*window).
+    """
+
+    def __init__(self, activation: Activation, weight: torch.Tensor) -> None:
+        self.activation: Activation = activation
+        self.weight = weight.float().cpu()
+        self.sums: dict[str, torch.Tensor] = {}
+
+    def add(self, size: tuple[int, ...], window: Window, samples: Sequence[torch.Tensor]) -> None:
+        """Add the logits (1, K, *window) of one fold's mirrored passes over a window, in an image of ``size``."""
+        with torch.autocast(samples[0].device.type, enabled=False):
+            tally = SampleStatistics(self.activation, True, False, "summary", torch.Size(size).numel())
+            for logits in samples:
+                tally.update(logits)
+            moments = tally.statistics()
+            squares = moments["epistemic"] + self._summary(moments["mean"].square())
+        parts = {
+            "mean": moments["mean"],
+            "squares": squares,
+            "votes": moments["votes"],
+            "weight": squares.new_ones(squares.shape),
+        }
+        # Whatever can run out of memory comes first, so that a window is never added in part.
+        parts = {name: part[0].cpu() for name, part in parts.items()}
+        self.sums = self.sums or {name: torch.zeros(len(part), *size) for name, part in parts.items()}
+        for name, part in parts.items():
+            self.sums[name][:, *window].addcmul_(part, self.weight)
+
+    def result(self, shape: Sequence[int], num_samples: int) -> UncertaintyResult:
+        """Maps (C, *shape), without the padding that nnU-Net has put evenly around a small image."""
+        padded = self.sums["weight"].shape[1:]
+        inside = [
+            slice((whole - size) // 2, (whole - size) // 2 + size) for whole, size in zip(padded, shape, strict=True)
+        ]
+        weight = self.sums.pop("weight")[:, *inside]
+        mean, squares, votes = (
+            self.sums.pop(name)[None, :, *inside].div_(weight) for name in ("mean", "squares", "votes")
+        )
+        epistemic = (squares - self._summary(mean.square())).clamp_(min=0)
+        result = decompose(self.activation, mean, epistemic, reduction="summary")
+        result = replace(result, votes=votes, disagreement=self._disagreement(votes, num_samples))
+        return result.apply(lambda map_: map_[0])
+
+    def _summary(self, by_class: torch.Tensor) -> torch.Tensor:
+        return reduce_variance(by_class, self.activation, "summary", dim=1)
+
+    def _disagreement(self, votes: torch.Tensor, num_samples: int) -> torch.Tensor:
+        """The share of the pairs of different samples whose labels differ."""
+        variances, correction = (votes * (1 - votes)).clamp_(min=0), num_samples / max(num_samples - 1, 1)
+        if self.activation == "sigmoid":
+            return 2 * correction * variances
+        foreground = votes.sum(dim=1, keepdim=True).clamp(max=1)
+        return correction * (variances.sum(dim=1, keepdim=True) + foreground * (1 - foreground))
 
 
 class NnUNetModel(Model):
@@ -140,13 +200,13 @@ class NnUNetModel(Model):
     def settings(self) -> dict[str, Any]:
         return super().settings() | {"nnunetv2": version("nnunetv2"), "folds": self.folder.folds}
 
-    def cases_to_score(self, data: PathLike, section: str) -> Assignment:
+    def cases_to_score(self, data: LabelledData, section: str) -> Assignment:
         """Its own training cases are scored by what the cross-validation saved, unless the section is "all"."""
         cases = find_labelled_cases(data, self.channels, self._numbered_files)
         held_out = None if section == "all" else assign_cross_validation(self, self.folder, cases)
         return held_out or Assignment(self, select_cases(cases, {}, section))
 
-    def cases_to_calibrate(self, data: PathLike, section: str | None) -> Assignment:
+    def cases_to_calibrate(self, data: LabelledData, section: str | None) -> Assignment:
         """Never by new predictions of its training cases, whatever the section."""
         return self.cases_to_score(data, "calibration")
 

@@ -15,6 +15,7 @@ from monai_uq.base.errors import InputError
 from monai_uq.base.processes import join_processes_on
 from monai_uq.base.settings import is_on
 from monai_uq.models.bundle_configs import BundleConfigs, is_bundle
+from monai_uq.models.bundled import open_our_bundle
 from monai_uq.models.catalogue import bundle_path, list_bundles
 from monai_uq.models.foreign_bundle import open_foreign_bundle
 from monai_uq.models.identity import IDENTITY, folder_identity, identity_key, is_unnamed
@@ -22,7 +23,6 @@ from monai_uq.models.model import Model, OpenedModel
 from monai_uq.models.networks_in_python import open_pipeline
 from monai_uq.models.nnunet import NnUNetModel
 from monai_uq.models.nnunet_folder import is_nnunet
-from monai_uq.models.our_bundle import open_our_bundle
 from monai_uq.models.pipeline import PipelineModel
 from monai_uq.models.saved_folder import SavedFolder
 from monai_uq.models.saved_members import holds_predictions

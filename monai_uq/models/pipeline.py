@@ -34,8 +34,7 @@ from monai_uq.inferers.passes import select_output
 from monai_uq.inferers.windows import Windows
 from monai_uq.io.images import source_of
 from monai_uq.io.limits import check_memory_for_classes
-from monai_uq.models.checksums import network_checksum
-from monai_uq.models.identity import identity_key
+from monai_uq.models.identity import identity_key, network_checksum
 from monai_uq.models.model import Model, Scan, as_plane, check_label, require_channels
 from monai_uq.models.own_loader import files_for_loader, loading_from_memory, name_sources
 from monai_uq.models.precision import MixedPrecisionInferer

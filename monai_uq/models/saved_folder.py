@@ -6,22 +6,26 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from monai.config import PathLike
-
 from monai_uq.base.errors import InputError
 from monai_uq.base.settings import digest
 from monai_uq.calibration.key import MODEL
 from monai_uq.cases.case import Case
 from monai_uq.cases.descriptions import CHANNEL_FILE
-from monai_uq.cases.finder import Images, find_cases, find_labelled_cases
+from monai_uq.cases.finder import Images, LabelledData, find_cases, find_labelled_cases
 from monai_uq.cases.series import labels_drawn_on, without_other_series
 from monai_uq.io.dicom_headers import DicomLabel
 from monai_uq.models.identity import IDENTITY
 from monai_uq.models.model import Assignment, OpenedModel
 from monai_uq.models.saved import SavedPredictions
 from monai_uq.models.saved_forms import Form, Structures
-from monai_uq.models.saved_members import Member, holds_arrays, holds_predictions, with_predictions
-from monai_uq.models.saved_survey import shared_structures, survey_member
+from monai_uq.models.saved_members import (
+    Member,
+    holds_arrays,
+    holds_predictions,
+    shared_structures,
+    survey_member,
+    with_predictions,
+)
 from monai_uq.prediction.confidence import Measuring
 from monai_uq.prediction.prediction import CalibrationKey
 from monai_uq.training.splits import select_cases
@@ -47,7 +51,7 @@ class SavedFolder(OpenedModel):
     def cases_to_predict(self, images: Images) -> Assignment:
         return self._assign(lambda numbered: find_cases(images, numbered=numbered))
 
-    def cases_to_score(self, data: PathLike, section: str) -> Assignment:
+    def cases_to_score(self, data: LabelledData, section: str) -> Assignment:
         return self._assign(lambda numbered: select_cases(find_labelled_cases(data, numbered=numbered), {}, section))
 
     def _assign(self, find: Callable[[int], list[Case]]) -> Assignment:

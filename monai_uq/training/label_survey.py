@@ -11,9 +11,8 @@ import numpy as np
 from scipy import ndimage
 
 from monai_uq.base.errors import InputError
-from monai_uq.cases.case import Case
-from monai_uq.cases.raters import one_per_rater
-from monai_uq.cases.sides import names_a_side
+from monai_uq.cases.case import Case, one_per_rater
+from monai_uq.cases.names import names_a_side
 from monai_uq.io.labels import read_label, read_label_on
 from monai_uq.io.pictures import WHITE, is_picture
 from monai_uq.io.placing import blank_like

@@ -19,9 +19,8 @@ from torch import nn
 from monai_uq.base.errors import InputError
 from monai_uq.cases.case import as_cases
 from monai_uq.io.writer import new_file
-from monai_uq.training.early_calibrations import key_of_early_calibration
 from monai_uq.training.members import as_members, without_names
-from monai_uq.training.recipes import RECIPES, Kind, Recipe, kind_of_early_settings
+from monai_uq.training.recipes import RECIPES, Kind, Recipe, key_of_early_calibration, kind_of_early_settings
 from monai_uq.upstream.torch_internals import metadata_of
 
 logger = logging.getLogger(__name__)

@@ -9,8 +9,7 @@ from monai_uq.base.errors import InputError
 from monai_uq.training.recipes import ContourRecipe, LesionRecipe, MeshRecipe, PictureRecipe, UNetRecipe
 from monai_uq.training.weights import ModelSpec
 from monai_uq.transforms.intensity import StandardizeIntensityd
-from monai_uq.transforms.loading import LoadCased
-from monai_uq.transforms.pictures import LoadPictured
+from monai_uq.transforms.loading import LoadCased, LoadPictured
 from monai_uq.transforms.slices import OrientStackd, SliceSpacingd
 from monai_uq.transforms.structures import StructureMasksd, TraceContoursd
 

@@ -17,8 +17,7 @@ from monai_uq.base.errors import InputError
 from monai_uq.inferers.short_axis import crop_slices
 from monai_uq.io.images import describe_grid, turn_like
 from monai_uq.io.limits import check_resampling
-from monai_uq.training.shape_patches import CentreOn
-from monai_uq.training.shape_samples import middle_slices
+from monai_uq.training.shape_patches import CentreOn, middle_slices
 
 _MIN_VENTRICLE_MM = 30
 _ROUNDING = 1 + 5e-7

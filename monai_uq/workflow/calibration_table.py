@@ -31,7 +31,7 @@ from monai_uq.cases.case import Case
 from monai_uq.cases.names import visit_in
 from monai_uq.cases.patients import group_by_patient, patient_numbers
 from monai_uq.metrics.raters import pool_raters
-from monai_uq.models.checksums import network_checksum
+from monai_uq.models.identity import network_checksum
 from monai_uq.report.prices import write_prices
 from monai_uq.training.members import Members, as_members, moved_to, without_names
 from monai_uq.training.splits import sections_by_patient

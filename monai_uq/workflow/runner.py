@@ -17,8 +17,7 @@ from monai_uq.calibration.faults import degrade
 from monai_uq.calibration.key import MODEL
 from monai_uq.calibration.margins import MarginFit
 from monai_uq.calibration.segmentation import SegmentationCalibration
-from monai_uq.cases.case import Case
-from monai_uq.cases.raters import one_per_rater
+from monai_uq.cases.case import Case, one_per_rater
 from monai_uq.io.map_files import map_paths, outline_names
 from monai_uq.io.surface_files import surface_paths
 from monai_uq.io.writer import writing_case

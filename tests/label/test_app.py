@@ -20,7 +20,7 @@ from label_apps import (
     start_app,
 )
 
-from monai_uq.label.bands import BANDS
+from monai_uq.label.prediction import BANDS
 
 pytest.importorskip("monailabel.config")
 HTTPException = pytest.importorskip("fastapi").HTTPException

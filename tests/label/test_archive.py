@@ -37,8 +37,8 @@ from scan_files import TO_LPS, write_enhanced, write_series
 import monai_uq
 from monai_uq.calibration.order import review_order
 from monai_uq.cli import main
-from monai_uq.label.bands import BANDS
-from monai_uq.label.settings import read_app
+from monai_uq.label.prediction import BANDS
+from monai_uq.label.writing import read_app
 
 pytest.importorskip("monailabel.client")
 SimpleITK = pytest.importorskip("SimpleITK")

@@ -14,12 +14,10 @@ from PIL import Image
 
 import monai_uq
 from monai_uq.cli import main
-from monai_uq.label.bands import find_bands
 from monai_uq.label.calibrating import Calibrating
-from monai_uq.label.prediction import ServedCase, plain_scores
+from monai_uq.label.prediction import ServedCase, find_bands, plain_scores
 from monai_uq.label.ranking import ScoreBook
-from monai_uq.label.settings import read_app
-from monai_uq.label.writing import write_app
+from monai_uq.label.writing import read_app, write_app
 
 NAMES = ["head", "4=tail"]
 

@@ -9,8 +9,7 @@ from label_apps import bundle_cases, small_app, update_json
 from monai.bundle import run
 from scipy.ndimage import binary_dilation, binary_erosion
 
-from monai_uq.label.bands import EDGES, find_bands
-from monai_uq.label.prediction import ServedCase, plain_scores
+from monai_uq.label.prediction import EDGES, ServedCase, find_bands, plain_scores
 from monai_uq.label.writing import write_app
 
 

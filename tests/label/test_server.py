@@ -29,9 +29,8 @@ from label_apps import (
 )
 
 from monai_uq.cli import main
-from monai_uq.label.bands import BANDS
-from monai_uq.label.settings import read_app
-from monai_uq.label.writing import describe_start
+from monai_uq.label.prediction import BANDS
+from monai_uq.label.writing import describe_start, read_app
 
 monailabel = pytest.importorskip("monailabel.client")
 pytestmark = pytest.mark.slow

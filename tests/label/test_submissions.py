@@ -8,8 +8,8 @@ from nibabel.affines import from_matvec
 from scan_files import write_segments
 
 from monai_uq.io.images import read_image
-from monai_uq.label.bands import BANDS
 from monai_uq.label.files import write_label
+from monai_uq.label.prediction import BANDS
 from monai_uq.label.served import ServedBundle
 from monai_uq.label.submissions import read_submission
 

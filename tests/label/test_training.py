@@ -10,8 +10,7 @@ from label_apps import bundle_cases, small_app, update_json
 
 import monai_uq
 from monai_uq.label.prediction import ServedCase
-from monai_uq.label.training import Training
-from monai_uq.label.training_config import configure_training
+from monai_uq.label.training import Training, configure_training
 from monai_uq.label.writing import write_app
 
 

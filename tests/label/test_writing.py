@@ -8,8 +8,7 @@ from helpers import refusal
 
 import monai_uq
 from monai_uq.cli import main
-from monai_uq.label.settings import read_app
-from monai_uq.label.writing import write_app
+from monai_uq.label.writing import read_app, write_app
 
 
 def test_the_command_prints_how_to_start_on_loopback(tmp_path, capsys):

@@ -21,7 +21,7 @@ from tiny_nnunet import MODELS, NEW_SCANS, model_folder, raw_folder
 
 import monai_uq
 from monai_uq.cli import main
-from monai_uq.label.settings import read_app
+from monai_uq.label.writing import read_app
 
 pytestmark = pytest.mark.slow
 

@@ -8,7 +8,7 @@ from helpers import TINY_HIPPOCAMPUS, config_files, noise, refusal, run_bundle, 
 from monai.bundle import ConfigWorkflow
 
 import monai_uq
-from monai_uq.cases.sides import names_a_side, without_side
+from monai_uq.cases.names import names_a_side, without_side
 
 LEFT, RIGHT, FRONT, BACK = np.s_[3:9, 8:16], np.s_[15:21, 8:16], np.s_[9:15, 14:20], np.s_[9:15, 4:10]
 
