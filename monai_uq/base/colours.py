@@ -8,5 +8,5 @@ _COLOURS = (
 
 
 def colour_of(label_value: int) -> str:
-    """As "#rrggbb"."""
+    """Return the colour of a label value as "#rrggbb"."""
     return _COLOURS[(label_value - 1) % len(_COLOURS)]

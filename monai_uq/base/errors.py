@@ -23,7 +23,7 @@ class WriteError(InputError):
 
 
 def find_input_error(error: BaseException | None) -> InputError | None:
-    """The :class:`InputError` beneath the errors that MONAI's parser and transforms wrap around it."""
+    """Return the :class:`InputError` beneath the errors that MONAI's parser and transforms wrap around it, if any."""
     while error is not None and not isinstance(error, InputError):
         # A DataLoader's worker hands over only the text of its traceback.
         found = re.search(r"^monai_uq\.base\.errors\.\w+Error: (.*)", str(error), re.MULTILINE)
@@ -40,6 +40,6 @@ def root_cause(error: BaseException) -> BaseException:
 
 
 def describe_error(error: BaseException) -> str:
-    """The message at the root of the errors that MONAI wraps around one another."""
+    """Return the message at the root of the errors that MONAI wraps around one another."""
     known, cause = find_input_error(error), root_cause(error)
     return str(known) if known else f"{type(cause).__name__}: {cause}"

@@ -96,6 +96,6 @@ def remove_partial_files(folder: Path) -> None:
 
 
 def checksum(path: Path) -> str:
-    """SHA-256, as ``sha256sum`` prints it."""
+    """Return a file's SHA-256, as ``sha256sum`` prints it."""
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()

@@ -13,12 +13,12 @@ PART_HEADINGS = ("side", "hemisphere", "laterality")
 
 
 def plain_heading(heading: str) -> str:
-    """The same for "patient", "Patient ID" and "patient_name", or for "Image path" and "image"."""
+    """Return one form for "patient", "Patient ID" and "patient_name", or for "Image path" and "image"."""
     return re.sub(r"(?<=.)(id|name|path|file|filename|filepath)$", "", re.sub(r"[\W_]+", "", heading.lower()))
 
 
 def find_heading(headings: Iterable[str], wanted: Iterable[str]) -> str | None:
-    """The one that is the first of the ``wanted``, exactly or else in its plain form."""
+    """Return the heading that is the first of the ``wanted``, exactly or else in its plain form."""
     listed = list(headings)
     for name in wanted:
         alike = [heading for heading in listed if plain_heading(heading) == plain_heading(name)]

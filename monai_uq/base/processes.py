@@ -16,12 +16,12 @@ _PATIENCE = timedelta(days=7)
 
 
 def default_device() -> torch.device:
-    """The GPU when there is one, otherwise the CPU."""
+    """Return the GPU when there is one, otherwise the CPU."""
     return torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 
 def is_one_of_several() -> bool:
-    """Whether ``torchrun`` has started other processes beside this one, joined or not."""
+    """Return whether ``torchrun`` has started other processes beside this one, joined or not."""
     return dist.is_available() and dist.is_torchelastic_launched() and os.environ["WORLD_SIZE"] != "1"
 
 
@@ -44,7 +44,7 @@ def join_processes(device: torch.device | str) -> None:
 
 
 def join_processes_on(device: torch.device | str | None) -> None:
-    """As :func:`join_processes`, on the best device by default."""
+    """Join the other processes, if ``torchrun`` has started any, on the given device or else the best."""
     if is_one_of_several():
         join_processes(device or default_device())
 
@@ -72,7 +72,7 @@ def num_processes() -> int:
 
 
 def gather(value: Value) -> list[Value]:
-    """Every process's ``value``, by rank. Each waits here for the others."""
+    """Return every process's ``value``, by rank. Each waits here for the others."""
     values = [value] * num_processes()
     if len(values) > 1:
         dist.all_gather_object(values, value)

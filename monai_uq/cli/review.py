@@ -6,13 +6,12 @@ import threading
 import webbrowser
 from importlib import import_module
 from pathlib import Path
-from typing import Any
 
 from monai_uq.base.errors import InputError
-from monai_uq.cli.options import SWITCH, add_option
+from monai_uq.cli.options import SWITCH, Commands, add_option
 
 
-def add_review(commands: Any) -> None:
+def add_review(commands: Commands) -> None:
     command = commands.add_parser(
         "review",
         help="look through a run's cases in the browser, and accept, reject or flag them",
@@ -20,7 +19,7 @@ def add_review(commands: Any) -> None:
     )
     command.add_argument("output_dir", type=Path, metavar="OUT", help="the folder of a prediction or an evaluation")
     add_option(command, "images", type=Path, metavar="DIR", help="where the scans and labels are, if they have moved")
-    add_option(command, "port", type=int, default=0, help="on 127.0.0.1; default: any free one")
+    add_option(command, "port", type=int, default=0, help="the port on 127.0.0.1; default: any free one")
     add_option(command, "browser", **SWITCH, default=True, help="false only prints the address")
     command.set_defaults(command=_review)
 

@@ -4,7 +4,6 @@ import difflib
 import logging
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
 
 from monai.bundle import ConfigParser, ReferenceResolver
 from monai.bundle.utils import DEFAULT_MLFLOW_SETTINGS
@@ -16,7 +15,7 @@ from monai_uq.upstream.launch import Launch
 logger = logging.getLogger(__name__)
 
 # Ids that MONAI, its experiment tracking and MONAI Label read or set, whatever the config does with them.
-_TRACKING: Any = DEFAULT_MLFLOW_SETTINGS["configs"]
+_TRACKING = ensure_tuple(DEFAULT_MLFLOW_SETTINGS["configs"])
 _READ_FROM_OUTSIDE = {"_meta_", "imports", "bundle_root", "device", "displayable_configs", *_TRACKING}
 _PATH_IDS = ("checkpoint", "calibration", "compare_with", "bundle_root")
 _NEARLY_EQUAL, _SURELY_MEANT, _PERHAPS_MEANT = 0.9, 0.75, 0.5
@@ -39,7 +38,7 @@ def keep_paths_as_given(launch: Launch) -> None:
             parser.ref_resolver.resolved_content[name] = text
 
 
-def _as_written(launch: Launch) -> dict[str, Any]:
+def _as_written(launch: Launch) -> dict[str, object]:
     files = launch.config_files
     return ConfigParser.load_config_files(files[0] if len(files) == 1 else files)
 
@@ -51,7 +50,7 @@ def check_overrides(launch: Launch, our_configs: Iterable[Path]) -> None:
         our_configs: their ids are exempt unless overridden, since an overlay may leave those of its base unused.
     """
     workflow = launch.workflow
-    config: Any = workflow.parser.get()
+    config = workflow.parser.get()
     files = launch.config_files
     # The parser has replaced the macros by now, so they are looked for in what it was given.
     loaded = _as_written(launch)
@@ -86,11 +85,11 @@ def check_overrides(launch: Launch, our_configs: Iterable[Path]) -> None:
 
 
 def _is_read(id_: str, read: set[str]) -> bool:
-    """Whether it, a part of it or something that holds it is read."""
+    """Return whether an id, a part of it or something that holds it is read."""
     return any(f"{id_}::".startswith(f"{other}::") or other.startswith(f"{id_}::") for other in read)
 
 
-def _references(config: Any) -> Iterator[str]:
+def _references(config: object) -> Iterator[str]:
     for text in _texts(config):
         yield from ReferenceResolver.match_refs_pattern(f"@{text[1:]}" if text.startswith("%") else text)
 
@@ -99,7 +98,7 @@ def _is_code(text: str) -> bool:
     return text == "_target_" or text.startswith(("$", "@"))
 
 
-def _texts(config: Any) -> Iterator[str]:
+def _texts(config: object) -> Iterator[str]:
     if isinstance(config, str):
         yield config
     elif isinstance(config, Mapping | list | tuple):

@@ -5,7 +5,6 @@ import shutil
 from collections.abc import Mapping
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
 
 from ignite.engine import Engine, Events
 from monai.config import PathLike
@@ -157,8 +156,8 @@ class TrainingCheckpoints:
             logger.info("Stopping early: no better validation in %d epochs.", self.patience)
             trainer.terminate()
 
-    def _save_if_best(self, trainer: SupervisedTrainer, epoch: int, validation: Mapping[str, Any]) -> None:
-        """Until the first validation, the latest weights are the best."""
+    def _save_if_best(self, trainer: SupervisedTrainer, epoch: int, validation: Mapping[str, float]) -> None:
+        """Save the weights if this epoch had the best validation, or if there has been none yet."""
         if validation["best_metric_epoch"] in (-1, epoch):
             save_weights(trainer.network, self.spec, self.best_path)
 
@@ -182,7 +181,7 @@ class TrainingCheckpoints:
 
 
 def _differences(before: ModelSpec, now: ModelSpec) -> list[str]:
-    """The fields in which a resumed run departs from the stored one. A setting that was not stored does not."""
+    """Return the fields in which a resumed run departs from the stored one. A setting that was not stored does not."""
     changed = [name for name in ("bundle", "channels", "labels") if getattr(before, name) != getattr(now, name)]
     if any(now.settings.get(name) != value for name, value in before.settings.items()):
         changed.append("settings")

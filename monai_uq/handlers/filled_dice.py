@@ -1,9 +1,9 @@
 """Validating a surface network by the overlap of its filled shapes."""
 
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
+import torch
 from ignite.metrics import Metric
 from torch import nn
 
@@ -25,7 +25,7 @@ class FilledDice(Metric):
     def reset(self) -> None:
         self.dices: list[float] = []
 
-    def update(self, output: tuple[Any, Mapping[str, Any]]) -> None:
+    def update(self, output: tuple[torch.Tensor, Mapping[str, torch.Tensor]]) -> None:
         prediction, truth = output
         present, cells = truth["presence"] == 1, self.head.shape_model.cells.cpu().numpy()
         shapes = self.head.distribution(prediction).mean[present].cpu().numpy()

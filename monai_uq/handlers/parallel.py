@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from ignite.engine import Events
 from monai.engines import IterationEvents, SupervisedTrainer
-from torch.utils.data import DataLoader, Sampler
+from torch.utils.data import BatchSampler, DataLoader, Sampler
 
 from monai_uq.base.processes import gather, num_processes, rank
 from monai_uq.handlers.random_state import reseed
@@ -55,14 +55,14 @@ class ParallelTraining:
             weight.grad = gradient.copy_(mean.view(weight.shape)) if is_used else None
 
     def _share_buffers(self, trainer: SupervisedTrainer) -> None:
-        """Batch norm's statistics, before validation."""
+        """Copy batch norm's statistics from the first process, before a validation."""
         _copy_from_first(list(trainer.network.buffers()))
 
 
 class _DealtBatches(Sampler[list[int]]):
     """This process's share of the batches that the first one draws."""
 
-    def __init__(self, batch_sampler: Any) -> None:
+    def __init__(self, batch_sampler: BatchSampler) -> None:
         self.batch_sampler = batch_sampler
 
     def __len__(self) -> int:

@@ -1,10 +1,10 @@
 """Drawing a shape model during its training."""
 
 from pathlib import Path
-from typing import Any
 
 from ignite.engine import Engine, Events
 from monai.config import PathLike
+from monai.engines import SupervisedTrainer
 
 from monai_uq.base.processes import rank
 from monai_uq.io.writer import require_free
@@ -22,6 +22,6 @@ class ShapeModesPlot:
         trainer.add_event_handler(Events.STARTED, lambda: require_free([self.path]))
         trainer.add_event_handler(Events.EPOCH_COMPLETED(once=1), self._plot)
 
-    def _plot(self, trainer: Any) -> None:
+    def _plot(self, trainer: SupervisedTrainer) -> None:
         if rank() == 0:
             plot_shape_modes(find_surface_head(trainer.network).shape_model, self.path)

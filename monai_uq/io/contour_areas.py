@@ -14,7 +14,7 @@ _ON_THE_CONTOUR_MM = 0.01
 
 @dataclass(frozen=True)
 class ContourArea:
-    """Contours within another are holes in it, contours that cross or repeat are united, and none is too small.
+    """An area in which contours within another are holes, those that cross or repeat are united, and none is too small.
 
     Attributes:
         rings: the points (N, 2) of each contour, in mm. One or two points are a contour too.
@@ -30,7 +30,7 @@ class ContourArea:
 
     @property
     def bounds(self) -> np.ndarray:
-        """(2, 2): the lowest and the highest coordinates that the centre of a voxel in the area can have."""
+        """The lowest and the highest coordinates (2, 2) that the centre of a voxel in the area can have."""
         points, margin = np.concatenate(self.rings), self.reach_mm + _ON_THE_CONTOUR_MM
         return np.array([points.min(axis=0) - margin, points.max(axis=0) + margin])
 
@@ -40,7 +40,7 @@ class ContourArea:
         return self.off_centre_mm < min(SAME_PLANE_MM, self.reach_mm / 4)
 
     def contains(self, centres: np.ndarray) -> np.ndarray:
-        """Whether each voxel belongs to the area, given the centres (N, 2) of all within its bounds."""
+        """Return whether each voxel belongs to the area, given the centres (N, 2) of all within its bounds."""
         polygons = list(map(_polygon_of, self.rings))
         shapely.prepare(polygons)
         x, y = centres.T.copy()
@@ -64,7 +64,7 @@ class ContourArea:
         return marked
 
     def _on_contours(self, centres: np.ndarray) -> np.ndarray:
-        """(2, M): the index of each centre that lies on a contour, and the index of that contour."""
+        """Return the indices (2, M) of each centre that lies on a contour, and of that contour."""
         tolerance = _ON_THE_CONTOUR_MM + self.off_centre_mm * self.is_traced
         lines = [
             shapely.LineString(np.vstack([ring, ring[0]])) if np.ptp(ring, axis=0).any() else shapely.Point(ring[0])
@@ -78,7 +78,7 @@ class ContourArea:
         return np.array([near[points], contours])
 
     def _holders(self, polygons: list[shapely.Geometry]) -> np.ndarray:
-        """(N, N): whether the contour of a row lies within that of a column. One that is repeated does not."""
+        """Return whether (N, N) the contour of a row lies within that of a column. One that is repeated does not."""
         holders = np.zeros((len(polygons), len(polygons)), dtype=bool)
         for inner, outer in shapely.STRtree(polygons).query(polygons, predicate="intersects").T:
             small, large = polygons[inner], polygons[outer]
@@ -94,7 +94,7 @@ class ContourArea:
 
 
 def _polygon_of(ring: np.ndarray) -> shapely.Geometry:
-    """The inside of a contour, which may touch or cross itself, as a keyhole does. That of a line is empty."""
+    """Return the inside of a contour, which may touch or cross itself, as a keyhole does. That of a line is empty."""
     if len(ring) < 3:
         return shapely.Polygon()
     polygon = shapely.Polygon(ring)
@@ -108,7 +108,7 @@ def _indices_inside(polygon: shapely.Geometry, x: np.ndarray, y: np.ndarray) -> 
 
 
 def _lies_within(inner: shapely.Geometry, outer: shapely.Geometry) -> bool:
-    """Whether it does so but for rounding, which may carry a hole that touches its outline across that."""
+    """Return whether an area lies in another but for rounding, which may carry a hole across its outline."""
     if 0.9 * inner.area > outer.area:
         return False
     if outer.covers(inner):
@@ -118,7 +118,7 @@ def _lies_within(inner: shapely.Geometry, outer: shapely.Geometry) -> bool:
 
 
 def _are_holes(holders: np.ndarray) -> np.ndarray:
-    """Whether each contour is a hole: the innermost one that holds it is none. What lies in a hole is an island."""
+    """Return whether each contour is a hole, which it is if the innermost one that holds it is none."""
     is_hole = np.zeros(len(holders), dtype=bool)
     depths = holders.sum(axis=1)
     for index in np.argsort(depths, kind="stable"):
@@ -129,6 +129,6 @@ def _are_holes(holders: np.ndarray) -> np.ndarray:
 
 
 def _signed_area(ring: np.ndarray) -> float:
-    """The area of a contour (N, 2), which is negative if it runs clockwise."""
+    """Return the area of a contour (N, 2), which is negative if it runs clockwise."""
     x, y = (ring - ring[0]).T
     return float(x @ np.roll(y, -1) - y @ np.roll(x, -1)) / 2

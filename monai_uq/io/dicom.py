@@ -5,15 +5,14 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-from monai.data.utils import orientation_ras_lps
 from nibabel.affines import from_matvec
 
 from monai_uq.base.errors import InputError
 from monai_uq.base.grid import Grid
 from monai_uq.io.dicom_files import series_at
 from monai_uq.io.dicom_headers import Slice
-from monai_uq.io.dicom_tags import frame_tag, read_tags, reading_dicom, stored_pixels
-from monai_uq.io.formats import ImageHeader
+from monai_uq.io.dicom_tags import frame_number, read_tags, reading_dicom, stored_pixels
+from monai_uq.io.formats import LPS_TO_RAS, ImageHeader, normal_of
 
 # Some scanners write positions with one decimal.
 _ROUNDING_MM = 0.06
@@ -31,7 +30,7 @@ class Stack:
     phases: list[list[Slice]]
 
     def read(self, phase: int | None) -> np.ndarray:
-        """One phase or all, as (X, Y, Z, phases)."""
+        """Return the rescaled voxels (X, Y, Z, phases) of one phase or, with None, of all."""
         phases = self.phases if phase is None else [self.phases[phase]]
         voxels = np.empty((len(phases), *self.grid.shape[::-1]), dtype=np.float32)
         by_file = defaultdict(list)
@@ -43,8 +42,8 @@ class Stack:
                 tags = read_tags(path)
                 pixels = stored_pixels(path, tags)
                 for frame, target in frames:
-                    slope, intercept = (frame_tag(tags, frame, name) for name in ("RescaleSlope", "RescaleIntercept"))
-                    target[...] = pixels[frame] * float(slope or 1) + float(intercept or 0)
+                    slope = frame_number(tags, frame, "RescaleSlope") or 1.0
+                    target[...] = pixels[frame] * slope + frame_number(tags, frame, "RescaleIntercept")
         return voxels.T
 
 
@@ -54,7 +53,7 @@ def open_dicom(path: Path) -> ImageHeader:
 
 
 def stack_at(path: Path) -> Stack:
-    """Of the series in a folder, or with a file."""
+    """Return the stack of the only series in a folder, or of the series that a file belongs to."""
     slices = series_at(path)
     first = slices[0]
     for plane in slices:
@@ -65,18 +64,16 @@ def stack_at(path: Path) -> Stack:
                 f"{first.path} and {plane.path}: are of one series, but differ in size or orientation. "
                 "Keep only parallel slices of one size in the folder."
             )
-    steps = np.reshape(first.steps, (2, 3))
-    normal = np.cross(*steps) / np.linalg.norm(np.cross(*steps))
-    places = _by_place_and_time(path, slices, normal)
-    affine = np.asarray(orientation_ras_lps(_even_grid(path, places, steps, normal)))
+    places = _by_place_and_time(path, slices)
+    affine = LPS_TO_RAS @ _even_grid(path, places, np.reshape(first.steps, (2, 3)))
     return Stack(Grid((*first.shape, len(places)), affine, affine), list(map(list, zip(*places, strict=True))))
 
 
-def _even_grid(path: Path, places: list[list[Slice]], steps: np.ndarray, normal: np.ndarray) -> np.ndarray:
-    """The voxel-to-LPS matrix that fits the slices' rounded positions best."""
+def _even_grid(path: Path, places: list[list[Slice]], steps: np.ndarray) -> np.ndarray:
+    """Return the voxel-to-LPS matrix that fits the slices' rounded positions best."""
     positions, numbers = np.array([[plane.position for plane in place] for place in places]), np.arange(len(places))
     # The step comes from the positions, not from the normal, so that a tilted gantry gives a sheared affine.
-    step = np.polyfit(numbers, positions[:, 0], 1)[0]
+    step, normal = np.polyfit(numbers, positions[:, 0], 1)[0], normal_of(steps)
     distance = float(step @ normal)
     if np.linalg.norm(step - distance * normal) * numbers[-1] < 2 * _ROUNDING_MM:
         step = distance * normal
@@ -98,8 +95,9 @@ def _phase_of(plane: Slice) -> tuple[int, float]:
     return plane.repetition, plane.time
 
 
-def _by_place_and_time(path: Path, slices: list[Slice], normal: np.ndarray) -> list[list[Slice]]:
-    """For each place along the normal, its slices in the order of their phases."""
+def _by_place_and_time(path: Path, slices: list[Slice]) -> list[list[Slice]]:
+    """Return for each place along the normal its slices, in the order of their phases."""
+    normal = normal_of(slices[0].steps)
     slices = sorted(slices, key=lambda plane: normal @ plane.position)
     same_place_mm = min(2 * _ROUNDING_MM, np.linalg.norm(slices[0].steps[:3]) / 4)
     numbers = np.cumsum([0, *(np.diff([normal @ plane.position for plane in slices]) > same_place_mm)])

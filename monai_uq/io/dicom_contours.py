@@ -21,7 +21,7 @@ _VOLUMES = ("GTV", "CTV", "PTV", "ORGAN", "OAR", "EXTERNAL", "CAVITY", "AVOIDANC
 
 @dataclass(frozen=True, eq=False)
 class Contour(Drawing):
-    """A contour.
+    """A contour of an RT Structure Set.
 
     Attributes:
         points: (N, 3), in LPS mm.
@@ -39,7 +39,7 @@ class Contour(Drawing):
 
 
 def list_contours(label: DicomLabel, tags: pydicom.Dataset, numbers: Collection[int]) -> list[Contour]:
-    """The contours of the structures with these ``numbers``, once the file's tags have been checked."""
+    """Return the contours of the structures with these ``numbers``, once the file's tags have been checked."""
     if len(label.names) < len(tags.StructureSetROISequence):
         raise contradiction(label.path, "two of its structures have one number")
     regions = tags.get("ROIContourSequence", ())
@@ -61,7 +61,7 @@ def list_contours(label: DicomLabel, tags: pydicom.Dataset, numbers: Collection[
 def planes_of_contours(
     label: DicomLabel, tags: pydicom.Dataset, contours: Sequence[Contour], numbers: Collection[int], affine: np.ndarray
 ) -> dict[int, list[Plane]]:
-    """The planes of each of these structures. A marker has none, and a line such as a catheter's is left out.
+    """Return the planes of each of these structures. A marker has none, and a line such as a catheter is left out.
 
     Args:
         affine: from the scan's voxels to LPS mm.
@@ -108,7 +108,7 @@ def _planes_of_volume(label: DicomLabel, number: int, contours: list[Contour], a
 
 
 def _points_of(path: Path, contour: pydicom.Dataset) -> np.ndarray:
-    """The points (N, 3) of a contour. Text that pydicom has not yet parsed is parsed here, in a tenth of its time."""
+    """Return the points (N, 3) of a contour. Text that pydicom has not yet parsed is parsed here, ten times as fast."""
     stored = contour.get_item("ContourData").value if "ContourData" in contour else None
     numbers = stored.strip(b"\0 ").split(b"\\") if stored and isinstance(stored, bytes) else list(stored or ())
     declared = contour.get("NumberOfContourPoints")
@@ -118,7 +118,7 @@ def _points_of(path: Path, contour: pydicom.Dataset) -> np.ndarray:
 
 
 def _axes_of(contours: list[Contour], affine: np.ndarray) -> np.ndarray | None:
-    """Two unit vectors in the contours' planes and their normal, as (3, 3). It is None if the planes differ."""
+    """Return two unit vectors in the contours' planes and their normal, as (3, 3), or None if the planes differ."""
     widest = max((contour.points for contour in contours), key=lambda points: np.ptp(points, axis=0).sum())
     for spanning in (*(affine[:3, pair].T for pair in ([0, 1], [0, 2], [1, 2])), widest - widest.mean(axis=0)):
         axes = np.linalg.svd(spanning)[2]
@@ -128,6 +128,6 @@ def _axes_of(contours: list[Contour], affine: np.ndarray) -> np.ndarray | None:
 
 
 def _distance_from_centres(points: np.ndarray, affine: np.ndarray) -> float:
-    """How far, in mm, the farthest of some points (N, 3) lies from the centre of its voxel."""
+    """Return how far, in mm, the farthest of some points (N, 3) lies from the centre of its voxel."""
     voxels = apply_affine(np.linalg.inv(affine), points)
     return float(np.linalg.norm((voxels - voxels.round()) @ affine[:3, :3].T, axis=1).max())

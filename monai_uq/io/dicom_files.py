@@ -3,11 +3,10 @@
 import os
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from pydicom.uid import SecondaryCaptureImageStorage
@@ -32,7 +31,7 @@ class Listing:
 
     @cached_property
     def names(self) -> list[str]:
-        """Tell its series apart by their descriptions, else by their numbers, else by their order."""
+        """The names of its series: their descriptions, with their numbers or their order where those are equal."""
         firsts = [members[0] for members in self.series]
         names = [re.sub(r"\W+", "_", first.description).strip("_") or f"series{first.number}" for first in firsts]
         for endings in ([first.number for first in firsts], range(1, len(firsts) + 1)):
@@ -45,12 +44,12 @@ class Listing:
 
     @cached_property
     def index_of(self) -> dict[Path, int]:
-        """By file, the place of its series."""
+        """The index in ``series`` of each file's series."""
         return {member.path: index for index, members in enumerate(self.series) for member in members}
 
 
 def is_dicom_file(path: Path) -> bool:
-    """By its content, since most have no ending; or by its ending, so that a damaged one is not overlooked."""
+    """Return whether a file is DICOM by its content, as most have no ending, or by its ending, as it may be damaged."""
     if path.name.startswith(".") or path.name.lower().endswith((*IMAGE_ENDINGS, *UNREAD_ENDINGS)):
         return False
     if path.suffix.lower() in (".dcm", ".ima"):
@@ -65,7 +64,7 @@ def is_dicom_file(path: Path) -> bool:
 
 
 def dicom_label_at(path: Path) -> DicomLabel | None:
-    """The DICOM Segmentation or RT Structure Set that a file is, or the only one in a folder. Otherwise None."""
+    """Return the Segmentation or RT Structure Set that a file is, or the only one in a folder, or else None."""
     if path.is_dir():
         labels = listing_at(path).labels
         return labels[0] if len(labels) == 1 else None
@@ -74,7 +73,7 @@ def dicom_label_at(path: Path) -> DicomLabel | None:
 
 
 def listing_at(path: Path) -> Listing:
-    """Of a folder, or of the one that holds a file.
+    """Return the listing of a folder, or of the one that holds a file.
 
     Of a file, only its own series is looked at again, so that loading each series of a large folder takes linear time.
     """
@@ -88,14 +87,14 @@ def listing_at(path: Path) -> Listing:
 
 
 def series_at(path: Path) -> list[Slice]:
-    """The only series in a folder, or the one that a file belongs to."""
+    """Return the only series in a folder, or the one that a file belongs to."""
     listing, is_folder = listing_at(path), path.is_dir()
     if is_folder and len(listing.series) > 1:
         raise InputError(
             f"{path}: holds {len(listing.series)} DICOM series ({', '.join(listing.names)}). Pick one by its "
             "description with --series, or name one file of the series that you mean."
         )
-    if listing.series if is_folder else path in listing.index_of:
+    if path in listing.index_of or (is_folder and listing.series):
         return listing.series[listing.index_of.get(path, 0)]
     others = {other.what for other in listing.passed_over if is_folder or other.path == path}
     others |= {"label" for label in listing.labels if is_folder or label.path == path}
@@ -104,13 +103,12 @@ def series_at(path: Path) -> list[Slice]:
 
 
 def series_files(path: Path) -> list[Path]:
-    """Those of the series that a file belongs to, if it belongs to any."""
+    """Return the files of the series that a file belongs to, if it belongs to any."""
     if dicom_label_at(path):
         return []
     listing = listing_at(path)
-    return (
-        sorted({member.path for member in listing.series[listing.index_of[path]]}) if path in listing.index_of else []
-    )
+    members = listing.series[listing.index_of[path]] if path in listing.index_of else []
+    return sorted({member.path for member in members})
 
 
 def _stamp(path: Path) -> _Stamp:
@@ -138,7 +136,7 @@ def _list(folder: Path, _folder_stamp: _Stamp) -> Listing:
 
 
 def _dicom_files_in(folder: Path) -> list[Path]:
-    """With any empty file that is numbered like them, since that is a slice whose copy has failed."""
+    """Return the DICOM files, and any empty file that is numbered like them, which is a slice whose copy has failed."""
     paths = set(folder.iterdir())
     found = set(filter(is_dicom_file, paths))
     patterns = {re.sub(r"\d+", "0", path.name) for path in found}
@@ -151,7 +149,7 @@ def _sort_into_series(slices: Iterable[Slice]) -> tuple[list[list[Slice]], list[
     for member in slices:
         by_uid[member.series].setdefault(replace(member, path=Path()), member)
     unreadable = list(by_uid.pop("", {}).values())
-    series: dict[Any, list[Slice]] = defaultdict(list)
+    series: dict[Hashable, list[Slice]] = defaultdict(list)
     passed_over = []
     for uid, unique in by_uid.items():
         members, strays = _without_strays(list(unique.values()))
@@ -173,7 +171,7 @@ def _sort_into_series(slices: Iterable[Slice]) -> tuple[list[list[Slice]], list[
 
 
 def _without_strays(members: list[Slice]) -> tuple[list[Slice], list[Slice]]:
-    """Its stack, and any images that show where other slices lie.
+    """Return the slices of a series' stack, and apart from them any images that show where other slices lie.
 
     Those are one image across the stack, or all if no two are parallel, as in three planes or a turning projection.
     """

@@ -14,7 +14,7 @@ from scipy import ndimage
 from monai_uq.base.errors import InputError
 from monai_uq.io.dicom_drawings import Drawing
 from monai_uq.io.dicom_segments import coded_side, is_background, segment_labels, structure_segments
-from monai_uq.io.dicom_tags import contradiction, count_frames, frame_place, frame_tag, stored_pixels
+from monai_uq.io.dicom_tags import contradiction, count_frames, frame_numbers, frame_place, stored_pixels
 from monai_uq.io.limits import check_voxel_count
 from monai_uq.io.slabs import Plane
 from monai_uq.io.structure_names import side_and_rest
@@ -22,7 +22,7 @@ from monai_uq.io.structure_names import side_and_rest
 
 @dataclass(frozen=True, eq=False)
 class Frame(Drawing):
-    """A frame, whose ``point`` is its first pixel.
+    """A frame of a Segmentation, whose ``point`` is its first pixel.
 
     Attributes:
         index: its place in the file, from 0.
@@ -34,7 +34,7 @@ class Frame(Drawing):
 
 
 def list_frames(path: Path, tags: pydicom.Dataset, numbers: Collection[int]) -> list[Frame]:
-    """The frames that may hold one of the segments with these ``numbers``, once the file's tags have been checked."""
+    """Check the file's tags, and return the frames that may hold one of the segments with these ``numbers``."""
     check_voxel_count(path, (tags.Columns, tags.Rows))
     kind, groups = tags.get("SegmentationType"), tags.get("PerFrameFunctionalGroupsSequence", ())
     if kind not in ("BINARY", "FRACTIONAL", "LABELMAP"):
@@ -45,7 +45,8 @@ def list_frames(path: Path, tags: pydicom.Dataset, numbers: Collection[int]) -> 
     _check_segments(path, tags, numbers)
     described, frames = {int(segment.SegmentNumber) for segment in tags.SegmentSequence}, []
     for index, of_frame in enumerate(groups):
-        number = None if kind == "LABELMAP" else frame_tag(tags, index, "ReferencedSegmentNumber")
+        stated = [] if kind == "LABELMAP" else frame_numbers(tags, index, "ReferencedSegmentNumber")
+        number = int(stated[0]) if stated else None
         if kind != "LABELMAP" and number not in described:
             raise contradiction(path, f"frame {index + 1} is of the segment {number}, which it does not describe")
         if number is None or number in numbers:
@@ -59,7 +60,7 @@ def list_frames(path: Path, tags: pydicom.Dataset, numbers: Collection[int]) -> 
 def planes_of_frames(
     path: Path, tags: pydicom.Dataset, frames: Sequence[Frame], numbers: Collection[int]
 ) -> dict[int, list[Plane]]:
-    """For each of the segments with these ``numbers``, the planes of those ``frames`` in which it is not empty."""
+    """Return for each segment with one of these ``numbers`` the planes of the ``frames`` in which it is not empty."""
     planes: dict[int, list[Plane]] = {number: [] for number in numbers}
     for frame, number, mask in _masks(path, tags, frames, numbers):
         for rows, columns in ndimage.find_objects(mask.view(np.uint8)):
@@ -73,7 +74,7 @@ def planes_of_frames(
 def _masks(
     path: Path, tags: pydicom.Dataset, frames: Sequence[Frame], numbers: Collection[int]
 ) -> Iterator[tuple[Frame, int, np.ndarray]]:
-    """Each frame with the number and the mask (rows, columns) of each segment in it."""
+    """Yield each frame with the number and the mask (rows, columns) of each segment in it."""
     if tags.SegmentationType == "LABELMAP":
         known = {int(segment.SegmentNumber) for segment in tags.SegmentSequence} | {_background_value(path, tags)}
         for frame, pixels in zip(frames, _pixels_of(path, tags, frames), strict=True):
@@ -98,7 +99,7 @@ def _masks(
 
 
 def _pixels_of(path: Path, tags: pydicom.Dataset, frames: Sequence[Frame]) -> Iterator[np.ndarray]:
-    """Bits are unpacked a frame at a time, since those of a whole body would take gigabytes."""
+    """Yield each frame's pixels. Bits are unpacked a frame at a time, since those of a whole body take gigabytes."""
     if tags.BitsAllocated != 1 or tags.file_meta.TransferSyntaxUID.is_compressed:
         pixels = stored_pixels(path, tags)
         yield from (pixels[frame.index].astype(np.int32) for frame in frames)
@@ -111,7 +112,7 @@ def _pixels_of(path: Path, tags: pydicom.Dataset, frames: Sequence[Frame]) -> It
 
 
 def _check_length(path: Path, tags: pydicom.Dataset) -> None:
-    """Some programs fill up each row or frame to whole bytes, against the standard, which shifts all that follows."""
+    """Refuse pixels of a wrong length. Some programs fill up rows or frames to whole bytes, which shifts the rest."""
     if tags.file_meta.TransferSyntaxUID.is_compressed:
         return
     stored, row_bits = tags.get("PixelData") or b"", tags.Columns * tags.BitsAllocated
@@ -128,6 +129,7 @@ def _check_length(path: Path, tags: pydicom.Dataset) -> None:
 
 
 def _check_segments(path: Path, tags: pydicom.Dataset, numbers: Collection[int]) -> None:
+    """Refuse two segments with one number, and a label that names another side than its code."""
     if len({segment.SegmentNumber for segment in tags.SegmentSequence}) < len(tags.SegmentSequence):
         raise contradiction(path, "two of its segments have one number")
     segments = structure_segments(tags)
@@ -138,7 +140,7 @@ def _check_segments(path: Path, tags: pydicom.Dataset, numbers: Collection[int])
 
 
 def _background_value(path: Path, tags: pydicom.Dataset) -> int:
-    """The value of a label map's background: that for padding, or else that of the segment called so, or else 0."""
+    """Return a label map's background: the value for padding, or else that of the segment called so, or else 0."""
     padding, labels = tags.get("PixelPaddingValue"), segment_labels(structure_segments(tags))
     if padding in labels:
         raise contradiction(path, f"it calls the value {padding} padding, and also the segment {labels[padding]!r}")

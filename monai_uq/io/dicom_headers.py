@@ -12,8 +12,9 @@ from monai_uq.io.dicom_tags import (
     AFTER_THE_SLICE,
     PIXELS,
     count_frames,
+    frame_number,
+    frame_numbers,
     frame_place,
-    frame_tag,
     read_tags,
     reading_dicom,
 )
@@ -35,9 +36,11 @@ class Slice:
     """One frame of a scan.
 
     Attributes:
+        fault: why it cannot be read, as an error's message. Most other fields are then empty.
         frame: its place from 0 in an enhanced file. None in a file of one slice.
         kind: the UID of its SOP class.
         space: the UID of its frame of reference.
+        instance_number: tells two slices from two copies of one, where their UIDs are lost.
         position: of its first pixel, in LPS mm.
         steps: along a row and then a column, in LPS mm.
         time: after the heart's trigger, in ms.
@@ -95,12 +98,14 @@ class DicomLabel:
 
 @dataclass(frozen=True)
 class PassedOver:
+    """A file that is neither scan nor label, and ``what`` it is instead, such as "localizer"."""
+
     path: Path
     what: str
 
 
 def read_header(path: Path) -> list[Slice] | DicomLabel | PassedOver:
-    """A file that cannot be used, and may be part of a scan, is one slice with a fault."""
+    """Return what a file holds. One that cannot be used, and may be part of a scan, is one slice with a fault."""
     found = Slice(path)
     try:
         with reading_dicom(path):
@@ -135,7 +140,7 @@ def read_header(path: Path) -> list[Slice] | DicomLabel | PassedOver:
 
 
 def _what_else(kind: str, tags: pydicom.Dataset) -> str:
-    """Empty for an image that somebody may expect a result for, and for a file that is cut short."""
+    """Return what a file is if it can be passed over. An image that may be a scan, or is cut short, gives no text."""
     if "TransferSyntaxUID" not in tags.file_meta:
         return ""
     if "Image Storage" not in kind:
@@ -145,13 +150,14 @@ def _what_else(kind: str, tags: pydicom.Dataset) -> str:
         return LOCALIZER
     # Converters store slices as secondary captures. Unlike screenshots, those are grey and have a place.
     is_made_later = "Secondary Capture" in kind or (_SCAN_CLASSES.search(kind) and "SECONDARY" in image_type)
-    if is_made_later and (tags.get("SamplesPerPixel") != 1 or not frame_tag(tags, 0, "ImagePositionPatient")):
+    if is_made_later and (tags.get("SamplesPerPixel") != 1 or not frame_numbers(tags, 0, "ImagePositionPatient")):
         # A slice whose header is cut short has lost its size too.
         return SCREENSHOT if "Secondary Capture" in kind or "Rows" in tags else ""
     return SCREENSHOT if _SCREENSHOT_TYPES.search(image_type) else ""
 
 
 def _why_unread(kind: str, tags: pydicom.Dataset) -> str:
+    """Return why an image cannot be read as part of a scan, or no text if it can."""
     if "Image Storage" in kind and not (_SCAN_CLASSES.search(kind) or "Secondary Capture" in kind):
         return f"is of the kind {kind!r}, and only MR, CT and PET series are read. Move it away."
     has_unplaced_frames = count_frames(tags) > 1 and "PerFrameFunctionalGroupsSequence" not in tags
@@ -172,8 +178,8 @@ def _placed(found: Slice, tags: pydicom.Dataset, frame: int) -> Slice:
         shape=(int(tags.Columns), int(tags.Rows)),
         position=tuple(position.tolist()),
         steps=tuple(steps.ravel().tolist()),
-        time=float(tags.get("TriggerTime") or frame_tag(tags, frame, "NominalCardiacTriggerDelayTime") or 0),
-        repetition=int(tags.get("TemporalPositionIdentifier") or frame_tag(tags, frame, "TemporalPositionIndex") or 0),
+        time=float(tags.get("TriggerTime") or frame_number(tags, frame, "NominalCardiacTriggerDelayTime")),
+        repetition=int(tags.get("TemporalPositionIdentifier") or frame_number(tags, frame, "TemporalPositionIndex")),
         is_cine=int(tags.get("CardiacNumberOfImages") or 0) > 1,
     )
 
@@ -195,7 +201,7 @@ def _segmentation(path: Path, tags: pydicom.Dataset) -> DicomLabel:
 
 
 def referenced_series(tags: pydicom.Dataset) -> list[pydicom.Dataset]:
-    """The items in which an RT Structure Set names the series that it was drawn on, and lists their images."""
+    """Return the items in which an RT Structure Set names the series that it was drawn on, and lists their images."""
     return [
         series
         for space in tags.get("ReferencedFrameOfReferenceSequence", ())

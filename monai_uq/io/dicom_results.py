@@ -7,25 +7,33 @@ then take their places.
 
 import hashlib
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
-from functools import cache
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cache, partial
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import pydicom
+from numpy.typing import ArrayLike
 from pydicom.uid import MRImageStorage, generate_uid
 from pydicom.valuerep import DA, TM, format_number_as_ds
 
 from monai_uq._version import __version__
 from monai_uq.base.errors import InputError
 from monai_uq.io.dicom_headers import Slice
-from monai_uq.io.dicom_tags import PIXELS, frame_tag, read_tags, reading_dicom
+from monai_uq.io.dicom_tags import PIXELS, frame_number, read_tags, reading_dicom
 from monai_uq.io.exported import ExportedStructure
+from monai_uq.io.formats import normal_of
 from monai_uq.io.marks import LABEL_MARK, MAP_MARK, SOFTWARE
 from monai_uq.io.structure_names import plain_name, side_and_rest
 from monai_uq.io.writer import new_file
+
+if TYPE_CHECKING:
+    import highdicom
+    from pydicom.sr.coding import Code
+
+_Constructor = Callable[..., pydicom.Dataset]
 
 # Every derived object has these, if only empty.
 _OF_THE_STUDY = (
@@ -50,7 +58,7 @@ def require_highdicom() -> None:
 def write_segmentation(
     path: Path, structures: Sequence[ExportedStructure], slices: Sequence[Slice], decision: str, verdict: str
 ) -> None:
-    """A binary Segmentation, with a frame for each structure in each slice that it is in.
+    """Write a binary Segmentation, with a frame for each structure in each slice that it is in.
 
     Args:
         structures: on the grid of the ``slices``.
@@ -65,22 +73,23 @@ def write_segmentation(
         is_marked[structure.voxels % len(slices), 0, 0, number] = True
     # A file needs a frame, even an empty one.
     is_marked[0, 0, 0, 0] |= not is_marked.any()
-    content = [verdict, *(part for one in structures for part in (one.name, one.note, one.voxels))]
+    content: list[str | np.ndarray] = [
+        verdict,
+        *(part for one in structures for part in (one.name, one.note, one.voxels)),
+    ]
     with reading_dicom(slices[0].path):
-        segmentation = highdicom.seg.Segmentation(
-            stand_ins_for(slices),
+        derive = _deriving(highdicom.seg.Segmentation, slices, 1, f"segmentation: {decision}", content)
+        segmentation = derive(
             is_marked,
             "BINARY",
             [_describe(number, structure) for number, structure in enumerate(structures, start=1)],
             content_label="SEGMENTATION",
             content_description=_long_string(verdict.partition(". ")[0]),
-            content_creator_name=f"{SOFTWARE}^",
-            **_identity(slices, 1, f"segmentation: {decision}", content),
         )
         segmentation.ImageComments = verdict
         frames = defaultdict(list)
         for frame, place in enumerate(refer_to_sources(segmentation, slices)):
-            frames[frame_tag(segmentation, frame, "ReferencedSegmentNumber")].append(place)
+            frames[int(frame_number(segmentation, frame, "ReferencedSegmentNumber"))].append(place)
     segmentation.SegmentsOverlap = "YES" if _overlap(structures, shape) else "NO"
     masks = (mask for number, places in frames.items() for mask in _masks(structures[number - 1], shape, places))
     segmentation.add_new("PixelData", "OB", _packed(masks))
@@ -88,7 +97,7 @@ def write_segmentation(
 
 
 def write_parametric_map(path: Path, variance: np.ndarray, slices: Sequence[Slice], name: str, number: int) -> None:
-    """A variance (X, Y, Z) on the grid of the ``slices``, as 32-bit floats. ``number`` orders the results' series."""
+    """Write a variance (X, Y, Z) on the grid of the ``slices`` as floats. ``number`` orders the results' series."""
     import highdicom
     from pydicom.sr.codedict import codes
 
@@ -102,16 +111,14 @@ def write_parametric_map(path: Path, variance: np.ndarray, slices: Sequence[Slic
         quantity_definition=codes.UMLS.Variance,
     )
     with reading_dicom(slices[0].path):
-        parametric_map = highdicom.pm.ParametricMap(
-            stand_ins_for(slices),
+        derive = _deriving(highdicom.pm.ParametricMap, slices, number, meaning, [frames])
+        parametric_map = derive(
             np.zeros((len(slices), 1, 1), dtype=np.float32),
             contains_recognizable_visual_features=False,
             real_world_value_mappings=[mapping],
             voi_lut_transformations=[highdicom.VOILUTTransformation(highest / 2, highest, None, "LINEAR_EXACT")],
             content_label=name.upper(),
             content_description=meaning,
-            content_creator_name=f"{SOFTWARE}^",
-            **_identity(slices, number, meaning, [frames]),
         )
         places = refer_to_sources(parametric_map, slices)
     # dcmqi, and so Slicer, takes the frames to rise along the normal whatever their positions say.
@@ -130,7 +137,7 @@ def write_parametric_map(path: Path, variance: np.ndarray, slices: Sequence[Slic
 
 
 def stand_ins_for(slices: Sequence[Slice]) -> list[pydicom.Dataset]:
-    """For each slice an image of one pixel, of its patient and study and in its place. Its UID is its index."""
+    """Return for each slice an image of one pixel, of its patient and study and in its place. Its UID is its index."""
     first = slices[0]
     if not (first.study and all(plane.instance for plane in slices)):
         raise InputError(f"{first.path}: has lost its UIDs, so that nothing can refer to it. Export the series again.")
@@ -139,8 +146,7 @@ def stand_ins_for(slices: Sequence[Slice]) -> list[pydicom.Dataset]:
     tags.decode()
     steps = np.reshape(first.steps, (2, 3))
     sizes = np.linalg.norm(steps, axis=1)
-    normal = np.cross(*steps) / sizes.prod()
-    distance = normal @ np.subtract(slices[-1].position, first.position) / (len(slices) - 1)
+    distance = normal_of(steps) @ np.subtract(slices[-1].position, first.position) / (len(slices) - 1)
     for keyword in ("SharedFunctionalGroupsSequence", "PerFrameFunctionalGroupsSequence", "NumberOfFrames"):
         tags.pop(keyword, None)
     for keyword in _OF_THE_STUDY:
@@ -158,8 +164,8 @@ def stand_ins_for(slices: Sequence[Slice]) -> list[pydicom.Dataset]:
     return stand_ins
 
 
-def _if_valid(keyword: str, value: Any) -> Any:
-    """Anonymisers leave words in place of dates and sexes."""
+def _if_valid(keyword: str, value: object) -> object:
+    """Return a tag's value, or None where an anonymiser has left a word in place of a date or a sex."""
     if keyword == "PatientSex":
         return value if value in ("M", "F", "O") else None
     try:
@@ -168,37 +174,43 @@ def _if_valid(keyword: str, value: Any) -> Any:
         return None
 
 
-def _decimals(numbers: Any) -> list[str]:
+def _decimals(numbers: ArrayLike) -> list[str]:
     return [format_number_as_ds(round(float(number), 10)) for number in np.ravel(numbers)]
 
 
-def _identity(slices: Sequence[Slice], number: int, description: str, content: Iterable[Any]) -> dict[str, Any]:
-    """The UIDs follow from the content, so that a PACS keeps an equal result once, and a changed one beside it."""
+def _deriving(
+    kind: _Constructor, slices: Sequence[Slice], number: int, title: str, content: Iterable[str | np.ndarray]
+) -> _Constructor:
+    """Return a constructor of highdicom's that has its sources, its UIDs and its maker filled in.
+
+    The UIDs follow from the content, so that a PACS keeps an equal result once, and a changed one beside it.
+    """
     digest = hashlib.sha256()
-    for part in (__version__, description, *(f"{plane.instance} {plane.frame}" for plane in slices), *content):
+    for part in (__version__, title, *(f"{plane.instance} {plane.frame}" for plane in slices), *content):
         digest.update(part.encode(errors="replace") if isinstance(part, str) else np.ascontiguousarray(part).data)
-    return {
-        "series_instance_uid": generate_uid(entropy_srcs=["series", digest.hexdigest()]),
-        "sop_instance_uid": generate_uid(entropy_srcs=["instance", digest.hexdigest()]),
-        "series_number": _SERIES_NUMBER + number,
-        "instance_number": 1,
-        "series_description": f"{SOFTWARE} {description} (research only)",
-        "manufacturer": SOFTWARE,
-        "manufacturer_model_name": SOFTWARE,
-        "software_versions": __version__,
-        "device_serial_number": "0",
-        "specific_character_set": "ISO_IR 192",
-    }
+    return partial(
+        kind,
+        stand_ins_for(slices),
+        series_instance_uid=generate_uid(entropy_srcs=["series", digest.hexdigest()]),
+        sop_instance_uid=generate_uid(entropy_srcs=["instance", digest.hexdigest()]),
+        series_number=_SERIES_NUMBER + number,
+        instance_number=1,
+        series_description=f"{SOFTWARE} {title} (research only)",
+        content_creator_name=f"{SOFTWARE}^",
+        manufacturer=SOFTWARE,
+        manufacturer_model_name=SOFTWARE,
+        software_versions=__version__,
+        device_serial_number="0",
+        specific_character_set="ISO_IR 192",
+    )
 
 
 def refer_to_sources(result: pydicom.Dataset, slices: Sequence[Slice]) -> list[int]:
-    """Give it the size of the true slices, and their UIDs. Returns the index of each frame's slice."""
+    """Give a result the size and the UIDs of the true slices, and return the index of each frame's slice."""
     result.Columns, result.Rows = slices[0].shape
     places = []
-    references = [
-        groups.DerivationImageSequence[0].SourceImageSequence[0] for groups in result.PerFrameFunctionalGroupsSequence
-    ]
-    for groups, stand_in in zip(result.PerFrameFunctionalGroupsSequence, references, strict=True):
+    for groups in result.PerFrameFunctionalGroupsSequence:
+        stand_in = groups.DerivationImageSequence[0].SourceImageSequence[0]
         places.append(int(stand_in.ReferencedSOPInstanceUID))
         source, reference = slices[places[-1]], _reference_to(slices[places[-1]])
         reference.PurposeOfReferenceCodeSequence = stand_in.PurposeOfReferenceCodeSequence
@@ -223,8 +235,8 @@ def _reference_to(plane: Slice) -> pydicom.Dataset:
     return reference
 
 
-def _describe(number: int, structure: ExportedStructure) -> Any:
-    """With the standard's codes for its name and side, or else as tissue."""
+def _describe(number: int, structure: ExportedStructure) -> "highdicom.seg.SegmentDescription":
+    """Return a segment's description, with the standard's codes for its name and side, or else as tissue."""
     import highdicom
     from pydicom.sr.codedict import codes
 
@@ -251,8 +263,8 @@ def _describe(number: int, structure: ExportedStructure) -> Any:
 
 
 @cache
-def _coded_structures() -> dict[str, tuple[Any, Any]]:
-    """By plain name, the codes of a structure's category and kind."""
+def _coded_structures() -> dict[str, tuple["Code", "Code"]]:
+    """Return the codes of each known structure's category and kind, by its plain name."""
     from pydicom.sr.codedict import codes
 
     categories = {_ANATOMY: codes.SCT.AnatomicalStructure, _LESIONS: codes.SCT.MorphologicallyAbnormalStructure}
@@ -265,7 +277,7 @@ def _coded_structures() -> dict[str, tuple[Any, Any]]:
 
 
 def _long_string(text: str) -> str:
-    """A backslash would part it into two values."""
+    """Return text that fits DICOM's Long String, which a backslash would part into two values."""
     return text.replace("\\", "/").encode(errors="replace")[:_LONG_STRING_BYTES].decode(errors="ignore")
 
 
@@ -277,7 +289,7 @@ def _overlap(structures: Sequence[ExportedStructure], shape: Sequence[int]) -> b
 
 
 def _masks(structure: ExportedStructure, shape: Sequence[int], places: Sequence[int]) -> Iterator[np.ndarray]:
-    """(rows, columns) in each of these slices."""
+    """Yield the structure's mask (rows, columns) in each of these slices."""
     columns, rows, slices = np.unravel_index(structure.voxels, shape)
     order = np.argsort(slices, kind="stable")
     starts = np.searchsorted(slices[order], np.arange(shape[2] + 1))
@@ -288,7 +300,7 @@ def _masks(structure: ExportedStructure, shape: Sequence[int], places: Sequence[
 
 
 def _packed(masks: Iterable[np.ndarray]) -> bytes:
-    """One run of bits, in which a frame may begin within a byte."""
+    """Return the masks as one run of bits, in which a frame may begin within a byte."""
     parts, left_over = [], np.zeros(0, dtype=bool)
     for mask in masks:
         bits = np.concatenate([left_over, mask.ravel()])
@@ -300,5 +312,5 @@ def _packed(masks: Iterable[np.ndarray]) -> bytes:
 
 def _save(result: pydicom.Dataset, path: Path, mark: str) -> None:
     result.preamble = mark.encode().ljust(128, b"\0")
-    with new_file(path) as partial, pydicom.config.disable_value_validation():
-        pydicom.dcmwrite(partial, result)
+    with new_file(path) as file, pydicom.config.disable_value_validation():
+        pydicom.dcmwrite(file, result)

@@ -18,30 +18,30 @@ _PLACE_MODIFIERS = ("AnatomicRegionModifierSequence", "PrimaryAnatomicStructureM
 
 
 def is_background(segment: pydicom.Dataset) -> bool:
-    """Whether the code or the label of a Segmentation's segment calls it the background, whatever its number."""
+    """Return whether the code or the label of a segment calls it the background, whatever its number."""
     is_coded = any(kind.get("CodeValue") == _BACKGROUND_CODE for kind in _codes_in([segment], _KINDS))
     return is_coded or plain_name(str(segment.get("SegmentLabel") or "")) == "background"
 
 
 def structure_segments(tags: pydicom.Dataset) -> dict[int, pydicom.Dataset]:
-    """The segments of a Segmentation other than its background, by their numbers."""
+    """Return the segments of a Segmentation other than its background, by their numbers."""
     segments = tags.get("SegmentSequence", ())
     return {int(segment.SegmentNumber): segment for segment in segments if not is_background(segment)}
 
 
 def segment_labels(segments: Mapping[int, pydicom.Dataset]) -> dict[int, str]:
-    """The label of each segment, as it is written."""
+    """Return the label of each segment, as it is written."""
     return {number: str(segment.get("SegmentLabel") or "") for number, segment in segments.items()}
 
 
 def coded_side(description: pydicom.Dataset) -> str:
-    """The side, "left" or "right", that modifies the code of what a structure is. It is empty if none does."""
+    """Return the side, "left" or "right", that modifies the code of what a structure is, or no text if none does."""
     # Older writers put the modifier beside the code, and not within it.
     return _side_of(_codes_in([description, *_codes_in([description], _KINDS)], _KIND_MODIFIERS))
 
 
 def with_sides(labels: Mapping[int, str], descriptions: Mapping[int, pydicom.Dataset]) -> dict[int, str]:
-    """The names of structures: each label, followed by its coded side where it does not state one itself.
+    """Return the names of structures: each label, followed by its coded side where it does not state one itself.
 
     The side of the region in which a structure lies counts only where it tells equal labels apart, so that a tumour in
     the left lung is still called a tumour.
@@ -63,13 +63,13 @@ def with_sides(labels: Mapping[int, str], descriptions: Mapping[int, pydicom.Dat
 
 
 def _side_of_place(description: pydicom.Dataset) -> str:
-    """The side in the modifier of a structure's anatomic region, or within a code such as that of "Left lung"."""
+    """Return the side in the modifier of a structure's anatomic region, or within a code such as "Left lung"."""
     codes = _codes_in([description], (*_KINDS, *_PLACES))
     return _side_of(_codes_in([description, *codes], _PLACE_MODIFIERS)) or _side_of(codes)
 
 
 def _side_of(codes: Iterable[pydicom.Dataset]) -> str:
-    """The one side that some codes state. It is empty if they state none, or both."""
+    """Return the one side that some codes state. It is empty if they state none, or both."""
     sides = {
         _SIDE_CODES.get(code.get("CodeValue")) or side_and_rest(str(code.get("CodeMeaning") or ""))[0] for code in codes
     } - {""}

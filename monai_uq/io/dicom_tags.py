@@ -6,11 +6,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from datetime import datetime, tzinfo
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pydicom
 from pydicom.filereader import read_partial
+from pydicom.multival import MultiValue
 from pydicom.uid import ExplicitVRLittleEndian, ImplicitVRLittleEndian, JPEGExtended12Bit
 
 from monai_uq.base.errors import InputError
@@ -44,7 +44,7 @@ def reading_dicom(path: Path) -> Iterator[None]:
 
 
 def contradiction(path: Path, what: str) -> InputError:
-    """The error for a label whose tags and data disagree, so that either could be right."""
+    """Return the error for a label whose tags and data disagree, so that either could be right."""
     return InputError(f"{path}: contradicts itself: {what}. Export it again, with another program or in another form.")
 
 
@@ -55,7 +55,7 @@ def starts_as_dicom(path: Path) -> bool:
 
 
 def read_tags(path: Path, before: int = _NO_TAG) -> pydicom.Dataset:
-    """Those ``before`` a tag; also of a file without the preamble and the group that says how it is encoded."""
+    """Return a file's tags ``before`` a given one, even if it lacks the preamble and does not say how it is encoded."""
     if not starts_as_dicom(path):
         raise ValueError("it has no DICOM header")
     with path.open("rb") as file:
@@ -69,7 +69,7 @@ def read_tags(path: Path, before: int = _NO_TAG) -> pydicom.Dataset:
 
 
 def zone_of(tags: pydicom.Dataset) -> tzinfo | None:
-    """The time zone of all times in a file, or None if it names no valid one."""
+    """Return the time zone of all times in a file, or None if it names no valid one."""
     with suppress(ValueError):
         return datetime.strptime(str(tags.get("TimezoneOffsetFromUTC")).strip(), "%z").tzinfo
     return None
@@ -79,30 +79,39 @@ def count_frames(tags: pydicom.Dataset) -> int:
     return int(tags.get("NumberOfFrames") or 1)
 
 
-def frame_tag(tags: pydicom.Dataset, frame: int, keyword: str) -> Any:
-    """The value that a frame has of its own, or that all share, or None. Frames count from 0."""
+def frame_numbers(tags: pydicom.Dataset, frame: int, keyword: str) -> list[float]:
+    """Return the numbers in a tag that a frame has of its own, or that all share, if any. Frames count from 0."""
     for name, index in (("PerFrameFunctionalGroupsSequence", frame), ("SharedFunctionalGroupsSequence", 0)):
         groups = tags.get(name)
         items = groups[index].get(_GROUP_OF[keyword]) if groups else None
         if items and keyword in items[0]:
-            return items[0].get(keyword)
-    return tags.get(keyword)
+            tags = items[0]
+            break
+    value = tags.get(keyword)
+    if isinstance(value, MultiValue | list):
+        return list(map(float, value))
+    return [] if value in (None, "") else [float(value)]
+
+
+def frame_number(tags: pydicom.Dataset, frame: int, keyword: str) -> float:
+    """Return the one number in a frame's tag, or 0 if it has none."""
+    (number,) = frame_numbers(tags, frame, keyword) or [0.0]
+    return number
 
 
 def frame_place(tags: pydicom.Dataset, frame: int) -> tuple[np.ndarray, np.ndarray]:
-    """The position (3,) of a frame's first pixel, and the steps (2, 3) along a row and a column, in LPS mm."""
-    keywords = ("ImagePositionPatient", "ImageOrientationPatient", "PixelSpacing")
-    values = [frame_tag(tags, frame, keyword) for keyword in keywords]
-    for keyword, value in zip(keywords, values, strict=True):
-        if not value:
+    """Return the position (3,) of a frame's first pixel, and the steps (2, 3) along a row and a column, in LPS mm."""
+    values = []
+    for keyword in ("ImagePositionPatient", "ImageOrientationPatient", "PixelSpacing"):
+        values.append(frame_numbers(tags, frame, keyword))
+        if not values[-1]:
             raise ValueError(f"it has no {keyword}")
-    position, directions, sizes = (np.array(list(value), dtype=float) for value in values)
-    directions = directions.reshape(2, 3)
-    return position.reshape(3), directions * (sizes[::-1] / np.linalg.norm(directions, axis=1))[:, None]
+    position, directions, sizes = np.reshape(values[0], 3), np.reshape(values[1], (2, 3)), np.array(values[2])
+    return position, directions * (sizes[::-1] / np.linalg.norm(directions, axis=1))[:, None]
 
 
 def stored_pixels(path: Path, tags: pydicom.Dataset) -> np.ndarray:
-    """(frames, rows, columns), before any slope and intercept."""
+    """Return the pixels (frames, rows, columns), before any slope and intercept."""
     shape = (count_frames(tags), tags.Rows, tags.Columns)
     syntax = tags.file_meta.TransferSyntaxUID
     if "JPEG" not in syntax.name:

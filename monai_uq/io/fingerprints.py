@@ -9,7 +9,7 @@ FINGERPRINT_KEY = "fingerprint"
 
 
 def fingerprint(image: torch.Tensor) -> str:
-    """SHA-256 of the values of an image's first channel that are not 0, in rising order.
+    """Return the SHA-256 of the values of an image's first channel that are not 0, in rising order.
 
     It is the same in any format, with the axes in any order and direction, and with any margin of zeros.
     """

@@ -1,7 +1,7 @@
 """What every format has in common: its endings, and a header that can be judged before any voxel is read."""
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -12,6 +12,9 @@ from monai_uq.base.grid import Grid
 
 # As MONAI's, which cannot be imported without torch.
 PathLike = str | os.PathLike
+
+# DICOM and ITK count towards the left and the back, and NIfTI the other way. The matrix is its own inverse.
+LPS_TO_RAS = RAS_TO_LPS = np.diag([-1.0, -1.0, 1.0, 1.0])
 
 NIFTI_ENDINGS = (".nii.gz", ".nii")
 NRRD_ENDINGS = (".nrrd", ".nhdr")
@@ -71,15 +74,21 @@ def is_nifti(path: PathLike) -> bool:
 
 
 def millimetres_in(unit: str) -> float | None:
-    """None if ``unit`` is no length that we know. Medical files that name no unit mean mm."""
+    """Return the length of a unit in mm, or None if it is unknown. Medical files that name no unit mean mm."""
     name = unit.strip().lower()
     name = name.removesuffix("s") if len(name) > 2 else name
     return next((size for names, size in _MILLIMETRES_IN.items() if name in names), None)
 
 
 def in_millimetres(affine: np.ndarray, unit_mm: float | np.ndarray) -> np.ndarray:
-    """A 4 x 4 matrix whose world is in units of ``unit_mm``, one number or one a world axis, as one in mm."""
+    """Return a 4 x 4 matrix in mm, given one in units of ``unit_mm``, which may differ between the world's axes."""
     return np.diag([*np.broadcast_to(unit_mm, 3), 1]) @ affine
+
+
+def normal_of(steps: np.ndarray | Sequence[float]) -> np.ndarray:
+    """Return the unit vector (3,) at right angles to the two steps (2, 3) that span a plane."""
+    normal = np.cross(*np.reshape(steps, (2, 3)))
+    return normal / np.linalg.norm(normal)
 
 
 def select_volume(array: np.ndarray, volume: int | None) -> np.ndarray:
@@ -88,7 +97,7 @@ def select_volume(array: np.ndarray, volume: int | None) -> np.ndarray:
 
 @contextmanager
 def naming_damage(path: PathLike) -> Iterator[None]:
-    """Each reader and each kind of damage has an error type of its own. Make them one, which names the file."""
+    """Turn the errors of the block, of which each reader has its own, into one InputError that names the file."""
     try:
         yield
     except InputError:

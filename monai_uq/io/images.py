@@ -3,15 +3,13 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-import nibabel as nib
 import numpy as np
 import torch
-from monai.config import PathLike
 from monai.data import MetaTensor
 from monai.data.utils import to_affine_nd
 from monai.transforms import ResampleToMatch
 from nibabel.affines import voxel_sizes
-from nibabel.orientations import axcodes2ornt, inv_ornt_aff, io_orientation
+from nibabel.orientations import aff2axcodes, axcodes2ornt, inv_ornt_aff, io_orientation
 
 from monai_uq.base.errors import InputError
 from monai_uq.base.grid import Grid
@@ -23,6 +21,7 @@ from monai_uq.io.formats import (
     UNREAD_ENDINGS,
     ImageHeader,
     ImageInMemory,
+    PathLike,
     is_nifti,
     naming_damage,
 )
@@ -47,17 +46,17 @@ def has_unread_ending(path: PathLike) -> bool:
 
 
 def has_dicom_name(path: PathLike) -> bool:
-    """Whether it is read as DICOM, whose files and folders may have any name but that of another format."""
+    """Return whether a path is read as DICOM, whose files and folders may have any name but another format's."""
     return Path(path).is_dir() or not (has_image_ending(path) or has_unread_ending(path) or is_picture(path))
 
 
 def is_image_file(path: Path) -> bool:
-    """Whether this is an image, and not one of the hidden ``._*`` companions that archives hold."""
+    """Return whether this is an image, and not one of the hidden ``._*`` companions that archives hold."""
     return path.is_file() and has_image_ending(path) and not path.name.startswith(".")
 
 
 def image_stem(path: PathLike) -> str:
-    """The file's name without its extension, dots within the name kept."""
+    """Return the file's name without its extension, dots within the name kept."""
     name = Path(path).name
     known = (SLICER_ENDING, *IMAGE_ENDINGS, *UNREAD_ENDINGS)
     ending = next((ending for ending in known if name.lower().endswith(ending)), Path(name).suffix)
@@ -65,7 +64,7 @@ def image_stem(path: PathLike) -> str:
 
 
 def open_image(path: PathLike) -> ImageHeader:
-    """The header of a NIfTI, NRRD, MetaImage or picture file, or of the DICOM series in a folder or with a file."""
+    """Return the header of a NIfTI, NRRD, MetaImage or picture file, or of a folder's or a file's DICOM series."""
     path = path if isinstance(path, ImageInMemory) else Path(path)
     with naming_damage(path):
         if isinstance(path, ImageInMemory):
@@ -91,18 +90,17 @@ def open_image(path: PathLike) -> ImageHeader:
 
 
 def oriented_affine(grid: Grid, orientation: str | None) -> np.ndarray:
-    """The grid's affine or, if its file gives no orientation, one whose axes run as ``orientation`` states."""
+    """Return the grid's affine or, if its file gives no orientation, one whose axes run as ``orientation`` states."""
     if grid.is_oriented or orientation is None:
         return grid.affine
-    affine = np.zeros((4, 4))
-    affine[3, 3] = 1
+    affine = np.diag([0.0, 0, 0, 1])
     for axis, (world_axis, sign) in enumerate(parse_orientation(orientation)):
         affine[int(world_axis), axis] = sign * grid.spacing[axis]
     return affine
 
 
 def parse_orientation(orientation: str) -> np.ndarray:
-    """(3, 2): for each axis of the array, the RAS axis along which it runs, and the sign."""
+    """Return (3, 2): for each axis of the array, the RAS axis along which it runs, and the sign."""
     letters = str(orientation).upper()
     if len(letters) != 3 or not all(set(letters) & set(pair) for pair in ("LR", "AP", "SI")):
         raise InputError(
@@ -149,35 +147,41 @@ def read_image(path: PathLike, phase: int | None = None, orientation: str | None
 
 
 def read_channels(paths: Sequence[PathLike], phase: int | None = None) -> MetaTensor:
-    """Several files as the channels of one image (C, X, Y, Z), on the grid of the first."""
+    """Read several files as the channels of one image (C, X, Y, Z), on the grid of the first."""
     return join_channels([read_image(path, phase) for path in paths])
 
 
 def join_channels(sequences: Sequence[MetaTensor]) -> MetaTensor:
+    """Return several images as the channels of one, with the grid and the fingerprint of the first."""
     values = torch.cat([onto_grid(sequence, sequences[0], "bilinear") for sequence in sequences])
     return MetaTensor(values, meta={**sequences[0].meta, FINGERPRINT_KEY: fingerprint(sequences[0])})
 
 
+def as_matrix(affine: np.ndarray | torch.Tensor, rank: int = 3) -> np.ndarray:
+    """Return an affine of any size and on any device as a NumPy matrix of doubles for ``rank`` axes."""
+    return np.asarray(to_affine_nd(rank, torch.as_tensor(affine).cpu().double().numpy()))
+
+
 def ras_axes(affine: np.ndarray) -> np.ndarray:
-    """The array's axes that lie nearest to right, anterior and superior."""
+    """Return the array's axes that lie nearest to right, anterior and superior."""
     return np.argsort(io_orientation(affine)[:, 0])
 
 
 def same_grid(first: MetaTensor, second: MetaTensor) -> bool:
-    """Whether both have one shape and their corner voxels lie within a twentieth of a voxel of each other."""
+    """Return whether two images have one shape, and their corners lie within a twentieth of a voxel of each other."""
     return first.shape[1:] == second.shape[1:] and grid_offset(first.affine, second.affine, first.shape[1:]) < 0.05
 
 
 def grid_offset(first: torch.Tensor, second: torch.Tensor, shape: tuple[int, ...]) -> float:
-    """Largest distance along an axis, in voxels, between a grid's corners as placed by two affines."""
+    """Return the largest distance along an axis, in voxels, between a grid's corners as two affines place them."""
     rank = len(shape)
-    matrices = [to_affine_nd(rank, np.asarray(affine.cpu(), dtype=np.float64)) for affine in (first, second)]
+    matrices = [as_matrix(affine, rank) for affine in (first, second)]
     corners = np.array([[*(np.array(corner) * shape), 1] for corner in np.ndindex(*[2] * rank)]).T
     return float(np.abs(np.linalg.solve(matrices[0], matrices[1] @ corners) - corners).max())
 
 
 def source_of(image: MetaTensor) -> str:
-    """Its file, for a message."""
+    """Return the path of the file that an image came from, or "The image" if it has none."""
     return str(image.meta.get("filename_or_obj", "The image"))
 
 
@@ -185,14 +189,14 @@ def describe_grid(image: MetaTensor) -> str:
     affine = np.asarray(image.affine)
     return (
         f"{'x'.join(map(str, image.shape[1:]))} voxels of {describe_spacing(voxel_sizes(affine))}"
-        f", {''.join(nib.aff2axcodes(affine))}, origin {affine[:3, 3].round(2).tolist()}"
+        f", {''.join(aff2axcodes(affine))}, origin {affine[:3, 3].round(2).tolist()}"
     )
 
 
 def turn_like(image: MetaTensor, affine: np.ndarray | torch.Tensor) -> MetaTensor:
-    """``image`` (C, X, Y, Z) with its axes swapped and flipped to run as nearly as can be along those of ``affine``."""
-    own = to_affine_nd(3, np.asarray(image.affine.cpu(), dtype=np.float64))
-    turn = io_orientation(np.linalg.solve(to_affine_nd(3, torch.as_tensor(affine).cpu().double().numpy()), own))
+    """Return an image (C, X, Y, Z) with its axes swapped and flipped to run most nearly along those of ``affine``."""
+    own = as_matrix(image.affine)
+    turn = io_orientation(np.linalg.solve(as_matrix(affine), own))
     if (turn == [[0, 1], [1, 1], [2, 1]]).all():
         return image
     flipped = image.as_tensor().flip((1 + np.flatnonzero(turn[:, 1] < 0)).tolist())
@@ -202,7 +206,7 @@ def turn_like(image: MetaTensor, affine: np.ndarray | torch.Tensor) -> MetaTenso
 
 
 def onto_grid(image: MetaTensor, reference: MetaTensor, mode: str) -> torch.Tensor:
-    """The values of ``image`` at the voxels of ``reference``, matched in world space; 0 where it has none."""
+    """Return the values of ``image`` at the voxels of ``reference``, matched in world space; 0 where it has none."""
     if same_grid(turned := turn_like(image, reference.affine), reference):
         return turned.as_tensor()
     marked = MetaTensor(torch.cat([image.as_tensor(), torch.ones(1, *image.shape[1:])]), affine=image.affine)

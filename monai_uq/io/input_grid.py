@@ -5,20 +5,18 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
-import torch
 from monai.data import MetaTensor
-from monai.data.utils import to_affine_nd
 
 from monai_uq.base.errors import InputError
 from monai_uq.base.grid import Grid
 from monai_uq.inferers.carrier import UNPLACED_KEY
-from monai_uq.io.formats import PICTURE_ENDINGS
-from monai_uq.io.images import MEASURED_AXES_KEY, VIEWER_AFFINE_KEY, has_image_ending, open_image
+from monai_uq.io.images import MEASURED_AXES_KEY, VIEWER_AFFINE_KEY, as_matrix, has_image_ending, open_image
 from monai_uq.io.limits import is_plausible_spacing
+from monai_uq.io.pictures import is_picture
 
 
 def input_grid(image: MetaTensor) -> Grid:
-    """Of ``image`` (C, *spatial), or of a map with its metadata, as it was before any preprocessing.
+    """Return the grid that an image (C, *spatial), or a map with its metadata, had before any preprocessing.
 
     MONAI's readers ignore a header's units, and invent a voxel size and an orientation where it has none. So the
     header is read again here.
@@ -27,11 +25,11 @@ def input_grid(image: MetaTensor) -> Grid:
     sizes = [int(size) for size in meta.get("spatial_shape", image.shape[1:])]
     loaded = Grid((*sizes, 1, 1)[:3], loaded_affine(image), loaded_affine(image), 3 if len(sizes) > 2 else 2)
     if VIEWER_AFFINE_KEY in meta:
-        return replace(loaded, viewer_affine=_as_matrix(meta[VIEWER_AFFINE_KEY]))
+        return replace(loaded, viewer_affine=as_matrix(meta[VIEWER_AFFINE_KEY]))
     unmeasured = replace(loaded, measured_axes=0, is_oriented=False)
     if MEASURED_AXES_KEY in meta:
         return replace(unmeasured, measured_axes=int(meta[MEASURED_AXES_KEY]))
-    if meta.get(UNPLACED_KEY) or source.lower().endswith(PICTURE_ENDINGS):
+    if meta.get(UNPLACED_KEY) or is_picture(source):
         return unmeasured
     if has_image_ending(source) and Path(source).is_file():
         with suppress(InputError):
@@ -47,19 +45,15 @@ def input_grid(image: MetaTensor) -> Grid:
 
 
 def loaded_affine(image: MetaTensor) -> np.ndarray:
-    """The 4 x 4 matrix that its reader gave it. The preprocessing has changed ``image.affine`` from there."""
+    """Return the 4 x 4 matrix that an image's reader gave it, before the preprocessing changed ``image.affine``."""
     # MONAI's reader of pictures records none.
     unrecorded = np.eye(4) if "spatial_shape" in image.meta else image.affine
-    return _as_matrix(image.meta.get("original_affine", unrecorded))
+    return as_matrix(image.meta.get("original_affine", unrecorded))
 
 
 def affine_of(tensor: MetaTensor) -> np.ndarray:
-    """4 x 4, also of a 2D image."""
-    return _as_matrix(tensor.affine)
-
-
-def _as_matrix(affine: np.ndarray | torch.Tensor) -> np.ndarray:
-    return np.asarray(to_affine_nd(3, torch.as_tensor(affine).cpu().double().numpy()))
+    """Return a tensor's present affine as a 4 x 4 matrix, even if it is 2D."""
+    return as_matrix(tensor.affine)
 
 
 def _is_measured_dicom(path: Path) -> bool:

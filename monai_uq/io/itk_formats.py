@@ -3,17 +3,21 @@
 import itertools
 import math
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import nrrd
 import numpy as np
 from nibabel.affines import from_matvec
 
 from monai_uq.base.grid import Grid
-from monai_uq.io.formats import NRRD_ENDINGS, ImageHeader, in_millimetres, millimetres_in, select_volume
+from monai_uq.io.formats import LPS_TO_RAS, NRRD_ENDINGS, ImageHeader, in_millimetres, millimetres_in, select_volume
+
+if TYPE_CHECKING:
+    import itk
 
 # The signs that turn each of NRRD's anatomical spaces into RAS.
 _SPACES = {
@@ -21,7 +25,6 @@ _SPACES = {
     ("left-anterior-superior", "las", "last"): (-1, 1, 1),
     ("left-posterior-superior", "lps", "lpst"): (-1, -1, 1),
 }
-_LPS_TO_RAS = np.diag([-1.0, -1.0, 1.0, 1.0])
 _HEADER_BYTES = 1 << 20
 
 
@@ -47,7 +50,7 @@ def open_itk(path: Path) -> ImageHeader:
     sizes = (*map(io.GetDimensions, range(num_axes)), 1, 1)
     stated = _stated_in_nrrd(path) if is_nrrd else _stated_in_metaimage(path)
     affine = _itk_affine(io) if stated.affine is None else stated.affine
-    units_mm: list[Any] = [millimetres_in(unit) for unit in stated.units[: min(num_axes, 3)]]
+    units_mm = [millimetres_in(unit) for unit in stated.units[: min(num_axes, 3)]]
     measured_axes, unmeasured = 3, ""
     if not stated.has_spacing:
         measured_axes, unmeasured = 0, "gives no voxel size. Save it with its voxel size and orientation."
@@ -63,18 +66,25 @@ def open_itk(path: Path) -> ImageHeader:
     return ImageHeader(grid, volumes, partial(_read_voxels, path, io, sizes[:3]), unmeasured=unmeasured)
 
 
-def read_nrrd_header(path: Path | str) -> dict[str, Any]:
-    """The fields of a NRRD file's header. Empty for other formats."""
-    if not str(path).lower().endswith(NRRD_ENDINGS):
-        return {}
+def read_nrrd_header(path: Path | str) -> Mapping[str, object]:
+    """Return the standard fields of a NRRD file's header."""
+    return nrrd.read_header(_header_lines(path))
+
+
+def read_nrrd_texts(path: Path) -> dict[str, str]:
+    """Return the ``key:=value`` pairs that a program has added to a NRRD file's header. Other formats have none."""
+    lines = _header_lines(path) if path.name.lower().endswith(NRRD_ENDINGS) else []
+    return dict(line.strip().split(":=", 1) for line in lines if ":=" in line)
+
+
+def _header_lines(path: Path | str) -> list[str]:
     # Slicer writes its segments' names in UTF-8, of which pynrrd drops all that is not ASCII.
     with Path(path).open("rb") as file:
-        lines = [line.decode("utf-8", "replace") for line in itertools.takewhile(bytes.strip, file)]
-    return dict(nrrd.read_header(lines)) | dict(line.strip().split(":=", 1) for line in lines if ":=" in line)
+        return [line.decode("utf-8", "replace") for line in itertools.takewhile(bytes.strip, file)]
 
 
 def _stated_in_nrrd(path: Path) -> _Stated:
-    header = read_nrrd_header(path)
+    header = nrrd.read_header(_header_lines(path))
     space = header.get("space", "").lower().replace(" ", "-").removesuffix("-time")
     signs = next((signs for names, signs in _SPACES.items() if space in names), None)
     units = list(header.get("space units", []))
@@ -99,15 +109,15 @@ def _stated_in_metaimage(path: Path) -> _Stated:
     return _Stated(has_spacing, is_oriented, [fields.get("DistanceUnits", "").strip("?")] * 3)
 
 
-def _itk_affine(io: Any) -> np.ndarray:
+def _itk_affine(io: "itk.ImageIOBase") -> np.ndarray:
     num_axes, matrix, origin = min(io.GetNumberOfDimensions(), 3), np.eye(3), np.zeros(3)
     for axis in range(num_axes):
         matrix[:num_axes, axis] = np.array(io.GetDirection(axis))[:3] * io.GetSpacing(axis)
         origin[axis] = io.GetOrigin(axis)
-    return _LPS_TO_RAS @ from_matvec(matrix, origin)
+    return LPS_TO_RAS @ from_matvec(matrix, origin)
 
 
-def _read_voxels(path: Path, io: Any, shape: tuple[int, ...], volume: int | None) -> np.ndarray:
+def _read_voxels(path: Path, io: "itk.ImageIOBase", shape: tuple[int, ...], volume: int | None) -> np.ndarray:
     import itk
 
     kind = itk.VectorImage if io.GetNumberOfComponents() > 1 else itk.Image

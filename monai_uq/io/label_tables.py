@@ -7,7 +7,6 @@ from functools import lru_cache
 from pathlib import Path
 from xml.etree import ElementTree
 
-from charset_normalizer import from_path
 from nibabel.nifti1 import Nifti1Extension
 
 from monai_uq.base.colours import colour_of
@@ -15,6 +14,7 @@ from monai_uq.base.errors import InputError
 from monai_uq.io.formats import PathLike, is_nifti, naming_damage
 from monai_uq.io.nifti import read_nifti_extensions
 from monai_uq.io.structure_names import plain_name
+from monai_uq.io.tables import read_saved_text
 
 _TABLE_ENDINGS = (".txt", ".label", ".ctbl", ".ctab", ".lut", ".csv")
 _MAX_TABLE_BYTES, _MAX_TITLE_LINES = 1 << 20, 10
@@ -30,7 +30,7 @@ _NO_NAME = re.compile(r"\(none\)|L\d+\.0")
 
 
 def value_names(path: PathLike) -> dict[int, str]:
-    """The name of each value of a label file, from its own header or else from the table that goes with it.
+    """Return the name of each value of a label file, from its own header or else from the table that goes with it.
 
     The background and placeholders such as "Label 3" are left out, so most files give an empty dictionary.
     """
@@ -50,7 +50,7 @@ def value_names(path: PathLike) -> dict[int, str]:
 
 
 def label_tables_of(path: Path) -> list[Path]:
-    """The tables that describe a label file: those named after it, or else its folder's, or else its data set's."""
+    """Return the tables of a label file: those named after it, or else its folder's, or else its data set's."""
     folder = path.absolute().parent
     if not path.is_file():
         return []
@@ -62,7 +62,7 @@ def label_tables_of(path: Path) -> list[Path]:
 
 
 def names_extension(names: Mapping[int, str]) -> Nifti1Extension:
-    """A NIfTI header extension with these names, as TotalSegmentator writes and reads it."""
+    """Return a NIfTI header extension with these names, as TotalSegmentator writes and reads it."""
     root = ElementTree.Element("CaretExtension")
     volume = ElementTree.SubElement(root, "VolumeInformation", Index="0")
     table = ElementTree.SubElement(volume, "LabelTable")
@@ -89,7 +89,7 @@ def _names_in_header(path: Path) -> dict[int, str]:
 
 @lru_cache(maxsize=64)
 def _text_files_in(folder: Path, changed_at: int) -> dict[str, list[Path]]:
-    """The files that may be tables, by the stem of the file that each is named after, and under "" if there is none.
+    """Return the files that may be tables, by the stem of the file that each is named after, or else under "".
 
     ``changed_at`` only tells the cache when to list the folder again.
     """
@@ -109,7 +109,7 @@ def _stem(path: Path) -> str:
 
 
 def _is_table(path: Path) -> bool:
-    """A damaged table is one too, which is refused when its names are needed."""
+    """Return whether a file is a label table. A damaged one counts, and is refused when its names are needed."""
     try:
         return bool(_read_table(path))
     except InputError:
@@ -117,7 +117,7 @@ def _is_table(path: Path) -> bool:
 
 
 def _read_table(path: Path) -> dict[int, str]:
-    """The names in a table. Any other text gives an empty dictionary."""
+    """Return the names in a table. Any other text gives an empty dictionary."""
     try:
         status = path.stat()
         return _parse_table(path, status.st_mtime_ns) if status.st_size <= _MAX_TABLE_BYTES else {}
@@ -127,7 +127,7 @@ def _read_table(path: Path) -> dict[int, str]:
 
 @lru_cache(maxsize=1024)
 def _parse_table(path: Path, changed_at: int) -> dict[int, str]:
-    text = str(from_path(path, cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=100).best() or "")
+    text = read_saved_text(path)
     lines = [line.strip() for line in text.splitlines() if line.strip(" \t,;") and not re.match(r"\s*#", line)]
     rows = _rows_under_headings(lines) or _rows_of_colours(lines)
     names: dict[int, str] = {}
@@ -141,7 +141,7 @@ def _parse_table(path: Path, changed_at: int) -> dict[int, str]:
 
 
 def _rows_under_headings(lines: list[str]) -> list[tuple[str, str, str]]:
-    """Each line of Slicer's CSV table with its value and its name. Other text has none."""
+    """Return each line of Slicer's CSV table with its value and its name. Other text has none."""
     for number, line in enumerate(lines[:_MAX_TITLE_LINES]):
         titles = [re.sub(r"[\W_]", "", title).casefold() for title in re.split("[,;\t]", line)]
         if {"labelvalue", "name"} <= set(titles):
@@ -154,7 +154,7 @@ def _rows_under_headings(lines: list[str]) -> list[tuple[str, str, str]]:
 
 
 def _rows_of_colours(lines: list[str]) -> list[tuple[str, str, str]]:
-    """Each line of a text table with its value and its name, which are empty if it is no row. Other text has none."""
+    """Return each line of a text table with its value and name, both empty if it is no row. Other text has none."""
     matches = {line: _ITK_SNAP_ROW.fullmatch(line) or _COLOUR_ROW.fullmatch(line[:500]) for line in lines}
     if 2 * sum(map(bool, matches.values())) < len(matches):
         return []

@@ -6,10 +6,10 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from monai.config import PathLike
 from monai.data import MetaTensor
 
 from monai_uq.base.errors import InputError
+from monai_uq.io.formats import PathLike
 from monai_uq.io.images import describe_grid, is_image_file, read_image, source_of
 from monai_uq.io.label_tables import value_names
 from monai_uq.io.pictures import is_picture
@@ -29,7 +29,7 @@ def is_label_file(path: Path) -> bool:
 
 
 def mask_files(folder: Path) -> list[Path]:
-    """The masks in a folder with a file for each structure. TotalSegmentator's data set has them one folder down."""
+    """Return the masks in a folder with a file for each structure. TotalSegmentator's lie one folder down."""
     inner = folder / "segmentations"
     files = sorted(filter(is_label_file, (inner if inner.is_dir() else folder).iterdir()))
     # A picture among volumes is a preview.
@@ -37,7 +37,7 @@ def mask_files(folder: Path) -> list[Path]:
 
 
 def names_of_values(path: PathLike, described: Mapping[int, str] | None = None) -> dict[int, str]:
-    """The names of a label's values: its own or its table's, and those that its data set has ``described``."""
+    """Return the names of a label's values: its own or its table's, and those that its data set has ``described``."""
     own = value_names(path)
     stated = {int(value): name for value, name in (described or {}).items() if int(value) and plain_name(name)}
     matched = match_values(stated, own)
@@ -57,7 +57,7 @@ def read_label(
     allow_masks: bool = False,
     described: Mapping[int, str] | None = None,
 ) -> MetaTensor:
-    """The label values (1, X, Y, Z) of a file on its own grid or, with ``allow_masks``, its one mask a channel.
+    """Read the label values (1, X, Y, Z) of a file on its own grid or, with ``allow_masks``, its one mask a channel.
 
     Args:
         names: of the model's structures. Segments and values that have names get their values from these.
@@ -80,7 +80,7 @@ def read_label_on(
     allow_masks: bool = False,
     described: Mapping[int, str] | None = None,
 ) -> MetaTensor:
-    """The label as :func:`read_label` gives it, on the grid of the first of a case's ``images``. It may be DICOM."""
+    """Read a label as :func:`read_label` does, onto the grid of the first of a case's ``images``. It may be DICOM."""
     _require_one(path)
     image = images[0]
     if segment_names(path):
@@ -103,7 +103,7 @@ def read_label_on(
 
 
 def as_classes(label: torch.Tensor, values: Iterable[int], path: PathLike) -> torch.Tensor:
-    """The ``k``-th smallest of the ``values`` that a label may hold becomes class ``k``."""
+    """Return a label in which the ``k``-th smallest of the ``values`` that it may hold has become class ``k``."""
     known, held = torch.tensor(sorted(values), dtype=torch.float32), torch.from_numpy(np.unique(label.numpy()))
     unknown = held[(held[:, None] - known).abs().amin(dim=1) > _ROUNDING]
     if len(unknown) and str(path).lower().endswith((".jpg", ".jpeg")):
@@ -128,6 +128,7 @@ def check_label_header(path: PathLike, images: Sequence[PathLike]) -> None:
 
 
 def misses_its_image(label: MetaTensor, image: MetaTensor) -> InputError:
+    """Return the error for a label whose grid does not fit its image."""
     if is_picture(source_of(image)):
         sizes = [" x ".join(map(str, one.shape[1:3])) for one in (label, image)]
         return InputError(
@@ -141,7 +142,7 @@ def misses_its_image(label: MetaTensor, image: MetaTensor) -> InputError:
 
 
 def unmatched_values(path: PathLike, held: Mapping[int, str], names: Mapping[int, str]) -> InputError:
-    """The error for a label whose values ``held`` are none of the model's structures, which have these ``names``."""
+    """Return the error for a label whose values ``held`` are none of the model's structures with these ``names``."""
     return InputError(
         f"{path}: holds the label value(s) {describe_values(held)}, but the model's are {describe_values(names)}. "
         "Give each structure one name in both, in a dataset.json or with --labels, as in 1=liver 4=tumour, or mend "
@@ -150,7 +151,7 @@ def unmatched_values(path: PathLike, held: Mapping[int, str], names: Mapping[int
 
 
 def _renumbered(label: MetaTensor, names: Mapping[int, str], stored_names: Mapping[int, str]) -> MetaTensor:
-    """The label, whose values have ``stored_names``, with the values that ``names`` gives to its structures."""
+    """Return the label, whose values have ``stored_names``, with the values that ``names`` gives to its structures."""
     own = {int(value): name for value, name in names.items() if int(value)}
     matched = match_values(own, stored_names)
     if matched == {value: (value,) for value in own}:
@@ -170,7 +171,7 @@ def _renumbered(label: MetaTensor, names: Mapping[int, str], stored_names: Mappi
 
 
 def _in_its_frame(label: MetaTensor, images: Sequence[MetaTensor]) -> MetaTensor | None:
-    """The label with the axes of the image whose voxels it covers. None if it was cropped or resampled.
+    """Return the label with the axes of the image whose voxels it covers, or None if it was cropped or resampled.
 
     A header that differs from the image's in its size alone, or in its place alone, was copied or lost.
     """

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 
 import numpy as np
 import psutil
-from monai.config import PathLike
 
 from monai_uq.base.errors import InputError
+from monai_uq.io.formats import PathLike
 
 MAX_VOXELS_VARIABLE = "MONAI_UQ_MAX_VOXELS"
 # A CT from head to toe, 512x512x2000, has 524 million.
@@ -42,7 +42,7 @@ def check_memory_for_classes(source: PathLike, num_voxels: int, num_classes: int
 
 
 def is_plausible_spacing(spacing: np.ndarray) -> bool:
-    """Whether anything is imaged with such voxels, in mm. A larger size comes from a wrong unit."""
+    """Return whether anything is imaged with such voxels, in mm. A larger size comes from a wrong unit."""
     return bool((spacing <= _MAX_VOXEL_MM).all())
 
 

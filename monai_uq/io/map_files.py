@@ -8,13 +8,12 @@ import numpy as np
 import torch
 from isal import igzip
 from monai.data import MetaTensor
-from nibabel.affines import voxel_sizes
 
 from monai_uq.io.formats import is_nifti
 from monai_uq.io.images import source_of
 from monai_uq.io.input_grid import affine_of, input_grid, loaded_affine
 from monai_uq.io.label_tables import names_extension
-from monai_uq.io.nifti import read_nifti_header
+from monai_uq.io.nifti import has_right_angles, read_nifti_header
 from monai_uq.io.pictures import ROWS_FIRST_KEY, is_picture, write_picture
 from monai_uq.io.runs import KIND_KEY, SOURCE_KEY, describe_map, map_path
 from monai_uq.io.structure_names import plain_name
@@ -35,7 +34,7 @@ def _is_label(name: str) -> bool:
 
 
 def map_paths(output_dir: Path, case: str, name: str) -> list[Path]:
-    """The files that a map of this name may become."""
+    """Return the files that a map of this name may become."""
     path = map_path(output_dir, case, name)
     return [path, path.with_name(f"{case}_{name}.png")] if _is_label(name) else [path]
 
@@ -64,7 +63,7 @@ def write_map(map_: MetaTensor, output_dir: Path, case: str, name: str, names: M
 
 
 def to_nifti(map_: MetaTensor) -> nib.Nifti1Image:
-    """A map (K, *spatial) that overlays its image in any viewer, and claims no unit that the image lacks."""
+    """Return a map (K, *spatial) as NIfTI that overlays its image in any viewer, and claims no unit that it lacks."""
     values = map_.as_tensor().detach().cpu()
     if map_.meta.get(KIND_KEY) == "label" or not values.is_floating_point():
         lowest, highest = values.aminmax()
@@ -79,9 +78,8 @@ def to_nifti(map_: MetaTensor) -> nib.Nifti1Image:
     is_on_input = "original_affine" in map_.meta and np.allclose(affine_of(map_), loaded_affine(map_))
     affine = grid.viewer_affine if is_on_input else grid.affine @ np.linalg.solve(loaded_affine(map_), affine_of(map_))
     image = nib.Nifti1Image(array, affine)
-    directions = affine[:3, :3] / voxel_sizes(affine)
     # A qform cannot hold the shear of a tilted gantry, and would put the map elsewhere.
-    if np.allclose(directions.T @ directions, np.eye(3), atol=1e-3):
+    if has_right_angles(affine, 1e-3):
         image.set_qform(affine, code="aligned")
     image.header.set_xyzt_units("mm" if grid.measured_axes else "unknown")
     image.header["descrip"] = describe_map(map_.meta.get(KIND_KEY, "map"), map_.meta.get(SOURCE_KEY, ""))

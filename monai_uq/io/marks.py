@@ -20,7 +20,7 @@ _CASES_COLUMN = (
 
 
 class Mark(Enum):
-    """A ``RESULT`` is only ever computed. An ``EDITABLE`` file may keep its mark when somebody corrects it."""
+    """The kind of a file of ours. A ``RESULT`` is only computed, and an ``EDITABLE`` one may have been corrected."""
 
     RESULT = auto()
     EDITABLE = auto()
@@ -47,7 +47,7 @@ _MARKS = (
 
 
 def mark_of(path: Path) -> Mark | None:
-    """None for anybody else's file, and for one that cannot be read."""
+    """Return the kind of a file of ours, or None for anybody else's and for one that cannot be read."""
     try:
         if path.name.endswith(".gz"):
             with igzip.open(path) as file:

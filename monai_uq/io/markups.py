@@ -3,10 +3,10 @@
 import json
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Literal
 
+import msgspec
 import numpy as np
-from monai.utils import ensure_tuple
 
 from monai_uq.base.errors import InputError
 from monai_uq.io.formats import millimetres_in
@@ -19,6 +19,19 @@ _SCHEMA = (
     "markups-schema-v1.0.3.json#"
 )
 _SIGNS = {"LPS": np.array([-1, -1, 1]), "RAS": np.array([1, 1, 1])}
+
+
+class _Point(msgspec.Struct, rename="camel"):
+    position: tuple[float, float, float]
+    position_status: Literal["defined"] = "defined"
+
+
+class _Markup(msgspec.Struct, rename="camel"):
+    """What is read of a markup. Its unit is a code, or a list of the code, its scheme and its meaning."""
+
+    control_points: list[_Point]
+    coordinate_system: Literal["LPS", "RAS"] = "LPS"
+    coordinate_units: str | tuple[str, str, str] = "mm"
 
 
 def write_markups(curves: Mapping[str, np.ndarray], path: Path) -> None:
@@ -41,13 +54,13 @@ def write_markups(curves: Mapping[str, np.ndarray], path: Path) -> None:
 
 
 def read_markups(path: Path) -> list[np.ndarray]:
-    """The control points (V, 3), in RAS mm, of each markup in a file or in a folder of files."""
+    """Return the control points (V, 3), in RAS mm, of each markup in a file or in a folder of files."""
     files = sorted(path.glob(f"[!.]*{MARKUPS_ENDING}")) if path.is_dir() else [path]
-    curves = []
+    curves: list[np.ndarray] = []
     for file in files:
         try:
-            curves += [_points(markup) for markup in json.loads(file.read_bytes())["markups"]]
-        except (ValueError, KeyError, TypeError, AttributeError) as error:
+            curves += map(_points, msgspec.convert(json.loads(file.read_bytes())["markups"], list[_Markup]))
+        except (ValueError, KeyError, TypeError) as error:
             raise InputError(
                 f"{file}: cannot be read as markups ({error!r}). Place every point, and save it again from 3D Slicer."
             ) from error
@@ -56,14 +69,12 @@ def read_markups(path: Path) -> list[np.ndarray]:
     return curves
 
 
-def _points(markup: Mapping[str, Any]) -> np.ndarray:
-    controls = markup["controlPoints"]
-    points = np.array([point["position"] for point in controls], dtype=float).reshape(len(controls), 3)
-    if not np.isfinite(points).all() or any(point.get("positionStatus", "defined") != "defined" for point in controls):
+def _points(markup: _Markup) -> np.ndarray:
+    points = np.reshape([point.position for point in markup.control_points], (-1, 3))
+    if not np.isfinite(points).all():
         raise ValueError("a point is not placed")
-    # A unit is a code, or a list of the code, its scheme and its meaning.
-    unit = ensure_tuple(markup.get("coordinateUnits", "mm"))[0]
+    unit = markup.coordinate_units if isinstance(markup.coordinate_units, str) else markup.coordinate_units[0]
     unit_mm = millimetres_in(unit)
     if unit_mm is None:
         raise ValueError(f"the coordinateUnits {unit!r} are no known length")
-    return points * unit_mm * _SIGNS[markup.get("coordinateSystem", "LPS")]
+    return points * unit_mm * _SIGNS[markup.coordinate_system]

@@ -25,7 +25,7 @@ WHITE = 255
 _CODED_COLOURS = ("P", "PA", "CMYK", "YCbCr", "keyed")
 # By the depth and the colour type in a PNG's header, the modes that Pillow would cut to 8 bits.
 _DEEP_PNG_MODES = {b"\x10\x02": "RGB", b"\x10\x04": "LA", b"\x10\x06": "RGBA"}
-_TIFF_CODINGS = {
+_TIFF_CODINGS: dict[int, str] = {
     tifffile.PHOTOMETRIC.YCBCR: "YCbCr",
     tifffile.PHOTOMETRIC.PALETTE: "P",
     tifffile.PHOTOMETRIC.SEPARATED: "CMYK",
@@ -57,7 +57,7 @@ def is_picture(path: PathLike) -> bool:
 
 
 def open_picture(path: Path) -> ImageHeader:
-    """Its stored samples are its channels, at their full depth. A palette's indices stay, as they are label values."""
+    """Return a picture's header. Its channels are its stored samples, or a palette's indices, at their full depth."""
     layout = _layout_of(path)
 
     def read(channel: int | None) -> np.ndarray:
@@ -72,7 +72,7 @@ def has_palette(path: PathLike) -> bool:
 
 
 def read_colours(path: PathLike) -> tuple[np.ndarray, np.ndarray]:
-    """The colours (X, Y, C) that a viewer shows, at their full depth, and whether each pixel (X, Y) is opaque."""
+    """Return the colours (X, Y, C) that a viewer shows, at their full depth, and whether each pixel is opaque."""
     with naming_damage(path):
         layout = _layout_of(Path(path))
         if layout.mode in _CODED_COLOURS:
@@ -87,7 +87,7 @@ def read_colours(path: PathLike) -> tuple[np.ndarray, np.ndarray]:
 
 
 def exif_orientation(path: PathLike) -> int:
-    """The Exif code by which a viewer turns a picture's pixels as we read them. A TIFF's are turned already."""
+    """Return the Exif code by which a viewer turns the pixels that we read. A TIFF's are turned already."""
     if _is_tiff(Path(path)):
         return 1
     with Image.open(path) as picture:
@@ -106,7 +106,7 @@ def write_picture(values: np.ndarray, path: Path, like: PathLike) -> None:
 
 
 def _layout_of(path: Path) -> _Layout:
-    """Pillow holds colours in 8 bits, so TIFF files and deep PNG files have other readers."""
+    """Return a picture's layout. Pillow holds colours in 8 bits, so TIFF and deep PNG files have other readers."""
     if _is_tiff(path):
         return _tiff_layout(path)
     with Image.open(path) as picture:

@@ -5,14 +5,13 @@ from collections.abc import Sequence
 
 import numpy as np
 import torch
-from monai.config import PathLike
 from monai.data import MetaTensor
 from nibabel.affines import apply_affine
 from scipy import ndimage
 
 from monai_uq.base.errors import InputError
 from monai_uq.base.grid import Grid
-from monai_uq.io.formats import is_nifti
+from monai_uq.io.formats import PathLike, is_nifti
 from monai_uq.io.images import VIEWER_AFFINE_KEY, describe_grid, open_image, same_grid, source_of, turn_like
 from monai_uq.io.input_grid import input_grid
 from monai_uq.io.pictures import is_picture
@@ -24,18 +23,18 @@ _MIN_COVERAGE = 0.05
 
 
 def blank_on(grid: Grid, source: PathLike) -> MetaTensor:
-    """An image that stands for a file's grid."""
+    """Return an image that stands for a file's grid."""
     meta = {"filename_or_obj": str(source), VIEWER_AFFINE_KEY: grid.viewer_affine}
     return MetaTensor(torch.zeros((), dtype=torch.uint8).expand(1, *grid.shape), torch.from_numpy(grid.affine), meta)
 
 
 def blank_like(path: PathLike) -> MetaTensor:
-    """An image that stands for a file's grid, from its header alone."""
+    """Return an image that stands for a file's grid, from its header alone."""
     return blank_on(open_image(path).grid, path)
 
 
 def in_frame_of(label: MetaTensor, image: MetaTensor) -> MetaTensor | None:
-    """``label`` with the axes and affine of ``image``, if it covers the same voxels; otherwise None.
+    """Return ``label`` with the axes and affine of ``image`` if it covers the same voxels, or else None.
 
     Where a header holds two matrices, the program that saved the label may have taken either.
     """
@@ -47,7 +46,7 @@ def in_frame_of(label: MetaTensor, image: MetaTensor) -> MetaTensor | None:
 
 
 def place_on(stored: MetaTensor, image: MetaTensor, order: int) -> np.ndarray:
-    """The values (C, X, Y, Z) at the image's voxels, matched in world space, and 0 beyond what was saved.
+    """Return the values (C, X, Y, Z) at the image's voxels, matched in world space, and 0 beyond what was saved.
 
     Args:
         order: of the interpolation; 0 for labels.
@@ -60,8 +59,7 @@ def place_on(stored: MetaTensor, image: MetaTensor, order: int) -> np.ndarray:
                 f"{tuple(image.shape[1:])}, and no voxel size says how they fit. Save it at the image's size."
             )
         return stored.numpy()
-    same_voxels = in_frame_of(stored, image)
-    if same_voxels is not None:
+    if (same_voxels := in_frame_of(stored, image)) is not None:
         return same_voxels.numpy()
     shares = _covered_shares(stored, image)
     is_one_slice = min(stored.shape[1:]) == 1 < min(image.shape[1:])
@@ -85,9 +83,8 @@ def require_coverage(paths: Sequence[PathLike], image: MetaTensor) -> None:
 
 
 def resample_onto(stored: MetaTensor, image: MetaTensor, order: int) -> np.ndarray:
-    """The values at the image's voxels, as :func:`place_on` gives them, of a file whose affine can be trusted."""
-    same_voxels = in_frame_of(stored, image)
-    if same_voxels is not None:
+    """Return the values at the image's voxels, as :func:`place_on` does, of a file whose affine can be trusted."""
+    if (same_voxels := in_frame_of(stored, image)) is not None:
         return same_voxels.numpy()
     to_stored, channels = _to_stored(stored, image), stored.numpy()
     _require_overlap(stored, image, np.linalg.inv(to_stored))
@@ -103,16 +100,17 @@ def resample_onto(stored: MetaTensor, image: MetaTensor, order: int) -> np.ndarr
 
 
 def is_measured(image: MetaTensor) -> bool:
-    """Whether its file gives a voxel size."""
+    """Return whether an image's file gives a voxel size."""
     return not is_picture(source_of(image)) and bool(input_grid(image).measured_axes)
 
 
 def _frames(image: MetaTensor) -> list[torch.Tensor]:
+    """Return an image's two matrices: ours, and the one that ITK takes."""
     return [image.affine, torch.as_tensor(image.meta.get(VIEWER_AFFINE_KEY, image.affine))]
 
 
 def _to_stored(stored: MetaTensor, image: MetaTensor) -> np.ndarray:
-    """4 x 4, from the image's voxels to the file's. Only NIfTI is also saved by programs that are not built on ITK."""
+    """Return the matrix from the image's voxels to the file's. All formats but NIfTI are saved in ITK's world."""
     frames = _frames(image) if is_nifti(source_of(stored)) else _frames(image)[::-1]
     matrices = [np.linalg.solve(stored.affine.cpu().numpy(), frame.cpu().numpy()) for frame in frames]
     crops = (matrix for matrix in matrices if np.allclose(matrix, matrix.round(), atol=1e-3))
@@ -120,7 +118,7 @@ def _to_stored(stored: MetaTensor, image: MetaTensor) -> np.ndarray:
 
 
 def _covered_shares(stored: MetaTensor, image: MetaTensor) -> np.ndarray:
-    """The share (3,) of each of the image's axes that the file's grid spans."""
+    """Return the share (3,) of each of the image's axes that the file's grid spans."""
     if in_frame_of(stored, image) is not None:
         return np.ones(3)
     corners = np.array(list(np.ndindex(2, 2, 2))) * stored.shape[1:] - 0.5
@@ -137,7 +135,7 @@ def _covers_too_little(stored: MetaTensor, image: MetaTensor) -> InputError:
 
 
 def _refuse_lost_geometry(stored: MetaTensor, image: MetaTensor) -> None:
-    """An array that was saved without its image's affine would be resampled to somewhere else."""
+    """Refuse an array that was saved without its image's affine, and would be resampled to somewhere else."""
     affine = stored.affine.numpy()
     is_default = np.array_equal(np.abs(affine), np.eye(4)) and not np.allclose(affine, image.affine, atol=1e-3)
     if not is_default or in_frame_of(stored, image) is not None:
@@ -153,7 +151,7 @@ def _refuse_lost_geometry(stored: MetaTensor, image: MetaTensor) -> None:
 
 
 def _require_overlap(stored: MetaTensor, image: MetaTensor, to_image: np.ndarray) -> None:
-    """Most of what it marks must lie in the image. If it is empty, most of either grid must lie in the other."""
+    """Refuse a file unless most of what it marks lies in the image or, if it is empty, one grid mostly in the other."""
     marked = np.flatnonzero(stored.numpy().max(axis=0) > 0.5)
     if len(marked):
         indices = np.transpose(np.unravel_index(marked[:: 1 + len(marked) // 10_000], stored.shape[1:]))

@@ -4,11 +4,10 @@ from collections.abc import Sequence
 
 import numpy as np
 import torch
-from monai.config import PathLike
 from monai.data import MetaTensor
 
 from monai_uq.base.errors import InputError
-from monai_uq.io.formats import ImageInMemory
+from monai_uq.io.formats import ImageInMemory, PathLike
 from monai_uq.io.images import read_channels, read_image
 from monai_uq.io.pictures import WHITE, has_palette, is_picture, read_colours
 
@@ -19,7 +18,7 @@ _MAX_PALETTE_LABEL = 32
 
 
 def read_plane(paths: Sequence[PathLike]) -> MetaTensor:
-    """(C, X, Y) as a viewer shows it: without transparency, and with one channel if all its colours are equal."""
+    """Read an image (C, X, Y) as a viewer shows it: without transparency, and in one channel if it is grey."""
     image = read_channels(paths)
     if image.shape[3] != 1:
         raise InputError(f"{paths[0]}: is a volume, but this model takes 2D images. Save its slices one by one.")
@@ -32,7 +31,7 @@ def read_plane(paths: Sequence[PathLike]) -> MetaTensor:
 
 
 def read_mask_picture(path: PathLike) -> MetaTensor:
-    """Its label values (1, X, Y, 1): grey levels or a palette's indices, or white for what is drawn on it."""
+    """Read a picture's label values (1, X, Y, 1): grey levels, a palette's indices, or white for what is drawn."""
     stored = read_image(path)
     is_indexed = has_palette(path)
     if len(stored) == 1 and not is_indexed:

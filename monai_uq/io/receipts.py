@@ -38,7 +38,8 @@ class Receipt:
         """Whether any of its files is still there."""
         return any(map(os.path.exists, self.checksums))
 
-    def save(self, checksums: Mapping[Path, list[str]], **notes: Any) -> None:
+    def save(self, checksums: Mapping[Path, list[str]], **notes: str | None) -> None:
+        """Replace the files that it lists, and its notes."""
         outputs = {self._name_of(path): sums for path, sums in checksums.items()}
         with atomic_path(self.path) as partial:
             content = {"format_version": FORMAT_VERSION, "outputs": outputs, "scan": self.scan, **notes}
@@ -50,13 +51,13 @@ class Receipt:
 
 
 def cases_with_files(output_dir: Path) -> set[str]:
-    """The cases of which ``output_dir`` holds a file, from any run."""
+    """Return the cases of which ``output_dir`` holds a file, from any run."""
     names = {path.stem for path in (output_dir / RECEIPTS_FOLDER).glob("[!.]*.json")}
     return {name for name in names if Receipt(output_dir, name).has_files}
 
 
 def read_versioned(path: Path, version: int) -> dict[str, Any]:
-    """A JSON document of ours, or nothing if it is missing, damaged or of another format."""
+    """Return a JSON document of ours, or nothing if it is missing, damaged or of another format."""
     try:
         content = json.loads(path.read_bytes())
     except (OSError, ValueError):

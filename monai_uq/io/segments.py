@@ -6,13 +6,13 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 
 import numpy as np
-from monai.config import PathLike
 from monai.data import MetaTensor
 
 from monai_uq.base.errors import InputError
 from monai_uq.io.dicom_files import dicom_label_at
 from monai_uq.io.dicom_headers import DicomLabel
 from monai_uq.io.dicom_labels import read_dicom_structures
+from monai_uq.io.formats import PathLike
 from monai_uq.io.slicer_files import read_slicer_segments, slicer_segment_names
 from monai_uq.io.structure_names import name_key, names_conflict, plain_name
 
@@ -25,13 +25,13 @@ _Key = tuple[int, int]
 
 
 def segment_names(path: PathLike) -> dict[_Key, str]:
-    """The names in such a file, by layer and value. Empty for any other file."""
+    """Return the names of a file's segments by layer and value. A file of another kind has none."""
     label = dicom_label_at(Path(path))
-    return {(0, number): name for number, name in label.names.items()} if label else slicer_segment_names(Path(path))
+    return _by_key(label.names) if label else slicer_segment_names(Path(path))
 
 
 def read_segments(path: PathLike, names: Mapping[int, str], image: MetaTensor, strict: bool = True) -> Voxels:
-    """The structures with these ``names``, by label value, on the grid of ``image``. They may overlap.
+    """Return the structures with these ``names``, by label value, on the grid of ``image``. They may overlap.
 
     Segments are numbered in the order in which they were drawn, so those with names get their values from ``names``.
     A DICOM file holds whatever a clinic has outlined: its other structures are passed over, and one that it lacks is
@@ -45,11 +45,7 @@ def read_segments(path: PathLike, names: Mapping[int, str], image: MetaTensor, s
     label = dicom_label_at(path)
     value_of = _values_of(held, structures, label)
     # A model with one "lung" gets the segments of both sides.
-    whole_of = (
-        _values_by_name({(0, number): name for number, name in label.unsided_names.items()}, structures)
-        if label
-        else {}
-    )
+    whole_of = _values_by_name(_by_key(label.unsided_names), structures) if label else {}
     if not (value_of or whole_of) and (label or not strict):
         raise InputError(
             f"{path}: holds {_listed(held.values())}, but the structures are {_listed(structures.values())}. Rename "
@@ -80,13 +76,13 @@ def read_segments(path: PathLike, names: Mapping[int, str], image: MetaTensor, s
 
 
 def structures_in(path: PathLike) -> dict[int, str]:
-    """The names of such a file's segments, by the values that they get where nothing else names them."""
+    """Return the names of a file's segments, by the values that they get where nothing else names them."""
     held = segment_names(path)
     return {value: held[key] for key, value in _values_of(held, {}, None).items()}
 
 
 def as_label_values(structures: Voxels, shape: Collection[int]) -> np.ndarray:
-    """One value a voxel. Where structures overlap, as a tumour in its organ, the smaller stays."""
+    """Return a label with one value a voxel. Where structures overlap, as a tumour in its organ, the smaller stays."""
     label = np.zeros(tuple(shape), dtype=np.int32)
     for value, voxels in sorted(structures.items(), key=lambda pair: -len(pair[1])):
         label.ravel()[voxels] = value
@@ -94,7 +90,7 @@ def as_label_values(structures: Voxels, shape: Collection[int]) -> np.ndarray:
 
 
 def _values_of(held: Mapping[_Key, str], structures: Mapping[int, str], label: DicomLabel | None) -> dict[_Key, int]:
-    """The label value of each segment that has one. Named DICOM structures never go by their numbers."""
+    """Return the label value of each segment that has one. Named DICOM structures never go by their numbers."""
     are_named = any(map(plain_name, structures.values()))
     # One segment cannot be mistaken for another where there is only one structure, but a plan may have only its BODY.
     if len(held) == len(structures) == 1 and not (label and label.is_structure_set and are_named):
@@ -113,9 +109,13 @@ def _values_of(held: Mapping[_Key, str], structures: Mapping[int, str], label: D
 
 
 def _values_by_name(held: Mapping[_Key, str], structures: Mapping[int, str]) -> dict[_Key, int]:
-    """The label value of each segment that has the name of a structure."""
+    """Return the label value of each segment that has the name of a structure."""
     value_of = {name_key(name): value for value, name in structures.items() if plain_name(name)}
     return {key: value_of[name_key(name)] for key, name in held.items() if name_key(name) in value_of}
+
+
+def _by_key(names: Mapping[int, str]) -> dict[_Key, str]:
+    return {(0, number): name for number, name in names.items()}
 
 
 def _union(parts: list[np.ndarray]) -> np.ndarray:

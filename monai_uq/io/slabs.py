@@ -3,9 +3,12 @@
 import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
 from nibabel.affines import apply_affine, from_matvec
+
+from monai_uq.io.formats import normal_of
 
 # Planes this near to each other, or to a slice, are that plane. Positions are often rounded to a tenth.
 SAME_PLANE_MM = 0.11
@@ -28,7 +31,7 @@ class Plane:
     contains: Callable[[np.ndarray], np.ndarray]
 
     def lies_in(self, shape: Sequence[int], affine: np.ndarray) -> bool:
-        """Whether the middle of what it marks lies within a grid."""
+        """Return whether the middle of what it marks lies within a grid."""
         voxel = apply_affine(np.linalg.inv(affine), self.origin + self.bounds.mean(axis=0) @ self.steps)
         return bool(((voxel > -1) & (voxel < shape)).all())
 
@@ -54,9 +57,9 @@ class Levels:
     lie_on_slices: bool
 
     @classmethod
-    def of(cls, points: Sequence[np.ndarray], steps: np.ndarray, shape: Sequence[int], affine: np.ndarray) -> "Levels":
+    def of(cls, points: Sequence[np.ndarray], steps: np.ndarray, shape: Sequence[int], affine: np.ndarray) -> Self:
         """Measure the planes that pass through ``points`` and are spanned by ``steps`` (2, 3)."""
-        normal = _normal_of(steps)
+        normal = normal_of(steps)
         levels = _distinct(np.array(points) @ normal)
         along_normal = np.abs(normal @ affine[:3, :3])
         slice_mm = float(along_normal.max())
@@ -80,7 +83,7 @@ class Levels:
 
 
 def voxels_of_planes(planes: Sequence[Plane], shape: Sequence[int], affine: np.ndarray, step: float) -> np.ndarray:
-    """The flat indices, in rising order, of the voxels whose centres lie in a structure of parallel planes.
+    """Return the flat indices, in rising order, of the voxels whose centres lie in a structure of parallel planes.
 
     Each plane stands for a slab that reaches half way to the next, or half a step where that is left out.
 
@@ -88,7 +91,7 @@ def voxels_of_planes(planes: Sequence[Plane], shape: Sequence[int], affine: np.n
         affine: from the voxels to the planes' world.
         step: the distance in mm between the planes where none is left out.
     """
-    normal = _normal_of(planes[0].steps)
+    normal = normal_of(planes[0].steps)
     own_levels = np.array([plane.origin @ normal for plane in planes])
     levels = _distinct(own_levels)
     gaps = np.diff(levels, prepend=-np.inf, append=np.inf)
@@ -103,13 +106,8 @@ def voxels_of_planes(planes: Sequence[Plane], shape: Sequence[int], affine: np.n
     return voxels[np.diff(voxels, prepend=-1) > 0]
 
 
-def _normal_of(steps: np.ndarray) -> np.ndarray:
-    normal = np.cross(*steps)
-    return normal / np.linalg.norm(normal)
-
-
 def _distinct(levels: np.ndarray) -> np.ndarray:
-    """The levels in rising order, without those that differ from another only by rounding."""
+    """Return the levels in rising order, without those that differ from another only by rounding."""
     levels = np.unique(levels)
     return levels[np.diff(levels, prepend=-np.inf) > SAME_PLANE_MM / 4]
 
@@ -117,7 +115,7 @@ def _distinct(levels: np.ndarray) -> np.ndarray:
 def _voxels_of_slab(
     plane: Plane, normal: np.ndarray, extent: np.ndarray, shape: Sequence[int], affine: np.ndarray
 ) -> np.ndarray:
-    """``extent`` is from where to where it reaches along the normal, in mm from the plane."""
+    """Return the flat indices that a plane marks, from ``extent[0]`` to ``extent[1]`` mm along its normal."""
     to_plane = np.linalg.solve(from_matvec(np.column_stack([*plane.steps, normal]), plane.origin), affine)
     bounds = np.column_stack([plane.bounds, extent])
     corners = apply_affine(np.linalg.inv(to_plane), list(itertools.product(*bounds.T)))

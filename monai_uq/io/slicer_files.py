@@ -15,27 +15,25 @@ from scipy import ndimage
 from monai_uq.base.errors import InputError
 from monai_uq.base.grid import Grid
 from monai_uq.io.exported import ExportedStructure
-from monai_uq.io.formats import naming_damage
+from monai_uq.io.formats import RAS_TO_LPS, naming_damage
 from monai_uq.io.images import open_image, source_of
-from monai_uq.io.itk_formats import read_nrrd_header
+from monai_uq.io.itk_formats import read_nrrd_texts
 from monai_uq.io.limits import check_voxel_count
 from monai_uq.io.marks import LABEL_MARK
 from monai_uq.io.pictures import ROWS_FIRST_KEY, is_picture
 from monai_uq.io.placing import blank_on, resample_onto
 from monai_uq.io.writer import new_file
 
-_RAS_TO_LPS = np.diag([-1.0, -1.0, 1.0, 1.0])
-
 
 def picture_affine(picture: MetaTensor) -> np.ndarray:
-    """Slicer gives a picture pixels of 1 mm, with its rows running to the left and its columns to the back."""
-    return _RAS_TO_LPS[:, [1, 0, 2, 3]] if picture.meta.get(ROWS_FIRST_KEY) else _RAS_TO_LPS
+    """Return the matrix that Slicer gives a picture: pixels of 1 mm, rows to the left and columns to the back."""
+    return RAS_TO_LPS[:, [1, 0, 2, 3]] if picture.meta.get(ROWS_FIRST_KEY) else RAS_TO_LPS
 
 
 def slicer_segment_names(path: Path) -> dict[tuple[int, int], str]:
-    """By layer and value. Empty for any other file."""
+    """Return the names of a file's segments by layer and value. A file that is not Slicer's has none."""
     with naming_damage(path):
-        header, names = read_nrrd_header(path), {}
+        header, names = read_nrrd_texts(path), {}
         for number in itertools.takewhile(lambda number: f"Segment{number}_Name" in header, itertools.count()):
             # Slicer's first versions gave each segment a layer of its own.
             layer, value = header.get(f"Segment{number}_Layer", number), header.get(f"Segment{number}_LabelValue", 1)
@@ -44,7 +42,7 @@ def slicer_segment_names(path: Path) -> dict[tuple[int, int], str]:
 
 
 def read_slicer_segments(path: Path, image: MetaTensor) -> dict[tuple[int, int], np.ndarray]:
-    """By layer and value, the flat indices on the grid of ``image`` of each segment that is not empty."""
+    """Return the flat indices on the grid of ``image`` of each segment that is not empty, by layer and value."""
     header, names = open_image(path), slicer_segment_names(path)
     # The limit counts voxels of four bytes, and a layer has one.
     check_voxel_count(path, [*header.grid.shape, math.ceil(header.volumes / 4)])
@@ -73,9 +71,9 @@ def read_slicer_segments(path: Path, image: MetaTensor) -> dict[tuple[int, int],
 def write_slicer_segments(
     path: Path, structures: Sequence[ExportedStructure], shape: Sequence[int], affine: np.ndarray
 ) -> None:
-    """A structure that overlaps another goes into a further layer. ``affine`` is to RAS, as Slicer places the image."""
+    """Write structures, in further layers where they overlap. ``affine`` is to RAS, as Slicer places the image."""
     layers, layer_of = _layers(structures, shape)
-    *directions, origin = ("({},{},{})".format(*column) for column in (_RAS_TO_LPS @ affine)[:3].T)
+    *directions, origin = ("({},{},{})".format(*column) for column in (RAS_TO_LPS @ affine)[:3].T)
     sizes, kinds = list(shape), ["domain"] * 3
     if len(layers) > 1:
         sizes, kinds, directions = [len(layers), *sizes], ["list", *kinds], ["none", *directions]
@@ -112,7 +110,7 @@ def write_slicer_segments(
 
 
 def _layers(structures: Sequence[ExportedStructure], shape: Sequence[int]) -> tuple[list[np.ndarray], list[int]]:
-    """Label maps (Z, Y, X), and for each structure the first in which it overlaps no other."""
+    """Return label maps (Z, Y, X), and for each structure the first in which it overlaps no other."""
     dtype = np.min_scalar_type(max((structure.value for structure in structures), default=1))
     layers, layer_of = [np.zeros(shape[::-1], dtype=dtype)], []
     for structure in structures:

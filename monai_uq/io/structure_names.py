@@ -20,24 +20,24 @@ _VENTRICLES = {"lv": "left ventricle", "rv": "right ventricle"}
 
 
 def plain_name(name: str) -> str:
-    """The same for "Left kidney", "kidney_left" and "Kidney_L". Empty for a placeholder."""
+    """Return one form for "Left kidney", "kidney_left" and "Kidney_L", and no text for a placeholder."""
     plain = "".join(side_and_rest(name))
     return "" if _PLACEHOLDER.fullmatch(plain) else plain
 
 
 def side_and_rest(name: str) -> tuple[str, str]:
-    """The side ("left", "right" or nothing), and the other words joined in lower case."""
+    """Return the side ("left", "right" or nothing), and the other words joined in lower case."""
     words = re.split(r"[\W_]+", _SIDE_IN_CAMEL_CASE.sub(" ", name).casefold())
     return "".join(_SIDES.get(word, "") for word in words), "".join(word for word in words if word not in _SIDES)
 
 
 def name_key(name: str) -> str:
-    """The :func:`plain_name` in one spelling, by which two files' structures are matched."""
+    """Return the :func:`plain_name` in one spelling, by which two files' structures are matched."""
     return re.sub("|".join(_SPELLINGS), lambda found: _SPELLINGS[found[0]], plain_name(name))
 
 
 def names_conflict(first: str, second: str) -> bool:
-    """Whether two names cannot mean one structure, since they name other sides, numbers or organs."""
+    """Return whether two names cannot mean one structure, since they name other sides, numbers or organs."""
     traits = []
     for name in (_VENTRICLES.get(name.casefold(), name) for name in (first, second)):
         side, key = side_and_rest(name)[0], name_key(name)
@@ -46,7 +46,7 @@ def names_conflict(first: str, second: str) -> bool:
 
 
 def values_by_name(own: Mapping[int, str], theirs: Mapping[int, str]) -> dict[int, tuple[int, ...]]:
-    """For each of our ``own`` label values, the values that have its name in ``theirs``, if there are any."""
+    """Return for each of our ``own`` label values those that have its name in ``theirs``, if there are any."""
     keys = {int(value): name_key(name) for value, name in own.items() if int(value)}
     counts, by_key = Counter(keys.values()), dict[str, tuple[int, ...]]()
     for value, name in theirs.items():
@@ -56,7 +56,7 @@ def values_by_name(own: Mapping[int, str], theirs: Mapping[int, str]) -> dict[in
 
 
 def match_values(own: Mapping[int, str], theirs: Mapping[int, str]) -> dict[int, tuple[int, ...]]:
-    """For each of our ``own`` label values, the values that mean the same in a label whose names are ``theirs``.
+    """Return for each of our ``own`` label values those that mean the same in a label whose names are ``theirs``.
 
     Names that match always count. Any other structure keeps its value, unless the names show that the two are
     numbered differently or that this value is something else. Then it is left out.
@@ -75,7 +75,7 @@ def match_values(own: Mapping[int, str], theirs: Mapping[int, str]) -> dict[int,
 
 
 def merge_names(files: Sequence[Mapping[int, str]]) -> dict[int, str]:
-    """The structures of several files by label value. Each keeps the first value that it had, if that is still free."""
+    """Return the structures of several files by label value. Each keeps its first value, if that is still free."""
     merged, keys = dict[int, str](), {""}
     entries = list(dict.fromkeys(entry for names in files for entry in names.items()))
     for value, name in entries:
@@ -87,6 +87,6 @@ def merge_names(files: Sequence[Mapping[int, str]]) -> dict[int, str]:
 
 
 def describe_values(names: Mapping[int, str]) -> str:
-    """A list such as "1=liver, 2" for a message."""
+    """Return a list such as "1=liver, 2" for a message."""
     entries = [f"{value}={name}" if plain_name(name) else str(value) for value, name in names.items() if int(value)]
     return ", ".join(entries[:8]) + (" and more" if entries[8:] else "")

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -18,7 +17,7 @@ _LEVELS = (0.3, 0.5, 0.9, 0.95, 0.99)
 
 
 def surface_paths(folder: Path, case: str, dims: int, num_samples: int) -> list[Path]:
-    """The files of contours (``dims`` is 2), or those of a mesh and its samples."""
+    """Return the files of contours (``dims`` is 2), or those of a mesh and its samples."""
     if dims == 2:
         return [folder / f"{case}_contours.json", folder / f"{case}_contours.mrk.json"]
     return [folder / f"{case}_mesh.vtk", *(folder / f"{case}_sample_{n}.vtk" for n in range(1, num_samples + 1))]
@@ -29,12 +28,13 @@ def write_contours(surface: PlacedSurface, folder: Path, case: str) -> None:
     result, calibration, axes = surface.result, surface.calibration, surface.viewer_axes
     means = surface.to_viewer(result.aleatoric.mean)
     total, epistemic = (axes @ part.vertex_covariance().numpy() @ axes.T for part in (result.total, result.epistemic))
-    contours: list[dict[str, Any]] = []
+    contours, curves = [], {}
     sizes = structure_sizes(surface)
     for index in np.flatnonzero(surface.present):
         for structure, part in surface.parts.items():
             area, std = (float(values[index]) for values in sizes[structure])
             low, high = calibration.interval(f"area_{structure}", area, std)
+            curves[f"{structure} {int(surface.slices[index])}"] = means[index, part]
             contours.append(
                 {
                     "slice": int(surface.slices[index]),
@@ -58,7 +58,6 @@ def write_contours(surface: PlacedSurface, folder: Path, case: str) -> None:
     }
     json_path, markups_path = surface_paths(folder, case, 2, 0)
     write_json({**header, "contours": contours}, json_path, indent=None)
-    curves = {f"{entry['structure']} {entry['slice']}": np.array(entry["mean"]) for entry in contours}
     write_markups(curves, markups_path)
 
 

@@ -25,7 +25,7 @@ _NEGATIVE_NUMBER = re.compile(r"-[0-9]+([.,][0-9]+)?")
 
 
 def csv_text(rows: Sequence[Mapping[str, Any]], columns: Sequence[str] = ()) -> str:
-    """``columns``, then all other keys. NaN is an empty cell, and no text can run as a spreadsheet formula."""
+    """Return a table of ``columns`` and then all other keys. NaN is an empty cell, and no text runs as a formula."""
     columns = list(dict.fromkeys([*columns, *(column for row in rows for column in row)]))
     text = io.StringIO()
     writer = csv.writer(text)
@@ -42,13 +42,19 @@ def write_csv(rows: Sequence[Mapping[str, Any]], path: Path, columns: Sequence[s
 def with_own_columns(
     rows: Sequence[Mapping[str, Any]], of_cases: Mapping[str, Mapping[str, str]]
 ) -> list[dict[str, Any]]:
-    """Each row with the user's own columns of its "case" at the end. One that is headed like ours gets ``list_``."""
+    """Return each row with the user's columns of its "case" at the end. One headed like ours gets ``list_``."""
     ours = dict.fromkeys(column for row in rows for column in row)
     own = {
         case: {f"list_{title}" if title in ours or title == "error" else title: text for title, text in cells.items()}
         for case, cells in of_cases.items()
     }
     return [{**ours, **row, **own.get(row["case"], {})} for row in rows]
+
+
+def read_saved_text(path: Path) -> str:
+    """Return the text of a file in any encoding that an editor or a spreadsheet saves. Other bytes give no text."""
+    text = charset_normalizer.from_path(path, cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=100).best()
+    return str(text or "")
 
 
 def read_csv(path: Path, fix: str = "Restore it, or run again.", columns: Sequence[str] = ("case",)) -> list[Cells]:
@@ -59,8 +65,7 @@ def read_csv(path: Path, fix: str = "Restore it, or run again.", columns: Sequen
         columns: those that it must have, "case" first. Their headings may have other capitals, or spaces.
     """
     try:
-        text = charset_normalizer.from_path(path, cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=100).best()
-        lines = io.StringIO(str(text or ""), newline="")
+        lines = io.StringIO(read_saved_text(path), newline="")
         first_line = lines.readline()
         delimiter = max(",;\t", key=first_line.count)
         # Excel's line "sep=;" names the delimiter, and is no row.
@@ -85,14 +90,14 @@ def read_csv(path: Path, fix: str = "Restore it, or run again.", columns: Sequen
     return [dict(zip(headings, map(_text, row) if is_guarded else row, strict=False)) for row in filled.values()]
 
 
-def write_json(content: Any, path: Path, indent: int | None = 1) -> None:
+def write_json(content: object, path: Path, indent: int | None = 1) -> None:
     """Write strict JSON, with null for NaN."""
     strict = json.loads(json.dumps(content), parse_constant=lambda _: None)
     with new_file(path) as partial:
         partial.write_text(json.dumps(strict, indent=indent) + "\n", encoding="utf-8")
 
 
-def _cell(value: Any) -> Any:
+def _cell(value: object) -> object:
     if isinstance(value, float):
         return "" if math.isnan(value) else f"{value:.6g}"
     return _guarded(value) if isinstance(value, str) else value

@@ -29,7 +29,7 @@ _noted: ContextVar[dict[Path, str] | None] = ContextVar("noted", default=None)
 
 @contextmanager
 def protecting(inputs: Iterable[Path | str]) -> Iterator[None]:
-    """For the length of the block, these files are neither replaced nor removed, even if we wrote them."""
+    """Keep these files from being replaced or removed within the block, even if we wrote them."""
     identities = {identity for identity in map(_identity, inputs) if identity}
     token = _inputs.set(_inputs.get() | identities)
     try:
@@ -120,6 +120,7 @@ def adopt(checksums: Mapping[Path, str]) -> None:
 
 
 def _put_in_place(partials: Mapping[Path, Path], receipt: Receipt) -> None:
+    """Give hidden files their names, enter them in the receipt, and set aside any file that may hold corrections."""
     new = {path: checksum(partial) for path, partial in partials.items()}
     old = {path: checksum(path) for path in partials if path.is_file()}
     changing = [path for path in partials if old.get(path) != new[path]]
@@ -176,7 +177,7 @@ def _is_result(path: Path) -> bool:
 
 
 def _identity(path: Path | str) -> tuple[int, int] | None:
-    """The same under every name of a file: links, and other capitals where the file system ignores them."""
+    """Return what a file has under any name, such as a link, or other capitals where the file system ignores them."""
     try:
         status = Path(path).stat()
     except (OSError, ValueError):

@@ -5,7 +5,6 @@ import re
 import shlex
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 from monai.utils import ensure_tuple
 
@@ -79,9 +78,9 @@ def _print_findings(configs: BundleConfigs, found: Inspection, flips: str, check
     print("\n".join(f"{name + ':':<14}{text}" for name, text in rows.items()))
 
 
-def _inferer(configs: BundleConfigs, sampler: Sampler) -> dict[str, Any]:
-    inferer = {"_target_": f"monai_uq.{sampler.kind.__name__}", "inferer": configs.moved("inferer", "uq_inferer")}
-    inferer |= sampler.arguments
+def _inferer(configs: BundleConfigs, sampler: Sampler) -> dict[str, object]:
+    inferer: dict[str, object] = {"_target_": f"monai_uq.{sampler.kind.__name__}"}
+    inferer |= {"inferer": configs.moved("inferer", "uq_inferer"), **sampler.arguments}
     if "num_samples" in inferer:
         inferer["num_samples"] = "@uq_num_samples"
     if sampler.augmentation is not None:
@@ -89,8 +88,8 @@ def _inferer(configs: BundleConfigs, sampler: Sampler) -> dict[str, Any]:
     return inferer
 
 
-def _overlay(configs: BundleConfigs, found: Inspection, sampler: Sampler, checkpoints: list[str]) -> dict[str, Any]:
-    evaluator, overlay = configs.evaluator_id, dict[str, Any]()
+def _overlay(configs: BundleConfigs, found: Inspection, sampler: Sampler, checkpoints: list[str]) -> dict[str, object]:
+    evaluator, overlay = configs.evaluator_id, dict[str, object]()
     if "num_samples" in sampler.arguments:
         overlay["uq_num_samples"] = sampler.arguments["num_samples"]
     maps = ["aleatoric", "epistemic"] if found.num_classes > MAX_SAVED_CLASSES else ["prob", "aleatoric", "epistemic"]

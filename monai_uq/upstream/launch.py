@@ -11,7 +11,6 @@ from dataclasses import dataclass, field
 from itertools import pairwise
 from pathlib import Path
 from types import FrameType
-from typing import Any
 
 import monai.bundle
 from monai.bundle import ConfigParser, ConfigWorkflow
@@ -31,7 +30,7 @@ class Launch:
 
     workflow: ConfigWorkflow
     config_files: list[str] = field(default_factory=list)
-    overrides: dict[str, Any] = field(default_factory=dict)
+    overrides: dict[str, object] = field(default_factory=dict)
     typed: dict[str, str] | None = None
 
 

@@ -1,10 +1,9 @@
 """The readers inside MONAI's loading transforms."""
 
-from typing import Any
+from monai.data import ImageReader
+from monai.transforms import LoadImage, LoadImaged
 
-from monai.transforms import LoadImaged
 
-
-def readers_of(loader: Any) -> list[Any]:
-    """Of a ``LoadImage`` or ``LoadImaged``. It tries the last first."""
+def readers_of(loader: LoadImage | LoadImaged) -> list[ImageReader]:
+    """Return the readers of a loading transform, which tries the last first."""
     return list((loader._loader if isinstance(loader, LoadImaged) else loader).readers)

@@ -3,9 +3,12 @@
 import itertools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
+
+if TYPE_CHECKING:
+    from nnunetv2.inference.predict_from_raw_data import nnUNetPredictor
 
 # A 2D window has one index among its slices.
 Window = tuple[slice | int, ...]
@@ -14,7 +17,7 @@ WindowWatcher = Callable[[tuple[int, ...], Window, list[torch.Tensor]], None]
 
 
 @contextmanager
-def watching_windows(predictor: Any, watcher: WindowWatcher) -> Iterator[None]:
+def watching_windows(predictor: "nnUNetPredictor", watcher: WindowWatcher) -> Iterator[None]:
     """Show ``watcher`` every window of every fold once, within the block. The predictor's arithmetic is untouched.
 
     If the GPU's memory runs out, nnU-Net repeats the fold from its first window. Those that the watcher has taken
@@ -39,7 +42,7 @@ def watching_windows(predictor: Any, watcher: WindowWatcher) -> Iterator[None]:
 class _Watch:
     """Stand-ins for three of a predictor's methods, which call the originals and note where it has got to."""
 
-    def __init__(self, predictor: Any, watcher: WindowWatcher) -> None:
+    def __init__(self, predictor: "nnUNetPredictor", watcher: WindowWatcher) -> None:
         self._watcher = watcher
         self._list_windows = predictor._internal_get_sliding_window_slicers
         self._predict_fold = predictor._internal_predict_sliding_window_return_logits

@@ -1,6 +1,6 @@
 """What we need of torch that has no public name."""
 
-from typing import Any
+from collections.abc import Callable, Mapping
 
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
@@ -8,21 +8,21 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 __all__ = ["fused_transposed_convolution", "is_compiled", "metadata_of", "tree_leaves", "tree_map_only", "uncompiled"]
 
 
-def is_compiled(module: Any) -> bool:
-    """By ``torch.compile(module)`` or by ``module.compile()``."""
+def is_compiled(module: torch.nn.Module) -> bool:
+    """Return whether a module was compiled, by ``torch.compile(module)`` or by ``module.compile()``."""
     return hasattr(module, "_orig_mod") or bool(module._compiled_call_impl)
 
 
-def uncompiled(network: Any) -> Any:
-    """The module that ``torch.compile`` was given, or else ``network`` itself."""
+def uncompiled(network: torch.nn.Module) -> torch.nn.Module:
+    """Return the module that ``torch.compile`` was given, or else ``network`` itself."""
     return getattr(network, "_orig_mod", network)
 
 
-def metadata_of(state_dict: Any) -> dict[str, Any]:
-    """What torch stores beside the tensors of a state dictionary. Changes to it are saved with them."""
+def metadata_of(state_dict: Mapping[str, object]) -> dict[str, dict[str, object]]:
+    """Return what torch stores beside the tensors of a state dictionary. Changes to it are saved with them."""
     return getattr(state_dict, "_metadata", {})
 
 
-def fused_transposed_convolution() -> Any:
-    """oneDNN's operator."""
+def fused_transposed_convolution() -> Callable[..., torch.Tensor]:
+    """Return oneDNN's operator for a transposed convolution."""
     return torch.ops.mkldnn._convolution_transpose_pointwise
