@@ -74,10 +74,10 @@ from .networks.surface_nets import surface_outputs as surface_outputs
 from .networks.template_net import TemplateSurfaceNet as TemplateSurfaceNet
 from .report.analysis import write_analysis as write_analysis
 from .report.contours import plot_contours as plot_contours
-from .report.density import plot_joint_density as plot_joint_density
-from .report.panel import plot_uncertainty_panel as plot_uncertainty_panel
 from .report.shapes import plot_mesh as plot_mesh
 from .report.shapes import plot_shape_modes as plot_shape_modes
+from .report.variance_figures import plot_joint_density as plot_joint_density
+from .report.variance_figures import plot_uncertainty_panel as plot_uncertainty_panel
 from .report.variance_statistics import MeanUncertainty as MeanUncertainty
 from .report.variance_statistics import compute_mean_uncertainty as compute_mean_uncertainty
 from .report.variance_statistics import compute_uncertainty_by_band as compute_uncertainty_by_band

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from monai_uq.base.errors import InputError
 from monai_uq.models.catalogue import bundle_path
-from monai_uq.report.panel import plot_uncertainty_panel
+from monai_uq.report.variance_figures import plot_uncertainty_panel
 from monai_uq.runs.maps import read_run
 from monai_uq.training.phantoms import write_organ_phantoms
 

@@ -12,8 +12,7 @@ from monai_uq.base.errors import InputError
 from monai_uq.io.tables import write_csv
 from monai_uq.io.writer import require_free
 from monai_uq.metrics.overlap import dice, mean_of_defined
-from monai_uq.report.density import plot_joint_density
-from monai_uq.report.panel import plot_uncertainty_panel
+from monai_uq.report.variance_figures import plot_joint_density, plot_uncertainty_panel
 from monai_uq.report.variance_statistics import (
     compute_mean_uncertainty,
     compute_uncertainty_by_band,
@@ -43,9 +42,9 @@ def write_analysis(
     drawn = _cases_to_draw(titled, cases)
     require_free(analysis_paths(folder, drawn))
     plot_joint_density(titled, folder / "joint_density.png", top_fraction)
-    tables: dict[str, list[dict]] = {"means": [], "bands": [], "regions": []}
+    tables: dict[str, list[dict[str, object]]] = {"means": [], "bands": [], "regions": []}
     for title, run in titled.items():
-        head = {"run": title, "variance_of": run[0].variance_of}
+        head: dict[str, object] = {"run": title, "variance_of": run[0].variance_of}
         labelled = [case for case in run if case.truth is not None]
         scores = {"cases": len(run), "mean_dice": mean_of_defined(map(_mean_dice, labelled))}
         tables["means"].append(head | scores | asdict(compute_mean_uncertainty(run)))
@@ -68,7 +67,7 @@ def analysis_paths(folder: Path, drawn: Sequence[str]) -> list[Path]:
 
 
 def _titles(folders: Sequence[PathLike]) -> list[str]:
-    """The folders' paths without the beginning that they share."""
+    """Return the folders' paths without the beginning that they share."""
     paths = [Path(str(folder)).resolve() for folder in folders]
     if not paths or len(set(paths)) < len(paths):
         raise InputError(f"The runs are {list(map(str, paths))}. Give one or more different folders.")

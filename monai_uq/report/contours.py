@@ -1,6 +1,6 @@
 """The three kinds of figure in Tóthová et al. (2018)."""
 
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -12,6 +12,9 @@ from monai_uq.io.input_grid import affine_of
 from monai_uq.report.figures import new_figure, save_figure
 from monai_uq.shapes.gaussian import VertexGaussian
 from monai_uq.shapes.placed import PlacedSurface
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
 
 _MAX_SLICES = 4
 _NUM_SAMPLES = 12
@@ -44,30 +47,32 @@ def plot_contours(surface: PlacedSurface, image: MetaTensor, path: PathLike, tru
         for ax in axes:
             ax.imshow(pixels, cmap="gray", extent=(-width, width, height, -height), interpolation="bilinear")
             ax.set(xlim=(x - reach, x + reach), ylim=(y + reach, y - reach), xticks=[], yticks=[])
-            _draw_rings(ax, surface, mean, color="cyan", linewidth=0.8, zorder=3)
+            _draw_rings(ax, surface, mean, "cyan")
         axes[0].set_title(f"slice {surface.slices[index]}")
         _draw_ellipses(axes[0], gaussian[:, ::2], surface.calibration.radius(0.3, 2), None)
         vertex = int(gaussian.vertex_covariance()[0].det().argmax())
         for level in _VERTEX_LEVELS:
             _draw_ellipses(axes[1], gaussian[:, vertex : vertex + 1], surface.calibration.radius(level, 2), "yellow")
-        for vertices, colour in ((mean, "cyan"), *([] if true is None else [(true[index], "red")])):
-            axes[1].plot(*vertices[vertex], "o", color=colour, markersize=3, zorder=4)
-        for ax in axes[1:] if true is not None else ():
-            _draw_rings(ax, surface, true[index], color="red", linewidth=0.8, zorder=3)  # type: ignore[index]
+        axes[1].plot(*mean[vertex], "o", color="cyan", markersize=3, zorder=4)
+        if true is not None:
+            axes[1].plot(*true[index][vertex], "o", color="red", markersize=3, zorder=4)
+            for ax in axes[1:]:
+                _draw_rings(ax, surface, true[index], "red")
         for sample in gaussian.sample(_NUM_SAMPLES, seed=0):
-            _draw_rings(axes[2], surface, sample[0].numpy(), color="royalblue", linewidth=0.5)
+            _draw_rings(axes[2], surface, sample[0].numpy(), "royalblue", is_sample=True)
     for ax, label in zip(figure.axes[:: len(shown)], _ROWS, strict=True):
         ax.set_ylabel(label)
     figure.supxlabel(f"{2 * reach:.0f} mm across" + ("" if surface.calibration.is_fitted else ", uncalibrated"))
     save_figure(figure, path)
 
 
-def _draw_rings(ax: Any, surface: PlacedSurface, vertices: np.ndarray, **style: Any) -> None:
+def _draw_rings(ax: "Axes", surface: PlacedSurface, vertices: np.ndarray, colour: str, is_sample: bool = False) -> None:
     for part in surface.parts.values():
-        ax.plot(*np.concatenate([vertices[part], vertices[part][:1]]).T, **style)
+        ring = np.concatenate([vertices[part], vertices[part][:1]])
+        ax.plot(*ring.T, color=colour, linewidth=0.5 if is_sample else 0.8, zorder=2 if is_sample else 3)
 
 
-def _draw_ellipses(ax: Any, gaussian: VertexGaussian, radius: float, colour: str | None) -> None:
+def _draw_ellipses(ax: "Axes", gaussian: VertexGaussian, radius: float, colour: str | None) -> None:
     from matplotlib import colormaps
     from matplotlib.patches import Ellipse
 

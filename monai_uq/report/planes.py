@@ -26,7 +26,7 @@ _EXIF_TURNS |= {7: (_UP, _LEFT), 8: (_UP, _RIGHT)}
 
 
 def upright_affine(picture: Path, rows_first: bool = False) -> np.ndarray:
-    """A matrix under which a 2D picture's file, such as a PNG, is shown as any picture viewer shows it."""
+    """Return a matrix under which a 2D picture's file, such as a PNG, is shown as any picture viewer shows it."""
     orientation = 1
     with suppress(OSError):
         orientation = exif_orientation(picture)
@@ -36,7 +36,7 @@ def upright_affine(picture: Path, rows_first: bool = False) -> np.ndarray:
 
 
 def slice_axis(affine: np.ndarray, shape: tuple[int, ...]) -> int:
-    """The axis of thick or single slices if there is one, otherwise the one nearest to head-to-foot."""
+    """Return the axis of thick or single slices if there is one, otherwise the one nearest to head-to-foot."""
     spacing = voxel_sizes(affine)
     if min(shape) == 1:
         return int(np.argmin(shape))
@@ -45,7 +45,7 @@ def slice_axis(affine: np.ndarray, shape: tuple[int, ...]) -> int:
 
 @dataclass(frozen=True)
 class Plane:
-    """Voxels of a grid. Pictures are (rows, columns).
+    """The voxels of a grid that make up one picture (rows, columns).
 
     Attributes:
         affine: of the grid, to RAS mm.
@@ -67,7 +67,7 @@ class Plane:
     def whole(
         cls, shape: Sequence[int], affine: np.ndarray, axis: int, index: int, upright: np.ndarray | None = None
     ) -> Self:
-        """One slice of a grid. ``upright``, from :func:`upright_affine`, turns a picture in place of ``affine``."""
+        """Return one slice of a grid. ``upright``, from :func:`upright_affine`, turns it in place of ``affine``."""
         world, signs = io_orientation(affine if upright is None else upright).astype(int).T
         leftwards, upwards, letters = _VIEWS[world[axis]]
         axes = world.tolist().index(upwards), world.tolist().index(leftwards)
@@ -75,7 +75,7 @@ class Plane:
         return cls(affine, axis, index, axes, (rows, columns), letters)
 
     def around(self, inside: np.ndarray) -> Self:
-        """The square that holds some voxels (N, 3) with a margin or, if there are none, all of this plane."""
+        """Return the square that holds some voxels (N, 3) with a margin or, if there are none, all of this plane."""
         low, high = np.array([[voxels.min(), voxels.max()] for voxels in self.voxels]).T
         if len(inside):
             low, high = inside[:, self.axes].min(axis=0), inside[:, self.axes].max(axis=0)
@@ -91,12 +91,12 @@ class Plane:
 
     @property
     def steps(self) -> list[int]:
-        """1 or -1: how the index changes from one row to the next, and from one column to the next."""
+        """How the index changes from one row to the next, and from one column to the next: by 1 or -1."""
         return [1 if voxels[-1] >= voxels[0] else -1 for voxels in self.voxels]
 
     @property
     def pixel_mm(self) -> np.ndarray:
-        """Width and height of a pixel."""
+        """The width and the height of a pixel."""
         return voxel_sizes(self.affine)[list(self.axes[::-1])]
 
     @property
@@ -104,7 +104,7 @@ class Plane:
         return self.pixel_mm * [len(side) for side in self.voxels[::-1]]
 
     def picture(self, volume: np.ndarray, affine: np.ndarray | None = None, beyond: float = 0) -> np.ndarray:
-        """Of a volume (X, Y, Z) on this grid, or interpolated from the grid of ``affine``."""
+        """Return this slice of a volume (X, Y, Z) on its grid, or interpolated from the grid of ``affine``."""
         if affine is None:
             cut = volume.transpose(self.axis, *self.axes)[self.index]
             rows, columns = (voxels.clip(0, size - 1) for voxels, size in zip(self.voxels, cut.shape, strict=True))
@@ -118,11 +118,11 @@ class Plane:
         return np.where(inside, values, beyond)
 
     def in_pixels(self, indices: np.ndarray) -> np.ndarray:
-        """For voxel indices (..., 3): pixels to the right of the picture's corner, and pixels below it."""
+        """Return for voxel indices (..., 3) the pixels to the right of the picture's corner, and those below it."""
         first = [voxels[0] for voxels in self.voxels]
         return ((indices[..., list(self.axes)] - first) * self.steps + 0.5)[..., ::-1]
 
     def project(self, points: np.ndarray) -> np.ndarray:
-        """For points (..., 3) in RAS mm: mm to the right, mm downwards, and slices away from this one."""
+        """Return for points (..., 3) in RAS mm the mm to the right, the mm downwards, and the slices from this one."""
         indices = apply_affine(np.linalg.inv(self.affine), points)
         return np.concatenate([self.in_pixels(indices) * self.pixel_mm, indices[..., [self.axis]] - self.index], -1)

@@ -12,7 +12,7 @@ _COLUMNS = ("min_dice", "share_to_review", "share_wrongly_accepted", "share_belo
 
 
 def write_prices(rows: Sequence[Mapping[str, float]], path: Path) -> None:
-    """The log shows them only if some case can be accepted."""
+    """Write the share of cases to review at each ``min_dice``, and log them if any case can be accepted."""
     write_csv(rows, path, _COLUMNS)
     if any(row["share_to_review"] < 1 for row in rows):
         lines = [

@@ -1,6 +1,6 @@
 """Pictures of a shape model's modes, and of a predicted mesh."""
 
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 from monai.config import PathLike
@@ -9,6 +9,10 @@ from monai_uq.report.figures import new_figure, save_figure
 from monai_uq.shapes.geometry import vertex_normals
 from monai_uq.shapes.placed import PlacedSurface
 from monai_uq.shapes.shape_model import ShapeModel
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.collections import PolyCollection
 
 # The RAS directions to a picture's right, to its top, and towards the viewer.
 _VIEWS = {
@@ -32,7 +36,7 @@ def plot_shape_modes(model: ShapeModel, path: PathLike, num_modes: int = 8) -> N
         for ax, step, colour in ((column[0], -2, "tab:blue"), (column[-1], 2, "tab:red")):
             vertices = mean + step * basis[..., mode]
             if is_mesh:
-                _draw_mesh(ax, vertices, cells, None, colour)
+                _draw_mesh(ax, vertices, cells, colour)
             else:
                 ax.add_collection(LineCollection(list(vertices[cells]), colors=colour))
                 ax.plot(*vertices[:, :2].T, ".", color=colour, markersize=2)
@@ -50,15 +54,17 @@ def plot_mesh(surface: PlacedSurface, path: PathLike) -> None:
     axes = figure.subplots(1, 3, sharex=True, sharey=True)
     vertices = surface.to_world(total.mean)[0]
     for ax, (title, view) in zip(axes, _VIEWS.items(), strict=True):
-        shown = _draw_mesh(ax, (vertices - vertices.mean(axis=0)) @ view.T, surface.cells.numpy(), bands, "none")
+        shown = _draw_mesh(ax, (vertices - vertices.mean(axis=0)) @ view.T, surface.cells.numpy(), "none", bands)
         ax.set(title=title, xlabel="mm", aspect="equal")
     note = "" if surface.calibration.is_fitted else ", uncalibrated"
     figure.colorbar(shown, ax=axes, label=f"95% band, ± mm{note}", shrink=0.8)
     save_figure(figure, path)
 
 
-def _draw_mesh(ax: Any, vertices: np.ndarray, faces: np.ndarray, values: np.ndarray | None, edges: str) -> Any:
-    """As seen down the third axis."""
+def _draw_mesh(
+    ax: "Axes", vertices: np.ndarray, faces: np.ndarray, edges: str, values: np.ndarray | None = None
+) -> "PolyCollection":
+    """Draw a mesh as seen down the third axis, coloured by its vertices' ``values``, and return its triangles."""
     from matplotlib.collections import PolyCollection
 
     faces = faces[vertices[faces, 2].mean(axis=1).argsort()]

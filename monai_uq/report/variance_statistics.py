@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
+from typing import TypeVar
 
 import numpy as np
 from scipy.ndimage import label as connected_components
@@ -15,6 +16,8 @@ from monai_uq.runs.maps import CaseMaps
 PAPER_BANDS = (0.05, 0.1, 0.15, 0.2, 0.25)
 # For two classes, a probability between 0.05 and 0.95.
 UNCERTAIN_VARIANCE = 0.05 * 0.95
+
+_Key = TypeVar("_Key")
 
 
 @dataclass(frozen=True)
@@ -36,14 +39,14 @@ class MeanUncertainty:
 
 
 def compute_mean_uncertainty(cases: Sequence[CaseMaps]) -> MeanUncertainty:
-    """The paper's table 2: means over every voxel, background included."""
+    """Return the paper's table 2: the means over every voxel, background included."""
     return _pool(cases, lambda _, aleatoric: {"all": np.ones(aleatoric.shape, dtype=bool)})["all"]
 
 
 def compute_uncertainty_by_band(
     cases: Sequence[CaseMaps], edges: Sequence[float] = PAPER_BANDS
 ) -> dict[tuple[float, float], MeanUncertainty]:
-    """The paper's table 3: means over the voxels with ``low < aleatoric <= high``, for each pair of ``edges``."""
+    """Return the paper's table 3: the means where ``low < aleatoric <= high``, for each pair of ``edges``."""
     bands = list(pairwise(edges))
     if not bands or any(low >= high for low, high in bands):
         raise InputError(f"edges is {edges}, but must be two or more rising numbers.")
@@ -51,7 +54,7 @@ def compute_uncertainty_by_band(
 
 
 def compute_uncertainty_by_region(cases: Sequence[CaseMaps]) -> dict[str, MeanUncertainty]:
-    """Means over regions of the true and predicted labels. The regions overlap.
+    """Return the means over regions of the true and predicted labels. The regions overlap.
 
     - "boundary": voxels on either side of a face between two true labels. "interior": the other true foreground.
     - "found": true foreground that is predicted as foreground. "missed": the rest of it.
@@ -62,7 +65,7 @@ def compute_uncertainty_by_region(cases: Sequence[CaseMaps]) -> dict[str, MeanUn
 
 
 def find_most_uncertain(cases: Sequence[CaseMaps], top_fraction: float = 0.01) -> np.ndarray:
-    """The points of the paper's figure 2: (N, 2) aleatoric and epistemic variance, highest aleatoric first.
+    """Return the points (N, 2) of the paper's figure 2: aleatoric and epistemic variance, highest aleatoric first.
 
     They are this fraction of the voxels of all cases together. Memory holds one case beside them.
     """
@@ -91,10 +94,12 @@ def _regions(y_pred: np.ndarray, y: np.ndarray) -> dict[str, np.ndarray]:
     }
 
 
-def _pool(cases: Sequence[CaseMaps], select: Callable[[CaseMaps, np.ndarray], Mapping]) -> dict:
+def _pool(
+    cases: Sequence[CaseMaps], select: Callable[[CaseMaps, np.ndarray], Mapping[_Key, np.ndarray]]
+) -> dict[_Key, MeanUncertainty]:
     if not cases:
         raise InputError("There are no cases to analyse.")
-    sums: dict = {}
+    sums: dict[_Key, np.ndarray] = {}
     for case in cases:
         aleatoric, epistemic = case.read_variances()
         for name, mask in select(case, aleatoric).items():

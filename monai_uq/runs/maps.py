@@ -5,20 +5,21 @@ import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, cast
+from typing import cast
 
-import nibabel as nib
 import numpy as np
 from monai.config import PathLike
 from monai.data import MetaTensor
 
 from monai_uq.base.errors import InputError
+from monai_uq.base.plain import from_plain
 from monai_uq.io.images import describe_grid, onto_grid, read_image, same_grid
 from monai_uq.io.labels import read_label
 from monai_uq.io.placing import in_frame_of
 from monai_uq.io.runs import map_path
 from monai_uq.io.segments import as_label_values, read_segments, segment_names
 from monai_uq.io.tables import write_json
+from monai_uq.runs.volumes import is_of_logits
 from monai_uq.uncertainty.result import VarianceOf
 
 MANIFEST = "evaluation.json"
@@ -36,7 +37,7 @@ class CaseMaps:
         name: of the case.
         prediction: labels, with 0 for background.
         aleatoric: variance on the prediction's grid. Several channels are summed.
-        epistemic: likewise.
+        epistemic: variance in the same form.
         image: its first channel is shown in pictures.
         truth: true labels.
         variance_of: "probability" for Kwon's equation 4, "logit" for Kendall and Gal's equation 3.
@@ -53,7 +54,7 @@ class CaseMaps:
     label_names: Mapping[int, str] | None = None
 
     def read_variances(self) -> tuple[np.ndarray, np.ndarray]:
-        """Aleatoric and epistemic variance, each (X, Y, Z)."""
+        """Return the aleatoric and the epistemic variance, each (X, Y, Z)."""
         aleatoric, epistemic = map(load_volume, (self.aleatoric, self.epistemic))
         if not same_grid(aleatoric, epistemic):
             raise InputError(
@@ -63,17 +64,17 @@ class CaseMaps:
         return aleatoric.as_tensor().sum(dim=0).numpy(), epistemic.as_tensor().sum(dim=0).numpy()
 
     def read_labels(self) -> tuple[np.ndarray, np.ndarray]:
-        """Predicted and true labels, each (X, Y, Z) on the prediction's grid."""
-        if self.truth is None:
-            raise InputError(f"{self.name}: has no true labels. Use the outputs of an evaluation, not of inference.")
+        """Return the predicted and the true labels, each (X, Y, Z) on the prediction's grid."""
         prediction = load_volume(self.prediction)
         if len(prediction) > 1:
             raise InputError(f"{self.name}: the prediction has {len(prediction)} channels. Give one label a voxel.")
         return prediction.as_tensor()[0].round().int().numpy(), self.read_truth(prediction)
 
     def read_truth(self, grid: MetaTensor) -> np.ndarray:
-        """The true labels (X, Y, Z) on the grid of another volume."""
-        truth: Any = self.truth
+        """Return the true labels (X, Y, Z) on the grid of another volume."""
+        truth = self.truth
+        if truth is None:
+            raise InputError(f"{self.name}: has no true labels. Use the outputs of an evaluation, not of inference.")
         if not isinstance(truth, MetaTensor) and segment_names(truth):
             return as_label_values(read_segments(truth, self.label_names or {}, grid, strict=False), grid.shape[1:])
         stored = load_volume(truth) if isinstance(truth, MetaTensor) else read_label(truth, self.label_names)
@@ -81,21 +82,36 @@ class CaseMaps:
         return onto_grid(stored if placed is None else placed, grid, "nearest")[0].round().int().numpy()
 
 
+@dataclass(frozen=True)
+class _ListedCase:
+    """A case in the manifest. Its paths start at the run's folder."""
+
+    case: str
+    image: str | None = None
+    label: str | None = None
+    label_names: dict[int, str] | None = None
+
+
 def load_volume(volume: Volume) -> MetaTensor:
+    """Return a volume as floats on the CPU, and read it first if it is a file."""
     return cast(MetaTensor, volume.detach().cpu().float()) if isinstance(volume, MetaTensor) else read_image(volume)
 
 
-def write_manifest(output_dir: Path, cases: Sequence[Mapping[str, Any]]) -> None:
+def write_manifest(output_dir: Path, cases: Sequence[Mapping[str, object]]) -> None:
     """Record the "case", "image", "label_names" and any "label" of each case. Paths start at ``output_dir``."""
     folder = output_dir.resolve()
     relative = [
-        {**case, **{key: os.path.relpath(case[key], folder) for key in {"image", "label"} & {*case}}} for case in cases
+        {
+            key: os.path.relpath(str(value), folder) if key in ("image", "label") else value
+            for key, value in case.items()
+        }
+        for case in cases
     ]
     write_json({"format_version": MANIFEST_VERSION, "cases": relative}, output_dir / MANIFEST)
 
 
 def read_run(folder: PathLike) -> list[CaseMaps]:
-    """The cases whose maps are in ``folder`` or below it, so that the folds of a cross-validation are pooled.
+    """Return the cases whose maps are in ``folder`` or below it, so that a cross-validation's folds are pooled.
 
     The outputs of an evaluation come with their images and labels. Other maps from ``SaveUncertaintyd`` come alone.
 
@@ -119,40 +135,30 @@ def read_run(folder: PathLike) -> list[CaseMaps]:
 
 
 def read_folder(output_dir: Path) -> list[CaseMaps]:
-    """The cases in one ``output_dir``: those of its last evaluation, or without one all that have maps."""
+    """Return the cases in one ``output_dir``: those of its last evaluation, or without one all that have maps."""
     manifest = output_dir / MANIFEST
-    if not manifest.is_file():
-        names = sorted(path.name for path in output_dir.iterdir())
-        return [_case_maps(output_dir, name) for name in names if map_path(output_dir, name, "aleatoric").is_file()]
+    if manifest.is_file():
+        return [_case_maps(output_dir, listed) for listed in _read_manifest(manifest)]
+    names = sorted(path.name for path in output_dir.iterdir() if map_path(output_dir, path.name, "aleatoric").is_file())
+    return [_case_maps(output_dir, _ListedCase(name)) for name in names]
+
+
+def _read_manifest(path: Path) -> list[_ListedCase]:
     try:
-        stored = json.loads(manifest.read_bytes())
+        stored = json.loads(path.read_bytes())
         version = int(stored["format_version"])
-        entries = [
-            (
-                entry["case"],
-                str(output_dir / entry["image"]),
-                str(output_dir / entry["label"]) if "label" in entry else None,
-                entry.get("label_names"),
-            )
-            for entry in stored["cases"]
-            if version <= MANIFEST_VERSION
-        ]
+        if version <= MANIFEST_VERSION:
+            return from_plain(stored["cases"], list[_ListedCase])
     except (ValueError, KeyError, TypeError) as error:
-        raise InputError(f"{manifest}: is damaged ({error!r}). Run the evaluation again.") from error
-    if version > MANIFEST_VERSION:
-        raise InputError(f"{manifest}: has format {version}, newer than {MANIFEST_VERSION}. Upgrade monai_uq.")
-    return [_case_maps(output_dir, *entry) for entry in entries]
+        raise InputError(f"{path}: is damaged ({error!r}). Run the evaluation again.") from error
+    raise InputError(f"{path}: has format {version}, newer than {MANIFEST_VERSION}. Upgrade monai_uq.")
 
 
-def _case_maps(
-    output_dir: Path, name: str, image: str | None = None, label: str | None = None, label_names: Any = None
-) -> CaseMaps:
-    prediction, aleatoric, epistemic = (map_path(output_dir, name, key) for key in ("seg", "aleatoric", "epistemic"))
+def _case_maps(output_dir: Path, listed: _ListedCase) -> CaseMaps:
+    label, aleatoric, epistemic = (map_path(output_dir, listed.case, key) for key in ("seg", "aleatoric", "epistemic"))
+    image, truth = (path and str(output_dir / path) for path in (listed.image, listed.label))
     try:
-        header: Any = nib.load(aleatoric).header
-    except (OSError, EOFError, nib.filebasedimages.ImageFileError) as error:
-        raise InputError(f"{aleatoric}: cannot be read as an image ({error}). Predict the case again.") from error
-    of_logits = b"logit_variance" in header["descrip"].item().split()
-    return CaseMaps(
-        name, prediction, aleatoric, epistemic, image, label, "logit" if of_logits else "probability", label_names
-    )
+        variance_of: VarianceOf = "logit" if is_of_logits(aleatoric) else "probability"
+    except InputError as error:
+        raise InputError(f"{aleatoric}: is missing, or cannot be read as an image. Predict the case again.") from error
+    return CaseMaps(listed.case, label, aleatoric, epistemic, image, truth, variance_of, listed.label_names)

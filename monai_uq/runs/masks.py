@@ -38,7 +38,7 @@ class Mask:
 
 
 def masks_of(label: np.ndarray, values: Sequence[int] = ()) -> list[Mask]:
-    """Of (X, Y, Z, 1) with a value a voxel, or of (X, Y, Z, C) whose last channels are the masks of ``values``."""
+    """Return the masks in (X, Y, Z, 1) of values, or in (X, Y, Z, C) whose last channels are those of ``values``."""
     if label.dtype.kind not in "iu":
         label = label.round().astype(np.int32)
     if label.shape[3] == 1:
@@ -63,7 +63,7 @@ def count_voxels(masks: Sequence[Mask], shape: Sequence[int]) -> int:
 
 
 def digest_of(masks: Sequence[Mask]) -> str:
-    """Equal for the same voxels, whatever file they came from."""
+    """Return a digest that is equal for the same voxels, whatever file they came from."""
     digest = hashlib.sha256()
     for mask in sorted(masks, key=lambda mask: mask.value):
         digest.update(np.array([mask.value, *mask.corner, *mask.inside.shape], dtype="<i8").tobytes())

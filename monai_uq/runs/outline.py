@@ -42,6 +42,11 @@ class OutlineFile:
         written = Receipt(self.run.folder, self.case).checksums.get(self.path.absolute())
         return checksum(self.path) in written if written and self.path.is_file() else None
 
+    @property
+    def is_in_pixels(self) -> bool:
+        """Whether the run counts pixels, since the scan has no known spacing."""
+        return any(row.get("pixels") for row in self.run.structure_rows[self.case])
+
     def read(self, grid: Grid | None = None) -> list[Mask]:
         """Return a mask for each label value, on ``grid`` or else on the file's own."""
         if not self.path.is_file():
@@ -56,16 +61,13 @@ class OutlineFile:
 
     def digests(self, masks: list[Mask]) -> dict[str, str]:
         """Return a digest of the voxels of each structure by its name, and under "" that of the whole case."""
-        rows = self.run.structure_rows[self.case]
-        return {row["structure"]: digest_of(self.masks_in(row["label"], masks)) for row in rows} | {
-            "": digest_of(masks)
-        }
+        parts = {row["structure"]: self.masks_in(row["label"], masks) for row in self.run.structure_rows[self.case]}
+        return {name: digest_of(part) for name, part in (parts | {"": masks}).items()}
 
     def sizes(self, labels: Iterable[str]) -> dict[str, float]:
         """Return the size in the file of each label such as "1" or "1+2", in the unit of the run's tables."""
         grid = open_volume(self.path).grid
-        masks, is_in_pixels = self.read(grid), any(row.get("pixels") for row in self.run.structure_rows[self.case])
-        voxel_size = 1 if is_in_pixels else grid.voxel_size
+        masks, voxel_size = self.read(grid), 1 if self.is_in_pixels else grid.voxel_size
         return {label: voxel_size * count_voxels(self.masks_in(label, masks), grid.shape) for label in set(labels)}
 
     def masks_in(self, label: str, masks: list[Mask]) -> list[Mask]:
@@ -90,7 +92,7 @@ class OutlineFile:
 
 
 def _stored_crc(path: Path) -> str:
-    """A gzip file ends with a checksum of its content and its length, so that 2,000 are compared in a moment."""
+    """Return the checksum of its content with which a gzip file ends, so that 2,000 are compared in a moment."""
     try:
         with path.open("rb") as file:
             file.seek(-8, os.SEEK_END)

@@ -11,7 +11,7 @@ from monai_uq.base.errors import InputError
 from monai_uq.base.grid import Grid
 from monai_uq.io.formats import ImageHeader, is_nifti, naming_damage
 from monai_uq.io.label_tables import value_names
-from monai_uq.io.nifti import open_nifti
+from monai_uq.io.nifti import open_nifti, read_nifti_header
 from monai_uq.io.pictures import is_picture, open_picture, read_colours
 from monai_uq.io.structure_names import match_values
 from monai_uq.runs.masks import Mask, masks_of
@@ -19,7 +19,7 @@ from monai_uq.runs.masks import Mask, masks_of
 
 @dataclass(frozen=True)
 class Volume:
-    """``values`` are (X, Y, Z, C). Those of a picture in colour are red, green and blue, as bytes."""
+    """A file's ``values`` (X, Y, Z, C) on its grid. Those of a picture in colour are red, green and blue bytes."""
 
     values: np.ndarray
     grid: Grid
@@ -44,15 +44,21 @@ def read_volume(path: Path, phase: int | None = None) -> Volume:
     return Volume(values.astype(np.float32) if values.dtype == np.float64 else values, header.grid)
 
 
+def is_of_logits(path: Path) -> bool:
+    """Whether a map's header says that it holds the variance of logits, and not that of probabilities."""
+    with naming_damage(path):
+        return b"logit_variance" in read_nifti_header(path)["descrip"].item().split()
+
+
 def is_same_grid(first: Grid, second: Grid) -> bool:
-    """To within a twentieth of a voxel."""
+    """Whether two grids agree to within a twentieth of a voxel."""
     corners = np.array(list(np.ndindex(2, 2, 2))) * first.shape
     offsets = apply_affine(np.linalg.solve(first.affine, second.affine), corners) - corners
     return first.shape == second.shape and bool(np.abs(offsets).max() < 0.05)
 
 
 def read_masks(path: Path, grid: Grid, names: Mapping[int, str], scan: Path | None = None) -> list[Mask]:
-    """Of a label in any form that an evaluation takes, on ``grid``.
+    """Return the masks on ``grid`` of a label in any form that an evaluation takes.
 
     Args:
         names: of the structures, by label value and in the order of a label's channels.
@@ -77,7 +83,7 @@ def read_masks(path: Path, grid: Grid, names: Mapping[int, str], scan: Path | No
 
 
 def _by_name(masks: list[Mask], names: Mapping[int, str], path: Path) -> list[Mask]:
-    """The masks with the values that ``names`` gives them, where the file's header or table names its own."""
+    """Return the masks with the values that ``names`` gives them, where the file's header or table names its own."""
     value_of = {old: new for new, olds in match_values(names, value_names(path)).items() for old in olds}
     return [Mask(value_of.get(mask.value, mask.value), mask.box, mask.inside) for mask in masks]
 

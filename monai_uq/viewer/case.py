@@ -4,21 +4,20 @@ from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property, reduce
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
 from nibabel.affines import apply_affine
 
 from monai_uq.base.colours import colour_of
 from monai_uq.base.errors import InputError
-from monai_uq.io.nifti import read_nifti_header
 from monai_uq.io.pictures import is_picture
 from monai_uq.io.receipts import Receipt
 from monai_uq.report.encoding import outline_rings, ring_path
 from monai_uq.report.planes import Plane, slice_axis, upright_affine
 from monai_uq.runs.masks import Mask
 from monai_uq.runs.reader import Run
-from monai_uq.runs.volumes import is_same_grid, open_volume, read_masks, read_volume
+from monai_uq.runs.volumes import is_of_logits, is_same_grid, open_volume, read_masks, read_volume
 from monai_uq.viewer.ellipses import Ellipses
 from monai_uq.viewer.places import doubtful_places, notable_voxels
 from monai_uq.viewer.scan import Channel, read_channels
@@ -33,7 +32,7 @@ Part = TypeVar("Part")
 
 
 class OpenCase:
-    """Whatever cannot be read is left out, and ``notices`` say why. Voxel indices are those of the maps' files.
+    """A case in memory, on the grid of its maps. What cannot be read is left out, and ``notices`` say why.
 
     Attributes:
         upright: the matrix by which a 2D picture is turned, and None for any other scan.
@@ -57,10 +56,7 @@ class OpenCase:
         self.masks = masks.result() or []
         self.has_outline = masks.result() is not None
         self.variances = {key: values for key, job in variances.items() if (values := job.result()) is not None}
-        is_of_logits = any(
-            b"logit_variance" in read_nifti_header(maps[key])["descrip"].item() for key in self.variances
-        )
-        self.scale = "logit_variance" if is_of_logits else "variance"
+        self.scale = "logit_variance" if any(is_of_logits(maps[key]) for key in self.variances) else "variance"
         surfaces = filter(Path.is_file, (run.path_of(name, ending) for ending in _SURFACES))
         self.ellipses = next((self._attempt(Ellipses.read, path, self.grid) for path in surfaces), None)
 
@@ -70,13 +66,13 @@ class OpenCase:
 
     @property
     def axes(self) -> list[int]:
-        """Those across which it is cut, with that of the acquired slices first. A 2D image has one."""
+        """The axes across which it is cut, with that of the acquired slices first. A 2D image has one."""
         first = slice_axis(self.grid.affine, self.grid.shape)
         return [first] if min(self.grid.shape) == 1 else [first, *(axis for axis in (2, 1, 0) if axis != first)]
 
     @property
     def layers(self) -> list[str]:
-        """Those that it has."""
+        """The names of the layers that it has."""
         has = {
             "outline": self.has_outline,
             "margins": bool(self._values_with_margins),
@@ -96,24 +92,22 @@ class OpenCase:
         return Plane.whole(self.grid.shape, self.grid.affine, axis, index, self.upright)
 
     def places(self) -> list[list[int]]:
-        """The most doubtful first. Without any doubt, one in each of the largest parts of the outline."""
-        spacing = self.grid.spacing
-        places = doubtful_places(*self._doubt, spacing)
+        """Return the voxels to look at, the most doubtful first, or without doubt one in each large structure."""
+        places = doubtful_places(*self._doubt, self.grid.spacing)
         largest = sorted(self.masks, key=lambda mask: -mask.inside.size)[:_MAX_MARGINS]
         return places or [_middle_of(mask) for mask in largest] or [[size // 2 for size in self.grid.shape]]
 
     def place_in(self, structure: str) -> list[int] | None:
-        """A structure's most doubtful voxel. None if it was not found."""
-        values = self.run.values_in(self.name, self.run.label_of(self.name, structure))
-        masks = [mask for mask in self.masks if mask.value in values]
+        """Return a structure's most doubtful voxel, or None if it was not found."""
+        masks = self.outline_file.masks_in(self.run.label_of(self.name, structure), self.masks)
         if not masks:
             return None
         parts = [self._doubt_within(mask) for mask in masks]
         voxels, doubts = (np.concatenate(part) for part in zip(*parts, strict=True))
         return next(iter(doubtful_places(voxels, doubts, self.grid.spacing, 1)), None) or _middle_of(masks[0])
 
-    def at(self, voxel: Sequence[int], channel: int) -> dict[str, Any]:
-        """What lies in one voxel."""
+    def at(self, voxel: Sequence[int], channel: int) -> dict[str, object]:
+        """Return the structures, variances, image value and position of one voxel."""
         values = {mask.value for mask in self.masks if mask.holds(np.array([voxel]))[0]}
         names = [self.names.get(value, f"label {value}") for value in sorted(values)]
         found = {key: float(variance[tuple(voxel)]) for key, variance in self.variances.items()}
@@ -121,13 +115,11 @@ class OpenCase:
         if shown and not (shown.is_in_colour or shown.is_resampled):
             found["value"] = float(shown.values[tuple(voxel)])
         position = apply_affine(self.grid.viewer_affine, voxel).tolist() if self.is_oriented else None
-        return {key: value for key, value in found.items() if np.isfinite(value)} | {
-            "structures": names,
-            "mm": position,
-        }
+        finite = {key: value for key, value in found.items() if np.isfinite(value)}
+        return {**finite, "structures": names, "mm": position}
 
-    def paths(self, plane: Plane, layers: Sequence[str], structure: str) -> list[dict[str, Any]]:
-        """The "layer", "colour" and SVG "path" of each line in a slice, and whether it is of the "chosen" structure."""
+    def paths(self, plane: Plane, layers: Sequence[str], structure: str) -> list[dict[str, object]]:
+        """Return the "layer", "colour" and SVG "path" of each line in a slice, and if its structure is "chosen"."""
         chosen = self.run.values_in(self.name, self.run.label_of(self.name, structure))
         groups = {"outlines": self._plausible_masks() if "outlines" in layers else []}
         for side in ("inner", "outer") if "margins" in layers else ():
@@ -135,7 +127,7 @@ class OpenCase:
         groups["outline"] = self.masks if "outline" in layers else []
         # Dashed and on top, so that both show where they agree.
         groups["truth"] = self._true_masks if "truth" in layers else []
-        paths = [
+        paths: list[dict[str, object]] = [
             {"layer": layer, "colour": colour_of(mask.value), "path": path, "chosen": mask.value in chosen}
             for layer, masks in groups.items()
             for mask in masks
@@ -145,7 +137,7 @@ class OpenCase:
             paths.insert(0, {"layer": "ellipses", "path": self.ellipses.outline(plane)})
         return paths
 
-    def _attempt(self, read: Callable[..., Part], *arguments: Any) -> Part | None:
+    def _attempt(self, read: Callable[..., Part], *arguments: object) -> Part | None:
         try:
             return read(*arguments)
         except InputError as error:
@@ -199,9 +191,8 @@ class OpenCase:
         if self.variances:
             return notable_voxels(reduce(np.add, self.variances.values()))
         if self.ellipses:
-            return self.ellipses.centres.round().astype(int).clip(
-                0, np.array(self.grid.shape) - 1
-            ), self.ellipses.doubts
+            voxels = self.ellipses.centres.round().astype(int).clip(0, np.array(self.grid.shape) - 1)
+            return voxels, self.ellipses.doubts
         return np.zeros((0, 3), dtype=int), np.zeros(0)
 
     def _doubt_within(self, mask: Mask) -> tuple[np.ndarray, np.ndarray]:
@@ -231,7 +222,7 @@ class OpenCase:
         return [value for value in self.names if self._path(f"outer_{value}").is_file()]
 
     def _margin_masks(self, side: str, chosen: list[int]) -> list[Mask]:
-        """Each is a file as large as the scan, so of many structures only the chosen one gets them."""
+        """Return the margins. Each is a file as large as the scan, so of many structures only the chosen get them."""
         values = self._values_with_margins
         if len(values) > _MAX_MARGINS:
             values = [value for value in values if value in chosen]
@@ -244,9 +235,8 @@ class OpenCase:
 
     @cached_property
     def _true_masks(self) -> list[Mask]:
-        """Of every rater."""
-        files = self.inputs.labels
-        paths = [self._attempt(file.find, self.run.folder, self._moved_to) for file in files]
+        """The masks of every rater."""
+        paths = [self._attempt(file.find, self.run.folder, self._moved_to) for file in self.inputs.labels]
         return [mask for path in paths if path for mask in self._masks_in(path, self.names)]
 
 
@@ -264,7 +254,7 @@ def _outline_of(mask: Mask, plane: Plane) -> str:
 
 
 def _middle_of(mask: Mask) -> list[int]:
-    """The voxel of the mask that is nearest to the middle of its largest slice."""
+    """Return the voxel of the mask that is nearest to the middle of its largest slice."""
     index = int(mask.inside.sum(axis=(0, 1)).argmax())
     pixels = np.argwhere(mask.inside[:, :, index])
     nearest = pixels[np.linalg.norm(pixels - pixels.mean(axis=0), axis=1).argmin()]

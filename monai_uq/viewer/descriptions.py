@@ -1,14 +1,9 @@
 """What the page shows of the rows of a run's tables, as plain values for JSON."""
 
-from collections.abc import Mapping
-from dataclasses import asdict
-from typing import Any
-
 from monai_uq.base.colours import colour_of
 from monai_uq.calibration.order import review_order, structure_order
 from monai_uq.io.tables import Cells
 from monai_uq.runs.columns import UNITS, decision_in, number_in
-from monai_uq.runs.marks import Mark
 
 _FIGURES = ("expected_dice", "expected_dice_low", "confidence")
 
@@ -24,10 +19,10 @@ def rank_of_structure(row: Cells) -> float:
     return structure_order({name: number_in(row, name) for name in ("expected_dice", "confidence", "dice")})
 
 
-def describe_case(row: Cells) -> dict[str, Any]:
+def describe_case(row: Cells) -> dict[str, object]:
     """Return the verdict and the figures in a row of ``cases.csv``."""
-    described: dict[str, Any] = {name: number_in(row, name) for name in (*_FIGURES, "familiarity", "interval_level")}
-    return described | {
+    return {
+        **{name: number_in(row, name) for name in (*_FIGURES, "familiarity", "interval_level")},
         "case": row["case"],
         "decision": decision_in(row),
         "reason": row.get("error") or row.get("reason", ""),
@@ -35,28 +30,24 @@ def describe_case(row: Cells) -> dict[str, Any]:
     }
 
 
-def describe_structure(row: Cells) -> dict[str, Any]:
+def describe_structure(row: Cells) -> dict[str, object]:
     """Return the name, the colour and the figures in a row of ``structures.csv``."""
-    described: dict[str, Any] = {name: number_in(row, name) for name in (*_FIGURES, "dice")}
     sizes = (_estimate(row, name, unit) for name, unit in UNITS.items())
-    return described | {
+    return {
+        **{name: number_in(row, name) for name in (*_FIGURES, "dice")},
         "structure": row["structure"],
         "colour": colour_of(int(row["label"])) if row["label"].isdigit() else None,
         "size": next(filter(None, sizes), None),
     }
 
 
-def describe_marks(marks: Mapping[str, Mark]) -> dict[str, dict[str, Any]]:
-    return {structure: asdict(mark) for structure, mark in marks.items()}
-
-
 def _is_calibrated(row: Cells, column: str = "calibrated") -> bool:
     return row.get(column, "").lower() == "true"
 
 
-def _estimate(row: Cells, column: str, unit: str, calibrated: str = "calibrated") -> dict[str, Any] | None:
+def _estimate(row: Cells, column: str, unit: str, calibrated: str = "calibrated") -> dict[str, object] | None:
     value, low, high, spread = (number_in(row, f"{column}{end}") for end in ("", "_low", "_high", "_spread"))
     if value is None:
         return None
     figures = {"value": value, "low": low, "high": high, "spread": spread}
-    return figures | {"unit": unit, "calibrated": _is_calibrated(row, calibrated)}
+    return {**figures, "unit": unit, "calibrated": _is_calibrated(row, calibrated)}

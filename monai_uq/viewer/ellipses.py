@@ -20,7 +20,7 @@ _MAX_SHOWN = 40
 
 @dataclass(frozen=True)
 class Ellipses:
-    """In voxel indices: the ``centres`` (N, 3), and ``spreads`` (N, 3, 3) whose unit ellipsoids are the regions.
+    """Regions in voxel indices: the unit ellipsoids of ``spreads`` (N, 3, 3) around ``centres`` (N, 3).
 
     Attributes:
         doubts: (N,), the squared size of each in mm².
@@ -32,7 +32,7 @@ class Ellipses:
 
     @classmethod
     def read(cls, path: Path, grid: Grid) -> Self:
-        """From ``CASE_contours.json`` or ``CASE_mesh.vtk``."""
+        """Return the regions in ``CASE_contours.json`` or ``CASE_mesh.vtk``."""
         try:
             text = path.read_text(encoding="utf-8")
             points, spreads = _of_contours(text) if path.suffix == ".json" else _of_mesh(text)
@@ -43,7 +43,7 @@ class Ellipses:
         return cls(apply_affine(to_voxels, points), turn @ spreads @ turn.T, np.einsum("nii->n", spreads))
 
     def outline(self, plane: Plane) -> str:
-        """An SVG path in the plane's pixels, of the regions whose vertices lie in its slice."""
+        """Return an SVG path in the plane's pixels, of the regions whose vertices lie in its slice."""
         here = np.flatnonzero(self.centres[:, plane.axis].round() == plane.index)
         here = here[:: 1 + len(here) // _MAX_SHOWN]
         turn = plane.in_pixels(np.eye(3)) - plane.in_pixels(np.zeros(3))
@@ -53,12 +53,12 @@ class Ellipses:
 def _of_contours(text: str) -> tuple[np.ndarray, np.ndarray]:
     stored = json.loads(text)
     points = np.reshape([point for contour in stored["contours"] for point in contour["mean"]], (-1, 3))
-    covariances = np.reshape([own for contour in stored["contours"] for own in contour["covariance"]], (-1, 3, 3))
+    covariances = np.reshape([matrix for contour in stored["contours"] for matrix in contour["covariance"]], (-1, 3, 3))
     return points, stored["radii"]["0.95"] ** 2 * covariances
 
 
 def _of_mesh(text: str) -> tuple[np.ndarray, np.ndarray]:
-    """A band is a region without width, along its vertex's normal."""
+    """Return a mesh's vertices and spreads. A band is a region without width, along its vertex's normal."""
 
     def section(name: str) -> np.ndarray:
         return np.array(re.findall(rf"(?m)^{name} .*\n([-+.\de\s]+)$", text)[0].split(), dtype=float)

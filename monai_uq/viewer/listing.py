@@ -1,12 +1,13 @@
 """A run's cases in the order of review, with the sizes that their outlines have now."""
 
+from collections.abc import Mapping
 from pathlib import Path
 
 from monai_uq.io.formats import is_nifti
 from monai_uq.runs.columns import number_in
-from monai_uq.runs.edits import Edits
+from monai_uq.runs.edits import Edits, edited_case_row
 from monai_uq.runs.reader import Run
-from monai_uq.viewer.descriptions import rank_of_case
+from monai_uq.viewer.descriptions import describe_case, rank_of_case
 
 
 def stamp_of(*paths: Path) -> list[tuple[int, int, int]]:
@@ -36,7 +37,14 @@ class Listing:
     @property
     def needs_all_readers(self) -> bool:
         """Whether any input is not NIfTI. The readers of the others are slow to import."""
-        return not all(is_nifti(file.path) for own in self.run.inputs.values() for file in (*own.images, *own.labels))
+        return not all(
+            is_nifti(file.path) for case in self.run.inputs.values() for file in (*case.images, *case.labels)
+        )
 
     def is_outdated(self) -> bool:
         return stamp_of(*self._tables) != self._stamp
+
+    def describe_case(self, case: str, sizes: Mapping[str, float]) -> dict[str, object]:
+        """Return a case's verdict and figures, without those of its old outline if that has new ``sizes``."""
+        described = describe_case(edited_case_row(self.run, self.run.case_rows[case], sizes))
+        return described | {"dice": None if sizes else self.dices.get(case)}

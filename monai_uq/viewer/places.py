@@ -12,7 +12,7 @@ _MAX_PLACES = 12
 
 
 def notable_voxels(doubt: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The indices (N, 3) of a volume's highest values, and those values."""
+    """Return the indices (N, 3) of a volume's highest values, and those values."""
     # Transposed, for the order in memory.
     flat = np.flatnonzero(NOTABLE * doubt.max() < doubt.T)
     voxels = np.column_stack(np.unravel_index(flat, doubt.T.shape)[::-1])
@@ -22,7 +22,7 @@ def notable_voxels(doubt: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 def doubtful_places(
     voxels: np.ndarray, doubts: np.ndarray, spacing: np.ndarray, count: int = _MAX_PLACES
 ) -> list[list[int]]:
-    """Those of the ``voxels`` (N, 3) around which most doubt gathers, the worst first, and apart from each other.
+    """Return those ``voxels`` (N, 3) around which most doubt gathers, the worst first, and apart from each other.
 
     Every edge is a little doubtful, so the highest single value would say little.
     """
@@ -37,8 +37,8 @@ def doubtful_places(
     places: list[list[int]] = []
     while len(places) < count and gathered.max() > 0:
         cube = gathered.argmax()
-        own = np.flatnonzero(cubes == cube)
-        highest = own[doubts[own] >= 0.9 * doubts[own].max()]
+        in_cube = np.flatnonzero(cubes == cube)
+        highest = in_cube[doubts[in_cube] >= 0.9 * doubts[in_cube].max()]
         from_middle = np.linalg.norm(positions[highest] - positions[highest].mean(axis=0), axis=1)
         places.append(voxels[highest[from_middle.argmin()]].tolist())
         gathered[tuple(slice(max(at - _APART, 0), at + _APART + 1) for at in np.unravel_index(cube, shape))] = 0

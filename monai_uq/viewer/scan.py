@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -44,14 +43,14 @@ class Channel:
         return self.values.ndim == 4
 
     def picture(self, plane: Plane) -> np.ndarray:
-        """(rows, columns) of float32, or (rows, columns, 3) of bytes."""
+        """Return a slice as (rows, columns) of float32, or in colour as (rows, columns, 3) of bytes."""
         if self.is_in_colour:
             return np.dstack([plane.picture(colour) for colour in np.moveaxis(self.values, 3, 0)])
         picture = plane.picture(self.values, self.grid.affine if self.is_resampled else None)
         return np.nan_to_num(picture.astype(np.float32))
 
-    def describe(self) -> dict[str, Any]:
-        """Its "name" and its "windows", each with its lowest and highest value. The first is the one to begin with."""
+    def describe(self) -> dict[str, object]:
+        """Return its "name" and its "windows", each with its lowest and highest value. The first is the default."""
         if self.is_in_colour:
             return {"name": self.name, "windows": {}}
         # An odd step does not keep to the same columns of the usual even grids.
@@ -63,7 +62,7 @@ class Channel:
 
 
 def read_channels(path: Path, phase: int | None, grid: Grid) -> list[Channel]:
-    """Those of one file, to be shown on ``grid``."""
+    """Return the channels of one file, to be shown on ``grid``."""
     volume = read_volume(path, phase)
     is_resampled = volume.grid.shape != grid.shape if is_picture(path) else not is_same_grid(volume.grid, grid)
     if volume.is_in_colour:

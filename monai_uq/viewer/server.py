@@ -1,20 +1,21 @@
 """The viewer's server. It listens on loopback, and answers only its own page under its own token."""
 
 import secrets
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 from urllib.parse import urlsplit
 
 from flask import Blueprint, Flask, Response, abort, redirect, request
+from flask.typing import ResponseReturnValue
 from werkzeug.exceptions import HTTPException
 from werkzeug.serving import WSGIRequestHandler, make_server
 
 from monai_uq.base.errors import InputError
+from monai_uq.base.plain import from_plain
 from monai_uq.report.planes import Plane
 from monai_uq.viewer.case import OpenCase
-from monai_uq.viewer.niivue import niivue_module
+from monai_uq.viewer.niivue import niivue_module, scan_slice, variance_slice
 from monai_uq.viewer.session import CaseChangedError, Session
-from monai_uq.viewer.slices import scan_slice, variance_slice
 
 _LOOPBACK = "127.0.0.1"
 _HEADERS = {
@@ -28,8 +29,17 @@ _HEADERS = {
 _MAX_REQUEST_BYTES = 100_000
 
 
+@dataclass(frozen=True)
+class _MarkRequest:
+    case: str
+    version: str = ""
+    structure: str = ""
+    mark: str | None = None
+    note: str | None = None
+
+
 class ReviewServer:
-    """Of one run. With ``port`` 0, the system chooses a free one.
+    """The server of one run's viewer. With ``port`` 0, the system chooses a free one.
 
     Attributes:
         address: of the page, with the token.
@@ -37,11 +47,8 @@ class ReviewServer:
     """
 
     def __init__(self, folder: Path, port: int = 0, moved_to: Path | None = None) -> None:
-        self.session, self._token, self._launch_token = (
-            Session(folder, moved_to),
-            secrets.token_hex(16),
-            secrets.token_hex(16),
-        )
+        self.session = Session(folder, moved_to)
+        self._token, self._launch_token = secrets.token_hex(16), secrets.token_hex(16)
         niivue_module()
         app = Flask(__name__, static_folder=None)
         app.config["MAX_CONTENT_LENGTH"] = _MAX_REQUEST_BYTES
@@ -56,13 +63,13 @@ class ReviewServer:
         self.address, self.launch_address = f"{root}/{self._token}/", f"{root}/{self._launch_token}/"
 
     def serve(self) -> None:
-        """Until Ctrl+C, or :meth:`stop` from another thread."""
+        """Answer requests until Ctrl+C, or until :meth:`stop` from another thread."""
         self._server.serve_forever(poll_interval=0.05)
 
     def stop(self) -> None:
         self._server.shutdown()
 
-    def _admit(self) -> Any:
+    def _admit(self) -> ResponseReturnValue | None:
         # Any port, for the other end of a tunnel. Another name may be a web site's that now points here.
         host = request.headers.get("Host", "")
         if host.partition(":")[0] not in (_LOOPBACK, "localhost"):
@@ -99,25 +106,24 @@ def _routes(session: Session) -> Blueprint:
         return Response(niivue_module(), mimetype="text/javascript")
 
     @routes.get("/run")
-    def run() -> Any:
+    def run() -> dict[str, object]:
         return session.describe()
 
     @routes.get("/worklist")
-    def worklist() -> Any:
+    def worklist() -> dict[str, object]:
         return session.worklist(request.args, request.args.get("count", 100, int))
 
     @routes.get("/worklist.csv")
     def export() -> Response:
-        return Response(
-            session.export(request.args), mimetype="text/csv", headers={"Content-Disposition": "attachment"}
-        )
+        table = session.export(request.args)
+        return Response(table, mimetype="text/csv", headers={"Content-Disposition": "attachment"})
 
     @routes.get("/summary")
-    def summary() -> Any:
+    def summary() -> dict[str, object]:
         return session.summary(request.args["case"])
 
     @routes.get("/layout")
-    def layout() -> Any:
+    def layout() -> dict[str, object]:
         return session.layout(request.args["case"])
 
     @routes.get("/scan.nii")
@@ -130,28 +136,27 @@ def _routes(session: Session) -> Blueprint:
         return Response(content, mimetype="application/octet-stream")
 
     @routes.get("/lines")
-    def lines() -> Any:
+    def lines() -> dict[str, object]:
         paths = case().paths(plane(), request.args.get("layers", "").split(","), request.args.get("structure", ""))
         return {"paths": paths, "notices": case().notices}
 
     @routes.get("/voxel")
-    def voxel() -> Any:
+    def voxel() -> dict[str, object]:
         indices = [case().plane(axis, request.args.get(name, -1, int)).index for axis, name in enumerate("ijk")]
         return case().at(indices, channel())
 
     @routes.get("/place")
-    def place() -> Any:
+    def place() -> dict[str, object]:
         return {"voxel": case().place_in(request.args["structure"])}
 
     @routes.post("/mark")
-    def mark() -> Any:
-        given = request.get_json()
-        if not (isinstance(given, dict) and "case" in given and all(isinstance(text, str) for text in given.values())):
+    def mark() -> dict[str, object]:
+        try:
+            given = from_plain(request.get_json(), _MarkRequest)
+        except ValueError:
             abort(400, "A mark needs a case, and all its values are text.")
-        session.mark(
-            given["case"], given.get("version", ""), given.get("structure", ""), given.get("mark"), given.get("note")
-        )
-        return session.summary(given["case"])
+        session.mark(given.case, given.version, given.structure, given.mark, given.note)
+        return session.summary(given.case)
 
     return routes
 
@@ -172,4 +177,4 @@ def _with_headers(response: Response) -> Response:
 
 class _QuietHandler(WSGIRequestHandler):
     def log_request(self, code: int | str = "-", size: int | str = "-") -> None:
-        """Each line would hold the token and a case's name."""
+        """Log nothing, since each line would hold the token and a case's name."""

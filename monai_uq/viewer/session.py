@@ -5,7 +5,6 @@ import threading
 from collections.abc import Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from nibabel.affines import obliquity
@@ -14,13 +13,13 @@ from monai_uq.base.errors import InputError
 from monai_uq.report.encoding import SCALES, palette
 from monai_uq.report.legend import LEGEND
 from monai_uq.runs.columns import decision_in
-from monai_uq.runs.edits import edited_case_row, edited_structure_row
+from monai_uq.runs.edits import edited_structure_row
 from monai_uq.runs.marks import Marks
 from monai_uq.runs.reader import Run
 from monai_uq.viewer.case import VARIANCES, OpenCase
-from monai_uq.viewer.descriptions import describe_case, describe_marks, describe_structure, rank_of_structure
+from monai_uq.viewer.descriptions import describe_structure, rank_of_structure
 from monai_uq.viewer.listing import Listing, stamp_of
-from monai_uq.viewer.slices import describe_plane
+from monai_uq.viewer.niivue import describe_plane
 from monai_uq.viewer.worklist import Worklist
 
 # The case on the screen and the next. A large CT takes a gigabyte.
@@ -56,7 +55,8 @@ class Session:
     def run(self) -> Run:
         return self.listing.run
 
-    def describe(self) -> dict[str, Any]:
+    def describe(self) -> dict[str, object]:
+        """Return what the page needs once: the run's name and structures, the legend and the maps' colours."""
         run = self.run
         return {
             "name": run.folder.resolve().name,
@@ -65,7 +65,8 @@ class Session:
             "palette": palette().tolist(),
         }
 
-    def worklist(self, query: Mapping[str, str], count: int) -> dict[str, Any]:
+    def worklist(self, query: Mapping[str, str], count: int) -> dict[str, object]:
+        """Return the first ``count`` rows that the query asks for, and the counts above the list."""
         listing, (marks, notice) = self.listing, self._marks(_SECONDS_FOR_MARKS)
         worklist = Worklist(listing, marks, query)
         return {
@@ -74,7 +75,7 @@ class Session:
             "num_cases": len(listing.cases),
             "num_to_review": sum(decision_in(row) == "review" for row in listing.run.case_rows.values()),
             "num_marked": sum(bool(marks.on(case).in_force) for case in marks.of_cases),
-            "is_checking": any(mark.stale is None for own in marks.of_cases.values() for mark in own.values()),
+            "is_checking": any(mark.stale is None for of_case in marks.of_cases.values() for mark in of_case.values()),
             "notice": notice or marks.notice,
         }
 
@@ -82,32 +83,28 @@ class Session:
         listing = self.listing
         return Worklist(listing, listing.run.marks, query).export()
 
-    def summary(self, name: str) -> dict[str, Any]:
+    def summary(self, name: str) -> dict[str, object]:
         """Return what the tables and the reader say of a case."""
         listing, (marks, notice) = self.listing, self._marks(only=name)
-        run, row = listing.run, listing.run.row_of(name)
+        listing.run.row_of(name)
         sizes = listing.edits.sizes(name, name in marks.of_cases)
-        structures = sorted(run.structure_rows[name], key=rank_of_structure)
-        return describe_case(edited_case_row(run, row, sizes)) | {
-            "dice": None if sizes else listing.dices.get(name),
-            "structures": [describe_structure(edited_structure_row(run, one, sizes)) for one in structures],
-            "marks": describe_marks(marks.of_cases.get(name, {})),
+        structures = sorted(listing.run.structure_rows[name], key=rank_of_structure)
+        return listing.describe_case(name, sizes) | {
+            "structures": [describe_structure(edited_structure_row(listing.run, row, sizes)) for row in structures],
+            "marks": marks.of_cases.get(name, {}),
             "notice": notice,
         }
 
-    def layout(self, name: str) -> dict[str, Any]:
+    def layout(self, name: str) -> dict[str, object]:
         """Read a case, and say how to show it. Later requests name its "version"."""
         version = self._version_of(name)
         case = self.case(name, version)
         corners = [corner for mask in case.masks for corner in (mask.corner, mask.corner + mask.inside.shape)]
-        spacing, is_measured = (
-            case.grid.spacing,
-            not any("pixels" in row and row["pixels"] for row in case.run.structure_rows[name]),
-        )
+        spacing = case.grid.spacing
         return {
             "version": version,
             "shape": case.grid.shape,
-            "unit_mm": spacing.min() if is_measured else None,
+            "unit_mm": None if case.outline_file.is_in_pixels else spacing.min(),
             "outlined_extent": (np.ptp(corners, axis=0) * spacing).max() / spacing.min() if corners else 0,
             "tilt": round(np.degrees(obliquity(case.grid.affine)).max()) if case.is_oriented else 0,
             "planes": [describe_plane(case, axis) for axis in case.axes],
@@ -120,20 +117,20 @@ class Session:
         }
 
     def case(self, name: str, version: str) -> OpenCase:
+        """Return a case in memory, unless its files have changed since the page was given ``version``."""
         run = self.run
         if version != self._version_of(name):
             raise CaseChangedError(f"{name} has changed on the disk, and is shown anew. Look at it again.")
         with self._lock:
-            reading = self._cases.pop((name, version), None) or self._readers.submit(
-                OpenCase, run, name, self._moved_to
-            )
+            reading = self._cases.pop((name, version), None)
+            reading = reading or self._readers.submit(OpenCase, run, name, self._moved_to)
             self._cases[name, version] = reading
             for earlier in list(self._cases)[:-_CASES_KEPT]:
                 del self._cases[earlier]
         return reading.result()
 
     def mark(self, name: str, version: str, structure: str, mark: str | None, note: str | None) -> None:
-        """None leaves the mark or the note as it is. A new note does not make a stale mark valid."""
+        """Store a mark and a note. None leaves either as it is, and a new note does not make a stale mark valid."""
         self.run.row_of(name)
         if structure and not self.run.label_of(name, structure):
             raise InputError(f"{name}: has no structure {structure!r}.")

@@ -6,13 +6,21 @@ from helpers import noise, read_table, save, volume
 from matplotlib.figure import Figure
 from monai.data import MetaTensor
 
-from monai_uq import CaseMaps, InputError, plot_uncertainty_panel, read_run
+from monai_uq import CaseMaps, InputError, plot_joint_density, plot_uncertainty_panel, read_run
 from monai_uq.cli import main
 
 
 def write_maps(folder, case, aleatoric):
     for name, value in {"seg": 1, "aleatoric": aleatoric, "epistemic": aleatoric / 10}.items():
         save(folder / case / f"{case}_{name}.nii.gz", np.full((4, 5, 6), value, np.float32))
+
+
+@pytest.fixture
+def figures(monkeypatch):
+    """The figures that are saved."""
+    saved = []
+    monkeypatch.setattr(Figure, "savefig", lambda figure, path, **_: (saved.append(figure), path.touch()))
+    return saved
 
 
 def test_the_command_pools_folds_and_compares_runs_that_have_no_labels(tmp_path):
@@ -45,11 +53,25 @@ def test_the_manifest_of_format_1_opens_and_leaves_out_stale_maps(tmp_path):
     (tmp_path / "evaluation.json").write_text(json.dumps({"format_version": 3, "cases": cases}))
     with pytest.raises(InputError, match="Upgrade monai_uq"):
         read_run(tmp_path)
+    (tmp_path / "evaluation.json").write_text(json.dumps({"format_version": 2, "cases": [{"case": 1}]}))
+    with pytest.raises(InputError, match=r"evaluation.json: is damaged"):
+        read_run(tmp_path)
 
 
-def test_the_panel_shows_the_lesions_slice_with_left_on_the_left(tmp_path, monkeypatch):
-    figures = []
-    monkeypatch.setattr(Figure, "savefig", lambda figure, path, **_: (figures.append(figure), path.touch()))
+def test_the_joint_density_holds_the_most_uncertain_voxels_of_each_run_on_shared_axes(tmp_path, figures):
+    for name, aleatoric in (("low", 0.002), ("high", 0.2)):
+        write_maps(tmp_path / name, "1", aleatoric)
+    write_maps(tmp_path / "high", "2", 0.02)
+    plot_joint_density({name: read_run(tmp_path / name) for name in ("low", "high")}, tmp_path / "density.png", 0.5)
+    for ax, aleatoric in zip(figures[0].axes, (0.002, 0.2), strict=False):
+        shares, corners = ax.collections[0].get_array(), ax.collections[0].get_coordinates()
+        ((row, column),) = np.argwhere(shares.filled(0))
+        assert shares[row, column] == 1
+        assert corners[row, column].tolist() == pytest.approx([aleatoric, aleatoric / 10], rel=0.1)
+        assert ax.get_xlim() == pytest.approx((0.002 / 1.2, 0.2 * 1.2))
+
+
+def test_the_panel_shows_the_lesions_slice_with_left_on_the_left(tmp_path, figures):
     left_front = np.zeros((6, 8, 5))
     left_front[5, 7, 1] = 1
     las = np.diag([-1.0, 2, 3, 1])

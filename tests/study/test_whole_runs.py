@@ -114,7 +114,9 @@ def test_a_heart_has_unions_and_true_volumes_too(real_data, tmp_path):
 
 
 @pytest.mark.slow
-def test_a_temperature_alone_makes_no_model_better(root, calibration, tmp_path):
+def test_a_temperature_alone_makes_no_model_better(root, calibration, tmp_path, monkeypatch):
+    saved = {}
+    monkeypatch.setattr("monai_uq.studies.compare.save_figure", lambda figure, path: saved.update({path.name: figure}))
     for name, fit in (("plain", None), ("tempered", calibration)):
         monai_uq.evaluate(root / "saved", root / "all.csv", tmp_path / name, fit)
     eces = [[float(row["ece"]) for row in read_table(tmp_path / name / "scores.csv")] for name in ("plain", "tempered")]
@@ -125,7 +127,12 @@ def test_a_temperature_alone_makes_no_model_better(root, calibration, tmp_path):
     assert scores.loc["untempered_ece", ["difference", "p_holm"]].tolist() == [0, 1]
     assert "Only tempered has a temperature" in compared.notes[0]
     assert (compared.outlines["dice"] == 1).all()
-    assert {"reliability.png", "risk_coverage.png"} <= {path.name for path in (tmp_path / "compared").iterdir()}
+    for name, title in (("reliability.png", "without a temperature"), ("risk_coverage.png", "Risk and coverage")):
+        ax = saved[name].axes[0]
+        plain, tempered = (line.get_xydata() for line in ax.lines[-2:])
+        assert title in ax.get_title()
+        assert len(plain) > 1
+        assert plain[-1] == pytest.approx(tempered[-1], rel=1e-4)
 
 
 @pytest.fixture(scope="module")

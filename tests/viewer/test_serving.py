@@ -36,6 +36,7 @@ def test_only_its_own_page_with_its_token_is_answered(client):
     for headers in ({"Host": "example.org"}, {"Host": "localhost.example.org"}, {"Origin": "http://127.0.0.1:1"}):
         assert client.fetch("worklist", headers=headers)[0] == client.fetch("mark", mark, headers)[0] == 403
     assert client.fetch("mark", mark, {"Content-Type": "text/plain"})[0] == 415
+    assert [client.fetch("mark", body)[0] for body in ([], {"mark": "accepted"}, mark | {"note": 1})] == [400] * 3
     assert client.get("summary", case="las")["marks"] == {}
     assert [client.fetch(client.server.launch_address)[0] for _ in range(2)] == [200, 403]
 
