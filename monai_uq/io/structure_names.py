@@ -7,8 +7,10 @@ from collections.abc import Mapping, Sequence
 # What Slicer calls a segment, and what we call a label value, that nobody has named.
 _PLACEHOLDER = re.compile(r"(segment|label)\d*")
 _SIDES = {"l": "left", "lt": "left", "left": "left", "r": "right", "rt": "right", "right": "right"}
-# The gaps that are left out in "KidneyLeft" and "LeftKidney".
-_SIDE_IN_CAMEL_CASE = re.compile(r"(?<=[a-z])(?=Left|Right)|(?:(?<=[Ll]eft)|(?<=[Rr]ight))(?=[A-Z])")
+# The gaps that are left out in "KidneyLeft" or "KidneyL", and in "LeftKidney" or "LtKidney".
+_SIDE_IN_CAMEL_CASE = re.compile(
+    r"(?<=[a-z])(?=Left|Right|[LR]t?(?:\b|_))|(?:(?<=[Ll]eft)|(?<=[Rr]ight)|(?<=[LR]t))(?=[A-Z])"
+)
 # British spellings, and the American ones that they are matched with.
 _SPELLINGS = {"tumour": "tumor", "oesoph": "esoph", "oedema": "edema", "haem": "hem", "grey": "gray", "caec": "cec"}
 # Other words may be synonyms, as "mass" and "lesion" are. Two of these never mean one thing.
@@ -40,8 +42,9 @@ def names_conflict(first: str, second: str) -> bool:
     """Return whether two names cannot mean one structure, since they name other sides, numbers or organs."""
     traits = []
     for name in (_VENTRICLES.get(name.casefold(), name) for name in (first, second)):
-        side, key = side_and_rest(name)[0], name_key(name)
-        traits.append(({side} - {""}, set(map(int, re.findall(r"\d+", key))), set(_ORGANS.findall(key))))
+        key = name_key(name)
+        sides, numbers = set(re.findall("left|right", key)), set(map(int, re.findall(r"\d+", key)))
+        traits.append((sides, numbers, set(_ORGANS.findall(key))))
     return any(one and other and one.isdisjoint(other) for one, other in zip(*traits, strict=True))
 
 

@@ -222,13 +222,14 @@ def test_a_changed_input_or_a_damaged_output_or_record_is_redone(predict, images
 @pytest.mark.filterwarnings("ignore:This process .* is multi-threaded")
 def test_stale_outputs_go_and_the_users_files_stay(predict, images, out):
     predict(entropy=True)
+    probabilities = load(map_path(out, "b", "prob"))
     (out / "a" / "a_notes.txt").write_text("mine")
     map_path(out, "a", "seg").write_bytes(b"corrected in a viewer")
     (images / "a.nii").write_bytes(b"truncated")
     assert "a.nii" in refusal(predict, num_workers=1)
     left = sorted(path.name for path in (out / "a").iterdir() if path.suffix != ".earlier")
     assert left == ["a_notes.txt", "a_seg.nii.gz"]
-    assert map_path(out, "b", "prob").exists()
+    np.testing.assert_array_equal(load(map_path(out, "b", "prob")), probabilities)
     assert not map_path(out, "b", "mutual_information").exists()
 
 

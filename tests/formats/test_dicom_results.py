@@ -270,7 +270,8 @@ def test_a_bundles_results_come_back_as_its_labels(real_data, tmp_path, bundle):
     (tmp_path / "list.csv").write_text("case,image,label\na,scan,out/scan/scan_seg.dcm\nb,scan,out/scan/scan.seg.nrrd")
     run = monai_uq.evaluate(model, tmp_path / "list.csv", tmp_path / "scored", formats="dicom")
     assert (len(run.rows), run.summary["mean_dice"]) == (2, pytest.approx(1, abs=1e-6))
-    assert (tmp_path / "scored" / "b" / "b_seg.dcm").is_file()
+    first, again = (pydicom.dcmread(tmp_path / name) for name in ("out/scan/scan_seg.dcm", "scored/b/b_seg.dcm"))
+    np.testing.assert_array_equal(again.pixel_array, first.pixel_array)
 
 
 @pytest.mark.slow

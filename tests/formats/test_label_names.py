@@ -194,7 +194,7 @@ def test_a_changed_table_is_read_again(root):
         assert dices(root, labels=["liver", "spleen"]) == {"liver": dice, "spleen": dice}
 
 
-@pytest.mark.parametrize("other", ["RightKidney", "rightKidney", "KidneyRight", "UpperRightKidney"])
+@pytest.mark.parametrize("other", ["RightKidney", "RIGHTKIDNEY", "KidneyR", "RtKidney", "UpperRightKidney"])
 def test_a_side_counts_in_a_name_without_spaces(tmp_path, other):
     path = save(tmp_path / "a.nii.gz", (LABEL == 1).astype(np.uint8), AFFINE)
     path.with_name("a.ctbl").write_text(f"1 {other} 1 2 3 255\n")

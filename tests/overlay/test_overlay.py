@@ -209,7 +209,11 @@ def test_files_of_one_name_follow_the_savers_folders_or_are_refused(overlay, tmp
     assert {"t2_seg.nii.gz", "t2_epistemic.nii.gz"} < {path.name for path in (bundle / "eval" / "b" / "t2").iterdir()}
     by_folder = "$lambda meta, saver: {'subject': meta['filename_or_obj'].split('/')[-2] + '_scan'}"
     run_printed(printed, uq_num_samples=2, **{"postprocessing#transforms#3#output_name_formatter": by_folder})
-    assert (bundle / "eval" / "b_scan" / "b_scan_epistemic.nii.gz").exists()
+    by_formatter, by_root = (
+        load(bundle / "eval" / f"{name}_epistemic.nii.gz") for name in ("b_scan/b_scan", "b/t2/t2")
+    )
+    assert by_formatter.max() > 0
+    np.testing.assert_allclose(by_formatter, by_root, atol=1e-6)
 
 
 @pytest.mark.parametrize(

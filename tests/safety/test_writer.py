@@ -84,6 +84,7 @@ def test_a_rerun_replaces_our_outputs_but_not_a_table_that_was_worked_on(run, st
 def test_a_cases_old_results_stay_until_all_its_new_ones_are_written(run, study, monkeypatch):
     run()
     before, write_bytes = contents(study / "out" / "a"), Path.write_bytes
+    files_of_b = contents(study / "out" / "b").keys()
 
     def fill_at_the_last_map(path, content):
         if path.name.endswith("a_epistemic.nii.gz"):
@@ -94,7 +95,7 @@ def test_a_cases_old_results_stay_until_all_its_new_ones_are_written(run, study,
         patch.setattr(Path, "write_bytes", fill_at_the_last_map)
         assert "No space left" in refusal(run, seed=1)
     assert {path: path.read_bytes() for path in (study / "out" / "a").iterdir()} == before
-    assert (study / "out" / "b" / "b_seg.nii.gz").exists()
+    assert contents(study / "out" / "b").keys() == files_of_b
     run(seed=1)
     assert not list(study.rglob("*.earlier"))
 

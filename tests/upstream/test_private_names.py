@@ -28,7 +28,7 @@ def test_a_config_sees_its_folder_in_monais_tools(tmp_path):
     torch.save({}, tmp_path / "model.pt")
     files = {"config_file": "a.json", "meta_file": "meta.json", "ckpt_file": "model.pt", "filepath": "model.ts"}
     ckpt_export("network_def", **{name: str(tmp_path / file) for name, file in files.items()})
-    assert (tmp_path / "model.ts").is_file()
+    assert torch.jit.load(tmp_path / "model.ts").original_name == "Identity"
 
 
 def test_an_evaluators_steps_and_events_can_be_taken_over():
