@@ -32,6 +32,7 @@ nav:
       - docs/nnunet.md
       - docs/overlay.md
       - docs/drop-in.md
+      - docs/python.md
       - docs/saved-predictions.md
       - docs/train.md
       - docs/calibrate.md

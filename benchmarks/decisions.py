@@ -6,6 +6,8 @@ python benchmarks/decisions.py hippocampus_uq DATA/Task04_Hippocampus --others D
 import argparse
 import math
 import tempfile
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import nibabel as nib
@@ -13,15 +15,12 @@ import numpy as np
 from degrade import UNSEEN_FAULTS
 from foreign_scans import foreign_scans
 from measuring import print_table
-from monai.utils import ensure_tuple
 from scipy.stats import spearmanr
 
 import monai_uq
-from monai_uq.calibration.document import Calibration
-from monai_uq.cases.case import Case
+from monai_uq.assessment.scores import score
 from monai_uq.cases.patients import patient_of
-from monai_uq.shapes.sizes import label_volumes
-from monai_uq.workflow.runner import CaseRunner
+from monai_uq.prediction.evidence import Evidence
 
 MIN_DICE, FAILED_BELOW, LEVEL = 0.75, 0.7, 0.9
 COPIES_A_CASE, MAX_SEVERITY, NUM_FOREIGN = 2, 2, 8
@@ -31,8 +30,8 @@ def scans_of(cases, others):
     """The kind, case, image, label and affine of each scan. A foreign one may have no label."""
     rng, faults = np.random.default_rng(0), list(UNSEEN_FAULTS.items())
     for number, case in enumerate(cases):
-        file = nib.load(ensure_tuple(case["image"])[0])
-        image, label = file.get_fdata(), nib.load(case["label"]).get_fdata().round()
+        file = nib.load(case.images[0])
+        image, label = file.get_fdata(), nib.load(case.labels[0]).get_fdata().round()
         # ACDC has its voxel size in pixdim alone.
         affine = file.affine.copy()
         affine[:3, :3] *= file.header.get_zooms()[:3] / nib.affines.voxel_sizes(affine)
@@ -45,33 +44,25 @@ def scans_of(cases, others):
                 yield kind, case, *scan
 
 
-def measure(runner, case):
-    result = runner(case)
-    scan = result.row | {"void": result.verdict.is_void, "soft_dice": result.evidence.soft_dice, "volumes": {}}
-    scan["patient"] = patient_of(case)
-    if "label" in case:
-        scan |= result.verdict_scores()
-        if runner.model.predicts_surfaces:
-            spreads = {value: std for value, (_, std) in label_volumes(result.prediction.surface).items()}
-        else:
-            spreads = result.spreads
-        for value, truth in result.review_entry()["true_sizes"].items():
-            size, low, high = (scan[f"volume_ml_{value}{end}"] for end in ("", "_low", "_high"))
-            volume = {"error": abs(size - truth), "spread": spreads[int(value)], "size": size}
-            scan["volumes"][value] = volume | {"holds": low <= truth <= high, "width": high - low}
+def measure(assess, case):
+    result = assess(case)
+    scan = result.row | {"void": result.verdict.is_void, "soft_dice": Evidence.of(result.prediction).soft_dice}
+    scan |= {"patient": patient_of(case), "volumes": {}} | (score(result).row if case.labels else {})
+    for own in result.regions if case.labels else ():
+        size, truth = own.size, np.mean(result.comparison.true_sizes(own.region))
+        volume = {"error": abs(size.value - truth), "spread": size.spread, "size": size.value}
+        scan["volumes"][own.region.id] = volume | {"holds": size.holds(truth), "width": size.high - size.low}
     return scan
 
 
-def predict_all(runner, cases, others, folder):
+def predict_all(assess, cases, others, folder):
     for kind, case, image, label, affine in scans_of(cases, others):
-        files = {name: folder / f"{kind}_{case['case']}_{name}.nii" for name in ("image", "label")}
-        nib.save(nib.Nifti1Image(image.astype(np.float32), affine), files["image"])
-        if label is None:
-            del files["label"]
-        else:
-            nib.save(nib.Nifti1Image(label.astype(np.uint8), affine), files["label"])
-        given = {name: value for name, value in case.items() if name != "label"}
-        yield {"kind": kind} | measure(runner, Case.of_item(given | files))
+        image_path, label_path = (folder / f"{kind}_{case.name}_{name}.nii" for name in ("image", "label"))
+        nib.save(nib.Nifti1Image(image.astype(np.float32), affine), image_path)
+        if label is not None:
+            nib.save(nib.Nifti1Image(label.astype(np.uint8), affine), label_path)
+        changed = replace(case, images=(image_path,), labels=() if label is None else (label_path,))
+        yield {"kind": kind} | measure(assess, changed)
 
 
 def column(scans, name):
@@ -83,8 +74,14 @@ def share(flags):
 
 
 def dice_rows(mixed):
+    """Only the scans that get an expected Dice count, for every rival too."""
+    mixed = [scan for scan in mixed if math.isfinite(scan["expected_dice"])]
     dices, is_clean = column(mixed, "verdict_dice"), np.array([scan["kind"] == "clean" for scan in mixed])
-    estimates = {"Expected Dice": "expected_dice", "Soft Dice": "soft_dice", "Pairwise Dice": "confidence"}
+    estimates = {
+        f"Expected Dice, of {len(mixed)}": "expected_dice",
+        "Soft Dice": "soft_dice",
+        "Pairwise Dice": "confidence",
+    }
     for title, name in estimates.items():
         estimate = np.nan_to_num(column(mixed, name))
         ranks = [spearmanr(estimate[part], dices[part])[0] for part in (slice(None), is_clean)]
@@ -136,20 +133,18 @@ def main():
     options = parser.parse_args()
     assignment = monai_uq.open_model(options.model, min_dice=MIN_DICE).cases_to_score(options.data, "test")
     model = assignment.model
-    runner = CaseRunner(
-        model, Calibration.read(options.calibration) if options.calibration else model.calibration, None
-    )
+    assess = partial(monai_uq.assess, model, calibration=options.calibration)
     with tempfile.TemporaryDirectory() as folder:
-        scans = list(predict_all(runner, assignment.cases, options.others, Path(folder)))
+        scans = list(predict_all(assess, assignment.cases, options.others, Path(folder)))
     kinds = dict.fromkeys(scan["kind"] for scan in scans)
     groups = {kind: [scan for scan in scans if scan["kind"] == kind] for kind in kinds}
     degraded = [scan for kind in UNSEEN_FAULTS for scan in groups.pop(kind, ())]
     mixed = groups["clean"] + degraded
     failed = [scan for scan in mixed if scan["verdict_dice"] < FAILED_BELOW]
     groups = {"clean": groups["clean"], "degraded": degraded, f"of both, Dice under {FAILED_BELOW}": failed} | groups
-    if options.others and "pixel_size" in getattr(getattr(model, "spec", None), "settings", ()):
+    if options.others and options.model == "cardiac_contour_ppca":
         other_site = model.cases_to_score(options.others / "sunnybrook", "all").cases
-        groups["sunnybrook"] = [measure(runner, case) for case in other_site]
+        groups["sunnybrook"] = [measure(assess, case) for case in other_site]
         shown = ("verdict_dice", "expected_dice", "familiarity")
         rows = [[*(f"{scan[name]:.2f}" for name in shown), scan["reason"]] for scan in groups["sunnybrook"]]
         print_table([*shown, "reason"], rows)

@@ -7,7 +7,6 @@ import argparse
 import copy
 import math
 from collections import defaultdict
-from itertools import islice
 
 import numpy as np
 import torch
@@ -18,8 +17,6 @@ from torch.nn.functional import binary_cross_entropy_with_logits
 
 import monai_uq
 from monai_uq.metrics.raters import outlines_against_raters
-from monai_uq.prediction.outlines import flat_indices
-from monai_uq.workflow.runner import CaseRunner
 
 BUNDLE, NUM_OUTLINES = "lung_nodule_uq", 16
 RANK, NUM_DRAWS = 10, 20
@@ -73,8 +70,7 @@ def outlines_of(result, network, head, rng):
     }
     outlines = {name: [{1: np.flatnonzero(mask)} for mask in own] for name, own in masks.items()}
     ours = [
-        {value: flat_indices(*boxed, probability.shape) for value, boxed in drawn.items()}
-        for drawn in islice(result.plausible_masks(rng), NUM_OUTLINES)
+        {mask.value: mask.voxels(probability.shape) for mask in drawn} for drawn in result.drawn_masks(NUM_OUTLINES)
     ]
     return outlines | {"`--num_outlines`": ours}
 
@@ -91,10 +87,11 @@ def main():
     for layer in with_dropout.modules():
         if isinstance(layer, nn.Dropout2d):
             layer.train()
-    runner = CaseRunner(model, model.calibration, None)
-    for result in map(runner, model.cases_to_score(options.data, options.section).cases):
+    for case in model.cases_to_score(options.data, options.section).cases:
+        result = monai_uq.assess(model, case)
+        raters = [truth.voxels for truth in result.comparison.truths]
         for name, outlines in outlines_of(result, with_dropout, head, rng).items():
-            scores[name].append(list(outlines_against_raters(outlines, result.truths).values()))
+            scores[name].append(list(outlines_against_raters(outlines, raters).values()))
     means = {name: np.mean(own, axis=0) for name, own in scores.items()}
     rows = [[name, f"{energy:.3f}", f"{iou:.3f}", f"{held:.1%}"] for name, (energy, iou, held) in means.items()]
     print_table(["Outlines from", "Energy distance²", "Matched IoU", "Range holds a rater's area"], rows)

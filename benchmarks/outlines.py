@@ -6,32 +6,35 @@ python benchmarks/outlines.py hippocampus_uq DATA/Task04_Hippocampus
 import argparse
 import tempfile
 import time
-from itertools import islice
 from pathlib import Path
 
 import numpy as np
 from measuring import print_table
 
 import monai_uq
-from monai_uq.calibration.margins import MARGIN_SHARE
+from monai_uq.base.regions import Mask
+from monai_uq.calibration.fit import MARGIN_SHARE
 from monai_uq.cases.patients import patient_of
-from monai_uq.prediction.margins import Depths, mask_in_box
+from monai_uq.io.map_files import write_map
+from monai_uq.prediction.margins import Depths
 from monai_uq.uncertainty.conformal import Guarantee
-from monai_uq.workflow.runner import CaseRunner
 
 NUM_OUTLINES, NUM_SPLITS = 16, 200
 
 
 def structures_of(result, patient):
     """For each structure and each kind of margin, the depth that it needs and the depths of all its voxels."""
-    outlined, spacing = result.prediction.outlined(), result.prediction.grid.spacing
-    whole, probabilities = tuple(slice(0, size) for size in outlined.shape), result.prediction.map("prob").numpy()
-    for (value, voxels), probability in zip(outlined.voxels.items(), probabilities[1:], strict=True):
-        truth = mask_in_box(result.truths[0][value], outlined.shape, whole)
+    prediction, shape = result.uncalibrated, result.prediction.shape
+    whole, probabilities = tuple(slice(0, size) for size in shape), prediction.map("prob").numpy()
+    for region, probability in zip(prediction.regions, probabilities[1:], strict=True):
+        mask, truth = (
+            Mask.of_voxels(region.value, voxels, shape, whole)
+            for voxels in (region.voxels, *result.comparison.true_voxels(region))
+        )
         for kind, given in {"Ours": probability, "Uniform": None}.items():
-            depths = Depths.of(voxels, outlined.shape, spacing, given, whole)
-            needed = depths.needed_for(truth, MARGIN_SHARE)
-            yield value, kind, patient, needed, np.sort(depths.depths, axis=None), len(voxels)
+            depths = Depths.of(mask, shape, prediction.grid.spacing, given)
+            needed = depths.needed_for(truth.inside, MARGIN_SHARE)
+            yield region.value, kind, patient, needed, np.sort(depths.depths, axis=None), len(region.voxels)
 
 
 def margin_rows(structures, num_calibration):
@@ -55,33 +58,29 @@ def main():
     parser.add_argument("data")
     options = parser.parse_args()
     model, structures, in_range, seconds = monai_uq.open_model(options.model, num_outlines=NUM_OUTLINES), [], [], [0, 0]
-    runner = CaseRunner(model, model.calibration, None)
     for section in ("calibration", "test"):
         for case in model.cases_to_score(options.data, section).cases:
             start = time.process_time()
-            result = runner(case)
+            result = monai_uq.assess(model, case)
             structures += structures_of(result, patient_of(case))
             if section == "test":
                 predicted = time.process_time()
                 with tempfile.TemporaryDirectory() as folder:
-                    result.write_outlines(Path(folder), case["case"])
+                    drawn = list(result.outlines(NUM_OUTLINES))
+                    for number, outline in enumerate(drawn):
+                        write_map(outline, Path(folder), case.name, f"outline_{number}")
                 seconds = np.add(seconds, [predicted - start, time.process_time() - predicted])
-                outlines = np.array(
-                    [
-                        label.numpy()
-                        for label in islice(result.outlines(np.random.default_rng(len(in_range))), NUM_OUTLINES)
-                    ]
-                )
-                for value, voxels in result.truths[0].items():
+                outlines = np.array([outline.numpy() for outline in drawn])
+                for value, voxels in result.comparison.truths[0].voxels.items():
                     sizes = (outlines == value).reshape(NUM_OUTLINES, -1).sum(axis=1)
                     in_range.append(sizes.min() <= len(voxels) <= sizes.max())
-    length = model.calibration.fit.outline_length
+    length = model.calibration.probabilities.outline_length
     print_table(
         ["Length", "Range holds", "Time added"],
         [[length, f"{np.mean(in_range):.0%}", f"{seconds[1] / seconds[0]:.0%}"]],
     )
     head = ["Label", "Margins", "Hold, by default", "With confidence 0.5", "Band over size"]
-    print_table(head, margin_rows(structures, model.calibration.fit.verdicts["num_patients"]))
+    print_table(head, margin_rows(structures, model.calibration.verdicts.num_patients))
 
 
 if __name__ == "__main__":

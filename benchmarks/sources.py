@@ -6,6 +6,7 @@ import sys
 import tempfile
 import time
 from collections import defaultdict
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -40,7 +41,8 @@ def measure(name, options, output_dir):
     workflow = ConfigWorkflow(files, logging_file=False, output_dir=output_dir, task=task, **options)
     workflow.initialize()
     evaluator, figures = workflow.parser.get_parsed_content("evaluator"), defaultdict(list)
-    model, evaluator.task.runner.calibration = evaluator.task.model, None
+    model = evaluator.task.model
+    evaluator.task.assessor = replace(evaluator.task.assessor, calibration=None)
     inferer = OnePass(model.inferer.inferer) if name == "One pass" else model.inferer
     # Dropout is compared as Kwon et al. sample it.
     inferer.stratified = False

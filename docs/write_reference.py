@@ -42,21 +42,35 @@ each. [The Python reference](api.md) has all other names.
 """
 WORKFLOW = ("predict", "calibrate", "evaluate")
 MAIN = [
-    *("open_model", "calibrate", "predict", "evaluate", "Run", "study", "compare"),
+    *("open_model", "assess", "Options", "CaseResult", "calibrate", "Calibration", "predict", "evaluate", "Run"),
+    *("study", "compare"),
     *("MCDropoutInferer", "EnsembleInferer", "AugmentationInferer", "UncertaintyResult", "SaveUncertaintyd"),
-    *("read_run", "InputError"),
+    *("read_run", "InputError", "FailedCasesError"),
 ]
 WIRING_PACKAGES = ("engines", "handlers", "label", "models", "workflow", "cases", "training", "base")
 WIRING_NAMES = {
-    *("build_preprocessing", "CropFieldd", "LoadCased", "OrientStackd", "SaveSurfaced"),
+    *("build_preprocessing", "CropFieldd", "LoadCased", "OrientStackd"),
     *("LoadPictured", "SliceSpacingd", "StructureMasksd", "TraceContoursd"),
 }
 ALSO_FOR_USERS = {
-    *("BatchEvaluator", "UncertaintyMetric", "Model", "SamplingError", "bundle_path", "copy_bundle"),
+    *(
+        "BatchEvaluator",
+        "UncertaintyMetric",
+        "Model",
+        "Case",
+        "Scan",
+        "Region",
+        "SamplingError",
+        "bundle_path",
+        "copy_bundle",
+    ),
     *("list_bundles", "find_images", "load_ensemble", "load_weights", "read_spec", "save_weights", "select_cases"),
 }
 TITLES = {
     "models": "Models",
+    "prediction": "Predictions",
+    "assessment": "Results",
+    "calibration": "Estimates and verdicts",
     "workflow": "Tasks",
     "studies": "Studies",
     "engines": "Evaluators and runs",
@@ -69,10 +83,11 @@ TITLES = {
     "shapes": "Shapes",
     "report": "Figures and analyses",
     "cases": "Cases",
-    "io": "Finished runs",
+    "runs": "Finished runs",
+    "io": "Files",
     "training": "Training and weights",
     "label": "MONAI Label's own app",
-    "base": "Processes and errors",
+    "base": "Regions and errors",
 }
 
 

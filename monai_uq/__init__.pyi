@@ -1,10 +1,17 @@
 # The public interface. Each name is imported when it is first used.
 
 from ._version import __version__ as __version__
+from .assessment.assess import assess as assess
+from .assessment.result import CaseResult as CaseResult
+from .assessment.result import RegionResult as RegionResult
 from .base.errors import InputError as InputError
 from .base.errors import SamplingError as SamplingError
 from .base.processes import default_device as default_device
 from .base.processes import join_processes as join_processes
+from .base.regions import Region as Region
+from .calibration.calibration import Calibration as Calibration
+from .calibration.fit import Estimate as Estimate
+from .calibration.verdict import Verdict as Verdict
 from .cases.case import Case as Case
 from .cases.case import LabelledCases as LabelledCases
 from .cases.case import median_spacing as median_spacing
@@ -72,6 +79,8 @@ from .networks.surface_heads import PPCASurfaceHead as PPCASurfaceHead
 from .networks.surface_nets import build_surface_network as build_surface_network
 from .networks.surface_nets import surface_outputs as surface_outputs
 from .networks.template_net import TemplateSurfaceNet as TemplateSurfaceNet
+from .prediction.options import Options as Options
+from .prediction.prediction import Prediction as Prediction
 from .report.analysis import write_analysis as write_analysis
 from .report.contours import plot_contours as plot_contours
 from .report.shapes import plot_mesh as plot_mesh
@@ -85,6 +94,7 @@ from .report.variance_statistics import compute_uncertainty_by_region as compute
 from .report.variance_statistics import find_most_uncertain as find_most_uncertain
 from .runs.maps import CaseMaps as CaseMaps
 from .runs.maps import read_run as read_run
+from .runs.reader import Run as Run
 from .shapes.calibration import SurfaceCalibration as SurfaceCalibration
 from .shapes.contours import contour_from_mask as contour_from_mask
 from .shapes.gaussian import SurfaceResult as SurfaceResult
@@ -138,10 +148,10 @@ from .transforms.slices import SliceSpacingd as SliceSpacingd
 from .transforms.structures import StructureMasksd as StructureMasksd
 from .transforms.structures import TraceContoursd as TraceContoursd
 from .uncertainty.result import UncertaintyResult as UncertaintyResult
-from .workflow.api import Run as Run
 from .workflow.api import calibrate as calibrate
 from .workflow.api import evaluate as evaluate
 from .workflow.api import predict as predict
+from .workflow.outcome import FailedCasesError as FailedCasesError
 from .workflow.tasks import CalibrateTask as CalibrateTask
 from .workflow.tasks import EvaluateTask as EvaluateTask
 from .workflow.tasks import PredictTask as PredictTask

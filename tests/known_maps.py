@@ -7,10 +7,9 @@ from monai.data import MetaTensor
 from scipy.ndimage import gaussian_filter
 
 import monai_uq
+from monai_uq.assessment.judging import judge
 from monai_uq.cases.case import Case
-from monai_uq.prediction.confidence import Measuring
 from monai_uq.prediction.from_samples import SampledPrediction
-from monai_uq.workflow.runner import measure
 
 
 def ensemble_of(logits, activation, **options):
@@ -39,11 +38,11 @@ def predict_samples(logits, folder, activation="softmax", affine=None, **options
     return monai_uq.predict(members, image, folder / "out", inferer=inferer, **options)
 
 
-def result_of_samples(logits, names, affine=None, **measuring):
+def result_of_samples(logits, names, affine=None, **options):
     """The result that a table notes."""
     item = item_of(logits, affine=affine)
     prediction = SampledPrediction(item["image"], item["sampled"], labels={0: "background", **names})
-    return measure(Case("case"), prediction, None, Measuring(**measuring))
+    return judge(monai_uq.Scan(Case("case"), item["image"]), prediction, None, monai_uq.Options(**options))
 
 
 def blob_logits(centres, num_samples=12, noise=1.0, shape=(28, 20, 16), radius=4, seed=0):

@@ -10,7 +10,7 @@ PACKAGE = Path(monai_uq.__file__).parent
 # Each may import only from those after it.
 LAYERS = [
     *("__main__", "cli", "demo", "viewer", "studies", "label", "overlay", "engines", "handlers", "transforms"),
-    *("workflow", "models", "training", "report", "runs", "calibration", "prediction", "cases", "io"),
+    *("workflow", "assessment", "models", "training", "report", "runs", "calibration", "prediction", "cases", "io"),
     *("inferers", "losses", "networks", "metrics", "shapes", "uncertainty", "base", "upstream", "_version"),
 ]
 SOURCES = sorted(set(PACKAGE.rglob("*.py")) - {PACKAGE / "__init__.py"})

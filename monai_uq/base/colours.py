@@ -10,3 +10,8 @@ _COLOURS = (
 def colour_of(label_value: int) -> str:
     """Return the colour of a label value as "#rrggbb"."""
     return _COLOURS[(label_value - 1) % len(_COLOURS)]
+
+
+def rgb_of(label_value: int) -> tuple[int, ...]:
+    """Return the same colour as red, green and blue from 0 to 255."""
+    return tuple(bytes.fromhex(colour_of(label_value).removeprefix("#")))

@@ -8,6 +8,7 @@ from nibabel.affines import voxel_sizes
 
 # The start of a size's column in the tables.
 SizeName = Literal["volume_ml", "area_mm2", "pixels"]
+UNITS = {"volume_ml": "ml", "area_mm2": "mm²", "pixels": "pixels"}
 
 
 @dataclass(frozen=True)

@@ -22,6 +22,11 @@ _WITHOUT_EFFECT = {
 }
 _MAX_DEPTH = 6
 
+# What decides a prediction's numbers, by name: "model", "source", "num_samples", "windows" and so on. JSON values.
+CalibrationKey = dict[str, object]
+# The part of such a key that says whose predictions they are. The other parts are settings.
+MODEL = "model"
+
 
 def is_on(switch: bool | str) -> bool:
     """A config's runner passes ``--switch false`` on as a text."""

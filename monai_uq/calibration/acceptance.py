@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from monai_uq.calibration.examples import Example
+from monai_uq.calibration.fit import Example
 from monai_uq.uncertainty.conformal import count_patients, patient_weights
 
 # The share of all cases that may be accepted although their true Dice is too low.
@@ -36,7 +36,7 @@ class Acceptance:
         return 1 - soft_dice < (1 - max(self.soft_dices)) / 4
 
     def highest_min_dice(self, soft_dice: float) -> float:
-        """The highest D at which a case with this soft Dice may be accepted.
+        """Return the highest D at which a case with this soft Dice may be accepted.
 
         To accept it is to accept all that look as good. Of n calibration patients, at most RISK * (n + 1) - 1 may
         then be accepted with a true Dice below D.
@@ -50,7 +50,7 @@ class Acceptance:
 def price_of_accepting(
     accepted_up_to: Sequence[float], dices: Sequence[float], patients: Sequence[int]
 ) -> list[dict[str, float]]:
-    """The rows of ``decisions.csv``, from each case's highest accepted D, or NaN, and its true Dice."""
+    """Return the rows of ``decisions.csv``, from each case's highest accepted D, or NaN, and its true Dice."""
     weights = patient_weights(patients)
     rows = []
     for min_dice in MIN_DICES if len(dices) else ():

@@ -1,51 +1,49 @@
 """How far the change of a size between two scans of one patient may be off."""
 
-from collections.abc import Hashable, Sequence
-from itertools import combinations
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Self
 
 import numpy as np
 
-from monai_uq.uncertainty.conformal import Guarantee, patient_weights
+from monai_uq.base.headings import DATE_HEADINGS, EMPTY_CELLS, PART_HEADINGS, VISIT_HEADINGS, find_heading
+from monai_uq.calibration.fit import Bounds, Cohort, Fit, LabelledCase
+from monai_uq.cases.case import Case
+from monai_uq.cases.names import visit_in
+from monai_uq.uncertainty.changes import change_factor, on_average, pairs_within
 
-# A calibration's ``interval_factors`` hold the factor of label K under "change_K".
-PREFIX = "change_"
-
-
-def on_average(level: float) -> Guarantee:
-    """Labelled pairs are scarce, so their intervals reach the level over all calibrations, and not for most of them."""
-    return Guarantee(level, 0.5)
-
-
-def scale_of_change(before: np.ndarray, after: np.ndarray) -> np.ndarray:
-    """What a factor multiplies: the mean of the two predicted sizes."""
-    return (before + after) / 2
+# By the id of each region that has a truth, its predicted size and the raters' mean.
+Sizes = dict[str, tuple[float, float]]
 
 
-def pairs_within(series: Sequence[Hashable], visits: Sequence[Hashable]) -> np.ndarray:
-    """(P, 2) indices of all two scans that follow the same thing in one patient, at different visits."""
-    scans_of: dict[Hashable, list[int]] = {}
-    for index, one in enumerate(series):
-        scans_of.setdefault(one, []).append(index)
-    # Two scans at one visit show different things, such as two nodules, and it is not known which is which.
-    clear = [own for own in scans_of.values() if len({visits[index] for index in own}) == len(own)]
-    return np.array([pair for own in clear for pair in combinations(own, 2)], dtype=int).reshape(-1, 2)
+@dataclass(frozen=True)
+class ChangeFit(Fit[Sizes]):
+    """The ``factors`` of :func:`change_factor` by region, if enough of the patients have several visits."""
+
+    factors: Bounds = field(default_factory=dict)
+
+    @staticmethod
+    def note(labelled: LabelledCase) -> Sizes:
+        comparison = labelled.comparison
+        true_sizes = {region: comparison.true_sizes(region) for region in (*comparison.structures, *labelled.unions)}
+        return {region.id: (region.size, float(np.mean(true))) for region, true in true_sizes.items() if true}
+
+    @classmethod
+    def fit(cls, notes: Sequence[Sizes], cohort: Cohort) -> Self:
+        series = [
+            (patient, _cell(case, PART_HEADINGS)) for patient, case in zip(cohort.patients, cohort.cases, strict=True)
+        ]
+        visits = [_cell(case, (*VISIT_HEADINGS, *DATE_HEADINGS)) or visit_in(case.name) for case in cohort.cases]
+        pairs = pairs_within(series, visits)
+        is_usable = np.array(visits, dtype=object).astype(bool) & np.logical_not(cohort.have_failed)
+        pairs, factors = pairs[is_usable[pairs].all(axis=1)], {}
+        patients, guarantee = np.array(cohort.patients)[pairs[:, 0]], on_average(cohort.guarantee.level)
+        for region in dict.fromkeys(region for sizes in notes for region in sizes):
+            predicted, true = np.array([sizes.get(region, (0, np.nan)) for sizes in notes]).T[:, pairs]
+            factors[region] = change_factor(predicted, np.diff(true)[:, 0], patients, guarantee)
+        return cls({region: factor for region, factor in factors.items() if np.isfinite(factor)})
 
 
-def change_factor(sizes: np.ndarray, true_changes: np.ndarray, patients: np.ndarray, guarantee: Guarantee) -> float:
-    """The conformal bound on a change's error, over :func:`scale_of_change`. NaN with too few patients.
-
-    Args:
-        sizes: (P, 2) predicted in each pair. A pair counts only if both are above 0.
-        true_changes: (P,) from the first to the second. They are 0 for rescans, and NaN where unknown.
-        patients: (P,) whose each pair is.
-    """
-    counted = (sizes > 0).all(axis=1) & np.isfinite(true_changes)
-    if len(set(patients[counted])) < guarantee.patients_needed:
-        return np.nan
-    before, after = sizes[counted].T
-    errors = np.abs(after - before - true_changes[counted]) / scale_of_change(before, after)
-    order, count = np.argsort(errors), len(set(patients[counted]))
-    held = np.cumsum(patient_weights(patients[counted].tolist())[order])
-    # With 18 patients, the next error up would hold 95% in place of 90%. A bound between two errors still reaches the
-    # level wherever larger errors are rarer.
-    return float(np.interp(count - guarantee.allowed_misses(count), held, errors[order]))
+def _cell(case: Case, headings: Sequence[str]) -> str:
+    text = case.columns.get(find_heading(case.columns, headings) or "", "").casefold()
+    return "" if text in EMPTY_CELLS else text

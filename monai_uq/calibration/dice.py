@@ -8,7 +8,7 @@ import numpy as np
 from scipy.optimize import least_squares
 from scipy.special import expit, logit
 
-from monai_uq.calibration.examples import Example
+from monai_uq.calibration.fit import Example
 from monai_uq.prediction.evidence import Evidence
 from monai_uq.uncertainty.conformal import Guarantee
 

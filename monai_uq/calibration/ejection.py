@@ -3,29 +3,88 @@
 import math
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Self
+
+from monai_uq.calibration.fit import Bounds, Cohort, Estimate, Fit, LabelledCase
+from monai_uq.cases.case import Case
+from monai_uq.metrics.overlap import mean_of_defined
+from monai_uq.prediction.comparison import Comparison
 
 NAME = "ejection_fraction"
 
 
-def ejection_fractions(
-    phases: Iterable[tuple[str | None, Sequence[float]]], failed: Collection[str] = ()
-) -> dict[str, list[float]]:
-    """From (patient, [volume, std] or [volume, std, truth]) for each stack, the same for each patient, in percent.
+@dataclass(frozen=True)
+class Cavity:
+    """The innermost structure of one stack of contours. Its volumes are in ml, and the true one may be NaN."""
 
-    The largest volume is taken as the end of diastole, and the smallest as the end of systole.
-    A patient in one of whose stacks nothing was found has none, and neither has one of those who ``failed``.
+    patient: str
+    volume: float
+    spread: float
+    true_volume: float
+
+    @classmethod
+    def of(cls, case: Case, comparison: Comparison) -> "Cavity | None":
+        """Return None unless the prediction is a stack of contours of a known patient."""
+        surface = comparison.prediction.surface
+        if surface is None or surface.dims != 2 or case.patient is None:
+            return None
+        (region,) = (region for region in comparison.prediction.regions if region.value == surface.label_values[0])
+        assert region.doubt
+        return cls(case.patient, region.size, region.doubt.spread, mean_of_defined(comparison.true_sizes(region)))
+
+
+@dataclass(frozen=True)
+class EjectionFraction:
+    """One patient's fraction in percent, its spread to first order, and the true one or NaN."""
+
+    percent: float
+    spread: float
+    true_percent: float
+
+
+def ejection_fractions(
+    cavities: Iterable[Cavity | None], failed: Collection[str | None]
+) -> dict[str, EjectionFraction]:
+    """Return the fraction of each patient, taking the largest cavity for diastole and the smallest for systole.
+
+    A patient who has ``failed`` gets none, since the stack that is void or lost may be either of those two.
     """
-    by_patient = defaultdict(list)
-    for patient, phase in phases:
-        if patient is not None and patient not in failed:
-            by_patient[patient].append(list(phase))
-    fractions = {}
+    by_patient, fractions = defaultdict(list), {}
+    for cavity in cavities:
+        if cavity and cavity.patient not in failed:
+            by_patient[cavity.patient].append(cavity)
     for patient, stacks in by_patient.items():
-        if len(stacks) > 1 and min(stacks)[0] > 0:
-            (systole, systole_std, *_), (diastole, diastole_std, *_) = min(stacks), max(stacks)
-            left = systole / diastole
-            fractions[patient] = [100 * (1 - left), 100 * math.hypot(systole_std, left * diastole_std) / diastole]
-            truths = [stack[2] for stack in stacks if len(stack) > 2]
-            if truths:
-                fractions[patient].append(100 * (1 - min(truths) / max(*truths, 1e-9)))
+        systole, *_, diastole = sorted(stacks * 2, key=lambda cavity: cavity.volume)
+        if len(stacks) > 1 and systole.volume > 0:
+            left = systole.volume / diastole.volume
+            spread = math.hypot(systole.spread, left * diastole.spread) / diastole.volume
+            truths = [cavity.true_volume for cavity in stacks if not math.isnan(cavity.true_volume)]
+            truly_left = min(truths) / max(*truths, 1e-9) if truths else math.nan
+            fractions[patient] = EjectionFraction(100 * (1 - left), 100 * spread, 100 * (1 - truly_left))
     return fractions
+
+
+@dataclass(frozen=True)
+class EjectionFit(Fit[Cavity | None]):
+    """The fraction's interval reaches by a factor times its spread. The ``factors`` hold that one, or none."""
+
+    factors: Bounds = field(default_factory=dict)
+
+    @staticmethod
+    def note(labelled: LabelledCase) -> Cavity | None:
+        return Cavity.of(labelled.case, labelled.comparison)
+
+    @classmethod
+    def fit(cls, notes: Sequence[Cavity | None], cohort: Cohort) -> Self:
+        failed = {case.patient for case, has_failed in zip(cohort.cases, cohort.have_failed, strict=True) if has_failed}
+        errors = {
+            patient: {NAME: [abs(fraction.percent - fraction.true_percent) / max(fraction.spread, 1e-9)]}
+            for patient, fraction in ejection_fractions(notes, failed).items()
+        }
+        # Each patient's one error goes with their first stack.
+        return cls(cohort.bounds([errors.pop(case.patient or "", {}) for case in cohort.cases]))
+
+    def estimate(self, fraction: EjectionFraction) -> Estimate:
+        estimate = Estimate(fraction.percent, unit="%", spread=fraction.spread)
+        return estimate.reaching(self.factors.get(NAME, math.nan) * fraction.spread, highest=100.0)

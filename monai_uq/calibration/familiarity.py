@@ -3,7 +3,6 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 
@@ -44,7 +43,7 @@ class UsualTraits:
 
     @classmethod
     def fit(cls, rows: np.ndarray, least_deviation: float) -> "UsualTraits":
-        """To traits (N, D). The correlations are shrunk by the rule of Ledoit and Wolf."""
+        """Fit it to traits (N, D). The correlations are shrunk by the rule of Ledoit and Wolf."""
         from sklearn.covariance import ledoit_wolf_shrinkage
 
         centre, deviations = rows.mean(axis=0), np.hypot(rows.std(axis=0), least_deviation)
@@ -56,13 +55,13 @@ class UsualTraits:
         return cls(centre.round(5).tolist(), whitening.round(4).tolist())
 
     def distance(self, traits: Sequence[float]) -> float:
-        """About 1 for a usual scan, whatever D is."""
+        """Return the Mahalanobis distance, scaled so that it is about 1 for a usual scan whatever D is."""
         return math.sqrt(np.mean((np.array(self.whitening) @ np.subtract(traits, self.centre)) ** 2))
 
 
 @dataclass(frozen=True)
 class Familiarity:
-    """It keeps no scan's own traits.
+    """What is usual among the calibration's scans. It keeps no scan's own traits.
 
     Attributes:
         groups: by the name of each group of traits.
@@ -76,7 +75,7 @@ class Familiarity:
 
     @classmethod
     def fit(cls, traits: Sequence[Traits], patients: Sequence[int]) -> "Familiarity":
-        """To each case's traits and the number of its patient, from 0. It needs ``MIN_PATIENTS``."""
+        """Fit it to each case's traits and the number of its patient, from 0. It needs ``MIN_PATIENTS``."""
         owners = np.array(patients)
         groups, distances = {}, np.zeros(len(traits))
         for name, cases in _common_groups(traits, patients).items():
@@ -91,25 +90,20 @@ class Familiarity:
             distances[cases] = np.maximum(distances[cases], left_out / reach)
         return cls(groups, distances.round(5).tolist(), patient_weights(patients).tolist())
 
-    @classmethod
-    def from_plain(cls, plain: Mapping[str, Any]) -> "Familiarity":
-        groups = {name: UsualTraits(**group) for name, group in plain["groups"].items()}
-        return cls(groups, plain["distances"], plain["weights"])
-
     def strangest(self, traits: Traits) -> tuple[str, float]:
-        """The group in which a scan lies farthest from the usual, and how many times its reach that is."""
+        """Return the group in which a scan lies farthest from the usual, and how many times its reach that is."""
         distances = {
             name: usual.distance(traits[name]) / usual.reach for name, usual in self.groups.items() if name in traits
         }
         return max(distances.items(), key=lambda pair: pair[1], default=(GEOMETRY, 0.0))
 
     def p_value(self, distance: float) -> float:
-        """The share of patients, with this one, whose scans are at least as strange."""
+        """Return the share of patients, with this one, whose scans are at least as strange."""
         stranger = np.sum(self.weights, where=np.greater_equal(self.distances, distance))
         return float((1 + stranger) / (1 + sum(self.weights)))
 
     def flagged_cases(self, patients: Sequence[int]) -> list[bool]:
-        """For each calibration case, whether it is unfamiliar beside the other patients."""
+        """Return, for each calibration case, whether it is unfamiliar beside the other patients."""
         flagged = []
         for distance, patient in zip(self.distances, patients, strict=True):
             others = replace(self, weights=(np.not_equal(patients, patient) * self.weights).tolist())
@@ -132,7 +126,7 @@ def describe_group(name: str, structure_names: Mapping[int, str]) -> str:
 
 
 def _common_groups(traits: Sequence[Traits], patients: Sequence[int]) -> dict[str, np.ndarray]:
-    """The indices of the cases that have each group. Of a rare structure, nothing is known to be usual."""
+    """Return the indices of the cases that have each group. Of a rare structure, nothing is known to be usual."""
     common = {}
     for name in dict.fromkeys(name for of_case in traits for name in of_case):
         cases = [case for case, of_case in enumerate(traits) if name in of_case]

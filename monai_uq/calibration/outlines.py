@@ -24,7 +24,7 @@ _MAX_VOXELS = 30_000
 def loss_by_length(
     structure: BoxedProbability, spacing: np.ndarray, true_sizes: Sequence[int], rng: np.random.Generator
 ) -> np.ndarray:
-    """(temperatures, lengths): one structure's score against each rater's number of voxels, as a share of its size."""
+    """Return a structure's scores (temperatures, lengths) against the raters' sizes in voxels, over its own size."""
     probability = structure.probability
     step = max(math.ceil((probability.size / _MAX_VOXELS) ** (1 / probability.ndim)), 1)
     lattice = probability[(slice(None, None, step),) * probability.ndim]
@@ -45,7 +45,7 @@ def loss_by_length(
 
 
 def fit_length(losses: Sequence[Sequence[Sequence[float]]], temperature: float) -> float:
-    """From the sums of :func:`loss_by_length` over each case's structures.
+    """Choose a length from the sums of :func:`loss_by_length` over each case's structures.
 
     Beyond a structure's size all lengths score alike, and chance would pick among them. So the longest is taken
     unless the best beats it by two standard errors. That errs towards outlines that differ more.

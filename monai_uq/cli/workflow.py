@@ -3,11 +3,13 @@
 import argparse
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, get_args
+from typing import TYPE_CHECKING, get_args
 
 from monai_uq.base.choices import Score
 from monai_uq.cli.options import (
     SWITCH,
+    Commands,
+    add_command,
     add_identity_option,
     add_network_options,
     add_nnunet_options,
@@ -18,7 +20,7 @@ from monai_uq.cli.study import add_study_options
 from monai_uq.models.catalogue import list_bundles
 
 if TYPE_CHECKING:
-    from monai_uq.workflow.api import Run
+    from monai_uq.runs.reader import Run
 
 _MODEL = (
     f"one of {', '.join(list_bundles())}; or the folder of any bundle, of an nnU-Net, or of saved predictions. "
@@ -26,13 +28,13 @@ _MODEL = (
 )
 
 
-def add_predict(commands: Any) -> None:
+def add_predict(commands: Commands) -> None:
     command = _workflow_command(commands, "predict", "write labels, uncertainty maps, a table and a page to review")
     command.add_argument("cases", nargs="+", type=Path, metavar="IMAGES", help="a folder, a CSV list, or image files")
     _add_results(command)
 
 
-def add_calibrate(commands: Any) -> None:
+def add_calibrate(commands: Commands) -> None:
     command = _workflow_command(
         commands, "calibrate", "fit intervals and verdicts on labelled cases, in OUT/calibration.json"
     )
@@ -45,19 +47,19 @@ def add_calibrate(commands: Any) -> None:
     add_option(command, "num_copies", type=int, metavar="N", help="degraded copies of each scan; default: 2")
 
 
-def add_evaluate(commands: Any) -> None:
+def add_evaluate(commands: Commands) -> None:
     command = _workflow_command(commands, "evaluate", "predict labelled cases, and score the results")
     _add_data(command, "test")
     _add_results(command)
     add_option(command, "surface_tolerance", type=float, metavar="MM", help="of the surface Dice; default: 1")
 
 
-def _add_data(command: Any, section: str) -> None:
+def _add_data(command: argparse.ArgumentParser, section: str) -> None:
     command.add_argument("cases", nargs=1, type=Path, metavar="DATA", help="a labelled data set, or a CSV list")
     add_option(command, "section", help=f"of the split that our bundles' weights remember, or all; default: {section}")
 
 
-def _add_results(command: Any) -> None:
+def _add_results(command: argparse.ArgumentParser) -> None:
     add_option(
         command,
         "calibration",
@@ -79,12 +81,8 @@ def _add_results(command: Any) -> None:
     add_option(command, "report_names", **SWITCH, help="show the cases' names in report.html")
 
 
-def _workflow_command(commands: Any, step: str, summary: str) -> Any:
-    """Options that are not given are left out, so that the defaults are those of the Python function."""
-    command = commands.add_parser(
-        step, help=summary, description=summary.capitalize(), argument_default=argparse.SUPPRESS
-    )
-    command.set_defaults(command=partial(_run_workflow, step))
+def _workflow_command(commands: Commands, step: str, summary: str) -> argparse.ArgumentParser:
+    command = add_command(commands, step, summary, partial(_run_workflow, step))
     command.add_argument("model", metavar="MODEL", help=_MODEL)
     add_option(command, "output_dir", type=Path, required=True, metavar="OUT", help="folder of the results")
     run = command.add_argument_group("the run")
@@ -128,7 +126,7 @@ def _workflow_command(commands: Any, step: str, summary: str) -> Any:
     return command
 
 
-def _run_workflow(step: str, model: str, cases: list[Path], **options: Any) -> None:
+def _run_workflow(step: str, model: str, cases: list[Path], **options: object) -> None:
     from monai_uq.base.processes import leave_processes
     from monai_uq.workflow import api
 

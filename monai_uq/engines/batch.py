@@ -13,6 +13,7 @@ from monai.engines import IterationEvents
 from monai.transforms import SaveImaged
 from torch.utils.data import DistributedSampler
 
+from monai_uq.assessment.result import CaseResult
 from monai_uq.base.errors import InputError
 from monai_uq.base.processes import gather, join_processes_on, require_joined
 from monai_uq.base.settings import is_on
@@ -20,7 +21,7 @@ from monai_uq.cases.case import Case, as_cases
 from monai_uq.models.identity import identity_key, is_unnamed, network_checksum
 from monai_uq.models.model import Scan
 from monai_uq.models.precision import MixedPrecisionInferer
-from monai_uq.prediction.voxels import MAPS
+from monai_uq.prediction.prediction import MAPS
 from monai_uq.prediction.way_back import steps_of
 from monai_uq.transforms.drop_in import SaveUncertaintyd
 from monai_uq.transforms.items import RESULT_KEY
@@ -29,9 +30,8 @@ from monai_uq.upstream.launch import find_launch
 from monai_uq.workflow.batch import Batch
 from monai_uq.workflow.case_store import named_paths, run_key
 from monai_uq.workflow.loading import LoadedCase
-from monai_uq.workflow.plan import RUN_RECORD
+from monai_uq.workflow.plan import RUN_RECORD, Planner
 from monai_uq.workflow.record import RunRecord, resolved_settings
-from monai_uq.workflow.result import CaseResult
 from monai_uq.workflow.tasks import Task
 
 logger = logging.getLogger(__name__)
@@ -124,7 +124,7 @@ class BatchEvaluator(OpenEvaluator):
             lambda place: loader.collate_fn([loader.dataset[chosen[place]]]),
             self.output_dir,
             tables,
-            self._steps,
+            [step for step in self._steps if isinstance(step, Planner)],
             can_resume,
             loader.num_workers,
         )
@@ -210,14 +210,14 @@ class TaskEvaluator(BatchEvaluator):
             case = chosen[place]
             # The preprocessing takes one label.
             if len(case.labels) > 1:
-                return self.task.runner.load(case)
+                return self.task.assessor.load(case)
             item = loader.dataset[index_of[case.name]]
             return Scan(case, item["image"], item)
 
         return self.task.batch(chosen, load, self._can_resume, loader.num_workers)
 
     def _predict(self, batch: Any) -> CaseResult:
-        result = self.task.runner.run(batch)
+        result = self.task.run(batch)
         item = {**batch.item, "row": result.row, RESULT_KEY: result}
         if handlers_of(self, Events.ITERATION_COMPLETED):
             maps = {name: result.map(name) for name in ("seg", *MAPS)}

@@ -6,6 +6,7 @@ import torch
 from monai.handlers import IgniteMetricHandler
 from monai.metrics import CumulativeIterationMetric
 
+from monai_uq.assessment.result import CaseResult
 from monai_uq.base.errors import InputError
 from monai_uq.metrics import cumulative
 from monai_uq.transforms.items import result_of
@@ -30,26 +31,29 @@ class UncertaintyMetric(IgniteMetricHandler):
     def _inputs_of_batch(self, items: list[dict[Any, Any]]) -> Any:
         return tuple(zip(*(self._inputs(result_of(item)) for item in items), strict=True))
 
-    def _inputs(self, result: Any) -> tuple[torch.Tensor, torch.Tensor]:
-        if len(result.comparisons) != 1:
+    def _inputs(self, result: CaseResult) -> tuple[torch.Tensor, torch.Tensor]:
+        comparison = result.comparison
+        if len(comparison.truths) != 1:
             raise InputError("UncertaintyMetric needs one label a case. For several raters, use monai-uq evaluate.")
-        case = result.comparisons[0]
+        (maps,) = comparison.of_maps
         match self.metric_fn:
-            case cumulative.ProbabilityMetric():
-                return case.probabilities, case.true_classes
             case cumulative.ErrorDetectionMetric():
-                return torch.cat([case.labels, case.variance]), case.true_labels
+                return torch.cat([maps.labels, maps.variance]), maps.true_labels
             case cumulative.FilteredDiceMetric():
-                return case.labels_and_doubt, case.true_labels_near_foreground
+                return maps.labels_and_doubt, maps.true_labels_near_foreground
             case cumulative.RiskCoverageMetric():
-                return _tensor([result.row["confidence"]]), _tensor([1 - case.mean_dice])
+                return _tensor([result.confidence]), _tensor([1 - comparison.mean_dice])
             case cumulative.IntervalCoverageMetric() | cumulative.IntervalWidthMetric():
-                return _tensor([result.intervals[value] for value in case.true_sizes]), _tensor(
-                    [*case.true_sizes.values()]
-                )
-        if result.prediction.activation == "sigmoid":
-            return case.probabilities, case.true_classes.float()
-        return case.probabilities, torch.cat([case.true_classes == k for k in range(len(case.probabilities))]).float()
+                labelled = [own for own in result.of_kind("structure") if comparison.true_sizes(own.region)]
+                true_sizes = [comparison.true_sizes(own.region)[0] for own in labelled]
+                return _tensor([(own.size.low, own.size.high) for own in labelled]), _tensor(true_sizes)
+        if maps.probabilities is None or maps.probabilities.dense is None:
+            raise InputError(f"{type(self.metric_fn).__name__} needs a probability for each structure of the label.")
+        dense, classes = maps.probabilities.dense, maps.true_classes
+        if isinstance(self.metric_fn, cumulative.ProbabilityMetric):
+            return dense, classes
+        is_one_hot = maps.probabilities.activation == "sigmoid"
+        return dense, (classes if is_one_hot else torch.cat([classes == k for k in range(len(dense))])).float()
 
 
 def _tensor(values: list) -> torch.Tensor:

@@ -20,10 +20,11 @@ from pydicom.uid import MRImageStorage, generate_uid
 from pydicom.valuerep import DA, TM, format_number_as_ds
 
 from monai_uq._version import __version__
+from monai_uq.base.colours import rgb_of
 from monai_uq.base.errors import InputError
+from monai_uq.base.regions import Region
 from monai_uq.io.dicom_headers import Slice
 from monai_uq.io.dicom_tags import PIXELS, frame_number, read_tags, reading_dicom
-from monai_uq.io.exported import ExportedStructure
 from monai_uq.io.formats import normal_of
 from monai_uq.io.marks import LABEL_MARK, MAP_MARK, SOFTWARE
 from monai_uq.io.structure_names import plain_name, side_and_rest
@@ -56,12 +57,13 @@ def require_highdicom() -> None:
 
 
 def write_segmentation(
-    path: Path, structures: Sequence[ExportedStructure], slices: Sequence[Slice], decision: str, verdict: str
+    path: Path, structures: Sequence[Region], notes: Sequence[str], slices: Sequence[Slice], decision: str, verdict: str
 ) -> None:
     """Write a binary Segmentation, with a frame for each structure in each slice that it is in.
 
     Args:
         structures: on the grid of the ``slices``.
+        notes: for each structure, how far to trust it.
         decision: in a word, for the PACS's list of series.
         verdict: in sentences.
     """
@@ -75,14 +77,14 @@ def write_segmentation(
     is_marked[0, 0, 0, 0] |= not is_marked.any()
     content: list[str | np.ndarray] = [
         verdict,
-        *(part for one in structures for part in (one.name, one.note, one.voxels)),
+        *(part for one, note in zip(structures, notes, strict=True) for part in (one.name, note, one.voxels)),
     ]
     with reading_dicom(slices[0].path):
         derive = _deriving(highdicom.seg.Segmentation, slices, 1, f"segmentation: {decision}", content)
         segmentation = derive(
             is_marked,
             "BINARY",
-            [_describe(number, structure) for number, structure in enumerate(structures, start=1)],
+            [_describe(place + 1, structure, notes[place]) for place, structure in enumerate(structures)],
             content_label="SEGMENTATION",
             content_description=_long_string(verdict.partition(". ")[0]),
         )
@@ -235,7 +237,7 @@ def _reference_to(plane: Slice) -> pydicom.Dataset:
     return reference
 
 
-def _describe(number: int, structure: ExportedStructure) -> "highdicom.seg.SegmentDescription":
+def _describe(number: int, structure: Region, note: str) -> "highdicom.seg.SegmentDescription":
     """Return a segment's description, with the standard's codes for its name and side, or else as tissue."""
     import highdicom
     from pydicom.sr.codedict import codes
@@ -252,13 +254,13 @@ def _describe(number: int, structure: ExportedStructure) -> "highdicom.seg.Segme
         kind,
         "AUTOMATIC",
         highdicom.AlgorithmIdentificationSequence(SOFTWARE, codes.DCM.ArtificialIntelligence, __version__),
-        display_color=highdicom.color.CIELabColor.from_rgb(*structure.colour),
+        display_color=highdicom.color.CIELabColor.from_rgb(*rgb_of(structure.value)),
     )
     if side in ("left", "right") and key == rest and key in coded:
         modifier = highdicom.sr.CodedConcept.from_code(getattr(codes.SCT, side.title()))
         description.SegmentedPropertyTypeCodeSequence[0].SegmentedPropertyTypeModifierCodeSequence = [modifier]
-    if structure.note:
-        description.SegmentDescription = structure.note
+    if note:
+        description.SegmentDescription = note
     return description
 
 
@@ -281,14 +283,14 @@ def _long_string(text: str) -> str:
     return text.replace("\\", "/").encode(errors="replace")[:_LONG_STRING_BYTES].decode(errors="ignore")
 
 
-def _overlap(structures: Sequence[ExportedStructure], shape: Sequence[int]) -> bool:
+def _overlap(structures: Sequence[Region], shape: Sequence[int]) -> bool:
     is_taken = np.zeros(np.prod(shape), dtype=bool)
     for structure in structures:
         is_taken[structure.voxels] = True
     return bool(np.count_nonzero(is_taken) < sum(len(structure.voxels) for structure in structures))
 
 
-def _masks(structure: ExportedStructure, shape: Sequence[int], places: Sequence[int]) -> Iterator[np.ndarray]:
+def _masks(structure: Region, shape: Sequence[int], places: Sequence[int]) -> Iterator[np.ndarray]:
     """Yield the structure's mask (rows, columns) in each of these slices."""
     columns, rows, slices = np.unravel_index(structure.voxels, shape)
     order = np.argsort(slices, kind="stable")

@@ -17,6 +17,8 @@ from monai_uq.io.writer import new_file
 
 # A table's row as text, by its headings.
 Cells = dict[str, str]
+# A table's row as it is written, by its headings. A figure that is not given is NaN.
+Row = dict[str, str | bool | int | float]
 
 # Some spreadsheets also begin a cell at a semicolon or a tab. An apostrophe that was there is doubled, to come back.
 _CELL_START, _FORMULA = r"(^|[;\t\r\n])", r"""(?='*[\s"]*[=+\-@])"""

@@ -13,7 +13,7 @@ from filelock import FileLock, Timeout
 
 from monai_uq.base.errors import InputError, describe_error
 from monai_uq.base.files import atomic_path
-from monai_uq.calibration.document import Calibration
+from monai_uq.calibration.calibration import Calibration
 from monai_uq.cases.case import Case
 from monai_uq.cases.patients import group_by_patient
 from monai_uq.label.served import ServedBundle, ServedModel

@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from monai.data import MetaTensor
 
+from monai_uq.assessment.assess import Assessor
 from monai_uq.base.errors import InputError
 from monai_uq.io.images import onto_grid, read_image
 from monai_uq.io.pictures import is_picture
@@ -22,11 +23,10 @@ from monai_uq.label.served import ServedModel
 from monai_uq.prediction.from_masks import MaskPrediction
 from monai_uq.prediction.from_samples import SampledPrediction
 from monai_uq.prediction.maps import REDUCTION_KEY
-from monai_uq.prediction.prediction import Prediction
-from monai_uq.prediction.voxels import VARIANCES
+from monai_uq.prediction.prediction import VARIANCES, Prediction
 from monai_uq.shapes.placed import PlacedSurface
 from monai_uq.uncertainty.result import first_counted_class
-from monai_uq.workflow.runner import CaseRunner
+from monai_uq.workflow.case_writer import write_maps
 
 MAPS = ("prob", "aleatoric", "epistemic")
 _CASE = "case"
@@ -57,11 +57,12 @@ class ServedCase:
         assignment = served.to_predict(image)
         model = assignment.model
         with served.importable():
-            result = CaseRunner(model, served.calibration_for(model), None)(replace(assignment.cases[0], name=_CASE))
-        self.scores, self.surface = plain_scores(result.row), getattr(result, "surface", None)
+            assessor = Assessor(model, served.calibration_for(model), model.options)
+            result = assessor.assess(assessor.load(replace(assignment.cases[0], name=_CASE)))
+        self.scores, self.surface = plain_scores(result.row), result.prediction.surface
         # The bands need both variances, even of a model that was told to save only one.
         names = [name for name in MAPS if name in model.maps or (name in VARIANCES and self.surface is None)]
-        result.write_maps(self._folder, _CASE, ["seg", *names])
+        write_maps(result.prediction, ["seg", *names], self._folder, _CASE)
         paths = {name: map_path(self._folder, _CASE, name) for name in MAPS}
         self.maps = {name: path for name, path in paths.items() if path.exists()}
         self.sums_rival_classes = _sums_rival_classes(result.prediction)
@@ -92,7 +93,7 @@ def plain_scores(row: dict[str, Any]) -> dict[str, Any]:
 
 def _sums_rival_classes(prediction: Prediction) -> bool:
     if isinstance(prediction, MaskPrediction):
-        return prediction.activation == "softmax" and len(prediction.structures) > 1
+        return prediction.activation == "softmax" and len(prediction.regions) > 1
     if isinstance(prediction, SampledPrediction) and prediction.activation == "softmax":
         sampled = prediction.sampled
         return not first_counted_class(sampled.num_classes, "softmax", sampled.frame.meta[REDUCTION_KEY])

@@ -20,8 +20,8 @@ from monai_uq.base.errors import InputError
 from monai_uq.base.files import checksum
 from monai_uq.base.processes import default_device
 from monai_uq.base.settings import digest
-from monai_uq.calibration.document import FILE_NAME, Calibration
-from monai_uq.calibration.key import differences
+from monai_uq.calibration.calibration import Calibration
+from monai_uq.calibration.stored import FILE_NAME
 from monai_uq.cases.case import Case, LabelledCases
 from monai_uq.cases.patients import patient_of
 from monai_uq.io.images import image_stem
@@ -130,7 +130,7 @@ class ServedModel(ABC):
         """The first of the app's calibrations that is this model's, or else the one that its weights carry."""
         for file in filter(Path.is_file, self._calibration_files()):
             calibration = Calibration.read(file)
-            if not differences(calibration.fit.whole_key, model.calibration_key()):
+            if not calibration.differences(model.calibration_key()):
                 return calibration
             logger.info("%s is passed over, since it is the calibration of other weights, members or settings.", file)
         return model.calibration

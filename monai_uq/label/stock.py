@@ -8,17 +8,18 @@ from monai.bundle import ConfigWorkflow
 from monai.config import PathLike
 from monai.transforms import Transform
 
+from monai_uq.assessment.judging import judge
 from monai_uq.base.errors import InputError
-from monai_uq.calibration.document import Calibration
+from monai_uq.calibration.calibration import Calibration
 from monai_uq.cases.case import Case
 from monai_uq.label.datastore import train_on_datastore
 from monai_uq.label.prediction import plain_scores
 from monai_uq.label.served import ServedBundle
 from monai_uq.label.writing import describe_bundle
 from monai_uq.models.bundled import BundledModel
+from monai_uq.models.model import Scan
 from monai_uq.training.weights import read_spec
 from monai_uq.upstream import launch
-from monai_uq.workflow.runner import measure
 
 
 class ServeLabeld(Transform):
@@ -36,7 +37,9 @@ class ServeLabeld(Transform):
 
     def __call__(self, data: Mapping[Hashable, Any]) -> dict[Hashable, Any]:
         calibration = Calibration.of_weights(read_spec(self.checkpoint).calibration)
-        result = measure(Case("case"), self.model.prediction_of(data), calibration, self.model.measuring)
+        result = judge(
+            Scan(Case("case"), data["image"]), self.model.prediction_of(data), calibration, self.model.options
+        )
         label: Any = result.map("seg")
         return {
             **data,

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from monai_uq.base.errors import InputError
-from monai_uq.calibration.document import Calibration
+from monai_uq.calibration.calibration import Calibration, open_calibration
 from monai_uq.cases.descriptions import description_in
 from monai_uq.label.prediction import BANDS
 from monai_uq.label.served import ServedBundle, ServedFolder, ServedModel
@@ -24,7 +24,6 @@ from monai_uq.models.opening import parse_labels
 from monai_uq.models.saved_members import described_structures
 from monai_uq.overlay.writing import write_overlay
 from monai_uq.training.weights import load_weights
-from monai_uq.workflow.runner import read_calibration_for
 
 _MAIN = '''"""MONAI Label starts the app that it finds here. app.json names the model and its labels."""
 
@@ -157,10 +156,10 @@ def _read_calibration(served: ServedModel, path: Path) -> Calibration:
         raise InputError(f"{path}: cannot be the calibration of a model without weights. Leave it out.")
     opened = served.open()
     if isinstance(opened, Model):
-        return read_calibration_for(path, opened.calibration_key())
+        return open_calibration(path, opened.calibration_key())
     # The members of saved predictions show only beside a case, so they are compared when one is served.
     calibration = Calibration.read(path)
-    if calibration.fit.key.get("source") != "saved":
+    if calibration.key.get("source") != "saved":
         raise InputError(f"{path}: is not the calibration of saved predictions. Calibrate them, or leave it out.")
     return calibration
 

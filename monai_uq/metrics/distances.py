@@ -12,19 +12,6 @@ from monai.metrics import compute_hausdorff_distance, compute_surface_dice
 _HEADER_ROUNDING = 1e-4
 
 
-def outline_scores_on(
-    predicted: np.ndarray,
-    true: np.ndarray,
-    shape: Sequence[int],
-    spacing: Sequence[float] | np.ndarray,
-    is_in_mm: bool,
-    tolerance: float,
-) -> dict[str, float]:
-    """The :func:`outline_scores` by their columns' names. Without a known voxel size, distances are in pixels."""
-    distance, overlap = outline_scores(predicted, true, shape, spacing if is_in_mm else (1, 1, 1), tolerance)
-    return {"hd95_mm" if is_in_mm else "hd95_pixels": distance, "surface_dice": overlap}
-
-
 def outline_scores(
     predicted: np.ndarray,
     true: np.ndarray,

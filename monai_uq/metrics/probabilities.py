@@ -23,9 +23,9 @@ def counted_voxels(
     y_pred, y = (tensor.as_subclass(torch.Tensor).cpu() for tensor in (y_pred, y))
     if y.shape[1:] != y_pred.shape[1:] or len(y) not in (1, len(y_pred)):
         raise InputError(f"y_pred has shape {tuple(y_pred.shape)} and y {tuple(y.shape)}. Put both on one grid.")
-    if y_pred.min() < 0 or y_pred.max() > 1 + 1e-3:
+    if y_pred.numel() and (y_pred.min() < 0 or y_pred.max() > 1 + 1e-3):
         raise InputError("y_pred must hold probabilities, not logits. Apply the activation first.")
-    if y.min() < 0 or y.max() > (len(y_pred) - 1 if len(y) < len(y_pred) else 1):
+    if y.numel() and (y.min() < 0 or y.max() > (len(y_pred) - 1 if len(y) < len(y_pred) else 1)):
         raise InputError(f"y holds values up to {y.max():g}, which are no indices of {len(y_pred)} channel(s).")
     exclusive = activation == "softmax" and len(y_pred) > 1
     if margin is None:

@@ -1,10 +1,8 @@
 """How far a predicted surface lies from the truth, and whether its spread said so."""
 
-import json
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -16,10 +14,29 @@ from monai_uq.metrics.raters import mean_over_raters, pool_raters
 from monai_uq.shapes.calibration import SurfaceCalibration
 from monai_uq.shapes.geometry import enclosed_size, ring_cells, vertex_normals
 from monai_uq.shapes.meshes import distance_along
-from monai_uq.shapes.placed import PlacedSurface, shells
-from monai_uq.shapes.sizes import label_volumes, structure_sizes
+from monai_uq.shapes.placed import PlacedSurface
+from monai_uq.shapes.sizes import structure_sizes
 
 LEVELS = (0.3, 0.5, 0.95)
+
+
+@dataclass(frozen=True)
+class TrueSurface:
+    """The nested masks (S, X, Y, Z) of a label on the input's grid, and any contours' vertices (Z, V, 3) in mm."""
+
+    masks: np.ndarray
+    vertices: np.ndarray | None
+
+
+@dataclass(frozen=True)
+class SliceScores:
+    """A row of ``slices.csv``: one contour against the true one. The rater is numbered from 1, if there are several."""
+
+    slice: int
+    structure: str
+    filled_dice: float
+    rmse_mm: float
+    rater: int | None = None
 
 
 @dataclass(frozen=True)
@@ -34,7 +51,7 @@ class SurfaceErrors:
         squared_errors: (N,) in mm².
         squared_radii: (N,) Mahalanobis.
         log_determinants: (N,) of the covariances in mm².
-        sizes: for each named area or volume, rows of prediction, standard deviation and truth.
+        areas: for each named area, rows of prediction, standard deviation and truth.
         scores: of the whole case.
         slices: scores of each structure in each slice that has a true contour.
     """
@@ -43,13 +60,13 @@ class SurfaceErrors:
     squared_errors: np.ndarray
     squared_radii: np.ndarray
     log_determinants: np.ndarray
-    sizes: dict[str, np.ndarray]
-    scores: dict[str, float]
-    slices: list[dict[str, Any]]
+    areas: dict[str, np.ndarray]
+    scores: Mapping[str, float]
+    slices: list[SliceScores]
 
     @classmethod
     def of_raters(cls, raters: Sequence["SurfaceErrors"]) -> "SurfaceErrors":
-        """All their vertices, sizes and slices, and their mean scores."""
+        """Pool several raters' vertices, areas and slices, and average their scores."""
         if len(raters) == 1:
             return raters[0]
         return cls(
@@ -57,50 +74,28 @@ class SurfaceErrors:
             np.concatenate([own.squared_errors for own in raters]),
             np.concatenate([own.squared_radii for own in raters]),
             np.concatenate([own.log_determinants for own in raters]),
-            {name: np.concatenate(rows) for name, rows in pool_raters([own.sizes for own in raters]).items()},
+            {name: np.concatenate(rows) for name, rows in pool_raters([own.areas for own in raters]).items()},
             mean_over_raters([own.scores for own in raters]),
-            [row | {"rater": number} for number, own in enumerate(raters, start=1) for row in own.slices],
+            [replace(row, rater=number) for number, own in enumerate(raters, start=1) for row in own.slices],
         )
 
-    def to_plain(self) -> dict[str, Any]:
-        return json.loads(json.dumps(vars(self), default=lambda array: array.tolist()))
 
-    @classmethod
-    def from_plain(cls, plain: Mapping[str, Any]) -> "SurfaceErrors":
-        arrays = (np.array(plain[name]) for name in ("squared_errors", "squared_radii", "log_determinants"))
-        errors, radii, determinants = arrays
-        sizes = {name: np.reshape(rows, (-1, 3)) for name, rows in plain["sizes"].items()}
-        return cls(plain["dims"], errors, radii, determinants, sizes, plain["scores"], plain["slices"])
-
-
-def measure_surface(surface: PlacedSurface, truth: Mapping[str, Any]) -> SurfaceErrors:
-    """Compare with the "masks" on the input's grid and, for contours, the "vertices" of ``TraceContoursd``."""
-    predicted, true = surface.fill(), np.asarray(truth["masks"].cpu()) > 0.5
-    if surface.dims == 2:
-        predicted, true = (np.moveaxis(masks, 1 + surface.slice_axis, -1) for masks in (predicted, true))
-    # A field of a few slices is not judged on the others.
-    seen = surface.slices if surface.dims == 2 else slice(None)
-    scores, sizes, voxel_ml = {}, {}, abs(np.linalg.det(surface.affine)) / 1000
-    pairs = zip(shells(predicted[..., seen]), shells(true[..., seen]), strict=True)
-    for (value, volume), (y_pred, y) in zip(label_volumes(surface).items(), pairs, strict=True):
-        scores[f"dice_{value}"] = dice(y_pred, y)
-        sizes[f"volume_{value}"] = np.array([[*volume, y.sum() * voxel_ml]])
-    if surface.dims == 3:
-        return _measure_mesh(surface, predicted[0], true[0], sizes, scores)
-    return _measure_contours(surface, predicted, true, np.asarray(truth["vertices"].cpu()), sizes, scores)
+def measure_surface(surface: PlacedSurface, truth: TrueSurface) -> SurfaceErrors:
+    """Return the errors of a mesh's vertices, or of the contours' vertices and areas."""
+    predicted = surface.fill()
+    if truth.vertices is None:
+        return _measure_mesh(surface, predicted[0], truth.masks[0])
+    predicted, true = (np.moveaxis(masks, 1 + surface.slice_axis, -1) for masks in (predicted, truth.masks))
+    return _measure_contours(surface, predicted, true, truth.vertices)
 
 
-def summarize_spread(cases: Sequence[SurfaceErrors], calibration: SurfaceCalibration) -> dict[str, float]:
-    """Coverage, size and likelihood over all vertices, beside those of one constant variance."""
-    squared_errors, squared_radii, log_determinants = (
-        np.concatenate([getattr(case, name) for case in cases])
-        for name in ("squared_errors", "squared_radii", "log_determinants")
-    )
-    dims, summary = cases[0].dims, {}
+def summarize_spread(errors: SurfaceErrors, calibration: SurfaceCalibration) -> dict[str, float]:
+    """Return the regions' coverage, size and likelihood over the vertices, beside those of one constant variance."""
+    dims, squared_errors, summary = errors.dims, errors.squared_errors, {}
     unit_ball, size_name = (math.pi, "area_mm2") if dims == 2 else (2, "width_mm")
     constant = np.full_like(squared_errors, calibration.constant_variance)
     models = {
-        "": (squared_radii, log_determinants, calibration),
+        "": (errors.squared_radii, errors.log_determinants, calibration),
         "constant_": (squared_errors / constant, dims * np.log(constant), SurfaceCalibration()),
     }
     for prefix, (radii, determinants, radii_of) in models.items():
@@ -114,22 +109,25 @@ def summarize_spread(cases: Sequence[SurfaceErrors], calibration: SurfaceCalibra
     return summary
 
 
-def summarize_sizes(sizes: Mapping[str, np.ndarray], calibration: SurfaceCalibration) -> dict[str, float]:
-    """Error, coverage and width, from rows of prediction, standard deviation and truth for each named size."""
-    summary = {}
-    for name, rows in sizes.items():
-        if len(rows):
-            low, high = np.array([calibration.interval(name, size, std) for size, std, _ in rows]).T
-            summary[f"{name}_mean_error"] = float(np.abs(rows[:, 0] - rows[:, 2]).mean())
-            is_held = np.where(np.isnan(low), math.nan, (low <= rows[:, 2]) & (rows[:, 2] <= high))
-            summary[f"{name}_interval_coverage"] = float(is_held.mean())
-            summary[f"{name}_interval_width"] = float(np.mean(high - low))
-    return summary
+def region_bins(errors: SurfaceErrors, calibration: SurfaceCalibration) -> list[list[float]]:
+    """Return (3, levels): the true vertices that each level's regions should hold, those that they hold, and all."""
+    levels, count = np.arange(0.05, 1, 0.1), len(errors.squared_radii)
+    inside = [np.sum(errors.squared_radii <= calibration.radius(level, errors.dims) ** 2) for level in levels]
+    return np.array([count * levels, inside, np.full_like(levels, count)]).tolist()
 
 
-def _measure_mesh(
-    surface: PlacedSurface, y_pred: np.ndarray, y: np.ndarray, sizes: dict, scores: dict
-) -> SurfaceErrors:
+def summarize_areas(name: str, rows: np.ndarray, calibration: SurfaceCalibration) -> dict[str, float]:
+    """Return the error, coverage and width of a named area, from rows of prediction, standard deviation and truth."""
+    low, high = np.array([calibration.interval(name, size, std) for size, std, _ in rows]).T
+    is_held = np.where(np.isnan(low), math.nan, (low <= rows[:, 2]) & (rows[:, 2] <= high))
+    return {
+        f"{name}_mean_error": float(np.abs(rows[:, 0] - rows[:, 2]).mean()),
+        f"{name}_interval_coverage": float(is_held.mean()),
+        f"{name}_interval_width": float(np.mean(high - low)),
+    }
+
+
+def _measure_mesh(surface: PlacedSurface, y_pred: np.ndarray, y: np.ndarray) -> SurfaceErrors:
     total = surface.result.total
     normals, points = vertex_normals(total.mean, surface.cells), surface.to_voxels(total.mean)[0]
     distances = distance_along(y, points, surface.to_voxels(total.mean + normals)[0] - points)
@@ -137,17 +135,16 @@ def _measure_mesh(
     first, second = (torch.from_numpy(mask)[None, None] for mask in (y_pred, y))
     spacing = voxel_sizes(surface.affine).tolist()
     between = compute_average_surface_distance(first, second, include_background=True, symmetric=True, spacing=spacing)
-    scores = scores | {"surface_distance_mm": between.item(), "normal_distance_mm": float(distances.mean())}
-    return SurfaceErrors(1, distances**2, distances**2 / variances, np.log(variances), sizes, scores, [])
+    scores = {"surface_distance_mm": between.item(), "normal_distance_mm": float(distances.mean())}
+    return SurfaceErrors(1, distances**2, distances**2 / variances, np.log(variances), {}, scores, [])
 
 
-def _measure_contours(
-    surface: PlacedSurface, y_pred: np.ndarray, y: np.ndarray, world: np.ndarray, sizes: dict, scores: dict
-) -> SurfaceErrors:
+def _measure_contours(surface: PlacedSurface, y_pred: np.ndarray, y: np.ndarray, world: np.ndarray) -> SurfaceErrors:
     vertices = torch.from_numpy(surface.from_world(world[surface.slices]))
     closed = vertices.isfinite().all(dim=2).all(dim=1).numpy()
     both, total = closed & surface.present, surface.result.total
-    squared_errors, slices = (total.mean - vertices).square().sum(dim=2).numpy(), []
+    squared_errors = (total.mean - vertices).square().sum(dim=2).numpy()
+    sizes, slices = {}, list[SliceScores]()
     for layer, (name, (areas, stds)) in enumerate(structure_sizes(surface).items()):
         part = surface.parts[name]
         true_areas = enclosed_size(vertices[:, part], ring_cells(part.stop - part.start))
@@ -156,9 +153,9 @@ def _measure_contours(
             z = int(surface.slices[index])
             rmse = math.sqrt(squared_errors[index, part].mean()) if both[index] else math.nan
             overlap = dice(y_pred[layer, ..., z], y[layer, ..., z])
-            slices.append({"slice": z, "structure": name, "filled_dice": overlap, "rmse_mm": rmse})
+            slices.append(SliceScores(z, name, overlap, rmse))
     empty = ~y[..., surface.slices].any(axis=(0, 1, 2))
-    scores = scores | {"missed_slices": (closed & ~both).sum(), "extra_slices": (empty & surface.present).sum()}
+    scores = {"missed_slices": int((closed & ~both).sum()), "extra_slices": int((empty & surface.present).sum())}
     radii = total[both].squared_radii(vertices[both]).flatten().numpy()
     determinants = total[both].vertex_covariance().logdet().flatten().numpy()
     return SurfaceErrors(2, squared_errors[both].flatten(), radii, determinants, sizes, scores, slices)

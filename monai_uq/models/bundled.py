@@ -13,8 +13,8 @@ from monai.transforms import apply_transform
 
 from monai_uq.base.choices import Score
 from monai_uq.base.errors import InputError
-from monai_uq.base.settings import digest, is_on, settings_of
-from monai_uq.calibration.document import Calibration
+from monai_uq.base.settings import CalibrationKey, digest, is_on, settings_of
+from monai_uq.calibration.calibration import Calibration
 from monai_uq.cases.case import Case, one_per_rater
 from monai_uq.cases.finder import Images
 from monai_uq.cases.study_columns import with_study_columns
@@ -24,11 +24,12 @@ from monai_uq.models.model import Scan
 from monai_uq.models.pipeline import NetworkModel
 from monai_uq.models.precision import full_precision
 from monai_uq.networks.surface_heads import find_surface_head
-from monai_uq.prediction.confidence import Measuring
+from monai_uq.prediction.comparison import Truth
 from monai_uq.prediction.final_label import FinalLabel
 from monai_uq.prediction.from_samples import SampledPrediction
 from monai_uq.prediction.from_top_classes import TopClassPrediction
-from monai_uq.prediction.prediction import CalibrationKey, Prediction
+from monai_uq.prediction.options import Options
+from monai_uq.prediction.prediction import Prediction
 from monai_uq.prediction.sampled import SampledMaps
 from monai_uq.prediction.surface import SurfacePrediction
 from monai_uq.prediction.top_class_maps import TopClassMaps
@@ -57,9 +58,7 @@ class BundledModel(NetworkModel):
         **options: Any,
     ) -> None:
         super().__init__(network, preprocessing, inferer, **options)
-        self.measuring = Measuring(
-            min_dice=min_dice, num_outlines=num_outlines, margins=is_on(margins), diameter=is_on(diameter)
-        )
+        self.options = Options(min_dice=min_dice, num_outlines=num_outlines, margins=margins, diameter=diameter)
         self.spec, self.labels, self.split = spec, spec.labels, spec.split
         self.channels, self.num_channels = spec.channels, len(spec.channels)
         self.calibration = Calibration.of_weights(spec.calibration)
@@ -78,7 +77,7 @@ class BundledModel(NetworkModel):
         """Return the cases of one section of the split, with their list's own columns."""
         return with_study_columns(self.cases_to_score(data, section).cases, data, self.channels)
 
-    def truth_of_case(self, case: Case, prediction: Any) -> Any:
+    def truth_of_case(self, case: Case, prediction: Prediction) -> Truth:
         return self.truth(self.load(case), prediction)
 
     def check(self, case: Case) -> None:
@@ -109,7 +108,7 @@ class SegmentationModel(BundledModel):
         inferer: Any,
         postprocessing: Callable | None = None,
         reduction: Reduction = "summary",
-        score: Score = "pairwise_dice",
+        score: Score | None = None,
         lesions: bool = False,
         **options: Any,
     ) -> None:
@@ -118,7 +117,7 @@ class SegmentationModel(BundledModel):
         self.num_classes = len(spec.labels) - (inferer.activation == "sigmoid")
         of_every_scan = [value for value in spec.labels if value] if inferer.activation == "softmax" else []
         always_present = of_every_scan if spec.recipe.always_present is None else spec.recipe.always_present
-        self.measuring = replace(self.measuring, score=score, lesions=is_on(lesions), always_present=always_present)
+        self.options = replace(self.options, score=score, lesions=lesions, always_present=always_present)
         self._sampling = inferer.sampling(len(as_members(network)))
         source = self._sampling["source"].replace("+", " and ")
         self.description = f"{spec.bundle}: {self._sampling['num_samples']} samples from {source}"
@@ -153,8 +152,8 @@ class SegmentationModel(BundledModel):
         label = FinalLabel(changed["seg"], sampled, is_inverted=True, structure_values=list(self.labels)[1:])
         return kind(item["image"], sampled, label, self.labels, maps=maps, key=prediction.key)
 
-    def truth(self, scan: Scan, prediction: Any) -> Any:
-        return truth_from_classes(scan.item["label"], prediction, scan.case.name)
+    def truth(self, scan: Scan, prediction: Prediction) -> Truth:
+        return Truth(truth_from_classes(scan.item["label"], prediction, scan.case.name))
 
     def settings(self) -> dict[str, Any]:
         return super().settings() | {"reduction": self.reduction}
@@ -202,8 +201,9 @@ class SurfaceModel(BundledModel):
         structures, key = self.spec.recipe.structures, self.calibration_key()
         return SurfacePrediction(item["image"], item["pred"], self._cells, structures, self.labels, key)
 
-    def truth(self, scan: Scan, prediction: Any) -> Any:
-        return prediction.truth_in(scan.item)
+    def truth(self, scan: Scan, prediction: Prediction) -> Truth:
+        assert isinstance(prediction, SurfacePrediction)
+        return prediction.truth_of(scan.item["masks"], scan.item.get("vertices"))
 
     @cached_property
     def _key(self) -> CalibrationKey:

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from monai_uq.base.errors import InputError
-from monai_uq.calibration.key import MODEL
+from monai_uq.base.settings import MODEL
 from monai_uq.cases.case import Case
 from monai_uq.io.images import image_stem, open_image, read_image
 from monai_uq.io.labels import is_label_file
@@ -51,7 +51,7 @@ def assign_cross_validation(model: Model, folder: NnUNetFolder, cases: Sequence[
     key = {MODEL: model.calibration_key()[MODEL]}
     stand_in = SavedPredictions([Form.LABELS], Structures(names, regions, are_exclusive=not regions), key)
     stand_in.predictions, stand_in.description = "cross-validation", "nnU-Net: the labels of its cross-validation"
-    stand_in.measuring = model.measuring
+    stand_in.options = model.options
     return Assignment(stand_in, held_out)
 
 

@@ -17,7 +17,7 @@ from monai_uq.models.inspection import Inspection, inspect_pipeline
 from monai_uq.models.networks_in_python import open_networks
 from monai_uq.models.pipeline import PipelineModel
 from monai_uq.models.samplers import choose_flips
-from monai_uq.prediction.confidence import Measuring
+from monai_uq.prediction.options import Options
 from monai_uq.training.ensembles import Checkpoints, checkpoint_files, load_ensemble
 from monai_uq.training.weights import apply_weights, load_weights, read_checkpoint
 from monai_uq.uncertainty.activation import Activation
@@ -100,7 +100,7 @@ def _with_overlay(configs: BundleConfigs, checkpoint: Checkpoints | None, option
     model.maps = [name for name in configs.build_id("uq_maps") if name != "seg"]
     model.must_write_probabilities = "prob" in model.maps
     if "uq_always_present" in configs.parser:
-        model.measuring = Measuring(always_present=configs.build_id("uq_always_present"))
+        model.options = Options(always_present=configs.build_id("uq_always_present"))
     return model
 
 

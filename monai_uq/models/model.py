@@ -1,29 +1,30 @@
 """What the workflow needs of any model."""
 
+import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from types import MappingProxyType
-from typing import Any
+from typing import Any, Self, Unpack
 
 import torch
 from monai.config import PathLike
 from monai.data import MetaTensor
 
 from monai_uq.base.errors import InputError
-from monai_uq.calibration.document import Calibration
-from monai_uq.calibration.key import MODEL
+from monai_uq.base.settings import MODEL, CalibrationKey
+from monai_uq.calibration.calibration import Calibration
 from monai_uq.cases.case import Case
 from monai_uq.cases.finder import Images, LabelledData, Layout, find_cases, find_labelled_cases
 from monai_uq.io.images import open_image
 from monai_uq.io.labels import check_label_header
 from monai_uq.io.pictures import is_picture
 from monai_uq.models.identity import IDENTITY, is_unnamed, new_unnamed_identity
-from monai_uq.prediction.confidence import Measuring
-from monai_uq.prediction.prediction import CalibrationKey, Prediction
+from monai_uq.prediction.comparison import Truth
+from monai_uq.prediction.options import GivenOptions, Options
+from monai_uq.prediction.prediction import MAPS, Prediction
 from monai_uq.prediction.truth import read_truth
-from monai_uq.prediction.voxels import MAPS
 from monai_uq.training.members import Members
 from monai_uq.training.splits import select_cases
 
@@ -56,14 +57,25 @@ class OpenedModel(ABC):
     """What :func:`open_model` returns. It finds its cases, and says which :class:`Model` predicts them.
 
     Attributes:
-        measuring: how its structures are measured.
+        options: what is measured and judged of its predictions by default.
+        labels: name of each label value, as far as they are known.
         calibration_section: the part of its split that calibrates by default.
         identity: the name by which calibrations and runs know it, where its weights cannot be seen.
     """
 
-    measuring = Measuring()
+    options = Options()
+    labels: Mapping[int, str] = MappingProxyType({})
     calibration_section = "calibration"
     identity: str | None = None
+
+    def asked_for(self, **given: Unpack[GivenOptions]) -> Self:
+        """Return it with these options in place of its own. It is not changed itself, and shares its weights."""
+        if all(value is None for value in given.values()):
+            return self
+        asked = copy.copy(self)
+        asked.options = self.options.updated(**given)
+        asked.options.check_against(self.labels)
+        return asked
 
     def look_again(self) -> None:  # noqa: B027
         """Forget what is known of its weights, since a training may have changed them after it was opened."""
@@ -87,7 +99,6 @@ class Model(OpenedModel):
 
     Attributes:
         description: what it is and where its samples come from, in a sentence.
-        labels: name of each label value, as far as they are known.
         channels: names of its input channels, where they are known.
         num_channels: their number, or 0 if it is not known.
         maps: those that are written beside the label, if a prediction has them.
@@ -102,7 +113,6 @@ class Model(OpenedModel):
     """
 
     description = "a model in Python"
-    labels: Mapping[int, str] = MappingProxyType({})
     channels: Sequence[str] = ()
     num_channels = 0
     maps: Sequence[str] = MAPS
@@ -139,15 +149,15 @@ class Model(OpenedModel):
     def settings(self) -> dict[str, Any]:
         """Whatever else changes its outputs, as JSON values. A run resumes only if these are equal too."""
         written = {"maps": list(self.maps), "num_meshes": self.num_meshes, "figures": self.figures}
-        return {"seed": self.seed, "labels": dict(self.labels), "measuring": repr(self.measuring), **written}
+        return {"seed": self.seed, "labels": dict(self.labels), **written}
 
-    def truth(self, scan: Scan, prediction: Any) -> Any:
-        """A labelled scan's true structures, in the form in which its prediction is scored."""
-        return read_truth(scan.case, prediction)
+    def truth(self, scan: Scan, prediction: Prediction) -> Truth:
+        """Return a labelled scan's first label, on the grid of its prediction."""
+        return self.truth_of_case(scan.case, prediction)
 
-    def truth_of_case(self, case: Case, prediction: Any) -> Any:
-        """The same of a case that is not loaded, as for a further rater."""
-        return read_truth(case, prediction)
+    def truth_of_case(self, case: Case, prediction: Prediction) -> Truth:
+        """Return the same of a case that is not loaded, as for a further rater."""
+        return Truth(read_truth(case, prediction))
 
     def cases_to_predict(self, images: Images) -> Assignment:
         return Assignment(self, find_cases(images, self.channels, self._numbered_files, self.layout))

@@ -8,7 +8,8 @@ from monai.inferers import Inferer, SlidingWindowInferer
 from torch import nn
 
 from monai_uq.base.errors import InputError
-from monai_uq.calibration.document import Calibration
+from monai_uq.base.plain import from_plain
+from monai_uq.calibration.calibration import Calibration
 from monai_uq.inferers.kendall_gal import KendallGalInferer
 from monai_uq.inferers.mc_dropout import NUM_SAMPLES, MCDropoutInferer
 from monai_uq.inferers.short_axis import ShortAxisInferer
@@ -72,7 +73,8 @@ def build_inferer(spec: ModelSpec, num_samples: int | None, seed: int | None, **
     return MCDropoutInferer(num_samples, seed=seed, **options)
 
 
-def _calibrated_num_samples(spec: ModelSpec) -> int | None:
+def _calibrated_num_samples(spec: ModelSpec) -> int:
+    """Return the number of dropout samples that the weights are calibrated for, or 0."""
     calibration = Calibration.of_weights(spec.calibration)
-    is_of_dropout = calibration and getattr(calibration.fit, "source", "") == "dropout"
-    return calibration.fit.key.get("num_samples") if calibration and is_of_dropout else None
+    key = calibration.key if calibration else {}
+    return from_plain(key.get("num_samples", 0), int) if key.get("source") == "dropout" else 0

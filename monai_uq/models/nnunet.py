@@ -16,8 +16,7 @@ from nibabel.affines import apply_affine, voxel_sizes
 
 from monai_uq.base.errors import InputError
 from monai_uq.base.processes import default_device
-from monai_uq.base.settings import digest
-from monai_uq.calibration.key import MODEL
+from monai_uq.base.settings import MODEL, CalibrationKey, digest
 from monai_uq.cases.case import Case
 from monai_uq.cases.finder import LabelledData, find_labelled_cases
 from monai_uq.inferers.tally import SampleStatistics
@@ -30,14 +29,12 @@ from monai_uq.models.cross_validation import assign_cross_validation
 from monai_uq.models.identity import update_with_tensors
 from monai_uq.models.model import Assignment, Model, Scan, require_channels
 from monai_uq.models.nnunet_folder import NnUNetFolder, nnunet_structures
-from monai_uq.prediction.confidence import Measuring
 from monai_uq.prediction.final_label import FinalLabel
 from monai_uq.prediction.from_samples import SampledPrediction
 from monai_uq.prediction.maps import INVERTED_KEY
-from monai_uq.prediction.prediction import CalibrationKey, Prediction
+from monai_uq.prediction.prediction import MAX_SAVED_CLASSES, VARIANCES, Prediction
 from monai_uq.prediction.sampled import ONE_SAMPLE
 from monai_uq.prediction.unpacking import sampled_maps
-from monai_uq.prediction.voxels import MAX_SAVED_CLASSES, VARIANCES
 from monai_uq.prediction.way_back import WayBackByBox
 from monai_uq.training.splits import select_cases
 from monai_uq.uncertainty.activation import Activation
@@ -143,7 +140,6 @@ class NnUNetModel(Model):
         self.description = f"nnU-Net: {self.num_samples} sample(s) from {num_folds} fold(s) and {num_mirrors} mirror(s)"
         if self.num_samples == 1:
             self.description += ", so there is no epistemic map"
-            self.measuring = Measuring("variance_per_foreground")
 
     def load(self, case: Case) -> Scan:
         paths, predictor = case.sources, self.predictor

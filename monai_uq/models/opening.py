@@ -1,16 +1,15 @@
 """Telling which kind of model something is, and opening it."""
 
-import inspect
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import fields, replace
+from difflib import get_close_matches
 from os import PathLike as OsPathLike
 from pathlib import Path
-from typing import Any
+from typing import Any, Unpack, cast
 
 import torch
+from monai.config import PathLike
 
-from monai_uq.base.choices import Score
 from monai_uq.base.errors import InputError
 from monai_uq.base.processes import join_processes_on
 from monai_uq.base.settings import is_on
@@ -26,8 +25,7 @@ from monai_uq.models.nnunet_folder import is_nnunet
 from monai_uq.models.pipeline import PipelineModel
 from monai_uq.models.saved_folder import SavedFolder
 from monai_uq.models.saved_members import holds_predictions
-from monai_uq.prediction.confidence import Measuring
-from monai_uq.prediction.unions import Unions, parse_unions, resolve_unions
+from monai_uq.prediction.options import OPTION_NAMES, GivenOptions
 from monai_uq.training.ensembles import Checkpoints
 from monai_uq.uncertainty.activation import Activation
 
@@ -35,40 +33,47 @@ _SAMPLING = {"checkpoint", "source", "num_samples", "seed", "tolerance", "entrop
 _OF_FOREIGN_NETWORKS = _SAMPLING | {"activation", "output_key", "flip_axes", "add_dropout", "labels", "identity"}
 
 
+Openable = OpenedModel | PathLike | BundleConfigs | Callable | Sequence[Callable]
+
+
+class OpeningOptions(GivenOptions, total=False):
+    """The keywords of :func:`open_model`."""
+
+    checkpoint: Checkpoints | None
+    identity: str | None
+    labels: Mapping[int, str] | Sequence[str] | None
+    source: str | Sequence[str] | None
+    num_samples: int | None
+    seed: int | None
+    tolerance: float | None
+    entropy: bool | None
+    activation: Activation | None
+    output_key: int | str | None
+    flip_axes: Sequence[int] | None
+    add_dropout: float | None
+    folds: Sequence[int | str] | None
+    mirror: bool | None
+    orientation: str | None
+    device: torch.device | str | None
+    amp: bool | None
+
+
+class ModelOptions(OpeningOptions, total=False):
+    """All arguments of :func:`open_model`, which other functions pass on to it."""
+
+    preprocessing: Callable | None
+    inferer: Callable | None
+    postprocessing: Callable | None
+
+
 def open_model(
-    model: Any,
+    model: Openable,
     preprocessing: Callable | None = None,
     inferer: Callable | None = None,
     postprocessing: Callable | None = None,
-    *,
-    checkpoint: Checkpoints | None = None,
-    identity: str | None = None,
-    labels: Mapping[int, str] | Sequence[str] | None = None,
-    source: str | Sequence[str] | None = None,
-    num_samples: int | None = None,
-    seed: int | None = None,
-    tolerance: float | None = None,
-    entropy: bool | None = None,
-    activation: Activation | None = None,
-    output_key: int | str | None = None,
-    flip_axes: Sequence[int] | None = None,
-    add_dropout: float | None = None,
-    folds: Sequence[int | str] | None = None,
-    mirror: bool | None = None,
-    orientation: str | None = None,
-    device: torch.device | str | None = None,
-    amp: bool | None = None,
-    score: Score | None = None,
-    lesions: bool | None = None,
-    always_present: Collection[int] | None = None,
-    min_dice: float | None = None,
-    num_outlines: int | None = None,
-    margins: bool | None = None,
-    diameter: bool | None = None,
-    measures: Mapping[str, Callable[..., float]] | None = None,
-    unions: Unions | Sequence[str] | None = None,
+    **options: Unpack[OpeningOptions],
 ) -> OpenedModel:
-    """Open any model for :func:`predict`, :func:`calibrate` and :func:`evaluate`.
+    """Open any model for :func:`assess`, :func:`predict`, :func:`calibrate` and :func:`evaluate`.
 
     Without options, the samples come from the best source that it allows: its folds, its dropout, or augmentation.
     An option that the kind of model cannot take is refused.
@@ -99,48 +104,32 @@ def open_model(
         orientation: for our bundles, towards where the axes run in files that do not say, such as "LAS".
         device: by default the GPU if there is one. A network in Python stays where it is.
         amp: mixed precision on a GPU, for our bundles or a network in Python.
-        score: what the confidence is made of.
-        lesions: also write ``lesions.csv``, with each separate piece.
-        always_present: the label values that every scan holds, so that finding none has confidence 0.
-        min_dice: the Dice below which a case must be reviewed. Without it, or without a calibration, all must.
-        num_outlines: also write so many plausible outlines of each case.
-        margins: also write an inner and an outer mask of each structure. That needs a calibration.
-        diameter: add each structure's longest diameter to ``structures.csv``, with an interval if it is calibrated.
-        measures: likewise for functions of your own, by name. Each takes a structure's mask (X, Y, Z), the image
-            (C, X, Y, Z) and the voxel size, and returns a number. Give them to :func:`calibrate` too.
-        unions: structures that also get a volume, an interval and a verdict as one, such as ``{"lungs": [1, 2]}`` or
-            ``["hippocampus=Anterior+Posterior"]``. Give them to :func:`calibrate` too.
+        options: any of :class:`Options` too, such as ``min_dice``. They become the model's defaults.
 
     Example:
         >>> shipped = open_model("hippocampus_uq", min_dice=0.75)
         >>> model = open_model(network, inferer=SlidingWindowInferer(32), labels=["head", "tail"], num_samples=4)
     """
-    given = locals()
-    options = {
-        name: given[name] for name in list(inspect.signature(open_model).parameters)[1:] if given[name] is not None
-    }
-    measuring = {field.name: options.pop(field.name) for field in fields(Measuring) if field.name in options}
-    if "labels" in options:
-        options["labels"] = parse_labels(options["labels"])
-    if unions is not None:
-        measuring["unions"] = parse_unions(unions)
+    given = {"preprocessing": preprocessing, "inferer": inferer, "postprocessing": postprocessing, **options}
+    of_model = {name: value for name, value in given.items() if value is not None and name not in OPTION_NAMES}
+    asked = cast(GivenOptions, {name: value for name, value in given.items() if name in OPTION_NAMES})
+    if unknown := sorted(given.keys() - ModelOptions.__optional_keys__):
+        meant = get_close_matches(unknown[0], ModelOptions.__optional_keys__, 1)
+        raise InputError(
+            f"There is no option {unknown[0]}. " + (f"Did you mean {meant[0]}?" if meant else "Leave it out.")
+        )
     if isinstance(model, OpenedModel):
-        if options or measuring:
-            raise InputError(f"The model is open already. Pass {next(iter(options | measuring))} to open_model.")
+        if of_model:
+            raise InputError(f"The model is open already. Pass {next(iter(of_model))} to open_model.")
         model.look_again()
-        return model
-    if identity is not None and not (isinstance(identity, str) and identity.strip()):
+        return model.asked_for(**asked)
+    if (labels := options.get("labels")) is not None:
+        of_model["labels"] = parse_labels(labels)
+    if (identity := options.get("identity")) is not None and not (isinstance(identity, str) and identity.strip()):
         raise InputError(f"identity is {identity!r}, but must be a name for the weights, such as 'liver-2'.")
     # Before a network is moved, since each process takes a GPU of its own.
-    join_processes_on(device)
-    opened = _open(model, options)
-    opened.measuring = replace(opened.measuring, **measuring)
-    known = set(getattr(opened, "labels", ())) - {0}
-    if known and not set(always_present or ()) <= known:
-        raise InputError(f"always_present is {always_present}, but the model's label values are {sorted(known)}.")
-    if known and isinstance(opened, Model):
-        resolve_unions(opened.measuring.unions, {value: opened.labels[value] for value in sorted(known)})
-    return opened
+    join_processes_on(options.get("device"))
+    return _open(model, of_model).asked_for(**asked)
 
 
 def parse_labels(labels: Mapping[int, str] | Sequence[str], reserved: Collection[str] = ()) -> dict[int, str]:

@@ -24,8 +24,7 @@ from monai.utils import ensure_tuple
 
 from monai_uq.base.errors import InputError
 from monai_uq.base.functions import source_checksums
-from monai_uq.base.settings import digest, is_on, settings_of
-from monai_uq.calibration.key import MODEL
+from monai_uq.base.settings import MODEL, CalibrationKey, digest, is_on, settings_of
 from monai_uq.cases.case import LABEL_NAMES, Case
 from monai_uq.inferers.carrier import carried_to_cpu
 from monai_uq.inferers.dropout import find_dropout
@@ -44,10 +43,9 @@ from monai_uq.prediction.label_steps import LabelSteps
 from monai_uq.prediction.maps import is_out_of_memory
 from monai_uq.prediction.own_postprocessing import OwnPostprocessing
 from monai_uq.prediction.own_steps import is_loader, takes_arrays
-from monai_uq.prediction.prediction import CalibrationKey, Prediction
+from monai_uq.prediction.prediction import MAX_SAVED_CLASSES, Prediction
 from monai_uq.prediction.top_class_maps import TopClassMaps
 from monai_uq.prediction.unpacking import find_way_back, follow_pipeline
-from monai_uq.prediction.voxels import MAX_SAVED_CLASSES
 from monai_uq.prediction.way_back import steps_of
 from monai_uq.uncertainty.result import Reduction
 from monai_uq.uncertainty.top_classes import TopClassResult

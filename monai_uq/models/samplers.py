@@ -13,7 +13,7 @@ from monai_uq.inferers.mc_dropout import NUM_SAMPLES, MCDropoutInferer
 from monai_uq.inferers.sampling import SamplingInferer
 from monai_uq.inferers.views import Augmentation
 from monai_uq.models.inspection import Inspection
-from monai_uq.prediction.voxels import MAX_SAVED_CLASSES
+from monai_uq.prediction.prediction import MAX_SAVED_CLASSES
 
 
 def choose_flips(

@@ -1,15 +1,14 @@
 """Predictions that some tool has saved, from one member or several."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 
 import torch
 from monai.data import MetaTensor
 
 from monai_uq.base.errors import InputError
+from monai_uq.base.settings import CalibrationKey
 from monai_uq.cases.case import Case
-from monai_uq.inferers.tally import SampleStatistics
 from monai_uq.io.images import read_image
 from monai_uq.io.labels import mask_files
 from monai_uq.io.placing import require_coverage
@@ -23,19 +22,14 @@ from monai_uq.models.saved_forms import (
     read_masks,
     read_probabilities,
 )
-from monai_uq.prediction.confidence import Measuring
+from monai_uq.prediction.comparison import Truth
 from monai_uq.prediction.final_label import FinalLabel
 from monai_uq.prediction.from_masks import MaskPrediction
-from monai_uq.prediction.from_samples import SampledPrediction
+from monai_uq.prediction.from_samples import SampledPrediction, pool_samples
 from monai_uq.prediction.maps import INVERTED_KEY
-from monai_uq.prediction.prediction import CalibrationKey, Prediction
-from monai_uq.prediction.sampled import ONE_SAMPLE
-from monai_uq.prediction.truth import TrueVoxels, read_truth
-from monai_uq.prediction.unpacking import sampled_maps
-from monai_uq.prediction.voxels import MAX_SAVED_CLASSES, VARIANCES, VoxelPrediction
-from monai_uq.prediction.way_back import WayBackByBox
+from monai_uq.prediction.prediction import MAX_SAVED_CLASSES, VARIANCES, Prediction
+from monai_uq.prediction.truth import read_truth
 from monai_uq.uncertainty.activation import Activation
-from monai_uq.uncertainty.moments import decompose
 
 
 class SavedPredictions(Model):
@@ -62,7 +56,6 @@ class SavedPredictions(Model):
         self.description = f"saved predictions: {len(forms)} member(s) with {held}"
         if len(forms) == 1 and self.has_probabilities:
             self.description += ", so there is no epistemic map"
-            self.measuring = Measuring("variance_per_foreground")
         elif not self.has_probabilities:
             self.description += ", so there is no aleatoric map" if forms[1:] else ", so there is no map or confidence"
 
@@ -76,7 +69,7 @@ class SavedPredictions(Model):
         members = list(zip(paths, self.forms, strict=True))
         if self.has_probabilities:
             prediction = self._from_probabilities(image, paths)
-            marked = [found.voxels for found in prediction.structures]
+            marked = [region.voxels for region in prediction.regions]
         else:
             masks = [read_masks(path, form, image, structures) for path, form in members]
             names, regions = structures.names, structures.regions
@@ -90,11 +83,8 @@ class SavedPredictions(Model):
             require_coverage([file for file in files if file.suffix != ".npz"], image)
         return prediction
 
-    def truth(self, scan: Scan, prediction: VoxelPrediction) -> TrueVoxels:
-        return self.truth_of_case(scan.case, prediction)
-
-    def truth_of_case(self, case: Case, prediction: VoxelPrediction) -> TrueVoxels:
-        return read_truth(case, prediction, self.structures.values_are_arbitrary)
+    def truth_of_case(self, case: Case, prediction: Prediction) -> Truth:
+        return Truth(read_truth(case, prediction, self.structures.values_are_arbitrary))
 
     def calibration_key(self) -> CalibrationKey:
         return self._key
@@ -109,18 +99,12 @@ class SavedPredictions(Model):
         self.predict(self.load(case))
         super().check(case)
 
-    def _from_probabilities(self, image: MetaTensor, paths: Sequence[Path]) -> VoxelPrediction:
+    def _from_probabilities(self, image: MetaTensor, paths: Sequence[Path]) -> Prediction:
         structures = self.structures
         activation: Activation = "softmax" if structures.are_exclusive else "sigmoid"
-        tally = SampleStatistics(activation, False, False, "summary", image.shape[1:].numel())
-        for path in paths:
-            tally.update(read_probabilities(path, image, structures)[None])
-        moments = tally.statistics()
-        result = decompose(activation, moments.pop("mean"), moments.pop("epistemic"), reduction="summary")
-        source = "saved" if len(paths) > 1 else ONE_SAMPLE
-        result = replace(result, source=source, votes=moments["votes"], disagreement=moments["disagreement"])
-        sampled = sampled_maps(result.apply(lambda map_: map_[0]), image, "summary", {})
-        sampled = replace(sampled, way_back=WayBackByBox(image))
+        sampled = pool_samples(
+            image, (read_probabilities(path, image, structures) for path in paths), activation, "saved"
+        )
         label = None
         if structures.regions or (len(paths) == 1 and label_beside(paths[0])):
             values = MetaTensor(

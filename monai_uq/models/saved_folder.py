@@ -2,13 +2,11 @@
 
 import logging
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 from monai_uq.base.errors import InputError
-from monai_uq.base.settings import digest
-from monai_uq.calibration.key import MODEL
+from monai_uq.base.settings import MODEL, CalibrationKey, digest
 from monai_uq.cases.case import Case
 from monai_uq.cases.descriptions import CHANNEL_FILE
 from monai_uq.cases.finder import Images, LabelledData, find_cases, find_labelled_cases
@@ -26,8 +24,6 @@ from monai_uq.models.saved_members import (
     survey_member,
     with_predictions,
 )
-from monai_uq.prediction.confidence import Measuring
-from monai_uq.prediction.prediction import CalibrationKey
 from monai_uq.training.splits import select_cases
 
 logger = logging.getLogger(__name__)
@@ -77,8 +73,7 @@ class SavedFolder(OpenedModel):
         model = SavedPredictions(forms, structures, _key(forms, structures) | {IDENTITY: self.identity}, root)
         if root:
             logger.info("The members are %s.", ", ".join(member.folder.name for member in members))
-        score = model.measuring.score if self.measuring.score == Measuring.score else self.measuring.score
-        model.measuring, model.seed = replace(self.measuring, score=score), self.seed
+        model.options, model.seed = self.options, self.seed
         cases = without_other_series(cases, {name for member in members for name in member.paths})
         return Assignment(model, [with_predictions(case, members) for case in cases])
 

@@ -16,7 +16,7 @@ from monai_uq.models.bundle_configs import BundleConfigs
 from monai_uq.models.foreign_bundle import bundle_flips, inspect_bundle, structure_names
 from monai_uq.models.inspection import Inspection
 from monai_uq.models.samplers import Sampler, choose_sampler
-from monai_uq.prediction.voxels import MAX_SAVED_CLASSES
+from monai_uq.prediction.prediction import MAX_SAVED_CLASSES
 from monai_uq.training.ensembles import find_checkpoints, load_ensemble
 from monai_uq.uncertainty.activation import Activation
 

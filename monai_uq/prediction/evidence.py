@@ -4,8 +4,13 @@ import math
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 
+from monai_uq.base.regions import Region
+from monai_uq.prediction.prediction import Prediction
+
 # The label value of a union of structures, in evidence of its own.
 UNION = 0
+# The Dice between two draws of a surface.
+_COLLAPSED_BELOW = 0.5
 
 
 @dataclass(frozen=True)
@@ -25,6 +30,21 @@ class Evidence:
     absent: tuple[int, ...] = ()
     missed: tuple[int, ...] = ()
     has_collapsed: bool = False
+
+    @classmethod
+    def of(cls, prediction: Prediction) -> "Evidence":
+        """Return the evidence of a case, before anything is expected of it."""
+        found = [region for region in prediction.regions if region.is_found]
+        soft_dices = {region.value: region.doubt.soft_dice for region in found if region.doubt}
+        absent = tuple(region.value for region in prediction.regions if not region.is_found)
+        evidence = cls(soft_dices, tuple(region.value for region in found), absent)
+        return replace(evidence, has_collapsed=bool(prediction.surface) and evidence.soft_dice < _COLLAPSED_BELOW)
+
+    @classmethod
+    def of_union(cls, union: Region) -> "Evidence":
+        """Return that of a union, as a case that has it for its only structure."""
+        found = (UNION,) if union.is_found else ()
+        return cls(dict.fromkeys(found, union.doubt.soft_dice) if union.doubt else {}, found)
 
     def expecting(self, always_present: Collection[int]) -> "Evidence":
         """Return the same evidence under the rule that every scan holds these structures."""

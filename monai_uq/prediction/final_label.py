@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 import torch
@@ -15,15 +14,15 @@ from monai_uq.base.grid import voxel_ml
 from monai_uq.inferers.windows import without_metadata
 from monai_uq.io.images import source_of
 from monai_uq.io.input_grid import affine_of, input_grid, loaded_affine
+from monai_uq.prediction.doubt import LabelPart, VoxelDoubt, nearest_voxels
 from monai_uq.prediction.maps import INVERTED_KEY, VALUES_KEY, tagged
 from monai_uq.prediction.sampled import SampledMaps
-from monai_uq.prediction.structures import FoundStructure, Structure, nearest_voxels
 from monai_uq.prediction.voxel_sets import find_among, group_by_value, number_pieces
 
 _MIN_VOXELS = 20
 
 
-def is_label(values: Any) -> bool:
+def is_label(values: object) -> bool:
     """Whether these are whole numbers from 0, and not logits or probabilities."""
     if not isinstance(values, torch.Tensor | np.ndarray):
         return False
@@ -45,13 +44,13 @@ class FinalLabel:
 
     def __init__(
         self,
-        label: Any,
+        label: torch.Tensor | np.ndarray,
         sampled: SampledMaps,
         is_inverted: bool = False,
         structure_values: Sequence[int] | None = None,
         regions: Mapping[int, tuple[int, ...]] | None = None,
     ) -> None:
-        self.regions = dict(regions or {})
+        self.nested_values = dict(regions or {})
         self.sampled, network = sampled, sampled.frame
         self.grid = input_grid(network)
         values = (
@@ -70,7 +69,8 @@ class FinalLabel:
                 f"for each of the network's {sampled.num_classes}. Keep the channels first until it is saved."
             )
         fits_network, fits_input = self.shape == network.shape[1:], (*self.shape, 1)[:3] == self.grid.shape
-        if meta.get("spatial_shape") is not None or meta.get("affine") is network.affine:
+        is_placed = meta.get("spatial_shape") is not None or meta.get("affine") is network.affine
+        if is_placed and isinstance(label, MetaTensor):
             self.affine = affine_of(label)
             is_inverted = meta.get(INVERTED_KEY) or len(label.applied_operations) < len(network.applied_operations)
         elif fits_network or fits_input:
@@ -88,13 +88,13 @@ class FinalLabel:
 
     @property
     def voxel_size(self) -> float:
-        """Of a voxel of the label, in the unit of the grid's ``size_name``. Pixels are counted as they are."""
+        """The size of a voxel of the label, in the unit of the grid's ``size_name``. Pixels are counted as they are."""
         if self.grid.size_name == "pixels":
             return 1.0
         return self.grid.voxel_size * self._input_voxels_in_one(self.affine, self._is_on_network)
 
     def voxel_size_of(self, map_: MetaTensor) -> float:
-        """Of a voxel of the network's grid or of the input's, in the same unit."""
+        """Return the size of a voxel of the network's grid or of the input's, in the same unit."""
         other = self._input_voxels_in_one(affine_of(map_), not map_.meta.get(INVERTED_KEY))
         return self.voxel_size * other / self._input_voxels_in_one(self.affine, self._is_on_network)
 
@@ -103,7 +103,7 @@ class FinalLabel:
         return self.grid.viewer_affine @ np.linalg.solve(loaded_affine(self.sampled.frame), self.affine)
 
     def network_voxels(self, voxels: np.ndarray) -> np.ndarray:
-        """For flat indices into the label, those of the nearest voxels of the network's grid, or -1 beyond it."""
+        """Return the nearest voxel of the network's grid for each flat index into the label, or -1 beyond it."""
         network = self.sampled.frame
         if self._is_on_network:
             return voxels
@@ -122,13 +122,13 @@ class FinalLabel:
         return self._is_on_network
 
     def nearest_to(self, frame: MetaTensor) -> np.ndarray:
-        """For each voxel of such a map, the flat index of the label's nearest, or -1 beyond it."""
+        """Return, for each voxel of such a map, the flat index of the label's nearest, or -1 beyond it."""
         if self._is_on_network and frame.meta.get(INVERTED_KEY):
             return self._nearest_voxels
         return nearest_voxels(np.linalg.solve(self.affine, affine_of(frame)), frame.shape[1:], self.shape)
 
     def on_grid_of(self, frame: MetaTensor) -> MetaTensor:
-        """The same values, by nearest neighbour."""
+        """Return the label on the grid of a map, by nearest neighbour."""
         values = self.values.reshape(len(self.values), -1)
         if not self.lies_on(frame):
             nearest = self.nearest_to(frame)
@@ -136,15 +136,15 @@ class FinalLabel:
         return tagged(torch.from_numpy(values).view(-1, *frame.shape[1:]), frame, "label")
 
     @cached_property
-    def structures(self) -> list[FoundStructure]:
-        """In the order of their values. A region that the network was sure of, and the label lacks, is gone."""
+    def parts(self) -> list[LabelPart]:
+        """Its structures in the order of their values, without any sure piece that the label lacks."""
         return [
-            FoundStructure(value, voxels, self._without_removed(doubt, voxels), channel)
+            LabelPart(value, voxels, self._without_removed(doubt, voxels), channel)
             for value, voxels, doubt, channel in self._candidates()
         ]
 
-    def doubt_of_union(self, parts: Sequence[FoundStructure], voxels: np.ndarray) -> Structure:
-        """Of several of its structures, which together have these ``voxels``."""
+    def doubt_of_union(self, parts: Sequence[LabelPart], voxels: np.ndarray) -> VoxelDoubt:
+        """Return the doubt about several of its structures, which together have these ``voxels``."""
         channels = [part.channel for part in parts if part.channel is not None]
         if parts and len(channels) == len(parts):
             return self._without_removed(self.sampled.union_of_structures(channels), voxels)
@@ -166,8 +166,8 @@ class FinalLabel:
     def _nearest_voxels(self) -> np.ndarray:
         return without_metadata(self.sampled.way_back.nearest_voxels).numpy().ravel()  # type: ignore[union-attr]
 
-    def _candidates(self) -> Iterator[tuple[int, np.ndarray, Structure, int | None]]:
-        """The fields of each ``FoundStructure``."""
+    def _candidates(self) -> Iterator[tuple[int, np.ndarray, VoxelDoubt, int | None]]:
+        """Yield the fields of each ``LabelPart``."""
         sampled, count = self.sampled, self.sampled.num_structures
         stated = self.structure_values if len(self.structure_values) == count else ()
         if len(self.values) > 1:
@@ -177,9 +177,9 @@ class FinalLabel:
                 yield value, np.flatnonzero(mask), sampled.structure(channel), channel
             return
         by_value, nothing = group_by_value(self.values), np.zeros(0, dtype=np.int64)
-        if self.regions or (stated and by_value.keys() <= set(stated)):
-            for channel, value in enumerate(self.regions or stated):
-                parts = [by_value.get(part, nothing) for part in self.regions.get(value, (value,))]
+        if self.nested_values or (stated and by_value.keys() <= set(stated)):
+            for channel, value in enumerate(self.nested_values or stated):
+                parts = [by_value.get(part, nothing) for part in self.nested_values.get(value, (value,))]
                 voxels = parts[0] if len(parts) == 1 else np.sort(np.concatenate(parts))
                 yield value, voxels, sampled.structure(channel), channel
             return
@@ -191,7 +191,7 @@ class FinalLabel:
                 yield value, by_value.get(value, nothing), sampled.union(outcomes), None
 
     def _outcomes_by_value(self, voxels_by_value: Mapping[int, np.ndarray]) -> dict[int, list[int]]:
-        """Which of the network's outcomes each value stands for. A postprocessing may renumber and merge them."""
+        """Return the network's outcomes that each value stands for. A postprocessing may renumber and merge them."""
         sampled = self.sampled
         are_classes = sampled.activation == "softmax" or sampled.num_structures == 1
         classes = range(1, sampled.num_structures + 1) if are_classes else range(0)
@@ -210,12 +210,12 @@ class FinalLabel:
         return by_value or {1: [1]}
 
     def _count_outcomes(self, voxels: np.ndarray) -> Counter[int]:
-        """Of the network, beneath these voxels of the label."""
+        """Count the network's outcomes beneath these voxels of the label."""
         nearest = self.network_voxels(voxels)
         outcomes, counts = np.unique(self.sampled.outcomes.ravel()[nearest] * (nearest >= 0), return_counts=True)
         return Counter(dict(zip(outcomes.tolist(), counts.tolist(), strict=True)))
 
-    def _without_removed(self, doubt: Structure, voxels: np.ndarray) -> Structure:
+    def _without_removed(self, doubt: VoxelDoubt, voxels: np.ndarray) -> VoxelDoubt:
         is_beneath, positions = find_among(doubt.voxels, self.network_voxels(voxels))
         is_labelled = np.zeros(len(doubt.voxels), dtype=bool)
         is_labelled[positions[is_beneath]] = True

@@ -8,14 +8,16 @@ import numpy as np
 import torch
 from monai.data import MetaTensor
 
+from monai_uq.base.regions import Region, joined
+from monai_uq.base.settings import CalibrationKey
 from monai_uq.io.runs import SOURCE_KEY
-from monai_uq.prediction.lesions import LabelFrame, Lesion, list_lesions
+from monai_uq.prediction.doubt import LabelPart, VoxelDoubt
+from monai_uq.prediction.lesions import LabelGrid, find_lesions
 from monai_uq.prediction.majority import background_votes, exclusive_majority, mask_majority
 from monai_uq.prediction.maps import MapKind, tagged
 from monai_uq.prediction.outlines import BoxedProbability
-from monai_uq.prediction.prediction import CalibrationKey
-from monai_uq.prediction.structures import FoundStructure, Structure
-from monai_uq.prediction.voxels import MAX_SAVED_CLASSES, Probabilities, VoxelPrediction
+from monai_uq.prediction.prediction import MAX_SAVED_CLASSES
+from monai_uq.prediction.voxels import VoxelPrediction
 
 # For each label value, the flat indices of its voxels on the image's grid.
 Masks = Mapping[int, np.ndarray]
@@ -28,7 +30,7 @@ class MaskPrediction(VoxelPrediction):
         image: on the input's grid.
         names: of every structure, by label value.
         are_exclusive: whether each member gives a voxel one label.
-        regions: as in :class:`VoxelPrediction`.
+        regions: its ``nested_values``.
     """
 
     image_is_as_stored = True
@@ -43,34 +45,33 @@ class MaskPrediction(VoxelPrediction):
         regions: Mapping[int, tuple[int, ...]] | None = None,
     ) -> None:
         self.image = self.frame = image
-        self.names, self.key, self.regions = dict(names), key, dict(regions or {})
+        self.names, self.key, self.nested_values = dict(names), key, dict(regions or {})
         self.activation = "softmax" if are_exclusive else "sigmoid"
-        self.structures_overlap, self.has_fixed_structures = not are_exclusive, True
-        self.num_members, self.has_samples, self.has_probabilities = len(members), len(members) > 1, False
-        self.voxel_size = self.doubt_voxel_size = self.frame_voxel_size = self.grid.voxel_size
-        self._shape, self._members = tuple(image.shape[1:]), members
+        self.structures_overlap, self.num_members = not are_exclusive, len(members)
+        self.has_doubt = self.has_samples = len(members) > 1
+        self.voxel_size = self.doubt_voxel_size = self.label_voxel_size = self.grid.voxel_size
+        self._members = members
         nothing = np.zeros(0, dtype=np.int64)
         self._votes = {
             value: np.unique(np.concatenate([member.get(value, nothing) for member in members]), return_counts=True)
             for value in sorted(names)
         }
-        self.structures = [self._structure(channel, *found) for channel, found in enumerate(self._majority().items())]
+        self.parts = [
+            LabelPart(value, voxels, self._doubt(voxels, *self._votes[value]), channel)
+            for channel, (value, voxels) in enumerate(self._majority().items())
+        ]
 
-    @property
-    def has_doubt(self) -> bool:
-        return self.has_samples
-
-    def map(self, name: str) -> MetaTensor | None:
+    def _own_map(self, name: str) -> MetaTensor | None:
         if name == "seg":
-            label = np.zeros(math.prod(self._shape), dtype=np.int32)
+            label = np.zeros(math.prod(self.shape), dtype=np.int32)
             # Where structures overlap, the smaller stays visible.
-            for found in sorted(self.structures, key=lambda found: -len(found.voxels)):
-                label[found.voxels] = found.value
+            for part in sorted(self.parts, key=lambda part: -len(part.voxels)):
+                label[part.voxels] = part.value
             return self._as_map(label[None], "label")
         if name == "epistemic" and self.has_samples:
             return self._as_map(self._variance()[None], "variance")
-        if name == "prob" and self.has_samples and len(self.structures) < MAX_SAVED_CLASSES:
-            shares = np.zeros((len(self._votes), math.prod(self._shape)), dtype=np.float32)
+        if name == "prob" and self.has_samples and len(self.parts) < MAX_SAVED_CLASSES:
+            shares = np.zeros((len(self._votes), math.prod(self.shape)), dtype=np.float32)
             for channel, (voxels, counts) in zip(shares, self._votes.values(), strict=True):
                 channel[voxels] = counts / self.num_members
             if self.activation == "softmax":
@@ -82,56 +83,47 @@ class MaskPrediction(VoxelPrediction):
     def can_draw(self) -> bool:
         return self.has_samples
 
-    def boxed_probabilities(self, probabilities: Probabilities = None) -> dict[int, BoxedProbability]:
-        """The share of the members."""
-        doubts = {found.value: found.doubt for found in self.structures}
+    def boxed_probabilities(self) -> dict[int, BoxedProbability]:
+        """Return the share of the members that mark each voxel."""
+        doubts = {part.value: part.doubt for part in self.parts if self.has_samples}
         return {value: BoxedProbability(own.box, own.in_box(own.probability)) for value, own in doubts.items()}
 
-    def voxels_in_frame(self, structure: FoundStructure) -> np.ndarray:
-        return structure.voxels
+    def lesions(self) -> list[Region]:
+        return find_lesions(self, LabelGrid(self.shape, self.grid.viewer_affine))
 
-    def summed_variances(self) -> dict[str, float]:
+    def _summed_variances(self) -> dict[str, float]:
         return {"epistemic": float(self._variance().sum(dtype=float))} if self.has_samples else {}
 
-    def lesions(self, structure: FoundStructure) -> list[Lesion]:
-        frame = LabelFrame(self._shape, self.grid, self.voxel_size, self.grid.viewer_affine)
-        return list_lesions(structure, frame, structure.voxels, self.has_samples, self.has_samples)
-
     def _background_votes(self) -> np.ndarray:
-        return background_votes(self._votes, self.num_members, self._shape)
+        return background_votes(self._votes, self.num_members, self.shape)
 
     def _majority(self) -> dict[int, np.ndarray]:
         """Return the voxels that each structure wins."""
-        spacing = self.grid.spacing_or_pixels[: len(self._shape)]
+        spacing = self.grid.spacing_or_pixels[: len(self.shape)]
         if self.activation == "softmax":
-            return exclusive_majority(self._votes, self.num_members, self._shape, spacing)
+            return exclusive_majority(self._votes, self.num_members, self.shape, spacing)
         won = {
-            value: mask_majority(*votes, self.num_members, self._shape, spacing) for value, votes in self._votes.items()
+            value: mask_majority(*votes, self.num_members, self.shape, spacing) for value, votes in self._votes.items()
         }
         # Ties are shared out for each region by itself, but a region must still hold those that lie within it.
-        for outer, inner in itertools.permutations(self.regions, 2):
-            if self.has_samples and set(self.regions[inner]) < set(self.regions[outer]):
+        for outer, inner in itertools.permutations(self.nested_values, 2):
+            if self.has_samples and set(self.nested_values[inner]) < set(self.nested_values[outer]):
                 won[outer] = np.union1d(won[outer], won[inner])
         return won
 
-    def _structure(self, channel: int, value: int, chosen: np.ndarray) -> FoundStructure:
-        return FoundStructure(value, chosen, self._doubt(chosen, *self._votes[value]), channel)
+    def _doubt_of_union(self, parts: Sequence[LabelPart], voxels: np.ndarray) -> VoxelDoubt:
+        unions = [joined(member[part.value] for part in parts if part.value in member) for member in self._members]
+        return self._doubt(voxels, *np.unique(np.concatenate(unions), return_counts=True))
 
-    def _doubt_of_union(self, parts: Sequence[FoundStructure], chosen: np.ndarray) -> Structure:
-        values = [part.value for part in parts]
-        marked = [[member[value] for value in values if value in member] for member in self._members]
-        unions = [np.unique(np.concatenate([chosen[:0], *of_member])) for of_member in marked]
-        return self._doubt(chosen, *np.unique(np.concatenate(unions), return_counts=True))
-
-    def _doubt(self, chosen: np.ndarray, voxels: np.ndarray, counts: np.ndarray) -> Structure:
-        """Of the ``voxels`` that so many members have marked."""
+    def _doubt(self, chosen: np.ndarray, voxels: np.ndarray, counts: np.ndarray) -> VoxelDoubt:
+        """Return the doubt about the ``chosen`` among the ``voxels`` that so many members have marked."""
         shares = (counts / self.num_members).astype(np.float32)
         differing = 2 * shares * (1 - shares) * self.num_members / max(self.num_members - 1, 1)
-        return Structure(self._shape, voxels, np.isin(voxels, chosen, assume_unique=True), shares, shares, differing)
+        return VoxelDoubt(self.shape, voxels, np.isin(voxels, chosen, assume_unique=True), shares, shares, differing)
 
     def _variance(self) -> np.ndarray:
-        """As a sampler's "summary": the foreground's for one structure, and else the sum over all classes."""
-        variance = np.zeros(math.prod(self._shape), dtype=np.float32)
+        """Return the foreground's variance for one structure, and else the sum over all classes."""
+        variance = np.zeros(math.prod(self.shape), dtype=np.float32)
         if self.activation == "softmax" and len(self._votes) > 1:
             background = self._background_votes() / np.float32(self.num_members)
             variance += background * (1 - background)
@@ -140,6 +132,6 @@ class MaskPrediction(VoxelPrediction):
         return variance
 
     def _as_map(self, flat: np.ndarray, kind: MapKind) -> MetaTensor:
-        map_ = tagged(torch.from_numpy(flat).view(-1, *self._shape), self.image, kind)
-        map_.meta[SOURCE_KEY] = self.key.get("source", "")
+        map_ = tagged(torch.from_numpy(flat).view(-1, *self.shape), self.image, kind)
+        map_.meta[SOURCE_KEY] = str(self.key.get("source", ""))
         return map_

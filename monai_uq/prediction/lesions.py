@@ -1,74 +1,75 @@
 """The separate pieces of a structure, each with its size, position and confidence."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 from nibabel.affines import apply_affine
 from scipy import ndimage
 
-from monai_uq.base.grid import Grid
-from monai_uq.prediction.structures import FoundStructure, pairwise_dice
-from monai_uq.prediction.voxel_sets import connected_pieces, find_among, number_pieces
-
-# A row of lesions.csv.
-Lesion = dict[str, float]
+from monai_uq.base.regions import Doubt, Place, Region
+from monai_uq.prediction.doubt import LabelPart, pairwise_dice
+from monai_uq.prediction.voxel_sets import connected_pieces, find_among, group_by_value, number_pieces
+from monai_uq.prediction.voxels import VoxelPrediction
 
 
 @dataclass(frozen=True)
-class LabelFrame:
+class LabelGrid:
     """Where the voxels of a label lie.
 
     Attributes:
-        shape: of the label.
-        grid: of the input, which says what is known of sizes and directions.
-        voxel_size: of a voxel of the label, in the unit of the grid's ``size_name``.
         viewer_affine: 4 x 4, from the label's indices to the millimetres that a viewer shows.
+        to_doubt: gives, for flat indices into the label, those of the nearest voxels on the grid of the doubt.
+        from_frame: does so from the grid of the maps to the label.
     """
 
     shape: tuple[int, ...]
-    grid: Grid
-    voxel_size: float
     viewer_affine: np.ndarray
+    to_doubt: Callable[[np.ndarray], np.ndarray] = np.asarray
+    from_frame: Callable[[np.ndarray], np.ndarray] = np.asarray
 
 
-def list_lesions(
-    structure: FoundStructure, label: LabelFrame, doubt_voxels: np.ndarray, has_samples: bool, has_probability: bool
-) -> list[Lesion]:
-    """Return the pieces that touch at no corner, largest first. Sizes and places in mm are left out if unknown.
+def find_lesions(prediction: VoxelPrediction, label: LabelGrid) -> list[Region]:
+    """Return each structure's pieces that touch at no corner, the largest first."""
+    lesions, is_placed = [], prediction.grid.measured_axes and prediction.grid.is_oriented
+    for part, structure in zip(prediction.parts, prediction.regions, strict=True):
+        if not structure.is_found:
+            continue
+        piece_of_voxel = number_pieces(part.voxels, label.shape)
+        pieces, doubts = group_by_value(piece_of_voxel), _doubts(prediction, part, piece_of_voxel, label)
+        in_frame = group_by_value(piece_of_voxel[np.searchsorted(part.voxels, label.from_frame(structure.voxels))])
+        places = np.array(np.unravel_index(part.voxels, label.shape))
+        for number, piece in enumerate(sorted(pieces, key=lambda piece: -len(pieces[piece])), start=1):
+            count, centre = len(pieces[piece]), np.pad(places[:, pieces[piece]].mean(axis=1), (0, 3 - len(places)))
+            ras_mm = apply_affine(label.viewer_affine, centre).tolist() if is_placed else None
+            place = Place(number, count, centre.round().astype(int).tolist(), ras_mm)
+            voxels, size = structure.voxels[in_frame.get(piece, [])], count * prediction.label_voxel_size
+            lesions.append(Region("lesion", structure.name, structure.values, voxels, size, doubts.get(piece), place))
+    return lesions
 
-    Args:
-        doubt_voxels: for each voxel of the structure, the flat index of the nearest on the grid of its doubt.
-        has_samples: whether there are samples that could disagree. Without, the confidence is NaN.
-        has_probability: False for one hard mask, whose mean probability is NaN.
-    """
-    if not len(structure.voxels):
-        return []
-    places = np.array(np.unravel_index(structure.voxels, label.shape))
-    piece_of_voxel, doubt = number_pieces(structure.voxels, label.shape), structure.doubt
-    inside, beneath = find_among(doubt.voxels, doubt_voxels)
+
+def _doubts(
+    prediction: VoxelPrediction, part: LabelPart, piece_of_voxel: np.ndarray, label: LabelGrid
+) -> dict[int, Doubt]:
+    """Return the doubt about each piece by its number, or nothing for one hard mask."""
+    if not prediction.has_doubt:
+        return {}
+    doubt, count = part.doubt, piece_of_voxel.max() + 1
+    inside, beneath = find_among(doubt.voxels, label.to_doubt(part.voxels))
     pieces, probabilities = np.zeros(len(doubt.voxels), dtype=np.int32), np.zeros(len(piece_of_voxel))
     pieces[beneath[inside]], probabilities[inside] = piece_of_voxel[inside], doubt.probability[beneath[inside]]
     owners = _owners(doubt.in_box(pieces), doubt.in_box(doubt.votes > 0)).ravel()
-    votes, differing = (
-        np.bincount(owners, doubt.in_box(part).ravel(), piece_of_voxel.max() + 1)
-        for part in (doubt.votes, doubt.differing)
-    )
-    lesions = []
-    for piece, (members,) in ndimage.value_indices(piece_of_voxel).items():
-        centre = np.pad(places[:, members].mean(axis=1), (0, 3 - len(places)))
-        lesion: Lesion = {"voxels": len(members)}
-        if label.grid.measured_axes:
-            lesion[label.grid.size_name] = len(members) * label.voxel_size
-        if label.grid.measured_axes and label.grid.is_oriented:
-            lesion |= zip(("r_mm", "a_mm", "s_mm"), apply_affine(label.viewer_affine, centre).tolist(), strict=True)
-        lesion |= zip(("i", "j", "k"), centre.round().astype(int).tolist(), strict=True)
+    votes, differing = (np.bincount(owners, doubt.in_box(own).ravel(), count) for own in (doubt.votes, doubt.differing))
+    means = np.bincount(piece_of_voxel, probabilities) / np.bincount(piece_of_voxel).clip(min=1)
+    doubts = {}
+    for piece in range(1, count):
         # No sample's agreement speaks for a piece that none has voted for.
         agreement = pairwise_dice(votes[piece], differing[piece]) if votes[piece] else 0.0
-        lesion["confidence"] = agreement if has_samples else math.nan
-        lesion["mean_probability"] = float(probabilities[members].mean()) if has_probability else math.nan
-        lesions.append(lesion)
-    return sorted(lesions, key=lambda lesion: -lesion["voxels"])
+        doubts[piece] = Doubt(
+            agreement=agreement if prediction.has_samples else math.nan, mean_probability=float(means[piece])
+        )
+    return doubts
 
 
 def _owners(pieces: np.ndarray, voted: np.ndarray) -> np.ndarray:

@@ -4,78 +4,84 @@ A voxel's depth is its distance from the outline plus its logit, in voxels, on e
 model's doubt. The distance keeps the margins growing where the probabilities have saturated.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Self
 
 import numpy as np
 from scipy import ndimage
 from scipy.special import logit
 
-from monai_uq.prediction.outlines import Box
+from monai_uq.base.regions import Mask
 
 # Float32 cannot tell a much smaller distance from 1.
 _LEAST_PROBABILITY = 1e-6
 
 
 @dataclass(frozen=True)
-class Depths:
-    """One structure, within a box. Lengths are in the unit of the spacing.
+class Margins:
+    """The two masks between which a structure's true outline lies.
 
     Attributes:
-        mask: the predicted one.
+        inner_width, outer_width: their mean distances from the predicted outline, in mm or pixels.
+        share: of the true voxels that they are to hold.
+    """
+
+    inner: Mask = field(repr=False)
+    outer: Mask = field(repr=False)
+    inner_width: float
+    outer_width: float
+    share: float
+
+    def hold(self, true_voxels: np.ndarray, shape: tuple[int, ...]) -> bool:
+        """Whether few enough true voxels lie beyond the outer mask, and false ones within the inner."""
+        places = np.transpose(np.unravel_index(true_voxels, shape))
+        wrong = np.sum(~self.outer.holds(places)) + self.inner.inside.sum() - np.sum(self.inner.holds(places))
+        return bool(wrong <= _allowed_errors(len(true_voxels), self.share))
+
+
+@dataclass(frozen=True)
+class Depths:
+    """How deep each voxel lies in or beyond one structure. Lengths are in the unit of the spacing.
+
+    Attributes:
+        mask: the predicted one, in a box that leaves room around it.
         distances: of each voxel from its outline.
         depths: likewise, but farther where the model is surer.
     """
 
-    box: Box
-    mask: np.ndarray
+    mask: Mask
     distances: np.ndarray
     depths: np.ndarray
 
     @classmethod
-    def of(
-        cls, voxels: np.ndarray, shape: tuple[int, ...], spacing: np.ndarray, probability: np.ndarray | None, box: Box
-    ) -> Self:
-        """``voxels`` are flat indices into a grid of ``shape``, and ``probability`` fills the box."""
-        mask, spacing = mask_in_box(voxels, shape, box), spacing[: len(shape)]
+    def of(cls, mask: Mask, shape: tuple[int, ...], spacing: np.ndarray, probability: np.ndarray | None) -> Self:
+        """Measure the depths around a mask on a grid of this ``shape``. Any ``probability`` fills the mask's box."""
+        inside, spacing = mask.inside, spacing[: len(shape)]
         finest = min(step for step, size in zip(spacing, shape, strict=True) if size > 1)
-        inside, outside = (ndimage.distance_transform_edt(side, spacing) for side in (mask, ~mask))
+        inward, outward = (ndimage.distance_transform_edt(side, spacing) for side in (inside, ~inside))
         # The outline runs between the voxels.
-        distances = np.where(mask, inside, outside) - finest / 2
+        distances = np.where(inside, inward, outward) - finest / 2
         if probability is None:
-            return cls(box, mask, distances, distances)
+            return cls(mask, distances, distances)
         logits = logit(probability.astype(float).clip(_LEAST_PROBABILITY, 1 - _LEAST_PROBABILITY))
-        return cls(box, mask, distances, distances + finest * np.where(mask, logits, -logits).clip(min=0))
+        return cls(mask, distances, distances + finest * np.where(inside, logits, -logits).clip(min=0))
 
     def needed_for(self, truth: np.ndarray, share: float) -> float:
-        """The least depth at which the voxels that lie on the wrong side of both margins are few enough.
-
-        They may be as many as 1 - ``share`` of the voxels of the ``truth``, which is a mask in the box.
-        """
-        wrong = np.sort(self.depths[self.mask != truth])[::-1]
-        allowed = int((1 - share) * truth.sum() + 1e-9)
+        """Return the least depth at which the margins hold this ``share`` of the ``truth``, a mask in the same box."""
+        wrong = np.sort(self.depths[self.mask.inside != truth])[::-1]
+        allowed = _allowed_errors(int(truth.sum()), share)
         return float(wrong[allowed]) if allowed < len(wrong) else 0.0
 
-    def margins(self, depth: float) -> dict[str, np.ndarray]:
-        """The "inner" and the "outer" mask, in the box."""
-        return {"inner": self.mask & (self.depths > depth), "outer": self.mask | (self.depths <= depth)}
-
-    def mean_widths(self, depth: float) -> dict[str, float]:
-        """How far each lies from the outline: twice the mean distance of the voxels between the two."""
-        bands = {side: self.distances[margin != self.mask] for side, margin in self.margins(depth).items()}
-        return {side: 2 * float(band.mean()) if len(band) else 0.0 for side, band in bands.items()}
-
-
-def box_around(voxels: np.ndarray, shape: tuple[int, ...], padding: np.ndarray | int) -> Box:
-    """Of flat indices, with so many voxels to spare along each axis, as far as the grid reaches."""
-    places = np.array(np.unravel_index(voxels, shape))
-    starts, stops = (places.min(axis=1) - padding).clip(min=0), places.max(axis=1) + padding + 1
-    return tuple(
-        slice(int(start), int(min(stop, size))) for start, stop, size in zip(starts, stops, shape, strict=True)
-    )
+    def margins(self, depth: float, share: float) -> Margins:
+        """Return the margins that reach to this depth."""
+        inside = self.mask.inside
+        sides = inside & (self.depths > depth), inside | (self.depths <= depth)
+        bands = [self.distances[side != inside] for side in sides]
+        # Twice the mean distance of the voxels between the outline and a margin is that margin's mean distance.
+        inner_width, outer_width = (2 * float(band.mean()) if len(band) else 0.0 for band in bands)
+        inner, outer = (replace(self.mask, inside=side) for side in sides)
+        return Margins(inner, outer, inner_width, outer_width, share)
 
 
-def mask_in_box(voxels: np.ndarray, shape: tuple[int, ...], box: Box) -> np.ndarray:
-    mask = np.zeros([side.stop - side.start for side in box], dtype=bool)
-    mask[tuple(axis - side.start for axis, side in zip(np.unravel_index(voxels, shape), box, strict=True))] = True
-    return mask
+def _allowed_errors(num_true_voxels: int, share: float) -> int:
+    return int((1 - share) * num_true_voxels + 1e-9)

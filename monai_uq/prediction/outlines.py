@@ -12,20 +12,12 @@ from typing import Self
 import numpy as np
 from scipy.special import ndtri
 
-from monai_uq.prediction.structures import bounding_box
+from monai_uq.base.regions import Box
+from monai_uq.prediction.doubt import bounding_box
 from monai_uq.uncertainty.fields import SmoothField
 
 # A voxel that is less likely than this is in no outline. Otherwise a structure's box would be the whole scan.
 NEGLIGIBLE = 0.01
-
-Box = tuple[slice, ...]
-# For each label value that may have any voxel, bounds and a mask within them.
-BoxedMasks = dict[int, tuple[Box, np.ndarray]]
-
-
-def flat_indices(box: Box, mask: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
-    """Of a mask within bounds, on the whole grid."""
-    return np.ravel_multi_index([places + side.start for places, side in zip(mask.nonzero(), box, strict=True)], shape)
 
 
 @dataclass(frozen=True)
@@ -41,7 +33,7 @@ class BoxedProbability:
         return cls(box, probability[box] * (probability[box] > NEGLIGIBLE))
 
     def radius(self, spacing: np.ndarray) -> float:
-        """About that of a ball of its size, in the unit of the spacing."""
+        """Return about the radius of a ball of its size, in the unit of the spacing."""
         steps = [step for step, size in zip(spacing, self.probability.shape, strict=False) if size > 1] or [spacing[0]]
         return 0.6 * max(float(self.probability.sum()), 1) ** (1 / len(steps)) * math.prod(steps) ** (1 / len(steps))
 
@@ -54,7 +46,7 @@ def draw_masks(
     are_exclusive: bool,
     rng: np.random.Generator,
 ) -> Iterator[dict[int, np.ndarray]]:
-    """Without end, a mask in each structure's box.
+    """Yield, without end, a mask in each structure's box.
 
     Args:
         length: of the fields, in the unit of the spacing. None takes each structure's radius.

@@ -12,12 +12,12 @@ import numpy as np
 import torch
 from monai.data import MetaTensor
 
+from monai_uq.base.settings import CalibrationKey
 from monai_uq.inferers.windows import without_metadata
 from monai_uq.io.input_grid import affine_of, loaded_affine
 from monai_uq.io.runs import KIND_KEY, SOURCE_KEY
+from monai_uq.prediction.doubt import VoxelDoubt, is_in_doubt
 from monai_uq.prediction.maps import CPU, on_device
-from monai_uq.prediction.prediction import CalibrationKey
-from monai_uq.prediction.structures import Structure, is_in_doubt
 from monai_uq.prediction.way_back import WayBack
 from monai_uq.uncertainty.activation import Activation
 from monai_uq.uncertainty.moments import votes_for
@@ -90,22 +90,22 @@ class SampledMaps:
             outcomes |= (channel > 0.5).astype(np.int64) << bit
         return outcomes
 
-    def structure(self, index: int) -> Structure:
+    def structure(self, index: int) -> VoxelDoubt:
         """One of the S, from 0."""
         return self._within_scan(self._structure(index))
 
-    def _structure(self, index: int) -> Structure:
+    def _structure(self, index: int) -> VoxelDoubt:
         of_structures = self._probabilities[len(self.probabilities) - self.num_structures :]
         probability, votes = of_structures[index].numpy(), votes_for(index, self._votes, of_structures).numpy()
         if self.activation == "sigmoid":
             return self._of_maps(probability > 0.5, probability, votes, self._disagreement[index])
         return self._of_maps(self.outcomes == index + 1, probability, votes)
 
-    def union(self, outcomes: Sequence[int]) -> Structure:
+    def union(self, outcomes: Sequence[int]) -> VoxelDoubt:
         """What a postprocessing gives one label value: several classes, or several combinations of sigmoid channels."""
         return self._within_scan(self._union(outcomes))
 
-    def union_of_structures(self, indices: Sequence[int]) -> Structure:
+    def union_of_structures(self, indices: Sequence[int]) -> VoxelDoubt:
         """Where any of several of the S is."""
         if self.activation == "softmax":
             return self.union([index + 1 for index in indices])
@@ -114,7 +114,7 @@ class SampledMaps:
         differing = self._disagreement[list(indices)].max(axis=0) * (votes < 1)
         return self._within_scan(self._of_maps(probability > 0.5, probability, votes, differing))
 
-    def _union(self, outcomes: Sequence[int]) -> Structure:
+    def _union(self, outcomes: Sequence[int]) -> VoxelDoubt:
         mask = np.isin(self.outcomes, outcomes)
         if self.activation == "softmax":
             of_structures = self._probabilities[1:]
@@ -128,12 +128,12 @@ class SampledMaps:
 
     def _of_maps(
         self, mask: np.ndarray, probability: np.ndarray, votes: np.ndarray, differing: np.ndarray | None = None
-    ) -> Structure:
+    ) -> VoxelDoubt:
         """Each is (*spatial). For a softmax, ``differing`` follows from the votes."""
         voxels = np.flatnonzero(is_in_doubt(mask, probability, votes))
         mask, probability, votes = (map_.ravel()[voxels] for map_ in (mask, probability, votes))
         differing = self._differing(voxels, votes) if differing is None else differing.ravel()[voxels]
-        return Structure(tuple(self.frame.shape[1:]), voxels, mask, probability, votes, differing)
+        return VoxelDoubt(tuple(self.frame.shape[1:]), voxels, mask, probability, votes, differing)
 
     def _differing(self, voxels: np.ndarray, votes: np.ndarray) -> np.ndarray:
         """Shares a softmax's disagreement out among its classes, by the variance f (1 - f) of each one's votes.
@@ -152,7 +152,7 @@ class SampledMaps:
         shares = self._votes.flatten(1)[:, voxels].numpy()
         return np.vstack([shares, (1 - shares.sum(axis=0)).clip(min=0)])
 
-    def _within_scan(self, structure: Structure) -> Structure:
+    def _within_scan(self, structure: VoxelDoubt) -> VoxelDoubt:
         """Without its voxels in the padding, which lie wholly outside the scan."""
         if self.way_back is None or self.way_back.moving_steps or "spatial_shape" not in self.frame.meta:
             return structure

@@ -1,9 +1,10 @@
 """The prediction of a surface model: a Gaussian over a mesh, or over the contours of a stack, placed in the world."""
 
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+import copy
+import math
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property
-from typing import Any
+from typing import Self
 
 import numpy as np
 import torch
@@ -11,22 +12,27 @@ from monai.data import MetaTensor
 from nibabel.affines import apply_affine, voxel_sizes
 
 from monai_uq.base.errors import InputError
+from monai_uq.base.grid import voxel_ml
+from monai_uq.base.regions import Doubt, Mask, Region, joined
+from monai_uq.base.settings import CalibrationKey
 from monai_uq.io.images import onto_grid, source_of, turn_like
+from monai_uq.metrics.surface_errors import TrueSurface
+from monai_uq.prediction.comparison import Truth
+from monai_uq.prediction.doubt import bounding_box, ratio
 from monai_uq.prediction.maps import CPU, on_device
-from monai_uq.prediction.outlines import BoxedMasks
-from monai_uq.prediction.prediction import CalibrationKey, Outlined, Prediction
-from monai_uq.prediction.structures import bounding_box
+from monai_uq.prediction.prediction import Prediction
 from monai_uq.shapes.calibration import SurfaceCalibration
 from monai_uq.shapes.contours import nest_contours, untangle
 from monai_uq.shapes.gaussian import SurfaceResult
-from monai_uq.shapes.geometry import enclosed_size
+from monai_uq.shapes.geometry import enclosed_size, vertex_normals
 from monai_uq.shapes.placed import PlacedSurface, shells
+from monai_uq.shapes.sizes import label_confidences, label_volumes
 
 _MIN_WALL_MM = 0.5
 
 
 class SurfacePrediction(Prediction):
-    """Contours are kept from crossing, and count in the likeliest unbroken run of slices.
+    """A mesh, or a stack of contours. Those are kept from crossing, and count in the likeliest unbroken run of slices.
 
     Args:
         image: as the network saw it.
@@ -35,10 +41,9 @@ class SurfacePrediction(Prediction):
         structures: the label values inside each, from the innermost to the outermost.
         labels: name of each label value.
         key: what is known beyond the number of samples.
-
-    Attributes:
-        surface: in mm, uncalibrated.
     """
+
+    surface: PlacedSurface
 
     def __init__(
         self,
@@ -53,44 +58,75 @@ class SurfacePrediction(Prediction):
         self.surface = self._placed(output, cells.cpu(), {name: list(values) for name, values in structures.items()})
         self.names = shell_names(structures, labels or {})
         self.key = {"num_members": self.surface.result.num_members} | (key or {})
+        self.voxel_size = voxel_ml(self.surface.affine)
+        label = np.tensordot(self.surface.label_values, _filled_shells(self.surface), 1)
+        meta = {**self.image.meta, "affine": torch.from_numpy(self.surface.affine)}
+        self.frame = MetaTensor(torch.from_numpy(label)[None], meta=meta)
+        dices = label_confidences(self.surface)
+        self.regions = [
+            Region("structure", self.name_of(value), (value,), np.flatnonzero(label == value), volume, doubt)
+            for value, (volume, std) in sorted(label_volumes(self.surface).items())
+            for doubt in [Doubt(std, soft_dice=dices[value], agreement=dices[value])]
+        ]
+
+    @property
+    def expected_by_default(self) -> Collection[int]:
+        return self.values
+
+    @property
+    def can_draw(self) -> bool:
+        return True
 
     def map(self, name: str) -> MetaTensor | None:
-        return self._filled if name == "seg" else None
+        return self.frame if name == "seg" else None
 
-    def outlined(self) -> Outlined:
-        label = self._filled.as_tensor()[0].numpy()
-        voxels = {value: np.flatnonzero(label == value) for value in self.surface.label_values}
-        return Outlined(voxels, label.shape, self.surface.affine)
+    def mean_variances(self) -> dict[str, float]:
+        """Each is the mean over the vertices, along their normals, in mm²."""
+        result, present = self.surface.result, self.surface.present
+        normals = vertex_normals(result.total.mean, self.surface.cells)
+        parts = {"aleatoric": result.aleatoric, "epistemic": result.epistemic}
+        return {name: float(part.std_along(normals)[present].square().mean()) for name, part in parts.items()}
 
-    def plausible_masks(self, rng: np.random.Generator, surface: PlacedSurface | None = None) -> Iterator[BoxedMasks]:
-        """A calibration gives its own ``surface``."""
+    def union(self, name: str, values: tuple[int, ...]) -> Region:
+        """Its spread and soft Dice follow from its parts'. They only scale what a calibration fits to the whole."""
+        parts = [region for region in self.regions if region.value in values]
+        size, doubts = sum(part.size for part in parts), [(part.size, part.doubt) for part in parts if part.doubt]
+        soft_dice = ratio(sum(own * doubt.soft_dice for own, doubt in doubts if own > 0), size)
+        doubt = Doubt(math.hypot(*(doubt.spread for _, doubt in doubts)), soft_dice)
+        return Region("union", name, values, joined(part.voxels for part in parts), size, doubt)
+
+    def with_vertices(self, calibration: SurfaceCalibration) -> Self:
+        calibrated = copy.copy(self)
+        calibrated.surface = self.surface.calibrated(calibration)
+        dices = label_confidences(calibrated.surface)
+        # The spread and the soft Dice stay the model's own, since those are what the other fits have seen.
+        calibrated.regions = [
+            replace(region, doubt=region.doubt and replace(region.doubt, agreement=dices[region.value]))
+            for region in self.regions
+        ]
+        return calibrated
+
+    def outlines(self, rng: np.random.Generator) -> Iterator[list[Mask]]:
         while True:
-            masks = shells(np.logical_or.accumulate((surface or self.surface).drawn(rng).fill()))
+            masks = _filled_shells(self.surface.drawn(rng))
             boxes = zip(self.surface.label_values, map(bounding_box, masks), masks, strict=True)
-            yield {value: (box, mask[box]) for value, box, mask in boxes}
+            yield [Mask(value, box, mask[box]) for value, box, mask in boxes]
 
-    def as_label(self, surface: PlacedSurface) -> MetaTensor:
-        """Its own surface, or a draw of it, filled on the input's grid. A structure holds all within it."""
-        masks = shells(np.logical_or.accumulate(surface.fill()))
-        labels = torch.from_numpy(np.tensordot(surface.label_values, masks, 1))
-        return MetaTensor(labels[None], meta={**self.image.meta, "affine": torch.from_numpy(surface.affine)})
-
-    def truth_in(self, item: Mapping[Hashable, Any]) -> dict[str, Any]:
-        """The "masks", "vertices" and "presence" of a preprocessed item, on the input's grid and in its slice order."""
-        truth = {name: item[name] for name in ("masks", "vertices", "presence") if name in item}
-        if not isinstance(truth.get("masks"), MetaTensor):
-            return truth
-        surface, masks = self.surface, truth["masks"]
-        if "vertices" not in truth:
+    def truth_of(self, masks: MetaTensor, vertices: torch.Tensor | None) -> Truth:
+        """Return the truth on the input's grid, from the preprocessing's nested masks and any traced contours."""
+        surface = self.surface
+        if vertices is None:
             stored = MetaTensor(torch.empty(1, *surface.shape), affine=torch.from_numpy(surface.affine))
-            return {"masks": MetaTensor(onto_grid(masks.cpu(), stored, "nearest"), affine=stored.affine)}
-        if masks.affine[:3, 2].cpu().numpy() @ surface.affine[:3, surface.slice_axis] < 0:
-            truth |= {name: truth[name].flip(0) for name in ("vertices", "presence")}
-        return truth | {"masks": turn_like(masks, surface.affine)}
-
-    @cached_property
-    def _filled(self) -> MetaTensor:
-        return self.as_label(self.surface)
+            inside = np.asarray(onto_grid(on_device(masks, CPU), stored, "nearest")) > 0.5
+        else:
+            if masks.affine[:3, 2].cpu().numpy() @ surface.affine[:3, surface.slice_axis] < 0:
+                vertices = vertices.flip(0)
+            inside = np.asarray(turn_like(masks, surface.affine).cpu()) > 0.5
+            # A field of a few slices is not judged on the others.
+            unseen = np.setdiff1d(np.arange(surface.shape[surface.slice_axis]), surface.slices)
+            np.moveaxis(inside, 1 + surface.slice_axis, 0)[unseen] = False
+        voxels = dict(sorted(zip(surface.label_values, map(np.flatnonzero, shells(inside)), strict=True)))
+        return Truth(voxels, TrueSurface(inside, None if vertices is None else np.asarray(vertices.cpu())))
 
     def _placed(
         self, output: Mapping[str, torch.Tensor], cells: torch.Tensor, structures: dict[str, list[int]]
@@ -131,8 +167,13 @@ class SurfacePrediction(Prediction):
         )
 
 
+def _filled_shells(surface: PlacedSurface) -> np.ndarray:
+    """Return the mask (S, X, Y, Z) of each label on the input's grid. A structure holds all that lies within it."""
+    return shells(np.logical_or.accumulate(surface.fill()))
+
+
 def shell_names(structures: Mapping[str, Sequence[int]], labels: Mapping[int, str]) -> dict[int, str]:
-    """A surface may enclose several labels. It is filled with the lowest, and named after all."""
+    """Name each surface after all the labels that it encloses. It is filled with the lowest."""
     names, inner = {}, set[int]()
     for outer in structures.values():
         shell = sorted(set(outer) - inner)
@@ -157,7 +198,7 @@ def _jumps(contours: np.ndarray) -> np.ndarray:
 
 
 def _likeliest_run(logits: np.ndarray, jumps: np.ndarray) -> np.ndarray:
-    """Mask of the neighbouring slices, with no jump, whose logits have the largest sum; empty if that is below 0."""
+    """Mark the neighbouring slices, with no jump, whose logits have the largest sum; none if that is below 0."""
     through, piece = logits.clip(-30, 30).cumsum(), np.concatenate([[0], jumps.cumsum()])
     sums = np.triu(through - np.concatenate([[0], through[:-1]])[:, None]) * (piece == piece[:, None])
     first, last = np.unravel_index(sums.argmax(), sums.shape)

@@ -10,12 +10,12 @@ import numpy as np
 import torch
 from monai.data import MetaTensor
 
+from monai_uq.base.settings import CalibrationKey
 from monai_uq.inferers.windows import without_metadata
 from monai_uq.io.runs import SOURCE_KEY
+from monai_uq.prediction.doubt import CERTAIN, VoxelDoubt
 from monai_uq.prediction.maps import REDUCTION_KEY, tagged
-from monai_uq.prediction.prediction import CalibrationKey
 from monai_uq.prediction.sampled import SampledMaps
-from monai_uq.prediction.structures import CERTAIN, Structure
 from monai_uq.prediction.voxel_sets import group_by_value
 from monai_uq.prediction.way_back import WayBack
 from monai_uq.uncertainty.activation import Activation
@@ -65,10 +65,10 @@ class TopClassMaps(SampledMaps):
         assert self.way_back
         return move_top_classes(self.top, self.way_back)
 
-    def _structure(self, index: int) -> Structure:
+    def _structure(self, index: int) -> VoxelDoubt:
         return self._union([index + 1])
 
-    def _union(self, outcomes: Sequence[int]) -> Structure:
+    def _union(self, outcomes: Sequence[int]) -> VoxelDoubt:
         of_classes = [self._places_by_class.get(outcome, np.zeros(0, dtype=int)) for outcome in outcomes]
         if 0 in outcomes:
             of_classes.append(np.flatnonzero(self.top.classes.numpy() == 0))
@@ -82,7 +82,7 @@ class TopClassMaps(SampledMaps):
             probability[block] = (logarithms.float().exp().numpy() * counts).sum(axis=1).clip(max=1)
             votes[block] = (self.votes[voxels[block]].float().numpy() * counts).sum(axis=1).clip(max=1)
         mask = np.isin(self.outcomes.ravel()[voxels], outcomes)
-        return Structure(self.outcomes.shape, voxels, mask, probability, votes, self._differing(voxels, votes))
+        return VoxelDoubt(self.outcomes.shape, voxels, mask, probability, votes, self._differing(voxels, votes))
 
     def _votes_at(self, voxels: np.ndarray) -> np.ndarray:
         shares = self.votes[voxels].float().numpy().T

@@ -32,11 +32,11 @@ _FAINTEST = 0.01
 
 
 def traits_of(prediction: Prediction) -> Traits:
-    """They do not depend on the unit of the intensities, nor on the format of the file."""
+    """Describe a scan and its outlines. The numbers depend neither on the intensities' unit nor on the format."""
     image = prediction.image
     if prediction.image_is_as_stored and image.dim() == 4 and min(image.shape[1:]) > 1:
         image = turn_like(image, np.eye(4))
-    values = without_metadata(image).cpu().float()
+    values = without_metadata(image).float()
     channels = [_standardized(channel) for channel in values.reshape(len(values), *(*values.shape[1:], 1)[:3]).numpy()]
     spacing = voxel_sizes(affine_of(image))
     traits = {GEOMETRY: _geometry(prediction.grid, spacing, channels[0].shape)}
@@ -44,12 +44,13 @@ def traits_of(prediction: Prediction) -> Traits:
     for ending, channel in zip(endings, channels, strict=True):
         traits[CONTRAST + ending] = np.percentile(_lattice(channel), _PERCENTILES).tolist()
         traits[TEXTURE + ending], traits[SHADING + ending] = _texture(channel), _shading(channel)
-    outlined = prediction.outlined()
-    to_image = np.linalg.solve(affine_of(image), outlined.affine)
-    for value, voxels in outlined.voxels.items():
+    affine = affine_of(prediction.frame)
+    to_image = np.linalg.solve(affine_of(image), affine)
+    for region in prediction.regions:
+        value, voxels = region.value, region.voxels
         if len(voxels):
-            inside, rim, around = (apply_affine(to_image, places) for places in _layers(voxels, outlined.shape))
-            size = len(voxels) * abs(np.linalg.det(outlined.affine[:3, :3]))
+            inside, rim, around = (apply_affine(to_image, places) for places in _layers(voxels, prediction.shape))
+            size = len(voxels) * abs(np.linalg.det(affine[:3, :3]))
             traits[f"{SHAPE}_{value}"] = _shape(inside, size, channels[0].shape, spacing)
             for ending, channel in zip(endings, channels, strict=True):
                 traits[f"{LOOK}_{value}{ending}"] = _look(channel, inside, rim, around)

@@ -26,9 +26,9 @@ from monai_uq.io.pictures import ROWS_FIRST_KEY, WHITE, is_picture
 from monai_uq.io.placing import blank_on
 from monai_uq.io.segments import as_label_values, read_segments, segment_names
 from monai_uq.io.structure_names import match_values, name_key, plain_name, values_by_name
+from monai_uq.prediction.doubt import nearest_voxels
 from monai_uq.prediction.from_samples import SampledPrediction
-from monai_uq.prediction.structures import nearest_voxels
-from monai_uq.prediction.voxels import VoxelPrediction
+from monai_uq.prediction.prediction import Prediction
 
 # For each label value whose truth is known, its flat indices on the grid of the maps, in rising order.
 TrueVoxels = dict[int, np.ndarray]
@@ -36,13 +36,13 @@ TrueVoxels = dict[int, np.ndarray]
 _NESTED_SHARE = 0.8
 
 
-def read_truth(case: Case, prediction: VoxelPrediction, values_are_arbitrary: bool = False) -> TrueVoxels:
+def read_truth(case: Case, prediction: Prediction, values_are_arbitrary: bool = False) -> TrueVoxels:
     """The truth in the case's first label: one value a voxel, one mask a channel, named segments, or a folder of masks.
 
     Args:
         values_are_arbitrary: the prediction's structures have only names, so that its values say nothing.
     """
-    path, values = case.labels[0], [found.value for found in prediction.structures]
+    path, values = case.labels[0], prediction.values
     true_names = dict(case.label_names)
     segments = segment_names(path)
     drawn = [name for name in segments.values() if plain_name(name)]
@@ -83,10 +83,10 @@ def read_truth(case: Case, prediction: VoxelPrediction, values_are_arbitrary: bo
     return truth | {value: by_value[value] for value in others}
 
 
-def truth_from_classes(label: Any, prediction: VoxelPrediction, case: str) -> TrueVoxels:
+def truth_from_classes(label: Any, prediction: Prediction, case: str) -> TrueVoxels:
     """The truth in a loaded label (C, *spatial) on any grid: class indices, or one mask a class or structure."""
     values, frame = without_metadata(torch.as_tensor(label)).float().cpu(), prediction.frame
-    structures = [found.value for found in prediction.structures]
+    structures = prediction.values
     is_whole = bool(((values - values.round()).abs() < 0.01).all())
     fits = values.dim() == frame.dim() and len(values) in (1, len(structures), len(structures) + 1)
     if not (fits and is_whole and values.max() <= len(structures)):
@@ -109,7 +109,7 @@ def truth_from_classes(label: Any, prediction: VoxelPrediction, case: str) -> Tr
     return {value: np.flatnonzero(classes[0] == index) for index, value in enumerate(structures, start=1)}
 
 
-def _nearest_in_label(label: Any, shape: tuple[int, ...], prediction: VoxelPrediction) -> np.ndarray | None:
+def _nearest_in_label(label: Any, shape: tuple[int, ...], prediction: Prediction) -> np.ndarray | None:
     """For each voxel of the maps, the flat index of the label's, or -1. None if the two grids are one."""
     frame = prediction.frame
     affine = affine_of(label) if isinstance(label, MetaTensor) else None
@@ -129,7 +129,7 @@ def _nearest_in_label(label: Any, shape: tuple[int, ...], prediction: VoxelPredi
     return nearest_voxels(to_label, frame.shape[1:], shape)
 
 
-def _names_are_own(path: Path, prediction: VoxelPrediction, true_names: Mapping[int, str]) -> bool:
+def _names_are_own(path: Path, prediction: Prediction, true_names: Mapping[int, str]) -> bool:
     """Whether its segments are called as the structures are, and the data set's names add nothing to that."""
     held, own, true = (
         set(map(name_key, names.values())) - {""} for names in (segment_names(path), prediction.names, true_names)
@@ -146,7 +146,7 @@ def _require_names(path: Path, drawn: list[str], names: Mapping[int, str]) -> No
         )
 
 
-def _one_label_a_voxel(structures: TrueVoxels, prediction: VoxelPrediction) -> TrueVoxels:
+def _one_label_a_voxel(structures: TrueVoxels, prediction: Prediction) -> TrueVoxels:
     """Where the model gives a voxel one label, so must the truth. The smaller of two structures then stays."""
     if prediction.structures_overlap or len(structures) < 2:
         return structures
@@ -158,13 +158,13 @@ def _voxels_by_value(label: np.ndarray) -> TrueVoxels:
     return {int(value): voxels for value, (voxels,) in ndimage.value_indices(label.ravel(), ignore_value=0).items()}
 
 
-def _image_of(prediction: VoxelPrediction) -> MetaTensor:
+def _image_of(prediction: Prediction) -> MetaTensor:
     image = blank_on(prediction.grid, source_of(prediction.frame))
     image.meta.update({key: prediction.frame.meta.get(key) for key in (ROWS_FIRST_KEY, PHASE_KEY)})
     return image
 
 
-def _placed(path: Path, prediction: VoxelPrediction) -> np.ndarray:
+def _placed(path: Path, prediction: Prediction) -> np.ndarray:
     """The whole numbers (C, *spatial) of a label at the image's voxels, in the order of the maps'."""
     image, frame = _image_of(prediction), prediction.frame
     if is_picture(source_of(image)):
@@ -179,12 +179,12 @@ def _placed(path: Path, prediction: VoxelPrediction) -> np.ndarray:
     return values.round().int().reshape(len(values), *frame.shape[1:]).numpy()
 
 
-def _names_of(prediction: VoxelPrediction) -> dict[int, str]:
-    return {found.value: prediction.name_of(found.value) for found in prediction.structures}
+def _names_of(prediction: Prediction) -> dict[int, str]:
+    return {region.value: region.name for region in prediction.regions}
 
 
 def _stated_regions(
-    prediction: VoxelPrediction, true_regions: Mapping[str, Sequence[int]], true_names: Mapping[int, str], path: Path
+    prediction: Prediction, true_regions: Mapping[str, Sequence[int]], true_names: Mapping[int, str], path: Path
 ) -> dict[int, tuple[int, ...]]:
     """The data set's values in each structure that is a region: as the data set lists them, or else the model."""
     own, by_key = _names_of(prediction), {name_key(name) or name: values for name, values in true_regions.items()}
@@ -193,16 +193,20 @@ def _stated_regions(
     can_be_regions = prediction.structures_overlap or len(own) == 1
     stated = {value: tuple(values) for value, values in listed.items() if values and can_be_regions}
     for value, named in values_by_name(own, true_names).items():
-        if value in prediction.regions and len(stated) < len(own) and set(named) - set(prediction.regions[value]):
+        if (
+            value in prediction.nested_values
+            and len(stated) < len(own)
+            and set(named) - set(prediction.nested_values[value])
+        ):
             raise InputError(
                 f"{path}: has the value {named[0]} for {own[value]}, but that region of the model holds "
-                f"{list(prediction.regions[value])}. List each region's values in the data set's dataset.json."
+                f"{list(prediction.nested_values[value])}. List each region's values in the data set's dataset.json."
             )
-    return prediction.regions | stated
+    return {**prediction.nested_values, **stated}
 
 
 def _true_values(
-    prediction: VoxelPrediction,
+    prediction: Prediction,
     true_names: Mapping[int, str],
     regions: Mapping[int, tuple[int, ...]],
     values_are_arbitrary: bool,
@@ -218,13 +222,11 @@ def _true_values(
     return {value: parts[value] for value in own if value in parts}
 
 
-def _refuse_nested_prediction(
-    prediction: VoxelPrediction, truth: TrueVoxels, regions: Collection[int], path: Path
-) -> None:
+def _refuse_nested_prediction(prediction: Prediction, truth: TrueVoxels, regions: Collection[int], path: Path) -> None:
     """A label with one value a voxel has no structure within another, so that a nested one needs its region."""
     if not prediction.structures_overlap:
         return
-    predicted = {found.value: prediction.voxels_in_frame(found) for found in prediction.structures}
+    predicted = {region.value: region.voxels for region in prediction.regions}
     shape = prediction.frame.shape[1:]
     true_label = as_label_values(truth, shape).ravel()
     for outer in truth.keys() - regions:
@@ -243,7 +245,7 @@ def _lies_within(inner: np.ndarray, outer: np.ndarray) -> bool:
     return np.isin(inner, outer, assume_unique=True).sum() > _NESTED_SHARE * len(inner)
 
 
-def _from_masks(masks: np.ndarray, prediction: VoxelPrediction, source: Path | str) -> TrueVoxels:
+def _from_masks(masks: np.ndarray, prediction: Prediction, source: Path | str) -> TrueVoxels:
     """The truth in masks (C, ...), whose last channels are the model's structures in their order."""
     values = list(_names_of(prediction))
     if len(masks) not in (len(values), len(values) + 1):
@@ -252,7 +254,7 @@ def _from_masks(masks: np.ndarray, prediction: VoxelPrediction, source: Path | s
             "number a voxel, or one mask a structure."
         )
     channels = masks[-len(values) :]
-    by_value = dict(zip(prediction.regions or values, map(np.flatnonzero, channels), strict=True))
+    by_value = dict(zip(prediction.nested_values or values, map(np.flatnonzero, channels), strict=True))
     if not prediction.structures_overlap:
         shared = np.flatnonzero(np.count_nonzero(channels, axis=0) > 1)
         if any(_lies_within(voxels, shared) for voxels in by_value.values()):
@@ -267,9 +269,9 @@ def _union(by_value: Mapping[int, np.ndarray], values: tuple[int, ...]) -> np.nd
     return np.sort(np.concatenate([np.zeros(0, dtype=np.int64), *(by_value[key] for key in values if key in by_value)]))
 
 
-def _require_any(truth: TrueVoxels, path: Path, prediction: VoxelPrediction) -> TrueVoxels:
+def _require_any(truth: TrueVoxels, path: Path, prediction: Prediction) -> TrueVoxels:
     if not truth:
-        names = [prediction.name_of(found.value) for found in prediction.structures]
+        names = [region.name for region in prediction.regions]
         raise InputError(
             f"{path}: names none of the predicted structures, such as {names[0]!r}. Name its values in a dataset.json "
             f"beside the list, or with --labels, as in 1={names[0]}."

@@ -13,7 +13,7 @@ _FIX = "Write it as NAME=PART+PART, such as hippocampus=1+2 or lungs=left_lung+r
 
 
 def parse_unions(unions: Unions | Sequence[str]) -> dict[str, tuple[str, ...]]:
-    """Of a mapping, or of texts ``NAME=PART+PART``."""
+    """Return the parts of each union by its name, from a mapping or from texts ``NAME=PART+PART``."""
     if isinstance(unions, Mapping):
         pairs = list(unions.items())
     else:
@@ -30,7 +30,7 @@ def parse_unions(unions: Unions | Sequence[str]) -> dict[str, tuple[str, ...]]:
 
 
 def resolve_unions(unions: Unions, names: Mapping[int, str], knows_all: bool = True) -> dict[str, tuple[int, ...]]:
-    """The label values in each, in rising order.
+    """Return the label values in each union, in rising order.
 
     Args:
         names: of the model's structures, by label value.
@@ -51,11 +51,6 @@ def resolve_unions(unions: Unions, names: Mapping[int, str], knows_all: bool = T
             raise InputError(f"The union {name!r} holds one structure twice. {_FIX}")
         resolved[name] = tuple(sorted(values))
     return resolved
-
-
-def union_label(values: Sequence[int]) -> str:
-    """What stands for a union's label value in tables and calibrations, such as "1+2"."""
-    return "+".join(map(str, values))
 
 
 def _key(name: str) -> str:

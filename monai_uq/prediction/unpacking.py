@@ -9,6 +9,7 @@ import numpy as np
 from monai.data import MetaTensor
 
 from monai_uq.base.errors import InputError
+from monai_uq.base.settings import CalibrationKey
 from monai_uq.inferers.carrier import RESULT_KEY
 from monai_uq.io.images import source_of
 from monai_uq.io.input_grid import affine_of, loaded_affine
@@ -17,7 +18,6 @@ from monai_uq.prediction.final_label import FinalLabel
 from monai_uq.prediction.loaded_grid import GRID_KEYS
 from monai_uq.prediction.maps import REDUCTION_KEY, MapKind, tagged
 from monai_uq.prediction.own_postprocessing import OwnPostprocessing
-from monai_uq.prediction.prediction import CalibrationKey
 from monai_uq.prediction.sampled import ONE_SAMPLE, SampledMaps
 from monai_uq.prediction.way_back import HistoryError, WayBack, WayBackByAffine
 from monai_uq.uncertainty.activation import looks_like_probabilities

@@ -8,7 +8,7 @@ from scipy import ndimage
 
 
 def find_among(voxels: np.ndarray, wanted: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """For each of ``wanted``, whether it is one of ``voxels``, and its position there if so."""
+    """Return, for each of ``wanted``, whether it is one of ``voxels``, and its position there if so."""
     if not len(voxels):
         return np.zeros(len(wanted), dtype=bool), np.zeros(len(wanted), dtype=int)
     positions = np.searchsorted(voxels, wanted).clip(max=len(voxels) - 1)
@@ -16,24 +16,13 @@ def find_among(voxels: np.ndarray, wanted: np.ndarray) -> tuple[np.ndarray, np.n
 
 
 def group_by_value(values: np.ndarray) -> dict[int, np.ndarray]:
-    """The flat indices at which each whole number but 0 stands."""
+    """Return the flat indices at which each whole number but 0 stands."""
     groups = ndimage.value_indices(values.ravel(), ignore_value=0) if values.size else {}
     return {int(value): indices for value, (indices,) in groups.items()}
 
 
-def box_of(voxels: np.ndarray, shape: Sequence[int]) -> tuple[slice, ...]:
-    """Their bounds, which hold nothing if there are none."""
-    places = np.unravel_index(voxels, shape)
-    return tuple(slice(int(axis.min()), int(axis.max()) + 1) if len(axis) else slice(0, 0) for axis in places)
-
-
-def voxels_in_box(box: tuple[slice, ...], shape: Sequence[int]) -> np.ndarray:
-    """The flat index of each, in an array that fills the box."""
-    return np.ravel_multi_index(np.ogrid[box], shape)
-
-
 def count_boundary(voxels: np.ndarray, shape: Sequence[int]) -> int:
-    """The voxels that lack a neighbour across one of their faces."""
+    """Count the voxels that lack a neighbour across one of their faces."""
     is_inner = np.ones(len(voxels), dtype=bool)
     for axis, size in enumerate(shape):
         stride = math.prod(shape[axis + 1 :])
@@ -56,7 +45,7 @@ def neighbours_of(voxels: np.ndarray, shape: Sequence[int]) -> np.ndarray:
 
 
 def number_pieces(voxels: np.ndarray, shape: Sequence[int]) -> np.ndarray:
-    """For each voxel, the number from 1 of its piece. Pieces touch at no corner."""
+    """Return, for each voxel, the number from 1 of its piece. Pieces touch at no corner."""
     if not len(voxels):
         return np.zeros(0, dtype=int)
     places = tuple(map(_without_gaps, np.unravel_index(voxels, shape)))
@@ -66,12 +55,12 @@ def number_pieces(voxels: np.ndarray, shape: Sequence[int]) -> np.ndarray:
 
 
 def connected_pieces(mask: np.ndarray) -> tuple[np.ndarray, int]:
-    """The pieces that touch at no corner, numbered from 1, and their count."""
+    """Number the pieces that touch at no corner from 1, and count them."""
     return ndimage.label(mask, np.ones((3,) * mask.ndim)) if mask.size else (np.zeros(mask.shape, dtype=int), 0)
 
 
 def _without_gaps(indices: np.ndarray) -> np.ndarray:
-    """Along one axis, with each run of empty planes shrunk to one, so that a far speck does not widen the box."""
+    """Shrink each run of empty planes along one axis to one, so that a far speck does not widen the box."""
     is_filled = np.bincount(indices) > 0
     is_kept = is_filled | np.roll(is_filled, 1)
     return np.cumsum(is_kept)[indices] - 1

@@ -1,148 +1,144 @@
 """A prediction that labels voxels."""
 
+import copy
+import math
 from abc import abstractmethod
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Collection, Iterator, Sequence
+from functools import cached_property
+from typing import Literal, Self
 
 import numpy as np
 import torch
 from monai.data import MetaTensor
 
+from monai_uq.base.regions import Mask, Region, joined
 from monai_uq.inferers.windows import without_metadata
-from monai_uq.io.input_grid import affine_of
-from monai_uq.prediction.lesions import Lesion
-from monai_uq.prediction.outlines import Box, BoxedMasks, BoxedProbability, draw_masks
-from monai_uq.prediction.prediction import Outlined, Prediction
-from monai_uq.prediction.structures import FoundStructure, Structure
+from monai_uq.io.runs import KIND_KEY
+from monai_uq.prediction.confidence import expected_by_default
+from monai_uq.prediction.doubt import LabelPart, VoxelDoubt, ratio
+from monai_uq.prediction.maps import REDUCTION_KEY, tagged
+from monai_uq.prediction.outlines import draw_masks
+from monai_uq.prediction.prediction import ENTROPIES, VARIANCES, Prediction
+from monai_uq.prediction.probabilities import Probabilities
 from monai_uq.uncertainty.activation import Activation
-from monai_uq.uncertainty.top_classes import TopClasses
-
-VARIANCES = ("aleatoric", "epistemic")
-ENTROPIES = ("predictive_entropy", "expected_entropy", "mutual_information")
-MAPS = ("prob", *VARIANCES, *ENTROPIES, "samples_spent")
-# With more classes, a scan's probabilities take gigabytes.
-MAX_SAVED_CLASSES = 16
-# In place of a prediction's own, such as calibrated ones.
-Probabilities = MetaTensor | TopClasses | None
+from monai_uq.uncertainty.moments import entropy
 
 
 class VoxelPrediction(Prediction):
-    """Structures, the doubt about each, and maps.
+    """Three grids meet here: the label's gives the sizes, the network's the doubt, and that of the maps the voxels.
 
     Attributes:
         activation: "softmax" if its classes exclude each other.
-        frame: any tensor (C, *spatial) on the grid of the maps, which is the input's once they are put back.
-        structures: in the order of their label values.
-        structures_overlap: whether a voxel can be in two of them.
-        regions: for a structure that is more than its own label value, the values in it.
-        has_fixed_structures: False if they are whichever label values this case's label holds.
+        parts: its structures in the label, in the order of their values.
+        has_doubt: False for one hard mask.
         has_samples: whether several samples were compared.
-        voxel_size: of a voxel of the structures, in the unit of the grid's ``size_name``.
+        label_voxel_size: of a voxel of the parts, in the unit of the sizes.
         doubt_voxel_size: of a voxel of their doubt.
-        frame_voxel_size: of a voxel of the maps.
-        top_classes: its probabilities on the grid of the maps, where they are too many for a "prob" map.
+        untempered: the model's own prediction, if this one has a temperature.
+        outline_length: over which its outlines' errors are alike, if that is calibrated.
     """
 
     activation: Activation
-    frame: MetaTensor
-    structures: list[FoundStructure]
-    structures_overlap: bool
-    regions: dict[int, tuple[int, ...]]
-    has_fixed_structures: bool
+    parts: list[LabelPart]
+    has_doubt = True
     has_samples: bool
-    voxel_size: float
+    label_voxel_size: float
     doubt_voxel_size: float
-    frame_voxel_size: float
-    top_classes: TopClasses | None = None
+    untempered: "VoxelPrediction | None" = None
+    outline_length: float | None = None
+
+    @cached_property
+    def regions(self) -> list[Region]:  # type: ignore[override]
+        return [
+            self._region("structure", self.name_of(part.value), (part.value,), part.voxels, part.doubt)
+            for part in self.parts
+        ]
 
     @property
-    def has_doubt(self) -> bool:
-        """False for one hard mask."""
-        return True
-
-    @abstractmethod
-    def voxels_in_frame(self, structure: FoundStructure) -> np.ndarray:
-        """Its flat indices on the grid of the maps, in rising order."""
-
-    @abstractmethod
-    def summed_variances(self) -> dict[str, float]:
-        """Each variance that it has, summed over the doubt's voxels in which any structure is plausible."""
-
-    @abstractmethod
-    def lesions(self, structure: FoundStructure) -> list[Lesion]:
-        """Return a row of ``lesions.csv`` for each separate piece of the structure."""
-
-    def union_of(self, values: Sequence[int]) -> FoundStructure:
-        """Its structures of these label values as one. Doubt about the borders between them does not count."""
-        parts = [found for found in self.structures if found.value in values]
-        voxels = np.unique(np.concatenate([np.zeros(0, dtype=np.int64), *(part.voxels for part in parts)]))
-        return FoundStructure(0, voxels, self._doubt_of_union(parts, voxels), None)
-
-    @abstractmethod
-    def _doubt_of_union(self, parts: Sequence[FoundStructure], chosen: np.ndarray) -> Structure: ...
-
-    def probability_in(self, value: int, box: Box) -> np.ndarray:
-        """Of one structure, within bounds on the grid of the maps. It needs ``has_probabilities``."""
-        channels: Any = self.map("prob")
-        values = [found.value for found in self.structures]
-        return channels.as_tensor()[values.index(value) - len(values)][box].numpy()
-
-    def boxed_probabilities(self, probabilities: Probabilities = None) -> dict[int, BoxedProbability]:
-        """Of each structure, on the grid of the maps. By default from its own "prob"."""
-        map_: Any = self.map("prob") if probabilities is None else probabilities
-        channels = without_metadata(map_)[-len(self.structures) :].numpy()
-        return {
-            found.value: BoxedProbability.of(channel) for found, channel in zip(self.structures, channels, strict=True)
-        }
+    def expected_by_default(self) -> Collection[int]:
+        return expected_by_default(self.values, self.activation == "softmax")
 
     @property
     def can_draw(self) -> bool:
-        """Whether each structure has a probability to draw outlines from."""
-        return self.has_probabilities
+        return self.probabilities is not None
 
-    def plausible_masks(
-        self, rng: np.random.Generator, probabilities: Probabilities = None, length: float | None = None
-    ) -> Iterator[BoxedMasks]:
-        """A calibration gives its own ``probabilities``, and the ``length`` over which errors are alike."""
+    def map(self, name: str) -> MetaTensor | None:
+        if self.untempered is None:
+            return self._own_map(name)
+        is_tempered = name in ("prob", *VARIANCES, *ENTROPIES) and name in self._tempered_maps
+        return self._tempered_maps[name] if is_tempered else self.untempered.map(name)
+
+    def mean_variances(self) -> dict[str, float]:
+        """Each is summed over the doubtful voxels, and divided by the number of those that are marked."""
+        summed, marked = self._summed_variances(), sum(region.size for region in self.regions) / self.doubt_voxel_size
+        return {name: ratio(summed.get(name, math.nan), marked) for name in VARIANCES}
+
+    def union(self, name: str, values: tuple[int, ...]) -> Region:
+        parts = [part for part in self.parts if part.value in values]
+        voxels = joined(part.voxels for part in parts)
+        return self._region("union", name, values, voxels, self._doubt_of_union(parts, voxels))
+
+    def tempered(self, temperature: float, outline_length: float | None) -> Self:
+        tempered = copy.copy(self)
+        tempered.regions, tempered.outline_length = self.regions, outline_length
+        if temperature != 1 and self.probabilities is not None:
+            tempered.probabilities, tempered.untempered = self.probabilities.at_temperature(temperature), self
+        return tempered
+
+    def outlines(self, rng: np.random.Generator) -> Iterator[list[Mask]]:
         if not self.can_draw:
             return
-        structures, shape = self.boxed_probabilities(probabilities), tuple(self.frame.shape[1:])
-        for masks in draw_masks(
-            structures, shape, self.grid.spacing_or_pixels, length, self.activation == "softmax", rng
-        ):
-            yield {value: (structures[value].box, mask) for value, mask in masks.items()}
+        boxed, spacing = self.boxed_probabilities(), self.grid.spacing_or_pixels
+        for masks in draw_masks(boxed, self.shape, spacing, self.outline_length, self.activation == "softmax", rng):
+            yield [Mask(value, boxed[value].box, inside) for value, inside in masks.items()]
 
-    def as_label(self, masks: BoxedMasks) -> MetaTensor:
-        """In the form of "seg"."""
-        seg = self.map("seg")
-        assert seg is not None
-        label = np.zeros(seg.shape, dtype=np.int32)
-        values = [found.value for found in self.structures]
-        # Where structures overlap in one channel, the smaller stays visible.
-        for value, (box, mask) in sorted(masks.items(), key=lambda pair: -int(pair[1][1].sum())):
-            if len(label) > 1:
-                label[len(label) - len(values) + values.index(value)][box] = mask
-            else:
-                label[0][box][mask] = value
-        if len(label) > max(len(values), 1):
-            label[0] = ~label.any(axis=0)
-        return MetaTensor(torch.from_numpy(label), meta=seg.meta)
+    @abstractmethod
+    def _own_map(self, name: str) -> MetaTensor | None:
+        """Return a map without any temperature."""
 
-    def outlined(self) -> Outlined:
-        voxels = {structure.value: self.voxels_in_frame(structure) for structure in self.structures}
-        return Outlined(voxels, tuple(self.frame.shape[1:]), affine_of(self.frame))
+    @abstractmethod
+    def _summed_variances(self) -> dict[str, float]:
+        """Return each variance that it has, summed over the doubt's voxels in which any structure is plausible."""
 
-    def outlines(self) -> MetaTensor:
-        """On the grid of the maps, each structure's place among them, from 1; or, if they overlap, a mask each."""
-        return self.drawn([self.voxels_in_frame(structure) for structure in self.structures])
+    @abstractmethod
+    def _doubt_of_union(self, parts: Sequence[LabelPart], voxels: np.ndarray) -> VoxelDoubt: ...
 
-    def drawn(self, voxels: list[np.ndarray]) -> MetaTensor:
-        """As :meth:`outlines`, of any flat indices for each structure."""
-        as_masks = self.structures_overlap and len(voxels) <= MAX_SAVED_CLASSES
-        drawn = np.zeros((max(len(voxels), 1) if as_masks else 1, *self.frame.shape[1:]), dtype=np.int16)
-        for place, indices in enumerate(voxels):
-            if as_masks:
-                drawn[place].flat[indices] = 1
-            else:
-                drawn[0].flat[indices] = place + 1
-        return MetaTensor(torch.from_numpy(drawn), affine=self.frame.affine)
+    def _in_frame(self, voxels: np.ndarray) -> np.ndarray:
+        """Return the flat indices on the grid of the maps that lie in these voxels of the label."""
+        return voxels
+
+    def _region(
+        self,
+        kind: Literal["structure", "union"],
+        name: str,
+        values: tuple[int, ...],
+        voxels: np.ndarray,
+        doubt: VoxelDoubt,
+    ) -> Region:
+        size = len(voxels) * self.label_voxel_size
+        summary = doubt.summary(size, self.doubt_voxel_size, self.has_samples) if self.has_doubt else None
+        return Region(kind, name, values, self._in_frame(voxels), size, summary)
+
+    @cached_property
+    def _tempered_maps(self) -> dict[str, MetaTensor]:
+        """The variances and the entropies are stretched to their new totals, and keep their two shares."""
+        assert self.untempered
+        maps = {
+            name: map_ for name in ("prob", *VARIANCES, *ENTROPIES) if (map_ := self.untempered.map(name)) is not None
+        }
+        both: list[Probabilities] = [own for own in (self.untempered.probabilities, self.probabilities) if own]
+        tempered = {}
+
+        def stretch(names: Sequence[str], before: torch.Tensor, after: torch.Tensor) -> None:
+            factor = (after / before).where(before > 0, 1)
+            for name in names:
+                tempered[name] = tagged(without_metadata(maps[name]) * factor, maps[name], "variance")
+
+        if variances := [name for name in VARIANCES if name in maps and maps[name].meta[KIND_KEY] == "variance"]:
+            reduction = maps[variances[0]].meta.get(REDUCTION_KEY, "summary")
+            stretch(variances, *(own.total_variance(reduction) for own in both))
+        if dense := [own.dense for own in both if own.dense is not None]:
+            tempered["prob"] = tagged(dense[1], maps["prob"], self.activation)
+            if entropies := [name for name in ENTROPIES if name in maps]:
+                stretch(entropies, *(entropy(own[None], self.activation)[0] for own in dense))
+        return tempered

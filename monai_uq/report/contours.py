@@ -3,7 +3,6 @@
 from typing import TYPE_CHECKING
 
 import numpy as np
-import torch
 from monai.config import PathLike
 from monai.data import MetaTensor
 from nibabel.affines import voxel_sizes
@@ -22,7 +21,7 @@ _VERTEX_LEVELS = (0.3, 0.95, 0.999)
 _ROWS = ("30% ellipses, coloured by direction", "least sure vertex: 30, 95, 99.9%", "sampled contours")
 
 
-def plot_contours(surface: PlacedSurface, image: MetaTensor, path: PathLike, truth: torch.Tensor | None = None) -> None:
+def plot_contours(surface: PlacedSurface, image: MetaTensor, path: PathLike, truth: np.ndarray | None = None) -> None:
     """Save up to four slices, each with its ellipses, one vertex's regions, and sampled contours.
 
     The mean is cyan and the truth red. Slices are shown as they are stored, with the first axis to the right.
@@ -34,7 +33,7 @@ def plot_contours(surface: PlacedSurface, image: MetaTensor, path: PathLike, tru
     """
     present, total = np.flatnonzero(surface.present), surface.result.total
     shown = present[np.linspace(0, len(present) - 1, min(len(present), _MAX_SLICES)).round().astype(int)]
-    true = None if truth is None else surface.from_world(np.asarray(truth.cpu())[surface.slices])
+    true = None if truth is None else surface.from_world(truth[surface.slices])
     width, height = np.array(image.shape[1:3]) * voxel_sizes(affine_of(image))[:2] / 2
     # The picture holds the widest region that is drawn.
     widest = surface.calibration.radius(max(_VERTEX_LEVELS), 2) * total.vertex_covariance()[shown].amax().sqrt()

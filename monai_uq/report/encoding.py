@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 from PIL import Image
 from scipy.ndimage import maximum_filter
-from skimage.measure import approximate_polygon, find_contours
+from skimage.measure import find_contours
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -41,13 +41,17 @@ def data_uri(picture: "Image.Image | Figure", kind: str, dpi: int | None = None)
     return f"data:image/{kind};base64,{base64.b64encode(buffer.getvalue()).decode()}"
 
 
-def encode_anatomy(pixels: np.ndarray, max_pixels: int) -> str:
-    """Return a data address of greys (rows, columns), or of colours (rows, columns, 3) up to 255. NaN is black."""
+def display_pixels(pixels: np.ndarray) -> np.ndarray:
+    """Return grey values (rows, columns), or colours (rows, columns, 3) from 0 to 255, as bytes. NaN is black."""
     if pixels.ndim == 2:
         known = pixels[np.isfinite(pixels)]
         low, high = np.percentile(known, [0.5, 99.5]) if len(known) else (0, 1)
         pixels = 255 * (pixels - low) / max(high - low, 1e-12)
-    picture = Image.fromarray(np.nan_to_num(pixels).clip(0, 255).round().astype(np.uint8))
+    return np.nan_to_num(pixels).clip(0, 255).round().astype(np.uint8)
+
+
+def encode_anatomy(pixels: np.ndarray, max_pixels: int) -> str:
+    picture = Image.fromarray(display_pixels(pixels))
     picture.thumbnail((max_pixels, max_pixels))
     return data_uri(picture, "webp")
 
@@ -79,12 +83,6 @@ def palette() -> np.ndarray:
 def outline_rings(mask: np.ndarray) -> list[np.ndarray]:
     """Return the closed lines around a 2D mask, each as indices (N, 2) between its pixels."""
     return [ring - 1 for ring in find_contours(np.pad(mask, 1), 0.5)]
-
-
-def outline_path(mask: np.ndarray, pixel_mm: np.ndarray) -> str:
-    """Return an SVG path in mm around a mask (rows, columns)."""
-    rings = (approximate_polygon(ring, 0.2) for ring in outline_rings(mask))
-    return "".join(ring_path((ring[:, ::-1] + 0.5) * pixel_mm) for ring in rings)
 
 
 def ring_path(points: np.ndarray) -> str:

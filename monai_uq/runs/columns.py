@@ -4,10 +4,9 @@ import math
 import re
 
 from monai_uq.base.errors import InputError
+from monai_uq.base.grid import UNITS
 from monai_uq.io.tables import Cells
 
-# By the start of a size's column in the tables.
-UNITS = {"volume_ml": "ml", "area_mm2": "mm²", "pixels": "pixels"}
 # A size in ``cases.csv``, such as "volume_ml_1+2". Its groups are the size's name and the label.
 SIZE_COLUMN = re.compile(rf"({'|'.join(UNITS)})_(\d+(?:\+\d+)*)")
 # With a comma for the decimal point or between the thousands, this is either.

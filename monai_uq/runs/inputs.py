@@ -2,15 +2,17 @@
 
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from monai_uq.base.errors import InputError
 from monai_uq.base.files import atomic_path
-from monai_uq.cases.case import Case
 from monai_uq.io.receipts import RECEIPTS_FOLDER, read_versioned
+
+if TYPE_CHECKING:
+    from monai_uq.cases.case import Case
 
 FORMAT_VERSION = 1
 
@@ -66,17 +68,19 @@ def inputs_path(output_dir: Path) -> Path:
     return output_dir / RECEIPTS_FOLDER / ".inputs.json"
 
 
-def write_inputs(entries: Mapping[str, Mapping[str, Any]], cases: Mapping[str, Case], output_dir: Path) -> None:
-    """A pipeline of the user's own lists no ``cases``. The "source" of an entry then stands for its image."""
-    described = {}
-    for name, entry in entries.items():
-        case = cases.get(name, Case(name))
-        described[name] = {
-            "images": _describe(case.images) or _describe(entry.get("source")),
+def write_inputs(
+    cases: Mapping[str, "Case"], regions: Mapping[str, Mapping[int, Sequence[int]]], output_dir: Path
+) -> None:
+    """Record the files of each case and, by its name too, the label values in its nested structures."""
+    described = {
+        name: {
+            "images": _describe(case.images),
             "labels": _describe(case.labels),
             "phase": case.phase,
-            "regions": entry.get("regions", {}),
+            "regions": regions[name],
         }
+        for name, case in cases.items()
+    }
     content = {"format_version": FORMAT_VERSION, "output_dir": str(output_dir.resolve()), "cases": described}
     with atomic_path(inputs_path(output_dir)) as partial:
         partial.write_text(json.dumps(content), encoding="utf-8")
@@ -97,10 +101,8 @@ def read_inputs(output_dir: Path) -> dict[str, CaseInputs]:
     return inputs
 
 
-def _describe(paths: Any) -> list[dict[str, Any]]:
-    """Of one path or several. What is already loaded has none."""
-    listed = paths if isinstance(paths, list | tuple) else [paths]
-    files = [Path(path).absolute() for path in listed if isinstance(path, str | os.PathLike) and Path(path).exists()]
+def _describe(paths: Sequence[Path]) -> list[dict[str, str | int | None]]:
+    files = [path.absolute() for path in paths if path.exists()]
     return [{"path": str(file), "bytes": file.stat().st_size if file.is_file() else None} for file in files]
 
 

@@ -2,39 +2,11 @@
 
 import hashlib
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Self
 
 import numpy as np
 from scipy.ndimage import find_objects
 
-
-@dataclass(frozen=True)
-class Mask:
-    """The voxels of one label ``value``: those that are ``inside`` a ``box`` of the grid."""
-
-    value: int
-    box: tuple[slice, ...]
-    inside: np.ndarray
-
-    @classmethod
-    def of_voxels(cls, value: int, flat_indices: np.ndarray, shape: Sequence[int]) -> Self:
-        voxels = np.array(np.unravel_index(flat_indices, shape))
-        low, high = voxels.min(axis=1), voxels.max(axis=1) + 1
-        inside = np.zeros(high - low, dtype=bool)
-        inside[tuple(voxels - low[:, None])] = True
-        return cls(value, tuple(map(slice, low.tolist(), high.tolist())), inside)
-
-    @property
-    def corner(self) -> np.ndarray:
-        return np.array([side.start for side in self.box])
-
-    def holds(self, voxels: np.ndarray) -> np.ndarray:
-        """For each of the voxel indices (N, 3)."""
-        within = voxels - self.corner
-        is_held = ((within >= 0) & (within < self.inside.shape)).all(axis=1)
-        is_held[is_held] = self.inside[tuple(within[is_held].T)]
-        return is_held
+from monai_uq.base.regions import Mask
 
 
 def masks_of(label: np.ndarray, values: Sequence[int] = ()) -> list[Mask]:

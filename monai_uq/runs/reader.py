@@ -1,6 +1,7 @@
 """The one reader of a finished run. It imports neither torch nor pandas until they are needed."""
 
 import logging
+import math
 import re
 from collections.abc import Sequence
 from functools import cached_property
@@ -10,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Literal, get_args
 from monai_uq.base.errors import InputError
 from monai_uq.base.files import checksum
 from monai_uq.io.receipts import read_versioned
-from monai_uq.io.tables import Cells, read_csv
+from monai_uq.io.tables import Cells, Row, read_csv
 from monai_uq.runs.columns import RESTORE, SIZE_COLUMN, decision_in
 from monai_uq.runs.inputs import CaseInputs, read_inputs
 from monai_uq.runs.marks import MarkBook, Marks
@@ -19,6 +20,7 @@ from monai_uq.runs.outline import OutlineFile
 if TYPE_CHECKING:
     import pandas as pd
 
+    from monai_uq.cases.case import Case
     from monai_uq.runs.maps import CaseMaps
 
 logger = logging.getLogger(__name__)
@@ -38,19 +40,32 @@ _WRITTEN_BY = {"lesions": "Predict with --lesions.", "scores": "Run monai-uq eva
 class Run:
     """A finished run in its ``output_dir``: its record, its tables, its maps and the reader's marks.
 
-    Each part is read when it is first asked for, and then kept. Only the marks are read anew every time.
+    :func:`predict`, :func:`calibrate` and :func:`evaluate` return one, and ``Run(output_dir)`` opens any. Each part is
+    read when it is first asked for, and then kept. Only the marks are read anew every time.
+
+    Attributes:
+        cases: those that the call has found. A run that was opened later has their files in ``inputs``.
+        problems: of a dry run, what is wrong with each case that would fail. That of the run as a whole is under "".
 
     Example:
         >>> run = Run("scored")
         >>> print(run.table("structures")[["case", "structure", "volume_ml"]])
     """
 
-    def __init__(self, folder: str | Path) -> None:
-        self.folder = Path(folder).expanduser()
+    def __init__(
+        self, output_dir: str | Path, cases: "Sequence[Case]" = (), problems: dict[str, str] | None = None
+    ) -> None:
+        self.folder = self.output_dir = Path(output_dir).expanduser()
+        self.cases, self.problems, self.is_dry = list(cases), problems or {}, problems is not None
         self._cells: dict[str, list[Cells]] = {}
 
     def __repr__(self) -> str:
+        if self.is_dry:
+            lines = [f"  {case or 'The run'}: {problem}" for case, problem in self.problems.items()]
+            return "\n".join([f"<Dry run of {len(self.cases)} case(s), with {len(lines)} problem(s)>", *lines])
         try:
+            if self.calibration:
+                return f"<Run that has written the calibration {self.calibration}>"
             decisions = list(map(decision_in, self.case_rows.values()))
             parts = [f"{len(decisions)} case(s)"]
             words = {"accept": "accepted", "review": "to review", "failed": "failed"}
@@ -68,6 +83,23 @@ class Run:
         if not record and path.exists():
             raise InputError(f"{path}: is damaged, or of a newer monai_uq. Restore it, or run again.")
         return record
+
+    @cached_property
+    def rows(self) -> list[Row]:
+        """The rows of ``cases.csv`` of the cases that succeeded, with numbers as numbers."""
+        rows = self.table("cases").to_dict("records")
+        return [row for row in rows if not self.case_rows[row["case"]].get("error")]
+
+    @cached_property
+    def summary(self) -> dict[str, float]:
+        """The figures of an evaluation's ``summary.json``, with NaN for one that is missing."""
+        stored = read_versioned(self.folder / "summary.json", 1) if self.has_table("scores") else {}
+        return {name: math.nan if figure is None else figure for name, figure in stored.items()}
+
+    @cached_property
+    def calibration(self) -> Path | None:
+        """The ``calibration.json`` that a calibration has written."""
+        return self.folder / "calibration.json" if "calibration.json" in self.record.get("outputs", ()) else None
 
     def table(self, name: TableName) -> "pd.DataFrame":
         """Return "cases", "structures", "lesions" or "scores" as the run wrote it, with NaN for a missing figure.

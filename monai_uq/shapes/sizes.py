@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 import torch
@@ -30,23 +29,6 @@ def label_volumes(surface: PlacedSurface) -> dict[int, tuple[float, float]]:
         variance = stds[surface.present].sum() ** 2 + (doubt * sizes**2).sum()
         volumes[value] = float(ml * sizes[surface.present].sum()), float(ml * math.sqrt(variance))
     return volumes
-
-
-def surface_row(surface: PlacedSurface, with_intervals: bool = True) -> dict[str, Any]:
-    """The columns of ``cases.csv``. The two variances are means over the vertices, along the normal, in mm²."""
-    confidences, calibration = label_confidences(surface), surface.calibration
-    row: dict[str, Any] = {"confidence": float(np.mean(list(confidences.values())))}
-    for value, (volume, std) in sorted(label_volumes(surface).items()):
-        low, high = calibration.interval(f"volume_{value}", volume, std) if with_intervals else (math.nan, math.nan)
-        row |= {f"volume_ml_{value}": volume, f"volume_ml_{value}_low": low, f"volume_ml_{value}_high": high}
-        row[f"volume_ml_{value}_spread"] = std
-    row["calibrated"] = all(f"volume_{value}" in calibration.interval_factors for value in confidences)
-    row["interval_level"] = calibration.interval_level if calibration.is_fitted or not with_intervals else math.nan
-    row |= {f"confidence_{value}": confidence for value, confidence in sorted(confidences.items())}
-    normals = vertex_normals(surface.result.total.mean, surface.cells)
-    for name in ("aleatoric", "epistemic"):
-        row[name] = float(getattr(surface.result, name).std_along(normals)[surface.present].square().mean())
-    return row
 
 
 def label_confidences(surface: PlacedSurface) -> dict[int, float]:

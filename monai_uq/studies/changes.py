@@ -9,9 +9,9 @@ import numpy as np
 import pandas as pd
 
 from monai_uq.base.errors import InputError
-from monai_uq.calibration.change import PREFIX, change_factor, on_average, scale_of_change
 from monai_uq.studies.cohort import SIMULATED_FROM, Cohort
 from monai_uq.studies.visits import Visits
+from monai_uq.uncertainty.changes import PREFIX, change_factor, on_average, scale_of_change
 from monai_uq.uncertainty.conformal import Guarantee
 
 LABELLED, RESCANS, FLOOR = "labelled pairs", "rescans", "simulated floor"

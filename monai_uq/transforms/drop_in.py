@@ -11,27 +11,32 @@ from monai.config import PathLike
 from monai.transforms import Transform
 from monai.utils import ensure_tuple
 
+from monai_uq.assessment.judging import judge
+from monai_uq.assessment.result import CaseResult
 from monai_uq.base.errors import InputError
 from monai_uq.base.processes import is_one_of_several
+from monai_uq.base.settings import CalibrationKey
+from monai_uq.calibration.calibration import Calibration, open_calibration
 from monai_uq.cases.case import Case, folded
 from monai_uq.io.images import image_stem, source_of
 from monai_uq.io.map_files import map_paths
 from monai_uq.io.origins import Origin
 from monai_uq.io.receipts import Receipt
 from monai_uq.io.writer import protecting, require_free, writing_case
+from monai_uq.models.model import Scan
 from monai_uq.models.opening import parse_labels
 from monai_uq.models.pipeline import pipeline_key
-from monai_uq.prediction.confidence import Measuring
 from monai_uq.prediction.final_label import FinalLabel
 from monai_uq.prediction.from_samples import SampledPrediction
+from monai_uq.prediction.options import Options
 from monai_uq.prediction.own_postprocessing import OwnPostprocessing
+from monai_uq.prediction.prediction import MAPS
 from monai_uq.prediction.unpacking import find_way_back, follow_pipeline
-from monai_uq.prediction.voxels import MAPS
 from monai_uq.uncertainty.result import Reduction
-from monai_uq.workflow.result import CaseResult
-from monai_uq.workflow.runner import measure, read_calibration_for
+from monai_uq.workflow.case_writer import write_maps
+from monai_uq.workflow.review_table import ReviewTable
 from monai_uq.workflow.shares import Shard, SharedLedger
-from monai_uq.workflow.tables import Ledger, ReviewTable, write_tables
+from monai_uq.workflow.tables import Ledger, note_case, write_tables
 
 
 class SaveUncertaintyd(Transform):
@@ -76,10 +81,10 @@ class SaveUncertaintyd(Transform):
         orig_key: Hashable = "image",
         always_present: Iterable[int] | None = None,
         report_names: bool = False,
-        cases: Iterable[Any] = (),
+        cases: Iterable[object] = (),
         labels: Mapping[int, str] | Sequence[str] | None = None,
         channel_names: Sequence[str] = (),
-        calibration: PathLike | None = None,
+        calibration: Calibration | PathLike | None = None,
         network: Any = None,
         min_dice: float | None = None,
         identity: str | None = None,
@@ -90,13 +95,11 @@ class SaveUncertaintyd(Transform):
         self.maps = ensure_tuple(maps) if maps is not None else (*MAPS, *([] if postprocessing else ["seg"]))
         self.output_dir = self._checked_output_dir(output_dir)
         expected = None if always_present is None else list(always_present)
-        self.measuring = Measuring(always_present=expected, min_dice=min_dice)
+        self.options = Options(always_present=expected, min_dice=min_dice)
         self.calibration_path, self.network, self.identity = calibration, network, identity
         if calibration is not None and network is None:
-            raise InputError(
-                f"{calibration}: holds for one network alone. Pass that as network, so that it is checked."
-            )
-        self.table = ReviewTable(self.output_dir, report_names, with_lesions=False)
+            raise InputError("A calibration holds for one network alone. Pass that as network, so that it is checked.")
+        self.table = ReviewTable(self.output_dir, report_names)
         self.last_result: CaseResult | None = None
         self.keeps_notes = True
         self._ledger: Ledger = {}
@@ -124,15 +127,15 @@ class SaveUncertaintyd(Transform):
         key, calibration = self._key_and_calibration
         sampled, label, output = follow_pipeline(data, way_back, self.postprocessing, self.reduction)
         prediction = SampledPrediction(image, sampled, label, self.labels, self.channel_names, key=key)
-        if label is not None and "seg" in self.maps:
+        if label is not None and "seg" in self.maps and (seg := prediction.map("seg")) is not None:
             # The table then counts the label in that file.
-            label = FinalLabel(prediction.map("seg"), sampled)
+            label = FinalLabel(seg, sampled)
             prediction = SampledPrediction(image, sampled, label, self.labels, self.channel_names, key=key)
-        result = self.last_result = measure(Case(name), prediction, calibration, self.measuring)
+        result = self.last_result = judge(Scan(Case(name), image), prediction, calibration, self.options)
         with protecting([source_of(image)]), writing_case(self.output_dir, name, scan):
-            result.write_maps((self.output_dir / name).parent, Path(name).name, self.maps)
+            write_maps(result.prediction, self.maps, (self.output_dir / name).parent, Path(name).name)
         if self.keeps_notes:
-            self._ledger[name], self.last_result = {self.table.name: self.table.note(result)}, None
+            self._ledger[name], self.last_result = note_case([self.table], result), None
         return {"row": result.row, **output} if isinstance(output, Mapping) else output
 
     def write_report(self) -> None:
@@ -147,8 +150,8 @@ class SaveUncertaintyd(Transform):
             path for name in self.maps for path in map_paths((self.output_dir / case).parent, Path(case).name, name)
         ]
 
-    def name_of(self, item: Any) -> str:
-        """The folder of a case's maps within ``output_dir``, as the postprocessing's own saver names it.
+    def name_of(self, item: object) -> str:
+        """Return the folder of a case's maps within ``output_dir``, as the postprocessing's own saver names it.
 
         ``item`` may be loaded or not. The name is empty if neither its "case" nor its image's file is known.
         """
@@ -165,12 +168,12 @@ class SaveUncertaintyd(Transform):
         return (folder / image_stem(str(subject))).as_posix()
 
     @cached_property
-    def _key_and_calibration(self) -> tuple[dict[str, Any], Any]:
-        """At the first case, since a bundle loads its weights only when it runs."""
+    def _key_and_calibration(self) -> tuple[CalibrationKey, Calibration | None]:
+        """They are found at the first case, since a bundle loads its weights only when it runs."""
         if self.calibration_path is None:
             return {}, None
         key = pipeline_key(self.network, self.preprocessing, self.postprocessing, self.labels, self.identity)
-        return key, read_calibration_for(self.calibration_path, key)
+        return key, open_calibration(self.calibration_path, key)
 
     def _claim_name(self, item: Mapping[Hashable, Any]) -> str:
         name, source = self.name_of(item), source_of(item[self.orig_key])

@@ -3,17 +3,19 @@
 from collections.abc import Hashable, Mapping
 from typing import Any
 
+from monai_uq.assessment.judging import judge
+from monai_uq.assessment.result import CaseResult
 from monai_uq.base.errors import InputError
 from monai_uq.cases.case import Case
-from monai_uq.prediction.confidence import Measuring
+from monai_uq.models.model import Scan
+from monai_uq.prediction.comparison import Truth
 from monai_uq.prediction.final_label import FinalLabel, is_label
 from monai_uq.prediction.from_samples import SampledPrediction
 from monai_uq.prediction.maps import INVERTED_KEY, label_of
+from monai_uq.prediction.options import Options
+from monai_uq.prediction.prediction import MAPS
 from monai_uq.prediction.sampled import SAMPLED_KEY
 from monai_uq.prediction.truth import truth_from_classes
-from monai_uq.prediction.voxels import MAPS
-from monai_uq.workflow.result import CaseResult
-from monai_uq.workflow.runner import measure
 
 RESULT_KEY = "case_result"
 
@@ -38,5 +40,5 @@ def result_of(item: Mapping[Hashable, Any]) -> CaseResult:
     prediction = SampledPrediction(item.get("image", item["prob"]), sampled, label, maps=maps)
     has_truth = hasattr(item.get("label"), "shape")
     case = Case(str(item.get("case", "The case")))
-    truths = [truth_from_classes(item["label"], prediction, case.name)] if has_truth else []
-    return measure(case, prediction, None, Measuring(), truths)
+    truths = [Truth(truth_from_classes(item["label"], prediction, case.name))] if has_truth else []
+    return judge(Scan(case, prediction.image), prediction, None, Options(), truths)

@@ -1,1 +1,1 @@
-"""Predicting, calibrating and evaluating: a runner for one case, and a plain loop over many."""
+"""Predicting, calibrating and evaluating: a plain loop over many cases, and all that it writes."""

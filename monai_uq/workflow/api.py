@@ -1,60 +1,36 @@
 """Predicting, calibrating and evaluating, with any model."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from pathlib import Path
-from typing import Any
+from typing import Unpack
 
 from monai.config import PathLike
 
 from monai_uq.base.errors import InputError, describe_error
 from monai_uq.base.processes import join_processes_on
-from monai_uq.calibration.faults import NUM_COPIES
-from monai_uq.calibration.key import MODEL
-from monai_uq.calibration.margins import MARGIN_SHARE
+from monai_uq.base.settings import MODEL
+from monai_uq.calibration.calibration import Calibration
+from monai_uq.calibration.degrading import NUM_COPIES
+from monai_uq.calibration.fit import MARGIN_SHARE
 from monai_uq.cases.case import Case
 from monai_uq.cases.finder import Images
 from monai_uq.cases.series import pick_series
 from monai_uq.cases.study_columns import with_study_columns
-from monai_uq.models.opening import open_model
+from monai_uq.models.opening import ModelOptions, Openable, open_model
+from monai_uq.runs.reader import Run
 from monai_uq.uncertainty.conformal import CONFIDENCE, INTERVAL_LEVEL
 from monai_uq.workflow.case_store import run_key
+from monai_uq.workflow.outcome import FailedCasesError
 from monai_uq.workflow.plan import RUN_RECORD, require_free_outputs, require_own_names
 from monai_uq.workflow.record import RunRecord
-from monai_uq.workflow.result import SURFACE_TOLERANCE, Row
 from monai_uq.workflow.shares import Shard
 from monai_uq.workflow.tasks import CalibrateTask, EvaluateTask, PredictTask, Task
 
 
-@dataclass(frozen=True)
-class Run:
-    """What :func:`predict`, :func:`calibrate` and :func:`evaluate` return. Of several processes, the first has it.
-
-    Attributes:
-        cases: those that were found.
-        rows: of ``cases.csv``.
-        summary: of an evaluation, the figures in ``summary.json``.
-        calibration: the file that a calibration has written.
-        problems: of a dry run, what is wrong with each case that would fail. That of the run as a whole is under "".
-
-    Example:
-        >>> run = predict(model, "data/imagesTr", "unused", dry_run=True)
-        >>> assert len(run.cases) == 4 and not run.problems
-    """
-
-    output_dir: Path
-    cases: list[Case]
-    rows: list[Row] = field(default_factory=list)
-    summary: dict[str, float] = field(default_factory=dict)
-    calibration: Path | None = None
-    problems: dict[str, str] = field(default_factory=dict)
-
-
 def predict(
-    model: Any,
+    model: Openable,
     images: Images,
     output_dir: PathLike,
-    calibration: PathLike | None = None,
+    calibration: Calibration | PathLike | None = None,
     *,
     formats: str | Sequence[str] = "nifti",
     report_names: bool = False,
@@ -63,12 +39,12 @@ def predict(
     num_workers: int = 0,
     shard: str | None = None,
     dry_run: bool = False,
-    **options: Any,
+    **options: Unpack[ModelOptions],
 ) -> Run:
     """Write each scan's label and uncertainty maps, a table of verdicts and volumes, and a page to review them.
 
-    A case that fails does not stop the others. It gets a row with its error, and the call ends with an
-    :class:`InputError` once the tables are written.
+    A case that fails does not stop the others. It gets a row with its error, and the call ends with a
+    :class:`FailedCasesError` once the tables are written. That error's ``run`` has the other cases' results.
 
     Args:
         model: from :func:`open_model`, or anything that it opens with ``options``.
@@ -83,6 +59,7 @@ def predict(
         num_workers: processes that load the next cases meanwhile.
         shard: "I/N" takes every N-th case, so that N jobs can share one ``output_dir``.
         dry_run: only find the cases and their problems. Nothing is predicted or written.
+        options: any of :class:`Options`, such as ``min_dice``. They hold for this call alone.
 
     Example:
         >>> run = predict(model, "data/imagesTr", "out", calibration)
@@ -95,7 +72,7 @@ def predict(
 
 
 def calibrate(
-    model: Any,
+    model: Openable,
     data: PathLike,
     output_dir: PathLike,
     level: float = INTERVAL_LEVEL,
@@ -109,7 +86,7 @@ def calibrate(
     num_workers: int = 0,
     shard: str | None = None,
     dry_run: bool = False,
-    **options: Any,
+    **options: Unpack[ModelOptions],
 ) -> Run:
     """Fit intervals, a temperature and verdicts on labelled cases that training never saw, in ``calibration.json``.
 
@@ -136,13 +113,12 @@ def calibrate(
 
 
 def evaluate(
-    model: Any,
+    model: Openable,
     data: PathLike,
     output_dir: PathLike,
-    calibration: PathLike | None = None,
+    calibration: Calibration | PathLike | None = None,
     *,
     section: str = "test",
-    surface_tolerance: float = SURFACE_TOLERANCE,
     formats: str | Sequence[str] = "nifti",
     report_names: bool = False,
     series: str | None = None,
@@ -150,7 +126,7 @@ def evaluate(
     num_workers: int = 0,
     shard: str | None = None,
     dry_run: bool = False,
-    **options: Any,
+    **options: Unpack[ModelOptions],
 ) -> Run:
     """Predict labelled cases, and score their labels, probabilities, confidence and intervals.
 
@@ -158,7 +134,6 @@ def evaluate(
         data: a labelled data set or a CSV list of cases.
         section: of the split that the weights of our bundles remember, or "all". By default their test cases, and
             those of patients whom they do not know.
-        surface_tolerance: of the surface Dice, in mm.
 
     The other arguments are those of :func:`predict`.
 
@@ -167,7 +142,7 @@ def evaluate(
         >>> assert summary["mean_dice_low"] <= summary["mean_dice"] <= summary["mean_dice_high"]
     """
     assignment = open_model(model, **options).cases_to_score(data, section)
-    task = EvaluateTask(assignment.model, output_dir, calibration, report_names, surface_tolerance, formats=formats)
+    task = EvaluateTask(assignment.model, output_dir, calibration, report_names, formats=formats)
     cases = with_study_columns(assignment.cases, data, assignment.model.channels)
     return run_task(task, pick_series(cases, series), resume, num_workers, shard, dry_run)
 
@@ -184,7 +159,7 @@ def run_task(
     if dry_run:
         return _dry_run(task, cases[share.index :: share.count] if share else cases, cases)
     join_processes_on(model.device)
-    batch = task.batch(cases, lambda index: task.runner.load(cases[index]), resume, num_workers, share)
+    batch = task.batch(cases, lambda index: task.assessor.load(cases[index]), resume, num_workers, share)
     settings = task.settings()
     facts = {
         "model": model.description,
@@ -192,11 +167,16 @@ def run_task(
         "mixed_precision": model.mixed_precision,
     }
     record = RunRecord(task.output_dir / RUN_RECORD, None, model.device, settings=settings, seed=model.seed, **facts)
-    batch.run(task.runner.run, record, run_key(record, files_are_named=False))
-    if isinstance(task, CalibrateTask):
-        return Run(task.output_dir, cases, calibration=task.fit.path)
-    assert isinstance(task, PredictTask)
-    return Run(task.output_dir, cases, task.review.rows, batch.figures)
+    run = Run(task.output_dir, cases)
+    try:
+        batch.run(task.run, record, run_key(record, files_are_named=False))
+    except FailedCasesError as error:
+        error.run = run
+        raise
+    finally:
+        run.rows, run.summary = task.review.rows if isinstance(task, PredictTask) else [], batch.figures
+        run.calibration = task.fit.path if isinstance(task, CalibrateTask) else None
+    return run
 
 
 def _dry_run(task: Task, own: list[Case], cases: list[Case]) -> Run:
@@ -209,11 +189,13 @@ def _dry_run(task: Task, own: list[Case], cases: list[Case]) -> Run:
         except Exception as error:  # A pipeline's own steps may raise anything.
             problems[case.name] = describe_error(error)
     try:
-        require_free_outputs(task.output_dir, [case.name for case in cases], task.tables, [task.runner])
-        if task.runner.output_dir:
+        require_free_outputs(task.output_dir, [case.name for case in cases], task.tables, task.writers)
+        if task.writers:
             require_own_names(task.output_dir, cases)
         for table in task.tables:
             table.check(cases)
     except InputError as error:
         problems[""] = str(error)
-    return Run(task.output_dir, own, problems=problems)
+    run = Run(task.output_dir, own, problems)
+    run.rows, run.summary, run.calibration = [], {}, None
+    return run

@@ -2,13 +2,14 @@
 
 import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Generic
 
 from torch.utils.data import DataLoader
 
+from monai_uq.assessment.result import CaseResult
 from monai_uq.base.errors import InputError
 from monai_uq.base.files import claiming, remove_partial_files
 from monai_uq.base.processes import gather, num_processes, rank
@@ -18,13 +19,12 @@ from monai_uq.io.receipts import RECEIPTS_FOLDER
 from monai_uq.io.writer import adopt, noting_writes, protecting, writing_case
 from monai_uq.workflow.case_store import CaseStore, files_of
 from monai_uq.workflow.kills import KILLED, MAX_KILLS, KillMarks
-from monai_uq.workflow.loading import CaseLoader, Failure, LoadedCase
-from monai_uq.workflow.outcome import end_record, errors_in, progress_bar, summarize_errors
-from monai_uq.workflow.plan import RUN_RECORD, origin_of, require_free_outputs, require_own_names
+from monai_uq.workflow.loading import CaseLoader, Failure, Loaded, LoadedCase
+from monai_uq.workflow.outcome import end_record, failure_of, progress_bar
+from monai_uq.workflow.plan import RUN_RECORD, Planner, origin_of, require_free_outputs, require_own_names
 from monai_uq.workflow.record import RunRecord, read_record
-from monai_uq.workflow.result import CaseResult
 from monai_uq.workflow.shares import Shard, SharedLedger
-from monai_uq.workflow.tables import ERROR, Ledger, Table, write_tables
+from monai_uq.workflow.tables import Ledger, Outcome, Table, errors_in, note_case, write_tables
 
 logger = logging.getLogger(__name__)
 
@@ -32,12 +32,12 @@ logger = logging.getLogger(__name__)
 _NETWORK_FAILURES = 3
 
 
-class Batch:
+class Batch(Generic[Loaded]):
     """One run over ``cases``. :meth:`run` is the whole loop; an engine that owns its loop calls the same steps.
 
     Args:
         load: gives what is worked on, for an index into ``cases``. It may run in a loading process.
-        savers: the objects that write files of a case, and can say which with ``planned_files``.
+        savers: the objects that write files of a case.
         resume: keep the cases that an equal run has finished.
         inputs: files that are read beside those of the cases.
         keeps_apart: the cases' records go to a folder of their own, and leave any results in ``output_dir`` alone.
@@ -49,22 +49,18 @@ class Batch:
     def __init__(
         self,
         cases: Sequence[Case],
-        load: Callable[[int], Any],
+        load: Callable[[int], Loaded],
         output_dir: Path,
         tables: Sequence[Table],
-        savers: Sequence[Any],
+        savers: Sequence[Planner],
         resume: bool = True,
         num_workers: int = 0,
         shard: Shard | None = None,
         inputs: Iterable[Path] = (),
         keeps_apart: bool = False,
     ) -> None:
-        self.cases, self.output_dir, self.tables, self.savers = (
-            check_unique_names(list(cases)),
-            output_dir,
-            tables,
-            savers,
-        )
+        self.cases = check_unique_names(list(cases))
+        self.output_dir, self.tables, self.savers = output_dir, tables, savers
         self.resume, self.num_workers, self.inputs = resume, num_workers, list(inputs)
         self.store = CaseStore(output_dir / RECEIPTS_FOLDER / ".apart" if keeps_apart else output_dir, keeps_apart)
         self.shared, self.marks = SharedLedger(output_dir, shard) if shard else None, KillMarks(output_dir)
@@ -80,14 +76,14 @@ class Batch:
         self.loader = CaseLoader(self.cases, load, self.store, resume)
         self._origins = {case.name: None if keeps_apart else origin_of(case) for case in self.cases}
         self.ledger: Ledger = {}
-        self.figures: dict[str, Any] = {}
+        self.figures: dict[str, float] = {}
         self.record: RunRecord | None = None
         self.num_done, self._num_kept, self._num_taken = 0, 0, 0
         self._failures: dict[str, Failure] = {}
         self._shared_failure: Failure | None = None
 
-    def run(self, work: Callable[[Any], CaseResult], record: RunRecord, key: str | None) -> None:
-        """``key`` is a checksum of all but the cases that decides the results. With None, nothing is reused."""
+    def run(self, work: Callable[[Loaded], CaseResult], record: RunRecord, key: str | None) -> None:
+        """Do every case. ``key`` is a checksum of all else that decides the results; with None, nothing is reused."""
         with self.running():
             self.start(record, key)
             for case in self.loaded_cases():
@@ -115,8 +111,7 @@ class Batch:
                         self.record.fail(error)
                 raise
         if self._errors:
-            summary, record = summarize_errors(self._errors), self.output_dir / RUN_RECORD
-            raise InputError(f"{len(self._errors)} of {self._num_cases} case(s) failed:\n{summary}\nSee {record}.")
+            raise failure_of(self._errors, self._num_cases, self.output_dir)
 
     def start(self, record: RunRecord, key: str | None) -> None:
         if self.shared and key is None:
@@ -134,8 +129,8 @@ class Batch:
         # No process may write while another still checks the folder.
         gather(None)
 
-    def loaded_cases(self) -> Iterator[LoadedCase]:
-        """This process's cases. Nothing is loaded before it is asked for, or after a failure that all would share."""
+    def loaded_cases(self) -> Iterator[LoadedCase[Loaded]]:
+        """Yield this process's cases. None is loaded before its turn, or after a failure that all would share."""
         suspects = [index for index in self.own_cases if self.marks.is_marked(self.cases[index].name)]
         usual = self.own_cases[: len(self.own_cases) - len(suspects)]
         loaded = self._loaded_ahead(usual)
@@ -148,11 +143,11 @@ class Batch:
                 yield from self._after_a_kill(index, suspects[place:])
                 bar.update()
 
-    def take(self, case: LoadedCase, work: Callable[[Any], CaseResult | None]) -> None:
+    def take(self, case: LoadedCase[Loaded], work: Callable[[Loaded], CaseResult | None]) -> None:
         """Keep, predict or fail one of :meth:`loaded_cases`."""
         self._num_taken += 1
         if case.notes is not None:
-            self.ledger[case.name] = case.notes
+            self.ledger[case.name] = Outcome(case.notes)
             self._num_kept += 1
             logger.info("%s  %s is kept from an earlier run.", self._position, case.name)
         elif self._shared_failure:
@@ -187,7 +182,7 @@ class Batch:
         process = f" in process {rank()}" if num_processes() > 1 else ""
         return f"{self._num_taken}/{len(self.own_cases)}{process}"
 
-    def _turn(self) -> Any:
+    def _turn(self) -> AbstractContextManager[None]:
         return self.shared.turn() if self.shared and rank() == 0 else nullcontext()
 
     def _check_outputs(self) -> None:
@@ -203,11 +198,12 @@ class Batch:
         if not self.store.stores_every_case:
             require_own_names(self.output_dir, [case for case in self.cases if own is None or case.name in own])
 
-    def _loaded_ahead(self, indices: list[int]) -> Iterator[LoadedCase]:
+    def _loaded_ahead(self, indices: list[int]) -> Iterator[LoadedCase[Loaded]]:
         remaining = list(indices)
-        options: dict[str, Any] = {"batch_size": None, "num_workers": self.num_workers, "collate_fn": _as_it_is}
         try:
-            for case in DataLoader(self.loader, sampler=indices, **options):
+            for case in DataLoader(
+                self.loader, None, sampler=indices, num_workers=self.num_workers, collate_fn=_as_it_is
+            ):
                 remaining.pop(0)
                 yield case
         except RuntimeError as error:
@@ -215,11 +211,11 @@ class Batch:
             logger.warning("A loading process has died (%s), so this one loads the remaining cases.", error)
             yield from (self.loader[index] for index in remaining)
 
-    def _marked(self, index: int) -> Any:
+    def _marked(self, index: int) -> AbstractContextManager[None]:
         case = self.cases[index]
         return self.marks.working_on(case.name, self.store.quick_key(case))
 
-    def _after_a_kill(self, index: int, waiting: Sequence[int]) -> Iterator[LoadedCase]:
+    def _after_a_kill(self, index: int, waiting: Sequence[int]) -> Iterator[LoadedCase[Loaded]]:
         case = self.loader.look_up(index)
         if not self.resume:
             self.marks.forget(case.name)
@@ -232,30 +228,31 @@ class Batch:
             yield case if case.notes is not None or self._shared_failure else self.loader[index]
 
     def _write_tables_without(self, suspects: Sequence[int]) -> None:
-        """So that the other cases have their tables if the next one kills this run too."""
+        """Write the tables now, so that the other cases have them if the next one kills this run too."""
         if num_processes() > 1 or self.shared:
             return
         names = [self.cases[index].name for index in suspects]
-        failed = {name: {ERROR: f"{name}: {KILLED}"} for name in names}
+        failed = {name: Outcome(error=f"{name}: {KILLED}") for name in names}
         write_tables([table for table in self.tables if table.lists_failures], self.ledger | failed, self.cases)
 
-    def _attempt(self, case: LoadedCase, work: Callable[[Any], CaseResult | None]) -> Failure | None:
+    def _attempt(self, case: LoadedCase[Loaded], work: Callable[[Loaded], CaseResult | None]) -> Failure | None:
         origin = self._origins[case.name]
         try:
             scan = origin.signs(self.output_dir) if origin else []
             with noting_writes() as written, writing_case(self.store.output_dir, case.name, scan):
-                result: Any = work(case.scan)
-                notes = {table.name: table.note(result) for table in self.tables}
-            self.store.finish(case.name, case.key, written, notes)
+                assert case.scan is not None
+                result = work(case.scan)
+                outcome = Outcome() if result is None else note_case(self.tables, result)
+            self.store.finish(case.name, case.key, written, outcome.notes)
         except Exception as error:
             return Failure.from_error(error)
-        self.ledger[case.name] = notes
+        self.ledger[case.name] = outcome
         self.num_done += 1
         logger.info("%s  %s", self._position, case.name)
         return None
 
     def _fail(self, name: str, failure: Failure) -> None:
-        self.ledger[name] = {ERROR: failure.message}
+        self.ledger[name] = Outcome(error=failure.message)
         # Where only the writing has failed, the earlier results are as good as they were.
         if not failure.of_writing:
             self.store.set_aside(name)
@@ -271,5 +268,5 @@ class Batch:
             self._shared_failure = failure
 
 
-def _as_it_is(case: Any) -> Any:
+def _as_it_is(case: object) -> object:
     return case

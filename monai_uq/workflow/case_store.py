@@ -7,7 +7,6 @@ import os
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from monai_uq.base.errors import InputError
 from monai_uq.base.files import checksum
@@ -28,8 +27,8 @@ _SET_ASIDE = ".earlier"
 _JOINING = "$monai_uq.join_processes(@device)"
 
 
-def run_key(record: RunRecord, *more: Any, files_are_named: bool = True) -> str | None:
-    """A checksum of all that decides the results, apart from the cases. None if some of it cannot be seen.
+def run_key(record: RunRecord, *more: object, files_are_named: bool = True) -> str | None:
+    """Return a checksum of all that decides the results, apart from the cases. None if some of it cannot be seen.
 
     With ``files_are_named``, any setting that is the path of a file stands for that file's content.
     """
@@ -62,20 +61,20 @@ class CaseStore:
         self.key: str | None = None
 
     def quick_key(self, case: Case) -> str | None:
-        """As :meth:`case_key`, but of the sizes of its files."""
+        """Return the same as :meth:`case_key`, but of the sizes of its files."""
         sizes = [path.stat().st_size for path in files_of(case)]
         return _digest([self.key, _without_columns(case), sizes])
 
     def case_key(self, case: Case) -> str | None:
-        """A checksum of the run, the case's description and the content of its files."""
+        """Return a checksum of the run, the case's description and the content of its files."""
         try:
             inputs = [_describe_input(path) for path in files_of(case)]
         except OSError:
             return None  # Loading will say what is wrong.
         return self.key and _digest([self.key, _without_columns(case), inputs])
 
-    def finished(self, name: str, key: str | None) -> dict[str, Any] | None:
-        """The case's notes, if it was finished under ``key`` and its outputs are as they were written."""
+    def finished(self, name: str, key: str | None) -> dict[str, object] | None:
+        """Return the case's notes, if it was finished under ``key`` and its outputs are as they were written."""
         receipt = Receipt(self.output_dir, name)
         if (
             key
@@ -85,7 +84,7 @@ class CaseStore:
             return json.loads(receipt.notes["entries"])
         return None
 
-    def finish(self, name: str, key: str | None, written: Mapping[Path, str], notes: dict[str, Any]) -> None:
+    def finish(self, name: str, key: str | None, written: Mapping[Path, str], notes: dict[str, object]) -> None:
         """Record the case, and remove its earlier outputs that were not written again."""
         # A run that writes nothing for a case leaves the folder's results alone.
         if written or self.stores_every_case:
@@ -120,7 +119,7 @@ class CaseStore:
             logger.warning("%s: its earlier outputs cannot be set aside (%s). Do not use them.", name, error)
 
     def _earlier_outputs(self, receipt: Receipt, keep: Collection[Path]) -> Iterator[Path]:
-        """Those that are still as we wrote them, and that this run does not read."""
+        """Yield those that are still as we wrote them, and that this run does not read."""
         for path, checksums in receipt.checksums.items():
             if path in keep or not path.exists() or is_input(path):
                 continue
@@ -131,12 +130,12 @@ class CaseStore:
 
 
 def files_of(case: Case) -> list[Path]:
-    """The files and folders that a case is read from."""
+    """Return the files and folders that a case is read from."""
     return list(named_paths([case.images, case.labels, case.landmarks, case.predictions, case.extras]))
 
 
-def named_paths(content: Any) -> Iterator[Path]:
-    """The files and folders that nested settings name."""
+def named_paths(content: object) -> Iterator[Path]:
+    """Yield the files and folders that nested settings name."""
     if isinstance(content, str | os.PathLike):
         if os.fspath(content) and os.path.exists(content):  # noqa: PTH110 - Path.exists raises on a long text.
             yield Path(content).absolute()
@@ -157,12 +156,12 @@ def _is_unchanged(path: Path, checksums: list[str]) -> bool:
         return False
 
 
-def _digest(content: Any) -> str | None:
+def _digest(content: object) -> str | None:
     text = plain_json(content)
     return text and hashlib.sha256(text.encode()).hexdigest()
 
 
-def _describe_input(path: Path) -> Any:
+def _describe_input(path: Path) -> object:
     if path.is_dir():
         return [(file, checksum(file)) for file in sorted(path.rglob("*")) if file.is_file()]
     if path.suffix.lower() in DETACHED_HEADERS:

@@ -7,7 +7,6 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
 
 from monai_uq.io.receipts import RECEIPTS_FOLDER
 
@@ -26,7 +25,7 @@ class KillMarks:
         self.folder = output_dir / RECEIPTS_FOLDER / ".working"
 
     def count(self, case: str, key: str | None) -> int:
-        """How often it was killed with these settings and inputs."""
+        """Return how often it was killed with these settings and inputs."""
         with suppress(OSError, ValueError):
             return self._path(case).read_text(encoding="utf-8").split().count(str(key))
         return 0
@@ -62,7 +61,7 @@ class KillMarks:
             return
         process = os.getpid()
 
-        def end(*_: Any) -> None:
+        def end(*_: object) -> None:
             if os.getpid() == process:
                 self.forget(case)
             signal.signal(signal.SIGTERM, signal.SIG_DFL)

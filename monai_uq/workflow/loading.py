@@ -4,7 +4,7 @@ import errno
 import traceback
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Generic, TypeVar
 
 from torch.utils.data import Dataset
 
@@ -12,6 +12,8 @@ from monai_uq.base.errors import SamplingError, WriteError, find_input_error, ro
 from monai_uq.cases.case import Case
 from monai_uq.workflow.case_store import CaseStore
 
+# What is worked on: a Scan, or the batch of a loader of the user's own.
+Loaded = TypeVar("Loaded")
 _DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EROFS)
 
 
@@ -43,26 +45,26 @@ class Failure:
 
 
 @dataclass
-class LoadedCase:
-    """One of: the ``scan`` of the case, the ``notes`` of an earlier run, or a ``failure``."""
+class LoadedCase(Generic[Loaded]):
+    """It holds one of three: the ``scan`` of the case, the ``notes`` of an earlier run, or a ``failure``."""
 
     name: str
     key: str | None = None
-    scan: Any = None
-    notes: dict[str, Any] | None = None
+    scan: Loaded | None = None
+    notes: dict[str, object] | None = None
     failure: Failure | None = None
 
 
-class CaseLoader(Dataset):
+class CaseLoader(Dataset[LoadedCase[Loaded]]):
     """Gives each of the ``cases`` by its index, with what ``load`` makes of that index."""
 
-    def __init__(self, cases: Sequence[Case], load: Callable[[int], Any], store: CaseStore, resume: bool) -> None:
+    def __init__(self, cases: Sequence[Case], load: Callable[[int], Loaded], store: CaseStore, resume: bool) -> None:
         self.cases, self.load, self.store, self.resume = cases, load, store, resume
 
     def __len__(self) -> int:
         return len(self.cases)
 
-    def __getitem__(self, index: int) -> LoadedCase:
+    def __getitem__(self, index: int) -> LoadedCase[Loaded]:
         # The key comes first: a file that changes while it is read is then read again by the next run.
         loaded = self.look_up(index)
         if loaded.notes is None:
@@ -72,7 +74,7 @@ class CaseLoader(Dataset):
                 loaded.failure = Failure.from_error(error)
         return loaded
 
-    def look_up(self, index: int) -> LoadedCase:
-        """The case's name, key and any earlier notes, without loading it."""
+    def look_up(self, index: int) -> LoadedCase[Loaded]:
+        """Return the case's name, key and any earlier notes, without loading it."""
         name, key = self.cases[index].name, self.store.case_key(self.cases[index])
         return LoadedCase(name, key, notes=self.store.finished(name, key) if self.resume else None)

@@ -9,31 +9,41 @@ from pathlib import Path
 from tqdm import tqdm
 from tqdm.contrib.logging import logging_redirect_tqdm
 
+from monai_uq.base.errors import InputError
 from monai_uq.base.processes import rank
 from monai_uq.cases.case import Case
 from monai_uq.io.receipts import cases_with_files
+from monai_uq.runs.reader import Run
+from monai_uq.workflow.plan import RUN_RECORD
 from monai_uq.workflow.record import RunRecord
-from monai_uq.workflow.tables import ERROR, Ledger
+from monai_uq.workflow.tables import Ledger, errors_in
 
 logger = logging.getLogger(__name__)
 
 _SHOWN = 5
 
 
-@contextmanager
-def progress_bar(total: int) -> Iterator[tqdm]:
-    """On a terminal, in the first process. The log's lines go above it."""
-    with tqdm(total=total, unit="case", disable=True if rank() else None) as bar:
-        loggers = [logging.getLogger(name) for name in ("", "monai_uq")]
-        with nullcontext() if bar.disable else logging_redirect_tqdm([one for one in loggers if one.handlers]):
-            yield bar
+class FailedCasesError(InputError):
+    """Some cases of a run have failed, and the others are done.
+
+    Attributes:
+        run: with the results of the others.
+        errors: why each has failed, by its name.
+
+    Example:
+        >>> Path("broken.nii.gz").write_text("no image")
+        >>> try:
+        ...     predict(model, ["data/imagesTr/phantom_000.nii.gz", "broken.nii.gz"], "partly")
+        ... except FailedCasesError as error:
+        ...     assert len(error.run.rows) == 1 and list(error.errors) == ["broken"]
+    """
+
+    run: Run
+    errors: dict[str, str]
 
 
-def errors_in(ledger: Ledger) -> dict[str, str]:
-    return {name: ledger[name][ERROR] for name in sorted(ledger) if ERROR in ledger[name]}
-
-
-def summarize_errors(errors: Mapping[str, str]) -> str:
+def failure_of(errors: dict[str, str], num_cases: int, output_dir: Path) -> FailedCasesError:
+    """Return the error that ends a run, with a line for each of the first few distinct messages."""
     cases_of: dict[str, list[str]] = {}
     for name, message in errors.items():
         cases_of.setdefault(message, []).append(name)
@@ -41,13 +51,25 @@ def summarize_errors(errors: Mapping[str, str]) -> str:
         f"  {first}{f' and {len(others)} more' if others else ''}: {message}"
         for message, (first, *others) in cases_of.items()
     ]
-    return "\n".join(lines[:_SHOWN]) + ("\n  ..." if lines[_SHOWN:] else "")
+    shown = "\n".join(lines[:_SHOWN] + ["  ..."] * (len(lines) > _SHOWN))
+    error = FailedCasesError(f"{len(errors)} of {num_cases} case(s) failed:\n{shown}\nSee {output_dir / RUN_RECORD}.")
+    error.run, error.errors = Run(output_dir), errors
+    return error
+
+
+@contextmanager
+def progress_bar(total: int) -> Iterator[tqdm]:
+    """Show progress on a terminal, in the first process. The log's lines go above it."""
+    with tqdm(total=total, unit="case", disable=True if rank() else None) as bar:
+        loggers = [logging.getLogger(name) for name in ("", "monai_uq")]
+        with nullcontext() if bar.disable else logging_redirect_tqdm([one for one in loggers if one.handlers]):
+            yield bar
 
 
 def end_record(
     record: RunRecord, cases: Sequence[Case], ledger: Ledger, num_kept: int, written: Mapping[Path, str]
 ) -> None:
-    """Also name what only earlier runs have left in its folder."""
+    """Complete the record, and name what only earlier runs have left in its folder."""
     output_dir = record.path.parent
     outputs = {os.path.relpath(path, output_dir): sha256 for path, sha256 in written.items()}
     ours = {case.name for case in cases} | outputs.keys()

@@ -11,20 +11,21 @@ from filelock import FileLock
 
 from monai_uq.base.errors import InputError
 from monai_uq.base.files import atomic_path, naming_write_errors
+from monai_uq.base.plain import from_plain, to_plain
 from monai_uq.io.receipts import FORMAT_VERSION, RECEIPTS_FOLDER, read_versioned
 from monai_uq.workflow.tables import Ledger
 
 
 @dataclass(frozen=True)
 class Shard:
-    """Every ``count``-th case, from the one at ``index``."""
+    """A share of the cases: every ``count``-th, from the one at ``index``."""
 
     index: int
     count: int
 
     @classmethod
     def parse(cls, text: str) -> "Shard":
-        """I/N. The shards may be numbered from 0 or from 1, since N/N is 0/N."""
+        """Read I/N. The shards may be numbered from 0 or from 1, since N/N is 0/N."""
         numbers = re.fullmatch(r"\s*(\d+)\s*/\s*(\d+)\s*", str(text))
         if not numbers or not 0 < int(numbers[2]) >= int(numbers[1]):
             raise InputError(f"shard is {text!r}, but must be I/N with I from 0 to N - 1, or from 1 to N, as in 3/8.")
@@ -50,20 +51,20 @@ class SharedLedger:
             yield
 
     def withdraw(self) -> None:
-        """At its start, so that what it had before cannot pass for its new results."""
+        """Remove this shard's earlier ledger, so that it cannot pass for its new results."""
         self._path(self.shard.index).unlink(missing_ok=True)
 
     def merge(self, ledger: Ledger) -> Ledger:
         """Store this shard's, and return it with those of the others. Call it within a turn."""
         with atomic_path(self._path(self.shard.index)) as partial:
             # As text within JSON, since strict JSON has no NaN.
-            content = {"format_version": FORMAT_VERSION, "key": self.key, "ledger": json.dumps(ledger)}
+            content = {"format_version": FORMAT_VERSION, "key": self.key, "ledger": json.dumps(to_plain(ledger))}
             partial.write_text(json.dumps(content), encoding="utf-8")
         merged: Ledger = {}
         for index in range(self.shard.count):
             stored = read_versioned(self._path(index), FORMAT_VERSION)
             if stored and stored["key"] == self.key:
-                merged |= json.loads(stored["ledger"])
+                merged |= from_plain(json.loads(stored["ledger"]), Ledger)
         return merged
 
     def _path(self, index: int) -> Path:

@@ -1,86 +1,102 @@
-"""The three things that are done with a model, each as its runner and its tables."""
+"""The three things that are done with a model, each as its assessor, its writer and its tables."""
 
 import logging
 from collections.abc import Callable, Sequence
-from dataclasses import asdict
 from pathlib import Path
-from typing import Any
 
 from monai.config import PathLike
 
-from monai_uq.base.errors import InputError
+from monai_uq.assessment.assess import Assessor
+from monai_uq.assessment.result import CaseResult
 from monai_uq.base.settings import digest
-from monai_uq.calibration.acceptance import PATIENTS_NEEDED
-from monai_uq.calibration.document import Calibration
-from monai_uq.calibration.faults import NUM_COPIES
-from monai_uq.calibration.margins import MARGIN_SHARE
+from monai_uq.calibration.calibration import Calibration
+from monai_uq.calibration.degrading import NUM_COPIES
+from monai_uq.calibration.fit import MARGIN_SHARE
 from monai_uq.cases.case import Case
 from monai_uq.cases.patients import group_by_patient
 from monai_uq.inferers.network_state import as_members
 from monai_uq.models.bundled import BundledModel
-from monai_uq.models.model import Model
+from monai_uq.models.model import Model, Scan
 from monai_uq.training.splits import sections_by_patient
+from monai_uq.uncertainty import changes
 from monai_uq.uncertainty.conformal import CONFIDENCE, INTERVAL_LEVEL
+from monai_uq.workflow.analysis_table import AnalysisTable
 from monai_uq.workflow.batch import Batch
 from monai_uq.workflow.calibration_table import CalibrationTable
+from monai_uq.workflow.case_writer import CaseWriter
 from monai_uq.workflow.exports import exports_of
-from monai_uq.workflow.result import SURFACE_TOLERANCE
-from monai_uq.workflow.runner import CalibrationRunner, CaseRunner, read_calibration_for
+from monai_uq.workflow.review_table import ReviewTable
 from monai_uq.workflow.score_table import ScoreTable
 from monai_uq.workflow.shares import Shard
-from monai_uq.workflow.tables import AnalysisTable, ReviewTable, Table
+from monai_uq.workflow.tables import Table
 
 logger = logging.getLogger(__name__)
 
 
 class Task:
-    """A runner, and the tables that are written of its results.
+    """Assesses each case, and has the tables that are written of the results.
 
     Attributes:
+        writers: of each case's own files. There is one, or none.
         inputs: files that it reads, beside those of the cases.
     """
 
-    def __init__(self, runner: CaseRunner, tables: list[Table], output_dir: Path, inputs: Sequence[Path] = ()) -> None:
-        self.runner, self.tables, self.output_dir, self.inputs = runner, tables, output_dir, list(inputs)
-        self.model = runner.model
+    def __init__(self, assessor: Assessor, tables: list[Table], output_dir: Path) -> None:
+        self.assessor, self.model, self.tables, self.output_dir = assessor, assessor.model, tables, output_dir
+        self.writers: list[CaseWriter] = []
+        self.inputs: list[Path] = []
         self.model.check_output_dir(output_dir)
 
+    def run(self, scan: Scan) -> CaseResult:
+        result = self.assessor.assess(scan)
+        for writer in self.writers:
+            writer.write(result)
+        return result
+
     def select(self, cases: Sequence[Case]) -> list[Case]:
-        """Those of the cases that it takes."""
+        """Return those of the cases that it takes."""
         return list(cases)
 
     def batch(
         self,
         cases: Sequence[Case],
-        load: Callable[[int], Any],
+        load: Callable[[int], Scan],
         resume: bool,
         num_workers: int,
         shard: Shard | None = None,
-    ) -> Batch:
+    ) -> Batch[Scan]:
         logger.info("Model: %s.", self.model.description)
-        keeps_apart = self.runner.output_dir is None
+        # We cannot tell whether a function of the user's own has changed.
+        resume = resume and not self.assessor.options.measures
         return Batch(
             cases,
             load,
             self.output_dir,
             self.tables,
-            [self.runner],
-            # We cannot tell whether a function of the user's own has changed.
-            resume and not self.model.measuring.measures,
+            self.writers,
+            resume,
             num_workers,
             shard,
             self.inputs,
-            keeps_apart,
+            not self.writers,
         )
 
-    def settings(self) -> dict[str, Any]:
-        """All that decides what is written and noted of a case, as JSON values."""
-        calibration = None
-        if self.runner.calibration:
-            fit = self.runner.calibration.fit
-            calibration = asdict(fit) | {"verdicts": digest(fit.verdicts)}
-        own = {"tables": [table.name for table in self.tables], "surface_tolerance": self.runner.surface_tolerance}
-        return self.model.calibration_key() | self.model.settings() | own | {"calibration": calibration}
+    def settings(self) -> dict[str, object]:
+        """Return all that decides what is written and noted of a case, as JSON values."""
+        calibration, options = self.assessor.calibration, self.assessor.options
+        own = {
+            "tables": [table.name for table in self.tables],
+            "measuring": repr(options),
+            "surface_tolerance": options.surface_tolerance,
+        }
+        recorded = calibration and {
+            "checksum": digest(calibration.to_stored()),
+            "interval_level": calibration.guarantee.level,
+            "interval_factors": {
+                changes.PREFIX + region: factor for region, factor in calibration.changes.factors.items()
+            },
+        }
+        return self.model.calibration_key() | self.model.settings() | own | {"calibration": recorded}
 
 
 class PredictTask(Task):
@@ -96,36 +112,30 @@ class PredictTask(Task):
         self,
         model: Model,
         output_dir: PathLike,
-        calibration: PathLike | None = None,
+        calibration: Calibration | PathLike | None = None,
         report_names: bool = False,
         formats: str | Sequence[str] = (),
     ) -> None:
         folder = Path(str(output_dir)).expanduser()
-        chosen: Calibration | None = model.calibration
-        if calibration is not None:
-            chosen = read_calibration_for(calibration, model.calibration_key())
-        _require_abilities(model, chosen, calibration or "The calibration in the weights")
-        self.review = ReviewTable(folder, report_names, model.measuring.lesions)
-        inputs = [] if calibration is None else [Path(calibration)]
-        self.exports = exports_of(formats)
-        super().__init__(
-            CaseRunner(model, chosen, folder, exports=self.exports.values()), [self.review], folder, inputs
-        )
+        self.review, self.exports = ReviewTable(folder, report_names, model.options.lesions), exports_of(formats)
+        super().__init__(Assessor.of(model, calibration), [self.review], folder)
+        self.writers = [CaseWriter(self.assessor, folder, self.exports.values())]
+        self.inputs = [] if isinstance(calibration, Calibration | None) else [Path(calibration)]
 
     def select(self, cases: Sequence[Case]) -> list[Case]:
         for export in self.exports.values():
             export.check(cases)
         return list(cases)
 
-    def settings(self) -> dict[str, Any]:
+    def settings(self) -> dict[str, object]:
         return super().settings() | {"formats": ["nifti", *self.exports]}
 
 
 class EvaluateTask(PredictTask):
-    """As :class:`PredictTask`, with each case's scores against its label in ``scores.csv`` and ``summary.json``.
+    """Do as :class:`PredictTask` does, and score each case against its label in ``scores.csv`` and ``summary.json``.
 
     Args:
-        surface_tolerance: of the surface Dice, in mm.
+        surface_tolerance: of the surface Dice, in mm. By default the model's own option.
         analyses: also write the stroke paper's tables and figures to ``analysis/``.
         compare_with: the ``output_dir`` of an earlier run, to show beside this one in them.
     """
@@ -134,17 +144,16 @@ class EvaluateTask(PredictTask):
         self,
         model: Model,
         output_dir: PathLike,
-        calibration: PathLike | None = None,
+        calibration: Calibration | PathLike | None = None,
         report_names: bool = False,
-        surface_tolerance: float = SURFACE_TOLERANCE,
+        surface_tolerance: float | None = None,
         analyses: bool = False,
         compare_with: PathLike | None = None,
         formats: str | Sequence[str] = (),
     ) -> None:
-        super().__init__(model, output_dir, calibration, report_names, formats)
-        if not surface_tolerance >= 0:
-            raise InputError(f"surface_tolerance is {surface_tolerance!r}, but must be a distance in mm, such as 2.")
-        self.runner.surface_tolerance = surface_tolerance
+        super().__init__(
+            model.asked_for(surface_tolerance=surface_tolerance), output_dir, calibration, report_names, formats
+        )
         self.scores = ScoreTable(self.output_dir, with_slices=model.predicts_surfaces)
         self.tables.append(self.scores)
         if not model.predicts_surfaces:
@@ -155,7 +164,7 @@ class EvaluateTask(PredictTask):
 
         Its promises hold on them by construction, and on training cases nearly so. Neither get a figure for those.
         """
-        calibration, used = self.runner.calibration, set[str]()
+        calibration, used = self.assessor.calibration, set[str]()
         if calibration:
             known = {*sections_by_patient(cases, {"calibration": calibration.cases})} if calibration.cases else set()
             known |= calibration.patients.recognised(cases)
@@ -176,7 +185,6 @@ class EvaluateTask(PredictTask):
                 "counts them. If they are other people with the same IDs, give them others in a list's patient column.",
                 len(self.scores.seen),
             )
-            self.scores.header["calibration_cases"] = len(self.scores.seen)
         return super().select(cases)
 
 
@@ -205,27 +213,9 @@ class CalibrateTask(Task):
         folder, weights = Path(str(output_dir)).expanduser(), None
         if saves_weights and isinstance(model, BundledModel) and len(as_members(model.network)) == 1:
             weights = as_members(model.network)[0], model.spec
-        self.fit = CalibrationTable(folder, level, model.split, model.predictions, weights, confidence, margin_share)
-        self.num_copies = num_copies
-        super().__init__(CalibrationRunner(model, num_copies), [self.fit], folder)
+        assessor = Assessor(model, None, model.options)
+        self.fit = CalibrationTable(assessor, folder, level, confidence, num_copies, margin_share, weights)
+        super().__init__(assessor, [self.fit], folder)
 
-    def settings(self) -> dict[str, Any]:
-        return super().settings() | {"num_copies": self.num_copies, "margin_share": self.fit.margin_share}
-
-
-def _require_abilities(model: Model, calibration: Calibration | None, source: PathLike) -> None:
-    """Refuse, before any work, what the model or its calibration cannot give."""
-    asked = model.measuring
-    if asked.num_outlines and not model.shows_doubt:
-        raise InputError(
-            "One hard mask does not say what else the outline might be. Give probabilities or several members, or "
-            "leave out num_outlines."
-        )
-    if asked.margins and not (calibration and calibration.fit.margins.get("depths")):
-        raise InputError("Margins need a calibration that has them. Run monai-uq calibrate, or leave out margins.")
-    num_patients = calibration.fit.verdicts.get("num_patients") if calibration else None
-    if asked.min_dice is not None and num_patients and num_patients < PATIENTS_NEEDED:
-        raise InputError(
-            f"{source}: has {num_patients} patients, but the guarantee of min_dice needs {PATIENTS_NEEDED}. Calibrate "
-            f"with {PATIENTS_NEEDED - num_patients} more, or leave out min_dice."
-        )
+    def settings(self) -> dict[str, object]:
+        return super().settings() | {"num_copies": self.fit.num_copies, "margin_share": self.fit.margin_share}

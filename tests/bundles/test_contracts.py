@@ -81,4 +81,4 @@ def test_the_command_lines_false_is_false(organ_data, tmp_path):
     workflow.initialize()
     evaluator = workflow.parser.get_parsed_content("evaluator")
     model, review = evaluator.task.model, evaluator.task.review
-    assert not any([model.inferer.entropy, model.measuring.lesions, review.report_names, evaluator.resume])
+    assert not any([model.inferer.entropy, model.options.lesions, review.report_names, evaluator.resume])

@@ -49,7 +49,10 @@ def test_calibration_goes_into_new_weights_and_claims_nothing_of_its_own_cases(h
     options |= {"checkpoint": tmp_path / "model.pt", "section": "calibration"}
     run_bundle(HEART, "inference", "evaluate", output_dir=tmp_path / "out", **options)
     summary = read_json(tmp_path / "out" / "summary.json")
-    assert (summary["calibration_cases"], summary.get("coverage_95")) == (2, None)
+    assert (summary["calibration_cases"], summary.get("coverage_95")) == (
+        len(section_of(heart_weights, "calibration")),
+        None,
+    )
     assert read_table(tmp_path / "out" / "cases.csv")[0]["calibrated"] == "False"
 
 

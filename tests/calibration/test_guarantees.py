@@ -8,8 +8,8 @@ from scipy.stats import binom
 from monai_uq import InputError
 from monai_uq.calibration.acceptance import Acceptance, price_of_accepting
 from monai_uq.calibration.dice import DiceEstimator
-from monai_uq.calibration.examples import Example
 from monai_uq.calibration.familiarity import Familiarity, UsualTraits
+from monai_uq.calibration.fit import Example
 from monai_uq.prediction.evidence import Evidence
 from monai_uq.uncertainty.conformal import Guarantee
 

@@ -12,6 +12,7 @@ from studies import AFFINE, label_of, logits_of, write_members, write_study
 
 import monai_uq
 from monai_uq.base.functions import function_checksum
+from monai_uq.base.regions import Mask
 from monai_uq.metrics.diameter import longest_diameter
 from monai_uq.prediction.margins import Depths
 
@@ -45,10 +46,10 @@ def test_the_longest_diameter_is_that_of_all_pairs(shape):
 
 def test_without_probabilities_the_margins_lie_at_one_distance_in_mm():
     mask = label_of(0) == 1
-    depths = Depths.of(np.flatnonzero(mask), mask.shape, SPACING, None, (slice(0, 18), slice(0, 14), slice(0, 10)))
+    depths = Depths.of(Mask(1, tuple(slice(0, size) for size in mask.shape), mask), mask.shape, SPACING, None)
     places = np.argwhere(np.ones(mask.shape)) * SPACING
     near = cdist(places, places[mask.ravel()]).min(axis=1) <= 2.6 + 0.5
-    np.testing.assert_array_equal(depths.margins(2.6)["outer"].ravel(), near)
+    np.testing.assert_array_equal(depths.margins(2.6, 0.95).outer.inside.ravel(), near)
 
 
 def test_the_written_margins_hold_the_truth_as_often_as_the_calibration_allows(saved, tmp_path):

@@ -149,7 +149,7 @@ def test_a_fault_in_the_second_channel_is_named(tmp_path):
 
 
 def test_a_calibration_holds_too_little_to_rebuild_a_scan(calibration):
-    familiarity = json.loads(calibration.read_bytes())["segmentation"]["verdicts"]["familiarity"]
+    familiarity = json.loads(calibration.read_bytes())["verdicts"]["familiarity"]
     assert set(familiarity) == {"groups", "distances", "weights"}
     assert sum(len(group["centre"]) for group in familiarity["groups"].values()) < 100
 
@@ -187,7 +187,9 @@ def test_saved_predictions_get_what_they_allow_in_any_orientation_and_unit(form,
     save(tmp_path / "turned" / "case00.nii.gz", 1000 * turned.get_fdata(), turned.affine)
     save(tmp_path / "blurred" / "case00.nii.gz", ndimage.gaussian_filter(image.get_fdata(), 2), AFFINE)
     usual, other, blurred = (
-        monai_uq.predict(saved, folder / "case00.nii.gz", tmp_path / "out", calibration, min_dice=0.3).rows[0]
+        monai_uq.predict(
+            saved, folder / "case00.nii.gz", tmp_path / "out" / folder.name, calibration, min_dice=0.3
+        ).rows[0]
         for folder in (study / "images", tmp_path / "turned", tmp_path / "blurred")
     )
     assert other | {"report_id": 0} == same_row(usual | {"report_id": 0}, rel=1e-3)

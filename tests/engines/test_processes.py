@@ -7,6 +7,7 @@ import shutil
 import socket
 import subprocess
 import sys
+from dataclasses import astuple
 from pathlib import Path
 
 import numpy as np
@@ -148,12 +149,14 @@ def test_two_processes_give_the_calibration_and_metrics_of_one(launched, monkeyp
     monkeypatch.chdir(launched[0])
     calibrate("calibrated_one")
     folders = (Path("calibrated_one"), Path("calibrated_two"))
-    one, two = (monai_uq.read_spec(folder / "model.pt").calibration["segmentation"] for folder in folders)
-    assert (two.pop("source"), two.pop("key")) == (one.pop("source"), one.pop("key"))
-    assert two.pop("verdicts")["num_patients"] == one.pop("verdicts")["num_patients"] == 3
-    assert two.pop("margins")["depths"] == pytest.approx(one.pop("margins")["depths"], rel=1e-3)
-    for name in one:
-        assert two[name] == (one[name] if isinstance(one[name], str) else pytest.approx(one[name], rel=1e-3))
+    one, two = (
+        monai_uq.Calibration.of_weights(monai_uq.read_spec(folder / "model.pt").calibration) for folder in folders
+    )
+    assert (two.key, two.verdicts.num_patients) == (one.key, 3)
+    assert two.margins.depths == pytest.approx(one.margins.depths, rel=1e-3)
+    assert two.sizes.factors == pytest.approx(one.sizes.factors, rel=1e-3)
+    assert two.measures.factors == pytest.approx(one.measures.factors, rel=1e-3)
+    assert astuple(two.probabilities) == pytest.approx(astuple(one.probabilities), rel=1e-3)
     one, two = (torch.load(folder / "metrics_0.pt", weights_only=True) for folder in folders)
     assert two["brier"] == pytest.approx(one["brier"], rel=1e-4)
 

@@ -95,7 +95,7 @@ def test_the_labels_maps_and_intervals_are_those_of_all_classes(chain, options, 
     left_out = 1 - probabilities.topk(4, dim=0).values.sum(dim=0).numpy()
     dense, top = both_ways(monkeypatch, lambda name: monai_uq.predict(model, image, tmp_path / name))
     prediction = model.predict(model.load(monai_uq.Case("a", image)))
-    assert prediction.top_classes is not None
+    assert prediction.probabilities.dense is None
     assert prediction.sampled.way_back.interpolates == (chain not in ("same grid", "turned"))
     for name, tolerance in (("seg", 0), ("epistemic", 0.002), ("aleatoric", 0.002 + left_out)):
         expected, actual = (load(run.output_dir / "case_0" / f"case_0_{name}.nii.gz") for run in (dense, top))
@@ -121,7 +121,7 @@ def test_it_is_calibrated_and_scored_alike(tmp_path, monkeypatch):
         return json.loads(path.read_bytes()), monai_uq.evaluate(model, tmp_path / "test", tmp_path / name, path)
 
     (dense_fit, dense), (top_fit, top) = both_ways(monkeypatch, run)
-    temperatures = [fit["segmentation"]["temperature"] for fit in (dense_fit, top_fit)]
+    temperatures = [fit["probabilities"]["temperature"] for fit in (dense_fit, top_fit)]
     assert temperatures[0] > 1.2
     assert temperatures[1] == pytest.approx(temperatures[0], rel=0.05)
     for name in ("mean_dice", "brier", "nll", "ece", "error_auroc"):

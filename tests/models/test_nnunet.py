@@ -143,7 +143,7 @@ def test_new_cases_calibrate_and_score_it(root, name, tmp_path):
         shutil.copytree(raw_folder(root, name) / f"{folder}Ts", tmp_path / "data" / folder)
     model = monai_uq.open_model(model_folder(root, name), mirror=False, always_present=[1])
     calibration = monai_uq.calibrate(model, tmp_path / "data", tmp_path / "fit", level=0.75, confidence=0.5).calibration
-    assert json.loads(calibration.read_bytes())["segmentation"]["temperature"] != 1
+    assert json.loads(calibration.read_bytes())["probabilities"]["temperature"] != 1
     run = monai_uq.evaluate(model, tmp_path / "data", tmp_path / "out", calibration)
     assert all(
         np.isfinite(row["expected_dice_low"]) and row["volume_ml_1_high"] > row["volume_ml_1"] for row in run.rows

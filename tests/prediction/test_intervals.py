@@ -1,10 +1,13 @@
+from dataclasses import astuple
+
 import numpy as np
 import pytest
 import torch
 from known_maps import blob_logits, item_of
 
-from monai_uq.calibration.ejection import ejection_fractions
-from monai_uq.calibration.temperature import fit_temperature, loss_by_temperature, scale_maps
+from monai_uq.calibration.ejection import Cavity, ejection_fractions
+from monai_uq.calibration.probabilities import fit_temperature, loss_by_temperature
+from monai_uq.prediction.from_samples import SampledPrediction
 
 
 @pytest.mark.parametrize(("activation", "temperature"), [("softmax", 1.7), ("sigmoid", 0.6)])
@@ -21,7 +24,8 @@ def test_the_temperature_that_made_the_labels_is_found(activation, temperature):
 
 def test_a_temperature_keeps_the_labels_the_sums_and_the_shares():
     item = item_of(blob_logits([(9, 10, 8), (16, 10, 8)]), entropy=True)
-    scaled = scale_maps(item["sampled"].maps, 2.0)
+    tempered = SampledPrediction(item["image"], item["sampled"]).tempered(2.0, None)
+    scaled = {name: tempered.map(name) for name in ("prob", "aleatoric", "epistemic", "predictive_entropy")}
     p = (item["prob"].log() / 2).softmax(dim=0)
     torch.testing.assert_close(scaled["prob"], p)
     near = item["prob"].amax(dim=0) < 0.999
@@ -32,7 +36,9 @@ def test_a_temperature_keeps_the_labels_the_sums_and_the_shares():
 
 
 def test_the_ejection_fraction_and_its_spread_match_a_simulation():
-    phases = [("a", [60, 3, 50]), ("a", [150, 5, 160]), ("one", [90, 1]), (None, [9, 1]), (None, [5, 1])]
-    fractions = ejection_fractions([*phases, ("lost", [0, 0]), ("lost", [80, 2])])
+    stacks = [("a", 60, 3, 50), ("a", 150, 5, 160), ("one", 90, 1, 90), ("lost", 0, 0, 9), ("lost", 80, 2, 80)]
+    stacks += [("void", 60, 3, 50), ("void", 150, 5, 160)]
+    found = ejection_fractions([None, *(Cavity(*stack) for stack in stacks)], failed={"void"})
+    fractions = {patient: astuple(fraction) for patient, fraction in found.items()}
     systole, diastole = np.random.default_rng(0).normal([60, 150], [3, 5], (100_000, 2)).T
     assert fractions == {"a": pytest.approx([60, np.std(100 * systole / diastole), 68.75], rel=0.01)}

@@ -9,7 +9,8 @@ from PIL import Image
 from viewer_runs import GREEN, predict_picture
 
 import monai_uq
-from monai_uq.workflow.tables import ERROR, ReviewTable, write_tables
+from monai_uq.workflow.review_table import ReviewTable
+from monai_uq.workflow.tables import Outcome, note_case, write_tables
 
 NAMES = ['<img src=x onerror="document.title=1">', "=1+1", "Zoë & {{ 7 * 7 }} </script>"]
 
@@ -22,13 +23,16 @@ def browser():
 
 @pytest.fixture
 def page(browser, tmp_path):
-    table, ledger = ReviewTable(tmp_path, report_names=True), {"<b>bad</b>": {ERROR: "<i>bad.nii</i>: is damaged."}}
+    table, ledger = (
+        ReviewTable(tmp_path, report_names=True, with_lesions=True),
+        {"<b>bad</b>": Outcome(error="<i>bad.nii</i>: is damaged.")},
+    )
     for name, noise, radius in zip(NAMES, (0.5, 1.5, 1), (3, 4, 5), strict=True):
         logits = blob_logits([(9, 10, 8)], noise=noise, radius=radius)
         # The patient's right, stored first, has a small bright spot that the model is unsure of.
         logits[:, 1, 1:3, 9:11, 7:10] = np.linspace(-3, 3, 12)[:, None, None, None]
         result = result_of_samples(logits, {1: "<u>organ</u>"}, affine=np.diag([-1.0, 2, 4, 1]), lesions=True)
-        ledger[name] = {table.name: table.note(result)}
+        ledger[name] = note_case([table], result)
     write_tables([table], ledger)
     resize(browser, 1280, 2000)
     browser.get((tmp_path / "report.html").as_uri())

@@ -162,7 +162,7 @@ def evaluated(tmp_path, volumes, truths, steps, calibrates=True):
     scores = SimpleNamespace(rows=pd.read_csv(out / "scores.csv").to_dict("records"))
     if calibrates:
         path = monai_uq.calibrate(model, tmp_path / "data", out / "fit", 0.5, confidence=0.5, num_copies=0).calibration
-        scores.temperature = json.loads(path.read_bytes())["segmentation"]["temperature"]
+        scores.temperature = json.loads(path.read_bytes())["probabilities"]["temperature"]
     return scores
 
 
@@ -250,4 +250,4 @@ def test_the_filtered_dice_scores_our_maps(tmp_path):
     item = predicted(save(tmp_path / "a.nii", noise(9, 8, 7) / 5 - 20), preprocessing, dropout_net())
     item = monai_uq.UnpackUncertaintyd()(item | {"label": torch.zeros(1, 9, 8, 7)})
     expected = (item["aleatoric"] + item["epistemic"])[0].as_tensor() / (2 / 3)
-    torch.testing.assert_close(result_of(item).comparisons[0].labels_and_doubt[1], expected)
+    torch.testing.assert_close(result_of(item).comparison.of_maps[0].labels_and_doubt[1], expected)

@@ -24,9 +24,8 @@ def test_without_calibration_radii_are_gaussian():
         SurfaceCalibration().radius(95, 2)
 
 
-def test_intervals_take_the_conformal_rank_and_need_sixteen_patients():
-    errors = {"enough": np.arange(19.0, 0, -1), "few": np.ones(15)}
-    calibration = SurfaceCalibration.fit(np.full(5, 8.0), np.ones(5), 2, errors)
-    assert list(calibration.interval_factors) == ["enough"]
+def test_an_areas_interval_reaches_by_its_bound_in_uncalibrated_deviations():
+    calibration = SurfaceCalibration.fit(np.full(5, 8.0), np.ones(5), 2).with_areas({"enough": 19.0}, 0.9)
+    assert np.isnan(calibration.interval("few", 100, 2)).all()
     # A predicted deviation of 1 becomes 2 under the variance scale of 4.
     assert calibration.interval("enough", 100, 2) == pytest.approx((81, 119))

@@ -96,7 +96,7 @@ def test_a_union_and_a_change_are_calibrated_as_wholes(root, calibration, tmp_pa
     changes = (
         monai_uq.study(tmp_path / "new", tmp_path / "study").changes.query("structure == 'both'").dropna(subset="low")
     )
-    factor = json.loads(calibration.read_text())["segmentation"]["interval_factors"]["change_1+2"]
+    factor = json.loads(calibration.read_text())["changes"]["factors"]["1+2"]
     assert len(changes)
     assert list(changes["high"] - changes["low"]) == pytest.approx(
         list(factor * (changes["before"] + changes["after"]))

@@ -5,7 +5,6 @@ import json
 import numpy as np
 import pytest
 import shapely
-import torch
 from helpers import oblique_affine
 from known_shapes import ball_mask, circle, placed
 from nibabel.affines import apply_affine
@@ -15,9 +14,9 @@ from vtkmodules.vtkIOLegacy import vtkPolyDataReader
 
 import monai_uq
 from monai_uq.io.surface_files import write_contours, write_meshes
-from monai_uq.metrics.surface_errors import measure_surface, summarize_spread
+from monai_uq.metrics.surface_errors import TrueSurface, measure_surface, summarize_spread
 from monai_uq.shapes.meshes import icosphere
-from monai_uq.shapes.sizes import label_volumes, surface_row
+from monai_uq.shapes.sizes import label_confidences, label_volumes
 
 STACK, CUBES = oblique_affine((1.5, 1.5, 8)), oblique_affine((2, 2, 2))
 RINGS = np.concatenate([circle(6, (3, -2)), circle(9, (3, -2))])
@@ -71,7 +70,7 @@ def test_labels_keep_the_data_sets_values():
 def test_the_ventricle_is_one_unbroken_run_of_slices(presence, expected):
     item = rings(presence=np.array(presence, dtype=float))
     assert np.flatnonzero(item["seg"].numpy().any(axis=(0, 1, 2))).tolist() == expected
-    assert (surface_row(item["surface"])["confidence"] > 0) == bool(expected)
+    assert (label_confidences(item["surface"])[3] > 0) == bool(expected)
 
 
 @pytest.mark.parametrize(("logit", "expected"), [(9.0, [1, 2, 3]), (np.inf, [0, 1, 2, 3, 4, 5])])
@@ -102,7 +101,7 @@ def test_volumes_and_their_spread_agree_with_sampled_shapes():
 def test_a_doubtful_slice_widens_the_volume_and_lowers_the_confidence():
     sure, unsure = (rings(presence=(30.0, logit))["surface"] for logit in (30.0, 0.1))
     assert label_volumes(unsure)[3][1] > 4 * label_volumes(sure)[3][1]
-    assert surface_row(unsure)["confidence"] < surface_row(sure)["confidence"] < 1
+    assert label_confidences(unsure)[3] < label_confidences(sure)[3] < 1
 
 
 def test_vtk_reads_the_mesh_with_outward_faces_and_its_uncertainty(tmp_path):
@@ -123,22 +122,21 @@ def test_vtk_reads_the_mesh_with_outward_faces_and_its_uncertainty(tmp_path):
 def test_a_known_offset_gives_its_error_coverage_and_likelihood():
     item = rings((2.0, 0))
     voxels = [np.column_stack([RINGS + np.array([15 + 3, 13]), np.full(100, z)]) for z in range(2)]
-    truth = {"masks": torch.tensor(item["surface"].fill()), "vertices": torch.tensor(apply_affine(STACK, voxels))}
+    truth = TrueSurface(item["surface"].fill(), apply_affine(STACK, voxels))
     errors = measure_surface(item["surface"], truth)
-    assert [row["rmse_mm"] for row in errors.slices] == pytest.approx([4.5] * 4)
+    assert [contour.rmse_mm for contour in errors.slices] == pytest.approx([4.5] * 4)
     np.testing.assert_allclose(errors.squared_radii, 9 / 5, rtol=1e-4)
-    summary = summarize_spread([errors], monai_uq.SurfaceCalibration(constant_variance=2))
+    summary = summarize_spread(errors, monai_uq.SurfaceCalibration(constant_variance=2))
     assert [summary[f"coverage_{level}"] for level in (30, 50, 95)] == [0, 0, 1]
     assert summary["constant_nll"] == pytest.approx(4.5**2 / 4 + np.log(4 * np.pi))
     assert summary["constant_area_mm2_95"] == pytest.approx(np.pi * 5.991 * 2, rel=1e-3)
 
 
 def test_a_mesh_errs_by_its_distance_along_the_normal():
-    truth = {"masks": torch.tensor(ball_mask((21, 19, 23), (11, 9, 9), 7.5))[None]}
+    truth = TrueSurface(ball_mask((21, 19, 23), (11, 9, 9), 7.5)[None], None)
     scores = measure_surface(ball()["surface"], truth).scores
     assert scores["normal_distance_mm"] == pytest.approx(3, abs=0.3)
     assert scores["surface_distance_mm"] == pytest.approx(3, abs=0.4)
-    assert scores["dice_1"] == pytest.approx(2 * 6**3 / (6**3 + 7.5**3), abs=0.03)
 
 
 def test_a_mesh_that_is_inside_out_counts_as_not_found():

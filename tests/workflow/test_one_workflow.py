@@ -276,9 +276,9 @@ def test_calibrating_into_a_folder_of_results_loses_none(study, tmp_path):
     [
         (lambda text: text[:50], "cannot be read as a calibration"),
         (lambda text: text.replace('"format_version": 2', '"format_version": 3'), "Upgrade monai_uq"),
-        (lambda text: text.replace('"volume_1": ', '"volume_1": -'), "is no calibration"),
+        (lambda text: text.replace('"1": ', '"1": -'), "Expected `float` >= 0"),
         (lambda text: text.replace('"whitening"', '"white"'), "cannot be read as a calibration"),
-        (lambda text: "{}", "is no calibration"),
+        (lambda text: "{}", "cannot be read as a calibration"),
     ],
 )
 def test_a_damaged_calibration_is_refused(study, tmp_path, change, message):

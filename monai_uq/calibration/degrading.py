@@ -8,7 +8,7 @@ NUM_COPIES = 2
 
 
 def degrade(image: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    """A preprocessed image (C, *spatial) with one fault, of a severity from mild to ruinous.
+    """Return a preprocessed image (C, *spatial) with one fault, of a severity from mild to ruinous.
 
     Each channel keeps its mean and deviation, as it would had the preprocessing normalised it afterwards.
     """

@@ -8,7 +8,9 @@ from typing import Self
 import numpy as np
 from scipy import ndimage
 
-from monai_uq.prediction.voxel_sets import box_of, count_boundary, number_pieces
+from monai_uq.base.choices import Score
+from monai_uq.base.regions import Box, Doubt, box_of
+from monai_uq.prediction.voxel_sets import count_boundary, number_pieces
 
 # Voxels surer than this count for nothing, so that no amount of background changes a score.
 CERTAIN = 0.01
@@ -17,8 +19,8 @@ _UNDECIDED = 0.05
 
 
 @dataclass(frozen=True)
-class Structure:
-    """One structure of one case, on the network's grid. All sums are in voxels.
+class VoxelDoubt:
+    """The doubt about one region at each voxel of the network's grid. All sums are in voxels.
 
     Attributes:
         shape: of that grid.
@@ -40,6 +42,22 @@ class Structure:
     def __post_init__(self) -> None:
         object.__setattr__(self, "probability", self.probability * (self.probability > CERTAIN))
 
+    def summary(self, size: float, voxel_size: float, has_samples: bool) -> Doubt:
+        """Sum it up for a region of this ``size`` in the final label. Its own voxels have the ``voxel_size``."""
+        agreement = self.pairwise_dice if size else self._agreement_on_nothing()
+        boundary = max(count_boundary(self.voxels[self.mask], self.shape), 1) if size else 0
+        doubtful = self.probability[np.abs(self.probability - 0.5) < 0.5 - CERTAIN].astype(np.float64)
+        variance = float((doubtful * (1 - doubtful)).sum())
+        entropy = float(-(doubtful * np.log(doubtful) + (1 - doubtful) * np.log1p(-doubtful)).sum())
+        scores: dict[Score, float] = {
+            "pairwise_dice": agreement if has_samples else math.nan,
+            "variance_per_boundary": ratio(variance, boundary),
+            "variance_per_foreground": ratio(variance, size / voxel_size),
+            "entropy_per_boundary": ratio(entropy, boundary),
+            "entropy_per_foreground": ratio(entropy, size / voxel_size),
+        }
+        return Doubt(self.spread * voxel_size, self.soft_dice, agreement, scores)
+
     @property
     def spread(self) -> float:
         """The undecided voxels, which count for more the larger their share of the structure.
@@ -47,20 +65,6 @@ class Structure:
         A failing model loses parts of which it is not undecided at all. The factor is 1 at a soft Dice of 0.91.
         """
         return spread_of(self.probability) * math.sqrt((1.01 - self.soft_dice) / 0.1)
-
-    @property
-    def boundary(self) -> int:
-        return count_boundary(self.voxels[self.mask], self.shape)
-
-    @property
-    def variance(self) -> float:
-        doubtful = self._doubtful()
-        return float((doubtful * (1 - doubtful)).sum())
-
-    @property
-    def entropy(self) -> float:
-        doubtful = self._doubtful()
-        return float(-(doubtful * np.log(doubtful) + (1 - doubtful) * np.log1p(-doubtful)).sum())
 
     @property
     def pairwise_dice(self) -> float:
@@ -74,7 +78,7 @@ class Structure:
 
     @property
     def chance_of_nothing(self) -> float:
-        """That a sample marks no voxel. A patch of votes is there as often as its likeliest voxel, by itself."""
+        """The chance that a sample marks no voxel. Each patch of votes is there as often as its likeliest voxel."""
         voted = self.votes > 0
         if not voted.any():
             return 1.0
@@ -83,7 +87,7 @@ class Structure:
 
     @property
     def pairs_per_independent_pair(self) -> float:
-        """By which two new samples differ more often than two draws of these: T / (T - 1) for T independent ones."""
+        """The factor by which two new samples differ more often than two draws of these, such as T / (T - 1)."""
         independent = 2 * (self.votes * (1 - self.votes)).sum(dtype=np.float64)
         return float(self.differing.sum(dtype=np.float64) / independent) if independent else 1.0
 
@@ -92,31 +96,38 @@ class Structure:
         return self.probability > 1 - _UNDECIDED
 
     @property
-    def box(self) -> tuple[slice, ...]:
+    def box(self) -> Box:
         return box_of(self.voxels, self.shape)
 
     def in_box(self, values: np.ndarray) -> np.ndarray:
-        """Values (N,) of its voxels as an array that fills its box, with 0 elsewhere."""
+        """Return values (N,) of its voxels as an array that fills its box, with 0 elsewhere."""
         box, places = self.box, np.unravel_index(self.voxels, self.shape)
         filled = np.zeros([side.stop - side.start for side in box], dtype=values.dtype)
         filled[tuple(axis - side.start for axis, side in zip(places, box, strict=True))] = values
         return filled
 
     def without(self, removed: np.ndarray) -> Self:
-        """With neither structure nor doubt where ``removed`` (N,) is true."""
+        """Return it with neither structure nor doubt where ``removed`` (N,) is true."""
         names = ("voxels", "mask", "probability", "votes", "differing")
         return replace(self, **{name: getattr(self, name)[~removed] for name in names})
 
-    def _doubtful(self) -> np.ndarray:
-        return self.probability[np.abs(self.probability - 0.5) < 0.5 - CERTAIN].astype(np.float64)
+    def _agreement_on_nothing(self) -> float:
+        """Return the mean Dice of two samples of a structure that the label lacks. Two empty ones score 1.
+
+        Those that mark something overlap as the ratio of sums says. They count only as far as they are the minority:
+        their agreement is no reason to trust an empty label.
+        """
+        empty = self.chance_of_nothing
+        both_empty = max(0.0, empty * (1 - (1 - empty) * self.pairs_per_independent_pair))
+        return both_empty + min(empty, 1 - empty) * self.pairwise_dice
 
 
 @dataclass(frozen=True)
-class FoundStructure:
-    """One structure of the label that the user gets.
+class LabelPart:
+    """Ties one value of the label that the user gets to the network's doubt. A ``Region`` is made from it.
 
     Attributes:
-        value: its label value or, where structures are masks, its number from 1. 0 for a union of several.
+        value: its label value or, where structures are masks, its number from 1.
         voxels: flat indices of its voxels on the label's grid, in rising order.
         doubt: what the samples say of it.
         channel: its place among the model's structures, from 0. None if a postprocessing has merged several.
@@ -124,12 +135,12 @@ class FoundStructure:
 
     value: int
     voxels: np.ndarray
-    doubt: Structure
+    doubt: VoxelDoubt
     channel: int | None
 
 
 def nearest_voxels(to_other: np.ndarray, shape: Sequence[int], other_shape: Sequence[int]) -> np.ndarray:
-    """For each voxel of a grid, the flat index of the nearest in another, or -1 beyond it.
+    """Return, for each voxel of a grid, the flat index of the nearest in another, or -1 beyond it.
 
     Args:
         to_other: 4 x 4, from the indices of the first to those of the second.
@@ -145,12 +156,12 @@ def nearest_voxels(to_other: np.ndarray, shape: Sequence[int], other_shape: Sequ
 
 
 def spread_of(probability: np.ndarray) -> float:
-    """Half the voxels that may go either way, and never 0."""
+    """Return half the voxels that may go either way, and never 0."""
     return (np.count_nonzero(np.abs(probability - 0.5) < 0.5 - _UNDECIDED) + 1) / 2
 
 
 def pairwise_dice(mean_size: float, mean_difference: float) -> float:
-    """Twice the overlap of two samples over their sizes, each summed over all pairs. To agree on nothing is 1.
+    """Return twice the overlap of two samples over their sizes, summed over all pairs. To agree on nothing is 1.
 
     Args:
         mean_size: of a sample, in voxels.
@@ -160,12 +171,12 @@ def pairwise_dice(mean_size: float, mean_difference: float) -> float:
 
 
 def is_in_doubt(mask: np.ndarray, probability: np.ndarray, votes: np.ndarray) -> np.ndarray:
-    """Which voxels a :class:`Structure` holds."""
+    """Return which voxels a :class:`VoxelDoubt` holds."""
     return mask | (probability > CERTAIN) | (votes > 0)
 
 
 def bounding_box(mask: np.ndarray) -> tuple[slice, ...]:
-    """Of no voxel at all, if the mask is empty."""
+    """Return the bounds of a mask. They hold no voxel if it is empty."""
     axes = range(mask.ndim)
     filled = (np.flatnonzero(mask.any(axis=tuple(set(axes) - {axis}))) for axis in axes)
     return tuple(slice(int(indices[0]), int(indices[-1]) + 1) if len(indices) else slice(0, 0) for indices in filled)

@@ -1,0 +1,1 @@
+"""From a prediction to its estimates, its verdict and its scores. Nothing here writes a file."""

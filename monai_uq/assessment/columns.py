@@ -1,0 +1,112 @@
+"""A result as rows of the tables. ``docs/outputs.md`` describes each column."""
+
+import math
+
+from monai_uq.assessment.result import CaseResult, RegionResult
+from monai_uq.assessment.scores import score
+from monai_uq.base.errors import InputError
+from monai_uq.base.regions import Region
+from monai_uq.calibration.fit import Estimate
+from monai_uq.calibration.verdict import Verdict
+from monai_uq.io.tables import Row
+from monai_uq.metrics.overlap import mean_of_defined
+
+
+def rows_of(result: CaseResult, table: str) -> list[Row]:
+    """Return its rows of "cases", "structures", "lesions" or "scores", without the case's name."""
+    if table == "cases":
+        return [case_row(result)]
+    if table == "structures":
+        return [*region_rows(result, "structure"), *missed_rows(result), *region_rows(result, "union")]
+    if table == "lesions" and result.options.lesions:
+        return lesion_rows(result)
+    if table == "scores" and result.comparison.truths:
+        return [score(result).row]
+    raise InputError(
+        f'This result has no table {table!r}. It has "cases" and "structures", "lesions" with lesions=True, and '
+        '"scores" if its Case has a label.'
+    )
+
+
+def case_row(result: CaseResult) -> Row:
+    """Return its columns of ``cases.csv``."""
+    structures, verdict, size_name = result.of_kind("structure"), result.verdict, result.prediction.grid.size_name
+    row: Row = {"confidence": result.confidence}
+    for own in structures:
+        row |= estimate_columns(f"{size_name}_{own.region.id}", own.size)
+    row["calibrated"] = not verdict.is_void and all(own.size.has_interval for own in structures if own.region.is_found)
+    row["interval_level"] = result.calibration.guarantee.level if result.calibration else math.nan
+    row |= _dice_columns(verdict) | {"familiarity": verdict.familiarity, "accepted_up_to": verdict.accepted_up_to}
+    row |= {"decision": verdict.decision, "reason": verdict.reason}
+    row |= {f"confidence_{own.region.id}": own.confidence for own in structures}
+    row |= {**result.raw_scores, **result.prediction.mean_variances()}
+    for own in result.of_kind("union"):
+        row |= estimate_columns(f"{size_name}_{own.region.id}", own.size)
+    return row
+
+
+def region_rows(result: CaseResult, kind: str) -> list[Row]:
+    """Return the rows of ``structures.csv`` of each "structure", or of each "union"."""
+    return [_region_row(result, own) for own in result.regions if own.region.kind == kind]
+
+
+def missed_rows(result: CaseResult) -> list[Row]:
+    """Return the rows of ``structures.csv`` of the structures that only the truth holds."""
+    size_name = result.prediction.grid.size_name
+    return [
+        {"label": region.value, "structure": region.name, size_name: 0.0, **_truth_columns(result, region)}
+        for region in result.comparison.structures
+        if region.value not in result.prediction.values
+    ]
+
+
+def lesion_rows(result: CaseResult) -> list[Row]:
+    """Return its rows of ``lesions.csv``. Sizes and places in mm are left out where they are unknown."""
+    rows, grid = [], result.prediction.grid
+    for own in result.of_kind("lesion"):
+        region, place = own.region, own.region.place
+        assert place
+        row: Row = {"label": region.value, "voxels": place.num_voxels}
+        row |= {grid.size_name: region.size} if grid.measured_axes else {}
+        row |= zip(("r_mm", "a_mm", "s_mm"), place.ras_mm or (), strict=False)
+        row |= zip(("i", "j", "k"), place.index, strict=True)
+        mean_probability = region.doubt.mean_probability if region.doubt else math.nan
+        rows.append(row | {"confidence": own.confidence, "mean_probability": mean_probability})
+    return rows
+
+
+def estimate_columns(name: str, estimate: Estimate, with_spread: bool = True) -> Row:
+    """Return an estimate as the column of this name, and those of its interval and its spread."""
+    row: Row = {name: estimate.value, f"{name}_low": estimate.low, f"{name}_high": estimate.high}
+    return row | ({f"{name}_spread": estimate.spread} if with_spread else {})
+
+
+def _region_row(result: CaseResult, own: RegionResult) -> Row:
+    region, grid, calibration = own.region, result.prediction.grid, result.calibration
+    is_union = region.kind == "union"
+    row: Row = {"label": region.id if is_union else region.value, "structure": region.name}
+    row |= {} if is_union else {"confidence": own.confidence}
+    row |= estimate_columns(grid.size_name, own.size)
+    for name, estimate in own.measures.items():
+        row |= estimate_columns(name, estimate, with_spread=False)
+    level = calibration.guarantee.level if calibration and region.id in calibration.sizes.factors else math.nan
+    row |= {"calibrated": own.size.has_interval, "interval_level": level} | _dice_columns(own.verdict)
+    row |= {"decision": own.verdict.decision, "reason": own.verdict.reason} if is_union else {}
+    if own.margins:
+        unit = "mm" if grid.measured_axes else "pixels"
+        row |= {f"inner_margin_{unit}": own.margins.inner_width, f"outer_margin_{unit}": own.margins.outer_width}
+        row["margin_share"] = own.margins.share
+    if result.comparison.truths:
+        row |= _truth_columns(result, region)
+        row |= {} if is_union else result.comparison.distances(region)
+    return row
+
+
+def _dice_columns(verdict: Verdict) -> Row:
+    return {"expected_dice": verdict.expected_dice, "expected_dice_low": verdict.expected_dice_low}
+
+
+def _truth_columns(result: CaseResult, region: Region) -> Row:
+    true_size = mean_of_defined(result.comparison.true_sizes(region))
+    row: Row = {f"true_{result.prediction.grid.size_name}": true_size, "signed_error": region.size - true_size}
+    return row | {"dice": result.comparison.dice(region)}

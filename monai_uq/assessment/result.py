@@ -1,0 +1,185 @@
+"""One case once it is predicted, calibrated and judged."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import islice
+from typing import TYPE_CHECKING, Literal
+
+import numpy as np
+from monai.data import MetaTensor
+
+from monai_uq.base.errors import InputError
+from monai_uq.base.regions import Mask, Region
+from monai_uq.calibration.calibration import Calibration
+from monai_uq.calibration.fit import Estimate
+from monai_uq.calibration.verdict import Verdict
+from monai_uq.cases.case import Case
+from monai_uq.io.images import source_of
+from monai_uq.io.tables import Row
+from monai_uq.models.model import Scan
+from monai_uq.prediction.comparison import Comparison
+from monai_uq.prediction.margins import Margins
+from monai_uq.prediction.measures import CaseMeasures
+from monai_uq.prediction.options import Options
+from monai_uq.prediction.prediction import Prediction
+
+if TYPE_CHECKING:
+    import pandas as pd
+    from matplotlib.figure import Figure
+
+_MAX_PRINTED = 12
+
+
+@dataclass(frozen=True, repr=False)
+class RegionResult:
+    """The estimates and the verdict of one structure, union or lesion.
+
+    Attributes:
+        region: its kind, name, label values and voxels.
+        size: its volume or area, with the interval.
+        confidence: how well the model agrees with itself about it, from 0 to 1. It is NaN for one hard mask.
+        verdict: with its own expected Dice. A union has its own decision, and the others that of their case.
+        measures: its diameter and the user's own measures by name, if they were asked for.
+        margins: its inner and outer mask, if they were asked for and the calibration has them.
+    """
+
+    region: Region
+    size: Estimate
+    confidence: float
+    verdict: Verdict
+    measures: Mapping[str, Estimate] = field(default_factory=dict)
+    margins: Margins | None = None
+
+    def __repr__(self) -> str:
+        parts = [f"{self.region.name}: {self.size if self.region.is_found else 'not found'}"]
+        parts += [f"{name} {estimate}" for name, estimate in self.measures.items()]
+        return ", ".join([*parts, *_figures(self.verdict, self.confidence)])
+
+
+@dataclass(frozen=True, repr=False)
+class CaseResult:
+    """All that is known of one case. It prints a summary, and draws itself in a notebook.
+
+    ``result["liver"]`` or ``result[1]`` is the result of a structure or a union, with its ``size``, ``confidence``,
+    ``verdict``, ``measures`` and ``margins``.
+
+    Attributes:
+        scan: its case, as the model has loaded it.
+        prediction: the calibrated one, with its regions and maps.
+        verdict: its ``decision`` and ``reason``, ``expected_dice``, ``expected_dice_low`` and ``familiarity``.
+        confidence: the mean of its structures' confidences.
+        regions: the results of its structures, then of any unions, then of any lesions.
+        raw_scores: those of which a confidence can be made, by name.
+        calibration: the one that was applied, or None.
+        options: those that it was assessed with.
+        uncalibrated: the prediction as the model gave it.
+        comparison: with its labels, of which there may be none, or one a rater.
+        measured: what its measures were taken with, if any were asked for.
+        seed: of its outlines.
+
+    Example:
+        >>> head = result["head"]
+        >>> print(head.size.value, head.size.low, head.size.high, head.size.unit, result.verdict.decision)
+        >>> assert result.map("epistemic").shape == result.map("seg").shape
+    """
+
+    scan: Scan
+    prediction: Prediction
+    verdict: Verdict
+    confidence: float
+    regions: Sequence[RegionResult]
+    raw_scores: Mapping[str, float]
+    calibration: Calibration | None
+    options: Options
+    uncalibrated: Prediction
+    comparison: Comparison
+    measured: CaseMeasures | None = None
+    seed: int = 0
+
+    def __repr__(self) -> str:
+        listed = [own for own in self.regions if own.region.kind != "lesion"]
+        shown = listed if len(listed) <= _MAX_PRINTED else [own for own in listed if own.region.is_found][:_MAX_PRINTED]
+        lines = [self._headline, *([self.verdict.reason] if self.verdict.reason else []), *map(repr, shown)]
+        lines += [f"and {len(listed) - len(shown)} more"] * (len(shown) < len(listed))
+        lines += [f"{len(self.of_kind('lesion'))} lesion(s)"] * self.options.lesions
+        return "\n  ".join(lines)
+
+    def __getitem__(self, name: str | int) -> RegionResult:
+        named = [own for own in self.regions if own.region.kind != "lesion"]
+        for own in self.regions:
+            if str(name) == own.region.id or (own in named and str(name).casefold() == own.region.name.casefold()):
+                return own
+        raise KeyError(f"{name!r} is none of: {', '.join(f'{own.region.id}={own.region.name}' for own in named)}.")
+
+    @property
+    def case(self) -> Case:
+        """Its name and files."""
+        return self.scan.case
+
+    def of_kind(self, kind: Literal["structure", "union", "lesion"]) -> list[RegionResult]:
+        """Return the results of its structures, of its unions or of its lesions."""
+        return [own for own in self.regions if own.region.kind == kind]
+
+    def map(self, name: str) -> MetaTensor | None:
+        """Return a calibrated map (C, *spatial) such as "seg", "prob" or "epistemic", or None if the model has none."""
+        return self.prediction.map(name)
+
+    def outlines(self, count: int) -> Iterator[MetaTensor]:
+        """Yield plausible outlines in the form of the map "seg". They are the same every time."""
+        if not self.prediction.can_draw:
+            raise InputError(
+                f"{source_of(self.prediction.image)}: has no probability for each structure of its label, so no "
+                "outlines can be drawn. Give probabilities or several members, and keep the classes apart."
+            )
+        return map(self.prediction.as_label, self.drawn_masks(count))
+
+    def drawn_masks(self, count: int) -> Iterator[list[Mask]]:
+        """Yield the same outlines as the masks of their structures, or none if it cannot draw."""
+        # With the scan's own number, so that the first outlines of all cases are not large or small together.
+        return islice(
+            self.prediction.outlines(np.random.default_rng([self.seed % 2**64, self.prediction.report_id])), count
+        )
+
+    @property
+    def row(self) -> Row:
+        """Its columns of ``cases.csv``."""
+        from monai_uq.assessment.columns import case_row
+
+        return case_row(self)
+
+    def table(self, name: Literal["cases", "structures", "lesions", "scores"]) -> "pd.DataFrame":
+        """Return its rows of a run's table. "lesions" needs that option, and "scores" a labelled case."""
+        import pandas as pd
+
+        from monai_uq.assessment.columns import rows_of
+
+        table = pd.DataFrame([{"case": self.case.name, **row} for row in rows_of(self, name)])
+        # As in a run's tables, where a union's is such as "1+2".
+        return table.astype({"label": str}) if "label" in table else table
+
+    def plot(self) -> "Figure":
+        """Return a Matplotlib figure of its most doubtful slice, with its outline, any truth and its variance maps."""
+        from monai_uq.report.doubt_figure import plot_doubtful_slice
+
+        return plot_doubtful_slice(self.prediction, self.comparison.typical_truth, self._headline)
+
+    def _repr_html_(self) -> str:
+        from html import escape
+
+        from monai_uq.report.encoding import data_uri
+
+        picture = data_uri(self.plot(), "png")
+        return f'<pre>{escape(repr(self))}</pre><img src="{picture}" alt="its most doubtful slice">'
+
+    @property
+    def _headline(self) -> str:
+        return ", ".join([f"{self.case.name}: {self.verdict.decision}", *_figures(self.verdict, self.confidence)])
+
+
+def _figures(verdict: Verdict, confidence: float) -> list[str]:
+    """Return the expected Dice with its bound, or else the confidence, in words."""
+    if not math.isnan(verdict.expected_dice):
+        bound = "" if math.isnan(verdict.expected_dice_low) else f" (at least {verdict.expected_dice_low:.2f})"
+        return [f"expected Dice {verdict.expected_dice:.2f}{bound}"]
+    return [] if math.isnan(confidence) else [f"confidence {confidence:.2f}"]

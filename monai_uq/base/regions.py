@@ -1,0 +1,135 @@
+"""A region of a scan, be it a structure, a union of structures or a lesion, and a model's doubt about it."""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Literal, Self
+
+import numpy as np
+
+from monai_uq.base.choices import Score
+
+# The bounds of a part of a grid, along each axis.
+Box = tuple[slice, ...]
+
+
+@dataclass(frozen=True)
+class Doubt:
+    """What a model's samples say of one region. A figure that the model cannot give is NaN.
+
+    Attributes:
+        spread: the doubt about its size, in the unit of that size. A calibration scales it into an interval.
+        soft_dice: the Dice that the model itself expects.
+        agreement: the Dice between two samples. Two that both mark nothing agree fully.
+        scores: the raw scores of which a confidence can be made, by name.
+        mean_probability: over a lesion's voxels.
+    """
+
+    spread: float = math.nan
+    soft_dice: float = math.nan
+    agreement: float = math.nan
+    scores: Mapping[Score, float] = field(default_factory=dict)
+    mean_probability: float = math.nan
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where a lesion lies in the label that the user gets.
+
+    Attributes:
+        number: its rank by size within its structure, from 1.
+        index: the voxel (i, j, k) at its centre.
+        ras_mm: that centre in the world, or None if the scan's file does not say where it lies.
+    """
+
+    number: int
+    num_voxels: int
+    index: Sequence[int]
+    ras_mm: Sequence[float] | None
+
+
+@dataclass(frozen=True, eq=False)
+class Region:
+    """One thing that is measured and judged: a structure, a union of structures, or a separate piece of one.
+
+    Attributes:
+        name: such as "liver". A lesion has that of its structure.
+        values: its label value, or those of a union's parts.
+        voxels: its flat indices (N,) on the grid of the prediction's maps, in rising order.
+        size: in ml, in mm² for a 2D image, or in pixels where the file gives no voxel size.
+        doubt: None if the model gives only one hard mask.
+        place: of a lesion.
+    """
+
+    kind: Literal["structure", "union", "lesion"]
+    name: str
+    values: tuple[int, ...]
+    voxels: np.ndarray = field(repr=False)
+    size: float = 0.0
+    doubt: Doubt | None = field(default=None, repr=False)
+    place: Place | None = field(default=None, repr=False)
+
+    @property
+    def id(self) -> str:
+        """Its label in tables and calibrations: "1" for a structure, "1+2" for a union, and "1.3" for a lesion."""
+        return "+".join(map(str, self.values)) + (f".{self.place.number}" if self.place else "")
+
+    @property
+    def value(self) -> int:
+        """The label value of a structure or a lesion."""
+        return self.values[0]
+
+    @property
+    def printable_name(self) -> str:
+        """Its name on one line, so that it cannot break out of a field of a file's header."""
+        return " ".join("".join(letter if letter.isprintable() else " " for letter in self.name).split())
+
+    @property
+    def is_found(self) -> bool:
+        return self.size > 0
+
+
+@dataclass(frozen=True)
+class Mask:
+    """The voxels of one label ``value`` as an array: those that are ``inside`` a ``box`` of the grid."""
+
+    value: int
+    box: Box
+    inside: np.ndarray
+
+    @classmethod
+    def of_voxels(cls, value: int, voxels: np.ndarray, shape: Sequence[int], box: Box | None = None) -> Self:
+        """Return the mask of flat indices into a grid of that ``shape``, by default within their own bounds."""
+        box = box or box_of(voxels, shape)
+        inside = np.zeros([side.stop - side.start for side in box], dtype=bool)
+        inside[tuple(axis - side.start for axis, side in zip(np.unravel_index(voxels, shape), box, strict=True))] = True
+        return cls(value, box, inside)
+
+    @property
+    def corner(self) -> np.ndarray:
+        return np.array([side.start for side in self.box])
+
+    def voxels(self, shape: Sequence[int]) -> np.ndarray:
+        """Return its flat indices into the whole grid."""
+        return np.ravel_multi_index(tuple((np.argwhere(self.inside) + self.corner).T), shape)
+
+    def holds(self, indices: np.ndarray) -> np.ndarray:
+        """Return whether it holds each of the voxels at these indices (N, 3)."""
+        within = indices - self.corner
+        is_held = ((within >= 0) & (within < self.inside.shape)).all(axis=1)
+        is_held[is_held] = self.inside[tuple(within[is_held].T)]
+        return is_held
+
+
+def box_of(voxels: np.ndarray, shape: Sequence[int], padding: np.ndarray | int = 0) -> Box:
+    """Return the bounds of flat indices, with so many voxels to spare as the grid allows. They may hold nothing."""
+    if not len(voxels):
+        return tuple(slice(0, 0) for _ in shape)
+    places = np.array(np.unravel_index(voxels, shape))
+    starts, stops = (places.min(axis=1) - padding).clip(min=0), np.minimum(places.max(axis=1) + padding + 1, shape)
+    return tuple(map(slice, starts.tolist(), stops.tolist()))
+
+
+def joined(parts: Iterable[np.ndarray]) -> np.ndarray:
+    """Return the flat indices that any of several sets holds, in rising order."""
+    return np.unique(np.concatenate([np.zeros(0, dtype=np.int64), *parts]))

@@ -1,0 +1,142 @@
+"""The tables of verdicts and sizes, and the page to review them."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+
+from monai_uq.assessment.columns import estimate_columns, lesion_rows, missed_rows, region_rows
+from monai_uq.assessment.result import CaseResult
+from monai_uq.base.settings import is_on
+from monai_uq.calibration import ejection
+from monai_uq.calibration.acceptance import PATIENTS_NEEDED
+from monai_uq.io.images import source_of
+from monai_uq.io.tables import Row
+from monai_uq.metrics.surface_errors import region_bins
+from monai_uq.report.entry import ReviewEntry, views_of
+from monai_uq.report.review import write_review
+from monai_uq.report.slices import scale_of
+from monai_uq.runs.inputs import write_inputs
+from monai_uq.workflow.stacks import PatientFractions, Stack
+from monai_uq.workflow.tables import Notes, Table
+
+logger = logging.getLogger(__name__)
+
+_NO_EJECTION_FRACTION = "There is no ejection fraction, since another stack of this patient is unfamiliar or failed."
+
+
+@dataclass(frozen=True)
+class ReviewNote:
+    """A case's entry on the page, and what only the tables and the viewer need.
+
+    Attributes:
+        missed: the rows of the structures that only its truth holds.
+        source: its image's file, for a pipeline of the user's own, which lists no cases.
+        nested_values: as the prediction has them.
+    """
+
+    entry: ReviewEntry
+    missed: list[Row]
+    source: str
+    nested_values: dict[int, tuple[int, ...]]
+    stack: Stack | None
+
+
+class ReviewTable(Table[ReviewNote]):
+    """Writes ``cases.csv``, ``structures.csv``, ``report.html`` and, ``with_lesions``, ``lesions.csv``.
+
+    Args:
+        report_names: show the cases' names and errors on the page, which is then no longer fit to pass on.
+
+    Attributes:
+        rows: of ``cases.csv``, once it is written, for the cases that succeeded.
+    """
+
+    name, lists_failures = "review", True
+
+    def __init__(self, output_dir: Path, report_names: bool = False, with_lesions: bool = False) -> None:
+        self.output_dir, self.report_names, self.with_lesions = output_dir, is_on(report_names), with_lesions
+        self.rows: list[Row] = []
+
+    def planned_tables(self, cases: Sequence[str]) -> list[Path]:
+        names = ["cases.csv", "structures.csv", "report.html", *["lesions.csv"] * self.with_lesions]
+        return [self.output_dir / name for name in names]
+
+    def note(self, result: CaseResult) -> ReviewNote:
+        prediction, comparison = result.prediction, result.comparison
+        entry = ReviewEntry(
+            report_id=prediction.report_id,
+            row=result.row,
+            structures=region_rows(result, "structure"),
+            unions=region_rows(result, "union"),
+            lesions=lesion_rows(result) if self.with_lesions else None,
+            views=views_of(prediction, comparison.typical_truth),
+            scale=scale_of(prediction),
+            is_surface=prediction.surface is not None,
+            has_calibration=result.calibration is not None,
+            is_void=result.verdict.is_void,
+            min_dice=result.options.min_dice,
+            dice=comparison.mean_dice if comparison.truths else None,
+            reliability=_reliability(result),
+        )
+        source = str(Path(source_of(prediction.image)).absolute())
+        return ReviewNote(entry, missed_rows(result), source, dict(prediction.nested_values), Stack.of(result))
+
+    def write(self, notes: Notes[ReviewNote]) -> dict[str, float]:
+        entries, cases = _with_ejection_fractions(notes), {}
+        for name, note in notes.of_cases.items():
+            cases[name] = replace(notes.cases[name], images=notes.cases[name].images or (Path(note.source),))
+        write_inputs(cases, {name: note.nested_values for name, note in notes.of_cases.items()}, self.output_dir)
+        write_review(entries, notes.errors, self.output_dir / "report.html", self.report_names, notes.num_pending)
+        self._write_csvs(entries, notes)
+        if not all(entry.has_calibration for entry in entries.values()):
+            logger.warning(
+                "There are no intervals or verdicts without a calibration. Run monai-uq calibrate on labelled cases of "
+                "%d or more patients, and pass what it writes as the calibration.",
+                PATIENTS_NEEDED,
+            )
+        if num_void := sum(entry.is_void for entry in entries.values()):
+            logger.warning("%d case(s) are unfamiliar, empty or failed. Their reason in cases.csv says why.", num_void)
+        return {}
+
+    def _write_csvs(self, entries: dict[str, ReviewEntry], notes: Notes[ReviewNote]) -> None:
+        rows: dict[str, Row] = {
+            case: {"case": case, **entry.row, "report_id": entry.report_id} for case, entry in entries.items()
+        }
+        self.rows = [{**notes.study_columns[case], **row} for case, row in rows.items()]
+        notes.write_csv([*rows.values(), *notes.failed_rows], self.output_dir / "cases.csv", ("case", "confidence"))
+        structures = [
+            {"case": case, **row}
+            for case, entry in entries.items()
+            for row in (*entry.structures, *notes.of_cases[case].missed, *entry.unions)
+        ]
+        notes.write_csv(structures, self.output_dir / "structures.csv", ("case", "label", "structure"))
+        if self.with_lesions and entries:
+            lesions = [{"case": case, **lesion} for case, entry in entries.items() for lesion in entry.lesions or ()]
+            columns = ("case", "label", "voxels", *([] if lesions else ["volume_ml"]))
+            notes.write_csv(lesions, self.output_dir / "lesions.csv", columns)
+
+
+def _reliability(result: CaseResult) -> list[list[list[float]]]:
+    comparison, surface = result.comparison, result.prediction.surface
+    if surface and comparison.surface_errors:
+        return [region_bins(comparison.surface_errors, surface.calibration)]
+    of_raters = [rater.reliability for rater in comparison.of_maps if rater.probabilities]
+    return np.mean(of_raters, axis=0).tolist() if of_raters else []
+
+
+def _with_ejection_fractions(notes: Notes[ReviewNote]) -> dict[str, ReviewEntry]:
+    """Give each stack of contours its patient's fraction, or else say that another of their stacks has failed."""
+    fractions = PatientFractions({case: note.stack for case, note in notes.of_cases.items()}, notes.failed_patients)
+    entries = {}
+    for case, note in notes.of_cases.items():
+        row, stack = dict(note.entry.row), note.stack
+        if stack and (estimate := fractions.estimates.get(stack.cavity.patient)):
+            row |= estimate_columns(f"{ejection.NAME}_percent", estimate)
+            row[f"{ejection.NAME}_calibrated"] = estimate.has_interval
+        elif stack and not stack.is_void and stack.cavity.patient in fractions.failed:
+            row["reason"] = f"{row['reason']} {_NO_EJECTION_FRACTION}".strip()
+        entries[case] = replace(note.entry, row=row)
+    return entries
