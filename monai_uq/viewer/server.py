@@ -6,6 +6,7 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 from flask import Blueprint, Flask, Response, abort, redirect, request
+from flask.json.provider import DefaultJSONProvider
 from flask.typing import ResponseReturnValue
 from werkzeug.exceptions import HTTPException
 from werkzeug.serving import WSGIRequestHandler, make_server
@@ -52,7 +53,9 @@ class ReviewServer:
         niivue_module()
         app = Flask(__name__, static_folder=None)
         app.config["MAX_CONTENT_LENGTH"] = _MAX_REQUEST_BYTES
-        app.json.sort_keys = False  # type: ignore[attr-defined]
+        # The order of a scan's windows counts.
+        app.json = provider = DefaultJSONProvider(app)
+        provider.sort_keys = False
         app.before_request(self._admit)
         app.after_request(_with_headers)
         for kind in (InputError, OSError, HTTPException):
