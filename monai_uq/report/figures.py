@@ -22,6 +22,8 @@ def new_figure(width: float, height: float) -> "Figure":
 def new_plot(width: float, height: float) -> "tuple[Figure, Axes]":
     """Return a figure of this size in inches, and its one pair of axes."""
     figure = new_figure(width, height)
+    # One pair of axes needs only this quicker layout, and a study draws dozens.
+    figure.set_layout_engine("tight", pad=0.4)
     return figure, figure.subplots()
 
 

@@ -81,7 +81,7 @@ def plot_periods(rows: pd.DataFrame) -> Figure:
         ax.plot(rows["value"], rows[column], ".-", label=name)
     ax.set_ylim(-0.03, 1.03)
     ax.tick_params(axis="x", rotation=90)
-    figure.legend(loc="outside upper center", ncols=3, frameon=False)
+    ax.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=3, frameon=False)
     return figure
 
 
