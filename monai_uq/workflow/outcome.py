@@ -31,7 +31,8 @@ class FailedCasesError(InputError):
         errors: why each has failed, by its name.
 
     Example:
-        >>> Path("broken.nii.gz").write_text("no image")
+        >>> with open("broken.nii.gz", "w") as file:
+        ...     file.write("no image")
         >>> try:
         ...     predict(model, ["data/imagesTr/phantom_000.nii.gz", "broken.nii.gz"], "partly")
         ... except FailedCasesError as error:
