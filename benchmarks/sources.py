@@ -31,9 +31,6 @@ class OnePass(SamplingInferer):
     def __init__(self, inferer):
         super().__init__(1, inferer, "softmax", None, False, None, None)
 
-    def _conclude(self, members, samples_differ):
-        pass
-
 
 def measure(name, options, output_dir):
     files = [str(CONFIGS / f"{config}.json") for config in ("inference", "evaluate", *SOURCES[name])]

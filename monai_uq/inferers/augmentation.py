@@ -1,9 +1,9 @@
 """Test-time augmentation as a MONAI inferer."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
 
 from monai_uq.base.errors import SamplingError
+from monai_uq.inferers.network_state import Network
 from monai_uq.inferers.sampling import SamplingInferer, require_several
 from monai_uq.inferers.views import Augmentation
 from monai_uq.uncertainty.activation import Activation
@@ -39,9 +39,8 @@ class AugmentationInferer(SamplingInferer):
         super().__init__(require_several(num_samples), *shared)
         self.augmentation = augmentation or Augmentation()
 
-    def _conclude(self, members: list[Any], samples_differ: bool) -> None:
-        if not samples_differ:
-            raise SamplingError(
-                "Every view gives the identical output. Check that the image is not blank, and give the "
-                "Augmentation flip_axes, intensity or noise."
-            )
+    def _refuse_identical_samples(self, members: Sequence[Network]) -> None:
+        raise SamplingError(
+            "Every view gives the identical output. Check that the image is not blank, and give the "
+            "Augmentation flip_axes, intensity or noise."
+        )

@@ -1,10 +1,11 @@
 """Finding out whether an inferer whose workings are unknown averages several runs of its network."""
 
 from collections.abc import Callable
-from typing import Any
+from functools import partial
 
 import torch
 
+from monai_uq.inferers.network_state import Network
 from monai_uq.upstream.torch_internals import tree_leaves, tree_map_only
 
 
@@ -15,13 +16,13 @@ class WatchedNetwork:
         num_images: how many it has been given.
     """
 
-    def __init__(self, network: Callable) -> None:
+    def __init__(self, network: Network) -> None:
         self._network = network
-        self._forms: dict[torch.Size, Any] = {}
+        self._forms: dict[torch.Size, object] = {}
         self._is_marked: Callable[[torch.Tensor], torch.Tensor] | None = None
         self.num_images = 0
 
-    def __call__(self, image: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, image: torch.Tensor, *args: object, **kwargs: object) -> object:
         numbers = torch.arange(self.num_images, self.num_images + len(image))
         self.num_images += len(image)
         if self._is_marked is not None and image.shape in self._forms:
@@ -33,10 +34,10 @@ class WatchedNetwork:
         )
         return output
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         return getattr(self._network, name)
 
-    def is_averaged_by(self, infer: Callable[[Any], Any]) -> bool:
+    def is_averaged_by(self, infer: Callable[[Network], object]) -> bool:
         """Replay ``infer`` with two constant outputs in place of the network's. Only averaging gives a third value."""
         num_bits = (self.num_images - 1).bit_length()
 
@@ -46,12 +47,16 @@ class WatchedNetwork:
             return torch.cat([tensor.as_subclass(torch.Tensor).float().flatten() for tensor in tensors])
 
         unmarked, marked = replay(lambda numbers: numbers < 0), replay(lambda numbers: numbers >= 0)
-        # Any two runs differ in some bit of their numbers.
+        # object two runs differ in some bit of their numbers.
         for bit in range(num_bits):
-            mixed = replay(lambda numbers, bit=bit: (numbers >> bit) % 2 == 1)  # type: ignore[misc]
+            mixed = replay(partial(_has_bit, bit))
             if (torch.minimum((mixed - unmarked).abs(), (mixed - marked).abs()) > 1e-3).any():
                 return True
         return False
+
+
+def _has_bit(bit: int, numbers: torch.Tensor) -> torch.Tensor:
+    return (numbers >> bit) % 2 == 1
 
 
 def _constant_output(form: torch.Tensor, marked: torch.Tensor) -> torch.Tensor:

@@ -1,7 +1,5 @@
 """Finding the layers of a network that dropout sampling uses."""
 
-from typing import Any
-
 import torch
 from torch import nn
 
@@ -51,7 +49,8 @@ def find_places_for_dropout(network: nn.Module) -> list[str]:
     )
 
 
-def require_switchable(network: Any) -> None:
+def require_switchable(network: object) -> nn.Module:
+    """Return ``network`` if it is a module whose dropout can be switched on."""
     if not isinstance(network, nn.Module):
         raise SamplingError(
             f"The network is a {type(network).__name__}, in which dropout cannot be found. Pass the torch.nn.Module "
@@ -62,6 +61,7 @@ def require_switchable(network: Any) -> None:
             "The network is traced or frozen, which fixes its dropout for good. Use the original module, export "
             "it with torch.jit.script and no freezing, or use AugmentationInferer or EnsembleInferer."
         )
+    return network
 
 
 def explain_no_dropout(network: nn.Module) -> SamplingError:

@@ -2,9 +2,9 @@
 
 import copy
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from typing import SupportsFloat
 
 import torch
 from torch import nn
@@ -19,10 +19,10 @@ from monai_uq.inferers.dropout import (
     require_switchable,
 )
 from monai_uq.inferers.masks import StratifiedMasks
-from monai_uq.inferers.network_state import evaluating, modules_of
+from monai_uq.inferers.network_state import Network, evaluating, modules_of
 from monai_uq.upstream.torch_internals import is_compiled
 
-_FUNCTIONS = {
+_DROPOUT_FUNCTIONS = {
     functional.dropout,
     functional.dropout1d,
     functional.dropout2d,
@@ -30,8 +30,8 @@ _FUNCTIONS = {
     functional.alpha_dropout,
     functional.feature_alpha_dropout,
 }
-# The axes of a batch that they take.
-_OF_CHANNELS = {functional.dropout1d: 3, functional.dropout2d: 4, functional.dropout3d: 5}
+# The functions that drop whole channels, and the number of axes of a batch that each takes.
+_CHANNEL_DROPOUT = {functional.dropout1d: 3, functional.dropout2d: 4, functional.dropout3d: 5}
 _OTHER_DRAWS = {"bernoulli", "bernoulli_", "normal", "normal_", "uniform_", "rand", "randn", "rand_like", "randn_like"}
 
 
@@ -46,32 +46,41 @@ class DropoutSwitch(TorchFunctionMode):
         masks: serves torch's four plain kinds of dropout. Without it, and for any other kind, each draw is independent.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, networks: Sequence[nn.Module], masks: StratifiedMasks | None) -> None:
         super().__init__()
-        self.networks: list[nn.Module] = []
+        # TorchScript heeds nothing but its flags, so they are set on a copy.
+        self.networks = [copy.deepcopy(one) if isinstance(one, torch.jit.ScriptModule) else one for one in networks]
+        self.masks = masks
         self.draws = 0
         self.scripted: list[nn.Module] = []
         self.draws_shared = False
         self._on = True
         self._first_pass: tuple[int, set[torch.Size]] | None = None
-        self.masks: StratifiedMasks | None = None
 
-    def __torch_function__(self, function: Callable, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if function in _FUNCTIONS and 0 < kwargs["p"] < 1:
-            self.draws += 1
-            self._note_draw(args[0])
-            values, masks = args[0], self.masks
-            if self._on and masks and type(values) is torch.Tensor and masks.can_serve(values):
-                if function is functional.dropout:
-                    return masks.drop(values, kwargs["p"])
-                if _OF_CHANNELS.get(function) == values.dim():
-                    return masks.drop_channels(values, kwargs["p"])
-            # In place it could spoil the window for the next sample.
-            kwargs = kwargs | {"training": self._on, "inplace": False}
+    def __torch_function__(
+        self, function: Callable, types: object, args: Sequence[object] = (), kwargs: Mapping[str, object] | None = None
+    ) -> object:
+        if function in _DROPOUT_FUNCTIONS and kwargs:
+            values, rate = args[0], kwargs["p"]
+            assert isinstance(values, torch.Tensor)
+            assert isinstance(rate, SupportsFloat)
+            if 0 < float(rate) < 1:
+                return self._drop(function, values, float(rate))
         output = function(*args, **kwargs or {})
         if getattr(function, "__name__", "") in _OTHER_DRAWS:
             self._note_draw(output)
         return output
+
+    def _drop(self, function: Callable, values: torch.Tensor, rate: float) -> torch.Tensor:
+        self.draws += 1
+        self._note_draw(values)
+        if self._on and self.masks and type(values) is torch.Tensor and self.masks.can_serve(values):
+            if function is functional.dropout:
+                return self.masks.drop(values, rate)
+            if _CHANNEL_DROPOUT.get(function) == values.dim():
+                return self.masks.drop_channels(values, rate)
+        # In place it could spoil the window for the next sample.
+        return function(values, p=rate, training=self._on, inplace=False)
 
     def _note_draw(self, drawn: torch.Tensor) -> None:
         if self._first_pass is not None:
@@ -80,8 +89,9 @@ class DropoutSwitch(TorchFunctionMode):
             self.draws_shared |= not is_per_image
 
     @contextmanager
-    def must_draw(self, network: nn.Module, num_images: int) -> Iterator[None]:
-        """Refuse ``network`` if the block draws no mask. Functional dropout shows in no other way."""
+    def must_draw(self, index: int, num_images: int) -> Iterator[None]:
+        """Refuse the network of this index if the block draws no mask. Functional dropout shows in no other way."""
+        network = self.networks[index]
         before, modules = self.draws, dict(network.named_modules())
         self._first_pass = num_images, {weight.shape for weight in (*network.parameters(), *network.buffers())}
         try:
@@ -111,7 +121,7 @@ class DropoutSwitch(TorchFunctionMode):
         twin = copy.copy(layer)
         vars(twin).update(changes)
 
-        def forward(*args: Any, **kwargs: Any) -> Any:
+        def forward(*args: object, **kwargs: object) -> object:
             self.draws += 1
             twin.training = self._on
             return twin.forward(*args, **kwargs)
@@ -120,15 +130,12 @@ class DropoutSwitch(TorchFunctionMode):
 
 
 @contextmanager
-def dropout_on(networks: Sequence[Any], added_rate: float | None = None) -> Iterator[DropoutSwitch]:
+def dropout_on(
+    networks: Sequence[Network], added_rate: float | None = None, masks: StratifiedMasks | None = None
+) -> Iterator[DropoutSwitch]:
     """Put ``networks`` in eval mode, with their dropout on in this thread alone, and with more at ``added_rate``."""
-    switch = DropoutSwitch()
-    with ExitStack() as stack:
-        stack.enter_context(evaluating(networks))
-        for network in networks:
-            require_switchable(network)
-            # TorchScript heeds nothing but its flags, so they are set on a copy.
-            switch.networks.append(copy.deepcopy(network) if isinstance(network, torch.jit.ScriptModule) else network)
+    with evaluating(networks), ExitStack() as stack:
+        switch = DropoutSwitch(list(map(require_switchable, networks)), masks)
         forwards: dict[nn.Module, Callable] = {}
         for network in switch.networks:
             forwards |= _sampling_forwards(network, switch, added_rate, stack)
@@ -170,10 +177,10 @@ def _then_dropout(layer: nn.Module, rate: float) -> Callable:
 
 
 @contextmanager
-def _forward_in_this_thread(layer: Any, forward: Callable) -> Iterator[None]:
+def _forward_in_this_thread(layer: nn.Module, forward: Callable) -> Iterator[None]:
     thread, usual, had_its_own = threading.get_ident(), layer.forward, "forward" in vars(layer)
 
-    def by_thread(*args: Any, **kwargs: Any) -> Any:
+    def by_thread(*args: object, **kwargs: object) -> object:
         return (forward if threading.get_ident() == thread else usual)(*args, **kwargs)
 
     vars(layer)["forward"] = by_thread

@@ -1,13 +1,10 @@
 """An ensemble's members as the samples."""
 
-from collections.abc import Callable
-from contextlib import ExitStack
-from typing import Any
+from collections.abc import Callable, Sequence
 
 from monai_uq.base.errors import SamplingError
-from monai_uq.inferers.passes import ForwardPasses
+from monai_uq.inferers.network_state import Network
 from monai_uq.inferers.sampling import SamplingInferer
-from monai_uq.inferers.screen import CertaintyCheck
 from monai_uq.uncertainty.activation import Activation
 from monai_uq.uncertainty.result import Reduction
 
@@ -36,18 +33,15 @@ class EnsembleInferer(SamplingInferer):
     ) -> None:
         super().__init__(1, inferer, activation, seed, entropy, from_logits, output_key, reduction)
 
-    def _prepare(
-        self, members: list[Any], stack: ExitStack, new_passes: Callable
-    ) -> tuple[ForwardPasses, CertaintyCheck | None]:
+    def _check_members(self, members: Sequence[Network]) -> None:
+        super()._check_members(members)
         if len(members) < 2:
             raise SamplingError(
                 "An ensemble needs two or more networks. Pass a list of them, or load_ensemble(network, folder)."
             )
-        return super()._prepare(members, stack, new_passes)
 
-    def _conclude(self, members: list[Any], samples_differ: bool) -> None:
-        if not samples_differ:
-            raise SamplingError(
-                f"All {len(members)} networks give identical outputs. Load each checkpoint into a network of its own, "
-                "as load_ensemble does."
-            )
+    def _refuse_identical_samples(self, members: Sequence[Network]) -> None:
+        raise SamplingError(
+            f"All {len(members)} networks give identical outputs. Load each checkpoint into a network of its own, "
+            "as load_ensemble does."
+        )

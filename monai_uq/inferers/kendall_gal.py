@@ -1,11 +1,11 @@
 """Equation 3 of Kwon et al. (2018): the uncertainty of Kendall and Gal (2017), in logit space."""
 
 from collections.abc import Callable
-from typing import Any
 
 import torch
 
 from monai_uq.inferers.mc_dropout import NUM_SAMPLES, MCDropoutInferer
+from monai_uq.inferers.network_state import Network
 from monai_uq.inferers.tally import SampleStatistics
 from monai_uq.inferers.windows import Statistics
 from monai_uq.networks.kendall_gal import split_mean_and_std
@@ -40,7 +40,7 @@ class KendallGalInferer(MCDropoutInferer):
     def obstacle_to_top_classes(self) -> str:
         return "the network has a variance head"
 
-    def _check_output(self, output: torch.Tensor, network: Any, is_activated: bool | None) -> None:
+    def _check_output(self, output: torch.Tensor, network: Network, is_activated: bool | None) -> None:
         check_output(split_mean_and_std(output)[0], self.activation, from_logits=True)
 
     def _new_tally(self, num_voxels: int) -> SampleStatistics:

@@ -1,8 +1,8 @@
 """Faster CPU kernels for the same arithmetic, chosen call by call so that the network itself is never changed."""
 
 import math
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from numbers import Integral
 
 import torch
 from torch.nn import functional
@@ -31,7 +31,9 @@ class FastKernels(TorchFunctionMode):
             shared.restart()
             self.faster = _FASTER | dict.fromkeys((torch.conv2d, torch.conv3d), shared.convolve)
 
-    def __torch_function__(self, function: Callable, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, function: Callable, types: object, args: Sequence[object] = (), kwargs: Mapping[str, object] | None = None
+    ) -> object:
         faster = self.faster.get(function)
         if faster and args and _is_plain_cpu_image(args[0]) and (output := faster(*args, **kwargs or {})) is not None:
             return output
@@ -46,7 +48,7 @@ class SharedLayers:
     """
 
     def __init__(self) -> None:
-        self._known: list[tuple[torch.Tensor, tuple, torch.Tensor]] = []
+        self._known: list[tuple[torch.Tensor, tuple[object, ...], torch.Tensor]] = []
         self._position = 0
         self._depth: float = math.inf
 
@@ -56,7 +58,7 @@ class SharedLayers:
     def forget(self) -> None:
         self._known.clear()
 
-    def convolve(self, image: torch.Tensor, *rest: Any, **named: Any) -> torch.Tensor | None:
+    def convolve(self, image: torch.Tensor, *rest: object, **named: object) -> torch.Tensor | None:
         position, self._position = self._position, self._position + 1
         if named or position >= self._depth or position > len(self._known):
             return _convolve(image, *rest, **named)
@@ -77,56 +79,62 @@ class SharedLayers:
         return _convolve(image, *rest)
 
 
-def _copy_of(argument: Any) -> Any:
+def _copy_of(argument: object) -> object:
     return argument.clone() if torch.is_tensor(argument) else argument
 
 
-def _is_same(first: Any, second: Any) -> bool:
+def _is_same(first: object, second: object) -> bool:
     if torch.is_tensor(first) and torch.is_tensor(second):
         return torch.equal(first, second)
     return not (torch.is_tensor(first) or torch.is_tensor(second)) and first == second
 
 
-def _format_of(values: torch.Tensor) -> torch.memory_format:
+def channels_last_format(values: torch.Tensor) -> torch.memory_format:
+    """Return the layout that puts the channels of a batch of 2D or 3D images last, or else the plain one."""
     return _CHANNELS_LAST.get(values.dim(), torch.contiguous_format)
 
 
-def _is_plain_cpu_image(image: Any) -> bool:
+def _is_plain_cpu_image(image: object) -> bool:
     usual = type(image) is torch.Tensor and image.is_cpu and image.dtype == torch.float32 and image.dim() in (4, 5)
     return usual and torch.backends.mkldnn.is_available() and not torch.is_autocast_enabled("cpu")
 
 
 def _channels_last(tensor: torch.Tensor) -> torch.Tensor:
     # Unlike contiguous(), this also restrides a single channel, from which the output takes its layout.
-    return tensor.to(memory_format=_format_of(tensor))
+    return tensor.to(memory_format=channels_last_format(tensor))
 
 
-def _convolve(image: torch.Tensor, weight: torch.Tensor, *rest: Any, **named: Any) -> torch.Tensor | None:
-    """Of a call as torch's modules make it; None for any other."""
-    if named or len(rest) != 5 or image.dim() != weight.dim() or not all(type(part) is tuple for part in rest[1:4]):
-        return None
-    bias, stride, padding, dilation, groups = rest
-    return torch.mkldnn_convolution(_channels_last(image), weight, bias, padding, stride, dilation, groups)
+def _convolve(image: torch.Tensor, *rest: object, **named: object) -> torch.Tensor | None:
+    """Return the result of a call as torch's modules make it, and None for any other."""
+    match rest:
+        case torch.Tensor() as weight, bias, tuple(stride), tuple(padding), tuple(dilation), Integral() as groups:
+            if not named and image.dim() == weight.dim() and isinstance(bias, torch.Tensor | None):
+                image = _channels_last(image)
+                return torch.mkldnn_convolution(image, weight, bias, padding, stride, dilation, int(groups))
+    return None
 
 
-def _convolve_transposed(image: torch.Tensor, weight: torch.Tensor, *rest: Any, **named: Any) -> torch.Tensor | None:
-    if named or len(rest) != 6 or image.dim() != weight.dim() or rest[4] != 1 or type(rest[1]) is not tuple:
-        return None
-    bias, stride, padding, extra, _, dilation = rest
-    # Of torch's operators, only this one always takes oneDNN's kernel.
-    convolve = fused_transposed_convolution()
-    return convolve(_channels_last(image), weight, bias, padding, extra, stride, dilation, 1, "none", [], "")
+def _convolve_transposed(image: torch.Tensor, *rest: object, **named: object) -> torch.Tensor | None:
+    match rest:
+        case torch.Tensor() as weight, bias, tuple(stride), padding, extra, 1, dilation:
+            if not named and image.dim() == weight.dim():
+                # Of torch's operators, only this one always takes oneDNN's kernel.
+                convolve, image = fused_transposed_convolution(), _channels_last(image)
+                return convolve(image, weight, bias, padding, extra, stride, dilation, 1, "none", [], "")
+    return None
 
 
 def _instance_norm(
-    image: torch.Tensor, running_mean: Any = None, running_var: Any = None, *rest: Any, **named: Any
+    image: torch.Tensor, *, weight: torch.Tensor | None, bias: torch.Tensor | None, eps: float, **named: object
 ) -> torch.Tensor | None:
-    if rest or running_mean is not None or not named.get("use_input_stats"):
+    if named["running_mean"] is not None or not named["use_input_stats"]:
         return None
-    return _group_norm(image, image.shape[1], named["weight"], named["bias"], named["eps"])
+    return _group_norm(image, image.shape[1], weight, bias, eps)
 
 
-def _group_norm(image: torch.Tensor, num_groups: int, weight: Any = None, bias: Any = None, eps: float = 1e-5) -> Any:
+def _group_norm(
+    image: torch.Tensor, num_groups: int, weight: torch.Tensor | None, bias: torch.Tensor | None, eps: float
+) -> torch.Tensor:
     """With the channels last, torch's own kernel loses up to three digits, and its instance norm copies twice."""
     channels, space = image.shape[1], tuple(range(2, image.dim()))
 

@@ -1,12 +1,13 @@
 """Seeing whether a network ends in an activation. Its values cannot tell: untrained logits often lie within [0, 1]."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
 
 import torch
 from torch.overrides import TorchFunctionMode
 
 from monai_uq.uncertainty.activation import Activation
+
+_BY_FUNCTION_NAME: dict[str, Activation] = {"softmax": "softmax", "sigmoid": "sigmoid", "sigmoid_": "sigmoid"}
 
 
 class LastActivation(TorchFunctionMode):
@@ -14,11 +15,12 @@ class LastActivation(TorchFunctionMode):
 
     _last: tuple[Activation, torch.Tensor] | None = None
 
-    def __torch_function__(self, function: Callable, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result: Any = function(*args, **kwargs or {})
-        name: Any = getattr(function, "__name__", "").removesuffix("_")
-        if name in ("softmax", "sigmoid"):
-            self._last = name, result
+    def __torch_function__(
+        self, function: Callable, types: object, args: Sequence[object] = (), kwargs: Mapping[str, object] | None = None
+    ) -> object:
+        result = function(*args, **kwargs or {})
+        if activation := _BY_FUNCTION_NAME.get(getattr(function, "__name__", "")):
+            self._last = activation, result
         return result
 
     def that_made(self, output: torch.Tensor) -> Activation | None:

@@ -6,12 +6,12 @@ single mask has exactly dropout's distribution. Only the samples depend on each 
 """
 
 import math
-from typing import Any
 
 import numpy as np
 import torch
 
-_CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
+from monai_uq.inferers.kernels import channels_last_format
+
 # The uniform numbers have 16 bits, which meet a rate to within 1e-5.
 _NUM_LEVELS = 1 << 16
 # Units take their orders from a table in turn. Its length is prime, so that it does not keep step with the channels.
@@ -52,7 +52,7 @@ class StratifiedMasks:
         """Element-wise dropout."""
         self._layer += 1
         self.rates.add(rate)
-        if not values.is_contiguous(memory_format=_CHANNELS_LAST.get(values.dim(), torch.contiguous_format)):
+        if not values.is_contiguous(memory_format=channels_last_format(values)):
             values = values.contiguous()
         output, num_dropped = torch.empty_like(values), min(round(rate * _NUM_LEVELS), _NUM_LEVELS - 1)
         # In the order of memory, a row for each sample.
@@ -83,21 +83,18 @@ class StratifiedMasks:
     def _kept(self, count: int, num_dropped: int, bits: np.random.BitGenerator, device: torch.device) -> torch.Tensor:
         """(samples, count), 1 or 0. Sums of 16 bits wrap round, which is the modulo."""
         rows, lowest = math.ceil(count / _NUM_ORDERS), -_NUM_LEVELS // 2
-        uniform: Any
-        shifts: Any
+        samples = slice(self._samples.start, self._samples.stop)
         if device.type == "cpu":
             # NumPy draws and compares several times as fast as torch.
-            uniform = bits.random_raw(math.ceil(rows * _NUM_ORDERS / 4)).view(np.int16)[: rows * _NUM_ORDERS]
-            shifts = self._shifts
+            drawn = bits.random_raw(math.ceil(rows * _NUM_ORDERS / 4)).view(np.int16)[: rows * _NUM_ORDERS]
+            kept = torch.from_numpy(drawn.reshape(rows, -1) + self._shifts[samples, None] >= lowest + num_dropped)
         else:
             generator = torch.Generator(device).manual_seed(int(bits.random_raw()))
             size = (rows * _NUM_ORDERS,)
             uniform = torch.randint(lowest, -lowest, size, generator=generator, dtype=torch.int16, device=device)
             if device not in self._shifts_on:
                 self._shifts_on[device] = torch.from_numpy(self._shifts).to(device, non_blocking=True)
-            shifts = self._shifts_on[device]
-        shifted = uniform.reshape(rows, _NUM_ORDERS) + shifts[self._samples.start : self._samples.stop, None]
-        kept = torch.as_tensor(shifted >= lowest + num_dropped)
+            kept = uniform.view(rows, -1) + self._shifts_on[device][samples, None] >= lowest + num_dropped
         return kept.view(torch.uint8).flatten(1)[:, :count]
 
 

@@ -1,19 +1,17 @@
 """Monte Carlo dropout as a MONAI inferer."""
 
-from collections.abc import Callable
-from contextlib import ExitStack
-from typing import Any
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 
 import torch
 
 from monai_uq.base.errors import InputError
 from monai_uq.base.settings import is_on
-from monai_uq.inferers.dropout import explain_no_dropout
-from monai_uq.inferers.dropout_switch import dropout_on
+from monai_uq.inferers.dropout import explain_no_dropout, require_switchable
+from monai_uq.inferers.dropout_switch import DropoutSwitch, dropout_on
 from monai_uq.inferers.masks import StratifiedMasks
-from monai_uq.inferers.passes import ForwardPasses
+from monai_uq.inferers.network_state import Network
 from monai_uq.inferers.sampling import SamplingInferer, require_several
-from monai_uq.inferers.screen import CertaintyCheck
 from monai_uq.inferers.views import Augmentation
 from monai_uq.uncertainty.activation import Activation
 from monai_uq.uncertainty.result import Reduction
@@ -53,8 +51,6 @@ class MCDropoutInferer(SamplingInferer):
         >>> result = inferer.predict(torch.randn(1, 1, 16, 16, 16), network)
     """
 
-    draws_in_network = True
-
     def __init__(
         self,
         num_samples: int = NUM_SAMPLES,
@@ -83,23 +79,15 @@ class MCDropoutInferer(SamplingInferer):
         self.added_dropout = added_dropout
         self.stratified = is_on(stratified)
 
-    def sampling(self, num_members: int) -> dict[str, Any]:
+    def sampling(self, num_members: int) -> dict[str, object]:
         return super().sampling(num_members) | {"masks": "stratified" if self.stratified else "independent"}
 
-    def _prepare(
-        self, members: list[Any], stack: ExitStack, new_passes: Callable
-    ) -> tuple[ForwardPasses, CertaintyCheck | None]:
-        switch = stack.enter_context(dropout_on(members, self.added_dropout))
-        if self.stratified:
-            switch.masks = StratifiedMasks(self.num_samples, torch.initial_seed())
-        screen = CertaintyCheck(new_passes(switch.networks), switch.paused, self.tolerance) if self.tolerance else None
-        return new_passes(
-            switch.networks, first_pass=switch.must_draw, draws_shared=lambda: switch.draws_shared, masks=switch.masks
-        ), screen
+    def _dropout_on(self, members: Sequence[Network]) -> AbstractContextManager[DropoutSwitch]:
+        masks = StratifiedMasks(self.num_samples, torch.initial_seed()) if self.stratified else None
+        return dropout_on(members, self.added_dropout, masks)
 
-    def _conclude(self, members: list[Any], samples_differ: bool) -> None:
-        if not samples_differ:
-            raise explain_no_dropout(members[0])
+    def _refuse_identical_samples(self, members: Sequence[Network]) -> None:
+        raise explain_no_dropout(require_switchable(members[0]))
 
     def _sources(self) -> list[str]:
         return ["dropout" if self.added_dropout is None else f"added_dropout={self.added_dropout:g}"]

@@ -3,18 +3,17 @@
 import logging
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from contextlib import ExitStack
 
 import torch
 
 from monai_uq.base.errors import InputError, SamplingError
+from monai_uq.inferers.dropout_switch import DropoutSwitch
 from monai_uq.inferers.kernels import FastKernels, SharedLayers
 from monai_uq.inferers.last_activation import LastActivation
-from monai_uq.inferers.masks import StratifiedMasks
-from monai_uq.inferers.network_state import modules_of
+from monai_uq.inferers.network_state import Network, modules_of
 from monai_uq.inferers.views import View
-from monai_uq.inferers.windows import Run, without_metadata
+from monai_uq.inferers.windows import CallNetwork, without_metadata
 from monai_uq.upstream.torch_internals import is_compiled
 
 logger = logging.getLogger(__name__)
@@ -32,32 +31,29 @@ class ForwardPasses:
         output_key: of the prediction among several outputs.
         check_output: is given each network's first output, the network, and whether it applied an activation.
         any_batch: whether batches may be split, and their memory layout changed.
-        first_pass: watches the first pass of each network, given the network and the number of images.
-        draws_shared: says whether the samples of one pass would share a random draw.
-        masks: is told which samples each pass holds.
+        dropout: the switch of the networks' dropout, if that is on in these passes.
     """
 
     def __init__(
         self,
-        networks: list[Any],
+        networks: Sequence[Network],
         batch_size: int | None,
         output_key: int | str | None,
-        check_output: Callable[[torch.Tensor, Any, bool | None], None],
+        check_output: Callable[[torch.Tensor, Network, bool | None], None],
         any_batch: bool,
-        first_pass: Callable[[Any, int], AbstractContextManager] = lambda *_: nullcontext(),
-        draws_shared: Callable[[], bool] = lambda: False,
-        masks: StratifiedMasks | None = None,
+        dropout: DropoutSwitch | None = None,
     ) -> None:
-        self.networks, self.output_key = networks, output_key
-        self.first_pass, self.check_output = first_pass, check_output
-        self.draws_shared, self.masks = draws_shared, masks
+        self.networks, self.output_key, self.check_output = networks, output_key, check_output
+        self.dropout, self.masks = dropout, dropout.masks if dropout else None
         self.any_batch = self.tuned = any_batch and not any(map(_mixes_its_batch, modules_of(networks)))
         self.batch_size = batch_size if self.any_batch else 1
         self.max_images: float = math.inf
         self.num_checked = 0
         self.shared = [SharedLayers() for _ in networks]
 
-    def samples(self, image: torch.Tensor, run: Run, views: Sequence[View]) -> Iterator[tuple[int, View, torch.Tensor]]:
+    def samples(
+        self, image: torch.Tensor, call: CallNetwork, views: Sequence[View]
+    ) -> Iterator[tuple[int, View, torch.Tensor]]:
         """For each network and view: the network's index, the view, and the output with the view undone."""
         for index in range(len(self.networks)):
             done = 0
@@ -66,12 +62,12 @@ class ForwardPasses:
                 if self.masks:
                     self.masks.begin_pass(range(done, done + len(batch)), len(batch) * len(image))
                 try:
-                    outputs = self._run(index, torch.cat([view.apply(image) for view in batch]), run)
+                    outputs = self._run(index, torch.cat([view.apply(image) for view in batch]), call)
                 except Exception as error:  # A network that wants one layout or batch size may raise anything.
                     if isinstance(error, InputError) or not self._give_way(error, len(batch) * len(image)):
                         raise
                     continue
-                if len(batch) > 1 and self.draws_shared():
+                if len(batch) > 1 and self.dropout and self.dropout.draws_shared:
                     continue
                 done += len(batch)
                 for view, output in zip(batch, outputs.chunk(len(batch)), strict=True):
@@ -80,24 +76,24 @@ class ForwardPasses:
             self.shared[index].forget()
 
     def _samples_a_pass(self, image: torch.Tensor) -> int:
-        if self.draws_shared():
+        if self.dropout and self.dropout.draws_shared:
             return 1
         voxels, most = _CPU_BATCH if image.is_cpu else _GPU_BATCH
         wanted = self.batch_size or min(voxels // image[:, :1].numel(), most)
         return max(1, int(min(wanted, self.max_images / len(image))))
 
-    def _run(self, index: int, images: torch.Tensor, run: Run) -> torch.Tensor:
+    def _run(self, index: int, images: torch.Tensor, call: CallNetwork) -> torch.Tensor:
         network, unchecked = self.networks[index], index == self.num_checked
         parts = images.split(int(self.max_images)) if len(images) > self.max_images else [images]
         last = LastActivation() if unchecked and not any(map(_is_scripted_or_compiled, modules_of([network]))) else None
-        with (
-            self.first_pass(network, len(parts[0])) if unchecked else nullcontext(),
-            FastKernels(self.shared[index] if len(parts) == 1 else None)
-            if self.tuned and images.is_cpu
-            else nullcontext(),
-            last or nullcontext(),
-        ):
-            outputs = [without_metadata(select_output(run(part, network), self.output_key)) for part in parts]
+        with ExitStack() as stack:
+            if unchecked and self.dropout:
+                stack.enter_context(self.dropout.must_draw(index, len(parts[0])))
+            if self.tuned and images.is_cpu:
+                stack.enter_context(FastKernels(self.shared[index] if len(parts) == 1 else None))
+            if last:
+                stack.enter_context(last)
+            outputs = [without_metadata(select_output(call(part, network), self.output_key)) for part in parts]
         output = outputs[0] if len(outputs) == 1 else torch.cat(outputs)
         if self.tuned and output.shape[:1] != images.shape[:1]:
             raise ValueError(f"{len(images)} images gave the shape {tuple(output.shape)}.")
@@ -117,17 +113,18 @@ class ForwardPasses:
         return was_tuned
 
 
-def _is_scripted_or_compiled(module: Any) -> bool:
+def _is_scripted_or_compiled(module: torch.nn.Module) -> bool:
     return isinstance(module, torch.jit.ScriptModule) or is_compiled(module)
 
 
-def _mixes_its_batch(module: Any) -> bool:
+def _mixes_its_batch(module: torch.nn.Module) -> bool:
     """Batch norm without running statistics would normalise the samples by each other."""
     name = getattr(module, "original_name", type(module).__name__)
     return "BatchNorm" in name and getattr(module, "running_mean", True) is None
 
 
-def select_output(output: Any, key: int | str | None) -> torch.Tensor:
+def select_output(output: object, key: int | str | None) -> torch.Tensor:
+    """Return the prediction among a network's outputs: that under ``key``, or else the only tensor."""
     if isinstance(output, torch.Tensor):
         return output
     if isinstance(output, Mapping | Sequence):

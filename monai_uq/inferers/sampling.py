@@ -2,26 +2,27 @@
 
 import logging
 import math
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar, get_args
 
 import torch
 from monai.data import MetaTensor
-from monai.inferers import Inferer, SimpleInferer
+from monai.inferers import Inferer, SimpleInferer, SlidingWindowInferer
 from monai.utils import look_up_option
 
 from monai_uq.base.errors import InputError
 from monai_uq.base.settings import is_on, settings_of
 from monai_uq.inferers.carrier import carry, with_meta_of
-from monai_uq.inferers.network_state import as_members, evaluating, private_random_state
+from monai_uq.inferers.certainty import CertaintyCheck, estimate_unsampled
+from monai_uq.inferers.dropout_switch import DropoutSwitch
+from monai_uq.inferers.network_state import Network, Networks, as_members, evaluating, private_random_state
 from monai_uq.inferers.passes import ForwardPasses
-from monai_uq.inferers.screen import CertaintyCheck, estimate_unsampled
 from monai_uq.inferers.slabs import SlabWindows
 from monai_uq.inferers.stream import SampleStream
-from monai_uq.inferers.tally import SampleStatistics, StatisticsWithSigmoid
+from monai_uq.inferers.tally import NewTally, SampleStatistics, StatisticsWithSigmoid
 from monai_uq.inferers.top_tally import TopClassStatistics
 from monai_uq.inferers.views import Augmentation, View
 from monai_uq.inferers.windows import Statistics, Windows
@@ -43,8 +44,6 @@ class SamplingInferer(Inferer):
 
     augmentation: Augmentation | None = None
     tolerance: float | None = None
-    # Whether each run of the network draws anew, so that averaging its runs would shrink the variance.
-    draws_in_network = False
 
     def __init__(
         self,
@@ -76,7 +75,7 @@ class SamplingInferer(Inferer):
                 "and augmentation=Augmentation() to MCDropoutInferer."
             )
 
-    def __call__(self, inputs: torch.Tensor, network: Any, *args: Any, **kwargs: Any) -> MetaTensor:
+    def __call__(self, inputs: torch.Tensor, network: Networks, *args: Any, **kwargs: Any) -> MetaTensor:
         """Return logits (B, K, *spatial) of the mean probability, which carry the maps to ``UnpackUncertaintyd``.
 
         If no activation was stated, their softmax is the mean softmax, and their sigmoid gives the label of the mean
@@ -89,7 +88,7 @@ class SamplingInferer(Inferer):
 
         return _within_memory(infer, Windows(self.inferer, *args, **kwargs), inputs)
 
-    def predict(self, inputs: torch.Tensor, network: Any, *args: Any, **kwargs: Any) -> UncertaintyResult:
+    def predict(self, inputs: torch.Tensor, network: Networks, *args: Any, **kwargs: Any) -> UncertaintyResult:
         """Mean, aleatoric and epistemic maps, each (B, K, *spatial), and MetaTensors if ``inputs`` is one."""
         result = _within_memory(partial(self._sample, inputs, network), Windows(self.inferer, *args, **kwargs), inputs)
         return result.apply(lambda map_: with_meta_of(inputs, map_)) if isinstance(inputs, MetaTensor) else result
@@ -102,9 +101,10 @@ class SamplingInferer(Inferer):
             return "the entropy is asked for"
         return "" if Windows(self.inferer).slides else "the inferer is no SlidingWindowInferer"
 
-    def predict_top_classes(self, inputs: torch.Tensor, network: Any, num_classes: int) -> TopClassResult:
+    def predict_top_classes(self, inputs: torch.Tensor, network: Networks, num_classes: int) -> TopClassResult:
         """Of one image (1, C, *spatial), in memory that does not grow with the classes. It lies on the CPU."""
-        windows = SlabWindows(self.inferer, num_classes)  # type: ignore[arg-type]
+        assert isinstance(self.inferer, SlidingWindowInferer), self.obstacle_to_top_classes()
+        windows = SlabWindows(self.inferer, num_classes)
         maps = self._statistics(inputs, network, windows, partial(TopClassStatistics, self.from_logits is not False))
         require_finite(maps["epistemic"])
         slabs, num_members = windows.slabs, len(as_members(network))
@@ -114,7 +114,7 @@ class SamplingInferer(Inferer):
         maps = {name: map_[0] for name, map_ in maps.items()}
         return TopClassResult(slabs.top, slabs.votes, maps, self._source(num_members))
 
-    def sampling(self, num_members: int) -> dict[str, Any]:
+    def sampling(self, num_members: int) -> dict[str, object]:
         """What decides the samples of so many networks, apart from the seed. A calibration holds for these alone."""
         return {
             "source": self._source(num_members),
@@ -125,12 +125,12 @@ class SamplingInferer(Inferer):
             "augmentation": settings_of(self.augmentation and vars(self.augmentation)),
         }
 
-    def _sample(self, inputs: torch.Tensor, network: Any, windows: Windows) -> UncertaintyResult:
+    def _sample(self, inputs: torch.Tensor, network: Networks, windows: Windows) -> UncertaintyResult:
         new_tally = partial(self._new_tally, _count_voxels(inputs))
         return self._result_of(self._statistics(inputs, network, windows, new_tally), len(as_members(network)))
 
     def _sample_with_output(
-        self, inputs: torch.Tensor, network: Any, windows: Windows
+        self, inputs: torch.Tensor, network: Networks, windows: Windows
     ) -> tuple[UncertaintyResult, torch.Tensor]:
         """Return the result, and what stands for the network's output in the user's postprocessing."""
         if self._is_activation_stated or self.from_logits is False:
@@ -153,37 +153,37 @@ class SamplingInferer(Inferer):
         return replace(self._decompose(statistics), source=self._source(num_members), **extras)
 
     @torch.no_grad()
-    def _statistics(self, inputs: torch.Tensor, network: Any, windows: Windows, new_tally: Callable) -> Statistics:
+    def _statistics(self, inputs: torch.Tensor, network: Networks, windows: Windows, new_tally: NewTally) -> Statistics:
         members = as_members(network)
-        if not members:
-            raise InputError("The list of networks is empty. Pass a network, or two or more.")
-        windows.refuses_averaging = self.draws_in_network
-        with ExitStack() as stack:
-            stack.enter_context(evaluating(members))
-            stack.enter_context(private_random_state(members, self.seed, [inputs.device, *windows.devices]))
-            new_passes = partial(
-                ForwardPasses,
-                batch_size=self.sample_batch_size,
-                output_key=self.output_key,
-                check_output=self._check_output,
-                any_batch=windows.any_batch,
-            )
-            passes, screen = self._prepare(members, stack, new_passes)
-            stream = SampleStream(windows, passes, new_tally, screen)
+        self._check_members(members)
+        random_state = private_random_state(members, self.seed, [inputs.device, *windows.devices])
+        with evaluating(members), random_state, self._dropout_on(members) as switch:
+            # With dropout each run of the network draws anew, so averaging its runs would shrink the variance.
+            windows.refuses_averaging = switch is not None
+            networks = switch.networks if switch else members
+            settings = self.sample_batch_size, self.output_key, self._check_output, windows.any_batch
+            certainty_check = None
+            if switch and self.tolerance:
+                certainty_check = CertaintyCheck(ForwardPasses(networks, *settings), switch.paused, self.tolerance)
+            stream = SampleStream(windows, ForwardPasses(networks, *settings, switch), new_tally, certainty_check)
             if self.augmentation is None:
                 statistics = stream.statistics(inputs, [View()] * self.num_samples)
             else:
                 statistics = stream.augmented_statistics(inputs, self.augmentation, self.num_samples)
-        self._conclude(members, bool(stream.samples_differ))
+        if not stream.samples_differ:
+            self._refuse_identical_samples(members)
         return statistics
 
-    def _prepare(
-        self, members: list[Any], stack: ExitStack, new_passes: Callable
-    ) -> tuple[ForwardPasses, CertaintyCheck | None]:
-        """What gives the samples, and what finds the windows that need none."""
-        return new_passes(members), None
+    def _check_members(self, members: Sequence[Network]) -> None:
+        if not members:
+            raise InputError("The list of networks is empty. Pass a network, or two or more.")
 
-    def _conclude(self, members: list[Any], samples_differ: bool) -> None:
+    def _dropout_on(self, members: Sequence[Network]) -> AbstractContextManager[DropoutSwitch | None]:
+        """Return a block within which the members' dropout is on. It gives None if dropout is no source."""
+        return nullcontext()
+
+    def _refuse_identical_samples(self, members: Sequence[Network]) -> None:
+        """Raise the error for samples that are all alike, if this source of samples should make them differ."""
         raise NotImplementedError
 
     def _source(self, num_members: int) -> str:
@@ -197,7 +197,7 @@ class SamplingInferer(Inferer):
     def _sources(self) -> list[str]:
         return []
 
-    def _check_output(self, output: torch.Tensor, network: Any, is_activated: bool | None) -> None:
+    def _check_output(self, output: torch.Tensor, network: Network, is_activated: bool | None) -> None:
         refuse_variance_head(network, output)
         check_output(output, self.activation, self.from_logits, is_activated)
 

@@ -2,14 +2,13 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from monai.data.utils import compute_importance_map
 from monai.inferers import SlidingWindowInferer
 
 from monai_uq.base.errors import InputError
-from monai_uq.inferers.windows import Box, Run, Statistics, Summarizer, Windows
+from monai_uq.inferers.windows import Box, CallNetwork, Statistics, Summarizer, Windows
 from monai_uq.uncertainty.top_classes import NUM_KEPT, TopClasses, find_largest
 
 
@@ -23,19 +22,20 @@ class SlabWindows(Windows):
     slabs: "Slabs"
 
     def __init__(self, inferer: SlidingWindowInferer, num_classes: int) -> None:
-        settings = ("overlap", "mode", "sigma_scale", "padding_mode", "cval", "sw_device", "progress")
-        own: dict[str, Any] = {name: getattr(inferer, name) for name in settings}
-        super().__init__(SlidingWindowInferer(inferer.roi_size, 1, device="cpu", **own))
+        names = ("overlap", "mode", "sigma_scale", "padding_mode", "cval", "sw_device", "progress")
+        settings = {name: getattr(inferer, name) for name in names}
+        self.sliding = SlidingWindowInferer(inferer.roi_size, 1, device="cpu", **settings)
+        super().__init__(self.sliding)
         self.num_classes = num_classes
 
     def statistics(self, inputs: torch.Tensor, summarize: Summarizer) -> Statistics:
         """The maps that have one channel."""
         size = self.window_size(inputs)
-        weight = compute_importance_map(size, self.inferer.mode, self.inferer.sigma_scale)
+        weight = compute_importance_map(size, self.sliding.mode, self.sliding.sigma_scale)
         self.slabs = Slabs(inputs.shape[2:], weight, self.num_classes)
 
-        def summarize_window(image: torch.Tensor, run: Run, boxes: Sequence[Box]) -> Statistics:
-            statistics = summarize(image, run, boxes)
+        def summarize_window(image: torch.Tensor, call: CallNetwork, boxes: Sequence[Box]) -> Statistics:
+            statistics = summarize(image, call, boxes)
             if statistics["mean"].shape[2:] != size:
                 raise InputError(f"The network's output is not of its window's size, {size}. Pad it to that size.")
             self.slabs.add(boxes[0], *(statistics.pop(name)[0].movedim(0, -1) for name in ("classes", "mean", "votes")))

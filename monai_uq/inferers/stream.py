@@ -1,19 +1,19 @@
 """From the samples of each window to the statistics of a whole image."""
 
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
-from typing import Any
 
 import torch
 
 from monai_uq.base.errors import InputError
+from monai_uq.inferers.certainty import CertaintyCheck
 from monai_uq.inferers.passes import ForwardPasses
-from monai_uq.inferers.screen import CertaintyCheck
+from monai_uq.inferers.tally import NewTally
 from monai_uq.inferers.views import Augmentation, FlipAgreement, View
-from monai_uq.inferers.windows import Box, Run, Statistics, Windows
+from monai_uq.inferers.windows import Box, CallNetwork, Statistics, Windows
 
-# Values at once.
+# So many values of two samples are compared at once, which bounds the temporary copies.
 _MAX_COMPARED = 1 << 22
 
 
@@ -24,14 +24,14 @@ class SampleStream:
         windows: the user's inferer.
         passes: gives the samples.
         new_tally: makes the running statistics of a batch of windows.
-        screen: finds the windows that need no samples. None samples all alike.
+        certainty_check: finds the windows that need no samples. None samples all alike.
     """
 
     def __init__(
-        self, windows: Windows, passes: ForwardPasses, new_tally: Callable, screen: CertaintyCheck | None
+        self, windows: Windows, passes: ForwardPasses, new_tally: NewTally, certainty_check: CertaintyCheck | None
     ) -> None:
-        self.windows, self.passes, self.new_tally, self.screen = windows, passes, new_tally, screen
-        self.samples_differ: Any = False
+        self.windows, self.passes, self.new_tally, self.certainty_check = windows, passes, new_tally, certainty_check
+        self.samples_differ: bool | torch.Tensor = False
 
     def statistics(
         self, inputs: torch.Tensor, views: Sequence[View], agreement: FlipAgreement | None = None
@@ -75,27 +75,28 @@ class SampleStream:
         views: Sequence[View],
         agreement: FlipAgreement | None,
         image: torch.Tensor,
-        run: Run,
+        call: CallNetwork,
         boxes: Sequence[Box],
     ) -> Statistics:
-        if self.screen is None:
-            return self._sample(image, run, views, agreement)
-        statistics, doubtful = self.screen(image, run, self.new_tally, self.windows.heaviest_parts(inputs, boxes))
+        if self.certainty_check is None:
+            return self._sample(image, call, views, agreement)
+        parts = self.windows.heaviest_parts(inputs, boxes)
+        statistics, doubtful = self.certainty_check(image, call, self.new_tally, parts)
         if not self.samples_differ:
             # A network whose dropout does not work must not pass for certain.
             doubtful[0] = True
         if doubtful.any():
             rows = doubtful if self.passes.any_batch else torch.ones_like(doubtful)
-            for name, statistic in self._sample(image[rows], run, views, agreement).items():
+            for name, statistic in self._sample(image[rows], call, views, agreement).items():
                 statistics[name][rows] = statistic
             statistics["samples_spent"][rows] = len(views) * len(self.passes.networks)
         return statistics
 
     def _sample(
-        self, image: torch.Tensor, run: Run, views: Sequence[View], agreement: FlipAgreement | None
+        self, image: torch.Tensor, call: CallNetwork, views: Sequence[View], agreement: FlipAgreement | None
     ) -> Statistics:
         tally, shape, first, unflipped = self.new_tally(), None, None, None
-        for index, view, sample in self.passes.samples(image, run, views):
+        for index, view, sample in self.passes.samples(image, call, views):
             if shape is None:
                 shape, first = sample.shape, sample
                 if agreement and sample.dim() > 2 and any(view.flips for view in views):

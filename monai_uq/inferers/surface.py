@@ -1,6 +1,5 @@
 """Predicting a Gaussian over a shape's vertices, with an epistemic part from dropout or an ensemble."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -9,12 +8,10 @@ from torch import nn
 
 from monai_uq.base.errors import InputError, SamplingError
 from monai_uq.inferers.dropout_switch import dropout_on
-from monai_uq.inferers.network_state import as_members, evaluating, private_random_state
+from monai_uq.inferers.network_state import Network, Networks, as_members, evaluating, private_random_state
 from monai_uq.inferers.windows import without_metadata
 from monai_uq.networks.surface_heads import find_surface_head
 from monai_uq.shapes.gaussian import SurfaceResult, VertexGaussian
-
-Members = nn.Module | Sequence[nn.Module]
 
 
 class SurfaceInferer(Inferer):
@@ -33,21 +30,22 @@ class SurfaceInferer(Inferer):
         self.num_samples = num_samples
         self.seed = seed
 
-    def __call__(self, inputs: torch.Tensor, network: Any, *args: Any, **kwargs: Any) -> dict[str, torch.Tensor]:
+    def __call__(self, inputs: torch.Tensor, network: Networks, *args: Any, **kwargs: Any) -> dict[str, torch.Tensor]:
         """Return the result of :meth:`predict` as tensors that an engine can decollate."""
         return self.predict(inputs, network).to_tensors()
 
     @torch.no_grad()
-    def predict(self, inputs: torch.Tensor, network: Members) -> SurfaceResult:
+    def predict(self, inputs: torch.Tensor, network: Networks) -> SurfaceResult:
         """The shapes in images (B, C, *spatial), in the units of the shape model."""
         gaussians = []
         for index, member in enumerate(as_members(network)):
-            gaussians += self._sample(
-                without_metadata(inputs), member, None if self.seed is None else self.seed + index
-            )
+            seed = None if self.seed is None else self.seed + index
+            gaussians += self._sample(without_metadata(inputs), member, seed)
         return SurfaceResult.from_members(gaussians)
 
-    def _sample(self, inputs: torch.Tensor, network: nn.Module, seed: int | None) -> list[VertexGaussian]:
+    def _sample(self, inputs: torch.Tensor, network: Network, seed: int | None) -> list[VertexGaussian]:
+        if not isinstance(network, nn.Module):
+            raise InputError(f"The network is a {type(network).__name__}. Pass the module that has the surface head.")
         head = find_surface_head(network)
         with private_random_state([network], seed), (dropout_on if self.num_samples > 1 else evaluating)([network]):
             outputs = torch.stack([network(inputs) for _ in range(self.num_samples)])

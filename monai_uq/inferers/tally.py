@@ -1,5 +1,7 @@
 """The running statistics of one batch of windows."""
 
+from collections.abc import Callable
+
 import torch
 
 from monai_uq.inferers.windows import Statistics
@@ -40,6 +42,9 @@ class SampleStatistics:
         if self.activation == "softmax":
             return output == output.amax(dim=1, keepdim=True)
         return to_probabilities(output, self.activation, self.from_logits) > 0.5
+
+
+NewTally = Callable[[], SampleStatistics]
 
 
 class StatisticsWithSigmoid(SampleStatistics):

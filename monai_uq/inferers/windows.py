@@ -21,14 +21,15 @@ from monai.utils import ensure_tuple_rep, fall_back_tuple
 
 from monai_uq.base.errors import SamplingError
 from monai_uq.inferers.averaging import WatchedNetwork
+from monai_uq.inferers.network_state import Network
 
-# What a network returns for an image.
-Run = Callable[[torch.Tensor, Any], Any]
-# Maps (B, *, *spatial) that may be averaged between windows, and what makes them of an image.
+# Gives an image to a network, with the inferer's further arguments and steps, and returns the output.
+CallNetwork = Callable[[torch.Tensor, Network], object]
+# Maps (B, *, *spatial) by name, which may be averaged between windows.
 Statistics = dict[str, torch.Tensor]
 Box = tuple[slice, ...]
-# It is told where each window lies, if that is known.
-Summarizer = Callable[[torch.Tensor, Run, Sequence[Box]], Statistics]
+# Makes those maps of a batch of windows. It is told where each window lies, if that is known.
+Summarizer = Callable[[torch.Tensor, CallNetwork, Sequence[Box]], Statistics]
 
 # These only average what the network returns. A subclass with a __call__ of its own may do anything.
 _SLIDING_CALLS = [SlidingWindowInferer.__call__, SlidingWindowInfererAdapt.__call__]
@@ -46,13 +47,14 @@ class Windows:
         devices: any other than the input's on which the inferer runs its windows.
     """
 
-    def __init__(self, inferer: Any, *args: Any, **kwargs: Any) -> None:
+    def __init__(self, inferer: Callable, *args: object, **kwargs: object) -> None:
         self.inferer, self.args, self.kwargs = inferer, args, kwargs
         self.inside = _only_averages(inferer) and "process_fn" not in kwargs
         self.any_batch = self.inside and not (args or kwargs or getattr(inferer, "with_coord", False))
         self.slides = self.any_batch and type(inferer).__call__ in _SLIDING_CALLS
         self.refuses_averaging = False
-        self.devices = [torch.device(inferer.sw_device)] if getattr(inferer, "sw_device", None) is not None else []
+        sw_device = getattr(inferer, "sw_device", None)
+        self.devices = [] if sw_device is None else [torch.device(sw_device)]
 
     def visible_axes(self, spatial_dims: int) -> list[int]:
         """The input's spatial axes that a sampled image has, in order."""
@@ -65,11 +67,12 @@ class Windows:
 
     def window_size(self, inputs: torch.Tensor) -> tuple[int, ...]:
         """Of an inferer that slides."""
+        assert isinstance(self.inferer, SlidingWindowInferer)
         return tuple(fall_back_tuple(self.inferer.roi_size, inputs.shape[2:]))
 
     def heaviest_parts(self, inputs: torch.Tensor, boxes: Sequence[Box]) -> list[Box]:
         """Within each Gaussian window, the voxels to which no other's centre is nearer. Of other windows, nothing."""
-        if not (boxes and self.inferer.mode == "gaussian"):
+        if not (boxes and isinstance(self.inferer, SlidingWindowInferer) and self.inferer.mode == "gaussian"):
             return []
         overlaps = ensure_tuple_rep(self.inferer.overlap, inputs.dim() - 2)
         return [tuple(map(_nearest_part, box, inputs.shape[2:], overlaps)) for box in boxes]
@@ -92,7 +95,7 @@ class Windows:
             # Its own steps belong to each sample, not to their statistics.
             inferer, before, after = copy.copy(inferer), inferer.preprocessing, inferer.postprocessing
             inferer.preprocessing = inferer.postprocessing = inferer.output_keys = None
-        if self.slides:
+        if self.slides and isinstance(inferer, SlidingWindowInferer):
             inferer = copy.copy(inferer)
             inferer.with_coord = True
 
@@ -100,22 +103,23 @@ class Windows:
             boxes = [tuple(place[2:]) for place in args[0]] if self.slides else []
             args = () if self.slides else args
 
-            def run(image: torch.Tensor, network: Callable) -> Any:
+            def call(image: torch.Tensor, network: Network) -> object:
                 output = network(before(image) if before else image, *args, **kwargs)
                 return after(output) if after else output
 
-            statistics = summarize(without_metadata(window).to(inputs.dtype), run, boxes)
+            statistics = summarize(without_metadata(window).to(inputs.dtype), call, boxes)
             widths.update({name: statistic.shape[1] for name, statistic in statistics.items()})
             # One tensor, since buffered windows silently drop every output but the first.
             return torch.cat(list(statistics.values()), dim=1)
 
         # Windows are blended in the dtype of the input, and half precision would flush small variances to 0.
         wide = inputs if inputs.dtype in (torch.float32, torch.float64) else inputs.float()
-        blended = without_metadata(inferer(wide, summarize_window, *self.args, **self.kwargs))
-        return dict(zip(widths, blended.split(list(widths.values()), dim=1), strict=True))
+        blended = inferer(wide, summarize_window, *self.args, **self.kwargs)
+        assert isinstance(blended, torch.Tensor)
+        return dict(zip(widths, without_metadata(blended).split(list(widths.values()), dim=1), strict=True))
 
-    def _run_inferer(self, image: torch.Tensor, network: Callable) -> Any:
-        def infer(network: Callable) -> Any:
+    def _run_inferer(self, image: torch.Tensor, network: Network) -> object:
+        def infer(network: Network) -> object:
             return self.inferer(image, network, *self.args, **self.kwargs)
 
         watched = WatchedNetwork(network)
@@ -145,7 +149,7 @@ def without_metadata(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.as_subclass(torch.Tensor)
 
 
-def _only_averages(inferer: Any) -> bool:
-    if type(inferer).__call__ is PatchInferer.__call__:
+def _only_averages(inferer: Callable) -> bool:
+    if isinstance(inferer, PatchInferer) and type(inferer).__call__ is PatchInferer.__call__:
         return inferer.merger_cls is AvgMerger and set(inferer.merger_kwargs) <= {"device", "count_dtype"}
     return type(inferer).__call__ in _AVERAGING_CALLS

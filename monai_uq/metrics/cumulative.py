@@ -1,11 +1,12 @@
 """Our measures as MONAI metrics. Call one on batches or lists of cases, then ``aggregate()`` it."""
 
-from typing import Any, get_args
+from typing import get_args
 
 import numpy as np
 import torch
 from monai.metrics import CumulativeIterationMetric
 from monai.utils import look_up_option
+from numpy.typing import ArrayLike
 
 from monai_uq.base.errors import InputError
 from monai_uq.metrics.error_detection import compute_error_auroc
@@ -21,11 +22,13 @@ class CaseMetric(CumulativeIterationMetric):
     def aggregate(self) -> torch.Tensor:
         return self.get_buffer()[:, 0].nanmean()
 
-    def _compute_tensor(self, y_pred: torch.Tensor, y: Any = None, **kwargs: Any) -> torch.Tensor:
+    def _compute_tensor(self, y_pred: torch.Tensor, y: torch.Tensor | None = None, **kwargs: object) -> torch.Tensor:
+        if y is None:
+            raise InputError(f"{type(self).__name__} needs the ground truth. Pass it as y.")
         pairs = zip(*(tensor.as_subclass(torch.Tensor).cpu() for tensor in (y_pred, y)), strict=True)
         return torch.tensor(np.array([np.ravel(self._compute_case(*pair)) for pair in pairs]), dtype=torch.float64)
 
-    def _compute_case(self, y_pred: torch.Tensor, y: torch.Tensor) -> Any:
+    def _compute_case(self, y_pred: torch.Tensor, y: torch.Tensor) -> ArrayLike:
         raise NotImplementedError
 
 

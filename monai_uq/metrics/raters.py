@@ -20,7 +20,7 @@ def iou_distances(outlines: Sequence[Outline], values: Sequence[int]) -> np.ndar
     for value in values:
         voxels = [outline.get(value, np.zeros(0, dtype=np.int64)) for outline in outlines]
         anywhere = np.unique(np.concatenate(voxels))
-        masks = [np.isin(anywhere, own, assume_unique=True) for own in voxels]
+        masks = [np.isin(anywhere, indices, assume_unique=True) for indices in voxels]
         for first, second in combinations(range(len(masks)), 2):
             shared = np.count_nonzero(masks[first] & masks[second])
             union = len(voxels[first]) + len(voxels[second]) - shared

@@ -51,11 +51,8 @@ def split_mean_and_std(output: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor
 
 def refuse_variance_head(network: object, output: torch.Tensor) -> None:
     """For samplers of plain logits, which would take the head's deviations for further classes."""
-    heads = (
-        [module for module in network.modules() if isinstance(module, KendallGalHead)]
-        if isinstance(network, nn.Module)
-        else []
-    )
+    modules = network.modules() if isinstance(network, nn.Module) else ()
+    heads = [module for module in modules if isinstance(module, KendallGalHead)]
     if heads and output.shape[1:2] == (heads[-1].conv.out_channels,):
         raise InputError(
             "The network ends in a KendallGalHead, half of whose channels are deviations, not classes. Predict with "

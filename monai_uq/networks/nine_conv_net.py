@@ -1,7 +1,7 @@
 """The network of Tóthová et al. (2018): nine convolutions, three poolings and one dense layer."""
 
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 from monai.utils import look_up_option
@@ -38,7 +38,7 @@ class NineConvSurfaceNet(nn.Module):
         head: Literal["probabilistic", "deterministic", "direct"] = "probabilistic",
         widths: Sequence[int] = (16, 16, 16, 32, 32, 32, 32, 32, 32),
         first_stride: int = 1,
-        **head_options: Any,
+        **head_options: float | bool | None,
     ) -> None:
         super().__init__()
         if len(widths) != 9:

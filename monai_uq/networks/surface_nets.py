@@ -1,6 +1,6 @@
 """Choosing a surface network by name, and running one for training."""
 
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 from monai.utils import look_up_option
@@ -15,7 +15,7 @@ _BACKBONES = {"template": TemplateSurfaceNet, "nine_conv": NineConvSurfaceNet}
 
 
 def build_surface_network(
-    in_channels: int, shape_model: ShapeModel, backbone: Literal["template", "nine_conv"], **options: Any
+    in_channels: int, shape_model: ShapeModel, backbone: Literal["template", "nine_conv"], **options: object
 ) -> nn.Module:
     """A :class:`TemplateSurfaceNet` or :class:`NineConvSurfaceNet`, so that weights can name their own."""
     if backbone == "template" and "head" in options:

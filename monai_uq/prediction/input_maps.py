@@ -25,6 +25,7 @@ from monai_uq.prediction.maps import (
     on_device,
     tagged,
 )
+from monai_uq.prediction.own_steps import Item
 from monai_uq.prediction.sampled import ONE_SAMPLE
 from monai_uq.prediction.way_back import WayBack
 from monai_uq.uncertainty.activation import Activation
@@ -41,7 +42,7 @@ _CLASSES_AT_ONCE = 8
 
 
 def move_maps(
-    maps: Mapping[Hashable, Any], kinds: Mapping[Any, MapKind | None], way_back: WayBack, device: torch.device = CPU
+    maps: Item, kinds: Mapping[Hashable, MapKind | None], way_back: WayBack, device: torch.device = CPU
 ) -> dict[Hashable, Any]:
     """Return ``maps`` with those that ``kinds`` lists on the input's grid, each on the device that it was on.
 
@@ -51,7 +52,7 @@ def move_maps(
     """
     given = {key: torch.as_tensor(map_) for key, map_ in maps.items() if key in kinds or KIND_KEY in _meta(map_)}
 
-    def move_on(worker: torch.device) -> dict[Hashable, Any]:
+    def move_on(worker: torch.device) -> dict[Hashable, object]:
         lent = {key: on_device(map_, worker) for key, map_ in given.items()}
         changed = {key: map_ for key, map_ in _move_maps(lent, kinds, way_back).items() if map_ is not lent[key]}
         return {**maps, **{key: on_device(map_, given[key].device) for key, map_ in changed.items()}}
@@ -66,8 +67,8 @@ def move_maps(
 
 
 def _move_maps(
-    maps: Mapping[Hashable, Any], kinds: Mapping[Any, MapKind | None], way_back: WayBack
-) -> dict[Hashable, Any]:
+    maps: Mapping[Hashable, torch.Tensor], kinds: Mapping[Hashable, MapKind | None], way_back: WayBack
+) -> dict[Hashable, torch.Tensor]:
     output, variances = dict(maps), []
     for key, stated_kind in kinds.items():
         map_ = maps[key]
@@ -79,9 +80,9 @@ def _move_maps(
                 f"{key!r} has shape {tuple(map_.shape)}, but must be channel-first on the grid of "
                 f"{way_back.key!r}, {tuple(way_back.image.shape[1:])}. Has it been inverted already?"
             )
-        output[key] = way_back.move(map_, look_up_option(kind, get_args(MapKind)))
-        output[key].meta |= {name: _meta(map_)[name] for name in (REDUCTION_KEY, VALUES_KEY) if name in _meta(map_)}
-        output[key].meta[SOURCE_KEY] = _meta(map_).get(SOURCE_KEY, "")
+        output[key] = moved = way_back.move(map_, look_up_option(kind, get_args(MapKind)))
+        moved.meta |= {name: _meta(map_)[name] for name in (REDUCTION_KEY, VALUES_KEY) if name in _meta(map_)}
+        moved.meta[SOURCE_KEY] = _meta(map_).get(SOURCE_KEY, "")
         if kind == "variance":
             variances.append(str(key))
     for endings in (_VARIANCES, _ENTROPIES):
@@ -90,14 +91,14 @@ def _move_maps(
     return output
 
 
-def _restore_sum(maps: dict[Hashable, Any], prefix: str, endings: Sequence[str], way_back: WayBack) -> None:
+def _restore_sum(maps: dict[Hashable, torch.Tensor], prefix: str, endings: Sequence[str], way_back: WayBack) -> None:
     """Make the inverted ones among the parts of one total add up to it. They need the probability beside them."""
     keys = [prefix + ending for ending in endings]
-    probabilities: Any = next((maps[key] for key in (f"{prefix}prob", f"{prefix}mean") if key in maps), None)
-    activation = _meta(probabilities).get(KIND_KEY)
+    probabilities = next((maps[key] for key in (f"{prefix}prob", f"{prefix}mean") if key in maps), None)
+    activation = _meta(probabilities).get(KIND_KEY, "")
     # One sample has no epistemic part. Any other map without its partner cannot be mended.
     is_one_sample = _meta(probabilities).get(SOURCE_KEY) == ONE_SAMPLE
-    if activation not in ("softmax", "sigmoid") or not (keys[1] in maps or is_one_sample):
+    if probabilities is None or activation not in get_args(Activation) or not (keys[1] in maps or is_one_sample):
         return
     part = maps[keys[0] if is_one_sample else keys[1]]
     reduction = _meta(part).get(REDUCTION_KEY, "summary" if len(part) == 1 else "diagonal")
@@ -119,9 +120,8 @@ def _moved_total_variance(
 ) -> torch.Tensor:
     """On the input's grid, in the form of ``reduction``, of probabilities (K, *spatial) on the network's."""
     if reduction == "diagonal" or len(probabilities) <= _CLASSES_AT_ONCE:
-        return total_variance(without_metadata(way_back.move(probabilities, activation))[None], activation, reduction)[
-            0
-        ]
+        moved = without_metadata(way_back.move(probabilities, activation))
+        return total_variance(moved[None], activation, reduction)[0]
     total = foreground = torch.zeros(())
     for part in without_metadata(probabilities)[int(activation == "softmax") :].split(_CLASSES_AT_ONCE):
         moved = without_metadata(way_back.move(part, "sigmoid"))
@@ -134,5 +134,5 @@ def _on_input_grid(map_: torch.Tensor, kind: MapKind, way_back: WayBack) -> Meta
     return map_ if isinstance(map_, MetaTensor) and map_.meta.get(INVERTED_KEY) else way_back.move(map_, kind)
 
 
-def _meta(map_: Any) -> Mapping[str, Any]:
+def _meta(map_: object) -> Mapping[str, Any]:
     return getattr(map_, "meta", {})

@@ -1,15 +1,15 @@
 """A pipeline's own postprocessing, made to start from the likeliest class in place of the logits of every class."""
 
 import copy
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from monai.data import MetaTensor
 from monai.transforms import (
     Activations,
     Activationsd,
     AsDiscrete,
+    AsDiscreted,
     Compose,
     EnsureType,
     EnsureTyped,
@@ -22,6 +22,7 @@ from monai.transforms import (
 
 from monai_uq.prediction.final_label import FinalLabel
 from monai_uq.prediction.own_postprocessing import OwnPostprocessing, setting_for_pred, takes_argmax
+from monai_uq.prediction.own_steps import Item
 from monai_uq.prediction.top_class_maps import TopClassMaps
 
 _KEEP_VALUES = (EnsureType, EnsureTyped, ToDevice, ToDeviced, SaveImaged)
@@ -42,7 +43,7 @@ class LabelSteps:
     obstacle: str = ""
 
     @classmethod
-    def of(cls, steps: Sequence[Any]) -> "LabelSteps":
+    def of(cls, steps: Sequence[Callable]) -> "LabelSteps":
         kept, is_activated, interpolates = [], False, False
         for position, step in enumerate(steps):
             is_of_pred_alone = getattr(step, "keys", ("pred",)) == ("pred",)
@@ -66,7 +67,7 @@ class LabelSteps:
                 return cls(obstacle=f"the postprocessing's {type(step).__name__} comes before its argmax")
         return cls()
 
-    def label(self, item: Mapping[Hashable, Any], sampled: TopClassMaps, image_key: Hashable) -> FinalLabel | None:
+    def label(self, item: Item, sampled: TopClassMaps, image_key: Hashable) -> FinalLabel | None:
         """Of a preprocessed item."""
         if self.steps is None:
             return None
@@ -80,15 +81,15 @@ class LabelSteps:
         return None if values is None else FinalLabel(values, sampled, postprocessing.inverts or self.interpolates)
 
 
-def _is_softmax(step: Any) -> bool:
+def _is_softmax(step: Callable) -> bool:
     return (
         isinstance(step, Activations | Activationsd)
         and not (setting_for_pred(step, "sigmoid") or setting_for_pred(step, "other"))
-        and setting_for_pred(step, "softmax")
+        and bool(setting_for_pred(step, "softmax"))
     )
 
 
-def _is_argmax(step: Any) -> bool:
+def _is_argmax(step: Callable) -> bool:
     return (
         takes_argmax(step)
         and setting_for_pred(step, "to_onehot") is None
@@ -96,9 +97,9 @@ def _is_argmax(step: Any) -> bool:
     )
 
 
-def _without_argmax(step: Any) -> Callable:
-    if not isinstance(step, MapTransform):
+def _without_argmax(step: Callable) -> Callable:
+    if not isinstance(step, AsDiscreted):
         return AsDiscrete()
-    changed: Any = copy.copy(step)
+    changed = copy.copy(step)
     changed.argmax = tuple(argmax and key != "pred" for key, argmax in zip(step.keys, changed.argmax, strict=True))
     return changed

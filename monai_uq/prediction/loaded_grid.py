@@ -1,8 +1,7 @@
 """Mending what an image's metadata says of the grid on which it was loaded. Some of MONAI's own steps get it wrong."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
@@ -20,7 +19,7 @@ GRID_KEYS = ("spatial_shape", "original_affine")
 _MISLEADING_OPTIONS = {"reverse_indexing": True, "affine_lps_to_ras": False, "index_order": "C"}
 
 
-def mend_loaded_grid(steps: Sequence[Any], image: MetaTensor, keys: Sequence[Hashable]) -> bool:
+def mend_loaded_grid(steps: Sequence[Callable], image: MetaTensor, keys: Sequence[Hashable]) -> bool:
     """In place. It returns whether the loader puts a picture's rows along the first axis, as a reader can be told to.
 
     Args:
@@ -50,7 +49,7 @@ def mend_loaded_grid(steps: Sequence[Any], image: MetaTensor, keys: Sequence[Has
     return is_picture(source) and _has_rows_first(load(), image)
 
 
-def _refuse_misleading_reader(loader: Any, source: str) -> None:
+def _refuse_misleading_reader(loader: LoadImage | LoadImaged, source: str) -> None:
     # Reversed axes are the default for pictures alone.
     for reader in (reader for reader in readers_of(loader) if not isinstance(reader, PILReader)):
         for option, value in _MISLEADING_OPTIONS.items():

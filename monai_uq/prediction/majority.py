@@ -43,15 +43,15 @@ def exclusive_majority(
     places = {value: np.searchsorted(tied, voxels[num_leaders[voxels] > 1]) for value, voxels in leading.items()}
     # Voxels are of one contest if the same labels tie in them.
     contests = num_leaders[tied].astype(np.int64)
-    for own in places.values():
-        contests[own] = contests.max(initial=0) + 1 + np.unique(contests[own], return_inverse=True)[1]
+    for claimed in places.values():
+        contests[claimed] = contests.max(initial=0) + 1 + np.unique(contests[claimed], return_inverse=True)[1]
     # The labels take their shares in turn, and the background gets what is left.
     num_waiting, won = num_leaders[tied], {}
     for value, voxels in leading.items():
-        own, outright = places[value][num_waiting[places[value]] > 0], voxels[num_leaders[voxels] == 1]
-        is_taken = _share_of_ties(tied[own], outright, contests[own], num_waiting[own], shape, spacing)
-        num_waiting[own] = np.where(is_taken, 0, num_waiting[own] - 1)
-        won[value] = _joined(outright, tied[own[is_taken]])
+        claimed, outright = places[value][num_waiting[places[value]] > 0], voxels[num_leaders[voxels] == 1]
+        is_taken = _share_of_ties(tied[claimed], outright, contests[claimed], num_waiting[claimed], shape, spacing)
+        num_waiting[claimed] = np.where(is_taken, 0, num_waiting[claimed] - 1)
+        won[value] = _joined(outright, tied[claimed[is_taken]])
     return won
 
 
@@ -76,13 +76,13 @@ def _share_of_ties(
     if not len(tied):
         return np.zeros(0, dtype=bool)
     rim = neighbours_of(tied, shape)
-    is_own = find_among(outright, rim)[0]
-    to_own, to_others = (_distances(tied, side, shape, spacing) for side in (rim[is_own], rim[~is_own]))
+    is_won = find_among(outright, rim)[0]
+    to_won, to_others = (_distances(tied, side, shape, spacing) for side in (rim[is_won], rim[~is_won]))
     stretches = np.unique(number_pieces(tied, shape) * (contests.max() + 1) + contests, return_inverse=True)[1]
     # The rounding is carried from one stretch to the next, since many are a single voxel.
     quotas = np.diff(np.bincount(stretches, 1 / num_claims).cumsum().round(6).round(), prepend=0)
     # By the ratio, a piece that the label has won no part of keeps its middle.
-    order = np.lexsort((to_own / to_others, stretches))
+    order = np.lexsort((to_won / to_others, stretches))
     ranks = np.empty(len(tied), dtype=np.int64)
     ranks[order] = np.arange(len(tied)) - np.searchsorted(stretches[order], stretches[order])
     return (ranks < quotas[stretches]) | (num_claims == 1)

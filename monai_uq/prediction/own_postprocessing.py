@@ -23,6 +23,7 @@ from monai.transforms import (
     MapTransform,
     NormalizeIntensityd,
     Resize,
+    SaveImage,
     SaveImaged,
     SpatialResample,
 )
@@ -33,7 +34,7 @@ from monai_uq.io.images import source_of
 from monai_uq.io.pictures import is_picture
 from monai_uq.io.writer import is_input, protecting
 from monai_uq.prediction.final_label import is_label
-from monai_uq.prediction.own_steps import takes_arrays
+from monai_uq.prediction.own_steps import Item, takes_arrays
 from monai_uq.prediction.way_back import steps_of
 from monai_uq.uncertainty.activation import Activation
 
@@ -54,7 +55,7 @@ class OwnPostprocessing:
     def __init__(self, postprocessing: Callable | None, image_key: Hashable, saves: bool = True) -> None:
         self.image_key = image_key
         self.steps = steps = steps_of(postprocessing)
-        self.savers: list[Any] = [step.saver for step in steps if isinstance(step, SaveImaged)]
+        self.savers = [step.saver for step in steps if isinstance(step, SaveImaged)]
         self.inverts = any(isinstance(step, Invertd) for step in steps)
         self._run = postprocessing
         if steps and takes_arrays(steps[0]):
@@ -75,27 +76,27 @@ class OwnPostprocessing:
         shown = shown_activation(self.steps)
         return bool(shown and shown[0] == "sigmoid") and not any(map(takes_argmax, _steps_of_pred(self.steps)))
 
-    def __call__(self, item: dict[Hashable, Any]) -> tuple[Any, Any]:
+    def __call__(self, item: Item) -> tuple[object, torch.Tensor | np.ndarray | None]:
         """What it returns, and the label that it has saved last or else left under "pred". None if it makes none."""
         if self._run is None:
             return item, None
         seen = _Seen()
-        output = self._run(item | {_SEEN_KEY: seen})
+        output = self._run({**item, _SEEN_KEY: seen})
         last = output
         if isinstance(output, Mapping):
             output = {key: value for key, value in output.items() if key != _SEEN_KEY}
             last = seen.as_label("pred", output.get("pred"))
         label = seen.saved.get("pred", next(iter(seen.saved.values()), last))
-        return output, label if is_label(label) else None
+        return output, label if isinstance(label, torch.Tensor | np.ndarray) and is_label(label) else None
 
 
-def setting_for_pred(step: Any, name: str) -> Any:
+def setting_for_pred(step: Callable, name: str) -> object:
     """Of a transform of arrays, or of a dictionary transform, which has one for each of its keys."""
     value = getattr(step, name)
     return value[step.keys.index("pred")] if isinstance(step, MapTransform) else value
 
 
-def shown_activation(steps: Sequence[Any]) -> tuple[Activation, str] | None:
+def shown_activation(steps: Sequence[Callable]) -> tuple[Activation, str] | None:
     """The activation that a postprocessing's steps imply for "pred", and why. None if they show none."""
     of_pred = _steps_of_pred(steps)
     for step in of_pred:
@@ -112,27 +113,27 @@ def shown_activation(steps: Sequence[Any]) -> tuple[Activation, str] | None:
     return None
 
 
-def _steps_of_pred(steps: Sequence[Any]) -> list[Any]:
+def _steps_of_pred(steps: Sequence[Callable]) -> list[Callable]:
     return [step for step in steps if "pred" in getattr(step, "keys", ["pred"])]
 
 
-def takes_argmax(step: Any) -> bool:
-    return isinstance(step, AsDiscrete | AsDiscreted) and setting_for_pred(step, "argmax")
+def takes_argmax(step: Callable) -> bool:
+    return isinstance(step, AsDiscrete | AsDiscreted) and bool(setting_for_pred(step, "argmax"))
 
 
 @dataclass
 class _Seen:
     """The labels that were saved, and the keys that were labels when they were inverted."""
 
-    saved: dict[Hashable, Any] = field(default_factory=dict)
+    saved: dict[Hashable, object] = field(default_factory=dict)
     inverted_labels: set[Hashable] = field(default_factory=set)
 
-    def as_label(self, key: Hashable, values: Any) -> Any:
+    def as_label(self, key: Hashable, values: object) -> object:
         """A label that was interpolated is no longer whole at its edges. It counts as rounded."""
         return values.round() if key in self.inverted_labels and hasattr(values, "round") else values
 
 
-def _save(step: SaveImaged, image_key: Hashable, saves: bool, item: Mapping[Hashable, Any]) -> Any:
+def _save(step: SaveImaged, image_key: Hashable, saves: bool, item: Item) -> Item:
     seen = item.get(_SEEN_KEY, _Seen())
     for key in step.keys:
         if key in item and key not in (image_key, "label"):
@@ -144,7 +145,7 @@ def _save(step: SaveImaged, image_key: Hashable, saves: bool, item: Mapping[Hash
     return step(item) if saves else item
 
 
-def _refuse_replacing_input(saver: Any, values: Any, item: Mapping[Hashable, Any]) -> None:
+def _refuse_replacing_input(saver: SaveImage, values: object, item: Item) -> None:
     path = Path(saver.folder_layout.filename(**saver.fname_formatter(getattr(values, "meta", None), saver)))
     with protecting(source_of(value) for value in item.values() if isinstance(value, MetaTensor)):
         if is_input(path):
@@ -154,23 +155,24 @@ def _refuse_replacing_input(saver: Any, values: Any, item: Mapping[Hashable, Any
             )
 
 
-def _watched_inversion(step: Any) -> Callable:
+def _watched_inversion(step: Callable) -> Callable:
     if not isinstance(step, Invertd):
         return step
     invert = _mended(step)
 
-    def watched(item: Mapping[Hashable, Any]) -> Any:
+    def watched(item: Item) -> Item:
         item.get(_SEEN_KEY, _Seen()).inverted_labels.update(key for key in step.keys if is_label(item.get(key)))
         return invert(item)
 
     return watched
 
 
-def _as_saved(values: Any, saver: Any) -> Any:
+def _as_saved(values: object, saver: SaveImage) -> object:
     """The values that the file will hold, which the saver may resample and round."""
     if not isinstance(values, MetaTensor):
         return values
-    options, meta = saver.meta_kwargs, values.meta
+    options: Mapping[str, Any] = saver.meta_kwargs
+    meta = values.meta
     if options["resample"] and is_picture(saver.output_ext) and "spatial_shape" in meta:
         values = Resize([int(size) for size in meta["spatial_shape"]], mode=options["mode"])(values)
     elif options["resample"] and "original_affine" in meta and values.dim() == len(meta["spatial_shape"]) + 1:
@@ -185,14 +187,14 @@ def _as_saved(values: Any, saver: Any) -> Any:
     return values.clone()
 
 
-def _with_steps(transform: Any, steps: Sequence[Callable]) -> Compose:
+def _with_steps(transform: Callable | None, steps: Sequence[Callable]) -> Compose:
     changed = copy.copy(transform) if type(transform) is Compose else Compose()
     changed.transforms = tuple(steps)
     return changed
 
 
 class _Unchanged(InvertibleTransform):
-    def __call__(self, data: Any) -> Any:
+    def __call__(self, data: object) -> object:
         return data
 
     inverse = __call__
@@ -206,7 +208,7 @@ def _mended(step: Invertd) -> Callable:
     kept = [operation for operation in forward if operation not in skipped]
     invert.transform = _with_steps(step.transform, [*kept, _Unchanged()])
 
-    def invert_geometry(data: Mapping[Hashable, Any]) -> dict[Hashable, Any]:
+    def invert_geometry(data: Item) -> Item:
         images = {key: data[key] for key in invert.orig_keys if isinstance(data.get(key), MetaTensor)}
         inverted = invert({**data, **{key: _without_normalization(image) for key, image in images.items()}})
         return inverted | {key: image for key, image in images.items() if key not in invert.keys}

@@ -13,10 +13,14 @@ import numpy as np
 import torch
 from monai import transforms
 from monai.data import MetaTensor, get_track_meta
+from monai.transforms import Compose, MapTransform
 
 from monai_uq.base.errors import InputError
 from monai_uq.io.images import source_of
 from monai_uq.io.input_grid import affine_of
+
+# The dictionary that MONAI's transforms pass from one to the next.
+Item = Mapping[Hashable, Any]
 
 _LAMBDAS = (transforms.Lambda, transforms.Lambdad)
 _RUN_FOREIGN_CODE = (*_LAMBDAS, transforms.TorchVision, transforms.TorchVisiond)
@@ -33,20 +37,20 @@ class Movement(Enum):
     RECORDED_IN_THE_AFFINE = auto()
 
 
-def find_moving_steps(steps: Sequence[Any], item: Mapping[Hashable, Any], key: Hashable) -> dict[int, Movement]:
+def find_moving_steps(steps: Sequence[Callable], item: Item, key: Hashable) -> dict[int, Movement]:
     """The own steps that move the voxels of ``item[key]``, by position. One with no way back is refused."""
     image = item[key]
     _require_geometry(steps, item, key)
     keys = keys_along(steps, key)
-    own = [position for position, step in enumerate(steps) if _is_own_code(step) and _acts_on(step, keys[position])]
+    custom = [position for position, step in enumerate(steps) if _is_custom(step) and _acts_on(step, keys[position])]
     moving = {}
-    for position, given in enumerate(_inputs_of(steps[: max(own, default=-1) + 1], image, keys)):
-        if position in own and (movement := _movement(steps[position], given, item, keys[position], position)):
+    for position, given in enumerate(_inputs_of(steps[: max(custom, default=-1) + 1], image, keys)):
+        if position in custom and (movement := _movement(steps[position], given, item, keys[position], position)):
             moving[position] = movement
     return moving
 
 
-def keys_along(steps: Sequence[Any], key: Hashable) -> list[Hashable]:
+def keys_along(steps: Sequence[Callable], key: Hashable) -> list[Hashable]:
     """The key under which each step sees the image. A joined image has the history of its first sequence."""
     keys = []
     for step in reversed(steps):
@@ -56,21 +60,20 @@ def keys_along(steps: Sequence[Any], key: Hashable) -> list[Hashable]:
     return keys[::-1]
 
 
-def name_step(step: Any, position: int) -> str:
+def name_step(step: Callable, position: int) -> str:
     return f"step {position + 1} of the preprocessing ({getattr(step, '__name__', type(step).__name__)})"
 
 
-def run_step(step: Callable, image: Any, key: Hashable, item: Mapping[Hashable, Any] | None = None) -> Any:
+def run_step(step: Callable, image: object, key: Hashable, item: Item | None = None) -> object:
     """What a step, or the inverse of one, makes of the image alone."""
-    owner: Any = getattr(step, "__self__", step)
+    owner = getattr(step, "__self__", step)
     if takes_arrays(owner):
         return step(image)
-    lenient = isinstance(owner, transforms.MapTransform | transforms.Compose)
-    with transforms.allow_missing_keys_mode(owner) if lenient else nullcontext():
+    with transforms.allow_missing_keys_mode(owner) if isinstance(owner, MapTransform | Compose) else nullcontext():
         return step({**(item or {}), key: image})[key]
 
 
-def inverse_of(step: Any, key: Hashable) -> Callable[[MetaTensor], Any] | None:
+def inverse_of(step: Callable, key: Hashable) -> Callable[[MetaTensor], object] | None:
     """None if the step has none."""
     if not isinstance(step, _LAMBDAS):
         return (lambda image: run_step(step.inverse, image, key)) if hasattr(step, "inverse") else None
@@ -84,15 +87,15 @@ def inverse_of(step: Any, key: Hashable) -> Callable[[MetaTensor], Any] | None:
     return undo
 
 
-def is_loader(step: Any) -> bool:
+def is_loader(step: Callable) -> bool:
     return isinstance(step, transforms.LoadImage | transforms.LoadImaged) or type(step).__name__ == "LoadCased"
 
 
-def takes_arrays(step: Any) -> bool:
+def takes_arrays(step: Callable) -> bool:
     return type(step).__module__.startswith("monai.") and type(step).__module__.endswith(".array")
 
 
-def explain_lost_metadata(steps: Sequence[Any], case: str) -> InputError:
+def explain_lost_metadata(steps: Sequence[Callable], case: str) -> InputError:
     """For an image that was loaded from a file, and is now a plain tensor or one without its geometry."""
     fix = (
         "If it comes from a PersistentDataset, give that track_meta=True, weights_only=False and a new cache_dir, "
@@ -106,15 +109,15 @@ def explain_lost_metadata(steps: Sequence[Any], case: str) -> InputError:
     return InputError(f"{case}: has lost its place and voxel size, so its maps cannot be put back. {fix}")
 
 
-def _is_own_code(step: Any) -> bool:
+def _is_custom(step: Callable) -> bool:
     return isinstance(step, _RUN_FOREIGN_CODE) or type(step).__module__.partition(".")[0] not in ("monai", "monai_uq")
 
 
-def _acts_on(step: Any, key: Hashable) -> bool:
-    return not isinstance(step, transforms.MapTransform) or key in step.keys
+def _acts_on(step: Callable, key: Hashable) -> bool:
+    return not isinstance(step, MapTransform) or key in step.keys
 
 
-def _require_geometry(steps: Sequence[Any], item: Mapping[Hashable, Any], key: Hashable) -> None:
+def _require_geometry(steps: Sequence[Callable], item: Item, key: Hashable) -> None:
     """Refuse an image that was loaded from a file, and no longer knows of it."""
     image = item[key]
     loaders = [position for position, step in enumerate(steps) if is_loader(step)]
@@ -133,7 +136,7 @@ def _require_geometry(steps: Sequence[Any], item: Mapping[Hashable, Any], key: H
     raise explain_lost_metadata(steps, case)
 
 
-def _inputs_of(steps: Sequence[Any], image: MetaTensor, keys: Sequence[Hashable]) -> Iterator[Any]:
+def _inputs_of(steps: Sequence[Callable], image: MetaTensor, keys: Sequence[Hashable]) -> Iterator[object]:
     """What each step was given, by running them again. From where that fails, the final ``image`` stands in."""
     given = image.meta.get("filename_or_obj")
     for position, (step, key) in enumerate(zip(steps, keys, strict=False)):
@@ -143,14 +146,16 @@ def _inputs_of(steps: Sequence[Any], image: MetaTensor, keys: Sequence[Hashable]
             given = _attempt(run_step, step, given, key)
 
 
-def _movement(step: Any, given: Any, item: Mapping[Hashable, Any], key: Hashable, position: int) -> Movement | None:
+def _movement(step: Callable, given: object, item: Item, key: Hashable, position: int) -> Movement | None:
     if not isinstance(given, MetaTensor):  # A loader.
         return None
     moved = None
     for contrast in _CONTRASTS:
         probe = _with_box(given, *contrast)
-        output = None if probe is None else _attempt(run_step, step, probe.clone(), key, item)
-        if probe is not None and _find_box(output, probe) is not None:
+        if probe is None:
+            return None
+        output = _attempt(run_step, step, probe.clone(), key, item)
+        if _find_box(output, probe) is not None:
             if _is_in_place(output, probe):
                 return None
             moved = probe, output
@@ -169,7 +174,7 @@ def _movement(step: Any, given: Any, item: Mapping[Hashable, Any], key: Hashable
     )
 
 
-def _attempt(function: Callable, *arguments: Any) -> Any:
+def _attempt(function: Callable, *arguments: object) -> object:
     """None if it fails. A made-up image may be one that a step cannot take, which says nothing of real ones."""
     try:
         with warnings.catch_warnings(action="ignore"):
@@ -178,7 +183,7 @@ def _attempt(function: Callable, *arguments: Any) -> Any:
         return None
 
 
-def _space_last(values: Any, like: MetaTensor) -> torch.Tensor | None:
+def _space_last(values: object, like: MetaTensor) -> torch.Tensor | None:
     """A view (C, *spatial) of an image whose channels may still come last, or be missing."""
     if not isinstance(values, torch.Tensor | np.ndarray):
         return None
@@ -204,15 +209,15 @@ def _with_box(image: MetaTensor, outside: float, inside: float) -> MetaTensor | 
     return probe
 
 
-def _find_box(image: Any, probe: MetaTensor) -> tuple[torch.Size, np.ndarray] | None:
+def _find_box(image: object, probe: MetaTensor) -> tuple[torch.Size, np.ndarray] | None:
     """The image's size, and the middle of what stands out in it. None if nothing does."""
-    values = _space_last(image, probe)
-    if values is None or not values.numel():
+    values, given = _space_last(image, probe), _space_last(probe, probe)
+    if values is None or given is None or not values.numel():
         return None
     values = values.float().nan_to_num(0, 1e30, -1e30)
     usual = values.flatten(1).median(dim=1).values.view(-1, *[1] * (values.dim() - 1))
     response = (values - usual).abs().amax(dim=0)
-    if values.shape[1:] != _space_last(probe, probe).shape[1:]:  # type: ignore[union-attr]
+    if values.shape[1:] != given.shape[1:]:
         return values.shape[1:], np.zeros(response.dim())
     if not response.max() > 0:
         return None
@@ -220,7 +225,7 @@ def _find_box(image: Any, probe: MetaTensor) -> tuple[torch.Size, np.ndarray] | 
     return values.shape[1:], (standing_out.amin(dim=0) + standing_out.amax(dim=0)).cpu().numpy() / 2
 
 
-def _is_in_place(image: Any, probe: MetaTensor) -> bool:
+def _is_in_place(image: object, probe: MetaTensor) -> bool:
     found, expected = _find_box(image, probe), _find_box(probe, probe)
     if found is None or expected is None:
         return expected is None

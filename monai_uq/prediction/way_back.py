@@ -4,7 +4,6 @@ import math
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from copy import deepcopy
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 import torch
@@ -25,6 +24,7 @@ from monai_uq.io.pictures import ROWS_FIRST_KEY
 from monai_uq.prediction.loaded_grid import mend_loaded_grid
 from monai_uq.prediction.maps import INVERTED_KEY, MapKind, is_out_of_memory, tagged
 from monai_uq.prediction.own_steps import (
+    Item,
     Movement,
     explain_lost_metadata,
     find_moving_steps,
@@ -53,7 +53,7 @@ class WayBack:
         item: holds the preprocessed image, not batched, under ``key``.
     """
 
-    def __init__(self, preprocessing: Callable | None, item: Mapping[Hashable, Any], key: Hashable = "image") -> None:
+    def __init__(self, preprocessing: Callable | None, item: Item, key: Hashable = "image") -> None:
         self.image, self.key, self.steps = item[key], key, steps_of(preprocessing)
         if not isinstance(self.image, MetaTensor) and any(map(is_loader, self.steps)):
             raise explain_lost_metadata(self.steps, item.get("case", f"The item's {key!r}"))
@@ -158,7 +158,7 @@ class WayBack:
         _place_on_original_grid(moving)
         return moving
 
-    def _undo(self, step: Any, position: int, moving: MetaTensor) -> MetaTensor:
+    def _undo(self, step: Callable, position: int, moving: MetaTensor) -> MetaTensor:
         key = self._keys[position]
         if self.moving_steps.get(position) is Movement.RECORDED_IN_THE_AFFINE:
             raise HistoryError(
@@ -166,22 +166,23 @@ class WayBack:
                 "cannot be put back. Make MONAI's spatial transforms steps of their own."
             )
         if position in self.moving_steps:
-            inverse: Any = inverse_of(step, key)
+            inverse = inverse_of(step, key)
+            assert inverse
             if not _keeps_values(inverse(self._constant_like(moving))):
                 raise InputError(
                     f"{source_of(moving)}: the inverse of {name_step(step, position)} changes both the places and the "
                     "values, which would spoil the maps. Split it into two steps."
                 )
-            return inverse(moving)
+            return _require_metadata(inverse(moving))
         if not isinstance(step, InvertibleTransform) or key not in getattr(step, "keys", [key]):
             return moving
         if type(step).__module__.startswith(_GEOMETRY_MODULES):
-            return run_step(step.inverse, moving, key)
+            return _require_metadata(run_step(step.inverse, moving, key))
         # Any other step may move voxels or change values. A constant image shows which.
         probe = self._constant_like(moving)
         probed = run_step(step.inverse, probe, key)
         if not isinstance(step, NormalizeIntensity | NormalizeIntensityd) and _keeps_values(probed):
-            return run_step(step.inverse, moving, key)
+            return _require_metadata(run_step(step.inverse, moving, key))
         moving.applied_operations = (probed if isinstance(probed, MetaTensor) else probe).applied_operations
         return moving
 
@@ -234,13 +235,19 @@ class WayBackByBox(WayBack):
         return MetaTensor(whole, meta={**meta, "affine": torch.as_tensor(meta["original_affine"]).double()})
 
 
-def steps_of(transform: Callable | None) -> list[Any]:
+def steps_of(transform: Callable | None) -> list[Callable]:
     if type(transform) is Compose:
         return list(transform.flatten().transforms)
     return [] if transform is None else [transform]
 
 
-def _keeps_values(inverted_probe: Any) -> bool:
+def _require_metadata(inverted: object) -> MetaTensor:
+    if not isinstance(inverted, MetaTensor):
+        raise ValueError(f"its inverse gives a {type(inverted).__name__}, which has no metadata")
+    return inverted
+
+
+def _keeps_values(inverted_probe: object) -> bool:
     return isinstance(inverted_probe, MetaTensor) and bool(abs(inverted_probe.max() - _PROBE_VALUE) < 1e-5)
 
 

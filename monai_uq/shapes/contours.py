@@ -2,6 +2,7 @@
 
 import numpy as np
 import shapely
+from numpy.typing import ArrayLike
 from scipy.ndimage import binary_fill_holes, gaussian_filter, label
 from skimage.draw import polygon2mask
 from skimage.measure import find_contours
@@ -13,7 +14,7 @@ _SMOOTHING = 0.8
 _PADDING = 4
 
 
-def contour_from_mask(mask: np.ndarray, num_vertices: int = 50, spacing: tuple[float, float] = (1, 1)) -> np.ndarray:
+def contour_from_mask(mask: np.ndarray, num_vertices: int = 50, spacing: ArrayLike = (1, 1)) -> np.ndarray:
     """Sub-pixel outline (V, 2) of a 2D mask's largest part, in pixel indices times ``spacing``.
 
     The vertices correspond between masks, as :func:`resample_contour` places them.

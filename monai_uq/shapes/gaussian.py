@@ -4,8 +4,8 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
+import numpy as np
 import torch
 from torch.distributions import LowRankMultivariateNormal
 
@@ -24,7 +24,7 @@ class VertexGaussian:
     factor: torch.Tensor
     noise: torch.Tensor
 
-    def __getitem__(self, index: Any) -> "VertexGaussian":
+    def __getitem__(self, index: slice | torch.Tensor | np.ndarray | tuple[slice, slice]) -> "VertexGaussian":
         """Index the batch and vertex axes, as in ``gaussian[:, :50]``. Both axes must remain."""
         return VertexGaussian(self.mean[index], self.factor[index], self.noise[index])
 

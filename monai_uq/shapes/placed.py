@@ -1,11 +1,11 @@
 """A predicted surface together with its place in the world."""
 
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 import numpy as np
 import torch
 from nibabel.affines import apply_affine
+from numpy.typing import ArrayLike
 
 from monai_uq.shapes.calibration import SurfaceCalibration
 from monai_uq.shapes.contours import fill_contour
@@ -80,11 +80,11 @@ class PlacedSurface:
         mean = total.mean + total.factor @ torch.from_numpy(rng.standard_normal(total.factor.shape[-1])).to(total.mean)
         return replace(self, result=self.result.apply(lambda part: replace(part, mean=mean)))
 
-    def to_world(self, points: Any) -> np.ndarray:
+    def to_world(self, points: ArrayLike) -> np.ndarray:
         """RAS mm (B, V, 3) of points (B, V, D)."""
         return self.origins[:, None] + np.asarray(points) @ self.axes.T
 
-    def to_viewer(self, points: Any) -> np.ndarray:
+    def to_viewer(self, points: ArrayLike) -> np.ndarray:
         """As :meth:`to_world`, for files that a viewer lays over the image."""
         return apply_affine(self.world_to_viewer, self.to_world(points))
 
@@ -95,7 +95,7 @@ class PlacedSurface:
     def from_world(self, points: np.ndarray) -> np.ndarray:
         return (points - self.origins[:, None]) @ np.linalg.pinv(self.axes).T
 
-    def to_voxels(self, points: Any) -> np.ndarray:
+    def to_voxels(self, points: ArrayLike) -> np.ndarray:
         """Indices (B, V, 3) in the input file of points (B, V, D)."""
         return apply_affine(np.linalg.inv(self.affine), self.to_world(points))
 

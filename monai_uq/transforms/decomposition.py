@@ -46,7 +46,7 @@ class SoftmaxVarianceDecomposition(Transform):
     def __call__(self, samples: NdarrayOrTensor | Iterable[NdarrayOrTensor]) -> UncertaintyResult:
         """Decompose (T, K, *spatial), or any iterable of (K, *spatial): a generator is never held in memory."""
         moments = ProbabilityMoments(self.activation, self.entropy, covariance=self.reduction == "full")
-        first: Any = None
+        first: NdarrayOrTensor | None = None
         for sample in samples:
             output = torch.as_tensor(sample).detach().as_subclass(torch.Tensor)[None]
             if first is None or self.from_logits is False:

@@ -45,7 +45,7 @@ class InvertGeometryd(MapTransform):
 
     def __call__(self, data: Mapping[Hashable, Any]) -> dict[Hashable, Any]:
         way_back = WayBack(self.transform, data, self.orig_key)
-        output = move_maps(data, dict(self.key_iterator(data, self.kinds)), way_back)  # type: ignore[arg-type]
+        output = move_maps(data, dict(self.key_iterator(data, self.kinds)), way_back)
         if SAMPLED_KEY in data:
             output[SAMPLED_KEY] = replace(data[SAMPLED_KEY], way_back=way_back)
         return output

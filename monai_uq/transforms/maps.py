@@ -30,8 +30,9 @@ class UnpackUncertaintyd(Transform):
 
     def __call__(self, data: Mapping[Hashable, Any]) -> dict[Hashable, Any]:
         prediction, sampled = unpack(data[self.key], self.reduction, self.key)
-        maps = {name: on_device(map_, prediction.device) for name, map_ in sampled.maps.items()}
-        return {**data, **maps, self.key: prediction, SAMPLED_KEY: sampled}  # type: ignore[dict-item]
+        output = dict(data)
+        output.update((name, on_device(map_, prediction.device)) for name, map_ in sampled.maps.items())
+        return output | {self.key: prediction, SAMPLED_KEY: sampled}
 
 
 class LabelFromProbabilityd(Transform):

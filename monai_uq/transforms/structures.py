@@ -81,7 +81,7 @@ class TraceContoursd(Transform):
             presence[z] = 1
         return item | {"vertices": torch.from_numpy(vertices), "presence": torch.from_numpy(presence)}
 
-    def _trace(self, masks: np.ndarray, spacing: Any) -> dict[int, list[np.ndarray]]:
+    def _trace(self, masks: np.ndarray, spacing: np.ndarray) -> dict[int, list[np.ndarray]]:
         contours = {}
         for z in np.flatnonzero(masks.any(axis=(1, 2)).all(axis=0)).tolist():
             box = tuple(slice(indices.min(), indices.max() + 1) for indices in masks[-1, ..., z].nonzero())

@@ -80,7 +80,7 @@ class Guarantee:
         bounds = {}
         for name in dict.fromkeys(name for of_case in errors for name in of_case):
             of_cases = [np.atleast_1d(of_case.get(name, ())) for of_case in errors]
-            owners = [patient for patient, own in zip(patients, of_cases, strict=True) for _ in own]
+            owners = [patient for patient, of_case in zip(patients, of_cases, strict=True) for _ in of_case]
             if len(set(owners)) >= self.patients_needed:
                 bounds[name] = self.bound(np.concatenate(of_cases), owners) * (1 + _ROUNDING)
         return bounds

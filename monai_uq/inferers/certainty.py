@@ -6,9 +6,9 @@ from contextlib import AbstractContextManager
 import torch
 
 from monai_uq.inferers.passes import ForwardPasses
-from monai_uq.inferers.tally import SampleStatistics
+from monai_uq.inferers.tally import NewTally, SampleStatistics
 from monai_uq.inferers.views import View
-from monai_uq.inferers.windows import Box, Run, Statistics
+from monai_uq.inferers.windows import Box, CallNetwork, Statistics
 
 # Of a voxel at which eight windows meet, if one of them was sampled.
 _LEAST_SAMPLED_SHARE = 1 / 8
@@ -28,14 +28,14 @@ class CertaintyCheck:
         self._blank: tuple[torch.Tensor, Statistics] | None = None
 
     def __call__(
-        self, image: torch.Tensor, run: Run, new_tally: Callable[[], SampleStatistics], regions: Sequence[Box]
+        self, image: torch.Tensor, call: CallNetwork, new_tally: NewTally, regions: Sequence[Box]
     ) -> tuple[Statistics, torch.Tensor]:
         """The statistics of windows (B, C, *spatial) if they get no samples, and (B,) whether each needs them.
 
         Args:
             regions: of each window, the part for which it answers. Without any, each answers for all its voxels.
         """
-        statistics = self._statistics(image, run, new_tally)
+        statistics = self._statistics(image, call, new_tally)
         mean = statistics["mean"]
         variances = (mean * (1 - mean)).amax(dim=1)
         if regions and variances.shape[1:] == image.shape[2:]:
@@ -47,25 +47,25 @@ class CertaintyCheck:
         # Written so that a NaN counts as doubt.
         return statistics | {"samples_spent": torch.zeros_like(mean[:, :1])}, ~(largest < self.tolerance)
 
-    def _statistics(self, image: torch.Tensor, run: Run, new_tally: Callable[[], SampleStatistics]) -> Statistics:
+    def _statistics(self, image: torch.Tensor, call: CallNetwork, new_tally: NewTally) -> Statistics:
         """Windows of nothing but the background, as around a stripped brain, are all one."""
         values = image.reshape(*image.shape[:2], -1)
         is_blank = (values == values[..., :1]).flatten(1).all(dim=1)
         if not (self.passes.any_batch and is_blank.any()):
-            return self._plain_pass(image, run, new_tally())
+            return self._plain_pass(image, call, new_tally())
         if self._blank is None:
-            self._blank = image[is_blank][:1], self._plain_pass(image[is_blank][:1], run, new_tally())
+            self._blank = image[is_blank][:1], self._plain_pass(image[is_blank][:1], call, new_tally())
         blank, of_blank = self._blank
         statistics = {name: part.repeat_interleave(len(image), dim=0) for name, part in of_blank.items()}
         others = (image != blank).flatten(1).any(dim=1)
         if others.any():
-            for name, part in self._plain_pass(image[others], run, new_tally()).items():
+            for name, part in self._plain_pass(image[others], call, new_tally()).items():
                 statistics[name][others] = part
         return statistics
 
-    def _plain_pass(self, image: torch.Tensor, run: Run, tally: SampleStatistics) -> Statistics:
+    def _plain_pass(self, image: torch.Tensor, call: CallNetwork, tally: SampleStatistics) -> Statistics:
         with self.pause():
-            for _, _, output in self.passes.samples(image, run, [View()]):
+            for _, _, output in self.passes.samples(image, call, [View()]):
                 tally.update(output)
         return tally.statistics()
 
