@@ -10,10 +10,10 @@ from monai_uq.upstream.torch_internals import tree_leaves, tree_map_only
 
 
 class WatchedNetwork:
-    """Stands in for a network, and remembers the form of what it has returned for each shape of input.
+    """A stand-in for a network, which remembers the form of its output for each shape of input.
 
     Attributes:
-        num_images: how many it has been given.
+        num_images: how many images it has been given.
     """
 
     def __init__(self, network: Network) -> None:
@@ -60,7 +60,7 @@ def _has_bit(bit: int, numbers: torch.Tensor) -> torch.Tensor:
 
 
 def _constant_output(form: torch.Tensor, marked: torch.Tensor) -> torch.Tensor:
-    """0.25, but 0.75 in the first channel of the marked images, which is valid as a logit and as a probability."""
+    """Return an output that is valid as logits and as probabilities: 0.25, but 0.75 in channel 0 of marked images."""
     output = torch.full_like(form, 0.25, memory_format=torch.contiguous_format)
     if output.dim() > 1 and len(output) == len(marked):
         output[marked.to(output.device), 0] = 0.75

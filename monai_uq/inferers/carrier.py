@@ -14,7 +14,7 @@ UNPLACED_KEY = "unplaced"
 
 
 def with_meta_of(inputs: torch.Tensor, output: torch.Tensor) -> MetaTensor:
-    """``output`` (B, ...) with the geometry and history of ``inputs``, in a form that can be decollated."""
+    """Return ``output`` (B, ...) with the geometry and history of ``inputs``, in a form that can be decollated."""
     # A lone image given a batch axis by hand keeps its unbatched metadata, as it would through a network.
     if isinstance(inputs, MetaTensor) and (inputs.is_batch or len(inputs) == 1):
         return MetaTensor(output).copy_meta_from(inputs)
@@ -27,7 +27,7 @@ def with_meta_of(inputs: torch.Tensor, output: torch.Tensor) -> MetaTensor:
 
 
 def carried_to_cpu(prediction: MetaTensor | Mapping[str, object]) -> MetaTensor | dict[str, object]:
-    """An inferer's output, with any maps that it carries."""
+    """Return an inferer's output on the CPU, with any maps that it carries."""
     if isinstance(prediction, Mapping):
         return {name: part.cpu() if torch.is_tensor(part) else part for name, part in prediction.items()}
     moved = MetaTensor(prediction.as_tensor().cpu()).copy_meta_from(prediction)

@@ -10,12 +10,14 @@ from monai_uq.inferers.tally import NewTally, SampleStatistics
 from monai_uq.inferers.views import View
 from monai_uq.inferers.windows import Box, CallNetwork, Statistics
 
-# Of a voxel at which eight windows meet, if one of them was sampled.
+# The sampled share of a voxel at which eight windows meet, if one of them was sampled.
 _LEAST_SAMPLED_SHARE = 1 / 8
 
 
 class CertaintyCheck:
-    """One pass without dropout. Where the network is certain, that lies as near the mean as about ten samples do.
+    """One pass without dropout, which finds the windows that need no samples.
+
+    Where the network is certain, that pass lies as near the mean as about ten samples do.
 
     Args:
         passes: runs the networks.
@@ -28,27 +30,25 @@ class CertaintyCheck:
         self._blank: tuple[torch.Tensor, Statistics] | None = None
 
     def __call__(
-        self, image: torch.Tensor, call: CallNetwork, new_tally: NewTally, regions: Sequence[Box]
+        self, image: torch.Tensor, call: CallNetwork, new_tally: NewTally, parts: Sequence[Box]
     ) -> tuple[Statistics, torch.Tensor]:
-        """The statistics of windows (B, C, *spatial) if they get no samples, and (B,) whether each needs them.
+        """Return the statistics of windows (B, C, *spatial) if they get no samples, and (B,) whether each needs them.
 
         Args:
-            regions: of each window, the part for which it answers. Without any, each answers for all its voxels.
+            parts: the part of each window for which it answers. Without any, each answers for all its voxels.
         """
         statistics = self._statistics(image, call, new_tally)
         mean = statistics["mean"]
         variances = (mean * (1 - mean)).amax(dim=1)
-        if regions and variances.shape[1:] == image.shape[2:]:
-            largest = torch.stack(
-                [variance[region].amax() for variance, region in zip(variances, regions, strict=True)]
-            )
+        if parts and variances.shape[1:] == image.shape[2:]:
+            largest = torch.stack([variance[part].amax() for variance, part in zip(variances, parts, strict=True)])
         else:
             largest = variances.reshape(len(image), -1).amax(dim=1)
         # Written so that a NaN counts as doubt.
         return statistics | {"samples_spent": torch.zeros_like(mean[:, :1])}, ~(largest < self.tolerance)
 
     def _statistics(self, image: torch.Tensor, call: CallNetwork, new_tally: NewTally) -> Statistics:
-        """Windows of nothing but the background, as around a stripped brain, are all one."""
+        """Return the statistics of a plain pass. Blank windows, as around a stripped brain, share one pass."""
         values = image.reshape(*image.shape[:2], -1)
         is_blank = (values == values[..., :1]).flatten(1).all(dim=1)
         if not (self.passes.any_batch and is_blank.any()):

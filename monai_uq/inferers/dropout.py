@@ -22,19 +22,19 @@ TRAIN_WITH_DROPOUT = (
 
 
 def find_dropout(network: nn.Module) -> dict[str, float]:
-    """Name and rate of each layer of ``network`` that ``MCDropoutInferer`` samples. Layers at rate 0 are left out."""
+    """Return the name and rate of each layer that ``MCDropoutInferer`` samples. Layers at rate 0 are left out."""
     return {name: rate for name, rate in _inner_dropout(network).items() if 0 < rate < 1}
 
 
 def find_logit_dropout(network: nn.Module) -> list[str]:
-    """DynUNet's layers that drop the logits themselves. Sampling them would speckle even the clearest voxels."""
+    """Return DynUNet's layers that drop the logits themselves. Sampling them would speckle even clear voxels."""
     heads = [(name, module) for name, module in network.named_modules() if "UnetOutBlock" in _class_names(module)]
     layers = (pair for name, head in heads for pair in head.named_modules(prefix=name))
     return [name for name, layer in layers if _rate(layer) is not None]
 
 
 def find_places_for_dropout(network: nn.Module) -> list[str]:
-    """The layers after which dropout is added: the network's own at rate 0, or else its activations."""
+    """Return the layers after which dropout is added: the network's own at rate 0, or else its activations."""
     modules = {
         name: module for name, module in network.named_modules() if not isinstance(module, torch.jit.ScriptModule)
     }
@@ -65,7 +65,7 @@ def require_switchable(network: object) -> nn.Module:
 
 
 def explain_no_dropout(network: nn.Module) -> SamplingError:
-    """Why a pass through ``network`` drew no mask."""
+    """Return the error that says why a pass through ``network`` drew no mask."""
     kind = getattr(network, "original_name", type(network).__name__)
     layers = list(find_dropout(network))
     if layers:

@@ -39,7 +39,7 @@ class DropoutSwitch(TorchFunctionMode):
     """While entered, functional dropout is on in this thread, and transformers avoid the fused path that skips it.
 
     Attributes:
-        networks: those to call.
+        networks: the networks to call, of which any in TorchScript is a copy.
         draws: how often dropout has run. TorchScript's cannot be counted.
         draws_shared: whether a network has drawn for a whole batch at once, as when its weights are dropped.
         scripted: TorchScript's dropout layers, whose flags are set.
@@ -104,7 +104,7 @@ class DropoutSwitch(TorchFunctionMode):
 
     @contextmanager
     def paused(self) -> Iterator[None]:
-        """No dropout for the length of the block."""
+        """Hold all dropout off for the length of the block."""
         self._turn(False)
         try:
             yield
@@ -117,7 +117,7 @@ class DropoutSwitch(TorchFunctionMode):
             layer.training = on
 
     def switched_on(self, layer: nn.Module, **changes: float) -> Callable:
-        """The forward pass of a training twin of ``layer``, which shares its weights and its children."""
+        """Return the forward pass of a training twin of ``layer``, which shares its weights and its children."""
         twin = copy.copy(layer)
         vars(twin).update(changes)
 

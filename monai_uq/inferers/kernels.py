@@ -135,7 +135,10 @@ def _instance_norm(
 def _group_norm(
     image: torch.Tensor, num_groups: int, weight: torch.Tensor | None, bias: torch.Tensor | None, eps: float
 ) -> torch.Tensor:
-    """With the channels last, torch's own kernel loses up to three digits, and its instance norm copies twice."""
+    """Return the group norm of a batch.
+
+    With the channels last, torch's own kernel loses up to three digits, and its instance norm copies twice.
+    """
     channels, space = image.shape[1], tuple(range(2, image.dim()))
 
     def group_mean(values: torch.Tensor) -> torch.Tensor:

@@ -24,10 +24,10 @@ class LastActivation(TorchFunctionMode):
         return result
 
     def that_made(self, output: torch.Tensor) -> Activation | None:
-        """The activation whose very result ``output`` is."""
+        """Return the activation whose very result ``output`` is."""
         same = self._last and self._last[1].untyped_storage().data_ptr() == output.untyped_storage().data_ptr()
         return self._last[0] if self._last and same else None
 
     def could_have_made(self, output: torch.Tensor) -> bool:
-        """Whether one had a result of that shape, which may since have been clamped or averaged."""
+        """Return whether an activation gave the shape of ``output``, which may since have been clamped or averaged."""
         return self._last is not None and self._last[1].shape[1:] == output.shape[1:]

@@ -24,7 +24,7 @@ class StratifiedMasks:
     """The masks of ``num_samples`` samples of each window. They are drawn again for each pass, and never kept.
 
     Attributes:
-        rates: of the layers that it has served.
+        rates: the dropout rates of the layers that it has served.
     """
 
     def __init__(self, num_samples: int, seed: int) -> None:
@@ -38,18 +38,18 @@ class StratifiedMasks:
         self._window, self._layer, self._samples, self._num_images = 0, 0, range(1), 0
 
     def begin_pass(self, samples: range, num_images: int) -> None:
-        """The next batch holds these samples, one after the other, and so many images in all."""
+        """Note that the next batch holds these samples, one after the other, and so many images in all."""
         self._window += samples.start == 0
         self._layer, self._samples, self._num_images = 0, samples, num_images
 
     def can_serve(self, values: torch.Tensor) -> bool:
-        """Whether the samples can be told apart. A transformer may have put its tokens first."""
+        """Return whether the samples can be told apart. A transformer may have put its tokens first."""
         is_batch_first = values.dim() > 1 and len(values) == self._num_images and values.shape[1] != len(values)
         is_image = values.dim() > 3 and len(values) == self._num_images
         return values.numel() > 0 and (len(self._samples) == 1 or is_batch_first or is_image)
 
     def drop(self, values: torch.Tensor, rate: float) -> torch.Tensor:
-        """Element-wise dropout."""
+        """Return ``values`` after element-wise dropout."""
         self._layer += 1
         self.rates.add(rate)
         if not values.is_contiguous(memory_format=channels_last_format(values)):
@@ -66,12 +66,12 @@ class StratifiedMasks:
         return output
 
     def drop_channels(self, values: torch.Tensor, rate: float) -> torch.Tensor:
-        """Of (B, C, *spatial)."""
+        """Return ``values`` (B, C, *spatial) after dropout of whole channels."""
         return values * self.drop(values.new_ones(*values.shape[:2], *[1] * (values.dim() - 2)), rate)
 
     @property
     def vote_variance(self) -> float:
-        """The variance of the samples' share of votes for a label, over that of as many independent samples.
+        """Return the variance of the samples' share of votes for a label, over that of as many independent samples.
 
         Where a logit is near linear in the masks, half of a vote's variance, summed across a boundary, is a sum over
         single units. Stratifying removes that half, but for the rounding of ``rate * T`` to whole drops.
@@ -81,7 +81,7 @@ class StratifiedMasks:
         return (1 + sum(left) / len(left)) / 2 if left else 1.0
 
     def _kept(self, count: int, num_dropped: int, bits: np.random.BitGenerator, device: torch.device) -> torch.Tensor:
-        """(samples, count), 1 or 0. Sums of 16 bits wrap round, which is the modulo."""
+        """Return 1 for each unit that is kept, (samples, count). Sums of 16 bits wrap round, which is the modulo."""
         rows, lowest = math.ceil(count / _NUM_ORDERS), -_NUM_LEVELS // 2
         samples = slice(self._samples.start, self._samples.stop)
         if device.type == "cpu":
@@ -99,6 +99,6 @@ class StratifiedMasks:
 
 
 def _variance_left(rate: float, num_samples: int) -> float:
-    """Of the number of times that a unit is dropped, as a share of the binomial variance."""
+    """Return the variance of the number of times that a unit is dropped, as a share of the binomial variance."""
     fraction = rate * num_samples % 1
     return fraction * (1 - fraction) / (num_samples * rate * (1 - rate))

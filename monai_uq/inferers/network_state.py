@@ -21,12 +21,12 @@ _SAMPLING_LOCK = threading.RLock()
 
 
 def as_members(network: _Member | Sequence[_Member]) -> list[_Member | nn.Module]:
-    """The networks of an ensemble, or the one network, each without its parallel wrapper."""
+    """Return the networks of an ensemble, or the one network, each without its parallel wrapper."""
     return [_unwrap(member) for member in (network if isinstance(network, Sequence | nn.ModuleList) else [network])]
 
 
 def modules_of(networks: Sequence[Network]) -> list[nn.Module]:
-    """Every module, once. A plain function has none."""
+    """Return every module, once. A plain function has none."""
     return list(nn.ModuleList(network for network in networks if isinstance(network, nn.Module)).modules())[1:]
 
 

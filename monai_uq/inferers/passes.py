@@ -28,7 +28,7 @@ class ForwardPasses:
     Args:
         networks: ready to be called.
         batch_size: the samples that share a pass. None fits it to the size of the window.
-        output_key: of the prediction among several outputs.
+        output_key: says which of several outputs is the prediction.
         check_output: is given each network's first output, the network, and whether it applied an activation.
         any_batch: whether batches may be split, and their memory layout changed.
         dropout: the switch of the networks' dropout, if that is on in these passes.
@@ -54,7 +54,7 @@ class ForwardPasses:
     def samples(
         self, image: torch.Tensor, call: CallNetwork, views: Sequence[View]
     ) -> Iterator[tuple[int, View, torch.Tensor]]:
-        """For each network and view: the network's index, the view, and the output with the view undone."""
+        """Yield the network's index, the view, and the output with the view undone, for each network and view."""
         for index in range(len(self.networks)):
             done = 0
             while done < len(views):
@@ -103,7 +103,7 @@ class ForwardPasses:
         return output
 
     def _give_way(self, error: Exception, num_images: int) -> bool:
-        """Whether there is a more modest way to try."""
+        """Fall back to a smaller batch or to plain kernels, and return whether that left anything to try."""
         num_images = int(min(num_images, self.max_images))
         if isinstance(error, torch.OutOfMemoryError) or "can't allocate memory" in str(error):
             self.max_images = num_images // 2
@@ -118,7 +118,7 @@ def _is_scripted_or_compiled(module: torch.nn.Module) -> bool:
 
 
 def _mixes_its_batch(module: torch.nn.Module) -> bool:
-    """Batch norm without running statistics would normalise the samples by each other."""
+    """Return whether this is batch norm without running statistics, which normalises the samples by each other."""
     name = getattr(module, "original_name", type(module).__name__)
     return "BatchNorm" in name and getattr(module, "running_mean", True) is None
 

@@ -40,7 +40,7 @@ _VALUES_AT_ONCE = 1 << 22
 
 
 class SamplingInferer(Inferer):
-    """Takes ``num_samples`` samples from a network, or from each of a list. ``MCDropoutInferer`` has the arguments."""
+    """An inferer that samples a network, or each of a list. ``MCDropoutInferer`` explains the arguments."""
 
     augmentation: Augmentation | None = None
     tolerance: float | None = None
@@ -89,12 +89,12 @@ class SamplingInferer(Inferer):
         return _within_memory(infer, Windows(self.inferer, *args, **kwargs), inputs)
 
     def predict(self, inputs: torch.Tensor, network: Networks, *args: Any, **kwargs: Any) -> UncertaintyResult:
-        """Mean, aleatoric and epistemic maps, each (B, K, *spatial), and MetaTensors if ``inputs`` is one."""
+        """Return the mean, aleatoric and epistemic maps (B, K, *spatial), as MetaTensors if ``inputs`` is one."""
         result = _within_memory(partial(self._sample, inputs, network), Windows(self.inferer, *args, **kwargs), inputs)
         return result.apply(lambda map_: with_meta_of(inputs, map_)) if isinstance(inputs, MetaTensor) else result
 
     def obstacle_to_top_classes(self) -> str:
-        """Why :meth:`predict_top_classes` cannot be used, or nothing if it can."""
+        """Return why :meth:`predict_top_classes` cannot be used, or nothing if it can."""
         if self.activation != "softmax":
             return "the classes are those of a sigmoid"
         if self.entropy:
@@ -102,7 +102,7 @@ class SamplingInferer(Inferer):
         return "" if Windows(self.inferer).slides else "the inferer is no SlidingWindowInferer"
 
     def predict_top_classes(self, inputs: torch.Tensor, network: Networks, num_classes: int) -> TopClassResult:
-        """Of one image (1, C, *spatial), in memory that does not grow with the classes. It lies on the CPU."""
+        """Sample one image (1, C, *spatial) in memory that does not grow with the classes. The result is on the CPU."""
         assert isinstance(self.inferer, SlidingWindowInferer), self.obstacle_to_top_classes()
         windows = SlabWindows(self.inferer, num_classes)
         maps = self._statistics(inputs, network, windows, partial(TopClassStatistics, self.from_logits is not False))
@@ -115,7 +115,7 @@ class SamplingInferer(Inferer):
         return TopClassResult(slabs.top, slabs.votes, maps, self._source(num_members))
 
     def sampling(self, num_members: int) -> dict[str, object]:
-        """What decides the samples of so many networks, apart from the seed. A calibration holds for these alone."""
+        """Return the settings that decide the samples, but for the seed. A calibration holds for these alone."""
         return {
             "source": self._source(num_members),
             "num_samples": self.num_samples * num_members,
@@ -217,7 +217,7 @@ def _count_voxels(inputs: torch.Tensor) -> int:
 
 
 def _within_memory(infer: Callable[[Windows], Output], windows: Windows, inputs: torch.Tensor) -> Output:
-    """If the whole image's maps do not fit on the GPU, it only runs the windows."""
+    """Return what ``infer`` gives. If the whole image's maps do not fit on the GPU, they are blended on the CPU."""
     try:
         return infer(windows)
     except torch.OutOfMemoryError:

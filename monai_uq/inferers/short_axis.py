@@ -32,7 +32,7 @@ class ShortAxisInferer(Inferer):
 
     @torch.no_grad()
     def __call__(self, inputs: torch.Tensor, network: Networks, *args: Any, **kwargs: Any) -> dict[str, torch.Tensor]:
-        """For stacks (B, C, X, Y, Z), the tensors of :class:`SurfaceInferer` and the logits of "presence".
+        """Return the tensors of :class:`SurfaceInferer` and the logits of "presence", for stacks (B, C, X, Y, Z).
 
         Each begins with the axes (B, Z). Positions are in pixels from the middle of the whole slice.
         """
@@ -57,7 +57,7 @@ class ShortAxisInferer(Inferer):
 
 
 def crop_slices(slices: torch.Tensor, centre: np.ndarray, size: int) -> tuple[torch.Tensor, np.ndarray]:
-    """The square around ``centre`` of slices (Z, C, X, Y), 0 beyond their edges, and the index of its corner."""
+    """Return the square around ``centre`` of slices (Z, C, X, Y), 0 beyond their edges, and its corner's index."""
     corner = np.round(centre - (size - 1) / 2).astype(int)
     beyond = corner + size - slices.shape[2:]
     return functional.pad(slices, (-corner[1], beyond[1], -corner[0], beyond[0])), corner

@@ -29,7 +29,7 @@ class SlabWindows(Windows):
         self.num_classes = num_classes
 
     def statistics(self, inputs: torch.Tensor, summarize: Summarizer) -> Statistics:
-        """The maps that have one channel."""
+        """Return the blended maps that have one channel, and leave the blended classes in ``slabs``."""
         size = self.window_size(inputs)
         weight = compute_importance_map(size, self.sliding.mode, self.sliding.sigma_scale)
         self.slabs = Slabs(inputs.shape[2:], weight, self.num_classes)
@@ -47,15 +47,15 @@ class SlabWindows(Windows):
 
 
 class Slabs:
-    """Weighted sums for as many planes as a window is thick. A plane is finished once the windows have passed it.
+    """The weighted sums of as many planes as a window is thick. A plane is finished once the windows have passed it.
 
     Args:
-        shape: of the image. Boxes lie in the image as MONAI pads it to hold one window.
-        weight: (*window).
+        shape: the size of the image. Boxes lie in the image as MONAI pads it to hold one window.
+        weight: each voxel's weight in the blend, (*window).
 
     Attributes:
-        top: of the image's voxels.
-        votes: (N, 4), for the classes of ``top``.
+        top: the likeliest classes of the image's N voxels.
+        votes: (N, 4), the share of the votes for the classes of ``top``.
     """
 
     def __init__(self, shape: Sequence[int], weight: torch.Tensor, num_classes: int) -> None:
@@ -69,7 +69,7 @@ class Slabs:
         self._storage: list[torch.Tensor] = []
 
     def add(self, box: Box, classes: torch.Tensor, mean: torch.Tensor, votes: torch.Tensor) -> None:
-        """One window's likeliest classes, their probabilities and their votes, each (*window, 8)."""
+        """Add one window's likeliest classes, their probabilities and their votes, each (*window, 8)."""
         self.finish(before=box[0].start)
         self.weight = self.weight.to(mean.device)
         if not self._storage:
@@ -95,7 +95,7 @@ class Slabs:
 
 
 class _Plane:
-    """For each voxel, the classes with the largest weighted sums so far, in falling order.
+    """One plane, in which each voxel holds the classes with the largest weighted sums so far, in falling order.
 
     Args:
         storage: for its classes, sums and votes (*plane, 8), and its weights (*plane, 1). It is overwritten.
@@ -132,6 +132,6 @@ class _Plane:
         self.weights[box] += weight
 
     def blend(self, box: Box) -> list[torch.Tensor]:
-        """The classes, probabilities and votes (n, 8) within the box."""
+        """Return the classes, probabilities and votes (n, 8) within the box."""
         parts = self.classes[box], self.sums[box] / self.weights[box], self.votes[box] / self.weights[box]
         return [part.flatten(0, -2) for part in parts]

@@ -120,7 +120,10 @@ class SampleStream:
 
 
 def _differ(sample: torch.Tensor, first: torch.Tensor) -> torch.Tensor:
-    """Beyond the rounding between batches. Outputs are compared: saturated probabilities rightly have no variance."""
+    """Return whether two outputs differ by more than the rounding between batches.
+
+    Logits are compared, since saturated probabilities rightly have no variance.
+    """
     others, pairs = [0, *range(2, first.dim())], [(sample, first)]
     if first.is_cpu and first.dim() > 2:
         pairs = list(zip(*(part.chunk(1 + part.numel() // _MAX_COMPARED, dim=2) for part in pairs[0]), strict=True))

@@ -36,7 +36,7 @@ class SurfaceInferer(Inferer):
 
     @torch.no_grad()
     def predict(self, inputs: torch.Tensor, network: Networks) -> SurfaceResult:
-        """The shapes in images (B, C, *spatial), in the units of the shape model."""
+        """Return the shapes in images (B, C, *spatial), in the units of the shape model."""
         gaussians = []
         for index, member in enumerate(as_members(network)):
             seed = None if self.seed is None else self.seed + index

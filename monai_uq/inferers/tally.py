@@ -27,7 +27,7 @@ class SampleStatistics:
         self.votes.update(probabilities)
 
     def statistics(self, vote_variance: float = 1) -> Statistics:
-        """``vote_variance`` is that of :meth:`LabelVotes.disagreement`."""
+        """Return the maps of the samples so far. :meth:`LabelVotes.disagreement` explains ``vote_variance``."""
         statistics = self.moments.statistics()
         epistemic = reduce_variance(statistics["epistemic"], self.activation, self.reduction, dim=1)
         votes = self.votes.shares(self.num_voxels)
@@ -38,7 +38,7 @@ class SampleStatistics:
         }
 
     def masks(self, output: torch.Tensor) -> torch.Tensor:
-        """Where each class is predicted."""
+        """Return a mask (B, K, *spatial) of where one sample predicts each class."""
         if self.activation == "softmax":
             return output == output.amax(dim=1, keepdim=True)
         return to_probabilities(output, self.activation, self.from_logits) > 0.5

@@ -15,7 +15,7 @@ _CPU_BLOCK = 1 << 17
 
 
 class TopClassStatistics(SampleStatistics):
-    """Only the sum of the probabilities is held for every class. Voxels are rows, and classes columns."""
+    """Statistics that hold only one sum of probabilities for every class. Voxels are rows, and classes columns."""
 
     def __init__(self, from_logits: bool) -> None:
         super().__init__("softmax", from_logits, entropy=False, reduction="summary", num_voxels=0)
@@ -40,7 +40,7 @@ class TopClassStatistics(SampleStatistics):
         self._votes.scatter_add_(1, winners, self._votes.new_ones(winners.shape))
 
     def statistics(self, vote_variance: float = 1) -> Statistics:
-        """The "mean" and the "votes" are those of the likeliest "classes", each (B, 8, *spatial)."""
+        """Return the maps, in which "mean" and "votes" are those of the likeliest "classes", each (B, 8, *spatial)."""
         classes = torch.cat([find_largest(self._sums[block], NUM_BLENDED) for block in self._blocks()])
         squared_mean = torch.cat([self._sums[block].square().sum(dim=1) for block in self._blocks()]) / self.count**2
         votes = self._votes.gather(1, classes).float()

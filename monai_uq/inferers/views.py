@@ -53,7 +53,7 @@ class View:
 
 
 class Augmentation:
-    """Which flips and intensity changes to sample. The first sample is the image as it is.
+    """The flips and intensity changes that test-time augmentation samples. The first sample is the image as it is.
 
     Args:
         flip_axes: spatial axes of the input to flip, in every combination. Name those that training flipped.
@@ -85,7 +85,7 @@ class Augmentation:
         self.noise = noise
 
     def choose_axes(self, image: torch.Tensor, visible: Sequence[int]) -> list[int]:
-        """The axes to flip in one case (1, C, *spatial), of which the network sees the ``visible``."""
+        """Return the axes to flip in one case (1, C, *spatial), of which the network sees the ``visible``."""
         if self.flip_axes is not None:
             if not set(self.flip_axes) <= set(visible):
                 raise InputError(f"flip_axes is {self.flip_axes}, but the network sees the spatial axes {visible}.")
@@ -101,7 +101,7 @@ class Augmentation:
         return [axis for axis in visible if axis != left_right]
 
     def views(self, image: torch.Tensor, axes: Sequence[int], visible: Sequence[int], count: int) -> list[View]:
-        """Views that cycle through the flips of ``axes``, the single ones first. All windows of a case share them."""
+        """Return views that cycle through the flips of ``axes``, single ones first. A case's windows all share them."""
         left_right = _left_right_axis(image) if len(axes) != 1 or isinstance(image, MetaTensor) else axes[0]
         if self.swaps and left_right not in axes:
             raise InputError(
@@ -139,7 +139,7 @@ class FlipAgreement:
         self.counts[axis] = self.counts.get(axis, 0) + counts
 
     def unknown_flips(self) -> dict[int, float]:
-        """The axes that fail, with the Dice of their worst class."""
+        """Return the axes that fail, with the Dice of their worst class."""
         failing = {}
         for axis, (same, flipped, unflipped) in self.counts.items():
             both = flipped + unflipped

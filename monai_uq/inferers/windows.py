@@ -44,7 +44,7 @@ class Windows:
         any_batch: whether a network may be run on any batch of the images, as no further argument is tied to them.
         slides: whether the inferer is MONAI's own sliding window, and can say where each window lies.
         refuses_averaging: whether an inferer that is sampled as a whole must still be checked for averaging.
-        devices: any other than the input's on which the inferer runs its windows.
+        devices: the devices, beside the input's, on which the inferer runs its windows.
     """
 
     def __init__(self, inferer: Callable, *args: object, **kwargs: object) -> None:
@@ -57,28 +57,31 @@ class Windows:
         self.devices = [] if sw_device is None else [torch.device(sw_device)]
 
     def visible_axes(self, spatial_dims: int) -> list[int]:
-        """The input's spatial axes that a sampled image has, in order."""
+        """Return the input's spatial axes that a sampled image has, in order."""
         across = self.inferer.spatial_dim if self.inside and isinstance(self.inferer, SliceInferer) else None
         return [axis for axis in range(spatial_dims) if axis != across]
 
     def statistics(self, inputs: torch.Tensor, summarize: Summarizer) -> Statistics:
-        """The maps of ``summarize`` over the whole of ``inputs``."""
+        """Return the maps of ``summarize`` over the whole of ``inputs``."""
         return self._blend(inputs, summarize) if self.inside else summarize(inputs, self._run_inferer, ())
 
     def window_size(self, inputs: torch.Tensor) -> tuple[int, ...]:
-        """Of an inferer that slides."""
+        """Return the size in voxels of the windows of a ``SlidingWindowInferer``."""
         assert isinstance(self.inferer, SlidingWindowInferer)
         return tuple(fall_back_tuple(self.inferer.roi_size, inputs.shape[2:]))
 
     def heaviest_parts(self, inputs: torch.Tensor, boxes: Sequence[Box]) -> list[Box]:
-        """Within each Gaussian window, the voxels to which no other's centre is nearer. Of other windows, nothing."""
+        """Return the part of each Gaussian window to which no other's centre is nearer. Other windows have none."""
         if not (boxes and isinstance(self.inferer, SlidingWindowInferer) and self.inferer.mode == "gaussian"):
             return []
         overlaps = ensure_tuple_rep(self.inferer.overlap, inputs.dim() - 2)
         return [tuple(map(_nearest_part, box, inputs.shape[2:], overlaps)) for box in boxes]
 
     def blending_on_the_cpu(self, inputs: torch.Tensor) -> "Windows | None":
-        """The same windows, still run where they are. None unless the inferer can blend elsewhere, and does not yet."""
+        """Return the same windows, run where they are but blended on the CPU.
+
+        None if that is impossible or so already.
+        """
         if not (self.inside and isinstance(self.inferer, SlidingWindowInferer)):
             return None
         if torch.device(self.inferer.device or inputs.device).type == "cpu":
@@ -137,7 +140,7 @@ class Windows:
 
 
 def _nearest_part(window: slice, image_size: int, overlap: float) -> slice:
-    """Along one axis. MONAI's windows start at even steps, and the last ends with the image."""
+    """Return that part along one axis. MONAI's windows start at even steps, and the last ends with the image."""
     size = window.stop - window.start
     step, last = max(int(size * (1 - overlap)), 1), max(image_size - size, 0)
     to_previous, to_next = (window.start - 1) % step + 1, min(step, last - window.start)
@@ -145,7 +148,7 @@ def _nearest_part(window: slice, image_size: int, overlap: float) -> slice:
 
 
 def without_metadata(tensor: torch.Tensor) -> torch.Tensor:
-    """The same memory without metadata, which is slow to carry and garbled by concatenation."""
+    """Return the same memory without metadata, which is slow to carry and garbled by concatenation."""
     return tensor.as_subclass(torch.Tensor)
 
 

@@ -41,7 +41,7 @@ class KendallGalLoss(nn.Module):
         self.mean_loss = mean_loss
 
     def forward(self, input: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
-        """Loss of a head's output (B, 2K, *spatial).
+        """Return the loss of a head's output (B, 2K, *spatial).
 
         ``target`` is class indices (B, 1, *spatial) for softmax, and 0 or 1 (B, K, *spatial) for sigmoid.
         """

@@ -15,7 +15,7 @@ from monai_uq.shapes.gaussian import VertexGaussian
 
 
 class _HeadLoss:
-    """No module, so that the head's weights are not counted among a loss's own."""
+    """A loss on a head's output. It is no module, so that the head's weights are not counted among its own."""
 
     def __init__(self, head: SurfaceHead) -> None:
         self.head = head

@@ -10,7 +10,7 @@ _NUM_DRAWS, _LEVEL = 2000, 0.95
 
 
 def mean_interval(values: ArrayLike, patients: ArrayLike, weights: ArrayLike | None = None) -> tuple[float, float]:
-    """The 95% percentile interval of the weighted mean of ``values`` (N,), when whole patients are drawn again.
+    """Return the 95% percentile interval of the weighted mean of ``values`` (N,), when whole patients are drawn again.
 
     NaN values are left out. Both ends are NaN with fewer than two patients.
     """
@@ -27,13 +27,16 @@ def mean_interval(values: ArrayLike, patients: ArrayLike, weights: ArrayLike | N
 
 @lru_cache(maxsize=2)
 def resampling_counts(num_patients: int) -> np.ndarray:
-    """(draws, patients): how often each is drawn. Times their sums (patients, K), it resamples K figures at once."""
+    """Return how often each of the bootstrap's draws takes each patient, (draws, patients).
+
+    Multiplied by the patients' sums (patients, K), it resamples K figures at once.
+    """
     chances = np.full(num_patients, 1 / num_patients)
     return np.random.default_rng(0).multinomial(num_patients, chances, _NUM_DRAWS).astype(float)
 
 
 def percentile_interval(draws: np.ndarray) -> tuple[float, float]:
-    """The middle 95% of those that are defined."""
+    """Return the ends of the middle 95% of the draws that are not NaN."""
     defined = draws[~np.isnan(draws)]
     if not len(defined):
         return math.nan, math.nan

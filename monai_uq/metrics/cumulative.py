@@ -52,7 +52,7 @@ class BrierScoreMetric(ProbabilityMetric):
 
 
 class NegativeLogLikelihoodMetric(ProbabilityMetric):
-    """In nats a voxel. Inputs and arguments are those of :class:`BrierScoreMetric`."""
+    """The negative log-likelihood in nats a voxel, with the inputs and arguments of :class:`BrierScoreMetric`."""
 
     def _compute_case(self, y_pred: torch.Tensor, y: torch.Tensor) -> float:
         return negative_log_likelihood(*counted_voxels(y_pred, y, self.activation, self.margin), self.activation)

@@ -6,7 +6,7 @@ from scipy.spatial.distance import pdist
 
 
 def longest_diameter(mask: np.ndarray, spacing: np.ndarray) -> float:
-    """The greatest distance between the centres of two of its voxels, in 2D or 3D and in the unit of the spacing."""
+    """Return the greatest distance between the centres of two voxels of a 2D or 3D mask, in the spacing's unit."""
     # Only the first and the last voxel of a row can be an end.
     rows = np.argwhere(mask.any(axis=0))
     along = mask[(slice(None), *rows.T)]

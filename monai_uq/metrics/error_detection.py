@@ -6,7 +6,7 @@ from scipy.stats import rankdata
 
 
 def near_foreground(foreground: np.ndarray, margin: float) -> np.ndarray:
-    """Mask of the voxels at a Euclidean distance of at most ``margin`` voxels from ``foreground``."""
+    """Return a mask of the voxels at a Euclidean distance of at most ``margin`` voxels from ``foreground``."""
     near = np.zeros(foreground.shape, dtype=bool)
     for bounds in find_objects(foreground.astype(np.uint8)):
         box = tuple(slice(max(0, axis.start - int(margin)), axis.stop + int(margin)) for axis in bounds)
@@ -15,7 +15,7 @@ def near_foreground(foreground: np.ndarray, margin: float) -> np.ndarray:
 
 
 def compute_error_auroc(uncertainty: np.ndarray, y_pred: np.ndarray, y: np.ndarray, margin: float = 2) -> float:
-    """Probability that a wrong voxel is more uncertain than a right one; NaN if either kind is absent.
+    """Return the probability that a wrong voxel is more uncertain than a right one, or NaN if either kind is absent.
 
     Only voxels within ``margin`` voxels of the predicted or true foreground count: the far background is
     certain and right, and would bring any map close to 1.
@@ -23,7 +23,7 @@ def compute_error_auroc(uncertainty: np.ndarray, y_pred: np.ndarray, y: np.ndarr
     Args:
         uncertainty: one value a voxel, (*spatial).
         y_pred: predicted labels, (*spatial), with 0 for background.
-        y: true labels, likewise.
+        y: true labels, in the same form.
     """
     counted = near_foreground((y_pred != 0) | (y != 0), margin)
     wrong = (y_pred != y)[counted]

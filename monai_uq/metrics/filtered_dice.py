@@ -6,7 +6,7 @@ _STEPS = 40
 
 
 def filtered_dice(uncertainty: np.ndarray, y_pred: np.ndarray, y: np.ndarray, region: np.ndarray) -> np.ndarray:
-    """The score, and the areas under the curves of Dice, filtered true positives and filtered true negatives.
+    """Return the score, and the areas under the curves of Dice, filtered true positives and filtered true negatives.
 
     Voxels above a threshold are left out, at 41 thresholds from 0 to 1. Where no foreground is left, Dice is 1.
 

@@ -12,12 +12,12 @@ def mean_of_defined(values: Iterable[float]) -> float:
 
 
 def dice(y_pred: np.ndarray, y: np.ndarray) -> float:
-    """Dice of two masks: 0 for a false alarm in an empty case, and 1 if both are empty."""
+    """Return the Dice of two masks: 0 for a false alarm in an empty case, and 1 if both are empty."""
     size = int(y_pred.sum() + y.sum())
     return 2 * int((y_pred & y).sum()) / size if size else 1.0
 
 
 def dice_of_indices(predicted: np.ndarray, true: np.ndarray) -> float:
-    """The same of two sets of flat indices."""
+    """Return the Dice of two sets of flat indices, which is 1 if both are empty."""
     size = len(predicted) + len(true)
     return 2 * len(np.intersect1d(predicted, true, assume_unique=True)) / size if size else 1.0

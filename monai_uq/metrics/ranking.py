@@ -8,7 +8,7 @@ from scipy.stats import spearmanr
 
 
 def compute_risk_coverage(confidence: ArrayLike, risk: ArrayLike) -> np.ndarray:
-    """The mean risk of the 1, 2, ... N most confident cases. Tied cases share their risks; NaN risks are left out."""
+    """Return the mean risk of the 1, 2, ... N most confident cases. Ties share their risks; NaN risks are left out."""
     confidence, risk = _defined(confidence, risk)
     _, group, counts = np.unique(-confidence, return_inverse=True, return_counts=True)
     ordered = np.repeat(np.bincount(group, risk) / counts, counts)
@@ -16,7 +16,7 @@ def compute_risk_coverage(confidence: ArrayLike, risk: ArrayLike) -> np.ndarray:
 
 
 def summarize_ranking(confidence: ArrayLike, risk: ArrayLike) -> dict[str, float]:
-    """How well ``confidence`` orders the cases.
+    """Return how well ``confidence`` orders the cases.
 
     "aurc" is the area under the risk-coverage curve from one case to all, by the trapezoid rule. "aurc_gap_closed" is
     the share that it closes of the gap between a random and a perfect order. "mean_selective_risk" is the curve's mean,
@@ -39,7 +39,7 @@ def summarize_ranking(confidence: ArrayLike, risk: ArrayLike) -> dict[str, float
 
 
 def area_under(curve: np.ndarray) -> float:
-    """Of :func:`compute_risk_coverage`."""
+    """Return the area under a curve of :func:`compute_risk_coverage`, by the trapezoid rule."""
     return float((curve[1:] + curve[:-1]).sum() / 2 / len(curve))
 
 

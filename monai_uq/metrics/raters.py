@@ -15,7 +15,7 @@ Outline = Mapping[int, np.ndarray]
 
 
 def iou_distances(outlines: Sequence[Outline], values: Sequence[int]) -> np.ndarray:
-    """(N, N): 1 minus the mean IoU of the structures that either of two outlines holds, and 0 if both are empty."""
+    """Return 1 minus each pair's mean IoU (N, N), over the structures that either holds. Two empty outlines give 0."""
     sums, counts = np.zeros((2, len(outlines), len(outlines)))
     for value in values:
         voxels = [outline.get(value, np.zeros(0, dtype=np.int64)) for outline in outlines]
@@ -32,7 +32,7 @@ def iou_distances(outlines: Sequence[Outline], values: Sequence[int]) -> np.ndar
 
 
 def outlines_against_raters(outlines: Sequence[Outline], raters: Sequence[Outline]) -> dict[str, float]:
-    """The squared generalised energy distance, the Hungarian-matched IoU, and how often the sizes' range holds.
+    """Return the squared generalised energy distance, the Hungarian-matched IoU, and how often the sizes' range holds.
 
     As in the literature on LIDC, the energy distance takes all pairs, each outline with itself too.
     """
@@ -53,13 +53,13 @@ def outlines_against_raters(outlines: Sequence[Outline], raters: Sequence[Outlin
 
 
 def pool_raters(of_raters: Sequence[Mapping[Any, Any]]) -> dict[Any, list[Any]]:
-    """For each name, the figures of the raters who have one."""
+    """Return, for each name, the figures of the raters who have one."""
     names = dict.fromkeys(name for own in of_raters for name in own)
     return {name: [own[name] for own in of_raters if name in own] for name in names}
 
 
 def mean_over_raters(of_raters: Sequence[Any]) -> Any:
-    """Of numbers, of which NaN counts as missing; of lists of equal shape; or of dictionaries of those."""
+    """Return the raters' mean of numbers (NaN is missing), of lists of equal shape, or of dictionaries of those."""
     first = of_raters[0]
     if len(of_raters) == 1:
         return first

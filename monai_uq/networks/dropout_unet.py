@@ -10,7 +10,7 @@ from torch import nn
 
 
 def conv_stage(spatial_dims: int, in_channels: int, out_channels: int, stride: int, dropout: float) -> nn.Sequential:
-    """Two convolutions with batch norm and ReLU, then channel-wise dropout if its rate is above 0."""
+    """Return two convolutions with batch norm and ReLU, then channel-wise dropout if its rate is above 0."""
     layers: list[nn.Module] = [
         Convolution(
             spatial_dims, channels, out_channels, step, act=("relu", {"inplace": True}), norm="batch", bias=False

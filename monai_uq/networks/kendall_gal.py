@@ -39,7 +39,7 @@ class KendallGalHead(nn.Module):
 
 
 def split_mean_and_std(output: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """Mean and standard deviation of the logits, each (B, K, *spatial) in at least float32."""
+    """Return the mean and the standard deviation of the logits, each (B, K, *spatial) in at least float32."""
     if output.dim() < 2 or output.shape[1] % 2:
         raise InputError(
             f"The output has shape {tuple(output.shape)}, not a mean and a log standard deviation for each class. "
@@ -50,7 +50,7 @@ def split_mean_and_std(output: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor
 
 
 def refuse_variance_head(network: object, output: torch.Tensor) -> None:
-    """For samplers of plain logits, which would take the head's deviations for further classes."""
+    """Refuse a ``KendallGalHead``, whose deviations a sampler of plain logits would take for further classes."""
     modules = network.modules() if isinstance(network, nn.Module) else ()
     heads = [module for module in modules if isinstance(module, KendallGalHead)]
     if heads and output.shape[1:2] == (heads[-1].conv.out_channels,):

@@ -21,11 +21,11 @@ class NineConvSurfaceNet(nn.Module):
     The paper gives no widths, kernels or places of the poolings; these are ours. The head is the dense layer.
 
     Args:
-        in_channels: of the image.
+        in_channels: number of channels of the image.
         shape_model: from ``ShapeModel.fit``.
         image_size: in pixels.
         head: "probabilistic", or one of the baselines "deterministic" and "direct".
-        widths: of the nine 3x3 convolutions. A pooling follows the first, third and sixth.
+        widths: numbers of channels of the nine 3x3 convolutions. A pooling follows the first, third and sixth.
         first_stride: 2 makes a large field four times cheaper.
         head_options: for ``PPCASurfaceHead``; the baselines have none, and ignore them.
     """

@@ -20,12 +20,12 @@ class SurfaceHead(nn.Module):
         nn.init.zeros_(self.linear.bias)
 
     def distribution(self, output: torch.Tensor) -> VertexGaussian:
-        """The predicted vertices, with a variance of 1 where the head predicts none."""
+        """Return the predicted vertices, with a variance of 1 where the head predicts none."""
         mean = output.unflatten(1, self.shape_model.mean.shape)
         return VertexGaussian(mean, mean.new_zeros(*mean.shape, 1), torch.ones_like(mean[..., 0]))
 
     def coefficient_units(self) -> torch.Tensor:
-        """How much each coefficient varies between images, (M + D,)."""
+        """Return how much each coefficient varies between images, (M + D,)."""
         model = self.shape_model
         return torch.cat([torch.ones_like(model.variances), model.radius().expand(model.mean.shape[1])])
 
@@ -37,7 +37,7 @@ class DirectVertexHead(SurfaceHead):
         super().__init__(in_features, shape_model.mean.numel(), shape_model)
 
     def forward(self, features: torch.Tensor) -> torch.Tensor:
-        """Vertices, flattened to (B, V * D), of features (B, ...) with ``in_features`` values each."""
+        """Map features (B, ...) with ``in_features`` values each to vertices, flattened to (B, V * D)."""
         return self.shape_model.mean.flatten() + self.shape_model.radius() * self.linear(features.flatten(1))
 
 
@@ -48,7 +48,7 @@ class DeterministicPCAHead(SurfaceHead):
         super().__init__(in_features, shape_model.basis().shape[2], shape_model)
 
     def forward(self, features: torch.Tensor) -> torch.Tensor:
-        """Vertices, flattened to (B, V * D), of features (B, ...) with ``in_features`` values each."""
+        """Map features (B, ...) with ``in_features`` values each to vertices, flattened to (B, V * D)."""
         return self.shape_model(self.coefficient_units() * self.linear(features.flatten(1))).flatten(1)
 
 
@@ -110,17 +110,17 @@ class PPCASurfaceHead(SurfaceHead):
         return torch.cat([mean, scale.flatten(1), noise], dim=1)
 
     def latent(self, output: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        """The latent's mean (B, M) and the Cholesky factor (B, M, M) of its covariance: equation 3."""
+        """Return the latent's mean (B, M) and the Cholesky factor (B, M, M) of its covariance: equation 3."""
         mean, scale, _ = self._unpack(output)
         modes = len(self.shape_model.variances)
         return mean[:, :modes], scale[:, :modes, :modes]
 
     def shift(self, output: torch.Tensor) -> torch.Tensor:
-        """The mean shift, (B, D)."""
+        """Return the mean shift, (B, D)."""
         return self._unpack(output)[0][:, len(self.shape_model.variances) :]
 
     def distribution(self, output: torch.Tensor) -> VertexGaussian:
-        """The predictive mean and covariance of the vertices: equations 8 and 9."""
+        """Return the predictive mean and covariance of the vertices: equations 8 and 9."""
         mean, scale, noise = self._unpack(output)
         factor = torch.einsum("vdk,bkr->bvdr", self.shape_model.basis(), scale[:, :, : self.num_random])
         return VertexGaussian(self.shape_model(mean), factor, noise)

@@ -17,12 +17,12 @@ _BACKBONES = {"template": TemplateSurfaceNet, "nine_conv": NineConvSurfaceNet}
 def build_surface_network(
     in_channels: int, shape_model: ShapeModel, backbone: Literal["template", "nine_conv"], **options: object
 ) -> nn.Module:
-    """A :class:`TemplateSurfaceNet` or :class:`NineConvSurfaceNet`, so that weights can name their own."""
+    """Return a :class:`TemplateSurfaceNet` or :class:`NineConvSurfaceNet`, so that weights can name their own."""
     if backbone == "template" and "head" in options:
         raise InputError("Only the paper's network has the baselines' heads. List paper.json before their overlays.")
     return look_up_option(backbone, _BACKBONES)(in_channels, shape_model, **options)
 
 
 def surface_outputs(image: torch.Tensor, network: nn.Module) -> dict[str, torch.Tensor]:
-    """A trainer's inferer: everything that the network predicts, for :class:`SurfaceLoss`."""
+    """Return everything that the network predicts, for :class:`SurfaceLoss`. A trainer takes this as its inferer."""
     return network.outputs(image) if isinstance(network, TemplateSurfaceNet) else {"surface": network(image)}

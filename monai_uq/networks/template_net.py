@@ -24,12 +24,12 @@ class TemplateSurfaceNet(nn.Module):
     the fit does not depend on where in the image the shape is. Train it with ``SurfaceLoss``.
 
     Args:
-        in_channels: of the image.
+        in_channels: number of channels of the image.
         shape_model: with cells. Its vertices are ``num_structures`` blocks of one length, the outermost last.
         features: widths of the U-Net's levels.
         dropout: rate of the U-Net's channel-wise dropout.
         noise_variance: see ``PPCASurfaceHead``.
-        shift_variance: likewise.
+        shift_variance: see ``PPCASurfaceHead``.
     """
 
     offsets: torch.Tensor
@@ -62,7 +62,7 @@ class TemplateSurfaceNet(nn.Module):
         return self.outputs(image)["surface"]
 
     def outputs(self, image: torch.Tensor) -> dict[str, torch.Tensor]:
-        """The head's "surface" (B, P), the logits of the "masks" (B, S, *spatial) and of "presence" (B,)."""
+        """Return the head's "surface" (B, P), the logits of the "masks" (B, S, *spatial) and of "presence" (B,)."""
         masks, presence = self.segment(image)
         logits, model = masks.detach(), self.head.shape_model
         proposal = self._fit(logits)
@@ -79,13 +79,13 @@ class TemplateSurfaceNet(nn.Module):
         return {"surface": self.head(self.combine(features) / 4, proposal), "masks": masks, "presence": presence}
 
     def segment(self, image: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        """Logits of each structure's inside (B, S, *spatial), and of the shape being in the image at all (B,)."""
+        """Return the logits of each structure's inside (B, S, *spatial), and of the image holding the shape (B,)."""
         dense = self.unet(image).float()
         outer = dense[:, -2].detach().flatten(1)
         return dense[:, :-1], (outer.softmax(dim=1) * (dense[:, -1].flatten(1) + outer / 2)).sum(dim=1)
 
     def _fit(self, logits: torch.Tensor) -> torch.Tensor:
-        """Coefficients of the likeliest shape, given that each vertex should lie on its structure's edge."""
+        """Return the coefficients of the likeliest shape, given that each vertex should lie on its structure's edge."""
         model = self.head.shape_model
         basis, dims = model.basis(), model.mean.shape[1]
         centre = find_centre(logits[:, -1].sigmoid(), 2 * model.radius())
@@ -106,7 +106,7 @@ class TemplateSurfaceNet(nn.Module):
         return vertices[:, :, None] + self.offsets[:, None] * normals[:, :, None]
 
     def _own_profiles(self, logits: torch.Tensor, rays: torch.Tensor) -> torch.Tensor:
-        """Each vertex's own structure along its ray, (B, V, offsets). Beyond the image lies outside."""
+        """Return the logit of each vertex's structure along its ray, (B, V, offsets). Beyond the image is outside."""
         by_structure = rays.unflatten(1, (self.num_structures, -1)).flatten(0, 1)
         return _sample(logits.flatten(0, 1)[:, None] + 6, by_structure).reshape(rays.shape[:3]) - 6
 
@@ -117,7 +117,7 @@ class TemplateSurfaceNet(nn.Module):
 
 
 def find_centre(weights: torch.Tensor, reach: torch.Tensor) -> torch.Tensor:
-    """Centre (B, D) of the heaviest blob in ``weights`` (B, *spatial), in pixels from the image's centre."""
+    """Return the centre (B, D) of the heaviest blob in ``weights`` (B, *spatial), in pixels from the image's centre."""
     axes = [torch.arange(size, device=weights.device) - (size - 1) / 2 for size in weights.shape[1:]]
     points = torch.stack(torch.meshgrid(axes, indexing="ij"))
     weights = weights.square() + 1e-12
@@ -132,7 +132,7 @@ def find_centre(weights: torch.Tensor, reach: torch.Tensor) -> torch.Tensor:
 
 
 def _sample(maps: torch.Tensor, points: torch.Tensor) -> torch.Tensor:
-    """Values (B, C, V, R) of maps (B, C, *spatial) at points (B, V, R, D) in pixels from the centre."""
+    """Return the values (B, C, V, R) of maps (B, C, *spatial) at points (B, V, R, D) in pixels from the centre."""
     grid = (2 * points / torch.tensor(maps.shape[2:], device=points.device)).flip(-1)
     if maps.dim() == 4:
         return functional.grid_sample(maps, grid, align_corners=False)

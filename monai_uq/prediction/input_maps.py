@@ -118,7 +118,7 @@ def _restore_sum(maps: dict[Hashable, torch.Tensor], prefix: str, endings: Seque
 def _moved_total_variance(
     probabilities: torch.Tensor, activation: Activation, reduction: Reduction, way_back: WayBack
 ) -> torch.Tensor:
-    """On the input's grid, in the form of ``reduction``, of probabilities (K, *spatial) on the network's."""
+    """Return the total variance on the input's grid, of probabilities (K, *spatial) on the network's."""
     if reduction == "diagonal" or len(probabilities) <= _CLASSES_AT_ONCE:
         moved = without_metadata(way_back.move(probabilities, activation))
         return total_variance(moved[None], activation, reduction)[0]

@@ -30,7 +30,9 @@ _KEEP_VALUES = (EnsureType, EnsureTyped, ToDevice, ToDeviced, SaveImaged)
 
 @dataclass(frozen=True)
 class LabelSteps:
-    """Neither a softmax nor an inversion by nearest neighbour changes which class is the likeliest.
+    """The steps of a postprocessing that give its label from the likeliest class alone.
+
+    Neither a softmax nor an inversion by nearest neighbour changes which class is the likeliest.
 
     Attributes:
         steps: they take a label under "pred". None if the postprocessing makes none.
@@ -68,7 +70,7 @@ class LabelSteps:
         return cls()
 
     def label(self, item: Item, sampled: TopClassMaps, image_key: Hashable) -> FinalLabel | None:
-        """Of a preprocessed item."""
+        """Return the label that the steps make for a preprocessed item, or None if they make none."""
         if self.steps is None:
             return None
         assert sampled.way_back

@@ -20,7 +20,7 @@ _MISLEADING_OPTIONS = {"reverse_indexing": True, "affine_lps_to_ras": False, "in
 
 
 def mend_loaded_grid(steps: Sequence[Callable], image: MetaTensor, keys: Sequence[Hashable]) -> bool:
-    """In place. It returns whether the loader puts a picture's rows along the first axis, as a reader can be told to.
+    """Mend the image's metadata in place, and return whether the loader puts a picture's rows along the first axis.
 
     Args:
         keys: under which each step sees the image.
@@ -62,7 +62,7 @@ def _refuse_misleading_reader(loader: LoadImage | LoadImaged, source: str) -> No
 
 
 def _has_rows_first(as_loaded: MetaTensor, image: MetaTensor) -> bool:
-    """Such a reader still notes the size with the columns first, which is mended here."""
+    """Return whether a picture was loaded rows first. Its size is still noted columns first, which is mended here."""
     stored, loaded = read_image(source_of(image)).as_tensor()[0, :, :, 0], as_loaded.as_tensor().float().squeeze()
     if loaded.dim() == 3:
         loaded = loaded[0] if sorted(loaded.shape[1:]) == sorted(stored.shape) else loaded[..., 0]

@@ -72,12 +72,12 @@ class OwnPostprocessing:
 
     @property
     def judges_channels_apart(self) -> bool:
-        """Whether it keeps or drops each channel by itself, as after a sigmoid."""
+        """Return whether it keeps or drops each channel by itself, as after a sigmoid."""
         shown = shown_activation(self.steps)
         return bool(shown and shown[0] == "sigmoid") and not any(map(takes_argmax, _steps_of_pred(self.steps)))
 
     def __call__(self, item: Item) -> tuple[object, torch.Tensor | np.ndarray | None]:
-        """What it returns, and the label that it has saved last or else left under "pred". None if it makes none."""
+        """Return the postprocessing's output, and any label that it has saved last or else left under "pred"."""
         if self._run is None:
             return item, None
         seen = _Seen()
@@ -91,13 +91,13 @@ class OwnPostprocessing:
 
 
 def setting_for_pred(step: Callable, name: str) -> object:
-    """Of a transform of arrays, or of a dictionary transform, which has one for each of its keys."""
+    """Return a setting of a transform of arrays, or the one that a dictionary transform has for "pred"."""
     value = getattr(step, name)
     return value[step.keys.index("pred")] if isinstance(step, MapTransform) else value
 
 
 def shown_activation(steps: Sequence[Callable]) -> tuple[Activation, str] | None:
-    """The activation that a postprocessing's steps imply for "pred", and why. None if they show none."""
+    """Return the activation that a postprocessing's steps imply for "pred", and why. None if they show none."""
     of_pred = _steps_of_pred(steps)
     for step in of_pred:
         for activation in get_args(Activation) if isinstance(step, Activations | Activationsd) else ():
@@ -129,7 +129,7 @@ class _Seen:
     inverted_labels: set[Hashable] = field(default_factory=set)
 
     def as_label(self, key: Hashable, values: object) -> object:
-        """A label that was interpolated is no longer whole at its edges. It counts as rounded."""
+        """Return the values, rounded if they are an inverted label: interpolation leaves its edges fractional."""
         return values.round() if key in self.inverted_labels and hasattr(values, "round") else values
 
 
@@ -168,7 +168,7 @@ def _watched_inversion(step: Callable) -> Callable:
 
 
 def _as_saved(values: object, saver: SaveImage) -> object:
-    """The values that the file will hold, which the saver may resample and round."""
+    """Return the values that the file will hold, which the saver may resample and round."""
     if not isinstance(values, MetaTensor):
         return values
     options: Mapping[str, Any] = saver.meta_kwargs
@@ -201,7 +201,7 @@ class _Unchanged(InvertibleTransform):
 
 
 def _mended(step: Invertd) -> Callable:
-    """An ``Invertd`` that sees neither the normalisation among the transforms nor its record on the image."""
+    """Return an ``Invertd`` that sees neither the normalisation among the transforms nor its record on the image."""
     invert, forward = copy.copy(step), steps_of(step.transform)
     skipped = [operation for operation in forward if isinstance(operation, NormalizeIntensityd)]
     # With nothing left to invert, MONAI would warn at every case.

@@ -31,14 +31,14 @@ _BOX = ((0.08, 0.36), (0.5, 0.92), (0.2, 0.56))
 
 
 class Movement(Enum):
-    """Of a step whose voxels do not stay where they are."""
+    """The way in which a step that moves the voxels lets them be put back."""
 
     UNDONE_BY_ITS_INVERSE = auto()
     RECORDED_IN_THE_AFFINE = auto()
 
 
 def find_moving_steps(steps: Sequence[Callable], item: Item, key: Hashable) -> dict[int, Movement]:
-    """The own steps that move the voxels of ``item[key]``, by position. One with no way back is refused."""
+    """Return the custom steps that move the voxels of ``item[key]``, by position. One with no way back is refused."""
     image = item[key]
     _require_geometry(steps, item, key)
     keys = keys_along(steps, key)
@@ -51,7 +51,7 @@ def find_moving_steps(steps: Sequence[Callable], item: Item, key: Hashable) -> d
 
 
 def keys_along(steps: Sequence[Callable], key: Hashable) -> list[Hashable]:
-    """The key under which each step sees the image. A joined image has the history of its first sequence."""
+    """Return the key under which each step sees the image. A joined image has the history of its first sequence."""
     keys = []
     for step in reversed(steps):
         keys.append(key)
@@ -65,7 +65,7 @@ def name_step(step: Callable, position: int) -> str:
 
 
 def run_step(step: Callable, image: object, key: Hashable, item: Item | None = None) -> object:
-    """What a step, or the inverse of one, makes of the image alone."""
+    """Return what a step, or the inverse of one, makes of the image alone."""
     owner = getattr(step, "__self__", step)
     if takes_arrays(owner):
         return step(image)
@@ -74,7 +74,7 @@ def run_step(step: Callable, image: object, key: Hashable, item: Item | None = N
 
 
 def inverse_of(step: Callable, key: Hashable) -> Callable[[MetaTensor], object] | None:
-    """None if the step has none."""
+    """Return the function that undoes a step on the image under ``key``, or None if the step has none."""
     if not isinstance(step, _LAMBDAS):
         return (lambda image: run_step(step.inverse, image, key)) if hasattr(step, "inverse") else None
     # Lambdad takes an inv_func, but never calls it.
@@ -96,7 +96,7 @@ def takes_arrays(step: Callable) -> bool:
 
 
 def explain_lost_metadata(steps: Sequence[Callable], case: str) -> InputError:
-    """For an image that was loaded from a file, and is now a plain tensor or one without its geometry."""
+    """Return the error for an image that was loaded from a file, and has since lost its geometry."""
     fix = (
         "If it comes from a PersistentDataset, give that track_meta=True, weights_only=False and a new cache_dir, "
         "or use a Dataset. Else a step drops its metadata."
@@ -137,7 +137,7 @@ def _require_geometry(steps: Sequence[Callable], item: Item, key: Hashable) -> N
 
 
 def _inputs_of(steps: Sequence[Callable], image: MetaTensor, keys: Sequence[Hashable]) -> Iterator[object]:
-    """What each step was given, by running them again. From where that fails, the final ``image`` stands in."""
+    """Yield what each step was given, by running them again. From where that fails, the final ``image`` stands in."""
     given = image.meta.get("filename_or_obj")
     for position, (step, key) in enumerate(zip(steps, keys, strict=False)):
         yield image if given is None else given
@@ -175,7 +175,10 @@ def _movement(step: Callable, given: object, item: Item, key: Hashable, position
 
 
 def _attempt(function: Callable, *arguments: object) -> object:
-    """None if it fails. A made-up image may be one that a step cannot take, which says nothing of real ones."""
+    """Return the function's result, or None if it fails.
+
+    That a step refuses a made-up image says nothing of real ones.
+    """
     try:
         with warnings.catch_warnings(action="ignore"):
             return function(*arguments)
@@ -184,7 +187,7 @@ def _attempt(function: Callable, *arguments: object) -> object:
 
 
 def _space_last(values: object, like: MetaTensor) -> torch.Tensor | None:
-    """A view (C, *spatial) of an image whose channels may still come last, or be missing."""
+    """Return a view (C, *spatial) of an image whose channels may still come last, or be missing."""
     if not isinstance(values, torch.Tensor | np.ndarray):
         return None
     tensor = values.as_subclass(torch.Tensor) if torch.is_tensor(values) else torch.from_numpy(values.copy())
@@ -210,7 +213,7 @@ def _with_box(image: MetaTensor, outside: float, inside: float) -> MetaTensor | 
 
 
 def _find_box(image: object, probe: MetaTensor) -> tuple[torch.Size, np.ndarray] | None:
-    """The image's size, and the middle of what stands out in it. None if nothing does."""
+    """Return the image's size, and the middle of what stands out in it. None if nothing does."""
     values, given = _space_last(image, probe), _space_last(probe, probe)
     if values is None or given is None or not values.numel():
         return None

@@ -69,7 +69,7 @@ class WayBack:
 
     @cached_property
     def coverage(self) -> MetaTensor:
-        """(1, *input's spatial): 1 where the network has seen the input, and 0 where that was cropped away."""
+        """Return a map (1, *input's spatial) that is 1 where the network has seen the input, and 0 where not."""
         ones = torch.ones(1, *self.image.shape[1:])
         moved = self.resample(ones)
         if bool((moved.as_tensor() == 1).all()):
@@ -79,19 +79,19 @@ class WayBack:
 
     @cached_property
     def changes_nothing(self) -> bool:
-        """Whether the network's grid is the input's."""
+        """Return whether the network's grid is the input's."""
         has_moved = self.moving_steps or self.coverage.shape[1:] != self.image.shape[1:] or self.coverage.min() < 1
         return not has_moved and np.allclose(affine_of(self.coverage), affine_of(self.image), atol=1e-6, rtol=0)
 
     @cached_property
     def interpolates(self) -> bool:
-        """False if the network's voxels are the input's, though they may be flipped, transposed or cropped."""
+        """Return False if the network's voxels are the input's, though they may be flipped, transposed or cropped."""
         to_input = np.linalg.solve(affine_of(self.coverage), affine_of(self.image))
         is_whole = np.allclose(to_input, to_input.round(), atol=1e-4, rtol=0)
         return bool(self.moving_steps) or not (is_whole and np.abs(to_input[:3, :3].round()).sum() == 3)
 
     def positions(self) -> Iterator[torch.Tensor]:
-        """For each axis of the network's grid, where each voxel (*input's spatial) lies along it.
+        """Yield, for each axis of the network's grid, where each voxel (*input's spatial) lies along it.
 
         The indices themselves are moved, since MONAI's modes shift the grid in several ways.
         """
@@ -102,13 +102,13 @@ class WayBack:
 
     @cached_property
     def input_voxels_in_one(self) -> float:
-        """The size of the network's voxel, measured by moving the middle of the image."""
+        """Return how many of the input's voxels make one of the network's, measured by moving the image's middle."""
         middle = torch.zeros(1, *self.image.shape[1:])
         middle[:, *(slice(size // 4, size - size // 4) for size in middle.shape[1:])] = 1
         return float(self.resample(middle).as_tensor().sum(dtype=torch.float64) / middle.sum(dtype=torch.float64))
 
     def move(self, map_: torch.Tensor, kind: MapKind) -> MetaTensor:
-        """A map (K, *spatial) on the input's grid. Space that was cropped away becomes certain background."""
+        """Return a map (K, *spatial) on the input's grid. Space that was cropped away becomes certain background."""
         values = map_.as_subclass(torch.Tensor)
         if kind in ("softmax", "sigmoid") and (values.min() < 0 or values.max() > 1 + 1e-3):
             raise InputError(f"A {kind} map must hold probabilities, not logits. Apply the activation first.")
@@ -125,7 +125,7 @@ class WayBack:
 
     @cached_property
     def nearest_voxels(self) -> MetaTensor:
-        """(1, *input's spatial): the flat index of the network's nearest voxel, or -1 if cropped away."""
+        """Return the flat index of the network's nearest voxel (1, *input's spatial), or -1 where cropped away."""
         shape, coverage = self.image.shape[1:], self.coverage.as_tensor()[0]
         flat = torch.zeros(coverage.shape, dtype=torch.int32 if shape.numel() < 2**31 else torch.long)
         for size, position in zip(shape, self.positions(), strict=True):
@@ -133,7 +133,7 @@ class WayBack:
         return tagged(flat.masked_fill_(coverage < 0.5, -1)[None], self.coverage, "label")
 
     def resample(self, values: torch.Tensor) -> MetaTensor:
-        """Any values (C, *spatial), interpolated linearly, and 0 where the image was cropped."""
+        """Return any values (C, *spatial) on the input's grid, interpolated linearly, and 0 where it was cropped."""
         moved = self._resample(values.float())
         moved.meta |= {INVERTED_KEY: True, ROWS_FIRST_KEY: self.has_rows_first}
         return moved
@@ -193,7 +193,7 @@ class WayBack:
 
 
 class WayBackByAffine(WayBack):
-    """For an image whose history is lost: resample from its affine to the file's, as ``SaveImaged`` does."""
+    """The way back of an image whose history is lost: from its affine to the file's, as ``SaveImaged`` goes."""
 
     def _resample(self, values: torch.Tensor) -> MetaTensor:
         meta = self.image.meta
@@ -208,7 +208,7 @@ class WayBackByAffine(WayBack):
 
 
 class WayBackByBox(WayBack):
-    """For an image that was cropped to a box of its file and then resized.
+    """The way back of an image that was cropped to a box of its file and then resized.
 
     Args:
         image: (C, *spatial) on the network's grid, with its affine and the file's metadata.
@@ -252,7 +252,7 @@ def _keeps_values(inverted_probe: object) -> bool:
 
 
 def _with_linear_mode(operation: Mapping) -> dict:
-    """A copy of a recorded operation whose inverse neither overshoots nor smears the map's edge outwards."""
+    """Return a copy of a recorded operation whose inverse neither overshoots nor smears the map's edge outwards."""
     info = {
         key: _with_linear_mode(value) if isinstance(value, Mapping) and TraceKeys.CLASS_NAME in value else value
         for key, value in operation.get(TraceKeys.EXTRA_INFO, {}).items()

@@ -15,7 +15,7 @@ _PADDING = 4
 
 
 def contour_from_mask(mask: np.ndarray, num_vertices: int = 50, spacing: ArrayLike = (1, 1)) -> np.ndarray:
-    """Sub-pixel outline (V, 2) of a 2D mask's largest part, in pixel indices times ``spacing``.
+    """Return the sub-pixel outline (V, 2) of a 2D mask's largest part, in pixel indices times ``spacing``.
 
     The vertices correspond between masks, as :func:`resample_contour` places them.
     """
@@ -28,7 +28,7 @@ def contour_from_mask(mask: np.ndarray, num_vertices: int = 50, spacing: ArrayLi
 
 
 def resample_contour(points: np.ndarray, num_vertices: int) -> np.ndarray:
-    """Vertices at equal steps counter-clockwise, from where the first axis through the centroid leaves the shape.
+    """Return evenly spaced vertices, counter-clockwise from where the first axis through the centroid leaves the shape.
 
     That depends on the outline alone. So after a flip or rotation, resampling again gives the vertices
     that the flipped or rotated mask would.
@@ -46,12 +46,12 @@ def resample_contour(points: np.ndarray, num_vertices: int) -> np.ndarray:
 
 
 def fill_contour(vertices: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
-    """Mask of the pixels whose centres lie inside a contour given in pixel indices."""
+    """Return a mask of the pixels whose centres lie inside a contour given in pixel indices."""
     return polygon2mask(shape, vertices)
 
 
 def soft_fill(vertices: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
-    """About the share of each pixel that lies inside a contour given in pixel indices."""
+    """Return roughly the share of each pixel that lies inside a contour given in pixel indices."""
     low, high = np.floor(vertices.min(axis=0) - 1).clip(0, shape), np.ceil(vertices.max(axis=0) + 2).clip(0, shape)
     rows, columns = np.mgrid[int(low[0]) : int(high[0]), int(low[1]) : int(high[1])]
     polygon = shapely.Polygon(vertices)
@@ -67,7 +67,7 @@ def largest_part(mask: np.ndarray) -> np.ndarray:
 
 
 def untangle(vertices: np.ndarray, min_radius: float) -> np.ndarray:
-    """The contour itself if it is simple, counter-clockwise and not tiny; otherwise its widened convex hull."""
+    """Return the contour itself if it is simple, counter-clockwise and not tiny; otherwise its widened convex hull."""
     polygon = shapely.Polygon(vertices)
     if polygon.is_valid and polygon.exterior.is_ccw and not polygon.buffer(-min_radius).is_empty:
         return vertices
@@ -76,7 +76,7 @@ def untangle(vertices: np.ndarray, min_radius: float) -> np.ndarray:
 
 
 def nest_contours(inner: np.ndarray, outer: np.ndarray, gap: float) -> tuple[np.ndarray, np.ndarray]:
-    """Two simple contours, the first strictly inside the second. Those that keep ``gap`` apart are unchanged."""
+    """Return two simple contours, the first strictly inside the second. Those that keep ``gap`` apart are unchanged."""
     outer = untangle(outer, 2 * gap)
     room = shapely.Polygon(outer).buffer(-gap)
     nearest = shapely.get_coordinates(shapely.shortest_line(room, shapely.points(inner)))[::2]

@@ -29,26 +29,26 @@ class VertexGaussian:
         return VertexGaussian(self.mean[index], self.factor[index], self.noise[index])
 
     def scaled(self, length: float = 1.0, variance: float = 1.0) -> "VertexGaussian":
-        """In a unit of which the old one holds ``length``, with the covariance also multiplied by ``variance``."""
+        """Return the Gaussians with all lengths times ``length``, and the covariance also times ``variance``."""
         spread = length * math.sqrt(variance)
         return VertexGaussian(self.mean * length, self.factor * spread, self.noise * spread**2)
 
     def vertex_covariance(self) -> torch.Tensor:
-        """Each vertex's own covariance, (B, V, D, D)."""
+        """Return each vertex's own covariance, (B, V, D, D)."""
         identity = torch.eye(self.mean.shape[-1], dtype=self.mean.dtype, device=self.mean.device)
         return self.factor @ self.factor.mT + self.noise[..., None, None] * identity
 
     def std_along(self, directions: torch.Tensor) -> torch.Tensor:
-        """Each vertex's standard deviation (B, V) along its unit direction (B, V, D)."""
+        """Return each vertex's standard deviation (B, V) along its unit direction (B, V, D)."""
         return ((self.factor * directions[..., None]).sum(dim=2).square().sum(dim=-1) + self.noise).sqrt()
 
     def std_of_sum(self, weights: torch.Tensor) -> torch.Tensor:
-        """Standard deviation (B,) of the sum of all coordinates times ``weights`` (B, V, D)."""
+        """Return the standard deviation (B,) of the sum of all coordinates times ``weights`` (B, V, D)."""
         shared = torch.einsum("bvdr,bvd->br", self.factor, weights).square().sum(dim=1)
         return (shared + (self.noise * weights.square().sum(dim=2)).sum(dim=1)).sqrt()
 
     def ellipses(self, radius: float) -> tuple[torch.Tensor, torch.Tensor]:
-        """Each vertex's ellipse or ellipsoid at this Mahalanobis radius.
+        """Return each vertex's ellipse or ellipsoid at this Mahalanobis radius.
 
         Returns:
             Half-axes (B, V, D), longest first, and their directions as the columns of (B, V, D, D).
@@ -57,12 +57,12 @@ class VertexGaussian:
         return radius * variances.flip(-1).clamp(min=0).sqrt(), directions.flip(-1)
 
     def squared_radii(self, vertices: torch.Tensor) -> torch.Tensor:
-        """Squared Mahalanobis distance (B, V) of each of ``vertices`` (B, V, D) under its own Gaussian."""
+        """Return the squared Mahalanobis distance (B, V) of each of ``vertices`` (B, V, D) under its own Gaussian."""
         error = vertices - self.mean
         return (error * torch.linalg.solve(self.vertex_covariance(), error[..., None])[..., 0]).sum(dim=-1)
 
     def log_prob(self, vertices: torch.Tensor) -> torch.Tensor:
-        """Exact log density (B,) of whole shapes (B, V, D), at a cost linear in V."""
+        """Return the exact log density (B,) of whole shapes (B, V, D), at a cost linear in V."""
         # The Woodbury identity subtracts two large terms when the noise is small.
         # Apple's GPUs lack double precision.
         device = "cpu" if self.mean.is_mps else self.mean.device
@@ -74,7 +74,7 @@ class VertexGaussian:
         return normal.log_prob(points.flatten(1)).to(self.mean.dtype).to(self.mean.device)
 
     def sample(self, num_samples: int, seed: int | None = None, with_noise: bool = False) -> torch.Tensor:
-        """Coherent shapes (num_samples, B, V, D). The vertices' own noise makes them jagged, so it is optional."""
+        """Draw coherent shapes (num_samples, B, V, D). The vertices' own noise makes them jagged, so it is optional."""
         generator = None if seed is None else torch.Generator().manual_seed(seed)
         draws = torch.randn(num_samples, len(self.mean), self.factor.shape[-1], generator=generator).to(self.mean)
         shapes = self.mean + torch.einsum("bvdr,sbr->sbvd", self.factor, draws)
@@ -119,10 +119,10 @@ class SurfaceResult:
 
     @cached_property
     def total(self) -> VertexGaussian:
-        """The Gaussian with the mean and covariance of the members' mixture."""
+        """Return the Gaussian with the mean and covariance of the members' mixture."""
         factor = torch.cat([self.aleatoric.factor, self.epistemic.factor], dim=-1)
         return VertexGaussian(self.aleatoric.mean, factor, self.aleatoric.noise)
 
     def apply(self, function: Callable[[VertexGaussian], VertexGaussian]) -> "SurfaceResult":
-        """A result with ``function`` applied to both parts."""
+        """Return a result with ``function`` applied to both parts."""
         return SurfaceResult(function(self.aleatoric), function(self.epistemic))

@@ -7,13 +7,13 @@ import torch
 
 
 def ring_cells(num_vertices: int, num_rings: int = 1) -> torch.Tensor:
-    """Edges of closed contours of ``num_vertices`` each, stored one after another."""
+    """Return the edges (F, 2) of closed contours of ``num_vertices`` each, stored one after another."""
     rings = torch.arange(num_rings * num_vertices).view(num_rings, num_vertices)
     return torch.stack([rings, rings.roll(-1, dims=1)], dim=-1).view(-1, 2)
 
 
 def area_vectors(vertices: torch.Tensor, cells: torch.Tensor) -> torch.Tensor:
-    """Each vertex's outward normal times its share of the outline, (B, V, D): the gradient of the enclosed size."""
+    """Return each vertex's outward normal times its share of the outline (B, V, D): the enclosed size's gradient."""
     dims = vertices.shape[-1]
     sides = vertices[:, cells[:, 1:]] - vertices[:, cells[:, :1]]
     if dims == 2:
@@ -24,11 +24,11 @@ def area_vectors(vertices: torch.Tensor, cells: torch.Tensor) -> torch.Tensor:
 
 
 def vertex_normals(vertices: torch.Tensor, cells: torch.Tensor) -> torch.Tensor:
-    """Outward unit normals, (B, V, D)."""
+    """Return the outward unit normals, (B, V, D)."""
     return torch.nn.functional.normalize(area_vectors(vertices, cells), dim=-1)
 
 
 def enclosed_size(vertices: torch.Tensor, cells: torch.Tensor) -> torch.Tensor:
-    """Area in 2D and volume in 3D, (B,)."""
+    """Return the area of contours or the volume of meshes, (B,)."""
     centred = vertices - vertices.mean(dim=1, keepdim=True)
     return (centred * area_vectors(centred, cells)).sum(dim=(1, 2)) / vertices.shape[-1]

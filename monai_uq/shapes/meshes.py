@@ -10,7 +10,7 @@ _FACES_AT_ONCE = 256
 
 
 def icosphere(subdivisions: int) -> tuple[np.ndarray, np.ndarray]:
-    """Unit sphere of ``10 * 4**subdivisions + 2`` vertices and its outward triangles, symmetric in each axis."""
+    """Return a unit sphere's ``10 * 4**subdivisions + 2`` vertices, symmetric in each axis, and outward triangles."""
     signs = itertools.product((-1, 1), (-1, 1), range(3))
     vertices = np.array([np.roll([0, a, b * (1 + 5**0.5) / 2], turn) for a, b, turn in signs])
     for level in range(subdivisions + 1):
@@ -27,12 +27,12 @@ def mesh_edges(faces: np.ndarray) -> np.ndarray:
 
 
 def mirror_order(vertices: np.ndarray) -> np.ndarray:
-    """For a shape that is symmetric in the first axis, the index of each vertex's mirror image."""
+    """Return the index of each vertex's mirror image, for a shape that is symmetric in the first axis."""
     return KDTree(vertices).query(vertices * (-1, 1, 1))[1]
 
 
 def fill_mesh(vertices: np.ndarray, faces: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
-    """Mask of the voxels whose centres lie inside a closed mesh given in voxel indices, even one that folds."""
+    """Return a mask of the voxels whose centres lie inside a closed mesh in voxel indices, even one that folds."""
     # An irrational nudge keeps every column of voxels off the triangles' edges.
     corners = np.asarray(vertices, dtype=np.float64)[faces] + np.sqrt([2, 3, 5]) * 1e-6
     first = np.ceil(corners[..., :2].min(axis=1)).astype(int)
@@ -53,7 +53,7 @@ def fill_mesh(vertices: np.ndarray, faces: np.ndarray, shape: tuple[int, ...]) -
 
 
 def distance_along(mask: np.ndarray, points: np.ndarray, steps: np.ndarray, limit: float = 10.0) -> np.ndarray:
-    """How many ``steps`` (V, 3), either way, from ``points`` (V, 3) to a mask's surface; at most ``limit``.
+    """Return the number of ``steps`` (V, 3), either way, from ``points`` (V, 3) to a mask's surface, up to ``limit``.
 
     Both are in voxel indices. The surface is where the linearly interpolated mask is one half.
     """

@@ -27,7 +27,7 @@ class PlacedSurface:
         present: (B,) whether it is taken to. The other slices' contours only widen the volumes' intervals.
         calibration: gives the radii of regions and the widths of intervals.
         affine: voxel-to-RAS matrix of the input file.
-        shape: of the input file.
+        shape: the size of the input file in voxels.
         world_to_viewer: 4 x 4, from this world to that in which viewers place the input file.
     """
 
@@ -49,43 +49,43 @@ class PlacedSurface:
 
     @property
     def slice_axis(self) -> int:
-        """The input's axis that runs across the contours."""
+        """Return the input's axis that runs across the contours."""
         return int(np.abs(np.linalg.solve(self.affine[:3, :3], self.axes)).sum(axis=1).argmin())
 
     @property
     def slices(self) -> np.ndarray:
-        """(B,) index of each slice along that axis."""
+        """Return the index (B,) of each slice along :attr:`slice_axis`."""
         return apply_affine(np.linalg.inv(self.affine), self.origins)[:, self.slice_axis].round().astype(int)
 
     @property
     def parts(self) -> dict[str, slice]:
-        """The vertices of each structure."""
+        """Return the vertices of each structure."""
         count = self.result.aleatoric.mean.shape[1] // len(self.structures)
         return {name: slice(index * count, (index + 1) * count) for index, name in enumerate(self.structures)}
 
     @property
     def label_values(self) -> list[int]:
-        """For each structure, the label of what lies inside it and outside the one before."""
+        """Return, for each structure, the label of what lies inside it and outside the one before."""
         values = list(self.structures.values())
         return [min(set(outer) - set(inner)) for inner, outer in zip([[], *values], values, strict=False)]
 
     def calibrated(self, calibration: SurfaceCalibration) -> "PlacedSurface":
-        """Of an uncalibrated surface."""
+        """Return this uncalibrated surface with the calibration, and with its variance scaled by that."""
         result = self.result.apply(lambda part: part.scaled(variance=calibration.variance_scale))
         return replace(self, result=result, calibration=calibration)
 
     def drawn(self, rng: np.random.Generator) -> "PlacedSurface":
-        """With one draw of its Gaussian as the mean. The slices of a stack err together, as its volumes assume."""
+        """Return the surface with one draw as its mean. A stack's slices err together, as its volumes assume."""
         total = self.result.total
         mean = total.mean + total.factor @ torch.from_numpy(rng.standard_normal(total.factor.shape[-1])).to(total.mean)
         return replace(self, result=self.result.apply(lambda part: replace(part, mean=mean)))
 
     def to_world(self, points: ArrayLike) -> np.ndarray:
-        """RAS mm (B, V, 3) of points (B, V, D)."""
+        """Return the positions (B, V, 3) in RAS mm of points (B, V, D)."""
         return self.origins[:, None] + np.asarray(points) @ self.axes.T
 
     def to_viewer(self, points: ArrayLike) -> np.ndarray:
-        """As :meth:`to_world`, for files that a viewer lays over the image."""
+        """Return the positions (B, V, 3) in mm of points (B, V, D), for files that a viewer lays over the image."""
         return apply_affine(self.world_to_viewer, self.to_world(points))
 
     @property
@@ -96,11 +96,11 @@ class PlacedSurface:
         return (points - self.origins[:, None]) @ np.linalg.pinv(self.axes).T
 
     def to_voxels(self, points: ArrayLike) -> np.ndarray:
-        """Indices (B, V, 3) in the input file of points (B, V, D)."""
+        """Return the indices (B, V, 3) in the input file of points (B, V, D)."""
         return apply_affine(np.linalg.inv(self.affine), self.to_world(points))
 
     def fill(self) -> np.ndarray:
-        """Masks (S, X, Y, Z) of the inside of each structure's mean, on the input's grid."""
+        """Return the masks (S, X, Y, Z) of the inside of each structure's mean, on the input's grid."""
         voxels = self.to_voxels(self.result.aleatoric.mean)
         if self.dims == 3:
             return fill_mesh(voxels[0], self.cells.numpy(), self.shape)[None] & self.present[0]
@@ -112,5 +112,5 @@ class PlacedSurface:
 
 
 def shells(masks: np.ndarray) -> np.ndarray:
-    """Of nested masks (S, ...), each without the one before: cavity and wall from endocardium and epicardium."""
+    """Return nested masks (S, ...), each without the one before: cavity and wall from endocardium and epicardium."""
     return np.concatenate([masks[:1], masks[1:] & ~masks[:-1]])

@@ -39,7 +39,7 @@ class ShapeModel(nn.Module):
 
     @classmethod
     def fit(cls, shapes: NdarrayOrTensor, num_modes: int, cells: NdarrayOrTensor | None = None) -> Self:
-        """Principal components of training shapes (N, V, D), each moved to its centre. Size and rotation stay."""
+        """Fit the principal components of shapes (N, V, D), each moved to its centre. Size and rotation stay."""
         points = torch.as_tensor(shapes).as_subclass(torch.Tensor).double()
         if points.dim() != 3 or points.shape[2] not in (2, 3) or not points.isfinite().all():
             raise InputError(f"The shapes must be finite and (N, V, 2) or (N, V, 3), but are {tuple(points.shape)}.")
@@ -62,24 +62,24 @@ class ShapeModel(nn.Module):
         return model
 
     def sizes(self) -> dict[str, int]:
-        """The constructor's arguments."""
+        """Return the constructor's arguments."""
         vertices, dims, modes = self.modes.shape
         return {"num_vertices": vertices, "spatial_dims": dims, "num_modes": modes, "num_cells": len(self.cells)}
 
     def radius(self) -> torch.Tensor:
-        """Root mean square distance of the mean shape's vertices from its centre."""
+        """Return the root mean square distance of the mean shape's vertices from its centre."""
         return self.mean.square().sum(dim=1).mean().sqrt()
 
     def basis(self) -> torch.Tensor:
-        """How each coefficient moves each vertex, (V, D, M + D)."""
+        """Return how each coefficient moves each vertex, (V, D, M + D)."""
         shift = torch.eye(self.mean.shape[1], dtype=self.mean.dtype, device=self.mean.device)
         return torch.cat([self.modes * self.variances.sqrt(), shift.expand(self.mean.shape[0], -1, -1)], dim=2)
 
     def forward(self, coefficients: torch.Tensor) -> torch.Tensor:
-        """Vertices (B, V, D) of coefficients (B, M + D)."""
+        """Map coefficients (B, M + D) to vertices (B, V, D)."""
         return self.mean + torch.einsum("vdk,bk->bvd", self.basis(), coefficients)
 
     def encode(self, vertices: torch.Tensor) -> torch.Tensor:
-        """Coefficients (B, M + D) of the nearest shape that the model can make."""
+        """Return the coefficients (B, M + D) of the nearest shape that the model can make."""
         latent = torch.einsum("vdm,bvd->bm", self.modes, vertices - self.mean) / self.variances.sqrt()
         return torch.cat([latent, vertices.mean(dim=1)], dim=1)

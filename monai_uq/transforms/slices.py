@@ -116,12 +116,12 @@ class CropFieldd(Transform):
 
 
 def _slice_axis(spacing: np.ndarray) -> int:
-    """The axis of clearly thicker voxels, or else the third."""
+    """Return the axis of clearly thicker voxels, or else the third."""
     return int(spacing.argmax()) if spacing.max() > 1.5 * np.median(spacing) else 2
 
 
 def _standard_axes(affine: np.ndarray) -> np.ndarray:
-    """``affine`` with its columns in the order and directions of :class:`OrientStackd`."""
+    """Return ``affine`` with its columns in the order and directions of :class:`OrientStackd`."""
     spacing = voxel_sizes(affine)
     in_plane = list((affine[:3, :3] / spacing).T)
     across = in_plane.pop(_slice_axis(spacing))

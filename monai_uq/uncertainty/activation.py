@@ -16,7 +16,7 @@ _UNSEEN_BY_SOFTMAX = 16
 
 
 def to_probabilities(output: torch.Tensor, activation: Activation, from_logits: bool = True) -> torch.Tensor:
-    """Probabilities in float32, or float64 for such an output. A logit that overflowed counts as very large."""
+    """Return probabilities in float32, or in float64 for such an output. A logit that overflowed counts as huge."""
     output = output.to(torch.promote_types(output.dtype, torch.float32))
     if not from_logits:
         return output
@@ -27,7 +27,7 @@ def to_probabilities(output: torch.Tensor, activation: Activation, from_logits: 
 
 
 def to_logits(probabilities: torch.Tensor, activation: Activation) -> torch.Tensor:
-    """Finite logits whose activation gives these probabilities."""
+    """Return finite logits whose activation gives these probabilities."""
     limits = torch.finfo(probabilities.dtype)
     logits = probabilities.clamp(min=limits.tiny).log_()
     if activation == "sigmoid":

@@ -35,7 +35,7 @@ class Guarantee:
 
     @property
     def patients_needed(self) -> int:
-        """The fewest whose largest error is such a bound."""
+        """Return the fewest patients whose largest error is such a bound."""
         on_average = self.level / (1 - self.level)
         with_confidence = math.log(1 - self.confidence) / math.log(self.level)
         return math.ceil(round(max(on_average, with_confidence), 9))
@@ -51,7 +51,7 @@ class Guarantee:
             )
 
     def allowed_misses(self, num_patients: int) -> float:
-        """In patients. One who has two cases, of which one is missed, counts a half."""
+        """Return how many patients a bound may miss. One with two cases, of which one is missed, counts a half."""
         self.require_patients(num_patients)
 
         def spare_confidence(misses: float) -> float:
@@ -76,7 +76,7 @@ class Guarantee:
     def bounds(
         self, errors: Sequence[Mapping[str, float | Sequence[float]]], patients: Sequence[Hashable]
     ) -> dict[str, float]:
-        """From each case's errors by name, one a rater, the bound of each name that enough patients have."""
+        """Return the bound of each name that enough patients have, from each case's errors by name, one a rater."""
         bounds = {}
         for name in dict.fromkeys(name for of_case in errors for name in of_case):
             of_cases = [np.atleast_1d(of_case.get(name, ())) for of_case in errors]
@@ -86,7 +86,7 @@ class Guarantee:
         return bounds
 
     def likely_coverage(self, num_patients: int) -> tuple[float, float]:
-        """The range in which the share of new cases that a bound holds lies, for 9 calibrations in 10."""
+        """Return the range in which the share of new cases that a bound holds lies, for 9 calibrations in 10."""
         misses = math.floor(self.allowed_misses(num_patients) + 1e-9)
         low, high = beta.ppf([0.05, 0.95], num_patients - misses, misses + 1)
         return float(low), float(high)
@@ -102,6 +102,6 @@ def count_patients(weights: np.ndarray, is_counted: np.ndarray) -> np.ndarray:
 
 
 def patient_weights(patients: Sequence[Hashable]) -> np.ndarray:
-    """(N,) weights of cases, so that each patient's add up to 1."""
+    """Return the weights (N,) of the cases, such that each patient's add up to 1."""
     counts = Counter(patients)
     return np.array([1 / counts[patient] for patient in patients])

@@ -16,7 +16,7 @@ class SmoothField:
     The noise lies on knots one length apart, so a longer field costs less, where a filter would cost more.
 
     Args:
-        spacing: of the voxels along each axis.
+        spacing: the size of the voxels along each axis.
         length: the filter's standard deviation, in the unit of the spacing.
     """
 
@@ -27,7 +27,7 @@ class SmoothField:
         return self._filtered(self._noise(rng))
 
     def stratified_draws(self, importance: np.ndarray, rng: np.random.Generator) -> Iterator[np.ndarray]:
-        """Without end, fields of which each is distributed as :meth:`draw`'s, but which differ more evenly.
+        """Yield endless fields, of which each is distributed as :meth:`draw`'s, but which differ more evenly.
 
         Their sum over the voxels, weighted by ``importance``, is a normal number. Each ``NUM_STRATA`` fields in a row
         take that from as many equally likely ranges, in shuffled order.
@@ -52,7 +52,7 @@ class SmoothField:
 
 
 def _weights(size: int, length: float) -> np.ndarray:
-    """(voxels, knots) along one axis, for a length in voxels. Each row has the norm 1."""
+    """Return the filter (voxels, knots) along one axis, for a length in voxels. Each row has the norm 1."""
     if size == 1 or length < 0.25:
         return np.eye(size, dtype=np.float32)
     knots = np.arange(-_REACH, (size - 1) / length + _REACH + 1)

@@ -15,7 +15,7 @@ _LOWEST, _HIGHEST = -8.0, 24.0
 
 
 def expected_probability(mean: torch.Tensor, std: torch.Tensor, activation: Activation) -> torch.Tensor:
-    """Of logits with this mean and standard deviation, all (B, K, *spatial). Nothing in it is random."""
+    """Return the mean probability of logits with this mean and deviation, all (B, K, *spatial). It draws nothing."""
     if activation == "softmax":
         return _expected_softmax(mean, std)
     total = torch.zeros_like(mean)
@@ -25,7 +25,7 @@ def expected_probability(mean: torch.Tensor, std: torch.Tensor, activation: Acti
 
 
 def _expected_softmax(mean: torch.Tensor, std: torch.Tensor) -> torch.Tensor:
-    """A softmax is the chance that a class has the highest score, once Gumbel noise is added to each logit.
+    """Return the mean softmax: the chance that a class has the highest score, once each logit has Gumbel noise too.
 
     That turns an integral over K noises into one over the level of the highest score. The chance that it lies between
     two levels is shared among the classes by how fast the logarithm of each one's distribution function rises there.
@@ -35,7 +35,7 @@ def _expected_softmax(mean: torch.Tensor, std: torch.Tensor) -> torch.Tensor:
     highest = (mean + 3.5 * std + 6).amax(dim=1, keepdim=True)
 
     def hazards_at(step: int) -> torch.Tensor:
-        """Minus the logarithm of the chance that each class's score is below that level."""
+        """Return minus the logarithm of the chance that each class's score is below this step's level."""
         # A class with little noise can only matter near the lowest level, so the steps are finest there.
         level = lowest + (highest - lowest) * (step / _NUM_STEPS) ** 2
         return _log_hazard((level - mean) / scale, std / scale).exp_()
@@ -54,7 +54,7 @@ def _expected_softmax(mean: torch.Tensor, std: torch.Tensor) -> torch.Tensor:
 
 
 def _log_hazard(level: torch.Tensor, gaussian_share: torch.Tensor) -> torch.Tensor:
-    """Interpolated from :func:`_table`."""
+    """Return log(-log F) at these levels, interpolated from :func:`_table`."""
     across = 2 * (level - _LOWEST) / (_HIGHEST - _LOWEST) - 1
     points = torch.stack([across, 2 * gaussian_share - 1], dim=-1).view(1, 1, -1, 2)
     table = _table(level.device, level.dtype)
@@ -63,7 +63,7 @@ def _log_hazard(level: torch.Tensor, gaussian_share: torch.Tensor) -> torch.Tens
 
 @cache
 def _table(device: torch.device, dtype: torch.dtype) -> torch.Tensor:
-    """(1, 1, rows, columns): log(-log F), for the distribution function F of Gaussian plus Gumbel noise.
+    """Return log(-log F) as (1, 1, rows, columns), for the distribution function F of Gaussian plus Gumbel noise.
 
     The sum has unit variance. Down the rows, the Gaussian's standard deviation rises from 0 to 1.
     """

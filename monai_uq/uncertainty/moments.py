@@ -36,12 +36,12 @@ class RunningMoments:
 
     @property
     def variance(self) -> torch.Tensor:
-        """Divided by the number of samples, as in the paper."""
+        """Return the variance, divided by the number of samples as in the paper."""
         return self._squares / self.count
 
 
 class ProbabilityMoments:
-    """What :func:`decompose` needs of a stream of probability samples."""
+    """The running moments that :func:`decompose` needs of a stream of probability samples."""
 
     def __init__(self, activation: Activation, with_entropy: bool = False, covariance: bool = False) -> None:
         self.activation: Activation = activation
@@ -54,7 +54,7 @@ class ProbabilityMoments:
             self.entropies.update(entropy(probabilities, self.activation))
 
     def statistics(self) -> dict[str, torch.Tensor]:
-        """The maps that windows may average, by the names of :func:`decompose`'s arguments."""
+        """Return the maps that windows may average, by the names of :func:`decompose`'s arguments."""
         statistics = {"mean": self.probabilities.mean, "epistemic": self.probabilities.variance}
         if self.entropies:
             statistics["mutual_information"] = entropy(statistics["mean"], self.activation) - self.entropies.mean
@@ -62,7 +62,7 @@ class ProbabilityMoments:
 
 
 class LabelVotes:
-    """How often each label is the likeliest in a stream of probability samples."""
+    """The running count of how often each label is the likeliest in a stream of probability samples."""
 
     _votes: torch.Tensor
 
@@ -83,7 +83,7 @@ class LabelVotes:
             self._votes.addcdiv_(likeliest, likeliest.sum(dim=1, keepdim=True))
 
     def shares(self, num_voxels: int) -> torch.Tensor:
-        """The share of the samples that vote for each structure, in the form that :func:`votes_for` reads."""
+        """Return the share of the samples that vote for each structure, in the form that :func:`votes_for` reads."""
         if self.activation == "sigmoid":
             return self._votes / self.count
         shares = self._votes[:, 1:] / self.count
@@ -92,7 +92,7 @@ class LabelVotes:
         return torch.stack([shares[:, first::_NUM_SHARED_TALLIES].sum(1) for first in range(_NUM_SHARED_TALLIES)], 1)
 
     def disagreement(self, vote_variance: float = 1) -> torch.Tensor:
-        """The chance that two new samples' labels differ, shaped as :func:`entropy`.
+        """Return the chance that two new samples' labels differ, shaped as :func:`entropy`.
 
         Args:
             vote_variance: that of a share of these samples' votes, over that of as many independent samples.
@@ -102,12 +102,15 @@ class LabelVotes:
 
 
 def num_pairs(num_samples: int, vote_variance: float) -> float:
-    """What makes v (T - v), for v votes of T, an unbiased estimate of f (1 - f): T (T - 1) if they are independent."""
+    """Return the divisor that makes v (T - v), for v votes of T, an unbiased estimate of f (1 - f).
+
+    For independent samples it is T (T - 1).
+    """
     return max(num_samples * (num_samples - vote_variance), 1)
 
 
 def votes_for(structure: int, votes: torch.Tensor, probabilities: torch.Tensor) -> torch.Tensor:
-    """One structure's share of the votes (*spatial), from the ``votes`` and the S structures' ``probabilities``.
+    """Return one structure's share of the votes (*spatial), given the S structures' ``probabilities``.
 
     Where there are fewer tallies than structures, a voxel's tally goes to the likeliest of those that share it.
     """
@@ -117,7 +120,7 @@ def votes_for(structure: int, votes: torch.Tensor, probabilities: torch.Tensor) 
 
 
 def entropy(probabilities: torch.Tensor, activation: Activation) -> torch.Tensor:
-    """Entropy in nats: (B, 1, *spatial) for softmax, and each channel's own for sigmoid."""
+    """Return the entropy in nats: (B, 1, *spatial) for softmax, and each channel's own for sigmoid."""
     if activation == "softmax":
         return torch.special.entr(probabilities).sum(dim=1, keepdim=True)
     return torch.special.entr(probabilities) + torch.special.entr(1 - probabilities)
@@ -150,7 +153,7 @@ def decompose(
 
 
 def total_variance(mean: torch.Tensor, activation: Activation, reduction: Reduction) -> torch.Tensor:
-    """The predictive variance in the form of ``reduction``. A sum never holds all its K terms."""
+    """Return the predictive variance in the form of ``reduction``. A sum never holds all its K terms."""
     if reduction == "diagonal":
         return (1 - mean).mul_(mean)
     total = torch.zeros_like(mean[:, :1])

@@ -56,20 +56,20 @@ class UncertaintyResult:
 
     @property
     def total(self) -> torch.Tensor:
-        """Predictive variance: the sum of the two parts."""
+        """Return the predictive variance, which is the sum of the two parts."""
         return self.aleatoric + self.epistemic
 
     def maps(self) -> dict[str, torch.Tensor]:
-        """The mean, the variances and any entropies, by attribute name."""
+        """Return the mean, the variances and any entropies, by attribute name."""
         return {name: tensor for name, tensor in self.tensors().items() if name not in BY_PRODUCTS}
 
     def tensors(self) -> dict[str, torch.Tensor]:
-        """Every tensor that is present, by attribute name."""
+        """Return every tensor that is present, by attribute name."""
         values = {field.name: getattr(self, field.name) for field in fields(self)}
         return {name: value for name, value in values.items() if isinstance(value, torch.Tensor)}
 
     def apply(self, function: Callable[[torch.Tensor], torch.Tensor]) -> Self:
-        """A result with ``function`` applied to each tensor, such as ``torch.Tensor.cpu``."""
+        """Return a result with ``function`` applied to each tensor, such as ``torch.Tensor.cpu``."""
         changes: dict = {name: function(value) for name, value in self.tensors().items()}
         return replace(self, **changes)
 
@@ -83,5 +83,5 @@ def reduce_variance(diagonal: torch.Tensor, activation: Activation, reduction: R
 
 
 def first_counted_class(num_classes: int, activation: Activation, reduction: Reduction) -> int:
-    """A "summary" is the trace, but of a two-class softmax the foreground's variance alone, as with a sigmoid."""
+    """Return the first class that a reduction sums: 1 for the "summary" of a two-class softmax, as with a sigmoid."""
     return int(reduction == "summary" and activation == "softmax" and num_classes == 2)

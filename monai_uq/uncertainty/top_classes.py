@@ -15,7 +15,7 @@ _LEAST = 1e-30
 
 @dataclass(frozen=True, repr=False)
 class TopClasses:
-    """Of N voxels in any order. It takes 14 bytes a voxel, for up to 256 classes.
+    """The likeliest classes of N voxels in any order. They take 14 bytes a voxel, for up to 256 classes.
 
     Attributes:
         classes: (N, 4), the likeliest first.
@@ -33,7 +33,7 @@ class TopClasses:
         return cls(classes, torch.empty(num_voxels, NUM_KEPT + 1, dtype=torch.float16), num_classes)
 
     def store(self, voxels: slice | torch.Tensor, classes: torch.Tensor, probabilities: torch.Tensor) -> None:
-        """Of each voxel, its likeliest ``classes`` (n, 4 or more) in falling order, and their ``probabilities``."""
+        """Store each voxel's likeliest ``classes`` (n, 4 or more), in falling order, and their ``probabilities``."""
         kept = probabilities[:, :NUM_KEPT]
         others = (1 - kept.sum(dim=1, keepdim=True)) / (self.num_classes - NUM_KEPT)
         slots = torch.cat([kept, torch.minimum(others, kept[:, -1:])], dim=1)
@@ -41,17 +41,17 @@ class TopClasses:
         self.log_probabilities[voxels] = slots.clamp(_LEAST, 1).log().to(self.log_probabilities)
 
     def dense_logarithms(self, voxels: torch.Tensor) -> torch.Tensor:
-        """(n, K), of the probabilities of some voxels."""
+        """Return the logarithm of every class's probability (n, K) at these voxels."""
         slots = self.log_probabilities[voxels].float()
         return slots[:, -1:].repeat(1, self.num_classes).scatter_(1, self.classes[voxels].long(), slots[:, :-1])
 
     def probability_of(self, class_index: int, voxels: torch.Tensor) -> torch.Tensor:
-        """Of some voxels (n,)."""
+        """Return one class's probability (n,) at these voxels."""
         slots = self.log_probabilities[voxels].float()
         return slots[:, :-1].where(self.classes[voxels] == class_index, slots[:, -1:]).amax(dim=1).exp()
 
     def total_variance(self, temperature: float = 1) -> torch.Tensor:
-        """(N,), summed over the classes: the chance that two draws of a voxel's class differ."""
+        """Return the variance (N,) summed over the classes: the chance that two draws of a voxel's class differ."""
         total = torch.empty(len(self.classes))
         for block in self.blocks():
             probabilities = self._tempered(block, temperature)
@@ -69,7 +69,7 @@ class TopClasses:
 
     @property
     def _counts(self) -> torch.Tensor:
-        """Of the classes for which each probability stands."""
+        """Return the number of classes for which each stored probability stands."""
         return torch.tensor([1.0] * NUM_KEPT + [self.num_classes - NUM_KEPT])
 
     def _tempered(self, block: slice, temperature: float) -> torch.Tensor:
@@ -78,7 +78,7 @@ class TopClasses:
 
 
 def find_largest(values: torch.Tensor, count: int) -> torch.Tensor:
-    """As the indices of ``topk`` along the last axis, of float32 values whose largest are not negative.
+    """Return the indices that ``topk`` would along the last axis, of float32 values whose largest are not negative.
 
     On a CPU, NumPy sorts whole numbers ten times as fast. Such floats rank as their bits do, so each value's index
     takes the place of its last bits. Of 256 values, those within 0.003% of each other count as tied.
@@ -94,10 +94,10 @@ def find_largest(values: torch.Tensor, count: int) -> torch.Tensor:
 
 @dataclass(frozen=True, repr=False)
 class TopClassResult:
-    """As an ``UncertaintyResult`` of one case, with the variances summed over the classes.
+    """The samples' result for one case with many classes, whose variances are summed over the classes.
 
     Attributes:
-        top: of the voxels of the maps, in the order of their flat indices.
+        top: the likeliest classes of the maps' voxels, in the order of their flat indices.
         votes: (N, 4), the share of the samples that vote for each kept class.
         maps: "epistemic", "disagreement" and any "samples_spent", each (1, *spatial).
     """
