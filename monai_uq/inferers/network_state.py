@@ -62,5 +62,5 @@ def private_random_state(
 
 def _unwrap(network: _Member) -> _Member | nn.Module:
     # A distributed forward pass waits for ranks that may have fewer windows; a parallel one runs in other threads.
-    inner = uncompiled(network) if isinstance(network, nn.Module) else network
+    inner = uncompiled(network)
     return inner.module if isinstance(inner, nn.parallel.DistributedDataParallel | nn.DataParallel) else network

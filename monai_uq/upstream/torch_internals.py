@@ -13,7 +13,7 @@ def is_compiled(module: torch.nn.Module) -> bool:
     return hasattr(module, "_orig_mod") or bool(module._compiled_call_impl)
 
 
-def uncompiled(network: torch.nn.Module) -> torch.nn.Module:
+def uncompiled(network: Callable) -> Callable:
     """Return the module that ``torch.compile`` was given, or else ``network`` itself."""
     return getattr(network, "_orig_mod", network)
 
