@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from itertools import combinations
-from typing import Any
+from typing import TypeVar
 
 import numpy as np
 from scipy.optimize import linear_sum_assignment
@@ -12,6 +12,7 @@ from monai_uq.metrics.overlap import mean_of_defined
 
 # For each label value, the flat indices of its voxels.
 Outline = Mapping[int, np.ndarray]
+_Figure = TypeVar("_Figure")
 
 
 def iou_distances(outlines: Sequence[Outline], values: Sequence[int]) -> np.ndarray:
@@ -52,17 +53,13 @@ def outlines_against_raters(outlines: Sequence[Outline], raters: Sequence[Outlin
     }
 
 
-def pool_raters(of_raters: Sequence[Mapping[Any, Any]]) -> dict[Any, list[Any]]:
+def pool_raters(of_raters: Sequence[Mapping[str, _Figure]]) -> dict[str, list[_Figure]]:
     """Return, for each name, the figures of the raters who have one."""
-    names = dict.fromkeys(name for own in of_raters for name in own)
-    return {name: [own[name] for own in of_raters if name in own] for name in names}
+    names = dict.fromkeys(name for of_rater in of_raters for name in of_rater)
+    return {name: [of_rater[name] for of_rater in of_raters if name in of_rater] for name in names}
 
 
-def mean_over_raters(of_raters: Sequence[Any]) -> Any:
-    """Return the raters' mean of numbers (NaN is missing), of lists of equal shape, or of dictionaries of those."""
-    first = of_raters[0]
-    if len(of_raters) == 1:
-        return first
-    if isinstance(first, Mapping):
-        return {name: mean_over_raters(figures) for name, figures in pool_raters(of_raters).items()}
-    return np.mean(of_raters, axis=0).tolist() if isinstance(first, list) else mean_of_defined(of_raters)
+def mean_over_raters(of_raters: Sequence[Mapping[str, float]]) -> dict[str, float]:
+    """Return each score's mean over the raters for whom it is not NaN. A lone rater's counts stay whole numbers."""
+    pooled = pool_raters(of_raters)
+    return {name: scores[0] if len(scores) == 1 else mean_of_defined(scores) for name, scores in pooled.items()}
