@@ -107,24 +107,24 @@ class Case(Mapping[str, Any]):
 
     @property
     def is_labelled(self) -> bool:
-        """Whether it has a ground truth, as labels or as landmarks."""
+        """Return whether it has a ground truth, as labels or as landmarks."""
         return bool(self.labels or self.landmarks)
 
     @property
     def source(self) -> str:
-        """Its image files, or else its name, for a message."""
+        """Return its image files, or else its name, for a message."""
         return ", ".join(map(str, self.images)) or self.name
 
     @property
     def sources(self) -> tuple[PathLike, ...]:
-        """What the readers take as its images: the files, or the tensor in their place."""
+        """Return what the readers take as its images: the files, or the tensor in their place."""
         if self.tensor is None and not self.images:
             raise InputError(f"{self.name}: has no image. Give its file, or a tensor.")
         return self.images if self.tensor is None else (open_tensor(self.tensor, f"{self.name} (in memory)"),)
 
     @property
     def is_picture(self) -> bool:
-        """Whether its image is a 2D picture's file, or such an array without a pixel size."""
+        """Return whether its image is a 2D picture's file, or such an array without a pixel size."""
         if self.images:
             return is_picture(self.images[0])
         grid = open_image(self.sources[0]).grid
@@ -167,7 +167,7 @@ def _are_paths(value: object) -> bool:
 
 
 def _is_stated(value: object) -> bool:
-    """Whether a field of a case holds anything. The phase 0 does."""
+    """Return whether a field of a case holds anything. The phase 0 does."""
     return not (value is None or value is False or (isinstance(value, str | tuple | Mapping) and not value))
 
 
@@ -187,7 +187,7 @@ class LabelledCases:
 
 
 def existing_source(dataset_dir: PathLike | None) -> Path:
-    """The folder, list of cases or single image that ``dataset_dir`` names. A dataset.json stands for its folder."""
+    """Return the folder, list or image that ``dataset_dir`` names. A dataset.json stands for its folder."""
     if dataset_dir is None:
         raise InputError("No data were given. Pass their folder with --dataset_dir.")
     source = Path(str(dataset_dir)).expanduser()
@@ -197,12 +197,12 @@ def existing_source(dataset_dir: PathLike | None) -> Path:
 
 
 def folded(name: str) -> str:
-    """Equal for names that some file system takes for the same, by ignoring capitals or how accents are stored."""
+    """Return one form for names that differ only in capitals or in how accents are stored, as file systems do."""
     return unicodedata.normalize("NFC", name).casefold()
 
 
 def listed_path(folder: Path, text: str) -> Path:
-    """A path as a list in ``folder`` gives it, written on any system. macOS stores accents apart from their letters."""
+    """Return a path that a list in ``folder`` gives, from any system. macOS stores accents in its own way."""
     # Windows' "Copy as path" adds quotes.
     text = re.sub("^~(?=/)", Path.home().as_posix(), text.strip().strip('"').replace("\\", "/"))
     paths = [folder / form for form in (text, unicodedata.normalize("NFC", text), unicodedata.normalize("NFD", text))]
@@ -210,7 +210,7 @@ def listed_path(folder: Path, text: str) -> Path:
 
 
 def legible(name: str) -> str:
-    """A file's name as text that tables can hold. Old archives store accents in bytes that are not UTF-8."""
+    """Return a file's name as text that tables can hold. Old archives store accents in bytes that are not UTF-8."""
     return os.fsencode(name).decode(errors="replace")
 
 
@@ -228,12 +228,12 @@ def check_unique_names(cases: list[Case]) -> list[Case]:
 
 
 def by_name(cases: Sequence[Case]) -> list[Case]:
-    """The cases in the order of their names, which must differ."""
+    """Return the cases in the order of their names, which must differ."""
     return check_unique_names(sorted(cases, key=lambda case: case.name))
 
 
 def one_per_rater(cases: Sequence[Case]) -> list[Case]:
-    """Each case once with each of its labels, so that a training which draws among them draws among the raters."""
+    """Return each case once with each of its labels, so that a training draws among the raters."""
     return [
         one for case in as_cases(cases) for one in [replace(case, labels=(label,)) for label in case.labels] or [case]
     ]
@@ -251,7 +251,7 @@ def log_raters(source: Path, names: Sequence[str], cases: Sequence[Case]) -> Non
 
 
 def median_spacing(cases: Sequence[Case], orientation: str | None = None) -> list[float]:
-    """The cases' median voxel size in mm, along right, anterior and superior. ``orientation`` is ``LoadCased``'s."""
+    """Return the cases' median voxel size in mm, along R, A and S. ``orientation`` is as in ``LoadCased``."""
     grids = [open_image(case.images[0]).grid for case in as_cases(cases)]
     spacings = [grid.spacing[ras_axes(oriented_affine(grid, orientation))] for grid in grids]
     return np.median(spacings, axis=0).round(4).tolist()

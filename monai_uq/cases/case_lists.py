@@ -45,7 +45,7 @@ def is_case_list(source: Path) -> bool:
 def read_case_list(
     path: Path, channels: Sequence[str] | None = None, labelled: bool = False, label_name: str | None = None
 ) -> tuple[list[Case], list[str]]:
-    """The cases of a list, and the names of the columns that hold their images.
+    """Return the cases of a list, and the names of the columns that hold their images.
 
     Args:
         channels: the columns to take, in order, unless one is headed "image". By default all that hold images.
@@ -159,7 +159,7 @@ class _Table:
         return rater_names(with_files, "label" if "label" in with_files else None)
 
     def labels(self, raters: Sequence[str]) -> list[tuple[Path, ...]]:
-        """An empty cell is a rater who has not seen the case."""
+        """Return each row's labels. An empty cell is a rater who has not seen the case."""
         columns, labels = [index for index, name in enumerate(self.headings) if name in raters], []
         for line, row in self.rows.items():
             cells = [row[column] for column in columns if row[column].lower() not in EMPTY_CELLS]
@@ -205,7 +205,7 @@ class _Table:
         return replace(self, titles=titles, headings=headings)
 
     def names_labels(self, column: int) -> bool:
-        """A label may also be a folder of masks. Words such as "benign" are none."""
+        """Return whether a column holds labels, as files or folders of masks. Words such as "benign" are none."""
         cells = [listed_path(self.path.parent, row[column]) for row in self.rows.values() if row[column].strip("./ ")]
         return self.column_holds_images(column) or any(map(os.path.isdir, cells))
 
@@ -239,7 +239,7 @@ def _is_series(path: Path) -> bool:
 
 
 def _read_table(path: Path, channels: Sequence[str], label_name: str | None = None) -> _Table:
-    """The table under the first row that, split at commas, semicolons or tabs, has a heading that we know."""
+    """Return the table under the first row that, split at commas, semicolons or tabs, has a heading that we know."""
     roles = _ROLES | dict.fromkeys(LABEL_NAMES if label_name is None else [plain_heading(label_name)], "label")
     wanted = {"image", "label", "case", *_FILE_HEADINGS, *map(plain_heading, channels)}
     if path.suffix.lower() in _SPREADSHEET_ENDINGS:
@@ -286,7 +286,7 @@ def _refuse_swallowed_rows(path: Path, rows: dict[int, list[str]], delimiter: st
 
 
 def _split(text: str, delimiter: str) -> dict[int, list[str]]:
-    """The rows that are not empty, by the line on which each begins."""
+    """Return the rows that are not empty, by the line on which each begins."""
     reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
     rows, line = {}, 1
     for row in reader:
@@ -302,7 +302,7 @@ def _spans_rows(cell: str, delimiter: str) -> bool:
 
 
 def _default_names(images: Sequence[Sequence[Path]]) -> list[str]:
-    """After the file or, for several sequences, after what their files' names share, or else after their folder."""
+    """Return each case's name: its file's, or for several sequences what their names share, or else their folder's."""
     scans = []
     for paths in images:
         stems = [re.split(r"(?=[-_. ])", scan_at(path).name) for path in paths]

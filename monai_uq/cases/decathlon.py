@@ -49,7 +49,7 @@ _MAX_UNNAMED_LABELS = 16
 
 
 def read_decathlon(dataset_dir: PathLike | None, channels: Sequence[str] | None = None) -> LabelledCases:
-    """The labelled cases, channels and classes of a folder with a ``dataset.json``, or of a CSV list.
+    """Return the labelled cases, channels and classes of a folder with a ``dataset.json``, or of a CSV list.
 
     A folder may also have ``images/`` beside ``labels/`` or raters' folders. Without a ``dataset.json``, the classes
     are the segments or values that the labels hold.
@@ -76,7 +76,7 @@ def read_decathlon(dataset_dir: PathLike | None, channels: Sequence[str] | None 
 
 
 def find_images(dataset_dir: PathLike | None, channels: Sequence[str] | None = None) -> list[Case]:
-    """The images in a CSV list, or in a folder and below it; of a data set's root, in ``imagesTs`` or ``imagesTr``.
+    """Return the images in a CSV list or below a folder. A data set's root gives those in ``imagesTs`` or ``imagesTr``.
 
     Args:
         channels: those of the model. With several, files ``CASE_0000``, ``CASE_0001`` and so on are one case even
@@ -90,7 +90,7 @@ def find_images(dataset_dir: PathLike | None, channels: Sequence[str] | None = N
 
 
 def find_in_folder(source: Path, channels: Sequence[str] | None) -> list[Case]:
-    """As :func:`find_images`, with any number of ``channels`` matched by name."""
+    """Return the cases of a folder as :func:`find_images` does, with any number of ``channels`` matched by name."""
     paired = paired_folders(source)
     for folder in (source / "imagesTs", source / "imagesTr", paired.images if paired else source):
         if folder.exists() and (scans := find_scans(folder, LABEL_FOLDERS)):
@@ -114,13 +114,13 @@ def find_in_folder(source: Path, channels: Sequence[str] | None) -> list[Case]:
 
 
 def dataset_root(folder: Path) -> Path | None:
-    """The folder of the ``dataset.json`` that describes this one, if any does."""
+    """Return the folder of the ``dataset.json`` that describes this one, if any does."""
     root = folder.absolute().parent if folder.absolute().name in ("imagesTr", "imagesTs") else folder
     return root if description_in(root).is_file() else None
 
 
 def is_labelled_export(root: Path) -> bool:
-    """Whether it holds DICOM Segmentations or RT Structure Sets, other than our own results."""
+    """Return whether it holds DICOM Segmentations or RT Structure Sets, other than our own results."""
     return any(not label.is_ours for label in find_dicom_labels(root))
 
 
@@ -144,7 +144,7 @@ def _lists_channel_files(content: dict) -> bool:
 
 
 def _segments_held(cases: Sequence[Case]) -> dict[int, str]:
-    """The labels of files whose segments have names. Each keeps the first value that it had, if that is still free."""
+    """Return the labels of files whose segments have names. Each keeps its first value, if that is still free."""
     held = []
     for case in cases:
         with suppress(InputError):  # It is named when its case is loaded.
@@ -187,7 +187,7 @@ def _values_held(path: Path) -> list[int]:
 
 
 def read_pictures(dataset_dir: PathLike | None, structure: str = "structure") -> LabelledCases:
-    """The labelled pictures of a folder with ``images/`` and ``masks/`` or raters' folders, or of a list.
+    """Return the labelled pictures of a folder with ``images/`` and ``masks/`` or raters' folders, or of a list.
 
     The channels are red, green and blue if any picture is in colour.
 

@@ -33,7 +33,7 @@ class Description:
 
 
 def description_in(root: Path) -> Path:
-    """Its ``dataset.json``, in any capitals. It need not exist."""
+    """Return its ``dataset.json``, in any capitals. It need not exist."""
     return max((path for path in root.glob("*.*") if path.name.lower() == DESCRIPTION), default=root / DESCRIPTION)
 
 
@@ -70,7 +70,7 @@ def with_described_labels(cases: Sequence[Case], root: Path) -> list[Case]:
 
 
 def read_described_cases(root: Path) -> LabelledCases:
-    """The labelled cases that ``root/dataset.json`` lists or, for nnU-Net, that are in ``imagesTr``."""
+    """Return the labelled cases that ``root/dataset.json`` lists or, for nnU-Net, that are in ``imagesTr``."""
     description = read_description(root)
     content, path, count = description.content, description.path, len(description.channels)
     if "channel_names" in content and "training" not in content:
@@ -94,7 +94,7 @@ def read_described_cases(root: Path) -> LabelledCases:
 
 
 def group_channels(scans: Sequence[FoundImage], count: int) -> list[Case]:
-    """Cases from nnU-Net's files ``CASE_0000``, ``CASE_0001`` and so on. Any other file is a case of its own."""
+    """Return cases from nnU-Net's files ``CASE_0000``, ``CASE_0001`` and so on. Any other file is a case of its own."""
     groups: dict[tuple[Path, str], list[tuple[int | None, Path]]] = defaultdict(list)
     for scan in scans:
         match = CHANNEL_FILE.fullmatch(scan.name)
@@ -112,7 +112,7 @@ def group_channels(scans: Sequence[FoundImage], count: int) -> list[Case]:
 
 
 def select_channels(cases: Sequence[Case], given: Sequence[str], wanted: Sequence[str], path: Path) -> list[Case]:
-    """The cases, whose channels are named ``given`` in ``path``, with those named ``wanted`` in that order."""
+    """Return the cases, whose channels are named ``given`` in ``path``, with those named ``wanted`` in that order."""
     given, wanted = ([name.lower() for name in names] for names in (given, wanted))
     if given == wanted:
         return list(cases)
@@ -130,7 +130,7 @@ def select_channels(cases: Sequence[Case], given: Sequence[str], wanted: Sequenc
     return chosen
 
 
-def _numbered_names(path: Path, content: Any, key: str) -> dict[int, str]:
+def _numbered_names(path: Path, content: object, key: str) -> dict[int, str]:
     entry = content.get(key) if isinstance(content, dict) else None
     if not entry or not isinstance(entry, dict) or not all(map(_is_whole, entry)) or not all(entry.values()):
         raise InputError(f'{path}: "{key}" must map whole numbers to names, as in {EXAMPLE}')
@@ -138,7 +138,7 @@ def _numbered_names(path: Path, content: Any, key: str) -> dict[int, str]:
 
 
 def region_values(content: Mapping[str, Any]) -> dict[str, list[int]]:
-    """The label values under each name of an nnU-Net's description, other than "ignore"."""
+    """Return the label values under each name of an nnU-Net's description, other than "ignore"."""
     return {
         name: [int(float(value)) for value in _listed(values)]
         for name, values in content["labels"].items()
@@ -146,8 +146,8 @@ def region_values(content: Mapping[str, Any]) -> dict[str, list[int]]:
     }
 
 
-def _nnunet_labels(path: Path, entry: Any) -> dict[int, str]:
-    """The values that lie only in regions get no name, and the "ignore" value is no label."""
+def _nnunet_labels(path: Path, entry: object) -> dict[int, str]:
+    """Return the name of each value. Values that lie only in regions are numbered, and "ignore" is no label."""
     if not isinstance(entry, dict) or not all(
         _is_whole(value) for values in entry.values() for value in _listed(values)
     ):
@@ -161,28 +161,28 @@ def _nnunet_labels(path: Path, entry: Any) -> dict[int, str]:
     return dict(sorted(labels.items()))
 
 
-def _listed(values: Any) -> list[Any]:
+def _listed(values: object) -> list:
     return values if isinstance(values, list) else [values]
 
 
-def _is_whole(number: Any) -> bool:
+def _is_whole(number: object) -> bool:
     return str(number).strip().removesuffix(".0").isdecimal()
 
 
-def _entry_path(path: Path, entry: Any, key: str) -> Path:
+def _entry_path(path: Path, entry: object, key: str) -> Path:
     if not isinstance(entry, dict) or not isinstance(entry.get(key), str):
         raise InputError(f'{path}: the "training" entry {entry} has no "{key}" path. Add one, or remove the entry.')
     return listed_path(path.parent, entry[key])
 
 
 def _listed_labels(path: Path, entry: dict[str, Any]) -> tuple[Path, ...]:
-    """An entry's "label" is one path, or a list with one for each rater."""
+    """Return the files of an entry's "label", which is one path or a list with one for each rater."""
     files = [_entry_path(path, entry | {"label": own}, "label") for own in _listed(entry.get("label") or None)]
     return tuple(_existing(path, file, "label") for file in files)
 
 
 def _listed_image(path: Path, image: Path, count: int) -> tuple[Path, ...]:
-    """The first nnU-Net lists ``a.nii.gz`` for the files ``a_0000.nii.gz`` and so on."""
+    """Return an entry's image files. The first nnU-Net lists ``a.nii.gz`` for ``a_0000.nii.gz`` and so on."""
     stem = image_stem(image)
     files = [image.with_name(f"{stem}_{number:04}{image.name[len(stem) :]}") for number in range(count)]
     if image.exists() or not files[0].exists():

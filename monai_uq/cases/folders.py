@@ -34,7 +34,7 @@ class FoundImage:
 
 
 def scan_at(path: Path) -> FoundImage:
-    """The scan that a user has named. It need not exist."""
+    """Return the scan that a user has named. It need not exist."""
     if _has_ending(path):
         return FoundImage(path, image_stem(path))
     if is_dicom_file(path) and path.parent.is_dir():
@@ -45,7 +45,7 @@ def scan_at(path: Path) -> FoundImage:
 
 
 def find_scans(root: Path, skipped: Collection[str] = (), with_segments: bool = False) -> list[FoundImage]:
-    """The scans in a folder and all below it, in the order of their names; or the one that ``root`` is.
+    """Return the scans in a folder and all below it, in the order of their names; or the one that ``root`` is.
 
     Junk, our own maps and subfolders whose lower-case names are ``skipped`` are passed over, and so are
     Slicer's segmentations unless ``with_segments``.
@@ -59,19 +59,19 @@ def find_scans(root: Path, skipped: Collection[str] = (), with_segments: bool = 
 
 
 def find_scans_or_pictures(root: Path, skipped: Collection[str] = ()) -> list[FoundImage]:
-    """Pictures count only where there is no volume, since beside one they are previews."""
+    """Return the volumes below a folder, or else its pictures, which beside a volume are only previews."""
     return find_scans(root, skipped) or list(map(scan_at, find_pictures(root, skipped)))
 
 
 def find_dicom_labels(root: Path, skipped: Collection[str] = ()) -> Iterator[DicomLabel]:
-    """The Segmentations and RT Structure Sets in a folder and all below it."""
+    """Return the Segmentations and RT Structure Sets in a folder and all below it."""
     for folder, _ in _walk(root, skipped, []):
         with suppress(PermissionError):
             yield from listing_at(folder).labels
 
 
 def find_pictures(root: Path, skipped: Collection[str] = ()) -> list[Path]:
-    """The 2D pictures in a folder and below it, other than our own."""
+    """Return the 2D pictures in a folder and below it, other than our own."""
     return [
         path
         for path in sorted(root.rglob("*"))
@@ -98,7 +98,7 @@ def without_links(scans: Sequence[FoundImage]) -> list[FoundImage]:
 
 
 def name_apart(scans: Sequence[FoundImage]) -> list[str]:
-    """Each scan's own name. Where two folders share one, all their scans get the folders' names in front.
+    """Return each scan's own name. Where two folders share one, all their scans get the folders' names in front.
 
     Files of one name in one folder keep their endings, as in ``a_nii`` and ``a_nrrd``.
     """
@@ -126,7 +126,7 @@ def _ending(scan: FoundImage) -> str:
 
 
 def _walk(root: Path, skipped: Collection[str], closed: list[OSError]) -> Iterator[tuple[Path, list[Path]]]:
-    """Each folder once, with its files that are not hidden. Those that cannot be opened are added to ``closed``."""
+    """Yield each folder once, with its visible files. Folders that cannot be opened are added to ``closed``."""
 
     def is_wanted(name: str) -> bool:
         return not name.startswith(_JUNK_FOLDERS) and name.lower() not in skipped

@@ -44,7 +44,7 @@ class _Scans:
         return paths[0]
 
     def label(self, name: str | None) -> tuple[Path, ...]:
-        """The file of this name, or else of any usual one, or else each rater's."""
+        """Return the file of this name, or else of any usual one, or else each rater's."""
         fix = "Give a folder whose cases have one label each, and say what the file is called with --label_name."
         if name is not None:
             return (self.file([name.lower()], "label", fix),)
@@ -66,7 +66,7 @@ def read_lesion_cases(
     label_name: str | None = None,
     label_value: int = 1,
 ) -> LabelledCases:
-    """The labelled cases under a folder, in its ``dataset.json`` or in a CSV list, with one file a sequence.
+    """Return the labelled cases under a folder, in its ``dataset.json`` or in a CSV list, with one file a sequence.
 
     Args:
         sequences: names of the input sequences, in any capitals. Outputs lie on the first one's grid.
@@ -97,7 +97,7 @@ def read_lesion_cases(
 
 
 def find_lesion_images(dataset_dir: PathLike | None, sequences: Sequence[str]) -> list[Case]:
-    """The cases under a folder or in a CSV list, with these sequences in this order. Labels are not needed.
+    """Return the cases under a folder or in a CSV list, with these sequences in this order. Labels are not needed.
 
     A case that lacks a sequence fails when it is loaded, unless all do.
     """
@@ -127,7 +127,7 @@ def _leading_first(names: Iterable[str]) -> list[str]:
 
 
 def _split_flat(scan: _Scans, sequences: Sequence[str] | None) -> list[_Scans]:
-    """The cases of a folder that holds several, as ``CASE_SEQUENCE``; or else the folder's one case."""
+    """Return the cases of a folder that holds several, as ``CASE_SEQUENCE``; or else the folder's one case."""
     wanted = {*(sequences or ()), *LABEL_NAMES, *_LEADING_SEQUENCES}
     if wanted & {*scan.files}:
         return [scan]

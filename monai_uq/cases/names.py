@@ -71,17 +71,17 @@ def names_a_side(name: str) -> bool:
 
 
 def without_side(name: str) -> str:
-    """The same for the left and the right one of a pair."""
+    """Return a name without its side, so that it is the same for the left and the right one of a pair."""
     return " ".join(_SIDE.sub("", _words(name)).split())
 
 
 def _words(name: str) -> str:
-    """In lower case, with a space wherever a word or a number ends."""
+    """Return a name in lower case, with a space wherever a word or a number ends."""
     return " ".join(re.findall(r"[A-Z]+(?![a-z])|[^\W\d_][a-z]*|\d+", str(name))).lower()
 
 
 def rater_names(names: Iterable[str], plain_label: str | None = None) -> list[str]:
-    """Those of the folders, files or columns that are raters' labels, such as "rater_1", "Reader B" or "label_2".
+    """Return the names of folders, files or columns that are raters' labels, such as "Reader B" or "label_2".
 
     Args:
         plain_label: the one among them that is simply "label" or the like. It is a rater beside "label_2", but beside

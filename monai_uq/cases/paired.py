@@ -28,7 +28,7 @@ class PairedFolders:
     labels: list[Path]
 
     def labelled(self, cases: Sequence[Case]) -> list[Case]:
-        """A label has its case's name, perhaps with an ending such as "_mask". It is a file, or a folder of masks.
+        """Return the cases with their labels: a file or a folder of masks of the same name, perhaps with "_mask".
 
         A DICOM Segmentation or RT Structure Set may have any name, since it refers to its series.
         """

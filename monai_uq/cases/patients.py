@@ -30,7 +30,7 @@ def patient_of(case: Case) -> str:
 
 
 def group_by_patient(cases: Sequence[Case], reads_scans: bool = True) -> list[list[Case]]:
-    """Each patient's cases, patients in the order of their first case's name.
+    """Return each patient's cases, patients in the order of their first case's name.
 
     Cases are joined by :func:`patient_of`, by a DICOM patient ID, and with ``reads_scans`` where one is a copy of
     another's scan.
@@ -51,12 +51,12 @@ def group_by_patient(cases: Sequence[Case], reads_scans: bool = True) -> list[li
 
 
 def patient_numbers(cases: Sequence[Case]) -> dict[str, int]:
-    """By each case's name, the number of its patient from 0."""
+    """Return the number of each case's patient, from 0, by the case's name."""
     return {case.name: number for number, patient in enumerate(group_by_patient(cases)) for case in patient}
 
 
 def study_columns(cases: Sequence[Case]) -> dict[str, dict[str, str]]:
-    """By each case's name, its list's own columns, and its "patient" unless all the cases' names tell theirs."""
+    """Return each case's own columns by its name, with its "patient" unless all the names tell theirs."""
     patients = {
         case.name: patient_of(case if case.patient is not None else own[0])
         for own in group_by_patient(cases, reads_scans=False)
@@ -67,7 +67,7 @@ def study_columns(cases: Sequence[Case]) -> dict[str, dict[str, str]]:
 
 
 def fingerprint_of(case: Case) -> str | None:
-    """Of the case's first image. None if that cannot be read, which is reported when the case is loaded."""
+    """Return the fingerprint of the case's first image, or None if that cannot be read."""
     path = _first_image(case)
     with suppress(InputError, OSError):
         if path is not None:
@@ -78,7 +78,7 @@ def fingerprint_of(case: Case) -> str | None:
 
 @lru_cache(maxsize=100_000)
 def _fingerprint(path: Path, phase: int | None, *_changed: int) -> str:
-    """Kept until the file changes, since a run asks for each several times."""
+    """Return a file's fingerprint, which is kept until the file changes, since a run asks for it several times."""
     return fingerprint(read_image(path, phase))
 
 
@@ -93,7 +93,7 @@ def dicom_patient(case: Case) -> str | None:
 
 
 def _is_unlike_the_decathlon(case: Case) -> bool:
-    """Whether a scan is no small crop with voxels of 1 mm. Only the Decathlon numbers one patient's sides in turn."""
+    """Return whether a scan is no small crop with voxels of 1 mm. Only the Decathlon numbers sides in turn."""
     path = _first_image(case)
     with suppress(InputError, OSError):
         if path is not None:

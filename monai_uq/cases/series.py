@@ -20,7 +20,7 @@ logger = logging.getLogger(__name__)
 
 
 def split_phases(cases: Sequence[Case], any_fourth_axis: bool = False) -> list[Case]:
-    """A case for each phase of a series, ``NAME_phase01`` and so on; with ``any_fourth_axis``, of a 4D file too."""
+    """Return a case such as ``NAME_phase01`` for each phase of a series, or with ``any_fourth_axis`` of a 4D file."""
     split: list[Case] = []
     for case in cases:
         count = 1
@@ -34,7 +34,7 @@ def split_phases(cases: Sequence[Case], any_fourth_axis: bool = False) -> list[C
 
 
 def pick_series(cases: Sequence[Case], description: str | None) -> list[Case]:
-    """Of the cases that are one series, those with this text in their description. With None, all."""
+    """Return the cases without those DICOM series whose description lacks this text. None keeps them all."""
     if description is not None:
         cases = [_of_a_shared_folder(case, description) for case in cases]
     studies: dict[tuple[str, str], dict[str, str]] = defaultdict(dict)
@@ -64,7 +64,7 @@ def pick_series(cases: Sequence[Case], description: str | None) -> list[Case]:
 
 
 def labels_drawn_on(cases: Sequence[Case], folder: Path, skipped: Collection[str] = ()) -> dict[str, list[DicomLabel]]:
-    """By case, the Segmentations and RT Structure Sets in a folder and below it that refer to its series.
+    """Return, by case, the Segmentations and RT Structure Sets below a folder that refer to its series.
 
     One that names no series belongs to those in its frame of reference.
     """
@@ -85,7 +85,7 @@ def labels_drawn_on(cases: Sequence[Case], folder: Path, skipped: Collection[str
 
 
 def most_trusted(labels: Sequence[DicomLabel]) -> list[Path]:
-    """Those that are approved, or else those that a person has worked on, or else all."""
+    """Return the labels that are approved, or else those that a person has worked on, or else all."""
     approved = [label for label in labels if label.is_approved]
     return [label.path for label in approved or [label for label in labels if not label.is_automatic] or labels]
 
@@ -104,7 +104,7 @@ def without_other_series(cases: Sequence[Case], outlined: Collection[str]) -> li
 
 
 def with_own_labels(cases: Sequence[Case], root: Path) -> list[Case]:
-    """The series of an export, each with the Segmentation or RT Structure Set that lies somewhere among them."""
+    """Return the series of an export, each with the Segmentation or RT Structure Set that lies somewhere among them."""
     # Our own results may have been sent to the archive, and are nobody's truth.
     drawn = {name: [one for one in own if not one.is_ours] for name, own in labels_drawn_on(cases, root).items()}
     labelled = []
@@ -125,7 +125,7 @@ def with_own_labels(cases: Sequence[Case], root: Path) -> list[Case]:
 
 
 def _slices_of(case: Case) -> list[Slice]:
-    """Of its first image. None unless that is a series whose files say whose they are."""
+    """Return the slices of its first image, if that is a series whose files say whose they are."""
     path = case.images[0]
     with suppress(InputError, OSError):  # It is named when its case is loaded.
         return [plane for plane in series_at(path) if plane.series] if has_dicom_name(path) else []
@@ -133,13 +133,13 @@ def _slices_of(case: Case) -> list[Slice]:
 
 
 def _fitting(descriptions: Mapping[str, str], wanted: str) -> list[str]:
-    """The keys of those that are the wanted text, so that "T1" can be told from "T1 post", or else that hold it."""
+    """Return the keys of the texts that are ``wanted``, or else that hold it. So "T1" can be told from "T1 post"."""
     equal = [key for key, text in descriptions.items() if wanted.casefold() == text.casefold()]
     return equal or [key for key, text in descriptions.items() if wanted.casefold() in text.casefold()]
 
 
 def _of_a_shared_folder(case: Case, description: str) -> Case:
-    """A list may name a folder that holds all of a study's series."""
+    """Return the case with the described series as its image, if its folder holds all of a study's series."""
     if not (len(case.images) == 1 and case.images[0].is_dir()):
         return case
     with suppress(OSError):

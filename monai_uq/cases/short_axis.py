@@ -24,7 +24,7 @@ logger = logging.getLogger(__name__)
 
 
 def read_short_axis_cases(dataset_dir: PathLike | None) -> list[Case]:
-    """The labelled stacks of a CSV list, of a ``dataset.json``, or under a folder or its ``training`` folder.
+    """Return the labelled stacks of a CSV list, of a ``dataset.json``, or under a folder or its ``training`` folder.
 
     In a folder, a stack has a label, ``NAME_gt.nii.gz``; or landmarks, which are 3D Slicer's closed curves in
     ``NAME_gt.mrk.json`` or in a folder ``NAME_gt``. Its patient is NAME without ``_frameNN``, ``_ED`` or ``_ES``.
@@ -53,7 +53,7 @@ def read_short_axis_cases(dataset_dir: PathLike | None) -> list[Case]:
 
 
 def find_short_axis_images(dataset_dir: PathLike | None) -> list[Case]:
-    """The stacks of a CSV list or under a folder; of ACDC's root, those in ``testing`` or else ``training``.
+    """Return the stacks of a CSV list or under a folder; of ACDC's root, those in ``testing`` or else ``training``.
 
     A 4D file or a DICOM series with several phases gives a case for each, ``NAME_phase01`` and so on, of one patient.
     """

@@ -16,7 +16,7 @@ logger = logging.getLogger(__name__)
 def with_study_columns(
     cases: Sequence[Case], source: object, channels: Sequence[str] = (), with_labels: bool = False
 ) -> list[Case]:
-    """The ``cases`` that were found in ``source``, with their columns if that is a list.
+    """Return the ``cases`` that were found in ``source``, with their columns if that is a list.
 
     Args:
         channels: the model's, which may head the list's columns.
@@ -40,13 +40,13 @@ def with_study_columns(
 
 
 def _columns(rows: Sequence[ListedRow]) -> dict[str, str]:
-    """The rows of several raters may differ, as in the day of their reading."""
+    """Return the own columns of a case's rows. Those of several raters may differ, as in the day of their reading."""
     titles = rows[0].columns if rows else {}
     return {title: "; ".join(dict.fromkeys(filter(None, (row.columns[title] for row in rows)))) for title in titles}
 
 
 def _labels(rows: Sequence[ListedRow]) -> tuple[Path, ...]:
-    """A list may name labels that nobody has drawn yet."""
+    """Return the labels of a case's rows that exist. A list may name labels that nobody has drawn yet."""
     listed = list(dict.fromkeys(label for row in rows for label in row.labels))
     drawn = tuple(filter(Path.exists, listed))
     for label in listed:

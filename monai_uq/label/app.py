@@ -4,7 +4,7 @@ import os
 import signal
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import partial, wraps
 from pathlib import Path
@@ -15,6 +15,7 @@ import psutil
 from fastapi import HTTPException
 from monailabel.config import settings
 from monailabel.interfaces.app import MONAILabelApp
+from monailabel.interfaces.datastore import Datastore
 from monailabel.tasks.activelearning.random import Random
 from monailabel.utils.async_tasks.utils import background_executors, processes, stop_background_task
 
@@ -32,6 +33,7 @@ from monai_uq.label.tasks import (
     LabelTask,
     ModelCalibration,
     Predictor,
+    SegmentsTask,
     UncertaintyScoring,
     UncertaintyStrategy,
 )
@@ -94,32 +96,32 @@ class UncertaintyApp(MONAILabelApp):
             labels=list(self.served.segments),
         )
 
-    def init_datastore(self) -> Any:
+    def init_datastore(self) -> Datastore:
         datastore = super().init_datastore()
         convert_submissions(datastore, self.served)
         for name in _OF_THE_DATASTORE:
             setattr(datastore, name, _explained(getattr(datastore, name)))
         return datastore
 
-    def init_remote_datastore(self) -> Any:
+    def init_remote_datastore(self) -> Datastore:
         if settings.MONAI_LABEL_DATASTORE.lower() in ("xnat", "dsa"):
             return super().init_remote_datastore()
         return open_archive(self.studies, self.served, self.conf)
 
-    def init_infers(self) -> dict[str, Any]:
+    def init_infers(self) -> dict[str, SegmentsTask]:
         return {"segmentation": LabelTask(self.predictor), "uncertainty": BandsTask(self.predictor)}
 
-    def init_trainers(self) -> dict[str, Any]:
+    def init_trainers(self) -> Mapping[str, BundleTraining | ModelCalibration]:
         calibration = {"calibration": ModelCalibration(self.served)}
         if isinstance(self.served, ServedBundle) and not self.served.why_no_training:
             # Slicer shows the progress of the first.
             return {"segmentation": BundleTraining(self.served), **calibration}
         return calibration
 
-    def init_strategies(self) -> dict[str, Any]:
+    def init_strategies(self) -> dict[str, UncertaintyStrategy | Random]:
         return {name: UncertaintyStrategy(self.book, name) for name in STRATEGIES} | {"random": Random()}
 
-    def init_scoring_methods(self) -> dict[str, Any]:
+    def init_scoring_methods(self) -> dict[str, UncertaintyScoring]:
         return {"uncertainty": UncertaintyScoring(self.book)}
 
     def on_init_complete(self) -> None:
@@ -128,7 +130,7 @@ class UncertaintyApp(MONAILabelApp):
         super().on_init_complete()
 
     @_explained
-    def infer(self, request: dict[str, Any], datastore: Any = None) -> dict[str, Any]:
+    def infer(self, request: dict[str, Any], datastore: Datastore | None = None) -> dict[str, Any]:
         """Also store the scores and float maps of an image of the studies, and give the maps' addresses."""
         if request.get("model") not in self._infers:
             raise InputError(f"There is no model {request.get('model')!r}. Choose one of: {', '.join(self._infers)}.")
@@ -159,7 +161,7 @@ class UncertaintyApp(MONAILabelApp):
             return {}
         return super().async_scoring(method, params)
 
-    def _store_prediction(self, case: str, datastore: Any) -> dict[str, str]:
+    def _store_prediction(self, case: str, datastore: Datastore) -> dict[str, str]:
         for name in MAPS:
             stored = datastore.get_label_uri(case, f"uq_{name}")
             if stored and Path(stored).is_file() and not mark_of(Path(stored)):
@@ -173,7 +175,7 @@ class UncertaintyApp(MONAILabelApp):
 
 
 def stop_children_on_signals() -> None:
-    """For the server, once its own handlers are in place. They still run."""
+    """End the server's children when it is stopped. Call this once its own handlers are in place, which still run."""
     os.environ[_SERVER] = str(os.getpid())
     if threading.current_thread() is threading.main_thread():
         for number in (signal.SIGTERM, signal.SIGINT):
@@ -183,13 +185,13 @@ def stop_children_on_signals() -> None:
 
 
 def follow_server() -> None:
-    """For a child, whose server may be killed with no time to stop it. In any other process, this does nothing."""
+    """End this child when its server is killed with no time to stop it. In any other process, do nothing."""
     server = int(os.environ.get(_SERVER, os.getpid()))
     if server != os.getpid():
         threading.Thread(target=_end_after, args=[server], daemon=True).start()
 
 
-def _on_signal(earlier: Any, *arguments: Any) -> None:
+def _on_signal(earlier: Callable, *arguments: object) -> None:
     # In a thread, since the code that the signal has interrupted may hold the lock of a queue.
     threading.Thread(target=_stop_children).start()
     earlier(*arguments)

@@ -41,7 +41,7 @@ _LISTING_SECONDS = 10
 
 
 def open_archive(url: str, served: ServedModel, conf: Mapping[str, str]) -> "Archive":
-    """With MONAI Label's settings for a DICOMweb store, and the server's ``--conf modality`` and ``--conf series``."""
+    """Open a DICOMweb store with MONAI Label's settings, and the server's ``--conf modality`` and ``series``."""
     find_dcmqi()
     user = settings.MONAI_LABEL_DICOMWEB_USERNAME or settings.MONAI_LABEL_DATASTORE_USERNAME
     password = settings.MONAI_LABEL_DICOMWEB_PASSWORD or settings.MONAI_LABEL_DATASTORE_PASSWORD
@@ -100,7 +100,7 @@ class Archive(LocalDatastore):
         return [{"image": self.get_image_uri(uid), "label": self.get_label_uri(uid, FINAL)} for uid in cases]
 
     def get_image_uri(self, image_id: str) -> str:
-        """A NIfTI copy of the series, which names nobody. Empty if the store has no such series."""
+        """Return the path of a NIfTI copy of the series, which names nobody, or "" if the store has no such series."""
         series = self._find(image_id)
         if series is None:
             return ""
@@ -135,7 +135,7 @@ class Archive(LocalDatastore):
         return super().get_labels_by_image_id(image_id) | ({FINAL: image_id} if image_id in self._list()[1] else {})
 
     def get_label_uri(self, label_id: str, label_tag: str) -> str:
-        """A final label is given as NIfTI on the grid of its image, in the model's values."""
+        """Return the path of a label. A final one is NIfTI on the grid of its image, in the model's values."""
         if label_tag != FINAL:
             return super().get_label_uri(label_id, label_tag)
         segmentation = self._list()[1].get(label_id)
@@ -200,7 +200,7 @@ class Archive(LocalDatastore):
         raise InputError(f"{self._web.url}: the app only adds labels to a store. Make this change with its own tools.")
 
     def _list(self) -> tuple[dict[str, Series], dict[str, Segmentation]]:
-        """By their UIDs, the series that are cases, and the labels of those that have one."""
+        """Return the series that are cases, and the labels of those that have one, by their UIDs."""
         listing = self._listing
         if listing is None or time.monotonic() - listing[0] > _LISTING_SECONDS:
             found = [series for search in self._searches for series in self._web.find_series(search)]
@@ -212,7 +212,7 @@ class Archive(LocalDatastore):
         return listing[1:]
 
     def _is_label(self, segmentation: Segmentation) -> bool:
-        """A structure that it does not describe would count as background, though nobody has looked for it."""
+        """Return whether it describes every structure. One that nobody has looked for would count as background."""
         held = {plain_name(name) or name for name in segmentation.names}
         return not segmentation.is_automatic and all(
             (plain_name(name) or name) in held for name in self._names.values()
@@ -225,7 +225,7 @@ class Archive(LocalDatastore):
         return self._list()[0].get(uid)
 
     def _fetch(self, series: Series, folder: Path) -> None:
-        """All or nothing, since a stack that lacks its last slices looks whole."""
+        """Fetch all of a series or nothing, since a stack that lacks its last slices looks whole."""
         with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
             partial = Path(scratch) / "series"
             partial.mkdir()

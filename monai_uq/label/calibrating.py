@@ -39,7 +39,7 @@ class Progress:
         self._lock_path = self.path.with_name(f"{served.name}.lock")
 
     def stats(self) -> dict[str, Any]:
-        """Of the latest run, under the names that 3D Slicer reads."""
+        """Return the progress of the latest run, under the names that 3D Slicer reads."""
         stats = self.read()
         if stats.get("status") != "running":
             return stats
@@ -78,13 +78,13 @@ class Progress:
         return json.loads(self.path.read_bytes()) if self.path.exists() else {}
 
     def seen_cases(self) -> list[str]:
-        """The names of those that have trained or chosen any weights that the app has served."""
+        """Return the names of those that have trained or chosen any weights that the app has served."""
         return self.read().get("seen_cases", [])
 
-    def update(self, **stats: Any) -> None:
+    def update(self, **stats: object) -> None:
         self._write(self.read() | stats)
 
-    def _write(self, stats: dict[str, Any]) -> None:
+    def _write(self, stats: dict[str, object]) -> None:
         with atomic_path(self.path) as partial:
             partial.write_text(json.dumps(stats, indent=1), encoding="utf-8")
 
@@ -95,7 +95,7 @@ class Calibrating:
     def __init__(self, served: ServedModel) -> None:
         self.served, self.progress = served, Progress(served, ".calibration")
 
-    def __call__(self, cases: Sequence[Case], level: float = INTERVAL_LEVEL, **notes: Any) -> dict[str, Any]:
+    def __call__(self, cases: Sequence[Case], level: float = INTERVAL_LEVEL, **notes: object) -> dict[str, Any]:
         """Calibrate on labelled cases. ``notes`` are added to the stats, which are returned."""
         guarantee = Guarantee(level)
         with self.progress.running(), self.served.importable():
@@ -109,7 +109,7 @@ class Calibrating:
             self.progress.update(model_version=self.served.version())
         return self.progress.read()
 
-    def _calibrate(self, cases: Sequence[Case], guarantee: Guarantee) -> dict[str, Any]:
+    def _calibrate(self, cases: Sequence[Case], guarantee: Guarantee) -> dict[str, object]:
         if not self.served.is_ready:
             raise InputError(f"{self.served.name} has no weights yet. Submit a few labels, then train.")
         patients = _unseen(group_by_patient(cases), Progress(self.served).seen_cases())
@@ -131,7 +131,7 @@ class Calibrating:
 
 
 def spare_for_calibration(patients: Sequence[Patient], seen: Collection[str]) -> list[Patient]:
-    """The last of those with no case in ``seen``: a tenth, and at least 16. None unless as many are left to train."""
+    """Return a tenth of the patients, and at least 16, of whom none is ``seen``, if as many are left to train."""
     unseen = _unseen(patients, seen)
     if len(unseen) < NUM_NEEDED or len(patients) < 2 * NUM_NEEDED:
         return []
@@ -139,7 +139,7 @@ def spare_for_calibration(patients: Sequence[Patient], seen: Collection[str]) ->
 
 
 def calibrate_weights(bundle: ServedBundle, cases: Sequence[Case], folder: Path) -> tuple[Path, str]:
-    """Of a bundle with new weights: the file to serve, and why it is uncalibrated, if it is."""
+    """Calibrate a bundle's new weights. Return the file to serve, and why it is uncalibrated, if it is."""
     if not cases:
         why_not = f"It needs {NUM_NEEDED} labelled patients whom no training has seen, and as many to train on."
         return bundle.weights, why_not
@@ -162,7 +162,7 @@ def _unseen(patients: Sequence[Patient], seen: Collection[str]) -> list[Patient]
 
 
 def _keep(calibration: Calibration | None, path: Path) -> None:
-    """An earlier one stays beside it, under a name with the time."""
+    """Store a calibration. An earlier one stays beside it, under a name with the time."""
     assert calibration is not None
     if path.exists():
         Calibration.read(path).write(path.with_stem(f"{path.stem}_until_{time.strftime('%Y%m%d_%H%M%S')}"))

@@ -67,7 +67,7 @@ def train_on_datastore(bundle: ServedBundle, datastore: Any, request: Mapping[st
 
 
 def calibrate_on_datastore(served: ServedModel, datastore: Any, request: Mapping[str, Any]) -> dict[str, Any]:
-    """As :func:`train_on_datastore`, for the model as it is."""
+    """Calibrate the model as it is on the final labels, which are chosen as in :func:`train_on_datastore`."""
     try:
         level = float(request.get("level", INTERVAL_LEVEL))
     except (TypeError, ValueError) as error:
@@ -78,7 +78,7 @@ def calibrate_on_datastore(served: ServedModel, datastore: Any, request: Mapping
 
 @contextmanager
 def _labelled_cases(served: ServedModel, datastore: Any) -> Iterator[tuple[list[Case], dict[str, str]]]:
-    """The usable cases, whose checked labels last as long as the block, and by name what is wrong with the others."""
+    """Yield the usable cases, whose checked labels last as long as the block, and what is wrong with the others."""
     cases, skipped = [], {}
     with tempfile.TemporaryDirectory(prefix="monai_uq_") as folder:
         for number, name in enumerate(sorted(datastore.get_labeled_images())):

@@ -37,7 +37,7 @@ def find_dcmqi() -> Path:
 
 
 def as_segmentation(label: MetaTensor, names: Mapping[int, str], series: Path, scratch: Path) -> pydicom.Dataset:
-    """It describes every structure, so that an empty one is known to be absent, and not just left out.
+    """Return the label as a Segmentation that describes every structure, so that an empty one counts as absent.
 
     Args:
         label: values (1, X, Y, Z) on the grid of the ``series``, which is a folder of DICOM files.
@@ -76,7 +76,7 @@ def as_segmentation(label: MetaTensor, names: Mapping[int, str], series: Path, s
 
 
 def _run_dcmqi(label: MetaTensor, values: list[int], slices: Sequence[Slice], path: Path) -> None:
-    """dcmqi takes only ASCII and no enhanced files, so it gets label values for names, and stand-ins for slices."""
+    """Run dcmqi. It takes only ASCII and no enhanced files, so it gets values for names and stand-ins for slices."""
     sources = path.with_name("sources")
     sources.mkdir()
     for number, tags in enumerate(stand_ins_for(slices)):

@@ -47,7 +47,7 @@ Reply = TypeVar("Reply")
 
 @dataclass(frozen=True)
 class Series:
-    """One in the store. The patient's name is not kept.
+    """A series in the store. The patient's name is not kept.
 
     Attributes:
         patient: the PatientID, or the study's UID if there is none.
@@ -63,7 +63,7 @@ class Series:
 
 @dataclass(frozen=True)
 class Segmentation:
-    """What the header of one in the store says.
+    """What the header of a Segmentation in the store says.
 
     Attributes:
         drawn_on: the UIDs of the series that it refers to.
@@ -145,8 +145,8 @@ class DicomWeb:
             ),
         )
 
-    def _checked(self, uid: Any) -> str:
-        """UIDs become the names of files."""
+    def _checked(self, uid: object) -> str:
+        """Return a UID that is safe to become the name of a file, and refuse any other."""
         if not _UID.fullmatch(str(uid)):
             raise InputError(f"{self.url}: holds the UID {str(uid)!r}, which is not valid. Mend or remove that object.")
         return str(uid)
@@ -185,6 +185,6 @@ def _time_of(tags: pydicom.Dataset) -> datetime:
 
 
 def _tags_of(row: Mapping[str, Any], keywords: tuple[str, ...]) -> pydicom.Dataset:
-    """Only these, since a Segmentation's header describes each of its frames."""
+    """Return only these tags of a row, since a Segmentation's header describes each of its frames."""
     keys = [f"{pydicom.tag.Tag(keyword):08X}" for keyword in keywords]
     return pydicom.Dataset.from_json({key: row[key] for key in keys if key in row})

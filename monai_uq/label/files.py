@@ -27,7 +27,7 @@ _DTYPES = ("uint8", "int8", "uint16", "int16", "uint32", "int32", "float32", "fl
 
 
 def read_study(path: str) -> MetaTensor:
-    """An image (C, X, Y, Z). A picture, which has no place in space, gets the one that ITK gives it in a viewer."""
+    """Read an image (C, X, Y, Z). A picture gets the place in space that ITK gives it in a viewer."""
     image = read_image(path)
     if not is_picture(path):
         return image
@@ -72,7 +72,7 @@ def write_label(
 
 
 def holds_bands(path: str) -> bool:
-    """Whether :func:`write_label` wrote this file for bands."""
+    """Return whether :func:`write_label` wrote this file for bands."""
     if is_nifti(path):
         header: Any = nib.load(path).header
         return header["intent_name"].item() == _BANDS_MARK.encode()
@@ -80,7 +80,7 @@ def holds_bands(path: str) -> bool:
 
 
 def file_stamp(path: str) -> list[int] | None:
-    """Size and time of a file, which change when it is replaced."""
+    """Return the size and time of a file, which change when it is replaced."""
     if not Path(path).is_file():
         return None
     status = Path(path).stat()
@@ -97,7 +97,7 @@ class ResultFormat:
 
     @classmethod
     def of_request(cls, request: Mapping[str, Any], num_segments: int) -> Self:
-        """From its "result_extension", "result_dtype" and "result_compress", each of which may be missing or null."""
+        """Read "result_extension", "result_dtype" and "result_compress", each of which may be missing or null."""
         asked = request.get("result_compress")
         try:
             compress = asked is None or str2bool(str(asked))

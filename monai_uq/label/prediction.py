@@ -5,6 +5,7 @@ import shutil
 import tempfile
 import weakref
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -70,7 +71,7 @@ class ServedCase:
             _place_like(read_study(image), [map_path(self._folder, _CASE, "seg"), *self.maps.values()])
 
     def label(self) -> MetaTensor:
-        """The label values (1, X, Y, Z), on the image's grid."""
+        """Return the label values (1, X, Y, Z), on the image's grid."""
         label, image = read_image(map_path(self._folder, _CASE, "seg")), read_study(self.image)
         values, known = onto_grid(label, image, "nearest"), torch.tensor(list(self.served.labels))
         if len(values) == len(known):
@@ -85,7 +86,7 @@ class ServedCase:
 
 
 def plain_scores(row: dict[str, Any]) -> dict[str, Any]:
-    """A row that JSON can hold. MONAI Label answers a NaN with an error."""
+    """Return a row that JSON can hold. MONAI Label answers a NaN with an error."""
     return {
         name: None if isinstance(value, float) and not math.isfinite(value) else value for name, value in row.items()
     }
@@ -110,11 +111,11 @@ def _place_like(picture: MetaTensor, paths: list[Path]) -> None:
 
 
 def find_bands(prediction: ServedCase, kind: str) -> np.ndarray:
-    """(X, Y, Z) on the image's grid: 0 where the prediction is sure, and 1 to 3 for :data:`BANDS`."""
+    """Return the bands (X, Y, Z) on the image's grid: 0 where the prediction is sure, and else 1 to 3."""
     if kind not in EDGES:
         raise InputError(f"uncertainty is {kind!r}, but must be one of: {', '.join(EDGES)}.")
     if prediction.surface is not None:
-        variance: Any = _variance_of_fill(prediction.surface, kind)
+        variance = _variance_of_fill(prediction.surface, kind)
     else:
         # One member has only the aleatoric variance and masks only the epistemic, which is then the total.
         names = [name for name in (VARIANCES if kind == "total" else ["epistemic"]) if name in prediction.maps]
@@ -123,13 +124,13 @@ def find_bands(prediction: ServedCase, kind: str) -> np.ndarray:
                 f"{prediction.served.name}: gives no {kind} variance, so there are no bands. It takes several "
                 "members or samples or, for the total, probabilities."
             )
-        variance = sum(_read_variance(prediction.maps[name]) for name in names)
+        variance = np.sum([_read_variance(prediction.maps[name]) for name in names], axis=0)
         # A sum over a softmax's classes counts the doubt between two of them twice.
         variance = variance.sum(axis=0) / 2 if prediction.sums_rival_classes else variance.max(axis=0)
     return np.digitize(variance, EDGES[kind])
 
 
-def _read_variance(path: Path) -> Any:
+def _read_variance(path: Path) -> np.ndarray:
     header: Any = nib.load(path).header
     if b"logit_variance" in header["descrip"].item():
         raise InputError("These weights give variances of the logit, which have no bands. Load the float maps.")
@@ -137,16 +138,13 @@ def _read_variance(path: Path) -> Any:
 
 
 def _variance_of_fill(surface: PlacedSurface, kind: str) -> np.ndarray:
-    """The variance of lying inside a sampled shape, of the structure for which it is largest."""
+    """Return the variance of lying inside a sampled shape, of the structure for which it is largest."""
     result, presence = surface.result, surface.presence
     shapes = (result.total if kind == "total" else result.epistemic).sample(_NUM_SHAPES, seed=0)
     inside = np.zeros((len(surface.structures), *surface.shape), dtype=np.float32)
     for index, shape in enumerate(shapes):
         # Each slice holds the structures in as many samples as its probability says.
         present = presence > (index + 0.5) / _NUM_SHAPES if kind == "total" else surface.present
-        inside += replace(surface, result=_moved(result, shape), present=present).fill() / _NUM_SHAPES
+        moved = result.apply(partial(replace, mean=shape))
+        inside += replace(surface, result=moved, present=present).fill() / _NUM_SHAPES
     return (inside * (1 - inside)).max(axis=0)
-
-
-def _moved(result: Any, mean: torch.Tensor) -> Any:
-    return result.apply(lambda part: replace(part, mean=mean))

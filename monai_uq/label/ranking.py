@@ -34,27 +34,27 @@ class ScoreBook:
         self.served = served
 
     def read(self, case: str) -> dict[str, Any]:
-        """The case's "scores" or "error", and the "model_version" that gave it. Empty if the image has changed."""
+        """Return the case's "scores" or "error" with their "model_version", or nothing if the image has changed."""
         try:
             record = json.loads(self._path(case).read_bytes())
             return record if record["stamp"] == file_stamp(record["image"]) else {}
         except (OSError, ValueError, KeyError):
             return {}
 
-    def write(self, case: str, image: str, version: str | None, **outcome: Any) -> None:
+    def write(self, case: str, image: str, version: str | None, **outcome: object) -> None:
         record = {"format_version": _FORMAT_VERSION, "case": case, "image": image, "stamp": file_stamp(image)}
         with atomic_path(self._path(case)) as partial:
             partial.write_text(json.dumps(record | {"model_version": version} | outcome, indent=1), encoding="utf-8")
 
     def outdated(self, cases: list[str]) -> list[str]:
-        """The cases that the served weights have not seen, those without any score first."""
+        """Return the cases that the served weights have not seen, those without any score first."""
         version = self.served.version()
         if version is None:
             return []
         versions = {case: self.read(case).get("model_version") for case in cases}
         return sorted((case for case in cases if versions[case] != version), key=lambda case: bool(versions[case]))
 
-    def renew(self, list_cases: Callable[[], list[str]], find_image: Callable[[str], str]) -> dict[str, Any]:
+    def renew(self, list_cases: Callable[[], list[str]], find_image: Callable[[str], str]) -> dict[str, object]:
         """Score the outdated cases, and try the failed ones again. Starts over if the weights change meanwhile."""
         outcomes: dict[str, str | None] = {}
         version = None
@@ -69,7 +69,7 @@ class ScoreBook:
         return {"model_version": version, "scored": len(outcomes) - len(errors), "failed": errors}
 
     def choose(self, last_served: Mapping[str, float], strategy: str) -> str | None:
-        """The next of the cases, each given with the time when it was last served, or 0.
+        """Return the next of the cases, each given with the time when it was last served, or 0.
 
         None is served again while another has waited longer, and an unreadable one only if no other is left. Among
         those never served, the scored come first, then the unscored in a shuffled order, since neighbouring names are
@@ -103,12 +103,12 @@ class ScoreBook:
 
 
 def _urgency(scores: Mapping[str, Any], strategy: str) -> tuple[float, ...]:
-    """The lowest comes first. It is empty for a case without the score."""
+    """Return a key that is lowest for the case to review first, and empty for a case without the score."""
     if strategy == "least_confident":
         return () if scores.get("confidence") is None else review_order(scores)
     return () if scores.get("epistemic") is None else (-scores["epistemic"],)
 
 
 def shuffled_place(name: str) -> float:
-    """A number from 0 to 1 that looks random, and that the name fixes."""
+    """Return a number from 0 to 1 that looks random, and that the name fixes."""
     return int.from_bytes(hashlib.sha256(name.encode()).digest()[:4]) / 2**32

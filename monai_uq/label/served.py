@@ -55,22 +55,22 @@ class ServedModel(ABC):
     @property
     @abstractmethod
     def is_ready(self) -> bool:
-        """Whether it can predict. A bundle cannot before its first training."""
+        """Return whether it can predict. A bundle cannot before its first training."""
 
     @property
     @abstractmethod
     def why_no_training(self) -> str:
-        """In sentences. Empty if the app can train it."""
+        """Return why the app cannot train it, in sentences, or nothing if it can."""
 
     @property
     @abstractmethod
     def own_calibration(self) -> Path:
-        """Where a calibration on the submitted labels is kept."""
+        """Return where a calibration on the submitted labels is kept."""
 
     @property
     @abstractmethod
     def structures(self) -> Mapping[str, Sequence[int]]:
-        """The label values inside each contour or mesh. Empty for a model that labels voxels."""
+        """Return the label values inside each contour or mesh. Empty for a model that labels voxels."""
 
     @abstractmethod
     def open(self) -> OpenedModel:
@@ -89,16 +89,16 @@ class ServedModel(ABC):
 
     @abstractmethod
     def _state(self) -> object:
-        """JSON values that change when the model's files do."""
+        """Return JSON values that change when the model's files do."""
 
     @property
     def given_calibration(self) -> Path:
-        """The copy of the one that the app was written with."""
+        """Return the copy of the one that the app was written with."""
         return self.folder / FILE_NAME
 
     @cached_property
     def segments(self) -> dict[str, int]:
-        """The label value of each segment that a viewer shows. Labels that one surface encloses are one segment."""
+        """Return the label value of each segment in a viewer. Labels that one surface encloses are one segment."""
         names = {value: [name] for value, name in self.labels.items() if value}
         for inner, outer in pairwise([[], *self.structures.values()]):
             shell = sorted(names.keys() & set(outer) - set(inner))
@@ -107,7 +107,7 @@ class ServedModel(ABC):
         return {" + ".join(parts): value for value, parts in names.items()}
 
     def as_segments(self, label: np.ndarray) -> np.ndarray:
-        """Label values with each replaced by that of its segment."""
+        """Return label values with each replaced by that of its segment."""
         merged = label.copy()
         for inner, outer in pairwise([[], *self.structures.values()]):
             shell = sorted(set(outer) - set(inner))
@@ -120,14 +120,14 @@ class ServedModel(ABC):
         return nullcontext()
 
     def version(self) -> str | None:
-        """A digest of all that fixes the predictions and their scores. None until it can predict."""
+        """Return a digest of all that fixes the predictions and their scores, or None until it can predict."""
         if not self.is_ready:
             return None
         calibrations = [checksum(file) for file in self._calibration_files() if file.is_file()]
         return digest([self._state(), self.options, calibrations])[:16]
 
     def calibration_for(self, model: Model) -> Calibration | None:
-        """The first of the app's calibrations that is this model's, or else the one that its weights carry."""
+        """Return the first of the app's calibrations that is this model's, or else the one that its weights carry."""
         for file in filter(Path.is_file, self._calibration_files()):
             calibration = Calibration.read(file)
             if not calibration.differences(model.calibration_key()):
@@ -169,7 +169,7 @@ class ServedBundle(ServedModel):
 
     @cached_property
     def kind(self) -> Kind | None:
-        """That of a bundle of ours, which before the first training only its config states. None for any other."""
+        """Return the kind of a bundle of ours, or None. Before the first training only its config states that."""
         if not self.is_ours or self.weights.exists():
             return read_spec(self.weights).kind if self.is_ours else None
         stated = self.parser("train")["spec"]
@@ -207,7 +207,7 @@ class ServedBundle(ServedModel):
         return LabelledCases(self.folder, cases, list(self.channels or ()), labels)
 
     def open(self) -> Model:
-        """Anew each time, which costs little beside the samples and never leaves old weights in use."""
+        """Open the model anew, which costs little beside the samples and never leaves old weights in use."""
         configs = BundleConfigs(self.root, self.config_files("inference")[1:])
         options = {"min_dice": self.overlay("inference").get("uq_min_dice")} | self.options
         model = open_model(configs, checkpoint=None if self._is_ensemble else self.weights, **options)
@@ -225,7 +225,7 @@ class ServedBundle(ServedModel):
         return Assignment(model, [case for case in cases if known.get(case.name) not in ("training", "validation")])
 
     def config_files(self, kind: str) -> list[Path]:
-        """The bundle's "inference" or "train" config and the app's overlay. Empty if the bundle has none."""
+        """Return the bundle's "inference" or "train" config and the app's overlay, or nothing if it has none."""
         own = [path for end in ConfigParser.suffixes if (path := self.root / "configs" / f"{kind}.{end}").is_file()]
         overlay = self.folder / f"{kind}.json"
         return [own[0], overlay] if own and overlay.is_file() else own[:1]

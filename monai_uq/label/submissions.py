@@ -27,7 +27,7 @@ CONVERTED = "uq_converted"
 
 
 def read_submission(served: ServedModel, path: str, info: Mapping[str, Any], image_path: str) -> MetaTensor:
-    """The label values (1, X, Y, Z) on the image's grid, as the model numbers them.
+    """Return the label values (1, X, Y, Z) on the image's grid, as the model numbers them.
 
     Args:
         path: a label map, Slicer's ``.seg.nrrd`` with its layers, OHIF's ``.bin``, or a DICOM label.
@@ -76,12 +76,12 @@ def read_submission(served: ServedModel, path: str, info: Mapping[str, Any], ima
 
 
 def is_prediction(info: Mapping[str, Any]) -> bool:
-    """Whether a label with this info is one that the server was asked to predict and store."""
+    """Return whether a label with this info is one that the server was asked to predict and store."""
     return "label_names" in info.get("params", {})
 
 
 def _read_layers(path: str, image: MetaTensor, served: ServedModel) -> np.ndarray:
-    """The file's own values (layers, X, Y, Z), on the image's grid."""
+    """Return the file's own values (layers, X, Y, Z), on the image's grid."""
     if path.lower().endswith(".bin"):
         return _read_bare_voxels(path, image)
     if is_picture(path):
@@ -97,7 +97,7 @@ def _read_layers(path: str, image: MetaTensor, served: ServedModel) -> np.ndarra
 
 
 def _read_bare_voxels(path: str, image: MetaTensor) -> np.ndarray:
-    """OHIF sends them with no header, in the order of the label that it was served, with one or two bytes each."""
+    """Read OHIF's voxels, which have one or two bytes each, no header, and the order of the label that it got."""
     size, count = Path(path).stat().st_size, image.shape[1:].numel()
     if size not in (count, 2 * count):
         raise InputError(

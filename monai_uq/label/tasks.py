@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from monai.data import MetaTensor
+from monailabel.interfaces.datastore import Datastore
 from monailabel.interfaces.tasks.infer_v2 import InferTask, InferType
 from monailabel.interfaces.tasks.scoring import ScoringMethod
 from monailabel.interfaces.tasks.strategy import Strategy
@@ -32,7 +33,7 @@ class Predictor:
 
     def __init__(self, served: ServedModel) -> None:
         self.served = served
-        self._latest: tuple[Any, ServedCase] | None = None
+        self._latest: tuple[object, ServedCase] | None = None
 
     def __call__(self, image: str) -> ServedCase:
         version = self.served.version()
@@ -73,7 +74,7 @@ class SegmentsTask(InferTask):
 
     @abstractmethod
     def segments(self, prediction: ServedCase, request: dict[str, Any]) -> MetaTensor:
-        """(1, X, Y, Z), on the image's grid."""
+        """Return the numbers of the segments (1, X, Y, Z), on the image's grid."""
 
 
 class LabelTask(SegmentsTask):
@@ -100,7 +101,7 @@ class UncertaintyScoring(ScoringMethod):
         super().__init__("Confidence and epistemic uncertainty of the unlabelled cases that this model has not scored")
         self.book = book
 
-    def __call__(self, request: dict[str, Any], datastore: Any) -> dict[str, Any]:
+    def __call__(self, request: dict[str, Any], datastore: Datastore) -> dict[str, Any]:
         return self.book.renew(datastore.get_unlabeled_images, datastore.get_image_uri)
 
 
@@ -109,7 +110,7 @@ class UncertaintyStrategy(Strategy):
         super().__init__(STRATEGIES[name])
         self.book, self.name = book, name
 
-    def __call__(self, request: dict[str, Any], datastore: Any) -> dict[str, Any] | None:
+    def __call__(self, request: dict[str, Any], datastore: Datastore) -> dict[str, Any] | None:
         waiting = {case: _last_served(datastore.get_image_info(case)) for case in datastore.get_unlabeled_images()}
         case = self.book.choose(waiting, self.name)
         if case is None:
@@ -127,13 +128,13 @@ class BundleTraining(TrainTask):
         self.bundle = bundle
         self._config = {"max_epochs": default_epochs(bundle), "pretrained": True, "val_split": 0.2}
 
-    def config(self) -> dict[str, Any]:
+    def config(self) -> dict[str, float]:
         return self._config
 
     def stats(self) -> dict[str, Any]:
         return Training(self.bundle).progress.stats()
 
-    def __call__(self, request: dict[str, Any], datastore: Any) -> dict[str, Any]:
+    def __call__(self, request: dict[str, Any], datastore: Datastore) -> dict[str, Any]:
         return train_on_datastore(self.bundle, datastore, request)
 
 
@@ -144,13 +145,13 @@ class ModelCalibration(TrainTask):
         super().__init__(f"Calibrate {served.name} on the submitted patients whom no training has seen")
         self.served = served
 
-    def config(self) -> dict[str, Any]:
+    def config(self) -> dict[str, float]:
         return {"level": INTERVAL_LEVEL}
 
     def stats(self) -> dict[str, Any]:
         return Calibrating(self.served).progress.stats()
 
-    def __call__(self, request: dict[str, Any], datastore: Any) -> dict[str, Any]:
+    def __call__(self, request: dict[str, Any], datastore: Datastore) -> dict[str, Any]:
         return calibrate_on_datastore(self.served, datastore, request)
 
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from ignite.engine import Events
+from ignite.engine import Engine, Events
 from monai.bundle import ConfigParser
 
 from monai_uq.base.errors import InputError
@@ -52,7 +52,7 @@ class Training:
         self._work = self.progress.path.with_name(f".monai_uq_{bundle.name}")
 
     def __call__(
-        self, cases: Sequence[Case], max_epochs: int, val_split: float = 0.2, pretrained: bool = True, **notes: Any
+        self, cases: Sequence[Case], max_epochs: int, val_split: float = 0.2, pretrained: bool = True, **notes: object
     ) -> dict[str, Any]:
         """Train on labelled cases. ``notes`` are added to the stats, which are returned."""
         with self.progress.running(max(max_epochs, 1)), self.bundle.importable():
@@ -74,7 +74,7 @@ class Training:
         ServedCase(trained, str(split["training"][0].images[0]))
         dices = self._compare(trained, split["validation"])
         is_served = dices.get("new", 1) >= dices.get("served", 0)
-        outcome: dict[str, Any] = {"new_weights_served": is_served, "validation_dice": dices}
+        outcome: dict[str, object] = {"new_weights_served": is_served, "validation_dice": dices}
         if is_served:
             weights, why_not = calibrate_weights(trained, split["calibration"], self._work / "calibration")
             outcome |= {"calibrated": not why_not} | ({"uncalibrated_because": why_not} if why_not else {})
@@ -86,7 +86,7 @@ class Training:
         self.progress.update(**outcome, model_version=self.bundle.version())
 
     def _seen(self, cases: Sequence[Case], in_this_app: Sequence[str]) -> set[str]:
-        """The cases that have trained or chosen the served weights."""
+        """Return the cases that have trained or chosen the served weights."""
         split = read_spec(self.bundle.weights).split if self.bundle.is_ours else {}
         sections = sections_by_patient(cases, split)
         return {*in_this_app, *(name for name, section in sections.items() if section in ("training", "validation"))}
@@ -108,7 +108,7 @@ class Training:
         return {name: by_name([case for patient in own for case in patient]) for name, own in sections.items()}
 
     def _compare(self, trained: ServedBundle, cases: Sequence[Case]) -> dict[str, float]:
-        """The mean Dice of the "new" and the "served" weights on the cases. Empty if there is nothing to compare."""
+        """Return the mean Dice of the "new" and the "served" weights on the cases, if both can be scored."""
         if not cases or not self.bundle.is_ready:
             return {}
         dices: dict[str, list[float]] = {"new": [], "served": []}
@@ -138,8 +138,8 @@ class Training:
             torch.save(trainer.network.state_dict(), weights)
         return weights
 
-    def _report(self, trainer: Any, validator: Any) -> None:
-        progress = {"epoch": trainer.state.epoch}
+    def _report(self, trainer: Engine, validator: Any) -> None:
+        progress: dict[str, object] = {"epoch": trainer.state.epoch}
         if validator is not None and validator.state.best_metric_epoch != -1:
             name, best = validator.state.key_metric_name, float(validator.state.best_metric)
             progress["validation"] = {name: best if math.isfinite(best) else None}
@@ -174,7 +174,7 @@ def default_epochs(bundle: ServedBundle) -> int:
 def configure_training(
     bundle: ServedBundle, split: Split, max_epochs: int, fine_tune: bool, work: Path
 ) -> tuple[ConfigParser, Path]:
-    """The config, and the file under ``work`` to which it saves its weights."""
+    """Return the config, and the file under ``work`` to which it saves its weights."""
     parser = bundle.parser("train")
     parser.update({name: max_epochs for name in _EPOCH_IDS if name in parser})
     if not bundle.is_ours:
@@ -228,7 +228,7 @@ def _configure_foreign(parser: ConfigParser, bundle: ServedBundle, split: Split,
 
 
 def _merged(before: Members, now: Split) -> dict[str, list[str]]:
-    """The sections of fine-tuned weights. A case that either run trained on is a training case."""
+    """Return the sections of fine-tuned weights. A case that either run trained on is a training case."""
     earlier = section_by_name(now["validation"], before)
     validation = [case for case in now["validation"] if earlier.get(case.name) != "training"]
     return moved_to("training", now["training"], moved_to("validation", validation, before))

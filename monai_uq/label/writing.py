@@ -89,7 +89,7 @@ def write_app(
 
 
 def describe_start(served: ServedModel, studies: str, port: int) -> str:
-    """For the terminal, with the command in its last line. ``studies`` is a folder or a DICOMweb store's address."""
+    """Return a text that ends in the command to start the app. ``studies`` is a folder or a store's address."""
     is_archive = studies.startswith(("http://", "https://"))
     command = [sys.executable, "-m", "monailabel.main", "start_server", "--app", str(served.folder)]
     command += ["--studies", studies if is_archive else str(Path(studies).expanduser().resolve())]
@@ -108,7 +108,7 @@ def describe_start(served: ServedModel, studies: str, port: int) -> str:
 def describe_bundle(
     served: ServedBundle, labels: Sequence[str] | None = None, channels: Sequence[str] | None = None
 ) -> ServedBundle:
-    """``served`` with its labels and channels: those of its weights, those given, or those of its metadata."""
+    """Return ``served`` with its labels and channels: those of its weights, those given, or those of its metadata."""
     configs = BundleConfigs(served.root)
     if not configs.is_ours:
         if channels:
@@ -125,7 +125,7 @@ def describe_bundle(
 
 
 def _has_one_weights_file(bundle: Path, checkpoints: Sequence[Path]) -> bool:
-    """Whether ``models/model.pt`` can be all its weights, as a training needs."""
+    """Return whether ``models/model.pt`` can be all its weights, as a training needs."""
     if checkpoints:
         return len(checkpoints) == 1 and not checkpoints[0].is_dir()
     stored = [path.name for path in bundle.glob("models/*") if path.suffix in _WEIGHT_ENDINGS]
@@ -133,7 +133,7 @@ def _has_one_weights_file(bundle: Path, checkpoints: Sequence[Path]) -> bool:
 
 
 def _refer_to(served: ServedFolder, checkpoints: Sequence[Path], labels: Sequence[str] | None) -> ServedFolder:
-    """``served`` with its options and labels."""
+    """Return ``served`` with its options and labels."""
     given = {"checkpoint": [str(path.expanduser().absolute()) for path in checkpoints], "labels": labels}
     served = replace(served, options=served.options | {name: value for name, value in given.items() if value})
     opened = served.open()
@@ -232,7 +232,7 @@ def _stated_labels(configs: BundleConfigs) -> dict[int, str]:
 
 
 def read_app(folder: Path) -> ServedModel:
-    """The model that the app in ``folder`` serves."""
+    """Return the model that the app in ``folder`` serves."""
     path, folder = folder / SETTINGS, folder.resolve()
     try:
         settings = json.loads(path.read_bytes())
@@ -250,7 +250,7 @@ def read_app(folder: Path) -> ServedModel:
 
 
 def write_settings(served: ServedModel) -> None:
-    settings: dict[str, Any] = {"format_version": FORMAT_VERSION}
+    settings: dict[str, object] = {"format_version": FORMAT_VERSION}
     if isinstance(served, ServedBundle):
         settings |= {"bundle": served.name, "channels": served.channels}
     elif isinstance(served, ServedFolder):

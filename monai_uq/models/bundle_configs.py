@@ -3,7 +3,7 @@
 import json
 import re
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -18,7 +18,7 @@ from monai_uq.training.weights import only_weights_loaded
 
 
 def is_bundle(path: Path) -> bool:
-    """Whether this is a bundle's folder, or a config."""
+    """Return whether this is a bundle's folder, or a config."""
     if path.is_file():
         return path.suffix[1:] in ConfigParser.suffixes and path.name not in ("plans.json", "dataset.json")
     return _find_config(path / "configs", "inference") is not None
@@ -43,7 +43,7 @@ class BundleConfigs:
         self.parser["_meta_"] = self.metadata = read_configs(metadata) if metadata else {}
         self.is_ours = bool(re.search(r"monai_uq\.read_(ensemble_)?spec", str(self.parser.get("spec"))))
         self.parser.resolve_macro_and_relative_ids()
-        self._values: dict[str, Any] = {}
+        self._values: dict[str, object] = {}
         if "bundle_root" in self.parser:
             self.set_value("bundle_root", str(self.root))
         self._stated_device = self.parser.get("device", "torch.device")
@@ -53,7 +53,7 @@ class BundleConfigs:
     def with_overlay(self, overlay: Path) -> "BundleConfigs":
         return BundleConfigs(self.path, [*self.overlays, overlay])
 
-    def set_value(self, name: str, value: Any) -> None:
+    def set_value(self, name: str, value: object) -> None:
         """Override a top-level id. The value is never read as config, whatever characters it holds."""
         self._values[name] = value
         self.parser.update({name: f"$_given[{name!r}]"})
@@ -85,7 +85,7 @@ class BundleConfigs:
         return self.parser[self.evaluator_id]
 
     def has_usual_evaluator(self) -> bool:
-        """Whether it is MONAI's own ``SupervisedEvaluator``, over a plain data set."""
+        """Return whether it is MONAI's own ``SupervisedEvaluator``, over a plain data set."""
         dataset = self.parser.get(self.follow(f"{self.follow(f'{self.evaluator_id}::val_data_loader')}::dataset"))
         kinds = [
             str(config.get("_target_")).rpartition(".")[2]
@@ -94,17 +94,17 @@ class BundleConfigs:
         ]
         return kinds in (["SupervisedEvaluator", "Dataset"], ["SupervisedEvaluator", "CacheDataset"])
 
-    def build_preprocessing(self) -> Any:
+    def build_preprocessing(self) -> Callable | None:
         name = self.preprocessing_id()
         return self.build_id(name) if name else None
 
     def steps(self, name: str) -> list[Any]:
-        """The config of each step of an id such as "initialize"."""
+        """Return the config of each step of an id such as "initialize"."""
         steps = self.parser.get(name, [])
         return steps if isinstance(steps, list) else []
 
     def text_of(self, part: str) -> str:
-        """The config of the evaluator's ``part``, with all that it refers to."""
+        """Return the config of the evaluator's ``part``, with all that it refers to."""
         return self.text_of_id(f"{self.evaluator_id}::{part}")
 
     def text_of_id(self, name: str) -> str:
@@ -112,7 +112,7 @@ class BundleConfigs:
         return " ".join([text, *(self.text_of_id(other) for other in set(re.findall(r"@(\w+)", text)) - {name})])
 
     def build(self, part: str) -> Any:
-        """The object that the evaluator is given as ``part``, or None. This runs the config's code."""
+        """Return the object that the evaluator is given as ``part``, or None. This runs the config's code."""
         return self.build_id(f"{self.evaluator_id}::{part}") if part in self.evaluator else None
 
     def build_id(self, name: str) -> Any:
@@ -136,18 +136,18 @@ class BundleConfigs:
             sys.path.remove(str(self.root))
 
     def follow(self, name: str) -> str:
-        """The id at the end of a chain of references."""
+        """Return the id at the end of a chain of references."""
         while found := re.fullmatch(r"\$?@([\w:#]+)", str(self.parser.get(name))):
             name = found[1].replace("#", "::")
         return name
 
     def moved(self, part: str, holder: str) -> Any:
-        """The config of the evaluator's ``part``, with its references to itself pointing at ``holder::part``."""
+        """Return the config of the evaluator's ``part``, with its references to itself pointing at ``holder::part``."""
         text = json.dumps(self.evaluator.get(part))
         return json.loads(text.replace(f"@{self.evaluator_id}::{part}::", f"@{holder}::{part}::"))
 
     def without_own_weights(self) -> dict[str, bool]:
-        """Overrides that keep the bundle from loading weights, by the zoo's switch or in a list of handlers."""
+        """Return overrides that keep the bundle from loading weights, by the zoo's switch or in a list of handlers."""
         loaders = [
             name
             for name, config in find_components(self.parser.get())
@@ -163,7 +163,7 @@ class BundleConfigs:
         return self.follow(name) if name in self.parser else None
 
     def run_id(self) -> str:
-        """The id that runs the evaluator: "run" in most bundles, but not in all."""
+        """Return the id that runs the evaluator: "run" in most bundles, but not in all."""
         runs = [
             name
             for name, value in self.parser.get().items()
@@ -172,16 +172,16 @@ class BundleConfigs:
         return "run" if "run" in self.parser or not runs else runs[0]
 
     def tensor_format(self, side: str) -> dict[str, Any]:
-        """The metadata of the network's first of "inputs" or "outputs"."""
+        """Return the metadata of the network's first of "inputs" or "outputs"."""
         return next(iter(self.metadata.get("network_data_format", {}).get(side, {}).values()), {})
 
     def channel_names(self, side: str) -> dict[int, str]:
-        """By channel, of the network's first of "inputs" or "outputs"."""
+        """Return the name of each channel of the network's first of "inputs" or "outputs"."""
         names = self.tensor_format(side).get("channel_def", {})
         return dict(sorted((int(key), str(name)) for key, name in names.items() if str(key).isdigit()))
 
     def training_flips(self, spatial_dims: int) -> list[int] | None:
-        """The network's spatial axes that the training config flips, or None if that cannot be told."""
+        """Return the network's spatial axes that the training config flips, or None if that cannot be told."""
         try:
             training = read_configs(_find_config(self.path.parent, "train") or self.path.with_name("train.json"))
         except InputError:
@@ -214,7 +214,7 @@ def _find_config(folder: Path, name: str) -> Path | None:
 
 
 def read_configs(*paths: Path) -> dict[str, Any]:
-    """Merged as MONAI's runner merges them."""
+    """Read the configs, and merge them as MONAI's runner does."""
     try:
         # An overlay cannot be merged into nothing.
         return dict(
@@ -227,7 +227,7 @@ def read_configs(*paths: Path) -> dict[str, Any]:
         raise InputError(f"{files}: is no config that MONAI can read ({error}). Mend it first.") from error
 
 
-def find_components(config: Any, name: str = "") -> Iterator[tuple[str, dict]]:
+def find_components(config: object, name: str = "") -> Iterator[tuple[str, dict]]:
     if isinstance(config, dict) and "_target_" in config:
         yield name, config
     if isinstance(config, dict | list):

@@ -19,7 +19,11 @@ from monai_uq.cases.case import Case, one_per_rater
 from monai_uq.cases.finder import Images
 from monai_uq.cases.study_columns import with_study_columns
 from monai_uq.inferers.network_state import as_members
+from monai_uq.inferers.sampling import SamplingInferer
+from monai_uq.inferers.short_axis import ShortAxisInferer
+from monai_uq.inferers.surface import SurfaceInferer
 from monai_uq.models.bundle_configs import BundleConfigs
+from monai_uq.models.identity import Networks
 from monai_uq.models.model import Scan
 from monai_uq.models.pipeline import NetworkModel
 from monai_uq.models.precision import full_precision
@@ -43,14 +47,14 @@ from monai_uq.uncertainty.top_classes import TopClassResult
 
 
 class BundledModel(NetworkModel):
-    """What the two kinds share: their labels, split and calibration, and the layouts of their data."""
+    """A model of one of our bundles, whose spec gives its labels, split, calibration and the layout of its data."""
 
     def __init__(
         self,
         spec: ModelSpec,
-        network: Any,
+        network: Networks,
         preprocessing: Callable,
-        inferer: Any,
+        inferer: Callable,
         min_dice: float | None = None,
         num_outlines: int = 0,
         margins: bool = False,
@@ -103,9 +107,9 @@ class SegmentationModel(BundledModel):
     def __init__(
         self,
         spec: ModelSpec,
-        network: Any,
+        network: Networks,
         preprocessing: Callable,
-        inferer: Any,
+        inferer: SamplingInferer,
         postprocessing: Callable | None = None,
         reduction: Reduction = "summary",
         score: Score | None = None,
@@ -146,7 +150,7 @@ class SegmentationModel(BundledModel):
         if self.postprocessing is None:
             return prediction
         probabilities = prediction.map("prob")
-        maps: dict[str, Any] = {} if probabilities is None else {"prob": probabilities}
+        maps = {} if probabilities is None else {"prob": probabilities}
         given = {"seg": prediction.map("seg")} | {name: map_.clone() for name, map_ in maps.items()}
         changed: Any = apply_transform(self.postprocessing, {**item, **given})
         label = FinalLabel(changed["seg"], sampled, is_inverted=True, structure_values=list(self.labels)[1:])
@@ -155,7 +159,7 @@ class SegmentationModel(BundledModel):
     def truth(self, scan: Scan, prediction: Prediction) -> Truth:
         return Truth(truth_from_classes(scan.item["label"], prediction, scan.case.name))
 
-    def settings(self) -> dict[str, Any]:
+    def settings(self) -> dict[str, object]:
         return super().settings() | {"reduction": self.reduction}
 
     @cached_property
@@ -181,15 +185,15 @@ class SurfaceModel(BundledModel):
     def __init__(
         self,
         spec: ModelSpec,
-        network: Any,
+        network: Networks,
         preprocessing: Callable,
-        inferer: Any,
+        inferer: SurfaceInferer | ShortAxisInferer,
         figures: bool = True,
         num_meshes: int = 5,
         **options: Any,
     ) -> None:
         super().__init__(spec, network, preprocessing, inferer, **options)
-        sampler, members = getattr(inferer, "inferer", inferer), as_members(network)
+        sampler, members = inferer.inferer if isinstance(inferer, ShortAxisInferer) else inferer, as_members(network)
         self.figures, self.num_meshes, self.seed, self.maps = is_on(figures), num_meshes, sampler.seed, ()
         self._cells: torch.Tensor = find_surface_head(members[0]).shape_model.cells
         self._num_members = sampler.num_samples * len(members)
@@ -216,7 +220,7 @@ def open_our_bundle(
     checkpoint: Checkpoints | None = None,
     source: Sequence[str] | str | None = None,
     device: torch.device | str | None = None,
-    **overrides: Any,
+    **overrides: object,
 ) -> BundledModel:
     """Return the model of a bundle of ours. ``overrides`` are plain values of its config, such as ``num_samples``."""
     refuse_first_version(configs.parser.get(), configs.root)

@@ -12,12 +12,12 @@ _BUNDLES = _PACKAGE / "bundles" if (_PACKAGE / "bundles").is_dir() else _PACKAGE
 
 
 def list_bundles() -> list[str]:
-    """Names of the bundles that come with the package."""
+    """Return the names of the bundles that come with the package."""
     return sorted(path.parents[1].name for path in _BUNDLES.glob("*/configs/metadata.json"))
 
 
 def bundle_path(name: str) -> Path:
-    """Folder of a bundle that comes with the package. Treat it as read-only."""
+    """Return the folder of a bundle that comes with the package. Treat it as read-only."""
     if name not in list_bundles():
         raise InputError(f"There is no bundle {name!r}. Choose one of: {', '.join(list_bundles())}.")
     return _BUNDLES / name

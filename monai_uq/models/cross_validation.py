@@ -23,7 +23,7 @@ logger = logging.getLogger(__name__)
 
 
 def assign_cross_validation(model: Model, folder: NnUNetFolder, cases: Sequence[Case]) -> Assignment | None:
-    """Those of ``cases`` that a fold has validated on, with its saved labels. None if none is a training case."""
+    """Return the cases that a fold has validated on, with its saved labels, or None if none is a training case."""
     names, regions = nnunet_structures(folder.description)
     saved = _match(folder, cases, [regions.get(value, (value,)) for value in names])
     if not saved:
@@ -56,7 +56,7 @@ def assign_cross_validation(model: Model, folder: NnUNetFolder, cases: Sequence[
 
 
 def _match(folder: NnUNetFolder, cases: Sequence[Case], structures: Sequence[tuple[int, ...]]) -> dict[str, list[Path]]:
-    """By case, the saved labels on its very grid that have its name, or whose truth had its numbers of voxels."""
+    """Return, by case, the saved labels on its grid that have its name, or whose truth had as many voxels."""
     by_name: dict[str, list[Path]] = defaultdict(list)
     by_counts: dict[tuple[int, ...], list[Path]] = defaultdict(list)
     for validation in sorted(folder.path.glob("fold_*/validation")):

@@ -44,7 +44,7 @@ def bundle_flips(configs: BundleConfigs, found: Inspection, asked: Sequence[int]
 
 
 def structure_names(configs: BundleConfigs, activation: Activation) -> list[str]:
-    """Of the network's channels but the background, as its metadata gives them."""
+    """Return the names that a bundle's metadata gives to the network's channels, without the background."""
     names = configs.channel_names("outputs")
     first = int(activation == "softmax" or names.get(0, "").casefold() == "background")
     return [names.get(channel, f"label {channel + 1 - first}") for channel in range(first, max(names, default=-1) + 1)]
@@ -60,7 +60,7 @@ def open_foreign_bundle(
     device: torch.device | str | None = None,
     **sampling: Any,
 ) -> PipelineModel:
-    """With the sampler of its overlay, if ``configs`` hold one, and else with the best that its network allows."""
+    """Open a bundle with the sampler of its overlay, if ``configs`` hold one, or else the best that it allows."""
     scratch = tempfile.mkdtemp(prefix="monai_uq_")
     if "output_dir" in configs.parser:
         # A saver of its own kind, which we cannot hold back, writes there.
@@ -105,7 +105,7 @@ def _with_overlay(configs: BundleConfigs, checkpoint: Checkpoints | None, option
 
 
 def _with_weights(configs: BundleConfigs, network: Any, checkpoint: Checkpoints | None) -> Any:
-    """The network with the given weights, or else with those that the bundle itself would load."""
+    """Return the network with the given weights, or else with those that the bundle itself would load."""
     if checkpoint is not None:
         files = checkpoint_files(checkpoint)
         return load_ensemble(network, files) if len(files) > 1 else load_weights(network, files[0])
@@ -155,7 +155,7 @@ def _as_its_loader_does(configs: BundleConfigs, loader: str, network: Any) -> An
     return network
 
 
-def _require_usual_pipeline(configs: BundleConfigs, inferer: Any) -> None:
+def _require_usual_pipeline(configs: BundleConfigs, inferer: object) -> None:
     if configs.is_ours or type(inferer).__module__.startswith("monai_uq"):
         raise InputError(f"{configs.path}: gives uncertainty already. Run it as it is.")
     handlers = str(configs.parser.get(configs.follow(f"{configs.evaluator_id}::val_handlers")))

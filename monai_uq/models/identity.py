@@ -24,6 +24,9 @@ from monai_uq.base.settings import digest, settings_of
 from monai_uq.inferers.network_state import as_members
 from monai_uq.upstream.torch_internals import uncompiled
 
+# A module or function, or the members of an ensemble.
+Networks = Callable | Sequence[Callable]
+
 IDENTITY = "identity"
 _UNNAMED = "unnamed-"
 # These packages only compute, unless one of the readers is called.
@@ -33,7 +36,7 @@ _READERS = {"open", "load", "loadtxt", "genfromtxt", "fromfile", "memmap", "load
 _PLAIN = str | bytes | int | float | complex | Enum | PurePath | range | slice | np.generic | np.dtype | torch.dtype
 
 
-def network_checksum(network: Callable | Sequence[Callable]) -> str:
+def network_checksum(network: Networks) -> str:
     """Return the SHA-256 of the names and values in a network's state dictionary. A function counts with its code."""
     total = hashlib.sha256()
     for member in map(uncompiled, as_members(network)):
@@ -57,7 +60,7 @@ def update_with_tensors(total: "hashlib._Hash", tensors: Mapping[str, object]) -
             total.update(plain.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
 
 
-def identity_key(network: Callable | Sequence[Callable], identity: str | None = None) -> dict[str, str]:
+def identity_key(network: Networks, identity: str | None = None) -> dict[str, str]:
     """Return the identity as a part of a calibration's key, or nothing if the state dictionary shows everything.
 
     Args:

@@ -1,7 +1,7 @@
 """What a network and its pipeline allow. The network is run on noise, so its weights do not matter."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,6 +23,7 @@ from monai_uq.inferers.mc_dropout import MCDropoutInferer
 from monai_uq.inferers.network_state import as_members, evaluating
 from monai_uq.inferers.passes import select_output
 from monai_uq.inferers.windows import Windows
+from monai_uq.models.identity import Networks
 from monai_uq.prediction.own_postprocessing import shown_activation
 from monai_uq.prediction.way_back import steps_of
 from monai_uq.uncertainty.activation import Activation, looks_like_probabilities
@@ -32,7 +33,7 @@ _SIDE = 64
 
 @dataclass(frozen=True)
 class Probe:
-    """What the network did.
+    """What a network did when it was run on noise.
 
     Attributes:
         dropout: its layers and rates, or why it cannot be sampled.
@@ -53,13 +54,16 @@ class Probe:
 
 @torch.no_grad()
 def probe_network(
-    network: Any, inputs: Sequence[tuple[int, Sequence[Any]]], output_key: int | str | None, stated_classes: int = 0
+    network: Callable,
+    inputs: Sequence[tuple[int, Sequence[object]]],
+    output_key: int | str | None,
+    stated_classes: int = 0,
 ) -> Probe:
-    """``inputs`` are the channels and spatial sizes to try in turn, with anything but a number for a free side."""
-    is_module = isinstance(network, torch.nn.Module)
-    rates = Counter(find_dropout(network).values() if is_module else ())
+    """Run the network on noise of each of the channels and sizes in ``inputs``. Only numbers fix a side."""
+    module = network if isinstance(network, torch.nn.Module) else torch.nn.Identity()
+    rates = Counter(find_dropout(module).values())
     layers = _describe_rates(rates)
-    device = next(network.parameters(), torch.zeros(0)).device if is_module else "cpu"
+    device = next(module.parameters(), torch.zeros(0)).device
     for channels, shape in inputs:
         sides = [side if isinstance(side, int) and side > 0 else _SIDE for side in shape]
         # Small first; some networks take only their own size.
@@ -98,8 +102,8 @@ def _describe_rates(rates: Counter[float]) -> str:
     return f"{rates.total()} layer{'s' if rates.total() > 1 else ''} at rate {span}"
 
 
-def _choose_output(outputs: Any, size: tuple[int, ...], stated_classes: int) -> int | str | None:
-    """The one output that has the image's size, or the first of a list of like ones, as under deep supervision."""
+def _choose_output(outputs: object, size: tuple[int, ...], stated_classes: int) -> int | str | None:
+    """Return the one output that has the image's size, or the first of several alike, as under deep supervision."""
     if not isinstance(outputs, Mapping | Sequence):
         return None
     named = outputs if isinstance(outputs, Mapping) else dict(enumerate(outputs))
@@ -111,7 +115,7 @@ def _choose_output(outputs: Any, size: tuple[int, ...], stated_classes: int) -> 
     return fitting[0] if len(fitting) == 1 or are_alike else None
 
 
-def _final_activation(network: Any, last: LastActivation, output: torch.Tensor) -> Activation | None:
+def _final_activation(network: Callable, last: LastActivation, output: torch.Tensor) -> Activation | None:
     seen = last.that_made(output)
     if seen:
         return seen
@@ -126,7 +130,7 @@ def _final_activation(network: Any, last: LastActivation, output: torch.Tensor) 
 
 @dataclass(frozen=True)
 class Inspection:
-    """The findings. Axes are the spatial axes of the preprocessed image.
+    """What a network and its pipeline allow. Axes are the spatial axes of the preprocessed image.
 
     Attributes:
         name: of the model, for messages.
@@ -139,7 +143,7 @@ class Inspection:
 
     name: str
     network: Any
-    inferer: Any
+    inferer: Callable
     probe: Probe
     activation: Activation
     activation_reason: str
@@ -156,10 +160,10 @@ class Inspection:
 
 def inspect_pipeline(
     name: str,
-    network: Any,
-    preprocessing: Any,
-    inferer: Any,
-    postprocessing: Any,
+    network: Networks,
+    preprocessing: Callable | None,
+    inferer: Callable | None,
+    postprocessing: Callable | None,
     activation: Activation | None = None,
     output_key: int | str | None = None,
     stated_input: Mapping[str, Any] | None = None,
@@ -173,10 +177,10 @@ def inspect_pipeline(
         assumes_softmax: take several channels for classes that exclude each other, if nothing says otherwise.
     """
     inferer = SimpleInferer() if inferer is None else inferer
-    network, before, after = as_members(network)[0], steps_of(preprocessing), steps_of(postprocessing)
-    inputs, known_channels = _input_sizes(stated_input or {}, network, inferer)
+    first, before, after = as_members(network)[0], steps_of(preprocessing), steps_of(postprocessing)
+    inputs, known_channels = _input_sizes(stated_input or {}, first, inferer)
     try:
-        probe = probe_network(network, inputs, output_key, stated_classes)
+        probe = probe_network(first, inputs, output_key, stated_classes)
     except SamplingError as error:
         raise InputError(f"{name}: {str(error).replace('output_key', '--output_key')}") from error
     num_classes = probe.num_classes or stated_classes
@@ -195,7 +199,7 @@ def inspect_pipeline(
     inverted = [step for inverter in inverters for step in steps_of(inverter.transform)]
     return Inspection(
         name,
-        network,
+        first,
         inferer,
         probe,
         activation,
@@ -214,15 +218,17 @@ def inspect_pipeline(
     )
 
 
-def _image_key(steps: Sequence[Any]) -> str:
+def _image_key(steps: Sequence[object]) -> str:
     keys = [
         str(key) for step in steps for key in [*getattr(step, "keys", ()), *filter(None, [getattr(step, "name", None)])]
     ]
     return "image" if "image" in keys or not keys else keys[0]
 
 
-def _input_sizes(stated: Mapping[str, Any], network: Any, inferer: Any) -> tuple[list[tuple[int, tuple]], int]:
-    """The channels and sizes to try, and the channels that the metadata or the first convolution gives, or else 0."""
+def _input_sizes(
+    stated: Mapping[str, Any], network: Callable, inferer: Callable
+) -> tuple[list[tuple[int, tuple]], int]:
+    """Return the channels and sizes to try, and the channels that the metadata or first convolution gives, or 0."""
     roi_size = ensure_tuple(getattr(inferer, "orig_roi_size", getattr(inferer, "roi_size", ())))
     weights: Any = getattr(network, "named_parameters", list)()
     kernel = next((weight.shape for name, weight in weights if name.endswith("weight") and weight.dim() > 3), None)
@@ -232,7 +238,9 @@ def _input_sizes(stated: Mapping[str, Any], network: Any, inferer: Any) -> tuple
     return [(channels, shape) for shape in shapes for channels in dict.fromkeys([known or 1, 1, 3, 4, 2])], known
 
 
-def _find_activation(name: str, steps: list[Any], num_classes: int, assumes_softmax: bool) -> tuple[Activation, str]:
+def _find_activation(
+    name: str, steps: list[Callable], num_classes: int, assumes_softmax: bool
+) -> tuple[Activation, str]:
     shown = shown_activation(steps)
     if shown:
         return shown

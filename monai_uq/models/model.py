@@ -85,7 +85,7 @@ class OpenedModel(ABC):
 
     @abstractmethod
     def cases_to_score(self, data: LabelledData, section: str) -> Assignment:
-        """The labelled cases of one section of its split. Patients whom it does not know serve for any."""
+        """Return the labelled cases of one section of its split. Patients whom it does not know serve for any."""
 
     def cases_to_calibrate(self, data: LabelledData, section: str | None) -> Assignment:
         return self.cases_to_score(data, section or self.calibration_section)
@@ -146,8 +146,8 @@ class Model(OpenedModel):
         """Return the scan with ``change`` applied to the tensor that its network gets."""
         return replace(scan, image=change(scan.image))
 
-    def settings(self) -> dict[str, Any]:
-        """Whatever else changes its outputs, as JSON values. A run resumes only if these are equal too."""
+    def settings(self) -> dict[str, object]:
+        """Return whatever else changes its outputs, as JSON values. A run resumes only if these are equal too."""
         written = {"maps": list(self.maps), "num_meshes": self.num_meshes, "figures": self.figures}
         return {"seed": self.seed, "labels": dict(self.labels), **written}
 
@@ -156,7 +156,7 @@ class Model(OpenedModel):
         return self.truth_of_case(scan.case, prediction)
 
     def truth_of_case(self, case: Case, prediction: Prediction) -> Truth:
-        """Return the same of a case that is not loaded, as for a further rater."""
+        """Return the ground truth of a case that is not loaded, such as that of a further rater."""
         return Truth(read_truth(case, prediction))
 
     def cases_to_predict(self, images: Images) -> Assignment:
@@ -187,7 +187,7 @@ class Model(OpenedModel):
 
     @property
     def _numbered_files(self) -> int:
-        """With one channel, scan_0000 and scan_0001 are two cases."""
+        """Return how many numbered files make one case. With one channel, scan_0000 and scan_0001 are two cases."""
         return self.num_channels if self.num_channels > 1 else 0
 
 

@@ -23,7 +23,7 @@ from monai_uq.training.weights import ModelSpec
 
 
 def build_network(spec: ModelSpec) -> nn.Module:
-    """The network of one of our bundles, with the channels, classes and widths of ``spec``, and without weights."""
+    """Build the network of one of our bundles, with the channels, classes and widths of ``spec``, untrained."""
     recipe, num_channels, spatial_dims = (
         spec.recipe,
         len(spec.channels),
@@ -45,13 +45,13 @@ def build_network(spec: ModelSpec) -> nn.Module:
 def build_windows(
     spec: ModelSpec, roi_size: Sequence[int] | int | None = None, overlap: float | None = None, sw_batch_size: int = 1
 ) -> SlidingWindowInferer:
-    """Gaussian windows. The size and overlap are by default those that the weights were validated with."""
+    """Return Gaussian windows. The size and overlap are by default those that the weights were validated with."""
     overlap = spec.recipe.overlap if overlap is None else overlap
     return SlidingWindowInferer(roi_size or spec.recipe.roi_size, sw_batch_size, overlap, mode="gaussian")
 
 
 def build_inferer(spec: ModelSpec, num_samples: int | None, seed: int | None, **options: Any) -> Inferer:
-    """The dropout sampler of one of our bundles. By default it takes the samples that its weights are calibrated for.
+    """Build the dropout sampler of one of our bundles, by default with the number of samples that is calibrated.
 
     Args:
         options: for the heart ``roi_size`` and ``locate``, and for voxels those of ``MCDropoutInferer``.

@@ -3,9 +3,12 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from torch import nn
+
 from monai_uq.base.errors import InputError
 from monai_uq.inferers.network_state import as_members
 from monai_uq.inferers.sampling import SamplingInferer
+from monai_uq.models.identity import Networks
 from monai_uq.models.inspection import Inspection, inspect_pipeline
 from monai_uq.models.pipeline import PipelineModel
 from monai_uq.models.samplers import choose_flips, choose_sampler
@@ -15,7 +18,7 @@ from monai_uq.uncertainty.activation import Activation
 
 
 def open_pipeline(
-    network: Any,
+    network: Networks,
     preprocessing: Callable | None = None,
     inferer: Callable | None = None,
     postprocessing: Callable | None = None,
@@ -26,8 +29,10 @@ def open_pipeline(
     labels: Mapping[int, str] | None = None,
     **options: Any,
 ) -> PipelineModel:
-    """The arguments are those of :func:`open_model`. An ``inferer`` of ours is used as it is."""
+    """Open a network with the arguments of :func:`open_model`. An ``inferer`` of ours is used as it is."""
     if checkpoint is not None:
+        if not isinstance(network, nn.Module):
+            raise InputError(f"The model is a {type(network).__name__}, but a checkpoint needs one torch module.")
         files = checkpoint_files(checkpoint)
         network = load_ensemble(network, files) if len(files) > 1 else load_weights(network, files[0])
     if not as_members(network) or not all(map(callable, as_members(network))):
@@ -58,7 +63,7 @@ def open_pipeline(
 
 def open_networks(
     found: Inspection,
-    network: Any,
+    network: Networks,
     preprocessing: Callable | None,
     postprocessing: Callable | None,
     flips: tuple[dict[str, Any], str],
@@ -72,7 +77,7 @@ def open_networks(
     entropy: bool = False,
     **options: Any,
 ) -> PipelineModel:
-    """With the sampler that was asked for, or else the best that ``found`` allows."""
+    """Return the model with the sampler that was asked for, or else the best that ``found`` allows."""
     sampler = choose_sampler(
         found, flips[0], len(as_members(network)), source, num_samples, add_dropout, has_asked_flips
     )

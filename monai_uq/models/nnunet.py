@@ -76,7 +76,7 @@ class PooledWindows:
             self.sums[name][:, *window].addcmul_(part, self.weight)
 
     def result(self, shape: Sequence[int], num_samples: int) -> UncertaintyResult:
-        """Maps (C, *shape), without the padding that nnU-Net has put evenly around a small image."""
+        """Return the maps (C, *shape), without the padding that nnU-Net has put evenly around a small image."""
         padded = self.sums["weight"].shape[1:]
         inside = [
             slice((whole - size) // 2, (whole - size) // 2 + size) for whole, size in zip(padded, shape, strict=True)
@@ -94,7 +94,7 @@ class PooledWindows:
         return reduce_variance(by_class, self.activation, "summary", dim=1)
 
     def _disagreement(self, votes: torch.Tensor, num_samples: int) -> torch.Tensor:
-        """The share of the pairs of different samples whose labels differ."""
+        """Return the share of the pairs of different samples whose labels differ."""
         variances, correction = (votes * (1 - votes)).clamp_(min=0), num_samples / max(num_samples - 1, 1)
         if self.activation == "sigmoid":
             return 2 * correction * variances
@@ -171,8 +171,11 @@ class NnUNetModel(Model):
         values = convert_predicted_logits_to_segmentation_with_correct_shape(
             logits, *managers, properties, num_threads_torch=torch.get_num_threads()
         )
-        as_read: Any = affine_of(self._as_read(image))
-        label = turn_like(MetaTensor(torch.from_numpy(values.T.astype(np.int32))[None], affine=as_read), image.affine)
+        as_read = affine_of(self._as_read(image))
+        label = turn_like(
+            MetaTensor(torch.from_numpy(values.T.astype(np.int32))[None], affine=torch.from_numpy(as_read)),
+            image.affine,
+        )
         label = MetaTensor(label.as_tensor(), meta=image.meta | {INVERTED_KEY: True})
 
         affine = torch.from_numpy(as_read @ self._to_read_indices(properties, logits.shape[1:]))
@@ -193,7 +196,7 @@ class NnUNetModel(Model):
     def calibration_key(self) -> CalibrationKey:
         return {MODEL: self._checksum, "source": self.source, "num_samples": self.num_samples}
 
-    def settings(self) -> dict[str, Any]:
+    def settings(self) -> dict[str, object]:
         return super().settings() | {"nnunetv2": version("nnunetv2"), "folds": self.folder.folds}
 
     def cases_to_score(self, data: LabelledData, section: str) -> Assignment:
@@ -203,7 +206,7 @@ class NnUNetModel(Model):
         return held_out or Assignment(self, select_cases(cases, {}, section))
 
     def cases_to_calibrate(self, data: LabelledData, section: str | None) -> Assignment:
-        """Never by new predictions of its training cases, whatever the section."""
+        """Return the cases that calibrate it. Its training cases are never predicted anew, whatever the section."""
         return self.cases_to_score(data, "calibration")
 
     def check(self, case: Case) -> None:
@@ -239,7 +242,7 @@ class NnUNetModel(Model):
         return turn_like(image, np.eye(4)) if self._reader.endswith("WithReorient") else image
 
     def _spacing(self, image: MetaTensor, as_read: MetaTensor) -> list[float]:
-        """To the last digit as nnU-Net's readers give it, since that can decide how a size is rounded."""
+        """Return the voxel size to the last digit of nnU-Net's readers, since that can decide how a size is rounded."""
         source, spacing = source_of(image), voxel_sizes(affine_of(image))
         if is_nifti(source):
             stored = read_nifti_header(source)["pixdim"][1:4].astype(float)
@@ -252,7 +255,7 @@ class NnUNetModel(Model):
         return spacing[file_axes][::-1].tolist()
 
     def _to_read_indices(self, properties: dict[str, Any], shape: Sequence[int]) -> np.ndarray:
-        """4 x 4, from the network's voxels to those of the image as it was read."""
+        """Return the 4 x 4 matrix from the network's voxels to those of the image as it was read."""
         matrix = np.diag([0.0, 0.0, 0.0, 1.0])
         boxes = zip(self.predictor.plans_manager.transpose_forward, properties["bbox_used_for_cropping"], strict=True)
         for axis, (reversed_axis, (start, stop)) in enumerate(boxes):
@@ -262,7 +265,7 @@ class NnUNetModel(Model):
 
 
 def _way_back(frame: MetaTensor, image: MetaTensor) -> WayBackByBox:
-    """From the network's grid, with its axes in the file's order, to the file's."""
+    """Return the way from the network's grid, with its axes in the file's order, to the file's."""
     from nnunetv2.preprocessing.resampling.default_resampling import determine_do_sep_z_and_axis
 
     to_file = np.linalg.solve(affine_of(image), affine_of(frame))

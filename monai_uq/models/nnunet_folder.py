@@ -42,7 +42,7 @@ class NnUNetFolder:
     def open(
         cls, path: Path, folds: Sequence[int | str] | None = None, checkpoint: str | None = None
     ) -> "NnUNetFolder":
-        """By default every numbered fold that has finished, as nnU-Net's predictor takes them, or else "all"."""
+        """Open the folds that are given, or else every numbered one that has finished, or else "all"."""
         checkpoint = checkpoint or FINAL
         if not (path / DESCRIPTION).is_file():
             raise InputError(
@@ -65,7 +65,7 @@ class NnUNetFolder:
         return [self.path / f"fold_{fold}" / self.checkpoint for fold in self.folds]
 
     def load_predictor(self, device: torch.device, mirror: bool) -> Any:
-        """nnU-Net's own predictor, as its command makes it."""
+        """Return nnU-Net's own predictor, as its command makes it."""
         with contextlib.redirect_stdout(io.StringIO()):
             try:
                 from nnunetv2.inference.predict_from_raw_data import nnUNetPredictor
@@ -104,7 +104,7 @@ class NnUNetFolder:
             )
 
     def true_counts(self, fold: str) -> dict[str, list[int]]:
-        """For each case that the fold has validated on, the number of true voxels in each structure."""
+        """Return the number of true voxels in each structure, for each case that the fold has validated on."""
         try:
             summary = json.loads((self.path / f"fold_{fold}" / "validation" / "summary.json").read_bytes())
             return {
@@ -118,7 +118,7 @@ class NnUNetFolder:
 
 
 def nnunet_structures(description: Description) -> tuple[dict[int, str], dict[int, tuple[int, ...]]]:
-    """Each structure's name by its label value, in the order of the network's channels; and the values in regions."""
+    """Return each structure's name by its value, in the order of the channels, and the values in each region."""
     regions = {name: values for name, values in region_values(description.content).items() if any(values)}
     if all(len(values) == 1 for values in regions.values()):
         return dict(sorted((values[0], name) for name, values in regions.items())), {}
@@ -137,12 +137,12 @@ def nnunet_structures(description: Description) -> tuple[dict[int, str], dict[in
 
 
 def values_to_paint(regions: Sequence[tuple[int, ...]]) -> list[int]:
-    """For each region, that one of its values which lies in the fewest other regions."""
+    """Return, for each region, that one of its values which lies in the fewest other regions."""
     return [min(own, key=lambda value: sum(value in other for other in regions)) for own in regions]
 
 
 def paints_regions(order: Sequence[int], regions: Sequence[tuple[int, ...]]) -> bool:
-    """Whether perfect masks of the regions, painted over each other with these values, give the same regions again."""
+    """Return whether perfect masks of the regions, painted over each other with these values, give them again."""
     if len(order) != len(regions):
         return False
     painted = {value: paint for paint, own in zip(order, regions, strict=True) for value in own}
@@ -150,7 +150,7 @@ def paints_regions(order: Sequence[int], regions: Sequence[tuple[int, ...]]) -> 
 
 
 def _read_plainly(file: Path) -> dict[str, Any]:
-    """Its tensors stay on the disk."""
+    """Read a checkpoint without running its pickles. Its tensors stay on the disk."""
     try:
         with _numpy_numbers_allowed():
             return torch.load(file, map_location="cpu", weights_only=True, mmap=True)
@@ -163,7 +163,7 @@ def _read_plainly(file: Path) -> dict[str, Any]:
         raise InputError(f"{file}: is damaged ({type(error).__name__}). Copy it again.") from error
 
 
-def _numpy_numbers_allowed() -> Any:
+def _numpy_numbers_allowed() -> contextlib.AbstractContextManager:
     """nnU-Net's training log, which is stored with the weights, holds NumPy scalars."""
     scalar = np.float64().__reduce__()[0]
     types = [type(np.dtype(code)) for code in "?bBhHiIlLqQefd"]

@@ -133,7 +133,7 @@ def open_model(
 
 
 def parse_labels(labels: Mapping[int, str] | Sequence[str], reserved: Collection[str] = ()) -> dict[int, str]:
-    """By value, with the background. An entry NAME takes the value after the one before, unless it is VALUE=NAME."""
+    """Return the names by value, with the background. An entry is VALUE=NAME, or a NAME for the next value."""
     if isinstance(labels, Mapping):
         # nnU-Net writes them the other way round.
         pairs = [(key, entry) if str(key).isdecimal() else (entry, key) for key, entry in labels.items()]
@@ -220,7 +220,7 @@ def _refuse_other_folder(path: Path) -> None:
         raise InputError(f"{path}: is no model. {kinds}")
 
 
-def _require_known(options: Mapping[str, Any], known: Collection[str], model: str) -> None:
+def _require_known(options: Collection[str], known: Collection[str], model: str) -> None:
     unknown = [name for name in options if name not in known]
     if unknown:
         raise InputError(f"{model}, for which {unknown[0]} has no meaning. Leave it out.")

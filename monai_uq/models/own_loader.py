@@ -33,7 +33,7 @@ _READER_OPTIONS: dict[str, tuple[object, ...]] = {
 
 @contextmanager
 def files_for_loader(paths: Sequence[str], phase: int | None) -> Iterator[list[str]]:
-    """The files themselves, but a DICOM series or one phase of a scan as a NIfTI file for the length of the block.
+    """Yield the files themselves, but a DICOM series or one phase as a NIfTI file that lasts as long as the block.
 
     MONAI's readers stack slices by their numbers, drop a gantry's tilt, and cannot pick a series or a phase.
     """

@@ -30,10 +30,11 @@ from monai_uq.inferers.carrier import carried_to_cpu
 from monai_uq.inferers.dropout import find_dropout
 from monai_uq.inferers.network_state import as_members, evaluating, modules_of
 from monai_uq.inferers.passes import select_output
+from monai_uq.inferers.sampling import SamplingInferer
 from monai_uq.inferers.windows import Windows
 from monai_uq.io.images import source_of
 from monai_uq.io.limits import check_memory_for_classes
-from monai_uq.models.identity import identity_key, network_checksum
+from monai_uq.models.identity import Networks, identity_key, network_checksum
 from monai_uq.models.model import Model, Scan, as_plane, check_label, require_channels
 from monai_uq.models.own_loader import files_for_loader, loading_from_memory, name_sources
 from monai_uq.models.precision import MixedPrecisionInferer
@@ -76,7 +77,7 @@ class NetworkModel(Model):
 
     def __init__(
         self,
-        network: Any,
+        network: Networks,
         preprocessing: Callable | None,
         inferer: Any,
         device: torch.device | str | None = None,
@@ -117,7 +118,7 @@ class NetworkModel(Model):
                 logger.warning("The GPU's memory ran out, so the label is made on the CPU.")
         return self.prediction_of({**scan.item, "pred": carried_to_cpu(output)})
 
-    def _infer(self, inferer: Any, image: MetaTensor) -> Any:
+    def _infer(self, inferer: Callable, image: MetaTensor) -> Any:
         inferer = MixedPrecisionInferer(inferer) if self.mixed_precision else inferer
         try:
             return inferer(list_data_collate([image]).to(self.device), self.network)
@@ -130,7 +131,7 @@ class NetworkModel(Model):
             ) from error
 
     def _keeps_top_classes(self, image: MetaTensor) -> bool:
-        """Whether the scan is too large for every class. One that needs them all, and cannot hold them, is refused."""
+        """Return whether the scan is too large for every class. Refuse it if it needs them all, and lacks memory."""
         num_voxels = image[0].numel()
         most_voxels = max(num_voxels, math.prod(map(int, image.meta.get("spatial_shape", ()))))
         if not self.num_classes and most_voxels * _MOST_CLASSES > MAX_DENSE_VALUES:
@@ -148,7 +149,7 @@ class NetworkModel(Model):
         return select_output(output, self.inferer.output_key).shape[1]
 
     def _obstacle_to_top_classes(self) -> str:
-        """Why every class must be held, or nothing."""
+        """Return why every class must be held, or nothing."""
         return "the model has no other way"
 
     def _prediction_of_top_classes(self, scan: Scan, result: TopClassResult) -> Prediction:
@@ -156,7 +157,7 @@ class NetworkModel(Model):
 
     @abstractmethod
     def prediction_of(self, item: Mapping[Hashable, Any]) -> Prediction:
-        """Of a scan with the inferer's decollated output under "pred", for those who run the network themselves."""
+        """Return the prediction of an item with the inferer's decollated output under "pred"."""
 
     def calibration_key(self) -> CalibrationKey:
         return self._key
@@ -164,7 +165,7 @@ class NetworkModel(Model):
     def look_again(self) -> None:
         vars(self).pop("_key", None)
 
-    def settings(self) -> dict[str, Any]:
+    def settings(self) -> dict[str, object]:
         parts = [*modules_of(as_members(self.network)), *as_members(self.network), *steps_of(self.preprocessing)]
         sampler = {"inferer": settings_of(self.inferer), "preprocessing": settings_of(steps_of(self.preprocessing))}
         return super().settings() | sampler | {"layers": layers_key(self.network), "scripts": source_checksums(parts)}
@@ -190,9 +191,9 @@ class PipelineModel(NetworkModel):
 
     def __init__(
         self,
-        network: Any,
+        network: Networks,
         preprocessing: Callable | None,
-        inferer: Any,
+        inferer: SamplingInferer,
         postprocessing: Callable | None = None,
         labels: Mapping[int, str] | None = None,
         channel_names: Sequence[str] = (),
@@ -274,7 +275,7 @@ class PipelineModel(NetworkModel):
         image, key = scan.image, self.calibration_key()
         return TopClassPrediction(image, sampled, label, self.labels, self.channel_names, key=key)
 
-    def settings(self) -> dict[str, Any]:
+    def settings(self) -> dict[str, object]:
         return super().settings() | {"channel_names": self.channel_names, "config": self.config_checksum}
 
     def check(self, case: Case) -> None:
@@ -291,7 +292,7 @@ class PipelineModel(NetworkModel):
         image = case.read_image()
         return as_plane(image) if self.spatial_dims != 3 else image
 
-    def _by_key(self, image: Any) -> dict[Hashable, Any]:
+    def _by_key(self, image: object) -> dict[Hashable, object]:
         if len(self._sequence_keys) < 2:
             return {self.image_key: image}
         paths = ensure_tuple(image)
@@ -313,13 +314,13 @@ class PipelineModel(NetworkModel):
 
 
 def pipeline_key(
-    network: Any,
+    network: Networks,
     preprocessing: Callable | None,
     postprocessing: OwnPostprocessing,
     labels: Mapping[int, str],
     identity: str | None = None,
 ) -> CalibrationKey:
-    """The parts of a calibration's key that the inferer does not know."""
+    """Return the parts of a calibration's key that the inferer does not know."""
     steps = [step for step in postprocessing.steps if not isinstance(step, SaveImaged)]
     values = sorted(set(labels) - {0})
     weights = network_key(network) | identity_key(network, identity)
@@ -331,20 +332,20 @@ def pipeline_key(
     }
 
 
-def network_key(network: Any) -> CalibrationKey:
+def network_key(network: Networks) -> CalibrationKey:
     modules = [member for member in as_members(network) if isinstance(member, torch.nn.Module)]
     rates = sorted({rate for module in modules for rate in find_dropout(module).values()})
     return {MODEL: network_checksum(network), "dropout rates": rates}
 
 
-def layers_key(network: Any) -> str:
-    """Of what its weights do not hold: each layer's class and arguments, and any other real number that it keeps."""
+def layers_key(network: Networks) -> str:
+    """Return a digest of what weights do not hold: each layer's class, its arguments and its other real numbers."""
     modules = modules_of([uncompiled(member) for member in as_members(network)])
     numbers = [{name: value for name, value in vars(module).items() if isinstance(value, float)} for module in modules]
     return digest([settings_of(modules), numbers])
 
 
 def steps_key(preprocessing: Callable | None, image_key: Hashable) -> str:
-    """Of the steps that change the image. Loaders are left out, since they only have to read a file rightly."""
+    """Return a digest of the steps that change the image. Loaders only have to read rightly, and are left out."""
     steps = [step for step in steps_of(preprocessing) if image_key in getattr(step, "keys", [image_key])]
     return digest(settings_of([step for step in steps if not is_loader(step)]))

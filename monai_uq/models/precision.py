@@ -1,6 +1,6 @@
 """Mixed precision for the layers that can bear it, and full precision for those who ask."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -9,6 +9,7 @@ from monai.inferers import Inferer
 from torch import nn
 
 from monai_uq.inferers.network_state import as_members, modules_of
+from monai_uq.models.identity import Networks
 from monai_uq.networks.dropout_unet import DropoutUNet
 from monai_uq.networks.surface_heads import SurfaceHead
 
@@ -29,11 +30,11 @@ class MixedPrecisionInferer(Inferer):
     Half precision has steps of 0.06 pixels at 100 from the centre, which is too coarse for vertices and their fit.
     """
 
-    def __init__(self, inferer: Inferer, **options: Any) -> None:
+    def __init__(self, inferer: Callable, **options: Any) -> None:
         self.inferer = inferer
         self.options = options
 
-    def __call__(self, inputs: torch.Tensor, network: Any, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, inputs: torch.Tensor, network: Networks, *args: Any, **kwargs: Any) -> Any:
         autocast = torch.autocast(inputs.device.type, **self.options)
         modules: list[nn.Module] = modules_of(as_members(network))
         with ExitStack() as stack:

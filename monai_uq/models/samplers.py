@@ -15,11 +15,17 @@ from monai_uq.inferers.views import Augmentation
 from monai_uq.models.inspection import Inspection
 from monai_uq.prediction.prediction import MAX_SAVED_CLASSES
 
+_INFERERS: dict[str, type[SamplingInferer]] = {
+    "dropout": MCDropoutInferer,
+    "augmentation": AugmentationInferer,
+    "ensemble": EnsembleInferer,
+}
+
 
 def choose_flips(
     found: Inspection, channel_names: Mapping[int, str], trained: Sequence[int] | None, asked: Sequence[int] | None
 ) -> tuple[dict[str, Any], str]:
-    """The arguments of the ``Augmentation``, and the reason for them.
+    """Return the arguments of the ``Augmentation``, and the reason for them.
 
     Args:
         channel_names: by output channel.
@@ -57,7 +63,7 @@ def choose_flips(
 
 
 def _twins(sided: Mapping[int, str]) -> list[list[int]]:
-    """The channels whose names differ by left and right alone."""
+    """Return the channels whose names differ by left and right alone."""
     by_name: dict[str, list[int]] = {}
     for channel, name in sided.items():
         by_name.setdefault(without_side(name), []).append(channel)
@@ -92,7 +98,7 @@ def choose_sampler(
     add_dropout: float | None = None,
     has_asked_flips: bool = False,
 ) -> Sampler:
-    """What was asked for, or else the best that the network allows: an ensemble, dropout, or augmentation.
+    """Return what was asked for, or else the best that the network allows: an ensemble, dropout, or augmentation.
 
     Args:
         flips: the arguments of the ``Augmentation``, if one is used.
@@ -124,7 +130,4 @@ def choose_sampler(
         arguments["added_dropout"] = add_dropout
     if found.probe.output_key is not None:
         arguments["output_key"] = found.probe.output_key
-    kind: Any = {"dropout": MCDropoutInferer, "augmentation": AugmentationInferer, "ensemble": EnsembleInferer}[
-        sources[0]
-    ]
-    return Sampler(sources, kind, arguments, flips if "augmentation" in sources else None)
+    return Sampler(sources, _INFERERS[sources[0]], arguments, flips if "augmentation" in sources else None)

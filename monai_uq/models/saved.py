@@ -116,7 +116,7 @@ class SavedPredictions(Model):
         return prediction
 
     def _nnunet_label(self, image: MetaTensor, paths: Sequence[Path], probabilities: MetaTensor) -> torch.Tensor:
-        """The label that nnU-Net has saved beside its probabilities, or else the regions painted over each other."""
+        """Return the label that nnU-Net saved beside its probabilities, or else paint the regions."""
         saved = label_beside(paths[0]) if len(paths) == 1 else None
         if saved:
             return torch.from_numpy(read_label_values(saved, image, self.structures.names))

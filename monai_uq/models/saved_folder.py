@@ -98,21 +98,21 @@ class SavedFolder(OpenedModel):
         return members if any(member.paths for member in members) else []
 
     def _has_members(self, folders: Sequence[Path], cases: Sequence[Case], drawn: _Drawn) -> bool:
-        """Subfolders of DICOM files that share no case are an export's patients or series, and one member."""
+        """Return whether the subfolders are members. DICOM folders that share no case are one member's export."""
         if any(len({one.path.relative_to(self.folder).parts[0] for one in own}) > 1 for own in drawn.values()):
             return True
         of_arrays = (Member.of(folder, cases, {}) for folder in folders if holds_arrays(folder))
         return any(member.paths and _is_member(member, cases) for member in of_arrays)
 
     def _dicom_predictions(self, cases: Sequence[Case]) -> _Drawn:
-        """One export may hold the true labels too."""
+        """Return each case's DICOM predictions, without the true labels that the same export may hold."""
         truths = {Path(path).resolve() for case in cases for path in case.labels}
         drawn = labels_drawn_on(cases, self.folder, _TRUTH)
         return _only(drawn, lambda path: truths.isdisjoint([path.resolve(), path.parent.resolve()]))
 
 
 def _is_member(member: Member, cases: Sequence[Case]) -> bool:
-    """The scans and their true labels may lie beside the members."""
+    """Return whether a folder is a member. The scans and their true labels may lie beside the members."""
     return not (member.inputs_among(cases) or member.folder.name.lower() in _TRUTH)
 
 
@@ -126,7 +126,7 @@ def _lies_in(folder: Path, path: Path) -> bool:
 
 
 def _key(forms: Sequence[Form], structures: Structures) -> CalibrationKey:
-    """Files do not say which weights made them, so this knows only their kind."""
+    """Return the calibration's key, which knows only the files' kind, since they do not name their weights."""
     held = "probabilities" if set(forms) == {Form.PROBABILITIES} else "masks"
     named = digest(dict(structures.names)) if {Form.MASK_FILES, Form.SEGMENTS} & set(forms) else "by value"
     return {MODEL: f"{len(forms)} saved, with {held}, {named}", "source": "saved"}

@@ -51,7 +51,7 @@ class Structures:
 
 
 def read_stored(path: Path) -> torch.Tensor:
-    """The values (C, *spatial) of one file, as they are stored."""
+    """Return the values (C, *spatial) of one file, as they are stored."""
     if path.suffix != ".npz":
         return (read_label(path) if is_picture(path) else read_image(path)).as_tensor()
     with naming_damage(path), np.load(path, allow_pickle=False) as archive:
@@ -65,7 +65,7 @@ def is_whole(values: torch.Tensor) -> bool:
 
 
 def adds_up_to_one(channels: torch.Tensor) -> bool:
-    """Cropped-away space may hold nothing at all."""
+    """Return whether the channels add up to 1, wherever cropping has not left them all 0."""
     total = channels.sum(dim=0)
     is_one = (total - 1).abs() < _ROUNDING
     # Interpolation leaves a rim between the two.
@@ -73,7 +73,7 @@ def adds_up_to_one(channels: torch.Tensor) -> bool:
 
 
 def read_probabilities(path: Path, image: MetaTensor, structures: Structures) -> torch.Tensor:
-    """The probabilities (K, X, Y, Z) on the image's grid. Beyond what was saved, all is background."""
+    """Return the probabilities (K, X, Y, Z) on the image's grid. Beyond what was saved, all is background."""
     stored = _read_npz(path, image) if path.suffix == ".npz" else read_image(path)
     if stored.min() < -1e-3 or stored.max() > 1 + _ROUNDING:
         raise InputError(
@@ -110,7 +110,7 @@ def read_masks(path: Path, form: Form, image: MetaTensor, structures: Structures
 
 
 def label_beside(archive: Path) -> Path | None:
-    """The label that nnU-Net has saved with these probabilities."""
+    """Return the label that nnU-Net has saved with these probabilities."""
     candidates = (
         archive.with_suffix(ending) for ending in (".nii.gz", ".nii", ".nrrd", ".mha", ".png", ".bmp", ".tif")
     )
@@ -118,7 +118,7 @@ def label_beside(archive: Path) -> Path | None:
 
 
 def read_label_values(path: Path, image: MetaTensor, names: Mapping[int, str]) -> np.ndarray:
-    """The whole numbers (1, X, Y, Z) of a label on the image's grid. Only segments are renumbered by ``names``."""
+    """Read a label's whole numbers (1, X, Y, Z) on the image's grid. Only segments are renumbered by ``names``."""
     if segment_names(path):
         return as_label_values(read_segments(path, names, image), image.shape[1:])[None]
     stored = read_label(path)
@@ -170,7 +170,7 @@ def _read_mask_files(folder: Path, image: MetaTensor, structures: Structures) ->
 
 
 def _structure_channels(stored: MetaTensor, path: Path, structures: Structures) -> MetaTensor:
-    """The channels of the structures, without the background's."""
+    """Return the channels of the structures, without the background's."""
     needed = len(structures.names) + structures.are_exclusive
     if len(stored) != needed:
         raise InputError(
@@ -181,7 +181,7 @@ def _structure_channels(stored: MetaTensor, path: Path, structures: Structures) 
 
 
 def _read_npz(path: Path, image: MetaTensor) -> MetaTensor:
-    """nnU-Net's array has the axes of its input in reverse, perhaps turned to RAS first. Its .pkl is never loaded."""
+    """Read nnU-Net's array, whose axes are its input's in reverse, perhaps turned to RAS. The .pkl is not loaded."""
     values, beside = read_stored(path), label_beside(path)
     label = read_image(beside) if beside else image
     values = values.permute(0, 3, 2, 1) if values.dim() == 4 else values

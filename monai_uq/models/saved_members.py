@@ -32,7 +32,7 @@ def holds_predictions(folder: Path) -> bool:
 
 
 def holds_arrays(folder: Path) -> bool:
-    """Predictions in any other format than DICOM."""
+    """Return whether a folder holds predictions in any other format than DICOM."""
     files = (path for pattern in ("*", "*/*", "*/*/*", "*/*/*/*") for path in folder.glob(pattern))
     return any(path.suffix == ".npz" or is_label_file(path) for path in files)
 
@@ -46,7 +46,7 @@ class Member:
 
     @classmethod
     def of(cls, folder: Path, cases: Sequence[Case], drawn: Mapping[str, Sequence[DicomLabel]]) -> "Member":
-        """``drawn`` has, by case, those of its DICOM files that refer to that case's series. Others go by name."""
+        """Find a folder's predictions by name, or among the DICOM files that ``drawn`` has for each case's series."""
         entries: dict[str, list[Path]] = {}
         for path in sorted(folder.iterdir()):
             if mask_files(path) if path.is_dir() else _is_prediction(path):
@@ -67,7 +67,7 @@ class Member:
         return cls(folder, paths)
 
     def inputs_among(self, cases: Sequence[Case]) -> list[Path]:
-        """Those of its paths that are the very image or true label of their case."""
+        """Return those of its paths that are the very image or true label of their case."""
         own = [(self.paths[case.name], case) for case in cases if case.name in self.paths]
         return [
             path
@@ -92,7 +92,7 @@ def _is_prediction(path: Path) -> bool:
 
 
 def _least_revised(labels: Sequence[DicomLabel]) -> list[Path]:
-    """A clinic's export holds the automatic contours beside the approved ones."""
+    """Return the least revised labels. A clinic's export holds the automatic contours beside the approved ones."""
     unapproved = [label for label in labels if not label.is_approved]
     return [label.path for label in [label for label in unapproved if label.is_automatic] or unapproved or labels]
 
@@ -189,7 +189,7 @@ def _segments_of(path: Path) -> dict[int, str]:
 
 
 def _survey_segments(files: Collection[Mapping[int, str]], labels: Mapping[int, str]) -> Survey:
-    """Each file numbers its segments in its own way, so those that have names are numbered afresh."""
+    """Survey files of segments. Each numbers them in its own way, so those with names are numbered afresh."""
     stated = {value: name for value, name in labels.items() if value}
     named = {name_key(name): name for held in files for name in held.values() if plain_name(name)}
     if stated or not named:
@@ -200,7 +200,7 @@ def _survey_segments(files: Collection[Mapping[int, str]], labels: Mapping[int, 
 
 
 def described_structures(folder: Path) -> tuple[dict[int, str], dict[int, tuple[int, ...]]]:
-    """The names and regions in a ``dataset.json``, which needs no more than its "labels"."""
+    """Return the names and regions in a ``dataset.json``, which needs no more than its "labels"."""
     description = read_description(folder, needs_channels=False)
     if all(key.strip().isdecimal() for key in description.content["labels"]):
         return {value: name for value, name in description.labels.items() if value}, {}
@@ -208,7 +208,7 @@ def described_structures(folder: Path) -> tuple[dict[int, str], dict[int, tuple[
 
 
 def _values_in(path: Path, label: torch.Tensor) -> dict[int, str]:
-    """The structures of one label file, by their values."""
+    """Return the structures of one label file, by their values."""
     values, names = [int(value) for value in label.round().unique().tolist() if value], value_names(path)
     if is_picture(path) and values == [255] and 255 not in names:
         values = list(names) if len(names) == 1 else [1]
@@ -227,7 +227,7 @@ def _refuse_grey_levels(path: Path, values: list[int]) -> None:
 
 
 def shared_structures(members: Sequence[Member], surveys: Sequence[Survey], labels: Mapping[int, str]) -> Structures:
-    """A member that has found none of a structure in any of several cases is taken not to know it."""
+    """Return the structures of all members. One that finds none of a structure in several cases does not know it."""
     leader = max(
         surveys,
         key=lambda survey: (

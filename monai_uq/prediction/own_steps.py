@@ -45,6 +45,8 @@ def find_moving_steps(steps: Sequence[Callable], item: Item, key: Hashable) -> d
     custom = [position for position, step in enumerate(steps) if _is_custom(step) and _acts_on(step, keys[position])]
     moving = {}
     for position, given in enumerate(_inputs_of(steps[: max(custom, default=-1) + 1], image, keys)):
+        # A pipeline without a loader is given the image itself, though that names its file.
+        given = given if isinstance(given, MetaTensor) or any(map(is_loader, steps)) else image
         if position in custom and (movement := _movement(steps[position], given, item, keys[position], position)):
             moving[position] = movement
     return moving

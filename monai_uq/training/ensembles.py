@@ -20,7 +20,7 @@ _LAYOUTS = (["*/model.pt"], ["*/models/model.pt"], ["*.pt", "*.pth"])
 
 
 def find_checkpoints(checkpoints: Checkpoints) -> list[Path]:
-    """The files given, or a folder's ``*/model.pt``, else ``*/models/model.pt``, else ``*.pt`` and ``*.pth``."""
+    """Return the files given, or a folder's ``*/model.pt``, else ``*/models/model.pt``, else ``*.pt`` and ``*.pth``."""
     if checkpoints is None:
         raise InputError("An ensemble needs weights. Pass --checkpoints FOLDER, or a list of files.")
     paths = [Path(str(path)) for path in ensure_tuple(checkpoints)]
@@ -39,7 +39,7 @@ def find_checkpoints(checkpoints: Checkpoints) -> list[Path]:
 
 
 def checkpoint_files(checkpoints: Checkpoints) -> list[Path]:
-    """One file, the ``model.pt`` of one training, or those of :func:`find_checkpoints`."""
+    """Return one file, the ``model.pt`` of one training, or those of :func:`find_checkpoints`."""
     paths = [Path(str(path)).expanduser() for path in ensure_tuple(checkpoints)]
     if len(paths) == 1 and not paths[0].is_dir():
         return paths
@@ -49,7 +49,7 @@ def checkpoint_files(checkpoints: Checkpoints) -> list[Path]:
 
 
 def load_ensemble(network: nn.Module, checkpoints: Checkpoints) -> nn.ModuleList:
-    """A copy of ``network`` for each checkpoint of :func:`find_checkpoints`, in eval mode. Every tensor must fit."""
+    """Return a copy of ``network`` for each file of :func:`find_checkpoints`, in eval mode. Every tensor must fit."""
     paths = find_checkpoints(checkpoints)
     stored = [read_weights(path) for path in paths]
     if all(map(has_spec, stored)):
@@ -62,7 +62,7 @@ def load_ensemble(network: nn.Module, checkpoints: Checkpoints) -> nn.ModuleList
 
 
 def read_ensemble_spec(checkpoints: Checkpoints, bundle: str | None = None) -> ModelSpec:
-    """The first member's :class:`ModelSpec`. A case that any member has learnt from is a training case of all."""
+    """Return the first member's :class:`ModelSpec`. A case that trained any member is a training case of all."""
     paths = find_checkpoints(checkpoints)
     specs = [read_spec(path, bundle) for path in paths]
     _require_alike(specs, paths)

@@ -26,7 +26,7 @@ _MAX_LEAN = 0.6
 
 @dataclass(frozen=True)
 class LabelSurvey:
-    """Of a data set's labels.
+    """What a data set's labels allow a training to assume.
 
     Attributes:
         can_mirror: whether a left-right flip of a scan and its label is an example of the same task.
@@ -70,7 +70,7 @@ def survey_labels(cases: Sequence[Case], labels: Mapping[int, str], orientation:
 def _places_from_left_to_right(
     case: Case, labels: Mapping[int, str], orientation: str | None
 ) -> dict[int, tuple[float, float]]:
-    """For each label value: its mean in mm to the right of the image's middle, and its standard deviation."""
+    """Return each label value's mean in mm to the right of the image's middle, and its standard deviation."""
     if segment_names(case.labels[0]):
         label = read_label_on([blank_like(case.images[0])], case.labels[0], labels)
     else:

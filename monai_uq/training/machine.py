@@ -23,7 +23,7 @@ _BYTES_A_VALUE, _BYTES_A_CASE = 4, 20_000
 
 
 def default_workers(device: torch.device | str) -> int:
-    """The processes that prepare batches: enough to keep a GPU busy, and none where the CPU itself trains."""
+    """Return the processes that prepare batches: enough to keep a GPU busy, and none where the CPU itself trains."""
     # Workers that are not forked would each need a copy of the cache. A daemon may have no children.
     start = multiprocessing.get_start_method(allow_none=True) or multiprocessing.get_all_start_methods()[0]
     if torch.device(device).type != "cuda" or start != "fork" or multiprocessing.current_process().daemon:
@@ -32,7 +32,7 @@ def default_workers(device: torch.device | str) -> int:
 
 
 def fitting_cache_rate(cases: Sequence[Case], spacing: Sequence[float] | float | None = None) -> float:
-    """The share of the cases that half of the free memory holds, once they are resampled to ``spacing`` in mm."""
+    """Return the share of the cases that half of the free memory holds, once resampled to ``spacing`` in mm."""
     needed = 0.0
     for case in as_cases(cases):
         paths = case.images

@@ -24,7 +24,7 @@ _NAME_ROUNDS = 10_000
 
 
 def as_members(split: Mapping[str, Sequence[Case | str]]) -> dict[str, list[str]]:
-    """Each section's cases as members. Texts stay as they are."""
+    """Return each section's cases as members. Texts stay as they are."""
     scans = sorted(
         fingerprint_of(Case.of_item(case)) or ""
         for cases in split.values()
@@ -45,7 +45,7 @@ def as_members(split: Mapping[str, Sequence[Case | str]]) -> dict[str, list[str]
 
 
 def without_names(split: Members) -> dict[str, list[str]]:
-    """For storing. The members are sorted, since their order would be that of the names."""
+    """Return the split for storing. The members are sorted, since their order would be that of the names."""
     salt = secrets.token_hex(8)
     return {
         section: sorted(member if _HASHED.fullmatch(member) else _hashed("name", salt, member) for member in members)
@@ -54,7 +54,7 @@ def without_names(split: Members) -> dict[str, list[str]]:
 
 
 def memberships(cases: Sequence[Case], split: Members) -> list[set[str]]:
-    """For each case, the texts that would stand for it in ``split``."""
+    """Return, for each case, the texts that would stand for it in ``split``."""
     matches = (_HASHED.fullmatch(member) for members in split.values() for member in members)
     salts = {match.groups() for match in matches if match}
     found = []
@@ -65,7 +65,7 @@ def memberships(cases: Sequence[Case], split: Members) -> list[set[str]]:
 
 
 def cases_in(cases: Sequence[Case], split: Members) -> dict[str, list[Case]]:
-    """For each section, those of ``cases`` that it lists."""
+    """Return, for each section, those of ``cases`` that it lists."""
     texts, sections = memberships(cases, split), {name: set(map(_plain, members)) for name, members in split.items()}
     return {
         name: [case for case, own in zip(cases, texts, strict=True) if own & members]
@@ -74,7 +74,7 @@ def cases_in(cases: Sequence[Case], split: Members) -> dict[str, list[Case]]:
 
 
 def section_by_name(cases: Sequence[Case], split: Members) -> dict[str, str]:
-    """The section of each of ``cases`` that ``split`` knows, by the case's name."""
+    """Return the section of each of ``cases`` that ``split`` knows, by the case's name."""
     listed, sections = cases_in(cases, split), dict[str, str]()
     for section in by_precedence(split):
         for case in listed[section]:
@@ -87,7 +87,7 @@ def by_precedence(sections: Iterable[str]) -> list[str]:
 
 
 def moved_to(section: str, cases: Sequence[Case], split: Members) -> dict[str, list[str]]:
-    """``split`` with these cases in ``section``, and in no other."""
+    """Return ``split`` with these cases in ``section``, and in no other."""
     leaving = set().union(*memberships(cases, split))
     rest = {name: [member for member in members if _plain(member) not in leaving] for name, members in split.items()}
     return rest | {section: [*rest.get(section, ()), *as_members({section: cases})[section]]}

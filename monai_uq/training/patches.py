@@ -57,7 +57,7 @@ class LesionPatchDataset(Dataset):
         return self.transform({"image": image[:, *box].clone(), "label": label[:, *box].float()})
 
     def balanced_sampler(self, lesion_fraction: float, num_samples: int) -> torch.utils.data.Sampler:
-        """A sampler of ``num_samples`` patches an epoch, of which this fraction hold lesion."""
+        """Return a sampler of ``num_samples`` patches an epoch, of which this fraction hold lesion."""
         share = self.holds_lesion.mean()
         if share == 0:
             raise InputError("No training case has a lesion. Check the label files, or choose another fold.")

@@ -56,9 +56,7 @@ def write_lesion_phantoms(folder: PathLike, num_cases: int = 10, seed: int = 0) 
     volumes = {}
     for index in range(num_cases):
         for name, array in _head(rng, num_lesions=min(index, int(rng.integers(1, 4)))).items():
-            volumes[root / f"phantom_{index:03}" / f"{name}.nii.gz"] = nib.Nifti1Image(
-                array, np.diag([2.0, 2.0, 2.0, 1.0])
-            )
+            volumes[root / f"phantom_{index:03}" / f"{name}.nii.gz"] = nib.Nifti1Image(array, np.diag([2.0, 2, 2, 1]))
     return _write(root, volumes)
 
 
@@ -87,7 +85,7 @@ def write_picture_phantoms(folder: PathLike, num_cases: int = 20, seed: int = 0)
 def data_or_phantoms(
     dataset_dir: PathLike | None, write_phantoms: Callable[[Path], Path], phantoms: bool | str = False
 ) -> PathLike:
-    """``dataset_dir`` or, if ``phantoms`` asks for them, a temporary folder of phantoms."""
+    """Return ``dataset_dir`` or, if ``phantoms`` asks for them, a temporary folder of phantoms."""
     if str2bool(str(phantoms)) == (dataset_dir is not None):
         raise InputError(
             "Training needs either your data, with --dataset_dir FOLDER, or --phantoms true, which tries the bundle on "
@@ -102,11 +100,10 @@ def data_or_phantoms(
 
 
 def _write(root: Path, volumes: Mapping[Path, nib.Nifti1Image], description: Mapping | None = None) -> Path:
-    """All or nothing, so that a folder of real data is left as it is."""
+    """Write all the files or none, so that a folder of real data is left as it is."""
     with writing_case(root, ".phantoms"):
         for path, volume in volumes.items():
-            with new_file(path) as partial:
-                nib.save(volume, partial)
+            _save(volume, path)
         if description:
             with new_file(root / "dataset.json") as partial:
                 partial.write_text(json.dumps(description, indent=1), encoding="utf-8")
@@ -114,7 +111,7 @@ def _write(root: Path, volumes: Mapping[Path, nib.Nifti1Image], description: Map
 
 
 def smooth_noise(rng: np.random.Generator, shape: tuple[int, ...], sigma: float) -> np.ndarray:
-    """Noise of unit variance whose features are about ``sigma`` voxels wide."""
+    """Return noise of unit variance whose features are about ``sigma`` voxels wide."""
     noise = gaussian_filter(rng.standard_normal(shape), sigma)
     return noise / noise.std()
 
@@ -122,7 +119,7 @@ def smooth_noise(rng: np.random.Generator, shape: tuple[int, ...], sigma: float)
 def draw_organ(
     rng: np.random.Generator, volume_factor: float = 1, noise_rng: np.random.Generator | None = None
 ) -> tuple[np.ndarray, np.ndarray]:
-    """An image and its label (X, Y, Z). Equal states of ``rng`` give one organ, in the noise of ``noise_rng``."""
+    """Draw an image and its label (X, Y, Z). Equal states of ``rng`` give one organ, in the noise of ``noise_rng``."""
     noise_rng = noise_rng or rng
     shape = tuple(rng.integers((30, 42, 30), (36, 50, 36)))
     points = np.moveaxis(np.indices(shape), 0, -1) - (np.array(shape) / 2 + rng.uniform(-2, 2, 3))
@@ -191,27 +188,27 @@ def write_tutorial_data(folder: Path) -> str:
 
 
 def _write_visit(folder: Path, patient: int, year: int) -> dict[str, str]:
-    """Its row of the list."""
+    """Write one visit's files, and return its row of the list."""
     group, case = list(_VOLUME_LOST)[patient % 2], f"P{patient:02}_visit{year + 1}"
     anatomy_rng, noise_rng = np.random.default_rng([1, patient]), np.random.default_rng([2, patient, year])
     image, label = draw_organ(anatomy_rng, 1 - year * _VOLUME_LOST[group], noise_rng)
     if year and patient in _SPOILED_PATIENTS:
         image = _moved(image, noise_rng)
     files = {"image": f"trial/images/{case}.nii.gz", "label": ""}
-    _save(image, folder / files["image"])
+    _save(nib.Nifti1Image(image, np.eye(4)), folder / files["image"])
     if patient <= _NUM_PATIENTS_WITH_LABELS:
         files["label"] = f"trial/labels/{case}.nii.gz"
-        _save(label, folder / files["label"])
+        _save(nib.Nifti1Image(label, np.eye(4)), folder / files["label"])
     date = f"{2024 + year}-{patient % 12 + 1:02}-15"
     return {"case": case, **files, "patient": f"P{patient:02}", "visit": str(year + 1), "date": date, "group": group}
 
 
 def _moved(image: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    """As if the patient had moved: a double image, blurred and noisy."""
+    """Return the image as if the patient had moved: doubled, blurred and noisy."""
     double = gaussian_filter(image + np.roll(image, 7, axis=0), 1) / 2
     return (double + 25 * rng.standard_normal(image.shape)).astype(np.float32)
 
 
-def _save(array: np.ndarray, path: Path) -> None:
+def _save(volume: nib.Nifti1Image, path: Path) -> None:
     with new_file(path) as partial:
-        nib.save(nib.Nifti1Image(array, np.eye(4)), partial)
+        nib.save(volume, partial)

@@ -133,7 +133,7 @@ def kind_of_early_settings(settings: Mapping[str, object]) -> Kind:
 
 
 def key_of_early_calibration(kind: str, fit: Mapping[str, Any], spec: Mapping[str, Any], path: Path) -> dict[str, Any]:
-    """From the record of the run that wrote the weights at ``path``. Without it, that run had the defaults."""
+    """Return the key from the record of the run that wrote the weights, or else from that version's defaults."""
     record = read_versioned(path.with_name("run.json"), 1)
     is_theirs = path.is_file() and checksum(path) in record.get("outputs", {}).values()
     recorded = record.get("settings", {}) if is_theirs else {}

@@ -11,6 +11,7 @@ from typing import Any, Literal, get_args
 import numpy as np
 import torch
 from ignite.utils import convert_tensor
+from monai.data import MetaTensor
 from monai.utils import ensure_tuple_rep, look_up_option
 from nibabel.affines import apply_affine
 from scipy.spatial.transform import Rotation
@@ -67,7 +68,7 @@ class ShapeSamples:
 
 
 def contour_samples(stacks: Sequence[dict[str, Any]], mid_slices: int | None = None) -> ShapeSamples:
-    """Every slice of preprocessed stacks, or only this many from the middle of each ventricle.
+    """Return every slice of preprocessed stacks, or only this many from the middle of each ventricle.
 
     The stacks need "image" and "masks" on one grid, and "vertices" and "presence" from ``TraceContoursd``.
     """
@@ -102,7 +103,7 @@ def contour_samples(stacks: Sequence[dict[str, Any]], mid_slices: int | None = N
 
 
 def mesh_samples(volumes: Sequence[dict[str, Any]], subdivisions: int | None = 3) -> ShapeSamples:
-    """Preprocessed volumes, with "image" and one of "masks" on a grid of cubes, and a mesh fitted to each.
+    """Return preprocessed volumes, with "image" and one of "masks" on a grid of cubes, and a mesh fitted to each.
 
     Args:
         subdivisions: see ``meshes_from_masks``. None fits no meshes, which validation does not need.
@@ -116,10 +117,10 @@ def mesh_samples(volumes: Sequence[dict[str, Any]], subdivisions: int | None = 3
         if len(masks[-1]) != 1 or not solids[-1].any():
             raise InputError(f"{_truth(volume)}: must hold one structure. Check --structures, or remove the case.")
     sphere, faces = icosphere(subdivisions or 0)
-    meshes: Any = [None] * len(solids)
+    meshes: Sequence[np.ndarray | None] = [None] * len(solids)
     if subdivisions is not None:
         logger.info("Fitting a mesh of %d vertices to each of %d masks.", len(sphere), len(solids))
-        meshes = meshes_from_masks(solids, subdivisions)[0]
+        meshes = list(meshes_from_masks(solids, subdivisions)[0])
     samples = [
         ShapeSample(image, mask, np.argwhere(solid).mean(axis=0), vertices=mesh)
         for image, mask, solid, mesh in zip(images, masks, solids, meshes, strict=True)
@@ -128,7 +129,7 @@ def mesh_samples(volumes: Sequence[dict[str, Any]], subdivisions: int | None = 3
 
 
 def middle_slices(presence: np.ndarray, count: int) -> range:
-    """Up to ``count`` neighbouring slices in the middle of those with closed contours."""
+    """Return up to ``count`` neighbouring slices in the middle of those with closed contours."""
     closed = np.flatnonzero(presence == 1)
     first = max(closed[0], (closed[0] + closed[-1] - count + 2) // 2)
     return range(first, min(first + count, closed[-1] + 1))
@@ -146,8 +147,8 @@ def _as_bytes(masks: torch.Tensor) -> torch.Tensor:
     return (255 * masks.as_subclass(torch.Tensor)).round().to(torch.uint8)
 
 
-def _truth(case: dict[str, Any]) -> str:
-    return case["masks"].meta["filename_or_obj"]
+def _truth(item: Mapping[str, MetaTensor]) -> str:
+    return item["masks"].meta["filename_or_obj"]
 
 
 class ShapePatchDataset(torch.utils.data.Dataset):
@@ -217,14 +218,14 @@ class ShapePatchDataset(torch.utils.data.Dataset):
         return {"image": self._change_intensity(image), "label": label}
 
     def fit_shape_model(self, num_modes: int) -> ShapeModel:
-        """The principal components of this data set's shapes, turned, scaled and mirrored as its patches are."""
+        """Return the principal components of this data set's shapes, turned, scaled and mirrored as its patches are."""
         samples = [sample for sample in self.shapes.samples if sample.vertices is not None]
         repeats = math.ceil(_SHAPES_FOR_A_MODEL / len(samples))
         shapes = [self._move(sample, sample.centre, self._draw_matrix()) for sample in samples * repeats]
         return ShapeModel.fit(np.stack(shapes), num_modes, self.shapes.cells)
 
     def _draw_matrix(self) -> np.ndarray:
-        """From offsets in the patch to offsets in the image."""
+        """Draw a matrix from offsets in the patch to offsets in the image."""
         dims = self._points.shape[-1]
         angles = _uniform(self.max_rotation, 3) * (1 if dims == 3 else np.array([0, 0, 1]))
         scales = np.exp(_uniform(self.max_scale, 1) + _uniform(self.max_scale / 3, dims))
@@ -243,8 +244,10 @@ class ShapePatchDataset(torch.utils.data.Dataset):
         return image + max(noise / 2, 0) * torch.randn_like(image)
 
 
-def prepare_shape_batch(batch: Mapping[str, Any], device: Any = None, non_blocking: bool = False) -> Any:
-    """An engine's ``prepare_batch`` for :class:`ShapePatchDataset`. MONAI's own drops a label that is no tensor."""
+def prepare_shape_batch(
+    batch: Mapping[str, Any], device: torch.device | None = None, non_blocking: bool = False
+) -> Any:
+    """Serve as an engine's ``prepare_batch`` for :class:`ShapePatchDataset`, whose label MONAI's own would drop."""
     return convert_tensor((batch["image"], batch["label"]), device, non_blocking)
 
 

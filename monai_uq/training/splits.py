@@ -126,7 +126,7 @@ def split_folds(
 
 
 def resumed_split(split: Split, output_dir: PathLike, resume: bool | str) -> Split:
-    """``split`` or, for a training that is resumed, the sections that its ``last.pt`` has for the same cases."""
+    """Return ``split`` or, for a training that is resumed, the sections that its ``last.pt`` has for the same cases."""
     path = Path(str(output_dir)) / "last.pt"
     if not (str2bool(str(resume)) and path.is_file()):
         return split
@@ -136,7 +136,7 @@ def resumed_split(split: Split, output_dir: PathLike, resume: bool | str) -> Spl
 
 
 def select_cases(cases: Sequence[Case], split: Members, section: str = "test") -> list[Case]:
-    """The cases in one section of a model's split, or "all". New patients serve as "test" or "calibration"."""
+    """Return the cases in one section of a model's split, or "all". New patients serve as "test" or "calibration"."""
     sections = {"test", "calibration", "all", *split}
     if section not in sections:
         raise InputError(f"section is {section!r}, but must be one of: {', '.join(sorted(sections))}.")
@@ -157,7 +157,7 @@ def select_cases(cases: Sequence[Case], split: Members, section: str = "test") -
 
 
 def sections_by_patient(cases: Sequence[Case], split: Members) -> dict[str, str]:
-    """By name, the section of each case that ``split`` knows, or whose patient it knows by another of the ``cases``."""
+    """Return, by name, the section of each case that ``split`` knows, itself or by another case of its patient."""
     known = section_by_name(cases, split)
     for patient in group_by_patient(cases):
         sections = {known[case.name] for case in patient if case.name in known}

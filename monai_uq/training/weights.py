@@ -73,10 +73,10 @@ class ModelSpec:
 
     @property
     def recipe(self) -> Recipe:
-        """The settings in the type of its kind."""
+        """Return the settings in the type of its kind."""
         return RECIPES[self.kind or "custom"].of(self.settings, self.bundle)
 
-    def to_stored(self) -> dict[str, Any]:
+    def to_stored(self) -> dict[str, object]:
         return {"format_version": FORMAT_VERSION, **asdict(self), "split": without_names(self.split)}
 
     @classmethod
@@ -118,7 +118,7 @@ def read_checkpoint(path: PathLike) -> dict[str, Any]:
 
 
 def describe_weights(network: nn.Module, spec: ModelSpec) -> OrderedDict[str, torch.Tensor]:
-    """The network's state dictionary, with ``spec`` in the metadata that torch stores beside the tensors.
+    """Return the network's state dictionary, with ``spec`` in the metadata that torch stores beside the tensors.
 
     There it cannot be parted from the weights, and MONAI's loaders and ``ckpt_export`` still see a plain file.
     """
@@ -133,7 +133,7 @@ def save_weights(network: nn.Module, spec: ModelSpec, path: PathLike) -> None:
     write_checkpoint(describe_weights(network, spec), Path(path))
 
 
-def write_checkpoint(content: Mapping[str, Any], path: Path) -> None:
+def write_checkpoint(content: Mapping[str, object], path: Path) -> None:
     # Given a path, torch would store the file's name in it, and report a full disk as a RuntimeError.
     buffer = io.BytesIO()
     torch.save(content, buffer)
@@ -142,11 +142,11 @@ def write_checkpoint(content: Mapping[str, Any], path: Path) -> None:
 
 
 def read_spec(path: PathLike, bundle: str | None = None) -> ModelSpec:
-    """The :class:`ModelSpec` in a weights file or training state, checked to come from ``bundle`` if given."""
+    """Return the :class:`ModelSpec` in a weights file or training state, checked to come from ``bundle`` if given."""
     return spec_of(read_weights(path), path, bundle)
 
 
-def spec_of(weights: Mapping[str, Any], path: PathLike, bundle: str | None = None) -> ModelSpec:
+def spec_of(weights: Mapping[str, torch.Tensor], path: PathLike, bundle: str | None = None) -> ModelSpec:
     stored = metadata_of(weights).get(_SPEC_KEY)
     if stored is None:
         raise InputError(
@@ -165,7 +165,7 @@ def load_weights(network: nn.Module, path: PathLike) -> nn.Module:
     return apply_weights(network, read_weights(path), path)
 
 
-def apply_weights(network: nn.Module, weights: dict[str, Any], path: PathLike) -> nn.Module:
+def apply_weights(network: nn.Module, weights: dict[str, torch.Tensor], path: PathLike) -> nn.Module:
     expected = network.state_dict()
     if not any(name.startswith("module.") for name in expected):
         nn.modules.utils.consume_prefix_in_state_dict_if_present(weights, "module.")
@@ -185,10 +185,10 @@ def apply_weights(network: nn.Module, weights: dict[str, Any], path: PathLike) -
     return network
 
 
-def has_spec(weights: Mapping[str, Any]) -> bool:
+def has_spec(weights: Mapping[str, torch.Tensor]) -> bool:
     return _SPEC_KEY in metadata_of(weights)
 
 
-def read_weights(path: PathLike) -> dict[str, Any]:
+def read_weights(path: PathLike) -> dict[str, torch.Tensor]:
     content = read_checkpoint(path)
     return next((content[key] for key in _WEIGHTS_KEYS if isinstance(content.get(key), dict)), content)

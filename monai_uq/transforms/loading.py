@@ -130,7 +130,7 @@ class LoadCased(Transform):
 
 
 def _without_ties(affine: torch.Tensor) -> torch.Tensor:
-    """Nearly the same affine, whose last digits, which differ by format, no longer decide the grid of ``Spacing``.
+    """Return nearly the same affine, so that its last digits, which differ by format, do not sway ``Spacing``.
 
     That aligns grids by a corner if the axes are square to within 1e-8, and otherwise by the centre. It also rounds
     the size, which from 0.5 mm to 1 mm often ends in exactly a half.

@@ -45,7 +45,8 @@ class AnalysisTable(Table[LabelNames]):
         listed = [
             {"case": case, "label_names": names, **_image_and_label(notes.cases[case])}
             for case, names in notes.of_cases.items()
-            if names
+            # The analysis reads the scans again, which it cannot do with one in memory.
+            if names and notes.cases[case].images
         ]
         if listed or (self.output_dir / MANIFEST).exists():
             write_manifest(self.output_dir, listed)

@@ -127,6 +127,12 @@ def test_what_cannot_be_done_in_memory_is_refused():
     assert "as_closest_canonical" in refusal(predicted, turning, MetaTensor(block()[None], affine=AFFINE))
 
 
+def test_a_first_step_that_secretly_moves_the_voxels_is_refused(tmp_path):
+    model = monai_uq.open_model(Threshold(), mt.Lambdad("image", lambda image: image.flip(1)), num_samples=2)
+    for image in (save(tmp_path / "a.nii", block(), AFFINE), MetaTensor(block()[None], affine=AFFINE)):
+        assert "moves the voxels and keeps no record" in refusal(predicted, model, image)
+
+
 def test_saved_predictions_need_the_name_of_its_file(tmp_path):
     image = loaded(save(tmp_path / "images" / "a.nii", block(), AFFINE))
     mask = save(tmp_path / "saved" / "a.nii", np.uint8(block() > 0.5), AFFINE)
@@ -134,6 +140,17 @@ def test_saved_predictions_need_the_name_of_its_file(tmp_path):
     np.testing.assert_array_equal(predicted(model, image).map("seg")[0], load(mask))
     for other in (nameless(image), mt.Flip(0)(image)):
         assert "names no file" in refusal(predicted, model, other)
+
+
+def test_cases_serve_in_place_of_a_data_set(tmp_path):
+    model, label = monai_uq.open_model(Threshold(), num_samples=2), np.uint8(block() > 0.5)
+    truth = save(tmp_path / "truth.nii", np.roll(label, 2, axis=0), AFFINE)
+    cases = [
+        monai_uq.Case("file", save(tmp_path / "a.nii", block(), AFFINE), truth),
+        monai_uq.Case("memory", MetaTensor(block()[None], affine=AFFINE), truth),
+    ]
+    assert monai_uq.evaluate(model, cases, tmp_path / "out").summary["mean_dice"] == pytest.approx(0.75)
+    assert "b: has no label" in refusal(monai_uq.evaluate, model, [monai_uq.Case("b", truth)], tmp_path / "other")
 
 
 def test_a_run_never_keeps_the_result_of_another_tensor(tmp_path):
