@@ -3,11 +3,10 @@
 import hashlib
 import inspect
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from enum import Enum
 from functools import partial
 from pathlib import PurePath
-from typing import Any
 
 import numpy as np
 import torch
@@ -33,8 +32,8 @@ def is_on(switch: bool | str) -> bool:
     return str2bool(str(switch))
 
 
-def settings_of(thing: Any, depth: int = 0) -> Any:
-    """JSON values that are equal for two objects that were built alike, in any process.
+def settings_of(thing: object, depth: int = 0) -> object:
+    """Return JSON values that are equal for two objects that were built alike, in any process.
 
     Of an object these are its class, the arguments of its constructor that it keeps and that differ from their
     defaults, and the transforms that it wraps. Of a function they are its code and the values that it closes over.
@@ -60,16 +59,16 @@ def settings_of(thing: Any, depth: int = 0) -> Any:
     return {"class": type(thing).__name__} | _settings_of_object(thing, depth)
 
 
-def digest(content: Any) -> str:
-    """A short checksum of JSON values."""
+def digest(content: object) -> str:
+    """Return a short checksum of JSON values."""
     return hashlib.sha256(json.dumps(content, sort_keys=True, default=str).encode()).hexdigest()[:32]
 
 
-def _settings_of_object(thing: Any, depth: int) -> dict[str, Any]:
+def _settings_of_object(thing: object, depth: int) -> dict[str, object]:
     parameters: dict[str, inspect.Parameter] = {}
     for kind in reversed(type(thing).__mro__):
         parameters |= inspect.signature(kind.__init__).parameters  # type: ignore[misc]
-    num_keys = len(thing.keys) if isinstance(getattr(thing, "keys", None), tuple) else None
+    num_keys = len(keys) if isinstance(keys := getattr(thing, "keys", None), tuple) else None
     settings = {}
     for name, value in getattr(thing, "__dict__", {}).items():
         is_wrapped_step = not name.startswith("_") and type(value).__module__.startswith("monai.transforms")
@@ -88,7 +87,7 @@ def _settings_of_object(thing: Any, depth: int) -> dict[str, Any]:
     return settings
 
 
-def _settings_of_function(function: Any, depth: int) -> Any:
+def _settings_of_function(function: Callable[..., object], depth: int) -> object:
     code, module = getattr(function, "__code__", None), getattr(function, "__module__", None) or ""
     # A config's lambda counts as written in MONAI.
     is_of_library = module.startswith(("monai", "torch", "numpy")) and function.__name__ != "<lambda>"

@@ -2,19 +2,21 @@
 
 import math
 from collections.abc import Mapping
-from typing import Any
 
 ACCEPT, REVIEW = "accept", "review"
 
 
-def review_order(row: Mapping[str, Any]) -> tuple[bool, bool, float]:
-    """Sorts rows of ``cases.csv``: cases for which no promise holds, then the others to review, each worst first."""
-    figures = [row.get(name) for name in ("expected_dice", "confidence")]
-    quality = next((figure for figure in figures if figure is not None and math.isfinite(figure)), 0.0)
+def review_order(row: Mapping[str, object]) -> tuple[bool, bool, float]:
+    """Sort rows of ``cases.csv``: cases for which no promise holds, then the others to review, each worst first."""
+    quality = _first_figure(row, ("expected_dice", "confidence"), default=0.0)
     return row.get("decision") == ACCEPT, bool(row.get("calibrated")), quality
 
 
-def structure_order(row: Mapping[str, Any]) -> float:
-    """Sorts rows of ``structures.csv``, by the true Dice if it is known. One of which nothing is known comes last."""
-    figures = [row.get(name) for name in ("dice", "expected_dice", "confidence")]
-    return next((figure for figure in figures if figure is not None and math.isfinite(figure)), 1.0)
+def structure_order(row: Mapping[str, object]) -> float:
+    """Sort rows of ``structures.csv``, by the true Dice if it is known. One of which nothing is known comes last."""
+    return _first_figure(row, ("dice", "expected_dice", "confidence"), default=1.0)
+
+
+def _first_figure(row: Mapping[str, object], columns: tuple[str, ...], default: float) -> float:
+    figures = map(row.get, columns)
+    return next((figure for figure in figures if isinstance(figure, int | float) and math.isfinite(figure)), default)

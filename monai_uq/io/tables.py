@@ -8,7 +8,6 @@ import re
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from pathlib import Path
-from typing import Any
 
 import charset_normalizer
 
@@ -26,7 +25,7 @@ _TO_GUARD, _GUARDED = re.compile(_CELL_START + _FORMULA), re.compile(f"{_CELL_ST
 _NEGATIVE_NUMBER = re.compile(r"-[0-9]+([.,][0-9]+)?")
 
 
-def csv_text(rows: Sequence[Mapping[str, Any]], columns: Sequence[str] = ()) -> str:
+def csv_text(rows: Sequence[Mapping[str, object]], columns: Sequence[str] = ()) -> str:
     """Return a table of ``columns`` and then all other keys. NaN is an empty cell, and no text runs as a formula."""
     columns = list(dict.fromkeys([*columns, *(column for row in rows for column in row)]))
     text = io.StringIO()
@@ -36,14 +35,14 @@ def csv_text(rows: Sequence[Mapping[str, Any]], columns: Sequence[str] = ()) -> 
     return text.getvalue()
 
 
-def write_csv(rows: Sequence[Mapping[str, Any]], path: Path, columns: Sequence[str] = ()) -> None:
+def write_csv(rows: Sequence[Mapping[str, object]], path: Path, columns: Sequence[str] = ()) -> None:
     with new_file(path) as partial:
         partial.write_text(csv_text(rows, columns), encoding="utf-8", errors="backslashreplace", newline="")
 
 
 def with_own_columns(
-    rows: Sequence[Mapping[str, Any]], of_cases: Mapping[str, Mapping[str, str]]
-) -> list[dict[str, Any]]:
+    rows: Sequence[Mapping[str, object]], of_cases: Mapping[str, Mapping[str, str]]
+) -> list[dict[str, object]]:
     """Return each row with the user's columns of its "case" at the end. One headed like ours gets ``list_``."""
     ours = dict.fromkeys(column for row in rows for column in row)
     own = {

@@ -34,7 +34,7 @@ def is_out_of_memory(error: BaseException | None) -> bool:
 
 
 def tagged(values: torch.Tensor, like: torch.Tensor, kind: MapKind) -> MetaTensor:
-    """``values`` with the metadata of ``like``, marked as a map of this kind."""
+    """Return ``values`` with the metadata of ``like``, marked as a map of this kind."""
     output = MetaTensor(values)
     if isinstance(like, MetaTensor):
         output.copy_meta_from(like)
@@ -45,7 +45,7 @@ def tagged(values: torch.Tensor, like: torch.Tensor, kind: MapKind) -> MetaTenso
 def label_of(
     probabilities: torch.Tensor, label_values: Sequence[int] | None = None, threshold: float = 0.5
 ) -> MetaTensor:
-    """The likeliest class (1, *spatial) of softmax probabilities (K, *spatial), or a mask for each sigmoid channel."""
+    """Return the likeliest class (1, *spatial) of a softmax (K, *spatial), or a mask for each sigmoid channel."""
     values = without_metadata(probabilities)
     if len(values) == 1 or getattr(probabilities, "meta", {}).get(KIND_KEY) == "sigmoid":
         classes, num_classes = (values > threshold).long(), 2

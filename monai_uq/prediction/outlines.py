@@ -101,5 +101,5 @@ def _overlapping_masks(
 
 
 def _sway(thresholds: np.ndarray) -> np.ndarray:
-    """How much the field at each voxel changes the structure's size. Stratified by it, outlines span all sizes."""
+    """Return how much the field at each voxel changes the size. Stratified by that, outlines span all sizes."""
     return np.exp(-(thresholds**2) / 2)

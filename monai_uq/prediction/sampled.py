@@ -91,7 +91,7 @@ class SampledMaps:
         return outcomes
 
     def structure(self, index: int) -> VoxelDoubt:
-        """One of the S, from 0."""
+        """Return the doubt about one of the network's structures, counted from 0."""
         return self._within_scan(self._structure(index))
 
     def _structure(self, index: int) -> VoxelDoubt:
@@ -102,7 +102,7 @@ class SampledMaps:
         return self._of_maps(self.outcomes == index + 1, probability, votes)
 
     def union(self, outcomes: Sequence[int]) -> VoxelDoubt:
-        """What a postprocessing gives one label value: several classes, or several combinations of sigmoid channels."""
+        """Return the doubt about several classes, or combinations of sigmoid channels, that share a label value."""
         return self._within_scan(self._union(outcomes))
 
     def union_of_structures(self, indices: Sequence[int]) -> VoxelDoubt:
@@ -129,7 +129,7 @@ class SampledMaps:
     def _of_maps(
         self, mask: np.ndarray, probability: np.ndarray, votes: np.ndarray, differing: np.ndarray | None = None
     ) -> VoxelDoubt:
-        """Each is (*spatial). For a softmax, ``differing`` follows from the votes."""
+        """Return the doubt in maps that are each (*spatial). For a softmax, ``differing`` follows from the votes."""
         voxels = np.flatnonzero(is_in_doubt(mask, probability, votes))
         mask, probability, votes = (map_.ravel()[voxels] for map_ in (mask, probability, votes))
         differing = self._differing(voxels, votes) if differing is None else differing.ravel()[voxels]
@@ -148,7 +148,7 @@ class SampledMaps:
         return differing
 
     def _votes_at(self, voxels: np.ndarray) -> np.ndarray:
-        """(classes, N), the background among them, in any order."""
+        """Return the votes (classes, N), the background among them, in any order."""
         shares = self._votes.flatten(1)[:, voxels].numpy()
         return np.vstack([shares, (1 - shares.sum(axis=0)).clip(min=0)])
 

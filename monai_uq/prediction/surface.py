@@ -81,14 +81,14 @@ class SurfacePrediction(Prediction):
         return self.frame if name == "seg" else None
 
     def mean_variances(self) -> dict[str, float]:
-        """Each is the mean over the vertices, along their normals, in mm²."""
+        """Return each as the mean over the vertices, along their normals, in mm²."""
         result, present = self.surface.result, self.surface.present
         normals = vertex_normals(result.total.mean, self.surface.cells)
         parts = {"aleatoric": result.aleatoric, "epistemic": result.epistemic}
         return {name: float(part.std_along(normals)[present].square().mean()) for name, part in parts.items()}
 
     def union(self, name: str, values: tuple[int, ...]) -> Region:
-        """Its spread and soft Dice follow from its parts'. They only scale what a calibration fits to the whole."""
+        """Return a union whose spread and soft Dice follow from its parts'. A calibration then scales those."""
         parts = [region for region in self.regions if region.value in values]
         size, doubts = sum(part.size for part in parts), [(part.size, part.doubt) for part in parts if part.doubt]
         soft_dice = ratio(sum(own * doubt.soft_dice for own, doubt in doubts if own > 0), size)

@@ -94,7 +94,7 @@ class TopClassMaps(SampledMaps):
 
 
 def places_by_class(top: TopClasses, votes: torch.Tensor | None = None) -> dict[int, np.ndarray]:
-    """For each class but the background, the flat indices into ``top.classes`` at which it is not negligible."""
+    """Return the flat indices into ``top.classes`` at which each class but the background is not negligible."""
     parts: dict[int, list[np.ndarray]] = {}
     index_type = np.int32 if top.classes.numel() < 2**31 else np.int64
     for block in top.blocks():
@@ -108,7 +108,7 @@ def places_by_class(top: TopClasses, votes: torch.Tensor | None = None) -> dict[
 
 
 def move_top_classes(top: TopClasses, way_back: WayBack) -> TopClasses:
-    """From the network's grid to the input's. Space that was cropped away becomes certain background."""
+    """Move them to the input's grid. Space that was cropped away becomes certain background."""
     if way_back.changes_nothing:
         return top
     shape, positions = way_back.image.shape[1:], [axis.flatten() for axis in way_back.positions()]
@@ -130,7 +130,7 @@ def move_top_classes(top: TopClasses, way_back: WayBack) -> TopClasses:
 
 
 def _corners(positions: Sequence[torch.Tensor], shape: Sequence[int]) -> tuple[torch.Tensor, torch.Tensor]:
-    """The flat indices (n, corners) of the voxels around n positions, and their weights in a linear interpolation."""
+    """Return the flat indices (n, corners) of the voxels around n positions, and their linear weights."""
     corners = torch.zeros(len(positions[0]), 1, dtype=torch.long)
     weights = torch.ones(corners.shape)
     for position, size in zip(positions, shape, strict=True):

@@ -58,14 +58,14 @@ def traits_of(prediction: Prediction) -> Traits:
 
 
 def parse_group(name: str) -> tuple[str, int | None, int | None]:
-    """A group's kind, the label value of its structure, and the number of its channel if that is not the first."""
+    """Return a group's kind, its structure's label value, and its channel's number if that is not the first."""
     rest, _, channel = name.partition("@")
     kind, _, value = rest.partition("_")
     return kind, int(value) if value else None, int(channel) if channel else None
 
 
 def _geometry(grid: Grid, seen_spacing: np.ndarray, seen_shape: tuple[int, ...]) -> list[float]:
-    """Logarithms of the input voxel's sides, and of the field that the model sees. Axes come in any order."""
+    """Return the sorted logarithms of the input voxel's sides, and of those of the field that the model sees."""
     sides = np.sort(np.where(np.arange(3) < grid.measured_axes, grid.spacing, 1))
     if np.all(sides < 0.99 * np.sort(seen_spacing)):
         # Resampling takes away what is finer, so the model gets what a scan of its own voxel size would give it.
@@ -86,7 +86,7 @@ def _standardized(channel: np.ndarray) -> np.ndarray:
 
 
 def _texture(channel: np.ndarray) -> list[float]:
-    """At each scale and along each axis, the logarithms of the mean slope and of its ratio to the mean curvature."""
+    """Return by scale and axis the logarithms of the mean slope, and of the mean curvature's ratio to it."""
     energies = []
     for _ in range(_NUM_SCALES):
         for axis in range(3):
@@ -104,14 +104,14 @@ def _texture(channel: np.ndarray) -> list[float]:
 
 
 def _shading(channel: np.ndarray) -> list[float]:
-    """How the intensity rises along each axis, towards its two ends, and along each diagonal."""
+    """Return how the intensity rises along each axis, towards its two ends, and along each diagonal."""
     sample = _lattice(channel)
     x, y, z = np.meshgrid(*((2 * np.arange(size) + 1) / size - 1 for size in sample.shape), indexing="ij", sparse=True)
     return [float((sample * trend).mean()) for trend in (x, y, z, x * x, y * y, z * z, x * y, x * z, y * z)]
 
 
 def _layers(voxels: np.ndarray, shape: tuple[int, ...]) -> list[np.ndarray]:
-    """Indices (N, 3) of a structure's voxels, of its outermost ones, and of those just outside it."""
+    """Return the indices (N, 3) of a structure's voxels, of its outermost ones, and of those just outside it."""
     places = np.array(np.unravel_index(voxels, (*shape, 1)[:3])).T
     corner = places.min(axis=0) - 1
     mask = np.zeros(places.max(axis=0) - corner + 2, dtype=bool)
@@ -125,7 +125,7 @@ def _layers(voxels: np.ndarray, shape: tuple[int, ...]) -> list[np.ndarray]:
 
 
 def _shape(places: np.ndarray, size: float, image_shape: tuple[int, ...], spacing: np.ndarray) -> list[float]:
-    """The logarithm of its size; and along the image's axes its place, extent, tilt and lopsidedness."""
+    """Return the logarithm of its size; and along the image's axes its place, extent, tilt and lopsidedness."""
     centre = places.mean(axis=0)
     # A voxel has an extent of its own.
     deviations = np.sqrt(places.var(axis=0) + 1 / 12)
@@ -136,7 +136,7 @@ def _shape(places: np.ndarray, size: float, image_shape: tuple[int, ...], spacin
 
 
 def _look(channel: np.ndarray, inside: np.ndarray, rim: np.ndarray, around: np.ndarray) -> list[float]:
-    """The mean and deviation of the intensity in a structure and around it, and the step at its outline."""
+    """Return the mean and deviation of the intensity in a structure and around it, and the step at its outline."""
     within, at_rim, beyond = (
         ndimage.map_coordinates(channel, places.T, order=1, mode="nearest") for places in (inside, rim, around)
     )

@@ -2,7 +2,6 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
@@ -37,7 +36,7 @@ _NESTED_SHARE = 0.8
 
 
 def read_truth(case: Case, prediction: Prediction, values_are_arbitrary: bool = False) -> TrueVoxels:
-    """The truth in the case's first label: one value a voxel, one mask a channel, named segments, or a folder of masks.
+    """Return the truth in the case's first label: a value a voxel, a mask a channel, segments, or a folder of masks.
 
     Args:
         values_are_arbitrary: the prediction's structures have only names, so that its values say nothing.
@@ -83,8 +82,8 @@ def read_truth(case: Case, prediction: Prediction, values_are_arbitrary: bool = 
     return truth | {value: by_value[value] for value in others}
 
 
-def truth_from_classes(label: Any, prediction: Prediction, case: str) -> TrueVoxels:
-    """The truth in a loaded label (C, *spatial) on any grid: class indices, or one mask a class or structure."""
+def truth_from_classes(label: torch.Tensor | np.ndarray, prediction: Prediction, case: str) -> TrueVoxels:
+    """Return the truth in a loaded label (C, *spatial) on any grid: class indices, or one mask a class or structure."""
     values, frame = without_metadata(torch.as_tensor(label)).float().cpu(), prediction.frame
     structures = prediction.values
     is_whole = bool(((values - values.round()).abs() < 0.01).all())
@@ -109,11 +108,15 @@ def truth_from_classes(label: Any, prediction: Prediction, case: str) -> TrueVox
     return {value: np.flatnonzero(classes[0] == index) for index, value in enumerate(structures, start=1)}
 
 
-def _nearest_in_label(label: Any, shape: tuple[int, ...], prediction: Prediction) -> np.ndarray | None:
-    """For each voxel of the maps, the flat index of the label's, or -1. None if the two grids are one."""
+def _nearest_in_label(
+    label: torch.Tensor | np.ndarray, shape: tuple[int, ...], prediction: Prediction
+) -> np.ndarray | None:
+    """Return for each voxel of the maps the flat index of the label's, or -1; or None if the grids are one."""
     frame = prediction.frame
     affine = affine_of(label) if isinstance(label, MetaTensor) else None
-    is_unplaced = affine is None or ("spatial_shape" not in label.meta and np.allclose(affine, np.eye(4)))
+    is_unplaced = affine is None or (
+        "spatial_shape" not in getattr(label, "meta", {}) and np.allclose(affine, np.eye(4))
+    )
     if isinstance(prediction, SampledPrediction) and shape == prediction.sampled.frame.shape[1:] and is_unplaced:
         # It never knew its place, so it is taken to have gone through the preprocessing with the image.
         affine = affine_of(prediction.sampled.frame)
@@ -165,7 +168,7 @@ def _image_of(prediction: Prediction) -> MetaTensor:
 
 
 def _placed(path: Path, prediction: Prediction) -> np.ndarray:
-    """The whole numbers (C, *spatial) of a label at the image's voxels, in the order of the maps'."""
+    """Return the whole numbers (C, *spatial) of a label at the image's voxels, in the order of the maps'."""
     image, frame = _image_of(prediction), prediction.frame
     if is_picture(source_of(image)):
         label = read_label(path, allow_masks=True)
@@ -186,7 +189,7 @@ def _names_of(prediction: Prediction) -> dict[int, str]:
 def _stated_regions(
     prediction: Prediction, true_regions: Mapping[str, Sequence[int]], true_names: Mapping[int, str], path: Path
 ) -> dict[int, tuple[int, ...]]:
-    """The data set's values in each structure that is a region: as the data set lists them, or else the model."""
+    """Return the values in each structure that is a region, as the data set lists them, or else the model."""
     own, by_key = _names_of(prediction), {name_key(name) or name: values for name, values in true_regions.items()}
     listed = {value: by_key.get(name_key(name) or name) for value, name in own.items()}
     # Classes that exclude each other are not the regions that contain each other, even if they share a name.
@@ -211,7 +214,7 @@ def _true_values(
     regions: Mapping[int, tuple[int, ...]],
     values_are_arbitrary: bool,
 ) -> dict[int, tuple[int, ...]]:
-    """The data set's values in each structure: its region, or the one with its name, or else its own."""
+    """Return the data set's values in each structure: its region, or the one with its name, or else its own."""
     own = _names_of(prediction)
     parts = (values_by_name if values_are_arbitrary else match_values)(own, true_names) | dict(regions)
     named = {value: name for value, name in true_names.items() if value and plain_name(name)}
@@ -246,7 +249,7 @@ def _lies_within(inner: np.ndarray, outer: np.ndarray) -> bool:
 
 
 def _from_masks(masks: np.ndarray, prediction: Prediction, source: Path | str) -> TrueVoxels:
-    """The truth in masks (C, ...), whose last channels are the model's structures in their order."""
+    """Return the truth in masks (C, ...), whose last channels are the model's structures in their order."""
     values = list(_names_of(prediction))
     if len(masks) not in (len(values), len(values) + 1):
         raise InputError(

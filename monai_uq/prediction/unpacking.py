@@ -25,7 +25,7 @@ from monai_uq.uncertainty.result import Reduction, UncertaintyResult, reduce_var
 
 
 def unpack(output: Any, reduction: Reduction, key: Hashable = "pred") -> tuple[MetaTensor, SampledMaps]:
-    """An inferer's decollated ``output`` without the maps that it carries, and those maps."""
+    """Return an inferer's decollated ``output`` without the maps that it carries, and those maps."""
     if RESULT_KEY not in getattr(output, "meta", {}):
         raise InputError(
             f"{key!r} carries no uncertainty maps. Predict with an inferer of monai_uq, and place "
@@ -48,7 +48,7 @@ def unpack(output: Any, reduction: Reduction, key: Hashable = "pred") -> tuple[M
 def sampled_maps(
     result: UncertaintyResult, like: MetaTensor, reduction: Reduction, sampling: CalibrationKey
 ) -> SampledMaps:
-    """Of one case's ``result``, without a batch axis, on the grid of ``like``."""
+    """Return the maps of one case's ``result``, without a batch axis, on the grid of ``like``."""
     variance_kind: MapKind = "logit_variance" if result.variance_of == "logit" else "variance"
     tensors, maps = result.tensors(), {}
     votes = tensors.pop("votes")
@@ -70,7 +70,7 @@ def follow_pipeline(
     postprocessing: OwnPostprocessing,
     reduction: Reduction,
 ) -> tuple[SampledMaps, FinalLabel | None, Any]:
-    """The maps of a decollated item's "pred", the label that the postprocessing makes, if any, and what it returns."""
+    """Return the maps of a decollated item's "pred", any label that the postprocessing makes, and its output."""
     if isinstance(item["pred"], MetaTensor):
         item["pred"].meta |= {name: way_back.image.meta[name] for name in GRID_KEYS if name in way_back.image.meta}
     logits, sampled = unpack(item["pred"], reduction)
@@ -107,7 +107,7 @@ def _needs_sigmoid(image: MetaTensor) -> InputError:
 def find_way_back(
     item: Mapping[Hashable, Any], preprocessing: Callable | None, postprocessing: OwnPostprocessing
 ) -> WayBack:
-    """Of a preprocessed item. One that has none is refused, with the step named."""
+    """Return the way back of a preprocessed item. One that has none is refused, with the step named."""
     key = postprocessing.image_key
     try:
         way_back = WayBack(preprocessing, item, key)

@@ -69,7 +69,7 @@ class VoxelPrediction(Prediction):
         return self._tempered_maps[name] if is_tempered else self.untempered.map(name)
 
     def mean_variances(self) -> dict[str, float]:
-        """Each is summed over the doubtful voxels, and divided by the number of those that are marked."""
+        """Return each summed over the doubtful voxels, and divided by the number of those that are marked."""
         summed, marked = self._summed_variances(), sum(region.size for region in self.regions) / self.doubt_voxel_size
         return {name: ratio(summed.get(name, math.nan), marked) for name in VARIANCES}
 

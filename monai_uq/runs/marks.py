@@ -94,7 +94,7 @@ class MarkBook:
     """A run's ``review.csv``. It is read anew for every step, so that other tabs, viewers and editors lose nothing."""
 
     def __init__(self, run: "Run") -> None:
-        self.run, self.path = run, run.folder / "review.csv"
+        self.run, self.path = run, run.output_dir / "review.csv"
         self._digests: dict[tuple[str, str], dict[str, str]] = {}
 
     def change(self, case: str, structure: str, cells: Mapping[str, str]) -> None:
@@ -182,7 +182,7 @@ class MarkBook:
 
     @cached_property
     def _folders(self) -> set[str]:
-        return {path.name for path in self.run.folder.iterdir() if path.is_dir()}
+        return {path.name for path in self.run.output_dir.iterdir() if path.is_dir()}
 
     @cached_property
     def _earlier_cases(self) -> dict[str | float, list[str]]:

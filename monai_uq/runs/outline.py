@@ -39,7 +39,7 @@ class OutlineFile:
     @property
     def is_as_written(self) -> bool | None:
         """Whether the file is the one that the run wrote. It is None if it is missing, or no receipt lists it."""
-        written = Receipt(self.run.folder, self.case).checksums.get(self.path.absolute())
+        written = Receipt(self.run.output_dir, self.case).checksums.get(self.path.absolute())
         return checksum(self.path) in written if written and self.path.is_file() else None
 
     @property
@@ -78,7 +78,7 @@ class OutlineFile:
     def _choose_another(self) -> None:
         stem = f"{Path(self.case).name}_"
         found = self.path.parent.glob(f"{glob.escape(stem)}*.nii.gz")
-        ours = Receipt(self.run.folder, self.case).checksums
+        ours = Receipt(self.run.output_dir, self.case).checksums
         theirs = [path for path in found if path.absolute() not in ours and not mark_of(path)]
         if len(theirs) == 1:
             self.path = self.run.path_of(self.case, theirs[0].name.removeprefix(stem))

@@ -55,7 +55,7 @@ class Run:
     def __init__(
         self, output_dir: str | Path, cases: "Sequence[Case]" = (), problems: dict[str, str] | None = None
     ) -> None:
-        self.folder = self.output_dir = Path(output_dir).expanduser()
+        self.output_dir = Path(output_dir).expanduser()
         self.cases, self.problems, self.is_dry = list(cases), problems or {}, problems is not None
         self._cells: dict[str, list[Cells]] = {}
 
@@ -71,14 +71,14 @@ class Run:
             words = {"accept": "accepted", "review": "to review", "failed": "failed"}
             parts += [f"{decisions.count(key)} {word}" for key, word in words.items() if key in decisions]
             tables = ", ".join(name for name in get_args(TableName) if self.has_table(name))
-            return f"<Run in {self.folder}: {', '.join(parts)}; tables: {tables}>"
+            return f"<Run in {self.output_dir}: {', '.join(parts)}; tables: {tables}>"
         except InputError:
-            return f"<Run in {self.folder}: no table of cases>"
+            return f"<Run in {self.output_dir}: no table of cases>"
 
     @cached_property
     def record(self) -> dict[str, Any]:
         """The content of ``run.json``. It is empty for a loop of the user's own, which writes none."""
-        path = self.folder / "run.json"
+        path = self.output_dir / "run.json"
         record = read_versioned(path, 1)
         if not record and path.exists():
             raise InputError(f"{path}: is damaged, or of a newer monai_uq. Restore it, or run again.")
@@ -93,13 +93,13 @@ class Run:
     @cached_property
     def summary(self) -> dict[str, float]:
         """The figures of an evaluation's ``summary.json``, with NaN for one that is missing."""
-        stored = read_versioned(self.folder / "summary.json", 1) if self.has_table("scores") else {}
+        stored = read_versioned(self.output_dir / "summary.json", 1) if self.has_table("scores") else {}
         return {name: math.nan if figure is None else figure for name, figure in stored.items()}
 
     @cached_property
     def calibration(self) -> Path | None:
         """The ``calibration.json`` that a calibration has written."""
-        return self.folder / "calibration.json" if "calibration.json" in self.record.get("outputs", ()) else None
+        return self.output_dir / "calibration.json" if "calibration.json" in self.record.get("outputs", ()) else None
 
     def table(self, name: TableName) -> "pd.DataFrame":
         """Return "cases", "structures", "lesions" or "scores" as the run wrote it, with NaN for a missing figure.
@@ -117,7 +117,7 @@ class Run:
     def table_path(self, name: TableName) -> Path:
         if name not in get_args(TableName):
             raise InputError(f"A run has no table {name!r}. Choose among {', '.join(get_args(TableName))}.")
-        return self.folder / f"{name}.csv"
+        return self.output_dir / f"{name}.csv"
 
     def cells(self, name: TableName) -> list[Cells]:
         """Return the rows of a table as text."""
@@ -148,7 +148,7 @@ class Run:
     @cached_property
     def inputs(self) -> dict[str, CaseInputs]:
         """The files that each case was made from, by its name."""
-        recorded = read_inputs(self.folder)
+        recorded = read_inputs(self.output_dir)
         return {case: recorded.get(case) or CaseInputs() for case in self.case_rows}
 
     @cached_property
@@ -156,7 +156,7 @@ class Run:
         """The label and the two variance maps of each case that has them."""
         from monai_uq.runs.maps import read_folder
 
-        return [maps for maps in read_folder(self.folder) if maps.name in self.case_rows]
+        return [maps for maps in read_folder(self.output_dir) if maps.name in self.case_rows]
 
     @cached_property
     def mark_book(self) -> MarkBook:
@@ -176,9 +176,9 @@ class Run:
     def path_of(self, case: str, ending: str) -> Path:
         """Return the path of a case's file such as "seg.nii.gz". Neither a name nor a link leads out of the run."""
         self.row_of(case)
-        path = self.folder / case / f"{Path(case).name}_{ending}"
+        path = self.output_dir / case / f"{Path(case).name}_{ending}"
         if not path.resolve().is_relative_to(self._resolved_folder):
-            raise InputError(f"{path}: lies outside the run, and is not read. Copy it into {self.folder}.")
+            raise InputError(f"{path}: lies outside the run, and is not read. Copy it into {self.output_dir}.")
         return path
 
     def outline_of(self, case: str) -> OutlineFile:
@@ -199,7 +199,7 @@ class Run:
 
     @cached_property
     def _resolved_folder(self) -> Path:
-        return self.folder.resolve()
+        return self.output_dir.resolve()
 
     def _read(self, name: TableName) -> list[Cells]:
         path = self.table_path(name)
@@ -207,8 +207,8 @@ class Run:
             if name == "structures":
                 return _structures_in(self.cells("cases"))
             fix = _WRITTEN_BY.get(name, "Give the output_dir of monai-uq predict or evaluate, at its present place.")
-            cause = f"holds no {path.name}" if self.folder.is_dir() else "is no folder"
-            raise InputError(f"{self.folder}: {cause}. {fix}")
+            cause = f"holds no {path.name}" if self.output_dir.is_dir() else "is no folder"
+            raise InputError(f"{self.output_dir}: {cause}. {fix}")
         written = self.record.get("outputs", {}).get(path.name)
         if written and written != checksum(path):
             logger.warning("%s: has been changed since its run.", path)

@@ -199,7 +199,9 @@ def _of_other_run(
         theirs, ours = cohort.run.record.get(key), study.run.record.get(key)
         if theirs and ours and theirs != ours:
             which = f"{theirs}, not {ours}" if key == "model" else "other weights"
-            raise InputError(f"{cohort.folder}: was made with {which}. Predict its pairs as you did {study.folder}.")
+            raise InputError(
+                f"{cohort.run.output_dir}: was made with {which}. Predict its pairs as you did {study.run.output_dir}."
+            )
     # Rescans need no order, so they need no visits.
     series = visits.series if are_rescans and not visits.visit_column else visits.courses
     pairs = Pairs.all_within(cohort, series, labels)
@@ -207,8 +209,9 @@ def _of_other_run(
     if np.isnan(factors).all():
         usable = ((pairs.objection == "") & (are_rescans | np.isfinite(pairs.true_change))).any(axis=1)
         raise InputError(
-            f"{cohort.folder}: {100 * guarantee.level:g}% limits of a change need {guarantee.patients_needed} patients "
-            f"with two different, familiar{'' if are_rescans else ', labelled'} scans of the structure, but it has "
+            f"{cohort.run.output_dir}: {100 * guarantee.level:g}% limits of a change need "
+            f"{guarantee.patients_needed} patients with two different, "
+            f"familiar{'' if are_rescans else ', labelled'} scans of the structure, but it has "
             f"{len(set(pairs.patients[usable]))}. Add patients, check its list's patient and visit, or lower --level."
         )
     return factors

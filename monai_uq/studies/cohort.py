@@ -31,6 +31,7 @@ class Cohort:
         cases: ``cases.csv``, with each one's "patient".
         failed: the names of the other cases.
         names: of the structures and unions, by their labels, such as "1" and "1+2".
+        sizes, model_sizes: they differ once a corrected outline counts among the former.
         true_sizes: NaN without a label.
         is_calibrated: whether the size has an interval that may be quoted.
         exclusions: why a study leaves the size out, or "". Only ``exclusions.after_review`` fills this and the next.
@@ -43,6 +44,7 @@ class Cohort:
     names: dict[str, str]
     unit: str
     sizes: pd.DataFrame
+    model_sizes: pd.DataFrame
     true_sizes: pd.DataFrame
     is_calibrated: pd.DataFrame
     exclusions: pd.DataFrame
@@ -53,18 +55,14 @@ class Cohort:
         """Return the cases of the run in ``folder``, with the sizes that the run has measured."""
         run = Run(folder)
         if run.record.get("status") == "unfinished":
-            raise InputError(f"{run.folder}: its run has not finished. Wait for it, or start it again.")
+            raise InputError(f"{run.output_dir}: its run has not finished. Wait for it, or start it again.")
         cases = run.table("cases").set_index("case").sort_index()
         has_failed = cases["error"] != "" if "error" in cases else pd.Series(False, cases.index)
         failed, cases = list(cases.index[has_failed]), cases[~has_failed].copy()
         if cases.empty:
-            raise InputError(f"{run.folder}: none of its cases has succeeded. Its cases.csv says why.")
-        cases["patient"] = _patients(cases, run.folder)
+            raise InputError(f"{run.output_dir}: none of its cases has succeeded. Its cases.csv says why.")
+        cases["patient"] = _patients(cases, run.output_dir)
         return _with_sizes(run, cases, failed)
-
-    @property
-    def folder(self) -> Path:
-        return self.run.folder
 
     @property
     def patients(self) -> pd.Series:
@@ -95,7 +93,7 @@ class Cohort:
         found = find_heading(self.cases.columns, usual if given is None else [given])
         if found is None and given is not None:
             raise InputError(
-                f"{self.folder / 'cases.csv'}: has no column {given!r}. Its list's columns are: "
+                f"{self.run.output_dir / 'cases.csv'}: has no column {given!r}. Its list's columns are: "
                 f"{', '.join(self.run.list_columns) or 'patient'}. Add it to the list and run again, "
                 "which keeps the finished cases."
             )
@@ -116,7 +114,7 @@ class Cohort:
         label_of = {name.casefold(): label for label, name in self.names.items()} | {key: key for key in self.names}
         for structure in structures:
             if str(structure).casefold() not in label_of:
-                raise InputError(f"{self.folder}: has no {structure!r}, but: {', '.join(self.names.values())}.")
+                raise InputError(f"{self.run.output_dir}: has no {structure!r}, but: {', '.join(self.names.values())}.")
         return list(dict.fromkeys(label_of[str(structure).casefold()] for structure in structures))
 
     def lots(self, seed: int, of: str = "patient") -> pd.Series:
@@ -188,6 +186,7 @@ def _with_sizes(run: Run, cases: pd.DataFrame, failed: list[str]) -> Cohort:
         names={label: names[label] for label in labels},
         unit=UNITS[size_name],
         sizes=sizes.clip(lower=0),
+        model_sizes=sizes.clip(lower=0),
         true_sizes=true_sizes.clip(lower=0).where((true_sizes >= 0).any(axis=1), axis=0),
         is_calibrated=wide("calibrated") > 0,
         exclusions=pd.DataFrame("", cases.index, labels, dtype=object),

@@ -89,9 +89,9 @@ class Findings:
 
     @cached_property
     def measurements(self) -> list[Measurements]:
-        """The model's sizes beside the true ones, and those of each first rescan beside its scan's."""
+        """The model's own sizes beside the true ones, and those of each first rescan beside its scan's."""
         cohort, found = self.cohort, []
-        frames = cohort.sizes, cohort.true_sizes, cohort.counts
+        frames = cohort.model_sizes, cohort.true_sizes, cohort.counts
         sizes, true, counts = (frame[self.labels].to_numpy() for frame in frames)
         compared = [("model - label", cohort.patients.to_numpy(), sizes, true, counts)]
         if self.rescans:

@@ -53,8 +53,9 @@ def groups_of(cohort: Cohort, columns: Sequence[str]) -> pd.Series:
     groups = cells.agg(", ".join, axis=1).where((cells != "").all(axis=1), "")
     if not groups.any() or groups.nunique() > _MAX_GROUPS:
         raise InputError(
-            f"{cohort.folder / 'cases.csv'}: {' and '.join(columns)} would make {groups[groups != ''].nunique()} "
-            f"groups, but 1 to {_MAX_GROUPS} can be compared. Name another column with --by."
+            f"{cohort.run.output_dir / 'cases.csv'}: {' and '.join(columns)} would make "
+            f"{groups[groups != ''].nunique()} groups, but 1 to {_MAX_GROUPS} can be compared. Name another column "
+            "with --by."
         )
     return groups
 

@@ -28,7 +28,7 @@ def outline_changes(compared: ComparableRuns) -> pd.DataFrame:
 
 
 def _change(compared: ComparableRuns, case: str, *names: str) -> dict[str, float | str]:
-    paths = [map_path(compared.runs[name].folder, case, "seg") for name in names]
+    paths = [map_path(compared.runs[name].run.output_dir, case, "seg") for name in names]
     have_same_labels = all(labels[names[0]] == labels[names[1]] for labels in compared.structures.values())
     try:
         if have_same_labels and filecmp.cmp(paths[0], paths[1], shallow=False):

@@ -64,7 +64,9 @@ class Visits:
         if not self.date_column and self.names.str.fullmatch(_LOOKS_LIKE_A_DATE).any():
             self.date_column = told_by
         texts = cohort.categories(self.date_column) if self.date_column else blank
-        self.dates = parse_dates(texts, f"{cohort.folder / 'cases.csv'}, column {self.date_column}", columns.date_order)
+        self.dates = parse_dates(
+            texts, f"{cohort.run.output_dir / 'cases.csv'}, column {self.date_column}", columns.date_order
+        )
         self.num_unclear = 0
 
     @cached_property
@@ -75,7 +77,7 @@ class Visits:
         is_guessed = self.cohort.patients.eq(self.cohort.cases.index.to_series().map(patient_in)).all()
         if self.visit_column and self.names.nunique() > 1 and is_guessed and self.cohort.patients.is_unique:
             raise InputError(
-                f"{self.cohort.folder / 'cases.csv'}: has several visits, but nothing says which scans are one "
+                f"{self.cohort.run.output_dir / 'cases.csv'}: has several visits, but nothing says which scans are one "
                 'patient\'s, so each would count as a patient. Head that column of the list "patient", and run again.'
             )
         return series
@@ -104,7 +106,7 @@ class Visits:
         twice = [case for case, key in zip(cases, keys, strict=True) if keys.count(key) > 1]
         if not self.visit_column and (twice or not all(names)):
             return []
-        table, patient = self.cohort.folder / "cases.csv", self.cohort.patients[cases[0]]
+        table, patient = self.cohort.run.output_dir / "cases.csv", self.cohort.patients[cases[0]]
         if not all(names):
             raise InputError(f"{table}: {cases[names.index('')]} has no visit. Give it one in the list, and run again.")
         if twice:

@@ -158,7 +158,7 @@ class OpenCase:
         raise InputError(f"{paths[-1].parent}: holds no label or map. Restore the folder, or predict the case again.")
 
     def _warn_of_changed_files(self) -> None:
-        missing = [path.name for path in Receipt(self.run.folder, self.name).checksums if not path.exists()]
+        missing = [path.name for path in Receipt(self.run.output_dir, self.name).checksums if not path.exists()]
         if missing:
             self._notice(f"These files of the case are missing: {', '.join(missing)}. Predict it again to get them.")
         if self.outline_file.is_as_written is False:
@@ -174,7 +174,7 @@ class OpenCase:
         files = self.inputs.images
         if not files:
             self._notice("The run does not record where this scan is. Predict it again to see it under its outline.")
-        paths = [self._attempt(file.find, self.run.folder, self._moved_to) for file in files]
+        paths = [self._attempt(file.find, self.run.output_dir, self._moved_to) for file in files]
         self._scan_path = next(iter(paths), None)
         if is_picture(files[0].path) if files else self.run.path_of(self.name, "seg.png").is_file():
             # A picture's label is turned as the picture is.
@@ -236,7 +236,7 @@ class OpenCase:
     @cached_property
     def _true_masks(self) -> list[Mask]:
         """The masks of every rater."""
-        paths = [self._attempt(file.find, self.run.folder, self._moved_to) for file in self.inputs.labels]
+        paths = [self._attempt(file.find, self.run.output_dir, self._moved_to) for file in self.inputs.labels]
         return [mask for path in paths if path for mask in self._masks_in(path, self.names)]
 
 

@@ -47,7 +47,7 @@ class Session:
     def listing(self) -> Listing:
         with self._lock:
             if self._listing.is_outdated():
-                self._listing = Listing(self._listing.run.folder)
+                self._listing = Listing(self._listing.run.output_dir)
                 self._cases.clear()
             return self._listing
 
@@ -59,7 +59,7 @@ class Session:
         """Return what the page needs once: the run's name and structures, the legend and the maps' colours."""
         run = self.run
         return {
-            "name": run.folder.resolve().name,
+            "name": run.output_dir.resolve().name,
             "structures": list(dict.fromkeys(row["structure"] for row in run.cells("structures"))),
             "legend": LEGEND,
             "palette": palette().tolist(),

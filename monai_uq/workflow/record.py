@@ -35,7 +35,7 @@ class RunRecord:
     Its paths start at its own folder, so that it says nothing of the folders above.
     """
 
-    def __init__(self, path: Path, launch: Launch | None, device: torch.device, **facts: Any) -> None:
+    def __init__(self, path: Path, launch: Launch | None, device: torch.device, **facts: object) -> None:
         settings = resolved_settings(launch) if launch else {}
         self.path = path
         self.content: dict[str, Any] = {
@@ -54,13 +54,13 @@ class RunRecord:
             "config": merged_config(launch) if launch else {},
         } | facts
 
-    def update(self, **content: Any) -> None:
-        self.content |= content
+    def update(self, **parts: object) -> None:
+        self.content |= parts
         if rank() == 0:
             content = json.loads(json.dumps(self.content, default=str, skipkeys=True))
             write_json(_with_relative_paths(content, self.path.parent), self.path)
 
-    def end(self, status: str, **content: Any) -> None:
+    def end(self, status: str, **content: object) -> None:
         self.update(status=status, ended=_now(), **content)
 
     def fail(self, error: BaseException) -> None:
@@ -70,20 +70,20 @@ class RunRecord:
 
 
 def read_record(path: Path) -> dict[str, Any]:
-    """A stored record, or nothing if it is missing, damaged or of another format."""
+    """Return a stored record, or nothing if it is missing, damaged or of another format."""
     return read_versioned(path, FORMAT_VERSION)
 
 
 def merged_config(launch: Launch) -> dict[str, Any]:
-    """The base, its overlays and the overrides as one config, not yet evaluated."""
+    """Return the base, its overlays and the overrides as one config, not yet evaluated."""
     config: Any = launch.workflow.parser.get()
     return {name: value for name, value in config.items() if name != "_meta_"}
 
 
-def plain_json(content: Any) -> str | None:
-    """``content`` as JSON, or None if it holds an object whose state JSON would not show."""
+def plain_json(content: object) -> str | None:
+    """Return ``content`` as JSON, or None if it holds an object whose state JSON would not show."""
 
-    def as_text(value: Any) -> str:
+    def as_text(value: torch.device | os.PathLike[str]) -> str:
         return str(value) if isinstance(value, torch.device) else os.fspath(value)
 
     try:
@@ -93,14 +93,14 @@ def plain_json(content: Any) -> str | None:
 
 
 def resolved_settings(launch: Launch) -> dict[str, Any]:
-    """The top-level ids that the run has read and that came to plain values, except the lists of cases."""
+    """Return the top-level ids that the run has read and that came to plain values, but for its cases."""
     values = launch.workflow.parser.ref_resolver.resolved_content
     texts = {name: plain_json(values[name]) for name in merged_config(launch) if name in values}
     return {name: json.loads(text) for name, text in texts.items() if text and name not in ("cases", "split")}
 
 
-def _with_relative_paths(content: Any, folder: Path) -> Any:
-    """Nested JSON in which each absolute path, alone or within a message, starts at ``folder``."""
+def _with_relative_paths(content: object, folder: Path) -> object:
+    """Return nested JSON in which each absolute path, alone or within a message, starts at ``folder``."""
     if isinstance(content, dict):
         return {
             _with_relative_paths(key, folder): _with_relative_paths(value, folder) for key, value in content.items()
@@ -127,7 +127,7 @@ def _checkpoints(settings: dict[str, Any]) -> list[Path]:
 
 
 def _scripts(launch: Launch) -> dict[str, str]:
-    """The checksum of each other package or module that the config has imported, or made an object of."""
+    """Return the checksum of each other module that the config has imported, or made an object of."""
     return source_checksums(launch.workflow.parser.ref_resolver.resolved_content.values())
 
 

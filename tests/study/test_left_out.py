@@ -144,6 +144,16 @@ def test_an_accepted_void_scan_counts_and_so_does_the_new_size_of_a_corrected_ou
     assert means(out)["both"] == mean_size([3, 1, 2, 3, 4], [1, 2])
 
 
+def test_a_corrected_outline_does_not_flatter_the_models_agreement(predicted, tmp_path):
+    root = predicted.parent
+    out = monai_uq.evaluate(root / "saved", root, tmp_path / "out").output_dir
+    before = monai_uq.study(out, tmp_path / "before").agreement
+    save(out / "case00" / "case00_seg.nii.gz", load(out / "case03" / "case03_seg.nii.gz").astype(np.uint8), AFFINE)
+    after = monai_uq.study(out, tmp_path / "after")
+    assert "1 case(s) have a corrected outline" in " ".join(after.notes)
+    assert after.agreement["bias_of_all"].tolist() == before["bias_of_all"].tolist() != []
+
+
 def test_a_rejection_that_fits_no_case_stops_the_study(out):
     mark(out, "case00", "rejected")
     (out / "review.csv").write_text((out / "review.csv").read_text().replace("case00", "case 0"))
