@@ -73,7 +73,7 @@ class BatchEvaluator(OpenEvaluator):
         self.mixed_precision = is_on(amp) and self.state.device.type == "cuda"
         if self.mixed_precision:
             self.inferer = MixedPrecisionInferer(self.inferer, **self.amp_kwargs)
-        self._steps = steps_of(options.get("postprocessing"))
+        self._steps: list[object] = list(steps_of(options.get("postprocessing")))
         self._drop_in = next((step for step in self._steps if isinstance(step, SaveUncertaintyd)), None)
         if self._drop_in:
             self._drop_in.keeps_notes = False

@@ -49,7 +49,7 @@ def with_own_columns(
         case: {f"list_{title}" if title in ours or title == "error" else title: text for title, text in cells.items()}
         for case, cells in of_cases.items()
     }
-    return [{**ours, **row, **own.get(row["case"], {})} for row in rows]
+    return [{**ours, **row, **own.get(str(row["case"]), {})} for row in rows]
 
 
 def read_saved_text(path: Path) -> str:

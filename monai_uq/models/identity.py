@@ -41,7 +41,7 @@ def network_checksum(network: Networks) -> str:
     total = hashlib.sha256()
     for member in map(uncompiled, as_members(network)):
         is_module = isinstance(member, torch.nn.Module)
-        tensors = member.state_dict() if is_module else {}
+        tensors = member.state_dict() if isinstance(member, torch.nn.Module) else {}
         for value in [] if is_module else values_behind(member):
             if isinstance(value, torch.nn.Module):
                 total.update(network_checksum(value).encode())

@@ -168,7 +168,7 @@ class ComparableRuns:
                 return
 
     def _add_columns(self, score: Score, tables: Mapping[str, pd.DataFrame], columns: Mapping[str, str]) -> None:
-        paths = {name: run.output_dir / "scores.csv" for name, run in self.runs.items()}
+        paths = {name: cohort.run.table_path("scores") for name, cohort in self.runs.items()}
         if all(columns[name] in table for name, table in tables.items()):
             values = {name: numbers_in(table, columns[name], paths[name]) for name, table in tables.items()}
             self.scores[score] = self._across(values)
@@ -183,7 +183,7 @@ def _shared_cases(runs: Mapping[str, Cohort]) -> pd.Index:
     for run in others:
         if not run.cases.index.isin(shared).any():
             raise InputError(
-                f"{run.output_dir}: shares no case with the run(s) before it. Its cases are named like "
+                f"{run.run.output_dir}: shares no case with the run(s) before it. Its cases are named like "
                 f"{run.cases.index[0]}, and theirs like {shared[0]}. Run all models on one list of cases."
             )
         shared = shared.intersection(run.cases.index)

@@ -192,12 +192,14 @@ class SaveUncertaintyd(Transform):
         if unknown:
             raise InputError(f"maps names {sorted(unknown)}, but must be among seg, {', '.join(MAPS)}.")
         layouts = [saver.folder_layout for saver in self.postprocessing.savers]
-        taken = [layout.postfix for layout in layouts if getattr(layout, "postfix", None) in self.maps]
+        taken = [postfix for layout in layouts if (postfix := getattr(layout, "postfix", None)) in self.maps]
         if taken:
             raise InputError(f"The postprocessing saves files that end in {taken[0]!r} too. Leave that out of maps.")
         if output_dir is None and not layouts:
             raise InputError("The postprocessing has no SaveImaged to put the maps beside. Pass output_dir.")
-        folder = Path(str(layouts[0].output_dir if output_dir is None else output_dir))
+        if output_dir is None and (output_dir := getattr(layouts[0], "output_dir", None)) is None:
+            raise InputError("The folder_layout of the postprocessing's SaveImaged names no folder. Pass output_dir.")
+        folder = Path(str(output_dir))
         if "::" in str(folder):
             raise InputError(f"{folder}: MONAI's configs turn each # into ::. Choose an output_dir without.")
         return folder
