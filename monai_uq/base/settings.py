@@ -88,9 +88,9 @@ def _settings_of_object(thing: object, depth: int) -> dict[str, object]:
 
 
 def _settings_of_function(function: Callable[..., object], depth: int) -> object:
-    code, module = getattr(function, "__code__", None), getattr(function, "__module__", None) or ""
+    function, module = getattr(function, "__func__", function), getattr(function, "__module__", None) or ""
     # A config's lambda counts as written in MONAI.
     is_of_library = module.startswith(("monai", "torch", "numpy")) and function.__name__ != "<lambda>"
-    if code is None or is_of_library:
+    if not inspect.isfunction(function) or is_of_library:
         return function.__name__
     return digest(settings_of(parts_of_step(function), depth + 1))

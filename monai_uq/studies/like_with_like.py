@@ -180,13 +180,13 @@ class ComparableRuns:
 def _shared_cases(runs: Mapping[str, Cohort]) -> pd.Index:
     first, *others = runs.values()
     shared = first.cases.index
-    for run in others:
-        if not run.cases.index.isin(shared).any():
+    for cohort in others:
+        if not cohort.cases.index.isin(shared).any():
             raise InputError(
-                f"{run.run.output_dir}: shares no case with the run(s) before it. Its cases are named like "
-                f"{run.cases.index[0]}, and theirs like {shared[0]}. Run all models on one list of cases."
+                f"{cohort.run.output_dir}: shares no case with the run(s) before it. Its cases are named like "
+                f"{cohort.cases.index[0]}, and theirs like {shared[0]}. Run all models on one list of cases."
             )
-        shared = shared.intersection(run.cases.index)
+        shared = shared.intersection(cohort.cases.index)
     return shared
 
 

@@ -120,10 +120,11 @@ def test_its_cross_validation_calibrates_it_even_under_other_names(root, tmp_pat
     for path in raw.glob("*Tr/*"):
         path.rename(path.with_name(path.name.replace("ball", "renamed")))
     assert "need at least 16" in refusal(monai_uq.calibrate, model, raw, tmp_path / "fit")
-    calibration = monai_uq.calibrate(model, raw, tmp_path / "fit", level=0.6, confidence=0.5, section="all").calibration
-    assert json.loads(calibration.read_bytes())["predictions"] == "cross-validation"
     # So short a training finds no core, which would void every interval.
-    for row in monai_uq.predict(model, raw / "imagesTs", tmp_path / "out", calibration, always_present=[1]).rows:
+    options = {"level": 0.6, "confidence": 0.5, "section": "all", "always_present": [1]}
+    calibration = monai_uq.calibrate(model, raw, tmp_path / "fit", **options).calibration
+    assert json.loads(calibration.read_bytes())["predictions"] == "cross-validation"
+    for row in monai_uq.predict(model, raw / "imagesTs", tmp_path / "out", calibration).rows:
         assert row["calibrated"]
         assert row["volume_ml_1_high"] - row["volume_ml_1"] == pytest.approx(sorted(errors)[2])
     assert "another model" in refusal(

@@ -150,7 +150,7 @@ def test_a_corrected_outline_does_not_flatter_the_models_agreement(predicted, tm
     before = monai_uq.study(out, tmp_path / "before").agreement
     save(out / "case00" / "case00_seg.nii.gz", load(out / "case03" / "case03_seg.nii.gz").astype(np.uint8), AFFINE)
     after = monai_uq.study(out, tmp_path / "after")
-    assert "1 case(s) have a corrected outline" in " ".join(after.notes)
+    assert "1 scan(s) have a corrected outline" in " ".join(after.notes)
     assert after.agreement["bias_of_all"].tolist() == before["bias_of_all"].tolist() != []
 
 
