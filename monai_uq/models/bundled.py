@@ -18,7 +18,7 @@ from monai_uq.calibration.calibration import Calibration
 from monai_uq.cases.case import Case, one_per_rater
 from monai_uq.cases.finder import Images
 from monai_uq.cases.study_columns import with_study_columns
-from monai_uq.inferers.network_state import as_members
+from monai_uq.inferers.network_state import as_members, modules_of
 from monai_uq.inferers.sampling import SamplingInferer
 from monai_uq.inferers.short_axis import ShortAxisInferer
 from monai_uq.inferers.surface import SurfaceInferer
@@ -123,7 +123,7 @@ class SegmentationModel(BundledModel):
         always_present = of_every_scan if spec.recipe.always_present is None else spec.recipe.always_present
         self.options = replace(self.options, score=score, lesions=lesions, always_present=always_present)
         self._sampling = inferer.sampling(len(as_members(network)))
-        source = self._sampling["source"].replace("+", " and ")
+        source = str(self._sampling["source"]).replace("+", " and ")
         self.description = f"{spec.bundle}: {self._sampling['num_samples']} samples from {source}"
 
     def prediction_of(self, item: Mapping[Hashable, Any]) -> Prediction:
@@ -195,7 +195,7 @@ class SurfaceModel(BundledModel):
         super().__init__(spec, network, preprocessing, inferer, **options)
         sampler, members = inferer.inferer if isinstance(inferer, ShortAxisInferer) else inferer, as_members(network)
         self.figures, self.num_meshes, self.seed, self.maps = is_on(figures), num_meshes, sampler.seed, ()
-        self._cells: torch.Tensor = find_surface_head(members[0]).shape_model.cells
+        self._cells: torch.Tensor = find_surface_head(modules_of(members)[0]).shape_model.cells
         self._num_members = sampler.num_samples * len(members)
         sources = [name for name, count in (("dropout", sampler.num_samples), ("ensemble", len(members))) if count > 1]
         source = " and ".join(sources) or "one plain pass"

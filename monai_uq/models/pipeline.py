@@ -214,7 +214,7 @@ class PipelineModel(NetworkModel):
         self.channels = self._sequence_keys = [key for key in loaded if key not in LABEL_NAMES] if loaded[1:] else []
         self.maps = [name for name in self.maps if name != "prob" or num_classes <= MAX_SAVED_CLASSES]
         sampling = inferer.sampling(len(as_members(network)))
-        self.description = f"{sampling['num_samples']} samples from {sampling['source'].replace('+', ' and ')}"
+        self.description = f"{sampling['num_samples']} samples from {str(sampling['source']).replace('+', ' and ')}"
 
     def load(self, case: Case) -> Scan:
         loaders, paths = list(filter(is_loader, steps_of(self.preprocessing))), list(map(str, case.sources))

@@ -106,13 +106,15 @@ def test_no_kind_of_file_becomes_a_final_label_unchecked(start, served, cases, t
 
 def test_an_app_that_the_first_release_wrote_starts(start, served, cases):
     released = Path(__file__).parents[1] / "released" / "bundles" / "hippocampus_uq" / "configs"
-    shutil.copytree(released, served.root / "configs", dirs_exist_ok=True)
     settings = {"format_version": 1, "bundle": served.name, "labels": served.labels, "channels": served.channels}
     (served.folder / "app.json").write_text(json.dumps(settings))
     app = start(served)
     assert list(app.info()["strategies"]) == ["least_confident", "most_epistemic", "random"]
     label = app.infer({"model": "segmentation", "image": cases[0]["case"], **SLICER})["file"]
     assert read_as_slicer_does(label)[0].shape == load(cases[0]["label"]).shape
+    shutil.copytree(released, served.root / "configs", dirs_exist_ok=True)
+    with pytest.raises(Exception, match="Copy the bundle anew"):
+        app.infer({"model": "segmentation", "image": cases[0].name, **SLICER})
 
 
 def test_stored_predictions_calibrate_nothing(start, served, cases):

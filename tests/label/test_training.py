@@ -112,9 +112,9 @@ def test_someone_elses_bundle_trains_by_its_own_config(cases, tmp_path):
 
 
 @pytest.mark.slow
-def test_new_weights_are_calibrated_on_patients_whom_no_training_has_seen(served, tmp_path):
+def test_new_weights_are_calibrated_on_patients_whom_no_training_has_seen(lenient_weights, tmp_path):
+    served = small_app(tmp_path / "app", checkpoint=lenient_weights)
     cases = monai_uq.read_decathlon(monai_uq.write_organ_phantoms(tmp_path / "data", num_cases=32, seed=5)).cases
-    update_json(served.folder / "inference.json", {"num_samples": 2})
     stats = Training(served)(cases[:16], max_epochs=1, val_split=0)
     assert (stats["calibrated"], "16 labelled patients" in stats["uncalibrated_because"]) == (False, True)
     stats = Training(served)(cases, max_epochs=1, val_split=0)
