@@ -45,9 +45,11 @@ def assess(
     """
     assignment = open_model(model, **options).cases_to_predict(image)
     if len(assignment.cases) != 1:
+        first = assignment.cases[0]
+        phase = "" if first.phase is None else f", phase={first.phase}"
         raise InputError(
             f"{image}: holds {len(assignment.cases)} cases. Give one of them, such as "
-            f"Case({assignment.cases[0].name!r}, FILES), or take them all with predict."
+            f"Case({first.name!r}, {list(map(str, first.images))}{phase}), or take them all with predict."
         )
     assessor = Assessor.of(assignment.model, calibration)
     try:
@@ -70,7 +72,8 @@ class Assessor:
     @classmethod
     def of(cls, model: Model, calibration: Calibration | PathLike | None = None) -> "Assessor":
         """Take the calibration that is named, or else that of the weights. Refuse what the two cannot give."""
-        chosen = model.calibration if calibration is None else open_calibration(calibration, model.calibration_key())
+        key, carried = model.calibration_key(), model.calibration
+        chosen = carried and carried.fitting(key) if calibration is None else open_calibration(calibration, key)
         asked, num_patients = model.options, chosen.verdicts.num_patients if chosen else 0
         if asked.num_outlines and not model.shows_doubt:
             raise InputError(

@@ -21,7 +21,8 @@ def rows_of(result: CaseResult, table: str) -> list[Row]:
     if table == "lesions" and result.options.lesions:
         return lesion_rows(result)
     if table == "scores" and result.comparison.truths:
-        return [score(result).row]
+        # Whether promises hold is for evaluate to say, which knows the patients who made the calibration.
+        return [{**score(result).figures}]
     raise InputError(
         f'This result has no table {table!r}. It has "cases" and "structures", "lesions" with lesions=True, and '
         '"scores" if its Case has a label.'

@@ -22,7 +22,7 @@ from monai_uq.prediction.comparison import Comparison
 from monai_uq.prediction.margins import Margins
 from monai_uq.prediction.measures import CaseMeasures
 from monai_uq.prediction.options import Options
-from monai_uq.prediction.prediction import Prediction
+from monai_uq.prediction.prediction import MAPS, Prediction
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -53,7 +53,7 @@ class RegionResult:
 
     def __repr__(self) -> str:
         parts = [f"{self.region.name}: {self.size if self.region.is_found else 'not found'}"]
-        parts += [f"{name} {estimate}" for name, estimate in self.measures.items()]
+        parts += [f"{name.removesuffix(f'_{own.unit}')} {own}" for name, own in self.measures.items()]
         return ", ".join([*parts, *_figures(self.verdict, self.confidence)])
 
 
@@ -100,9 +100,13 @@ class CaseResult:
     def __repr__(self) -> str:
         listed = [own for own in self.regions if own.region.kind != "lesion"]
         shown = listed if len(listed) <= _MAX_PRINTED else [own for own in listed if own.region.is_found][:_MAX_PRINTED]
-        lines = [self._headline, *([self.verdict.reason] if self.verdict.reason else []), *map(repr, shown)]
+        reasons = dict.fromkeys(verdict.reason for verdict in (self.verdict, *(own.verdict for own in shown)))
+        lines = [self._headline, *filter(None, reasons), *map(repr, shown)]
         lines += [f"and {len(listed) - len(shown)} more"] * (len(shown) < len(listed))
-        lines += [f"{len(self.of_kind('lesion'))} lesion(s)"] * self.options.lesions
+        if self.options.lesions and not self.prediction.surface:
+            lines.append(f"{len(self.of_kind('lesion'))} lesion(s)")
+        if self.calibration and any(own.size.has_interval for own in shown):
+            lines.append(f"The intervals and bounds are at the level {self.calibration.guarantee.level:g}.")
         return "\n  ".join(lines)
 
     def __getitem__(self, name: str | int) -> RegionResult:
@@ -123,6 +127,8 @@ class CaseResult:
 
     def map(self, name: str) -> MetaTensor | None:
         """Return a calibrated map (C, *spatial) such as "seg", "prob" or "epistemic", or None if the model has none."""
+        if name not in ("seg", *MAPS):
+            raise InputError(f"There is no map {name!r}. Choose among seg, {', '.join(MAPS)}.")
         return self.prediction.map(name)
 
     def outlines(self, count: int) -> Iterator[MetaTensor]:
@@ -174,7 +180,10 @@ class CaseResult:
 
     @property
     def _headline(self) -> str:
-        return ", ".join([f"{self.case.name}: {self.verdict.decision}", *_figures(self.verdict, self.confidence)])
+        true = [f"true Dice {self.comparison.mean_dice:.2f}"] if self.comparison.truths else []
+        return ", ".join(
+            [f"{self.case.name}: {self.verdict.decision}", *_figures(self.verdict, self.confidence), *true]
+        )
 
 
 def _figures(verdict: Verdict, confidence: float) -> list[str]:

@@ -1,6 +1,7 @@
 """What labelled cases have shown of one model, as one object."""
 
 import logging
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
@@ -202,6 +203,10 @@ class Calibration:
 
 def open_calibration(given: "Calibration | PathLike", key: CalibrationKey) -> Calibration:
     """Return a calibration that the user has named, once it is known to fit a model with this key."""
+    if not isinstance(given, Calibration | str | os.PathLike):
+        raise InputError(
+            f"The calibration is a {type(given).__name__}. Give its path, such as calibrate(...).calibration."
+        )
     calibration = given if isinstance(given, Calibration) else Calibration.read(given)
     calibration.fitting(key)
     return calibration

@@ -73,6 +73,13 @@ class Case(Mapping[str, Any]):
     def __post_init__(self) -> None:
         if isinstance(self.images, torch.Tensor | np.ndarray):
             image = self.images
+            if image.ndim < 4 and not isinstance(image, MetaTensor):
+                # A picture that is taken with its rows and columns exchanged gives a wrong result without any error.
+                raise InputError(
+                    f"{self.name or 'The image'}: is a plain array of the shape {tuple(image.shape)}, which does not "
+                    "say what its axes are. Give a volume with its channels first, as (C, X, Y, Z). Give a picture as "
+                    "a MetaTensor (C, width, height), which for a grey array from PIL is MetaTensor(array.T[None])."
+                )
             tensor = (
                 image
                 if isinstance(image, MetaTensor)

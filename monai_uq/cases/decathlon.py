@@ -16,6 +16,7 @@ from monai_uq.cases.case_lists import is_case_list, read_case_list
 from monai_uq.cases.descriptions import (
     CHANNEL_FILE,
     EXAMPLE,
+    describes_cases,
     description_in,
     group_channels,
     read_described_cases,
@@ -66,7 +67,7 @@ def read_decathlon(dataset_dir: PathLike | None, channels: Sequence[str] | None 
         description = read_description(source.parent)
         names = description.channels if columns == ["image"] else columns
         return LabelledCases(source.parent, cases, names, description.labels)
-    if not description_in(source).is_file():
+    if not describes_cases(source):
         return _read_undescribed(source)
     found = read_described_cases(source)
     if several is None:
@@ -116,7 +117,7 @@ def find_in_folder(source: Path, channels: Sequence[str] | None) -> list[Case]:
 def dataset_root(folder: Path) -> Path | None:
     """Return the folder of the ``dataset.json`` that describes this one, if any does."""
     root = folder.absolute().parent if folder.absolute().name in ("imagesTr", "imagesTs") else folder
-    return root if description_in(root).is_file() else None
+    return root if describes_cases(root) else None
 
 
 def is_labelled_export(root: Path) -> bool:
@@ -128,15 +129,16 @@ def _read_undescribed(root: Path) -> LabelledCases:
     paired = paired_folders(root)
     if paired is None and not is_labelled_export(root):
         raise InputError(
-            f"{root}: has no dataset.json, and no images/ beside labels/. Give the data set's root or a CSV list, or "
-            f"write a dataset.json like {EXAMPLE}"
+            f"{root}: has no dataset.json that lists cases, and no images/ beside labels/. Give the data set's root or "
+            f"a CSV list, or write a dataset.json like {EXAMPLE}"
         )
     scans = find_scans_or_pictures(paired.images if paired else root)
     if not scans:
         raise no_images_in(paired.images if paired else root)
     cases = by_name(split_phases(named_cases(without_links(scans))))
     cases = paired.labelled(cases) if paired else with_own_labels(cases, root)
-    return LabelledCases(root, cases, ["image"], _labels_held(root, cases))
+    labels = read_description(root).labels if description_in(root).is_file() else _labels_held(root, cases)
+    return LabelledCases(root, cases, ["image"], labels)
 
 
 def _lists_channel_files(content: dict) -> bool:

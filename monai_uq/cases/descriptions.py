@@ -37,17 +37,26 @@ def description_in(root: Path) -> Path:
     return max((path for path in root.glob("*.*") if path.name.lower() == DESCRIPTION), default=root / DESCRIPTION)
 
 
-def read_description(root: Path, needs_channels: bool = True) -> Description:
+def describes_cases(root: Path) -> bool:
+    """Return whether it has a ``dataset.json`` that names channels or lists cases, and not only the labels."""
+    keys = read_description(root).content.keys() if description_in(root).is_file() else set()
+    return bool(keys & {"channel_names", "modality", "training"})
+
+
+def read_description(root: Path) -> Description:
+    """Read a folder's ``dataset.json``. If it names no channels, there is one."""
     path = description_in(root)
     try:
         content = json.loads(path.read_bytes())
     except (OSError, ValueError) as error:
         raise InputError(f"{path}: is not valid JSON ({error}). Mend it, and save it as UTF-8.") from error
-    if isinstance(content, dict) and not needs_channels and not {"channel_names", "modality"} & content.keys():
-        is_by_value = all(map(_is_whole, content.get("labels") or ()))
-        content = {"modality" if is_by_value else "channel_names": {"0": "image"}} | content
-    if isinstance(content, dict) and "channel_names" in content:
+    keys = content.keys() if isinstance(content, dict) else set()
+    if "channel_names" in keys:
         channels, labels = _numbered_names(path, content, "channel_names"), _nnunet_labels(path, content.get("labels"))
+    elif "labels" in keys and not keys & {"modality", "training"}:
+        is_by_value = not isinstance(content["labels"], dict) or all(map(_is_whole, content["labels"]))
+        labels = _numbered_names(path, content, "labels") if is_by_value else _nnunet_labels(path, content["labels"])
+        channels = {0: "image"}
     else:
         channels, labels = (_numbered_names(path, content, key) for key in ("modality", "labels"))
     labels = {0: "background"} | labels
@@ -60,7 +69,7 @@ def with_described_labels(cases: Sequence[Case], root: Path) -> list[Case]:
     """Give each labelled case the names and regions of a ``dataset.json`` in ``root``, if there is one."""
     if not description_in(root).is_file():
         return list(cases)
-    description = read_description(root, needs_channels=False)
+    description = read_description(root)
     lists = {name: values for name, values in description.content["labels"].items() if isinstance(values, list)}
     regions = region_values({"labels": lists}) if not all(map(_is_whole, description.content["labels"])) else {}
     return [

@@ -1,6 +1,6 @@
 """The cases of any model, in whichever layout they lie."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from os import PathLike as OsPathLike
@@ -22,7 +22,7 @@ from monai_uq.cases.decathlon import (
     is_labelled_export,
     read_decathlon,
 )
-from monai_uq.cases.descriptions import CHANNEL_FILE, description_in, group_channels, with_described_labels
+from monai_uq.cases.descriptions import CHANNEL_FILE, describes_cases, group_channels, with_described_labels
 from monai_uq.cases.folders import (
     FoundImage,
     find_pictures,
@@ -53,12 +53,15 @@ def find_cases(images: Images, channels: Sequence[str] = (), numbered: int = 0, 
         channels: the names of the model's several channels, where they are known.
         numbered: if not 0, the files ``CASE_0000``, ``CASE_0001`` and so on are so many channels of one case.
     """
-    if isinstance(images, Case):
-        return [images]
+    if isinstance(images, Mapping):
+        return [Case.of_item(images)]
     if isinstance(images, torch.Tensor | np.ndarray):
         case = Case.of_item({"image": images})
         return [replace(case, name=case.name.removesuffix("_0000" if numbered else ""))]
+    if not isinstance(images, str | OsPathLike | Iterable | None):
+        raise InputError(f"The image is a {type(images).__name__}. Give its path, or load it with MONAI's LoadImage.")
     if not isinstance(images, str | OsPathLike | None):
+        images = list(images)
         cases = [one for one in images if isinstance(one, Case)]
         paths = [one for one in images if not isinstance(one, Case)]
         return by_name(cases + (_cases_of_files(paths, numbered) if paths or not cases else []))
@@ -92,7 +95,7 @@ def find_labelled_cases(
     source = existing_source(data)
     if layout == "pictures":
         cases = _find_labelled_in_any_layout(source, (), 0)
-    elif layout == "any" or (not description_in(source).is_file() and paired_folders(source)):
+    elif layout == "any" or (not describes_cases(source) and paired_folders(source)):
         cases = _find_labelled_in_any_layout(source, channels, numbered)
     elif layout == "short_axis":
         cases = read_short_axis_cases(source)
@@ -129,7 +132,7 @@ def _find_labelled_in_any_layout(source: Path, channels: Sequence[str], numbered
     names = list(channels) if len(channels) > 1 else None
     if is_case_list(source):
         return read_case_list(source, names, labelled=True)[0]
-    if description_in(source).is_file():
+    if describes_cases(source):
         return read_decathlon(source, names).cases
     if paired := paired_folders(source):
         return paired.labelled(find_cases(paired.images, channels, numbered))

@@ -14,7 +14,7 @@ from monai_uq.base.errors import InputError
 from monai_uq.cases.case import LABEL_NAMES, Case, LabelledCases, check_unique_names, existing_source, legible
 from monai_uq.cases.case_lists import is_case_list, read_case_list
 from monai_uq.cases.decathlon import dataset_root, find_in_folder
-from monai_uq.cases.descriptions import description_in, read_described_cases, select_channels
+from monai_uq.cases.descriptions import describes_cases, description_in, read_described_cases, select_channels
 from monai_uq.cases.folders import find_scans, no_images_in, scan_at
 from monai_uq.cases.names import rater_names
 from monai_uq.io.images import has_image_ending, has_unread_ending
@@ -119,7 +119,7 @@ def find_lesion_images(dataset_dir: PathLike | None, sequences: Sequence[str]) -
 
 
 def _is_described(root: Path) -> bool:
-    return description_in(root).is_file() and any((root / name).is_dir() for name in ("imagesTr", "imagesTs"))
+    return describes_cases(root) and any((root / name).is_dir() for name in ("imagesTr", "imagesTs"))
 
 
 def _leading_first(names: Iterable[str]) -> list[str]:

@@ -30,7 +30,8 @@ def open_tensor(tensor: MetaTensor, name: str) -> ImageInMemory:
     """Return an image (C, *spatial) with a header on its own grid. Messages call it by its file, or else ``name``."""
     name = str(file_of(tensor) or name)
     # A volume that has lost its channel would pass for a 2D image with one for each slice.
-    if tensor.is_batch or tensor.dim() not in (3, 4) or len(tensor) > min(tensor.shape[1:3]):
+    lacks_channel = np.ravel(tensor.meta.get("spatial_shape", ())).tolist() == list(tensor.shape)
+    if tensor.is_batch or tensor.dim() not in (3, 4) or lacks_channel or len(tensor) > min(tensor.shape[1:3]):
         raise InputError(
             f"{name}: has the shape {tuple(tensor.shape)}, but must be one image (C, X, Y, Z) or (C, X, Y). Put its "
             "channels first, as with image[None] or LoadImage(ensure_channel_first=True)."

@@ -118,7 +118,11 @@ def open_model(
         raise InputError(
             f"There is no option {unknown[0]}. " + (f"Did you mean {meant[0]}?" if meant else "Leave it out.")
         )
+    if isinstance(model, type):
+        raise InputError(f"{model.__name__}: is a class. Give an instance of it, such as {model.__name__}().")
     if isinstance(model, OpenedModel):
+        if not isinstance(model.labels, Mapping):
+            raise InputError(f'{type(model).__name__}: its labels must name each value, as in {{1: "liver"}}.')
         if of_model:
             raise InputError(f"The model is open already. Pass {next(iter(of_model))} to open_model.")
         model.look_again()

@@ -183,7 +183,7 @@ def predict_from_probabilities(
         if values.shape[1:] != image.shape[1:]:
             raise InputError(
                 f"{source_of(image)}: a sample has the shape {tuple(values.shape)}, but the image's size is "
-                f"{tuple(image.shape[1:])}. Give the classes first, on the image's grid, without a batch axis."
+                f"{tuple(image.shape[1:])}. Give a list of samples, each with its classes first, on the image's grid."
             )
         if not looks_like_probabilities(values[None], activation):
             raise InputError(

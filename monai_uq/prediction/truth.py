@@ -240,7 +240,7 @@ def _refuse_nested_prediction(prediction: Prediction, truth: TrueVoxels, regions
                     f"{path}: has one value a voxel, but the predicted {prediction.name_of(inner)!r} lies within "
                     f"{prediction.name_of(outer)!r}. Say which values make up each region in a dataset.json among "
                     'the labelled data or the predictions, as in {"labels": {"whole": [1, 2], "core": [2]}}, with the '
-                    "structures' names from --labels. Or save the truth as one mask a structure."
+                    "structures' names from --labels; or in a Case's label_regions. Or save one mask a structure."
                 )
 
 

@@ -20,11 +20,12 @@ _MAX_IN_LEGEND = 8
 def plot_doubtful_slice(prediction: Prediction, truth: Truth | None, title: str) -> Figure:
     """Return the most doubtful slice with its outlines, and beside it each variance map on the report's scale."""
     shown, scale = doubtful_slices(prediction, truth)[0], scale_of(prediction)
-    figure = new_figure(max(3.3 * (1 + len(shown.maps)), 5), 4.2)
+    figure = new_figure(max(3.3 * (1 + len(shown.maps)), 7), 4.2)
     first, *others = figure.subplots(1, 1 + len(shown.maps), squeeze=False)[0]
     extent = 0, shown.plane.size_mm[0], shown.plane.size_mm[1], 0
     first.imshow(display_pixels(shown.anatomy), cmap="gray", vmin=0, vmax=255, extent=extent)
-    first.set_title(f"slice {shown.plane.index} of axis {shown.plane.axis}", fontsize=10)
+    is_flat = min((*prediction.shape, 1)[:3]) == 1
+    first.set_title("" if is_flat else f"slice {shown.plane.index} of axis {shown.plane.axis}", fontsize=10)
     keys = _draw_lines(first, shown, prediction)
     for ax, (name, variance) in zip(others, shown.maps.items(), strict=True):
         low, high = 10.0 ** np.array(SCALES[scale])
@@ -46,14 +47,15 @@ def plot_doubtful_slice(prediction: Prediction, truth: Truth | None, title: str)
 
 def _draw_lines(ax: Axes, shown: DoubtfulSlice, prediction: Prediction) -> dict[str, Line2D]:
     """Draw the outlines, the truth and the vertices' regions, and return a line for each name of the legend."""
+    keys = {}
     if shown.ellipses:
+        keys["95% region of a vertex"] = Line2D([], [], color="#ffee58", linewidth=0.6)
         variances, directions = np.linalg.eigh(shown.ellipses.covariances)
         diameters = 2 * shown.ellipses.radius * np.sqrt(variances.clip(min=0))
         for centre, (short, long), axes in zip(shown.ellipses.centres, diameters, directions, strict=True):
             angle = np.degrees(np.arctan2(axes[1, 1], axes[0, 1]))
             ax.add_patch(Ellipse(centre, long, short, angle=angle, fill=False, color="#ffee58", linewidth=0.6))
     lines = [(prediction.name_of(value), rings, colour_of(value), "-") for value, rings in shown.outlines.items()]
-    keys = {}
     for name, rings, colour, style in [*lines, ("truth", shown.truth, "#ff3b3b", "--")]:
         for ring in rings:
             (keys[name],) = ax.plot(*np.vstack([ring, ring[:1]]).T, style, color=colour, linewidth=1.2)

@@ -125,7 +125,7 @@ class CalibrationTable(Table[CaseNotes]):
         logger.info("The bounds are set by the errors of %s. %s lists every case.", _listed(setting), self.cases_path)
         if set(outlying) & set(setting):
             logger.warning(
-                "%s err(s) many times more than the other cases, and so widen(s) every bound. Look at their labels, "
+                "The errors of %s are many times those of the other cases, and widen the bounds. Look at their labels, "
                 "and calibrate again if you mend one. If the labels are right, keep the cases: the model does fail so.",
                 _listed(outlying),
             )

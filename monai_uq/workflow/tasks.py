@@ -117,7 +117,8 @@ class PredictTask(Task):
         formats: str | Sequence[str] = (),
     ) -> None:
         folder = Path(str(output_dir)).expanduser()
-        self.review, self.exports = ReviewTable(folder, report_names, model.options.lesions), exports_of(formats)
+        with_lesions = model.options.lesions and not model.predicts_surfaces
+        self.review, self.exports = ReviewTable(folder, report_names, with_lesions), exports_of(formats)
         super().__init__(Assessor.of(model, calibration), [self.review], folder)
         self.writers = [CaseWriter(self.assessor, folder, self.exports.values())]
         self.inputs = [] if isinstance(calibration, Calibration | None) else [Path(calibration)]

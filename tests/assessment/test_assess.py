@@ -1,13 +1,16 @@
 """One scan in Python: the result agrees with the tables of a run, and with sums that are made by hand."""
 
+import json
 import math
 
+import nibabel as nib
 import numpy as np
 import pytest
 import torch
-from helpers import load, refusal, save
+from helpers import load, noise, refusal, save
 from known_maps import blob_logits, ensemble_of
 from monai.data import MetaTensor
+from monai.transforms import LoadImage
 from pandas.testing import assert_frame_equal
 from scipy.special import softmax
 
@@ -109,6 +112,33 @@ def test_samples_that_are_no_probabilities_on_the_grid_are_refused(case, samples
 
 def test_a_folder_of_several_cases_is_refused(case, tmp_path):
     assert "holds 2 cases" in refusal(monai_uq.assess, Known(), [case.images[0], case.labels[0]])
+
+
+def test_what_does_not_say_what_it_is_gets_a_message(case, tmp_path):
+    assert "MetaTensor(array.T[None])" in refusal(monai_uq.assess, Known(), np.zeros((1, 20, 20)))
+    assert "ensure_channel_first" in refusal(
+        monai_uq.assess, Known(), LoadImage()(save(tmp_path / "a.nii", noise(4, 9, 9)))
+    )
+    assert "is a Nifti1Image" in refusal(monai_uq.assess, Known(), nib.load(case.images[0]))
+    assert "is a Run" in refusal(monai_uq.assess, Known(), case, monai_uq.Run(tmp_path))
+    assert "is a class" in refusal(monai_uq.assess, Known, case)
+    assert "no map 'inner_1'" in refusal(monai_uq.assess(Known(), dict(case)).map, "inner_1")
+
+
+@pytest.mark.parametrize("folders", [("images", "labels"), ("imagesTr", "labelsTr")])
+@pytest.mark.parametrize("labels", [{"whole": [1, 2], "core": [2]}, {"0": "background", "1": "rim", "2": "core"}])
+def test_a_description_may_give_only_the_labels_or_the_regions(tmp_path, folders, labels):
+    class Nested(monai_uq.Model):
+        def predict(self, scan):
+            masks = [LABEL > 0 if "whole" in labels else LABEL == 1, LABEL == 2]
+            names = {1: "whole" if "whole" in labels else "rim", 2: "core"}
+            return monai_uq.Prediction.from_probabilities(scan.image, [np.array(masks, float)], "sigmoid", names)
+
+    for folder in folders:
+        save(tmp_path / "data" / folder / "a.nii.gz", LABEL.astype(np.uint8), AFFINE)
+    (tmp_path / "data" / "dataset.json").write_text(json.dumps({"labels": labels}))
+    assert monai_uq.evaluate(Nested(), tmp_path / "data", tmp_path / "out").summary["mean_dice"] == 1
+    assert len(monai_uq.predict(Nested(), tmp_path / "data", tmp_path / "maps").rows) == 1
 
 
 def test_the_error_of_a_failed_case_carries_the_run_of_the_others(case, tmp_path):
