@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import TINY_HIPPOCAMPUS, TINY_STROKE, run_bundle
+from helpers import TINY_HIPPOCAMPUS, TINY_STROKE, made_lenient, run_bundle
 
 import monai_uq
 
@@ -38,11 +38,7 @@ def organ_weights(organ_data, tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def lenient_weights(organ_weights):
-    """The same barely trained network, whose intervals stay valid if it finds only one of its structures."""
-    spec, path = monai_uq.read_spec(organ_weights), organ_weights.with_name("lenient.pt")
-    spec.settings["always_present"] = []
-    monai_uq.save_weights(monai_uq.load_weights(monai_uq.build_network(spec), organ_weights), spec, path)
-    return path
+    return made_lenient(organ_weights)
 
 
 @pytest.fixture(scope="session")

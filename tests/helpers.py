@@ -22,6 +22,14 @@ TINY_SURFACE = {"features": [4, 8], "batch_size": 2, "steps_per_epoch": 2, "max_
 TINY_STROKE = {"batch_size": 4, "patches_per_case": 4, "validation_patches_per_case": 4, "patch_size": [8, 8, 8]}
 
 
+def made_lenient(weights):
+    """A copy of a barely trained network, whose cases are not void if it finds only one of its structures."""
+    spec, path = monai_uq.read_spec(weights), weights.with_name("lenient.pt")
+    spec.settings["always_present"] = []
+    monai_uq.save_weights(monai_uq.load_weights(monai_uq.build_network(spec), weights), spec, path)
+    return path
+
+
 def dropout_net(spatial_dims=3, in_channels=1, out_channels=3, rate=0.3, kernel_size=3, seed=0):
     """A seeded network with batch norm and dropout, in eval mode."""
     torch.manual_seed(seed)

@@ -10,7 +10,18 @@ from pathlib import Path
 
 import pytest
 from foreign_bundles import write_bundle
-from helpers import TINY_HIPPOCAMPUS, TINY_PICTURES, TINY_STROKE, TINY_SURFACE, dropout_net, load, noise, refusal, save
+from helpers import (
+    TINY_HIPPOCAMPUS,
+    TINY_PICTURES,
+    TINY_STROKE,
+    TINY_SURFACE,
+    dropout_net,
+    load,
+    made_lenient,
+    noise,
+    refusal,
+    save,
+)
 from monai.data import DataLoader, Dataset
 from monai.engines import SupervisedEvaluator
 from monai.inferers import SlidingWindowInferer
@@ -127,6 +138,9 @@ def test_shell_examples(page, data, tmp_path, monkeypatch):
         elif arguments[0] == "-m":
             monkeypatch.setattr(sys, "argv", arguments[1:])
             runpy.run_module(arguments[1], run_name="__main__")
+            if "hippocampus_uq/configs/train" in " ".join(arguments):
+                weights = Path(arguments[arguments.index("--output_dir") + 1]) / "model.pt"
+                made_lenient(weights).replace(weights)
         else:
             monkeypatch.setattr(sys, "argv", arguments)
             runpy.run_path(arguments[0], run_name="__main__")

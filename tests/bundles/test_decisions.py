@@ -32,11 +32,10 @@ def test_one_command_calibrates_and_the_intervals_hold_on_its_cases(lenient_weig
         seg = nib.load(tmp_path / "out" / row["case"] / f"{row['case']}_seg.nii.gz")
         volume = (seg.get_fdata() == 1).sum() * np.prod(seg.header.get_zooms()) / 1000
         assert float(row["volume_ml_1"]) == pytest.approx(volume, rel=1e-4)
+    sizes = monai_uq.Run(tmp_path / "out").table("structures").query("label == '2'")
     # The eighth of nine lies on the interval's end.
-    assert round(9 * json.loads((tmp_path / "out" / "summary.json").read_bytes())["volume_2_interval_coverage"]) in (
-        7,
-        8,
-    )
+    assert sizes["true_volume_ml"].between(sizes["volume_ml_low"], sizes["volume_ml_high"]).sum() in (7, 8)
+    assert json.loads((tmp_path / "out" / "summary.json").read_bytes())["volume_2_interval_coverage"] is None
 
 
 def test_metric_handlers_agree_with_the_summary(lenient_weights, tmp_path):

@@ -268,11 +268,11 @@ def test_nothing_is_kept_if_a_handler_of_the_users_would_miss_it(predict):
 
 
 @pytest.mark.slow
-def test_calibration_is_refused_while_a_case_fails_and_then_resumes(organ_weights, out, tmp_path):
+def test_calibration_is_refused_while_a_case_fails_and_then_resumes(lenient_weights, out, tmp_path):
     data = monai_uq.write_organ_phantoms(tmp_path / "data", num_cases=3, seed=1)
     label = data / "labelsTr" / "phantom_001.nii.gz"
     whole = label.read_bytes()
-    options = {"dataset_dir": data, "section": "all", "level": 0.5, "num_samples": 2, "checkpoint": organ_weights}
+    options = {"dataset_dir": data, "section": "all", "level": 0.5, "num_samples": 2, "checkpoint": lenient_weights}
     label.write_bytes(whole[: len(whole) // 2])
     assert "Nothing is calibrated" in refusal(run_bundle, BUNDLE, "inference", "calibrate", output_dir=out, **options)
     assert record_of(out)["status"] == "failed"

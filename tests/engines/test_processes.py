@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from helpers import TINY_HIPPOCAMPUS, TINY_STROKE, TINY_SURFACE, load, read_table, refusal, run_bundle
+from helpers import TINY_HIPPOCAMPUS, TINY_STROKE, TINY_SURFACE, load, made_lenient, read_table, refusal, run_bundle
 from monai.data import DataLoader
 from monai.engines import SupervisedTrainer
 
@@ -43,7 +43,7 @@ def predict(bundle, folder, *overlays, **overrides):
 
 def calibrate(folder, *overlays, **overrides):
     """With a metric of MONAI's kind beside the calibrator. The cases are not shared out evenly."""
-    options = {"dataset_dir": "others", "checkpoint": "hippocampus_uq/model.pt", "level": 0.5, "num_samples": 2}
+    options = {"dataset_dir": "others", "checkpoint": "hippocampus_uq/lenient.pt", "level": 0.5, "num_samples": 2}
     options |= {"confidence": 0.5, "num_copies": 0}
     options["evaluator#key_val_metric"] = "${'brier': monai_uq.UncertaintyMetric(monai_uq.BrierScoreMetric())}"
     options["run"] = ["$@evaluator.run()", f"$torch.save(@evaluator.state.metrics, '{folder}/metrics_{rank()}.pt')"]
@@ -74,6 +74,9 @@ def work():
         run_bundle(bundle, "train", "multi_gpu_train", output_dir=bundle, device="cpu", finalize=keep, **options)
         predict(bundle, "two", "multi_gpu_inference", finalize=["$torch.distributed.barrier()"])
     torch.save(fit_line(1, 5, [monai_uq.ParallelTraining()]), f"line_{rank()}.pt")
+    if rank() == 0:
+        made_lenient(Path("hippocampus_uq/model.pt"))
+    torch.distributed.barrier()
     calibrate("calibrated_two", "multi_gpu_inference", finalize=["$torch.distributed.barrier()"])
     run_bundle(
         "hippocampus_uq",

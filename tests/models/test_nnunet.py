@@ -6,6 +6,7 @@ import os
 import shutil
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import nibabel as nib
@@ -209,7 +210,9 @@ def test_the_label_app_serves_ranks_and_calibrates_it(root, name, tmp_path, monk
         channels = [nib.load(path) for path in sorted((raw / "imagesTs").glob(f"{case}_*"))]
         nib.save(nib.concat_images(channels) if channels[1:] else channels[0], studies / f"{case}.nii.gz")
     main(["label-app", str(tmp_path / "app"), "--model", str(model_folder(root, name))])
-    app = start_app(read_app(tmp_path / "app"), studies, monkeypatch)
+    served = read_app(tmp_path / "app")
+    # So short a training finds no core, which would void every case of a calibration.
+    app = start_app(replace(served, options=served.options | {"always_present": [1]}), studies, monkeypatch)
     info = app.info()
     assert (list(info["trainers"]), "trained by nnU-Net itself" in info["description"]) == (["calibration"], True)
     assert "trained by nnU-Net itself" in refusal(app.train, {"model": "segmentation"})
