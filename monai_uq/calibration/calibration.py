@@ -131,7 +131,7 @@ class Calibration:
             raise InputError(
                 f"No structure was both found and labelled in {cohort.guarantee.patients_needed} patients whose "
                 f"prediction has not failed, and it has failed in {sum(cohort.have_failed)} case(s). Add patients, "
-                "check the labels' values, or lower --level."
+                "check the labels' values, lower --level, or name fewer labels with --always_present."
             )
         # Factors of a model's own spread hold in any unit that they were fitted in.
         has_one_unit = len({note.key["unit"] for note in notes}) == 1

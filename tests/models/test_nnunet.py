@@ -6,7 +6,6 @@ import os
 import shutil
 import subprocess
 import sys
-from dataclasses import replace
 from pathlib import Path
 
 import nibabel as nib
@@ -15,7 +14,7 @@ import pytest
 import tiny_nnunet
 import torch
 from helpers import load, read_table, refusal
-from label_apps import SLICER, read_as_slicer_does, slicer_segments, start_app
+from label_apps import SLICER, read_as_slicer_does, slicer_segments, start_app, update_json
 from monai.data import MetaTensor
 from monai.transforms import LoadImage
 from tiny_nnunet import MODELS, NEW_SCANS, model_folder, raw_folder
@@ -210,9 +209,9 @@ def test_the_label_app_serves_ranks_and_calibrates_it(root, name, tmp_path, monk
         channels = [nib.load(path) for path in sorted((raw / "imagesTs").glob(f"{case}_*"))]
         nib.save(nib.concat_images(channels) if channels[1:] else channels[0], studies / f"{case}.nii.gz")
     main(["label-app", str(tmp_path / "app"), "--model", str(model_folder(root, name))])
-    served = read_app(tmp_path / "app")
     # So short a training finds no core, which would void every case of a calibration.
-    app = start_app(replace(served, options=served.options | {"always_present": [1]}), studies, monkeypatch)
+    update_json(tmp_path / "app" / "app.json", {"options": {"always_present": [1]}})
+    app = start_app(read_app(tmp_path / "app"), studies, monkeypatch)
     info = app.info()
     assert (list(info["trainers"]), "trained by nnU-Net itself" in info["description"]) == (["calibration"], True)
     assert "trained by nnU-Net itself" in refusal(app.train, {"model": "segmentation"})
