@@ -61,9 +61,9 @@ def find_cases(images: Images, channels: Sequence[str] = (), numbered: int = 0, 
     if not isinstance(images, str | OsPathLike | Iterable | None):
         raise InputError(f"The image is a {type(images).__name__}. Give its path, or load it with MONAI's LoadImage.")
     if not isinstance(images, str | OsPathLike | None):
-        images = list(images)
-        cases = [one for one in images if isinstance(one, Case)]
-        paths = [one for one in images if not isinstance(one, Case)]
+        listed = list(images)
+        cases = [one for one in listed if isinstance(one, Case)]
+        paths = [one for one in listed if not isinstance(one, Case)]
         return by_name(cases + (_cases_of_files(paths, numbered) if paths or not cases else []))
     if layout == "any":
         return _find_in_any_layout(images, channels, numbered)

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from monai.config import PathLike
+from torch import nn
 
 from monai_uq.assessment.assess import Assessor
 from monai_uq.assessment.result import CaseResult
@@ -212,8 +213,9 @@ class CalibrateTask(Task):
         margin_share: float = MARGIN_SHARE,
     ) -> None:
         folder, weights = Path(str(output_dir)).expanduser(), None
-        if saves_weights and isinstance(model, BundledModel) and len(as_members(model.network)) == 1:
-            weights = as_members(model.network)[0], model.spec
+        if saves_weights and isinstance(model, BundledModel):
+            network, *others = as_members(model.network)
+            weights = (network, model.spec) if isinstance(network, nn.Module) and not others else None
         assessor = Assessor(model, None, model.options)
         self.fit = CalibrationTable(assessor, folder, level, confidence, num_copies, margin_share, weights)
         super().__init__(assessor, [self.fit], folder)
