@@ -63,11 +63,14 @@ def assess(
 
 @dataclass(frozen=True)
 class Assessor:
-    """A model, the calibration that is applied to it or None, and what is asked of it. Every interface uses this."""
+    """A model, and the calibration that is applied to it or None. Every interface uses this."""
 
     model: Model
     calibration: Calibration | None
-    options: Options
+
+    @property
+    def options(self) -> Options:
+        return self.model.options
 
     @classmethod
     def of(cls, model: Model, calibration: Calibration | PathLike | None = None) -> "Assessor":
@@ -87,7 +90,7 @@ class Assessor:
                 f"{chosen.origin}: has {num_patients} patients, but the guarantee of min_dice needs {PATIENTS_NEEDED}. "
                 f"Calibrate with {PATIENTS_NEEDED - num_patients} more, or leave out min_dice."
             )
-        return cls(model, chosen, asked)
+        return cls(model, chosen)
 
     def load(self, case: Case) -> Scan:
         """Read and preprocess a case. This may run in a loading process."""

@@ -17,3 +17,8 @@ def fingerprint(image: torch.Tensor) -> str:
     values = values[values != 0]
     values.sort()
     return hashlib.sha256(np.ascontiguousarray(values, dtype="<f4").data).hexdigest()
+
+
+def report_id_of(scan: str) -> int:
+    """Return the nine digits that stand for a scan with this fingerprint on a page."""
+    return int(scan, 16) % (9 * 10**8) + 10**8

@@ -58,7 +58,7 @@ class ServedCase:
         assignment = served.to_predict(image)
         model = assignment.model
         with served.importable():
-            assessor = Assessor(model, served.calibration_for(model), model.options)
+            assessor = Assessor(model, served.calibration_for(model))
             result = assessor.assess(assessor.load(replace(assignment.cases[0], name=_CASE)))
         self.scores, self.surface = plain_scores(result.row), result.prediction.surface
         # The bands need both variances, even of a model that was told to save only one.

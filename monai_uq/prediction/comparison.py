@@ -41,11 +41,7 @@ class Comparison:
     @cached_property
     def structures(self) -> list[Region]:
         """The structures that some rater has outlined. One that only the truth holds is an empty region."""
-        predicted = {region.value: region for region in self.prediction.regions}
-        return [
-            predicted.get(value) or Region("structure", self.prediction.name_of(value), (value,), joined(()))
-            for value in dict.fromkeys(value for truth in self.truths for value in truth.voxels)
-        ]
+        return self.prediction.structures_of(dict.fromkeys(value for truth in self.truths for value in truth.voxels))
 
     def true_voxels(self, region: Region) -> list[np.ndarray]:
         """Return the true flat indices of a structure or a union, from each rater who has outlined all its parts."""

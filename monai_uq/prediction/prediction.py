@@ -12,11 +12,11 @@ from monai.data import MetaTensor
 
 from monai_uq.base.choices import Score
 from monai_uq.base.grid import Grid
-from monai_uq.base.regions import Mask, Region
+from monai_uq.base.regions import Mask, Region, joined
 from monai_uq.base.settings import CalibrationKey
 from monai_uq.cases.case import Case
 from monai_uq.cases.patients import fingerprint_of
-from monai_uq.io.fingerprints import FINGERPRINT_KEY, fingerprint
+from monai_uq.io.fingerprints import FINGERPRINT_KEY, fingerprint, report_id_of
 from monai_uq.io.images import source_of
 from monai_uq.io.input_grid import input_grid
 from monai_uq.prediction.outlines import BoxedProbability
@@ -109,7 +109,7 @@ class Prediction(ABC):
         """Nine digits that follow from the scan's voxels. They name it on a page, and seed whatever is drawn of it."""
         image, stored = self.image, Case("", (Path(source_of(self.image)),))
         scan = image.meta.get(FINGERPRINT_KEY) or fingerprint_of(stored) or fingerprint(image)
-        return int(scan, 16) % (9 * 10**8) + 10**8
+        return report_id_of(scan)
 
     @property
     @abstractmethod
@@ -123,6 +123,11 @@ class Prediction(ABC):
 
     def name_of(self, value: int) -> str:
         return self.names.get(value, f"label {value}")
+
+    def structures_of(self, values: Iterable[int]) -> list[Region]:
+        """Return the structure of each label value. One that the model does not predict is an empty region."""
+        own = {region.value: region for region in self.regions}
+        return [own.get(value) or Region("structure", self.name_of(value), (value,), joined(())) for value in values]
 
     @abstractmethod
     def map(self, name: str) -> MetaTensor | None:

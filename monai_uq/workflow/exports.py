@@ -10,7 +10,7 @@ from monai.utils import ensure_tuple
 
 from monai_uq.assessment.result import CaseResult
 from monai_uq.base.errors import InputError
-from monai_uq.base.regions import Region, joined
+from monai_uq.base.regions import Region
 from monai_uq.calibration.verdict import Verdict
 from monai_uq.cases.case import Case
 from monai_uq.io.dicom import stack_at
@@ -103,9 +103,7 @@ def exports_of(formats: str | Sequence[str]) -> dict[str, Export]:
 
 def _structures(prediction: Prediction) -> list[Region]:
     """Return its structures, and also those that it only names, so that a reader can draw them."""
-    own = {region.value: region for region in prediction.regions}
-    values = sorted({*own, *prediction.names} - {0} or {1})
-    return [own.get(value) or Region("structure", prediction.name_of(value), (value,), joined(())) for value in values]
+    return prediction.structures_of(sorted({*prediction.values, *prediction.names} - {0} or {1}))
 
 
 def _expected_dice(verdict: Verdict) -> str:

@@ -9,6 +9,7 @@ from typing import Protocol, runtime_checkable
 from monai_uq.base.errors import InputError
 from monai_uq.cases.case import Case, folded
 from monai_uq.cases.patients import fingerprint_of
+from monai_uq.io.fingerprints import report_id_of
 from monai_uq.io.origins import Origin
 from monai_uq.io.receipts import Receipt
 from monai_uq.io.writer import require_free
@@ -67,4 +68,4 @@ def _has_other_report_id(case: Case, receipt: Receipt) -> bool:
     stored = re.search(r'"report_id": (\d+)', receipt.notes.get("entries") or "")
     # The id of a phase is that of its whole file, unless one of our bundles has loaded it.
     scans = (fingerprint_of(form) for form in (case, replace(case, phase=None)))
-    return stored is not None and all(scan and str(int(scan, 16) % (9 * 10**8) + 10**8) != stored[1] for scan in scans)
+    return stored is not None and all(scan and str(report_id_of(scan)) != stored[1] for scan in scans)

@@ -216,7 +216,7 @@ class CalibrateTask(Task):
         if saves_weights and isinstance(model, BundledModel):
             network, *others = as_members(model.network)
             weights = (network, model.spec) if isinstance(network, nn.Module) and not others else None
-        assessor = Assessor(model, None, model.options)
+        assessor = Assessor(model, None)
         self.fit = CalibrationTable(assessor, folder, level, confidence, num_copies, margin_share, weights)
         super().__init__(assessor, [self.fit], folder)
 
