@@ -34,6 +34,8 @@ def split_cases(
     max_training_cases: int | None = None,
     seed: int = 0,
     calibration_patients: int = 0,
+    fold: int | None = None,
+    num_folds: int = 5,
 ) -> Split:
     """Deal shuffled patients into "training", "validation", "calibration" and "test".
 
@@ -44,6 +46,7 @@ def split_cases(
     Args:
         calibration_patients: a calibration section grows to this many, or to a third of the rest, if it then has
             enough for every guarantee.
+        fold: for a cross-validation, which of ``num_folds`` equal parts of the rest is the calibration section.
     """
     cases = as_cases(cases)
     patients = group_by_patient(cases)
@@ -61,7 +64,7 @@ def split_cases(
     affordable = min(calibration_patients, num_others // 3)
     if calibration_fraction and affordable >= PATIENTS_NEEDED:
         calibration_fraction = max(calibration_fraction, affordable / num_others)
-    sections = _deal(patients, test, validation_fraction, calibration_fraction, seed)
+    sections = _deal(patients, test, validation_fraction, calibration_fraction, seed, fold, num_folds)
     # Named, so that select_cases does not take them for new test cases.
     if max_training_cases is not None and len(sections["training"]) > max_training_cases:
         sections["unused"] = sections["training"][max_training_cases:]
@@ -69,10 +72,13 @@ def split_cases(
     return _flattened(sections)
 
 
-def split_by_number(cases: Sequence[Case], seed: int = 0) -> Split:
+def split_by_number(
+    cases: Sequence[Case], seed: int = 0, test_fraction: float = 0.2, fold: int | None = None, num_folds: int = 5
+) -> Split:
     """Deal shuffled patients into sections: a fifth each for "test" and "calibration", a fifteenth for "validation".
 
-    Patients who are numbered as ACDC's keep its fixed test section, those whose number is divisible by 5.
+    Patients who are numbered as ACDC's keep its fixed test section, those whose number is divisible by 5. The last
+    three arguments are those of :func:`split_cases`.
     """
     cases = as_cases(cases)
     patients = group_by_patient(cases)
@@ -82,8 +88,8 @@ def split_by_number(cases: Sequence[Case], seed: int = 0) -> Split:
             patient for patient, number in zip(patients, numbers, strict=True) if number and int(number[1]) % 5 == 0
         ]
     else:
-        test = _shuffled(patients, seed)[: len(patients) // 5]
-    return _flattened(_deal(patients, test, 1 / 12, 1 / 4, seed))
+        test = _shuffled(patients, seed)[: int(len(patients) * test_fraction + 1e-9)]
+    return _flattened(_deal(patients, test, 1 / 12, 1 / 4, seed, fold, num_folds))
 
 
 def split_folds(
@@ -167,10 +173,25 @@ def sections_by_patient(cases: Sequence[Case], split: Members) -> dict[str, str]
 
 
 def _deal(
-    patients: Sequence[Patient], test: list[Patient], validation_fraction: float, calibration_fraction: float, seed: int
+    patients: Sequence[Patient],
+    test: list[Patient],
+    validation_fraction: float,
+    calibration_fraction: float,
+    seed: int,
+    fold: int | None,
+    num_folds: int,
 ) -> dict[str, list[Patient]]:
     rest = _without(_shuffled(patients, seed), test)
     num_calibration = int(len(rest) * calibration_fraction + 1e-9)
+    if fold is not None:
+        if not (2 <= num_folds <= len(rest) and fold in range(num_folds)):
+            raise InputError(
+                f"{len(rest)} patient(s) have no fold {fold!r} of {num_folds!r}. Folds count from 0, and there must be "
+                "2 or more, with a patient for each."
+            )
+        # Turned so that the fold comes first, and each fold is validated by other patients.
+        first, last = (len(rest) * edge // num_folds for edge in (fold, fold + 1))
+        rest, num_calibration = rest[first:] + rest[:first], last - first
     num_held_out = num_calibration + max(1, int(len(rest) * validation_fraction + 1e-9))
     if num_held_out >= len(rest):
         raise InputError(
