@@ -31,6 +31,9 @@ class OnePass(SamplingInferer):
     def __init__(self, inferer):
         super().__init__(1, inferer, "softmax", None, False, None, None)
 
+    def _refuse_identical_samples(self, members):
+        """A single pass has no other to differ from."""
+
 
 def measure(name, options, output_dir):
     files = [str(CONFIGS / f"{config}.json") for config in ("inference", "evaluate", *SOURCES[name])]

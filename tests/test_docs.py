@@ -126,7 +126,11 @@ def test_shell_examples(page, data, tmp_path, monkeypatch):
             if text in " ".join(arguments) and program == "python":
                 arguments += [part for name, value in options.items() for part in (f"--{name}", str(value))]
         if program == "monai-uq":
-            if arguments[0] in ("predict", "calibrate", "evaluate") and "saved" not in arguments[1]:
+            if "--margins" in arguments and "--calibration" not in arguments:
+                # The shipped calibration holds for the bundle's own number of samples alone.
+                message = refusal(main, [*arguments, "--num_samples", "2"], kind=SystemExit)
+                assert "that of the weights was made with num_samples 10, not 2" in message
+            elif arguments[0] in ("predict", "calibrate", "evaluate") and "saved" not in arguments[1]:
                 arguments += ["--num_samples", "2"]
             if "--min_dice" in arguments and "--calibration" in arguments:
                 # Two patients calibrate, which is too few for a decision.

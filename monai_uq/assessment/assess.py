@@ -83,6 +83,12 @@ class Assessor:
                 "One hard mask does not say what else the outline might be. Give probabilities or several members, or "
                 "leave out num_outlines."
             )
+        if asked.margins and carried and not chosen:
+            found = "; ".join(carried.differences(key))
+            raise InputError(
+                f"Margins need a calibration, and that of the weights was made with {found}. Use the settings that it "
+                "was made with, calibrate with these, or leave out margins."
+            )
         if asked.margins and not (chosen and chosen.margins.depths):
             raise InputError("Margins need a calibration that has them. Run monai-uq calibrate, or leave out margins.")
         if chosen and asked.min_dice is not None and 0 < num_patients < PATIENTS_NEEDED:

@@ -159,8 +159,9 @@ def test_each_source_of_samples_gives_every_calibrated_output(source, study, lay
 
 
 def test_a_dicom_series_gets_its_segmentation(study, layers_seen, tmp_path):
-    pytest.importorskip("highdicom")
+    # Beside pydicom 2, highdicom is found and fails on import.
     pydicom = pytest.importorskip("pydicom", minversion="3")
+    pytest.importorskip("highdicom")
     series = write_series(tmp_path / "scan", load(study[1] / "labels" / "case03.nii.gz").astype(np.int16), AFFINE)
     model = monai_uq.open_model(brightness_network(3), num_samples=2, amp=True)
     monai_uq.predict(model, series, tmp_path / "out", formats=["nifti", "dicom"])
