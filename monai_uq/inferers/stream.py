@@ -1,10 +1,13 @@
 """From the samples of each window to the statistics of a whole image."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import partial
+from weakref import WeakKeyDictionary
 
 import torch
+from monai.utils import ensure_tuple
 
 from monai_uq.base.errors import InputError
 from monai_uq.inferers.certainty import CertaintyCheck
@@ -15,6 +18,8 @@ from monai_uq.inferers.windows import Box, CallNetwork, Statistics, Windows
 
 # So many values of two samples are compared at once, which bounds the temporary copies.
 _MAX_COMPARED = 1 << 22
+# The named flips that have been seen to work or been warned of. An augmentation's own attributes are its settings.
+_CHECKED_FLIPS: WeakKeyDictionary[Augmentation, set[int]] = WeakKeyDictionary()
 
 
 class SampleStream:
@@ -54,19 +59,45 @@ class SampleStream:
             agreement = FlipAgreement(visible)
             views = augmentation.views(case, axes, visible, count)
             statistics = self.statistics(case, views, agreement)
+            if augmentation.flip_axes is not None:
+                self._check_named_flips(case, views, agreement, _CHECKED_FLIPS.setdefault(augmentation, set()))
+                return statistics
             unknown = agreement.unknown_flips()
             if not unknown:
                 return statistics
             axes = [axis for axis in axes if axis not in unknown]
-            found = " and ".join(f"axis {axis} (Dice {dice:.2f})" for axis, dice in unknown.items())
-            if augmentation.flip_axes is not None:
-                advice = "Unless the case is hard, the network was not trained so: mend flip_axes or swap_labels."
-                warnings.warn(f"Flipping {found} changes the labels. {advice}", stacklevel=2)
-                return statistics
             warnings.warn(
-                f"Flipping {found} changes the labels, so the case is sampled again without. Name the flips that "
-                "the network was trained with, as Augmentation(flip_axes=...), to treat all cases alike.",
+                f"Flipping {_in_words(unknown)} changes the labels, so the case is sampled again without. Name the "
+                "flips that the network was trained with, as Augmentation(flip_axes=...), to treat all cases alike.",
                 stacklevel=2,
+            )
+
+    def _check_named_flips(
+        self, case: torch.Tensor, views: Sequence[View], agreement: FlipAgreement, checked: set[int]
+    ) -> None:
+        """Warn of the flips that the network does not know, and add those that need no more checks to ``checked``.
+
+        A view changes the intensities too, and a hard case varies under any change. So a flip is blamed only if it
+        changes the labels by itself, while the view's intensities by themselves do not.
+        """
+        checked |= agreement.known_flips()
+        visible, suspects, unknown = agreement.visible, agreement.unknown_flips().keys() - checked, dict[int, float]()
+        for axis in sorted(suspects):
+            view = next(view for view in views if view.flips == (2 + visible.index(axis),))
+            flipped, changed = FlipAgreement(visible), FlipAgreement(visible, compares_unflipped=True)
+            self.statistics(case, [View(), replace(view, intensity=())], flipped)
+            checked |= flipped.known_flips()
+            if flipped.unknown_flips():
+                self.statistics(case, [View(), View(intensity=view.intensity)], changed)
+                unknown |= {} if changed.unknown_flips() else flipped.unknown_flips()
+        if unknown:
+            checked.update(unknown)
+            source = getattr(case, "meta", {}).get("filename_or_obj")
+            named = f" of {ensure_tuple(source)[0]}" if source else ""
+            warnings.warn(
+                f"Flipping {_in_words(unknown)} changes the labels{named}, which changed intensities do not. The "
+                "network was probably not trained with that flip: mend flip_axes or swap_labels.",
+                stacklevel=3,
             )
 
     def _summarize(
@@ -99,7 +130,7 @@ class SampleStream:
         for index, view, sample in self.passes.samples(image, call, views):
             if shape is None:
                 shape, first = sample.shape, sample
-                if agreement and sample.dim() > 2 and any(view.flips for view in views):
+                if agreement and sample.dim() > 2 and any(len(view.flips) == agreement.num_flips for view in views):
                     unflipped = tally.masks(sample)
             elif sample.shape != shape:
                 raise InputError(
@@ -110,13 +141,18 @@ class SampleStream:
                 # Reading the answer from a GPU would stall it.
                 differ = _differ(sample, first)
                 self.samples_differ = bool(differ) if differ.is_cpu else differ | self.samples_differ
-            if agreement and unflipped is not None and index == 0 and len(view.flips) == 1:
+            is_changed = index == 0 and view is not views[0]
+            if agreement and unflipped is not None and is_changed and len(view.flips) == agreement.num_flips:
                 agreement.update(view, tally.masks(sample), unflipped)
             tally.update(sample)
             # A hundred classes' logits are too large to hold during the next pass.
             first = None if self.samples_differ is True else first
             del sample
         return tally.statistics(self.passes.masks.vote_variance if self.passes.masks else 1)
+
+
+def _in_words(unknown_flips: Mapping[int, float]) -> str:
+    return " and ".join(f"axis {axis} (Dice {dice:.2f})" for axis, dice in unknown_flips.items())
 
 
 def _differ(sample: torch.Tensor, first: torch.Tensor) -> torch.Tensor:

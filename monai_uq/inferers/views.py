@@ -126,28 +126,38 @@ class Augmentation:
 
 
 class FlipAgreement:
-    """Each class's Dice between the labels after a single flip and the unflipped ones, over all windows of a case."""
+    """Each class's Dice between the labels after a single flip and the unflipped ones, over all windows of a case.
 
-    def __init__(self, visible: Sequence[int]) -> None:
-        self.visible = visible
+    Args:
+        visible: the spatial axes that the network sees.
+        compares_unflipped: count the views without a flip instead, under the axis -1.
+    """
+
+    def __init__(self, visible: Sequence[int], compares_unflipped: bool = False) -> None:
+        self.visible, self.num_flips = visible, int(not compares_unflipped)
         self.counts: dict[int, torch.Tensor] = {}
 
     def update(self, view: View, masks: torch.Tensor, unflipped: torch.Tensor) -> None:
         """Count one window's masks, both (B, K, *spatial)."""
-        axis, space = self.visible[view.flips[0] - 2], (0, *range(2, masks.dim()))
-        counts = torch.stack([(masks & unflipped).sum(space), masks.sum(space), unflipped.sum(space)])
+        axis, space = self.visible[view.flips[0] - 2] if view.flips else -1, (0, *range(2, masks.dim()))
+        counts = torch.stack([part.sum(space) for part in (masks & unflipped, masks, unflipped, ~unflipped)])
         self.counts[axis] = self.counts.get(axis, 0) + counts
 
     def unknown_flips(self) -> dict[int, float]:
         """Return the axes that fail, with the Dice of their worst class."""
         failing = {}
-        for axis, (same, flipped, unflipped) in self.counts.items():
+        for axis, (same, flipped, unflipped, _) in self.counts.items():
             both = flipped + unflipped
             worst = min((2 * same / both)[both >= _MIN_VOXELS].tolist(), default=1)
             is_biased = ((flipped - unflipped).abs() > _MAX_SIZE_CHANGE * unflipped) & (unflipped >= _MANY_VOXELS)
             if worst < _MIN_AGREEMENT or is_biased.any():
                 failing[axis] = worst
         return failing
+
+    def known_flips(self) -> set[int]:
+        """Return the axes that pass on a case which holds enough of a structure to tell."""
+        telling = {axis for axis, counts in self.counts.items() if (counts[2:].amin(dim=0) >= _MIN_VOXELS).any()}
+        return telling - self.unknown_flips().keys()
 
 
 def _left_right_axis(image: torch.Tensor) -> int | None:

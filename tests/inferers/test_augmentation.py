@@ -64,8 +64,41 @@ def test_a_large_background_does_not_hide_an_unknown_flip(activation):
         logits[:, :, :, :1] = 9
         return torch.cat([-logits, logits], dim=1) + image / 100
 
-    with pytest.warns(UserWarning, match=r"Flipping axis 1 \(Dice 0.00\) changes the labels. Unless"):
+    with pytest.warns(UserWarning, match=r"Flipping axis 1 \(Dice 0.00\) changes the labels, which"):
         AugmentationInferer(2, activation=activation, augmentation=Augmentation([1]))(ONES, corner)
+
+
+def test_an_unknown_flip_is_told_once_with_its_case():
+    inferer = AugmentationInferer(4, augmentation=Augmentation([0, 1]), seed=0)
+    scans = [MetaTensor(ONES + torch.rand(ONES.shape), meta={"filename_or_obj": [name]}) for name in ("a.nii", "b.nii")]
+    with pytest.warns(UserWarning, match=r"^Flipping axis 1 \(Dice 0.00\) changes the labels of a.nii") as warned:
+        [inferer(scan, halves(1)) for scan in scans]
+    assert len(warned) == 1
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_flip_is_not_blamed_for_what_noise_does():
+    def network(image):
+        """Finds a smooth, bright region whichever way it lies, and nothing of it under noise."""
+        is_smooth = (image - image.amax((2, 3), keepdim=True)).abs() < 1e-6
+        return torch.where(is_smooth, 9.0, -9.0)
+
+    image = torch.ones(1, 1, 32, 32)
+    image[..., :12, :20] = 2
+    result = AugmentationInferer(4, activation="sigmoid", augmentation=Augmentation([0, 1])).predict(image, network)
+    assert result.mean[..., :12, :20].mean().item() == pytest.approx(0.25, abs=0.01)
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_flip_that_has_worked_is_not_blamed_for_a_later_hard_case():
+    def network(image):
+        """Finds what is bright. Where nothing is, it guesses the first half."""
+        return 20 * (image - 2) + 40 * (image.amax() < 2) * (torch.arange(32) < 16)
+
+    inferer = AugmentationInferer(2, activation="sigmoid", augmentation=Augmentation([1]), sample_batch_size=1)
+    hard = 1 + torch.rand(1, 1, 32, 32) / 10
+    inferer(hard + 2 * (torch.arange(32) < 10), network)
+    assert inferer.predict(hard, network).epistemic.mean().item() == pytest.approx(0.25, abs=0.01)
 
 
 def test_a_default_flip_that_the_network_does_not_know_is_left_out():
