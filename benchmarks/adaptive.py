@@ -59,7 +59,7 @@ def reference_maps(workload, num_samples):
 def true_mask(data, patient):
     """On the network's grid."""
     part = lesion_bundle(data, patient, device="cpu")
-    item = part("preprocessing")(part("cases")[0] | {"label": f"{data}/ms_lesions/{patient}/lesions.nii.gz"})
+    item = part("preprocessing")(dict(part("cases")[0]) | {"label": f"{data}/ms_lesions/{patient}/lesions.nii.gz"})
     return np.asarray(ResampleToMatch(mode="nearest")(item["label"], item["image"])[0]) > 0
 
 

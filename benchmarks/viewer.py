@@ -73,7 +73,7 @@ def write_run(folder: Path, num_cases: int, num_structures: int, shape: tuple[in
         noise = rng.random(shape[::-1], np.float32).T
         save(folder / "case_0" / f"case_0_{name}.nii.gz", noise * np.where(edges, np.float32(0.25), np.float32(1e-4)))
     save(folder / "ct.nii.gz", rng.integers(-1020, -980, shape[::-1], np.int16).T + np.int16(1040) * (label > 0))
-    write_inputs({"case_0": {}}, {"case_0": Case("case_0", folder / "ct.nii.gz")}, folder)
+    write_inputs({"case_0": Case("case_0", folder / "ct.nii.gz")}, {"case_0": {}}, folder)
 
 
 @contextmanager
