@@ -63,6 +63,7 @@ from .models.bundled import SurfaceModel as SurfaceModel
 from .models.catalogue import bundle_path as bundle_path
 from .models.catalogue import copy_bundle as copy_bundle
 from .models.catalogue import list_bundles as list_bundles
+from .models.folds import load_folds as load_folds
 from .models.model import Model as Model
 from .models.model import Scan as Scan
 from .models.networks import build_inferer as build_inferer
@@ -151,6 +152,7 @@ from .uncertainty.result import UncertaintyResult as UncertaintyResult
 from .workflow.api import calibrate as calibrate
 from .workflow.api import evaluate as evaluate
 from .workflow.api import predict as predict
+from .workflow.cross_validate import cross_validate as cross_validate
 from .workflow.outcome import FailedCasesError as FailedCasesError
 from .workflow.tasks import CalibrateTask as CalibrateTask
 from .workflow.tasks import EvaluateTask as EvaluateTask

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from monai_uq._version import __version__
 from monai_uq.base.errors import InputError
+from monai_uq.cli.cross_validate import add_cross_validate
 from monai_uq.cli.label_app import add_label_app
 from monai_uq.cli.review import add_review
 from monai_uq.cli.study import add_study
@@ -15,6 +16,7 @@ _COMMANDS = (
     add_predict,
     add_calibrate,
     add_evaluate,
+    add_cross_validate,
     add_review,
     add_study,
     add_phantoms,
@@ -27,7 +29,10 @@ _COMMANDS = (
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    options = vars(build_parser().parse_args(arguments))
+    parser = build_parser()
+    known, others = parser.parse_known_args(arguments)
+    # Only a command that passes the other options on to a config may have any.
+    options = vars(known) | {"overrides": others} if "overrides" in known else vars(parser.parse_args(arguments))
     try:
         options.pop("command")(**options)
     except (InputError, OSError) as error:

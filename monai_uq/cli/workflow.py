@@ -9,6 +9,7 @@ from monai_uq.base.choices import Score
 from monai_uq.cli.options import (
     SWITCH,
     Commands,
+    Options,
     add_command,
     add_identity_option,
     add_network_options,
@@ -39,6 +40,10 @@ def add_calibrate(commands: Commands) -> None:
         commands, "calibrate", "fit intervals and verdicts on labelled cases, in OUT/calibration.json"
     )
     _add_data(command, "calibration")
+    add_calibration_options(command)
+
+
+def add_calibration_options(command: Options) -> None:
     add_option(command, "level", type=float, help="the share of true volumes that the intervals hold; default: 0.9")
     add_option(
         command, "confidence", type=float, help="with which this one calibration reaches the level; default: 0.8"
@@ -115,6 +120,11 @@ def _workflow_command(commands: Commands, step: str, summary: str) -> argparse.A
     add_option(model, "tolerance", type=float, help="0.08 gives windows that are certain no dropout samples")
     measures = command.add_argument_group("the measures")
     add_option(measures, "entropy", **SWITCH, help="also write the three entropy maps")
+    add_measuring_options(measures)
+    return command
+
+
+def add_measuring_options(measures: Options) -> None:
     add_option(
         measures, "score", choices=get_args(Score), metavar="NAME", help="what the confidence is made of: %(choices)s"
     )
@@ -123,7 +133,6 @@ def _workflow_command(commands: Commands, step: str, summary: str) -> argparse.A
         measures, "always_present", nargs="*", type=int, metavar="VALUE", help="the labels that every scan holds"
     )
     add_study_options(measures)
-    return command
 
 
 def _run_workflow(step: str, model: str, cases: list[Path], **options: object) -> None:

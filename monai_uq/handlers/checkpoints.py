@@ -16,7 +16,7 @@ from monai_uq.base.processes import gather, num_processes, rank, require_joined
 from monai_uq.handlers.random_state import get_random_state, reseed, set_random_state
 from monai_uq.io.tables import write_csv
 from monai_uq.io.writer import new_file, require_free
-from monai_uq.training.members import cases_in
+from monai_uq.training.members import lists_exactly
 from monai_uq.training.weights import (
     ModelSpec,
     describe_weights,
@@ -185,10 +185,4 @@ def _differences(before: ModelSpec, now: ModelSpec) -> list[str]:
     changed = [name for name in ("bundle", "channels", "labels") if getattr(before, name) != getattr(now, name)]
     if any(now.settings.get(name) != value for name, value in before.settings.items()):
         changed.append("settings")
-    cases = list({case.name: case for cases in now.given_cases.values() for case in cases}.values())
-    listed = cases_in(cases, before.split)
-    for section in {*before.split, *now.split}:
-        names = ({case.name for case in part.get(section, ())} for part in (listed, now.given_cases))
-        if next(names) != next(names) or len(before.split.get(section, ())) != len(now.split.get(section, ())):
-            return [*changed, "split"]
-    return changed
+    return changed if lists_exactly(before.split, now.given_cases) else [*changed, "split"]

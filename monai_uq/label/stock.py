@@ -33,7 +33,8 @@ class ServeLabeld(Transform):
     """
 
     def __init__(self, model: BundledModel, checkpoint: PathLike) -> None:
-        self.model, self.checkpoint = model, checkpoint
+        # That app loads the file's own tensors into the network, and so predicts with one fold.
+        self.model, self.checkpoint = model.first_fold(), checkpoint
 
     def __call__(self, data: Mapping[Hashable, Any]) -> dict[Hashable, Any]:
         calibration = Calibration.of_weights(read_spec(self.checkpoint).calibration)

@@ -1,11 +1,12 @@
 """The models of our own bundles, whose weights say what they were trained for."""
 
+import copy
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import torch
 from monai.config import PathLike
@@ -23,6 +24,7 @@ from monai_uq.inferers.sampling import SamplingInferer
 from monai_uq.inferers.short_axis import ShortAxisInferer
 from monai_uq.inferers.surface import SurfaceInferer
 from monai_uq.models.bundle_configs import BundleConfigs
+from monai_uq.models.folds import share_samples
 from monai_uq.models.identity import Networks
 from monai_uq.models.model import Scan
 from monai_uq.models.pipeline import NetworkModel
@@ -41,7 +43,7 @@ from monai_uq.prediction.truth import truth_from_classes
 from monai_uq.prediction.unpacking import unpack
 from monai_uq.prediction.way_back import WayBack, steps_of
 from monai_uq.training.ensembles import Checkpoints, checkpoint_files
-from monai_uq.training.weights import ModelSpec
+from monai_uq.training.weights import Folds, ModelSpec
 from monai_uq.uncertainty.result import Reduction
 from monai_uq.uncertainty.top_classes import TopClassResult
 
@@ -61,13 +63,35 @@ class BundledModel(NetworkModel):
         diameter: bool = False,
         **options: Any,
     ) -> None:
+        self._inferer_of_one = inferer
+        if isinstance(network, Folds):
+            network, inferer = share_samples(network, inferer)
         super().__init__(network, preprocessing, inferer, **options)
         self.options = Options(min_dice=min_dice, num_outlines=num_outlines, margins=margins, diameter=diameter)
         self.spec, self.labels, self.split = spec, spec.labels, spec.split
         self.channels, self.num_channels = spec.channels, len(spec.channels)
-        self.calibration = Calibration.of_weights(spec.calibration)
         self.layout, self.label_name = spec.recipe.layout, spec.recipe.label_name
         self.calibration_section = spec.recipe.calibration_section
+
+    @cached_property
+    def calibration(self) -> Calibration | None:  # type: ignore[override]
+        """Return the one in the weights. That of a cross-validation was made by single folds, and serves them all."""
+        carried = Calibration.of_weights(self.spec.calibration)
+        if not (carried and carried.predictions == "cross-validation" and isinstance(self.network, Folds)):
+            return carried
+        of_one, own = self.first_fold().calibration_key(), self.calibration_key()
+        shared = {name: own[name] for name in own.keys() & carried.key.keys() if carried.key[name] == of_one.get(name)}
+        return replace(carried, key=carried.key | shared)
+
+    def first_fold(self) -> Self:
+        """Return it as MONAI's own loaders see it, with the first fold alone, which then draws all the samples."""
+        if not isinstance(self.network, Folds):
+            return self
+        first = copy.copy(self)
+        first.network, first.inferer = self.network[0], self._inferer_of_one
+        first.look_again()
+        vars(first).pop("calibration", None)
+        return first
 
     def predict(self, scan: Scan) -> Prediction:
         with nullcontext() if self.mixed_precision else full_precision():
@@ -122,9 +146,12 @@ class SegmentationModel(BundledModel):
         of_every_scan = [value for value in spec.labels if value] if inferer.activation == "softmax" else []
         always_present = of_every_scan if spec.recipe.always_present is None else spec.recipe.always_present
         self.options = replace(self.options, score=score, lesions=lesions, always_present=always_present)
-        self._sampling = inferer.sampling(len(as_members(network)))
         source = str(self._sampling["source"]).replace("+", " and ")
         self.description = f"{spec.bundle}: {self._sampling['num_samples']} samples from {source}"
+
+    @property
+    def _sampling(self) -> dict[str, object]:
+        return self.inferer.sampling(len(as_members(self.network)))
 
     def prediction_of(self, item: Mapping[Hashable, Any]) -> Prediction:
         sampled = unpack(item["pred"], self.reduction)[1]
@@ -193,13 +220,20 @@ class SurfaceModel(BundledModel):
         **options: Any,
     ) -> None:
         super().__init__(spec, network, preprocessing, inferer, **options)
-        sampler, members = inferer.inferer if isinstance(inferer, ShortAxisInferer) else inferer, as_members(network)
+        sampler, members = self._sampler, as_members(self.network)
         self.figures, self.num_meshes, self.seed, self.maps = is_on(figures), num_meshes, sampler.seed, ()
         self._cells: torch.Tensor = find_surface_head(modules_of(members)[0]).shape_model.cells
-        self._num_members = sampler.num_samples * len(members)
         sources = [name for name, count in (("dropout", sampler.num_samples), ("ensemble", len(members))) if count > 1]
         source = " and ".join(sources) or "one plain pass"
         self.description = f"{spec.bundle}: {self._num_members} samples from {source}"
+
+    @property
+    def _sampler(self) -> SurfaceInferer:
+        return self.inferer.inferer if isinstance(self.inferer, ShortAxisInferer) else self.inferer
+
+    @property
+    def _num_members(self) -> int:
+        return self._sampler.num_samples * len(as_members(self.network))
 
     def prediction_of(self, item: Mapping[Hashable, Any]) -> Prediction:
         structures, key = self.spec.recipe.structures, self.calibration_key()

@@ -12,7 +12,7 @@ from monai.utils import ensure_tuple
 from torch import nn
 
 from monai_uq.base.errors import InputError
-from monai_uq.training.weights import ModelSpec, apply_weights, has_spec, read_spec, read_weights, spec_of
+from monai_uq.training.weights import ModelSpec, apply_weights, has_spec, other_folds, read_spec, read_weights, spec_of
 
 Checkpoints = PathLike | Sequence[PathLike]
 # Tried in turn: a training run a fold, a bundle a fold, and a file a fold.
@@ -39,12 +39,13 @@ def find_checkpoints(checkpoints: Checkpoints) -> list[Path]:
 
 
 def checkpoint_files(checkpoints: Checkpoints) -> list[Path]:
-    """Return one file, the ``model.pt`` of one training, or those of :func:`find_checkpoints`."""
+    """Return one file, the ``model.pt`` of a training or cross-validation, or those of :func:`find_checkpoints`."""
     paths = [Path(str(path)).expanduser() for path in ensure_tuple(checkpoints)]
     if len(paths) == 1 and not paths[0].is_dir():
         return paths
-    if len(paths) == 1 and (paths[0] / "model.pt").is_file() and not any(paths[0].glob("*/model.pt")):
-        return [paths[0] / "model.pt"]
+    own = paths[0] / "model.pt"
+    if len(paths) == 1 and own.is_file() and (not any(paths[0].glob("*/model.pt")) or other_folds(read_weights(own))):
+        return [own]
     return find_checkpoints(paths)
 
 

@@ -73,6 +73,16 @@ def cases_in(cases: Sequence[Case], split: Members) -> dict[str, list[Case]]:
     }
 
 
+def lists_exactly(split: Members, sections: Mapping[str, Sequence[Case]]) -> bool:
+    """Return whether each section of ``split`` has just the cases that ``sections`` gives it."""
+    listed = cases_in(list({case.name: case for cases in sections.values() for case in cases}.values()), split)
+    return all(
+        {case.name for case in listed.get(name, ())} == {case.name for case in sections.get(name, ())}
+        and len(split.get(name, ())) == len(sections.get(name, ()))
+        for name in {*split, *sections}
+    )
+
+
 def section_by_name(cases: Sequence[Case], split: Members) -> dict[str, str]:
     """Return the section of each of ``cases`` that ``split`` knows, by the case's name."""
     listed, sections = cases_in(cases, split), dict[str, str]()

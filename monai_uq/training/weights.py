@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 from unittest.mock import patch
 
 import torch
@@ -27,6 +27,7 @@ logger = logging.getLogger(__name__)
 
 FORMAT_VERSION = 3
 _SPEC_KEY = "monai_uq.spec"
+_FOLDS_KEY = "monai_uq.folds"
 # Where training scripts keep the weights beside an optimiser's state.
 _WEIGHTS_KEYS = ("model", "state_dict", "model_state_dict", "network", "net")
 
@@ -93,6 +94,10 @@ class ModelSpec:
         return cls(**fields)
 
 
+class Folds(nn.ModuleList):
+    """The networks of one cross-validation. They are stored in one file, and share the samples of one network."""
+
+
 @contextmanager
 def only_weights_loaded() -> Iterator[None]:
     """Within the block, others' calls of ``torch.load`` run no code either, whatever they ask for."""
@@ -121,11 +126,24 @@ def describe_weights(network: nn.Module, spec: ModelSpec) -> OrderedDict[str, to
     """Return the network's state dictionary, with ``spec`` in the metadata that torch stores beside the tensors.
 
     There it cannot be parted from the weights, and MONAI's loaders and ``ckpt_export`` still see a plain file.
+    Of :class:`Folds` they see the first, since the others lie in that metadata too.
     """
+    state, *others = map(_state_on_the_cpu, network if isinstance(network, Folds) else [network])
+    metadata_of(state)[_SPEC_KEY] = spec.to_stored()
+    if others:
+        metadata_of(state)[_FOLDS_KEY] = {"others": others}
+    return state
+
+
+def _state_on_the_cpu(network: nn.Module) -> OrderedDict[str, torch.Tensor]:
     state: Any = network.state_dict()
     state.update({name: tensor.cpu().contiguous() for name, tensor in state.items()})
-    metadata_of(state)[_SPEC_KEY] = spec.to_stored()
     return state
+
+
+def other_folds(weights: Mapping[str, torch.Tensor]) -> list[dict[str, torch.Tensor]]:
+    """Return the state dictionaries of the further folds that these weights carry, if any."""
+    return cast(list[dict[str, torch.Tensor]], metadata_of(weights).get(_FOLDS_KEY, {}).get("others", []))
 
 
 def save_weights(network: nn.Module, spec: ModelSpec, path: PathLike) -> None:
@@ -161,7 +179,7 @@ def spec_of(weights: Mapping[str, torch.Tensor], path: PathLike, bundle: str | N
 
 
 def load_weights(network: nn.Module, path: PathLike) -> nn.Module:
-    """Load a weights file into ``network`` and return it. Every tensor must fit."""
+    """Load a weights file into ``network`` and return it. Every tensor must fit. Of folds, it takes the first."""
     return apply_weights(network, read_weights(path), path)
 
 

@@ -32,6 +32,13 @@ CALIBRATION_PRICES, CALIBRATION_CASES = "calibration_decisions.csv", "calibratio
 _NAMED = 12
 
 
+def check_calibration_options(num_copies: int, margin_share: float) -> None:
+    if not (isinstance(num_copies, int) and num_copies >= 0):
+        raise InputError(f"num_copies is {num_copies!r}, but must be a whole number from 0.")
+    if not (isinstance(margin_share, int | float) and 0 < margin_share <= 1):
+        raise InputError(f"margin_share is {margin_share!r}, but must lie between 0 and 1, such as 0.95.")
+
+
 class CalibrationTable(Table[CaseNotes]):
     """Writes ``calibration.json``, its two tables and, given ``weights``, a ``model.pt`` that carries it.
 
@@ -55,10 +62,7 @@ class CalibrationTable(Table[CaseNotes]):
         margin_share: float,
         weights: tuple[nn.Module, ModelSpec] | None,
     ) -> None:
-        if not (isinstance(num_copies, int) and num_copies >= 0):
-            raise InputError(f"num_copies is {num_copies!r}, but must be a whole number from 0.")
-        if not (isinstance(margin_share, int | float) and 0 < margin_share <= 1):
-            raise InputError(f"margin_share is {margin_share!r}, but must lie between 0 and 1, such as 0.95.")
+        check_calibration_options(num_copies, margin_share)
         self.assessor, self.num_copies, self.margin_share, self.weights = assessor, num_copies, margin_share, weights
         self.level, self.guarantee = level, Guarantee(INTERVAL_LEVEL if level is None else level, confidence)
         self.path, self.weights_path = output_dir / FILE_NAME, output_dir / "model.pt"

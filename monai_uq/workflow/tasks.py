@@ -19,6 +19,7 @@ from monai_uq.inferers.network_state import as_members
 from monai_uq.models.bundled import BundledModel
 from monai_uq.models.model import Model, Scan
 from monai_uq.training.splits import sections_by_patient
+from monai_uq.training.weights import Folds
 from monai_uq.uncertainty import changes
 from monai_uq.uncertainty.conformal import CONFIDENCE, INTERVAL_LEVEL
 from monai_uq.workflow.analysis_table import AnalysisTable
@@ -196,7 +197,7 @@ class CalibrateTask(Task):
     Args:
         level: the share of true sizes that the intervals are to hold. Too few patients for it are refused.
             None is 90%, and with too few patients calibrates a surface's vertices alone.
-        saves_weights: for one network of a bundle of ours, also write a ``model.pt`` that carries the calibration.
+        saves_weights: for one weights file of our bundles, also write a ``model.pt`` that carries the calibration.
         confidence: with which this one calibration reaches the level.
         num_copies: the degraded copies of each scan that shape the curve of the expected Dice.
         margin_share: of a structure's voxels that its margins are to hold.
@@ -214,7 +215,7 @@ class CalibrateTask(Task):
     ) -> None:
         folder, weights = Path(str(output_dir)).expanduser(), None
         if saves_weights and isinstance(model, BundledModel):
-            network, *others = as_members(model.network)
+            network, *others = [model.network] if isinstance(model.network, Folds) else as_members(model.network)
             weights = (network, model.spec) if isinstance(network, nn.Module) and not others else None
         assessor = Assessor(model, None)
         self.fit = CalibrationTable(assessor, folder, level, confidence, num_copies, margin_share, weights)
