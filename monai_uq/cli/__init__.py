@@ -31,8 +31,12 @@ _COMMANDS = (
 def main(arguments: Sequence[str] | None = None) -> None:
     parser = build_parser()
     known, others = parser.parse_known_args(arguments)
+    options = vars(known)
     # Only a command that passes the other options on to a config may have any.
-    options = vars(known) | {"overrides": others} if "overrides" in known else vars(parser.parse_args(arguments))
+    if "overrides" in options:
+        options["overrides"] = others
+    elif others:
+        parser.error(f"unrecognized arguments: {' '.join(others)}")
     try:
         options.pop("command")(**options)
     except (InputError, OSError) as error:

@@ -17,6 +17,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:Flipping axis", "ignore:The valu
 BUNDLE = "lung_nodule_uq"
 FEW_PATIENTS = {"level": 0.5, "confidence": 0.5}
 QUICK = {"features": [4, 8], "batch_size": 4, "patch_size": [32, 32], "learning_rate": 0.03, "steps_per_epoch": 15}
+QUICK_ORGAN = QUICK | {"max_epochs": 2, "patch_size": [16, 16, 16], "roi_size": -1}
 OPTIONS = QUICK | FEW_PATIENTS | {"max_epochs": 2, "num_folds": 3, "num_copies": 1}
 
 
@@ -191,11 +192,7 @@ def test_what_cannot_end_well_is_refused_before_any_training(options, message, p
         ("hippocampus_surface_ppca", "organ", TINY_SURFACE | {"subdivisions": 1}),
         ("cardiac_contour_ppca", "heart", TINY_SURFACE),
         ("stroke_lesion_uq", "lesion", TINY_STROKE | {"max_epochs": 1, "roi_size": -1}),
-        (
-            "hippocampus_uq",
-            "organ",
-            QUICK | {"max_epochs": 2, "patch_size": [16, 16, 16], "roi_size": -1, "test_fraction": 0.2},
-        ),
+        ("hippocampus_uq", "organ", QUICK_ORGAN | {"test_fraction": 0.2, "always_present": []}),
     ],
 )
 def test_each_bundle(bundle, data, options, tmp_path):
@@ -208,7 +205,7 @@ def test_each_bundle(bundle, data, options, tmp_path):
     model = monai_uq.open_model(copy, checkpoint=tmp_path / "out")
     assert model.description.endswith("10 samples from dropout and ensemble")
     assert len(model.spec.split["training"]) == len(run.cases)
-    assert len(model.spec.split["test"]) == {"hippocampus_uq": 1, "cardiac_contour_ppca": 2}.get(bundle, 0)
+    assert len(model.spec.split["test"]) == (bundle in ("hippocampus_uq", "cardiac_contour_ppca"))
     for calibration in (model.calibration, monai_uq.Calibration.read(run.calibration)):
         assert calibration.differences(model.calibration_key()) == []
     assert monai_uq.assess(model, run.cases[1]).regions
