@@ -1,5 +1,6 @@
 """An nnU-Net v2. Its own package preprocesses, predicts and makes the label, and we watch its folds and mirrors."""
 
+import copy
 import hashlib
 import math
 from collections.abc import Callable, Sequence
@@ -7,7 +8,7 @@ from dataclasses import replace
 from functools import cached_property
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -25,7 +26,8 @@ from monai_uq.io.images import VIEWER_AFFINE_KEY, open_image, source_of, turn_li
 from monai_uq.io.input_grid import affine_of
 from monai_uq.io.limits import check_memory_for_classes
 from monai_uq.io.nifti import read_nifti_header
-from monai_uq.models.cross_validation import assign_cross_validation
+from monai_uq.models.cross_validation import held_out_folds
+from monai_uq.models.held_out import HeldOutModel
 from monai_uq.models.identity import update_with_tensors
 from monai_uq.models.model import Assignment, Model, Scan, require_channels
 from monai_uq.models.nnunet_folder import NnUNetFolder, nnunet_structures
@@ -132,14 +134,26 @@ class NnUNetModel(Model):
         self.num_channels = len(self.channels)
         self.activation: Activation = "sigmoid" if self.regions else "softmax"
         self.maps = VARIANCES if len(self.labels) > MAX_SAVED_CLASSES else ("prob", *VARIANCES)
-        num_folds = len(self.folder.folds)
-        num_mirrors = 2 ** len(self.predictor.allowed_mirroring_axes or ()) if mirror else 1
+        self._count_samples()
+
+    def _count_samples(self) -> None:
+        predictor, num_folds = self.predictor, len(self.folder.folds)
+        num_mirrors = 2 ** len(predictor.allowed_mirroring_axes or ()) if predictor.use_mirroring else 1
         self.num_samples = num_folds * num_mirrors
         sources = [name for name, count in (("mirrors", num_mirrors), ("folds", num_folds)) if count > 1]
         self.source = "+".join(sources) or ONE_SAMPLE
         self.description = f"nnU-Net: {self.num_samples} sample(s) from {num_folds} fold(s) and {num_mirrors} mirror(s)"
         if self.num_samples == 1:
             self.description += ", so there is no epistemic map"
+
+    def of_one_fold(self, fold: str) -> Self:
+        """Return the model of one of its folds, with its mirrors. The two share their weights."""
+        single = copy.copy(self)
+        single.folder, single.predictor = replace(self.folder, folds=[fold]), copy.copy(self.predictor)
+        single.predictor.list_of_parameters = [self.predictor.list_of_parameters[self.folder.folds.index(fold)]]
+        vars(single).pop("_checksum", None)
+        single._count_samples()
+        return single
 
     def load(self, case: Case) -> Scan:
         paths, predictor = case.sources, self.predictor
@@ -200,13 +214,17 @@ class NnUNetModel(Model):
         return super().settings() | {"nnunetv2": version("nnunetv2"), "folds": self.folder.folds}
 
     def cases_to_score(self, data: LabelledData, section: str) -> Assignment:
-        """Its own training cases are scored by what the cross-validation saved, unless the section is "all"."""
+        """Its own training cases are each predicted by the fold that held it out, unless the section is "all"."""
         cases = find_labelled_cases(data, self.channels, self._numbered_files)
-        held_out = None if section == "all" else assign_cross_validation(self, self.folder, cases)
-        return held_out or Assignment(self, select_cases(cases, {}, section))
+        fold_of = {} if section == "all" else held_out_folds(self.folder, cases)
+        if not fold_of:
+            return Assignment(self, select_cases(cases, {}, section))
+        folds = {fold: self.of_one_fold(fold) for fold in set(fold_of.values())}
+        held_out = HeldOutModel(self, {name: folds[fold] for name, fold in fold_of.items()})
+        return Assignment(held_out, [case for case in cases if case.name in fold_of])
 
     def cases_to_calibrate(self, data: LabelledData, section: str | None) -> Assignment:
-        """Return the cases that calibrate it. Its training cases are never predicted anew, whatever the section."""
+        """Return the cases that calibrate it. No fold predicts its own training cases, whatever the section."""
         return self.cases_to_score(data, "calibration")
 
     def check(self, case: Case) -> None:

@@ -3,6 +3,7 @@
 import contextlib
 import io
 import json
+import os
 import pickle
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -17,6 +18,7 @@ from monai_uq.cases.descriptions import DESCRIPTION, Description, read_descripti
 from monai_uq.training.weights import only_weights_loaded
 
 PLANS = "plans.json"
+SPLITS = "splits_final.json"
 FINAL = "checkpoint_final.pth"
 
 
@@ -102,6 +104,25 @@ class NnUNetFolder:
                 "their disagreement would leave out that stage's doubt. Use 3d_fullres, or give what nnUNetv2_predict "
                 "saves for each fold as saved predictions."
             )
+
+    def read_splits(self) -> dict[str, tuple[set[str], set[str]]]:
+        """Return the names of each fold's training and validation cases, or nothing if they are not to be found.
+
+        nnU-Net keeps them with its preprocessed data. A copy beside the plans comes first.
+        """
+        paths = [self.path / SPLITS]
+        if preprocessed := os.environ.get("nnUNet_preprocessed"):  # noqa: SIM112
+            dataset = json.loads((self.path / PLANS).read_bytes()).get("dataset_name", "")
+            paths.append(Path(preprocessed) / dataset / SPLITS)
+        for path in filter(Path.is_file, paths):
+            try:
+                splits = json.loads(path.read_bytes())
+                return {str(fold): (set(split["train"]), set(split["val"])) for fold, split in enumerate(splits)}
+            except (ValueError, KeyError, TypeError) as error:
+                raise InputError(
+                    f'{path}: is not a list of folds with their "train" and "val" cases. Copy it again.'
+                ) from error
+        return {}
 
     def true_counts(self, fold: str) -> dict[str, list[int]]:
         """Return the number of true voxels in each structure, for each case that the fold has validated on."""

@@ -97,6 +97,10 @@ class ModelSpec:
 class Folds(nn.ModuleList):
     """The networks of one cross-validation. They are stored in one file, and share the samples of one network."""
 
+    def forward(self, inputs: torch.Tensor) -> torch.Tensor:
+        """Return one plain pass, which is that of the first fold, as for a loader that knows nothing of the others."""
+        return self[0](inputs)
+
 
 @contextmanager
 def only_weights_loaded() -> Iterator[None]:

@@ -4,6 +4,7 @@ import importlib.metadata
 import os
 import shutil
 import sys
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -79,7 +80,11 @@ def test_every_bundle_loads_infers_and_trains(request, tmp_path):
                 file, result = client.infer(
                     served.name, case["case"], slicer_options(info, "models", served.name) | SLICER
                 )
-                (label, points), expected = read_as_slicer_does(file), ServedCase(served, case["image"])
+                # Of several folds, that app loads the first.
+                spec, first = monai_uq.read_spec(served.weights), tmp_path / "first.pt"
+                monai_uq.save_weights(monai_uq.load_weights(monai_uq.build_network(spec), served.weights), spec, first)
+                expected = ServedCase(replace(served, checkpoint=first), case["image"])
+                label, points = read_as_slicer_does(file)
                 assert label.any() or served.name == "stroke_lesion_uq" or not REAL_DATA
                 assert (label != expected.label().numpy()[0]).mean() < 1e-3
                 np.testing.assert_allclose(points, read_as_slicer_does(case["label"])[1], atol=1e-3)

@@ -25,6 +25,9 @@ from monai_uq.label.writing import read_app
 
 pytestmark = pytest.mark.slow
 
+# What four patients can promise. So short a training finds no core, which would void every interval.
+FEW = {"level": 0.6, "confidence": 0.5, "always_present": [1]}
+
 
 @pytest.fixture(scope="module")
 def root(tmp_path_factory):
@@ -112,21 +115,17 @@ def test_one_pass_has_no_epistemic_map(root, tmp_path):
 
 def test_its_cross_validation_calibrates_it_even_under_other_names(root, tmp_path):
     model, raw = model_folder(root, "3d"), shutil.copytree(raw_folder(root, "3d"), tmp_path / "raw")
-    held_out = {path.name: path for path in model.glob("fold_*/validation/*.nii.gz")}
-    errors = [
-        abs(int((load(path) == 1).sum()) - (load(raw / "labelsTr" / name) == 1).sum()) * 1.5e-3
-        for name, path in held_out.items()
-    ]
     for path in raw.glob("*Tr/*"):
         path.rename(path.with_name(path.name.replace("ball", "renamed")))
     assert "need at least 16" in refusal(monai_uq.calibrate, model, raw, tmp_path / "fit")
-    # So short a training finds no core, which would void every interval.
-    options = {"level": 0.6, "confidence": 0.5, "section": "all", "always_present": [1]}
-    calibration = monai_uq.calibrate(model, raw, tmp_path / "fit", **options).calibration
-    assert json.loads(calibration.read_bytes())["predictions"] == "cross-validation"
+    calibration = monai_uq.calibrate(model, raw, tmp_path / "fit", section="all", num_copies=1, **FEW).calibration
+    fitted = monai_uq.Calibration.read(calibration)
+    assert (fitted.predictions, fitted.verdicts.num_patients, fitted.key["num_samples"]) == ("cross-validation", 4, 16)
+    assert fitted.probabilities.temperature != 1
     for row in monai_uq.predict(model, raw / "imagesTs", tmp_path / "out", calibration).rows:
         assert row["calibrated"]
-        assert row["volume_ml_1_high"] - row["volume_ml_1"] == pytest.approx(sorted(errors)[2])
+        assert row["volume_ml_1_high"] > row["volume_ml_1_low"]
+        assert 0 <= row["expected_dice"] <= 1
     assert "another model" in refusal(
         monai_uq.predict, model, raw / "imagesTs", tmp_path / "out", calibration, folds=[0]
     )
@@ -136,6 +135,59 @@ def test_its_cross_validation_calibrates_it_even_under_other_names(root, tmp_pat
         for path in model.glob("fold_*/validation/summary.json")
     ]
     assert (len(scored.rows), scored.summary["mean_dice"]) == (4, pytest.approx(np.mean(theirs)))
+    for path in model.glob("fold_*/validation/*.nii.gz"):
+        case = path.name.removesuffix(".nii.gz").replace("ball", "renamed")
+        np.testing.assert_array_equal(saved(tmp_path / "scored", case, "seg"), load(path))
+        assert saved(tmp_path / "scored", case, "epistemic").max() > 0
+
+
+def test_its_splits_say_which_fold_held_a_case_out(root, tmp_path, monkeypatch, caplog):
+    raw, model = raw_folder(root, "regions"), shutil.copytree(model_folder(root, "regions"), tmp_path / "model")
+    path = root / "preprocessed" / raw.name / "splits_final.json"
+    splits = json.loads(path.read_bytes())
+    monkeypatch.delenv("nnUNet_preprocessed", raising=False)
+    assert len(monai_uq.evaluate(model, raw, tmp_path / "out", dry_run=True).cases) == 10
+    assert "cannot be recognised" in caplog.text
+
+    monkeypatch.setenv("nnUNet_preprocessed", str(root / "preprocessed"))
+    rows = monai_uq.evaluate(model, raw, tmp_path / "out", mirror=False).rows
+    assert sorted(row["case"] for row in rows) == sorted(splits[0]["val"] + splits[3]["val"])
+    for fold in (0, 3):
+        case = splits[fold]["val"][0]
+        scan = monai_uq.Case(case, sorted((raw / "imagesTr").glob(f"{case}_*")))
+        alone = monai_uq.assess(model, scan, folds=[fold], mirror=False).map("prob").numpy()
+        np.testing.assert_allclose(saved(tmp_path / "out", case, "prob"), np.moveaxis(alone, 0, -1), atol=1e-4)
+    assert "patient(s) have scans" not in caplog.text
+
+    monkeypatch.delenv("nnUNet_preprocessed")
+    shutil.copy(path, model)
+
+    def listed(names):
+        lines = [f"{raw}/imagesTr/{name}_0000.nii.gz,{raw}/imagesTr/{name}_0001.nii.gz" for name in names]
+        lines = [f"{name},{line},{raw}/labelsTr/{name}.nii.gz,one" for name, line in zip(names, lines, strict=True)]
+        (tmp_path / "list.csv").write_text("\n".join(["case,T1,T2,label,patient", *lines]))
+        return tmp_path / "list.csv"
+
+    assert "held none of them out" in refusal(monai_uq.calibrate, model, listed(splits[1]["val"]), tmp_path / "fit")
+    for names, is_split in [(splits[0]["val"], False), ([splits[0]["val"][0], splits[1]["val"][0]], True)]:
+        monai_uq.evaluate(model, listed(names), tmp_path / "listed", dry_run=True)
+        assert ("1 patient(s) have scans" in caplog.text) == is_split
+
+
+def test_a_calibration_of_the_saved_labels_of_its_folds_still_applies(root, tmp_path):
+    """Earlier releases calibrated on those as on any hard masks, and knew the model by its weights alone."""
+    model, raw = monai_uq.open_model(model_folder(root, "3d")), raw_folder(root, "3d")
+    stored = json.loads((Path(__file__).parents[1] / "released/0.2.0/masks/calibration.json").read_bytes())
+    stored["predictions"], fit = "cross-validation", stored["segmentation"]
+    fit |= {
+        "key": {"model": model.calibration_key()["model"], "unit": "volume_ml"},
+        "source": "",
+        "always_present": [1],
+    }
+    fit["verdicts"]["familiarity"] = None
+    (tmp_path / "calibration.json").write_text(json.dumps(stored))
+    for row in monai_uq.predict(model, raw / "imagesTs", tmp_path / "out", tmp_path / "calibration.json").rows:
+        assert row["volume_ml_1_high"] - row["volume_ml_1"] == pytest.approx(fit["interval_factors"]["volume_1"])
 
 
 @pytest.mark.parametrize("name", ["3d", "regions"])
@@ -151,7 +203,7 @@ def test_new_cases_calibrate_and_score_it(root, name, tmp_path):
     )
     if name == "3d":
         held_out = monai_uq.evaluate(model, raw_folder(root, name), tmp_path / "held_out", calibration).rows
-        assert not any(row["calibrated"] for row in held_out)
+        assert [row["calibrated"] for row in held_out] == [True] * 4
     row = read_table(tmp_path / "out" / "scores.csv")[0]
     masks = saved(tmp_path / "out", row["case"], "seg"), load(tmp_path / "data" / "labels" / f"{row['case']}.nii.gz")
     ours, true = (mask > 0 if name == "regions" else mask == 1 for mask in masks)
