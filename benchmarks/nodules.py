@@ -83,7 +83,8 @@ def main():
     options = parser.parse_args()
     torch.manual_seed(0)
     model, rng, scores = monai_uq.open_model(BUNDLE, device="cpu"), np.random.default_rng(0), defaultdict(list)
-    head, with_dropout = train_head(model, options.data, options.steps), copy.deepcopy(model.network).eval()
+    one = model.first_fold()
+    head, with_dropout = train_head(one, options.data, options.steps), copy.deepcopy(one.network).eval()
     for layer in with_dropout.modules():
         if isinstance(layer, nn.Dropout2d):
             layer.train()

@@ -62,7 +62,7 @@ def main():
     overrides = {"dataset_dir": options.dataset_dir, "section": options.section, "device": "cpu"}
     workflow = ConfigWorkflow(configs, workflow_type="infer", **overrides)
     workflow.initialize()
-    network, reference, totals = workflow.evaluator.network, 0, defaultdict(int)
+    network, reference, totals = workflow.evaluator.task.model.first_fold().network, 0, defaultdict(int)
     for index, case in enumerate(workflow.dataset):
         whole, sums = summed_epistemic(
             case["image"].as_tensor()[None], network, options.roi_size, options.num_samples, index

@@ -47,7 +47,8 @@ def open_bundle(name, *configs, **options):
 def hippocampus(data, device):
     part = open_bundle("hippocampus_uq", dataset_dir=data and f"{data}/Task04_Hippocampus", device=device)
     image = part("dataset")[0]["image"].as_tensor() if data else torch.randn(1, 36, 50, 36)
-    return Workload(part("network").eval(), image[None].to(device), part("windows").roi_size, (24, 32, 24), (1,))
+    network = part("model").first_fold().network
+    return Workload(network.eval(), image[None].to(device), part("windows").roi_size, (24, 32, 24), (1,))
 
 
 def lesion_bundle(data, patient="patient26", **options):

@@ -115,7 +115,13 @@ def _workflow_command(commands: Commands, step: str, summary: str) -> argparse.A
     add_option(model, "orientation", metavar="LAS", help="for our bundles, where files do not say")
     add_option(model, "amp", **SWITCH, help="mixed precision on a GPU, for our bundles; default: true")
     add_network_options(model)
-    add_option(model, "num_samples", type=int, metavar="N", help="passes through each network")
+    add_option(
+        model,
+        "num_samples",
+        type=int,
+        metavar="N",
+        help="passes through each network; the folds of one model.pt share them",
+    )
     add_option(model, "seed", type=int, help="of the samples and outlines; default: 0")
     add_option(model, "tolerance", type=float, help="0.08 gives windows that are certain no dropout samples")
     measures = command.add_argument_group("the measures")

@@ -42,7 +42,7 @@ from monai_uq.prediction.top_class_maps import TopClassMaps
 from monai_uq.prediction.truth import truth_from_classes
 from monai_uq.prediction.unpacking import unpack
 from monai_uq.prediction.way_back import WayBack, steps_of
-from monai_uq.training.ensembles import Checkpoints, checkpoint_files
+from monai_uq.training.ensembles import Checkpoints, checkpoint_files, find_checkpoints
 from monai_uq.training.weights import Folds, ModelSpec
 from monai_uq.uncertainty.result import Reduction
 from monai_uq.uncertainty.top_classes import TopClassResult
@@ -146,8 +146,11 @@ class SegmentationModel(BundledModel):
         of_every_scan = [value for value in spec.labels if value] if inferer.activation == "softmax" else []
         always_present = of_every_scan if spec.recipe.always_present is None else spec.recipe.always_present
         self.options = replace(self.options, score=score, lesions=lesions, always_present=always_present)
+
+    @property
+    def description(self) -> str:  # type: ignore[override]
         source = str(self._sampling["source"]).replace("+", " and ")
-        self.description = f"{spec.bundle}: {self._sampling['num_samples']} samples from {source}"
+        return f"{self.spec.bundle}: {self._sampling['num_samples']} samples from {source}"
 
     @property
     def _sampling(self) -> dict[str, object]:
@@ -223,9 +226,12 @@ class SurfaceModel(BundledModel):
         sampler, members = self._sampler, as_members(self.network)
         self.figures, self.num_meshes, self.seed, self.maps = is_on(figures), num_meshes, sampler.seed, ()
         self._cells: torch.Tensor = find_surface_head(modules_of(members)[0]).shape_model.cells
-        sources = [name for name, count in (("dropout", sampler.num_samples), ("ensemble", len(members))) if count > 1]
-        source = " and ".join(sources) or "one plain pass"
-        self.description = f"{spec.bundle}: {self._num_members} samples from {source}"
+
+    @property
+    def description(self) -> str:  # type: ignore[override]
+        counts = {"dropout": self._sampler.num_samples, "ensemble": len(as_members(self.network))}
+        source = " and ".join(name for name, count in counts.items() if count > 1) or "one plain pass"
+        return f"{self.spec.bundle}: {self._num_members} samples from {source}"
 
     @property
     def _sampler(self) -> SurfaceInferer:
@@ -260,6 +266,8 @@ def open_our_bundle(
     refuse_first_version(configs.parser.get(), configs.root)
     sources = {source} if isinstance(source, str) else set(source or ())
     files = [] if checkpoint is None else checkpoint_files(checkpoint)
+    if "ensemble" in sources and len(files) == 1 and any(files[0].parent.glob("fold_*/model.pt")):
+        files = find_checkpoints(files[0].parent)
     if len(files) > 1:
         sources.add("ensemble")
     if "ensemble" in sources and len(files) < 2:
@@ -276,7 +284,8 @@ def open_our_bundle(
     if files:
         configs.set_value(*(("checkpoints", files) if len(files) > 1 else ("checkpoint", files[0])))
     configs.choose_device(device)
-    return configs.build_id("model")
+    model = configs.build_id("model")
+    return model.first_fold() if sources == {"dropout"} else model
 
 
 def refuse_first_version(config: object, root: Path) -> None:

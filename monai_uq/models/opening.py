@@ -91,7 +91,7 @@ def open_model(
             the weights. Without it, such a calibration holds only for this opened model, or this folder.
         labels: the name of each label value, or names such as ``["liver", "4=tumour"]``.
         source: "dropout", "augmentation" or "ensemble", or several.
-        num_samples: passes through each network.
+        num_samples: passes through each network. The folds that one ``model.pt`` carries share them.
         seed: of the samples and the outlines; 0 by default.
         tolerance: makes dropout's sampling adaptive, as in ``MCDropoutInferer``.
         entropy: also write the three entropy maps.

@@ -81,6 +81,20 @@ def test_each_bundle_trains_and_is_scored(bundle, request, tmp_path):
         assert_variances_add_up(out, row["case"])
 
 
+def test_a_cross_validation(picture_data, layers_seen, tmp_path):
+    quick = TINY_PICTURES | {"max_epochs": 1, "steps_per_epoch": 30, "learning_rate": 0.03, "num_folds": 2}
+    words = [str(word) for name, value in (quick | FEW_PATIENTS).items() for word in (f"--{name}", value)]
+    main(["cross-validate", "lung_nodule_uq", str(picture_data), "--output_dir", str(tmp_path), *words])
+    assert_ran_on_the_gpu(tmp_path / "fold_1", "training_run.json")
+    assert_ran_on_the_gpu(tmp_path)
+    layers_seen.clear()
+    data, out = monai_uq.write_picture_phantoms(tmp_path / "new", 1, seed=3), tmp_path / "out"
+    assert monai_uq.evaluate("lung_nodule_uq", data, out, checkpoint=tmp_path / "model.pt").rows[0]["calibrated"]
+    assert {device for device, _ in layers_seen} == {"cuda"}
+    assert HALF_ON_THE_GPU in layers_seen
+    assert_tempered(out)
+
+
 @pytest.mark.parametrize("through", ["predict", "overlay"])
 def test_anyones_bundle(through, cuda, tmp_path):
     root = write_bundle(

@@ -111,9 +111,11 @@ def test_the_file_is_also_the_plain_weights_of_its_first_fold(folds, new_picture
     alone = monai_uq.open_model(copy, checkpoint=path)
     assert alone.description.endswith("9 samples from dropout")
     assert monai_uq.assess(alone, image).row["calibrated"]
+    assert monai_uq.open_model(BUNDLE, checkpoint=path, source="dropout").calibration_key() == alone.calibration_key()
     for options, sampled in [
         ({"num_samples": 2}, "2 samples from dropout"),
         ({"num_samples": 30}, "30 samples from dropout and ensemble"),
+        ({"source": "ensemble"}, "3 samples from ensemble"),
         ({"source": "augmentation"}, "8 samples from augmentation"),
     ]:
         model = monai_uq.open_model(BUNDLE, checkpoint=path, **options)
