@@ -38,6 +38,8 @@ class OnePass(SamplingInferer):
 def measure(name, options, output_dir):
     files = [str(CONFIGS / f"{config}.json") for config in ("inference", "evaluate", *SOURCES[name])]
     task = "$monai_uq.EvaluateTask(@model, @output_dir)"
+    if name != "Ensemble":
+        options = options | {"network": "$monai_uq.load_weights(@network_def, @checkpoint)"}
     workflow = ConfigWorkflow(files, logging_file=False, output_dir=output_dir, task=task, **options)
     workflow.initialize()
     evaluator, figures = workflow.parser.get_parsed_content("evaluator"), defaultdict(list)

@@ -136,7 +136,10 @@ def test_shell_examples(page, data, tmp_path, monkeypatch):
                 # Two patients calibrate, which is too few for a decision.
                 assert "needs 19" in refusal(main, arguments, kind=SystemExit)
                 arguments = arguments[: arguments.index("--min_dice")] + arguments[arguments.index("--min_dice") + 2 :]
-            if arguments[0] == "calibrate":
+            if arguments[0] == "cross-validate":
+                tiny = SHRINK[f"{arguments[1]}/configs/train"] | {"num_folds": 2, "num_copies": 0}
+                arguments += [part for name, value in tiny.items() for part in (f"--{name}", str(value))]
+            if arguments[0] in ("calibrate", "cross-validate"):
                 arguments += ["--level", "0.5", "--confidence", "0.5"]
             main(arguments)
         elif arguments[0] == "-m":

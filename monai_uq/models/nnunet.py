@@ -134,9 +134,10 @@ class NnUNetModel(Model):
         self.num_channels = len(self.channels)
         self.activation: Activation = "sigmoid" if self.regions else "softmax"
         self.maps = VARIANCES if len(self.labels) > MAX_SAVED_CLASSES else ("prob", *VARIANCES)
-        self._count_samples()
+        self.count_samples()
 
-    def _count_samples(self) -> None:
+    def count_samples(self) -> None:
+        """Set the number of samples, their source and the description, from the folds and mirrors in use."""
         predictor, num_folds = self.predictor, len(self.folder.folds)
         num_mirrors = 2 ** len(predictor.allowed_mirroring_axes or ()) if predictor.use_mirroring else 1
         self.num_samples = num_folds * num_mirrors
@@ -152,7 +153,7 @@ class NnUNetModel(Model):
         single.folder, single.predictor = replace(self.folder, folds=[fold]), copy.copy(self.predictor)
         single.predictor.list_of_parameters = [self.predictor.list_of_parameters[self.folder.folds.index(fold)]]
         vars(single).pop("_checksum", None)
-        single._count_samples()
+        single.count_samples()
         return single
 
     def load(self, case: Case) -> Scan:
