@@ -69,8 +69,10 @@ def build_inferer(spec: ModelSpec, num_samples: int | None, seed: int | None, **
             return KendallGalInferer(num_samples, options.get("inferer"), "sigmoid", seed, stratified=recipe.stratified)
         case LesionRecipe():
             options |= {"activation": "sigmoid", "from_logits": True}
-    options.setdefault("stratified", recipe.stratified)
-    return MCDropoutInferer(num_samples, seed=seed, **options)
+    # An inferer that is told no activation also pools the sigmoid of every sample.
+    return MCDropoutInferer(
+        num_samples, seed=seed, **{"activation": "softmax", "stratified": recipe.stratified} | options
+    )
 
 
 def _calibrated_num_samples(spec: ModelSpec) -> int:

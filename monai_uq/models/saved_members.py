@@ -5,6 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+import numpy as np
 import torch
 
 from monai_uq.base.errors import InputError
@@ -209,7 +210,9 @@ def described_structures(folder: Path) -> tuple[dict[int, str], dict[int, tuple[
 
 def _values_in(path: Path, label: torch.Tensor) -> dict[int, str]:
     """Return the structures of one label file, by their values."""
-    values, names = [int(value) for value in label.round().unique().tolist() if value], value_names(path)
+    # Without the background, which is most of the voxels and would take long to sort.
+    marked = label.numpy()[label.numpy() != 0]
+    values, names = [int(value) for value in np.unique(marked.round()) if value], value_names(path)
     if is_picture(path) and values == [255] and 255 not in names:
         values = list(names) if len(names) == 1 else [1]
     listed = names if len(names) <= _MAX_LISTED else {}
