@@ -188,7 +188,6 @@ class CaseResult:
 
 def _figures(verdict: Verdict, confidence: float) -> list[str]:
     """Return the expected Dice with its bound, or else the confidence, in words."""
-    if not math.isnan(verdict.expected_dice):
-        bound = "" if math.isnan(verdict.expected_dice_low) else f" (at least {verdict.expected_dice_low:.2f})"
-        return [f"expected Dice {verdict.expected_dice:.2f}{bound}"]
+    if verdict.dice_in_words:
+        return [verdict.dice_in_words]
     return [] if math.isnan(confidence) else [f"confidence {confidence:.2f}"]

@@ -11,11 +11,11 @@ import numpy as np
 from monai_uq.assessment.result import CaseResult, RegionResult
 from monai_uq.calibration.fit import Estimate, verdict_dice
 from monai_uq.io.tables import Row
-from monai_uq.metrics.names import TEMPERED_SCORES
 from monai_uq.metrics.overlap import dice_of_indices, mean_of_defined
 from monai_uq.metrics.raters import mean_over_raters, outlines_against_raters
 from monai_uq.metrics.surface_errors import SliceScores, region_bins, summarize_areas, summarize_spread
 from monai_uq.prediction.map_scores import MapScores, variance_against_raters
+from monai_uq.runs.columns import TEMPERED_SCORES
 
 logger = logging.getLogger(__name__)
 

@@ -4,18 +4,22 @@ These steps replace whatever is there. Anything that goes into a user's folder t
 """
 
 import hashlib
+import json
 import os
 import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import TypeVar
 
 from filelock import FileLock, Timeout
 
 from monai_uq.base.errors import InputError, WriteError
+from monai_uq.base.plain import from_plain
 
 _PARTIAL = ".partial"
 _LOCK_SECONDS = 10
+_Stored = TypeVar("_Stored")
 
 
 @contextmanager
@@ -44,6 +48,25 @@ def atomic_path(path: Path) -> Iterator[Path]:
             partial.replace(path)
         finally:
             partial.unlink(missing_ok=True)
+
+
+def store_json(content: object, path: Path, indent: int | None = 1) -> None:
+    """Write a record that only we read, in place of any earlier one."""
+    with atomic_path(path) as partial:
+        partial.write_text(json.dumps(content, indent=indent) + "\n", encoding="utf-8")
+
+
+def read_versioned(path: Path, version: int, kind: type[_Stored]) -> _Stored | None:
+    """Return a JSON document of ours as this type, or None if it is missing, damaged or of another format.
+
+    A dictionary also keeps the entries that its type does not list.
+    """
+    try:
+        content = json.loads(path.read_bytes())
+        typed = from_plain(content, kind) if content["format_version"] == version else None
+        return content if isinstance(typed, dict) else typed
+    except (OSError, ValueError, KeyError, TypeError):
+        return None
 
 
 @contextmanager

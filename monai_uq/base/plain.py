@@ -19,4 +19,7 @@ def to_plain(content: object) -> object:
 
 def from_plain(plain: object, kind: type[_Typed]) -> _Typed:
     """Return plain values as an object of this type. A ValueError names the first that does not fit it."""
-    return msgspec.convert(plain, kind, str_keys=True)
+    try:
+        return msgspec.convert(plain, kind, str_keys=True)
+    except msgspec.ValidationError as error:  # Only later versions make it a ValueError.
+        raise ValueError(str(error)) from error

@@ -132,4 +132,6 @@ def box_of(voxels: np.ndarray, shape: Sequence[int], padding: np.ndarray | int =
 
 def joined(parts: Iterable[np.ndarray]) -> np.ndarray:
     """Return the flat indices that any of several sets holds, in rising order."""
-    return np.unique(np.concatenate([np.zeros(0, dtype=np.int64), *parts]))
+    voxels = np.sort(np.concatenate([np.zeros(0, dtype=np.int64), *parts]))
+    # Many times as fast as np.unique, which hashes them.
+    return voxels[np.diff(voxels, prepend=-1) > 0]

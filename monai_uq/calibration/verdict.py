@@ -49,6 +49,12 @@ class Verdict:
         """Either "accept" or "review"."""
         return REVIEW if self.reason else ACCEPT
 
+    @property
+    def dice_in_words(self) -> str:
+        """Its expected Dice with any lower bound, or nothing if it has none."""
+        bound = "" if math.isnan(self.expected_dice_low) else f" (lower bound {self.expected_dice_low:.2f})"
+        return "" if math.isnan(self.expected_dice) else f"expected Dice {self.expected_dice:.2f}{bound}"
+
     def of_part(self, region: Region) -> "Verdict":
         """Return a case's verdict for one of its structures or lesions: the same decision, with their own Dice."""
         expected, low = self._of_structures.get(region.value, _NO_DICE) if region.kind == "structure" else _NO_DICE

@@ -7,7 +7,6 @@ import unicodedata
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
@@ -19,6 +18,7 @@ from monai_uq.base.errors import InputError
 from monai_uq.io.images import image_stem, open_image, oriented_affine, ras_axes, read_channels
 from monai_uq.io.pictures import is_picture
 from monai_uq.io.tensors import file_of, open_tensor
+from monai_uq.upstream.untyped import Item
 
 logger = logging.getLogger(__name__)
 
@@ -29,7 +29,7 @@ _PLAIN_FIELDS = ("patient", "phase", "columns", "fault", "label_names", "label_r
 
 
 @dataclass(frozen=True, eq=False)
-class Case(Mapping[str, Any]):
+class Case(Mapping[str, object]):
     """One scan to predict, with what is known about it.
 
     To MONAI's data sets and dictionary transforms it is a read-only dictionary with the keys "case", "image",
@@ -96,7 +96,7 @@ class Case(Mapping[str, Any]):
         object.__setattr__(self, "patient", None if self.patient is None else str(self.patient))
 
     @classmethod
-    def of_item(cls, item: Mapping[Any, Any]) -> "Case":
+    def of_item(cls, item: Item) -> "Case":
         """Return the case that one of MONAI's dictionaries describes. Without a "case", its image's file names it."""
         if isinstance(item, Case):
             return item
@@ -141,7 +141,7 @@ class Case(Mapping[str, Any]):
         """Read its images as the channels of one image (C, X, Y, Z), on the grid of the first."""
         return read_channels(self.sources, self.phase)
 
-    def __getitem__(self, key: str) -> Any:
+    def __getitem__(self, key: str) -> object:
         return self._as_item()[key]
 
     def __iter__(self) -> Iterator[str]:
@@ -154,8 +154,8 @@ class Case(Mapping[str, Any]):
         stated = (f"{name}={value!r}" for name, value in vars(self).items() if name != "tensor" and _is_stated(value))
         return f"Case({', '.join(stated)})"
 
-    def _as_item(self) -> dict[str, Any]:
-        item: dict[str, Any] = {"case": self.name}
+    def _as_item(self) -> dict[str, object]:
+        item: dict[str, object] = {"case": self.name}
         for name, key in _FILE_KEYS.items():
             if files := getattr(self, name):
                 texts = list(map(str, ensure_tuple(files)))
@@ -178,7 +178,7 @@ def _is_stated(value: object) -> bool:
     return not (value is None or value is False or (isinstance(value, str | tuple | Mapping) and not value))
 
 
-def as_cases(items: Iterable[Mapping[Any, Any]]) -> list[Case]:
+def as_cases(items: Iterable[Item]) -> list[Case]:
     """Return the cases that a user has given, as cases or as MONAI's dictionaries."""
     return list(map(Case.of_item, items))
 
@@ -190,7 +190,7 @@ class LabelledCases:
     root: Path
     cases: list[Case]
     channels: list[str]
-    labels: dict[int, str]
+    labels: Mapping[int, str]
 
 
 def existing_source(dataset_dir: PathLike | None) -> Path:

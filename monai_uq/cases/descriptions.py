@@ -6,7 +6,6 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 from monai_uq.base.errors import InputError
 from monai_uq.cases.case import Case, LabelledCases, by_name, listed_path
@@ -24,12 +23,18 @@ CHANNEL_FILE = re.compile(r"(?P<case>.+)_(?P<channel>\d{4})")
 
 @dataclass(frozen=True)
 class Description:
-    """A ``dataset.json``, with the names of its channels and label values."""
+    """A ``dataset.json``, with the names of its channels and label values, and its "labels" as they are written."""
 
     path: Path
-    content: dict[str, Any]
+    content: dict[str, object]
     channels: list[str]
     labels: dict[int, str]
+    written_labels: dict[str, object]
+
+    @property
+    def painting_order(self) -> list[int]:
+        """The value with which nnU-Net paints each region, if that is stated."""
+        return list(map(int, _listed(self.content.get("regions_class_order") or [])))
 
 
 def description_in(root: Path) -> Path:
@@ -62,7 +67,7 @@ def read_description(root: Path) -> Description:
     labels = {0: "background"} | labels
     if len(labels) < 2:
         raise InputError(f'{path}: "labels" names the background alone. Add a structure, as in {EXAMPLE}')
-    return Description(path, content, list(channels.values()), labels)
+    return Description(path, content, list(channels.values()), labels, content["labels"])
 
 
 def with_described_labels(cases: Sequence[Case], root: Path) -> list[Case]:
@@ -70,8 +75,8 @@ def with_described_labels(cases: Sequence[Case], root: Path) -> list[Case]:
     if not description_in(root).is_file():
         return list(cases)
     description = read_description(root)
-    lists = {name: values for name, values in description.content["labels"].items() if isinstance(values, list)}
-    regions = region_values({"labels": lists}) if not all(map(_is_whole, description.content["labels"])) else {}
+    lists = {name: values for name, values in description.written_labels.items() if isinstance(values, list)}
+    regions = region_values(lists) if not all(map(_is_whole, description.written_labels)) else {}
     return [
         replace(case, label_names=description.labels, label_regions=regions) if case.is_labelled else case
         for case in cases
@@ -146,12 +151,10 @@ def _numbered_names(path: Path, content: object, key: str) -> dict[int, str]:
     return dict(sorted((int(float(number)), str(name).strip()) for number, name in entry.items()))
 
 
-def region_values(content: Mapping[str, Any]) -> dict[str, list[int]]:
+def region_values(labels: Mapping[str, object]) -> dict[str, list[int]]:
     """Return the label values under each name of an nnU-Net's description, other than "ignore"."""
     return {
-        name: [int(float(value)) for value in _listed(values)]
-        for name, values in content["labels"].items()
-        if name != "ignore"
+        name: [int(float(value)) for value in _listed(values)] for name, values in labels.items() if name != "ignore"
     }
 
 
@@ -164,7 +167,7 @@ def _nnunet_labels(path: Path, entry: object) -> dict[int, str]:
             f'{path}: "labels" must give each name a whole number, or several for a region, as in '
             '{"background": 0, "organ": 1}.'
         )
-    regions = region_values({"labels": entry})
+    regions = region_values(entry)
     labels = {value: f"label {value}" for values in regions.values() for value in values}
     labels |= {values[0]: name for name, values in regions.items() if len(values) == 1}
     return dict(sorted(labels.items()))
@@ -184,7 +187,7 @@ def _entry_path(path: Path, entry: object, key: str) -> Path:
     return listed_path(path.parent, entry[key])
 
 
-def _listed_labels(path: Path, entry: dict[str, Any]) -> tuple[Path, ...]:
+def _listed_labels(path: Path, entry: dict[str, object]) -> tuple[Path, ...]:
     """Return the files of an entry's "label", which is one path or a list with one for each rater."""
     files = [_entry_path(path, entry | {"label": own}, "label") for own in _listed(entry.get("label") or None)]
     return tuple(_existing(path, file, "label") for file in files)

@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
 
 import torch
 from ignite.engine import Engine, Events
@@ -20,17 +19,20 @@ from monai_uq.base.settings import is_on
 from monai_uq.cases.case import Case, as_cases
 from monai_uq.models.identity import identity_key, is_unnamed, network_checksum
 from monai_uq.models.model import Scan
+from monai_uq.models.pipeline import NetworkModel
 from monai_uq.models.precision import MixedPrecisionInferer
 from monai_uq.prediction.prediction import MAPS
 from monai_uq.prediction.way_back import steps_of
+from monai_uq.runs.record import RUN_RECORD
 from monai_uq.transforms.drop_in import SaveUncertaintyd
 from monai_uq.transforms.items import RESULT_KEY
 from monai_uq.upstream.engines import OpenEvaluator, handlers_of
 from monai_uq.upstream.launch import find_launch
+from monai_uq.upstream.untyped import HandedOn, Made
 from monai_uq.workflow.batch import Batch
 from monai_uq.workflow.case_store import named_paths, run_key
 from monai_uq.workflow.loading import LoadedCase
-from monai_uq.workflow.plan import RUN_RECORD, Planner
+from monai_uq.workflow.plan import Planner
 from monai_uq.workflow.record import RunRecord, resolved_settings
 from monai_uq.workflow.tasks import Task
 
@@ -62,11 +64,11 @@ class BatchEvaluator(OpenEvaluator):
         self,
         device: torch.device | str,
         val_data_loader: torch.utils.data.DataLoader,
-        network: torch.nn.Module,
+        network: Made,
         output_dir: PathLike,
         resume: bool = True,
         amp: bool = True,
-        **options: Any,
+        **options: HandedOn,
     ) -> None:
         super().__init__(torch.device(device), val_data_loader, network, **options)
         self.output_dir, self.resume = Path(str(output_dir)), is_on(resume)
@@ -94,12 +96,12 @@ class BatchEvaluator(OpenEvaluator):
         with self.batch.running():
             Engine.run(self, self._loaded_cases(), self.state.max_epochs)
 
-    def step(self, batch: LoadedCase | None) -> Any:
+    def step(self, batch: LoadedCase | None) -> Made:
         if batch is not None:
             self.batch.take(batch, self._work)
         return self.state.output
 
-    def on_event(self, event: Any, *args: Any, **kwargs: Any) -> None:
+    def on_event(self, event: object, *args: object, **kwargs: object) -> None:
         if event == Events.COMPLETED:
             self.batch.finish(lambda: self._complete(*args, **kwargs))
         elif event == Events.EPOCH_COMPLETED and self.state.key_metric_name and not all(gather(self.batch.num_done)):
@@ -110,7 +112,7 @@ class BatchEvaluator(OpenEvaluator):
             self.call_handlers(event, *args, **kwargs)
 
     def _new_batch(self) -> Batch:
-        loader: Any = self.data_loader
+        loader: Made = self.data_loader
         cases = self._named_cases()
         chosen = range(len(cases)) if isinstance(loader.sampler, DistributedSampler) else sorted(set(loader.sampler))
         tables = [self._drop_in.table] if self._drop_in else []
@@ -149,7 +151,7 @@ class BatchEvaluator(OpenEvaluator):
 
     def _start(self) -> None:
         facts = {"network_sha256": network_checksum(self.network), "mixed_precision": self.mixed_precision}
-        record, key = RunRecord(self.output_dir / RUN_RECORD, self._launch, self.state.device, **facts), None
+        record, key = RunRecord(self.output_dir / RUN_RECORD, self._launch, self.state.device, None, **facts), None
         # Outside the runner, or after a first run, code may have changed what the config made.
         if self._launch and self._launch.config_files and not self._has_run:
             made = self._launch.workflow.parser.ref_resolver.resolved_content
@@ -162,7 +164,7 @@ class BatchEvaluator(OpenEvaluator):
         yield from self.batch.loaded_cases()
         yield None
 
-    def _work(self, scan: Any) -> CaseResult | None:
+    def _work(self, scan: Made) -> CaseResult | None:
         self.state.batch = scan.item if isinstance(scan, Scan) else scan
         try:
             self.call_handlers(Events.ITERATION_STARTED)
@@ -173,11 +175,11 @@ class BatchEvaluator(OpenEvaluator):
             raise
         return result
 
-    def _predict(self, batch: Any) -> CaseResult | None:
+    def _predict(self, batch: Made) -> CaseResult | None:
         self.supervised_step(batch)
         return self._drop_in.last_result if self._drop_in else None
 
-    def _complete(self, *args: Any, **kwargs: Any) -> None:
+    def _complete(self, *args: object, **kwargs: object) -> None:
         self.state.metrics.update(self.batch.figures)
         self.call_handlers(Events.COMPLETED, *args, **kwargs)
 
@@ -193,15 +195,18 @@ class TaskEvaluator(BatchEvaluator):
         options: those of ``SupervisedEvaluator``, such as ``val_handlers`` and ``key_val_metric``.
     """
 
-    def __init__(self, task: Task, dataset: Dataset, resume: bool = True, num_workers: int = 0, **options: Any) -> None:
-        model: Any = task.model
-        self.task, loader = task, DataLoader(dataset, num_workers=num_workers)
+    def __init__(
+        self, task: Task, dataset: Dataset, resume: bool = True, num_workers: int = 0, **options: HandedOn
+    ) -> None:
+        self.task, model, loader = task, task.model, DataLoader(dataset, num_workers=num_workers)
+        if not isinstance(model, NetworkModel):
+            raise InputError(f"{type(model).__name__}: has no network for an evaluator. Give it to monai_uq.predict.")
         options |= {"inferer": model.inferer, "decollate": False}
         super().__init__(model.device, loader, model.network, task.output_dir, resume, amp=False, **options)
         self.mixed_precision = model.mixed_precision
 
     def _new_batch(self) -> Batch:
-        loader: Any = self.data_loader
+        loader: Made = self.data_loader
         cases = self._named_cases()
         index_of = {case.name: index for index, case in enumerate(cases)}
         chosen = self.task.select(cases)
@@ -216,7 +221,7 @@ class TaskEvaluator(BatchEvaluator):
 
         return self.task.batch(chosen, load, self._can_resume, loader.num_workers)
 
-    def _predict(self, batch: Any) -> CaseResult:
+    def _predict(self, batch: Scan) -> CaseResult:
         result = self.task.run(batch)
         item = {**batch.item, "row": result.row, RESULT_KEY: result}
         if handlers_of(self, Events.ITERATION_COMPLETED):

@@ -17,6 +17,7 @@ from monai_uq.handlers.random_state import get_random_state, reseed, set_random_
 from monai_uq.io.tables import write_csv
 from monai_uq.io.writer import new_file, require_free
 from monai_uq.training.members import lists_exactly
+from monai_uq.runs.record import read_record
 from monai_uq.training.weights import (
     ModelSpec,
     describe_weights,
@@ -27,7 +28,7 @@ from monai_uq.training.weights import (
     write_checkpoint,
 )
 from monai_uq.upstream.launch import find_launch
-from monai_uq.workflow.record import RunRecord, read_record
+from monai_uq.workflow.record import RunRecord
 
 logger = logging.getLogger(__name__)
 
@@ -71,7 +72,7 @@ class TrainingCheckpoints:
 
     def _start(self, trainer: SupervisedTrainer) -> None:
         require_joined("multi_gpu_train.json")
-        path, earlier = self.best_path.with_name("training_run.json"), []
+        path, earlier = self.best_path.with_name("training_run.json"), list[object]()
         if rank() == 0:
             self._claim.enter_context(claiming(path.parent))
         if self.resume:

@@ -1,7 +1,5 @@
 """Our metrics as Ignite handlers."""
 
-from typing import Any
-
 import torch
 from monai.handlers import IgniteMetricHandler
 from monai.metrics import CumulativeIterationMetric
@@ -10,6 +8,7 @@ from monai_uq.assessment.result import CaseResult
 from monai_uq.base.errors import InputError
 from monai_uq.metrics import cumulative
 from monai_uq.transforms.items import result_of
+from monai_uq.upstream.untyped import Item, Made
 
 
 class UncertaintyMetric(IgniteMetricHandler):
@@ -25,10 +24,10 @@ class UncertaintyMetric(IgniteMetricHandler):
     def __init__(self, metric: CumulativeIterationMetric) -> None:
         super().__init__(metric, output_transform=self._inputs_of_batch)
 
-    def iteration_completed(self, engine: Any) -> None:
+    def iteration_completed(self, engine: Made) -> None:
         self.update(self._inputs_of_batch(engine.state.output))
 
-    def _inputs_of_batch(self, items: list[dict[Any, Any]]) -> Any:
+    def _inputs_of_batch(self, items: list[Item]) -> tuple[tuple[torch.Tensor, ...], ...]:
         return tuple(zip(*(self._inputs(result_of(item)) for item in items), strict=True))
 
     def _inputs(self, result: CaseResult) -> tuple[torch.Tensor, torch.Tensor]:

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -12,6 +11,7 @@ from torch.utils.data import BatchSampler, DataLoader, Sampler
 
 from monai_uq.base.processes import gather, num_processes, rank
 from monai_uq.handlers.random_state import reseed
+from monai_uq.upstream.untyped import Made
 
 
 class ParallelTraining:
@@ -24,7 +24,7 @@ class ParallelTraining:
     def attach(self, trainer: SupervisedTrainer) -> None:
         if num_processes() == 1:
             return
-        loader: Any = trainer.data_loader
+        loader: Made = trainer.data_loader
         self._batches = _DealtBatches(loader.batch_sampler)
         options = {
             name: getattr(loader, name) for name in ("num_workers", "collate_fn", "pin_memory", "worker_init_fn")

@@ -8,7 +8,7 @@ from monai.data import MetaTensor, list_data_collate
 
 from monai_uq.uncertainty.result import UncertaintyResult
 
-RESULT_KEY = "uncertainty"
+CARRIED_KEY = "uncertainty"
 # Marks a prediction whose input was a plain tensor, so that its affine is only a default.
 UNPLACED_KEY = "unplaced"
 
@@ -31,12 +31,12 @@ def carried_to_cpu(prediction: MetaTensor | Mapping[str, object]) -> MetaTensor 
     if isinstance(prediction, Mapping):
         return {name: part.cpu() if torch.is_tensor(part) else part for name, part in prediction.items()}
     moved = MetaTensor(prediction.as_tensor().cpu()).copy_meta_from(prediction)
-    moved.meta[RESULT_KEY] = carried_to_cpu(moved.meta[RESULT_KEY])
+    moved.meta[CARRIED_KEY] = carried_to_cpu(moved.meta[CARRIED_KEY])
     return moved
 
 
 def carry(result: UncertaintyResult, prediction: MetaTensor, sampling: Mapping[str, object]) -> MetaTensor:
     """Store ``result`` and its ``sampling`` in the metadata of ``prediction``, where decollation splits it by case."""
     words = {name: getattr(result, name) for name in ("activation", "variance_of", "source", "reduction")}
-    prediction.meta[RESULT_KEY] = result.tensors() | words | {"sampling": json.dumps(sampling)}
+    prediction.meta[CARRIED_KEY] = result.tensors() | words | {"sampling": json.dumps(sampling)}
     return prediction

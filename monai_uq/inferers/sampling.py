@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import partial
-from typing import Any, TypeVar, get_args
+from typing import TypeVar, get_args
 
 import torch
 from monai.data import MetaTensor
@@ -75,7 +75,7 @@ class SamplingInferer(Inferer):
                 "and augmentation=Augmentation() to MCDropoutInferer."
             )
 
-    def __call__(self, inputs: torch.Tensor, network: Networks, *args: Any, **kwargs: Any) -> MetaTensor:
+    def __call__(self, inputs: torch.Tensor, network: Networks, *args: object, **kwargs: object) -> MetaTensor:
         """Return logits (B, K, *spatial) of the mean probability, which carry the maps to ``UnpackUncertaintyd``.
 
         If no activation was stated, their softmax is the mean softmax, and their sigmoid gives the label of the mean
@@ -88,7 +88,7 @@ class SamplingInferer(Inferer):
 
         return _within_memory(infer, Windows(self.inferer, *args, **kwargs), inputs)
 
-    def predict(self, inputs: torch.Tensor, network: Networks, *args: Any, **kwargs: Any) -> UncertaintyResult:
+    def predict(self, inputs: torch.Tensor, network: Networks, *args: object, **kwargs: object) -> UncertaintyResult:
         """Return the mean, aleatoric and epistemic maps (B, K, *spatial), as MetaTensors if ``inputs`` is one."""
         result = _within_memory(partial(self._sample, inputs, network), Windows(self.inferer, *args, **kwargs), inputs)
         return result.apply(lambda map_: with_meta_of(inputs, map_)) if isinstance(inputs, MetaTensor) else result

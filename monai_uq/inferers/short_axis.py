@@ -1,7 +1,6 @@
 """Contours through a whole stack of slices, with no hint of where the organ is."""
 
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 import torch
@@ -31,7 +30,9 @@ class ShortAxisInferer(Inferer):
         self.locate = is_on(locate)
 
     @torch.no_grad()
-    def __call__(self, inputs: torch.Tensor, network: Networks, *args: Any, **kwargs: Any) -> dict[str, torch.Tensor]:
+    def __call__(
+        self, inputs: torch.Tensor, network: Networks, *args: object, **kwargs: object
+    ) -> dict[str, torch.Tensor]:
         """Return the tensors of :class:`SurfaceInferer` and the logits of "presence", for stacks (B, C, X, Y, Z).
 
         Each begins with the axes (B, Z). Positions are in pixels from the middle of the whole slice.

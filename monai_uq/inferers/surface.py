@@ -1,7 +1,5 @@
 """Predicting a Gaussian over a shape's vertices, with an epistemic part from dropout or an ensemble."""
 
-from typing import Any
-
 import torch
 from monai.inferers import Inferer
 from torch import nn
@@ -30,7 +28,9 @@ class SurfaceInferer(Inferer):
         self.num_samples = num_samples
         self.seed = seed
 
-    def __call__(self, inputs: torch.Tensor, network: Networks, *args: Any, **kwargs: Any) -> dict[str, torch.Tensor]:
+    def __call__(
+        self, inputs: torch.Tensor, network: Networks, *args: object, **kwargs: object
+    ) -> dict[str, torch.Tensor]:
         """Return the result of :meth:`predict` as tensors that an engine can decollate."""
         return self.predict(inputs, network).to_tensors()
 

@@ -6,7 +6,6 @@ and shrink the variance, so each window is sampled on its own and its statistics
 
 import copy
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 from monai.inferers import (
@@ -22,6 +21,7 @@ from monai.utils import ensure_tuple_rep, fall_back_tuple
 from monai_uq.base.errors import SamplingError
 from monai_uq.inferers.averaging import WatchedNetwork
 from monai_uq.inferers.network_state import Network
+from monai_uq.upstream.untyped import HandedOn
 
 # Gives an image to a network, with the inferer's further arguments and steps, and returns the output.
 CallNetwork = Callable[[torch.Tensor, Network], object]
@@ -102,7 +102,7 @@ class Windows:
             inferer = copy.copy(inferer)
             inferer.with_coord = True
 
-        def summarize_window(window: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+        def summarize_window(window: torch.Tensor, *args: HandedOn, **kwargs: object) -> torch.Tensor:
             boxes = [tuple(place[2:]) for place in args[0]] if self.slides else []
             args = () if self.slides else args
 

@@ -9,6 +9,7 @@ import msgspec
 import numpy as np
 
 from monai_uq.base.errors import InputError
+from monai_uq.base.plain import from_plain
 from monai_uq.io.formats import millimetres_in
 from monai_uq.io.tables import write_json
 
@@ -59,7 +60,7 @@ def read_markups(path: Path) -> list[np.ndarray]:
     curves: list[np.ndarray] = []
     for file in files:
         try:
-            curves += map(_points, msgspec.convert(json.loads(file.read_bytes())["markups"], list[_Markup]))
+            curves += map(_points, from_plain(json.loads(file.read_bytes())["markups"], list[_Markup]))
         except (ValueError, KeyError, TypeError) as error:
             raise InputError(
                 f"{file}: cannot be read as markups ({error!r}). Place every point, and save it again from 3D Slicer."

@@ -8,7 +8,6 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import partial, wraps
 from pathlib import Path
-from typing import Any
 from urllib.parse import urlencode
 
 import psutil
@@ -38,6 +37,7 @@ from monai_uq.label.tasks import (
     UncertaintyStrategy,
 )
 from monai_uq.label.writing import read_app
+from monai_uq.upstream.untyped import LabelJson
 
 # The server's routes call these directly.
 _OF_THE_DATASTORE = (
@@ -59,7 +59,7 @@ def _explained(function: Callable) -> Callable:
     """Send the message of an InputError to the viewer. MONAI Label answers any other error with a bare 500."""
 
     @wraps(function)
-    def call(*args: Any, **kwargs: Any) -> Any:
+    def call(*args: object, **kwargs: object) -> object:
         try:
             return function(*args, **kwargs)
         except HTTPException:
@@ -130,7 +130,7 @@ class UncertaintyApp(MONAILabelApp):
         super().on_init_complete()
 
     @_explained
-    def infer(self, request: dict[str, Any], datastore: Datastore | None = None) -> dict[str, Any]:
+    def infer(self, request: LabelJson, datastore: Datastore | None = None) -> LabelJson:
         """Also store the scores and float maps of an image of the studies, and give the maps' addresses."""
         if request.get("model") not in self._infers:
             raise InputError(f"There is no model {request.get('model')!r}. Choose one of: {', '.join(self._infers)}.")
@@ -145,17 +145,17 @@ class UncertaintyApp(MONAILabelApp):
         return result
 
     @_explained
-    def train(self, request: dict[str, Any]) -> Any:
+    def train(self, request: LabelJson) -> LabelJson:
         if request.get("model") not in self._trainers:
             cause = self.served.why_no_training or f"There is no trainer {request.get('model')!r}."
             raise InputError(f"{cause} The app's trainers are: {', '.join(self._trainers)}.")
         return super().train(request)
 
     @_explained
-    def next_sample(self, request: dict[str, Any]) -> Any:
+    def next_sample(self, request: LabelJson) -> LabelJson:
         return super().next_sample(request)
 
-    def async_scoring(self, method: str | None, params: Any = None) -> Any:
+    def async_scoring(self, method: str | None, params: LabelJson | None = None) -> LabelJson:
         # Asked for after every next sample. A process takes seconds to start, and a running one sees new weights.
         if processes("scoring") or not self.book.outdated(self.datastore().get_unlabeled_images()):
             return {}

@@ -10,7 +10,7 @@ import tempfile
 import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import nibabel as nib
 import torch
@@ -22,7 +22,7 @@ from monailabel.datastore.dicom import DICOMwebClientX
 from monailabel.datastore.local import LocalDatastore
 
 from monai_uq.base.errors import InputError
-from monai_uq.base.files import atomic_path
+from monai_uq.base.files import atomic_path, store_json
 from monai_uq.base.settings import digest
 from monai_uq.io.dicom_headers import LOCALIZER_NAMES
 from monai_uq.io.images import read_image
@@ -35,6 +35,7 @@ from monai_uq.label.dicomweb import DicomWeb, Segmentation, Series
 from monai_uq.label.files import LABEL_ENDINGS, write_label
 from monai_uq.label.served import ServedModel
 from monai_uq.label.submissions import CONVERTED, is_prediction
+from monai_uq.upstream.untyped import LabelJson
 
 # One request asks after every series, and must not list the store anew for each.
 _LISTING_SECONDS = 10
@@ -73,7 +74,7 @@ class Archive(LocalDatastore):
     """
 
     def __init__(
-        self, web: DicomWeb, served: ServedModel, cache: Path, searches: Sequence[Mapping[str, Any]], description: str
+        self, web: DicomWeb, served: ServedModel, cache: Path, searches: Sequence[Mapping[str, str]], description: str
     ) -> None:
         self._web, self._served, self._cache = web, served, cache
         self._searches, self._description = searches, description.casefold()
@@ -95,7 +96,7 @@ class Archive(LocalDatastore):
         series, labelled = self._list()
         return [uid for uid in series if uid not in labelled]
 
-    def datalist(self, full_path: bool = True) -> list[dict[str, Any]]:
+    def datalist(self, full_path: bool = True) -> list[dict[str, str]]:
         cases = self.get_labeled_images()
         return [{"image": self.get_image_uri(uid), "label": self.get_label_uri(uid, FINAL)} for uid in cases]
 
@@ -117,19 +118,18 @@ class Archive(LocalDatastore):
                     nib.save(image, partial)
         return str(path)
 
-    def get_image_info(self, image_id: str) -> dict[str, Any]:
+    def get_image_info(self, image_id: str) -> LabelJson:
         series = self._find(image_id)
         if series is None:
             return {}
         identity = {PATIENT_ID: series.patient, "StudyInstanceUID": series.study, "SeriesInstanceUID": series.uid}
         return self._notes(series.uid) | identity | {"name": f"{series.uid}.nii.gz"}
 
-    def update_image_info(self, image_id: str, info: dict[str, Any]) -> None:
+    def update_image_info(self, image_id: str, info: LabelJson) -> None:
         # Not in the index, which knows only the series that have been fetched and could be read.
         if self._find(image_id) is None:
             raise InputError(f"{self._web.url}: has no series {image_id!r} that the app takes. Check its UID.")
-        with atomic_path(self._cache / "notes" / f"{image_id}.json") as partial:
-            partial.write_text(json.dumps(self._notes(image_id) | info), encoding="utf-8")
+        store_json(self._notes(image_id) | info, self._cache / "notes" / f"{image_id}.json")
 
     def get_labels_by_image_id(self, image_id: str) -> dict[str, str]:
         return super().get_labels_by_image_id(image_id) | ({FINAL: image_id} if image_id in self._list()[1] else {})
@@ -151,7 +151,7 @@ class Archive(LocalDatastore):
             write_label(MetaTensor(label.as_tensor().long(), meta=label.meta), partial)
         return str(path)
 
-    def get_label_info(self, label_id: str, label_tag: str) -> dict[str, Any]:
+    def get_label_info(self, label_id: str, label_tag: str) -> LabelJson:
         if label_tag != FINAL:
             return super().get_label_info(label_id, label_tag)
         segmentation = self._list()[1].get(label_id)
@@ -160,7 +160,7 @@ class Archive(LocalDatastore):
         names = [{"name": name, "idx": value} for value, name in self._names.items()]
         return {"SeriesInstanceUID": segmentation.series.uid, "label_info": names, CONVERTED: True}
 
-    def save_label(self, image_id: str, label_filename: str, label_tag: str, label_info: dict[str, Any]) -> str:
+    def save_label(self, image_id: str, label_filename: str, label_tag: str, label_info: LabelJson) -> str:
         """A final label must be in the model's values and on its image's grid. Earlier ones stay in the store."""
         find_image(self, image_id)
         if label_tag != FINAL:
@@ -190,7 +190,7 @@ class Archive(LocalDatastore):
             self._refuse_change()
         super().remove_label(label_id, label_tag)
 
-    def add_image(self, image_id: str, image_filename: str, image_info: dict[str, Any]) -> str:
+    def add_image(self, image_id: str, image_filename: str, image_info: LabelJson) -> str:
         self._refuse_change()
 
     def remove_image(self, image_id: str) -> None:
@@ -236,6 +236,6 @@ class Archive(LocalDatastore):
     def _dicom_folder(self, uid: str) -> Path:
         return self._cache / "series" / uid
 
-    def _notes(self, uid: str) -> dict[str, Any]:
+    def _notes(self, uid: str) -> LabelJson:
         path = self._cache / "notes" / f"{uid}.json"
         return json.loads(path.read_bytes()) if path.exists() else {}

@@ -7,12 +7,12 @@ import time
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 from filelock import FileLock, Timeout
 
 from monai_uq.base.errors import InputError, describe_error
-from monai_uq.base.files import atomic_path
+from monai_uq.base.files import store_json
+from monai_uq.base.plain import from_plain
 from monai_uq.calibration.calibration import Calibration
 from monai_uq.cases.case import Case
 from monai_uq.cases.patients import group_by_patient
@@ -38,7 +38,7 @@ class Progress:
         self.path = served.folder / "training" / f"{served.name}{job}.json"
         self._lock_path = self.path.with_name(f"{served.name}.lock")
 
-    def stats(self) -> dict[str, Any]:
+    def stats(self) -> dict[str, object]:
         """Return the progress of the latest run, under the names that 3D Slicer reads."""
         stats = self.read()
         if stats.get("status") != "running":
@@ -66,7 +66,7 @@ class Progress:
         with lock:
             start = time.monotonic()
             kept = {name: value for name, value in self.read().items() if name == "seen_cases"}
-            self._write({"status": "running", "epoch": 0, "total_epochs": total_epochs} | kept)
+            store_json({"status": "running", "epoch": 0, "total_epochs": total_epochs} | kept, self.path)
             try:
                 yield
             except Exception as error:
@@ -74,19 +74,15 @@ class Progress:
                 raise
             self.update(status="done", total_time=f"{time.monotonic() - start:.0f} s")
 
-    def read(self) -> dict[str, Any]:
+    def read(self) -> dict[str, object]:
         return json.loads(self.path.read_bytes()) if self.path.exists() else {}
 
     def seen_cases(self) -> list[str]:
         """Return the names of those that have trained or chosen any weights that the app has served."""
-        return self.read().get("seen_cases", [])
+        return from_plain(self.read().get("seen_cases", []), list[str])
 
     def update(self, **stats: object) -> None:
-        self._write(self.read() | stats)
-
-    def _write(self, stats: dict[str, object]) -> None:
-        with atomic_path(self.path) as partial:
-            partial.write_text(json.dumps(stats, indent=1), encoding="utf-8")
+        store_json(self.read() | stats, self.path)
 
 
 class Calibrating:
@@ -95,7 +91,7 @@ class Calibrating:
     def __init__(self, served: ServedModel) -> None:
         self.served, self.progress = served, Progress(served, ".calibration")
 
-    def __call__(self, cases: Sequence[Case], level: float = INTERVAL_LEVEL, **notes: object) -> dict[str, Any]:
+    def __call__(self, cases: Sequence[Case], level: float = INTERVAL_LEVEL, **notes: object) -> dict[str, object]:
         """Calibrate on labelled cases. ``notes`` are added to the stats, which are returned."""
         guarantee = Guarantee(level)
         with self.progress.running(), self.served.importable():

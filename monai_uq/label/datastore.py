@@ -2,10 +2,10 @@
 
 import logging
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from monai.utils import str2bool
 
@@ -20,6 +20,10 @@ from monai_uq.label.submissions import CONVERTED, is_prediction, read_submission
 from monai_uq.label.training import Training, default_epochs
 from monai_uq.transforms.loading import LoadCased, LoadPictured
 from monai_uq.uncertainty.conformal import INTERVAL_LEVEL
+from monai_uq.upstream.untyped import HandedOn, LabelJson
+
+if TYPE_CHECKING:
+    from monailabel.interfaces.datastore import Datastore
 
 logger = logging.getLogger(__name__)
 
@@ -28,11 +32,11 @@ FINAL = "final"
 PATIENT_ID = "PatientID"
 
 
-def convert_submissions(datastore: Any, served: ServedModel) -> None:
+def convert_submissions(datastore: "Datastore", served: ServedModel) -> None:
     """Make a datastore of any kind store final labels in the model's values, or refuse them and keep the old."""
     save = datastore.save_label
 
-    def save_label(image_id: str, label_filename: str, label_tag: str, label_info: dict, *args: Any) -> str:
+    def save_label(image_id: str, label_filename: str, label_tag: str, label_info: LabelJson, *args: HandedOn) -> str:
         if label_tag != FINAL:
             return save(image_id, label_filename, label_tag, label_info, *args)
         label = read_submission(served, label_filename, label_info or {}, find_image(datastore, image_id))
@@ -45,7 +49,7 @@ def convert_submissions(datastore: Any, served: ServedModel) -> None:
     datastore.save_label = save_label
 
 
-def find_image(datastore: Any, image_id: str) -> str:
+def find_image(datastore: "Datastore", image_id: str) -> str:
     path = datastore.get_image_uri(image_id)
     if not path:
         raise InputError(
@@ -55,7 +59,7 @@ def find_image(datastore: Any, image_id: str) -> str:
     return path
 
 
-def train_on_datastore(bundle: ServedBundle, datastore: Any, request: Mapping[str, Any]) -> dict[str, Any]:
+def train_on_datastore(bundle: ServedBundle, datastore: "Datastore", request: LabelJson) -> dict[str, object]:
     """Train on the final labels. Those that cannot be used are left out, and named under "skipped" in the stats."""
     try:
         max_epochs = int(request.get("max_epochs", default_epochs(bundle)))
@@ -66,7 +70,7 @@ def train_on_datastore(bundle: ServedBundle, datastore: Any, request: Mapping[st
         return Training(bundle)(cases, max_epochs, val_split, pretrained, skipped=skipped)
 
 
-def calibrate_on_datastore(served: ServedModel, datastore: Any, request: Mapping[str, Any]) -> dict[str, Any]:
+def calibrate_on_datastore(served: ServedModel, datastore: "Datastore", request: LabelJson) -> dict[str, object]:
     """Calibrate the model as it is on the final labels, which are chosen as in :func:`train_on_datastore`."""
     try:
         level = float(request.get("level", INTERVAL_LEVEL))
@@ -77,7 +81,7 @@ def calibrate_on_datastore(served: ServedModel, datastore: Any, request: Mapping
 
 
 @contextmanager
-def _labelled_cases(served: ServedModel, datastore: Any) -> Iterator[tuple[list[Case], dict[str, str]]]:
+def _labelled_cases(served: ServedModel, datastore: "Datastore") -> Iterator[tuple[list[Case], dict[str, str]]]:
     """Yield the usable cases, whose checked labels last as long as the block, and what is wrong with the others."""
     cases, skipped = [], {}
     with tempfile.TemporaryDirectory(prefix="monai_uq_") as folder:
@@ -90,7 +94,7 @@ def _labelled_cases(served: ServedModel, datastore: Any) -> Iterator[tuple[list[
         yield cases, skipped
 
 
-def _labelled_case(served: ServedModel, datastore: Any, name: str, folder: Path) -> Case:
+def _labelled_case(served: ServedModel, datastore: "Datastore", name: str, folder: Path) -> Case:
     image = find_image(datastore, name)
     # A picture's label is a picture too, which every reader lays on it pixel for pixel.
     label = folder / f"{Path(name).name}{'.png' if is_picture(image) else '.nii.gz'}"

@@ -9,7 +9,7 @@ from datetime import UTC, datetime
 from functools import partial
 from http import HTTPStatus
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import pydicom
 import requests
@@ -90,7 +90,7 @@ class DicomWeb:
         self.client, self.url = client, client.base_url
         self._headers: dict[Series, list[Segmentation]] = {}
 
-    def find_series(self, filters: Mapping[str, Any]) -> list[Series]:
+    def find_series(self, filters: Mapping[str, str]) -> list[Series]:
         options = {"search_filters": dict(filters), "fields": _OF_A_SERIES, "get_remaining": True}
         rows = self._ask(partial(self.client.search_for_series, **options))
         found = []
@@ -128,7 +128,7 @@ class DicomWeb:
     def store(self, tags: pydicom.Dataset) -> None:
         self._ask(partial(self.client.store_instances, [tags]))
 
-    def _describe(self, row: Mapping[str, Any], series: Series) -> Segmentation:
+    def _describe(self, row: Mapping[str, object], series: Series) -> Segmentation:
         tags = _tags_of(row, _OF_A_SEGMENTATION)
         segments = structure_segments(tags)
         labels = segment_labels(segments)
@@ -184,7 +184,7 @@ def _time_of(tags: pydicom.Dataset) -> datetime:
     return datetime.min.replace(tzinfo=UTC)
 
 
-def _tags_of(row: Mapping[str, Any], keywords: tuple[str, ...]) -> pydicom.Dataset:
+def _tags_of(row: Mapping[str, object], keywords: tuple[str, ...]) -> pydicom.Dataset:
     """Return only these tags of a row, since a Segmentation's header describes each of its frames."""
     keys = [f"{pydicom.tag.Tag(keyword):08X}" for keyword in keywords]
     return pydicom.Dataset.from_json({key: row[key] for key in keys if key in row})

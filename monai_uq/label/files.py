@@ -1,9 +1,8 @@
 """Images and label maps as the viewers have them."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 import nibabel as nib
 import nrrd
@@ -18,7 +17,9 @@ from monai_uq.io.images import VIEWER_AFFINE_KEY, read_image, source_of
 from monai_uq.io.input_grid import input_grid
 from monai_uq.io.itk_formats import read_nrrd_header
 from monai_uq.io.map_files import to_nifti
+from monai_uq.io.nifti import read_nifti_header
 from monai_uq.io.pictures import is_picture, write_picture
+from monai_uq.upstream.untyped import LabelJson
 
 LABEL_ENDINGS = (".nrrd", ".nii.gz", ".nii")
 # In the header, so that a file of bands is known for one even if it comes back without its segments' names.
@@ -74,8 +75,7 @@ def write_label(
 def holds_bands(path: str) -> bool:
     """Return whether :func:`write_label` wrote this file for bands."""
     if is_nifti(path):
-        header: Any = nib.load(path).header
-        return header["intent_name"].item() == _BANDS_MARK.encode()
+        return read_nifti_header(path)["intent_name"].item() == _BANDS_MARK.encode()
     return path.lower().endswith(NRRD_ENDINGS) and read_nrrd_header(path).get("content") == _BANDS_MARK
 
 
@@ -96,7 +96,7 @@ class ResultFormat:
     compress: bool
 
     @classmethod
-    def of_request(cls, request: Mapping[str, Any], num_segments: int) -> Self:
+    def of_request(cls, request: LabelJson, num_segments: int) -> Self:
         """Read "result_extension", "result_dtype" and "result_compress", each of which may be missing or null."""
         asked = request.get("result_compress")
         try:

@@ -7,7 +7,6 @@ import weakref
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import nibabel as nib
 import numpy as np
@@ -19,18 +18,22 @@ from monai_uq.base.errors import InputError
 from monai_uq.io.images import onto_grid, read_image
 from monai_uq.io.pictures import is_picture
 from monai_uq.io.runs import map_path
+from monai_uq.io.tables import Row
 from monai_uq.label.files import read_study
 from monai_uq.label.served import ServedModel
 from monai_uq.prediction.from_masks import MaskPrediction
 from monai_uq.prediction.from_samples import SampledPrediction
 from monai_uq.prediction.maps import REDUCTION_KEY
 from monai_uq.prediction.prediction import VARIANCES, Prediction
+from monai_uq.runs.volumes import is_of_logits
 from monai_uq.shapes.placed import PlacedSurface
 from monai_uq.uncertainty.result import first_counted_class
 from monai_uq.workflow.case_writer import write_maps
 
 MAPS = ("prob", "aleatoric", "epistemic")
 _CASE = "case"
+# A row of ``cases.csv``, with None for a number that is not finite.
+Scores = dict[str, str | bool | int | float | None]
 BANDS = ("uncertainty_low", "uncertainty_medium", "uncertainty_high")
 # Variances where the bands begin. Fixed, so that a band means the same in every case.
 EDGES = {
@@ -85,7 +88,7 @@ class ServedCase:
         return MetaTensor(values.long(), meta=dict(image.meta))
 
 
-def plain_scores(row: dict[str, Any]) -> dict[str, Any]:
+def plain_scores(row: Row) -> Scores:
     """Return a row that JSON can hold. MONAI Label answers a NaN with an error."""
     return {
         name: None if isinstance(value, float) and not math.isfinite(value) else value for name, value in row.items()
@@ -104,7 +107,7 @@ def _sums_rival_classes(prediction: Prediction) -> bool:
 def _place_like(picture: MetaTensor, paths: list[Path]) -> None:
     """A picture's maps match it pixel for pixel. A viewer goes by their headers, and would show them turned."""
     for path in paths:
-        stored: Any = nib.load(path)
+        stored = nib.Nifti1Image.from_filename(path)
         placed = nib.Nifti1Image(np.asarray(stored.dataobj), picture.affine.numpy())
         placed.header["descrip"] = stored.header["descrip"]
         nib.save(placed, path)
@@ -131,8 +134,7 @@ def find_bands(prediction: ServedCase, kind: str) -> np.ndarray:
 
 
 def _read_variance(path: Path) -> np.ndarray:
-    header: Any = nib.load(path).header
-    if b"logit_variance" in header["descrip"].item():
+    if is_of_logits(path):
         raise InputError("These weights give variances of the logit, which have no bands. Load the float maps.")
     return read_image(path).numpy()
 

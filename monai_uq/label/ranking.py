@@ -1,17 +1,16 @@
 """Scoring unlabelled cases, and ordering them for review."""
 
 import hashlib
-import json
 import logging
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 from monai_uq.base.errors import describe_error
-from monai_uq.base.files import atomic_path
+from monai_uq.base.files import read_versioned, store_json
 from monai_uq.calibration.order import review_order
 from monai_uq.label.files import file_stamp
-from monai_uq.label.prediction import ServedCase
+from monai_uq.label.prediction import Scores, ServedCase
 from monai_uq.label.served import ServedModel
 
 logger = logging.getLogger(__name__)
@@ -24,6 +23,17 @@ STRATEGIES = {
 }
 
 
+@dataclass(frozen=True)
+class Outcome:
+    """The ``scores`` that one version of the model has given an image, or the ``error`` with which it has failed."""
+
+    image: str = ""
+    stamp: list[int] | None = None
+    model_version: str | None = None
+    scores: Scores = field(default_factory=dict)
+    error: str = ""
+
+
 class ScoreBook:
     """Each case's scores, in a file of its own under ``scores`` in the app.
 
@@ -33,25 +43,21 @@ class ScoreBook:
     def __init__(self, served: ServedModel) -> None:
         self.served = served
 
-    def read(self, case: str) -> dict[str, Any]:
-        """Return the case's "scores" or "error" with their "model_version", or nothing if the image has changed."""
-        try:
-            record = json.loads(self._path(case).read_bytes())
-            return record if record["stamp"] == file_stamp(record["image"]) else {}
-        except (OSError, ValueError, KeyError):
-            return {}
+    def read(self, case: str) -> Outcome:
+        """Return what is stored of a case, or an empty outcome if its image has changed."""
+        stored = read_versioned(self._path(case), _FORMAT_VERSION, Outcome)
+        return stored if stored and stored.stamp == file_stamp(stored.image) else Outcome()
 
-    def write(self, case: str, image: str, version: str | None, **outcome: object) -> None:
-        record = {"format_version": _FORMAT_VERSION, "case": case, "image": image, "stamp": file_stamp(image)}
-        with atomic_path(self._path(case)) as partial:
-            partial.write_text(json.dumps(record | {"model_version": version} | outcome, indent=1), encoding="utf-8")
+    def write(self, case: str, image: str, version: str | None, scores: Scores | None = None, error: str = "") -> None:
+        outcome = Outcome(image, file_stamp(image), version, scores or {}, error)
+        store_json({"format_version": _FORMAT_VERSION, "case": case, **vars(outcome)}, self._path(case))
 
     def outdated(self, cases: list[str]) -> list[str]:
         """Return the cases that the served weights have not seen, those without any score first."""
         version = self.served.version()
         if version is None:
             return []
-        versions = {case: self.read(case).get("model_version") for case in cases}
+        versions = {case: self.read(case).model_version for case in cases}
         return sorted((case for case in cases if versions[case] != version), key=lambda case: bool(versions[case]))
 
     def renew(self, list_cases: Callable[[], list[str]], find_image: Callable[[str], str]) -> dict[str, object]:
@@ -60,7 +66,7 @@ class ScoreBook:
         version = None
         while version != self.served.version():
             version = self.served.version()
-            failed = [case for case in list_cases() if "error" in self.read(case)]
+            failed = [case for case in list_cases() if self.read(case).error]
             for case in dict.fromkeys([*self.outdated(list_cases()), *failed]):
                 if self.served.version() != version:
                     break
@@ -77,10 +83,10 @@ class ScoreBook:
         """
 
         def rank(case: str) -> tuple[bool, float, int, tuple[float, ...], float]:
-            record = self.read(case)
-            urgency = _urgency(record["scores"], strategy) if "scores" in record else ()
-            group = 2 if "error" in record else int(not urgency)
-            is_known_to_fail = "error" in record and last_served[case] > 0
+            outcome = self.read(case)
+            urgency = _urgency(outcome.scores, strategy)
+            group = 2 if outcome.error else int(not urgency)
+            is_known_to_fail = bool(outcome.error) and last_served[case] > 0
             return is_known_to_fail, last_served[case], group, urgency, shuffled_place(f"order of {case}")
 
         return min(last_served, key=rank, default=None)
@@ -102,11 +108,11 @@ class ScoreBook:
         return self.served.folder / "scores" / f"{hashlib.sha256(case.encode()).hexdigest()[:24]}.json"
 
 
-def _urgency(scores: Mapping[str, Any], strategy: str) -> tuple[float, ...]:
+def _urgency(scores: Scores, strategy: str) -> tuple[float, ...]:
     """Return a key that is lowest for the case to review first, and empty for a case without the score."""
     if strategy == "least_confident":
         return () if scores.get("confidence") is None else review_order(scores)
-    return () if scores.get("epistemic") is None else (-scores["epistemic"],)
+    return (-epistemic,) if isinstance(epistemic := scores.get("epistemic"), int | float) else ()
 
 
 def shuffled_place(name: str) -> float:

@@ -11,10 +11,10 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
 from itertools import pairwise
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from monai.bundle import ConfigParser
+from monai.utils import ensure_tuple
 
 from monai_uq.base.errors import InputError
 from monai_uq.base.files import checksum
@@ -30,10 +30,11 @@ from monai_uq.models.bundle_configs import BundleConfigs, is_bundle, read_config
 from monai_uq.models.bundled import SurfaceModel
 from monai_uq.models.model import Assignment, Model, OpenedModel
 from monai_uq.models.nnunet_folder import is_nnunet
-from monai_uq.models.opening import open_model
+from monai_uq.models.opening import OpeningOptions, open_model
 from monai_uq.training.recipes import Kind, kind_of_early_settings
 from monai_uq.training.splits import sections_by_patient
 from monai_uq.training.weights import read_spec
+from monai_uq.upstream.untyped import Config
 
 logger = logging.getLogger(__name__)
 
@@ -50,7 +51,7 @@ class ServedModel(ABC):
     folder: Path
     name: str
     labels: dict[int, str]
-    options: dict[str, Any] = field(default_factory=dict, kw_only=True)
+    options: OpeningOptions = field(default_factory=lambda: OpeningOptions(), kw_only=True)
 
     @property
     @abstractmethod
@@ -203,14 +204,13 @@ class ServedBundle(ServedModel):
 
     def source(self, cases: list[Case]) -> LabelledCases:
         # A config evaluates the text in a dict or list that starts with $ or @, and leaves other objects alone.
-        labels: Any = UserDict(self.labels)
-        return LabelledCases(self.folder, cases, list(self.channels or ()), labels)
+        return LabelledCases(self.folder, cases, list(self.channels or ()), UserDict(self.labels))
 
     def open(self) -> Model:
         """Open the model anew, which costs little beside the samples and never leaves old weights in use."""
         configs = BundleConfigs(self.root, self.config_files("inference")[1:])
-        options = {"min_dice": self.overlay("inference").get("uq_min_dice")} | self.options
-        model = open_model(configs, checkpoint=None if self._is_ensemble else self.weights, **options)
+        min_dice, weights = self.overlay("inference").get("uq_min_dice"), None if self._is_ensemble else self.weights
+        model = open_model(configs, **OpeningOptions(min_dice=min_dice, checkpoint=weights) | self.options)
         assert isinstance(model, Model)
         if self.is_ours and model.labels != self.labels:
             raise InputError(
@@ -239,7 +239,7 @@ class ServedBundle(ServedModel):
             parser["device"] = str(default_device()) if as_text else default_device()
         return parser
 
-    def overlay(self, kind: str) -> dict[str, Any]:
+    def overlay(self, kind: str) -> Config:
         files = self.config_files(kind)
         return read_configs(files[1]) if len(files) > 1 else {}
 
@@ -308,7 +308,7 @@ class ServedFolder(ServedModel):
 
     def _state(self) -> object:
         # By size and time, since reading every fold or prediction at each request would take seconds.
-        others = [Path(path) for path in self.options.get("checkpoint", ())] if is_bundle(self.path) else []
+        others = map(Path, ensure_tuple(self.options.get("checkpoint") or ())) if is_bundle(self.path) else ()
         files = {file for root in (self.path, *others) for file in (root, *root.rglob("*")) if file.suffix != ".pyc"}
         return {str(file): file_stamp(str(file)) for file in files if file.is_file()}
 

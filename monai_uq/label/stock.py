@@ -1,8 +1,6 @@
 """What our bundles' configs call to work in MONAI Label's own monaibundle app."""
 
-from collections.abc import Hashable, Mapping
 from pathlib import Path
-from typing import Any
 
 from monai.bundle import ConfigWorkflow
 from monai.config import PathLike
@@ -20,6 +18,7 @@ from monai_uq.models.bundled import BundledModel
 from monai_uq.models.model import Scan
 from monai_uq.training.weights import read_spec
 from monai_uq.upstream import launch
+from monai_uq.upstream.untyped import Item, NewItem
 
 
 class ServeLabeld(Transform):
@@ -36,12 +35,13 @@ class ServeLabeld(Transform):
         # That app loads the file's own tensors into the network, and so predicts with one fold.
         self.model, self.checkpoint = model.first_fold(), checkpoint
 
-    def __call__(self, data: Mapping[Hashable, Any]) -> dict[Hashable, Any]:
+    def __call__(self, data: Item) -> NewItem:
         calibration = Calibration.of_weights(read_spec(self.checkpoint).calibration)
         result = judge(
             Scan(Case("case"), data["image"]), self.model.prediction_of(data), calibration, self.model.options
         )
-        label: Any = result.map("seg")
+        label = result.map("seg")
+        assert label is not None
         return {
             **data,
             "seg": label,

@@ -1,8 +1,6 @@
 """From the file that a viewer submits to a training label. Segments are matched by name, and bands never pass."""
 
-from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
@@ -21,12 +19,13 @@ from monai_uq.io.segments import as_label_values, segment_names
 from monai_uq.label.files import holds_bands, read_study
 from monai_uq.label.prediction import BANDS
 from monai_uq.label.served import ServedModel
+from monai_uq.upstream.untyped import LabelJson
 
 # In a stored label's info: the file holds the model's own values.
 CONVERTED = "uq_converted"
 
 
-def read_submission(served: ServedModel, path: str, info: Mapping[str, Any], image_path: str) -> MetaTensor:
+def read_submission(served: ServedModel, path: str, info: LabelJson, image_path: str) -> MetaTensor:
     """Return the label values (1, X, Y, Z) on the image's grid, as the model numbers them.
 
     Args:
@@ -75,7 +74,7 @@ def read_submission(served: ServedModel, path: str, info: Mapping[str, Any], ima
     return MetaTensor(torch.from_numpy(label[None]).long(), meta=dict(image.meta))
 
 
-def is_prediction(info: Mapping[str, Any]) -> bool:
+def is_prediction(info: LabelJson) -> bool:
     """Return whether a label with this info is one that the server was asked to predict and store."""
     return "label_names" in info.get("params", {})
 
@@ -107,7 +106,7 @@ def _read_bare_voxels(path: str, image: MetaTensor) -> np.ndarray:
     return np.fromfile(path, f"<u{size // count}").reshape(image.shape[1:], order="F")[None]
 
 
-def _segments_in_info(info: Mapping[str, Any], layers: np.ndarray) -> dict[tuple[int, int], str]:
+def _segments_in_info(info: LabelJson, layers: np.ndarray) -> dict[tuple[int, int], str]:
     if info.get(CONVERTED):
         return {}
     if is_prediction(info):
@@ -128,7 +127,7 @@ def _segments_in_info(info: Mapping[str, Any], layers: np.ndarray) -> dict[tuple
     return {(0, value): name for value, name in (by_place if fits_place else by_idx).items()}
 
 
-def _segments_of_ohif(segments: list[Mapping[str, Any]]) -> dict[tuple[int, int], str]:
+def _segments_of_ohif(segments: list[LabelJson]) -> dict[tuple[int, int], str]:
     # It sends each of its label maps by itself, with the segments of all, and does not say which one this is.
     if len({segment.get("labelmapIndex") for segment in segments}) > 1:
         raise InputError("The segments lie in several label maps, whose values clash. Keep one, and submit again.")

@@ -5,7 +5,6 @@ import tempfile
 import time
 from abc import abstractmethod
 from pathlib import Path
-from typing import Any
 
 import torch
 from monai.data import MetaTensor
@@ -24,6 +23,7 @@ from monai_uq.label.ranking import STRATEGIES, ScoreBook
 from monai_uq.label.served import ServedBundle, ServedModel
 from monai_uq.label.training import Training, default_epochs
 from monai_uq.uncertainty.conformal import INTERVAL_LEVEL
+from monai_uq.upstream.untyped import LabelJson
 
 _SERVED_AT = "uq_served_at"
 
@@ -60,7 +60,7 @@ class SegmentsTask(InferTask):
         served = self.predictor.served
         return str(served.weights) if isinstance(served, ServedBundle) and (served.is_ready or not validate) else None
 
-    def __call__(self, request: dict[str, Any]) -> tuple[str, dict[str, Any]]:
+    def __call__(self, request: LabelJson) -> tuple[str, dict[str, object]]:
         asked = ResultFormat.of_request(request, len(self.labels))
         prediction = self.predictor(request["image"])
         segments = self.segments(prediction, request)
@@ -73,7 +73,7 @@ class SegmentsTask(InferTask):
         return name, {"label_names": self.labels, "scores": prediction.scores, "model_version": prediction.version}
 
     @abstractmethod
-    def segments(self, prediction: ServedCase, request: dict[str, Any]) -> MetaTensor:
+    def segments(self, prediction: ServedCase, request: LabelJson) -> MetaTensor:
         """Return the numbers of the segments (1, X, Y, Z), on the image's grid."""
 
 
@@ -81,7 +81,7 @@ class LabelTask(SegmentsTask):
     def __init__(self, predictor: Predictor) -> None:
         super().__init__(predictor, list(predictor.served.segments), "The label, with the case's scores in the JSON")
 
-    def segments(self, prediction: ServedCase, request: dict[str, Any]) -> MetaTensor:
+    def segments(self, prediction: ServedCase, request: LabelJson) -> MetaTensor:
         label, values = prediction.label(), torch.tensor([0, *prediction.served.segments.values()])
         return MetaTensor(torch.bucketize(label.as_tensor().contiguous(), values), meta=label.meta)
 
@@ -91,7 +91,7 @@ class BandsTask(SegmentsTask):
         description = "Where the label is uncertain. Remove these segments before you submit"
         super().__init__(predictor, list(BANDS), description, {"uncertainty": list(EDGES)})
 
-    def segments(self, prediction: ServedCase, request: dict[str, Any]) -> MetaTensor:
+    def segments(self, prediction: ServedCase, request: LabelJson) -> MetaTensor:
         bands = find_bands(prediction, str(request.get("uncertainty", "total")))
         return MetaTensor(torch.from_numpy(bands[None]), meta=read_study(prediction.image).meta)
 
@@ -101,7 +101,7 @@ class UncertaintyScoring(ScoringMethod):
         super().__init__("Confidence and epistemic uncertainty of the unlabelled cases that this model has not scored")
         self.book = book
 
-    def __call__(self, request: dict[str, Any], datastore: Datastore) -> dict[str, Any]:
+    def __call__(self, request: LabelJson, datastore: Datastore) -> dict[str, object]:
         return self.book.renew(datastore.get_unlabeled_images, datastore.get_image_uri)
 
 
@@ -110,16 +110,17 @@ class UncertaintyStrategy(Strategy):
         super().__init__(STRATEGIES[name])
         self.book, self.name = book, name
 
-    def __call__(self, request: dict[str, Any], datastore: Datastore) -> dict[str, Any] | None:
+    def __call__(self, request: LabelJson, datastore: Datastore) -> dict[str, object] | None:
         waiting = {case: _last_served(datastore.get_image_info(case)) for case in datastore.get_unlabeled_images()}
         case = self.book.choose(waiting, self.name)
         if case is None:
             return None
         # The server records whole seconds, which cannot tell quick requests apart.
         datastore.update_image_info(case, {_SERVED_AT: time.time()})
-        record = self.book.read(case)
-        why = {"reason": record["scores"]["reason"]} if "reason" in record.get("scores", {}) else {}
-        return {"id": case} | why | {key: record[key] for key in ("scores", "error", "model_version") if key in record}
+        outcome = self.book.read(case)
+        told = {"scores": outcome.scores, "error": outcome.error, "model_version": outcome.model_version}
+        why = {"reason": outcome.scores["reason"]} if "reason" in outcome.scores else {}
+        return {"id": case, **why, **{name: part for name, part in told.items() if part}}
 
 
 class BundleTraining(TrainTask):
@@ -131,10 +132,10 @@ class BundleTraining(TrainTask):
     def config(self) -> dict[str, float]:
         return self._config
 
-    def stats(self) -> dict[str, Any]:
+    def stats(self) -> dict[str, object]:
         return Training(self.bundle).progress.stats()
 
-    def __call__(self, request: dict[str, Any], datastore: Datastore) -> dict[str, Any]:
+    def __call__(self, request: LabelJson, datastore: Datastore) -> dict[str, object]:
         return train_on_datastore(self.bundle, datastore, request)
 
 
@@ -148,13 +149,13 @@ class ModelCalibration(TrainTask):
     def config(self) -> dict[str, float]:
         return {"level": INTERVAL_LEVEL}
 
-    def stats(self) -> dict[str, Any]:
+    def stats(self) -> dict[str, object]:
         return Calibrating(self.served).progress.stats()
 
-    def __call__(self, request: dict[str, Any], datastore: Datastore) -> dict[str, Any]:
+    def __call__(self, request: LabelJson, datastore: Datastore) -> dict[str, object]:
         return calibrate_on_datastore(self.served, datastore, request)
 
 
-def _last_served(info: dict[str, Any]) -> float:
+def _last_served(info: LabelJson) -> float:
     by_others = [served.get("ts", 0) for name, served in info.get("strategy", {}).items() if name not in STRATEGIES]
     return max([info.get(_SERVED_AT, 0), *by_others])

@@ -8,7 +8,6 @@ from collections import UserDict, UserList
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import torch
 from ignite.engine import Engine, Events
@@ -29,6 +28,7 @@ from monai_uq.training.members import Members, moved_to, section_by_name
 from monai_uq.training.recipes import MeshRecipe, SurfaceRecipe
 from monai_uq.training.splits import sections_by_patient
 from monai_uq.training.weights import load_weights, read_spec
+from monai_uq.upstream.untyped import Made
 
 logger = logging.getLogger(__name__)
 
@@ -53,7 +53,7 @@ class Training:
 
     def __call__(
         self, cases: Sequence[Case], max_epochs: int, val_split: float = 0.2, pretrained: bool = True, **notes: object
-    ) -> dict[str, Any]:
+    ) -> dict[str, object]:
         """Train on labelled cases. ``notes`` are added to the stats, which are returned."""
         with self.progress.running(max(max_epochs, 1)), self.bundle.importable():
             self.progress.update(**notes)
@@ -138,7 +138,7 @@ class Training:
             torch.save(trainer.network.state_dict(), weights)
         return weights
 
-    def _report(self, trainer: Engine, validator: Any) -> None:
+    def _report(self, trainer: Engine, validator: Made) -> None:
         progress: dict[str, object] = {"epoch": trainer.state.epoch}
         if validator is not None and validator.state.best_metric_epoch != -1:
             name, best = validator.state.key_metric_name, float(validator.state.best_metric)

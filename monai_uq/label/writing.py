@@ -10,7 +10,7 @@ import tempfile
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Unpack, cast
 
 from monai_uq.base.errors import InputError
 from monai_uq.calibration.calibration import Calibration, open_calibration
@@ -20,9 +20,10 @@ from monai_uq.label.served import ServedBundle, ServedFolder, ServedModel
 from monai_uq.models.bundle_configs import BundleConfigs, is_bundle
 from monai_uq.models.catalogue import bundle_path, list_bundles
 from monai_uq.models.model import Model
-from monai_uq.models.opening import parse_labels
+from monai_uq.models.opening import OpeningOptions, parse_labels
 from monai_uq.models.saved_members import described_structures
 from monai_uq.overlay.writing import write_overlay
+from monai_uq.prediction.options import GivenOptions
 from monai_uq.training.weights import load_weights
 
 _MAIN = '''"""MONAI Label starts the app that it finds here. app.json names the model and its labels."""
@@ -38,6 +39,12 @@ FORMAT_VERSION = 2
 SETTINGS = "app.json"
 
 
+class _ServingOptions(GivenOptions, total=False):
+    identity: str | None
+    folds: Sequence[int | str] | None
+    mirror: bool | None
+
+
 def write_app(
     folder: Path,
     model: str = "hippocampus_uq",
@@ -47,12 +54,12 @@ def write_app(
     channels: Sequence[str] | None = None,
     overlay: Path | None = None,
     calibration: Path | None = None,
-    **options: Any,
+    **given: Unpack[_ServingOptions],
 ) -> ServedModel:
     """Write an app for ``model``, which is one of our names or a folder. The arguments are the command's.
 
     Args:
-        options: of ``open_model``, as JSON values. None is not given.
+        given: options of ``open_model``, as JSON values. None is not given.
     """
     folder = folder.expanduser().resolve()
     source = bundle_path(model) if model in list_bundles() else Path(model).expanduser().resolve()
@@ -63,7 +70,7 @@ def write_app(
     if folder.is_relative_to(source) or "#" in f"{folder}{source.name}":
         raise InputError(f"{folder}: lies inside the model, or has a # that MONAI would misread. Choose another.")
     checkpoints = [checkpoint] if isinstance(checkpoint, Path) else list(checkpoint or ())
-    options = {name: value for name, value in options.items() if value is not None}
+    options = cast(OpeningOptions, {name: value for name, value in given.items() if value is not None})
     folder.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
         app = Path(scratch) / "app"
@@ -134,8 +141,10 @@ def _has_one_weights_file(bundle: Path, checkpoints: Sequence[Path]) -> bool:
 
 def _refer_to(served: ServedFolder, checkpoints: Sequence[Path], labels: Sequence[str] | None) -> ServedFolder:
     """Return ``served`` with its options and labels."""
-    given = {"checkpoint": [str(path.expanduser().absolute()) for path in checkpoints], "labels": labels}
-    served = replace(served, options=served.options | {name: value for name, value in given.items() if value})
+    if checkpoints:
+        served.options["checkpoint"] = [str(path.expanduser().absolute()) for path in checkpoints]
+    if labels:
+        served.options["labels"] = labels
     opened = served.open()
     if labels:
         return replace(served, labels=_parse_labels(labels))
@@ -239,7 +248,7 @@ def read_app(folder: Path) -> ServedModel:
         version = settings["format_version"]
         if version <= FORMAT_VERSION:
             labels = dict(sorted((int(value), name) for value, name in settings["labels"].items()))
-            options = dict(settings.get("options", {}))
+            options = settings.get("options", {})
             if "bundle" in settings:
                 return ServedBundle(folder, settings["bundle"], labels, settings["channels"], options=options)
             model = folder / settings["model"]

@@ -70,9 +70,8 @@ def build_inferer(spec: ModelSpec, num_samples: int | None, seed: int | None, **
         case LesionRecipe():
             options |= {"activation": "sigmoid", "from_logits": True}
     # An inferer that is told no activation also pools the sigmoid of every sample.
-    return MCDropoutInferer(
-        num_samples, seed=seed, **{"activation": "softmax", "stratified": recipe.stratified} | options
-    )
+    options = {"activation": "softmax", "stratified": recipe.stratified} | options
+    return MCDropoutInferer(num_samples, seed=seed, **options)
 
 
 def _calibrated_num_samples(spec: ModelSpec) -> int:

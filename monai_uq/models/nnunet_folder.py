@@ -140,19 +140,19 @@ class NnUNetFolder:
 
 def nnunet_structures(description: Description) -> tuple[dict[int, str], dict[int, tuple[int, ...]]]:
     """Return each structure's name by its value, in the order of the channels, and the values in each region."""
-    regions = {name: values for name, values in region_values(description.content).items() if any(values)}
+    regions = {name: values for name, values in region_values(description.written_labels).items() if any(values)}
     if all(len(values) == 1 for values in regions.values()):
         return dict(sorted((values[0], name) for name, values in regions.items())), {}
-    order, parts = description.content.get("regions_class_order"), list(map(tuple, regions.values()))
+    order, parts = description.painting_order, list(map(tuple, regions.values()))
     own_values, places = values_to_paint(parts), list(range(1, len(parts) + 1))
-    if order and not paints_regions(list(map(int, order)), parts):
+    if order and not paints_regions(order, parts):
         fix = "List each region before those within it, and give it a value that none of those holds."
         raise InputError(
             f"{description.path}: a label that is painted by its regions_class_order, {order}, does not have the "
             f"regions {regions}. " + (f"Set that to {own_values}." if paints_regions(own_values, parts) else fix)
         )
     # A region is known by the value that it is painted with, if each has its own.
-    numbers = list(map(int, order or (places if paints_regions(places, parts) else own_values)))
+    numbers = order or (places if paints_regions(places, parts) else own_values)
     numbers = numbers if len(set(numbers)) == len(parts) else places
     return dict(zip(numbers, regions, strict=True)), dict(zip(numbers, parts, strict=True))
 

@@ -8,7 +8,6 @@ from pathlib import Path
 import numpy as np
 import torch
 from monai.data import MetaTensor
-from scipy import ndimage
 
 from monai_uq.base.errors import InputError
 from monai_uq.io.formats import naming_damage
@@ -20,6 +19,7 @@ from monai_uq.io.placing import place_on
 from monai_uq.io.segments import as_label_values, read_segments, segment_names
 from monai_uq.io.structure_names import describe_values, match_values, name_key, values_by_name
 from monai_uq.prediction.from_masks import Masks
+from monai_uq.prediction.voxel_sets import group_by_value
 
 # Probabilities that were stored in few bits add up only roughly.
 _ROUNDING = 0.02
@@ -129,7 +129,7 @@ def read_label_values(path: Path, image: MetaTensor, names: Mapping[int, str]) -
 
 def _read_labels(path: Path, image: MetaTensor, structures: Structures) -> Masks:
     label = read_label_values(path, image, structures.names).ravel()
-    by_value = {int(value): voxels for value, (voxels,) in ndimage.value_indices(label, ignore_value=0).items()}
+    by_value = group_by_value(label)
     if is_picture(path) and set(by_value) == {255} and len(structures.names) == 1:
         return dict.fromkeys(structures.names, by_value[255])
     stored_names = {} if structures.regions else value_names(path)

@@ -203,7 +203,7 @@ def _survey_segments(files: Collection[Mapping[int, str]], labels: Mapping[int, 
 def described_structures(folder: Path) -> tuple[dict[int, str], dict[int, tuple[int, ...]]]:
     """Return the names and regions in a ``dataset.json``, which needs no more than its "labels"."""
     description = read_description(folder)
-    if all(key.strip().isdecimal() for key in description.content["labels"]):
+    if all(key.strip().isdecimal() for key in description.written_labels):
         return {value: name for value, name in description.labels.items() if value}, {}
     return nnunet_structures(description)
 

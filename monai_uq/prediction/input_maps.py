@@ -6,7 +6,7 @@ one. As between windows, the total follows from the mean, and the aleatoric part
 
 import logging
 from collections.abc import Hashable, Mapping, Sequence
-from typing import Any, get_args
+from typing import get_args
 
 import torch
 from monai.data import MetaTensor
@@ -25,12 +25,12 @@ from monai_uq.prediction.maps import (
     on_device,
     tagged,
 )
-from monai_uq.prediction.own_steps import Item
 from monai_uq.prediction.sampled import ONE_SAMPLE
 from monai_uq.prediction.way_back import WayBack
 from monai_uq.uncertainty.activation import Activation
 from monai_uq.uncertainty.moments import entropy, total_variance
 from monai_uq.uncertainty.result import Reduction
+from monai_uq.upstream.untyped import Item, NewItem
 
 logger = logging.getLogger(__name__)
 
@@ -43,7 +43,7 @@ _CLASSES_AT_ONCE = 8
 
 def move_maps(
     maps: Item, kinds: Mapping[Hashable, MapKind | None], way_back: WayBack, device: torch.device = CPU
-) -> dict[Hashable, Any]:
+) -> NewItem:
     """Return ``maps`` with those that ``kinds`` lists on the input's grid, each on the device that it was on.
 
     Args:
@@ -134,5 +134,5 @@ def _on_input_grid(map_: torch.Tensor, kind: MapKind, way_back: WayBack) -> Meta
     return map_ if isinstance(map_, MetaTensor) and map_.meta.get(INVERTED_KEY) else way_back.move(map_, kind)
 
 
-def _meta(map_: object) -> Mapping[str, Any]:
+def _meta(map_: object) -> Item:
     return getattr(map_, "meta", {})

@@ -22,8 +22,8 @@ from monai.transforms import (
 
 from monai_uq.prediction.final_label import FinalLabel
 from monai_uq.prediction.own_postprocessing import OwnPostprocessing, setting_for_pred, takes_argmax
-from monai_uq.prediction.own_steps import Item
 from monai_uq.prediction.top_class_maps import TopClassMaps
+from monai_uq.upstream.untyped import Item
 
 _KEEP_VALUES = (EnsureType, EnsureTyped, ToDevice, ToDeviced, SaveImaged)
 

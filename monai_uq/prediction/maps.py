@@ -1,7 +1,7 @@
 """Maps that say in their metadata what they hold."""
 
 from collections.abc import Sequence
-from typing import Literal, TypeVar
+from typing import Literal, TypeVar, get_args
 
 import torch
 from monai.data import MetaTensor
@@ -40,6 +40,11 @@ def tagged(values: torch.Tensor, like: torch.Tensor, kind: MapKind) -> MetaTenso
         output.copy_meta_from(like)
     output.meta[KIND_KEY] = kind
     return output
+
+
+def kind_of_map(name: str, of_variances: MapKind = "variance") -> MapKind:
+    """Return the kind of an inferer's map other than its mean. One that is no variance is named after its kind."""
+    return next((kind for kind in get_args(MapKind) if kind == name), of_variances)
 
 
 def label_of(

@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Any, get_args
+from typing import get_args
 
 import numpy as np
 import torch
@@ -34,9 +34,10 @@ from monai_uq.io.images import source_of
 from monai_uq.io.pictures import is_picture
 from monai_uq.io.writer import is_input, protecting
 from monai_uq.prediction.final_label import is_label
-from monai_uq.prediction.own_steps import Item, takes_arrays
+from monai_uq.prediction.own_steps import takes_arrays
 from monai_uq.prediction.way_back import steps_of
 from monai_uq.uncertainty.activation import Activation
+from monai_uq.upstream.untyped import Item
 
 _SEEN_KEY = "monai_uq_seen"
 
@@ -171,7 +172,7 @@ def _as_saved(values: object, saver: SaveImage) -> object:
     """Return the values that the file will hold, which the saver may resample and round."""
     if not isinstance(values, MetaTensor):
         return values
-    options: Mapping[str, Any] = saver.meta_kwargs
+    options: Item = saver.meta_kwargs
     meta = values.meta
     if options["resample"] and is_picture(saver.output_ext) and "spatial_shape" in meta:
         values = Resize([int(size) for size in meta["spatial_shape"]], mode=options["mode"])(values)

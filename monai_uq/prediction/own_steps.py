@@ -4,10 +4,9 @@ Each such step is given an image that is blank but for a box, and the box is loo
 """
 
 import warnings
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import nullcontext
 from enum import Enum, auto
-from typing import Any
 
 import numpy as np
 import torch
@@ -18,9 +17,7 @@ from monai.transforms import Compose, MapTransform
 from monai_uq.base.errors import InputError
 from monai_uq.io.images import source_of
 from monai_uq.io.input_grid import affine_of
-
-# The dictionary that MONAI's transforms pass from one to the next.
-Item = Mapping[Hashable, Any]
+from monai_uq.upstream.untyped import Item
 
 _LAMBDAS = (transforms.Lambda, transforms.Lambdad)
 _RUN_FOREIGN_CODE = (*_LAMBDAS, transforms.TorchVision, transforms.TorchVisiond)

@@ -14,7 +14,7 @@ from monai_uq.base.settings import CalibrationKey
 from monai_uq.inferers.windows import without_metadata
 from monai_uq.io.runs import SOURCE_KEY
 from monai_uq.prediction.doubt import CERTAIN, VoxelDoubt
-from monai_uq.prediction.maps import REDUCTION_KEY, tagged
+from monai_uq.prediction.maps import REDUCTION_KEY, kind_of_map, tagged
 from monai_uq.prediction.sampled import SampledMaps
 from monai_uq.prediction.voxel_sets import group_by_value
 from monai_uq.prediction.way_back import WayBack
@@ -39,7 +39,7 @@ class TopClassMaps(SampledMaps):
         epistemic = result.maps["epistemic"].clamp_(max=total)
         maps = {}
         for name, values in (result.maps | {"aleatoric": total.sub_(epistemic)}).items():
-            maps[name] = tagged(values, way_back.image, "variance" if name in ("aleatoric", "epistemic") else name)  # type: ignore[arg-type]
+            maps[name] = tagged(values, way_back.image, kind_of_map(name))
             maps[name].meta |= {SOURCE_KEY: result.source, REDUCTION_KEY: "summary"}
         return cls(maps, result.votes, sampling, way_back, top=result.top)
 

@@ -6,9 +6,9 @@ from pathlib import Path
 import numpy as np
 import torch
 from monai.data import MetaTensor
-from scipy import ndimage
 
 from monai_uq.base.errors import InputError
+from monai_uq.base.regions import joined
 from monai_uq.cases.case import Case
 from monai_uq.inferers.windows import without_metadata
 from monai_uq.io.images import PHASE_KEY, image_stem, source_of
@@ -28,6 +28,7 @@ from monai_uq.io.structure_names import match_values, name_key, plain_name, valu
 from monai_uq.prediction.doubt import nearest_voxels
 from monai_uq.prediction.from_samples import SampledPrediction
 from monai_uq.prediction.prediction import Prediction
+from monai_uq.prediction.voxel_sets import group_by_value
 
 # For each label value whose truth is known, its flat indices on the grid of the maps, in rising order.
 TrueVoxels = dict[int, np.ndarray]
@@ -64,13 +65,14 @@ def read_truth(case: Case, prediction: Prediction, values_are_arbitrary: bool = 
         label = _placed(path, prediction)
         if len(label) > 1:
             return _from_masks(label, prediction, path)
-        by_value, true_names = _voxels_by_value(label), names_of_values(path, true_names)
+        by_value, true_names = group_by_value(label), names_of_values(path, true_names)
         if len(values) == 1 and is_picture(path) and set(by_value) == {WHITE}:
             return {values[0]: by_value[WHITE]}
     regions = _stated_regions(prediction, case.label_regions, true_names, path)
     parts = _true_values(prediction, true_names, regions, values_are_arbitrary)
     # What a file of segments does not list has not been outlined, and so is not known to be absent.
-    truth = {value: _union(by_value, own) for value, own in parts.items() if not drawn or by_value.keys() & own}
+    known = {value: own for value, own in parts.items() if not drawn or by_value.keys() & own}
+    truth = {value: joined(by_value[part] for part in own if part in by_value) for value, own in known.items()}
     if not segments:
         _refuse_nested_prediction(prediction, truth, regions, path)
     if values_are_arbitrary:
@@ -155,10 +157,6 @@ def _one_label_a_voxel(structures: TrueVoxels, prediction: Prediction) -> TrueVo
         return structures
     label = as_label_values(structures, prediction.grid.shape).ravel()
     return {value: voxels[label[voxels] == value] for value, voxels in structures.items()}
-
-
-def _voxels_by_value(label: np.ndarray) -> TrueVoxels:
-    return {int(value): voxels for value, (voxels,) in ndimage.value_indices(label.ravel(), ignore_value=0).items()}
 
 
 def _image_of(prediction: Prediction) -> MetaTensor:
@@ -266,10 +264,6 @@ def _from_masks(masks: np.ndarray, prediction: Prediction, source: Path | str) -
                 "Save the truth with the model's values, and score the regions with --unions."
             )
     return {value: by_value[value] for value in values}
-
-
-def _union(by_value: Mapping[int, np.ndarray], values: tuple[int, ...]) -> np.ndarray:
-    return np.sort(np.concatenate([np.zeros(0, dtype=np.int64), *(by_value[key] for key in values if key in by_value)]))
 
 
 def _require_any(truth: TrueVoxels, path: Path, prediction: Prediction) -> TrueVoxels:

@@ -1,32 +1,32 @@
 """From an inferer's output for one case to its maps, and on to its prediction."""
 
 import json
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable
 from dataclasses import replace
-from typing import Any, get_args
 
 import numpy as np
 from monai.data import MetaTensor
 
 from monai_uq.base.errors import InputError
 from monai_uq.base.settings import CalibrationKey
-from monai_uq.inferers.carrier import RESULT_KEY
+from monai_uq.inferers.carrier import CARRIED_KEY
 from monai_uq.io.images import source_of
 from monai_uq.io.input_grid import affine_of, loaded_affine
 from monai_uq.io.runs import SOURCE_KEY
 from monai_uq.prediction.final_label import FinalLabel
 from monai_uq.prediction.loaded_grid import GRID_KEYS
-from monai_uq.prediction.maps import REDUCTION_KEY, MapKind, tagged
+from monai_uq.prediction.maps import REDUCTION_KEY, MapKind, kind_of_map, tagged
 from monai_uq.prediction.own_postprocessing import OwnPostprocessing
 from monai_uq.prediction.sampled import ONE_SAMPLE, SampledMaps
 from monai_uq.prediction.way_back import HistoryError, WayBack, WayBackByAffine
 from monai_uq.uncertainty.activation import looks_like_probabilities
 from monai_uq.uncertainty.result import Reduction, UncertaintyResult, reduce_variance
+from monai_uq.upstream.untyped import Item
 
 
-def unpack(output: Any, reduction: Reduction, key: Hashable = "pred") -> tuple[MetaTensor, SampledMaps]:
+def unpack(output: MetaTensor, reduction: Reduction, key: Hashable = "pred") -> tuple[MetaTensor, SampledMaps]:
     """Return an inferer's decollated ``output`` without the maps that it carries, and those maps."""
-    if RESULT_KEY not in getattr(output, "meta", {}):
+    if CARRIED_KEY not in getattr(output, "meta", {}):
         raise InputError(
             f"{key!r} carries no uncertainty maps. Predict with an inferer of monai_uq, and place "
             "UnpackUncertaintyd first in the postprocessing: Invertd discards the maps."
@@ -34,7 +34,7 @@ def unpack(output: Any, reduction: Reduction, key: Hashable = "pred") -> tuple[M
     if output.is_batch:
         raise InputError(f"{key!r} is a whole batch. Split it with monai.data.decollate_batch first.")
     output = MetaTensor(output.as_tensor()).copy_meta_from(output)
-    fields = dict(output.meta.pop(RESULT_KEY))
+    fields = dict(output.meta.pop(CARRIED_KEY))
     sampling = json.loads(fields.pop("sampling"))
     # Indexing an image that was batched by hand leaves its metadata whole.
     result = UncertaintyResult(**fields).apply(lambda map_: map_[0] if map_.dim() > output.dim() else map_)
@@ -57,19 +57,18 @@ def sampled_maps(
     for name, map_ in tensors.items():
         if name in ("aleatoric", "epistemic") and result.reduction == "diagonal":
             map_ = reduce_variance(map_, result.activation, reduction)
-        kind: Any = name if name in get_args(MapKind) else variance_kind
-        tagged_map = tagged(map_, like, result.activation if name == "mean" else kind)
+        tagged_map = tagged(map_, like, result.activation if name == "mean" else kind_of_map(name, variance_kind))
         tagged_map.meta |= {SOURCE_KEY: result.source, REDUCTION_KEY: reduction}
         maps["prob" if name == "mean" else name] = tagged_map
     return SampledMaps(maps, votes, sampling)
 
 
 def follow_pipeline(
-    item: Mapping[Hashable, Any],
+    item: Item,
     way_back: WayBack,
     postprocessing: OwnPostprocessing,
     reduction: Reduction,
-) -> tuple[SampledMaps, FinalLabel | None, Any]:
+) -> tuple[SampledMaps, FinalLabel | None, object]:
     """Return the maps of a decollated item's "pred", any label that the postprocessing makes, and its output."""
     if isinstance(item["pred"], MetaTensor):
         item["pred"].meta |= {name: way_back.image.meta[name] for name in GRID_KEYS if name in way_back.image.meta}
@@ -104,9 +103,7 @@ def _needs_sigmoid(image: MetaTensor) -> InputError:
     )
 
 
-def find_way_back(
-    item: Mapping[Hashable, Any], preprocessing: Callable | None, postprocessing: OwnPostprocessing
-) -> WayBack:
+def find_way_back(item: Item, preprocessing: Callable | None, postprocessing: OwnPostprocessing) -> WayBack:
     """Return the way back of a preprocessed item. One that has none is refused, with the step named."""
     key = postprocessing.image_key
     try:

@@ -6,6 +6,8 @@ from collections.abc import Sequence
 import numpy as np
 from scipy import ndimage
 
+from monai_uq.base.regions import joined
+
 
 def find_among(voxels: np.ndarray, wanted: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Return, for each of ``wanted``, whether it is one of ``voxels``, and its position there if so."""
@@ -41,7 +43,7 @@ def neighbours_of(voxels: np.ndarray, shape: Sequence[int]) -> np.ndarray:
         stride = math.prod(shape[axis + 1 :])
         position = voxels // stride % size
         beside += [voxels[position > 0] - stride, voxels[position < size - 1] + stride]
-    return np.unique(np.concatenate([side[~find_among(voxels, side)[0]] for side in beside]))
+    return joined(side[~find_among(voxels, side)[0]] for side in beside)
 
 
 def number_pieces(voxels: np.ndarray, shape: Sequence[int]) -> np.ndarray:

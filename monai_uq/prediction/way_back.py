@@ -24,7 +24,6 @@ from monai_uq.io.pictures import ROWS_FIRST_KEY
 from monai_uq.prediction.loaded_grid import mend_loaded_grid
 from monai_uq.prediction.maps import INVERTED_KEY, MapKind, is_out_of_memory, tagged
 from monai_uq.prediction.own_steps import (
-    Item,
     Movement,
     explain_lost_metadata,
     find_moving_steps,
@@ -34,6 +33,7 @@ from monai_uq.prediction.own_steps import (
     name_step,
     run_step,
 )
+from monai_uq.upstream.untyped import Item
 
 _GEOMETRY_MODULES = ("monai.transforms.spatial", "monai.transforms.croppad")
 _PROBE_VALUE = 0.37

@@ -1,4 +1,4 @@
-"""The columns that hold a run's sizes, and the figures in single cells."""
+"""The columns that hold a run's sizes and scores, and the figures in single cells."""
 
 import math
 import re
@@ -11,6 +11,8 @@ from monai_uq.io.tables import Cells
 SIZE_COLUMN = re.compile(rf"({'|'.join(UNITS)})_(\d+(?:\+\d+)*)")
 # With a comma for the decimal point or between the thousands, this is either.
 AMBIGUOUS_NUMBER = re.compile(r"-?[1-9]\d{0,2},\d{3}")
+# A temperature changes these scores. A run that has one also gives each without it, as "untempered_NAME".
+TEMPERED_SCORES = ("error_auroc", "brier", "nll", "ece", "filtered_dice_score")
 RESTORE = "Restore the table, or run again."
 
 

@@ -1,15 +1,14 @@
 """Which files each case of a run was made from, so that the viewer finds its scan again, also after a move."""
 
-import json
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypedDict
 
 from monai_uq.base.errors import InputError
-from monai_uq.base.files import atomic_path
-from monai_uq.io.receipts import RECEIPTS_FOLDER, read_versioned
+from monai_uq.base.files import read_versioned, store_json
+from monai_uq.io.receipts import RECEIPTS_FOLDER
 
 if TYPE_CHECKING:
     from monai_uq.cases.case import Case
@@ -64,6 +63,28 @@ class CaseInputs:
     regions: dict[str, list[int]] = field(default_factory=dict)
 
 
+class _StoredFile(TypedDict):
+    path: str
+    bytes: int | None
+
+
+@dataclass(frozen=True)
+class _StoredCase:
+    images: list[_StoredFile]
+    labels: list[_StoredFile]
+    phase: int | None = None
+    regions: dict[str, list[int]] = field(default_factory=dict)
+
+
+class _StoredInputs(TypedDict):
+    output_dir: str
+    cases: dict[str, _StoredCase]
+
+
+class _Manifest(TypedDict):
+    cases: list[dict[str, object]]
+
+
 def inputs_path(output_dir: Path) -> Path:
     return output_dir / RECEIPTS_FOLDER / ".inputs.json"
 
@@ -82,36 +103,35 @@ def write_inputs(
         for name, case in cases.items()
     }
     content = {"format_version": FORMAT_VERSION, "output_dir": str(output_dir.resolve()), "cases": described}
-    with atomic_path(inputs_path(output_dir)) as partial:
-        partial.write_text(json.dumps(content), encoding="utf-8")
+    store_json(content, inputs_path(output_dir), indent=None)
 
 
 def read_inputs(output_dir: Path) -> dict[str, CaseInputs]:
     """Return the inputs of each case by its name."""
-    stored = read_versioned(inputs_path(output_dir), FORMAT_VERSION)
+    stored = read_versioned(inputs_path(output_dir), FORMAT_VERSION, _StoredInputs)
     if not stored:
         return _inputs_of_evaluation(output_dir)
     inputs = {}
     for name, case in stored["cases"].items():
         images, labels = (
-            [InputFile(Path(file["path"]), file["bytes"], Path(stored["output_dir"])) for file in case[key]]
-            for key in ("images", "labels")
+            [InputFile(Path(file["path"]), file["bytes"], Path(stored["output_dir"])) for file in files]
+            for files in (case.images, case.labels)
         )
-        inputs[name] = CaseInputs(images, labels, case.get("phase"), case.get("regions", {}))
+        inputs[name] = CaseInputs(images, labels, case.phase, case.regions)
     return inputs
 
 
-def _describe(paths: Sequence[Path]) -> list[dict[str, str | int | None]]:
+def _describe(paths: Sequence[Path]) -> list[_StoredFile]:
     files = [path.absolute() for path in paths if path.exists()]
     return [{"path": str(file), "bytes": file.stat().st_size if file.is_file() else None} for file in files]
 
 
 def _inputs_of_evaluation(output_dir: Path) -> dict[str, CaseInputs]:
     """Version 0.1.0 recorded the scans of an evaluation alone."""
-    inputs = {}
-    for case in read_versioned(output_dir / "evaluation.json", 1).get("cases", ()):
+    inputs, manifest = {}, read_versioned(output_dir / "evaluation.json", 1, _Manifest)
+    for case in manifest["cases"] if manifest else ():
         images, labels = (
-            [InputFile(output_dir.absolute() / case[key])] if key in case else [] for key in ("image", "label")
+            [InputFile(output_dir.absolute() / str(case[key]))] if key in case else [] for key in ("image", "label")
         )
-        inputs[case["case"]] = CaseInputs(images, labels)
+        inputs[str(case["case"])] = CaseInputs(images, labels)
     return inputs

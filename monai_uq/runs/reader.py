@@ -6,16 +6,16 @@ import re
 from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, get_args
+from typing import TYPE_CHECKING, Literal, get_args
 
 from monai_uq.base.errors import InputError
-from monai_uq.base.files import checksum
-from monai_uq.io.receipts import read_versioned
+from monai_uq.base.files import checksum, read_versioned
 from monai_uq.io.tables import Cells, Row, read_csv
 from monai_uq.runs.columns import RESTORE, SIZE_COLUMN, decision_in
 from monai_uq.runs.inputs import CaseInputs, read_inputs
 from monai_uq.runs.marks import MarkBook, Marks
 from monai_uq.runs.outline import OutlineFile
+from monai_uq.runs.record import RUN_RECORD, Record, read_record
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -76,10 +76,10 @@ class Run:
             return f"<Run in {self.output_dir}: no table of cases>"
 
     @cached_property
-    def record(self) -> dict[str, Any]:
+    def record(self) -> Record:
         """The content of ``run.json``. It is empty for a loop of the user's own, which writes none."""
-        path = self.output_dir / "run.json"
-        record = read_versioned(path, 1)
+        path = self.output_dir / RUN_RECORD
+        record = read_record(path)
         if not record and path.exists():
             raise InputError(f"{path}: is damaged, or of a newer monai_uq. Restore it, or run again.")
         return record
@@ -93,8 +93,9 @@ class Run:
     @cached_property
     def summary(self) -> dict[str, float]:
         """The figures of an evaluation's ``summary.json``, with NaN for one that is missing."""
-        stored = read_versioned(self.output_dir / "summary.json", 1) if self.has_table("scores") else {}
-        return {name: math.nan if figure is None else figure for name, figure in stored.items()}
+        stored = read_versioned(self.output_dir / "summary.json", 1, dict[str, object])
+        figures = stored.items() if stored and self.has_table("scores") else ()
+        return {name: math.nan if own is None else own for name, own in figures if isinstance(own, int | float | None)}
 
     @cached_property
     def calibration(self) -> Path | None:

@@ -8,7 +8,7 @@ import pandas as pd
 
 from monai_uq.base.errors import InputError
 from monai_uq.io.structure_names import plain_name
-from monai_uq.metrics.names import TEMPERED_SCORES
+from monai_uq.runs.columns import TEMPERED_SCORES
 from monai_uq.runs.frames import numbers_in
 from monai_uq.studies.cohort import Cohort
 

@@ -11,7 +11,7 @@ from monai_uq.base.errors import InputError
 from monai_uq.base.files import checksum
 from monai_uq.base.settings import is_on, settings_of
 from monai_uq.cases.finder import Layout
-from monai_uq.io.receipts import read_versioned
+from monai_uq.runs.record import RUN_RECORD, read_record
 
 Kind = Literal["volume", "picture", "lesion", "mesh", "contour", "custom"]
 # The defaults of that version's configs, where the weights' own settings do not give them.
@@ -134,7 +134,7 @@ def kind_of_early_settings(settings: Mapping[str, object]) -> Kind:
 
 def key_of_early_calibration(kind: str, fit: Mapping[str, Any], spec: Mapping[str, Any], path: Path) -> dict[str, Any]:
     """Return the key from the record of the run that wrote the weights, or else from that version's defaults."""
-    record = read_versioned(path.with_name("run.json"), 1)
+    record = read_record(path.with_name(RUN_RECORD))
     is_theirs = path.is_file() and checksum(path) in record.get("outputs", {}).values()
     recorded = record.get("settings", {}) if is_theirs else {}
     settings = _DEFAULTS.get(spec["bundle"], {}) | spec["settings"] | recorded

@@ -1,8 +1,8 @@
 """Equation 4 of Kwon et al. (2018) for samples from any source."""
 
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import replace
-from typing import Any, Literal, get_args
+from typing import Literal, get_args
 
 import torch
 from monai.config import KeysCollection, NdarrayOrTensor
@@ -16,6 +16,7 @@ from monai_uq.prediction.maps import REDUCTION_KEY, tagged
 from monai_uq.uncertainty.activation import Activation, check_output, to_probabilities
 from monai_uq.uncertainty.moments import ProbabilityMoments, decompose
 from monai_uq.uncertainty.result import Reduction, UncertaintyResult, reduce_variance
+from monai_uq.upstream.untyped import Item, NewItem
 
 
 class SoftmaxVarianceDecomposition(Transform):
@@ -94,7 +95,7 @@ class SoftmaxVarianceDecompositiond(MapTransform):
         super().__init__(keys, allow_missing_keys)
         self.decompose = SoftmaxVarianceDecomposition(activation, reduction, entropy=entropy, from_logits=from_logits)
 
-    def __call__(self, data: Mapping[Hashable, Any]) -> dict[Hashable, Any]:
+    def __call__(self, data: Item) -> NewItem:
         output = dict(data)
         for key in self.key_iterator(data):
             output.update({f"{key}_{name}": map_ for name, map_ in self.decompose(data[key]).maps().items()})

@@ -5,7 +5,6 @@ from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from contextlib import nullcontext
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 from monai.config import PathLike
 from monai.transforms import Transform
@@ -18,6 +17,7 @@ from monai_uq.base.processes import is_one_of_several
 from monai_uq.base.settings import CalibrationKey
 from monai_uq.calibration.calibration import Calibration, open_calibration
 from monai_uq.cases.case import Case, folded
+from monai_uq.inferers.network_state import Networks
 from monai_uq.io.images import image_stem, source_of
 from monai_uq.io.map_files import map_paths
 from monai_uq.io.origins import Origin
@@ -33,6 +33,7 @@ from monai_uq.prediction.own_postprocessing import OwnPostprocessing
 from monai_uq.prediction.prediction import MAPS
 from monai_uq.prediction.unpacking import find_way_back, follow_pipeline
 from monai_uq.uncertainty.result import Reduction
+from monai_uq.upstream.untyped import Item, Made
 from monai_uq.workflow.case_writer import write_maps
 from monai_uq.workflow.review_table import ReviewTable
 from monai_uq.workflow.shares import Shard, SharedLedger
@@ -85,7 +86,7 @@ class SaveUncertaintyd(Transform):
         labels: Mapping[int, str] | Sequence[str] | None = None,
         channel_names: Sequence[str] = (),
         calibration: Calibration | PathLike | None = None,
-        network: Any = None,
+        network: Networks | None = None,
         min_dice: float | None = None,
         identity: str | None = None,
     ) -> None:
@@ -113,7 +114,7 @@ class SaveUncertaintyd(Transform):
         for name in filter(None, map(self.name_of, () if self._shared else cases)):
             require_free(self.planned_files(name), Receipt(self.output_dir, name))
 
-    def __call__(self, data: Mapping[Hashable, Any]) -> Any:
+    def __call__(self, data: Item) -> Made:
         if not isinstance(data, Mapping) or not {self.orig_key, "pred"} <= set(data):
             raise InputError(
                 f"SaveUncertaintyd takes one case as a dictionary. Pass {{{self.orig_key!r}: the preprocessed image, "
@@ -170,12 +171,12 @@ class SaveUncertaintyd(Transform):
     @cached_property
     def _key_and_calibration(self) -> tuple[CalibrationKey, Calibration | None]:
         """They are found at the first case, since a bundle loads its weights only when it runs."""
-        if self.calibration_path is None:
+        if self.calibration_path is None or self.network is None:
             return {}, None
         key = pipeline_key(self.network, self.preprocessing, self.postprocessing, self.labels, self.identity)
         return key, open_calibration(self.calibration_path, key)
 
-    def _claim_name(self, item: Mapping[Hashable, Any]) -> str:
+    def _claim_name(self, item: Item) -> str:
         name, source = self.name_of(item), source_of(item[self.orig_key])
         if Path(name).name in ("", "..") or ("/" in name and not self.postprocessing.savers):
             raise InputError(f'The maps cannot be saved as case {name!r}. Give each item a plain name under "case".')

@@ -1,14 +1,13 @@
 """Intensity normalisation that no inverse can apply to a prediction."""
 
-from collections.abc import Hashable, Mapping
-from typing import Any
-
 import numpy as np
 import torch
 from monai.config import KeysCollection
 from monai.data import MetaTensor
 from monai.transforms import MapTransform, Transform
 from monai.utils import convert_to_tensor
+
+from monai_uq.upstream.untyped import Item, NewItem
 
 
 class StandardizeIntensity(Transform):
@@ -49,5 +48,5 @@ class StandardizeIntensityd(MapTransform):
         super().__init__(keys, allow_missing_keys)
         self.standardize = StandardizeIntensity(nonzero, clip_percent)
 
-    def __call__(self, data: Mapping[Hashable, Any]) -> dict[Hashable, Any]:
+    def __call__(self, data: Item) -> NewItem:
         return {**data, **{key: self.standardize(data[key]) for key in self.key_iterator(data)}}

@@ -1,8 +1,7 @@
 """Bringing maps back to the input's grid."""
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
-from typing import Any
 
 from monai.config import KeysCollection
 from monai.transforms import MapTransform
@@ -12,6 +11,7 @@ from monai_uq.prediction.input_maps import move_maps
 from monai_uq.prediction.maps import MapKind
 from monai_uq.prediction.sampled import SAMPLED_KEY
 from monai_uq.prediction.way_back import WayBack
+from monai_uq.upstream.untyped import Item, NewItem
 
 
 class InvertGeometryd(MapTransform):
@@ -43,7 +43,7 @@ class InvertGeometryd(MapTransform):
         self.orig_key = orig_key
         self.kinds = ensure_tuple_rep(kinds, len(self.keys))
 
-    def __call__(self, data: Mapping[Hashable, Any]) -> dict[Hashable, Any]:
+    def __call__(self, data: Item) -> NewItem:
         way_back = WayBack(self.transform, data, self.orig_key)
         output = move_maps(data, dict(self.key_iterator(data, self.kinds)), way_back)
         if SAMPLED_KEY in data:

@@ -1,8 +1,5 @@
 """The result of an evaluator's decollated item, for the metrics."""
 
-from collections.abc import Hashable, Mapping
-from typing import Any
-
 from monai_uq.assessment.judging import judge
 from monai_uq.assessment.result import CaseResult
 from monai_uq.base.errors import InputError
@@ -16,11 +13,12 @@ from monai_uq.prediction.options import Options
 from monai_uq.prediction.prediction import MAPS
 from monai_uq.prediction.sampled import SAMPLED_KEY
 from monai_uq.prediction.truth import truth_from_classes
+from monai_uq.upstream.untyped import Item
 
 RESULT_KEY = "case_result"
 
 
-def result_of(item: Mapping[Hashable, Any]) -> CaseResult:
+def result_of(item: Item) -> CaseResult:
     """Return the result that our evaluator has left in an item, or else measure the item, uncalibrated.
 
     Its label is that under "seg", or else under "pred", or else the likeliest class of "prob". Its truth is any

@@ -1,8 +1,7 @@
 """Loading a volume or a picture with its label, with the checks that every bundle shares."""
 
 import json
-from collections.abc import Hashable, Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 import torch
@@ -30,6 +29,7 @@ from monai_uq.io.pictures import WHITE, is_picture
 from monai_uq.io.planes import read_plane
 from monai_uq.io.segments import segment_names
 from monai_uq.prediction.surface import shell_names
+from monai_uq.upstream.untyped import Item, NewItem
 
 # As JSON, which survives collation.
 LABEL_NAMES_KEY = "label_names"
@@ -70,7 +70,7 @@ class LoadCased(Transform):
         if orientation is not None:
             parse_orientation(orientation)
 
-    def __call__(self, data: Mapping[Hashable, Any]) -> dict[Hashable, Any]:
+    def __call__(self, data: Item) -> NewItem:
         case, item = Case.of_item(data), dict(data)
         if case.fault:
             raise InputError(case.fault)
@@ -155,7 +155,7 @@ class LoadPictured(Transform):
     def __init__(self, channels: Sequence[str], labels: Mapping[int, str]) -> None:
         self.channels, self.labels = list(channels), dict(sorted(labels.items()))
 
-    def __call__(self, data: Mapping[Hashable, Any]) -> dict[Hashable, Any]:
+    def __call__(self, data: Item) -> NewItem:
         case, item = Case.of_item(data), dict(data)
         if case.fault:
             raise InputError(case.fault)

@@ -1,7 +1,7 @@
 """From an inferer's prediction to maps under their own keys, and from probabilities to labels."""
 
-from collections.abc import Hashable, Iterable, Mapping
-from typing import Any, get_args
+from collections.abc import Hashable, Iterable
+from typing import get_args
 
 from monai.transforms import Transform
 from monai.utils import look_up_option
@@ -10,6 +10,7 @@ from monai_uq.prediction.maps import label_of, on_device
 from monai_uq.prediction.sampled import SAMPLED_KEY
 from monai_uq.prediction.unpacking import unpack
 from monai_uq.uncertainty.result import Reduction
+from monai_uq.upstream.untyped import Item, NewItem
 
 
 class UnpackUncertaintyd(Transform):
@@ -28,7 +29,7 @@ class UnpackUncertaintyd(Transform):
         self.key = key
         self.reduction = look_up_option(reduction, get_args(Reduction))
 
-    def __call__(self, data: Mapping[Hashable, Any]) -> dict[Hashable, Any]:
+    def __call__(self, data: Item) -> NewItem:
         prediction, sampled = unpack(data[self.key], self.reduction, self.key)
         output = dict(data)
         output.update((name, on_device(map_, prediction.device)) for name, map_ in sampled.maps.items())
@@ -57,5 +58,5 @@ class LabelFromProbabilityd(Transform):
         self.label_values = None if label_values is None else sorted(label_values)
         self.threshold = threshold
 
-    def __call__(self, data: Mapping[Hashable, Any]) -> dict[Hashable, Any]:
+    def __call__(self, data: Item) -> NewItem:
         return {**data, self.new_key: label_of(data[self.key], self.label_values, self.threshold)}

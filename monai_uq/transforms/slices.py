@@ -1,8 +1,7 @@
 """Turning a stack of slices, and resampling and cropping it within their planes."""
 
 import zlib
-from collections.abc import Hashable, Mapping
-from typing import Any, get_args
+from typing import get_args
 
 import numpy as np
 import torch
@@ -18,6 +17,7 @@ from monai_uq.inferers.short_axis import crop_slices
 from monai_uq.io.images import describe_grid, turn_like
 from monai_uq.io.limits import check_resampling
 from monai_uq.training.shape_patches import CentreOn, middle_slices
+from monai_uq.upstream.untyped import Item, NewItem
 
 _MIN_VENTRICLE_MM = 30
 _ROUNDING = 1 + 5e-7
@@ -35,7 +35,7 @@ class OrientStackd(MapTransform):
         keys: MetaTensors on one grid.
     """
 
-    def __call__(self, data: Mapping[Hashable, Any]) -> dict[Hashable, Any]:
+    def __call__(self, data: Item) -> NewItem:
         standard = _standard_axes(data[self.first_key(dict(data))].affine.cpu().numpy())
         return {**data, **{key: turn_like(data[key], standard) for key in self.key_iterator(data)}}
 
@@ -52,7 +52,7 @@ class SliceSpacingd(MapTransform):
         super().__init__(keys)
         self.pixel_size = pixel_size
 
-    def __call__(self, data: Mapping[Hashable, Any]) -> dict[Hashable, Any]:
+    def __call__(self, data: Item) -> NewItem:
         return {**data, **{key: self._resample(data[key]) for key in self.key_iterator(data)}}
 
     def _resample(self, stack: MetaTensor) -> MetaTensor:
@@ -99,7 +99,7 @@ class CropFieldd(Transform):
         self.centre_on = look_up_option(centre_on, get_args(CentreOn))
         self.max_shift = max_shift
 
-    def __call__(self, data: Mapping[Hashable, Any]) -> dict[Hashable, Any]:
+    def __call__(self, data: Item) -> NewItem:
         image = data["image"]
         if "presence" not in data or not (data["presence"] == 1).any():
             raise InputError(

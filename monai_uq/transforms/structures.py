@@ -2,10 +2,9 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import pairwise
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import shapely
@@ -19,6 +18,7 @@ from monai_uq.base.errors import InputError
 from monai_uq.io.input_grid import affine_of, input_grid
 from monai_uq.io.markups import read_markups
 from monai_uq.shapes.contours import contour_from_mask, largest_part, soft_fill
+from monai_uq.upstream.untyped import Item, NewItem
 
 
 class StructureMasksd(Transform):
@@ -39,7 +39,7 @@ class StructureMasksd(Transform):
             )
         self.classes = [torch.tensor([known.index(value) for value in values]) for values in structures.values()]
 
-    def __call__(self, data: Mapping[Hashable, Any]) -> dict[Hashable, Any]:
+    def __call__(self, data: Item) -> NewItem:
         if "label" not in data:
             return dict(data)
         masks = torch.cat([torch.isin(data["label"].as_tensor(), classes) for classes in self.classes])
@@ -62,7 +62,7 @@ class TraceContoursd(Transform):
         self.num_structures = num_structures
         self.num_vertices = num_vertices
 
-    def __call__(self, data: Mapping[Hashable, Any]) -> dict[Hashable, Any]:
+    def __call__(self, data: Item) -> NewItem:
         item, image = dict(data), data["image"]
         if "landmarks" in item:
             contours = self._read_landmarks(Path(item["landmarks"]), image)

@@ -1,1 +1,1 @@
-"""Every use of stack frames, and of private names of MONAI, Ignite, torch and nnU-Net. tests/upstream pins each."""
+"""Every use of stack frames, and of others' private names and untyped values. tests/upstream pins the names."""

@@ -17,10 +17,11 @@ from monai_uq.cases.series import pick_series
 from monai_uq.cases.study_columns import with_study_columns
 from monai_uq.models.opening import ModelOptions, Openable, open_model
 from monai_uq.runs.reader import Run
+from monai_uq.runs.record import RUN_RECORD
 from monai_uq.uncertainty.conformal import CONFIDENCE, INTERVAL_LEVEL
 from monai_uq.workflow.case_store import run_key
 from monai_uq.workflow.outcome import FailedCasesError
-from monai_uq.workflow.plan import RUN_RECORD, require_free_outputs, require_own_names
+from monai_uq.workflow.plan import require_free_outputs, require_own_names
 from monai_uq.workflow.record import RunRecord
 from monai_uq.workflow.shares import Shard
 from monai_uq.workflow.tasks import CalibrateTask, EvaluateTask, PredictTask, Task

@@ -17,12 +17,13 @@ from monai_uq.base.settings import digest
 from monai_uq.cases.case import Case, check_unique_names
 from monai_uq.io.receipts import RECEIPTS_FOLDER
 from monai_uq.io.writer import adopt, noting_writes, protecting, writing_case
+from monai_uq.runs.record import RUN_RECORD, read_record
 from monai_uq.workflow.case_store import CaseStore, files_of
 from monai_uq.workflow.kills import KILLED, MAX_KILLS, KillMarks
 from monai_uq.workflow.loading import CaseLoader, Failure, Loaded, LoadedCase
 from monai_uq.workflow.outcome import end_record, failure_of, progress_bar
-from monai_uq.workflow.plan import RUN_RECORD, Planner, origin_of, require_free_outputs, require_own_names
-from monai_uq.workflow.record import RunRecord, read_record
+from monai_uq.workflow.plan import Planner, origin_of, require_free_outputs, require_own_names
+from monai_uq.workflow.record import RunRecord
 from monai_uq.workflow.shares import Shard, SharedLedger
 from monai_uq.workflow.tables import Ledger, Outcome, Table, errors_in, note_case, write_tables
 
@@ -122,7 +123,8 @@ class Batch(Generic[Loaded]):
         self.record, self.store.key = record, key
         with self._turn():
             earlier = read_record(record.path)
-            record.update(left_over=sorted({*earlier.get("outputs", ()), *earlier.get("left_over", ())}))
+            record.left_over = sorted({*earlier.get("outputs", ()), *earlier.get("left_over", ())})
+            record.update(left_over=record.left_over)
             if self.shared and rank() == 0:
                 self.shared.key = digest([key, self.cases])
                 self.shared.withdraw()

@@ -23,6 +23,7 @@ logger = logging.getLogger(__name__)
 
 # Ids that cannot change a case's result. The case's own files stand for the one that says where it is.
 _WITHOUT_EFFECT = ("output_dir", "num_workers", "resume", "finalize", "dataset_dir", "report_names")
+_ORIGIN = ("versions", "scripts", "device", "seed", "checkpoints", "network_sha256")
 _SET_ASIDE = ".earlier"
 _JOINING = "$monai_uq.join_processes(@device)"
 
@@ -32,17 +33,16 @@ def run_key(record: RunRecord, *more: object, files_are_named: bool = True) -> s
 
     With ``files_are_named``, any setting that is the path of a file stands for that file's content.
     """
-    content = record.content
-    if is_unnamed(content["settings"]):
+    if is_unnamed(record.settings):
         return None
     settings, config = (
-        {name: value for name, value in content[part].items() if name not in _WITHOUT_EFFECT}
-        for part in ("settings", "config")
+        {name: value for name, value in part.items() if name not in _WITHOUT_EFFECT}
+        for part in (record.settings, record.config)
     )
-    if isinstance(config.get("initialize"), list):
-        config["initialize"] = [step for step in config["initialize"] if step != _JOINING]
+    if isinstance(steps := config.get("initialize"), list):
+        config["initialize"] = [step for step in steps if step != _JOINING]
     named_files = [checksum(path) for path in named_paths(settings) if files_are_named and path.is_file()]
-    origin = [content[part] for part in ("versions", "scripts", "device", "seed", "checkpoints", "network_sha256")]
+    origin = [record.content[part] for part in _ORIGIN]
     return _digest([origin, sorted(settings.items()), sorted(config.items()), named_files, more])
 
 
@@ -76,13 +76,8 @@ class CaseStore:
     def finished(self, name: str, key: str | None) -> dict[str, object] | None:
         """Return the case's notes, if it was finished under ``key`` and its outputs are as they were written."""
         receipt = Receipt(self.output_dir, name)
-        if (
-            key
-            and receipt.notes.get("key") == key
-            and all(_is_unchanged(*output) for output in receipt.checksums.items())
-        ):
-            return json.loads(receipt.notes["entries"])
-        return None
+        is_kept = key and receipt.key == key and all(_is_unchanged(*output) for output in receipt.checksums.items())
+        return json.loads(receipt.entries) if is_kept and receipt.entries else None
 
     def finish(self, name: str, key: str | None, written: Mapping[Path, str], notes: dict[str, object]) -> None:
         """Record the case, and remove its earlier outputs that were not written again."""

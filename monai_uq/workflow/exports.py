@@ -1,6 +1,5 @@
 """The formats in which a result is handed to other programs, beside the NIfTI maps that are always written."""
 
-import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from pathlib import Path
@@ -11,7 +10,6 @@ from monai.utils import ensure_tuple
 from monai_uq.assessment.result import CaseResult
 from monai_uq.base.errors import InputError
 from monai_uq.base.regions import Region
-from monai_uq.calibration.verdict import Verdict
 from monai_uq.cases.case import Case
 from monai_uq.io.dicom import stack_at
 from monai_uq.io.dicom_results import require_highdicom, write_parametric_map, write_segmentation
@@ -77,8 +75,8 @@ class DicomExport(Export):
                 'its slices. Let the model read the series with monai_uq\'s reader, or leave out the format "dicom".'
             )
         structures = _structures(prediction)
-        notes = [(dice := _expected_dice(verdict.of_part(region))) and f"{dice}." for region in structures]
-        in_words = f"Verdict: {', '.join(filter(None, (verdict.decision, _expected_dice(verdict))))}. {verdict.reason}"
+        notes = [(dice := verdict.of_part(region).dice_in_words) and f"{dice}." for region in structures]
+        in_words = f"Verdict: {', '.join(filter(None, (verdict.decision, verdict.dice_in_words)))}. {verdict.reason}"
         segmentation, *maps = self.paths(folder, case.name)
         write_segmentation(segmentation, structures, notes, slices, verdict.decision, in_words.strip())
         for number, (name, path) in enumerate(zip(VARIANCES, maps, strict=True), start=2):
@@ -104,8 +102,3 @@ def exports_of(formats: str | Sequence[str]) -> dict[str, Export]:
 def _structures(prediction: Prediction) -> list[Region]:
     """Return its structures, and also those that it only names, so that a reader can draw them."""
     return prediction.structures_of(sorted({*prediction.values, *prediction.names} - {0} or {1}))
-
-
-def _expected_dice(verdict: Verdict) -> str:
-    bound = "" if math.isnan(verdict.expected_dice_low) else f" (lower bound {verdict.expected_dice_low:.2f})"
-    return "" if math.isnan(verdict.expected_dice) else f"expected Dice {verdict.expected_dice:.2f}{bound}"

@@ -14,7 +14,7 @@ from monai_uq.base.processes import rank
 from monai_uq.cases.case import Case
 from monai_uq.io.receipts import cases_with_files
 from monai_uq.runs.reader import Run
-from monai_uq.workflow.plan import RUN_RECORD
+from monai_uq.runs.record import RUN_RECORD
 from monai_uq.workflow.record import RunRecord
 from monai_uq.workflow.tables import Ledger, errors_in
 
@@ -74,7 +74,7 @@ def end_record(
     output_dir = record.path.parent
     outputs = {os.path.relpath(path, output_dir): sha256 for path, sha256 in written.items()}
     ours = {case.name for case in cases} | outputs.keys()
-    earlier = {*record.content["left_over"], *cases_with_files(output_dir)} - ours
+    earlier = {*record.left_over, *cases_with_files(output_dir)} - ours
     left_over = sorted(name for name in earlier if (output_dir / name).exists())
     if left_over:
         shown = ", ".join(left_over[:_SHOWN]) + (", ..." if left_over[_SHOWN:] else "")

@@ -13,9 +13,8 @@ from monai_uq.io.fingerprints import report_id_of
 from monai_uq.io.origins import Origin
 from monai_uq.io.receipts import Receipt
 from monai_uq.io.writer import require_free
+from monai_uq.runs.record import RUN_RECORD
 from monai_uq.workflow.tables import Table
-
-RUN_RECORD = "run.json"
 
 
 @runtime_checkable
@@ -65,7 +64,7 @@ def require_own_names(output_dir: Path, cases: Sequence[Case]) -> None:
 
 def _has_other_report_id(case: Case, receipt: Receipt) -> bool:
     """Compare the voxels with a receipt of version 0.2.0, which knows its scan only by the id in the report."""
-    stored = re.search(r'"report_id": (\d+)', receipt.notes.get("entries") or "")
+    stored = re.search(r'"report_id": (\d+)', receipt.entries or "")
     # The id of a phase is that of its whole file, unless one of our bundles has loaded it.
     scans = (fingerprint_of(form) for form in (case, replace(case, phase=None)))
     return stored is not None and all(scan and str(report_id_of(scan)) != stored[1] for scan in scans)

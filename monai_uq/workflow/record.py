@@ -9,7 +9,6 @@ from datetime import UTC, datetime
 from functools import cache
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
 
 import monai
 import torch
@@ -20,12 +19,13 @@ from monai_uq.base.errors import InputError, find_input_error
 from monai_uq.base.files import checksum
 from monai_uq.base.functions import source_checksum, source_checksums
 from monai_uq.base.processes import num_processes, rank
-from monai_uq.io.receipts import read_versioned
 from monai_uq.io.tables import write_json
+from monai_uq.runs.record import FORMAT_VERSION
 from monai_uq.training.ensembles import find_checkpoints
 from monai_uq.upstream.launch import Launch
+from monai_uq.upstream.untyped import Config
 
-FORMAT_VERSION = 1
+Settings = dict[str, object]
 _LIBRARIES = ("numpy", "scipy", "nibabel", "scikit-image", "pytorch-ignite")
 
 
@@ -33,25 +33,34 @@ class RunRecord:
     """A JSON file, which the first process writes with each update. ``docs/outputs.md`` says what it holds.
 
     Its paths start at its own folder, so that it says nothing of the folders above.
+
+    Args:
+        settings: by default those of the launch's config.
+
+    Attributes:
+        left_over: the outputs that earlier runs had left in its folder when it began.
     """
 
-    def __init__(self, path: Path, launch: Launch | None, device: torch.device, **facts: object) -> None:
-        settings = resolved_settings(launch) if launch else {}
-        self.path = path
-        self.content: dict[str, Any] = {
+    def __init__(
+        self, path: Path, launch: Launch | None, device: torch.device, settings: Settings | None = None, **facts: object
+    ) -> None:
+        stated = resolved_settings(launch) if launch else {}
+        self.path, self.settings, self.config = path, settings or stated, merged_config(launch) if launch else {}
+        self.left_over: list[str] = []
+        self.content: dict[str, object] = {
             "format_version": FORMAT_VERSION,
             "status": "unfinished",
             "started": _now(),
             "versions": _versions(),
             "device": torch.cuda.get_device_name(device) if device.type == "cuda" else device.type,
             "processes": num_processes(),
-            "seed": settings.get("seed", get_seed()),
-            "checkpoints": {str(file.absolute()): checksum(file) for file in _checkpoints(settings)},
+            "seed": stated.get("seed", get_seed()),
+            "checkpoints": {str(file.absolute()): checksum(file) for file in _checkpoints(stated)},
             "scripts": _scripts(launch) if launch else {},
             "config_files": [str(Path(file).absolute()) for file in launch.config_files] if launch else [],
             "overrides": launch.overrides if launch else {},
-            "settings": settings,
-            "config": merged_config(launch) if launch else {},
+            "settings": self.settings,
+            "config": self.config,
         } | facts
 
     def update(self, **parts: object) -> None:
@@ -69,15 +78,9 @@ class RunRecord:
             self.end("failed", error=str(find_input_error(error) or repr(error)))
 
 
-def read_record(path: Path) -> dict[str, Any]:
-    """Return a stored record, or nothing if it is missing, damaged or of another format."""
-    return read_versioned(path, FORMAT_VERSION)
-
-
-def merged_config(launch: Launch) -> dict[str, Any]:
+def merged_config(launch: Launch) -> Config:
     """Return the base, its overlays and the overrides as one config, not yet evaluated."""
-    config: Any = launch.workflow.parser.get()
-    return {name: value for name, value in config.items() if name != "_meta_"}
+    return {name: value for name, value in launch.workflow.parser.get().items() if name != "_meta_"}
 
 
 def plain_json(content: object) -> str | None:
@@ -92,7 +95,7 @@ def plain_json(content: object) -> str | None:
         return None
 
 
-def resolved_settings(launch: Launch) -> dict[str, Any]:
+def resolved_settings(launch: Launch) -> Config:
     """Return the top-level ids that the run has read and that came to plain values, but for its cases."""
     values = launch.workflow.parser.ref_resolver.resolved_content
     texts = {name: plain_json(values[name]) for name in merged_config(launch) if name in values}
@@ -120,7 +123,7 @@ def _with_relative_paths(content: object, folder: Path) -> object:
     return content
 
 
-def _checkpoints(settings: dict[str, Any]) -> list[Path]:
+def _checkpoints(settings: Config) -> list[Path]:
     if settings.get("checkpoints"):
         return find_checkpoints(settings["checkpoints"])
     return [path for path in [Path(str(settings.get("checkpoint")))] if path.is_file()]

@@ -10,9 +10,9 @@ from pathlib import Path
 from filelock import FileLock
 
 from monai_uq.base.errors import InputError
-from monai_uq.base.files import atomic_path, naming_write_errors
+from monai_uq.base.files import naming_write_errors, read_versioned, store_json
 from monai_uq.base.plain import from_plain, to_plain
-from monai_uq.io.receipts import FORMAT_VERSION, RECEIPTS_FOLDER, read_versioned
+from monai_uq.io.receipts import FORMAT_VERSION, RECEIPTS_FOLDER
 from monai_uq.workflow.tables import Ledger
 
 
@@ -30,6 +30,12 @@ class Shard:
         if not numbers or not 0 < int(numbers[2]) >= int(numbers[1]):
             raise InputError(f"shard is {text!r}, but must be I/N with I from 0 to N - 1, or from 1 to N, as in 3/8.")
         return cls(int(numbers[1]) % int(numbers[2]), int(numbers[2]))
+
+
+@dataclass(frozen=True)
+class _StoredLedger:
+    key: str | None
+    ledger: str
 
 
 class SharedLedger:
@@ -56,15 +62,14 @@ class SharedLedger:
 
     def merge(self, ledger: Ledger) -> Ledger:
         """Store this shard's, and return it with those of the others. Call it within a turn."""
-        with atomic_path(self._path(self.shard.index)) as partial:
-            # As text within JSON, since strict JSON has no NaN.
-            content = {"format_version": FORMAT_VERSION, "key": self.key, "ledger": json.dumps(to_plain(ledger))}
-            partial.write_text(json.dumps(content), encoding="utf-8")
+        # As text within JSON, since strict JSON has no NaN.
+        own = _StoredLedger(self.key, json.dumps(to_plain(ledger)))
+        store_json({"format_version": FORMAT_VERSION, **vars(own)}, self._path(self.shard.index))
         merged: Ledger = {}
         for index in range(self.shard.count):
-            stored = read_versioned(self._path(index), FORMAT_VERSION)
-            if stored and stored["key"] == self.key:
-                merged |= from_plain(json.loads(stored["ledger"]), Ledger)
+            stored = read_versioned(self._path(index), FORMAT_VERSION, _StoredLedger)
+            if stored and stored.key == self.key:
+                merged |= from_plain(json.loads(stored.ledger), Ledger)
         return merged
 
     def _path(self, index: int) -> Path:

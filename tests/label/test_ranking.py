@@ -44,7 +44,7 @@ def test_scores_are_renewed_when_the_model_or_the_image_changes(served, cases, t
     assert ScoreBook(served).outdated(list(images)) == []
     assert renew() == (0, ["broken"])
     Path(cases[1]["image"]).replace(images["$good"])
-    assert ScoreBook(served).read("$good") == {}
+    assert ScoreBook(served).read("$good").scores == {}
     assert renew() == (1, ["broken"])
     update_json(served.folder / "inference.json", {"seed": 1})
     assert ScoreBook(served).outdated(["$good", "new"]) == ["new", "$good"]

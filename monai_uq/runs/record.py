@@ -1,0 +1,24 @@
+"""What a run's record holds. ``docs/outputs.md`` says what each part means."""
+
+from pathlib import Path
+from typing import TypedDict
+
+from monai_uq.base.files import read_versioned
+
+FORMAT_VERSION = 1
+RUN_RECORD = "run.json"
+
+
+class Record(TypedDict, total=False):
+    """The parts of a record that are read again. It has more, which only a person reads."""
+
+    status: str
+    settings: dict[str, object]
+    outputs: dict[str, str]
+    left_over: list[str]
+    earlier: list["Record"]
+
+
+def read_record(path: Path) -> Record:
+    """Return all of a stored record, or nothing if it is missing, damaged or of another format."""
+    return read_versioned(path, FORMAT_VERSION, Record) or {}
