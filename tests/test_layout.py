@@ -37,6 +37,12 @@ def test_stack_frames_and_others_private_names_are_used_in_one_layer():
                 assert "._" not in node.module, f"{path}: {node.module}"
 
 
+def test_only_what_others_hand_over_is_untyped():
+    for path in (path for path in SOURCES if layer_of(path) != "upstream"):
+        names = (node for node in ast.walk(ast.parse(path.read_bytes())) if isinstance(node, ast.alias | ast.Attribute))
+        assert "Any" not in {node.name if isinstance(node, ast.alias) else node.attr for node in names}, path
+
+
 def test_help_and_usage_errors_import_no_torch(tmp_path):
     (tmp_path / "probe.py").write_text(
         "import atexit, sys\nfrom monai_uq.cli import main\n"

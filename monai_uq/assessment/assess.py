@@ -17,8 +17,9 @@ from monai_uq.calibration.calibration import Calibration, open_calibration
 from monai_uq.calibration.degrading import degrade
 from monai_uq.calibration.fit import Example, LabelledCase
 from monai_uq.cases.case import Case, one_per_rater
+from monai_uq.models.keywords import ModelOptions
 from monai_uq.models.model import Model, Scan
-from monai_uq.models.opening import ModelOptions, Openable, open_model
+from monai_uq.models.opening import Openable, open_model
 from monai_uq.prediction.comparison import Comparison, Truth
 from monai_uq.prediction.options import Options
 from monai_uq.prediction.prediction import Prediction

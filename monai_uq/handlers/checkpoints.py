@@ -16,8 +16,8 @@ from monai_uq.base.processes import gather, num_processes, rank, require_joined
 from monai_uq.handlers.random_state import get_random_state, reseed, set_random_state
 from monai_uq.io.tables import write_csv
 from monai_uq.io.writer import new_file, require_free
-from monai_uq.training.members import lists_exactly
 from monai_uq.runs.record import read_record
+from monai_uq.training.members import lists_exactly
 from monai_uq.training.weights import (
     ModelSpec,
     describe_weights,

@@ -28,9 +28,10 @@ from monai_uq.io.images import image_stem
 from monai_uq.label.files import file_stamp
 from monai_uq.models.bundle_configs import BundleConfigs, is_bundle, read_configs
 from monai_uq.models.bundled import SurfaceModel
+from monai_uq.models.keywords import OpeningOptions
 from monai_uq.models.model import Assignment, Model, OpenedModel
 from monai_uq.models.nnunet_folder import is_nnunet
-from monai_uq.models.opening import OpeningOptions, open_model
+from monai_uq.models.opening import open_model
 from monai_uq.training.recipes import Kind, kind_of_early_settings
 from monai_uq.training.splits import sections_by_patient
 from monai_uq.training.weights import read_spec

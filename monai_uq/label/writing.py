@@ -19,8 +19,8 @@ from monai_uq.label.prediction import BANDS
 from monai_uq.label.served import ServedBundle, ServedFolder, ServedModel
 from monai_uq.models.bundle_configs import BundleConfigs, is_bundle
 from monai_uq.models.catalogue import bundle_path, list_bundles
+from monai_uq.models.keywords import OpeningOptions, parse_labels
 from monai_uq.models.model import Model
-from monai_uq.models.opening import OpeningOptions, parse_labels
 from monai_uq.models.saved_members import described_structures
 from monai_uq.overlay.writing import write_overlay
 from monai_uq.prediction.options import GivenOptions

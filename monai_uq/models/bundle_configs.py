@@ -6,7 +6,6 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 import torch
 from monai.bundle import ConfigParser
@@ -15,6 +14,7 @@ from monai.utils import ensure_tuple
 from monai_uq.base.errors import InputError, describe_error, find_input_error
 from monai_uq.base.processes import default_device
 from monai_uq.training.weights import only_weights_loaded
+from monai_uq.upstream.untyped import Config, Made
 
 
 def is_bundle(path: Path) -> bool:
@@ -81,7 +81,7 @@ class BundleConfigs:
         return ids[0]
 
     @property
-    def evaluator(self) -> dict[str, Any]:
+    def evaluator(self) -> Config:
         return self.parser[self.evaluator_id]
 
     def has_usual_evaluator(self) -> bool:
@@ -98,7 +98,7 @@ class BundleConfigs:
         name = self.preprocessing_id()
         return self.build_id(name) if name else None
 
-    def steps(self, name: str) -> list[Any]:
+    def steps(self, name: str) -> list[str | Config]:
         """Return the config of each step of an id such as "initialize"."""
         steps = self.parser.get(name, [])
         return steps if isinstance(steps, list) else []
@@ -111,11 +111,11 @@ class BundleConfigs:
         text = str(self.parser.get(name))
         return " ".join([text, *(self.text_of_id(other) for other in set(re.findall(r"@(\w+)", text)) - {name})])
 
-    def build(self, part: str) -> Any:
+    def build(self, part: str) -> Made:
         """Return the object that the evaluator is given as ``part``, or None. This runs the config's code."""
         return self.build_id(f"{self.evaluator_id}::{part}") if part in self.evaluator else None
 
-    def build_id(self, name: str) -> Any:
+    def build_id(self, name: str) -> Made:
         _forget_other_scripts(self.root)
         sys.path.insert(0, str(self.root))
         # Importing a bundle's scripts would write bytecode into it.
@@ -141,7 +141,7 @@ class BundleConfigs:
             name = found[1].replace("#", "::")
         return name
 
-    def moved(self, part: str, holder: str) -> Any:
+    def moved(self, part: str, holder: str) -> Config | str | None:
         """Return the config of the evaluator's ``part``, with its references to itself pointing at ``holder::part``."""
         text = json.dumps(self.evaluator.get(part))
         return json.loads(text.replace(f"@{self.evaluator_id}::{part}::", f"@{holder}::{part}::"))
@@ -171,7 +171,7 @@ class BundleConfigs:
         ]
         return "run" if "run" in self.parser or not runs else runs[0]
 
-    def tensor_format(self, side: str) -> dict[str, Any]:
+    def tensor_format(self, side: str) -> Config:
         """Return the metadata of the network's first of "inputs" or "outputs"."""
         return next(iter(self.metadata.get("network_data_format", {}).get(side, {}).values()), {})
 
@@ -213,7 +213,7 @@ def _find_config(folder: Path, name: str) -> Path | None:
     return next((path for end in ConfigParser.suffixes if (path := folder / f"{name}.{end}").is_file()), None)
 
 
-def read_configs(*paths: Path) -> dict[str, Any]:
+def read_configs(*paths: Path) -> Config:
     """Read the configs, and merge them as MONAI's runner does."""
     try:
         # An overlay cannot be merged into nothing.

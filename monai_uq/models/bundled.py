@@ -1,12 +1,12 @@
 """The models of our own bundles, whose weights say what they were trained for."""
 
 import copy
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Self
+from typing import Self, TypedDict, Unpack
 
 import torch
 from monai.config import PathLike
@@ -19,13 +19,12 @@ from monai_uq.calibration.calibration import Calibration
 from monai_uq.cases.case import Case, one_per_rater
 from monai_uq.cases.finder import Images
 from monai_uq.cases.study_columns import with_study_columns
-from monai_uq.inferers.network_state import as_members, modules_of
+from monai_uq.inferers.network_state import Networks, as_members, modules_of
 from monai_uq.inferers.sampling import SamplingInferer
 from monai_uq.inferers.short_axis import ShortAxisInferer
 from monai_uq.inferers.surface import SurfaceInferer
 from monai_uq.models.bundle_configs import BundleConfigs
 from monai_uq.models.folds import share_samples
-from monai_uq.models.identity import Networks
 from monai_uq.models.model import Scan
 from monai_uq.models.pipeline import NetworkModel
 from monai_uq.models.precision import full_precision
@@ -46,6 +45,16 @@ from monai_uq.training.ensembles import Checkpoints, checkpoint_files, find_chec
 from monai_uq.training.weights import Folds, ModelSpec
 from monai_uq.uncertainty.result import Reduction
 from monai_uq.uncertainty.top_classes import TopClassResult
+from monai_uq.upstream.untyped import Item, Made
+
+
+class _BundleOptions(TypedDict, total=False):
+    min_dice: float | None
+    num_outlines: int
+    margins: bool
+    diameter: bool
+    device: torch.device | str | None
+    amp: bool
 
 
 class BundledModel(NetworkModel):
@@ -61,12 +70,13 @@ class BundledModel(NetworkModel):
         num_outlines: int = 0,
         margins: bool = False,
         diameter: bool = False,
-        **options: Any,
+        device: torch.device | str | None = None,
+        amp: bool = False,
     ) -> None:
         self._inferer_of_one = inferer
         if isinstance(network, Folds):
             network, inferer = share_samples(network, inferer)
-        super().__init__(network, preprocessing, inferer, **options)
+        super().__init__(network, preprocessing, inferer, device, amp)
         self.options = Options(min_dice=min_dice, num_outlines=num_outlines, margins=margins, diameter=diameter)
         self.spec, self.labels, self.split = spec, spec.labels, spec.split
         self.channels, self.num_channels = spec.channels, len(spec.channels)
@@ -128,6 +138,8 @@ class SegmentationModel(BundledModel):
         options: ``min_dice``, ``num_outlines``, ``margins``, ``diameter``, ``device`` and ``amp`` of ``open_model``.
     """
 
+    inferer: SamplingInferer
+
     def __init__(
         self,
         spec: ModelSpec,
@@ -138,7 +150,7 @@ class SegmentationModel(BundledModel):
         reduction: Reduction = "summary",
         score: Score | None = None,
         lesions: bool = False,
-        **options: Any,
+        **options: Unpack[_BundleOptions],
     ) -> None:
         super().__init__(spec, network, preprocessing, inferer, **options)
         self.postprocessing, self.reduction, self.seed = postprocessing, reduction, inferer.seed
@@ -156,7 +168,7 @@ class SegmentationModel(BundledModel):
     def _sampling(self) -> dict[str, object]:
         return self.inferer.sampling(len(as_members(self.network)))
 
-    def prediction_of(self, item: Mapping[Hashable, Any]) -> Prediction:
+    def prediction_of(self, item: Item) -> Prediction:
         sampled = unpack(item["pred"], self.reduction)[1]
         sampled = replace(sampled, way_back=WayBack(self.preprocessing, item))
         return self._with_label(SampledPrediction, item, sampled)
@@ -173,16 +185,14 @@ class SegmentationModel(BundledModel):
             TopClassPrediction, scan.item, TopClassMaps.of(result, WayBack(self.preprocessing, scan.item), {})
         )
 
-    def _with_label(
-        self, kind: type[SampledPrediction], item: Mapping[Hashable, Any], sampled: SampledMaps
-    ) -> Prediction:
+    def _with_label(self, kind: type[SampledPrediction], item: Item, sampled: SampledMaps) -> Prediction:
         prediction = kind(item["image"], sampled, labels=self.labels, key=self.calibration_key())
         if self.postprocessing is None:
             return prediction
         probabilities = prediction.map("prob")
         maps = {} if probabilities is None else {"prob": probabilities}
         given = {"seg": prediction.map("seg")} | {name: map_.clone() for name, map_ in maps.items()}
-        changed: Any = apply_transform(self.postprocessing, {**item, **given})
+        changed: Made = apply_transform(self.postprocessing, {**item, **given})
         label = FinalLabel(changed["seg"], sampled, is_inverted=True, structure_values=list(self.labels)[1:])
         return kind(item["image"], sampled, label, self.labels, maps=maps, key=prediction.key)
 
@@ -210,6 +220,7 @@ class SurfaceModel(BundledModel):
         options: ``min_dice``, ``num_outlines``, ``margins``, ``diameter``, ``device`` and ``amp`` of ``open_model``.
     """
 
+    inferer: SurfaceInferer | ShortAxisInferer
     predicts_surfaces = True
 
     def __init__(
@@ -220,7 +231,7 @@ class SurfaceModel(BundledModel):
         inferer: SurfaceInferer | ShortAxisInferer,
         figures: bool = True,
         num_meshes: int = 5,
-        **options: Any,
+        **options: Unpack[_BundleOptions],
     ) -> None:
         super().__init__(spec, network, preprocessing, inferer, **options)
         sampler, members = self._sampler, as_members(self.network)
@@ -241,7 +252,7 @@ class SurfaceModel(BundledModel):
     def _num_members(self) -> int:
         return self._sampler.num_samples * len(as_members(self.network))
 
-    def prediction_of(self, item: Mapping[Hashable, Any]) -> Prediction:
+    def prediction_of(self, item: Item) -> Prediction:
         structures, key = self.spec.recipe.structures, self.calibration_key()
         return SurfacePrediction(item["image"], item["pred"], self._cells, structures, self.labels, key)
 

@@ -2,25 +2,26 @@
 
 import tempfile
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from shutil import rmtree
-from typing import Any
 
 import torch
 
 from monai_uq.base.errors import InputError
 from monai_uq.base.settings import digest
-from monai_uq.inferers.network_state import as_members
+from monai_uq.inferers.network_state import Networks, as_members
 from monai_uq.models.bundle_configs import BundleConfigs, find_components, read_configs
 from monai_uq.models.inspection import Inspection, inspect_pipeline
+from monai_uq.models.keywords import ModelOptions
 from monai_uq.models.networks_in_python import open_networks
 from monai_uq.models.pipeline import PipelineModel
-from monai_uq.models.samplers import choose_flips
+from monai_uq.models.samplers import Flips, choose_flips
 from monai_uq.prediction.options import Options
-from monai_uq.training.ensembles import Checkpoints, checkpoint_files, load_ensemble
-from monai_uq.training.weights import apply_weights, load_weights, read_checkpoint
+from monai_uq.training.ensembles import Checkpoints, load_checkpoints, load_ensemble
+from monai_uq.training.weights import apply_weights, read_checkpoint
 from monai_uq.uncertainty.activation import Activation
+from monai_uq.upstream.untyped import Config, Made
 
 
 def inspect_bundle(configs: BundleConfigs, activation: Activation | None, output_key: int | str | None) -> Inspection:
@@ -39,7 +40,7 @@ def inspect_bundle(configs: BundleConfigs, activation: Activation | None, output
     )
 
 
-def bundle_flips(configs: BundleConfigs, found: Inspection, asked: Sequence[int] | None) -> tuple[dict[str, Any], str]:
+def bundle_flips(configs: BundleConfigs, found: Inspection, asked: Sequence[int] | None) -> Flips:
     return choose_flips(found, configs.channel_names("outputs"), configs.training_flips(len(found.visible_axes)), asked)
 
 
@@ -50,33 +51,21 @@ def structure_names(configs: BundleConfigs, activation: Activation) -> list[str]
     return [names.get(channel, f"label {channel + 1 - first}") for channel in range(first, max(names, default=-1) + 1)]
 
 
-def open_foreign_bundle(
-    configs: BundleConfigs,
-    checkpoint: Checkpoints | None = None,
-    activation: Activation | None = None,
-    output_key: int | str | None = None,
-    flip_axes: Sequence[int] | None = None,
-    labels: Mapping[int, str] | None = None,
-    device: torch.device | str | None = None,
-    **sampling: Any,
-) -> PipelineModel:
+def open_foreign_bundle(configs: BundleConfigs, options: ModelOptions) -> PipelineModel:
     """Open a bundle with the sampler of its overlay, if ``configs`` hold one, or else the best that it allows."""
     scratch = tempfile.mkdtemp(prefix="monai_uq_")
     if "output_dir" in configs.parser:
         # A saver of its own kind, which we cannot hold back, writes there.
         configs.parser["output_dir"] = scratch
-    device = configs.choose_device(device)
-    options: dict[str, Any] = {"labels": labels, "device": device, "amp": bool(configs.build("amp"))}
+    device = configs.choose_device(options.get("device"))
+    options = options | ModelOptions(device=device, amp=bool(configs.build("amp")))
     if "uq_inferer" in configs.parser:
-        model = _with_overlay(configs, checkpoint, options)
+        model = _with_overlay(configs, options)
     else:
-        found = inspect_bundle(configs, activation, output_key)
-        network, flips = (
-            _with_weights(configs, configs.build("network"), checkpoint),
-            bundle_flips(configs, found, flip_axes),
-        )
-        before, after = configs.build_preprocessing(), configs.build("postprocessing")
-        model = open_networks(found, network, before, after, flips, flip_axes is not None, **options, **sampling)
+        found = inspect_bundle(configs, options.get("activation"), options.get("output_key"))
+        network = _with_weights(configs, configs.build("network"), options.get("checkpoint"))
+        options |= {"preprocessing": configs.build_preprocessing(), "postprocessing": configs.build("postprocessing")}
+        model = open_networks(found, network, bundle_flips(configs, found, options.get("flip_axes")), options)
     model.channel_names = structure_names(configs, model.inferer.activation)
     if len(model.channels) < 2:
         model.channels = list(configs.channel_names("inputs").values())
@@ -86,17 +75,14 @@ def open_foreign_bundle(
     return model
 
 
-def _with_overlay(configs: BundleConfigs, checkpoint: Checkpoints | None, options: dict[str, Any]) -> PipelineModel:
+def _with_overlay(configs: BundleConfigs, options: ModelOptions) -> PipelineModel:
     network = configs.build("network")
     if "uq_network" not in configs.parser:
-        network = _with_weights(configs, network, checkpoint)
-    preprocessing, postprocessing = (
-        configs.build_id(f"uq_postprocessing::{name}") for name in ("preprocessing", "postprocessing")
-    )
+        network = _with_weights(configs, network, options.get("checkpoint"))
+    before, after = (configs.build_id(f"uq_postprocessing::{name}") for name in ("preprocessing", "postprocessing"))
+    options = options | ModelOptions(preprocessing=before, postprocessing=after)
     image_key = configs.parser.get("uq_postprocessing::orig_key", "image")
-    model = PipelineModel(
-        network, preprocessing, configs.build_id("uq_inferer"), postprocessing, image_key=image_key, **options
-    )
+    model = PipelineModel(network, configs.build_id("uq_inferer"), options, image_key)
     model.maps = [name for name in configs.build_id("uq_maps") if name != "seg"]
     model.must_write_probabilities = "prob" in model.maps
     if "uq_always_present" in configs.parser:
@@ -104,11 +90,10 @@ def _with_overlay(configs: BundleConfigs, checkpoint: Checkpoints | None, option
     return model
 
 
-def _with_weights(configs: BundleConfigs, network: Any, checkpoint: Checkpoints | None) -> Any:
+def _with_weights(configs: BundleConfigs, network: Made, checkpoint: Checkpoints | None) -> Networks:
     """Return the network with the given weights, or else with those that the bundle itself would load."""
     if checkpoint is not None:
-        files = checkpoint_files(checkpoint)
-        return load_ensemble(network, files) if len(files) > 1 else load_weights(network, files[0])
+        return load_checkpoints(network, checkpoint)
     loaders = [name for name, config in find_components(configs.parser.get()) if _loads_network(configs, name, config)]
     if loaders:
         return _as_its_loader_does(configs, loaders[0], network)
@@ -136,12 +121,12 @@ def _with_weights(configs: BundleConfigs, network: Any, checkpoint: Checkpoints 
     return _with_weights(configs, network, own if own in stored else stored)
 
 
-def _loads_network(configs: BundleConfigs, name: str, config: dict[str, Any]) -> bool:
+def _loads_network(configs: BundleConfigs, name: str, config: Config) -> bool:
     is_loader = str(config["_target_"]).endswith("CheckpointLoader")
     return is_loader and not ("_disabled_" in config and configs.build_id(f"{name}::_disabled_"))
 
 
-def _as_its_loader_does(configs: BundleConfigs, loader: str, network: Any) -> Any:
+def _as_its_loader_does(configs: BundleConfigs, loader: str, network: Made) -> Networks:
     path, targets = (configs.build_id(f"{loader}::{name}") for name in ("load_path", "load_dict"))
     if not Path(path).is_file():
         folds = sorted(Path(path).parent.glob("*.pt"))

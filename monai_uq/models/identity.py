@@ -10,7 +10,7 @@ import inspect
 import logging
 import secrets
 import sys
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from enum import Enum
 from functools import partial
 from pathlib import Path, PurePath
@@ -21,11 +21,8 @@ import torch
 
 from monai_uq.base.functions import instructions_of, values_behind, variables_of
 from monai_uq.base.settings import digest, settings_of
-from monai_uq.inferers.network_state import as_members
+from monai_uq.inferers.network_state import Networks, as_members
 from monai_uq.upstream.torch_internals import uncompiled
-
-# A module or function, or the members of an ensemble.
-Networks = Callable | Sequence[Callable]
 
 IDENTITY = "identity"
 _UNNAMED = "unnamed-"

@@ -1,9 +1,8 @@
 """What a network and its pipeline allow. The network is run on noise, so its weights do not matter."""
 
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from monai.inferers import SimpleInferer
@@ -11,7 +10,6 @@ from monai.transforms import (
     Invertd,
     NormalizeIntensityd,
     Orientation,
-    Orientationd,
     SaveImaged,
 )
 from monai.utils import ensure_tuple
@@ -20,13 +18,13 @@ from monai_uq.base.errors import InputError, SamplingError
 from monai_uq.inferers.dropout import find_dropout
 from monai_uq.inferers.last_activation import LastActivation
 from monai_uq.inferers.mc_dropout import MCDropoutInferer
-from monai_uq.inferers.network_state import as_members, evaluating
+from monai_uq.inferers.network_state import Networks, as_members, evaluating
 from monai_uq.inferers.passes import select_output
 from monai_uq.inferers.windows import Windows
-from monai_uq.models.identity import Networks
 from monai_uq.prediction.own_postprocessing import shown_activation
 from monai_uq.prediction.way_back import steps_of
 from monai_uq.uncertainty.activation import Activation, looks_like_probabilities
+from monai_uq.upstream.untyped import Config, Made
 
 _SIDE = 64
 
@@ -142,7 +140,7 @@ class Inspection:
     """
 
     name: str
-    network: Any
+    network: Made
     inferer: Callable
     probe: Probe
     activation: Activation
@@ -166,7 +164,7 @@ def inspect_pipeline(
     postprocessing: Callable | None,
     activation: Activation | None = None,
     output_key: int | str | None = None,
-    stated_input: Mapping[str, Any] | None = None,
+    stated_input: Config | None = None,
     stated_classes: int = 0,
     assumes_softmax: bool = False,
 ) -> Inspection:
@@ -192,10 +190,8 @@ def inspect_pipeline(
         activation, reason = _find_activation(name, after, num_classes, assumes_softmax)
     windows, inverters = Windows(inferer), [step for step in after if isinstance(step, Invertd)]
     spatial_dims = probe.spatial_dims + (len(windows.visible_axes(3)) < 3)
-    turns: list[Any] = [
-        getattr(step, "ornt_transform", step) for step in before if isinstance(step, Orientationd | Orientation)
-    ]
-    codes = [turn.axcodes or "RAS" for turn in turns]
+    turns = [getattr(step, "ornt_transform", step) for step in before]
+    codes = [turn.axcodes or "RAS" for turn in turns if isinstance(turn, Orientation)]
     inverted = [step for inverter in inverters for step in steps_of(inverter.transform)]
     return Inspection(
         name,
@@ -225,12 +221,10 @@ def _image_key(steps: Sequence[object]) -> str:
     return "image" if "image" in keys or not keys else keys[0]
 
 
-def _input_sizes(
-    stated: Mapping[str, Any], network: Callable, inferer: Callable
-) -> tuple[list[tuple[int, tuple]], int]:
+def _input_sizes(stated: Config, network: Callable, inferer: Callable) -> tuple[list[tuple[int, tuple]], int]:
     """Return the channels and sizes to try, and the channels that the metadata or first convolution gives, or 0."""
     roi_size = ensure_tuple(getattr(inferer, "orig_roi_size", getattr(inferer, "roi_size", ())))
-    weights: Any = getattr(network, "named_parameters", list)()
+    weights: Iterable[tuple[str, torch.Tensor]] = getattr(network, "named_parameters", list)()
     kernel = next((weight.shape for name, weight in weights if name.endswith("weight") and weight.dim() > 3), None)
     shape = roi_size if len(roi_size) > 1 else stated.get("spatial_shape")
     shapes = [tuple(shape)] if shape else [("*",) * dims for dims in ([len(kernel) - 2] if kernel else [3, 2])]

@@ -2,11 +2,11 @@
 
 import copy
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from types import MappingProxyType
-from typing import Any, Self, Unpack
+from typing import Self, Unpack
 
 import torch
 from monai.config import PathLike
@@ -27,6 +27,7 @@ from monai_uq.prediction.prediction import MAPS, Prediction
 from monai_uq.prediction.truth import read_truth
 from monai_uq.training.members import Members
 from monai_uq.training.splits import select_cases
+from monai_uq.upstream.untyped import Item
 
 
 @dataclass(frozen=True)
@@ -41,7 +42,7 @@ class Scan:
 
     case: Case
     image: MetaTensor
-    item: Mapping[Hashable, Any] = field(default_factory=dict)
+    item: Item = field(default_factory=dict)
     stored_image: MetaTensor | None = None
 
 

@@ -1,7 +1,7 @@
 """The network that a bundle's weights were trained as, and the inferer that samples it."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import TypedDict, Unpack
 
 import torch
 from monai.inferers import Inferer, SlidingWindowInferer
@@ -14,12 +14,15 @@ from monai_uq.inferers.kendall_gal import KendallGalInferer
 from monai_uq.inferers.mc_dropout import NUM_SAMPLES, MCDropoutInferer
 from monai_uq.inferers.short_axis import ShortAxisInferer
 from monai_uq.inferers.surface import SurfaceInferer
+from monai_uq.inferers.views import Augmentation
 from monai_uq.networks.dropout_unet import DropoutUNet
 from monai_uq.networks.multiscale_unet import MultiscaleUNet
 from monai_uq.networks.surface_nets import build_surface_network
 from monai_uq.shapes.shape_model import ShapeModel
 from monai_uq.training.recipes import ContourRecipe, LesionRecipe, SurfaceRecipe, UNetRecipe
 from monai_uq.training.weights import ModelSpec
+from monai_uq.uncertainty.activation import Activation
+from monai_uq.uncertainty.result import Reduction
 
 
 def build_network(spec: ModelSpec) -> nn.Module:
@@ -50,19 +53,40 @@ def build_windows(
     return SlidingWindowInferer(roi_size or spec.recipe.roi_size, sw_batch_size, overlap, mode="gaussian")
 
 
-def build_inferer(spec: ModelSpec, num_samples: int | None, seed: int | None, **options: Any) -> Inferer:
+class _DropoutOptions(TypedDict, total=False):
+    inferer: Callable | None
+    activation: Activation | None
+    entropy: bool
+    from_logits: bool | None
+    output_key: int | str | None
+    augmentation: Augmentation | None
+    added_dropout: float | None
+    reduction: Reduction
+    sample_batch_size: int | None
+    tolerance: float | None
+    stratified: bool
+
+
+def build_inferer(
+    spec: ModelSpec,
+    num_samples: int | None,
+    seed: int | None,
+    roi_size: int | None = None,
+    locate: bool = True,
+    **options: Unpack[_DropoutOptions],
+) -> Inferer:
     """Build the dropout sampler of one of our bundles, by default with the number of samples that is calibrated.
 
     Args:
-        options: for the heart ``roi_size`` and ``locate``, and for voxels those of ``MCDropoutInferer``.
+        roi_size, locate: for the heart, as in ``ShortAxisInferer``.
+        options: for voxels, those of ``MCDropoutInferer``.
     """
     recipe = spec.recipe
     if num_samples is None:
         num_samples = recipe.num_samples or _calibrated_num_samples(spec) or NUM_SAMPLES
     match recipe:
         case ContourRecipe():
-            roi_size = options.get("roi_size") or recipe.roi_size
-            return ShortAxisInferer(SurfaceInferer(num_samples, seed), roi_size, options.get("locate", True))
+            return ShortAxisInferer(SurfaceInferer(num_samples, seed), roi_size or recipe.roi_size, locate)
         case SurfaceRecipe():
             return SurfaceInferer(num_samples, seed)
         case LesionRecipe() if recipe.variance_head:
@@ -70,7 +94,8 @@ def build_inferer(spec: ModelSpec, num_samples: int | None, seed: int | None, **
         case LesionRecipe():
             options |= {"activation": "sigmoid", "from_logits": True}
     # An inferer that is told no activation also pools the sigmoid of every sample.
-    options = {"activation": "softmax", "stratified": recipe.stratified} | options
+    options.setdefault("activation", "softmax")
+    options.setdefault("stratified", recipe.stratified)
     return MCDropoutInferer(num_samples, seed=seed, **options)
 
 

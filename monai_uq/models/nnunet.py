@@ -8,7 +8,7 @@ from dataclasses import replace
 from functools import cached_property
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 import torch
@@ -193,7 +193,9 @@ class NnUNetModel(Model):
         )
         label = MetaTensor(label.as_tensor(), meta=image.meta | {INVERTED_KEY: True})
 
-        affine = torch.from_numpy(as_read @ self._to_read_indices(properties, logits.shape[1:]))
+        affine = torch.from_numpy(
+            as_read @ self._to_read_indices(properties["bbox_used_for_cropping"], logits.shape[1:])
+        )
         with torch.inference_mode():
             result = pooled.result(logits.shape[1:], self.num_samples)
         result = result.apply(lambda map_: turn_like(MetaTensor(map_.clone(), affine=affine), image.affine))
@@ -273,10 +275,10 @@ class NnUNetModel(Model):
         file_axes = np.abs(np.linalg.solve(affine_of(image), affine_of(as_read))[:3, :3]).argmax(axis=0)
         return spacing[file_axes][::-1].tolist()
 
-    def _to_read_indices(self, properties: dict[str, Any], shape: Sequence[int]) -> np.ndarray:
+    def _to_read_indices(self, box: Sequence[Sequence[int]], shape: Sequence[int]) -> np.ndarray:
         """Return the 4 x 4 matrix from the network's voxels to those of the image as it was read."""
         matrix = np.diag([0.0, 0.0, 0.0, 1.0])
-        boxes = zip(self.predictor.plans_manager.transpose_forward, properties["bbox_used_for_cropping"], strict=True)
+        boxes = zip(self.predictor.plans_manager.transpose_forward, box, strict=True)
         for axis, (reversed_axis, (start, stop)) in enumerate(boxes):
             step = (stop - start) / shape[axis]
             matrix[2 - reversed_axis, [axis, 3]] = step, start + (step - 1) / 2

@@ -8,7 +8,7 @@ import pickle
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -16,6 +16,10 @@ import torch
 from monai_uq.base.errors import InputError, describe_error
 from monai_uq.cases.descriptions import DESCRIPTION, Description, read_description, region_values
 from monai_uq.training.weights import only_weights_loaded
+from monai_uq.upstream.untyped import Checkpoint
+
+if TYPE_CHECKING:
+    from nnunetv2.inference.predict_from_raw_data import nnUNetPredictor
 
 PLANS = "plans.json"
 SPLITS = "splits_final.json"
@@ -66,7 +70,7 @@ class NnUNetFolder:
     def checkpoints(self) -> list[Path]:
         return [self.path / f"fold_{fold}" / self.checkpoint for fold in self.folds]
 
-    def load_predictor(self, device: torch.device, mirror: bool) -> Any:
+    def load_predictor(self, device: torch.device, mirror: bool) -> "nnUNetPredictor":
         """Return nnU-Net's own predictor, as its command makes it."""
         with contextlib.redirect_stdout(io.StringIO()):
             try:
@@ -88,7 +92,7 @@ class NnUNetFolder:
                 ) from error
         return predictor
 
-    def _refuse_cascade(self, checkpoint: dict[str, Any]) -> None:
+    def _refuse_cascade(self, checkpoint: Checkpoint) -> None:
         from nnunetv2.utilities.plans_handling.plans_handler import PlansManager
 
         try:
@@ -170,7 +174,7 @@ def paints_regions(order: Sequence[int], regions: Sequence[tuple[int, ...]]) -> 
     return all((value in own) == (paint in own) for value, paint in painted.items() for own in regions)
 
 
-def _read_plainly(file: Path) -> dict[str, Any]:
+def _read_plainly(file: Path) -> Checkpoint:
     """Read a checkpoint without running its pickles. Its tensors stay on the disk."""
     try:
         with _numpy_numbers_allowed():

@@ -1,23 +1,24 @@
 """Telling which kind of model something is, and opening it."""
 
-import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 from difflib import get_close_matches
 from os import PathLike as OsPathLike
 from pathlib import Path
-from typing import Any, Unpack, cast
+from typing import Unpack, cast
 
-import torch
 from monai.config import PathLike
+from monai.utils import ensure_tuple
 
 from monai_uq.base.errors import InputError
 from monai_uq.base.processes import join_processes_on
 from monai_uq.base.settings import is_on
+from monai_uq.inferers.network_state import Networks
 from monai_uq.models.bundle_configs import BundleConfigs, is_bundle
 from monai_uq.models.bundled import open_our_bundle
 from monai_uq.models.catalogue import bundle_path, list_bundles
 from monai_uq.models.foreign_bundle import open_foreign_bundle
 from monai_uq.models.identity import IDENTITY, folder_identity, identity_key, is_unnamed
+from monai_uq.models.keywords import ModelOptions, OpeningOptions, labels_in
 from monai_uq.models.model import Model, OpenedModel
 from monai_uq.models.networks_in_python import open_pipeline
 from monai_uq.models.nnunet import NnUNetModel
@@ -26,44 +27,12 @@ from monai_uq.models.pipeline import PipelineModel
 from monai_uq.models.saved_folder import SavedFolder
 from monai_uq.models.saved_members import holds_predictions
 from monai_uq.prediction.options import OPTION_NAMES, GivenOptions
-from monai_uq.training.ensembles import Checkpoints
-from monai_uq.uncertainty.activation import Activation
 
 _SAMPLING = {"checkpoint", "source", "num_samples", "seed", "tolerance", "entropy", "device"}
 _OF_FOREIGN_NETWORKS = _SAMPLING | {"activation", "output_key", "flip_axes", "add_dropout", "labels", "identity"}
 
 
 Openable = OpenedModel | PathLike | BundleConfigs | Callable | Sequence[Callable]
-
-
-class OpeningOptions(GivenOptions, total=False):
-    """The keywords of :func:`open_model`."""
-
-    checkpoint: Checkpoints | None
-    identity: str | None
-    labels: Mapping[int, str] | Sequence[str] | None
-    source: str | Sequence[str] | None
-    num_samples: int | None
-    seed: int | None
-    tolerance: float | None
-    entropy: bool | None
-    activation: Activation | None
-    output_key: int | str | None
-    flip_axes: Sequence[int] | None
-    add_dropout: float | None
-    folds: Sequence[int | str] | None
-    mirror: bool | None
-    orientation: str | None
-    device: torch.device | str | None
-    amp: bool | None
-
-
-class ModelOptions(OpeningOptions, total=False):
-    """All arguments of :func:`open_model`, which other functions pass on to it."""
-
-    preprocessing: Callable | None
-    inferer: Callable | None
-    postprocessing: Callable | None
 
 
 def open_model(
@@ -111,7 +80,8 @@ def open_model(
         >>> model = open_model(network, inferer=SlidingWindowInferer(32), labels=["head", "tail"], num_samples=4)
     """
     given = {"preprocessing": preprocessing, "inferer": inferer, "postprocessing": postprocessing, **options}
-    of_model = {name: value for name, value in given.items() if value is not None and name not in OPTION_NAMES}
+    stated = {name: value for name, value in given.items() if value is not None and name not in OPTION_NAMES}
+    of_model = cast(ModelOptions, stated)
     asked = cast(GivenOptions, {name: value for name, value in given.items() if name in OPTION_NAMES})
     if unknown := sorted(given.keys() - ModelOptions.__optional_keys__):
         meant = get_close_matches(unknown[0], ModelOptions.__optional_keys__, 1)
@@ -127,8 +97,6 @@ def open_model(
             raise InputError(f"The model is open already. Pass {next(iter(of_model))} to open_model.")
         model.look_again()
         return model.asked_for(**asked)
-    if (labels := options.get("labels")) is not None:
-        of_model["labels"] = parse_labels(labels)
     if (identity := options.get("identity")) is not None and not (isinstance(identity, str) and identity.strip()):
         raise InputError(f"identity is {identity!r}, but must be a name for the weights, such as 'liver-2'.")
     # Before a network is moved, since each process takes a GPU of its own.
@@ -136,36 +104,14 @@ def open_model(
     return _open(model, of_model).asked_for(**asked)
 
 
-def parse_labels(labels: Mapping[int, str] | Sequence[str], reserved: Collection[str] = ()) -> dict[int, str]:
-    """Return the names by value, with the background. An entry is VALUE=NAME, or a NAME for the next value."""
-    if isinstance(labels, Mapping):
-        # nnU-Net writes them the other way round.
-        pairs = [(key, entry) if str(key).isdecimal() else (entry, key) for key, entry in labels.items()]
-        labels = [f"{value}={name}" for value, name in pairs if str(value) != "0"]
-    elif labels and labels[0].strip().casefold() in ("background", "0=background"):
-        labels = labels[1:]
-    parsed, value = {0: "background"}, 0
-    for entry in [labels] if isinstance(labels, str) else labels:
-        numbered = re.fullmatch(r"\s*(\d+)\s*=(.*)", entry)
-        value, name = (int(numbered[1]), numbered[2].strip()) if numbered else (value + 1, entry.strip())
-        if value in parsed or name.casefold() in ("", *reserved, *map(str.casefold, parsed.values())):
-            raise InputError(
-                f"The label {entry!r} is empty, reserved or a repeat. Give each structure a name and value of its "
-                "own with --labels, and leave out the background."
-            )
-        parsed[value] = name
-    return dict(sorted(parsed.items()))
-
-
-def open_bundle(configs: BundleConfigs, **options: Any) -> Model:
+def _open_bundle(configs: BundleConfigs, options: ModelOptions) -> Model:
     if configs.is_ours:
         _require_known(
             options, _SAMPLING | {"orientation", "amp", "flip_axes"}, f"{configs.root}: is one of our bundles"
         )
         return open_our_bundle(configs, **options)
     _require_known(options, _OF_FOREIGN_NETWORKS, f"{configs.root}: is a bundle")
-    identity = options.pop("identity", None)
-    return _identified(open_foreign_bundle(configs, **options), identity)
+    return _identified(open_foreign_bundle(configs, options), options.get("identity"))
 
 
 def _identified(model: PipelineModel, identity: str | None) -> PipelineModel:
@@ -177,31 +123,29 @@ def _identified(model: PipelineModel, identity: str | None) -> PipelineModel:
     return model
 
 
-def _open(model: Any, options: dict[str, Any]) -> OpenedModel:
+def _open(model: PathLike | BundleConfigs | Networks, options: ModelOptions) -> OpenedModel:
     if isinstance(model, BundleConfigs):
-        return open_bundle(model, **options)
+        return _open_bundle(model, options)
     if not isinstance(model, str | OsPathLike):
         _require_known(
             options,
             _OF_FOREIGN_NETWORKS | {"preprocessing", "inferer", "postprocessing", "amp"},
             "The model is a network",
         )
-        identity = options.pop("identity", None)
-        return _identified(open_pipeline(model, **options), identity)
+        return _identified(open_pipeline(model, options), options.get("identity"))
     path = Path(model).expanduser()
     if model in list_bundles() and not is_bundle(path):
         path = bundle_path(str(model))
     if is_bundle(path):
-        return open_bundle(BundleConfigs(path), **options)
+        return _open_bundle(BundleConfigs(path), options)
     if is_nnunet(path):
         _require_known(options, {"seed", "folds", "checkpoint", "mirror", "device"}, f"{path}: is an nnU-Net")
-        name = options.pop("checkpoint", None)
-        names = [name] if isinstance(name, str | OsPathLike | None) else name
-        mirror = is_on(options.pop("mirror", True))
-        return NnUNetModel(path, checkpoint=Path(names[0]).name if names[0] else None, mirror=mirror, **options)
+        name, mirror = ensure_tuple(options.get("checkpoint"))[0], is_on(options.get("mirror", True) or False)
+        folds, device, seed = options.get("folds"), options.get("device"), options.get("seed") or 0
+        return NnUNetModel(path, folds, Path(name).name if name else None, mirror, device, seed)
     _refuse_other_folder(path)
     _require_known(options, {"labels", "device", "seed", "identity"}, f"{path}: holds saved predictions")
-    saved = SavedFolder(path, options.get("labels"), options.get("seed", 0))
+    saved = SavedFolder(path, labels_in(options), options.get("seed") or 0)
     saved.identity = options.get("identity") or folder_identity(path)
     return saved
 

@@ -3,11 +3,10 @@
 import logging
 import math
 from abc import abstractmethod
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import cached_property, partial
-from typing import Any
 
 import torch
 from monai.data import MetaTensor, decollate_batch, list_data_collate
@@ -28,13 +27,14 @@ from monai_uq.base.settings import MODEL, CalibrationKey, digest, is_on, setting
 from monai_uq.cases.case import LABEL_NAMES, Case
 from monai_uq.inferers.carrier import carried_to_cpu
 from monai_uq.inferers.dropout import find_dropout
-from monai_uq.inferers.network_state import as_members, evaluating, modules_of
+from monai_uq.inferers.network_state import Networks, as_members, evaluating, modules_of
 from monai_uq.inferers.passes import select_output
 from monai_uq.inferers.sampling import SamplingInferer
 from monai_uq.inferers.windows import Windows
 from monai_uq.io.images import source_of
 from monai_uq.io.limits import check_memory_for_classes
-from monai_uq.models.identity import Networks, identity_key, network_checksum
+from monai_uq.models.identity import identity_key, network_checksum
+from monai_uq.models.keywords import ModelOptions, labels_in
 from monai_uq.models.model import Model, Scan, as_plane, check_label, require_channels
 from monai_uq.models.own_loader import files_for_loader, loading_from_memory, name_sources
 from monai_uq.models.precision import MixedPrecisionInferer
@@ -48,9 +48,9 @@ from monai_uq.prediction.prediction import MAX_SAVED_CLASSES, Prediction
 from monai_uq.prediction.top_class_maps import TopClassMaps
 from monai_uq.prediction.unpacking import find_way_back, follow_pipeline
 from monai_uq.prediction.way_back import steps_of
-from monai_uq.uncertainty.result import Reduction
 from monai_uq.uncertainty.top_classes import TopClassResult
 from monai_uq.upstream.torch_internals import uncompiled
+from monai_uq.upstream.untyped import Item, Made
 
 logger = logging.getLogger(__name__)
 
@@ -79,7 +79,7 @@ class NetworkModel(Model):
         self,
         network: Networks,
         preprocessing: Callable | None,
-        inferer: Any,
+        inferer: Callable,
         device: torch.device | str | None = None,
         amp: bool = False,
         image_key: Hashable = "image",
@@ -94,7 +94,7 @@ class NetworkModel(Model):
         self.mixed_precision = is_on(amp) and self.device.type == "cuda"
 
     def load(self, case: Case) -> Scan:
-        item: Any = apply_transform(self.preprocessing, dict(case))  # type: ignore[arg-type]
+        item: Made = apply_transform(self.preprocessing, dict(case))  # type: ignore[arg-type]
         return Scan(case, item[self.image_key], item)
 
     def changed(self, scan: Scan, change: Callable[[MetaTensor], MetaTensor]) -> Scan:
@@ -104,7 +104,7 @@ class NetworkModel(Model):
     @torch.no_grad()
     def predict(self, scan: Scan) -> Prediction:
         image = scan.image
-        if self._keeps_top_classes(image):
+        if isinstance(self.inferer, SamplingInferer) and self._keeps_top_classes(self.inferer, image):
             result = self._infer(partial(self.inferer.predict_top_classes, num_classes=self.num_classes), image)
             return self._prediction_of_top_classes(scan, result)
         output = decollate_batch(self._infer(self.inferer, image), detach=True)[0]
@@ -118,7 +118,7 @@ class NetworkModel(Model):
                 logger.warning("The GPU's memory ran out, so the label is made on the CPU.")
         return self.prediction_of({**scan.item, "pred": carried_to_cpu(output)})
 
-    def _infer(self, inferer: Callable, image: MetaTensor) -> Any:
+    def _infer(self, inferer: Callable, image: MetaTensor) -> Made:
         inferer = MixedPrecisionInferer(inferer) if self.mixed_precision else inferer
         try:
             return inferer(list_data_collate([image]).to(self.device), self.network)
@@ -130,23 +130,23 @@ class NetworkModel(Model):
                 "Pad it with DivisiblePadd, or predict through a SlidingWindowInferer."
             ) from error
 
-    def _keeps_top_classes(self, image: MetaTensor) -> bool:
+    def _keeps_top_classes(self, inferer: SamplingInferer, image: MetaTensor) -> bool:
         """Return whether the scan is too large for every class. Refuse it if it needs them all, and lacks memory."""
         num_voxels = image[0].numel()
         most_voxels = max(num_voxels, math.prod(map(int, image.meta.get("spatial_shape", ()))))
         if not self.num_classes and most_voxels * _MOST_CLASSES > MAX_DENSE_VALUES:
-            self.num_classes = 0 if self._obstacle_to_top_classes() else self._count_classes(image)
+            self.num_classes = 0 if self._obstacle_to_top_classes() else self._count_classes(inferer, image)
         is_large = self.num_classes > MAX_SAVED_CLASSES and self.num_classes * most_voxels > MAX_DENSE_VALUES
         obstacle = self._obstacle_to_top_classes() if is_large else f"there are at most {MAX_SAVED_CLASSES}"
         if obstacle:
             check_memory_for_classes(source_of(image), num_voxels, self.num_classes, obstacle)
         return not obstacle
 
-    def _count_classes(self, image: MetaTensor) -> int:
-        size, network = Windows(self.inferer.inferer).window_size(image[None]), as_members(self.network)[0]
+    def _count_classes(self, inferer: SamplingInferer, image: MetaTensor) -> int:
+        size, network = Windows(inferer.inferer).window_size(image[None]), as_members(self.network)[0]
         with evaluating([network]):
             output = network(torch.zeros(1, len(image), *size, dtype=image.dtype, device=self.device))
-        return select_output(output, self.inferer.output_key).shape[1]
+        return select_output(output, inferer.output_key).shape[1]
 
     def _obstacle_to_top_classes(self) -> str:
         """Return why every class must be held, or nothing."""
@@ -156,7 +156,7 @@ class NetworkModel(Model):
         raise NotImplementedError
 
     @abstractmethod
-    def prediction_of(self, item: Mapping[Hashable, Any]) -> Prediction:
+    def prediction_of(self, item: Item) -> Prediction:
         """Return the prediction of an item with the inferer's decollated output under "pred"."""
 
     def calibration_key(self) -> CalibrationKey:
@@ -179,35 +179,34 @@ class PipelineModel(NetworkModel):
     """Someone's own pipeline. Its postprocessing makes the label, and its savers write nothing.
 
     Args:
-        preprocessing: dictionary transforms or array transforms. Unless one of them loads it, they get the image
-            as a channel-first MetaTensor.
         inferer: a sampling inferer of ours.
-        labels: name of each label value. Without a postprocessing, class ``k`` has the ``k``-th smallest.
-        channel_names: of the network's structures.
+        options: its ``preprocessing``, ``postprocessing``, ``labels``, ``device`` and ``amp``. The preprocessing has
+            dictionary transforms or array transforms. Unless one of them loads it, they get the image as a
+            channel-first MetaTensor. Without a postprocessing, class ``k`` has the ``k``-th smallest label value.
         spatial_dims: of the images that the inferer takes, or 0 if that is not known.
+
+    Attributes:
+        channel_names: of the network's structures.
     """
 
+    inferer: SamplingInferer
     must_write_probabilities = False
 
     def __init__(
         self,
         network: Networks,
-        preprocessing: Callable | None,
         inferer: SamplingInferer,
-        postprocessing: Callable | None = None,
-        labels: Mapping[int, str] | None = None,
-        channel_names: Sequence[str] = (),
+        options: ModelOptions,
+        image_key: Hashable = "image",
         num_channels: int = 0,
         num_classes: int = 0,
         spatial_dims: int = 0,
-        reduction: Reduction = "summary",
-        image_key: Hashable = "image",
-        **options: Any,
     ) -> None:
-        super().__init__(network, preprocessing, inferer, image_key=image_key, **options)
-        self.postprocessing = OwnPostprocessing(postprocessing, image_key, saves=False)
-        self.labels, self.channel_names = dict(labels or {}), list(channel_names)
-        self.num_channels, self.spatial_dims, self.reduction = num_channels, spatial_dims, reduction
+        preprocessing = options.get("preprocessing")
+        super().__init__(network, preprocessing, inferer, options.get("device"), options.get("amp") or False, image_key)
+        self.postprocessing = OwnPostprocessing(options.get("postprocessing"), image_key, saves=False)
+        self.labels, self.channel_names = labels_in(options), list[str]()
+        self.num_channels, self.spatial_dims = num_channels, spatial_dims
         self.seed, self.config_checksum, self.num_classes = inferer.seed, "", num_classes
         loaded = [key for step in filter(is_loader, steps_of(preprocessing)) for key in getattr(step, "keys", ())]
         # Some pipelines load each sequence under a key of its own, and join them later.
@@ -255,11 +254,11 @@ class PipelineModel(NetworkModel):
             )
         return Scan(case, item[self.image_key], dict([*case.items(), *item.items()]))
 
-    def prediction_of(self, item: Mapping[Hashable, Any]) -> Prediction:
+    def prediction_of(self, item: Item) -> Prediction:
         # The postprocessing must not take the path of the true label for one of its maps.
         given = {key: value for key, value in item.items() if key != "label"}
         way_back = find_way_back(given, self.preprocessing, self.postprocessing)
-        sampled, label, _ = follow_pipeline(given, way_back, self.postprocessing, self.reduction)
+        sampled, label, _ = follow_pipeline(given, way_back, self.postprocessing, "summary")
         image, key = item[self.image_key], self.calibration_key()
         return SampledPrediction(image, sampled, label, self.labels, self.channel_names, key=key)
 
@@ -299,7 +298,7 @@ class PipelineModel(NetworkModel):
         require_channels(paths, len(paths), len(self._sequence_keys))
         return dict(zip(self._sequence_keys, paths, strict=True))
 
-    def _preprocessed(self, image: object, preprocessing: Callable | None) -> Any:
+    def _preprocessed(self, image: object, preprocessing: Callable | None) -> Made:
         steps = steps_of(self.preprocessing)
         if steps and takes_arrays(steps[0]):
             return {self.image_key: apply_transform(preprocessing, image, map_items=False)}  # type: ignore[arg-type]

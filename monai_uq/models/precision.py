@@ -2,16 +2,15 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
 
 import torch
 from monai.inferers import Inferer
 from torch import nn
 
-from monai_uq.inferers.network_state import as_members, modules_of
-from monai_uq.models.identity import Networks
+from monai_uq.inferers.network_state import Networks, as_members, modules_of
 from monai_uq.networks.dropout_unet import DropoutUNet
 from monai_uq.networks.surface_heads import SurfaceHead
+from monai_uq.upstream.untyped import HandedOn
 
 
 @contextmanager
@@ -30,11 +29,11 @@ class MixedPrecisionInferer(Inferer):
     Half precision has steps of 0.06 pixels at 100 from the centre, which is too coarse for vertices and their fit.
     """
 
-    def __init__(self, inferer: Callable, **options: Any) -> None:
+    def __init__(self, inferer: Callable, **options: HandedOn) -> None:
         self.inferer = inferer
         self.options = options
 
-    def __call__(self, inputs: torch.Tensor, network: Networks, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, inputs: torch.Tensor, network: Networks, *args: object, **kwargs: object) -> object:
         autocast = torch.autocast(inputs.device.type, **self.options)
         modules: list[nn.Module] = modules_of(as_members(network))
         with ExitStack() as stack:

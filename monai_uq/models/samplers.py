@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from monai_uq.base.choices import SOURCES
 from monai_uq.base.errors import InputError
@@ -13,7 +12,9 @@ from monai_uq.inferers.mc_dropout import NUM_SAMPLES, MCDropoutInferer
 from monai_uq.inferers.sampling import SamplingInferer
 from monai_uq.inferers.views import Augmentation
 from monai_uq.models.inspection import Inspection
+from monai_uq.models.keywords import ModelOptions
 from monai_uq.prediction.prediction import MAX_SAVED_CLASSES
+from monai_uq.upstream.untyped import Config
 
 _INFERERS: dict[str, type[SamplingInferer]] = {
     "dropout": MCDropoutInferer,
@@ -22,10 +23,19 @@ _INFERERS: dict[str, type[SamplingInferer]] = {
 }
 
 
+@dataclass(frozen=True)
+class Flips:
+    """The axes that augmentation flips and the pairs of channels that it exchanges, with the reason in words."""
+
+    axes: list[int]
+    reason: str
+    swap_labels: list[list[int]] | None = None
+
+
 def choose_flips(
     found: Inspection, channel_names: Mapping[int, str], trained: Sequence[int] | None, asked: Sequence[int] | None
-) -> tuple[dict[str, Any], str]:
-    """Return the arguments of the ``Augmentation``, and the reason for them.
+) -> Flips:
+    """Return the flips that were asked for, or else those that are known to be safe.
 
     Args:
         channel_names: by output channel.
@@ -36,21 +46,21 @@ def choose_flips(
     left_right = found.left_right_axis
     if asked is None and trained is None:
         # A flip that a network has never seen can change its label, even where the two still look much alike.
-        return {"flip_axes": []}, "no flips, since those of its training are unknown; name them with --flip_axes"
+        return Flips([], "no flips, since those of its training are unknown; name them with --flip_axes")
     trained = [found.visible_axes[axis] for axis in trained or ()]
     axes = trained if asked is None else list(asked)
     if not set(axes) <= set(found.visible_axes):
         raise InputError(f"--flip_axes is {axes}, but the network sees the axes {found.visible_axes}.")
     if not (sided and axes and left_right in (None, *axes)):
         why = "as in training" if asked is None else "as you said"
-        return {"flip_axes": axes}, f"flips of the axes {axes}, {why}" if axes else f"no flips, {why}"
+        return Flips(axes, f"flips of the axes {axes}, {why}" if axes else f"no flips, {why}")
     if asked is None:
         axes = [axis for axis in axes if left_right not in (None, axis)]
-        return {"flip_axes": axes}, f"flips of the axes {axes}; labels tell left from right, so that flip is left out"
+        return Flips(axes, f"flips of the axes {axes}; labels tell left from right, so that flip is left out")
     if left_right is None:
-        return {"flip_axes": axes}, f"flips of the axes {axes}; if one is left-right, add swap_labels to the overlay"
+        return Flips(axes, f"flips of the axes {axes}; if one is left-right, add swap_labels to the overlay")
     if left_right in trained:
-        return {"flip_axes": axes}, f"flips of the axes {axes}; training did not exchange left and right, so nor do we"
+        return Flips(axes, f"flips of the axes {axes}; training did not exchange left and right, so nor do we")
     pairs = _twins(sided)
     lone = sorted(sided.keys() - {channel for pair in pairs for channel in pair})
     if lone:
@@ -59,7 +69,7 @@ def choose_flips(
             f"Leave the axis {left_right} out of --flip_axes."
         )
     reason = f"flips of the axes {axes}, as you said, exchanging {len(pairs)} pair(s) of left and right labels"
-    return {"flip_axes": axes, "swap_labels": pairs}, reason
+    return Flips(axes, reason, pairs)
 
 
 def _twins(sided: Mapping[int, str]) -> list[list[int]]:
@@ -81,28 +91,22 @@ class Sampler:
 
     sources: list[str]
     kind: type[SamplingInferer]
-    arguments: dict[str, Any]
-    augmentation: dict[str, Any] | None
+    arguments: Config
+    augmentation: Config | None
 
-    def build(self, inferer: Callable | None, **changes: Any) -> SamplingInferer:
-        views: dict[str, Any] = {} if self.augmentation is None else {"augmentation": Augmentation(**self.augmentation)}
-        return self.kind(inferer=inferer, **self.arguments | views | changes)
+    def build(self, inferer: Callable | None, options: ModelOptions) -> SamplingInferer:
+        """Return the inferer, with any seed, entropy and tolerance among the options."""
+        stated = {name: value for name in ("seed", "entropy", "tolerance") if (value := options.get(name))}
+        arguments: Config = self.arguments | stated
+        if self.augmentation is not None:
+            arguments["augmentation"] = Augmentation(**self.augmentation)
+        return self.kind(inferer=inferer, **arguments)
 
 
-def choose_sampler(
-    found: Inspection,
-    flips: dict[str, Any],
-    num_members: int,
-    source: Sequence[str] | str | None = None,
-    num_samples: int | None = None,
-    add_dropout: float | None = None,
-    has_asked_flips: bool = False,
-) -> Sampler:
-    """Return what was asked for, or else the best that the network allows: an ensemble, dropout, or augmentation.
-
-    Args:
-        flips: the arguments of the ``Augmentation``, if one is used.
-    """
+def choose_sampler(found: Inspection, flips: Flips, num_members: int, options: ModelOptions) -> Sampler:
+    """Return what was asked for, or else the best that the network allows: an ensemble, dropout, or augmentation."""
+    source, num_samples, add_dropout = options.get("source"), options.get("num_samples"), options.get("add_dropout")
+    has_asked_flips = options.get("flip_axes") is not None
     asked = {source} if isinstance(source, str) else set(source or ())
     if not asked <= set(SOURCES):
         raise InputError(f"source is {source!r}, but must be among: {', '.join(SOURCES)}.")
@@ -115,7 +119,7 @@ def choose_sampler(
         raise InputError(f"{found.name}: has no dropout to sample. Choose another --source, or --add_dropout 0.1.")
     # None keeps the check that refuses probabilities in place of logits.
     from_logits = False if found.probe.final_activation else None
-    arguments: dict[str, Any] = {"activation": found.activation, "from_logits": from_logits, "seed": 0}
+    arguments: Config = {"activation": found.activation, "from_logits": from_logits, "seed": 0}
     if found.num_classes > MAX_SAVED_CLASSES:
         arguments["reduction"] = "summary"
     if sources != ["ensemble"]:
@@ -130,4 +134,5 @@ def choose_sampler(
         arguments["added_dropout"] = add_dropout
     if found.probe.output_key is not None:
         arguments["output_key"] = found.probe.output_key
-    return Sampler(sources, _INFERERS[sources[0]], arguments, flips if "augmentation" in sources else None)
+    views = {"flip_axes": flips.axes} | ({} if flips.swap_labels is None else {"swap_labels": flips.swap_labels})
+    return Sampler(sources, _INFERERS[sources[0]], arguments, views if "augmentation" in sources else None)

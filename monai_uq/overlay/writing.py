@@ -15,6 +15,7 @@ from monai_uq.io.writer import new_file
 from monai_uq.models.bundle_configs import BundleConfigs
 from monai_uq.models.foreign_bundle import bundle_flips, inspect_bundle, structure_names
 from monai_uq.models.inspection import Inspection
+from monai_uq.models.keywords import ModelOptions
 from monai_uq.models.samplers import Sampler, choose_sampler
 from monai_uq.prediction.prediction import MAX_SAVED_CLASSES
 from monai_uq.training.ensembles import find_checkpoints, load_ensemble
@@ -40,10 +41,11 @@ def write_overlay(
     files = [str(path.resolve()) for path in find_checkpoints(checkpoints)] if checkpoints else []
     if files:
         load_ensemble(found.network, files)
-    augmentation, flips = bundle_flips(configs, found, flip_axes)
-    _print_findings(configs, found, flips, files)
+    flips = bundle_flips(configs, found, flip_axes)
+    _print_findings(configs, found, flips.reason, files)
 
-    sampler = choose_sampler(found, augmentation, max(len(files), 1), source, None, add_dropout, flip_axes is not None)
+    asked = ModelOptions(source=source, add_dropout=add_dropout, flip_axes=flip_axes)
+    sampler = choose_sampler(found, flips, max(len(files), 1), asked)
     chosen = " + ".join(sampler.sources)
     if add_dropout is not None:
         MCDropoutInferer(added_dropout=add_dropout)

@@ -12,7 +12,16 @@ from monai.utils import ensure_tuple
 from torch import nn
 
 from monai_uq.base.errors import InputError
-from monai_uq.training.weights import ModelSpec, apply_weights, has_spec, other_folds, read_spec, read_weights, spec_of
+from monai_uq.training.weights import (
+    ModelSpec,
+    apply_weights,
+    has_spec,
+    load_weights,
+    other_folds,
+    read_spec,
+    read_weights,
+    spec_of,
+)
 
 Checkpoints = PathLike | Sequence[PathLike]
 # Tried in turn: a training run a fold, a bundle a fold, and a file a fold.
@@ -60,6 +69,12 @@ def load_ensemble(network: nn.Module, checkpoints: Checkpoints) -> nn.ModuleList
         if all(map(torch.equal, members[first].state_dict().values(), members[second].state_dict().values())):
             raise InputError(f"{paths[first]} and {paths[second]}: hold the same weights. Leave one of them out.")
     return nn.ModuleList(members).eval()
+
+
+def load_checkpoints(network: nn.Module, checkpoints: Checkpoints) -> nn.Module:
+    """Return the network with the weights of one file, or the ensemble of several."""
+    files = checkpoint_files(checkpoints)
+    return load_ensemble(network, files) if len(files) > 1 else load_weights(network, files[0])
 
 
 def read_ensemble_spec(checkpoints: Checkpoints, bundle: str | None = None) -> ModelSpec:

@@ -1,7 +1,7 @@
 """Patches for training on small lesions."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, Literal, get_args
+from typing import Literal, get_args
 
 import numpy as np
 import torch
@@ -9,6 +9,7 @@ from monai.data import Dataset
 from monai.utils import look_up_option
 
 from monai_uq.base.errors import InputError
+from monai_uq.upstream.untyped import Item, Made
 
 Near = Literal["voxels", "box"]
 
@@ -30,7 +31,7 @@ class LesionPatchDataset(Dataset):
 
     def __init__(
         self,
-        volumes: Sequence[dict[str, Any]],
+        volumes: Sequence[Item],
         patch_size: Sequence[int],
         positions_per_case: int,
         near: Near = "voxels",
@@ -52,7 +53,7 @@ class LesionPatchDataset(Dataset):
         self.data = patches
         self.holds_lesion = np.array(holds_lesion)
 
-    def _transform(self, index: int) -> Any:
+    def _transform(self, index: int) -> Made:
         image, label, box = self.data[index]
         return self.transform({"image": image[:, *box].clone(), "label": label[:, *box].float()})
 

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import MISSING, dataclass, field, fields
 from pathlib import Path
-from typing import Any, ClassVar, Literal, Self
+from typing import ClassVar, Literal, Self
 
 from monai.inferers import SlidingWindowInferer
 
@@ -12,10 +12,11 @@ from monai_uq.base.files import checksum
 from monai_uq.base.settings import is_on, settings_of
 from monai_uq.cases.finder import Layout
 from monai_uq.runs.record import RUN_RECORD, read_record
+from monai_uq.upstream.untyped import Checkpoint, Config
 
 Kind = Literal["volume", "picture", "lesion", "mesh", "contour", "custom"]
 # The defaults of that version's configs, where the weights' own settings do not give them.
-_DEFAULTS: dict[str, dict[str, Any]] = {
+_DEFAULTS: dict[str, Config] = {
     "hippocampus_uq": {"num_samples": 20, "overlap": 0.25, "tolerance": 0},
     "stroke_lesion_uq": {"tolerance": 0.08},
 }
@@ -51,7 +52,7 @@ class Recipe:
         for own in fields(cls):
             if own.name not in settings and own.default is own.default_factory is MISSING:
                 raise InputError(f"{bundle}: its spec lacks the setting {own.name!r}. Add it, or correct its kind.")
-        values: dict[str, Any] = {own.name: settings[own.name] for own in fields(cls) if own.name in settings}
+        values: Config = {own.name: settings[own.name] for own in fields(cls) if own.name in settings}
         return cls(**values)
 
 
@@ -88,7 +89,7 @@ class LesionRecipe(Recipe):
 class SurfaceRecipe(Recipe):
     """The arguments of ``build_surface_network``, and those of its ``ShapeModel``."""
 
-    network: Mapping[str, Any]
+    network: Config
     shape_model: Mapping[str, int]
 
 
@@ -132,7 +133,7 @@ def kind_of_early_settings(settings: Mapping[str, object]) -> Kind:
     return "custom"
 
 
-def key_of_early_calibration(kind: str, fit: Mapping[str, Any], spec: Mapping[str, Any], path: Path) -> dict[str, Any]:
+def key_of_early_calibration(kind: str, fit: Checkpoint, spec: Checkpoint, path: Path) -> Config:
     """Return the key from the record of the run that wrote the weights, or else from that version's defaults."""
     record = read_record(path.with_name(RUN_RECORD))
     is_theirs = path.is_file() and checksum(path) in record.get("outputs", {}).values()

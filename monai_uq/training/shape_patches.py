@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Literal, get_args
+from typing import Literal, get_args
 
 import numpy as np
 import torch
@@ -23,6 +23,7 @@ from monai_uq.shapes.geometry import ring_cells
 from monai_uq.shapes.mesh_fitting import meshes_from_masks
 from monai_uq.shapes.meshes import icosphere, mirror_order
 from monai_uq.shapes.shape_model import ShapeModel
+from monai_uq.upstream.untyped import Item, Made, NewItem
 
 logger = logging.getLogger(__name__)
 
@@ -67,7 +68,7 @@ class ShapeSamples:
     renumber: Callable[[np.ndarray, bool], np.ndarray] | None
 
 
-def contour_samples(stacks: Sequence[dict[str, Any]], mid_slices: int | None = None) -> ShapeSamples:
+def contour_samples(stacks: Sequence[Item], mid_slices: int | None = None) -> ShapeSamples:
     """Return every slice of preprocessed stacks, or only this many from the middle of each ventricle.
 
     The stacks need "image" and "masks" on one grid, and "vertices" and "presence" from ``TraceContoursd``.
@@ -102,7 +103,7 @@ def contour_samples(stacks: Sequence[dict[str, Any]], mid_slices: int | None = N
     return ShapeSamples(samples, ring_cells(vertices.shape[1] // len(masks), len(masks)), renumber)
 
 
-def mesh_samples(volumes: Sequence[dict[str, Any]], subdivisions: int | None = 3) -> ShapeSamples:
+def mesh_samples(volumes: Sequence[Item], subdivisions: int | None = 3) -> ShapeSamples:
     """Return preprocessed volumes, with "image" and one of "masks" on a grid of cubes, and a mesh fitted to each.
 
     Args:
@@ -197,7 +198,7 @@ class ShapePatchDataset(torch.utils.data.Dataset):
     def __len__(self) -> int:
         return len(self.samples)
 
-    def __getitem__(self, index: int) -> dict[str, Any]:
+    def __getitem__(self, index: int) -> NewItem:
         sample = self.samples[index]
         size, matrix = np.array(sample.image.shape[1:]), self._draw_matrix()
         is_background = torch.rand(()).item() < self.background_fraction
@@ -244,9 +245,7 @@ class ShapePatchDataset(torch.utils.data.Dataset):
         return image + max(noise / 2, 0) * torch.randn_like(image)
 
 
-def prepare_shape_batch(
-    batch: Mapping[str, Any], device: torch.device | None = None, non_blocking: bool = False
-) -> Any:
+def prepare_shape_batch(batch: Item, device: torch.device | None = None, non_blocking: bool = False) -> Made:
     """Serve as an engine's ``prepare_batch`` for :class:`ShapePatchDataset`, whose label MONAI's own would drop."""
     return convert_tensor((batch["image"], batch["label"]), device, non_blocking)
 

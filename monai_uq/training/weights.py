@@ -5,11 +5,11 @@ import io
 import logging
 import os
 from collections import OrderedDict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any, cast
+from typing import cast
 from unittest.mock import patch
 
 import torch
@@ -17,11 +17,12 @@ from monai.config import PathLike
 from torch import nn
 
 from monai_uq.base.errors import InputError
-from monai_uq.cases.case import as_cases
+from monai_uq.cases.case import Case, as_cases
 from monai_uq.io.writer import new_file
-from monai_uq.training.members import as_members, without_names
+from monai_uq.training.members import Members, as_members, without_names
 from monai_uq.training.recipes import RECIPES, Kind, Recipe, key_of_early_calibration, kind_of_early_settings
 from monai_uq.upstream.torch_internals import metadata_of
+from monai_uq.upstream.untyped import Checkpoint, Config, Made
 
 logger = logging.getLogger(__name__)
 
@@ -51,9 +52,9 @@ class ModelSpec:
     bundle: str
     channels: list[str]
     labels: dict[int, str]
-    settings: dict[str, Any]
-    split: dict[str, list[Any]] = field(default_factory=dict)
-    calibration: dict[str, Any] = field(default_factory=dict)
+    settings: Config
+    split: Members = field(default_factory=dict)
+    calibration: dict[str, object] = field(default_factory=dict)
     kind: Kind | None = None
 
     def __post_init__(self) -> None:
@@ -65,12 +66,12 @@ class ModelSpec:
         self.kind = self.kind or kind_of_early_settings(self.settings)
         if self.kind not in RECIPES:
             raise InputError(f"kind is {self.kind!r}, but must be one of: {', '.join(RECIPES)}.")
+        given: Mapping[str, Sequence[Case | str]] = self.split
         # Not a field, so that it is never stored.
         self.given_cases = {
-            section: as_cases(case for case in cases if not isinstance(case, str))
-            for section, cases in self.split.items()
+            section: as_cases(case for case in cases if not isinstance(case, str)) for section, cases in given.items()
         }
-        self.split = as_members(self.split)
+        self.split = as_members(given)
 
     @property
     def recipe(self) -> Recipe:
@@ -81,7 +82,7 @@ class ModelSpec:
         return {"format_version": FORMAT_VERSION, **asdict(self), "split": without_names(self.split)}
 
     @classmethod
-    def from_stored(cls, stored: Mapping[str, Any], path: PathLike) -> "ModelSpec":
+    def from_stored(cls, stored: Checkpoint, path: PathLike) -> "ModelSpec":
         fields = copy.deepcopy(dict(stored))
         version = fields.pop("format_version")
         if version > FORMAT_VERSION:
@@ -110,7 +111,7 @@ def only_weights_loaded() -> Iterator[None]:
         yield
 
 
-def read_checkpoint(path: PathLike) -> dict[str, Any]:
+def read_checkpoint(path: PathLike) -> Checkpoint:
     """Read a file of tensors and plain values onto the CPU. Files that would run code are refused."""
     if not Path(path).is_file():
         raise InputError(f"{path}: no such weights file. Train the bundle, then pass --checkpoint OUT/model.pt.")
@@ -140,7 +141,7 @@ def describe_weights(network: nn.Module, spec: ModelSpec) -> OrderedDict[str, to
 
 
 def _state_on_the_cpu(network: nn.Module) -> OrderedDict[str, torch.Tensor]:
-    state: Any = network.state_dict()
+    state: Made = network.state_dict()
     state.update({name: tensor.cpu().contiguous() for name, tensor in state.items()})
     return state
 

@@ -23,8 +23,8 @@ from monai_uq.io.map_files import map_paths
 from monai_uq.io.origins import Origin
 from monai_uq.io.receipts import Receipt
 from monai_uq.io.writer import protecting, require_free, writing_case
+from monai_uq.models.keywords import parse_labels
 from monai_uq.models.model import Scan
-from monai_uq.models.opening import parse_labels
 from monai_uq.models.pipeline import pipeline_key
 from monai_uq.prediction.final_label import FinalLabel
 from monai_uq.prediction.from_samples import SampledPrediction

@@ -1,4 +1,4 @@
-"""What MONAI hands over without a type. No module outside this package names ``Any``."""
+"""What MONAI and torch hand over without a type. No module outside this package names ``Any``."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -8,6 +8,8 @@ Item = Mapping[Any, Any]
 NewItem = dict[Any, Any]
 # A bundle's config or metadata, or a part of either, as its parser has read it.
 Config = dict[str, Any]
+# What ``torch.load`` has read.
+Checkpoint = dict[str, Any]
 # Whatever a config's code makes, or a data loader, a transform or an engine of the user's gives.
 Made = Any
 # An argument that is only handed on, to MONAI or through it to the user's network.

@@ -15,7 +15,8 @@ from monai_uq.cases.case import Case
 from monai_uq.cases.finder import Images
 from monai_uq.cases.series import pick_series
 from monai_uq.cases.study_columns import with_study_columns
-from monai_uq.models.opening import ModelOptions, Openable, open_model
+from monai_uq.models.keywords import ModelOptions
+from monai_uq.models.opening import Openable, open_model
 from monai_uq.runs.reader import Run
 from monai_uq.runs.record import RUN_RECORD
 from monai_uq.uncertainty.conformal import CONFIDENCE, INTERVAL_LEVEL

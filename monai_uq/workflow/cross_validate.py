@@ -22,6 +22,7 @@ from monai_uq.models.folds import samples_of_all_folds
 from monai_uq.models.held_out import HeldOutModel
 from monai_uq.prediction.options import OPTION_NAMES, GivenOptions, Options
 from monai_uq.runs.reader import Run
+from monai_uq.training.members import as_members
 from monai_uq.training.weights import Folds, ModelSpec, other_folds, read_spec, read_weights, save_weights
 from monai_uq.uncertainty.conformal import CONFIDENCE, INTERVAL_LEVEL, Guarantee
 from monai_uq.workflow.api import run_task
@@ -136,4 +137,4 @@ def _spec_of_ensemble(files: Sequence[Path], training: FoldTraining) -> tuple[Mo
     if "num_samples" in settings:
         settings["num_samples"] = num_samples
     split = {"training": training.cases, "validation": [], "calibration": [], "test": training.test}
-    return replace(first, settings=settings, split=split), num_samples
+    return replace(first, settings=settings, split=as_members(split)), num_samples

@@ -13,11 +13,11 @@ import torch
 from monai_uq.base.errors import InputError, find_input_error
 from monai_uq.cases.case import Case, by_name
 from monai_uq.models.bundle_configs import BundleConfigs
+from monai_uq.runs.record import read_record
 from monai_uq.training.label_survey import LabelSurvey
 from monai_uq.training.members import lists_exactly
 from monai_uq.training.splits import Split
 from monai_uq.training.weights import read_checkpoint, read_spec
-from monai_uq.workflow.record import read_record
 
 logger = logging.getLogger(__name__)
 
