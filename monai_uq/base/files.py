@@ -57,14 +57,10 @@ def store_json(content: object, path: Path, indent: int | None = 1) -> None:
 
 
 def read_versioned(path: Path, version: int, kind: type[_Stored]) -> _Stored | None:
-    """Return a JSON document of ours as this type, or None if it is missing, damaged or of another format.
-
-    A dictionary also keeps the entries that its type does not list.
-    """
+    """Return a JSON document of ours as this type, or None if it is missing, damaged or of another format."""
     try:
         content = json.loads(path.read_bytes())
-        typed = from_plain(content, kind) if content["format_version"] == version else None
-        return content if isinstance(typed, dict) else typed
+        return from_plain(content, kind) if content["format_version"] == version else None
     except (OSError, ValueError, KeyError, TypeError):
         return None
 

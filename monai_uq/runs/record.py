@@ -1,5 +1,6 @@
 """What a run's record holds. ``docs/outputs.md`` says what each part means."""
 
+import json
 from pathlib import Path
 from typing import TypedDict
 
@@ -21,4 +22,5 @@ class Record(TypedDict, total=False):
 
 def read_record(path: Path) -> Record:
     """Return all of a stored record, or nothing if it is missing, damaged or of another format."""
-    return read_versioned(path, FORMAT_VERSION, Record) or {}
+    # The typed copy lacks the parts that Record does not list.
+    return json.loads(path.read_bytes()) if read_versioned(path, FORMAT_VERSION, Record) else {}
