@@ -11,6 +11,8 @@ from monai_uq.base.choices import Score
 
 # The bounds of a part of a grid, along each axis.
 Box = tuple[slice, ...]
+# For each label value, the flat indices of its voxels in rising order.
+Voxels = dict[int, np.ndarray]
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ import numpy as np
 from monai.data import MetaTensor
 
 from monai_uq.base.errors import InputError
+from monai_uq.base.regions import Voxels, joined
 from monai_uq.io.dicom_files import dicom_label_at
 from monai_uq.io.dicom_headers import DicomLabel
 from monai_uq.io.dicom_labels import read_dicom_structures
@@ -18,8 +19,6 @@ from monai_uq.io.structure_names import name_key, names_conflict, plain_name
 
 logger = logging.getLogger(__name__)
 
-# For each label value, its flat indices on the image's grid, in rising order.
-Voxels = dict[int, np.ndarray]
 # A segment's layer and value in a file of Slicer's. In a DICOM file, the layer is 0 and the value is its number.
 _Key = tuple[int, int]
 
@@ -72,7 +71,7 @@ def read_segments(path: PathLike, names: Mapping[int, str], image: MetaTensor, s
         parts |= {value: [] for value in lacking}
     elif lacking:
         logger.info("%s: has no outline of %s.", path, _listed(lacking.values()))
-    return {value: _union(own) for value, own in sorted(parts.items())}
+    return {value: joined(own) for value, own in sorted(parts.items())}
 
 
 def structures_in(path: PathLike) -> dict[int, str]:
@@ -116,10 +115,6 @@ def _values_by_name(held: Mapping[_Key, str], structures: Mapping[int, str]) -> 
 
 def _by_key(names: Mapping[int, str]) -> dict[_Key, str]:
     return {(0, number): name for number, name in names.items()}
-
-
-def _union(parts: list[np.ndarray]) -> np.ndarray:
-    return parts[0] if len(parts) == 1 else np.unique(np.concatenate([np.zeros(0, dtype=np.int64), *parts]))
 
 
 def _listed(names: Collection[str]) -> str:

@@ -10,6 +10,7 @@ import torch
 from monai.data import MetaTensor
 
 from monai_uq.base.errors import InputError
+from monai_uq.base.regions import Voxels
 from monai_uq.io.formats import naming_damage
 from monai_uq.io.images import image_stem, read_image, source_of, turn_like
 from monai_uq.io.label_tables import value_names
@@ -18,7 +19,6 @@ from monai_uq.io.pictures import is_picture
 from monai_uq.io.placing import place_on
 from monai_uq.io.segments import as_label_values, read_segments, segment_names
 from monai_uq.io.structure_names import describe_values, match_values, name_key, values_by_name
-from monai_uq.prediction.from_masks import Masks
 from monai_uq.prediction.voxel_sets import group_by_value
 
 # Probabilities that were stored in few bits add up only roughly.
@@ -89,7 +89,7 @@ def read_probabilities(path: Path, image: MetaTensor, structures: Structures) ->
     return torch.cat([(1 - values.sum(dim=0, keepdim=True)).clamp(min=0), values])
 
 
-def read_masks(path: Path, form: Form, image: MetaTensor, structures: Structures) -> Masks:
+def read_masks(path: Path, form: Form, image: MetaTensor, structures: Structures) -> Voxels:
     values = list(structures.names)
     if form is Form.MASK_FILES:
         return _read_mask_files(path, image, structures)
@@ -127,7 +127,7 @@ def read_label_values(path: Path, image: MetaTensor, names: Mapping[int, str]) -
     return place_on(stored, image, order=0).round().astype(np.int32)
 
 
-def _read_labels(path: Path, image: MetaTensor, structures: Structures) -> Masks:
+def _read_labels(path: Path, image: MetaTensor, structures: Structures) -> Voxels:
     label = read_label_values(path, image, structures.names).ravel()
     by_value = group_by_value(label)
     if is_picture(path) and set(by_value) == {255} and len(structures.names) == 1:
@@ -153,7 +153,7 @@ def _read_labels(path: Path, image: MetaTensor, structures: Structures) -> Masks
     }
 
 
-def _read_mask_files(folder: Path, image: MetaTensor, structures: Structures) -> Masks:
+def _read_mask_files(folder: Path, image: MetaTensor, structures: Structures) -> Voxels:
     files, masks = {name_key(image_stem(file)) or image_stem(file): file for file in mask_files(folder)}, {}
     for value, name in structures.names.items():
         file = files.get(name_key(name) or name)

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from monai.data import MetaTensor
 
-from monai_uq.base.regions import Region, joined
+from monai_uq.base.regions import Region, Voxels, joined
 from monai_uq.base.settings import CalibrationKey
 from monai_uq.io.runs import SOURCE_KEY
 from monai_uq.prediction.doubt import LabelPart, VoxelDoubt
@@ -18,9 +18,6 @@ from monai_uq.prediction.maps import MapKind, tagged
 from monai_uq.prediction.outlines import BoxedProbability
 from monai_uq.prediction.prediction import MAX_SAVED_CLASSES
 from monai_uq.prediction.voxels import VoxelPrediction
-
-# For each label value, the flat indices of its voxels on the image's grid.
-Masks = Mapping[int, np.ndarray]
 
 
 class MaskPrediction(VoxelPrediction):
@@ -38,7 +35,7 @@ class MaskPrediction(VoxelPrediction):
     def __init__(
         self,
         image: MetaTensor,
-        members: Sequence[Masks],
+        members: Sequence[Voxels],
         names: Mapping[int, str],
         are_exclusive: bool,
         key: CalibrationKey,

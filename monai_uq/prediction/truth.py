@@ -8,7 +8,7 @@ import torch
 from monai.data import MetaTensor
 
 from monai_uq.base.errors import InputError
-from monai_uq.base.regions import joined
+from monai_uq.base.regions import Voxels, joined
 from monai_uq.cases.case import Case
 from monai_uq.inferers.windows import without_metadata
 from monai_uq.io.images import PHASE_KEY, image_stem, source_of
@@ -30,13 +30,11 @@ from monai_uq.prediction.from_samples import SampledPrediction
 from monai_uq.prediction.prediction import Prediction
 from monai_uq.prediction.voxel_sets import group_by_value
 
-# For each label value whose truth is known, its flat indices on the grid of the maps, in rising order.
-TrueVoxels = dict[int, np.ndarray]
 # A structure is nested in another that holds this share of it.
 _NESTED_SHARE = 0.8
 
 
-def read_truth(case: Case, prediction: Prediction, values_are_arbitrary: bool = False) -> TrueVoxels:
+def read_truth(case: Case, prediction: Prediction, values_are_arbitrary: bool = False) -> Voxels:
     """Return the truth in the case's first label: a value a voxel, a mask a channel, segments, or a folder of masks.
 
     Args:
@@ -84,7 +82,7 @@ def read_truth(case: Case, prediction: Prediction, values_are_arbitrary: bool = 
     return truth | {value: by_value[value] for value in others}
 
 
-def truth_from_classes(label: torch.Tensor | np.ndarray, prediction: Prediction, case: str) -> TrueVoxels:
+def truth_from_classes(label: torch.Tensor | np.ndarray, prediction: Prediction, case: str) -> Voxels:
     """Return the truth in a loaded label (C, *spatial) on any grid: class indices, or one mask a class or structure."""
     values, frame = without_metadata(torch.as_tensor(label)).float().cpu(), prediction.frame
     structures = prediction.values
@@ -151,7 +149,7 @@ def _require_names(path: Path, drawn: list[str], names: Mapping[int, str]) -> No
         )
 
 
-def _one_label_a_voxel(structures: TrueVoxels, prediction: Prediction) -> TrueVoxels:
+def _one_label_a_voxel(structures: Voxels, prediction: Prediction) -> Voxels:
     """Where the model gives a voxel one label, so must the truth. The smaller of two structures then stays."""
     if prediction.structures_overlap or len(structures) < 2:
         return structures
@@ -223,7 +221,7 @@ def _true_values(
     return {value: parts[value] for value in own if value in parts}
 
 
-def _refuse_nested_prediction(prediction: Prediction, truth: TrueVoxels, regions: Collection[int], path: Path) -> None:
+def _refuse_nested_prediction(prediction: Prediction, truth: Voxels, regions: Collection[int], path: Path) -> None:
     """A label with one value a voxel has no structure within another, so that a nested one needs its region."""
     if not prediction.structures_overlap:
         return
@@ -246,7 +244,7 @@ def _lies_within(inner: np.ndarray, outer: np.ndarray) -> bool:
     return np.isin(inner, outer, assume_unique=True).sum() > _NESTED_SHARE * len(inner)
 
 
-def _from_masks(masks: np.ndarray, prediction: Prediction, source: Path | str) -> TrueVoxels:
+def _from_masks(masks: np.ndarray, prediction: Prediction, source: Path | str) -> Voxels:
     """Return the truth in masks (C, ...), whose last channels are the model's structures in their order."""
     values = list(_names_of(prediction))
     if len(masks) not in (len(values), len(values) + 1):
@@ -266,7 +264,7 @@ def _from_masks(masks: np.ndarray, prediction: Prediction, source: Path | str) -
     return {value: by_value[value] for value in values}
 
 
-def _require_any(truth: TrueVoxels, path: Path, prediction: Prediction) -> TrueVoxels:
+def _require_any(truth: Voxels, path: Path, prediction: Prediction) -> Voxels:
     if not truth:
         names = [region.name for region in prediction.regions]
         raise InputError(
