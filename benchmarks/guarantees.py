@@ -151,9 +151,11 @@ def misses_of(run, dices):
         given = rows[rows["volume_ml_low"].notna()]
         is_held = given["true_volume_ml"].between(given["volume_ml_low"], given["volume_ml_high"])
         yield "interval of a union" if "+" in label else "interval", 1 - LEVEL, ~is_held
-        bounded = rows[rows["expected_dice_low"].notna()]
-        own = bounded["dice"] if "+" in label else [dices[name][label] for name in bounded.index]
-        yield "Dice bound of a structure", 1 - LEVEL, bounded["expected_dice_low"] - 1e-5 > own
+        # To be rightly absent is a Dice of 1.
+        true_dices = rows["dice"] if "+" in label else [dices[name].get(label, 1) for name in rows.index]
+        bounds = rows["expected_dice_low"]
+        yield "Dice bound of a structure", 1 - LEVEL, (bounds - 1e-5 > true_dices)[bounds.notna()]
+        yield "decision of a structure", RISK, (rows["decision"] == "accept") & np.less(true_dices, 0.8 - 1e-5)
     for promise, pattern in {"margins": r"margin_\d+_coverage", "diameter": r"diameter_mm_\d+_interval_cov"}.items():
         for _, is_held in scores.filter(regex=pattern).items():
             yield promise, 1 - LEVEL, is_held.dropna() == 0
@@ -171,7 +173,7 @@ def judge_misses(missed, allowed, cohort):
 def compare_prices(cohort, folder):
     """For each min_dice, the shares that calibrate foretold beside those that evaluate found."""
     foretold, found = (
-        pd.read_csv(folder / name, index_col="min_dice").stack()
+        pd.read_csv(folder / name, index_col="min_dice").drop(columns="share_wrong_among_accepted").stack()
         for name in ("fit/calibration_decisions.csv", "test/decisions.csv")
     )
     prices = pd.DataFrame({"foretold": foretold, "found": found}).rename_axis(["min_dice", "share"]).reset_index()
@@ -187,19 +189,12 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--cohorts", type=int, default=100)
     logging.getLogger("monai_uq").setLevel(logging.ERROR)
-    promises, prices, refused = [], [], 0
+    promises, prices = [], []
     for seed in range(parser.parse_args().cohorts):
         with tempfile.TemporaryDirectory() as folder:
-            try:
-                kept, foretold = try_cohort(Cohort.drawn(seed), Path(folder))
-            except monai_uq.InputError as error:
-                if "No structure was both found and labelled" not in str(error):
-                    raise
-                refused += 1
-                continue
+            kept, foretold = try_cohort(Cohort.drawn(seed), Path(folder))
         promises.append(kept)
         prices.append(foretold)
-    print(f"{len(promises)} cohorts were calibrated, and {refused} were refused for too few patients.\n")
     rows = [
         [
             name,

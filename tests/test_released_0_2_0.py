@@ -26,13 +26,22 @@ def _in_a_copy(tmp_path, monkeypatch):
 
 
 def assert_same_tables(folder, stored, names=("cases.csv", "structures.csv")):
-    """Every stored number is there. Only the expected Dice may be higher, since strangeness no longer lowers it."""
+    """Every stored number is there. The expected Dice may be higher, since strangeness no longer lowers it.
+
+    Each structure now has a decision, and no case is accepted beyond the Dice that is expected of its worst one.
+    """
     for name in names:
         before = pd.read_csv(STORED / stored / name).drop(columns=["reason", "expected_dice_error"], errors="ignore")
         after = pd.read_csv(Path(folder, name))[before.columns]
         if "expected_dice" in before:
             assert not (after["expected_dice"] < before["expected_dice"] - 1e-3).any()
             after = after.assign(expected_dice=after["expected_dice"].clip(upper=before["expected_dice"]))
+        if "accepted_up_to" in before and name == "cases.csv":
+            structures = pd.read_csv(Path(folder, "structures.csv"))
+            worst = structures.groupby("case", sort=False)["expected_dice"].min().to_numpy()
+            before["accepted_up_to"] = before["accepted_up_to"].clip(upper=worst)
+        if "decision" in before:
+            after["decision"] = after["decision"].where(before["decision"].notna())
         pd.testing.assert_frame_equal(after, before, check_dtype=False, rtol=1e-3, atol=1e-6, obj=name)
 
 

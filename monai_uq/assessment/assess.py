@@ -97,6 +97,11 @@ class Assessor:
                 f"{chosen.origin}: has {num_patients} patients, but the guarantee of min_dice needs {PATIENTS_NEEDED}. "
                 f"Calibrate with {PATIENTS_NEEDED - num_patients} more, or leave out min_dice."
             )
+        if chosen and asked.min_dices and chosen.verdicts.limits.by_soft_dice:
+            raise InputError(
+                f"{chosen.origin}: is of an earlier version, which decides for whole cases only. Calibrate again, or "
+                "give min_dice as one number."
+            )
         return cls(model, chosen)
 
     def load(self, case: Case) -> Scan:

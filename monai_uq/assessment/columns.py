@@ -10,6 +10,7 @@ from monai_uq.calibration.fit import Estimate
 from monai_uq.calibration.verdict import Verdict
 from monai_uq.io.tables import Row
 from monai_uq.metrics.overlap import mean_of_defined
+from monai_uq.prediction.evidence import Evidence
 
 
 def rows_of(result: CaseResult, table: str) -> list[Row]:
@@ -35,12 +36,17 @@ def case_row(result: CaseResult) -> Row:
     row: Row = {"confidence": result.confidence}
     for own in structures:
         row |= estimate_columns(f"{size_name}_{own.region.id}", own.size)
-    row["calibrated"] = not verdict.is_void and all(own.size.has_interval for own in structures if own.region.is_found)
+    found = [own for own in structures if own.region.is_found]
+    row["calibrated"] = bool(structures) and all(own.size.has_interval for own in found or structures)
     row["interval_level"] = result.calibration.guarantee.level if result.calibration else math.nan
     row |= _dice_columns(verdict) | {"familiarity": verdict.familiarity, "accepted_up_to": verdict.accepted_up_to}
-    row |= {"decision": verdict.decision, "reason": verdict.reason}
+    row |= _decision_columns(verdict) | {"unfamiliar_in": verdict.unfamiliar_in}
     row |= {f"confidence_{own.region.id}": own.confidence for own in structures}
-    row |= {**result.raw_scores, **result.prediction.mean_variances()}
+    row |= {
+        "soft_dice": Evidence.of(result.uncalibrated).soft_dice,
+        **result.raw_scores,
+        **result.prediction.mean_variances(),
+    }
     for own in result.of_kind("union"):
         row |= estimate_columns(f"{size_name}_{own.region.id}", own.size)
     return row
@@ -90,9 +96,10 @@ def _region_row(result: CaseResult, own: RegionResult) -> Row:
     row |= estimate_columns(grid.size_name, own.size)
     for name, estimate in own.measures.items():
         row |= estimate_columns(name, estimate, with_spread=False)
-    level = calibration.guarantee.level if calibration and region.id in calibration.sizes.factors else math.nan
+    is_known = calibration and (own.size.has_interval or region.id in calibration.sizes.rules)
+    level = calibration.guarantee.level if calibration and is_known else math.nan
     row |= {"calibrated": own.size.has_interval, "interval_level": level} | _dice_columns(own.verdict)
-    row |= {"decision": own.verdict.decision, "reason": own.verdict.reason} if is_union else {}
+    row |= _decision_columns(own.verdict)
     if own.margins:
         unit = "mm" if grid.measured_axes else "pixels"
         row |= {f"inner_margin_{unit}": own.margins.inner_width, f"outer_margin_{unit}": own.margins.outer_width}
@@ -105,6 +112,10 @@ def _region_row(result: CaseResult, own: RegionResult) -> Row:
 
 def _dice_columns(verdict: Verdict) -> Row:
     return {"expected_dice": verdict.expected_dice, "expected_dice_low": verdict.expected_dice_low}
+
+
+def _decision_columns(verdict: Verdict) -> Row:
+    return {"decision": verdict.decision, "reason": verdict.reason, "void": verdict.is_void}
 
 
 def _truth_columns(result: CaseResult, region: Region) -> Row:

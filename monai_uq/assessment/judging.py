@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from monai_uq.assessment.result import CaseResult, RegionResult
 from monai_uq.base.regions import Region
 from monai_uq.calibration.calibration import Calibration
-from monai_uq.calibration.verdict import Verdict, verdict_without_calibration
+from monai_uq.calibration.verdict import verdict_without_calibration
 from monai_uq.models.model import Scan
 from monai_uq.prediction.comparison import Comparison, Truth
 from monai_uq.prediction.confidence import case_confidence, confidence_of
@@ -13,6 +13,7 @@ from monai_uq.prediction.evidence import Evidence
 from monai_uq.prediction.measures import CaseMeasures
 from monai_uq.prediction.options import Options
 from monai_uq.prediction.prediction import Prediction
+from monai_uq.prediction.thresholds import resolve_thresholds
 from monai_uq.prediction.traits import traits_of
 
 _NO_PROMISES = Calibration()
@@ -35,33 +36,36 @@ def judge(
     calibration = calibration and calibration.fitting(prediction.key | {"unit": prediction.grid.size_name})
     fits = calibration or _NO_PROMISES
     always_present = fits.verdicts.expected_in(prediction, options.always_present)
-    evidence = Evidence.of(prediction).expecting(always_present)
+    evidence = Evidence.of(prediction).expecting(always_present, fits.verdicts.tolerates_misses)
     if calibration:
         traits = traits_of(prediction) if fits.verdicts.familiarity else {}
-        verdict = fits.verdicts.judge(evidence, traits, prediction.names, options.min_dice)
+        names = prediction.structure_names
+        min_dices = resolve_thresholds(options.min_dices, names, options.unions, prediction.has_fixed_structures)
+        verdict = fits.verdicts.judge(evidence, traits, names, options.min_dice, min_dices)
     else:
         verdict = verdict_without_calibration(evidence, prediction.names)
-    calibrated = fits.surface.apply(fits.probabilities.apply(prediction), verdict.is_void)
-    promises = _NO_PROMISES if verdict.is_void else fits
+    calibrated = fits.surface.apply(fits.probabilities.apply(prediction), verdict.has_void_part)
     measured = (
         CaseMeasures(prediction, options.measures, scan.stored_image) if options.diameter or options.measures else None
     )
 
-    def verdict_of(region: Region) -> Verdict:
-        if region.kind == "union" and calibration and not verdict.is_void:
-            return calibration.verdicts.judge_union(region, options.min_dice)
-        return verdict.of_part(region)
-
-    # Intervals and margins were fitted to uncalibrated predictions, and so are applied to one.
-    regions = [
-        RegionResult(
+    def result_of(region: Region) -> RegionResult:
+        own = verdict.of_part(region)
+        if region.kind == "union" and calibration and not own.is_void:
+            own = calibration.verdicts.judge_union(region, options.min_dices.get(region.name, options.min_dice))
+        # Intervals and margins were fitted to uncalibrated predictions, and so are applied to one.
+        promises = _NO_PROMISES if own.is_void else fits
+        return RegionResult(
             region,
             promises.sizes.estimate(region, prediction),
             confidence_of(region, options.score or prediction.default_score, always_present),
-            verdict_of(region),
+            own,
             promises.measures.estimates(region, measured) if measured else {},
             promises.margins.around(region, prediction) if options.margins else None,
         )
+
+    regions = [
+        result_of(region)
         for region in (
             *calibrated.regions,
             *prediction.unions(options.unions),

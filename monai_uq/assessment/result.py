@@ -39,7 +39,7 @@ class RegionResult:
         region: its kind, name, label values and voxels.
         size: its volume or area, with the interval.
         confidence: how well the model agrees with itself about it, from 0 to 1. It is NaN for one hard mask.
-        verdict: with its own expected Dice. A union has its own decision, and the others that of their case.
+        verdict: with its own expected Dice and decision. A lesion has the decision of its structure.
         measures: its diameter and the user's own measures by name, if they were asked for.
         margins: its inner and outer mask, if they were asked for and the calibration has them.
     """
@@ -53,6 +53,9 @@ class RegionResult:
 
     def __repr__(self) -> str:
         parts = [f"{self.region.name}: {self.size if self.region.is_found else 'not found'}"]
+        parts += [f"at most {self.size.high:.4g} {self.size.unit}"] * (
+            self.size.has_interval and not self.region.is_found
+        )
         parts += [f"{name.removesuffix(f'_{own.unit}')} {own}" for name, own in self.measures.items()]
         return ", ".join([*parts, *_figures(self.verdict, self.confidence)])
 
@@ -100,8 +103,12 @@ class CaseResult:
     def __repr__(self) -> str:
         listed = [own for own in self.regions if own.region.kind != "lesion"]
         shown = listed if len(listed) <= _MAX_PRINTED else [own for own in listed if own.region.is_found][:_MAX_PRINTED]
-        reasons = dict.fromkeys(verdict.reason for verdict in (self.verdict, *(own.verdict for own in shown)))
-        lines = [self._headline, *filter(None, reasons), *map(repr, shown)]
+        lines = [self._headline, *filter(None, [self.verdict.reason])]
+        # The case's reason often stands for its parts' too.
+        lines += [
+            f"{own}. {own.verdict.reason}" if own.verdict.reason not in self.verdict.reason else repr(own)
+            for own in shown
+        ]
         lines += [f"and {len(listed) - len(shown)} more"] * (len(shown) < len(listed))
         if self.options.lesions and not self.prediction.surface:
             lines.append(f"{len(self.of_kind('lesion'))} lesion(s)")

@@ -113,6 +113,7 @@ def _verdict_scores(result: CaseResult) -> tuple[Figures, Figures]:
     if min_dice is not None:
         figures["accepted"] = float(not verdict.reason)
         promises["wrongly_accepted"] = float(not verdict.reason and dice < min_dice)
+        promises["wrong_among_accepted"] = math.nan if verdict.reason else float(dice < min_dice)
     return figures, promises
 
 
@@ -146,7 +147,7 @@ def _with_vertices(scores: Scores, result: CaseResult) -> Scores:
         for name, rows in errors.areas.items()
         if len(rows)
     ]
-    pooled = [] if result.calibration and result.verdict.is_void else pooled
+    pooled = [] if result.calibration and result.verdict.has_void_part else pooled
     reliability = {"regions": region_bins(errors, surface.calibration)}
     return Scores({**scores.figures, **errors.scores}, scores.promises, pooled, reliability, errors.slices)
 

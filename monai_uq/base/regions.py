@@ -25,6 +25,7 @@ class Doubt:
         agreement: the Dice between two samples. Two that both mark nothing agree fully.
         scores: the raw scores of which a confidence can be made, by name.
         mean_probability: over a lesion's voxels.
+        soft_size: its summed probability, in the unit of its size.
     """
 
     spread: float = math.nan
@@ -32,6 +33,7 @@ class Doubt:
     agreement: float = math.nan
     scores: Mapping[Score, float] = field(default_factory=dict)
     mean_probability: float = math.nan
+    soft_size: float = math.nan
 
 
 @dataclass(frozen=True)
@@ -89,6 +91,11 @@ class Region:
     @property
     def is_found(self) -> bool:
         return self.size > 0
+
+    @property
+    def soft_size(self) -> float:
+        """Its summed probability, which a region that is not found may have too. Without one, that is its size."""
+        return self.doubt.soft_size if self.doubt and not math.isnan(self.doubt.soft_size) else self.size
 
 
 @dataclass(frozen=True)

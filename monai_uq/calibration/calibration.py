@@ -23,7 +23,7 @@ from monai_uq.calibration.probabilities import ProbabilityFit
 from monai_uq.calibration.sizes import SizeFit
 from monai_uq.calibration.stored import FILE_NAME, FORMAT_VERSION, read_stored, upgraded
 from monai_uq.calibration.surface import SurfaceFit
-from monai_uq.calibration.verdict import VerdictFit
+from monai_uq.calibration.verdict_fit import VerdictFit
 from monai_uq.cases.case import Case
 from monai_uq.cases.patients import patient_numbers
 from monai_uq.io.tables import write_json
@@ -79,7 +79,7 @@ class Calibration:
         key: what the predictions were made with. It holds for no others.
         guarantee: the ``level`` of its intervals, margins and Dice bounds, and the ``confidence`` of reaching that.
         probabilities: the ``temperature``, and the ``outline_length``.
-        sizes, measures, ejection, changes: the ``factors`` of those intervals.
+        sizes, measures, ejection, changes: the rules of those intervals.
         verdicts: what the expected Dice, the familiarity and the decision are made from.
         margins: the ``depths`` of the margins.
         surface: the regions around a surface's ``vertices``.
@@ -113,7 +113,7 @@ class Calibration:
     def __repr__(self) -> str:
         count, guarantee = self.verdicts.num_patients, self.guarantee
         lines = {
-            "intervals of labels": ", ".join(self.sizes.factors) or "none",
+            "intervals of labels": ", ".join(self.sizes.rules) or "none",
             "margins of labels": ", ".join(self.margins.depths) or "none",
             "temperature": f"{self.probabilities.temperature:.3g}",
             "verdicts": ", ".join(self.verdicts.abilities) or "none",
@@ -127,13 +127,13 @@ class Calibration:
         """Fit every part to the notes of a cohort's cases, which have these ``hashes``."""
         fits = {name: fit.fit([note.of_fit(fit) for note in notes], cohort) for name, fit in _fits().items()}
         calibration = replace(cls(), **fits)  # type: ignore[arg-type]
-        if not (calibration.sizes.factors or calibration.surface.vertices):
+        sizes = (own for note in notes for own in note.of_fit(SizeFit).found.values())
+        if not (any(any(own.truths) for own in sizes) or calibration.surface.vertices):
             raise InputError(
-                f"No structure was both found and labelled in {cohort.guarantee.patients_needed} patients whose "
-                f"prediction has not failed, and it has failed in {sum(cohort.have_failed)} case(s). Add patients, "
-                "check the labels' values, lower --level, or name fewer labels with --always_present."
+                f"No structure was both found and labelled in any of the {len(notes)} case(s). Check that the labels "
+                "have the model's values, and that the model works on these scans."
             )
-        # Factors of a model's own spread hold in any unit that they were fitted in.
+        # Multiples of a model's own spread hold in any unit that they were fitted in.
         has_one_unit = len({note.key["unit"] for note in notes}) == 1
         key = {name: value for name, value in notes[0].key.items() if name != "unit" or has_one_unit}
         patients = PatientTags.of(cohort.cases, salt=digest(hashes)[:16])

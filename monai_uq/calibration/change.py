@@ -36,6 +36,8 @@ class ChangeFit(Fit[Sizes]):
         visits = [_cell(case, (*VISIT_HEADINGS, *DATE_HEADINGS)) or visit_in(case.name) for case in cohort.cases]
         pairs = pairs_within(series, visits)
         is_usable = np.array(visits, dtype=object).astype(bool) & np.logical_not(cohort.have_failed)
+        # A change is a share of the size, which a scan without a finding lacks.
+        is_usable &= [any(size for size, _ in sizes.values()) for sizes in notes]
         pairs, factors = pairs[is_usable[pairs].all(axis=1)], {}
         patients, guarantee = np.array(cohort.patients)[pairs[:, 0]], on_average(cohort.guarantee.level)
         for region in dict.fromkeys(region for sizes in notes for region in sizes):

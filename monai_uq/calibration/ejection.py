@@ -3,10 +3,11 @@
 import math
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Self
 
-from monai_uq.calibration.fit import Bounds, Cohort, Estimate, Fit, LabelledCase
+from monai_uq.calibration.fit import Cohort, Estimate, Fit, LabelledCase
+from monai_uq.calibration.intervals import OF_SIGNED, IntervalRule, Observation, fit_rules
 from monai_uq.cases.case import Case
 from monai_uq.metrics.overlap import mean_of_defined
 from monai_uq.prediction.comparison import Comparison
@@ -67,9 +68,9 @@ def ejection_fractions(
 
 @dataclass(frozen=True)
 class EjectionFit(Fit[Cavity | None]):
-    """The fraction's interval reaches by a factor times its spread. The ``factors`` hold that one, or none."""
+    """The ``rule`` of the fraction's interval is None if too few patients had one."""
 
-    factors: Bounds = field(default_factory=dict)
+    rule: IntervalRule | None = None
 
     @staticmethod
     def note(labelled: LabelledCase) -> Cavity | None:
@@ -78,13 +79,14 @@ class EjectionFit(Fit[Cavity | None]):
     @classmethod
     def fit(cls, notes: Sequence[Cavity | None], cohort: Cohort) -> Self:
         failed = {case.patient for case, has_failed in zip(cohort.cases, cohort.have_failed, strict=True) if has_failed}
-        errors = {
-            patient: {NAME: [abs(fraction.percent - fraction.true_percent) / max(fraction.spread, 1e-9)]}
+        observed = {
+            patient: {NAME: Observation(fraction.percent, fraction.spread, [fraction.true_percent])}
             for patient, fraction in ejection_fractions(notes, failed).items()
         }
-        # Each patient's one error goes with their first stack.
-        return cls(cohort.bounds([errors.pop(case.patient or "", {}) for case in cohort.cases]))
+        # Each patient's one fraction goes with their first stack.
+        of_cases = [observed.pop(case.patient or "", {}) for case in cohort.cases]
+        return cls(fit_rules(of_cases, cohort, OF_SIGNED).get(NAME))
 
     def estimate(self, fraction: EjectionFraction) -> Estimate:
         estimate = Estimate(fraction.percent, unit="%", spread=fraction.spread)
-        return estimate.reaching(self.factors.get(NAME, math.nan) * fraction.spread, highest=100.0)
+        return self.rule.around(estimate, highest=100.0) if self.rule else estimate

@@ -2,12 +2,12 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from monai_uq.prediction.traits import CONTRAST, GEOMETRY, LOOK, SHADING, SHAPE, TEXTURE, Traits, parse_group
-from monai_uq.uncertainty.conformal import patient_weights
+from monai_uq.uncertainty.conformal import Guarantee, patient_weights
 
 FALSE_ALARMS = 0.05
 MIN_PATIENTS = 5
@@ -17,6 +17,8 @@ _LEAST_DEVIATION = {GEOMETRY: 0.05, CONTRAST: 0.03, TEXTURE: 0.03, SHADING: 0.01
 _MIN_SHRINKAGE = 0.1
 _LEAST_REACH = 1.0
 _MAX_FOLDS = 40
+# The share of the structures beyond which the whole scan is unfamiliar.
+_MANY = 0.25
 _IN_WORDS = {
     GEOMETRY: "its voxel size or field of view",
     CONTRAST: "its contrast",
@@ -60,6 +62,21 @@ class UsualTraits:
 
 
 @dataclass(frozen=True)
+class Strangeness:
+    """What is unlike the calibration in one case. Each cause is the name of its strangest group of traits.
+
+    Attributes:
+        p_value: the share of patients whose scans are at least as strange in any group.
+        of_scan: the cause that concerns the whole scan, or nothing.
+        of_structures: by label value, the causes that concern one structure.
+    """
+
+    p_value: float = math.nan
+    of_scan: str = ""
+    of_structures: Mapping[int, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
 class Familiarity:
     """What is usual among the calibration's scans. It keeps no scan's own traits.
 
@@ -67,11 +84,13 @@ class Familiarity:
         groups: by the name of each group of traits.
         distances: of each calibration case in its strangest group, from a fit that left its patient out.
         weights: of those cases. Each patient's add up to 1.
+        limit: the distance that an unfamiliar scan must exceed too, so that few calibrations raise too many alarms.
     """
 
     groups: dict[str, UsualTraits]
     distances: list[float]
     weights: list[float]
+    limit: float = 0.0
 
     @classmethod
     def fit(cls, traits: Sequence[Traits], patients: Sequence[int]) -> "Familiarity":
@@ -88,14 +107,22 @@ class Familiarity:
             reach = max(float(np.quantile(left_out, 0.9)), _LEAST_REACH)
             groups[name] = replace(UsualTraits.fit(rows, least), reach=reach)
             distances[cases] = np.maximum(distances[cases], left_out / reach)
-        return cls(groups, distances.round(5).tolist(), patient_weights(patients).tolist())
+        weights = patient_weights(patients).tolist()
+        return cls(groups, distances.round(5).tolist(), weights, _usual_limit(distances.round(5), patients))
 
-    def strangest(self, traits: Traits) -> tuple[str, float]:
-        """Return the group in which a scan lies farthest from the usual, and how many times its reach that is."""
+    def strangeness(self, traits: Traits) -> Strangeness:
+        """Compare a scan with the calibration's. All groups share one threshold, so false alarms do not add up."""
         distances = {
             name: usual.distance(traits[name]) / usual.reach for name, usual in self.groups.items() if name in traits
         }
-        return max(distances.items(), key=lambda pair: pair[1], default=(GEOMETRY, 0.0))
+        unusual = [name for name, distance in distances.items() if self.is_unfamiliar(distance)]
+        unusual.sort(key=distances.__getitem__, reverse=True)
+        of_structures = {value: name for name in reversed(unusual) if (value := parse_group(name)[1]) is not None}
+        num_structures = len({parse_group(name)[1] for name in distances} - {None})
+        # Where many structures look unusual, the cause lies in the scan.
+        are_many = len(of_structures) >= num_structures or len(of_structures) > max(1, _MANY * num_structures)
+        of_scan = [name for name in unusual if are_many or parse_group(name)[1] is None]
+        return Strangeness(self.p_value(max(distances.values(), default=0.0)), next(iter(of_scan), ""), of_structures)
 
     def p_value(self, distance: float) -> float:
         """Return the share of patients, with this one, whose scans are at least as strange."""
@@ -103,20 +130,26 @@ class Familiarity:
         return float((1 + stranger) / (1 + sum(self.weights)))
 
     def flagged_cases(self, patients: Sequence[int]) -> list[bool]:
-        """Return, for each calibration case, whether it is unfamiliar beside the other patients."""
+        """Return, for each calibration case, whether something in it is unfamiliar beside the other patients."""
         flagged = []
         for distance, patient in zip(self.distances, patients, strict=True):
             others = replace(self, weights=(np.not_equal(patients, patient) * self.weights).tolist())
-            flagged.append(others.is_unfamiliar(others.p_value(distance)))
+            flagged.append(others.is_unfamiliar(distance))
         return flagged
 
-    def flags(self, traits: Traits) -> bool:
-        """Whether a new scan with these traits is unfamiliar."""
-        return self.is_unfamiliar(self.p_value(self.strangest(traits)[1]))
+    def is_unfamiliar(self, distance: float) -> bool:
+        """With under 19 patients no p-value is as low as 5%. A scan must then be stranger than all of them."""
+        return distance > self.limit and self.p_value(distance) <= max(FALSE_ALARMS, self.p_value(math.inf)) + 1e-9
 
-    def is_unfamiliar(self, p_value: float) -> bool:
-        """With under 19 patients no p-value is as low as 5%. A scan is then unfamiliar if it is stranger than all."""
-        return p_value <= max(FALSE_ALARMS, self.p_value(math.inf)) + 1e-9
+
+def _usual_limit(distances: np.ndarray, patients: Sequence[int]) -> float:
+    """Return the distance that at most ``FALSE_ALARMS`` of usual scans exceed, for most calibrations."""
+    guarantee, count = Guarantee(1 - FALSE_ALARMS), len(set(patients))
+    if count >= guarantee.patients_needed:
+        return guarantee.bound(distances, patients)
+    # Too few patients do not show that distance. An exponential tail says how far the missing ones would have reached.
+    tail = np.sort(distances)[-max(len(distances) // 3, 2) :]
+    return float(tail[-1] + np.mean(tail[1:] - tail[0]) * math.log(guarantee.patients_needed / count))
 
 
 def describe_group(name: str, structure_names: Mapping[int, str]) -> str:

@@ -8,6 +8,7 @@ from functools import cached_property
 from typing import Annotated, Generic, Self, TypeVar
 
 import msgspec
+import numpy as np
 
 from monai_uq.base.regions import Region
 from monai_uq.cases.case import Case
@@ -23,6 +24,9 @@ from monai_uq.uncertainty.conformal import Guarantee
 
 # Of a structure's voxels, the share that its margins hold by default.
 MARGIN_SHARE = 0.95
+# The name of a figure of the whole case, beside those of the structures, which go by their label values.
+CASE = "case"
+_NUM_FOLDS = 10
 
 Note = TypeVar("Note")
 # By name, the conformal bounds on some errors. A stored one that is negative is refused.
@@ -55,12 +59,6 @@ class Estimate:
     def has_interval(self) -> bool:
         return not math.isnan(self.low)
 
-    def reaching(self, reach: float, lowest: float = 0.0, highest: float = math.inf) -> "Estimate":
-        """Return it with an interval of this half width, within what is possible. A reach of NaN gives none."""
-        if math.isnan(reach + self.value):
-            return self
-        return replace(self, low=max(self.value - reach, lowest), high=min(self.value + reach, highest))
-
     def holds(self, truth: float) -> float:
         """Return 1 if the interval holds a true value, 0 if it does not, and NaN if either is missing."""
         return float(self.low <= truth <= self.high) if self.has_interval and math.isfinite(truth) else math.nan
@@ -73,23 +71,42 @@ class Example:
     Attributes:
         dices: the true Dice of each structure that the prediction or the truth holds, by label value.
         unions: by their ids, such as "1+2", each as a case of its own.
+        rightly_absent: the structures that are labelled, and that neither holds.
     """
 
     evidence: Evidence
     traits: Traits
     dices: dict[int, float]
     unions: dict[str, "Example"] = field(default_factory=dict)
+    rightly_absent: tuple[int, ...] = ()
 
     @property
     def dice(self) -> float:
         return verdict_dice(self.dices.values())
 
+    @cached_property
+    def true_dices(self) -> dict[str, float]:
+        """The Dice of the ``CASE`` and of each labelled structure by name. To be rightly absent is 1."""
+        of_structures = dict.fromkeys(self.rightly_absent, 1.0) | self.dices
+        return {CASE: self.dice} | {str(value): dice for value, dice in of_structures.items()}
+
     def expecting(self, always_present: Collection[int]) -> "Example":
         """Return it as a new case will be judged. The unions of a failed case fail with it."""
         evidence, unions = self.evidence.expecting(always_present), self.unions
         if evidence.has_failed:
-            unions = {union: replace(example, evidence=Evidence()) for union, example in unions.items()}
+            failed = Evidence(absent=(UNION,), missed=(UNION,))
+            unions = {union: replace(example, evidence=failed) for union, example in unions.items()}
         return replace(self, evidence=evidence, unions=unions)
+
+
+def folds_of(patients: Sequence[int], keys: Sequence[float] | np.ndarray) -> np.ndarray:
+    """Deal the patients into ten folds by their least key, so that the order of the cases changes nothing.
+
+    Returns the fold (N,) of each row. The keys must not depend on the truth.
+    """
+    in_order = dict.fromkeys(patients[row] for row in np.argsort(keys, kind="stable"))
+    fold_of = {patient: rank % _NUM_FOLDS for rank, patient in enumerate(in_order)}
+    return np.array([fold_of[patient] for patient in patients])
 
 
 def verdict_dice(of_structures: Collection[float]) -> float:
@@ -130,9 +147,10 @@ class LabelledCase:
         comparison, unions = self.comparison, {}
         for union in filter(comparison.true_sizes, self.unions):
             dices = {UNION: comparison.dice(union)} if comparison.is_there(union) else {}
-            unions[union.id] = Example(Evidence.of_union(union), {}, dices)
+            unions[union.id] = Example(Evidence.of_union(union), {}, dices, rightly_absent=() if dices else (UNION,))
         dices = {region.value: comparison.dice(region) for region in filter(comparison.is_there, comparison.structures)}
-        return Example(Evidence.of(self.prediction), traits_of(self.prediction), dices, unions)
+        rightly_absent = tuple(region.value for region in comparison.structures if region.value not in dices)
+        return Example(Evidence.of(self.prediction), traits_of(self.prediction), dices, unions, rightly_absent)
 
 
 @dataclass(frozen=True)

@@ -6,41 +6,48 @@ from dataclasses import dataclass, field
 from typing import Self
 
 from monai_uq.base.regions import Region
-from monai_uq.calibration.fit import Bounds, Cohort, Errors, Estimate, Fit, LabelledCase
+from monai_uq.calibration.fit import Cohort, Estimate, Fit, LabelledCase
+from monai_uq.calibration.intervals import OF_SIGNED, OF_SIZES, IntervalRule, Observation, fit_rules
 from monai_uq.prediction.measures import CaseMeasures
 
 
 @dataclass(frozen=True)
-class MeasureFit(Fit[Errors]):
-    """A measure's interval reaches by a factor times its spread. The ``factors`` go by ``CaseMeasures.key_of``."""
+class MeasureNote:
+    """One case's diameters and its other measures, by ``CaseMeasures.key_of``."""
 
-    factors: Bounds = field(default_factory=dict)
+    diameters: dict[str, Observation]
+    others: dict[str, Observation]
+
+
+@dataclass(frozen=True)
+class MeasureFit(Fit[MeasureNote]):
+    """The ``rules`` of the measures' intervals go by ``CaseMeasures.key_of``."""
+
+    rules: dict[str, IntervalRule] = field(default_factory=dict)
 
     @staticmethod
-    def note(labelled: LabelledCase) -> Errors:
-        measures = labelled.measured or CaseMeasures(labelled.prediction, {}, None)
-        errors: Errors = {}
+    def note(labelled: LabelledCase) -> MeasureNote:
+        measures, note = labelled.measured or CaseMeasures(labelled.prediction, {}, None), MeasureNote({}, {})
         for region in (region for region in labelled.prediction.regions if region.id in measures.values):
-            for true_voxels in labelled.comparison.true_voxels(region):
-                for name, true in measures.of_voxels(true_voxels).items():
-                    error = abs(measures.values[region.id][name] - true) / measures.spreads[region.id][name]
-                    # A truth may lack a measure, such as the mean of nothing.
-                    if math.isfinite(error):
-                        errors.setdefault(measures.key_of(name, region), []).append(error)
-        return errors
+            of_raters = list(map(measures.of_voxels, labelled.comparison.true_voxels(region)))
+            for name, value in measures.values[region.id].items():
+                # A truth may lack a measure, such as the mean of nothing.
+                truths = [true.get(name, math.nan) for true in of_raters]
+                kind = note.diameters if name == measures.diameter_name else note.others
+                kind[measures.key_of(name, region)] = Observation(value, measures.spreads[region.id][name], truths)
+        return note
 
     @classmethod
-    def fit(cls, notes: Sequence[Errors], cohort: Cohort) -> Self:
-        return cls(cohort.bounds(notes))
+    def fit(cls, notes: Sequence[MeasureNote], cohort: Cohort) -> Self:
+        diameters = fit_rules([note.diameters for note in notes], cohort, OF_SIZES)
+        return cls(diameters | fit_rules([note.others for note in notes], cohort, OF_SIGNED))
 
     def estimates(self, region: Region, measures: CaseMeasures) -> dict[str, Estimate]:
         """Return a region's measures by name. Only a structure that was found has any."""
         estimates = {}
         for name, value in measures.values.get(region.id, {}).items():
-            spread, factor = (
-                measures.spreads[region.id][name],
-                self.factors.get(measures.key_of(name, region), math.nan),
-            )
             unit, lowest = (measures.length_unit, 0.0) if name == measures.diameter_name else ("", -math.inf)
-            estimates[name] = Estimate(value, unit=unit, spread=spread).reaching(factor * spread, lowest)
+            estimate = Estimate(value, unit=unit, spread=measures.spreads[region.id][name])
+            rule = self.rules.get(measures.key_of(name, region))
+            estimates[name] = rule.around(estimate, lowest) if rule else estimate
         return estimates

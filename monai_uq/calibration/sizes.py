@@ -2,64 +2,91 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from typing import Literal, Self
+from dataclasses import dataclass, field, replace
+from typing import Self
 
 from monai_uq.base.errors import InputError
 from monai_uq.base.grid import UNITS
 from monai_uq.base.regions import Region
-from monai_uq.calibration.fit import Bounds, Cohort, Errors, Estimate, Fit, LabelledCase
+from monai_uq.calibration.fit import Bounds, Cohort, Estimate, Fit, LabelledCase
+from monai_uq.calibration.intervals import OF_SIZES, IntervalRule, Observation, fit_rules
 from monai_uq.prediction.doubt import spread_of
 from monai_uq.prediction.prediction import Prediction
 
 
 @dataclass(frozen=True)
 class SizeNote:
-    """One case's ``errors`` in spreads or, for a hard mask, in the ``constant_unit``. They are named by region."""
+    """One case's sizes by region, in the unit that ``size_name`` says.
 
-    errors: Errors
-    constant_unit: str
+    Attributes:
+        absent: the regions that were not found. The value of each is its summed probability, or 0 for a hard mask.
+    """
+
+    found: dict[str, Observation]
+    absent: dict[str, Observation]
+    size_name: str
 
 
 @dataclass(frozen=True)
 class SizeFit(Fit[SizeNote]):
-    """A size's interval reaches to either side by a factor times its spread.
+    """The intervals of the structures and unions, by their ids. Those that are not found are calibrated apart.
 
     Attributes:
-        factors: by the id of each structure and union that enough patients had.
-        spread: what a factor multiplies: the "model"'s own spread, a "constant" of 1 for hard masks, or, in weights of
-            format 1, the undecided voxels on the "input" grid.
+        rules: for a region that is found.
+        absent_reaches: for one that is not, how far the root of its true size may exceed that of its summed
+            probability. Its interval begins at 0.
+        plain_factors: the simplest rival of each rule, which is the size plus or minus this factor times the spread.
+        spread_on_input: whether a spread is the undecided voxels on the input's grid, as in weights of format 1.
     """
 
-    factors: Bounds = field(default_factory=dict)
-    spread: Literal["model", "constant", "input"] = "model"
+    rules: dict[str, IntervalRule] = field(default_factory=dict)
+    absent_reaches: Bounds = field(default_factory=dict)
+    plain_factors: Bounds = field(default_factory=dict)
+    spread_on_input: bool = False
 
     @staticmethod
     def note(labelled: LabelledCase) -> SizeNote:
-        prediction, errors = labelled.prediction, {}
-        # Only a region that is found gets an interval, so only those errors count.
-        for region in (region for region in (*prediction.regions, *labelled.unions) if region.is_found):
-            spread = max(region.doubt.spread, 1e-9) if region.doubt else 1.0
-            errors[region.id] = [abs(region.size - true) / spread for true in labelled.comparison.true_sizes(region)]
-        return SizeNote(errors, "" if prediction.regions[0].doubt else prediction.grid.size_name)
+        note = SizeNote({}, {}, labelled.prediction.grid.size_name)
+        for region in (*labelled.prediction.regions, *labelled.unions):
+            truths = labelled.comparison.true_sizes(region)
+            if region.is_found:
+                note.found[region.id] = Observation(region.size, _spread(region), truths)
+            else:
+                note.absent[region.id] = Observation(region.soft_size, _spread(region), truths)
+        return note
 
     @classmethod
     def fit(cls, notes: Sequence[SizeNote], cohort: Cohort) -> Self:
-        units = sorted({note.constant_unit for note in notes})
+        found, units = [note.found for note in notes], sorted({note.size_name for note in notes})
+        plain = fit_rules(found, cohort, None)
         if len(units) > 1:
-            raise InputError(f"The cases' sizes are {' and '.join(units)}. Calibrate on cases of one kind.")
-        return cls(cohort.bounds([note.errors for note in notes]), "constant" if units[0] else "model")
+            if any(math.isnan(own.spread) for of_case in found for own in of_case.values()):
+                raise InputError(f"The cases' sizes are {' and '.join(units)}. Calibrate on cases of one kind.")
+            return cls(plain)
+        excesses = [
+            {
+                region: [max(math.sqrt(true) - math.sqrt(own.value), 0) for true in own.truths]
+                for region, own in note.absent.items()
+            }
+            for note in notes
+        ]
+        plain_factors = {region: rule.above for region, rule in plain.items()}
+        return cls(fit_rules(found, cohort, OF_SIZES), cohort.bounds(excesses), plain_factors)
 
     def estimate(self, region: Region, prediction: Prediction) -> Estimate:
-        """Return the size of one of the prediction's regions, with an interval if it is found and has a factor."""
-        spread = region.doubt.spread if region.doubt else math.nan
-        estimate = Estimate(region.size, unit=UNITS[prediction.grid.size_name], spread=spread)
-        if not region.is_found or region.id not in self.factors:
+        """Return the size of one of the prediction's regions, with an interval if enough patients had its like."""
+        estimate = Estimate(region.size, unit=UNITS[prediction.grid.size_name], spread=_spread(region))
+        if not region.is_found and region.id in self.absent_reaches:
+            return replace(estimate, low=0.0, high=(math.sqrt(region.soft_size) + self.absent_reaches[region.id]) ** 2)
+        if not region.is_found or region.id not in self.rules:
             return estimate
-        if self.spread == "constant":
-            spread = 1.0
-        elif self.spread == "input" and prediction.probabilities:
+        spread = estimate.spread
+        if self.spread_on_input and prediction.probabilities:
             everywhere = tuple(slice(size) for size in prediction.shape)
             probability = prediction.probabilities.in_box(prediction.values.index(region.value), everywhere)
             spread = spread_of(probability) * prediction.voxel_size
-        return estimate.reaching(self.factors[region.id] * spread)
+        return replace(self.rules[region.id].around(replace(estimate, spread=spread)), spread=estimate.spread)
+
+
+def _spread(region: Region) -> float:
+    return region.doubt.spread if region.doubt else math.nan

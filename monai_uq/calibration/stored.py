@@ -2,17 +2,25 @@
 
 import json
 import math
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypeVar
+
+import numpy as np
+from scipy.special import expit
 
 from monai_uq.base.errors import InputError
 from monai_uq.base.plain import from_plain, to_plain
 from monai_uq.base.settings import MODEL, CalibrationKey
 from monai_uq.calibration import ejection
-from monai_uq.calibration.acceptance import Acceptance
+from monai_uq.calibration.acceptance import PATIENTS_NEEDED, Acceptance
 from monai_uq.calibration.dice import DiceEstimator
+from monai_uq.calibration.dice_curves import DiceCurve
 from monai_uq.calibration.familiarity import Familiarity
+from monai_uq.calibration.fit import CASE, Bounds
+from monai_uq.calibration.intervals import IntervalRule
+from monai_uq.calibration.limits import DiceLimits
+from monai_uq.calibration.verdict_fit import VerdictFit
 from monai_uq.prediction.confidence import expected_by_default
 from monai_uq.uncertainty import changes
 from monai_uq.uncertainty.conformal import CONFIDENCE, INTERVAL_LEVEL
@@ -44,20 +52,54 @@ def read_stored(file: Path, kind: type[_Stored]) -> _Stored:
 
 
 @dataclass
+class _FirstDice:
+    """The expected Dice of format 1. Its ``curves`` are logistic in the logit of the soft Dice."""
+
+    curves: dict[str, list[float]]
+    known_values: list[int]
+    error_factors: Bounds
+
+    def upgraded(self) -> DiceEstimator:
+        """Return the curves as fine tables. Their last weights, for size and shape, misled at other sites."""
+        logits = np.linspace(math.log(0.01 / 0.99), math.log(0.995 / 0.005), 2000)
+        curves = {
+            name: DiceCurve(expit(logits).tolist(), (ceiling * expit(offset + slope * logits)).tolist())
+            for name, (ceiling, offset, slope, *_) in self.curves.items()
+        }
+        return DiceEstimator(curves, self.known_values)
+
+
+@dataclass
+class _FirstAcceptance:
+    soft_dices: list[float]
+    dices: list[float]
+    weights: list[float]
+
+
+@dataclass
 class _FirstVerdicts:
-    """The verdicts of format 1. Their curves end in two more weights, for an unusual size and shape."""
+    """The verdicts of format 1."""
 
     num_patients: int = 0
     confidence: float | None = None
     familiarity: Familiarity | None = None
-    dice: DiceEstimator | None = None
-    acceptance: Acceptance | None = None
+    dice: _FirstDice | None = None
+    acceptance: _FirstAcceptance | None = None
     unions: dict[str, "_FirstVerdicts"] = field(default_factory=dict)
-    always_present: list[int] | None = None
 
-    def __post_init__(self) -> None:
-        for curve in self.dice.curves.values() if self.dice else ():
-            del curve[3:]
+    def upgraded(self, always_present: list[int] | None = None) -> VerdictFit:
+        first, acceptances = self.acceptance, {}
+        if first and self.num_patients >= PATIENTS_NEEDED:
+            acceptances[CASE] = Acceptance(first.soft_dices, first.dices, first.weights)
+        return VerdictFit(
+            self.num_patients,
+            always_present,
+            familiarity=self.familiarity,
+            dice=self.dice.upgraded() if self.dice else None,
+            limits=DiceLimits(self.dice.error_factors if self.dice else {}, acceptances, by_soft_dice=True),
+            surest=max(first.soft_dices) if first else 1.0,
+            unions={union: own.upgraded() for union, own in self.unions.items()},
+        )
 
 
 @dataclass
@@ -102,7 +144,6 @@ def upgraded(stored: dict[str, object]) -> dict[str, object]:
     in_key = {"unit": first.constant_unit, "source": first.source, "num_members": first.num_members}
     # A surface's factors multiplied its scaled standard deviation, and now multiply its own.
     scale, level = math.sqrt(first.variance_scale), first.interval_level
-    spread = "constant" if first.constant_unit else "input" if first.spread_grid == "input" else "model"
     vertices = {
         "variance_scale": first.variance_scale,
         "radius_factors": first.radius_factors,
@@ -114,15 +155,22 @@ def upgraded(stored: dict[str, object]) -> dict[str, object]:
         "key": {name: part for name, part in in_key.items() if part} | first.key,
         "guarantee": {"level": level, "confidence": first.verdicts.confidence or CONFIDENCE},
         "probabilities": {"temperature": first.temperature, "outline_length": first.outline_length},
-        "sizes": {"factors": first.factors("volume_", scale), "spread": spread},
-        "measures": {"factors": first.measure_factors},
-        "ejection": {
-            "factors": {ejection.NAME + rest: factor for rest, factor in first.factors(ejection.NAME, scale).items()}
+        "sizes": {
+            "rules": _plain_rules(first.factors("volume_", scale), has_spread=not first.constant_unit),
+            "spread_on_input": first.spread_grid == "input" and not first.constant_unit,
         },
+        "measures": {"rules": _plain_rules(first.measure_factors)},
+        "ejection": {"rule": _plain_rules(first.factors(ejection.NAME, scale)).get("")},
         "changes": {"factors": first.factors(changes.PREFIX)},
-        "verdicts": to_plain(replace(first.verdicts, always_present=first.rule_of_presence())),
+        "verdicts": to_plain(first.verdicts.upgraded(first.rule_of_presence())),
         "margins": first.margins,
         "surface": {"vertices": vertices if first.radius_factors else None},
         "cases": stored.get("cases", []),
         "predictions": stored.get("predictions", "held out"),
     }
+
+
+def _plain_rules(factors: dict[str, float], has_spread: bool = True) -> dict[str, object]:
+    """Return the rules of intervals that reach to either side by a factor, times the spread if there is one."""
+    largest_spread = 1.0 if has_spread else None
+    return {name: to_plain(IntervalRule(own, own, largest_spread=largest_spread)) for name, own in factors.items()}

@@ -6,7 +6,6 @@ from typing import Self
 
 import numpy as np
 
-from monai_uq.base.errors import InputError
 from monai_uq.calibration.fit import Cohort, Errors, Fit, LabelledCase
 from monai_uq.prediction.prediction import Prediction
 from monai_uq.shapes.calibration import SurfaceCalibration
@@ -30,12 +29,9 @@ class SurfaceFit(Fit[SurfaceNote | None]):
 
     @staticmethod
     def note(labelled: LabelledCase) -> SurfaceNote | None:
-        if labelled.prediction.surface and not labelled.prediction.surface.present.any():
-            raise InputError(
-                f"{labelled.case.name}: nothing was found in it, and an error without a spread would make every "
-                "interval boundless. Check the image, train for longer, or calibrate without this case."
-            )
-        errors = labelled.comparison.surface_errors
+        surface = labelled.prediction.surface
+        # Where nothing was found there are no vertices to judge, and the case counts as failed.
+        errors = labelled.comparison.surface_errors if surface and surface.present.any() else None
         if errors is None:
             return None
         areas = {

@@ -1,6 +1,8 @@
 """The monai-uq command. Each command imports what it needs when it runs, so that help and usage errors come at once."""
 
 import argparse
+import re
+import sys
 from collections.abc import Sequence
 
 from monai_uq._version import __version__
@@ -30,7 +32,7 @@ _COMMANDS = (
 
 def main(arguments: Sequence[str] | None = None) -> None:
     parser = build_parser()
-    known, others = parser.parse_known_args(arguments)
+    known, others = parser.parse_known_args(_with_thresholds(sys.argv[1:] if arguments is None else arguments))
     options = vars(known)
     # Only a command that passes the other options on to a config may have any.
     if "overrides" in options:
@@ -41,6 +43,16 @@ def main(arguments: Sequence[str] | None = None) -> None:
         options.pop("command")(**options)
     except (InputError, OSError) as error:
         raise SystemExit(f"error: {error}") from error
+
+
+def _with_thresholds(arguments: Sequence[str]) -> list[str]:
+    """Repeat --min_dice before each further NAME=D. An option that took any number of words would swallow the model."""
+    spelled: list[str] = []
+    for argument in arguments:
+        if spelled[-2:-1] == ["--min_dice"] and re.fullmatch(r"[^-/][^/]*=[\d.,]+|0?\.\d+", argument):
+            spelled.append("--min_dice")
+        spelled.append(argument)
+    return spelled
 
 
 def build_parser() -> argparse.ArgumentParser:

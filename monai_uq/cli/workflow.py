@@ -75,9 +75,9 @@ def _add_results(command: argparse.ArgumentParser) -> None:
     add_option(
         command,
         "min_dice",
-        type=float,
-        metavar="D",
-        help="accept cases, so that at most 5%% of all are accepted below Dice D",
+        action="append",
+        metavar="D [NAME=D ...]",
+        help="accept cases and structures, so that at most 5%% of all are accepted below Dice D, as in 0.8 liver=0.9",
     )
     add_option(command, "formats", nargs="+", metavar="FORMAT", help="nifti, which is always written, dicom and slicer")
     add_option(command, "num_outlines", type=int, metavar="N", help="also write N plausible outlines of each case")

@@ -15,7 +15,7 @@ _NIFTI_DESCRIPTION = rb"(?s).{148}monai_uq \d+ "
 _CASES_COLUMN = (
     rb"(?:(?:volume_ml|area_mm2|pixels|confidence)_\d[\w+]*|calibrated|interval_level|pairwise_dice|\w+_per_\w+"
     rb"|aleatoric|epistemic|ejection_fraction\w+|report_id|error|expected_dice\w*|familiarity|accepted_up_to|decision"
-    rb"|reason|patient)"
+    rb"|reason|patient|void|unfamiliar_in|soft_dice)"
 )
 
 

@@ -56,7 +56,8 @@ class VoxelDoubt:
             "entropy_per_boundary": ratio(entropy, boundary),
             "entropy_per_foreground": ratio(entropy, size / voxel_size),
         }
-        return Doubt(self.spread * voxel_size, self.soft_dice, agreement, scores)
+        soft_size = float(self.probability.sum(dtype=np.float64)) * voxel_size
+        return Doubt(self.spread * voxel_size, self.soft_dice, agreement, scores, soft_size=soft_size)
 
     @property
     def spread(self) -> float:

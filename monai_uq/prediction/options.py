@@ -10,6 +10,7 @@ import numpy as np
 from monai_uq.base.choices import Score
 from monai_uq.base.errors import InputError
 from monai_uq.base.settings import is_on
+from monai_uq.prediction.thresholds import MinDice, MinDices, parse_thresholds, resolve_thresholds
 from monai_uq.prediction.unions import Unions, parse_unions, resolve_unions
 
 # A function of a structure's mask (X, Y, Z), the image (C, X, Y, Z) and the voxel size.
@@ -17,7 +18,7 @@ Measure = Callable[[np.ndarray, np.ndarray, np.ndarray], float]
 
 _OUR_COLUMNS = re.compile(
     r"case|label|structure|confidence|calibrated|interval_level|pixels|volume|(volume|area|diameter|hd95)_(ml|mm2?|pixels)"
-    r"|(\w+_)?dice|margin_share|\w+_margin_\w+|\w+_(low|high|spread)|true_\w+|signed_error|decision|reason"
+    r"|(\w+_)?dice|margin_share|\w+_margin_\w+|\w+_(low|high|spread)|true_\w+|signed_error|decision|reason|void"
 )
 
 
@@ -29,7 +30,9 @@ class Options:
     to :func:`open_model` become that model's defaults.
 
     Attributes:
-        min_dice: the Dice below which a case must be reviewed. Without it, or without a calibration, all must.
+        min_dice: the Dice below which a case, and each of its structures, must be reviewed. Without it, or without a
+            calibration, all must. A list such as ``[0.8, "liver=0.9"]`` gives ``min_dices`` too.
+        min_dices: other thresholds for some structures or unions, such as ``{"liver": 0.9}``.
         unions: structures that also get a volume, an interval and a verdict as one, such as ``{"lungs": [1, 2]}`` or
             ``["hippocampus=Anterior+Posterior"]``. Give them to :func:`calibrate` too.
         lesions: whether each separate piece of a structure is listed too. A surface has none.
@@ -49,6 +52,7 @@ class Options:
     """
 
     min_dice: float | None = None
+    min_dices: MinDices = field(default_factory=dict)
     unions: Unions = field(default_factory=dict)
     lesions: bool = False
     diameter: bool = False
@@ -61,12 +65,14 @@ class Options:
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "unions", parse_unions(self.unions))
+        for name, parsed in zip(
+            ("min_dice", "min_dices"), parse_thresholds(self.min_dice, self.min_dices), strict=True
+        ):
+            object.__setattr__(self, name, parsed)
         for switch in ("lesions", "diameter", "margins"):
             object.__setattr__(self, switch, is_on(getattr(self, switch)))
         if self.score not in (None, *get_args(Score)):
             raise InputError(f"score is {self.score!r}, but must be among: {', '.join(get_args(Score))}.")
-        if not (self.min_dice is None or (isinstance(self.min_dice, float) and 0 < self.min_dice < 1)):
-            raise InputError(f"min_dice is {self.min_dice!r}, but must lie between 0 and 1, such as 0.75.")
         if not (isinstance(self.num_outlines, int) and self.num_outlines >= 0):
             raise InputError(f"num_outlines is {self.num_outlines!r}, but must be a whole number, such as 16.")
         if not self.surface_tolerance >= 0:
@@ -92,12 +98,14 @@ class Options:
             )
         if names:
             resolve_unions(self.unions, names)
+            resolve_thresholds(self.min_dices, names, self.unions)
 
 
 class GivenOptions(TypedDict, total=False):
     """The :class:`Options` as keywords."""
 
-    min_dice: float | None
+    min_dice: MinDice | None
+    min_dices: MinDices | None
     unions: Unions | Sequence[str] | None
     lesions: bool | None
     diameter: bool | None

@@ -124,6 +124,11 @@ class Prediction(ABC):
     def name_of(self, value: int) -> str:
         return self.names.get(value, f"label {value}")
 
+    @property
+    def structure_names(self) -> dict[int, str]:
+        """The name of each structure that it predicts or only names, by label value."""
+        return {value: self.name_of(value) for value in sorted({*self.names, *self.values} - {0})}
+
     def structures_of(self, values: Iterable[int]) -> list[Region]:
         """Return the structure of each label value. One that the model does not predict is an empty region."""
         own = {region.value: region for region in self.regions}
@@ -139,8 +144,7 @@ class Prediction(ABC):
 
     def unions(self, asked: Unions) -> list[Region]:
         """Return a region for each of the named unions of its structures."""
-        names = {value: self.name_of(value) for value in sorted({*self.names, *self.values} - {0})}
-        resolved = resolve_unions(asked, names, self.has_fixed_structures)
+        resolved = resolve_unions(asked, self.structure_names, self.has_fixed_structures)
         return [self.union(name, values) for name, values in resolved.items()]
 
     @abstractmethod

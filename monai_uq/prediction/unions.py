@@ -36,21 +36,26 @@ def resolve_unions(unions: Unions, names: Mapping[int, str], knows_all: bool = T
         names: of the model's structures, by label value.
         knows_all: False if it may find label values that have no name.
     """
-    value_of = {_key(name): value for value, name in names.items()} | {str(value): value for value in names}
     resolved = {}
     for name, parts in unions.items():
-        if _key(name) in value_of:
+        if value_named(name, names) is not None:
             raise InputError(f"The union {name!r} has the name of a structure. Give it another.")
         values = set()
         for part in map(str, parts):
-            if _key(part) not in value_of and (knows_all or not part.isdecimal()):
+            if (value := value_named(part, names, knows_all)) is None:
                 known = ", ".join(f"{value}={name}" for value, name in names.items())
                 raise InputError(f"The union {name!r} holds {part!r}, but the model's structures are {known}. {_FIX}")
-            values.add(value_of[_key(part)] if _key(part) in value_of else int(part))
+            values.add(value)
         if len(values) < 2:
             raise InputError(f"The union {name!r} holds one structure twice. {_FIX}")
         resolved[name] = tuple(sorted(values))
     return resolved
+
+
+def value_named(text: str, names: Mapping[int, str], knows_all: bool = True) -> int | None:
+    """Return the label value of the structure that the user means by a name or a number, or None if there is none."""
+    value_of = {_key(name): value for value, name in names.items()} | {str(value): value for value in names}
+    return value_of.get(_key(text), int(text) if text.isdecimal() and not knows_all else None)
 
 
 def _key(name: str) -> str:

@@ -8,7 +8,13 @@ from monai_uq.io.tables import write_csv
 
 logger = logging.getLogger(__name__)
 
-_COLUMNS = ("min_dice", "share_to_review", "share_wrongly_accepted", "share_below_min_dice")
+_COLUMNS = (
+    "min_dice",
+    "share_to_review",
+    "share_wrongly_accepted",
+    "share_below_min_dice",
+    "share_wrong_among_accepted",
+)
 
 
 def write_prices(rows: Sequence[Mapping[str, float]], path: Path) -> None:
@@ -17,8 +23,8 @@ def write_prices(rows: Sequence[Mapping[str, float]], path: Path) -> None:
     if any(row["share_to_review"] < 1 for row in rows):
         lines = [
             f"{row['min_dice']:8.2f} {row['share_to_review']:10.0%} {row['share_wrongly_accepted']:17.1%}"
+            + (f" {row['share_wrong_among_accepted']:16.1%}" if row["share_to_review"] < 1 else "")
             for row in rows
         ]
-        logger.info(
-            "The price of a decision, as in %s:\nmin_dice  to review  wrongly accepted\n%s", path, "\n".join(lines)
-        )
+        head = "min_dice  to review  wrongly accepted  of the accepted"
+        logger.info("The price of a decision, as in %s:\n%s\n%s", path, head, "\n".join(lines))

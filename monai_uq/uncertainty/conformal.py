@@ -4,6 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 
 import numpy as np
 from scipy.optimize import brentq
@@ -40,16 +41,20 @@ class Guarantee:
         with_confidence = math.log(1 - self.confidence) / math.log(self.level)
         return math.ceil(round(max(on_average, with_confidence), 9))
 
-    def require_patients(self, count: int) -> None:
-        needed = self.patients_needed
-        if count < needed:
-            highest = min(count / (count + 1), (1 - self.confidence) ** (1 / max(count, 1)))
-            raise InputError(
-                f"{100 * self.level:g}% intervals need at least {needed} labelled patients whom training never saw, "
-                f"but there are {count}. Add {needed - count}, or pass a --level of at most "
-                f"{math.floor(100 * highest + 1e-9) / 100}."
-            )
+    def shortage(self, count: int) -> str:
+        """Say what so many patients lack, and which level they support. The text is empty if they are enough."""
+        needed, highest = self.patients_needed, min(count / (count + 1), (1 - self.confidence) ** (1 / max(count, 1)))
+        return (count < needed) * (
+            f"{100 * self.level:g}% intervals need at least {needed} labelled patients whom training never saw, "
+            f"but there are {count}. Add {needed - count}, or pass a --level of at most "
+            f"{math.floor(100 * highest + 1e-9) / 100}."
+        )
 
+    def require_patients(self, count: int) -> None:
+        if shortage := self.shortage(count):
+            raise InputError(shortage)
+
+    @lru_cache(maxsize=1000)  # noqa: B019
     def allowed_misses(self, num_patients: int) -> float:
         """Return how many patients a bound may miss. One with two cases, of which one is missed, counts a half."""
         self.require_patients(num_patients)

@@ -15,10 +15,10 @@ from monai_uq.calibration.calibration import Calibration, CaseNotes, cohort_of
 from monai_uq.calibration.familiarity import MIN_PATIENTS
 from monai_uq.calibration.fit import Cohort, LabelledCase
 from monai_uq.calibration.influence import influence_rows
+from monai_uq.calibration.limits import Judged
 from monai_uq.calibration.stored import FILE_NAME
-from monai_uq.calibration.verdict import VerdictFit
+from monai_uq.calibration.verdict_fit import VerdictFit
 from monai_uq.cases.case import Case
-from monai_uq.cases.patients import group_by_patient
 from monai_uq.report.prices import write_prices
 from monai_uq.training.members import as_members, moved_to, without_names
 from monai_uq.training.splits import sections_by_patient
@@ -64,7 +64,7 @@ class CalibrationTable(Table[CaseNotes]):
     ) -> None:
         check_calibration_options(num_copies, margin_share)
         self.assessor, self.num_copies, self.margin_share, self.weights = assessor, num_copies, margin_share, weights
-        self.level, self.guarantee = level, Guarantee(INTERVAL_LEVEL if level is None else level, confidence)
+        self.guarantee = Guarantee(INTERVAL_LEVEL if level is None else level, confidence)
         self.path, self.weights_path = output_dir / FILE_NAME, output_dir / "model.pt"
         self.prices_path, self.cases_path = output_dir / CALIBRATION_PRICES, output_dir / CALIBRATION_CASES
         self.calibration: Calibration | None = None
@@ -83,8 +83,6 @@ class CalibrationTable(Table[CaseNotes]):
                     f"{name}: is a {section} case of these weights, whose small errors would make every region too "
                     "small. Calibrate with --section calibration or test, or on other cases."
                 )
-        if self.level is not None and cases:
-            self.guarantee.require_patients(len(group_by_patient(cases)))
 
     def note(self, result: CaseResult) -> CaseNotes:
         copies = self.assessor.degraded_examples(result, self.num_copies)
@@ -107,10 +105,10 @@ class CalibrationTable(Table[CaseNotes]):
         self.calibration = Calibration.fit(own, cohort, hashes, self.assessor.model.predictions)
         self.calibration.write(self.path)
         verdicts = self.calibration.verdicts
-        self._tell_what_holds(verdicts)
-        self._write_cases(notes, cohort, self.calibration)
-        examples = [note.of_fit(VerdictFit).example.expecting(cohort.always_present) for note in own]
-        write_prices(verdicts.price_on(examples, cohort.patients, self.guarantee), self.prices_path)
+        judged = VerdictFit.own_cases([note.of_fit(VerdictFit) for note in own], cohort)
+        self._tell_what_holds(self.calibration, cohort)
+        self._write_cases(notes, judged, cohort, self.calibration)
+        write_prices(verdicts.price_on(judged, self.guarantee), self.prices_path)
         logger.info("The calibration is in %s. Pass that as --calibration.", self.path)
         if self.weights:
             network, spec = self.weights
@@ -122,11 +120,16 @@ class CalibrationTable(Table[CaseNotes]):
             logger.info("%s has the weights with that calibration, for --checkpoint.", self.weights_path)
         return {}
 
-    def _write_cases(self, notes: Notes[CaseNotes], cohort: Cohort, calibration: Calibration) -> None:
-        rows = influence_rows(list(notes.of_cases.values()), cohort, calibration)
+    def _write_cases(
+        self, notes: Notes[CaseNotes], judged: Sequence[Judged], cohort: Cohort, calibration: Calibration
+    ) -> None:
+        rows = influence_rows(list(notes.of_cases.values()), judged, cohort, calibration)
         notes.write_csv(rows, self.cases_path)
         outlying, setting = ([str(row["case"]) for row in rows if row[name]] for name in ("outlying_in", "sets_bounds"))
-        logger.info("The bounds are set by the errors of %s. %s lists every case.", _listed(setting), self.cases_path)
+        if setting:
+            logger.info(
+                "The bounds are set by the errors of %s. %s lists every case.", _listed(setting), self.cases_path
+            )
         if set(outlying) & set(setting):
             logger.warning(
                 "The errors of %s are many times those of the other cases, and widen the bounds. Look at their labels, "
@@ -134,9 +137,19 @@ class CalibrationTable(Table[CaseNotes]):
                 _listed(outlying),
             )
 
-    def _tell_what_holds(self, verdicts: VerdictFit) -> None:
-        count, guarantee = verdicts.num_patients, self.guarantee
-        if count >= guarantee.patients_needed:
+    def _tell_what_holds(self, calibration: Calibration, cohort: Cohort) -> None:
+        verdicts, guarantee, count = calibration.verdicts, self.guarantee, calibration.verdicts.num_patients
+        if shortage := guarantee.shortage(count):
+            logger.warning("This calibration gives no intervals, margins or Dice bounds. %s", shortage)
+        elif not calibration.sizes.rules:
+            logger.warning(
+                "No structure was both found and labelled in %d patients whose prediction has not failed, and it has "
+                "failed in %d case(s). For intervals, add patients, lower --level, or name fewer labels with "
+                "--always_present.",
+                guarantee.patients_needed,
+                sum(cohort.have_failed),
+            )
+        else:
             logger.info(
                 "From %d patients, the intervals hold at least %g%% of new cases like these, with a confidence of "
                 "%g%%. They probably hold %.0f to %.0f%%.",
@@ -145,13 +158,19 @@ class CalibrationTable(Table[CaseNotes]):
                 100 * guarantee.confidence,
                 *(100 * share for share in guarantee.likely_coverage(count)),
             )
+        if verdicts.rivals and (errors := verdicts.rivals.errors):
+            logger.info(
+                "On patients that it was not fitted to, the expected Dice errs by %.3f. A constant errs by %.3f, and "
+                "the shifted soft Dice by %.3f.",
+                *(errors[name] for name in ("expected", "constant", "shifted")),
+            )
         if count < MIN_PATIENTS:
-            logger.warning("Unfamiliar scans cannot be told: that needs %d patients.", MIN_PATIENTS)
-        if count >= guarantee.patients_needed and verdicts.acceptance is None:
+            logger.warning("There is no familiarity and no expected Dice: those need %d patients.", MIN_PATIENTS)
+        if count >= MIN_PATIENTS and verdicts.dice is None:
             logger.warning("No case will be accepted: single masks show no doubt from which to expect a Dice.")
         elif count < PATIENTS_NEEDED:
             logger.warning("No case will be accepted: a decision needs %d patients.", PATIENTS_NEEDED)
 
 
 def _listed(names: Sequence[str]) -> str:
-    return ", ".join(names[:_NAMED]) + (f" and {len(names) - _NAMED} more" if names[_NAMED:] else "") or "no case"
+    return ", ".join(names[:_NAMED]) + (f" and {len(names) - _NAMED} more" if names[_NAMED:] else "")

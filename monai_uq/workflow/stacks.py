@@ -22,7 +22,9 @@ class Stack:
         cavity = Cavity.of(result.case, result.comparison)
         if cavity is None:
             return None
-        return cls(cavity, result.verdict.is_void, result.calibration.ejection if result.calibration else EjectionFit())
+        return cls(
+            cavity, result.verdict.has_void_part, result.calibration.ejection if result.calibration else EjectionFit()
+        )
 
 
 class PatientFractions:

@@ -2,20 +2,12 @@
 
 import numpy as np
 import pytest
-from scipy.special import expit, logit
 from scipy.stats import binom
 
 from monai_uq import InputError
 from monai_uq.calibration.acceptance import Acceptance, price_of_accepting
-from monai_uq.calibration.dice import DiceEstimator
 from monai_uq.calibration.familiarity import Familiarity, UsualTraits
-from monai_uq.calibration.fit import Example
-from monai_uq.prediction.evidence import Evidence
 from monai_uq.uncertainty.conformal import Guarantee
-
-
-def example(soft_dice, dice):
-    return Example(Evidence({1: soft_dice}, found=(1,)), {}, {1: dice})
 
 
 @pytest.mark.parametrize(
@@ -61,7 +53,7 @@ def test_at_most_a_twentieth_of_all_cases_are_accepted_wrongly(count):
     for _ in range(300):
         soft = rng.uniform(0.5, 1, count + 40)
         dices = soft + rng.normal(0, 0.1, len(soft))
-        fit = Acceptance.fit(list(map(example, soft[:count], dices[:count])), range(count))
+        fit = Acceptance.fit(soft[:count], dices[:count], range(count))
         accepts = np.array([fit.highest_min_dice(new) >= 0.75 for new in soft[count:]])
         wrong.append(np.mean(accepts & (dices[count:] < 0.75)))
         accepted.append(accepts.mean())
@@ -73,22 +65,7 @@ def test_at_most_a_twentieth_of_all_cases_are_accepted_wrongly(count):
 def test_the_price_counts_each_patient_once():
     rows = price_of_accepting([0.8, 0.8, np.nan, 0.6], [0.9, 0.7, 0.2, 0.9], [0, 0, 1, 2])
     (row,) = [row for row in rows if row["min_dice"] == 0.75]
-    assert list(row.values()) == pytest.approx([0.75, 2 / 3, 1 / 6, 1 / 2])
-
-
-def test_copies_shape_the_curve_and_leave_the_bound_alone():
-    rng = np.random.default_rng(0)
-
-    def draw(low, high, count):
-        soft = rng.uniform(low, high, count)
-        return list(map(example, soft, 0.95 * expit(2 * logit(soft) - 2) + rng.normal(0, 0.01, count)))
-
-    real, copies, new = draw(0.9, 0.95, 40), draw(0.3, 0.95, 80), draw(0.9, 0.95, 2000)
-    fit, without = (DiceEstimator.fit(real, range(40), given, Guarantee()) for given in (copies, []))
-    assert fit.expected(Evidence({1: 0.6}))[1] == pytest.approx(0.95 * expit(2 * logit(0.6) - 2), abs=0.01)
-    assert np.isnan(fit.expected(Evidence({2: 0.9}))[2])
-    assert fit.error_factors == without.error_factors
-    assert 0.85 < np.mean([fit.lower_bound(case.evidence.soft_dice) <= case.dice for case in new]) < 1
+    assert list(row.values()) == pytest.approx([0.75, 2 / 3, 1 / 6, 1 / 2, 1 / 2])
 
 
 def test_the_distance_is_mahalanobis_under_the_shrunk_covariance():
@@ -113,7 +90,9 @@ def test_few_familiar_scans_are_flagged_even_if_each_patient_has_twins():
         own = np.repeat(rng.normal(size=(19, 14)), 2, axis=0) + 0.1 * rng.normal(size=(38, 14))
         fit = Familiarity.fit(list(map(traits, own @ mixing)), np.repeat(range(19), 2).tolist())
         for numbers in rng.normal(size=(60, 14)) @ mixing:
-            flagged.append(fit.is_unfamiliar(fit.p_value(fit.strangest(traits(numbers))[1])))
-    assert 0.01 < np.mean(flagged) < 0.07
-    group, distance = fit.strangest(traits(np.r_[np.zeros(10), np.full(4, 40)]))
-    assert (group, fit.p_value(distance)) == ("contrast", pytest.approx(1 / 20))
+            flagged.append(bool(fit.strangeness(traits(numbers)).of_scan))
+    shares = np.reshape(flagged, (25, -1)).mean(axis=1)
+    assert 0.005 < shares.mean() < 0.05
+    assert np.mean(shares <= 0.05) >= 0.7
+    strange = fit.strangeness(traits(np.r_[np.zeros(10), np.full(4, 40)]))
+    assert (strange.of_scan, strange.p_value) == ("contrast", pytest.approx(1 / 20))

@@ -34,7 +34,7 @@ def assert_kept(promises, prices):
 def test_a_tumour_that_is_sometimes_missed_is_not_accepted(tmp_path):
     promises, prices = try_cohort(SOMETIMES_MISSED, tmp_path)
     assert_kept(promises, prices)
-    assert len(set(promises["promise"])) == 7
+    assert len(set(promises["promise"])) == 8
     assert promises.query("promise == 'decision'")["of_scans"].max() <= 0.05
 
 
@@ -43,7 +43,7 @@ def test_every_promise_is_kept_in_each_cohort_and_on_average(tmp_path):
     promises, prices = map(pd.concat, zip(*(try_cohort(own, tmp_path / str(own.seed)) for own in OTHERS), strict=True))
     assert_kept(promises, prices)
     means = promises.groupby("promise")[["allowed", "of_patients", "of_scans"]].mean()
-    assert len(means) == 7
+    assert len(means) == 8
     assert (means[["of_patients", "of_scans"]].max(axis=1) <= means["allowed"]).all()
     # To send every case to review would keep the promise too.
     assert prices.query("share == 'share_to_review' and min_dice == 0.5")["found"].mean() < 0.5

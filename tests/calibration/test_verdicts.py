@@ -67,7 +67,6 @@ def run(study, calibration, tmp_path_factory):
     ("case", "words"),
     [
         ("noisy", "unlike those of the calibration"),
-        ("mirrored", "place of"),
         ("thin", "unlike those of the calibration"),
         ("dark", "Nothing was found."),
         ("one_organ", "Every scan should hold spleen"),
@@ -84,14 +83,32 @@ def test_no_promise_is_made_for_a_strange_or_failed_case(run, case, words):
     assert {(row["calibrated"], row["volume_ml_high"]) for row in structures} == {("False", "")}
 
 
+def test_an_unusual_structure_loses_its_promises_alone(run):
+    (case,) = [row for row in run.rows if row["case"] == "mirrored"]
+    unusual, usual = (
+        run.table("structures").query("case == 'mirrored'").sort_values("decision").to_dict("records")[::-1]
+    )
+    assert (case["decision"], case["void"], case["unfamiliar_in"]) == ("review", False, "")
+    assert case["reason"] == f"Review {unusual['structure']}. {unusual['reason']}"
+    assert unusual["reason"] == f"The size, shape or place of {unusual['structure']} is unusual."
+    assert np.isnan([unusual["volume_ml_low"], unusual["expected_dice_low"], case["accepted_up_to"]]).all()
+    assert (unusual["void"], usual["void"], usual["decision"], usual["volume_ml_low"] > 0) == (
+        True,
+        False,
+        "accept",
+        True,
+    )
+
+
 def test_a_usual_case_is_accepted_and_comes_last_on_the_page(run):
     rows = {row["case"]: row for row in run.rows}
     usual = rows["usual"]
     assert (usual["decision"], usual["reason"], usual["calibrated"]) == ("accept", "", True)
     assert 0.5 <= usual["accepted_up_to"] <= usual["expected_dice_low"] <= usual["expected_dice"]
     assert rows["dark"]["expected_dice"] == 0
-    # The curve knows only familiar scans. A scan that is merely strange must not be called bad.
-    assert np.isnan([rows[name]["expected_dice"] for name in ("noisy", "mirrored", "thin")]).all()
+    # A scan that is merely strange must not be called bad.
+    assert rows["thin"]["expected_dice"] == pytest.approx(usual["expected_dice"], abs=1e-3)
+    assert rows["noisy"]["expected_dice"] < usual["expected_dice"] - 0.05
     with chromium() as page:
         page.get((run.output_dir / "report.html").as_uri())
         names = [cell.text for cell in page.find_elements("css selector", ".case th")]
@@ -150,7 +167,7 @@ def test_a_fault_in_the_second_channel_is_named(tmp_path):
 
 def test_a_calibration_holds_too_little_to_rebuild_a_scan(calibration):
     familiarity = json.loads(calibration.read_bytes())["verdicts"]["familiarity"]
-    assert set(familiarity) == {"groups", "distances", "weights"}
+    assert set(familiarity) == {"groups", "distances", "weights", "limit"}
     assert sum(len(group["centre"]) for group in familiarity["groups"].values()) < 100
 
 
@@ -164,7 +181,11 @@ def test_patients_are_the_unit_and_a_decision_needs_nineteen(study, tmp_path, ca
         (tmp_path / "list.csv").write_text("\n".join(["image,label,patient", *lines]))
         return tmp_path / "list.csv"
 
-    assert "but there are 10" in refusal(monai_uq.calibrate, saved, listed(lambda n: n // 2), tmp_path / "fit")
+    main(["calibrate", str(saved), str(listed(lambda n: n // 2)), "--output_dir", str(tmp_path / "few")])
+    assert "but there are 10. Add 6, or pass a --level of at most 0.85" in capsys.readouterr().err
+    row = monai_uq.assess(saved, study / "images" / "case00.nii.gz", tmp_path / "few").row
+    assert np.isnan([row["volume_ml_1_low"], row["expected_dice_low"], row["accepted_up_to"]]).all()
+    assert (row["expected_dice"] > 0.5, row["familiarity"] > 0, row["calibrated"]) == (True, True, False)
     main(["calibrate", str(saved), str(listed(lambda n: n % 16)), "--output_dir", str(tmp_path / "fit")])
     assert "They probably hold 83 to 100%" in capsys.readouterr().err
     arguments = monai_uq.predict, saved, study / "images", tmp_path / "out", tmp_path / "fit"
@@ -194,7 +215,7 @@ def test_saved_predictions_get_what_they_allow_in_any_orientation_and_unit(form,
     )
     assert other | {"report_id": 0} == same_row(usual | {"report_id": 0}, rel=1e-3)
     assert (usual["calibrated"], blurred["calibrated"]) == (True, False)
-    assert np.isnan(blurred["expected_dice"])
+    assert np.isnan(blurred["expected_dice_low"])
     assert np.isnan(usual["expected_dice"]) == ("One hard mask" in usual["reason"]) == (form == "one mask")
 
 

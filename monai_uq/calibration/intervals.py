@@ -1,0 +1,172 @@
+"""The rule that turns a measured value into an interval, for sizes and for every other measure."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import product
+from typing import Annotated
+
+import msgspec
+import numpy as np
+from scipy.special import boxcox, inv_boxcox
+
+from monai_uq.calibration.fit import Cohort, Estimate, folds_of
+from monai_uq.uncertainty.conformal import Guarantee
+
+# The Box-Cox powers that a size may take: itself, its square root and its logarithm. A signed measure stays itself.
+OF_SIZES, OF_SIGNED = (1.0, 0.5, 0.0), (1.0,)
+_SPREAD_POWERS = (0.5, 0.0, 1.0)
+# Of the mean value. It keeps the logarithm of a true size of 0 finite, and ties within their interval.
+_OFFSET, _ROUNDING = 0.05, 1e-9
+# So many patients are trusted halfway with the skew of their errors.
+_PATIENTS_FOR_SKEW = 100
+# A form is rated by its width at these multiples of the share that may be missed. One quantile alone is too noisy.
+_RATED_AT = np.array([0.5, 1, 1.5, 2, 2.5])
+_Reach = Annotated[float, msgspec.Meta(ge=0)]
+
+
+@dataclass(frozen=True)
+class Observation:
+    """A measured ``value`` with the model's ``spread``, which is NaN for a hard mask, and each rater's true value."""
+
+    value: float
+    spread: float
+    truths: list[float]
+
+
+@dataclass(frozen=True)
+class IntervalRule:
+    """On a scale that suits the measure, an interval reaches down and up from the value without its bias.
+
+    With the defaults, it is the value plus or minus a multiple of its spread.
+
+    Attributes:
+        below, above: how many units of doubt it reaches.
+        power, offset: the scale is the Box-Cox transform of this power, of the value plus the offset.
+        shift: what the truth usually lies above the value, on that scale.
+        spread_power: how far the unit of doubt follows the spread, from 0 for not at all to 1 for in proportion.
+        largest_spread: of the calibration, on that scale. Beyond it the unit always grows in proportion, because a
+            scan that is more doubtful than any before it must not get the interval of an easy one. It is None if
+            the spread is not used at all, as for hard masks.
+    """
+
+    below: _Reach
+    above: _Reach
+    power: float = 1.0
+    offset: float = 0.0
+    shift: float = 0.0
+    spread_power: float = 1.0
+    largest_spread: Annotated[float, msgspec.Meta(gt=0)] | None = 1.0
+
+    def around(self, estimate: Estimate, lowest: float = 0.0, highest: float = math.inf) -> Estimate:
+        """Return the estimate with its interval, cut to what is possible."""
+        low, high = np.clip(self.ends(np.array(estimate.value), np.array(estimate.spread)), lowest, highest)
+        return replace(estimate, low=float(low), high=float(high))
+
+    def ends(self, values: np.ndarray, spreads: np.ndarray, widening: np.ndarray | float = 1.0) -> np.ndarray:
+        """Return the low and the high ends (2, ...) of the intervals, made so many times as wide."""
+        centres, units = self._on_scale(values) + self.shift, widening * self._units(values, spreads)
+        ends = np.array([centres - self.below * units, centres + self.above * units])
+        # Nothing on the scale of a root lies below that of 0.
+        lowest = -1 / self.power if self.power else -np.inf
+        return ends if self.power == 1 else inv_boxcox(ends.clip(min=lowest), self.power) - self.offset
+
+    def widening_needed(self, values: np.ndarray, spreads: np.ndarray, truths: np.ndarray) -> np.ndarray:
+        """Return how many times as wide each interval would have to be to hold its truth."""
+        errors = self._errors(values, spreads, truths)
+        return np.maximum(-errors / max(self.below, 1e-300), errors / max(self.above, 1e-300))
+
+    def _on_scale(self, values: np.ndarray) -> np.ndarray:
+        return values if self.power == 1 else boxcox(values + self.offset, self.power)
+
+    def _slopes(self, values: np.ndarray) -> np.ndarray:
+        return (values + self.offset) ** (self.power - 1)
+
+    def _units(self, values: np.ndarray, spreads: np.ndarray) -> np.ndarray:
+        if self.largest_spread is None:
+            return np.ones_like(values, dtype=float)
+        shares = (spreads * self._slopes(values) / self.largest_spread).clip(min=1e-9)
+        return np.maximum(shares**self.spread_power, shares)
+
+    def _errors(self, values: np.ndarray, spreads: np.ndarray, truths: np.ndarray) -> np.ndarray:
+        return (self._on_scale(truths) - self._on_scale(values) - self.shift) / self._units(values, spreads)
+
+    def shaped(self, rows: np.ndarray, skew_trusted: float) -> "IntervalRule":
+        """Return this form with the bias and the skew of the rows (3, N) of values, spreads and truths.
+
+        Its intervals are about 1 wide on average, so that the widening which a case needs compares between forms.
+        """
+        values, spreads, truths = rows
+        shift = float(np.median(self._on_scale(truths) - self._on_scale(values)))
+        largest = float(np.max(spreads * self._slopes(values)))
+        rule = replace(self, shift=shift, largest_spread=largest if largest > 0 else None)
+        down, up = np.abs(np.quantile(rule._errors(*rows), [0.05, 0.95])).tolist()
+        share_above = 0.5 + skew_trusted * (up / (down + up) - 0.5 if down + up else 0)
+        width = float(np.mean(rule._units(values, spreads) / self._slopes(values)))
+        return replace(rule, below=(1 - share_above) / width, above=share_above / width)
+
+
+def fit_rules(
+    observed: Sequence[Mapping[str, Observation]], cohort: Cohort, powers: Sequence[float] | None
+) -> dict[str, IntervalRule]:
+    """Return a rule for each name that enough patients have, from each case's observations by name.
+
+    Args:
+        powers: the scales to choose among. With None the rule is a plain multiple of the spread, which alone holds
+            for values in several units.
+    """
+    rows: dict[str, list[tuple[float, float, float, int]]] = {}
+    for of_case, patient, has_failed in zip(observed, cohort.patients, cohort.have_failed, strict=True):
+        # A failed case gets no promise, so it does not count.
+        for name, own in () if has_failed else of_case.items():
+            truths = (true for true in own.truths if math.isfinite(true + own.value))
+            rows.setdefault(name, []).extend((own.value, own.spread, true, patient) for true in truths)
+    return {
+        name: fit_rule(np.transpose(own)[:3], [row[3] for row in own], cohort.guarantee, powers)
+        for name, own in rows.items()
+        if len({row[3] for row in own}) >= cohort.guarantee.patients_needed
+    }
+
+
+def fit_rule(
+    rows: np.ndarray, patients: Sequence[int], guarantee: Guarantee, powers: Sequence[float] | None
+) -> IntervalRule:
+    """Fit a rule to the rows (3, N) of values, spreads and truths.
+
+    The errors that set its width are each measured by a rule whose form, bias and skew were chosen without that
+    patient. So a choice that merely suits these patients' chance errors makes it no narrower.
+    """
+    count = len(set(patients))
+    if powers is None or count < 3:
+        rule = IntervalRule(1, 1, largest_spread=1.0 if np.isfinite(rows[1]).all() else None)
+        needed = rule.widening_needed(*rows)
+    else:
+        trusted, folds, needed = (
+            count / (count + _PATIENTS_FOR_SKEW),
+            folds_of(patients, rows[0]),
+            np.zeros(len(patients)),
+        )
+        for fold in np.unique(folds):
+            of_others = _narrowest(rows[:, folds != fold], powers, trusted, guarantee.level)
+            needed[folds == fold] = of_others.widening_needed(*rows[:, folds == fold])
+        rule = _narrowest(rows, powers, trusted, guarantee.level)
+    widening = guarantee.bound(needed, patients) * (1 + _ROUNDING) + _ROUNDING * float(np.abs(rows[0]).mean())
+    return replace(rule, below=widening * rule.below, above=widening * rule.above)
+
+
+def _narrowest(rows: np.ndarray, powers: Sequence[float], skew_trusted: float, level: float) -> IntervalRule:
+    """Return the form whose intervals hold these rows with the least mean width."""
+    values, spreads, _ = rows
+    offset = _OFFSET * float(values.mean())
+    forms = (
+        IntervalRule(1, 1, power, 0.0 if power == 1 else offset, spread_power=spread_power)
+        for power, spread_power in product(powers, _SPREAD_POWERS if np.isfinite(spreads).all() else [0.0])
+    )
+
+    def mean_width(rule: IntervalRule) -> float:
+        widenings = np.quantile(rule.widening_needed(*rows), (1 - (1 - level) * _RATED_AT).clip(min=0))
+        with np.errstate(over="ignore"):
+            low, high = rule.ends(values, spreads, widenings[:, None])
+            return float(np.mean(high - (low if powers == OF_SIGNED else low.clip(min=0))))
+
+    return min((form.shaped(rows, skew_trusted) for form in forms), key=mean_width)
