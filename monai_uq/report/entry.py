@@ -49,6 +49,7 @@ class ReviewEntry:
         structures, unions: their rows of ``structures.csv``.
         lesions: their rows of ``lesions.csv``, or None if they were not asked for.
         scale: the kind of the variance maps in its views, or "" if there are none.
+        min_dice: the one threshold of the case and of all its structures, or None.
         dice: against its label, or None if it has none.
         reliability: (S, 3, bins) of its probabilities or of its vertices' regions, or nothing.
     """
@@ -62,10 +63,14 @@ class ReviewEntry:
     scale: str
     is_surface: bool
     has_calibration: bool
-    is_void: bool
     min_dice: float | None
     dice: float | None
     reliability: list[list[list[float]]]
+
+    @property
+    def has_void_part(self) -> bool:
+        """Whether no promise holds for the case, or for one of its structures."""
+        return any(row["void"] for row in (self.row, *self.structures))
 
 
 def views_of(prediction: Prediction, truth: Truth | None) -> list[View]:

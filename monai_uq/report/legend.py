@@ -6,13 +6,13 @@ LEGEND = {
         "Verdict",
         "Accept means that the case may be skipped: of all scans like those of the calibration, at most 5% are "
         "accepted although their Dice is below the one asked for. Review means that somebody must look, for the "
-        "reason given.",
+        "reason given. A case is accepted only if each of its structures is.",
     ),
     "expected_dice": (
         "Expected Dice",
         "An estimate of how well the outline overlaps the true one, from 0 (not at all) to 1 (exactly). The figure "
-        "after “at least” is a lower bound, which holds for the same share of scans as the intervals. Neither is "
-        "estimated for an unfamiliar scan.",
+        "after “at least” is a lower bound, which holds for the same share of scans as the intervals. An unfamiliar "
+        "scan gets no bound, and its estimate is rougher.",
     ),
     "confidence": (
         "Confidence",
@@ -20,15 +20,16 @@ LEGEND = {
     ),
     "familiarity": (
         "Familiarity",
-        "The share of the calibration's scans that look at least as strange as this one. At 0.05 or less the scan is "
-        "unfamiliar, and nothing is promised for it.",
+        "The share of the calibration's scans that look at least as strange as this one. At about 0.05 or less, the "
+        "scan or one of its structures is unfamiliar, and nothing is promised for that.",
     ),
     "dice": ("Dice", "The measured overlap with the true outline, from 0 (none) to 1 (exact)."),
     "size": (
         "Size and interval",
         "The outlined volume or area, and the range in which the true one probably lies. A calibrated interval holds "
-        "it for the stated share of scans like those of the calibration, and says nothing of any one patient. Without "
-        "a calibration there is only the spread of the model's own sizes, which is no interval.",
+        "it for the stated share of scans like those of the calibration, and says nothing of any one patient. It "
+        "allows for the model's bias, so a size that the model usually gets too large or too small can lie outside it. "
+        "Without a calibration there is only the spread of the model's own sizes, which is no interval.",
     ),
     "ejection_fraction": (
         "Ejection fraction",

@@ -16,6 +16,7 @@ from monai_uq.report.encoding import SCALES, figure, palette
 from monai_uq.report.entry import ReviewEntry
 from monai_uq.report.evidence import plot_evidence
 from monai_uq.report.legend import LEGEND
+from monai_uq.runs.unfamiliar import UnfamiliarBatch
 
 logger = logging.getLogger(__name__)
 
@@ -24,7 +25,13 @@ _MAX_COLUMNS, _NUM_WORST = 3, 5
 
 
 def write_review(
-    entries: Mapping[str, ReviewEntry], errors: Mapping[str, str], path: Path, report_names: bool, num_pending: int
+    entries: Mapping[str, ReviewEntry],
+    errors: Mapping[str, str],
+    path: Path,
+    report_names: bool,
+    num_pending: int,
+    batch: UnfamiliarBatch | None,
+    advice: str,
 ) -> None:
     """Write the page of these cases, by name.
 
@@ -32,12 +39,13 @@ def write_review(
         errors: why each of the other cases failed.
         report_names: show the cases' names and errors on the page. Otherwise it names nobody, and can be passed on.
         num_pending: the cases that other shards have yet to finish.
+        batch, advice: if most scans are unfamiliar, how so, and what to do about it.
     """
     rows = [entry.row for entry in entries.values()]
     labels = dict(sorted({(row["label"], row["structure"]) for entry in entries.values() for row in entry.structures}))
     unions = {row["label"]: row["structure"] for entry in entries.values() for row in entry.unions}
     titled = [(case if report_names else str(entry.report_id), entry) for case, entry in entries.items()]
-    ranked = sorted(titled, key=lambda pair: (review_order(pair[1].row), pair[0]))
+    ranked = sorted(titled, key=lambda pair: (review_order(pair[1].row, bool(batch)), pair[0]))
     columns = dict.fromkeys(column for row in rows for column in row)
     first = ranked[0][1] if ranked else None
     # The page scores all cases or none.
@@ -51,7 +59,6 @@ def write_review(
         loader=loader, autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
     environment.filters |= {"figure": figure, "colour": colour_of, "worst": _worst}
-    environment.tests["empty"] = _is_empty
     page = environment.get_template("review.html").render(
         entries=ranked,
         errors=errors if report_names else {},
@@ -67,7 +74,10 @@ def write_review(
         level=next(iter(figures_in("interval_level")), None),
         has_confidence=bool(figures_in("confidence")),
         uncalibrated=sum(not entry.has_calibration for entry in entries.values()),
-        num_void=sum(entry.is_void for entry in entries.values()),
+        num_void=sum(entry.has_void_part for entry in entries.values()),
+        num_empty=sum(_is_empty(row) and not row["calibrated"] for row in rows),
+        batch=batch,
+        advice=advice,
         num_accepted=sum(row["decision"] == ACCEPT for row in rows),
         has_expected_dice=bool(figures_in("expected_dice")),
         has_familiarity=bool(figures_in("familiarity")),

@@ -63,7 +63,7 @@ def edited_case_row(run: Run, row: Cells, sizes: Mapping[str, float]) -> Cells:
     """Return a row of ``cases.csv`` with the new ``sizes``, and without the figures of the earlier outline."""
     if not sizes:
         return row
-    kept = {"case", "familiarity", "report_id", "interval_level", "calibrated", *run.list_columns}
+    kept = {"case", "familiarity", "unfamiliar_in", "report_id", "interval_level", "calibrated", *run.list_columns}
     edited = {}
     for column, text in row.items():
         of_label = re.search(r"_(\d+(?:\+\d+)*)(?:_[a-z]+)?$", column)
@@ -81,7 +81,8 @@ def edited_structure_row(run: Run, row: Cells, sizes: Mapping[str, float]) -> Ce
         return row
     kept = {"case", "label", "structure", f"true_{size_name}", *run.list_columns}
     edited = {column: text if column in kept else "" for column, text in row.items()}
-    return edited | {size_name: _text(sizes[row["label"]])}
+    verdict = {"decision": "review", "reason": EDITED} if "decision" in row else {}
+    return edited | verdict | {size_name: _text(sizes[row["label"]])}
 
 
 def _text(size: float) -> str:

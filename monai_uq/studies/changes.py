@@ -53,7 +53,6 @@ class Pairs:
             return np.array([frame.loc[cases].to_numpy() for cases in (first, second)])
 
         sizes, true_sizes = at_both(cohort.sizes), at_both(cohort.true_sizes)
-        is_void = cohort.is_void[first].to_numpy() | cohort.is_void[second].to_numpy()
         scans = cohort.numbers("report_id")
         # Trial data may be a scan or two under many names.
         is_copy = (scans[first].to_numpy() == scans[second].to_numpy()) & (scans.nunique() > 2)
@@ -61,7 +60,7 @@ class Pairs:
         cause = np.where(causes[0] == "", causes[1], causes[0])
         objections = [
             (is_copy[:, None], SAME_SCAN),
-            (is_void[:, None], _UNFAMILIAR),
+            (at_both(cohort.is_void, False).any(axis=0), _UNFAMILIAR),
             (cause != "", "A visit is left out, since " + cause + "."),
             (at_both(cohort.is_edited, False).any(axis=0), _EDITED),
             (~(sizes > 0).all(axis=0), _NOT_FOUND),

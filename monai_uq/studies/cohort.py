@@ -1,6 +1,5 @@
 """The cases of a finished run as a study sees them: patients, columns, and sizes by case and structure."""
 
-import hashlib
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -11,16 +10,15 @@ import pandas as pd
 
 from monai_uq.base.errors import InputError
 from monai_uq.base.headings import EMPTY_CELLS, find_heading
+from monai_uq.cases.lots import lot_of
 from monai_uq.cases.names import patient_in
 from monai_uq.runs.columns import RESTORE, SIZE_COLUMN, UNITS
 from monai_uq.runs.frames import numbers_in
 from monai_uq.runs.reader import Run
+from monai_uq.runs.unfamiliar import is_void, unfamiliar_in
 
 # The column of a list of simulated rescans that names the scan which each was made from.
 SIMULATED_FROM = "simulated_from"
-UNFAMILIAR_UP_TO = 0.05
-# The reasons of a void verdict, but for a structure that was not found. A small calibration gives no low familiarity.
-_VOID_REASONS = "unlike those of the calibration|far less doubt than|has probably failed"
 
 
 @dataclass(frozen=True)
@@ -69,10 +67,18 @@ class Cohort:
         return self.cases["patient"]
 
     @cached_property
-    def is_void(self) -> pd.Series:
-        """Whether each scan is unfamiliar, or its surface has failed. To find nothing is neither."""
-        reasons = self.cases.get("reason", pd.Series("", self.cases.index))
-        return (self.numbers("familiarity") <= UNFAMILIAR_UP_TO) | reasons.str.contains(_VOID_REASONS)
+    def is_void(self) -> pd.DataFrame:
+        """Whether no promise holds for each size, since its scan or its structure is unfamiliar or has failed."""
+        rows = []
+        for case in self.cases.index:
+            structures = {row["label"]: row for row in self.run.structure_rows[case]}
+            rows.append([is_void(self.run.case_rows[case], structures.get(label)) for label in self.names])
+        return pd.DataFrame(rows, self.cases.index, list(self.names))
+
+    @property
+    def is_unfamiliar(self) -> pd.Series:
+        """Whether each scan is unlike those of the calibration."""
+        return pd.Series([bool(unfamiliar_in(self.run.case_rows[case])) for case in self.cases.index], self.cases.index)
 
     @cached_property
     def counts(self) -> pd.DataFrame:
@@ -117,14 +123,9 @@ class Cohort:
                 raise InputError(f"{self.run.output_dir}: has no {structure!r}, but: {', '.join(self.names.values())}.")
         return list(dict.fromkeys(label_of[str(structure).casefold()] for structure in structures))
 
-    def lots(self, seed: int, of: str = "patient") -> pd.Series:
-        """Return a random number a case. It depends on its "patient" or "case" alone, and so survives a rerun."""
-        names = self.patients if of == "patient" else self.cases.index.to_series()
-        return names.map(lambda name: int(hashlib.sha256(f"{seed} {of} {name}".encode()).hexdigest()[:13], 16))
-
     def one_scan_each(self) -> pd.Index:
         """Return a random case of each patient, in random order, since a patient's scans would count many times."""
-        return self.patients[self.lots(0, "case").sort_values().index].drop_duplicates().index
+        return self.patients[sorted(self.cases.index, key=lambda case: lot_of(case, of="case"))].drop_duplicates().index
 
 
 def _patients(cases: pd.DataFrame, folder: Path) -> pd.Series:

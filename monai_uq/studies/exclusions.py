@@ -12,7 +12,7 @@ from monai_uq.runs.marks import ACCEPTED, FLAGGED, REJECTED, Marks
 from monai_uq.studies.cohort import Cohort
 
 # Why a size is left out. Each completes "It is left out, since".
-UNFAMILIAR = "the scan is unfamiliar, or its prediction has failed"
+UNFAMILIAR = "the scan or the structure is unfamiliar, or its prediction has failed"
 BLANK = "nothing was found, and no calibration says whether the scan is familiar"
 WAS_REJECTED = "the reader has rejected the outline"
 DAMAGED = "the outline's file was changed after the run, and cannot be read"
@@ -21,14 +21,15 @@ DAMAGED = "the outline's file was changed after the run, and cannot be read"
 def after_review(cohort: Cohort, marks: Marks) -> Cohort:
     """Return the cohort with the sizes of corrected outlines, and with the cause for each size that is left out.
 
-    A void scan is left out unless the reader has accepted it, and so is whatever the reader has rejected. A familiar
-    scan in which a structure was not found counts as 0.
+    A void scan or structure is left out unless the reader has accepted it, and so is whatever the reader has rejected.
+    A structure that can be absent, and that was not found in a familiar scan, counts as 0.
     """
     if any(row["mark"] == REJECTED for row in marks.unplaced):
         raise InputError(marks.notice)
     labels, sizes, edits = list(cohort.names), cohort.sizes.to_numpy(copy=True), Edits(cohort.run)
-    of_cases = np.select([cohort.is_void, _may_be_blank(cohort)], [UNFAMILIAR, BLANK], "").astype(object)
-    causes, is_edited = np.repeat(of_cases[:, None], len(labels), axis=1), np.zeros(sizes.shape, dtype=bool)
+    is_blank = _may_be_blank(cohort).to_numpy()[:, None] & np.ones(sizes.shape, dtype=bool)
+    causes = np.select([cohort.is_void.to_numpy(), is_blank], [UNFAMILIAR, BLANK], "").astype(object)
+    is_edited = np.zeros(sizes.shape, dtype=bool)
     for row, case in enumerate(cohort.cases.index):
         is_marked = case in marks.of_cases
         edited = edits.sizes(case, is_marked)

@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 
 from monai_uq.base.errors import InputError
+from monai_uq.cases.lots import draw_patients
 from monai_uq.studies.cohort import Cohort
 from monai_uq.studies.groups import NOT_RANDOM, GroupMean
 
@@ -55,10 +56,14 @@ def draw_sample(
 ) -> pd.DataFrame:
     """Return the rows of ``to_label.csv``: the cases of random patients, as many a group as any structure needs."""
     counts = pd.Series(needed, [mean.group for mean in means], dtype=float).groupby(level=0).max().fillna(0)
-    cases = pd.DataFrame({"patient": cohort.patients, "group": groups, "lot": cohort.lots(seed)})
+    cases = pd.DataFrame({"patient": cohort.patients, "group": groups})
     cases = cases[cohort.counts.any(axis=1)]
     if not any(mean.reason == NOT_RANDOM for mean in means):
         has_label = cohort.true_sizes.loc[cases.index].notna().any(axis=1)
         cases = cases[~has_label.groupby([cases["patient"], cases["group"]]).transform("any")]
-    is_drawn = cases.groupby("group")["lot"].rank(method="dense") <= cases["group"].map(counts)
-    return cases[is_drawn].sort_values(["group", "lot"], kind="stable").drop(columns="lot").reset_index()
+    drawn = [
+        own[own["patient"] == patient]
+        for group, own in cases.groupby("group")
+        for patient in draw_patients(own["patient"], int(counts.get(group, 0)), seed)
+    ]
+    return pd.concat([cases[:0], *drawn]).reset_index()

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import pandas as pd
 
 from monai_uq.calibration.order import REVIEW
-from monai_uq.studies.cohort import UNFAMILIAR_UP_TO, Cohort
+from monai_uq.studies.cohort import Cohort
 from monai_uq.studies.drift import Drift
 
 USUAL_COLUMNS = ("site", "centre", "center", "scanner", "manufacturer", "vendor")
@@ -16,16 +16,18 @@ _MAX_PERIODS = 24
 def monitoring_table(cohort: Cohort, dates: pd.Series, columns: Sequence[str]) -> pd.DataFrame:
     """Return the rows of ``monitoring.csv``: for all cases, each value of the ``columns`` and each period.
 
-    It is there to show bad scans, so all count but in the expected Dice, which a void scan does not have.
+    It is there to show bad scans, so all count but in the expected Dice, for which a void scan's is too rough.
     """
     familiarity = cohort.numbers("familiarity")
     cases = pd.DataFrame(
         {
             "patient": cohort.patients,
-            "expected_dice": cohort.numbers("expected_dice").where(cohort.counts.any(axis=1) & ~cohort.is_void),
+            "expected_dice": cohort.numbers("expected_dice").where(
+                cohort.counts.any(axis=1) & ~cohort.is_void.all(axis=1)
+            ),
             "left_out": ~cohort.counts.all(axis=1),
             "familiarity": familiarity,
-            "unfamiliar": (familiarity <= UNFAMILIAR_UP_TO).astype(float).where(familiarity.notna()),
+            "unfamiliar": cohort.is_unfamiliar.astype(float).where(familiarity.notna()),
             "to_review": cohort.cases.get("decision", REVIEW) == REVIEW,
         }
     )

@@ -8,15 +8,16 @@ from monai_uq.runs.columns import UNITS, decision_in, number_in
 _FIGURES = ("expected_dice", "expected_dice_low", "confidence")
 
 
-def rank_of_case(row: Cells) -> tuple[bool, bool, float]:
+def rank_of_case(row: Cells, is_new_site: bool) -> tuple[bool, bool, float]:
     """Return the key that sorts the cases to review first."""
     figures = {name: number_in(row, name) for name in ("expected_dice", "confidence")}
-    return review_order(figures | {"decision": row.get("decision"), "calibrated": _is_calibrated(row)})
+    return review_order(figures | {"decision": row.get("decision"), "calibrated": _is_calibrated(row)}, is_new_site)
 
 
-def rank_of_structure(row: Cells) -> float:
+def rank_of_structure(row: Cells) -> tuple[bool, float]:
     """Return the key that sorts the worst structures first."""
-    return structure_order({name: number_in(row, name) for name in ("expected_dice", "confidence", "dice")})
+    figures = {name: number_in(row, name) for name in ("expected_dice", "confidence", "dice")}
+    return structure_order(figures | {"decision": row.get("decision")})
 
 
 def describe_case(row: Cells) -> dict[str, object]:
@@ -31,10 +32,11 @@ def describe_case(row: Cells) -> dict[str, object]:
 
 
 def describe_structure(row: Cells) -> dict[str, object]:
-    """Return the name, the colour and the figures in a row of ``structures.csv``."""
+    """Return the name, the colour and the figures in a row of ``structures.csv``, and any verdict of its own."""
     sizes = (_estimate(row, name, unit) for name, unit in UNITS.items())
     return {
         **{name: number_in(row, name) for name in (*_FIGURES, "dice")},
+        **({"decision": row["decision"], "reason": row.get("reason", "")} if row.get("decision") else {}),
         "structure": row["structure"],
         "colour": colour_of(int(row["label"])) if row["label"].isdigit() else None,
         "size": next(filter(None, sizes), None),

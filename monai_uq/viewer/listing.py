@@ -7,6 +7,7 @@ from monai_uq.io.formats import is_nifti
 from monai_uq.runs.columns import number_in
 from monai_uq.runs.edits import Edits, edited_case_row
 from monai_uq.runs.reader import Run
+from monai_uq.runs.unfamiliar import UnfamiliarBatch, unfamiliar_in
 from monai_uq.viewer.descriptions import describe_case, rank_of_case
 
 
@@ -21,13 +22,15 @@ class Listing:
 
     Attributes:
         cases: their names, those to review first.
+        batch: None unless most of its scans are unfamiliar.
     """
 
     def __init__(self, folder: Path) -> None:
         self.run = run = Run(folder)
         self._tables = [run.table_path(name) for name in ("cases", "structures", "scores")]
         self._stamp = stamp_of(*self._tables)
-        self.cases = sorted(run.case_rows, key=lambda case: rank_of_case(run.case_rows[case]))
+        self.batch = UnfamiliarBatch.of(unfamiliar_in(row) for row in run.case_rows.values() if not row.get("error"))
+        self.cases = sorted(run.case_rows, key=lambda case: rank_of_case(run.case_rows[case], bool(self.batch)))
         # A prediction into the folder of an evaluation leaves its scores behind.
         scored = run.cells("scores") if run.has_table("scores") else []
         labelled = {case for case, inputs in run.inputs.items() if inputs.labels}

@@ -77,6 +77,9 @@ class Session:
             "num_marked": sum(bool(marks.on(case).in_force) for case in marks.of_cases),
             "is_checking": any(mark.stale is None for of_case in marks.of_cases.values() for mark in of_case.values()),
             "notice": notice or marks.notice,
+            "of_batch": f"{listing.batch.notice} The run's report.html says how to calibrate for them."
+            if listing.batch
+            else "",
         }
 
     def export(self, query: Mapping[str, str]) -> str:

@@ -12,6 +12,7 @@ from monai_uq.io.tables import Cells, csv_text
 from monai_uq.runs.columns import UNITS, decision_in, number_in
 from monai_uq.runs.edits import edited_case_row, edited_structure_row
 from monai_uq.runs.marks import ACCEPTED, FLAGGED, REJECTED, WHOLE_CASE, Mark, Marks
+from monai_uq.runs.unfamiliar import unfamiliar_in
 from monai_uq.viewer.descriptions import describe_structure, rank_of_structure
 from monai_uq.viewer.listing import Listing
 
@@ -39,10 +40,12 @@ class Worklist:
         query = from_plain(dict(arguments.items()), _Query)
         self.is_by_structure = query.by == "structure"
         rows = [self.run.case_rows[case] for case in listing.cases]
-        rows = [row for row in rows if query.decision in ("", decision_in(row))]
         if self.is_by_structure:
             rows = [row for case in rows for row in self.run.structure_rows[case["case"]]]
             rows = sorted((row for row in rows if query.structure in ("", row["structure"])), key=rank_of_structure)
+        if query.decision:
+            # A structure without a decision of its own, as in earlier releases, has that of its case.
+            rows = [row for row in rows if query.decision == (row.get("decision") or self._decision_of_case(row))]
         if query.mark:
             rows = [row for row in rows if self._is_marked(row, query.mark)]
         for word in query.search.casefold().split():
@@ -63,6 +66,8 @@ class Worklist:
                 shown = [edited_structure_row(run, one, sizes) for one in structures if one in worst]
                 entry |= {"structures": list(map(describe_structure, shown)), "num_structures": len(structures)}
                 entry["structure_marks"] = [mark for name, mark in self.marks.of_cases.get(case, {}).items() if name]
+            if self.listing.batch and entry["reason"]:
+                entry["reason"] = self.listing.batch.without_cause(str(entry["reason"])) or "Unfamiliar."
             described.append(entry)
         return described
 
@@ -77,6 +82,9 @@ class Worklist:
             cells = {f"review_{name}": str(value) for name, value in review.items()}
             exported.append(edit(self.run, row, sizes) | cells | self._other_marks(row))
         return csv_text(exported, ["case"])
+
+    def _decision_of_case(self, row: Cells) -> str:
+        return decision_in(self.run.case_rows[row["case"]])
 
     def _edits_in(self, rows: list[Cells]) -> dict[str, dict[str, float]]:
         cases = {row["case"] for row in rows}
@@ -116,7 +124,8 @@ class Worklist:
     def _text_of(self, row: Cells) -> str:
         case = self.run.case_rows[row["case"]]
         texts = [case.get(column, "") for column in ("case", "reason", "report_id", "error", *self.run.list_columns)]
-        texts += [row["structure"]] if self.is_by_structure else []
+        texts += [row["structure"], row.get("reason", "")] if self.is_by_structure else []
+        texts += ["unfamiliar"] if unfamiliar_in(case) else []
         return "\n".join(texts + [mark.note for mark in self._marks_bearing_on(row)]).casefold()
 
     def _sorted(self, rows: list[Cells], column: str, descending: bool) -> list[Cells]:

@@ -19,8 +19,10 @@ from monai_uq.report.entry import ReviewEntry, views_of
 from monai_uq.report.review import write_review
 from monai_uq.report.slices import scale_of
 from monai_uq.runs.inputs import write_inputs
+from monai_uq.runs.unfamiliar import UnfamiliarBatch
 from monai_uq.workflow.stacks import PatientFractions, Stack
 from monai_uq.workflow.tables import Notes, Table
+from monai_uq.workflow.to_label import write_to_label
 
 logger = logging.getLogger(__name__)
 
@@ -47,8 +49,11 @@ class ReviewNote:
 class ReviewTable(Table[ReviewNote]):
     """Writes ``cases.csv``, ``structures.csv``, ``report.html`` and, ``with_lesions``, ``lesions.csv``.
 
+    If most scans are unfamiliar, it also draws the patients of ``to_label.csv``.
+
     Args:
         report_names: show the cases' names and errors on the page, which is then no longer fit to pass on.
+        channels: the names of the model's input channels, which head that list's columns.
 
     Attributes:
         rows: of ``cases.csv``, once it is written, for the cases that succeeded.
@@ -56,8 +61,11 @@ class ReviewTable(Table[ReviewNote]):
 
     name, lists_failures = "review", True
 
-    def __init__(self, output_dir: Path, report_names: bool = False, with_lesions: bool = False) -> None:
+    def __init__(
+        self, output_dir: Path, report_names: bool = False, with_lesions: bool = False, channels: Sequence[str] = ()
+    ) -> None:
         self.output_dir, self.report_names, self.with_lesions = output_dir, is_on(report_names), with_lesions
+        self.channels = channels
         self.rows: list[Row] = []
 
     def planned_tables(self, cases: Sequence[str]) -> list[Path]:
@@ -76,8 +84,7 @@ class ReviewTable(Table[ReviewNote]):
             scale=scale_of(prediction),
             is_surface=prediction.surface is not None,
             has_calibration=result.calibration is not None,
-            is_void=result.verdict.is_void,
-            min_dice=result.options.min_dice,
+            min_dice=None if result.options.min_dices else result.options.min_dice,
             dice=comparison.mean_dice if comparison.truths else None,
             reliability=_reliability(result),
         )
@@ -89,7 +96,13 @@ class ReviewTable(Table[ReviewNote]):
         for name, note in notes.of_cases.items():
             cases[name] = replace(notes.cases[name], images=notes.cases[name].images or (Path(note.source),))
         write_inputs(cases, {name: note.nested_values for name, note in notes.of_cases.items()}, self.output_dir)
-        write_review(entries, notes.errors, self.output_dir / "report.html", self.report_names, notes.num_pending)
+        batch, advice = UnfamiliarBatch.of(str(entry.row["unfamiliar_in"]) for entry in entries.values()), ""
+        if batch and not notes.num_pending:
+            advice = write_to_label(
+                list(cases.values()), notes.study_columns, self.channels, self.output_dir / "to_label.csv"
+            )
+        page = self.output_dir / "report.html"
+        write_review(entries, notes.errors, page, self.report_names, notes.num_pending, batch, advice)
         self._write_csvs(entries, notes)
         if not all(entry.has_calibration for entry in entries.values()):
             logger.warning(
@@ -97,8 +110,10 @@ class ReviewTable(Table[ReviewNote]):
                 "%d or more patients, and pass what it writes as the calibration.",
                 PATIENTS_NEEDED,
             )
-        if num_void := sum(entry.is_void for entry in entries.values()):
-            logger.warning("%d case(s) are unfamiliar, empty or failed. Their reason in cases.csv says why.", num_void)
+        if batch:
+            logger.warning("%s %s", batch.notice, advice)
+        elif num_void := sum(entry.has_void_part for entry in entries.values()):
+            logger.warning("%d case(s) are unfamiliar or failed, wholly or in part. Their reason says why.", num_void)
         return {}
 
     def _write_csvs(self, entries: dict[str, ReviewEntry], notes: Notes[ReviewNote]) -> None:

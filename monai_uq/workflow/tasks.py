@@ -120,7 +120,7 @@ class PredictTask(Task):
     ) -> None:
         folder = Path(str(output_dir)).expanduser()
         with_lesions = model.options.lesions and not model.predicts_surfaces
-        self.review, self.exports = ReviewTable(folder, report_names, with_lesions), exports_of(formats)
+        self.review, self.exports = ReviewTable(folder, report_names, with_lesions, model.channels), exports_of(formats)
         super().__init__(Assessor.of(model, calibration), [self.review], folder)
         self.writers = [CaseWriter(self.assessor, folder, self.exports.values())]
         self.inputs = [] if isinstance(calibration, Calibration | None) else [Path(calibration)]

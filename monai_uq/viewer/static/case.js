@@ -84,9 +84,11 @@ function drawMarks() {
   const {summary, structure} = open, own = Object.hasOwn(summary.marks, structure) ? summary.marks[structure] : {};
   $("#structures").replaceChildren(structureButton("", "Whole case"), ...summary.structures.map(one => {
     const quality = one.expected_dice !== null ? `expected Dice ${score(one.expected_dice)}` : one.confidence !== null && `confidence ${score(one.confidence)}`;
-    const size = one.size?.value ? `${amount(one.size)} (${interval(one.size, summary.interval_level)})` : one.size ? "not found" : "no size";
+    const range = one.size && (one.size.value || one.size.low !== null) ? ` (${interval(one.size, summary.interval_level)})` : "";
+    const size = (one.size?.value ? amount(one.size) : one.size ? "not found" : "no size") + range;
+    const verdict = one.reason && one.reason !== summary.reason && element("small", "", element("strong", "review", "review"), `: ${one.reason}`);
     const figures = [size, quality, one.dice !== null && `Dice ${score(one.dice)}`].filter(Boolean).join(" · ");
-    return structureButton(one.structure, swatch(one.colour), one.structure, element("small", "", figures));
+    return structureButton(one.structure, swatch(one.colour), one.structure, element("small", "", figures), verdict);
   }));
   $("#target").textContent = structure || "the whole case";
   for (const button of $("#mark-buttons").children) {

@@ -50,7 +50,8 @@ export function interval(size, level) {
   if (!size) return "no interval";
   if (size.low === null) return size.spread && !level ? `no interval; spread ${figure(size.spread)}` : "no interval";
   const kind = !size.calibrated ? "uncalibrated" : level ? `${Number((100 * level).toFixed(1))}%` : "interval";
-  return `${kind}: ${figure(size.low)} to ${figure(size.high)}`;
+  const isOutside = size.value < size.low || size.value > size.high;
+  return `${kind}: ${figure(size.low)} to ${figure(size.high)}${isOutside ? ", the model's bias removed" : ""}`;
 }
 
 export function swatch(colour) {

@@ -69,6 +69,7 @@ function draw() {
   $("#structure-filter").hidden = query().by !== "structure";
   $("#more").hidden = rows.length === shown.num_rows;
   $("#no-rows").hidden = rows.length > 0;
+  Object.assign($("#batch-notice"), {textContent: shown.of_batch, hidden: !shown.of_batch});
   Object.assign($("#list-notice"), {textContent: shown.notice, hidden: !shown.notice});
 }
 
