@@ -40,7 +40,7 @@ def case_row(result: CaseResult) -> Row:
     row["calibrated"] = bool(structures) and all(own.size.has_interval for own in found or structures)
     row["interval_level"] = result.calibration.guarantee.level if result.calibration else math.nan
     row |= _dice_columns(verdict) | {"familiarity": verdict.familiarity, "accepted_up_to": verdict.accepted_up_to}
-    row |= _decision_columns(verdict) | {"unfamiliar_in": verdict.unfamiliar_in}
+    row |= _decision_columns(verdict)
     row |= {f"confidence_{own.region.id}": own.confidence for own in structures}
     row |= {
         "soft_dice": Evidence.of(result.uncalibrated).soft_dice,
@@ -115,7 +115,12 @@ def _dice_columns(verdict: Verdict) -> Row:
 
 
 def _decision_columns(verdict: Verdict) -> Row:
-    return {"decision": verdict.decision, "reason": verdict.reason, "void": verdict.is_void}
+    return {
+        "decision": verdict.decision,
+        "reason": verdict.reason,
+        "void": verdict.is_void,
+        "unfamiliar_in": verdict.unfamiliar_in,
+    }
 
 
 def _truth_columns(result: CaseResult, region: Region) -> Row:

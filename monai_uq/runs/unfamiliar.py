@@ -46,9 +46,9 @@ class UnfamiliarBatch:
     num_with_cause: int
 
     @classmethod
-    def of(cls, causes: Iterable[str]) -> "UnfamiliarBatch | None":
-        """Return None unless most of the cases are unfamiliar. ``causes`` has the "unfamiliar_in" of each."""
-        counts = Counter(sorted(causes))
+    def of(cls, cases: Iterable[Iterable[str]]) -> "UnfamiliarBatch | None":
+        """Return None unless most of the cases are unfamiliar. Each is its "unfamiliar_in", then its structures'."""
+        counts = Counter(sorted(next(filter(None, causes), "") for causes in cases))
         num_cases, num_familiar = counts.total(), counts.pop("", 0)
         if num_cases < _MIN_CASES or 2 * num_familiar >= num_cases:
             return None
@@ -61,8 +61,8 @@ class UnfamiliarBatch:
         others = " The promises may fail for the others too." if self.num_unfamiliar < self.num_cases else ""
         return (
             f"{self.num_unfamiliar} of the {self.num_cases} scans are unlike those of the calibration, as at a new "
-            f"site. {usual} differs in {self.cause}. Nothing is promised for them, but the cases that are probably "
-            f"worst still come first for review.{others}"
+            f"site. {usual} differs in {self.cause}. Nothing is promised for what is unfamiliar, but the "
+            f"cases that are probably worst still come first for review.{others}"
         )
 
     def without_cause(self, reason: str) -> str:

@@ -29,7 +29,11 @@ class Listing:
         self.run = run = Run(folder)
         self._tables = [run.table_path(name) for name in ("cases", "structures", "scores")]
         self._stamp = stamp_of(*self._tables)
-        self.batch = UnfamiliarBatch.of(unfamiliar_in(row) for row in run.case_rows.values() if not row.get("error"))
+        self.batch = UnfamiliarBatch.of(
+            [unfamiliar_in(row), *(own.get("unfamiliar_in", "") for own in run.structure_rows[case])]
+            for case, row in run.case_rows.items()
+            if not row.get("error")
+        )
         self.cases = sorted(run.case_rows, key=lambda case: rank_of_case(run.case_rows[case], bool(self.batch)))
         # A prediction into the folder of an evaluation leaves its scores behind.
         scored = run.cells("scores") if run.has_table("scores") else []

@@ -96,7 +96,8 @@ class ReviewTable(Table[ReviewNote]):
         for name, note in notes.of_cases.items():
             cases[name] = replace(notes.cases[name], images=notes.cases[name].images or (Path(note.source),))
         write_inputs(cases, {name: note.nested_values for name, note in notes.of_cases.items()}, self.output_dir)
-        batch, advice = UnfamiliarBatch.of(str(entry.row["unfamiliar_in"]) for entry in entries.values()), ""
+        causes = ([str(row["unfamiliar_in"]) for row in (entry.row, *entry.structures)] for entry in entries.values())
+        batch, advice = UnfamiliarBatch.of(causes), ""
         if batch and not notes.num_pending:
             advice = write_to_label(
                 list(cases.values()), notes.study_columns, self.channels, self.output_dir / "to_label.csv"

@@ -35,10 +35,11 @@ def listed(root, name, cases, **columns):
 
 
 def too_large(case, member):
-    """The head is always too large. One usual case has no tail."""
+    """The head is always too large. Of one usual case's tail only a slice is found."""
     label = label_of(case, member)
-    label[:2][label[:2] == 0], label[2:4, :3] = 1, 1
-    return np.where((label == 2) & (case == USUAL[0]), 0, label).astype(np.uint8)
+    label[2:4, :5] = 1
+    is_lost = (label == 2) & (np.arange(len(label)) != 12)[:, None, None] & (case == USUAL[0])
+    return np.where(is_lost, 0, label).astype(np.uint8)
 
 
 @pytest.fixture(scope="module")
