@@ -64,6 +64,8 @@ def open_set(name, options):
     else:
         weights = options.weights.get("heart" if name == "sunnybrook" else name)
         model, data = monai_uq.open_model(real_set.bundle, checkpoint=weights), options.data / real_set.folder
+        if model.calibration is None:
+            raise SystemExit(f"{weights}: carries no calibration. Give the model.pt of monai-uq cross-validate.")
         calibration = None
     cases = model.cases_to_score(data, "all" if name == "soop" else "test").cases
     cases = [case for case in cases if name != "soop" or int(case.name.removeprefix("sub-")) % 5 == 0]
