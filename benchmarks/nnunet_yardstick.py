@@ -3,8 +3,8 @@
 python benchmarks/nnunet_yardstick.py DATA/Task04_Hippocampus OUT
 
 nnU-Net plans, preprocesses, trains and validates with its own code. To fit a CPU it has a quarter of its width,
-batches of two and few steps. Its folds are dealt by patient. OUT/test holds the test cases, and a fold that is
-finished is kept.
+batches of two and few steps, and mirrors only left and right. It learns with Adam, since in so few steps its own
+optimiser finds nothing. The folds are dealt by patient, and a finished one is kept. OUT/test holds the test cases.
 """
 
 import argparse
@@ -22,7 +22,8 @@ DATASET = "Dataset004_Hippocampus"
 # Below OUT.
 TRAINING_SET, TEST_SET = Path("raw", DATASET), Path("test")
 MODEL = Path("results", DATASET, "nnUNetTrainer__nnUNetPlans__3d_fullres")
-NUM_FOLDS, NUM_TEST_CASES, BASE_FEATURES, STEPS_PER_EPOCH, LEARNING_RATE = 3, 40, 8, 25, 0.03
+NUM_FOLDS, NUM_TEST_CASES, BASE_FEATURES, STEPS_PER_EPOCH, LEARNING_RATE = 3, 40, 8, 25, 0.01
+MIRROR_AXES = (2,)
 
 
 def copy_cases(cases, folder):
@@ -61,12 +62,26 @@ def prepare(data, root):
 
 def train(fold, steps):
     from nnunetv2.run.run_training import get_trainer_from_args
+    from nnunetv2.training.lr_scheduler.polylr import PolyLRScheduler
 
     os.environ["nnUNet_n_proc_DA"] = "0"  # noqa: SIM112
     torch.manual_seed(fold)
     np.random.seed(fold)
     trainer = get_trainer_from_args("4", "3d_fullres", fold, device=torch.device("cpu"))
-    trainer.num_epochs, trainer.initial_lr = max(steps // STEPS_PER_EPOCH, 1), LEARNING_RATE
+    usual_augmentation = trainer.configure_rotation_dummyDA_mirroring_and_inital_patch_size
+
+    def with_one_mirror():
+        *others, _ = usual_augmentation()
+        trainer.inference_allowed_mirroring_axes = MIRROR_AXES
+        return *others, MIRROR_AXES
+
+    def with_adam():
+        optimizer = torch.optim.Adam(trainer.network.parameters(), LEARNING_RATE)
+        return optimizer, PolyLRScheduler(optimizer, LEARNING_RATE, trainer.num_epochs)
+
+    trainer.configure_rotation_dummyDA_mirroring_and_inital_patch_size = with_one_mirror
+    trainer.configure_optimizers = with_adam
+    trainer.num_epochs = max(steps // STEPS_PER_EPOCH, 1)
     trainer.num_iterations_per_epoch, trainer.num_val_iterations_per_epoch = STEPS_PER_EPOCH, 1
     trainer.run_training()
     trainer.perform_actual_validation(save_probabilities=True)
