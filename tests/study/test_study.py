@@ -114,7 +114,9 @@ class TestTables:
         with pytest.raises(InputError, match=r"labelled scans .* but it has 0"):
             monai_uq.study(run, tmp_path / "study", labelled_pairs=few)
         for folder, weights in ((run, "a"), (few, "b")):
-            (folder / "run.json").write_text(json.dumps({"format_version": 1, "network_sha256": weights}))
+            (folder / "run.json").write_text(
+                json.dumps({"format_version": 1, "status": "finished", "network_sha256": weights})
+            )
         with pytest.raises(InputError, match="was made with other weights"):
             monai_uq.study(run, tmp_path / "study", rescans=few)
 
