@@ -47,7 +47,7 @@ class WatchedNetwork:
             return torch.cat([tensor.as_subclass(torch.Tensor).float().flatten() for tensor in tensors])
 
         unmarked, marked = replay(lambda numbers: numbers < 0), replay(lambda numbers: numbers >= 0)
-        # object two runs differ in some bit of their numbers.
+        # Any two runs differ in some bit of their numbers.
         for bit in range(num_bits):
             mixed = replay(partial(_has_bit, bit))
             if (torch.minimum((mixed - unmarked).abs(), (mixed - marked).abs()) > 1e-3).any():
