@@ -141,7 +141,9 @@ def evaluate_biased(options):
         for case in (*to_calibrate, *to_test):
             probabilities = enlarged(np.load(files[case.name])["probabilities"].T, factor)
             saved(probabilities, nib.load(case.images[0]).affine, folder / "saved" / f"{case.name}.nii.gz")
-        model = monai_uq.open_model(folder / "saved", identity=f"nnunet times {factor}")
+        model = monai_uq.open_model(
+            folder / "saved", labels=["Anterior", "Posterior"], identity=f"nnunet times {factor}"
+        )
         calibration = monai_uq.Calibration.read(monai_uq.calibrate(model, to_calibrate, folder / "fit").calibration)
         yield evaluate(title, model, calibration, to_test, folder / "real", SETS["nnunet"].min_dice)
 
