@@ -15,13 +15,15 @@ from monai_uq.uncertainty.conformal import Guarantee
 
 # The Box-Cox powers that a size may take: itself, its square root and its logarithm. A signed measure stays itself.
 OF_SIZES, OF_SIGNED = (1.0, 0.5, 0.0), (1.0,)
-_SPREAD_POWERS = (0.5, 0.0, 1.0)
+_SPREAD_POWERS = (1.0, 0.5, 0.0)
 # Of the mean value. It keeps the logarithm of a true size of 0 finite, and ties within their interval.
 _OFFSET, _ROUNDING = 0.05, 1e-9
 # So many patients are trusted halfway with the skew of their errors.
 _PATIENTS_FOR_SKEW = 100
-# A form is rated by its width at these multiples of the share that may be missed. One quantile alone is too noisy.
-_RATED_AT = np.array([0.5, 1, 1.5, 2, 2.5])
+# A form is rated by its width at these multiples of the share that its bound will miss. One alone is too noisy.
+_RATED_AT = np.array([0.25, 0.5, 1, 1.5, 2])
+# Another form must be narrower than the first by this share, over the root of the number of patients, to replace it.
+_CLEARLY_NARROWER = 0.5
 _Reach = Annotated[float, msgspec.Meta(ge=0)]
 
 
@@ -91,17 +93,21 @@ class IntervalRule:
     def _errors(self, values: np.ndarray, spreads: np.ndarray, truths: np.ndarray) -> np.ndarray:
         return (self._on_scale(truths) - self._on_scale(values) - self.shift) / self._units(values, spreads)
 
-    def shaped(self, rows: np.ndarray, skew_trusted: float) -> "IntervalRule":
+    def shaped(self, rows: np.ndarray, num_patients: int) -> "IntervalRule":
         """Return this form with the bias and the skew of the rows (3, N) of values, spreads and truths.
 
         Its intervals are about 1 wide on average, so that the widening which a case needs compares between forms.
         """
         values, spreads, truths = rows
-        shift = float(np.median(self._on_scale(truths) - self._on_scale(values)))
+        differences = self._on_scale(truths) - self._on_scale(values)
+        # The median is shrunk by its standard error, so that chance does not pass for a bias.
+        lower, median, upper = np.quantile(differences, [0.25, 0.5, 0.75]).tolist()
+        shift = median * max(1 - ((upper - lower) / median) ** 2 / num_patients, 0) if median else 0.0
         largest = float(np.max(spreads * self._slopes(values)))
         rule = replace(self, shift=shift, largest_spread=largest if largest > 0 else None)
         down, up = np.abs(np.quantile(rule._errors(*rows), [0.05, 0.95])).tolist()
-        share_above = 0.5 + skew_trusted * (up / (down + up) - 0.5 if down + up else 0)
+        skew = up / (down + up) - 0.5 if down + up else 0
+        share_above = 0.5 + skew * num_patients / (num_patients + _PATIENTS_FOR_SKEW)
         width = float(np.mean(rule._units(values, spreads) / self._slopes(values)))
         return replace(rule, below=(1 - share_above) / width, above=share_above / width)
 
@@ -141,21 +147,18 @@ def fit_rule(
         rule = IntervalRule(1, 1, largest_spread=1.0 if np.isfinite(rows[1]).all() else None)
         needed = rule.widening_needed(*rows)
     else:
-        trusted, folds, needed = (
-            count / (count + _PATIENTS_FOR_SKEW),
-            folds_of(patients, rows[0]),
-            np.zeros(len(patients)),
-        )
+        folds, needed = folds_of(patients, rows[0]), np.zeros(len(patients))
+        missed = (guarantee.allowed_misses(count) + 1) / (count + 1)
         for fold in np.unique(folds):
-            of_others = _narrowest(rows[:, folds != fold], powers, trusted, guarantee.level)
+            of_others = _narrowest(rows[:, folds != fold], powers, count, missed)
             needed[folds == fold] = of_others.widening_needed(*rows[:, folds == fold])
-        rule = _narrowest(rows, powers, trusted, guarantee.level)
+        rule = _narrowest(rows, powers, count, missed)
     widening = guarantee.bound(needed, patients) * (1 + _ROUNDING) + _ROUNDING * float(np.abs(rows[0]).mean())
     return replace(rule, below=widening * rule.below, above=widening * rule.above)
 
 
-def _narrowest(rows: np.ndarray, powers: Sequence[float], skew_trusted: float, level: float) -> IntervalRule:
-    """Return the form whose intervals hold these rows with the least mean width."""
+def _narrowest(rows: np.ndarray, powers: Sequence[float], num_patients: int, missed: float) -> IntervalRule:
+    """Return the form whose intervals hold all but the share ``missed`` of these rows with the least mean width."""
     values, spreads, _ = rows
     offset = _OFFSET * float(values.mean())
     forms = (
@@ -164,9 +167,12 @@ def _narrowest(rows: np.ndarray, powers: Sequence[float], skew_trusted: float, l
     )
 
     def mean_width(rule: IntervalRule) -> float:
-        widenings = np.quantile(rule.widening_needed(*rows), (1 - (1 - level) * _RATED_AT).clip(min=0))
+        widenings = np.quantile(rule.widening_needed(*rows), (1 - missed * _RATED_AT).clip(min=0))
         with np.errstate(over="ignore"):
             low, high = rule.ends(values, spreads, widenings[:, None])
             return float(np.mean(high - (low if powers == OF_SIGNED else low.clip(min=0))))
 
-    return min((form.shaped(rows, skew_trusted) for form in forms), key=mean_width)
+    rules = [form.shaped(rows, num_patients) for form in forms]
+    widths = list(map(mean_width, rules))
+    widths[0] /= 1 + _CLEARLY_NARROWER / math.sqrt(num_patients)
+    return rules[int(np.argmin(widths))]
