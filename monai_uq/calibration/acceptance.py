@@ -12,6 +12,7 @@ from monai_uq.uncertainty.conformal import count_patients, patient_weights
 RISK = 0.05
 PATIENTS_NEEDED = round(1 / RISK) - 1
 NEVER = -1.0
+_FEWEST_ALIKE = 10
 # Those for which the price of the guarantee is shown.
 MIN_DICES = (0.5, 0.6, 0.7, 0.75, 0.8, 0.85, 0.9, 0.95)
 
@@ -46,6 +47,12 @@ class Acceptance:
         wrongly_accepted = count_patients(np.array(self.weights), np.greater_equal(self.scores, score))
         too_many = np.flatnonzero(wrongly_accepted > allowed + 1e-9)
         return self.dices[too_many[0]] if len(too_many) else 1.0
+
+    def usually_reached(self, score: float) -> float:
+        """Return the Dice that four in five of the cases reach that look as good, or of the ten that look best."""
+        scores = np.array(self.scores)
+        alike = (scores >= min(score, np.sort(scores)[-_FEWEST_ALIKE:][0])) & (scores > NEVER)
+        return float(np.quantile(np.array(self.dices)[alike], 0.2)) if alike.any() else 0.0
 
 
 def price_of_accepting(

@@ -17,6 +17,7 @@ _LEAST_SLOPE = 0.01
 _SLOPES = np.linspace(0, 1.5, 31)
 _FALLS = np.linspace(0, 8, 81)
 _KNEE_QUANTILE = 0.05
+_FEWEST_BEST = 10
 _EXAMPLES_A_BIN, _MAX_BINS = 30, 5
 
 
@@ -55,12 +56,16 @@ def fit_curve(real: np.ndarray, degraded: np.ndarray, score: str, kind: Slope) -
         slopes = np.maximum(_SLOPES * dices.std() / max(scores.std(), 1e-6), _LEAST_SLOPE)
     offsets = np.median(dices - slopes[:, None] * scores, axis=1)
     best = np.abs((offsets[:, None] + slopes[:, None] * scores).clip(0, 1) - dices).mean(axis=1).argmin()
-    ends = [float(offsets[best]), float(offsets[best] + slopes[best])]
-    line = DiceCurve([0.0, 1.0], ends, score, float(np.quantile(soft_dices, _KNEE_QUANTILE)))
+    offset, slope = float(offsets[best]), float(slopes[best])
+    # No result is expected to be better than the best-looking ones usually are.
+    ceiling = np.quantile(dices[np.argsort(scores)[-max(len(scores) // 10, _FEWEST_BEST) :]], 0.75)
+    bend = float(np.clip((ceiling - offset) / slope, np.median(scores), 1))
+    on_line = [offset, offset + slope * bend, offset + slope * bend + _LEAST_SLOPE * (1 - bend)]
+    line = DiceCurve([0.0, bend, 1.0], on_line, score, float(np.quantile(soft_dices, _KNEE_QUANTILE)))
     both = np.concatenate([real, degraded], axis=1)
     scores, soft_dices, dices = both[:, both[1] < line.knee]
     # Without a copy that shows otherwise, the soft Dice is taken at its word there.
-    falls = _FALLS if degraded.size else _FALLS[1 - slopes[best] <= _FALLS]
+    falls = _FALLS if degraded.size else _FALLS[1 - slope <= _FALLS]
     errors = (line.at(scores) - falls[:, None] * (line.knee - soft_dices)).clip(min=0) - dices
     return replace(line, fall=float(falls[np.abs(errors).sum(axis=1).argmin()]))
 

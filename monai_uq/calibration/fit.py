@@ -40,7 +40,7 @@ class Estimate:
     """A measured value, and the interval in which the true one lies at the calibration's level.
 
     Attributes:
-        low, high: NaN where no calibration backs an interval.
+        low, high: NaN where no calibration backs an interval. The value of a biased model may lie outside them.
         unit: such as "ml". It is empty for a measure of the user's own.
         spread: the model's own doubt about the value. It compares cases, and is no error bar.
     """

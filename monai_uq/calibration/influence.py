@@ -28,7 +28,7 @@ def influence_rows(
     for note, as_judged in zip(notes, judged, strict=True):
         found = {} if as_judged.example.evidence.has_failed else note.of_fit(SizeFit).found
         of_sizes = {
-            region: float(rules[region].widening_needed(*map(np.array, (own.value, own.spread, own.truths))).max())
+            region: float(rules[region].widening_needed(own.rows).max())
             for region, own in found.items()
             if region in rules and own.truths
         }

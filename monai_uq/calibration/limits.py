@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
@@ -15,6 +15,8 @@ from monai_uq.uncertainty.conformal import Guarantee
 
 # No result is taken to be surer than this, in Dice.
 _LEAST_LOSS = 0.01
+# An empty prediction has Dice 1 or 0, so its expected Dice is its chance of being right.
+_SURELY_ABSENT = 0.9
 
 
 @dataclass(frozen=True)
@@ -36,9 +38,6 @@ class Judged:
             if name in dices and _is_promised(name, evidence)
         }
 
-    def without_errors(self) -> "Judged":
-        return replace(self, example=replace(self.example, dices=dict.fromkeys(self.example.dices, 1.0)))
-
     def score(self, name: str) -> float:
         """Return how good the case or a structure has looked. The higher figure is the more cautious one."""
         is_judged = name in self.example.true_dices and _is_promised(name, self.example.evidence)
@@ -54,7 +53,7 @@ class DiceLimits:
             factor of its own.
         acceptances: empty if there were too few patients for a decision.
         by_soft_dice: whether both take the soft Dice in place of the expected one, as in format 1. That format
-            decides for whole cases only.
+            decides for whole cases only, and asks their bound to reach the threshold.
     """
 
     loss_factors: Bounds = field(default_factory=dict)
@@ -83,15 +82,22 @@ class DiceLimits:
     def accepted_up_to(self, name: str, expected: Dices, evidence: Evidence) -> float:
         """Return the highest threshold at which the case, whatever its structures need, or a structure is accepted.
 
-        Risk control alone would accept even a plain failure where failures are rare. So a case's bound must reach the
-        threshold too. For a structure its expected Dice does, or else the bounds of many would leave no case accepted.
+        Risk control alone would accept a plain failure where failures are rare, and mostly failures where few results
+        are good. So its expected Dice must reach the threshold too, and so must most of those that look as good. An
+        empty prediction must very probably be right.
         """
-        if name not in self.acceptances and self.by_soft_dice and name != CASE:
+        if self.by_soft_dice and name != CASE:
             return float(np.minimum(self.accepted_up_to(CASE, expected, evidence), expected.get(name, 1.0)))
         if name not in self.acceptances or name not in expected:
             return math.nan
-        allowed = self.acceptances[name].highest_min_dice(self._figure(name, expected, evidence))
-        return float(np.minimum(allowed, self.bound(name, expected, evidence) if name == CASE else expected[name]))
+        acceptance, figure = self.acceptances[name], self._figure(name, expected, evidence)
+        if self.by_soft_dice:
+            likely = self.bound(name, expected, evidence)
+        elif is_found(name, evidence):
+            likely = min(figure, acceptance.usually_reached(figure))
+        else:
+            likely = float(figure >= _SURELY_ABSENT)
+        return float(np.minimum(acceptance.highest_min_dice(figure), likely))
 
     def _figure(self, name: str, expected: Dices, evidence: Evidence) -> float:
         if not self.by_soft_dice:
@@ -105,8 +111,12 @@ def _is_promised(name: str, evidence: Evidence) -> bool:
 
 def _kind(name: str, evidence: Evidence) -> str:
     """Return the name under which a result is bounded. Empty ones are right or wrong as a whole, and so go apart."""
-    is_found = bool(evidence.found) if name == CASE else int(name) in evidence.found
-    return name if is_found else f"{name} empty"
+    return name if is_found(name, evidence) else f"{name} empty"
+
+
+def is_found(name: str, evidence: Evidence) -> bool:
+    """Whether the prediction holds this structure or, for the ``CASE``, any."""
+    return bool(evidence.found) if name == CASE else int(name) in evidence.found
 
 
 def _loss(dice: float) -> float:

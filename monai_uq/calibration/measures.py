@@ -46,8 +46,11 @@ class MeasureFit(Fit[MeasureNote]):
         """Return a region's measures by name. Only a structure that was found has any."""
         estimates = {}
         for name, value in measures.values.get(region.id, {}).items():
-            unit, lowest = (measures.length_unit, 0.0) if name == measures.diameter_name else ("", -math.inf)
-            estimate = Estimate(value, unit=unit, spread=measures.spreads[region.id][name])
+            is_diameter = name == measures.diameter_name
+            estimate = Estimate(
+                value, unit=measures.length_unit if is_diameter else "", spread=measures.spreads[region.id][name]
+            )
+            possible = (0.0, measures.longest_possible) if is_diameter else (-math.inf, math.inf)
             rule = self.rules.get(measures.key_of(name, region))
-            estimates[name] = rule.around(estimate, lowest) if rule else estimate
+            estimates[name] = rule.around(estimate, *possible) if rule else estimate
         return estimates

@@ -16,11 +16,7 @@ from monai_uq.prediction.prediction import Prediction
 
 @dataclass(frozen=True)
 class SizeNote:
-    """One case's sizes by region, in the unit that ``size_name`` says.
-
-    Attributes:
-        absent: the regions that were not found. The value of each is its summed probability, or 0 for a hard mask.
-    """
+    """One case's sizes by region, in the unit that ``size_name`` says. An ``absent`` one has its soft size."""
 
     found: dict[str, Observation]
     absent: dict[str, Observation]
@@ -48,11 +44,8 @@ class SizeFit(Fit[SizeNote]):
     def note(labelled: LabelledCase) -> SizeNote:
         note = SizeNote({}, {}, labelled.prediction.grid.size_name)
         for region in (*labelled.prediction.regions, *labelled.unions):
-            truths = labelled.comparison.true_sizes(region)
-            if region.is_found:
-                note.found[region.id] = Observation(region.size, _spread(region), truths)
-            else:
-                note.absent[region.id] = Observation(region.soft_size, _spread(region), truths)
+            kind, size = (note.found, region.size) if region.is_found else (note.absent, region.soft_size)
+            kind[region.id] = Observation(size, _spread(region), labelled.comparison.true_sizes(region))
         return note
 
     @classmethod
@@ -80,12 +73,13 @@ class SizeFit(Fit[SizeNote]):
             return replace(estimate, low=0.0, high=(math.sqrt(region.soft_size) + self.absent_reaches[region.id]) ** 2)
         if not region.is_found or region.id not in self.rules:
             return estimate
-        spread = estimate.spread
+        spread, whole_scan = estimate.spread, math.prod(prediction.shape) * prediction.voxel_size
         if self.spread_on_input and prediction.probabilities:
             everywhere = tuple(slice(size) for size in prediction.shape)
             probability = prediction.probabilities.in_box(prediction.values.index(region.value), everywhere)
             spread = spread_of(probability) * prediction.voxel_size
-        return replace(self.rules[region.id].around(replace(estimate, spread=spread)), spread=estimate.spread)
+        bounded = self.rules[region.id].around(replace(estimate, spread=spread), highest=whole_scan)
+        return replace(bounded, spread=estimate.spread)
 
 
 def _spread(region: Region) -> float:

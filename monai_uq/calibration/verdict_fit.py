@@ -12,7 +12,7 @@ from monai_uq.calibration.acceptance import PATIENTS_NEEDED, price_of_accepting
 from monai_uq.calibration.dice import DiceEstimator, Dices, Rivals, choose_estimator
 from monai_uq.calibration.familiarity import MIN_PATIENTS, Familiarity, Strangeness, describe_group
 from monai_uq.calibration.fit import CASE, Cohort, Example, Fit, LabelledCase
-from monai_uq.calibration.limits import DiceLimits, Judged
+from monai_uq.calibration.limits import DiceLimits, Judged, is_found
 from monai_uq.calibration.verdict import Verdict
 from monai_uq.prediction.evidence import NOTHING_FOUND, UNION, Evidence, describe_miss, name_of
 from monai_uq.prediction.prediction import Prediction
@@ -158,11 +158,14 @@ class VerdictFit(Fit[VerdictNote]):
     def price_on(self, cases: Sequence[Judged], guarantee: Guarantee) -> list[dict[str, float]]:
         """Foretell what accepting will cost, from its :meth:`own_cases`. Each is judged as if its patient were new."""
         limits, patients = np.full(len(cases), math.nan), [case.patient for case in cases]
-        # The bounds of many patients hardly change with one, and those of few are each fitted anew.
+        # Of few patients each is left out alone. Many are left out in groups, to save time.
         groups = np.array(patients) % max(PATIENTS_NEEDED, 2000 // len(set(patients)))
         for group in np.unique(groups) if self.limits.acceptances else ():
             # They still count as patients, but their errors set no limit.
-            blanked = [case.without_errors() if own == group else case for case, own in zip(cases, groups, strict=True)]
+            blanked = [
+                replace(case, held_out={}, fitted={}) if own == group else case
+                for case, own in zip(cases, groups, strict=True)
+            ]
             of_others = replace(self, familiarity=None, limits=DiceLimits.fit(blanked, guarantee))
             for row in np.flatnonzero(groups == group).tolist():
                 limits[row] = of_others.judge(cases[row].example.evidence, {}, {}, None, {}).accepted_up_to
@@ -200,10 +203,12 @@ class VerdictFit(Fit[VerdictNote]):
             reason = self._why_undecided(name, evidence, names)
         elif min_dice is None:
             reason = "No min_dice was given, so nothing is accepted."
+        elif limit >= min_dice:
+            reason = ""
+        elif is_found(name, evidence):
+            reason = f"Its Dice may be below {min_dice:g}."
         else:
-            reason = "" if limit >= min_dice else f"Its Dice may be below {min_dice:g}."
-            is_empty = not evidence.found if name == CASE else int(name) in evidence.absent
-            reason = "Nothing was found, but something may have been missed." if reason and is_empty else reason
+            reason = "Nothing was found, but something may have been missed."
         bound = self.limits.bound(name, expected, evidence)
         return replace(verdict, reason=reason, expected_dice_low=bound, accepted_up_to=limit)
 
@@ -234,7 +239,7 @@ def _with_structures(
 ) -> Verdict:
     """Return the verdict on a case that is accepted only with all its structures, and names those to review."""
     if len(structures) == 1 and not (min_dices or any(own.is_void for own in structures.values())):
-        # The one structure is the case, and so has the same two conditions.
+        # The one structure is the case, so one verdict serves both.
         return replace(case, structures=dict.fromkeys(structures, case))
     # A structure with a threshold of its own is accepted or not, whatever that of the others is.
     limits = [

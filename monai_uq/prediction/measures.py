@@ -38,6 +38,7 @@ class CaseMeasures:
         self._checksums = {name: function_checksum(function) for name, function in functions.items()}
         self.length_unit = "mm" if prediction.grid.measured_axes else "pixels"
         self.diameter_name = f"diameter_{self.length_unit}"
+        self.longest_possible = math.hypot(*np.multiply(prediction.shape, self.spacing[: len(prediction.shape)]))
         self.image = None if image is None else image.numpy().view()
         if self.image is not None:
             self.image = self.image[..., 0] if prediction.shape[2:] in ((), (1,)) else self.image
