@@ -104,7 +104,7 @@ def test_a_usual_case_is_accepted_and_comes_last_on_the_page(run):
     rows = {row["case"]: row for row in run.rows}
     usual = rows["usual"]
     assert (usual["decision"], usual["reason"], usual["calibrated"]) == ("accept", "", True)
-    assert 0.5 <= min(usual["accepted_up_to"], usual["expected_dice_low"])
+    assert min(usual["accepted_up_to"], usual["expected_dice_low"]) >= 0.5
     assert max(usual["accepted_up_to"], usual["expected_dice_low"]) <= usual["expected_dice"]
     assert rows["dark"]["expected_dice"] == 0
     # A scan that is merely strange must not be called bad.
