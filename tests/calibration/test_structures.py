@@ -72,26 +72,31 @@ def test_a_threshold_that_cannot_be_meant_is_refused(organs, min_dice, words):
     assert words in refusal(assessed, organs, "good", min_dice=min_dice)
 
 
+def row_of_an_empty_scan(lesions, num_patients, folder):
+    """Calibrate, and predict a scan without a lesion. Also returns how many empty predictions were right and wrong."""
+    rng = np.random.default_rng(1)
+    listed, dices = write_patients(lesions, folder, "fit", num_patients, rng)
+    fit = monai_uq.calibrate(folder / "saved", listed, folder / "fit").calibration
+    # Without the second, the files would pass for masks.
+    for name, size in {"empty": 0, "other": 70}.items():
+        write_case(lesions, folder, name, np.array([size]), np.array([size]), 0.05, rng)
+    images = [folder / "images" / f"{name}.nii" for name in ("empty", "other")]
+    row, _ = monai_uq.predict(folder / "saved", images, folder / "out", fit, min_dice=0.8).rows
+    return row, *(sum(own == kind for own in dices.values()) for kind in ({}, {"1": 0}))
+
+
 @pytest.mark.parametrize(("missed", "decision"), [(0, "accept"), (0.5, "review")])
 def test_nothing_found_gets_an_interval_a_dice_and_a_decision(missed, decision, tmp_path):
-    lesions, rng = Cohort(0, structures=1, absent=0.5, missed=missed, has_probabilities=True), np.random.default_rng(1)
-    listed, dices = write_patients(lesions, tmp_path, "fit", 50, rng)
-    num_right, num_wrong = (sum(own == kind for own in dices.values()) for kind in ({}, {"1": 0}))
-    write_case(lesions, tmp_path, "new", np.zeros(1), np.zeros(1), 0.05, rng)
-    fit = monai_uq.calibrate(tmp_path / "saved", listed, tmp_path / "fit").calibration
-    result = monai_uq.assess(tmp_path / "saved", tmp_path / "images" / "new.nii", fit, min_dice=0.8)
-    assert (result.verdict.decision, result.verdict.is_void, result.row["calibrated"]) == (decision, False, True)
-    assert result.verdict.expected_dice == pytest.approx(num_right / (num_right + num_wrong), abs=0.03)
-    # A lesion has about 70 voxels of 0.008 ml.
-    assert (result[1].size.low, result[1].size.high) == (0, pytest.approx(0.6 * bool(missed), abs=0.1))
+    lesions = Cohort(0, structures=1, absent=0.5, missed=missed, has_probabilities=True)
+    row, num_right, num_wrong = row_of_an_empty_scan(lesions, 40, tmp_path)
+    assert (row["decision"], row["void"], row["calibrated"]) == (decision, False, True)
+    assert row["expected_dice"] == pytest.approx((num_right + 0.5) / (num_right + num_wrong + 1))
+    # A lesion has 60 to 90 voxels of 0.008 ml.
+    assert (row["volume_ml_1_low"], row["volume_ml_1_high"]) == (0, pytest.approx(0.6 * bool(missed), abs=0.12))
 
 
 def test_too_few_empty_predictions_give_empty_cells_and_a_reason(tmp_path):
-    lesions, rng = Cohort(0, structures=1, absent=0.1, has_probabilities=True), np.random.default_rng(1)
-    listed, dices = write_patients(lesions, tmp_path, "fit", 20, rng)
-    assert 0 < sum(not own for own in dices.values()) < 5
-    write_case(lesions, tmp_path, "new", np.zeros(1), np.zeros(1), 0.05, rng)
-    fit = monai_uq.calibrate(tmp_path / "saved", listed, tmp_path / "fit").calibration
-    row = monai_uq.assess(tmp_path / "saved", tmp_path / "images" / "new.nii", fit, min_dice=0.8).row
+    row, num_right, _ = row_of_an_empty_scan(Cohort(0, structures=1, absent=0.2, has_probabilities=True), 20, tmp_path)
+    assert 0 < num_right < 5
     assert np.isnan([row["volume_ml_1_high"], row["expected_dice"]]).all()
     assert (row["decision"], row["calibrated"], "Too few" in row["reason"]) == ("review", False, True)
