@@ -77,7 +77,7 @@ class IntervalRule:
 
     def ends(self, rows: np.ndarray, widening: np.ndarray | float = 1.0) -> np.ndarray:
         """Return the low and the high ends (2, ...) of the intervals, made so many times as wide."""
-        centres, units = self._on_scale(rows[_VALUE]) + self.shift, widening * self._units(rows)
+        centres, units = self._on_scale(rows[_VALUE]) + self.shift, widening * self.units(rows)
         ends = np.array([centres - self.below * units, centres + self.above * units])
         # Nothing on the scale of a root lies below that of 0.
         lowest = -1 / self.power if self.power else -np.inf
@@ -85,7 +85,7 @@ class IntervalRule:
 
     def widening_needed(self, rows: np.ndarray) -> np.ndarray:
         """Return how many times as wide each interval would have to be to hold its truth."""
-        errors = (self._differences(rows) - self.shift) / self._units(rows)
+        errors = (self._differences(rows) - self.shift) / self.units(rows)
         return np.maximum(-errors / max(self.below, _TINY), errors / max(self.above, _TINY))
 
     def shaped(self, rows: np.ndarray, num_patients: int) -> "IntervalRule":
@@ -98,7 +98,7 @@ class IntervalRule:
         lower, median, upper = np.quantile(differences, [0.25, 0.5, 0.75]).tolist()
         shift = median * max(1 - ((upper - lower) / median) ** 2 / num_patients, 0) if median else 0.0
         rule = replace(self, shift=shift, largest_spread=largest if largest > 0 else None)
-        units = rule._units(rows)
+        units = rule.units(rows)
         down, up = np.abs(np.quantile((differences - shift) / units, [0.05, 0.95])).tolist()
         skew = up / (down + up) - 0.5 if down + up else 0
         share_above = 0.5 + skew * num_patients / (num_patients + _PATIENTS_FOR_SKEW)
@@ -114,7 +114,8 @@ class IntervalRule:
     def _slopes(self, rows: np.ndarray) -> np.ndarray:
         return (rows[_VALUE] + self.offset) ** (self.power - 1)
 
-    def _units(self, rows: np.ndarray) -> np.ndarray:
+    def units(self, rows: np.ndarray) -> np.ndarray:
+        """Return the unit of doubt of each row."""
         if self.largest_spread is None:
             return np.ones_like(rows[_VALUE])
         shares = (rows[_SPREAD] * self._slopes(rows) / self.largest_spread).clip(min=1e-9)
