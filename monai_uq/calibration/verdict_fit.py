@@ -146,6 +146,8 @@ class VerdictFit(Fit[VerdictNote]):
                 own, str(value), expected, evidence, names, min_dices.get(value, min_dice)
             )
         case = self._decided(case, CASE, expected, evidence, names, min_dice)
+        # The case's Dice is the mean of its structures', so it has no bound if one of those is unfamiliar.
+        case = replace(case, expected_dice_low=math.nan) if strange.of_structures else case
         return _with_structures(case, structures, names, min_dices)
 
     def judge_union(self, union: Region, min_dice: float | None) -> Verdict:

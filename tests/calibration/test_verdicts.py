@@ -92,6 +92,7 @@ def test_an_unusual_structure_loses_its_promises_alone(run):
     assert case["reason"] == f"Review {unusual['structure']}. {unusual['reason']}"
     assert unusual["reason"] == f"The size, shape or place of {unusual['structure']} is unusual."
     assert np.isnan([unusual["volume_ml_low"], unusual["expected_dice_low"], case["accepted_up_to"]]).all()
+    assert np.isnan(case["expected_dice_low"])
     assert (unusual["void"], usual["void"], usual["decision"], usual["volume_ml_low"] > 0) == (
         True,
         False,

@@ -157,8 +157,10 @@ def test_two_processes_give_the_calibration_and_metrics_of_one(launched, monkeyp
     )
     assert (two.key, two.verdicts.num_patients) == (one.key, 3)
     assert two.margins.depths == pytest.approx(one.margins.depths, rel=1e-3)
-    assert two.sizes.factors == pytest.approx(one.sizes.factors, rel=1e-3)
-    assert two.measures.factors == pytest.approx(one.measures.factors, rel=1e-3)
+    rules = [
+        {name: astuple(rule) for name, rule in (fit.sizes.rules | fit.measures.rules).items()} for fit in (one, two)
+    ]
+    assert rules[1] == {name: pytest.approx(rule, rel=1e-3) for name, rule in rules[0].items()} != {}
     assert astuple(two.probabilities) == pytest.approx(astuple(one.probabilities), rel=1e-3)
     one, two = (torch.load(folder / "metrics_0.pt", weights_only=True) for folder in folders)
     assert two["brier"] == pytest.approx(one["brier"], rel=1e-4)
