@@ -68,7 +68,7 @@ def measure(name, options, output_dir):
         )
         figures["share"].append(epistemic.sum() / (epistemic.sum() + item["aleatoric"].sum().item()))
 
-    model.inferer = timed
+    model.inferer, timed.sampling = timed, inferer.sampling
     evaluator.run()
     mean, metrics = {key: np.mean(values) for key, values in figures.items()}, evaluator.state.metrics
     cells = [metrics["mean_dice"], mean["ece"], mean["nll"], metrics["error_auroc"], mean["auroc"]]
