@@ -3,6 +3,8 @@
 import shutil
 from pathlib import Path
 
+import nibabel as nib
+import numpy as np
 import pytest
 from helpers import TINY_HIPPOCAMPUS, read_table, refusal, run_bundle
 from monai.bundle import run
@@ -28,8 +30,11 @@ def test_its_outputs_are_replaced_and_its_calibration_gives_the_same_intervals(r
     options = {"checkpoint": options["checkpoint"], "num_samples": 2, "always_present": []}
     (lenient,) = monai_uq.predict(BUNDLE, released / "list.csv", released / "lenient", **options).rows
     assert "Calibrate again" in lenient["reason"]
+    # No interval now reaches beyond the volume of the whole scan.
+    scan = nib.load(released / "scans" / "a.nii.gz")
+    whole_ml = np.prod([*scan.shape, *scan.header.get_zooms()]) / 1000
     for column in ("volume_ml_1", "volume_ml_2", "volume_ml_2_low", "volume_ml_2_high"):
-        assert lenient[column] == pytest.approx(float(before[column]), rel=1e-3)
+        assert lenient[column] == pytest.approx(min(float(before[column]), whole_ml), rel=1e-3)
     assert not list(released.rglob("*.edited_*"))
 
 

@@ -15,8 +15,11 @@ Slope = Literal["constant", "shifted", "fitted"]
 _LEAST_SLOPE = 0.01
 # Of the Dice's deviation over the score's. A line is no steeper than its points lie.
 _SLOPES = np.linspace(0, 1.5, 31)
-_FALLS = np.linspace(0, 8, 81)
-_KNEE_QUANTILE = 0.05
+_FALLS = np.linspace(0, 8, 41)
+# The knee lies at this quantile of the real soft Dice, or so many of their deviations lower.
+_KNEE_QUANTILE, _KNEE_STEPS = 0.05, np.array([0, 0.5, 1, 2])
+# One real scan says as much of real failures as so many degraded copies.
+_REAL_WEIGHT = 5
 _FEWEST_BEST = 10
 _EXAMPLES_A_BIN, _MAX_BINS = 30, 5
 
@@ -50,7 +53,7 @@ def fit_curve(real: np.ndarray, degraded: np.ndarray, score: str, kind: Slope) -
 
     Real scans set the line. Degraded copies only say how it goes on where real scans are too rare to tell.
     """
-    scores, soft_dices, dices = real
+    scores, _, dices = real
     slopes = np.array([1.0 if kind == "shifted" else _LEAST_SLOPE])
     if kind == "fitted":
         slopes = np.maximum(_SLOPES * dices.std() / max(scores.std(), 1e-6), _LEAST_SLOPE)
@@ -61,13 +64,22 @@ def fit_curve(real: np.ndarray, degraded: np.ndarray, score: str, kind: Slope) -
     ceiling = np.quantile(dices[np.argsort(scores)[-max(len(scores) // 10, _FEWEST_BEST) :]], 0.75)
     bend = float(np.clip((ceiling - offset) / slope, np.median(scores), 1))
     on_line = [offset, offset + slope * bend, offset + slope * bend + _LEAST_SLOPE * (1 - bend)]
-    line = DiceCurve([0.0, bend, 1.0], on_line, score, float(np.quantile(soft_dices, _KNEE_QUANTILE)))
-    both = np.concatenate([real, degraded], axis=1)
-    scores, soft_dices, dices = both[:, both[1] < line.knee]
-    # Without a copy that shows otherwise, the soft Dice is taken at its word there.
+    # Without a copy that shows otherwise, the soft Dice is taken at its word beyond the real scans.
     falls = _FALLS if degraded.size else _FALLS[1 - slope <= _FALLS]
-    errors = (line.at(scores) - falls[:, None] * (line.knee - soft_dices)).clip(min=0) - dices
-    return replace(line, fall=float(falls[np.abs(errors).sum(axis=1).argmin()]))
+    return _with_fall(DiceCurve([0.0, bend, 1.0], on_line, score), real, degraded, falls)
+
+
+def _with_fall(line: DiceCurve, real: np.ndarray, degraded: np.ndarray, falls: np.ndarray) -> DiceCurve:
+    """Return the line with the knee and the fall that fit the most doubtful real scans and the degraded copies best."""
+    knees = np.quantile(real[1], _KNEE_QUANTILE) - real[1].std() * _KNEE_STEPS
+    both = np.concatenate([real, degraded], axis=1)
+    weights = np.where(np.arange(both.shape[1]) < real.shape[1], _REAL_WEIGHT, 1)
+    is_below = both[1] < knees[0]
+    scores, soft_dices, dices = both[:, is_below]
+    lost = falls[:, None] * np.maximum(knees[:, None, None] - soft_dices, 0)
+    errors = np.abs((line.at(scores) - lost).clip(min=0) - dices) @ weights[is_below]
+    knee, fall = np.unravel_index(errors.argmin(), errors.shape)
+    return replace(line, knee=float(knees[knee]), fall=float(falls[fall]))
 
 
 def fit_absence(soft_sizes: np.ndarray, dices: np.ndarray) -> DiceCurve:

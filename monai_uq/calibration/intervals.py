@@ -19,6 +19,8 @@ OF_SIZES, OF_SIGNED = (1.0, 0.5, 0.0), (1.0,)
 _SPREAD_POWERS = (1.0, 0.5, 0.0)
 # Of the mean value. It keeps the logarithm of a true size of 0 finite, and ties within their interval.
 _OFFSET, _ROUNDING = 0.05, 1e-9
+# With fewer patients, a bias cannot be told from chance.
+_PATIENTS_FOR_FORM = 9
 # So many patients are trusted halfway with the skew of their errors.
 _PATIENTS_FOR_SKEW = 100
 # A form is rated by its width at these multiples of the share that its bound will miss. One alone is too noisy.
@@ -153,7 +155,7 @@ def fit_rule(
     patient. So a choice that merely suits these patients' chance errors makes it no narrower.
     """
     count = len(set(patients))
-    if powers is None or count < 3:
+    if powers is None or count < _PATIENTS_FOR_FORM:
         rule = IntervalRule(1, 1, largest_spread=1.0 if np.isfinite(rows[_SPREAD]).all() else None)
         needed = rule.widening_needed(rows)
     else:

@@ -195,8 +195,8 @@ class CalibrateTask(Task):
     """Fit a temperature or a surface's regions, conformal intervals and verdicts, and write ``calibration.json``.
 
     Args:
-        level: the share of true sizes that the intervals are to hold. Too few patients for it are refused.
-            None is 90%, and with too few patients calibrates a surface's vertices alone.
+        level: the share of true sizes that the intervals are to hold, or None for 90%. With too few patients for
+            it, the calibration has all but the intervals, margins and bounds.
         saves_weights: for one weights file of our bundles, also write a ``model.pt`` that carries the calibration.
         confidence: with which this one calibration reaches the level.
         num_copies: the degraded copies of each scan that shape the curve of the expected Dice.
@@ -220,6 +220,12 @@ class CalibrateTask(Task):
         assessor = Assessor(model, None)
         self.fit = CalibrationTable(assessor, folder, level, confidence, num_copies, margin_share, weights)
         super().__init__(assessor, [self.fit], folder)
+
+    def select(self, cases: Sequence[Case]) -> list[Case]:
+        """Take them all, and say before the first is predicted if they are too few."""
+        if shortage := self.fit.guarantee.shortage(len(group_by_patient(cases))):
+            logger.warning("The calibration will give no intervals. %s", shortage)
+        return list(cases)
 
     def settings(self) -> dict[str, object]:
         return super().settings() | {"num_copies": self.fit.num_copies, "margin_share": self.fit.margin_share}

@@ -42,7 +42,6 @@ def test_calibration_goes_into_new_weights_and_claims_nothing_of_its_own_cases(h
     options = {"dataset_dir": heart_data, "checkpoint": heart_weights, "locate": "false", **QUICK}
     calibrate = (HEART, "inference", "calibrate")
     assert "is a training case" in refusal(run_bundle, *calibrate, output_dir=tmp_path, section="training", **options)
-    assert "need at least 16" in refusal(run_bundle, *calibrate, output_dir=tmp_path, **options)
     run_bundle(*calibrate, output_dir=tmp_path, level="$None", **options)
     assert "never overwritten" in refusal(run_bundle, *calibrate, output_dir=tmp_path, **options)
     assert not monai_uq.read_spec(heart_weights).calibration
@@ -142,11 +141,11 @@ def test_a_baseline_without_the_papers_network_is_refused(heart_data, tmp_path):
     assert "List paper.json before" in message
 
 
-def test_calibration_refuses_a_case_in_which_nothing_is_found(tmp_path):
+def test_calibration_is_refused_if_nothing_is_found_in_any_case(tmp_path):
     for name, array in (("a", noise(90, 90, 3)), ("a_gt", np.zeros((90, 90, 3), np.uint8))):
         save(tmp_path / f"{name}.nii.gz", array, np.diag([1.5, 1.5, 10, 1]))
     options = {"dataset_dir": tmp_path, "output_dir": tmp_path, "section": "all", **QUICK}
-    assert "a: nothing was found" in refusal(
+    assert "No structure was both found and labelled" in refusal(
         run_bundle, HEART, "inference", "calibrate", level=0.5, confidence=0.5, **options
     )
 

@@ -61,16 +61,18 @@ def test_five_identical_masks_agree_fully(study, tmp_path):
 
 
 def test_one_hard_mask_gets_scores_and_a_constant_width_and_no_map(tmp_path):
-    fit, test = write_study(tmp_path / "fit", range(9)), write_study(tmp_path / "test", range(9, 12))
+    fit, test = write_study(tmp_path / "fit", range(8)), write_study(tmp_path / "test", range(9, 12))
     saved = write_members(tmp_path / "saved", 1, range(12)) / "member0"
     (row, *_) = predicted(saved, test, tmp_path / "out")
     assert set(maps_in(tmp_path / "out", "case09")) == {"seg"}
     assert np.isnan([row["confidence"], row["volume_ml_1_low"], row["volume_ml_1_high"], row["epistemic"]]).all()
-    calibration = monai_uq.calibrate(saved, fit, tmp_path / "calibrated", confidence=0.5).calibration
+    calibration = monai_uq.calibrate(saved, fit, tmp_path / "calibrated", 0.85, confidence=0.5).calibration
     run = monai_uq.evaluate(saved, test, tmp_path / "out", calibration, surface_tolerance=1.5)
-    largest = max(abs(int((label_of(case, 0) == 1).sum()) - (label_of(case) == 1).sum()) for case in range(9))
-    widths = [row["volume_ml_1_high"] - row["volume_ml_1"] for row in run.rows if "unlike" not in row["reason"]]
-    assert widths == pytest.approx([largest * VOXEL_ML] * 2)
+    # So few patients get the plain rule, whose bound is their largest error.
+    largest = max(abs(int((label_of(case, 0) == 1).sum()) - (label_of(case) == 1).sum()) for case in range(8))
+    widths = [row["volume_ml_1_high"] - row["volume_ml_1"] for row in run.rows if row["calibrated"]]
+    assert len(widths) >= 2
+    assert widths == pytest.approx([largest * VOXEL_ML] * len(widths))
     masks, scores = (
         [torch.from_numpy(label == 2)[None, None] for label in (label_of(9, 0), label_of(9))],
         read_table(tmp_path / "out" / "scores.csv")[0],

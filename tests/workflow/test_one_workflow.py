@@ -251,12 +251,12 @@ def test_a_dry_run_lists_cases_and_problems_and_writes_nothing(study, tmp_path, 
     (data / "saved" / "member2" / "case04.nii.gz").unlink()
     with pytest.raises(SystemExit, match="1"):
         main(["calibrate", str(data / "saved"), str(data), "--output_dir", str(tmp_path / "out"), "--dry_run"])
-    printed = capsys.readouterr().out
+    printed = "".join(capsys.readouterr())
     for text in (
         "case01.nii.gz: the label's grid",
         "holds no prediction of case04",
         "need at least 16",
-        "5 case(s), 3 problem(s)",
+        "5 case(s), 2 problem(s)",
     ):
         assert text in printed
     assert not (tmp_path / "out").exists()
@@ -276,7 +276,7 @@ def test_calibrating_into_a_folder_of_results_loses_none(study, tmp_path):
     [
         (lambda text: text[:50], "cannot be read as a calibration"),
         (lambda text: text.replace('"format_version": 2', '"format_version": 3'), "Upgrade monai_uq"),
-        (lambda text: text.replace('"1": ', '"1": -'), "Expected `float` >= 0"),
+        (lambda text: text.replace('"below": ', '"below": -'), "Expected `float` >= 0"),
         (lambda text: text.replace('"whitening"', '"white"'), "cannot be read as a calibration"),
         (lambda text: "{}", "cannot be read as a calibration"),
     ],
