@@ -53,7 +53,8 @@ class Estimate:
 
     def __str__(self) -> str:
         value = f"{self.value:.4g} {self.unit}".strip()
-        return f"{value} ({self.low:.4g} to {self.high:.4g})" if self.has_interval else value
+        note = "" if self.low <= self.value <= self.high else ", the model's bias removed"
+        return f"{value} ({self.low:.4g} to {self.high:.4g}{note})" if self.has_interval else value
 
     @property
     def has_interval(self) -> bool:

@@ -8,7 +8,7 @@ from monai_uq.calibration.calibration import Calibration, CaseNotes
 from monai_uq.calibration.change import ChangeFit
 from monai_uq.calibration.fit import CASE, Cohort
 from monai_uq.calibration.limits import Judged
-from monai_uq.calibration.sizes import SizeFit
+from monai_uq.calibration.sizes import SizeFit, SizeNote
 from monai_uq.io.tables import Row
 
 # The largest of a hundred Gaussian errors is about four times their median.
@@ -23,37 +23,35 @@ def influence_rows(
     A case "sets" the bounds that its error reaches, or comes nearest to, and is "outlying in" those under which it errs
     many times more than the median.
     """
-    rules, factors, errors = calibration.sizes.rules, calibration.verdicts.limits.loss_factors, []
-    # Each error is a share of its bound.
+    errors, shares = [], []
     for note, as_judged in zip(notes, judged, strict=True):
-        found = {} if as_judged.example.evidence.has_failed else note.of_fit(SizeFit).found
-        of_sizes = {
-            region: float(rules[region].widening_needed(own.rows).max())
-            for region, own in found.items()
-            if region in rules and own.truths
-        }
-        of_dice = {kind: loss / factors[kind] for kind, loss in as_judged.relative_losses.items() if factors.get(kind)}
-        errors.append(_named(of_sizes, of_dice))
-    by_name = {name: [own[name] for own in errors if name in own] for name in set().union(*errors)}
-    medians, reached = ({name: rate(own) for name, own in by_name.items()} for rate in (np.median, _reached))
+        sizes = SizeNote({}, {}, "") if as_judged.example.evidence.has_failed else note.of_fit(SizeFit)
+        factors, losses = calibration.verdicts.limits.loss_factors, as_judged.relative_losses
+        of_dice = {kind: loss / factors[kind] for kind, loss in losses.items() if factors.get(kind)}
+        # The rules take a bias out of the errors, and what is left would make a usual case look outlying.
+        errors.append(_named(calibration.sizes.plain_errors(sizes), of_dice))
+        shares.append(_named(calibration.sizes.shares_of_bounds(sizes), of_dice))
+    medians = {name: np.median(own) for name, own in _by_name(errors).items()}
+    reached = {name: min(max(own), 1 - 1e-6) for name, own in _by_name(shares).items()}
     rows = []
-    for case, note, example, own in zip(cohort.cases, notes, (own.example for own in judged), errors, strict=True):
+    for case, note, as_judged, own, share in zip(cohort.cases, notes, judged, errors, shares, strict=True):
+        example = as_judged.example
         row: Row = {"case": case.name, "dice": example.dice, "soft_dice": example.evidence.soft_dice}
-        row["sets_bounds"] = " ".join(name for name in own if own[name] >= reached[name] > 0)
+        row["sets_bounds"] = " ".join(name for name in share if share[name] >= reached[name] > 0)
         row["outlying_in"] = " ".join(name for name in own if own[name] > _OUTLYING_BEYOND * medians[name] > 0)
         row["reason"] = example.evidence.failure({})
-        sizes = note.of_fit(ChangeFit)
-        rows.append(row | {f"volume_{region}_signed_error": size - true for region, (size, true) in sizes.items()})
+        pairs = note.of_fit(ChangeFit)
+        rows.append(row | {f"volume_{region}_signed_error": size - true for region, (size, true) in pairs.items()})
     return sorted(rows, key=lambda row: (not row["outlying_in"], not row["sets_bounds"], row["dice"]))
 
 
-def _reached(shares: Sequence[float]) -> float:
-    return min(max(shares), 1 - 1e-6)
+def _by_name(of_cases: Sequence[Mapping[str, float]]) -> dict[str, list[float]]:
+    return {name: [own[name] for own in of_cases if name in own] for name in set[str]().union(*of_cases)}
 
 
 def _named(of_sizes: Mapping[str, float], of_dice: Mapping[str, float]) -> dict[str, float]:
     """Return figures by region under the names that the table shows."""
     named = {f"volume_{region}": figure for region, figure in of_sizes.items()}
-    # An empty prediction is right or wrong as a whole, which says nothing of its label.
+    # An empty prediction is right or wrong as a whole, and its size says which.
     found = {kind: figure for kind, figure in of_dice.items() if kind == CASE or kind.isdecimal()}
     return named | {"dice" if kind == CASE else f"dice_{kind}": figure for kind, figure in found.items()}

@@ -22,6 +22,14 @@ class SizeNote:
     absent: dict[str, Observation]
     size_name: str
 
+    @property
+    def excesses(self) -> dict[str, list[float]]:
+        """For each absent region and rater, how far the root of the true size exceeds that of the soft size."""
+        return {
+            region: [max(math.sqrt(true) - math.sqrt(own.value), 0) for true in own.truths]
+            for region, own in self.absent.items()
+        }
+
 
 @dataclass(frozen=True)
 class SizeFit(Fit[SizeNote]):
@@ -56,15 +64,27 @@ class SizeFit(Fit[SizeNote]):
             if any(math.isnan(own.spread) for of_case in found for own in of_case.values()):
                 raise InputError(f"The cases' sizes are {' and '.join(units)}. Calibrate on cases of one kind.")
             return cls(plain)
-        excesses = [
-            {
-                region: [max(math.sqrt(true) - math.sqrt(own.value), 0) for true in own.truths]
-                for region, own in note.absent.items()
-            }
-            for note in notes
-        ]
         plain_factors = {region: rule.above for region, rule in plain.items()}
-        return cls(fit_rules(found, cohort, OF_SIZES), cohort.bounds(excesses), plain_factors)
+        return cls(fit_rules(found, cohort, OF_SIZES), cohort.bounds([note.excesses for note in notes]), plain_factors)
+
+    def plain_errors(self, note: SizeNote) -> dict[str, float]:
+        """Return a case's largest error in spreads, with the bias left in, of each found region that has a rule."""
+        found = {region: own for region, own in note.found.items() if region in self.rules and own.truths}
+        return {
+            region: max(abs(own.value - true) for true in own.truths) / (own.spread if own.spread > 0 else 1)
+            for region, own in found.items()
+        }
+
+    def shares_of_bounds(self, note: SizeNote) -> dict[str, float]:
+        """Return how much of each interval a case's largest error takes. That of an absent region K is "K_missed"."""
+        found = {
+            region: float(self.rules[region].widening_needed(own.rows).max())
+            for region, own in note.found.items()
+            if region in self.rules and own.truths
+        }
+        reaches = self.absent_reaches
+        absent = {region: own for region, own in note.excesses.items() if reaches.get(region) and own}
+        return found | {f"{region}_missed": max(own) / reaches[region] for region, own in absent.items()}
 
     def estimate(self, region: Region, prediction: Prediction) -> Estimate:
         """Return the size of one of the prediction's regions, with an interval if enough patients had its like."""

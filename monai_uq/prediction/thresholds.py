@@ -10,7 +10,10 @@ MinDice = float | Sequence[float | str]
 # By a structure's name or label value, or by a union's name.
 MinDices = Mapping[str, float]
 
-_FIX = "Give one number between 0 and 1, and then any others by name, such as 0.75 liver=0.9."
+_FIX = (
+    "Give one number between 0 and 1, such as 0.75, and any others by name: --min_dice 0.75 liver=0.9, or in Python "
+    'min_dice=0.75, min_dices={"liver": 0.9}.'
+)
 
 
 def parse_thresholds(min_dice: MinDice | None, min_dices: MinDices) -> tuple[float | None, dict[str, float]]:
@@ -36,7 +39,7 @@ def resolve_thresholds(
         names: of the model's structures, by label value.
         knows_all: False if it may find label values that have no name.
     """
-    resolved = {}
+    resolved: dict[int, float] = {}
     for name, threshold in min_dices.items():
         if name in unions:
             continue
@@ -44,7 +47,8 @@ def resolve_thresholds(
         if value is None:
             known = ", ".join([*(f"{value}={name}" for value, name in names.items()), *unions])
             raise InputError(f"min_dice names {name!r}, but the model's structures are {known}. Correct that name.")
-        resolved[value] = threshold
+        if resolved.setdefault(value, threshold) != threshold:
+            raise InputError(f"min_dice gives {name!r} two thresholds, under two of its names. Leave one out.")
     return resolved
 
 

@@ -12,7 +12,8 @@ LEGEND = {
         "Expected Dice",
         "An estimate of how well the outline overlaps the true one, from 0 (not at all) to 1 (exactly). The figure "
         "after “at least” is a lower bound, which holds for the same share of scans as the intervals. An unfamiliar "
-        "scan gets no bound, and its estimate is rougher.",
+        "scan gets no bound, and its estimate is rougher. Where nothing was found, it is the chance that nothing is "
+        "there.",
     ),
     "confidence": (
         "Confidence",

@@ -158,7 +158,7 @@ def test_sampling_costs_no_accuracy_at_the_trained_rate(real_data):
     workflow_options = {"dataset_dir": str(real_data / "Task04_Hippocampus"), "device": "cpu"}
     workflow = ConfigWorkflow(config_files(BUNDLE, "inference"), workflow_type="infer", **workflow_options)
     workflow.initialize()
-    image, network = workflow.dataset[-1]["image"][None], workflow.evaluator.network.eval()
+    image, network = workflow.dataset[-1]["image"][None], workflow.evaluator.network[0].eval()
     with torch.no_grad():
         plain, sampled = (logits.argmax(dim=1) for logits in (network(image), workflow.inferer(image, network)))
     assert 2 * ((plain == sampled) & (plain > 0)).sum() / ((plain > 0).sum() + (sampled > 0).sum()) > 0.98

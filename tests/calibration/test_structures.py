@@ -66,7 +66,12 @@ def test_a_structure_has_a_threshold_of_its_own(organs, tmp_path):
 
 @pytest.mark.parametrize(
     ("min_dice", "words"),
-    [([0.8, "livr=0.9"], "names 'livr'"), (["liver=0.9"], "no threshold for the case"), ([0.8, "liver=0,9"], "is 0,9")],
+    [
+        ([0.8, "livr=0.9"], "names 'livr'"),
+        (["liver=0.9"], "no threshold for the case"),
+        ([0.8, "liver=0,9"], "is 0,9"),
+        ([0.8, "1=0.9", "liver=0.5"], "two thresholds"),
+    ],
 )
 def test_a_threshold_that_cannot_be_meant_is_refused(organs, min_dice, words):
     assert words in refusal(assessed, organs, "good", min_dice=min_dice)
@@ -91,6 +96,8 @@ def test_nothing_found_gets_an_interval_a_dice_and_a_decision(missed, decision, 
     row, num_right, num_wrong = row_of_an_empty_scan(lesions, 40, tmp_path)
     assert (row["decision"], row["void"], row["calibrated"]) == (decision, False, True)
     assert row["expected_dice"] == pytest.approx((num_right + 0.5) / (num_right + num_wrong + 1))
+    cases = pd.read_csv(tmp_path / "fit" / "calibration_cases.csv").fillna({"sets_bounds": ""})
+    assert set(cases["dice"][cases["sets_bounds"].str.contains("volume_1_missed")]) == ({0} if missed else set())
     # A lesion has 60 to 90 voxels of 0.008 ml.
     assert (row["volume_ml_1_low"], row["volume_ml_1_high"]) == (0, pytest.approx(0.6 * bool(missed), abs=0.12))
 

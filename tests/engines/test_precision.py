@@ -6,6 +6,7 @@ import torch
 from helpers import config_files, load, run_bundle
 from monai.bundle import ConfigWorkflow
 
+import monai_uq
 from monai_uq.models.precision import MixedPrecisionInferer
 
 
@@ -13,10 +14,12 @@ def test_half_precision_reaches_a_surface_networks_unet_and_not_its_geometry(hea
     options = {"dataset_dir": str(heart_data), "num_samples": 1, "device": "cpu"}
     workflow = ConfigWorkflow(config_files("cardiac_contour_ppca", "inference"), workflow_type="infer", **options)
     workflow.initialize()
-    network, stack = workflow.parser.get_parsed_content("network"), workflow.dataset[0]["image"][None, ..., 2:3]
+    # Some folds see no heart in this phantom, and a shape that is fitted to nothing follows any rounding.
+    network, stack = workflow.parser.get_parsed_content("network")[0], workflow.dataset[0]["image"][None, ..., 2:3]
     types = {}
     for name in ("unet", "read_vertex", "head.linear"):
-        network.get_submodule(name).register_forward_hook(lambda _, __, out, name=name: types.update({name: out.dtype}))
+        layer = network.get_submodule(name)
+        layer.register_forward_hook(lambda _, __, out, name=name: types.update({name: out.dtype}))
     half = MixedPrecisionInferer(workflow.inferer, dtype=torch.float16)(stack, network)
     assert types == {"unet": torch.float16, "read_vertex": torch.float32, "head.linear": torch.float32}
     full = workflow.inferer(stack, network)
@@ -32,7 +35,9 @@ def test_half_precision_leaves_the_moments_in_float32(overlays, organ_data):
     workflow.initialize()
     network, image = workflow.parser.get_parsed_content("network"), workflow.dataset[0]["image"][None]
     image, types = image[..., 10:22, 10:22, 10:22], []
-    network.register_forward_hook(lambda _, __, out: types.append(out.dtype))
+    for fold in network.modules():
+        if isinstance(fold, monai_uq.DropoutUNet):
+            fold.register_forward_hook(lambda _, __, out: types.append(out.dtype))
     half = MixedPrecisionInferer(workflow.inferer.predict, dtype=torch.float16)(image, network)
     assert set(types) == {torch.float16}
     full = workflow.inferer.predict(image, network)

@@ -76,8 +76,9 @@ def test_maps_are_the_moments_of_the_samples(source):
     for member in members_of(network):
         member.register_forward_hook(record)
     result = source.inferer(entropy=True).predict(image, network)
-    p = torch.stack(samples).softmax(dim=2)
-    assert (len(p), result.source) == (4, source.name)
+    # This network was trained with no flip. Four more passes find that out, and are no samples.
+    assert (len(samples), result.source) == (8 if source.name == "augmentation" else 4, source.name)
+    p = torch.stack(samples[:4]).softmax(dim=2)
     torch.testing.assert_close(result.mean, p.mean(dim=0))
     torch.testing.assert_close(result.aleatoric, (p * (1 - p)).mean(dim=0))
     torch.testing.assert_close(result.epistemic, p.var(dim=0, correction=0))
