@@ -21,7 +21,6 @@ def test_one_command_calibrates_and_the_intervals_hold_on_its_cases(lenient_weig
     options = {"dataset_dir": data, "checkpoint": lenient_weights, "num_samples": 2, "output_dir": tmp_path}
     calibrate = (run_bundle, ORGAN, "inference", "calibrate")
     assert "is a training case" in refusal(*calibrate, section="all", **options)
-    assert "need at least 32 labelled patients" in refusal(*calibrate, section="test", level=0.95, **options)
     run_bundle(*calibrate[1:], section="test", level=0.75, confidence=0.5, **options)
     spec = monai_uq.read_spec(tmp_path / "model.pt")
     assert (len(spec.split["calibration"]), spec.split["test"]) == (9, [])

@@ -40,13 +40,17 @@ def test_a_tumour_that_is_sometimes_missed_is_not_accepted(tmp_path):
 
 @pytest.mark.slow
 def test_every_promise_is_kept_in_each_cohort_and_on_average(tmp_path):
-    promises, prices = map(pd.concat, zip(*(try_cohort(own, tmp_path / str(own.seed)) for own in OTHERS), strict=True))
+    tables = zip(*(try_cohort(own, tmp_path / str(own.seed)) for own in OTHERS), strict=True)
+    promises, prices = (pd.concat(of_cohorts, keys=[own.seed for own in OTHERS]) for of_cohorts in tables)
     assert_kept(promises, prices)
     means = promises.groupby("promise")[["allowed", "of_patients", "of_scans"]].mean()
     assert len(means) == 8
     assert (means[["of_patients", "of_scans"]].max(axis=1) <= means["allowed"]).all()
-    # To send every case to review would keep the promise too.
-    assert prices.query("share == 'share_to_review' and min_dice == 0.5")["found"].mean() < 0.5
+    # To send every case to review would keep the promise too. That is right only where a structure is often invented.
+    reviewed = prices.query("share == 'share_to_review' and min_dice == 0.5")["found"]
+    assert all(reviewed[own.seed].item() < 0.5 for own in OTHERS if not own.absent)
+    sound = pd.read_csv(tmp_path / "4" / "test" / "structures.csv").query("label not in ('30', '1+30')")
+    assert (sound["decision"] == "accept").mean() > 0.9
 
 
 def test_a_bound_holds_for_scans_where_the_hard_patients_have_most():

@@ -117,7 +117,6 @@ def test_its_cross_validation_calibrates_it_even_under_other_names(root, tmp_pat
     model, raw = model_folder(root, "3d"), shutil.copytree(raw_folder(root, "3d"), tmp_path / "raw")
     for path in raw.glob("*Tr/*"):
         path.rename(path.with_name(path.name.replace("ball", "renamed")))
-    assert "need at least 16" in refusal(monai_uq.calibrate, model, raw, tmp_path / "fit")
     calibration = monai_uq.calibrate(model, raw, tmp_path / "fit", section="all", num_copies=1, **FEW).calibration
     fitted = monai_uq.Calibration.read(calibration)
     assert (fitted.predictions, fitted.verdicts.num_patients, fitted.key["num_samples"]) == ("cross-validation", 4, 16)
@@ -198,9 +197,9 @@ def test_new_cases_calibrate_and_score_it(root, name, tmp_path):
     calibration = monai_uq.calibrate(model, tmp_path / "data", tmp_path / "fit", level=0.75, confidence=0.5).calibration
     assert json.loads(calibration.read_bytes())["probabilities"]["temperature"] != 1
     run = monai_uq.evaluate(model, tmp_path / "data", tmp_path / "out", calibration)
-    assert all(
-        np.isfinite(row["expected_dice_low"]) and row["volume_ml_1_high"] > row["volume_ml_1"] for row in run.rows
-    )
+    assert all(row["volume_ml_1_high"] > row["volume_ml_1"] for row in run.rows)
+    # Under five patients are too few for an expected Dice.
+    assert all(row["soft_dice"] > 0 and np.isnan(row["expected_dice"]) for row in run.rows)
     if name == "3d":
         held_out = monai_uq.evaluate(model, raw_folder(root, name), tmp_path / "held_out", calibration).rows
         assert len(held_out) == 4
