@@ -1,6 +1,6 @@
 """Whether outlines and margins hold the truth, how tight the margins are, and what sixteen outlines cost.
 
-python benchmarks/outlines.py hippocampus_uq DATA/Task04_Hippocampus
+python benchmarks/outlines.py hippocampus_uq DATA/Task04_Hippocampus MODEL.pt
 """
 
 import argparse
@@ -56,8 +56,10 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", help="a calibrated bundle of ours that labels voxels")
     parser.add_argument("data")
+    parser.add_argument("checkpoint", help="one calibrated network, since folds have no patients left to hold out")
     options = parser.parse_args()
-    model, structures, in_range, seconds = monai_uq.open_model(options.model, num_outlines=NUM_OUTLINES), [], [], [0, 0]
+    model = monai_uq.open_model(options.model, checkpoint=options.checkpoint, num_outlines=NUM_OUTLINES)
+    structures, in_range, seconds = [], [], [0, 0]
     for section in ("calibration", "test"):
         for case in model.cases_to_score(options.data, section).cases:
             start = time.process_time()

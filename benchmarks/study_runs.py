@@ -1,6 +1,9 @@
-"""Make the runs on real data that benchmarks/study.py measures: python benchmarks/study_runs.py DATA RUNS.
+"""Make the runs on real data that benchmarks/study.py measures.
 
-They take about a quarter of an hour on one core. Each is resumed if it is there.
+python benchmarks/study_runs.py DATA RUNS HIPPOCAMPUS.pt HEART.pt
+
+Both weights are single networks, since the shipped folds have no patients left to hold out.
+The runs take about a quarter of an hour on one core. Each is resumed if it is there.
 """
 
 import csv
@@ -31,9 +34,9 @@ def write_list(path, rows):
     return path
 
 
-def hearts(data, runs):
+def hearts(data, runs, checkpoint):
     """All of ACDC, with its two phases as visits and its diagnoses as groups."""
-    model = monai_uq.open_model("cardiac_contour_ppca", unions=["left ventricle=2+3"])
+    model = monai_uq.open_model("cardiac_contour_ppca", checkpoint=checkpoint, unions=["left ventricle=2+3"])
     model.figures = False
     cases, rows = monai_uq.read_short_axis_cases(data / "ACDC"), []
     seen = [case for part in ("training", "validation") for case in monai_uq.select_cases(cases, model.split, part)]
@@ -65,10 +68,12 @@ def other_rescan(image, share, rng):
     return degrade.noise(degrade.bias_field(moved, 0.05, rng), 0.05, rng) ** rng.uniform(0.95, 1.05)
 
 
-def hippocampi(data, runs):
+def hippocampi(data, runs, checkpoint):
     """Our rescans of the calibration's scans, and other rescans of the test scans, of which half are 10% smaller."""
     source = data / "Task04_Hippocampus"
-    model = monai_uq.open_model("hippocampus_uq", num_samples=NUM_SAMPLES, unions=["hippocampus=1+2"])
+    model = monai_uq.open_model(
+        "hippocampus_uq", checkpoint=checkpoint, num_samples=NUM_SAMPLES, unions=["hippocampus=1+2"]
+    )
     calibration = monai_uq.calibrate(model, source, runs / "hippocampus_fit", num_copies=0).calibration
     scans = [case["image"] for case in model.find_labelled(source, "calibration")]
     monai_uq.predict(model, monai_uq.simulate_rescans(scans, runs / "simulated"), runs / "rescans", calibration)
@@ -84,10 +89,10 @@ def hippocampi(data, runs):
     monai_uq.predict(model, write_list(runs / "hippocampus.csv", rows), runs / "hippocampus", calibration)
 
 
-def main(data, runs, only=None):
-    for make in (hippocampi, nodules, hearts):
+def main(data, runs, hippocampus, heart, only=None):
+    for make, *weights in ((hippocampi, hippocampus), (nodules,), (hearts, heart)):
         if only in (None, make.__name__):
-            make(Path(data).absolute(), Path(runs).absolute())
+            make(Path(data).absolute(), Path(runs).absolute(), *weights)
 
 
 if __name__ == "__main__":

@@ -32,8 +32,10 @@ def test_one_command_calibrates_and_the_intervals_hold_on_its_cases(lenient_weig
         volume = (seg.get_fdata() == 1).sum() * np.prod(seg.header.get_zooms()) / 1000
         assert float(row["volume_ml_1"]) == pytest.approx(volume, rel=1e-4)
     sizes = monai_uq.Run(tmp_path / "out").table("structures").query("label == '2'")
-    # The eighth of nine lies on the interval's end.
-    assert sizes["true_volume_ml"].between(sizes["volume_ml_low"], sizes["volume_ml_high"]).sum() in (7, 8)
+    assert sizes["true_volume_ml"].between(sizes["volume_ml_low"], sizes["volume_ml_high"]).sum() >= 7
+    # The plain rule fits nothing to these cases, so the eighth of their nine errors is its factor.
+    errors = sorted(sizes["signed_error"].abs() / sizes["volume_ml_spread"])
+    assert monai_uq.Calibration.read(tmp_path).sizes.plain_factors["2"] == pytest.approx(errors[7], rel=1e-3)
     assert json.loads((tmp_path / "out" / "summary.json").read_bytes())["volume_2_interval_coverage"] is None
 
 
