@@ -246,9 +246,9 @@ def test_a_case_seldom_waits_for_the_gpu(study, cuda, tmp_path):
 
 def test_full_precision_turns_tf32_off(cuda, tmp_path):
     model, seen = monai_uq.open_model("hippocampus_uq", amp=False, num_samples=2), []
-    model.network.register_forward_hook(
-        lambda _, __, output: seen.append((torch.backends.cudnn.allow_tf32, output.dtype))
-    )
+    for fold in model.network.modules():
+        if isinstance(fold, monai_uq.DropoutUNet):
+            fold.register_forward_hook(lambda _, __, out: seen.append((torch.backends.cudnn.allow_tf32, out.dtype)))
     monai_uq.predict(model, save(tmp_path / "a.nii", noise(8, 8, 8)), tmp_path / "out")
     assert set(seen) == {(False, torch.float32)}
     assert torch.backends.cudnn.allow_tf32

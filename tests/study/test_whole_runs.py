@@ -83,14 +83,16 @@ def test_a_faulty_union_is_refused(root, tmp_path, union, cause):
 @pytest.mark.slow
 def test_a_union_and_a_change_are_calibrated_as_wholes(root, calibration, tmp_path):
     monai_uq.evaluate(root / "saved", root / "all.csv", tmp_path / "out", calibration, unions=UNION)
-    scores = read_table(tmp_path / "out" / "scores.csv")
-    # With 10 patients, the bound at 80% is the largest error or the next.
-    errors = [
-        abs(float(row["volume_1+2_signed_error"])) / float(row["volume_1+2_interval_width"] or "inf") for row in scores
+    unions = [row for row in read_table(tmp_path / "out" / "structures.csv") if row["label"] == "1+2"]
+    # With 10 patients, the plain rule's bound at 80% is the union's own largest error or the next.
+    errors = sorted(abs(float(row["signed_error"])) / float(row["volume_ml_spread"]) for row in unions)
+    plain = monai_uq.Calibration.read(calibration).sizes.plain_factors["1+2"]
+    assert plain in (pytest.approx(errors[-count], rel=1e-4) for count in (1, 2))
+    unions = [row for row in unions if row["calibrated"] == "True"]
+    held = [
+        float(row["volume_ml_low"]) <= float(row["true_volume_ml"]) <= float(row["volume_ml_high"]) for row in unions
     ]
-    assert min(abs(error - 0.5) for error in errors) < 1e-4
-    assert sum(error > 0.5001 for error in errors) <= 1
-    unions = [row for row in read_table(tmp_path / "out" / "structures.csv") if row["calibrated"] == "True"][2::3]
+    assert sum(held) >= 0.8 * len(errors)
     assert all(float(row["expected_dice_low"]) <= float(row["expected_dice"]) and row["decision"] for row in unions)
     monai_uq.predict(root / "saved", write_list(root, 4, 0), tmp_path / "new", calibration, unions=UNION)
     changes = (

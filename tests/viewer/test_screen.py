@@ -7,6 +7,7 @@ import pytest
 from browser import chromium, overflows, resize
 from helpers import read_table, save
 from PIL import Image
+from selenium.common import StaleElementReferenceException
 from selenium.webdriver import ActionChains, Keys
 from selenium.webdriver.common.actions.wheel_input import ScrollOrigin
 from selenium.webdriver.support.select import Select
@@ -34,7 +35,8 @@ class Screen:
         self.wait(lambda: self.all("#rows a"))
 
     def wait(self, condition):
-        WebDriverWait(self.browser, 30, 0.1).until(lambda _: condition())
+        # The list may be drawn anew while it is being read.
+        WebDriverWait(self.browser, 30, 0.1, [StaleElementReferenceException]).until(lambda _: condition())
 
     def all(self, selector):
         return [found for found in self.browser.find_elements("css selector", selector) if found.is_displayed()]
