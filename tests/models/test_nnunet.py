@@ -124,7 +124,7 @@ def test_its_cross_validation_calibrates_it_even_under_other_names(root, tmp_pat
     for row in monai_uq.predict(model, raw / "imagesTs", tmp_path / "out", calibration).rows:
         assert row["calibrated"]
         assert row["volume_ml_1_high"] > row["volume_ml_1_low"]
-        assert 0 <= row["expected_dice"] <= 1
+        assert 0 < row["soft_dice"] <= 1
     assert "another model" in refusal(
         monai_uq.predict, model, raw / "imagesTs", tmp_path / "out", calibration, folds=[0]
     )
