@@ -1,5 +1,6 @@
 """From a model and a case to its result."""
 
+import math
 from copy import deepcopy
 from dataclasses import dataclass, replace
 from typing import Unpack
@@ -15,6 +16,7 @@ from monai_uq.base.errors import InputError, find_input_error
 from monai_uq.calibration.acceptance import PATIENTS_NEEDED
 from monai_uq.calibration.calibration import Calibration, open_calibration
 from monai_uq.calibration.degrading import degrade
+from monai_uq.calibration.familiarity import MIN_PATIENTS
 from monai_uq.calibration.fit import Example, LabelledCase
 from monai_uq.cases.case import Case, one_per_rater
 from monai_uq.models.keywords import ModelOptions
@@ -102,6 +104,8 @@ class Assessor:
                 f"{chosen.origin}: is of an earlier version, which decides for whole cases only. Calibrate again, or "
                 "give min_dice as one number."
             )
+        if asked.max_false_share is not None:
+            _require_false_share(asked.max_false_share, chosen)
         return cls(model, chosen)
 
     def load(self, case: Case) -> Scan:
@@ -143,3 +147,19 @@ class Assessor:
     def _truths(self, scan: Scan, prediction: Prediction) -> list[Truth]:
         first = [self.model.truth(scan, prediction)] if scan.case.is_labelled else []
         return first + [self.model.truth_of_case(case, prediction) for case in one_per_rater([scan.case])[1:]]
+
+
+def _require_false_share(max_false_share: float, calibration: Calibration | None) -> None:
+    """Refuse a share of false lesions that the calibration could hold only by keeping nothing of any structure."""
+    rules = [own.keeping for own in calibration.lesions.rules.values() if own.keeping] if calibration else []
+    if not (calibration and rules):
+        raise InputError(
+            f"max_false_share needs a calibration in which {MIN_PATIENTS} or more patients have a predicted lesion. "
+            "Run monai-uq calibrate, or leave out max_false_share."
+        )
+    lowest = min(rule.false_shares[-1] for rule in rules)
+    if max_false_share < lowest:
+        raise InputError(
+            f"{calibration.origin}: cannot hold the share of false lesions under {max_false_share:g}, unless it keeps "
+            f"none. Give a max_false_share of {math.ceil(100 * lowest) / 100:g} or more, or calibrate on more patients."
+        )

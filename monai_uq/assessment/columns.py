@@ -2,15 +2,20 @@
 
 import math
 
+import numpy as np
+
 from monai_uq.assessment.result import CaseResult, RegionResult
 from monai_uq.assessment.scores import score
 from monai_uq.base.errors import InputError
-from monai_uq.base.regions import Region
+from monai_uq.base.grid import Grid
+from monai_uq.base.regions import Place, Region
 from monai_uq.calibration.fit import Estimate
 from monai_uq.calibration.verdict import Verdict
 from monai_uq.io.tables import Row
 from monai_uq.metrics.overlap import mean_of_defined
 from monai_uq.prediction.evidence import Evidence
+from monai_uq.prediction.lesion_truth import by_structure
+from monai_uq.prediction.lesions import places_of
 
 
 def rows_of(result: CaseResult, table: str) -> list[Row]:
@@ -69,16 +74,35 @@ def missed_rows(result: CaseResult) -> list[Row]:
 
 def lesion_rows(result: CaseResult) -> list[Row]:
     """Return its rows of ``lesions.csv``. Sizes and places in mm are left out where they are unknown."""
-    rows, grid = [], result.prediction.grid
-    for own in result.of_kind("lesion"):
+    rows, pieces, true_shares = [], result.pieces, dict[Region, float]()
+    for structure, own_pieces in by_structure([own.region for own in pieces], result.prediction.regions):
+        if raters := result.true_lesions.get(structure.value):
+            true_shares |= zip(own_pieces, np.mean([rater.is_true for rater in raters], axis=0).tolist(), strict=True)
+    for own in pieces:
         region, place = own.region, own.region.place
         assert place
-        row: Row = {"label": region.value, "voxels": place.num_voxels}
-        row |= {grid.size_name: region.size} if grid.measured_axes else {}
-        row |= zip(("r_mm", "a_mm", "s_mm"), place.ras_mm or (), strict=False)
-        row |= zip(("i", "j", "k"), place.index, strict=True)
+        row: Row = {"label": region.value, "lesion": place.number, "found": region.is_found, "p_true": own.p_true}
+        row |= {} if own.is_kept is None else {"kept": own.is_kept}
+        if region in true_shares:
+            row["is_true"] = true_shares[region] >= 0.5
+            row |= {"rater_share": true_shares[region]} if len(result.comparison.truths) > 1 else {}
+        row |= _piece_columns(len(region.voxels), region.size, place, result.prediction.grid)
         mean_probability = region.doubt.mean_probability if region.doubt else math.nan
         rows.append(row | {"confidence": own.confidence, "mean_probability": mean_probability})
+    return rows
+
+
+def true_lesion_rows(result: CaseResult) -> list[Row]:
+    """Return its rows of ``true_lesions.csv``: each true lesion, with the number of pieces that overlap it."""
+    rows, prediction = [], result.prediction
+    for value, raters in result.true_lesions.items():
+        for number, rater in enumerate(raters, start=1):
+            overlapping, dices = rater.found.pieces_per_lesion.tolist(), rater.found.dices.tolist()
+            places = places_of(rater.lesions, prediction)
+            for voxels, place, count, dice in zip(rater.lesions, places, overlapping, dices, strict=True):
+                row: Row = {"label": value} | ({"rater": number} if len(result.comparison.truths) > 1 else {})
+                row |= _piece_columns(len(voxels), len(voxels) * prediction.voxel_size, place, prediction.grid)
+                rows.append(row | {"pieces": count, "dice": dice})
     return rows
 
 
@@ -100,6 +124,7 @@ def _region_row(result: CaseResult, own: RegionResult) -> Row:
     level = calibration.guarantee.level if calibration and is_known else math.nan
     row |= {"calibrated": own.size.has_interval, "interval_level": level} | _dice_columns(own.verdict)
     row |= _decision_columns(own.verdict)
+    row |= _lesion_columns(result, own)
     if own.margins:
         unit = "mm" if grid.measured_axes else "pixels"
         row |= {f"inner_margin_{unit}": own.margins.inner_width, f"outer_margin_{unit}": own.margins.outer_width}
@@ -126,4 +151,26 @@ def _decision_columns(verdict: Verdict) -> Row:
 def _truth_columns(result: CaseResult, region: Region) -> Row:
     true_size = mean_of_defined(result.comparison.true_sizes(region))
     row: Row = {f"true_{result.prediction.grid.size_name}": true_size, "signed_error": region.size - true_size}
-    return row | {"dice": result.comparison.dice(region)}
+    row["dice"] = result.comparison.dice(region)
+    if region.kind == "structure" and (raters := result.true_lesions.get(region.value)):
+        row["true_lesion_count"] = mean_of_defined(len(rater.lesions) for rater in raters)
+        row["missed_lesions"] = mean_of_defined(int(np.sum(~rater.found.is_detected)) for rater in raters)
+    return row
+
+
+def _piece_columns(num_voxels: int, size: float, place: Place, grid: Grid) -> Row:
+    row: Row = {"voxels": num_voxels}
+    row |= {grid.size_name: size} if grid.measured_axes else {}
+    row |= zip(("r_mm", "a_mm", "s_mm"), place.ras_mm or (), strict=False)
+    return row | dict(zip(("i", "j", "k"), place.index, strict=True))
+
+
+def _lesion_columns(result: CaseResult, own: RegionResult) -> Row:
+    if own.lesion_count is None:
+        return {}
+    row = estimate_columns("lesion_count", own.lesion_count, with_spread=False) | {"p_missed": own.p_missed}
+    if result.options.max_false_share is not None:
+        pieces = [piece for piece in result.of_kind("lesion") if piece.region.value == own.region.value]
+        row["lesions_kept"] = sum(bool(piece.is_kept) for piece in pieces)
+        row["expected_true_dropped"] = math.fsum(piece.p_true for piece in pieces if not piece.is_kept)
+    return row

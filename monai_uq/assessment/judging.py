@@ -1,15 +1,19 @@
 """The one path from a prediction to its result, whoever has run the model."""
 
+import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 from monai_uq.assessment.result import CaseResult, RegionResult
 from monai_uq.base.regions import Region
 from monai_uq.calibration.calibration import Calibration
+from monai_uq.calibration.lesions import LesionFit, LesionRules
 from monai_uq.calibration.verdict import verdict_without_calibration
 from monai_uq.models.model import Scan
 from monai_uq.prediction.comparison import Comparison, Truth
 from monai_uq.prediction.confidence import case_confidence, confidence_of
 from monai_uq.prediction.evidence import Evidence
+from monai_uq.prediction.lesion_truth import by_structure
 from monai_uq.prediction.measures import CaseMeasures
 from monai_uq.prediction.options import Options
 from monai_uq.prediction.prediction import Prediction
@@ -64,14 +68,10 @@ def judge(
             promises.margins.around(region, prediction) if options.margins else None,
         )
 
-    regions = [
-        result_of(region)
-        for region in (
-            *calibrated.regions,
-            *prediction.unions(options.unions),
-            *(prediction.lesions() if options.lesions else ()),
-        )
-    ]
+    regions = list(map(result_of, (*calibrated.regions, *prediction.unions(options.unions))))
+    if options.lesions and not prediction.surface:
+        pieces = list(map(result_of, prediction.lesions()))
+        regions = _with_lesions([*regions, *pieces], prediction, fits.lesions, options.max_false_share)
     confidence, raw_scores = case_confidence(
         calibrated.regions, [own.confidence for own in regions[: len(calibrated.regions)]]
     )
@@ -90,3 +90,20 @@ def judge(
         measured,
         seed,
     )
+
+
+def _with_lesions(
+    results: Sequence[RegionResult], prediction: Prediction, fit: LesionFit, max_false_share: float | None
+) -> list[RegionResult]:
+    """Give each structure of an uncalibrated prediction its number of lesions, and each piece its chance."""
+    by_id = {own.region.id: own for own in results}
+    for structure, pieces in by_structure([own.region for own in results if own.region.place], prediction.regions):
+        rules = LesionRules() if by_id[structure.id].verdict.is_void else fit.of(structure)
+        chances = rules.chances(structure, pieces, prediction)
+        by_id[structure.id] = replace(by_id[structure.id], lesion_count=chances.count, p_missed=chances.p_missed)
+        threshold = rules.keeping.threshold_for(max_false_share) if rules.keeping and max_false_share else 0
+        for piece, p_true in zip(pieces, chances.p_true.tolist(), strict=True):
+            # A found piece is never dropped unjudged.
+            is_kept = piece.is_found and (math.isnan(p_true) or p_true >= threshold) if max_false_share else None
+            by_id[piece.id] = replace(by_id[piece.id], p_true=p_true, is_kept=is_kept)
+    return list(by_id.values())

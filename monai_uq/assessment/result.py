@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import islice
 from typing import TYPE_CHECKING, Literal
 
@@ -19,6 +20,8 @@ from monai_uq.io.images import source_of
 from monai_uq.io.tables import Row
 from monai_uq.models.model import Scan
 from monai_uq.prediction.comparison import Comparison
+from monai_uq.prediction.lesion_maps import LESION_MAPS, label_without, lesion_maps_for, numbered_pieces
+from monai_uq.prediction.lesion_truth import RaterLesions, by_structure, lesions_of_raters
 from monai_uq.prediction.margins import Margins
 from monai_uq.prediction.measures import CaseMeasures
 from monai_uq.prediction.options import Options
@@ -42,6 +45,10 @@ class RegionResult:
         verdict: with its own expected Dice and decision. A lesion has the decision of its structure.
         measures: its diameter and the user's own measures by name, if they were asked for.
         margins: its inner and outer mask, if they were asked for and the calibration has them.
+        lesion_count: a structure's found pieces, with the interval of its true number, if lesions were asked for.
+        p_missed: the chance that a structure has a true lesion which no found piece overlaps.
+        p_true: the chance that a lesion or a candidate overlaps a true lesion. Both chances need a calibration.
+        is_kept: whether a lesion or a candidate is kept under ``max_false_share``, if that was asked for.
     """
 
     region: Region
@@ -50,13 +57,24 @@ class RegionResult:
     verdict: Verdict
     measures: Mapping[str, Estimate] = field(default_factory=dict)
     margins: Margins | None = None
+    lesion_count: Estimate | None = None
+    p_missed: float = math.nan
+    p_true: float = math.nan
+    is_kept: bool | None = None
 
     def __repr__(self) -> str:
+        if self.region.place:
+            parts = [f"{self.region.name}, {self.region.kind} {self.region.place.number}: {self.size}"]
+            parts += [] if math.isnan(self.p_true) else [f"p_true {self.p_true:.2f}"]
+            return ", ".join([*parts, *_figures(self.verdict, self.confidence)])
         parts = [f"{self.region.name}: {self.size if self.region.is_found else 'not found'}"]
         parts += [f"at most {self.size.high:.4g} {self.size.unit}"] * (
             self.size.has_interval and not self.region.is_found
         )
         parts += [f"{name.removesuffix(f'_{own.unit}')} {own}" for name, own in self.measures.items()]
+        if count := self.lesion_count:
+            parts.append(f"{count.value} lesion(s)" + f" ({count.low} to {count.high} true ones)" * count.has_interval)
+        parts += [] if math.isnan(self.p_missed) else [f"p_missed {self.p_missed:.2f}"]
         return ", ".join([*parts, *_figures(self.verdict, self.confidence)])
 
 
@@ -72,7 +90,7 @@ class CaseResult:
         prediction: the calibrated one, with its regions and maps.
         verdict: its ``decision`` and ``reason``, ``expected_dice``, ``expected_dice_low`` and ``familiarity``.
         confidence: the mean of its structures' confidences.
-        regions: the results of its structures, then of any unions, then of any lesions.
+        regions: the results of its structures, then of any unions, then of any lesions and candidates.
         raw_scores: those of which a confidence can be made, by name.
         calibration: the one that was applied, or None.
         options: those that it was assessed with.
@@ -101,7 +119,7 @@ class CaseResult:
     seed: int = 0
 
     def __repr__(self) -> str:
-        listed = [own for own in self.regions if own.region.kind != "lesion"]
+        listed = [own for own in self.regions if not own.region.place]
         shown = listed if len(listed) <= _MAX_PRINTED else [own for own in listed if own.region.is_found][:_MAX_PRINTED]
         lines = [self._headline, *filter(None, [self.verdict.reason])]
         # The case's reason often stands for its parts' too.
@@ -110,16 +128,16 @@ class CaseResult:
             for own in shown
         ]
         lines += [f"and {len(listed) - len(shown)} more"] * (len(shown) < len(listed))
-        if self.options.lesions and not self.prediction.surface:
-            lines.append(f"{len(self.of_kind('lesion'))} lesion(s)")
         if self.calibration and any(own.size.has_interval for own in shown):
             lines.append(f"The intervals and bounds are at the level {self.calibration.guarantee.level:g}.")
         return "\n  ".join(lines)
 
     def __getitem__(self, name: str | int) -> RegionResult:
-        named = [own for own in self.regions if own.region.kind != "lesion"]
+        named = [own for own in self.regions if not own.region.place]
         for own in self.regions:
-            if str(name) == own.region.id or (own in named and str(name).casefold() == own.region.name.casefold()):
+            if str(name) == own.region.id or (
+                not own.region.place and str(name).casefold() == own.region.name.casefold()
+            ):
                 return own
         raise KeyError(f"{name!r} is none of: {', '.join(f'{own.region.id}={own.region.name}' for own in named)}.")
 
@@ -128,14 +146,43 @@ class CaseResult:
         """Its name and files."""
         return self.scan.case
 
-    def of_kind(self, kind: Literal["structure", "union", "lesion"]) -> list[RegionResult]:
-        """Return the results of its structures, of its unions or of its lesions."""
+    def of_kind(self, kind: Literal["structure", "union", "lesion", "candidate"]) -> list[RegionResult]:
+        """Return the results of its structures, its unions, its lesions or its candidates below the threshold."""
         return [own for own in self.regions if own.region.kind == kind]
 
+    @property
+    def has_lesions(self) -> bool:
+        """Whether its lesions were asked for, and its model can have any."""
+        return self.options.lesions and not self.prediction.surface
+
+    @property
+    def pieces(self) -> list[RegionResult]:
+        """The results of its lesions and then of its candidates, in the order of their numbers."""
+        return [own for own in self.regions if own.region.place]
+
+    @cached_property
+    def true_lesions(self) -> dict[int, list[RaterLesions]]:
+        """Each rater's lesions with the pieces that they match, by label value, if lesions were asked for."""
+        labelled = by_structure([own.region for own in self.pieces], self.comparison.structures)
+        return {
+            structure.value: lesions_of_raters(structure, pieces, self.comparison)
+            for structure, pieces in (labelled if self.has_lesions else ())
+        }
+
     def map(self, name: str) -> MetaTensor | None:
-        """Return a calibrated map (C, *spatial) such as "seg", "prob" or "epistemic", or None if the model has none."""
-        if name not in ("seg", *MAPS):
-            raise InputError(f"There is no map {name!r}. Choose among seg, {', '.join(MAPS)}.")
+        """Return a calibrated map (C, *spatial) such as "seg", "prob" or "epistemic", or None if the model has none.
+
+        With ``lesions``, the map "lesions" numbers the pieces. With ``max_false_share``, "kept" is the label without
+        those that are dropped.
+        """
+        if name not in ("seg", *MAPS, *LESION_MAPS):
+            raise InputError(f"There is no map {name!r}. Choose among seg, {', '.join([*MAPS, *LESION_MAPS])}.")
+        if name in LESION_MAPS and not (self.has_lesions and name in lesion_maps_for(self.options)):
+            return None
+        if name == "lesions":
+            return numbered_pieces([own.region for own in self.pieces], self.prediction)
+        if name == "kept":
+            return label_without([own.region for own in self.of_kind("lesion") if not own.is_kept], self.prediction)
         return self.prediction.map(name)
 
     def outlines(self, count: int) -> Iterator[MetaTensor]:

@@ -8,6 +8,7 @@ from itertools import combinations
 
 import numpy as np
 
+from monai_uq.assessment.lesion_scores import lesion_scores
 from monai_uq.assessment.result import CaseResult, RegionResult
 from monai_uq.calibration.fit import Estimate, verdict_dice
 from monai_uq.io.tables import Row
@@ -66,7 +67,7 @@ def score(result: CaseResult) -> Scores:
         plain = mean_over_raters([rater.scores() for rater in untempered])
         figures |= {f"untempered_{name}": plain[name] for name in TEMPERED_SCORES if name in plain}
         reliability["untempered"] = _pooled_bins(untempered)
-    for own in result.regions:
+    for own in (*result.of_kind("structure"), *result.of_kind("union")):
         if true_sizes := comparison.true_sizes(own.region):
             figures[f"dice_{own.region.id}"] = comparison.dice(own.region)
             errors, held = interval_scores(f"volume_{own.region.id}", own.size, true_sizes)
@@ -79,6 +80,8 @@ def score(result: CaseResult) -> Scores:
         }
     of_verdict, held = _verdict_scores(result)
     figures, promises = figures | of_verdict | _rater_scores(result), promises | held
+    of_lesions, held = lesion_scores(result)
+    figures, promises = figures | of_lesions, promises | held
     reliability = {kind: bins for kind, bins in reliability.items() if bins}
     return _with_vertices(Scores(figures, promises, reliability=reliability), result)
 

@@ -24,7 +24,8 @@ class Doubt:
         soft_dice: the Dice that the model itself expects.
         agreement: the Dice between two samples. Two that both mark nothing agree fully.
         scores: the raw scores of which a confidence can be made, by name.
-        mean_probability: over a lesion's voxels.
+        mean_probability, peak_probability: over a lesion's voxels.
+        probability_around: the mean over the voxels just outside a lesion.
         soft_size: its summed probability, in the unit of its size.
     """
 
@@ -34,20 +35,21 @@ class Doubt:
     scores: Mapping[Score, float] = field(default_factory=dict)
     mean_probability: float = math.nan
     soft_size: float = math.nan
+    peak_probability: float = math.nan
+    probability_around: float = math.nan
 
 
 @dataclass(frozen=True)
 class Place:
-    """Where a lesion lies in the label that the user gets.
+    """Where a lesion lies in the maps that are written.
 
     Attributes:
-        number: its rank by size within its structure, from 1.
-        index: the voxel (i, j, k) at its centre.
-        ras_mm: that centre in the world, or None if the scan's file does not say where it lies.
+        number: its value in the map of lesions, from 1. No other piece of the case has it.
+        index: its own voxel (i, j, k) that is nearest to its centre.
+        ras_mm: that voxel in the world, or None if the scan's file does not say where it lies.
     """
 
     number: int
-    num_voxels: int
     index: Sequence[int]
     ras_mm: Sequence[float] | None
 
@@ -57,15 +59,16 @@ class Region:
     """One thing that is measured and judged: a structure, a union of structures, or a separate piece of one.
 
     Attributes:
+        kind: a "candidate" is a piece that the model finds plausible, but that lies below the threshold.
         name: such as "liver". A lesion has that of its structure.
         values: its label value, or those of a union's parts.
         voxels: its flat indices (N,) on the grid of the prediction's maps, in rising order.
         size: in ml, in mm² for a 2D image, or in pixels where the file gives no voxel size.
         doubt: None if the model gives only one hard mask.
-        place: of a lesion.
+        place: of a lesion or a candidate.
     """
 
-    kind: Literal["structure", "union", "lesion"]
+    kind: Literal["structure", "union", "lesion", "candidate"]
     name: str
     values: tuple[int, ...]
     voxels: np.ndarray = field(repr=False)
@@ -90,7 +93,7 @@ class Region:
 
     @property
     def is_found(self) -> bool:
-        return self.size > 0
+        return self.size > 0 and self.kind != "candidate"
 
     @property
     def soft_size(self) -> float:

@@ -16,6 +16,7 @@ from monai_uq.base.settings import MODEL, CalibrationKey, digest
 from monai_uq.calibration.change import ChangeFit
 from monai_uq.calibration.ejection import EjectionFit
 from monai_uq.calibration.fit import Cohort, Fit, LabelledCase, Note
+from monai_uq.calibration.lesions import LesionFit
 from monai_uq.calibration.margins import MarginFit
 from monai_uq.calibration.measures import MeasureFit
 from monai_uq.calibration.patients import PatientTags
@@ -82,6 +83,7 @@ class Calibration:
         sizes, measures, ejection, changes: the rules of those intervals.
         verdicts: what the expected Dice, the familiarity and the decision are made from.
         margins: the ``depths`` of the margins.
+        lesions: the ``rules`` of each structure's ``p_true``, ``p_missed`` and number of lesions.
         surface: the regions around a surface's ``vertices``.
         cases, patients: salted hashes, by which an evaluation leaves out those who made it.
         predictions: "held out" if the model itself predicted them, or "cross-validation".
@@ -103,6 +105,7 @@ class Calibration:
     changes: ChangeFit = field(default_factory=ChangeFit)
     verdicts: VerdictFit = field(default_factory=VerdictFit)
     margins: MarginFit = field(default_factory=MarginFit)
+    lesions: LesionFit = field(default_factory=LesionFit)
     surface: SurfaceFit = field(default_factory=SurfaceFit)
     cases: list[str] = field(default_factory=list)
     patients: PatientTags = field(default_factory=PatientTags)
@@ -115,6 +118,7 @@ class Calibration:
         lines = {
             "intervals of labels": ", ".join(self.sizes.rules) or "none",
             "margins of labels": ", ".join(self.margins.depths) or "none",
+            "lesions of labels": ", ".join(label for label, own in self.lesions.rules.items() if own.found) or "none",
             "temperature": f"{self.probabilities.temperature:.3g}",
             "verdicts": ", ".join(self.verdicts.abilities) or "none",
         }

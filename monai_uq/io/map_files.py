@@ -30,7 +30,7 @@ def outline_names(count: int) -> list[str]:
 
 
 def _is_label(name: str) -> bool:
-    return name == "seg" or name.startswith(("outline_", "inner_", "outer_"))
+    return name in ("seg", "kept") or name.startswith(("outline_", "inner_", "outer_"))
 
 
 def map_paths(output_dir: Path, case: str, name: str) -> list[Path]:

@@ -98,10 +98,6 @@ class FinalLabel:
         other = self._input_voxels_in_one(affine_of(map_), not map_.meta.get(INVERTED_KEY))
         return self.voxel_size * other / self._input_voxels_in_one(self.affine, self._is_on_network)
 
-    @property
-    def viewer_affine(self) -> np.ndarray:
-        return self.grid.viewer_affine @ np.linalg.solve(loaded_affine(self.sampled.frame), self.affine)
-
     def network_voxels(self, voxels: np.ndarray) -> np.ndarray:
         """Return the nearest voxel of the network's grid for each flat index into the label, or -1 beyond it."""
         network = self.sampled.frame

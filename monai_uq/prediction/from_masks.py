@@ -12,7 +12,7 @@ from monai_uq.base.regions import Region, Voxels, joined
 from monai_uq.base.settings import CalibrationKey
 from monai_uq.io.runs import SOURCE_KEY
 from monai_uq.prediction.doubt import LabelPart, VoxelDoubt
-from monai_uq.prediction.lesions import LabelGrid, find_lesions
+from monai_uq.prediction.lesions import find_lesions
 from monai_uq.prediction.majority import background_votes, exclusive_majority, mask_majority
 from monai_uq.prediction.maps import MapKind, tagged
 from monai_uq.prediction.outlines import BoxedProbability
@@ -86,7 +86,7 @@ class MaskPrediction(VoxelPrediction):
         return {value: BoxedProbability(own.box, own.in_box(own.probability)) for value, own in doubts.items()}
 
     def lesions(self) -> list[Region]:
-        return find_lesions(self, LabelGrid(self.shape, self.grid.viewer_affine))
+        return find_lesions(self)
 
     def _summed_variances(self) -> dict[str, float]:
         return {"epistemic": float(self._variance().sum(dtype=float))} if self.has_samples else {}

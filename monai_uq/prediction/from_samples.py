@@ -19,7 +19,7 @@ from monai_uq.io.runs import SOURCE_KEY
 from monai_uq.prediction.doubt import LabelPart, VoxelDoubt
 from monai_uq.prediction.final_label import FinalLabel
 from monai_uq.prediction.input_maps import move_maps
-from monai_uq.prediction.lesions import LabelGrid, find_lesions
+from monai_uq.prediction.lesions import find_lesions
 from monai_uq.prediction.maps import CPU, label_of, on_device
 from monai_uq.prediction.prediction import ENTROPIES, VARIANCES
 from monai_uq.prediction.probabilities import DenseProbabilities, Probabilities
@@ -87,11 +87,12 @@ class SampledPrediction(VoxelPrediction):
         return self._network_probabilities() if self.has_fixed_structures else None
 
     def lesions(self) -> list[Region]:
-        label = self.label
-        grid = LabelGrid(label.shape, label.viewer_affine, label.network_voxels)
-        if not label.lies_on(self.frame):
-            grid = replace(grid, from_frame=self._label_voxels_of_frame.take)
-        return find_lesions(self, grid)
+        return find_lesions(self, self.label.network_voxels if self.label.lies_on(self.frame) else self._to_network)
+
+    def _to_network(self, of_frame: np.ndarray) -> np.ndarray:
+        """Return the network's nearest voxels, or -1, by way of a label that does not lie on the grid of the maps."""
+        of_label = self._label_voxels_of_frame[of_frame]
+        return np.where(of_label >= 0, self.label.network_voxels(of_label.clip(min=0)), -1)
 
     def _network_probabilities(self) -> Probabilities:
         return DenseProbabilities(without_metadata(self._dense_map()), self.activation)

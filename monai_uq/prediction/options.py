@@ -19,6 +19,7 @@ Measure = Callable[[np.ndarray, np.ndarray, np.ndarray], float]
 _OUR_COLUMNS = re.compile(
     r"case|label|structure|confidence|calibrated|interval_level|pixels|volume|(volume|area|diameter|hd95)_(ml|mm2?|pixels)"
     r"|(\w+_)?dice|margin_share|\w+_margin_\w+|\w+_(low|high|spread)|true_\w+|signed_error|decision|reason|void"
+    r"|lesion_count|p_missed|missed_lesions|lesions_kept|expected_true_dropped"
 )
 
 
@@ -35,7 +36,10 @@ class Options:
         min_dices: other thresholds for some structures or unions, such as ``{"liver": 0.9}``.
         unions: structures that also get a volume, an interval and a verdict as one, such as ``{"lungs": [1, 2]}`` or
             ``["hippocampus=Anterior+Posterior"]``. Give them to :func:`calibrate` too.
-        lesions: whether each separate piece of a structure is listed too. A surface has none.
+        lesions: whether each separate piece of a structure is listed and judged too, and each candidate below the
+            threshold. A surface has none.
+        max_false_share: also keep only the likeliest pieces, so that the expected share of false ones is at most this.
+            That needs a calibration, and turns ``lesions`` on.
         diameter: whether each structure's longest diameter is measured, with an interval if it is calibrated.
         measures: functions of your own that get an interval too, by name. Each takes a structure's mask (X, Y, Z),
             the image (C, X, Y, Z) and the voxel size, and returns a number. Give them to :func:`calibrate` too.
@@ -62,6 +66,7 @@ class Options:
     score: Score | None = None
     always_present: Collection[int] | None = None
     surface_tolerance: float = 1.0
+    max_false_share: float | None = None
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "unions", parse_unions(self.unions))
@@ -71,6 +76,12 @@ class Options:
             object.__setattr__(self, name, parsed)
         for switch in ("lesions", "diameter", "margins"):
             object.__setattr__(self, switch, is_on(getattr(self, switch)))
+        if self.max_false_share is not None:
+            if not (isinstance(self.max_false_share, float) and 0 < self.max_false_share < 1):
+                raise InputError(
+                    f"max_false_share is {self.max_false_share!r}, but must lie between 0 and 1, such as 0.2."
+                )
+            object.__setattr__(self, "lesions", True)
         if self.score not in (None, *get_args(Score)):
             raise InputError(f"score is {self.score!r}, but must be among: {', '.join(get_args(Score))}.")
         if not (isinstance(self.num_outlines, int) and self.num_outlines >= 0):
@@ -115,6 +126,7 @@ class GivenOptions(TypedDict, total=False):
     score: Score | None
     always_present: Collection[int] | None
     surface_tolerance: float | None
+    max_false_share: float | None
 
 
 OPTION_NAMES = tuple(option.name for option in fields(Options))

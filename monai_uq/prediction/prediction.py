@@ -152,7 +152,7 @@ class Prediction(ABC):
         """Return its structures of these label values as one. Doubt about the borders between them does not count."""
 
     def lesions(self) -> list[Region]:
-        """Return the separate pieces of each structure, the largest first."""
+        """Return the separate pieces of each structure, the largest first, and then the candidates."""
         return []
 
     def tempered(self, temperature: float, outline_length: float | None) -> Self:

@@ -79,10 +79,16 @@ def _lattice(values: np.ndarray) -> np.ndarray:
     return values[tuple(slice(None, None, step if size > 32 else 1) for size in values.shape)]
 
 
-def _standardized(channel: np.ndarray) -> np.ndarray:
+def mean_and_deviation(channel: np.ndarray) -> tuple[np.float32, np.float32]:
+    """Return those of an image's channel (X, Y, Z), without its extremes. A flat one has the deviation 1."""
     sample = _lattice(channel).astype(np.float64)
     sample = sample.clip(*np.percentile(sample, [0.1, 99.9]))
-    return (channel - np.float32(sample.mean())) / np.float32(sample.std() or 1)
+    return np.float32(sample.mean()), np.float32(sample.std() or 1)
+
+
+def _standardized(channel: np.ndarray) -> np.ndarray:
+    mean, deviation = mean_and_deviation(channel)
+    return (channel - mean) / deviation
 
 
 def _texture(channel: np.ndarray) -> list[float]:

@@ -38,12 +38,7 @@ def count_boundary(voxels: np.ndarray, shape: Sequence[int]) -> int:
 
 def neighbours_of(voxels: np.ndarray, shape: Sequence[int]) -> np.ndarray:
     """Return the voxels outside the set that share a face with it."""
-    beside = []
-    for axis, size in enumerate(shape):
-        stride = math.prod(shape[axis + 1 :])
-        position = voxels // stride % size
-        beside += [voxels[position > 0] - stride, voxels[position < size - 1] + stride]
-    return joined(side[~find_among(voxels, side)[0]] for side in beside)
+    return joined([neighbours_by_piece(voxels, np.zeros_like(voxels), shape)[0]])
 
 
 def number_pieces(voxels: np.ndarray, shape: Sequence[int]) -> np.ndarray:
@@ -53,12 +48,32 @@ def number_pieces(voxels: np.ndarray, shape: Sequence[int]) -> np.ndarray:
     places = tuple(map(_without_gaps, np.unravel_index(voxels, shape)))
     mask = np.zeros([axis.max() + 1 for axis in places], dtype=bool)
     mask[places] = True
-    return connected_pieces(mask)[0][places]
+    return ndimage.label(mask, np.ones((3,) * mask.ndim))[0][places]
 
 
-def connected_pieces(mask: np.ndarray) -> tuple[np.ndarray, int]:
-    """Number the pieces that touch at no corner from 1, and count them."""
-    return ndimage.label(mask, np.ones((3,) * mask.ndim)) if mask.size else (np.zeros(mask.shape, dtype=int), 0)
+def split_into_pieces(voxels: np.ndarray, shape: Sequence[int]) -> list[np.ndarray]:
+    """Return the flat indices of each piece, the largest first. Pieces touch at no corner."""
+    pieces = group_by_value(number_pieces(voxels, shape))
+    return sorted((voxels[positions] for positions in pieces.values()), key=len, reverse=True)
+
+
+def neighbours_by_piece(
+    voxels: np.ndarray, piece_of_voxel: np.ndarray, shape: Sequence[int], step: int = 1
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return the voxels in no piece that lie ``step`` voxels from one along an axis, and which piece that is.
+
+    The ``voxels`` may come in any order. A neighbour is returned once for each voxel that it lies beside.
+    """
+    in_order, neighbours, pieces = np.sort(voxels), [], []
+    for axis, size in enumerate(shape):
+        stride = math.prod(shape[axis + 1 :])
+        position = voxels // stride % size
+        for shift in (-step, step):
+            beside = voxels + shift * stride
+            is_outside = (position + shift >= 0) & (position + shift < size) & ~find_among(in_order, beside)[0]
+            neighbours.append(beside[is_outside])
+            pieces.append(piece_of_voxel[is_outside])
+    return np.concatenate(neighbours), np.concatenate(pieces)
 
 
 def _without_gaps(indices: np.ndarray) -> np.ndarray:

@@ -24,11 +24,13 @@ from monai_uq.training.members import as_members, moved_to, without_names
 from monai_uq.training.splits import sections_by_patient
 from monai_uq.training.weights import ModelSpec, save_weights
 from monai_uq.uncertainty.conformal import INTERVAL_LEVEL, Guarantee
+from monai_uq.workflow.lesion_tables import write_lesion_prices
 from monai_uq.workflow.tables import Notes, Table
 
 logger = logging.getLogger(__name__)
 
 CALIBRATION_PRICES, CALIBRATION_CASES = "calibration_decisions.csv", "calibration_cases.csv"
+CALIBRATION_LESIONS = "calibration_lesions.csv"
 _NAMED = 12
 
 
@@ -40,7 +42,7 @@ def check_calibration_options(num_copies: int, margin_share: float) -> None:
 
 
 class CalibrationTable(Table[CaseNotes]):
-    """Writes ``calibration.json``, its two tables and, given ``weights``, a ``model.pt`` that carries it.
+    """Writes ``calibration.json``, its three tables and, given ``weights``, a ``model.pt`` that carries it.
 
     Args:
         assessor: of the model, without a calibration.
@@ -67,10 +69,11 @@ class CalibrationTable(Table[CaseNotes]):
         self.guarantee = Guarantee(INTERVAL_LEVEL if level is None else level, confidence)
         self.path, self.weights_path = output_dir / FILE_NAME, output_dir / "model.pt"
         self.prices_path, self.cases_path = output_dir / CALIBRATION_PRICES, output_dir / CALIBRATION_CASES
+        self.lesions_path = output_dir / CALIBRATION_LESIONS
         self.calibration: Calibration | None = None
 
     def planned_tables(self, cases: Sequence[str]) -> list[Path]:
-        return [self.path, self.prices_path, self.cases_path]
+        return [self.path, self.prices_path, self.cases_path, self.lesions_path]
 
     def check(self, cases: Sequence[Case]) -> None:
         if self.weights and self.weights_path.exists():
@@ -109,6 +112,7 @@ class CalibrationTable(Table[CaseNotes]):
         self._tell_what_holds(self.calibration, cohort)
         self._write_cases(notes, judged, cohort, self.calibration)
         write_prices(verdicts.price_on(judged, self.guarantee), self.prices_path)
+        write_lesion_prices(self.calibration.lesions, self.lesions_path)
         logger.info("The calibration is in %s. Pass that as --calibration.", self.path)
         if self.weights:
             network, spec = self.weights

@@ -13,6 +13,7 @@ from monai_uq.assessment.result import CaseResult
 from monai_uq.io.map_files import map_paths, outline_names, write_map
 from monai_uq.io.surface_files import surface_paths, write_contours, write_meshes
 from monai_uq.io.writer import writing_case
+from monai_uq.prediction.lesion_maps import lesion_maps_for
 from monai_uq.prediction.prediction import Prediction
 from monai_uq.report.contours import plot_contours
 from monai_uq.report.shapes import plot_mesh
@@ -29,7 +30,7 @@ def write_maps(prediction: Prediction, names: Sequence[str], output_dir: Path, c
 
 @dataclass(frozen=True)
 class CaseWriter:
-    """Writes a case's label, maps, outlines, margins, surfaces and ``exports`` to ``output_dir/CASE``."""
+    """Writes a case's label, maps, lesions, outlines, margins, surfaces and ``exports`` to ``output_dir/CASE``."""
 
     assessor: Assessor
     output_dir: Path
@@ -41,6 +42,7 @@ class CaseWriter:
         names, folder = ["seg", *model.maps, *outline_names(options.num_outlines)], self.output_dir / case
         if options.margins and calibration:
             names += [f"{side}_{value}" for value in calibration.margins.depths for side in ("inner", "outer")]
+        names += [] if model.predicts_surfaces else lesion_maps_for(options)
         paths = [path for name in names for path in map_paths(self.output_dir, case, name)]
         paths += [path for export in self.exports for path in export.paths(folder, case)]
         if model.predicts_surfaces:
@@ -53,6 +55,9 @@ class CaseWriter:
             write_maps(prediction, ["seg", *self.assessor.model.maps], self.output_dir, case)
             for name, outline in zip(outline_names(count), result.outlines(count) if count else (), strict=True):
                 write_map(outline, self.output_dir, case, name, _value_names(prediction))
+            for name in lesion_maps_for(result.options):
+                if (map_ := result.map(name)) is not None:
+                    write_map(map_, self.output_dir, case, name, _value_names(prediction))
             self._write_margins(result)
             for export in self.exports:
                 export.write(result, self.output_dir / case)

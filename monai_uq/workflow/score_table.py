@@ -3,11 +3,13 @@
 import logging
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
 
+from monai_uq.assessment.columns import true_lesion_rows
+from monai_uq.assessment.lesion_scores import RaterScores, rater_scores
 from monai_uq.assessment.result import CaseResult
 from monai_uq.assessment.scores import Scores, interval_scores, score
 from monai_uq.calibration import ejection
@@ -17,6 +19,7 @@ from monai_uq.io.tables import Row, write_json
 from monai_uq.metrics.bootstrap import mean_interval
 from monai_uq.metrics.ranking import summarize_ranking
 from monai_uq.report.prices import write_prices
+from monai_uq.workflow.lesion_tables import LESION_PRICES, LESION_SCORES, TRUE_LESIONS, write_lesion_scores
 from monai_uq.workflow.stacks import PatientFractions, Stack
 from monai_uq.workflow.tables import Notes, Table
 
@@ -29,16 +32,24 @@ _LOGGED = ("mean_dice", "error_auroc", "coverage_95", "spearman")
 
 @dataclass(frozen=True)
 class ScoreNote:
-    """A case's scores, whether a calibration has judged it, and the highest ``min_dice`` at which it is accepted."""
+    """A case's scores, whether a calibration has judged it, and the highest ``min_dice`` at which it is accepted.
+
+    Attributes:
+        lesions, true_lesions: its part of the tables of lesions, if those were asked for.
+    """
 
     scores: Scores
     is_calibrated: bool
     accepted_up_to: float
     stack: Stack | None
+    lesions: list[RaterScores] = field(default_factory=list)
+    true_lesions: list[Row] = field(default_factory=list)
 
 
 class ScoreTable(Table[ScoreNote]):
     """Writes ``scores.csv``, ``summary.json``, ``decisions.csv``, ``reliability.csv`` and any ``slices.csv``.
+
+    ``with_lesions``, it also writes ``true_lesions.csv``, ``lesion_scores.csv`` and ``lesion_decisions.csv``.
 
     Attributes:
         seen: the cases whose patients made the calibration or the weights. They get no score for a promise.
@@ -46,18 +57,20 @@ class ScoreTable(Table[ScoreNote]):
 
     name, lists_failures = "scores", True
 
-    def __init__(self, output_dir: Path, with_slices: bool = False) -> None:
-        self.output_dir, self.with_slices = output_dir, with_slices
+    def __init__(self, output_dir: Path, with_slices: bool = False, with_lesions: bool = False) -> None:
+        self.output_dir, self.with_slices, self.with_lesions = output_dir, with_slices, with_lesions
         self.seen: set[str] = set()
 
     def planned_tables(self, cases: Sequence[str]) -> list[Path]:
         names = ["scores.csv", "summary.json", "decisions.csv", "reliability.csv", *["slices.csv"] * self.with_slices]
+        names += [TRUE_LESIONS, LESION_SCORES, LESION_PRICES] * self.with_lesions
         return [self.output_dir / name for name in names]
 
     def note(self, result: CaseResult) -> ScoreNote:
         verdict = result.verdict
         is_calibrated = bool(result.row["calibrated"] or (result.calibration and verdict.is_void))
-        return ScoreNote(score(result), is_calibrated, verdict.accepted_up_to, Stack.of(result))
+        of_lesions = rater_scores(result), true_lesion_rows(result)
+        return ScoreNote(score(result), is_calibrated, verdict.accepted_up_to, Stack.of(result), *of_lesions)
 
     def write(self, notes: Notes[ScoreNote]) -> dict[str, float]:
         scores = {case: note.scores for case, note in notes.of_cases.items()}
@@ -69,6 +82,7 @@ class ScoreTable(Table[ScoreNote]):
         case_of = {note.stack.cavity.patient: case for case, note in held_out.items() if note.stack}
         summary = _summarize(scores, patient_of, fractions, case_of)
         self._write_csvs(scores, notes)
+        summary |= self._write_lesions(notes, patient_of) if self.with_lesions else {}
         limits = [note.accepted_up_to for note in held_out.values()]
         dices = [note.scores.figures["verdict_dice"] for note in held_out.values()]
         prices = price_of_accepting(limits, dices, [patient_of[case] for case in held_out])
@@ -83,6 +97,12 @@ class ScoreTable(Table[ScoreNote]):
         shown = [f"  {name} {summary[name]:.4f}" for name in _LOGGED if math.isfinite(summary.get(name, math.nan))]
         logger.info("%d case(s)%s. The tables are in %s.", len(scores), "".join(shown), self.output_dir)
         return summary
+
+    def _write_lesions(self, notes: Notes[ScoreNote], patient_of: Mapping[str, int]) -> dict[str, float]:
+        rows = [{"case": case, **row} for case, note in notes.of_cases.items() for row in note.true_lesions]
+        notes.write_csv(rows, self.output_dir / TRUE_LESIONS, ("case", "label"))
+        of_cases = {case: note.lesions for case, note in notes.of_cases.items()}
+        return write_lesion_scores(of_cases, patient_of, self.seen, self.output_dir)
 
     def _write_csvs(self, scores: Mapping[str, Scores], notes: Notes[ScoreNote]) -> None:
         rows = [{"case": case, **own.row} for case, own in scores.items()]

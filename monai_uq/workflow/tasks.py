@@ -157,7 +157,7 @@ class EvaluateTask(PredictTask):
         super().__init__(
             model.asked_for(surface_tolerance=surface_tolerance), output_dir, calibration, report_names, formats
         )
-        self.scores = ScoreTable(self.output_dir, with_slices=model.predicts_surfaces)
+        self.scores = ScoreTable(self.output_dir, model.predicts_surfaces, self.review.with_lesions)
         self.tables.append(self.scores)
         if not model.predicts_surfaces:
             self.tables.append(AnalysisTable(self.output_dir, compare_with, analyses))
