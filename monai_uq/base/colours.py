@@ -5,6 +5,12 @@ _COLOURS = (
     *("#00e5ff", "#7cff4f", "#ff9df5", "#9fa8ff", "#ffffff", "#00c896"),
     *("#3d8bff", "#d7ffb0", "#c77dff", "#a6f0ff", "#5fae3a", "#ffd0c2"),
 )
+# Where one structure is meant, it alone keeps its colour, since nobody can tell a hundred apart.
+DIMMED = "#9a9a9a"
+TRUTH = "#ff3b3b"
+# Of a lesion that may have been missed.
+CANDIDATE = "#ffee58"
+_RATER_COLOURS = (TRUTH, "#ffa726", "#ff4fa3", "#f4e04d", "#b9770e", "#ff8a75")
 
 
 def colour_of(label_value: int) -> str:
@@ -15,3 +21,8 @@ def colour_of(label_value: int) -> str:
 def rgb_of(label_value: int) -> tuple[int, ...]:
     """Return the same colour as red, green and blue from 0 to 255."""
     return tuple(bytes.fromhex(colour_of(label_value).removeprefix("#")))
+
+
+def rater_colour(number: int) -> str:
+    """Return the colour of a rater's outline as "#rrggbb". The raters count from 0, and no structure has it."""
+    return _RATER_COLOURS[number % len(_RATER_COLOURS)]

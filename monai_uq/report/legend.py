@@ -24,6 +24,35 @@ LEGEND = {
         "The share of the calibration's scans that look at least as strange as this one. At about 0.05 or less, the "
         "scan or one of its structures is unfamiliar, and nothing is promised for that.",
     ),
+    "findings": (
+        "Findings",
+        "What is plainly amiss with an outline, such as fragments or a wrong side. Disease and surgery can cause them "
+        "too. A structure that is cut off may be outlined rightly, but its size is only a lower bound.",
+    ),
+    "suspicion": (
+        "Suspicion",
+        "How strongly the findings and the second opinion speak against a mask. It only ranks the cases, and it "
+        "cannot show an error that all masks share.",
+    ),
+    "agreement": (
+        "Agreement",
+        "The Dice between the mask and the second opinion, which is a network that has learnt from the other masks.",
+    ),
+    "disagreement": (
+        "Disagreement",
+        "How far the second opinion's probability is from the mask, from 0 (dark) to 1 (bright). Above 0.5 it would "
+        "label the voxel otherwise.",
+    ),
+    "raters": (
+        "Raters",
+        "Several raters have labelled these scans. A Dice or a true size is the mean over them, and an empty outline "
+        "has Dice 1 against a rater who marked nothing. Each rater's outline is dashed in a colour of its own.",
+    ),
+    "p_true": (
+        "Chance of a true lesion",
+        "The calibrated chance that a piece is a real lesion. A candidate is not in the outline, and may have been "
+        "missed.",
+    ),
     "dice": ("Dice", "The measured overlap with the true outline, from 0 (none) to 1 (exact)."),
     "size": (
         "Size and interval",
