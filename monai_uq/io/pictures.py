@@ -14,7 +14,7 @@ from monai_uq.base.errors import InputError
 from monai_uq.base.grid import Grid
 from monai_uq.io.formats import PICTURE_ENDINGS, ImageHeader, PathLike, naming_damage, select_volume
 from monai_uq.io.marks import SOFTWARE
-from monai_uq.io.writer import new_file
+from monai_uq.io.writer import NewFile, new_file
 
 # Set on a map whose reader has put the rows first.
 ROWS_FIRST_KEY = "rows_first"
@@ -94,7 +94,7 @@ def exif_orientation(path: PathLike) -> int:
         return picture.getexif().get(ExifTags.Base.Orientation, 1)
 
 
-def write_picture(values: np.ndarray, path: Path, like: PathLike) -> None:
+def write_picture(values: np.ndarray, path: Path, like: PathLike, new_file: NewFile = new_file) -> None:
     """Write whole numbers (columns, rows) as a PNG file that a viewer turns as it turns the picture ``like``."""
     notes, exif = PngImagePlugin.PngInfo(), Image.Exif()
     notes.add_text("Software", f"{SOFTWARE} label")

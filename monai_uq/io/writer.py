@@ -6,8 +6,8 @@ A run first hands every path that it will write to :func:`require_free`. Each fi
 
 import logging
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, suppress
 from contextvars import ContextVar
 from pathlib import Path
 
@@ -17,6 +17,9 @@ from monai_uq.io.marks import Mark, mark_of
 from monai_uq.io.receipts import Receipt
 
 logger = logging.getLogger(__name__)
+
+# Gives a hidden path that becomes the file once it is complete, as ``new_file`` does.
+NewFile = Callable[[Path], AbstractContextManager[Path]]
 
 # File systems take 255 bytes a name, and a file that is being written or was set aside has up to 16 more.
 _MAX_NAME_BYTES = 239

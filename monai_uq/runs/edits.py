@@ -1,16 +1,21 @@
-"""Outlines that were changed after their run, whose sizes in its tables are therefore out of date."""
+"""Outlines that were corrected after their run, whose sizes in its tables are therefore out of date."""
 
 import math
 import re
 from collections.abc import Mapping
+from contextlib import suppress
+from typing import TYPE_CHECKING
 
 from monai_uq.base.errors import InputError
 from monai_uq.io.tables import Cells
 from monai_uq.runs.columns import SIZE_COLUMN, number_in, size_name_in
-from monai_uq.runs.outline import OutlineFile
-from monai_uq.runs.reader import Run
+from monai_uq.runs.masks import changed_values
+from monai_uq.runs.outline import CorrectedOutline, OutlineFile
 
-EDITED = "The outline has been changed since the run. Its size is measured anew, and has no interval."
+if TYPE_CHECKING:
+    from monai_uq.runs.reader import Run, TableName
+
+EDITED = "The outline has been corrected. Its size is measured anew, and has no interval."
 # The tables hold six digits.
 _ROUNDING = 2e-5
 
@@ -18,12 +23,12 @@ _ROUNDING = 2e-5
 class Edits:
     """Finds the outlines of a run that were changed, and measures each version of a file once."""
 
-    def __init__(self, run: Run) -> None:
+    def __init__(self, run: "Run") -> None:
         self.run = run
         self._sizes: dict[tuple[str, bool, str], dict[str, float]] = {}
 
     def sizes(self, case: str, is_marked: bool) -> dict[str, float]:
-        """Return by label the sizes in a case's label file that differ from the tables', or NaN if it is damaged.
+        """Return by label the sizes of a case's corrected structures and unions, or NaN if their file is damaged.
 
         Args:
             is_marked: whether the reader has judged the case. Its file is then measured even if no receipt lists it.
@@ -39,6 +44,8 @@ class Edits:
         return self._sizes[key]
 
     def _may_be_edited(self, outline: OutlineFile, is_marked: bool) -> bool:
+        if isinstance(outline, CorrectedOutline):
+            return True
         if not outline.path.is_file():
             return False
         is_as_written = outline.is_as_written
@@ -48,18 +55,64 @@ class Edits:
         return not is_as_written
 
     def _measure(self, outline: OutlineFile) -> dict[str, float]:
-        rows = self.run.structure_rows[outline.case]
-        before = {row["label"]: number_in(row, size_name_in(row) or "") or 0 for row in rows}
+        run, case = self.run, outline.case
+        before = {row["label"]: number_in(row, size_name_in(row) or "") or 0 for row in run.structure_rows[case]}
         # A model that finds whichever labels a scan holds writes no row for the others.
-        labels = [found[2] for found in map(SIZE_COLUMN.fullmatch, self.run.case_rows[outline.case]) if found]
+        labels = [found[2] for found in map(SIZE_COLUMN.fullmatch, run.case_rows[case]) if found]
         try:
-            sizes = outline.sizes([*before, *labels]).items()
+            sizes = outline.sizes([*before, *labels])
         except InputError:
             return dict.fromkeys(before, math.nan)
-        return {label: size for label, size in sizes if not math.isclose(size, before.get(label, 0), rel_tol=_ROUNDING)}
+        # An outline that was moved has kept its size, but none of its other figures.
+        moved = set[int]()
+        with suppress(InputError):
+            moved = changed_values(outline.read(), run.model_outline_of(case).read())
+        return {
+            label: size
+            for label, size in sizes.items()
+            if moved.intersection(run.values_in(case, label))
+            or not math.isclose(size, before.get(label, 0), rel_tol=_ROUNDING)
+        }
 
 
-def edited_case_row(run: Run, row: Cells, sizes: Mapping[str, float]) -> Cells:
+def reviewed_rows(run: "Run", table: "TableName") -> list[Cells]:
+    """Return the rows of "cases", "structures" or "lesions" with the reader's marks and corrected sizes."""
+    marks, edits = run.marks, Edits(run)
+    if table == "lesions":
+        return [
+            row | {"review_mark": marks.on_lesion(row["case"], int(row.get("lesion") or 0)).in_force}
+            for row in run.cells(table)
+        ]
+    if table not in ("cases", "structures"):
+        raise InputError(
+            f"The table {table!r} is of the model's outlines. Only cases, structures and lesions are reviewed."
+        )
+    rows = []
+    for case, row in run.case_rows.items():
+        sizes = edits.sizes(case, case in marks.of_cases)
+        if table == "cases":
+            review = {"corrected": str(bool(sizes)), "review_mark": marks.on(case).in_force}
+            rows.append(edited_case_row(run, row, sizes) | review)
+        for own in edited_structure_rows(run, case, sizes) if table == "structures" else ():
+            rows.append(
+                own | {"corrected": str(own["label"] in sizes), "review_mark": marks.of_label(case, own["label"])}
+            )
+    return rows
+
+
+def edited_structure_rows(run: "Run", case: str, sizes: Mapping[str, float]) -> list[Cells]:
+    """Return a case's rows of ``structures.csv`` with the new ``sizes``, and one for each that only the reader drew."""
+    rows = list(run.structure_rows[case])
+    for label in sorted(sizes.keys() - {row["label"] for row in rows}):
+        of_others = next((row for row in run.cells("structures") if row["label"] == label), None)
+        if of_others and (size_name := size_name_in(of_others)):
+            listed = {column: run.case_rows[case][column] for column in run.list_columns if column in of_others}
+            named = {"case": case, "label": label, "structure": of_others["structure"], size_name: "0"}
+            rows.append(dict.fromkeys(of_others, "") | named | listed)
+    return [edited_structure_row(run, row, sizes) for row in rows]
+
+
+def edited_case_row(run: "Run", row: Cells, sizes: Mapping[str, float]) -> Cells:
     """Return a row of ``cases.csv`` with the new ``sizes``, and without the figures of the earlier outline."""
     if not sizes:
         return row
@@ -74,7 +127,7 @@ def edited_case_row(run: Run, row: Cells, sizes: Mapping[str, float]) -> Cells:
     return edited | {"decision": "review", "reason": EDITED}
 
 
-def edited_structure_row(run: Run, row: Cells, sizes: Mapping[str, float]) -> Cells:
+def edited_structure_row(run: "Run", row: Cells, sizes: Mapping[str, float]) -> Cells:
     """Return a row of ``structures.csv`` with its new size, if ``sizes`` has one, and then no other figure."""
     size_name = size_name_in(row)
     if row["label"] not in sizes or not size_name:

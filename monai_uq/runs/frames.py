@@ -11,6 +11,8 @@ from monai_uq.io.tables import Cells
 from monai_uq.runs.columns import AMBIGUOUS_NUMBER, RESTORE
 
 _TEXT_COLUMNS = ("case", "label", "structure", "patient", "kind", "decision", "reason", "error")
+# An empty cell of these is neither true nor false.
+_MAY_BE_UNKNOWN = ("is_true", "kept")
 
 
 def typed_frame(rows: Sequence[Cells], columns: Sequence[str], list_columns: Collection[str]) -> pd.DataFrame:
@@ -48,7 +50,8 @@ def _typed(cells: pd.Series) -> pd.Series:
     if unread.empty:
         return numbers
     if {text.casefold() for text in cells.unique()} <= {"true", "false", ""}:
-        return cells.str.casefold() == "true"
+        is_true = cells.str.casefold() == "true"
+        return is_true.astype("boolean").mask(cells == "") if cells.name in _MAY_BE_UNKNOWN else is_true
     if unread.str.fullmatch(AMBIGUOUS_NUMBER).all() or cells.str.contains(".", regex=False).any():
         return cells
     numbers = pd.to_numeric(cells.str.replace(",", "."), errors="coerce")

@@ -5,7 +5,7 @@ import re
 import time
 import unicodedata
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from functools import cached_property
 from typing import TYPE_CHECKING
@@ -15,6 +15,8 @@ from filelock import FileLock
 from monai_uq.base.errors import InputError
 from monai_uq.base.files import atomic_path, naming_write_errors
 from monai_uq.io.tables import Cells, csv_text, read_csv
+from monai_uq.runs.lesion_pieces import LesionPieces
+from monai_uq.runs.masks import digest_of
 from monai_uq.runs.outline import OutlineFile
 
 if TYPE_CHECKING:
@@ -24,6 +26,8 @@ FORMAT_VERSION = 1
 MARKS = ACCEPTED, REJECTED, FLAGGED = "accepted", "rejected", "flagged"
 # In place of a structure's name.
 WHOLE_CASE = ""
+# In place of a structure's name too, with the number that the lesion has in ``lesions.csv``.
+_LESION = re.compile(r"lesion ?# ?([1-9]\d{0,8})")
 _COLUMNS = ("case", "structure", "mark", "note", "time", "outline", "format_version")
 _LOCK_SECONDS = 10
 _FIX = "Mend it, or move it away."
@@ -59,15 +63,38 @@ class Marks:
     Attributes:
         of_cases: by case, and then by structure or under "" for the whole case.
         unplaced: the rows of ``review.csv`` whose case or structure cannot be told.
+        of_lesions: by case, and then by the lesion's number. They say nothing of its structure or its case.
     """
 
     run: "Run"
     of_cases: dict[str, dict[str, Mark]]
     unplaced: list[Cells]
+    of_lesions: dict[str, dict[int, Mark]] = field(default_factory=dict)
 
     def on(self, case: str, structure: str = WHOLE_CASE) -> Mark:
         """Return the mark on a structure itself, or on the whole case."""
         return self.of_cases.get(case, {}).get(structure, Mark())
+
+    def on_lesion(self, case: str, number: int) -> Mark:
+        """Return the mark on one of a case's lesions."""
+        return self.of_lesions.get(case, {}).get(number, Mark())
+
+    def of_label(self, case: str, label: str) -> str:
+        """Return the mark that holds for a label such as "1" or "1+2", or "". A doubt outweighs an acceptance.
+
+        It is accepted if its case is, or it is itself, or all parts of a union are.
+        """
+        in_force = {mark.in_force for mark in self.bearing_on(case, label)}
+        for doubt in (REJECTED, FLAGGED):
+            if doubt in in_force:
+                return doubt
+        return ACCEPTED if self.is_accepted(case, label) else ""
+
+    def is_accepted(self, case: str, label: str) -> bool:
+        """Whether the reader has accepted the case, the structure or union itself, or all parts of the union."""
+        names = {row["label"]: row["structure"] for row in self.run.structure_rows[case]}
+        groups = [WHOLE_CASE], [names.get(label, label)], [names.get(part, part) for part in label.split("+")]
+        return any(all(self.on(case, name).in_force == ACCEPTED for name in group) for group in groups)
 
     def bearing_on(self, case: str, label: str) -> list[Mark]:
         """Return the marks on a label such as "1" or "1+2", on its case, and on any union or part that overlaps it."""
@@ -96,6 +123,7 @@ class MarkBook:
     def __init__(self, run: "Run") -> None:
         self.run, self.path = run, run.output_dir / "review.csv"
         self._digests: dict[tuple[str, str], dict[str, str]] = {}
+        self._last_marked: LesionPieces | None = None
 
     def change(self, case: str, structure: str, cells: Mapping[str, str]) -> None:
         """Set a "note", or a "mark" with its "outline", or both. A row that says nothing any more is removed."""
@@ -112,17 +140,57 @@ class MarkBook:
             with atomic_path(self.path) as partial:
                 partial.write_bytes(csv_text([*rows.values(), *others], _COLUMNS).encode(errors="replace"))
 
+    def change_lesion(self, case: str, number: int, mark: str | None = None, note: str | None = None) -> None:
+        """Mark one of a case's lesions, or write a note on it. None leaves either as it is.
+
+        The mark is only a record. The caller takes a rejected lesion out of the corrected label.
+        """
+        pieces, last = LesionPieces(self.run, case), self._last_marked
+        # A reader marks many lesions of one case, whose file is then read once.
+        self._last_marked = pieces = last if last and (last.case, last.checksum) == (case, pieces.checksum) else pieces
+        seen = f"{pieces.checksum}:{digest_of([pieces.mask(number)])}"
+        cells = {} if note is None else {"note": note}
+        if mark is not None:
+            cells |= {"mark": mark, "outline": seen if mark else ""}
+        self.change(case, f"lesion #{number}", cells)
+
     def read(self, seconds: float = math.inf, only: str | None = None) -> Marks:
         """Return the marks of all cases, or ``only`` of one, and spend at most ``seconds`` on comparing outlines."""
         deadline, (rows, others) = time.monotonic() + seconds, self._rows()
         marks, outlines = dict[str, dict[str, Mark]](), dict[str, OutlineFile]()
-        for (case, structure), row in rows.items():
-            if only in (None, case):
+        of_lesions: dict[str, dict[int, Mark]] = {}
+        pieces: LesionPieces | None = None
+        # Case by case, so that one case's lesions are read once.
+        for (case, structure), row in sorted(rows.items(), key=lambda item: item[0][0]):
+            if only not in (None, case):
+                continue
+            has_time = time.monotonic() < deadline
+            if number := self._lesion_of(structure):
+                pieces = pieces if pieces and pieces.case == case else LesionPieces(self.run, case)
+                stale = bool(row["mark"]) and self._is_lesion_stale(row, number, pieces, has_time)
+                of_lesions.setdefault(case, {})[number] = Mark(row["mark"], row["note"], stale)
+            else:
                 if case not in outlines:
                     outlines[case] = self.run.outline_of(case)
-                stale = bool(row["mark"]) and self._is_stale(row, outlines[case], time.monotonic() < deadline)
+                stale = bool(row["mark"]) and self._is_stale(row, outlines[case], has_time)
                 marks.setdefault(case, {})[structure] = Mark(row["mark"], row["note"], stale)
-        return Marks(self.run, marks, [row for row in others if _plain(row["case"]) not in self._earlier_cases])
+        unplaced = [row for row in others if _plain(row["case"]) not in self._earlier_cases]
+        return Marks(self.run, marks, unplaced, of_lesions)
+
+    def _is_lesion_stale(self, row: Cells, number: int, pieces: LesionPieces, has_time: bool) -> bool | None:
+        """Whether a marked lesion has changed or is gone. As for a structure, a doubt without a digest stays."""
+        checksum, _, digest = row["outline"].partition(":")
+        if checksum and checksum == pieces.checksum:
+            return False
+        digests = self._digests.setdefault((pieces.case, pieces.checksum), {})
+        if row["structure"] not in digests:
+            if not has_time:
+                return None
+            try:
+                digests[row["structure"]] = digest_of([pieces.mask(number)])
+            except InputError:
+                return True
+        return digests[row["structure"]] != digest if digest else row["mark"] == ACCEPTED
 
     def _is_stale(self, row: Cells, outline: OutlineFile, has_time: bool) -> bool | None:
         """Whether the marked voxels have changed. Where nothing can tell, an acceptance lapses and a doubt stays."""
@@ -178,7 +246,14 @@ class MarkBook:
     def _structure_of(self, row: Cells) -> str | None:
         name = row["structure"]
         alike = self._structures.get(_plain(name), []) if name.strip() else [WHOLE_CASE]
+        if not alike and (number := self._lesion_of(name)):
+            return f"lesion #{number}"
         return name if name in alike else alike[0] if len(alike) == 1 else None
+
+    def _lesion_of(self, name: str) -> int | None:
+        """Return the number of the lesion that stands in the place of a structure's name, if one does."""
+        found = "#" in name and _plain(name) not in self._structures and _LESION.fullmatch(str(_plain(name)))
+        return int(found[1]) if found else None
 
     @cached_property
     def _folders(self) -> set[str]:

@@ -3,25 +3,31 @@
 import glob
 import os
 from collections.abc import Iterable
+from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from monai_uq.base.errors import InputError
-from monai_uq.base.files import checksum
 from monai_uq.base.grid import Grid
+from monai_uq.io.formats import is_nifti
 from monai_uq.io.marks import mark_of
 from monai_uq.io.receipts import Receipt
-from monai_uq.runs.masks import Mask, count_voxels, digest_of, masks_of
+from monai_uq.runs.correction_files import CorrectionFiles, checksum_of
+from monai_uq.runs.masks import Mask, count_voxels, digest_of, masks_of, without_overlaps
 from monai_uq.runs.volumes import open_volume, read_masks, read_volume
 
 if TYPE_CHECKING:
     from monai_uq.runs.reader import Run
 
+# The labels whose masks a run keeps in memory: the model's and the reader's, of the cases that a viewer has open.
+_LABELS_KEPT = 6
+
 
 class OutlineFile:
-    """A case's label. A pipeline of the user's own saves it under its own name, or leaves only our probabilities.
+    """The model's label of a case. The user's own pipeline saves it under any name, or leaves only our probabilities.
 
     Attributes:
         checksum: of the file's content. It is empty if there is no file.
@@ -34,13 +40,30 @@ class OutlineFile:
         self.path, self.is_of_probabilities = run.path_of(case, "seg.nii.gz"), False
         if not self.path.is_file():
             self._choose_another()
-        self.checksum = _stored_crc(self.path)
+        self.checksum = content_checksum(self.path)
+
+    @property
+    def is_corrected(self) -> bool:
+        """Whether the file is the reader's work."""
+        return not self.is_of_probabilities and self.is_as_written is False
+
+    @cached_property
+    def grid(self) -> Grid:
+        """The grid of the model's label."""
+        self._require_file()
+        return open_volume(self.path).grid
+
+    @cached_property
+    def has_channels(self) -> bool:
+        """Whether the model gives each of several structures a channel, so that they may overlap."""
+        num_structures, num_volumes = len(self.run.names_of(self.case)), open_volume(self.path).volumes
+        return num_structures > 1 and (num_volumes == num_structures if self.is_of_probabilities else num_volumes > 1)
 
     @property
     def is_as_written(self) -> bool | None:
         """Whether the file is the one that the run wrote. It is None if it is missing, or no receipt lists it."""
         written = Receipt(self.run.output_dir, self.case).checksums.get(self.path.absolute())
-        return checksum(self.path) in written if written and self.path.is_file() else None
+        return checksum_of(self.path) in written if written and self.path.is_file() else None
 
     @property
     def is_in_pixels(self) -> bool:
@@ -48,16 +71,23 @@ class OutlineFile:
         return any(row.get("pixels") for row in self.run.structure_rows[self.case])
 
     def read(self, grid: Grid | None = None) -> list[Mask]:
-        """Return a mask for each label value, on ``grid`` or else on the file's own."""
-        if not self.path.is_file():
-            raise InputError(f"{self.path}: is missing. Restore it, or predict the case again.")
-        names = self.run.names_of(self.case)
-        if not self.is_of_probabilities:
-            return read_masks(self.path, grid or open_volume(self.path).grid, names)
-        probabilities = read_volume(self.path).values
-        if probabilities.shape[3] > len(names):
-            return masks_of(np.array([0, *names])[probabilities.argmax(axis=3, keepdims=True)])
-        return masks_of(probabilities > 0.5, list(names))
+        """Return a mask for each label value, on ``grid`` or else on the model's. Their arrays must not be changed."""
+        self._require_file()
+        grid = grid or self.grid
+        masks = self.run.masks_in_memory.get(self._key(grid))
+        if masks is None:
+            masks = self._read(grid)
+            if content_checksum(self.path) != self.checksum:
+                return masks  # The file has been replaced meanwhile, so they may not be those of this checksum.
+        self.remember(masks, grid)
+        return list(masks)
+
+    def remember(self, masks: list[Mask], grid: Grid | None = None) -> None:
+        """Keep the file's ``masks`` in memory, so that it need not be read."""
+        key = self._key(grid or self.grid)
+        others = [entry for entry in self.run.masks_in_memory.items() if entry[0][0] != self.path]
+        # A new dictionary, since other threads may be reading the present one.
+        self.run.masks_in_memory = dict([*others, (key, masks)][-_LABELS_KEPT:])
 
     def digests(self, masks: list[Mask]) -> dict[str, str]:
         """Return a digest of the voxels of each structure by its name, and under "" that of the whole case."""
@@ -66,8 +96,8 @@ class OutlineFile:
 
     def sizes(self, labels: Iterable[str]) -> dict[str, float]:
         """Return the size in the file of each label such as "1" or "1+2", in the unit of the run's tables."""
-        grid = open_volume(self.path).grid
-        masks, voxel_size = self.read(grid), 1 if self.is_in_pixels else grid.voxel_size
+        grid = self.grid
+        masks, voxel_size = self.read(), 1 if self.is_in_pixels else grid.voxel_size
         return {label: voxel_size * count_voxels(self.masks_in(label, masks), grid.shape) for label in set(labels)}
 
     def masks_in(self, label: str, masks: list[Mask]) -> list[Mask]:
@@ -75,11 +105,28 @@ class OutlineFile:
         values = self.run.values_in(self.case, label)
         return [mask for mask in masks if mask.value in values]
 
+    def _require_file(self) -> None:
+        if not self.path.is_file():
+            raise InputError(f"{self.path}: is missing. Restore it, or predict the case again.")
+
+    def _key(self, grid: Grid) -> tuple[Path, str]:
+        return self.path, f"{self.checksum} {grid.shape} {(grid.affine.round(3) + 0.0).tolist()}"
+
+    def _read(self, grid: Grid) -> list[Mask]:
+        names = self.run.names_of(self.case)
+        if not self.is_of_probabilities:
+            return read_masks(self.path, grid, names)
+        probabilities = read_volume(self.path).values
+        if probabilities.shape[3] > len(names):
+            return masks_of(np.array([0, *names])[probabilities.argmax(axis=3, keepdims=True)])
+        return masks_of(probabilities > 0.5, list(names))
+
     def _choose_another(self) -> None:
         stem = f"{Path(self.case).name}_"
         found = self.path.parent.glob(f"{glob.escape(stem)}*.nii.gz")
         ours = Receipt(self.run.output_dir, self.case).checksums
         theirs = [path for path in found if path.absolute() not in ours and not mark_of(path)]
+        theirs = [path for path in theirs if path.name != f"{stem}corrected.nii.gz"]
         if len(theirs) == 1:
             self.path = self.run.path_of(self.case, theirs[0].name.removeprefix(stem))
             self.notice = f"The outline is that of {self.path.name}."
@@ -91,9 +138,76 @@ class OutlineFile:
             self.path, self.is_of_probabilities = probabilities, True
 
 
-def _stored_crc(path: Path) -> str:
-    """Return the checksum of its content with which a gzip file ends, so that 2,000 are compared in a moment."""
+class CorrectedOutline(OutlineFile):
+    """The reader's label of a case, from the viewer or from another program, on the grid of the ``model``'s."""
+
+    def __init__(self, model: OutlineFile, files: CorrectionFiles, path: Path) -> None:
+        self.run, self.case, self.model, self._files = model.run, model.case, model, files
+        self.path, self.is_of_probabilities = self.run.file_of(self.case, path.name), False
+        self.checksum = content_checksum(self.path)
+        is_usual = path.name == f"{files.stem}_corrected.nii.gz"
+        self.notice = "" if is_usual else f"The outline is the corrected one in {path.name}."
+
+    @property
+    def is_corrected(self) -> bool:
+        return True
+
+    @property
+    def is_as_written(self) -> None:
+        return None
+
+    @cached_property
+    def grid(self) -> Grid:
+        return self.model.grid if self.model.path.is_file() else open_volume(self.path).grid
+
+    @cached_property
+    def has_channels(self) -> bool:
+        return self.model.path.is_file() and self.model.has_channels
+
+    def _read(self, grid: Grid) -> list[Mask]:
+        self._files.require_readable_record()
+        # The reader may have drawn a structure that the model found only in other cases.
+        names = self.run.names_of(self.case) if self.has_channels else self.run.names
+        masks = read_masks(self.path, grid, names, self._scan(), strict=True)
+        if not (is_nifti(self.path) or self.has_channels):
+            masks = without_overlaps(masks, grid.shape)
+        known = {value for label in names for value in self.run.values_in(self.case, str(label))}
+        unknown = [mask.value for mask in masks if mask.value not in known]
+        if unknown and not (is_nifti(self.path) and mark_of(self.path)):
+            if len(masks) == len(known) == 1:  # A mask of one structure, such as one in black and white.
+                return [Mask(min(known), masks[0].box, masks[0].inside)]
+            raise InputError(
+                f"{self.path}: holds the label value {unknown[0]}, but the run's are {sorted(known)}. Save it with "
+                "the values of the model's label."
+            )
+        return masks
+
+    def _scan(self) -> Path | None:
+        for file in self.run.inputs[self.case].images:
+            with suppress(InputError):
+                return file.find(self.run.output_dir)
+            return file.path
+        return None
+
+
+def present_outline(run: "Run", case: str) -> OutlineFile:
+    """Return the reader's corrected label of a case, or the model's if there is none."""
+    model, files = OutlineFile(run, case), CorrectionFiles(run, case)
+    if files.label and files.label != model.path:
+        return CorrectedOutline(model, files, files.label)
+    for path in files.of_another_scan[:1]:
+        model.notice = f"{model.notice} {path.name} was drawn on another scan of this name, and does not count.".strip()
+    return model
+
+
+def content_checksum(path: Path) -> str:
+    """Return eight digits for a file's content, or "" without the file.
+
+    Those of a gzip file are the checksum with which it ends, so that 2,000 are compared in a moment.
+    """
     try:
+        if path.suffix != ".gz":
+            return checksum_of(path)[:8]
         with path.open("rb") as file:
             file.seek(-8, os.SEEK_END)
             return file.read(4).hex()

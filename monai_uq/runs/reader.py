@@ -12,9 +12,11 @@ from monai_uq.base.errors import InputError
 from monai_uq.base.files import checksum, read_versioned
 from monai_uq.io.tables import Cells, Row, read_csv
 from monai_uq.runs.columns import RESTORE, SIZE_COLUMN, decision_in
+from monai_uq.runs.edits import reviewed_rows
 from monai_uq.runs.inputs import CaseInputs, read_inputs
 from monai_uq.runs.marks import MarkBook, Marks
-from monai_uq.runs.outline import OutlineFile
+from monai_uq.runs.masks import Mask
+from monai_uq.runs.outline import OutlineFile, present_outline
 from monai_uq.runs.record import RUN_RECORD, Record, read_record
 
 if TYPE_CHECKING:
@@ -58,6 +60,7 @@ class Run:
         self.output_dir = Path(output_dir).expanduser()
         self.cases, self.problems, self.is_dry = list(cases), problems or {}, problems is not None
         self._cells: dict[str, list[Cells]] = {}
+        self.masks_in_memory: dict[tuple[Path, str], list[Mask]] = {}
 
     def __repr__(self) -> str:
         if self.is_dry:
@@ -102,14 +105,19 @@ class Run:
         """The ``calibration.json`` that a calibration has written."""
         return self.output_dir / "calibration.json" if "calibration.json" in self.record.get("outputs", ()) else None
 
-    def table(self, name: TableName) -> "pd.DataFrame":
+    def table(self, name: TableName, reviewed: bool = False) -> "pd.DataFrame":
         """Return "cases", "structures", "lesions" or "scores" as the run wrote it, with NaN for a missing figure.
 
         Names, labels and the list's own columns are text, so that a patient 007 keeps the zeros.
+
+        Args:
+            reviewed: add the reader's mark as ``review_mark``. The cases and the structures then have the sizes of
+                corrected outlines, which the column ``corrected`` marks, and no figure of the outlines they replace.
         """
         from monai_uq.runs.frames import typed_frame
 
-        return typed_frame(self.cells(name), _COLUMNS[name], self.list_columns)
+        rows = reviewed_rows(self, name) if reviewed else self.cells(name)
+        return typed_frame(rows, _COLUMNS[name], self.list_columns)
 
     def has_table(self, name: TableName) -> bool:
         """Whether this run wrote the table. One that an earlier run has left in the folder does not count."""
@@ -134,10 +142,17 @@ class Run:
     @cached_property
     def structure_rows(self) -> dict[str, list[Cells]]:
         """The rows of ``structures.csv`` of each case, by its name."""
-        rows: dict[str, list[Cells]] = {case: [] for case in self.case_rows}
-        for row in self.cells("structures"):
-            rows.get(row["case"], []).append(row)
-        return rows
+        return self._by_case(self.cells("structures"))
+
+    @cached_property
+    def lesion_rows(self) -> dict[str, list[Cells]]:
+        """The rows of ``lesions.csv`` of each case, by its name. There are none without that table."""
+        return self._by_case(self.cells("lesions") if self.has_table("lesions") else [])
+
+    @cached_property
+    def names(self) -> dict[int, str]:
+        """The names of all cases' structures by label value, without unions."""
+        return dict(sorted(named for case in self.case_rows for named in self.names_of(case).items()))
 
     @cached_property
     def list_columns(self) -> list[str]:
@@ -176,14 +191,22 @@ class Run:
 
     def path_of(self, case: str, ending: str) -> Path:
         """Return the path of a case's file such as "seg.nii.gz". Neither a name nor a link leads out of the run."""
+        return self.file_of(case, f"{Path(case).name}_{ending}")
+
+    def file_of(self, case: str, name: str) -> Path:
+        """Return the path of the file with this name in a case's folder, unless it leads out of the run."""
         self.row_of(case)
-        path = self.output_dir / case / f"{Path(case).name}_{ending}"
+        path = self.output_dir / case / name
         if not path.resolve().is_relative_to(self._resolved_folder):
             raise InputError(f"{path}: lies outside the run, and is not read. Copy it into {self.output_dir}.")
         return path
 
     def outline_of(self, case: str) -> OutlineFile:
-        """Return the case's label file as it is now."""
+        """Return the case's label file as it is now: the reader's corrected one, or else the model's."""
+        return present_outline(self, case)
+
+    def model_outline_of(self, case: str) -> OutlineFile:
+        """Return the model's label file of a case, whether or not the reader has corrected it."""
         return OutlineFile(self, case)
 
     def names_of(self, case: str) -> dict[int, str]:
@@ -201,6 +224,12 @@ class Run:
     @cached_property
     def _resolved_folder(self) -> Path:
         return self.output_dir.resolve()
+
+    def _by_case(self, rows: list[Cells]) -> dict[str, list[Cells]]:
+        of_cases: dict[str, list[Cells]] = {case: [] for case in self.case_rows}
+        for row in rows:
+            of_cases.get(row["case"], []).append(row)
+        return of_cases
 
     def _read(self, name: TableName) -> list[Cells]:
         path = self.table_path(name)

@@ -57,12 +57,15 @@ def is_same_grid(first: Grid, second: Grid) -> bool:
     return first.shape == second.shape and bool(np.abs(offsets).max() < 0.05)
 
 
-def read_masks(path: Path, grid: Grid, names: Mapping[int, str], scan: Path | None = None) -> list[Mask]:
+def read_masks(
+    path: Path, grid: Grid, names: Mapping[int, str], scan: Path | None = None, strict: bool = False
+) -> list[Mask]:
     """Return the masks on ``grid`` of a label in any form that an evaluation takes.
 
     Args:
         names: of the structures, by label value and in the order of a label's channels.
         scan: the series that a DICOM label refers to.
+        strict: refuse a segment of 3D Slicer's that is none of the structures.
     """
     if is_nifti(path) and is_same_grid(open_volume(path).grid, grid):
         return _by_name(masks_of(read_volume(path).values, list(names)), names, path)
@@ -72,7 +75,7 @@ def read_masks(path: Path, grid: Grid, names: Mapping[int, str], scan: Path | No
 
     image = blank_on(grid, scan or path)
     if segment_names(path):
-        segments = read_segments(path, names, image, strict=False)
+        segments = read_segments(path, names, image, strict)
         return [Mask.of_voxels(value, voxels, grid.shape) for value, voxels in segments.items() if len(voxels)]
     if path.is_dir():
         return [mask for file in mask_files(path) for mask in read_masks(file, grid, {}, scan)]

@@ -17,6 +17,7 @@ from monai_uq.base.settings import digest
 from monai_uq.cases.case import Case, check_unique_names
 from monai_uq.io.receipts import RECEIPTS_FOLDER
 from monai_uq.io.writer import adopt, noting_writes, protecting, writing_case
+from monai_uq.runs.corrections import secure_corrections, set_aside_foreign_corrections
 from monai_uq.runs.record import RUN_RECORD, read_record
 from monai_uq.workflow.case_store import CaseStore, files_of
 from monai_uq.workflow.kills import KILLED, MAX_KILLS, KillMarks
@@ -175,6 +176,7 @@ class Batch(Generic[Loaded]):
             if rank() == 0:
                 assert self.record is not None
                 end_record(self.record, self.cases, ledger, num_kept, written)
+                set_aside_foreign_corrections(self.output_dir, ledger)
                 # torchrun ends every process as soon as one fails, so only the one that writes may.
                 self._errors = own_errors
                 logger.info("The outputs are in %s.", self.output_dir)
@@ -199,6 +201,7 @@ class Batch(Generic[Loaded]):
         require_free_outputs(self.output_dir, [case.name for case in self.cases], self.tables, self.savers, own)
         if not self.store.stores_every_case:
             require_own_names(self.output_dir, [case for case in self.cases if own is None or case.name in own])
+            secure_corrections(self.output_dir, [self.cases[index].name for index in self.own_cases])
 
     def _loaded_ahead(self, indices: list[int]) -> Iterator[LoadedCase[Loaded]]:
         remaining = list(indices)
