@@ -1,5 +1,6 @@
 """What is plainly amiss with a structure, and how the tables say it."""
 
+import math
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -29,19 +30,33 @@ class Finding:
         kind: such as "cut_off" or "fragments".
         detail: the rest of its sentence.
         index: the voxel (i, j, k) of the label that shows it, if there is one.
+        axis: of the label, whose slices are missing or end. A picture shows that only if it cuts through them.
     """
 
     kind: Kind
     detail: str
     index: Sequence[int] | None = None
+    axis: int | None = None
 
     def __str__(self) -> str:
         return f"{OPENINGS[self.kind]}: {self.detail}."
 
 
-def finding_columns(findings: Sequence[Finding]) -> dict[str, str | bool]:
-    """Return a structure's columns ``findings`` and ``cut_off``."""
-    return {"findings": " ".join(map(str, findings)), "cut_off": any(own.kind == "cut_off" for own in findings)}
+def finding_columns(findings: Sequence[Finding]) -> dict[str, str | bool | float]:
+    """Return a structure's columns ``findings`` and ``cut_off``, and those of the voxel to look at."""
+    shown = finding_to_show(findings)
+    index = shown.index if shown and shown.index else [math.nan] * 3
+    return {
+        "findings": " ".join(map(str, findings)),
+        "cut_off": any(own.kind == "cut_off" for own in findings),
+        **dict(zip(("finding_i", "finding_j", "finding_k"), index, strict=True)),
+    }
+
+
+def finding_to_show(findings: Sequence[Finding]) -> Finding | None:
+    """Return the most telling of a structure's findings that have a voxel. A missing slice explains its fragments."""
+    placed = {own.kind: own for own in findings if own.index}
+    return placed.get("missing_slice") or placed.get("fragments") or placed.get("cut_off")
 
 
 def kinds_in(cell: object) -> list[Kind]:

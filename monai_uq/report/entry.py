@@ -68,6 +68,10 @@ class ReviewEntry:
     reliability: list[list[list[float]]]
 
     @property
+    def is_audited(self) -> bool:
+        return "suspicion" in self.row
+
+    @property
     def has_void_part(self) -> bool:
         """Whether no promise holds for the case, or for one of its structures."""
         return any(row["void"] for row in (self.row, *self.structures))

@@ -66,7 +66,10 @@ LEGEND = {
         "The share of its largest volume that the left cavity loses in a beat, from the patient's two stacks.",
     ),
     "lesions": ("Lesions", "The number of separate pieces in the outline."),
-    "outline": ("Outline", "The model's result. A structure has the same colour in every case."),
+    "outline": (
+        "Outline",
+        "The model's result, or your correction of it. A structure has the same colour in every case.",
+    ),
     "aleatoric": (
         "Aleatoric",
         "Doubt that lies in the image, as at a blurred or faint edge. More training would not remove it.",

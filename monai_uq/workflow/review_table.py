@@ -9,12 +9,16 @@ import numpy as np
 
 from monai_uq.assessment.columns import estimate_columns, lesion_rows, missed_rows, region_rows
 from monai_uq.assessment.result import CaseResult
+from monai_uq.base.findings import finding_columns, summary_of
 from monai_uq.base.settings import is_on
 from monai_uq.calibration import ejection
 from monai_uq.calibration.acceptance import PATIENTS_NEEDED
+from monai_uq.calibration.usual import findings_in_cohort
 from monai_uq.io.images import source_of
 from monai_uq.io.tables import Row
 from monai_uq.metrics.surface_errors import region_bins
+from monai_uq.prediction.findings import findings_of
+from monai_uq.prediction.survey import ScanSurvey, survey_of
 from monai_uq.report.entry import ReviewEntry, views_of
 from monai_uq.report.review import write_review
 from monai_uq.report.slices import scale_of
@@ -37,6 +41,7 @@ class ReviewNote:
         missed: the rows of the structures that only its truth holds.
         source: its image's file, for a pipeline of the user's own, which lists no cases.
         nested_values: as the prediction has them.
+        survey: by which it is compared with the other cases, if the table learns from its cohort.
     """
 
     entry: ReviewEntry
@@ -44,6 +49,7 @@ class ReviewNote:
     source: str
     nested_values: dict[int, tuple[int, ...]]
     stack: Stack | None
+    survey: ScanSurvey | None = None
 
 
 class ReviewTable(Table[ReviewNote]):
@@ -54,6 +60,7 @@ class ReviewTable(Table[ReviewNote]):
     Args:
         report_names: show the cases' names and errors on the page, which is then no longer fit to pass on.
         channels: the names of the model's input channels, which head that list's columns.
+        learns_from_cohort: whether the structures also get the findings that need the other cases.
 
     Attributes:
         rows: of ``cases.csv``, once it is written, for the cases that succeeded.
@@ -62,10 +69,15 @@ class ReviewTable(Table[ReviewNote]):
     name, lists_failures = "review", True
 
     def __init__(
-        self, output_dir: Path, report_names: bool = False, with_lesions: bool = False, channels: Sequence[str] = ()
+        self,
+        output_dir: Path,
+        report_names: bool = False,
+        with_lesions: bool = False,
+        channels: Sequence[str] = (),
+        learns_from_cohort: bool = False,
     ) -> None:
         self.output_dir, self.report_names, self.with_lesions = output_dir, is_on(report_names), with_lesions
-        self.channels = channels
+        self.channels, self.learns_from_cohort = channels, learns_from_cohort
         self.rows: list[Row] = []
 
     def planned_tables(self, cases: Sequence[str]) -> list[Path]:
@@ -77,7 +89,7 @@ class ReviewTable(Table[ReviewNote]):
         entry = ReviewEntry(
             report_id=prediction.report_id,
             row=result.row,
-            structures=region_rows(result, "structure"),
+            structures=self.structure_rows(result),
             unions=region_rows(result, "union"),
             lesions=lesion_rows(result) if self.with_lesions else None,
             views=views_of(prediction, comparison.typical_truth),
@@ -89,10 +101,19 @@ class ReviewTable(Table[ReviewNote]):
             reliability=_reliability(result),
         )
         source = str(Path(source_of(prediction.image)).absolute())
-        return ReviewNote(entry, missed_rows(result), source, dict(prediction.nested_values), Stack.of(result))
+        survey = survey_of(prediction) if self.learns_from_cohort else None
+        return ReviewNote(entry, missed_rows(result), source, dict(prediction.nested_values), Stack.of(result), survey)
+
+    def structure_rows(self, result: CaseResult) -> list[Row]:
+        """Return a case's rows of ``structures.csv``, by which the structures to picture are chosen too."""
+        return region_rows(result, "structure")
+
+    def completed(self, entries: dict[str, ReviewEntry], notes: Notes[ReviewNote]) -> dict[str, ReviewEntry]:
+        """Return the entries as they are to be written. A subclass adds the columns that depend on all cases."""
+        return entries
 
     def write(self, notes: Notes[ReviewNote]) -> dict[str, float]:
-        entries, cases = _with_ejection_fractions(notes), {}
+        entries, cases = self.completed(_with_cohort_findings(_with_ejection_fractions(notes), notes), notes), {}
         for name, note in notes.of_cases.items():
             cases[name] = replace(notes.cases[name], images=notes.cases[name].images or (Path(note.source),))
         write_inputs(cases, {name: note.nested_values for name, note in notes.of_cases.items()}, self.output_dir)
@@ -105,7 +126,7 @@ class ReviewTable(Table[ReviewNote]):
         page = self.output_dir / "report.html"
         write_review(entries, notes.errors, page, self.report_names, notes.num_pending, batch, advice)
         self._write_csvs(entries, notes)
-        if not all(entry.has_calibration for entry in entries.values()):
+        if not all(entry.has_calibration or entry.is_audited for entry in entries.values()):
             logger.warning(
                 "There are no intervals or verdicts without a calibration. Run monai-uq calibrate on labelled cases of "
                 "%d or more patients, and pass what it writes as the calibration.",
@@ -141,6 +162,22 @@ def _reliability(result: CaseResult) -> list[list[list[float]]]:
         return [region_bins(comparison.surface_errors, surface.calibration)]
     of_raters = [rater.reliability for rater in comparison.of_maps if rater.probabilities]
     return np.mean(of_raters, axis=0).tolist() if of_raters else []
+
+
+def _with_cohort_findings(entries: dict[str, ReviewEntry], notes: Notes[ReviewNote]) -> dict[str, ReviewEntry]:
+    """Give the cases that were surveyed the findings that their cohort shows, in place of their own."""
+    surveys = {case: note.survey for case, note in notes.of_cases.items() if note.survey}
+    entries = dict(entries)
+    for case, findings in findings_in_cohort(surveys).items():
+        entry = entries[case]
+        structures = [row | finding_columns(findings[int(row["label"])]) for row in entry.structures]
+        unions = [
+            row | finding_columns(findings_of(list(map(int, str(row["label"]).split("+"))), findings))
+            for row in entry.unions
+        ]
+        row = entry.row | {"findings": summary_of(structures)}
+        entries[case] = replace(entry, row=row, structures=structures, unions=unions)
+    return entries
 
 
 def _with_ejection_fractions(notes: Notes[ReviewNote]) -> dict[str, ReviewEntry]:
