@@ -12,10 +12,8 @@ from monai_uq.cases.lots import draw_patients
 from monai_uq.cases.names import patient_in
 from monai_uq.io.tables import write_csv
 from monai_uq.io.writer import require_free
+from monai_uq.runs.draw import NUM_DRAWN
 from monai_uq.uncertainty.conformal import Guarantee
-
-# With just enough patients the worst one sets every bound, and one failed prediction leaves too few.
-_NUM_DRAWN = 30
 
 
 def write_to_label(
@@ -39,7 +37,7 @@ def write_to_label(
     if not all(case.images and case.images[0].exists() for case in cases):
         return f"Label random patients of this site, and run monai-uq calibrate on them. {gains}"
     patients = {case.name: columns[case.name].get("patient") or patient_in(case.name) for case in cases}
-    drawn = draw_patients(patients.values(), _NUM_DRAWN)
+    drawn = draw_patients(patients.values(), NUM_DRAWN)
     rows = [_row(case, patient, channels) for patient in drawn for case in cases if patients[case.name] == patient]
     try:
         require_free([path])
