@@ -83,6 +83,8 @@ def _add_results(command: argparse.ArgumentParser) -> None:
     add_option(command, "num_outlines", type=int, metavar="N", help="also write N plausible outlines of each case")
     add_option(command, "margins", **SWITCH, help="also write an inner and an outer mask of each structure")
     add_option(command, "diameter", **SWITCH, help="add the longest diameter, with its interval, to structures.csv")
+    text = "also keep only the likeliest lesions, so that the expected share of false ones is at most this"
+    add_option(command, "max_false_share", type=float, metavar="SHARE", help=text)
     add_option(command, "report_names", **SWITCH, help="show the cases' names in report.html")
 
 
@@ -134,7 +136,7 @@ def add_measuring_options(measures: Options) -> None:
     add_option(
         measures, "score", choices=get_args(Score), metavar="NAME", help="what the confidence is made of: %(choices)s"
     )
-    add_option(measures, "lesions", **SWITCH, help="also list each separate piece, in lesions.csv")
+    add_option(measures, "lesions", **SWITCH, help="also list and judge each separate piece, in lesions.csv")
     add_option(
         measures, "always_present", nargs="*", type=int, metavar="VALUE", help="the labels that every scan holds"
     )
