@@ -13,11 +13,13 @@ from monai.utils import ensure_tuple
 from monai_uq.base.errors import InputError
 from monai_uq.cases.case import LABEL_NAMES, Case, LabelledCases, check_unique_names, existing_source, legible
 from monai_uq.cases.case_lists import is_case_list, read_case_list
-from monai_uq.cases.decathlon import dataset_root, find_in_folder
+from monai_uq.cases.decathlon import dataset_root, find_in_folder, read_pictures
 from monai_uq.cases.descriptions import describes_cases, description_in, read_described_cases, select_channels
-from monai_uq.cases.folders import find_scans, no_images_in, scan_at
+from monai_uq.cases.folders import find_scans, find_scans_or_pictures, no_images_in, scan_at
 from monai_uq.cases.names import rater_names
+from monai_uq.cases.paired import paired_folders
 from monai_uq.io.images import has_image_ending, has_unread_ending
+from monai_uq.io.pictures import is_picture
 
 _ISLES_2015 = re.compile(r"(?:VSD|SMIR)\..*\.(?:MR_)?(?P<sequence>[^.]+)\.\d+", re.IGNORECASE)
 _BIDS = re.compile(r"(?P<case>(?P<patient>sub-[^_]+)(?:_ses-[^_]+)?)_(?:.*_)?(?P<sequence>[^_]+)")
@@ -68,6 +70,8 @@ def read_lesion_cases(
 ) -> LabelledCases:
     """Return the labelled cases under a folder, in its ``dataset.json`` or in a CSV list, with one file a sequence.
 
+    2D pictures in ``images/`` beside ``masks/``, or in a list, are read as by :func:`read_pictures`.
+
     Args:
         sequences: names of the input sequences, in any capitals. Outputs lie on the first one's grid.
             By default every sequence found, led by DWI or FLAIR.
@@ -76,6 +80,8 @@ def read_lesion_cases(
         label_value: the value of lesion voxels.
     """
     root, labels = existing_source(dataset_dir), {0: "background", label_value: "lesion"}
+    if sequences is None and _holds_pictures(root, label_name):
+        return _read_lesion_pictures(root)
     channels = None if sequences is None else [str(name).lower() for name in ensure_tuple(sequences)]
     if is_case_list(root):
         channels = channels or _leading_first(read_case_list(root, None, True, label_name)[1])
@@ -116,6 +122,26 @@ def find_lesion_images(dataset_dir: PathLike | None, sequences: Sequence[str]) -
     if all(case.fault for case in cases):
         raise InputError(cases[0].fault)
     return check_unique_names(cases)
+
+
+def _holds_pictures(root: Path, label_name: str | None) -> bool:
+    if is_case_list(root):
+        return all(case.is_picture for case in read_case_list(root, None, True, label_name)[0])
+    if _is_described(root):
+        return all(case.is_picture for case in read_described_cases(root).cases)
+    paired = paired_folders(root) if root.is_dir() else None
+    images = find_scans_or_pictures(paired.images) if paired else []
+    return bool(images) and all(is_picture(image.path) for image in images)
+
+
+def _read_lesion_pictures(root: Path) -> LabelledCases:
+    found = read_pictures(root, "lesion")
+    if len(found.labels) != 2:
+        raise InputError(
+            f"{root}: its masks hold the values {list(found.labels)}, but this bundle learns one kind of lesion. Save "
+            "them in black and white, or train lung_nodule_uq, which takes any number of structures."
+        )
+    return found
 
 
 def _is_described(root: Path) -> bool:

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 
 PHASE = re.compile(r"(?:^|[-_ ])(?:frame_?\d+|phase_?\d+|ED|ES)$|^(?:ED|ES)_", re.IGNORECASE)
 DECATHLON_HIPPOCAMPUS = re.compile(r"hippocampus_(\d{3})")
+SOOP_PICTURE = re.compile(r"sub-(\d{4})\.png")
 LIDC_NODULE = re.compile(r"lidc_(\d{4})_\d+")
 # In "sub-siteA_017" and "sub-PD_p03", what follows is no part of BIDS, and tells the patient.
 _BIDS_SUBJECT = re.compile(r"sub-[A-Za-z0-9]+(?=_[a-z]+-[A-Za-z0-9]|_(?![A-Za-z]*\d\d|\d))")

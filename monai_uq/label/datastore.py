@@ -102,7 +102,7 @@ def _labelled_case(served: ServedModel, datastore: "Datastore", name: str, folde
     stored, info = datastore.get_label_uri(name, FINAL), datastore.get_label_info(name, FINAL)
     write_label(read_submission(served, stored, info, image), label)
     if isinstance(served, ServedBundle) and served.channels is not None:
-        if served.kind == "picture":
+        if served.kind in ("picture", "lesion_picture"):
             LoadPictured(served.channels, served.labels)({"image": image})
         else:
             LoadCased(served.channels, orientation=served.overlay("train").get("orientation"))({"image": image})

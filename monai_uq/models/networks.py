@@ -27,17 +27,16 @@ from monai_uq.uncertainty.result import Reduction
 
 def build_network(spec: ModelSpec) -> nn.Module:
     """Build the network of one of our bundles, with the channels, classes and widths of ``spec``, untrained."""
-    recipe, num_channels, spatial_dims = (
-        spec.recipe,
-        len(spec.channels),
-        2 if spec.kind in ("picture", "contour") else 3,
-    )
+    recipe, num_channels = spec.recipe, len(spec.channels)
+    spatial_dims = recipe.spatial_dims
     network: nn.Module
     match recipe:
         case SurfaceRecipe():
             network = build_surface_network(num_channels, ShapeModel(**recipe.shape_model), **recipe.network)
         case LesionRecipe():
-            network = MultiscaleUNet(num_channels, dropout=recipe.dropout, variance_head=recipe.variance_head)
+            network = MultiscaleUNet(
+                num_channels, 1, recipe.dropout, recipe.variance_head, spatial_dims, recipe.width, recipe.mirror
+            )
         case UNetRecipe():
             network = DropoutUNet(spatial_dims, num_channels, len(spec.labels), recipe.features, recipe.dropout)
         case _:
@@ -49,8 +48,13 @@ def build_windows(
     spec: ModelSpec, roi_size: Sequence[int] | int | None = None, overlap: float | None = None, sw_batch_size: int = 1
 ) -> SlidingWindowInferer:
     """Return Gaussian windows. The size and overlap are by default those that the weights were validated with."""
-    overlap = spec.recipe.overlap if overlap is None else overlap
-    return SlidingWindowInferer(roi_size or spec.recipe.roi_size, sw_batch_size, overlap, mode="gaussian")
+    recipe = spec.recipe
+    if isinstance(recipe, LesionRecipe) and recipe.mirror and roi_size not in (None, -1, recipe.roi_size):
+        raise InputError(
+            f"roi_size is {roi_size}, but these weights compare the two halves of a whole image. Leave it out."
+        )
+    overlap = recipe.overlap if overlap is None else overlap
+    return SlidingWindowInferer(roi_size or recipe.roi_size, sw_batch_size, overlap, mode="gaussian")
 
 
 class _DropoutOptions(TypedDict, total=False):

@@ -23,6 +23,17 @@ def full_precision() -> Iterator[None]:
         torch.backends.cudnn.allow_tf32 = before
 
 
+class Bfloat16Inferer(Inferer):
+    """Run a network on the CPU in bfloat16, and return its output in float32 for the loss.
+
+    It makes training faster on processors with bfloat16 instructions, and much slower on others.
+    """
+
+    def __call__(self, inputs: torch.Tensor, network: Callable, *args: object, **kwargs: object) -> torch.Tensor:
+        with torch.autocast("cpu", torch.bfloat16):
+            return network(inputs.as_subclass(torch.Tensor), *args, **kwargs).float()
+
+
 class MixedPrecisionInferer(Inferer):
     """Run ``inferer`` under ``torch.autocast`` with these options; of a surface network, only the U-Net.
 

@@ -14,7 +14,7 @@ from monai_uq.cases.finder import Layout
 from monai_uq.runs.record import RUN_RECORD, read_record
 from monai_uq.upstream.untyped import Checkpoint, Config
 
-Kind = Literal["volume", "picture", "lesion", "mesh", "contour", "custom"]
+Kind = Literal["volume", "picture", "lesion", "lesion_picture", "mesh", "contour", "custom"]
 # The defaults of that version's configs, where the weights' own settings do not give them.
 _DEFAULTS: dict[str, Config] = {
     "hippocampus_uq": {"num_samples": 20, "overlap": 0.25, "tolerance": 0},
@@ -28,6 +28,7 @@ class Recipe:
 
     Attributes:
         layout: how the bundle's data lie on disk.
+        spatial_dims: of the network.
         calibration_section: the part of its split that calibrates by default.
         roi_size: the window in voxels, where -1 is the whole image, and ``overlap`` the share by which windows overlap.
         always_present: the label values that no training case lacked.
@@ -36,6 +37,7 @@ class Recipe:
     """
 
     layout: ClassVar[Layout] = "decathlon"
+    spatial_dims: ClassVar[int] = 3
     calibration_section: ClassVar[str] = "calibration"
 
     num_samples: int | None = None
@@ -68,7 +70,7 @@ class UNetRecipe(Recipe):
 class PictureRecipe(UNetRecipe):
     """A ``DropoutUNet`` on 2D pictures, which are not resampled."""
 
-    layout = "pictures"
+    layout, spatial_dims = "pictures", 2
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -83,6 +85,15 @@ class LesionRecipe(Recipe):
     spatial_size: Sequence[int] | None
     brain_only: bool
     clip_percent: float
+    width: int = 16
+    mirror: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class LesionPictureRecipe(LesionRecipe):
+    """A ``MultiscaleUNet`` on 2D pictures, which are resized to ``spatial_size``."""
+
+    layout, spatial_dims, calibration_section = "pictures", 2, "calibration"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -104,7 +115,7 @@ class MeshRecipe(SurfaceRecipe):
 class ContourRecipe(SurfaceRecipe):
     """Contours of ``num_vertices`` each, in short-axis slices that are resampled to ``pixel_size`` mm."""
 
-    layout = "short_axis"
+    layout, spatial_dims = "short_axis", 2
 
     roi_size: int = field()
     pixel_size: float
@@ -116,6 +127,7 @@ RECIPES: dict[Kind, type[Recipe]] = {
     "volume": UNetRecipe,
     "picture": PictureRecipe,
     "lesion": LesionRecipe,
+    "lesion_picture": LesionPictureRecipe,
     "mesh": MeshRecipe,
     "contour": ContourRecipe,
     "custom": Recipe,

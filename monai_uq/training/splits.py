@@ -12,7 +12,7 @@ from monai.utils import ensure_tuple, str2bool
 from monai_uq.base.errors import InputError
 from monai_uq.calibration.acceptance import PATIENTS_NEEDED
 from monai_uq.cases.case import Case, as_cases
-from monai_uq.cases.names import DECATHLON_HIPPOCAMPUS, LIDC_NODULE
+from monai_uq.cases.names import DECATHLON_HIPPOCAMPUS, LIDC_NODULE, SOOP_PICTURE
 from monai_uq.cases.patients import group_by_patient, patient_of
 from monai_uq.training.members import Members, by_precedence, cases_in, section_by_name
 from monai_uq.training.weights import read_spec
@@ -40,8 +40,8 @@ def split_cases(
     """Deal shuffled patients into "training", "validation", "calibration" and "test".
 
     The test patients come first, and the two other fractions are of the rest. The Decathlon's hippocampus scans keep
-    their fixed test cases, the last by name, and so do LIDC's nodules, of the patients whose number is divisible by 5.
-    Patients that ``max_training_cases`` leaves out form a section "unused".
+    their fixed test cases, the last by name, and so do LIDC's nodules and SOOP's pictures, of the patients whose number
+    is divisible by 5. Patients that ``max_training_cases`` leaves out form a section "unused".
 
     Args:
         calibration_patients: a calibration section grows to this many, or to a third of the rest, if it then has
@@ -55,8 +55,8 @@ def split_cases(
         names = sorted(case.name for case in cases)
         fixed = names[len(names) - min(int(len(names) * test_fraction), most) :]
         test = [patient for patient in patients if patient[-1].name in fixed]
-    elif all(nodules := [LIDC_NODULE.fullmatch(case.name) for case in cases]):
-        fixed = [nodule[0] for nodule in nodules if nodule and int(nodule[1]) % 5 == 0]
+    elif None not in (numbers := {case.name: _published_number(case) for case in cases}).values():
+        fixed = [name for name, number in numbers.items() if number is not None and number % 5 == 0]
         test = [patient for patient in patients if any(case.name in fixed for case in patient)]
     else:
         test = _shuffled(patients, seed)[: min(int(len(patients) * test_fraction), most)]
@@ -131,6 +131,37 @@ def split_folds(
     return _flattened({"training": rest[num_validation:], "validation": rest[:num_validation], "test": test})
 
 
+def split_lesion_cases(
+    cases: Sequence[Case],
+    fold: int | None,
+    num_folds: int,
+    validation_fraction: float,
+    test_cases: str | Sequence[str] | None = None,
+    test_fraction: float | None = None,
+    max_training_cases: int | None = None,
+    seed: int = 0,
+) -> Split:
+    """Divide the cases of ``stroke_lesion_uq``: volumes by :func:`split_folds`, and pictures by :func:`split_cases`.
+
+    Pictures are plentiful, so a fifth of their patients is kept for testing, and a fifth of the rest, or the fold, for
+    calibration. ``test_cases`` is for volumes, and ``test_fraction`` and ``max_training_cases`` are for pictures.
+    """
+    cases = as_cases(cases)
+    if not cases[0].is_picture:
+        if test_fraction or max_training_cases is not None:
+            raise InputError(
+                f"{cases[0].source}: is a volume, and test_fraction and max_training_cases are for pictures. Choose "
+                "the test cases with --fold or --test_cases."
+            )
+        return split_folds(cases, fold, num_folds, validation_fraction, test_cases, seed)
+    if test_cases is not None:
+        raise InputError(f"{cases[0].source}: is a picture, and test_cases is for volumes. Pass --test_fraction.")
+    test_fraction = 0.2 if test_fraction is None else test_fraction
+    return split_cases(
+        cases, validation_fraction, 0.2, test_fraction, None, max_training_cases, seed, fold=fold, num_folds=num_folds
+    )
+
+
 def resumed_split(split: Split, output_dir: PathLike, resume: bool | str) -> Split:
     """Return ``split`` or, for a training that is resumed, the sections that its ``last.pt`` has for the same cases."""
     path = Path(str(output_dir)) / "last.pt"
@@ -170,6 +201,12 @@ def sections_by_patient(cases: Sequence[Case], split: Members) -> dict[str, str]
         if sections:
             known = {case.name: by_precedence(sections)[0] for case in patient} | known
     return known
+
+
+def _published_number(case: Case) -> int | None:
+    """Return the number of the patient of a LIDC nodule or a SOOP picture, and None for any other case."""
+    match = LIDC_NODULE.fullmatch(case.name) or SOOP_PICTURE.fullmatch(case.images[0].name if case.images else "")
+    return int(match[1]) if match else None
 
 
 def _deal(

@@ -45,8 +45,9 @@ class ModelSpec:
         split: the cases of each section, such as "training". Cases are reduced to salted hashes of their
             voxels, and names to salted hashes when they are stored. :func:`select_cases` finds the cases again.
         calibration: what held-out cases said about the weights' spread, by kind. Plain Python values.
-        kind: "volume", "picture", "lesion", "mesh" or "contour", as our five bundles are, or "custom". It says how
-            the network and its preprocessing are built, and how the data lie. By default the settings tell it.
+        kind: "volume", "picture", "lesion", "lesion_picture", "mesh" or "contour", as our bundles are, or "custom".
+            It says how the network and its preprocessing are built, and how the data lie. By default the settings
+            tell it.
     """
 
     bundle: str

@@ -6,7 +6,14 @@ import torch
 from monai.transforms import Compose, CropForegroundd, Orientationd, Resized, Spacingd
 
 from monai_uq.base.errors import InputError
-from monai_uq.training.recipes import ContourRecipe, LesionRecipe, MeshRecipe, PictureRecipe, UNetRecipe
+from monai_uq.training.recipes import (
+    ContourRecipe,
+    LesionPictureRecipe,
+    LesionRecipe,
+    MeshRecipe,
+    PictureRecipe,
+    UNetRecipe,
+)
 from monai_uq.training.weights import ModelSpec
 from monai_uq.transforms.intensity import StandardizeIntensityd
 from monai_uq.transforms.loading import LoadCased, LoadPictured
@@ -35,6 +42,13 @@ def build_preprocessing(spec: ModelSpec, orientation: str | None = None, last_st
         case MeshRecipe():
             steps = [load(recipe.voxel_size), StructureMasksd(recipe.structures, spec.labels), _crop_zeros()]
             steps += [*_to_ras([recipe.voxel_size] * 3), standardize]
+        case LesionPictureRecipe():
+            size = recipe.spatial_size
+            steps = [
+                LoadPictured(spec.channels, spec.labels),
+                StandardizeIntensityd("image", nonzero=recipe.brain_only, clip_percent=recipe.clip_percent),
+                None if size is None else Resized("image", size, mode="bilinear", anti_aliasing=True),
+            ]
         case LesionRecipe():
             steps = [
                 load(recipe.spacing),
