@@ -83,7 +83,7 @@ class Keeping:
         of_new = np.maximum(kept / np.maximum(weights @ [np.sign(own.kept) for own in counts], 1), 1)
         shares = np.maximum(within_scans, (false + of_new) / (kept + of_new))
         missed = weights @ [own.missed for own in counts] / max(weights @ [own.lesions for own in counts], 1e-9)
-        is_step = shares < np.minimum.accumulate([np.inf, *shares[:-1]])
+        is_step = shares < np.minimum.accumulate([np.inf, *shares[:-1]]) - 1e-9
         return cls(*(values[is_step].tolist() for values in (THRESHOLDS, shares, missed)))
 
     def threshold_for(self, max_false_share: float) -> float:

@@ -9,7 +9,7 @@ from scipy.special import expit
 from sklearn.linear_model import LogisticRegression
 
 # Of the log-odds that one standard deviation of a feature adds, before any patient is seen.
-_PRIOR_DEVIATION = 0.4
+PRIOR_DEVIATION = 0.4
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class Logistic:
         # Half a true and half a false row in the middle keep the chance off 0 and 1, even if all rows are alike.
         scaled = np.vstack([(rows - means) / deviations, np.zeros(len(varying))])
         shares, weights = np.append(shares, 0.5), np.append(weights, 1.0)
-        fitted = LogisticRegression(C=_PRIOR_DEVIATION**2, solver="newton-cholesky").fit(
+        fitted = LogisticRegression(C=PRIOR_DEVIATION**2, solver="newton-cholesky").fit(
             np.vstack([scaled, scaled]),
             np.repeat([1, 0], len(scaled)),
             np.concatenate([weights * shares, weights * (1 - shares)]),
