@@ -22,7 +22,7 @@ from sklearn.metrics import roc_auc_score
 import monai_uq
 
 MS_WEIGHTS = Path(__file__).parent / "weights" / "ms_lesions.pt"
-MS_BLOCK = 36
+MS_BLOCK = 30
 
 
 def stroke(data, out):

@@ -48,8 +48,13 @@ class RaterNote:
 
 @dataclass(frozen=True)
 class StructureNote:
-    """One labelled structure of one case. Of its pieces, the first ``num_found`` are found and the rest candidates."""
+    """One labelled structure of one case. Of its pieces, the first ``num_found`` are found and the rest candidates.
 
+    Attributes:
+        scan: a number that follows from the scan's voxels. It deals the folds, whatever the order of the cases.
+    """
+
+    scan: int
     num_found: int
     of_pieces: dict[str, list[float]]
     of_scan: dict[str, list[float]]
@@ -99,7 +104,7 @@ class LesionRules:
 
         The interval and the thresholds are set by chances from a regression that has not seen their own patient.
         """
-        keys = np.array([sum(values[0] for values in note.of_scan.values()) for note in notes])
+        keys = np.array([note.scan for note in notes])
         weights, sizes = patient_weights(patients), [len(note.true_shares) for note in notes]
         case_of_piece = np.repeat(np.arange(len(notes)), sizes)
         is_found = np.concatenate([np.arange(size) < note.num_found for size, note in zip(sizes, notes, strict=True)])
@@ -164,6 +169,7 @@ class LesionFit(Fit[dict[str, StructureNote]]):
         for structure, pieces in () if prediction.surface else by_structure(prediction.lesions(), prediction.regions):
             if raters := lesions_of_raters(structure, pieces, labelled.comparison):
                 notes[structure.id] = StructureNote(
+                    prediction.report_id,
                     sum(piece.is_found for piece in pieces),
                     _as_lists(piece_features(pieces, prediction)),
                     _as_lists(scan_features(structure, pieces)),
@@ -181,7 +187,8 @@ class LesionFit(Fit[dict[str, StructureNote]]):
         ]
         rules = {}
         for structure in dict.fromkeys(structure for note, _ in counted for structure in note):
-            own, patients = zip(*((note[structure], who) for note, who in counted if structure in note), strict=True)
+            labelled = [(note[structure], patient) for note, patient in counted if structure in note]
+            own, patients = zip(*sorted(labelled, key=lambda pair: pair[0].scan), strict=True)
             if len(set(patients)) >= MIN_PATIENTS:
                 rules[structure] = LesionRules.fit(own, patients, cohort.guarantee)
         return cls(rules)

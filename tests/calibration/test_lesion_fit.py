@@ -15,8 +15,12 @@ from monai_uq.uncertainty.conformal import Guarantee
 
 
 @pytest.fixture(scope="module")
-def notes():
-    results = map(hard_mask_result, range(120))
+def results():
+    return list(map(hard_mask_result, range(120)))
+
+
+@pytest.fixture(scope="module")
+def notes(results):
     return [LesionFit.note(LabelledCase(result.case, result.comparison, result.options)) for result in results]
 
 
@@ -49,19 +53,30 @@ def test_pieces_that_were_all_true_give_a_chance_short_of_one():
         assert Logistic.fit({"a": values}, np.ones(9), np.ones(9)).chances({"a": values}) == pytest.approx(0.95, 0.01)
 
 
-def test_one_hard_mask_gets_chances_near_the_real_ones_and_counts_that_hold(notes):
-    calibration, stated, real, held, missed = Calibration(lesions=fitted(notes)), [], [], [], []
+def test_one_hard_mask_gets_chances_near_the_real_ones(notes):
+    calibration, stated, real, missed = Calibration(lesions=fitted(notes)), [], [], []
     for seed in range(1000, 1150):
         result = hard_mask_result(seed, calibration)
         stated += [own.p_true for own in result.pieces]
         real += [draw_scan(seed)[3][*own.region.place.index[:2]] for own in result.pieces]
         (rater,) = result.true_lesions[1]
-        held.append(result[1].lesion_count.holds(len(rater.lesions)))
         missed.append((result[1].p_missed, not rater.found.is_detected.all()))
     assert np.abs(np.subtract(stated, real)).mean() < 0.06
     assert sum(stated) == pytest.approx(sum(real), rel=0.05)
-    assert np.mean(held) >= 0.9
     assert np.mean(missed, axis=0)[0] == pytest.approx(np.mean(missed, axis=0)[1], abs=0.1)
+
+
+def test_the_interval_holds_the_true_number_over_many_calibrations(results, notes):
+    rng, held, widths = np.random.default_rng(0), [], []
+    for _ in range(10):
+        order = rng.permutation(len(notes))
+        rules = fitted([notes[index] for index in order[:40]]).rules["1"]
+        for result in (results[index] for index in order[40:]):
+            count = rules.chances(result[1].region, [own.region for own in result.pieces], result.prediction).count
+            held.append(count.holds(len(result.true_lesions[1][0].lesions)))
+            widths.append(count.high - count.low)
+    assert np.mean(held) >= 0.9
+    assert np.mean(widths) < 4
 
 
 def test_patients_count_and_neither_their_scans_nor_the_order(notes):
@@ -74,7 +89,7 @@ def test_patients_count_and_neither_their_scans_nor_the_order(notes):
     once, twice = fitted(notes[:20]).rules["1"], fitted(notes[19::-1] * 2, [*range(20)] * 2).rules["1"]
     assert twice.found.intercept == pytest.approx(once.found.intercept)
     assert twice.keeping.false_shares == pytest.approx(once.keeping.false_shares)
-    assert twice.count.above == pytest.approx(once.count.above)
+    assert fitted(notes[19::-1]).rules["1"] == once
 
 
 def test_a_structure_that_is_never_found_still_gets_a_count_and_a_chance_of_a_miss(notes):
