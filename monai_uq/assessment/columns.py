@@ -7,6 +7,7 @@ import numpy as np
 from monai_uq.assessment.result import CaseResult, RegionResult
 from monai_uq.assessment.scores import score
 from monai_uq.base.errors import InputError
+from monai_uq.base.findings import finding_columns, summary_of
 from monai_uq.base.grid import Grid
 from monai_uq.base.regions import Place, Region
 from monai_uq.calibration.fit import Estimate
@@ -46,6 +47,7 @@ def case_row(result: CaseResult) -> Row:
     row["interval_level"] = result.calibration.guarantee.level if result.calibration else math.nan
     row |= _dice_columns(verdict) | {"familiarity": verdict.familiarity, "accepted_up_to": verdict.accepted_up_to}
     row |= _decision_columns(verdict)
+    row["findings"] = summary_of({"structure": own.region.name, **finding_columns(own.findings)} for own in structures)
     row |= {f"confidence_{own.region.id}": own.confidence for own in structures}
     row |= {
         "soft_dice": Evidence.of(result.uncalibrated).soft_dice,
@@ -123,7 +125,7 @@ def _region_row(result: CaseResult, own: RegionResult) -> Row:
     is_known = calibration and (own.size.has_interval or region.id in calibration.sizes.rules)
     level = calibration.guarantee.level if calibration and is_known else math.nan
     row |= {"calibrated": own.size.has_interval, "interval_level": level} | _dice_columns(own.verdict)
-    row |= _decision_columns(own.verdict)
+    row |= _decision_columns(own.verdict) | finding_columns(own.findings)
     row |= _lesion_columns(result, own)
     if own.margins:
         unit = "mm" if grid.measured_axes else "pixels"

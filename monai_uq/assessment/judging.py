@@ -13,10 +13,12 @@ from monai_uq.models.model import Scan
 from monai_uq.prediction.comparison import Comparison, Truth
 from monai_uq.prediction.confidence import case_confidence, confidence_of
 from monai_uq.prediction.evidence import Evidence
+from monai_uq.prediction.findings import findings_in_scan, findings_of
 from monai_uq.prediction.lesion_truth import by_structure
 from monai_uq.prediction.measures import CaseMeasures
 from monai_uq.prediction.options import Options
 from monai_uq.prediction.prediction import Prediction
+from monai_uq.prediction.survey import survey_of
 from monai_uq.prediction.thresholds import resolve_thresholds
 from monai_uq.prediction.traits import traits_of
 
@@ -52,6 +54,7 @@ def judge(
     measured = (
         CaseMeasures(prediction, options.measures, scan.stored_image) if options.diameter or options.measures else None
     )
+    findings = findings_in_scan(survey_of(prediction, with_looks=False))
 
     def result_of(region: Region) -> RegionResult:
         own = verdict.of_part(region)
@@ -66,6 +69,7 @@ def judge(
             own,
             promises.measures.estimates(region, measured) if measured else {},
             promises.margins.around(region, prediction) if options.margins else None,
+            findings=() if region.place else findings_of(region.values, findings),
         )
 
     regions = list(map(result_of, (*calibrated.regions, *prediction.unions(options.unions))))

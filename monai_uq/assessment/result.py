@@ -11,6 +11,7 @@ import numpy as np
 from monai.data import MetaTensor
 
 from monai_uq.base.errors import InputError
+from monai_uq.base.findings import Finding
 from monai_uq.base.regions import Mask, Region
 from monai_uq.calibration.calibration import Calibration
 from monai_uq.calibration.fit import Estimate
@@ -49,6 +50,7 @@ class RegionResult:
         p_missed: the chance that a structure has a true lesion which no found piece overlaps.
         p_true: the chance that a lesion or a candidate overlaps a true lesion. Both chances need a calibration.
         is_kept: whether a lesion or a candidate is kept under ``max_false_share``, if that was asked for.
+        findings: what is plainly amiss with a structure, such as that it is cut off. A union is cut off with a part.
     """
 
     region: Region
@@ -61,6 +63,7 @@ class RegionResult:
     p_missed: float = math.nan
     p_true: float = math.nan
     is_kept: bool | None = None
+    findings: Sequence[Finding] = ()
 
     def __repr__(self) -> str:
         if self.region.place:
@@ -127,6 +130,7 @@ class CaseResult:
             f"{own}. {own.verdict.reason}" if own.verdict.reason not in self.verdict.reason else repr(own)
             for own in shown
         ]
+        lines += filter(None, [str(self.row["findings"])])
         lines += [f"and {len(listed) - len(shown)} more"] * (len(shown) < len(listed))
         if self.calibration and any(own.size.has_interval for own in shown):
             lines.append(f"The intervals and bounds are at the level {self.calibration.guarantee.level:g}.")
