@@ -70,6 +70,7 @@ from .models.networks import build_inferer as build_inferer
 from .models.networks import build_network as build_network
 from .models.networks import build_windows as build_windows
 from .models.opening import open_model as open_model
+from .models.precision import Bfloat16Inferer as Bfloat16Inferer
 from .networks.dropout_unet import DropoutUNet as DropoutUNet
 from .networks.kendall_gal import KendallGalHead as KendallGalHead
 from .networks.multiscale_unet import MultiscaleUNet as MultiscaleUNet
@@ -128,6 +129,7 @@ from .training.splits import select_cases as select_cases
 from .training.splits import split_by_number as split_by_number
 from .training.splits import split_cases as split_cases
 from .training.splits import split_folds as split_folds
+from .training.splits import split_lesion_cases as split_lesion_cases
 from .training.weights import ModelSpec as ModelSpec
 from .training.weights import load_weights as load_weights
 from .training.weights import read_spec as read_spec
