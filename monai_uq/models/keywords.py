@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 
 import torch
+from monai.config import PathLike
 
 from monai_uq.base.errors import InputError
 from monai_uq.prediction.options import GivenOptions
@@ -17,6 +18,7 @@ class OpeningOptions(GivenOptions, total=False):
     checkpoint: Checkpoints | None
     identity: str | None
     labels: Mapping[int, str] | Sequence[str] | None
+    second_opinion: PathLike | None
     source: str | Sequence[str] | None
     num_samples: int | None
     seed: int | None

@@ -23,6 +23,7 @@ from monai_uq.models.model import Model, OpenedModel
 from monai_uq.models.networks_in_python import open_pipeline
 from monai_uq.models.nnunet import NnUNetModel
 from monai_uq.models.nnunet_folder import is_nnunet
+from monai_uq.models.opinion.second_opinion import SecondOpinion
 from monai_uq.models.pipeline import PipelineModel
 from monai_uq.models.saved_folder import SavedFolder
 from monai_uq.models.saved_members import holds_predictions
@@ -59,6 +60,7 @@ def open_model(
             predictions. Models of one identity share calibrations and resume each other's runs, so change it with
             the weights. Without it, such a calibration holds only for this opened model, or this folder.
         labels: the name of each label value, or names such as ``["liver", "4=tumour"]``.
+        second_opinion: the ``output_dir`` of an :func:`audit`, whose networks then judge saved hard masks.
         source: "dropout", "augmentation" or "ensemble", or several.
         num_samples: passes through each network. The folds that one ``model.pt`` carries share them.
         seed: of the samples and the outlines; 0 by default.
@@ -144,8 +146,12 @@ def _open(model: PathLike | BundleConfigs | Networks, options: ModelOptions) -> 
         folds, device, seed = options.get("folds"), options.get("device"), options.get("seed") or 0
         return NnUNetModel(path, folds, Path(name).name if name else None, mirror, device, seed)
     _refuse_other_folder(path)
-    _require_known(options, {"labels", "device", "seed", "identity"}, f"{path}: holds saved predictions")
-    saved = SavedFolder(path, labels_in(options), options.get("seed") or 0)
+    _require_known(
+        options, {"labels", "device", "seed", "identity", "second_opinion"}, f"{path}: holds saved predictions"
+    )
+    audit = options.get("second_opinion")
+    opinion = None if audit is None else SecondOpinion.read(audit, options.get("device"))
+    saved = SavedFolder(path, labels_in(options), options.get("seed") or 0, opinion)
     saved.identity = options.get("identity") or folder_identity(path)
     return saved
 

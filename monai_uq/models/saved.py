@@ -7,6 +7,7 @@ import torch
 from monai.data import MetaTensor
 
 from monai_uq.base.errors import InputError
+from monai_uq.base.regions import Voxels
 from monai_uq.base.settings import CalibrationKey
 from monai_uq.cases.case import Case
 from monai_uq.io.images import read_image
@@ -72,8 +73,7 @@ class SavedPredictions(Model):
             marked = [region.voxels for region in prediction.regions]
         else:
             masks = [read_masks(path, form, image, structures) for path, form in members]
-            names, regions = structures.names, structures.regions
-            prediction = MaskPrediction(image, masks, names, structures.are_exclusive, self._key, regions)
+            prediction = self._from_masks(scan, masks)
             marked = [voxels for member in masks for voxels in member.values()]
         # A file of segments is cropped to what they hold, so that an empty one may have any size.
         if Form.SEGMENTS not in self.forms and not any(map(len, marked)):
@@ -98,6 +98,10 @@ class SavedPredictions(Model):
     def check(self, case: Case) -> None:
         self.predict(self.load(case))
         super().check(case)
+
+    def _from_masks(self, scan: Scan, members: Sequence[Voxels]) -> Prediction:
+        names, regions = self.structures.names, self.structures.regions
+        return MaskPrediction(scan.image, members, names, self.structures.are_exclusive, self._key, regions)
 
     def _from_probabilities(self, image: MetaTensor, paths: Sequence[Path]) -> Prediction:
         structures = self.structures

@@ -14,6 +14,8 @@ from monai_uq.cases.series import labels_drawn_on, without_other_series
 from monai_uq.io.dicom_headers import DicomLabel
 from monai_uq.models.identity import IDENTITY
 from monai_uq.models.model import Assignment, OpenedModel
+from monai_uq.models.opinion.judged_masks import JudgedMasks
+from monai_uq.models.opinion.second_opinion import SecondOpinion
 from monai_uq.models.saved import SavedPredictions
 from monai_uq.models.saved_forms import Form, Structures
 from monai_uq.models.saved_members import (
@@ -39,10 +41,13 @@ class SavedFolder(OpenedModel):
     Args:
         labels: name of each label value, in place of those that the files give.
         seed: of the outlines.
+        opinion: an audit's networks, which cast doubt on one member's masks.
     """
 
-    def __init__(self, folder: Path, labels: Mapping[int, str] | None = None, seed: int = 0) -> None:
-        self.folder, self.labels, self.seed = folder, dict(labels or {}), seed
+    def __init__(
+        self, folder: Path, labels: Mapping[int, str] | None = None, seed: int = 0, opinion: SecondOpinion | None = None
+    ) -> None:
+        self.folder, self.labels, self.seed, self.opinion = folder, dict(labels or {}), seed, opinion
 
     def cases_to_predict(self, images: Images) -> Assignment:
         return self._assign(lambda numbered: find_cases(images, numbered=numbered))
@@ -67,6 +72,10 @@ class SavedFolder(OpenedModel):
                 f"{self.folder}: holds no prediction for any of the {len(cases)} case(s), such as {cases[0].name}. "
                 f"Name each after its image, as in {cases[0].name}.nii.gz, here or in a subfolder for each member."
             )
+        return self.assign_members(members, cases)
+
+    def assign_members(self, members: Sequence[Member], cases: Sequence[Case]) -> Assignment:
+        """Return the model of what these members hold, and the cases with their predictions."""
         surveys = [survey_member(member, self.labels) for member in members]
         structures, forms = shared_structures(members, surveys, self.labels), [survey.form for survey in surveys]
         root = None if members[0].folder == self.folder else self.folder
@@ -74,6 +83,8 @@ class SavedFolder(OpenedModel):
         if root:
             logger.info("The members are %s.", ", ".join(member.folder.name for member in members))
         model.options, model.seed = self.options, self.seed
+        if self.opinion:
+            model = JudgedMasks(model, self.opinion, has_all_structures=bool(self.labels))
         cases = without_other_series(cases, {name for member in members for name in member.paths})
         return Assignment(model, [with_predictions(case, members) for case in cases])
 

@@ -1,0 +1,147 @@
+"""The audit of a tool's masks or of a data set's labels."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from os import PathLike as OsPathLike
+from pathlib import Path
+
+import torch
+from monai.config import PathLike
+
+from monai_uq.auditing.learning import Learner, TooFewPatientsError
+from monai_uq.auditing.table import AuditTable
+from monai_uq.base.errors import InputError
+from monai_uq.base.files import claiming
+from monai_uq.base.processes import default_device
+from monai_uq.cases.case import Case, by_name
+from monai_uq.cases.finder import Images, find_labelled_cases
+from monai_uq.cases.patients import patient_of
+from monai_uq.cases.series import pick_series
+from monai_uq.cases.study_columns import with_study_columns
+from monai_uq.io.writer import require_free
+from monai_uq.models.keywords import parse_labels
+from monai_uq.models.model import Assignment, Model
+from monai_uq.models.opinion.judged_masks import JudgedMasks, require_one_member
+from monai_uq.models.opinion.second_opinion import SecondOpinion, fold_paths
+from monai_uq.models.saved import SavedPredictions
+from monai_uq.models.saved_folder import SavedFolder
+from monai_uq.models.saved_members import Member
+from monai_uq.runs.reader import Run
+from monai_uq.workflow.api import run_task
+from monai_uq.workflow.plan import require_free_outputs, require_own_names
+from monai_uq.workflow.tasks import PredictTask
+
+logger = logging.getLogger(__name__)
+
+
+def audit(
+    data: Images,
+    output_dir: PathLike,
+    masks: PathLike | None = None,
+    *,
+    labels: Mapping[int, str] | Sequence[str] | None = None,
+    training_minutes: float | None = None,
+    second_opinion: PathLike | None = None,
+    report_names: bool = False,
+    series: str | None = None,
+    resume: bool = True,
+    num_workers: int = 0,
+    dry_run: bool = False,
+    device: torch.device | str | None = None,
+    seed: int = 0,
+) -> Run:
+    """Find the masks of a cohort that are probably wrong, with no ground truth. No mask is changed.
+
+    Two small networks learn from the masks, each from half of the patients, and judge the other half. Each case gets
+    a ``suspicion`` and a map of the ``disagreement``, and each structure an ``agreement`` and its ``findings``.
+    Fewer than 10 patients get the findings alone. A case that fails is treated as in :func:`predict`.
+
+    Args:
+        data: a labelled data set or a CSV list, whose labels are judged. With ``masks``, any images.
+        masks: a folder with some tool's mask of each image, in any form of saved predictions.
+        labels: the name of each label value, or names such as ``["liver", "4=tumour"]``.
+        training_minutes: the longest that the networks may take, with the reading of their scans.
+        second_opinion: the ``output_dir`` of an earlier audit, whose networks are used instead of new ones.
+        resume: keep the networks and the cases that an equal audit has finished in ``output_dir``.
+        seed: of the halves and of the training.
+
+    The other arguments are those of :func:`predict`.
+
+    Example:
+        >>> run = audit("data", "audited", training_minutes=0.02)
+        >>> print(run.table("cases").nlargest(3, "suspicion")[["case", "suspicion", "reason"]])
+    """
+    if training_minutes is not None and not training_minutes > 0:
+        raise InputError(f"training_minutes is {training_minutes}, but must be above 0. Leave it out for no bound.")
+    folder, device = Path(output_dir).expanduser(), torch.device(device or default_device())
+    names = {} if labels is None else parse_labels(labels)
+    assignment = _labels_as_masks(data, names) if masks is None else _masks_of(data, Path(masks).expanduser(), names)
+    saved, cases = assignment.model, pick_series(assignment.cases, series)
+    assert isinstance(saved, SavedPredictions)
+    require_one_member(saved)
+    if dry_run:
+        return run_task(AuditTask(saved, folder), cases, dry_run=True)
+    try:
+        if second_opinion is None:
+            _refuse_before_training(AuditTask(saved, folder), cases)
+            with claiming(folder):
+                Learner(saved, cases, folder, device, seed).learn(training_minutes, resume)
+        judged = JudgedMasks(saved, SecondOpinion.read(second_opinion or folder, device), bool(names))
+        task = AuditTask(judged, folder, report_names)
+    except TooFewPatientsError as shortage:
+        logger.warning("%s The cases get their findings alone.", shortage)
+        task = AuditTask(saved, folder, report_names, str(shortage))
+    return run_task(task, cases, resume, num_workers)
+
+
+class AuditTask(PredictTask):
+    """Predicts as ever, and ranks the cases by suspicion.
+
+    Args:
+        shortage: why there is no second opinion, if there is none.
+    """
+
+    def __init__(self, model: Model, output_dir: Path, report_names: bool = False, shortage: str = "") -> None:
+        super().__init__(model, output_dir)
+        self.review = AuditTable(output_dir, report_names, shortage)
+        self.tables = [self.review]
+
+
+def _refuse_before_training(task: AuditTask, cases: Sequence[Case]) -> None:
+    """Refuse now what would otherwise be refused after minutes of training."""
+    require_free(fold_paths(task.output_dir))
+    require_free_outputs(task.output_dir, [case.name for case in cases], task.tables, task.writers)
+    require_own_names(task.output_dir, cases)
+
+
+def _masks_of(data: Images, masks: Path, names: Mapping[int, str]) -> Assignment:
+    if not masks.is_dir():
+        raise InputError(f"{masks}: is no folder. Give the folder that holds a mask of each image.")
+    assignment = SavedFolder(masks, names).cases_to_predict(data)
+    cases = [replace(case, labels=(), landmarks=None) for case in with_study_columns(assignment.cases, data)]
+    return Assignment(assignment.model, cases)
+
+
+def _labels_as_masks(data: Images, names: Mapping[int, str]) -> Assignment:
+    """Return a data set's labels as saved predictions. With several raters, each one's label is a case."""
+    try:
+        labelled = with_study_columns(find_labelled_cases(data), data)  # type: ignore[arg-type]
+    except InputError as error:
+        raise InputError(f"{error} To audit a tool's masks of these images, give their folder with --masks.") from error
+    cases = by_name([one for case in labelled for one in _of_each_rater(case)])
+    paths = {case.name: case.labels[0] for case in cases if case.labels}
+    if not paths:
+        raise InputError(f"{data}: has no labels of voxels. Give a tool's masks with --masks.")
+    source = Path(data if isinstance(data, str | OsPathLike) else next(iter(paths.values()))).expanduser()
+    folder = SavedFolder(source, names or cases[0].label_names)
+    return folder.assign_members([Member(source, paths)], [replace(case, labels=(), landmarks=None) for case in cases])
+
+
+def _of_each_rater(case: Case) -> list[Case]:
+    if len(case.labels) < 2:
+        return [case]
+    return [
+        replace(case, name=f"{case.name}_rater_{number}", labels=(label,), patient=patient_of(case))
+        for number, label in enumerate(case.labels, start=1)
+    ]

@@ -1,0 +1,72 @@
+"""How suspect a structure is, from the second opinion's dispute with it and from its findings."""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+
+from monai_uq.base.findings import Kind
+
+# What each finding adds. Right outlines have the first kinds hardly ever, and the later ones now and then.
+_WEIGHTS: dict[Kind, float] = {
+    "missing_slice": 4,
+    "wrong_side": 4,
+    "absent": 4,
+    "misplaced": 2,
+    "fragments": 1,
+    "size": 0.5,
+    "brightness": 0.5,
+    "cut_off": 0,
+}
+# No less than this share counts as usual, so that a few voxels are no scandal in a cohort without any dispute.
+_LEAST_SHARE = 0.002
+# What is usual of all structures counts as this many cases of each, which decides for a rare one.
+_BORROWED_CASES = 2
+
+
+@dataclass(frozen=True)
+class Judged:
+    """One structure of one case: its ``size``, the ``disputed`` size in the same unit, and its ``agreement``."""
+
+    size: float
+    disputed: float
+    agreement: float
+
+    def disputed_share(self, usual_size: float) -> float:
+        """Return the disputed size over the mean of its own size and the usual, since its own may be 0."""
+        return 2 * self.disputed / (self.size + usual_size or self.disputed) if self.disputed else 0.0
+
+
+@dataclass(frozen=True)
+class Usual:
+    """The medians of one structure over the cases whose masks have it."""
+
+    size: float
+    disputed_share: float
+    agreement: float
+
+    @classmethod
+    def of_each(cls, structures: Sequence[Sequence[Judged]]) -> list[Self]:
+        """Return what is usual for each structure, from its cases."""
+        counted = [[one for one in cases if one.size] for cases in structures]
+        sizes = [_median(one.size for one in cases) for cases in counted]
+        shares = [[one.disputed_share(size) for one in cases] for cases, size in zip(counted, sizes, strict=True)]
+        borrowed = [_median(share for own in shares for share in own)] * _BORROWED_CASES
+        return [
+            cls(size, max(_median([*own, *borrowed]), _LEAST_SHARE), _median(one.agreement for one in cases))
+            for cases, size, own in zip(counted, sizes, shares, strict=True)
+        ]
+
+    def suspicion_of(self, judged: Judged) -> float:
+        """Return the root of a structure's disputed share over the usual one. An ordinary structure has 1."""
+        return math.sqrt(judged.disputed_share(self.size) / self.disputed_share)
+
+
+def suspicion_of_findings(kinds: Iterable[Kind]) -> float:
+    return float(sum(_WEIGHTS[kind] for kind in kinds))
+
+
+def _median(values: Iterable[float]) -> float:
+    return float(np.median(list(values) or 0))

@@ -1,0 +1,108 @@
+"""An audit's tables and page: those of any run, with each structure's agreement and suspicion."""
+
+import logging
+import math
+from collections import defaultdict
+from dataclasses import replace
+from pathlib import Path
+
+from monai_uq.assessment.result import CaseResult
+from monai_uq.auditing.suspicion import Judged, Usual, suspicion_of_findings
+from monai_uq.base.findings import has_fault, kinds_in
+from monai_uq.calibration.verdict import NO_CALIBRATION
+from monai_uq.io.structure_names import describe_values
+from monai_uq.io.tables import Row
+from monai_uq.prediction.from_opinion import OpinionPrediction
+from monai_uq.report.entry import ReviewEntry
+from monai_uq.workflow.review_table import ReviewNote, ReviewTable
+from monai_uq.workflow.tables import Notes
+
+logger = logging.getLogger(__name__)
+
+# A dispute is named from this suspicion on, at which nine times the usual share is disputed.
+_NAMED_FROM = 3
+# A structure whose usual agreement is lower has not been learnt.
+_LEARNT_FROM = 0.2
+# The disputed share that counts as usual until the cohort is known.
+_FIRST_SHARE = 0.01
+# Cells that a structure's note holds only until the cohort is known.
+_SIZE, _DISPUTED = "_size", "_disputed"
+
+
+class AuditTable(ReviewTable):
+    """Adds ``agreement`` and ``suspicion``, and says in each ``reason`` what is suspect.
+
+    Args:
+        shortage: why there is no second opinion, if there is none.
+    """
+
+    name = "audit"
+
+    def __init__(self, output_dir: Path, report_names: bool = False, shortage: str = "") -> None:
+        super().__init__(output_dir, report_names, learns_from_cohort=True)
+        self.shortage = shortage
+
+    def structure_rows(self, result: CaseResult) -> list[Row]:
+        """Return its rows with a first suspicion, by which the structures to picture are chosen."""
+        prediction, rows = result.prediction, super().structure_rows(result)
+        for row, region in zip(rows, prediction.regions, strict=True):
+            row |= {"agreement": math.nan, "suspicion": suspicion_of_findings(kinds_in(row["findings"]))}
+            if isinstance(prediction, OpinionPrediction) and region.doubt:
+                dispute = prediction.disputes[region.value]
+                judged = Judged(region.size, dispute.size, region.doubt.agreement)
+                first = Usual(region.size, _FIRST_SHARE, math.nan).suspicion_of(judged) + float(row["suspicion"])
+                row |= {
+                    "agreement": judged.agreement,
+                    "suspicion": first,
+                    _SIZE: judged.size,
+                    _DISPUTED: judged.disputed,
+                }
+                row |= zip((f"disagreement_{axis}" for axis in "ijk"), dispute.index or [math.nan] * 3, strict=True)
+        return rows
+
+    def completed(self, entries: dict[str, ReviewEntry], notes: Notes[ReviewNote]) -> dict[str, ReviewEntry]:
+        usual, completed = _usual_in(entries), {}
+        for case, entry in entries.items():
+            structures = [self._ranked(row, usual.get(int(row["label"]))) for row in entry.structures]
+            suspicion, reason = max((float(row["suspicion"]), str(row["reason"])) for row in structures)
+            row = {"suspicion": suspicion, **entry.row, "reason": reason}
+            completed[case] = replace(entry, row=row, structures=structures)
+        return completed
+
+    def _ranked(self, row: Row, usual: Usual | None) -> Row:
+        """Return a structure's row with its suspicion among the cohort, and the reason for that."""
+        of_dispute, name = usual.suspicion_of(_judged(row)) if usual else 0.0, row["structure"]
+        sentences = [str(row["reason"]).removesuffix(NO_CALIBRATION).strip()] * bool(row["void"])
+        sentences += [f"The findings speak against {name}."] * has_fault(row)
+        if usual and usual.size and usual.agreement < _LEARNT_FROM:
+            sentences.append(f"The second opinion hardly ever agrees with {name}, and so says little of it.")
+        elif usual and of_dispute >= _NAMED_FROM:
+            sentences.append(
+                f"The second opinion disputes {name}. Their Dice is {row['agreement']:.2f}, where "
+                f"{usual.agreement:.2f} is usual."
+            )
+        reason = f"{' '.join(sentences) or 'Nothing stands out in this cohort.'} {self.shortage}".strip()
+        kept = {column: cell for column, cell in row.items() if column not in (_SIZE, _DISPUTED)}
+        return kept | {"suspicion": of_dispute + suspicion_of_findings(kinds_in(row["findings"])), "reason": reason}
+
+
+def _judged(row: Row) -> Judged:
+    return Judged(float(row[_SIZE]), float(row[_DISPUTED]), float(row["agreement"]))
+
+
+def _usual_in(entries: dict[str, ReviewEntry]) -> dict[int, Usual]:
+    """Return what is usual for each label value, or nothing without a second opinion."""
+    judged, names = defaultdict(list), {}
+    for row in (row for entry in entries.values() for row in entry.structures if _DISPUTED in row):
+        judged[int(row["label"])].append(_judged(row))
+        names[int(row["label"])] = str(row["structure"])
+    usual = dict(zip(judged, Usual.of_each(list(judged.values())), strict=True))
+    unlearnt = {value: names[value] for value, own in usual.items() if own.size and own.agreement < _LEARNT_FROM}
+    if unlearnt:
+        logger.warning(
+            "The second opinion hardly ever agrees with %d structure(s): %s. Either most of their masks are wrong, or "
+            "it could not learn them. Audit them by themselves with --labels, or allow a longer training.",
+            len(unlearnt),
+            describe_values(unlearnt),
+        )
+    return usual

@@ -1,0 +1,61 @@
+"""The network of a second opinion, which is made to train on a processor in a minute or two."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from monai.networks.layers import Conv
+from torch import nn
+
+from monai_uq.networks.dropout_unet import DropoutUNet
+from monai_uq.upstream.processor import has_bfloat16
+
+
+class HalfSizeUNet(nn.Module):
+    """A U-Net that works on blocks of 2 x 2 (x 2) voxels, and gives each voxel of a block its own logits.
+
+    That costs a quarter of a U-Net on the voxels in 2D, and an eighth in 3D.
+
+    Args:
+        spatial_dims: 2 or 3.
+        features: the width of each level.
+    """
+
+    def __init__(self, spatial_dims: int, in_channels: int, num_classes: int, features: Sequence[int]) -> None:
+        super().__init__()
+        self.spatial_dims, self.num_classes, width = spatial_dims, num_classes, features[0]
+        self.to_blocks = Conv[Conv.CONV, spatial_dims](in_channels, width, 2, stride=2)
+        self.unet = DropoutUNet(spatial_dims, width, width, features, dropout=0)
+        self.unet.out = nn.Identity()
+        self.head = nn.Linear(width, 2**spatial_dims * num_classes)
+        # Most voxels are background. A network that must first learn that often loses a small structure for good.
+        with torch.no_grad():
+            self.head.bias.zero_().view(-1, num_classes)[:, 0] = math.log(5 * num_classes)
+
+    def block_features(self, image: torch.Tensor) -> torch.Tensor:
+        """Return (blocks, features) of a batch (B, C, *spatial) with even sides, in the order of :func:`as_blocks`."""
+        layout = torch.channels_last if self.spatial_dims == 2 else torch.channels_last_3d
+        return self.unet(self.to_blocks(image.contiguous(memory_format=layout))).movedim(1, -1).flatten(0, -2)
+
+    def logits(self, features: torch.Tensor) -> torch.Tensor:
+        """Return (voxels, classes) of some blocks' features."""
+        return self.head(features).view(-1, self.num_classes).float()
+
+    def forward(self, image: torch.Tensor, blocks: torch.Tensor) -> torch.Tensor:
+        """Return the logits (1, classes, voxels) in the ``blocks`` with these indices, as a loss takes them."""
+        with torch.autocast("cpu", torch.bfloat16, enabled=image.is_cpu and has_bfloat16()):
+            return self.logits(self.block_features(image)[blocks]).T[None]
+
+
+def as_blocks(values: torch.Tensor) -> torch.Tensor:
+    """Rearrange a batch (B, *spatial) with even sides as (blocks, voxels of a block)."""
+    dims = values.dim() - 1
+    split = values.reshape(len(values), *(part for side in values.shape[1:] for part in (side // 2, 2)))
+    return split.permute(0, *range(1, 2 * dims, 2), *range(2, 2 * dims + 1, 2)).reshape(-1, 2**dims)
+
+
+def from_blocks(values: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
+    """Undo :func:`as_blocks` for a batch of this ``shape``."""
+    dims = len(shape) - 1
+    split = values.reshape(shape[0], *(side // 2 for side in shape[1:]), *[2] * dims)
+    return split.permute(0, *(axis + step for axis in range(1, dims + 1) for step in (0, dims))).reshape(*shape)
