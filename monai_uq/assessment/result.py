@@ -21,6 +21,7 @@ from monai_uq.io.images import source_of
 from monai_uq.io.tables import Row
 from monai_uq.models.model import Scan
 from monai_uq.prediction.comparison import Comparison
+from monai_uq.prediction.from_opinion import DISAGREEMENT, OPINION
 from monai_uq.prediction.lesion_maps import LESION_MAPS, label_without, lesion_maps_for, numbered_pieces
 from monai_uq.prediction.lesion_truth import RaterLesions, by_structure, lesions_of_raters
 from monai_uq.prediction.margins import Margins
@@ -179,8 +180,8 @@ class CaseResult:
         With ``lesions``, the map "lesions" numbers the pieces. With ``max_false_share``, "kept" is the label without
         those that are dropped.
         """
-        if name not in ("seg", *MAPS, *LESION_MAPS):
-            raise InputError(f"There is no map {name!r}. Choose among seg, {', '.join([*MAPS, *LESION_MAPS])}.")
+        if name not in (known := ("seg", *MAPS, *LESION_MAPS, DISAGREEMENT, OPINION)):
+            raise InputError(f"There is no map {name!r}. Choose among {', '.join(known)}.")
         if name in LESION_MAPS and not (self.has_lesions and name in lesion_maps_for(self.options)):
             return None
         if name == "lesions":
