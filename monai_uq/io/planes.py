@@ -21,7 +21,10 @@ def read_plane(paths: Sequence[PathLike]) -> MetaTensor:
     """Read an image (C, X, Y) as a viewer shows it: without transparency, and in one channel if it is grey."""
     image = read_channels(paths)
     if image.shape[3] != 1:
-        raise InputError(f"{paths[0]}: is a volume, but this model takes 2D images. Save its slices one by one.")
+        raise InputError(
+            f"{paths[0]}: is a volume, but this model takes 2D images. Save the slices that are like those which it "
+            "was trained on, or use weights that were trained on volumes."
+        )
     values = image.as_tensor()[..., 0]
     if len(paths) == 1 and is_picture(paths[0]):
         if not isinstance(paths[0], ImageInMemory) and (len(values) > 1 or has_palette(paths[0])):

@@ -32,7 +32,7 @@ from monai_uq.models.keywords import OpeningOptions
 from monai_uq.models.model import Assignment, Model, OpenedModel
 from monai_uq.models.nnunet_folder import is_nnunet
 from monai_uq.models.opening import open_model
-from monai_uq.training.recipes import Kind, kind_of_early_settings
+from monai_uq.training.recipes import RECIPES, Kind, kind_of_early_settings
 from monai_uq.training.splits import sections_by_patient
 from monai_uq.training.weights import read_spec
 from monai_uq.upstream.untyped import Config
@@ -175,7 +175,8 @@ class ServedBundle(ServedModel):
         if not self.is_ours or self.weights.exists():
             return read_spec(self.weights).kind if self.is_ours else None
         stated = self.parser("train")["spec"]
-        return stated.get("kind") or kind_of_early_settings(stated["settings"])
+        # The stroke bundle's is an expression, since it follows from the data. An app without weights takes volumes.
+        return stated["kind"] if stated.get("kind") in RECIPES else kind_of_early_settings(stated["settings"])
 
     @property
     def why_no_training(self) -> str:

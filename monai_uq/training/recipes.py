@@ -75,9 +75,14 @@ class PictureRecipe(UNetRecipe):
 
 @dataclass(frozen=True, kw_only=True)
 class LesionRecipe(Recipe):
-    """A ``MultiscaleUNet`` on several sequences. Its bundle cross-validates, and so keeps no cases aside."""
+    """A ``MultiscaleUNet`` on several sequences. Its bundle cross-validates, and so keeps no cases aside.
+
+    Attributes:
+        tolerance: the default of ``MCDropoutInferer``'s, under which a window is too certain to be sampled.
+    """
 
     layout, calibration_section = "lesions", "test"
+    tolerance: ClassVar[float] = 0.08
 
     dropout: float
     variance_head: bool
@@ -94,6 +99,7 @@ class LesionPictureRecipe(LesionRecipe):
     """A ``MultiscaleUNet`` on 2D pictures, which are resized to ``spatial_size``."""
 
     layout, spatial_dims, calibration_section = "pictures", 2, "calibration"
+    tolerance = 0
 
 
 @dataclass(frozen=True, kw_only=True)

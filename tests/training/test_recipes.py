@@ -23,7 +23,8 @@ SHIPPED = [path for bundle in KINDS for path in monai_uq.bundle_path(bundle).glo
 @pytest.mark.parametrize("bundle", KINDS)
 def test_a_config_that_states_no_kind_gets_that_of_its_bundle(bundle):
     spec = json.loads((monai_uq.bundle_path(bundle) / "configs" / "train.json").read_text())["spec"]
-    assert kind_of_early_settings(spec["settings"]) == spec["kind"] == KINDS[bundle]
+    assert kind_of_early_settings(spec["settings"]) == KINDS[bundle]
+    assert spec["kind"] in (KINDS[bundle], "$'lesion_picture' if @pictures else 'lesion'")
 
 
 @pytest.mark.parametrize(
@@ -31,7 +32,7 @@ def test_a_config_that_states_no_kind_gets_that_of_its_bundle(bundle):
 )
 def test_released_weights_get_their_kind_and_keep_it(path, tmp_path):
     spec = monai_uq.read_spec(path)
-    assert spec.kind == KINDS[spec.bundle]
+    assert spec.kind == (KINDS | {"stroke_lesion_uq": "lesion_picture"} if path in SHIPPED else KINDS)[spec.bundle]
     monai_uq.save_weights(monai_uq.load_weights(monai_uq.build_network(spec), path), spec, tmp_path / "model.pt")
     assert torch.load(tmp_path / "model.pt", weights_only=True)._metadata["monai_uq.spec"]["kind"] == spec.kind
     assert monai_uq.read_spec(tmp_path / "model.pt").recipe == spec.recipe
