@@ -134,7 +134,8 @@ class SegmentationModel(BundledModel):
         postprocessing: dictionary transforms that change "seg", the label on the input's grid. They also get "prob".
         reduction: form of the variances, as in ``UnpackUncertaintyd``.
         score: what the confidence is made of.
-        lesions: also list each separate piece.
+        lesions: also list and judge each separate piece.
+        max_false_share: also keep only the likeliest pieces, as in ``Options``.
         options: ``min_dice``, ``num_outlines``, ``margins``, ``diameter``, ``device`` and ``amp`` of ``open_model``.
     """
 
@@ -150,6 +151,7 @@ class SegmentationModel(BundledModel):
         reduction: Reduction = "summary",
         score: Score | None = None,
         lesions: bool = False,
+        max_false_share: float | None = None,
         **options: Unpack[_BundleOptions],
     ) -> None:
         super().__init__(spec, network, preprocessing, inferer, **options)
@@ -157,7 +159,9 @@ class SegmentationModel(BundledModel):
         self.num_classes = len(spec.labels) - (inferer.activation == "sigmoid")
         of_every_scan = [value for value in spec.labels if value] if inferer.activation == "softmax" else []
         always_present = of_every_scan if spec.recipe.always_present is None else spec.recipe.always_present
-        self.options = replace(self.options, score=score, lesions=lesions, always_present=always_present)
+        self.options = replace(
+            self.options, score=score, lesions=lesions, max_false_share=max_false_share, always_present=always_present
+        )
 
     @property
     def description(self) -> str:  # type: ignore[override]
