@@ -9,16 +9,14 @@ import numpy as np
 
 from monai_uq.base.regions import Region
 from monai_uq.calibration.familiarity import MIN_PATIENTS
-from monai_uq.calibration.fit import Cohort, Estimate, Fit, LabelledCase, folds_of
+from monai_uq.calibration.fit import Cohort, Estimate, Fit, LabelledCase
 from monai_uq.calibration.intervals import OF_SIZES, IntervalRule, Observation, fit_rule
 from monai_uq.calibration.lesion_keeping import Keeping, KeptCounts
-from monai_uq.calibration.logistic import Logistic
-from monai_uq.prediction.lesion_features import Features, piece_features, scan_features
+from monai_uq.calibration.logistic import Logistic, Rows, cross_validated
+from monai_uq.prediction.lesion_features import LEADING_FEATURES, Features, piece_features, scan_features
 from monai_uq.prediction.lesion_truth import RaterLesions, by_structure, lesions_of_raters
 from monai_uq.prediction.prediction import Prediction
 from monai_uq.uncertainty.conformal import Guarantee, patient_weights
-
-_NUM_FOLDS = 5
 
 
 @dataclass(frozen=True)
@@ -39,6 +37,10 @@ class RaterNote:
         for piece, lesion in zip(rater.found.pieces.tolist(), rater.found.lesions.tolist(), strict=True):
             pieces_of_lesions[lesion].append(piece)
         return cls(rater.is_true.tolist(), pieces_of_lesions)
+
+    @property
+    def has_missed(self) -> bool:
+        return not all(self.pieces_of_lesions)
 
     def kept_counts(self, p_true: np.ndarray) -> KeptCounts:
         """Return what each threshold leaves, given the chance of each found piece."""
@@ -104,29 +106,26 @@ class LesionRules:
 
         The interval and the thresholds are set by chances from a regression that has not seen their own patient.
         """
-        keys = np.array([note.scan for note in notes])
-        weights, sizes = patient_weights(patients), [len(note.true_shares) for note in notes]
-        case_of_piece = np.repeat(np.arange(len(notes)), sizes)
+        scans = Rows(
+            _stacked([note.of_scan for note in notes]),
+            np.array([np.mean([rater.has_missed for rater in note.raters]) for note in notes]),
+            patient_weights(patients),
+            np.array(patients),
+            np.array([note.scan for note in notes]),
+        )
+        sizes = [len(note.true_shares) for note in notes]
+        pieces = replace(
+            scans[np.repeat(np.arange(len(notes)), sizes)],
+            features=_stacked([note.of_pieces for note in notes if note.of_pieces]),
+            shares=np.concatenate([note.true_shares for note in notes]),
+        )
         is_found = np.concatenate([np.arange(size) < note.num_found for size, note in zip(sizes, notes, strict=True)])
-        features = _stacked([note.of_pieces for note in notes if note.of_pieces])
-        shares, held_out = np.concatenate([note.true_shares for note in notes]), np.full(len(is_found), np.nan)
-
-        def fit_pieces(rows: np.ndarray) -> Logistic:
-            return Logistic.fit(_rows_of(features, rows), shares[rows], weights[case_of_piece[rows]])
-
-        def fit_kind(rows: np.ndarray) -> Logistic | None:
-            whose = np.take(patients, case_of_piece[rows]).tolist()
-            if len(set(whose)) < MIN_PATIENTS:
-                return None
-            folds = folds_of(whose, keys[case_of_piece[rows]]) % _NUM_FOLDS
-            for fold in range(_NUM_FOLDS):
-                of_others, left_out = fit_pieces(rows[folds != fold]), rows[folds == fold]
-                held_out[left_out] = of_others.chances(_rows_of(features, left_out))
-            return fit_pieces(rows)
-
-        has_missed = [np.mean([not all(rater.pieces_of_lesions) for rater in note.raters]) for note in notes]
-        missed = Logistic.fit(_stacked([note.of_scan for note in notes]), np.array(has_missed), weights)
-        rules = cls(fit_kind(np.flatnonzero(is_found)), fit_kind(np.flatnonzero(~is_found)), missed)
+        found, candidates, held_out = None, None, np.full(len(is_found), np.nan)
+        if len(set(pieces.patients[is_found])) >= MIN_PATIENTS:
+            found, held_out[is_found] = cross_validated(pieces[is_found], LEADING_FEATURES)
+        if len(set(pieces.patients[~is_found])) >= MIN_PATIENTS:
+            candidates, held_out[~is_found] = cross_validated(pieces[~is_found], LEADING_FEATURES)
+        rules = cls(found, candidates, cross_validated(scans, LEADING_FEATURES)[0])
         rows, counts, owners = [], [], []
         for note, patient, p_true in zip(notes, patients, np.split(held_out, np.cumsum(sizes)[:-1]), strict=True):
             truths = [len(rater.pieces_of_lesions) + 1.0 for rater in note.raters]
@@ -144,7 +143,7 @@ class LesionRules:
         can_expect = True
         for regression, rows in ((self.found, is_found), (self.candidates, ~is_found)):
             if regression and rows.any():
-                p_true[rows] = regression.chances(_rows_of(features, rows))
+                p_true[rows] = regression.chances(features)[rows]
                 can_expect &= bool(np.isfinite(p_true[rows]).all())
         count = Estimate(int(is_found.sum()))
         if self.count and can_expect:
@@ -211,10 +210,6 @@ def _stacked(parts: Sequence[Mapping[str, list[float]]]) -> Features:
     """Return the rows of all parts, of the features that every part has."""
     names = [name for name in (parts[0] if parts else ()) if all(name in part for part in parts)]
     return {name: np.concatenate([part[name] for part in parts]) for name in names}
-
-
-def _rows_of(features: Features, rows: np.ndarray) -> Features:
-    return {name: values[rows] for name, values in features.items()}
 
 
 def _as_lists(features: Features) -> dict[str, list[float]]:

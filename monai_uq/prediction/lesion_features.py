@@ -18,6 +18,9 @@ from monai_uq.prediction.voxel_sets import neighbours_by_piece
 # Each feature's values (N,) by its name. A stored calibration knows them by these names: rename one that changes.
 Features = dict[str, np.ndarray]
 
+# Larger and surer pieces are likelier true for nearly any model. What the other features say differs between models.
+LEADING_FEATURES = ("voxels", "mean_probability")
+
 # In voxels. The very next ones are partly lesion.
 _SURROUNDINGS_AT = 2
 _NEAREST_PIECES = 8

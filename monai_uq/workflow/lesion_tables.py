@@ -8,7 +8,6 @@ from dataclasses import astuple, dataclass, fields
 from pathlib import Path
 
 import numpy as np
-from sklearn.metrics import roc_auc_score
 
 from monai_uq.assessment.lesion_scores import RaterScores
 from monai_uq.calibration.lesion_keeping import FALSE_SHARES
@@ -125,6 +124,8 @@ def _price_rows(scored: Sequence[_Scored]) -> Iterable[Row]:
 
 def _chance_figures(scored: Sequence[_Scored]) -> dict[str, float]:
     """Return how the found pieces' ``p_true`` adds up and ranks, beside their size alone."""
+    from sklearn.metrics import roc_auc_score
+
     num_raters = Counter(own.case for own in scored)
     rows = [
         (*piece, 1 / num_raters[own.case])

@@ -10,7 +10,7 @@ from monai_uq.calibration.calibration import Calibration
 from monai_uq.calibration.fit import Cohort, LabelledCase
 from monai_uq.calibration.lesion_keeping import Keeping, KeptCounts
 from monai_uq.calibration.lesions import LesionFit
-from monai_uq.calibration.logistic import PRIOR_DEVIATION, Logistic
+from monai_uq.calibration.logistic import Logistic, Rows
 from monai_uq.uncertainty.conformal import Guarantee
 
 
@@ -38,10 +38,10 @@ def test_the_regression_is_the_likeliest_under_its_prior():
         odds = values[0] + scaled @ values[1:]
         of_rows = weights @ (shares * log_expit(odds) + (1 - shares) * log_expit(-odds))
         of_middle = (log_expit(values[0]) + log_expit(-values[0])) / 2
-        return values[1:] @ values[1:] / 2 / PRIOR_DEVIATION**2 - of_rows - of_middle
+        return np.square(values[1:] / [0.7, 0.2]).sum() / 2 - of_rows - of_middle
 
     best, features = minimize(loss, np.zeros(3)).x, {"a": rows[:, 0], "b": rows[:, 1], "flat": np.ones(60)}
-    regression = Logistic.fit(features, shares, weights)
+    regression = Logistic.fit(Rows(features, shares, weights, *np.ones((2, 60))), {"a": 0.7, "b": 0.2})
     assert regression.chances(features) == pytest.approx(expit(best[0] + scaled @ best[1:]), abs=1e-3)
     far, farthest_seen = regression.chances({"a": np.array([1e6, rows[:, 0].max()]), "b": -np.ones(2)})
     assert far == farthest_seen
@@ -50,7 +50,8 @@ def test_the_regression_is_the_likeliest_under_its_prior():
 
 def test_pieces_that_were_all_true_give_a_chance_short_of_one():
     for values in (np.arange(9.0), np.ones(9)):
-        assert Logistic.fit({"a": values}, np.ones(9), np.ones(9)).chances({"a": values}) == pytest.approx(0.95, 0.01)
+        regression = Logistic.fit(Rows({"a": values}, *np.ones((4, 9))), {"a": 1})
+        assert regression.chances({"a": values}) == pytest.approx(0.95)
 
 
 def test_one_hard_mask_gets_chances_near_the_real_ones(notes):
