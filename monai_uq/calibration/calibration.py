@@ -87,6 +87,7 @@ class Calibration:
         surface: the regions around a surface's ``vertices``.
         cases, patients: salted hashes, by which an evaluation leaves out those who made it.
         predictions: "held out" if the model itself predicted them, or "cross-validation".
+        num_began_as_outline: of its cases, those whose label is a model's outline that a reader has reviewed.
         origin: its file, for messages.
         is_carried: whether it came with the weights. It is then left out where it does not fit, and else refused.
 
@@ -110,6 +111,7 @@ class Calibration:
     cases: list[str] = field(default_factory=list)
     patients: PatientTags = field(default_factory=PatientTags)
     predictions: str = "held out"
+    num_began_as_outline: int = 0
     origin: str = field(default="The calibration", compare=False)
     is_carried: bool = field(default=False, compare=False)
 
@@ -122,6 +124,8 @@ class Calibration:
             "temperature": f"{self.probabilities.temperature:.3g}",
             "verdicts": ", ".join(self.verdicts.abilities) or "none",
         }
+        if self.num_began_as_outline:
+            lines["labels that began as a model's outline, and flatter it"] = str(self.num_began_as_outline)
         head = f"Calibration of {count or 'an unknown number of'} patients ({self.predictions})"
         head += f", at the level {guarantee.level:g} with a confidence of {guarantee.confidence:g}"
         return "\n".join([head, *(f"  {name}: {text}" for name, text in lines.items())])
