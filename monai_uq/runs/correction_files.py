@@ -97,6 +97,14 @@ class CorrectionFiles:
             return []
         return [self.folder / name for name, sha256 in self.files.items() if self.record.files.get(name) == sha256]
 
+    def as_picture(self, label: Path) -> Path:
+        """Return the PNG file that holds the same as a picture's NIfTI ``label``, or else that label."""
+        twin = label.with_name(label.name.replace(".nii.gz", ".png"))
+        known = self.record.files if self.record else {}
+        are_unchanged = all(self.files.get(path.name) == known.get(path.name) for path in (label, twin))
+        is_twin = are_unchanged and (label.name in self.files) == (twin.name in self.files)
+        return twin if is_twin and twin.is_file() else label
+
     def require_readable_record(self) -> None:
         if self.record is None and self.record_path.exists():
             raise InputError(

@@ -43,8 +43,7 @@ def save_correction(run: Run, case: str, masks: Sequence[Mask], based_on: str) -
         is_picture = run.path_of(case, "seg.png").is_file()
         for path in [nifti, *[png] * is_picture]:
             # The masks were made from the present outline, so only another file's content could be lost.
-            is_twin = path == png and present.path == nifti and _is_recorded(path, files)
-            if path.is_file() and path != present.path and not is_twin:
+            if path.is_file() and path not in (present.path, files.as_picture(present.path)):
                 _set_aside(path, "older")
         if changed_values(masks, model.read()):
             write_nifti_label(masks, model, nifti, atomic_path)
@@ -114,10 +113,6 @@ def _set_aside_those_of_another_scan(files: CorrectionFiles) -> None:
         )
     if files.of_another_scan:
         files.write_record(label)
-
-
-def _is_recorded(path: Path, files: CorrectionFiles) -> bool:
-    return files.record is not None and files.record.files.get(path.name) == files.files.get(path.name)
 
 
 def _set_aside(path: Path, cause: str) -> Path:

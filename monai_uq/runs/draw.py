@@ -135,8 +135,10 @@ class Draw:
     def _skipped(self, remaining: Sequence[list[str]], states: Mapping[str, str], marks: Marks) -> list[str]:
         """Return the cases that the reader has passed over or stopped at, from the first patient who is not done."""
         cases, of_studies = _cases_of(remaining), set(self.of_studies.cases)
-        # A study's draw and the list's own labels reach further down without passing anything over.
-        done = [case for case in cases if states[case] in (CORRECTED, CONFIRMED) and case not in of_studies]
+        # The list's own labels pass nothing over. A study's draw leaves gaps, but has none among its own cases.
+        done = [case for case in cases if states[case] in (CORRECTED, CONFIRMED)]
+        if of_studies.isdisjoint(_cases_of(remaining[:1])):
+            done = [case for case in done if case not in of_studies]
         passed = cases[: cases.index(done[-1])] if done else []
         stopped_at = [case for case in _cases_of(remaining[:1]) if has_doubt(case, marks)]
         return [case for case in dict.fromkeys([*stopped_at, *passed]) if not states[case]]

@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, TypedDict
 
 from monai_uq.base.errors import InputError
 from monai_uq.base.files import read_versioned, store_json
-from monai_uq.io.receipts import RECEIPTS_FOLDER
+from monai_uq.runs.label_origin import began_as_outline
+from monai_uq.runs.record import inputs_path
 
 if TYPE_CHECKING:
     from monai_uq.cases.case import Case
@@ -55,12 +56,16 @@ class CaseInputs:
         labels: one for each rater.
         phase: the volume that was taken of a series in time.
         regions: for a structure that spans several values of the label file, those values by its label.
+        channels: the names of the model's input channels, where they are known.
+        began_as_outline: whether a label is a model's outline that a reader has corrected or confirmed.
     """
 
     images: list[InputFile] = field(default_factory=list)
     labels: list[InputFile] = field(default_factory=list)
     phase: int | None = None
     regions: dict[str, list[int]] = field(default_factory=dict)
+    channels: list[str] = field(default_factory=list)
+    began_as_outline: bool = False
 
 
 class _StoredFile(TypedDict):
@@ -74,6 +79,8 @@ class _StoredCase:
     labels: list[_StoredFile]
     phase: int | None = None
     regions: dict[str, list[int]] = field(default_factory=dict)
+    channels: list[str] = field(default_factory=list)
+    began_as_outline: bool = False
 
 
 class _StoredInputs(TypedDict):
@@ -85,12 +92,11 @@ class _Manifest(TypedDict):
     cases: list[dict[str, object]]
 
 
-def inputs_path(output_dir: Path) -> Path:
-    return output_dir / RECEIPTS_FOLDER / ".inputs.json"
-
-
 def write_inputs(
-    cases: Mapping[str, "Case"], regions: Mapping[str, Mapping[int, Sequence[int]]], output_dir: Path
+    cases: Mapping[str, "Case"],
+    regions: Mapping[str, Mapping[int, Sequence[int]]],
+    output_dir: Path,
+    channels: Sequence[str] = (),
 ) -> None:
     """Record the files of each case and, by its name too, the label values in its nested structures."""
     described = {
@@ -99,6 +105,8 @@ def write_inputs(
             "labels": _describe(case.labels),
             "phase": case.phase,
             "regions": regions[name],
+            "channels": list(channels),
+            "began_as_outline": began_as_outline(case.labels),
         }
         for name, case in cases.items()
     }
@@ -117,7 +125,7 @@ def read_inputs(output_dir: Path) -> dict[str, CaseInputs]:
             [InputFile(Path(file["path"]), file["bytes"], Path(stored["output_dir"])) for file in files]
             for files in (case.images, case.labels)
         )
-        inputs[name] = CaseInputs(images, labels, case.phase, case.regions)
+        inputs[name] = CaseInputs(images, labels, case.phase, case.regions, case.channels, case.began_as_outline)
     return inputs
 
 

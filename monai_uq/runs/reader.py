@@ -14,6 +14,7 @@ from monai_uq.io.tables import Cells, Row, read_csv
 from monai_uq.runs.columns import RESTORE, SIZE_COLUMN, decision_in
 from monai_uq.runs.edits import reviewed_rows
 from monai_uq.runs.inputs import CaseInputs, read_inputs
+from monai_uq.runs.label_origin import caveat_of_calibration, caveat_of_scores
 from monai_uq.runs.marks import MarkBook, Marks
 from monai_uq.runs.masks import Mask
 from monai_uq.runs.outline import OutlineFile, present_outline
@@ -104,6 +105,18 @@ class Run:
     def calibration(self) -> Path | None:
         """The ``calibration.json`` that a calibration has written."""
         return self.output_dir / "calibration.json" if "calibration.json" in self.record.get("outputs", ()) else None
+
+    @cached_property
+    def caveat_of_calibration(self) -> str:
+        """What to know of its intervals and verdicts if its calibration's labels began as a model's outline, or ""."""
+        calibration = self.record.get("settings", {}).get("calibration")
+        return caveat_of_calibration(calibration.get("num_began_as_outline", 0) if isinstance(calibration, dict) else 0)
+
+    @cached_property
+    def caveats(self) -> list[str]:
+        """What to know of its figures if its labels, or those of its calibration, began as a model's outline."""
+        of_labels = sum(inputs.began_as_outline for inputs in self.inputs.values())
+        return list(filter(None, [self.caveat_of_calibration, caveat_of_scores(of_labels)]))
 
     def table(self, name: TableName, reviewed: bool = False) -> "pd.DataFrame":
         """Return "cases", "structures", "lesions" or "scores" as the run wrote it, with NaN for a missing figure.

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import TypedDict
 
 from monai_uq.base.files import read_versioned
+from monai_uq.io.receipts import RECEIPTS_FOLDER
 
 FORMAT_VERSION = 1
 RUN_RECORD = "run.json"
@@ -18,6 +19,11 @@ class Record(TypedDict, total=False):
     outputs: dict[str, str]
     left_over: list[str]
     earlier: list["Record"]
+
+
+def inputs_path(output_dir: Path) -> Path:
+    """Return the path of the record of a run's scans and labels, which every run that has cases writes."""
+    return output_dir / RECEIPTS_FOLDER / ".inputs.json"
 
 
 def read_record(path: Path) -> Record:

@@ -9,6 +9,8 @@ import pandas as pd
 from monai_uq.studies.inference import estimate_mean, half_width
 
 MIN_PATIENTS = 3
+# A label that began as the model's outline agrees better with it, so the two kinds are never pooled.
+OF_LABELS, OF_REVIEWED = "model - label", "model - reviewed outline"
 _BIAS, _ICC = ("bias", "bias_low", "bias_high"), ("icc", "icc_low", "icc_high")
 _OF_ALL = {"bias": "bias_of_all", "bias_low": "bias_of_all_low", "bias_high": "bias_of_all_high", "icc": "icc_of_all"}
 COLUMNS = ("structure", "of", "n", *_BIAS, "lower_limit", "upper_limit", "unit", *_ICC, "n_left_out", *_OF_ALL.values())

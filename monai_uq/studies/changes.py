@@ -21,7 +21,7 @@ _UNFAMILIAR = "A visit is unfamiliar, or its prediction has failed."
 _EDITED = "An outline was corrected after the run, and the limits are those of the model alone."
 _NOT_FOUND = "It was not found at one of the visits."
 SAME_SCAN = "Both visits have the same scan."
-_NO_PAIRS = "There are too few labelled pairs or rescans to tell how far a change may be off."
+NO_PAIRS = "There are too few labelled pairs or rescans to tell how far a change may be off."
 _ONLY_A_FLOOR = "Simulated rescans give a floor and no guarantee: real rescans differ more."
 
 
@@ -32,6 +32,7 @@ class Pairs:
     Attributes:
         objection: why no claim is made, or empty.
         counts: False where a study leaves out either scan.
+        is_cut_off: whether the field of view cuts the structure in either scan.
     """
 
     first: list[str]
@@ -42,6 +43,7 @@ class Pairs:
     true_change: np.ndarray
     objection: np.ndarray
     counts: np.ndarray
+    is_cut_off: np.ndarray
 
     @classmethod
     def of(cls, cohort: Cohort, pairs: Sequence[tuple[str, str]], labels: Sequence[str]) -> "Pairs":
@@ -69,7 +71,8 @@ class Pairs:
         for applies, text in reversed(objections):
             objection = np.where(applies, text, objection)
         patients, true_change = cohort.patients[first].to_numpy(), true_sizes[1] - true_sizes[0]
-        return cls(first, second, patients, sizes[0], sizes[1], true_change, objection, cause == "")
+        is_cut_off = at_both(cohort.is_cut_off, False).any(axis=0)
+        return cls(first, second, patients, sizes[0], sizes[1], true_change, objection, cause == "", is_cut_off)
 
     @classmethod
     def all_within(cls, cohort: Cohort, series: Sequence[Sequence[str]], labels: Sequence[str]) -> "Pairs":
@@ -148,7 +151,7 @@ def change_table(
     change, (detectable, basis) = pairs.after - pairs.before, limits.detectable
     scale = np.where(pairs.objection == "", scale_of_change(pairs.before, pairs.after), np.nan)
     reach, smallest = limits.of_interval * scale, detectable * scale
-    caveat = np.select([basis == "", basis == FLOOR], [_NO_PAIRS, _ONLY_A_FLOOR], "").astype(object)
+    caveat = np.select([basis == "", basis == FLOOR], [NO_PAIRS, _ONLY_A_FLOOR], "").astype(object)
 
     def of_cases(texts: pd.Series, cases: list[str]) -> np.ndarray:
         return texts[cases].to_numpy(object)[:, None]
@@ -176,6 +179,9 @@ def change_table(
         "true_change": pairs.true_change,
         "from_case": np.array(pairs.first, dtype=object)[:, None],
         "to_case": np.array(pairs.second, dtype=object)[:, None],
+        "report_id": np.array([cohort.run.case_rows[case].get("report_id", "") for case in pairs.second], object)[
+            :, None
+        ],
     }
     return pd.DataFrame({name: np.broadcast_to(cells, change.shape).ravel() for name, cells in columns.items()})
 

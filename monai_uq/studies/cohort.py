@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 
 from monai_uq.base.errors import InputError
+from monai_uq.base.findings import is_cut_off
 from monai_uq.base.headings import EMPTY_CELLS, find_heading
 from monai_uq.cases.lots import lot_of
 from monai_uq.cases.names import patient_in
@@ -75,6 +76,12 @@ class Cohort:
             rows.append([is_void(self.run.case_rows[case], structures.get(label)) for label in self.names])
         return pd.DataFrame(rows, self.cases.index, list(self.names))
 
+    @cached_property
+    def is_cut_off(self) -> pd.DataFrame:
+        """Whether the field of view cuts each structure, so that its size is only a lower bound."""
+        cut = [{row["label"] for row in self.run.structure_rows[case] if is_cut_off(row)} for case in self.cases.index]
+        return pd.DataFrame([[label in own for label in self.names] for own in cut], self.cases.index, list(self.names))
+
     @property
     def is_unfamiliar(self) -> pd.Series:
         """Whether each scan is unlike those of the calibration."""
@@ -84,6 +91,16 @@ class Cohort:
     def counts(self) -> pd.DataFrame:
         """Whether a study counts each size."""
         return self.exclusions == ""
+
+    @cached_property
+    def dices(self) -> pd.Series:
+        """Each case's mean Dice over its structures, or NaN without a label."""
+        if self.run.has_table("scores") and "mean_dice" in (scores := self.run.table("scores").set_index("case")):
+            return numbers_in(scores, "mean_dice", self.run.table_path("scores")).reindex(self.cases.index)
+        structures = self.run.table("structures")
+        dices = numbers_in(structures, "dice", self.run.table_path("structures"))
+        is_plain = ~structures["label"].str.contains("+", regex=False)
+        return dices[is_plain].groupby(structures["case"]).mean().reindex(self.cases.index)
 
     @property
     def interval_level(self) -> float | None:

@@ -16,7 +16,7 @@ from monai_uq.metrics.ranking import compute_risk_coverage
 from monai_uq.report.figures import save_figure
 from monai_uq.runs.frames import numbers_in
 from monai_uq.studies import figures
-from monai_uq.studies.cohort import Cohort
+from monai_uq.studies.exclusions import read_reviewed
 from monai_uq.studies.like_with_like import ComparableRuns
 from monai_uq.studies.outline_changes import outline_changes
 from monai_uq.studies.paired import paired_differences, risks_and_confidences
@@ -47,6 +47,8 @@ class RunComparison:
 def compare(runs: Sequence[str | Path], output_dir: str | Path, names: Sequence[str] | None = None) -> RunComparison:
     """Write paired differences between runs as CSV, Markdown and LaTeX, their curves, and the most changed outlines.
 
+    The sizes are those after any review. The scores and the changed outlines are the models' own.
+
     Args:
         runs: the ``output_dir`` of two or more runs. Scores need evaluations, and sizes and outlines do not.
         names: of the runs. By default those of their folders.
@@ -58,7 +60,7 @@ def compare(runs: Sequence[str | Path], output_dir: str | Path, names: Sequence[
         >>> print(compared.differences.query("score == 'mean_dice'"))
     """
     folder = Path(output_dir).expanduser()
-    compared = ComparableRuns({name: Cohort.read(run) for name, run in _named(runs, names).items()})
+    compared = ComparableRuns({name: read_reviewed(run)[0] for name, run in _named(runs, names).items()})
     tables = [folder / name for name in ("comparison.csv", "comparison.md", "comparison.tex", "outlines.csv")]
     require_free([*tables, *(folder / name for name in _FIGURES)])
     differences, outlines = paired_differences(compared), outline_changes(compared)

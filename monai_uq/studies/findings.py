@@ -1,21 +1,24 @@
 """All that a study finds in a run, before any of it is written."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 import pandas as pd
 
+from monai_uq.runs.chosen_labels import why_not_random
+from monai_uq.runs.label_origin import caveat_of_scores
 from monai_uq.runs.marks import Marks
 from monai_uq.studies import agreement
-from monai_uq.studies.agreement import Measurements
+from monai_uq.studies.agreement import OF_LABELS, OF_REVIEWED, Measurements
 from monai_uq.studies.changes import SAME_SCAN, Limits, Pairs, Since, change_table
 from monai_uq.studies.cohort import SIMULATED_FROM, Cohort
 from monai_uq.studies.drift import Drift
 from monai_uq.studies.exclusions import review_notes
 from monai_uq.studies.groups import (
     ALL,
+    FROM_OUTLINES,
     NOT_RANDOM,
     GroupMean,
     difference_table,
@@ -25,7 +28,8 @@ from monai_uq.studies.groups import (
     mean_table,
 )
 from monai_uq.studies.labelling import Width, draw_sample, more_labels
-from monai_uq.studies.monitoring import drift_of, monitoring_table, periods_of
+from monai_uq.studies.monitoring import dice_differences, drift_of, monitoring_table, periods_of
+from monai_uq.studies.reviewed_labels import ReviewedLabels
 from monai_uq.studies.visits import Visits
 
 
@@ -57,9 +61,8 @@ class Findings:
     @cached_property
     def tables(self) -> dict[str, pd.DataFrame]:
         """The tables, by the names of their files."""
-        cohort, of_changes, are_random = self.cohort, self._means_of_changes(), self._are_labels_random
-        sizes, true_sizes = cohort.sizes[self.labels], cohort.true_sizes
-        means = group_means(sizes, true_sizes, cohort.patients, self.groups, cohort.names, are_random, cohort.counts)
+        cohort, seed = self.cohort, self.reviewed.seed_of_draw(self.seed)
+        means, of_changes = map(self._with_reviewed_labels, (self._means_of_sizes, self._means_of_changes))
         advice = [more_labels(mean, self.width) for mean in means]
         needed, remarks = [count for count, _ in advice], [remark for _, remark in advice]
         groups = mean_table(means, cohort.unit)
@@ -74,7 +77,8 @@ class Findings:
             "change_differences": difference_table(of_changes, cohort.unit),
             "agreement": pd.DataFrame(agreements, columns=agreement.COLUMNS).assign(unit=cohort.unit),
             "monitoring": monitoring_table(cohort, self.visits.dates, self.monitored),
-            "to_label": draw_sample(cohort, self.groups, means, needed, self.seed),
+            "to_label": draw_sample(self.reviewed.labelled, self.groups, means, needed, seed),
+            "dice_differences": dice_differences(cohort, self.monitored),
         }
 
     @cached_property
@@ -91,9 +95,15 @@ class Findings:
     def measurements(self) -> list[Measurements]:
         """The model's own sizes beside the true ones, and those of each first rescan beside its scan's."""
         cohort, found = self.cohort, []
-        frames = cohort.model_sizes, cohort.true_sizes, cohort.counts
+        # The model's size in a void scan does not count here, although the reader's correction of it does.
+        counted = cohort.counts & ~(cohort.is_void & cohort.is_edited)
+        frames = cohort.model_sizes, self.reviewed.labelled.true_sizes, counted
         sizes, true, counts = (frame[self.labels].to_numpy() for frame in frames)
-        compared = [("model - label", cohort.patients.to_numpy(), sizes, true, counts)]
+        is_reviewed, patients = self.began_as_outline.to_numpy()[:, None], cohort.patients.to_numpy()
+        compared = [
+            (OF_LABELS, patients, sizes, np.where(is_reviewed, np.nan, true), counts),
+            (OF_REVIEWED, patients, sizes, np.where(is_reviewed, true, np.nan), counts),
+        ]
         if self.rescans:
             series = self.rescans.courses if self.rescans.visit_column else self.rescans.series
             pairs = Pairs.of(self.rescans.cohort, [(cases[0], cases[1]) for cases in series], self.labels)
@@ -156,16 +166,53 @@ class Findings:
                 has_visits
             ),
         }
-        return review_notes(cohort, self.marks, self.labels) + [note for note, applies in notes.items() if applies]
+        of_review = [*review_notes(cohort, self.marks, self.labels), *self.reviewed.notes, *self._caveats]
+        return of_review + [note for note, applies in notes.items() if applies]
+
+    @property
+    def _caveats(self) -> list[str]:
+        of_labels = caveat_of_scores(int(self.began_as_outline.sum()))
+        return list(filter(None, [self.cohort.run.caveat_of_calibration, of_labels]))
+
+    @cached_property
+    def reviewed(self) -> ReviewedLabels:
+        return ReviewedLabels(self.cohort, self.marks, self.groups)
+
+    @cached_property
+    def began_as_outline(self) -> pd.Series:
+        """Whether each case has a label that began as a model's outline."""
+        cases, inputs = self.cohort.cases.index, self.cohort.run.inputs
+        return pd.Series([inputs[case].began_as_outline or case in self.reviewed.cases for case in cases], cases)
 
     @cached_property
     def _are_labels_random(self) -> bool:
-        return labels_look_random(self.cohort, self.groups)
+        run = self.cohort.run
+        labels = [file.path for inputs in run.inputs.values() if inputs.began_as_outline for file in inputs.labels]
+        return labels_look_random(self.reviewed.labelled, self.groups) and not why_not_random(labels)
 
-    def _means_of_changes(self) -> list[GroupMean]:
+    def _with_reviewed_labels(self, means_of: Callable[[Cohort], list[GroupMean]]) -> list[GroupMean]:
+        """Return the means, corrected also by the reviewed draw where that allows it, and with the labels' caveat."""
+        means = means_of(self.cohort)
+        if len(self.reviewed.cases):
+            means = [
+                replace(labelled, uncorrected=mean.uncorrected)
+                if labelled.corrected
+                else replace(mean, labelled=labelled.labelled, reason=labelled.reason)
+                for mean, labelled in zip(means, means_of(self.reviewed.labelled), strict=True)
+            ]
+        caveat = FROM_OUTLINES if self.began_as_outline.any() else ""
+        return [replace(mean, reason=caveat) if mean.corrected else mean for mean in means]
+
+    def _means_of_sizes(self, cohort: Cohort) -> list[GroupMean]:
+        sizes, are_random = (cohort.sizes[self.labels], cohort.true_sizes), self._are_labels_random
+        return group_means(
+            *sizes, cohort.patients, self.groups, cohort.names, are_random, cohort.counts, cohort.is_cut_off
+        )
+
+    def _means_of_changes(self, cohort: Cohort) -> list[GroupMean]:
         """Return each group's mean change from the first visit to the last."""
-        pairs = Pairs.of(self.cohort, [(course[0], course[-1]) for course in self.visits.courses], self.labels)
-        arrays = pairs.after - pairs.before, pairs.true_change, pairs.counts
-        predicted, true, counts = (pd.DataFrame(array, columns=self.labels) for array in arrays)
+        pairs = Pairs.of(cohort, [(course[0], course[-1]) for course in self.visits.courses], self.labels)
+        arrays = pairs.after - pairs.before, pairs.true_change, pairs.counts, pairs.is_cut_off
+        predicted, true, counts, is_cut_off = (pd.DataFrame(array, columns=self.labels) for array in arrays)
         patients, groups = pd.Series(pairs.patients), self.lasting_groups[pairs.first]
-        return group_means(predicted, true, patients, groups, self.cohort.names, self._are_labels_random, counts)
+        return group_means(predicted, true, patients, groups, cohort.names, self._are_labels_random, counts, is_cut_off)

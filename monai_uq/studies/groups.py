@@ -13,7 +13,8 @@ from monai_uq.studies.cohort import Cohort
 from monai_uq.studies.inference import MIN_LABELLED, Estimate, estimate_mean, holm
 
 CORRECTED, UNCORRECTED = "corrected", "uncorrected"
-NOT_RANDOM = "The labelled cases are no random sample: their confidence differs from the others'."
+NOT_RANDOM = "The labelled cases are no random sample: they were chosen, or their confidence differs from the others'."
+FROM_OUTLINES = "Labels that began as the model's outline correct only the errors that the reader has mended."
 ALL = "all"
 _NONE_LEFT = "All scans of a group are left out."
 _MAX_GROUPS = 30
@@ -29,7 +30,7 @@ class GroupMean:
     Attributes:
         members: a mask of the study's patients.
         labelled: a mask of those who have a label.
-        corrected: None if the labels do not allow it, and then ``reason`` says why.
+        corrected: None if the labels do not allow it, and then ``reason`` says why. Otherwise that is any caveat.
         num_left_out: the scans, or pairs of scans, that do not count.
         of_all: the mean with those, if there are any.
     """
@@ -80,12 +81,14 @@ def group_means(
     names: Mapping[str, str],
     are_random: bool = True,
     counts: pd.DataFrame | None = None,
+    is_cut_off: pd.DataFrame | None = None,
 ) -> list[GroupMean]:
     """Return the means of sizes or of changes, with a column for each label. All have the same rows in one order.
 
     Args:
         are_random: whether the labelled rows may be taken as a random sample.
         counts: False where the model's figure is left out. If every row has a label, all labels count nevertheless.
+        is_cut_off: True where a label too gives only a lower bound, and so never counts.
     """
     numbers, known = pd.factorize(patients)
     rows_of = {group: np.flatnonzero(groups == group) for group in sorted(set(groups) - {""})}
@@ -108,8 +111,12 @@ def group_means(
             mean = of_all = mean_of(group, label, rows)
             if len(kept) < len(rows):
                 mean = replace(mean_of(group, label, kept), num_left_out=len(rows) - len(kept), of_all=of_all)
-                if true[label].notna().all():
+                whole = rows if is_cut_off is None else rows[~is_cut_off[label].to_numpy()[rows]]
+                if true[label].notna().all() and len(whole) == len(rows):
                     mean = replace(of_all, uncorrected=mean.uncorrected)
+                elif true[label].notna().all():
+                    of_whole = replace(mean_of(group, label, whole), uncorrected=mean.uncorrected)
+                    mean = replace(of_whole, num_left_out=len(rows) - len(whole), of_all=of_all)
             means.append(mean)
     return means
 
@@ -140,7 +147,8 @@ def difference_table(means: Sequence[GroupMean], unit: str) -> pd.DataFrame:
             if mean.of_all or other.of_all:
                 of_all = _difference(mean.of_all or mean, other.of_all or other)
             counts = {"n": np.sum(mean.members | other.members), "n_labelled": np.sum(mean.labelled | other.labelled)}
-            reason = _NONE_LEFT if np.isnan(difference.mean) else mean.reason or other.reason
+            reasons = [one.reason for one in (mean, other) if not one.corrected] or [mean.reason or other.reason]
+            reason = _NONE_LEFT if np.isnan(difference.mean) else reasons[0]
             rows.append(
                 {"group": mean.group, "minus": other.group, "structure": structure, **counts}
                 | _figures(difference, unit, bool(mean.corrected and other.corrected))

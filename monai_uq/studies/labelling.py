@@ -10,6 +10,7 @@ from monai_uq.base.errors import InputError
 from monai_uq.cases.lots import draw_patients
 from monai_uq.studies.cohort import Cohort
 from monai_uq.studies.groups import NOT_RANDOM, GroupMean
+from monai_uq.studies.reviewed_labels import can_be_drawn
 
 # Labelled patients a group, from whom the model's error can first be judged.
 FIRST_SAMPLE = 10
@@ -57,7 +58,7 @@ def draw_sample(
     """Return the rows of ``to_label.csv``: the cases of random patients, as many a group as any structure needs."""
     counts = pd.Series(needed, [mean.group for mean in means], dtype=float).groupby(level=0).max().fillna(0)
     cases = pd.DataFrame({"patient": cohort.patients, "group": groups})
-    cases = cases[cohort.counts.any(axis=1)]
+    cases = cases[can_be_drawn(cohort)]
     if not any(mean.reason == NOT_RANDOM for mean in means):
         has_label = cohort.true_sizes.loc[cases.index].notna().any(axis=1)
         cases = cases[~has_label.groupby([cases["patient"], cases["group"]]).transform("any")]

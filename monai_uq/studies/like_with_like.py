@@ -11,6 +11,7 @@ from monai_uq.io.structure_names import plain_name
 from monai_uq.runs.columns import TEMPERED_SCORES
 from monai_uq.runs.frames import numbers_in
 from monai_uq.studies.cohort import Cohort
+from monai_uq.studies.exclusions import DAMAGED, WAS_REJECTED
 
 _OF_CASES = (
     *("mean_dice", *TEMPERED_SCORES, "expected_dice_error", "dice_bound_coverage", "accepted", "wrongly_accepted"),
@@ -54,6 +55,7 @@ class ComparableRuns:
     def _note_cases(self) -> None:
         for name, run in self.runs.items():
             others = len(run.cases) - len(self.cases)
+            self.notes += [f"In {name}, {caveat}" for caveat in run.run.caveats]
             if run.failed:
                 self.notes.append(f"{len(run.failed)} case(s) have failed in {name}. To leave them out may flatter it.")
             if others:
@@ -67,9 +69,20 @@ class ComparableRuns:
         if len({run.unit for run in self.runs.values()}) > 1:
             self.notes.append("The sizes are left out, since their units differ.")
             return
+        reviewed = {}
+        for name, run in self.runs.items():
+            is_dropped = run.exclusions.isin([WAS_REJECTED, DAMAGED])
+            reviewed[name] = run.sizes.mask(is_dropped)
+            corrected, dropped = (int(frame.loc[self.cases].any(axis=1).sum()) for frame in (run.is_edited, is_dropped))
+            if corrected or dropped:
+                self.notes.append(
+                    f"The volumes of {name} are those after review: {corrected} case(s) are corrected, and {dropped} "
+                    "with a rejected or unreadable outline are left out. The scores are the model's own."
+                )
         for structure, labels in self.structures.items():
-            sizes = {name: run.sizes[labels[name]] for name, run in self.runs.items()}
-            self.scores["volume", structure] = self._across(sizes)
+            sizes = self._across({name: reviewed[name][labels[name]] for name in self.runs}).dropna()
+            if len(sizes):
+                self.scores["volume", structure] = sizes
 
     def _add_scores(self) -> None:
         scored = {name: cohort.run for name, cohort in self.runs.items() if cohort.run.has_table("scores")}

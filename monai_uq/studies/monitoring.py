@@ -1,16 +1,21 @@
 """The quality of a run's cases, by date and by any column."""
 
 from collections.abc import Sequence
+from itertools import combinations
 
+import numpy as np
 import pandas as pd
 
 from monai_uq.calibration.order import REVIEW
 from monai_uq.studies.cohort import Cohort
 from monai_uq.studies.drift import Drift
+from monai_uq.studies.inference import Estimate, estimate_mean, holm
 
 USUAL_COLUMNS = ("site", "centre", "center", "scanner", "manufacturer", "vendor")
 DATE, NOT_GIVEN = "date", "not given"
 _MAX_PERIODS = 24
+# With labels, for a difference to have an interval.
+_MIN_PATIENTS = 2
 
 
 def monitoring_table(cohort: Cohort, dates: pd.Series, columns: Sequence[str]) -> pd.DataFrame:
@@ -46,7 +51,37 @@ def monitoring_table(cohort: Cohort, dates: pd.Series, columns: Sequence[str]) -
         )
         for column, texts in values.items()
     }
-    return pd.concat(parts, names=["column", "value"]).reset_index()
+    table = pd.concat(parts, names=["column", "value"])
+    measured = {
+        (column, value): (count, dice.mean, *dice.interval)
+        for column, texts in values.items()
+        for value, (dice, count) in _mean_dices(cohort, texts.replace("", NOT_GIVEN)).items()
+    }
+    rows = [measured.get(key, (0, np.nan, np.nan, np.nan)) for key in table.index]
+    return table.join(pd.DataFrame(rows, table.index, ["n_labelled", "dice", "dice_low", "dice_high"])).reset_index()
+
+
+def dice_differences(cohort: Cohort, columns: Sequence[str]) -> pd.DataFrame:
+    """Return the rows of ``dice_differences.csv``: the measured Dice of each value of a column minus each before it."""
+    rows = []
+    for column in columns:
+        dices = _mean_dices(cohort, cohort.categories(column))
+        values = [value for value, (_, count) in dices.items() if value and count >= _MIN_PATIENTS]
+        for other, value in combinations(values, 2):
+            difference = dices[value][0] - dices[other][0]
+            rows.append((column, value, other, difference.mean, *difference.interval, difference.p_value))
+    table = pd.DataFrame(rows, columns=["column", "value", "minus", "difference", "low", "high", "p"])
+    return table.assign(p_holm=holm(table["p"]))
+
+
+def _mean_dices(cohort: Cohort, values: pd.Series) -> dict[str, tuple[Estimate, int]]:
+    """Return for each value that has labelled cases the mean Dice over their patients, and the number of those."""
+    numbers, known = pd.factorize(cohort.patients)
+    labelled, means = pd.DataFrame({"dice": cohort.dices, "patient": numbers}).dropna(), {}
+    for value, own in labelled.groupby(values):
+        dices, patients = own["dice"].to_numpy(), own["patient"].to_numpy()
+        means[str(value)] = estimate_mean(dices, dices, patients, len(known)), len(set(patients))
+    return means
 
 
 def periods_of(dates: pd.Series) -> pd.Series:

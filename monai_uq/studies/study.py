@@ -10,11 +10,10 @@ import pandas as pd
 from monai_uq.base.headings import GROUP_HEADINGS
 from monai_uq.io.tables import write_csv
 from monai_uq.io.writer import require_free
-from monai_uq.runs.marks import Marks
 from monai_uq.studies.changes import Limits, Since
 from monai_uq.studies.cohort import Cohort
 from monai_uq.studies.dates import DateOrder
-from monai_uq.studies.exclusions import after_review
+from monai_uq.studies.exclusions import read_reviewed
 from monai_uq.studies.findings import Findings
 from monai_uq.studies.labelling import Width
 from monai_uq.studies.monitoring import USUAL_COLUMNS
@@ -45,6 +44,7 @@ class Study:
     agreement: pd.DataFrame
     monitoring: pd.DataFrame
     to_label: pd.DataFrame
+    dice_differences: pd.DataFrame
 
 
 def study(
@@ -70,7 +70,8 @@ def study(
     """Write each patient's change, the groups' means corrected for the model's bias, and ``study.html``.
 
     Void scans and outlines that were rejected in the viewer are left out and counted. The figures with them stand in
-    the columns that end in ``_of_all``.
+    the columns that end in ``_of_all``. Corrected outlines count with their new sizes. Once the random cases of
+    ``to_label.csv`` are corrected or accepted in the viewer, they are the labels that correct the means.
 
     Args:
         run: the ``output_dir`` of :func:`predict` or :func:`evaluate`. Its list may give labels for some cases only.
@@ -95,7 +96,7 @@ def study(
         >>> found = study("scored", "statistics")
         >>> print(found.groups[["group", "structure", "mean", "low", "high"]])
     """
-    (cohort, marks), folder = _reviewed(run), Path(output_dir).expanduser()
+    (cohort, marks), folder = read_reviewed(run), Path(output_dir).expanduser()
     columns = VisitColumns(visit, date, track, date_order, visits)
     of_study, labels = Visits(cohort, columns), cohort.labels_of(structures)
     of_rescans, of_pairs = (_other_visits(other, columns) for other in (rescans, labelled_pairs))
@@ -111,14 +112,9 @@ def study(
     for name, table in findings.tables.items():
         write_csv(table.to_dict("records"), paths[name], list(table.columns))
     write_page(findings, page, report_names)
+    findings.reviewed.record(list(findings.tables["to_label"]["case"]), seed)
     _tell(findings, page)
     return Study(page, findings.alarm, findings.notes, **findings.tables)
-
-
-def _reviewed(folder: str | Path) -> tuple[Cohort, Marks]:
-    cohort = Cohort.read(folder)
-    marks = cohort.run.marks
-    return after_review(cohort, marks), marks
 
 
 def _columns(cohort: Cohort, given: str | Sequence[str] | None, usual: Sequence[str]) -> list[str]:
@@ -132,7 +128,7 @@ def _other_visits(folder: str | Path | None, columns: VisitColumns) -> Visits | 
     """Return the visits of a run of pairs. Its list need not have the columns that were named for the study's."""
     if folder is None:
         return None
-    cohort, _ = _reviewed(folder)
+    cohort, _ = read_reviewed(folder)
     visit, date, track = (name and cohort.column(None, [name]) for name in (columns.visit, columns.date, columns.track))
     return Visits(cohort, VisitColumns(visit, date, track, columns.date_order, columns.visits))
 
@@ -146,5 +142,9 @@ def _tell(findings: Findings, page: Path) -> None:
             logger.info("%d row(s) of %s.csv say: %s", count, name, reason)
     if len(tables["to_label"]):
         count = len(tables["to_label"])
-        logger.info("%d random case(s) to label are in %s.", count, page.with_name("to_label.csv"))
+        logger.info(
+            "%d random case(s) to label are in %s. monai-uq review can put them first.",
+            count,
+            page.with_name("to_label.csv"),
+        )
     logger.info("The study is in %s, with its tables beside it.", page)

@@ -21,6 +21,7 @@ from monai_uq.runs.reader import Run
 from monai_uq.runs.record import RUN_RECORD
 from monai_uq.uncertainty.conformal import CONFIDENCE, INTERVAL_LEVEL
 from monai_uq.workflow.case_store import run_key
+from monai_uq.workflow.drawn_cases import labelled_data, require_random
 from monai_uq.workflow.outcome import FailedCasesError
 from monai_uq.workflow.plan import require_free_outputs, require_own_names
 from monai_uq.workflow.record import RunRecord
@@ -93,7 +94,7 @@ def calibrate(
     """Fit intervals, a temperature and verdicts on labelled cases that training never saw, in ``calibration.json``.
 
     Args:
-        data: a labelled data set or a CSV list of cases.
+        data: a labelled data set, a CSV list of cases, or a run whose random draw was reviewed.
         level: the share of true sizes that the intervals are to hold. 0.9 needs 16 patients, and 0.95 needs 32.
         confidence: with which this one calibration reaches the level. At 0.5, those levels need 9 and 19 patients.
         num_copies: the degraded copies of each scan that are also predicted, to shape the curve of the expected Dice.
@@ -106,7 +107,8 @@ def calibrate(
     Example:
         >>> calibration = calibrate(model, "data", "fit", level=0.5).calibration  # 0.9 needs 16 patients
     """
-    assignment = open_model(model, **options).cases_to_calibrate(data, section)
+    assignment = open_model(model, **options).cases_to_calibrate(labelled_data(data), section)
+    require_random(data, assignment.cases)
     task = CalibrateTask(
         assignment.model, output_dir, level, confidence=confidence, num_copies=num_copies, margin_share=margin_share
     )

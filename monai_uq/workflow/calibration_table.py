@@ -20,6 +20,7 @@ from monai_uq.calibration.stored import FILE_NAME
 from monai_uq.calibration.verdict_fit import VerdictFit
 from monai_uq.cases.case import Case
 from monai_uq.report.prices import write_prices
+from monai_uq.runs.label_origin import began_as_outline, caveat_of_calibration
 from monai_uq.training.members import as_members, moved_to, without_names
 from monai_uq.training.splits import sections_by_patient
 from monai_uq.training.weights import ModelSpec, save_weights
@@ -106,6 +107,9 @@ class CalibrationTable(Table[CaseNotes]):
         own, hashes = list(notes.of_cases.values()), without_names(as_members({"calibration": cases}))["calibration"]
         cohort = cohort_of(own, cases, self.guarantee)
         self.calibration = Calibration.fit(own, cohort, hashes, self.assessor.model.predictions)
+        if count := sum(began_as_outline(case.labels) for case in cases):
+            self.calibration = replace(self.calibration, num_began_as_outline=count)
+            logger.warning("%s", caveat_of_calibration(count))
         self.calibration.write(self.path)
         verdicts = self.calibration.verdicts
         judged = VerdictFit.own_cases([note.of_fit(VerdictFit) for note in own], cohort)

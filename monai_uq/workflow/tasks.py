@@ -94,6 +94,7 @@ class Task:
         recorded = calibration and {
             "checksum": digest(calibration.to_stored()),
             "interval_level": calibration.guarantee.level,
+            "num_began_as_outline": calibration.num_began_as_outline,
             "interval_factors": {
                 changes.PREFIX + region: factor for region, factor in calibration.changes.factors.items()
             },

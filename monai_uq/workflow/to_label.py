@@ -45,8 +45,9 @@ def write_to_label(
         return f"{path.name} has been worked on, and is kept. Run monai-uq calibrate on it. {gains}"
     write_csv(list({row["case"]: row for row in rows}.values()), path)
     return (
-        f"To calibrate for this site, label the {len(drawn)} random patients in {path.name} from the top, enter each "
-        f"label's file, remove the rows that you have not reached, and run monai-uq calibrate on that list. {gains}"
+        f"To calibrate for this site, correct or accept the {len(drawn)} random patients of {path.name} in monai-uq "
+        "review, from the top, and run monai-uq calibrate on this run's folder. Labels that are drawn from scratch "
+        f"are better: enter their files in that list, and calibrate on it. {gains}"
     )
 
 

@@ -4,12 +4,13 @@ import shutil
 
 import numpy as np
 import pytest
-from helpers import load, save
+from helpers import load, read_table, save
 from scipy import stats
 from studies import AFFINE, VOXEL_ML, label_of, write_members, write_study
 
 import monai_uq
 from monai_uq import InputError
+from monai_uq.io.tables import write_csv
 from monai_uq.studies.inference import estimate_mean
 from monai_uq.viewer.session import Session
 
@@ -182,3 +183,17 @@ def test_a_run_whose_cases_are_links_to_another_disk_is_studied(out, tmp_path):
     before = means(out)
     (out / "case00").symlink_to((out / "case00").rename(tmp_path / "elsewhere"))
     assert means(out) == before
+
+
+@pytest.mark.parametrize("has_labels", [False, True])
+def test_a_cut_off_structure_is_in_no_mean_whatever_its_label(write_run, tmp_path, has_labels):
+    sizes = [100, 104, 40, 108, 112, 116]
+    rows = [{"patient": f"p{n // 2}", "visit": n % 2, "size": size} for n, size in enumerate(sizes)]
+    run = write_run([row | ({"true": row["size"]} if has_labels else {}) for row in rows])
+    write_csv([row | {"cut_off": row["case"] == "c002"} for row in read_table(run / "structures.csv")], run / "cut.csv")
+    (run / "cut.csv").replace(run / "structures.csv")
+    found = monai_uq.study(run, tmp_path / "study")
+    assert found.groups[["mean", "n_left_out", "mean_of_all"]].to_numpy().tolist() == [pytest.approx([108, 1, 580 / 6])]
+    assert found.group_changes[["mean", "n"]].to_numpy().tolist() == [pytest.approx([4, 2])]
+    assert "cut off" in found.changes["reason"][1]
+    assert "cut off" in " ".join(found.notes)
