@@ -12,6 +12,7 @@ from monai_uq.cases.case import Case, LabelledCases, by_name, listed_path
 from monai_uq.cases.folders import FoundImage, find_scans_or_pictures, name_apart, scan_at
 from monai_uq.io.images import image_stem
 from monai_uq.io.pictures import is_picture
+from monai_uq.io.runs import EXPORT_KEY
 
 DESCRIPTION = "dataset.json"
 EXAMPLE = (
@@ -94,7 +95,12 @@ def read_described_cases(root: Path) -> LabelledCases:
         if not cases:
             raise InputError(f"{root / 'imagesTr'}: holds no images. Put them there, named like a_0000.nii.gz.")
         ending = content.get("file_ending", ".nii.gz")
-        cases = [replace(case, labels=(root / "labelsTr" / f"{case.name}{ending}",)) for case in cases]
+        ours = content.get(EXPORT_KEY)
+        patients = ours.get("patients", {}) if isinstance(ours, dict) else {}
+        cases = [
+            replace(case, labels=(root / "labelsTr" / f"{case.name}{ending}",), patient=patients.get(case.name))
+            for case in cases
+        ]
     else:
         entries = content.get("training")
         if not entries or not isinstance(entries, list):

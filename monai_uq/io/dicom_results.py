@@ -57,7 +57,13 @@ def require_highdicom() -> None:
 
 
 def write_segmentation(
-    path: Path, structures: Sequence[Region], notes: Sequence[str], slices: Sequence[Slice], decision: str, verdict: str
+    path: Path,
+    structures: Sequence[Region],
+    notes: Sequence[str],
+    slices: Sequence[Slice],
+    decision: str,
+    verdict: str,
+    algorithm_type: str = "AUTOMATIC",
 ) -> None:
     """Write a binary Segmentation, with a frame for each structure in each slice that it is in.
 
@@ -66,6 +72,7 @@ def write_segmentation(
         notes: for each structure, how far to trust it.
         decision: in a word, for the PACS's list of series.
         verdict: in sentences.
+        algorithm_type: "SEMIAUTOMATIC" once a reader has reviewed the structures.
     """
     import highdicom
 
@@ -84,7 +91,10 @@ def write_segmentation(
         segmentation = derive(
             is_marked,
             "BINARY",
-            [_describe(place + 1, structure, notes[place]) for place, structure in enumerate(structures)],
+            [
+                _describe(place + 1, structure, notes[place], algorithm_type)
+                for place, structure in enumerate(structures)
+            ],
             content_label="SEGMENTATION",
             content_description=_long_string(verdict.partition(". ")[0]),
         )
@@ -237,7 +247,7 @@ def _reference_to(plane: Slice) -> pydicom.Dataset:
     return reference
 
 
-def _describe(number: int, structure: Region, note: str) -> "highdicom.seg.SegmentDescription":
+def _describe(number: int, structure: Region, note: str, algorithm_type: str) -> "highdicom.seg.SegmentDescription":
     """Return a segment's description, with the standard's codes for its name and side, or else as tissue."""
     import highdicom
     from pydicom.sr.codedict import codes
@@ -252,7 +262,7 @@ def _describe(number: int, structure: Region, note: str) -> "highdicom.seg.Segme
         _long_string(structure.printable_name),
         category,
         kind,
-        "AUTOMATIC",
+        algorithm_type,
         highdicom.AlgorithmIdentificationSequence(SOFTWARE, codes.DCM.ArtificialIntelligence, __version__),
         display_color=highdicom.color.CIELabColor.from_rgb(*rgb_of(structure.value)),
     )

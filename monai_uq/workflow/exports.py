@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -9,15 +10,28 @@ from monai.utils import ensure_tuple
 
 from monai_uq.assessment.result import CaseResult
 from monai_uq.base.errors import InputError
+from monai_uq.base.grid import Grid
 from monai_uq.base.regions import Region
 from monai_uq.cases.case import Case
 from monai_uq.io.dicom import stack_at
+from monai_uq.io.dicom_headers import Slice
 from monai_uq.io.dicom_results import require_highdicom, write_parametric_map, write_segmentation
+from monai_uq.io.formats import RAS_TO_LPS
 from monai_uq.io.images import has_dicom_name
 from monai_uq.io.input_grid import affine_of, loaded_affine
 from monai_uq.io.pictures import is_picture
 from monai_uq.io.slicer_files import picture_affine, write_slicer_segments
 from monai_uq.prediction.prediction import VARIANCES, Prediction
+
+
+@dataclass(frozen=True)
+class ReviewedLabel:
+    """The ``structures`` of a case on their ``grid``, which its ``review`` has "corrected" or "confirmed"."""
+
+    case: Case
+    structures: list[Region]
+    grid: Grid
+    review: str
 
 
 class Export(ABC):
@@ -32,6 +46,9 @@ class Export(ABC):
 
     @abstractmethod
     def write(self, result: CaseResult, folder: Path) -> None: ...
+
+    @abstractmethod
+    def write_reviewed(self, label: ReviewedLabel, folder: Path) -> None: ...
 
 
 class SlicerExport(Export):
@@ -51,6 +68,11 @@ class SlicerExport(Export):
         (path,) = self.paths(folder, case.name)
         write_slicer_segments(path, _structures(prediction), (*prediction.shape, 1)[:3], affine)
 
+    def write_reviewed(self, label: ReviewedLabel, folder: Path) -> None:
+        (path,), grid = self.paths(folder, label.case.name), label.grid
+        affine = RAS_TO_LPS if label.case.is_picture else grid.viewer_affine
+        write_slicer_segments(path, label.structures, grid.shape, affine)
+
 
 class DicomExport(Export):
     def check(self, cases: Sequence[Case]) -> None:
@@ -67,13 +89,7 @@ class DicomExport(Export):
 
     def write(self, result: CaseResult, folder: Path) -> None:
         case, prediction, verdict = result.case, result.prediction, result.verdict
-        stack, affine = stack_at(case.images[0]), affine_of(prediction.frame)
-        slices = stack.phases[case.phase or 0]
-        if prediction.shape != stack.grid.shape or not np.allclose(affine, stack.grid.affine, atol=0.01):
-            raise InputError(
-                f"{case.images[0]}: the model's label does not lie on this series' grid, so it cannot refer to "
-                'its slices. Let the model read the series with monai_uq\'s reader, or leave out the format "dicom".'
-            )
+        slices = _slices_under(case, prediction.shape, affine_of(prediction.frame))
         structures = _structures(prediction)
         notes = [(dice := verdict.of_part(region).dice_in_words) and f"{dice}." for region in structures]
         in_words = f"Verdict: {', '.join(filter(None, (verdict.decision, verdict.dice_in_words)))}. {verdict.reason}"
@@ -86,6 +102,12 @@ class DicomExport(Export):
                 variance = channels[0] if len(channels) == 1 else channels.sum(axis=0)
                 write_parametric_map(path, variance, slices, name, number)
 
+    def write_reviewed(self, label: ReviewedLabel, folder: Path) -> None:
+        slices = _slices_under(label.case, label.grid.shape, label.grid.affine)
+        path, notes = self.paths(folder, label.case.name)[0], [""] * len(label.structures)
+        in_words = f"A reader has {label.review} the model's outline."
+        write_segmentation(path, label.structures, notes, slices, label.review, in_words, "SEMIAUTOMATIC")
+
 
 _EXPORTS: dict[str, Export | None] = {"nifti": None, "dicom": DicomExport(), "slicer": SlicerExport()}
 
@@ -97,6 +119,17 @@ def exports_of(formats: str | Sequence[str]) -> dict[str, Export]:
     if unknown:
         raise InputError(f"{unknown[0]!r} is no format. Choose among {', '.join(_EXPORTS)}.")
     return {name: export for name, export in _EXPORTS.items() if export and name in names}
+
+
+def _slices_under(case: Case, shape: Sequence[int], affine: np.ndarray) -> Sequence[Slice]:
+    """Return the slices of a case's DICOM series, on which a label with this grid must lie."""
+    stack = stack_at(case.images[0])
+    if tuple(shape) != stack.grid.shape or not np.allclose(affine, stack.grid.affine, atol=0.01):
+        raise InputError(
+            f"{case.images[0]}: the model's label does not lie on this series' grid, so it cannot refer to "
+            'its slices. Let the model read the series with monai_uq\'s reader, or leave out the format "dicom".'
+        )
+    return stack.phases[case.phase or 0]
 
 
 def _structures(prediction: Prediction) -> list[Region]:
