@@ -63,6 +63,7 @@ ALSO_FOR_USERS = {
         "SamplingError",
         "bundle_path",
         "copy_bundle",
+        "audit",
         "cross_validate",
     ),
     *("list_bundles", "find_images", "load_ensemble", "load_weights", "read_spec", "save_weights", "select_cases"),

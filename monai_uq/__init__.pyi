@@ -4,6 +4,7 @@ from ._version import __version__ as __version__
 from .assessment.assess import assess as assess
 from .assessment.result import CaseResult as CaseResult
 from .assessment.result import RegionResult as RegionResult
+from .auditing.api import audit as audit
 from .base.errors import InputError as InputError
 from .base.errors import SamplingError as SamplingError
 from .base.processes import default_device as default_device

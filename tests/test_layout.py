@@ -9,7 +9,19 @@ import monai_uq
 PACKAGE = Path(monai_uq.__file__).parent
 # Each may import only from those after it.
 LAYERS = [
-    *("__main__", "cli", "demo", "viewer", "studies", "label", "overlay", "engines", "handlers", "transforms"),
+    *(
+        "__main__",
+        "cli",
+        "demo",
+        "viewer",
+        "studies",
+        "auditing",
+        "label",
+        "overlay",
+        "engines",
+        "handlers",
+        "transforms",
+    ),
     *("workflow", "assessment", "models", "training", "report", "runs", "calibration", "prediction", "cases", "io"),
     *("inferers", "losses", "networks", "metrics", "shapes", "uncertainty", "base", "upstream", "_version"),
 ]

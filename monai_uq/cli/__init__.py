@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from monai_uq._version import __version__
 from monai_uq.base.errors import InputError
+from monai_uq.cli.audit import add_audit
 from monai_uq.cli.cross_validate import add_cross_validate
 from monai_uq.cli.label_app import add_label_app
 from monai_uq.cli.review import add_review
@@ -18,6 +19,7 @@ _COMMANDS = (
     add_predict,
     add_calibrate,
     add_evaluate,
+    add_audit,
     add_cross_validate,
     add_review,
     add_study,

@@ -113,6 +113,8 @@ def _workflow_command(commands: Commands, step: str, summary: str) -> argparse.A
         model, "labels", nargs="+", metavar="[VALUE=]NAME", help="for anyone's bundle, and for saved predictions"
     )
     add_identity_option(model)
+    text = "judge saved hard masks with the networks of the audit in this folder"
+    add_option(model, "second_opinion", type=Path, metavar="AUDIT", help=text)
     add_nnunet_options(model)
     add_option(model, "orientation", metavar="LAS", help="for our bundles, where files do not say")
     add_option(model, "amp", **SWITCH, help="mixed precision on a GPU, for our bundles; default: true")
@@ -151,10 +153,10 @@ def _run_workflow(step: str, model: str, cases: list[Path], **options: object) -
         run = getattr(api, step)(model, cases[0] if len(cases) == 1 else cases, **options)
     leave_processes()
     if options.get("dry_run"):
-        _print_dry_run(run)
+        print_dry_run(run)
 
 
-def _print_dry_run(run: "Run") -> None:
+def print_dry_run(run: "Run") -> None:
     for case in run.cases:
         files = [*case.images, *case.labels, *case.predictions]
         print(f"{case.name}: {', '.join(map(str, files))}")
