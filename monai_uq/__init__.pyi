@@ -156,6 +156,7 @@ from .workflow.api import calibrate as calibrate
 from .workflow.api import evaluate as evaluate
 from .workflow.api import predict as predict
 from .workflow.cross_validate import cross_validate as cross_validate
+from .workflow.export_reviewed import export_reviewed as export_reviewed
 from .workflow.outcome import FailedCasesError as FailedCasesError
 from .workflow.tasks import CalibrateTask as CalibrateTask
 from .workflow.tasks import EvaluateTask as EvaluateTask

@@ -9,6 +9,7 @@ from monai_uq._version import __version__
 from monai_uq.base.errors import InputError
 from monai_uq.cli.audit import add_audit
 from monai_uq.cli.cross_validate import add_cross_validate
+from monai_uq.cli.export import add_export
 from monai_uq.cli.label_app import add_label_app
 from monai_uq.cli.review import add_review
 from monai_uq.cli.study import add_study
@@ -22,6 +23,7 @@ _COMMANDS = (
     add_audit,
     add_cross_validate,
     add_review,
+    add_export,
     add_study,
     add_phantoms,
     add_demo,
