@@ -19,6 +19,7 @@ from monai_uq.io.tables import Row, write_json
 from monai_uq.metrics.bootstrap import mean_interval
 from monai_uq.metrics.ranking import summarize_ranking
 from monai_uq.report.prices import write_prices
+from monai_uq.runs.label_origin import began_as_outline
 from monai_uq.workflow.lesion_tables import LESION_PRICES, LESION_SCORES, TRUE_LESIONS, write_lesion_scores
 from monai_uq.workflow.stacks import PatientFractions, Stack
 from monai_uq.workflow.tables import Notes, Table
@@ -93,6 +94,8 @@ class ScoreTable(Table[ScoreNote]):
         )
         header["calibrated"] = bool(scores) and all(note.is_calibrated for note in notes.of_cases.values())
         header |= {"calibration_cases": len(self.seen)} if self.seen else {}
+        if count := sum(began_as_outline(notes.cases[case].labels) for case in scores):
+            header["num_began_as_outline"] = count
         write_json(header | summary, self.output_dir / "summary.json")
         shown = [f"  {name} {summary[name]:.4f}" for name in _LOGGED if math.isfinite(summary.get(name, math.nan))]
         logger.info("%d case(s)%s. The tables are in %s.", len(scores), "".join(shown), self.output_dir)
