@@ -151,6 +151,7 @@ from .transforms.slices import OrientStackd as OrientStackd
 from .transforms.slices import SliceSpacingd as SliceSpacingd
 from .transforms.structures import StructureMasksd as StructureMasksd
 from .transforms.structures import TraceContoursd as TraceContoursd
+from .uncertainty.clicks import correct_outline as correct_outline
 from .uncertainty.result import UncertaintyResult as UncertaintyResult
 from .workflow.api import calibrate as calibrate
 from .workflow.api import evaluate as evaluate
