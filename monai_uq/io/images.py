@@ -35,6 +35,8 @@ VIEWER_AFFINE_KEY = "viewer_affine"
 PHASE_KEY = "series_phase"
 # Set on an image from memory, which has no file to say along how many axes its voxel size is known.
 MEASURED_AXES_KEY = "measured_axes"
+# Whether the file or the user has said where left, anterior and superior are.
+ORIENTED_KEY = "is_oriented"
 
 
 def has_image_ending(path: PathLike) -> bool:
@@ -143,6 +145,7 @@ def read_image(path: PathLike, phase: int | None = None, orientation: str | None
         meta[MEASURED_AXES_KEY] = grid.measured_axes
     if grid.measured_axes == 3:
         meta[VIEWER_AFFINE_KEY] = grid.viewer_affine.copy()
+        meta[ORIENTED_KEY] = grid.is_oriented or orientation is not None
     return MetaTensor(data, affine=torch.as_tensor(affine), meta=meta)
 
 

@@ -10,7 +10,14 @@ from monai.data import MetaTensor
 from monai_uq.base.errors import InputError
 from monai_uq.base.grid import Grid
 from monai_uq.inferers.carrier import UNPLACED_KEY
-from monai_uq.io.images import MEASURED_AXES_KEY, VIEWER_AFFINE_KEY, as_matrix, has_image_ending, open_image
+from monai_uq.io.images import (
+    MEASURED_AXES_KEY,
+    ORIENTED_KEY,
+    VIEWER_AFFINE_KEY,
+    as_matrix,
+    has_image_ending,
+    open_image,
+)
 from monai_uq.io.limits import is_plausible_spacing
 from monai_uq.io.pictures import is_picture
 
@@ -25,7 +32,8 @@ def input_grid(image: MetaTensor) -> Grid:
     sizes = [int(size) for size in meta.get("spatial_shape", image.shape[1:])]
     loaded = Grid((*sizes, 1, 1)[:3], loaded_affine(image), loaded_affine(image), 3 if len(sizes) > 2 else 2)
     if VIEWER_AFFINE_KEY in meta:
-        return replace(loaded, viewer_affine=as_matrix(meta[VIEWER_AFFINE_KEY]))
+        is_oriented = bool(meta.get(ORIENTED_KEY, True))
+        return replace(loaded, viewer_affine=as_matrix(meta[VIEWER_AFFINE_KEY]), is_oriented=is_oriented)
     unmeasured = replace(loaded, measured_axes=0, is_oriented=False)
     if MEASURED_AXES_KEY in meta:
         return replace(unmeasured, measured_axes=int(meta[MEASURED_AXES_KEY]))
