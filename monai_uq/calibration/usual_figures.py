@@ -57,6 +57,11 @@ class CohortFigures:
         return np.where(self.has("cut_off"), np.nan, np.log(self.table(lambda own: own.size or None)))
 
     @cached_property
+    def contrasts(self) -> np.ndarray:
+        """The logarithms of the structures' brightness over that of their surroundings."""
+        return np.log(self.table(lambda own: own.look and own.look.inside / own.look.around))
+
+    @cached_property
     def centres(self) -> np.ndarray:
         """(cases, structures, 3) in the world. They are NaN along an axis on which the field of view cuts."""
         centres, is_cut = np.full((*self.is_found.shape, 3), np.nan), self.has("cut_off")

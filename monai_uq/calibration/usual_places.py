@@ -30,8 +30,8 @@ class Arrangement:
         self._radii = median_of_known(cohort.table(lambda own: own.radius))
         shapes = np.log(cohort.table(lambda own: own.radius)) - cohort.log_sizes / 3
         brightness = np.log(cohort.table(lambda own: own.look and own.look.inside / own.look.scan))
-        self._traits = np.stack([cohort.log_sizes, shapes, brightness], axis=-1)
-        self._usual_traits = UsualRange.of(self._traits, np.array([MIN_SIZE_SCALE, 0.03, MIN_BRIGHTNESS_SCALE]))
+        self._traits = np.stack([cohort.log_sizes, shapes, brightness, cohort.contrasts], axis=-1)
+        self._usual_traits = UsualRange.of(self._traits, np.array([MIN_SIZE_SCALE, 0.03, *[MIN_BRIGHTNESS_SCALE] * 2]))
         self._offsets = self._centres[:, :, None] - self._centres[:, cohort.neighbours]
         relations = self._relations(self._offsets, self._has_directions[:, None, None, None])
         min_scales = (self._radii[:, None] + self._radii[cohort.neighbours])[..., None] / 20

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from statistics import median_low
 
 import numpy as np
 
@@ -14,10 +15,10 @@ Findings = dict[int, list[Finding]]
 
 # The patient's directions towards which each of the world's axes falls and rises.
 DIRECTIONS = (("left", "right"), ("back", "front"), ("bottom", "top"))
-# A section at the edge of the field of view, over the widest. A ball that is cut so has lost less than 1%.
-MIN_CONTACT = 0.1
-# A ventricle narrows towards its apex. One that is this wide at both ends has lost that.
-_BLUNT = 0.7
+# A ventricle narrows towards its apex, so one that is this wide at both ends has lost that.
+_BLUNT = 0.55
+# It is also about as long as it is wide, so one that is shorter and ends at its widest has lost its base.
+_SHORT, _WIDEST = 0.8, 0.93
 _OFF_THE_MIDLINE_MM = 15
 
 
@@ -48,7 +49,7 @@ def findings_in_scan(scan: ScanSurvey, habits: Mapping[int, Habit] | None = None
         by_name = None if scan.is_flat else usual_pieces(name)
         num_pieces = None if is_scattered(name) else by_name or habit.num_pieces
         if contacts := [contact for contact in own.contacts if _is_cut(contact, own, name, scan)]:
-            findings[value].append(cut_off(contacts, scan))
+            findings[value].append(_cut_off(contacts, scan))
         findings[value] += _fragments(own, num_pieces)
         findings[value] += _missing_slice(own, num_pieces == 1, bool(by_name) or not habit.has_gaps)
     cut = {value for value, own in findings.items() if any(finding.kind == "cut_off" for finding in own)}
@@ -71,7 +72,7 @@ def add_finding(findings: list[Finding], finding: Finding) -> None:
         findings.sort(key=lambda own: list(OPENINGS).index(own.kind))
 
 
-def cut_off(contacts: list[Contact], scan: ScanSurvey) -> Finding:
+def _cut_off(contacts: list[Contact], scan: ScanSurvey) -> Finding:
     """Return the finding of a structure that the field of view cuts at these faces."""
     where = ""
     if scan.is_oriented and scan.stack_axis is None and not scan.is_flat:
@@ -99,11 +100,20 @@ def _is_cut(contact: Contact, own: StructureSurvey, name: str, scan: ScanSurvey)
         # Some of a picture's cells or vessels always lie on its edge.
         return not is_scattered(name) and own.largest_share >= 0.9 and contact.held >= 0.9 and contact.share >= 0.5
     if contact.axis == scan.stack_axis:
-        # A stack is planned from the valves to the apex, so the heart is meant to reach its ends.
-        return min(contact.share, contact.opposite_share) >= _BLUNT
-    # A vessel or a bowel may be thin where it leaves, but does not narrow towards there.
-    is_tube = contact.taper >= 0.7 and contact.share >= MIN_CONTACT / 5
-    return contact.held >= (0.5 if is_scattered(name) else 0.2) and (contact.share >= MIN_CONTACT or is_tube)
+        return contact.is_deep and _cuts_the_heart(scan, contact)
+    return contact.is_deep and contact.held >= (0.5 if is_scattered(name) else 0.2)
+
+
+def _cuts_the_heart(scan: ScanSurvey, face: Contact) -> bool:
+    """A stack is planned from the valves to the apex, so a heart that merely reaches its ends is whole."""
+    shares = np.zeros((len(scan.found), 2))
+    for row, own in zip(shares, scan.found.values(), strict=True):
+        for contact in own.contacts:
+            if (contact.axis, contact.is_upper) == (face.axis, face.is_upper):
+                row[:] = contact.share, contact.opposite_share
+    lengths = np.array([own.lengths for own in scan.found.values()])
+    is_short = lengths[:, face.axis].max() < _SHORT * np.median(np.delete(lengths, face.axis, axis=1).min(axis=1))
+    return bool(median_low(shares.min(axis=1)) >= _BLUNT or (is_short and shares[:, 0].mean() >= _WIDEST))
 
 
 def _fragments(own: StructureSurvey, usual: int | None) -> list[Finding]:
@@ -118,7 +128,7 @@ def _missing_slice(own: StructureSurvey, is_one_piece: bool, is_rare: bool) -> l
     gap = own.gap
     if not (gap and is_rare):
         return []
-    if not (gap.is_abrupt or (is_one_piece and gap.share >= 0.03)):
+    if not (gap.is_abrupt or (is_one_piece and gap.share >= 0.01)):
         return []
     which = f"slice {gap.first}" if gap.count == 1 else f"slices {gap.first} to {gap.first + gap.count - 1}"
     return [Finding("missing_slice", f"it skips {which} of axis {gap.axis}", gap.index, gap.axis)]
@@ -141,8 +151,8 @@ def _by_sides(scan: ScanSurvey, cut: set[int]) -> Iterator[tuple[int, Finding]]:
         len(pairs) > 1 and all(pairs.values())
     )
     for left, right in (pair for pair, is_reversed in pairs.items() if is_reversed):
-        yield left, Finding("wrong_side", f"it lies to the patient's right of {scan.names[right]}{mirrored}")
-        yield right, Finding("wrong_side", f"it lies to the patient's left of {scan.names[left]}{mirrored}")
+        yield left, Finding("wrong_side", f"it has changed sides with {scan.names[right]}{mirrored}")
+        yield right, Finding("wrong_side", f"it has changed sides with {scan.names[left]}{mirrored}")
     middles = [own.centre[0] for value, own in scan.found.items() if is_on_the_midline(scan.names[value])]
     middles = middles or [np.mean([scan.found[value].centre[0] for value in pair]) for pair in pairs]
     if not middles:

@@ -1,6 +1,7 @@
 """The few plain measurements of each structure from which its findings follow. They need no model and no label."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
@@ -8,19 +9,23 @@ import numpy as np
 from nibabel.affines import apply_affine, voxel_sizes
 
 from monai_uq.base.grid import SizeName
-from monai_uq.base.regions import Region
-from monai_uq.io.anatomy import is_heart_part, usual_pieces
+from monai_uq.base.regions import Region, joined
+from monai_uq.io.anatomy import is_heart_part, is_scattered, usual_pieces
 from monai_uq.io.input_grid import affine_of
 from monai_uq.prediction.intensities import Intensities, Look
 from monai_uq.prediction.prediction import Prediction
 from monai_uq.prediction.voxel_runs import VoxelRuns
 
-# A piece counts if it has this share of its structure, or a tenth of that and lies so far from the largest.
-_MIN_PIECE, _FAR_MM = 0.02, 20
+# A piece counts if it has this share of its structure, or the lesser one and lies so far from the largest.
+_MIN_PIECE, _MIN_FAR_PIECE, _FAR_MM = 0.02, 0.002, 20
+# Breathing shifts the slices of a short-axis stack, so that a small end slice may come loose.
+_MIN_PIECE_IN_STACK = 0.05
 _MAX_MISSING_SLICES = 3
 # So far inside the field of view, an organ that only grazes its edge is much wider than at the edge.
 _TAPER_MM = 10
-_MAX_STACK_SLICES, _MAX_HEART_MM = 24, 170
+# A section at the edge of the field of view, over the widest. A ball that is cut so has lost less than 1%.
+_MIN_CONTACT = 0.1
+_MAX_STACK_SLICES, _MAX_HEART_MM = 24, 110
 
 
 @dataclass(frozen=True)
@@ -44,6 +49,11 @@ class Contact:
     opposite_share: float
     held: float
     index: list[int]
+
+    @property
+    def is_deep(self) -> bool:
+        """Whether it does more than graze the face. A vessel or a bowel may be thin there, but does not narrow."""
+        return self.share >= _MIN_CONTACT or (self.taper >= 0.7 and self.share >= _MIN_CONTACT / 5)
 
 
 @dataclass(frozen=True)
@@ -80,8 +90,8 @@ class StructureSurvey:
         size: as the tables give it.
         radius: the root mean square distance of its voxels from its ``centre``.
         lengths: along the grid's axes.
-        num_pieces: those that are no mere specks. All that reach the edge of the field of view count as one, since
-            they may be joined beyond it.
+        num_pieces: those that are no mere specks. Those that leave the field of view through one face count as one,
+            since they may be joined beyond it.
         largest_share: of its voxels, in its largest piece.
         stray_index: a voxel of the second largest piece, if there is one.
         gap: the one that looks most like a missing slice.
@@ -142,33 +152,30 @@ def survey_of(prediction: Prediction, with_looks: bool = True) -> ScanSurvey:
     """Measure each structure of a prediction. Its intensities, ``with_looks``, only serve to compare it with others."""
     shape, affine, grid = (*prediction.shape, 1, 1)[:3], affine_of(prediction.frame), prediction.grid
     intensities = Intensities(prediction.image, shape, affine)
-    view = intensities.field_of_view()
-    found = {
-        region.value: _survey(region, shape, affine, view, intensities.look_of(region.voxels) if with_looks else None)
-        for region in prediction.regions
-        if len(region.voxels)
-    }
+    view, stack_axis = intensities.field_of_view(), _stack_axis(prediction.regions, shape, voxel_sizes(affine))
     names = {region.value: region.name for region in prediction.regions}
-    stack_axis = _stack_axis(names, found, shape, voxel_sizes(affine))
-    return ScanSurvey(names, found, grid.size_name, affine.tolist(), view, grid.is_oriented, stack_axis)
+    scan = ScanSurvey(names, {}, grid.size_name, affine.tolist(), view, grid.is_oriented, stack_axis)
+    for region in prediction.regions:
+        if len(region.voxels):
+            look = intensities.look_of(region.voxels) if with_looks else None
+            scan.found[region.value] = _survey(region, shape, scan, look)
+    return scan
 
 
-def _survey(
-    region: Region, shape: tuple[int, ...], affine: np.ndarray, view: list[list[int]], look: Look | None
-) -> StructureSurvey:
-    runs, spacing, count = VoxelRuns.of(region.voxels, shape), voxel_sizes(affine), len(region.voxels)
-    sections, pieces = [runs.sections(axis) for axis in range(3)], runs.pieces()
-    shares = np.bincount(pieces, runs.lengths) / count
-    largest_share, contacts, at_the_edge = float(shares.max()), [], np.zeros(len(shares), dtype=bool)
-    for axis, (first, last) in enumerate(view):
+def _survey(region: Region, shape: tuple[int, ...], scan: ScanSurvey, look: Look | None) -> StructureSurvey:
+    runs, affine = VoxelRuns.of(region.voxels, shape), np.array(scan.affine)
+    sections, pieces, spacing = [runs.sections(axis) for axis in range(3)], runs.pieces(), voxel_sizes(affine)
+    largest_share, contacts = float(np.bincount(pieces, runs.lengths).max() / len(region.voxels)), []
+    for axis, (first, last) in enumerate(scan.view):
         for face in (first, last):
             if first < last and sections[axis][face]:
-                touching = np.unique(pieces[runs.in_slice(axis, face)])
-                at_the_edge[touching] = True
-                held = float(shares[touching].sum())
-                contacts.append(_contact(runs, sections[axis], axis, face, face == last, spacing[axis], held))
-    pieces[at_the_edge[pieces]] = at_the_edge.argmax()
-    counted = _pieces_that_count(runs, pieces, spacing)
+                is_held = np.isin(pieces, pieces[runs.in_slice(axis, face)])
+                held = float(runs.lengths[is_held].sum() / len(region.voxels))
+                contact = _contact(runs, sections[axis], axis, face, face == last, spacing[axis], held)
+                contacts.append(contact)
+                if contact.is_deep and axis != scan.stack_axis and not scan.is_flat:
+                    pieces[is_held] = pieces[is_held].min()
+    counted = _pieces_that_count(runs, pieces, spacing, _MIN_PIECE if scan.stack_axis is None else _MIN_PIECE_IN_STACK)
     gaps = [gap for axis in range(3) for gap in _gaps(region.voxels, shape, sections[axis], axis)]
     centre = np.array([np.average(np.arange(len(own)), weights=own) for own in sections])
     variances = [
@@ -206,7 +213,7 @@ def _voxel_of(runs: VoxelRuns, are_chosen: np.ndarray) -> list[int]:
     return middles[:, np.square(middles - middles.mean(axis=1, keepdims=True)).sum(axis=0).argmin()].tolist()
 
 
-def _pieces_that_count(runs: VoxelRuns, pieces: np.ndarray, spacing: np.ndarray) -> list[int]:
+def _pieces_that_count(runs: VoxelRuns, pieces: np.ndarray, spacing: np.ndarray, min_share: float) -> list[int]:
     """Return the numbers of the pieces that are no mere specks beside the largest, by falling size."""
     shares = np.bincount(pieces, runs.lengths) / runs.lengths.sum()
     if len(shares) == 1:
@@ -215,9 +222,9 @@ def _pieces_that_count(runs: VoxelRuns, pieces: np.ndarray, spacing: np.ndarray)
     low, high = firsts[:, is_main].min(axis=1, keepdims=True), lasts[:, is_main].max(axis=1, keepdims=True)
     beyond = np.maximum(low - lasts, firsts - high).clip(min=0) * spacing[:, None]
     is_far = np.bincount(pieces, np.linalg.norm(beyond, axis=0) < _FAR_MM) == 0
-    counts = shares >= np.where(is_far, _MIN_PIECE / 10, _MIN_PIECE)
+    counts = shares >= np.where(is_far, _MIN_FAR_PIECE, min_share)
     # Crumbs that are many make fragments too.
-    counts |= shares >= (np.sort(shares)[-2] if shares[~counts].sum() >= _MIN_PIECE else shares.max())
+    counts |= shares >= (np.sort(shares)[-2] if shares[~counts].sum() >= min_share else shares.max())
     return [int(piece) for piece in np.argsort(-shares, kind="stable") if counts[piece] and shares[piece]]
 
 
@@ -243,16 +250,20 @@ def _gaps(voxels: np.ndarray, shape: tuple[int, ...], sections: np.ndarray, axis
     return gaps
 
 
-def _stack_axis(
-    names: dict[int, str], found: dict[int, StructureSurvey], shape: tuple[int, ...], spacing: np.ndarray
-) -> int | None:
+def _stack_axis(regions: Sequence[Region], shape: tuple[int, ...], spacing: np.ndarray) -> int | None:
     """Tell a short-axis stack by its few slices, and by its structures' names or else by their fitting in a heart."""
-    axis = int(np.argmin(shape))
-    if not (found and 1 < shape[axis] <= _MAX_STACK_SLICES):
+    axis, names = int(np.argmin(shape)), [region.name for region in regions]
+    if not 1 < shape[axis] <= _MAX_STACK_SLICES:
         return None
-    if any(map(is_heart_part, names.values())):
+    if any(map(is_heart_part, names)):
         return axis
-    is_thick = spacing[axis] >= 2.5 * np.delete(spacing, axis).max()
-    centres, radius = np.array([own.centre for own in found.values()]), max(own.radius for own in found.values())
-    is_compact = np.linalg.norm(np.ptp(centres, axis=0)) + 2 * radius <= _MAX_HEART_MM
-    return axis if is_thick and is_compact and not any(map(usual_pieces, names.values())) else None
+    if spacing[axis] < 2.5 * np.delete(spacing, axis).max() or any(
+        usual_pieces(name) or is_scattered(name) for name in names
+    ):
+        return None
+    voxels = joined(region.voxels for region in regions)
+    if not len(voxels):
+        return None
+    # Stray pieces are left out.
+    lows, highs = np.percentile(np.unravel_index(voxels, shape), [10, 90], axis=1)
+    return axis if np.delete((highs - lows) * spacing, axis).max() <= _MAX_HEART_MM else None
