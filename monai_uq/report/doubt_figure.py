@@ -2,24 +2,25 @@
 
 import numpy as np
 from matplotlib.axes import Axes
-from matplotlib.colors import LogNorm
+from matplotlib.colors import LogNorm, Normalize
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.patches import Ellipse
 
-from monai_uq.base.colours import colour_of
+from monai_uq.base.colours import TRUTH, colour_of
 from monai_uq.prediction.comparison import Truth
 from monai_uq.prediction.prediction import Prediction
-from monai_uq.report.encoding import SCALES, display_pixels
+from monai_uq.report.encoding import LINEAR_KIND, SCALES, display_pixels
 from monai_uq.report.figures import new_figure
-from monai_uq.report.slices import DoubtfulSlice, doubtful_slices, scale_of
+from monai_uq.report.slices import DoubtfulSlice, Slices
 
 _MAX_IN_LEGEND = 8
 
 
 def plot_doubtful_slice(prediction: Prediction, truth: Truth | None, title: str) -> Figure:
     """Return the most doubtful slice with its outlines, and beside it each variance map on the report's scale."""
-    shown, scale = doubtful_slices(prediction, truth)[0], scale_of(prediction)
+    slices = Slices(prediction, [truth] if truth else [])
+    shown, scale = slices.most_doubtful()[0], slices.scale
     figure = new_figure(max(3.3 * (1 + len(shown.maps)), 7), 4.2)
     first, *others = figure.subplots(1, 1 + len(shown.maps), squeeze=False)[0]
     extent = 0, shown.plane.size_mm[0], shown.plane.size_mm[1], 0
@@ -28,8 +29,8 @@ def plot_doubtful_slice(prediction: Prediction, truth: Truth | None, title: str)
     first.set_title("" if is_flat else f"slice {shown.plane.index} of axis {shown.plane.axis}", fontsize=10)
     keys = _draw_lines(first, shown, prediction)
     for ax, (name, variance) in zip(others, shown.maps.items(), strict=True):
-        low, high = 10.0 ** np.array(SCALES[scale])
-        picture = ax.imshow(variance.clip(min=low), cmap="inferno", norm=LogNorm(low, high), extent=extent)
+        norm = Normalize(0, 1) if scale == LINEAR_KIND else LogNorm(*10.0 ** np.array(SCALES[scale]))
+        picture = ax.imshow(variance.clip(min=norm.vmin), cmap="inferno", norm=norm, extent=extent)
         ax.set_title(name, fontsize=10)
     if others:
         figure.colorbar(picture, ax=others, shrink=0.7, label=scale.replace("_", " "))
@@ -56,7 +57,7 @@ def _draw_lines(ax: Axes, shown: DoubtfulSlice, prediction: Prediction) -> dict[
             angle = np.degrees(np.arctan2(axes[1, 1], axes[0, 1]))
             ax.add_patch(Ellipse(centre, long, short, angle=angle, fill=False, color="#ffee58", linewidth=0.6))
     lines = [(prediction.name_of(value), rings, colour_of(value), "-") for value, rings in shown.outlines.items()]
-    for name, rings, colour, style in [*lines, ("truth", shown.truth, "#ff3b3b", "--")]:
+    for name, rings, colour, style in [*lines, *(("truth", rings, TRUTH, "--") for rings in shown.truths)]:
         for ring in rings:
             (keys[name],) = ax.plot(*np.vstack([ring, ring[:1]]).T, style, color=colour, linewidth=1.2)
     return keys

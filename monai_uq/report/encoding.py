@@ -17,6 +17,8 @@ if TYPE_CHECKING:
 _NUM_COLOURS = 32
 # Powers of ten at the two ends of the colour bar. They are fixed, so that all cases and runs compare.
 SCALES = {"variance": (-3, 0), "logit_variance": (-2, 2)}
+# The colour bar of a second opinion's map runs evenly from 0 to 1.
+LINEAR_KIND = "disagreement"
 
 
 def figure(value: float | None) -> str:
@@ -58,6 +60,8 @@ def encode_anatomy(pixels: np.ndarray, max_pixels: int) -> str:
 
 def variance_shares(variance: np.ndarray, kind: str) -> np.ndarray:
     """Return the place of each value on the colour bar, from 0 to 1."""
+    if kind == LINEAR_KIND:
+        return variance.clip(0, 1)
     low, high = SCALES[kind]
     return (np.log10(variance.clip(10.0**low, 10.0**high)) - low) / (high - low)
 

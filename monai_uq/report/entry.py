@@ -1,19 +1,8 @@
 """What the page shows of one case, as plain values that can be stored until every case is done."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
-import numpy as np
-from nibabel.affines import voxel_sizes
-
-from monai_uq.io.input_grid import loaded_affine
 from monai_uq.io.tables import Row
-from monai_uq.prediction.comparison import Truth
-from monai_uq.prediction.prediction import Prediction
-from monai_uq.report.encoding import ellipses_path, encode_anatomy, encode_variance, ring_path
-from monai_uq.report.slices import doubtful_slices, scale_of
-
-# A 2D image has its one slice to itself, and may hold lines as thin as a retina's vessels.
-_MAX_PIXELS, _MAX_PIXELS_IN_2D = 160, 720
 
 
 @dataclass(frozen=True)
@@ -25,6 +14,8 @@ class View:
         is_measured: whether ``size_mm`` is truly in mm.
         is_flat: whether it is the whole of a 2D image.
         outlines: by label value.
+        truths: those of each rater.
+        mark: the place to look at, in mm to the right of the picture's corner and below it, or nothing.
     """
 
     axis: int
@@ -35,9 +26,35 @@ class View:
     is_flat: bool
     anatomy: str
     outlines: dict[int, str]
-    truth: str
+    truths: list[str]
     ellipses: str
     maps: dict[str, str]
+    mark: list[float]
+
+
+@dataclass(frozen=True)
+class Pictures:
+    """The slices of one case.
+
+    Attributes:
+        overviews: with all of its structures, if those are few.
+        of_structures: otherwise a close-up of each of the worst, by label value.
+        of_lesions: a close-up of each of the most doubtful, by its number.
+        scale: the kind of their maps, or "" if there are none.
+    """
+
+    overviews: list[View] = field(default_factory=list)
+    of_structures: dict[int, View] = field(default_factory=dict)
+    of_lesions: dict[int, View] = field(default_factory=dict)
+    scale: str = ""
+
+
+@dataclass(frozen=True)
+class Rater:
+    """One of several raters of a case: the Dice against their label, and whether that marks anything."""
+
+    dice: float
+    has_marked: bool
 
 
 @dataclass(frozen=True)
@@ -48,9 +65,9 @@ class ReviewEntry:
         row: of ``cases.csv``.
         structures, unions: their rows of ``structures.csv``.
         lesions: their rows of ``lesions.csv``, or None if they were not asked for.
-        scale: the kind of the variance maps in its views, or "" if there are none.
         min_dice: the one threshold of the case and of all its structures, or None.
         dice: against its label, or None if it has none.
+        raters: if it has several.
         reliability: (S, 3, bins) of its probabilities or of its vertices' regions, or nothing.
     """
 
@@ -59,12 +76,12 @@ class ReviewEntry:
     structures: list[Row]
     unions: list[Row]
     lesions: list[Row] | None
-    views: list[View]
-    scale: str
+    pictures: Pictures
     is_surface: bool
     has_calibration: bool
     min_dice: float | None
     dice: float | None
+    raters: list[Rater]
     reliability: list[list[list[float]]]
 
     @property
@@ -75,28 +92,3 @@ class ReviewEntry:
     def has_void_part(self) -> bool:
         """Whether no promise holds for the case, or for one of its structures."""
         return any(row["void"] for row in (self.row, *self.structures))
-
-
-def views_of(prediction: Prediction, truth: Truth | None) -> list[View]:
-    """Return the prediction's most doubtful slices in the page's form."""
-    grid, scale, views = prediction.grid, scale_of(prediction), []
-    is_flat = prediction.surface is None and min((*prediction.shape, 1)[:3]) == 1
-    max_pixels = _MAX_PIXELS_IN_2D if is_flat else _MAX_PIXELS
-    has_own_spacing = np.allclose(grid.spacing, voxel_sizes(loaded_affine(prediction.image)), rtol=1e-3)
-    for shown in doubtful_slices(prediction, truth):
-        plane, ellipses = shown.plane, shown.ellipses
-        view = View(
-            axis=plane.axis,
-            slice=plane.index,
-            size_mm=plane.size_mm.round(2).tolist(),
-            letters=plane.letters if grid.is_oriented else "",
-            is_measured=grid.measured_axes > 0 and bool(has_own_spacing),
-            is_flat=is_flat,
-            anatomy=encode_anatomy(shown.anatomy, max_pixels),
-            outlines={value: "".join(map(ring_path, rings)) for value, rings in shown.outlines.items()},
-            truth="".join(map(ring_path, shown.truth)),
-            ellipses=ellipses_path(ellipses.centres, ellipses.covariances, ellipses.radius) if ellipses else "",
-            maps={name: encode_variance(variance, scale, max_pixels) for name, variance in shown.maps.items()},
-        )
-        views.append(view)
-    return views

@@ -70,6 +70,7 @@ LEGEND = {
         "Outline",
         "The model's result, or your correction of it. A structure has the same colour in every case.",
     ),
+    "close_up": ("Outline", "Each picture shows only the structure that is named above it, on a slice that holds it."),
     "aleatoric": (
         "Aleatoric",
         "Doubt that lies in the image, as at a blurred or faint edge. More training would not remove it.",

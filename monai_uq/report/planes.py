@@ -74,14 +74,18 @@ class Plane:
         rows, columns = (np.arange(shape[side])[:: -signs[side]] for side in axes)
         return cls(affine, axis, index, axes, (rows, columns), letters)
 
-    def around(self, inside: np.ndarray) -> Self:
-        """Return the square that holds some voxels (N, 3) with a margin or, if there are none, all of this plane."""
+    def around(self, inside: np.ndarray, min_share: float = 0) -> Self:
+        """Return the square that holds some voxels (N, 3) with a margin or, if there are none, all of this plane.
+
+        It is at least ``min_share`` of this plane's narrower side.
+        """
         low, high = np.array([[voxels.min(), voxels.max()] for voxels in self.voxels]).T
         if len(inside):
             low, high = inside[:, self.axes].min(axis=0), inside[:, self.axes].max(axis=0)
         spacing = self.pixel_mm[::-1]
         side = ((high - low + 1) * spacing).max()
         side += 2 * max(_MIN_MARGIN_MM, side / 5) * bool(len(inside))
+        side = max(side, min_share * self.size_mm.min())
         counts = np.round(side / spacing).clip(min=1).astype(int)
         starts = np.round((low + high + 1 - counts) / 2).astype(int)
         rows, columns = (

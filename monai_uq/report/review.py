@@ -2,26 +2,30 @@
 
 import logging
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping
+from functools import partial
 from pathlib import Path
 
 import jinja2
 
-from monai_uq.base.colours import colour_of
+from monai_uq.base.colours import CANDIDATE, distinct_colours, rater_colour
+from monai_uq.base.findings import OPENINGS, has_fault, is_cut_off, kinds_in
 from monai_uq.base.grid import UNITS
-from monai_uq.calibration.order import ACCEPT, review_order, structure_order
+from monai_uq.calibration.lesion_order import lesion_order
+from monai_uq.calibration.order import ACCEPT, review_order
 from monai_uq.io.tables import Row
 from monai_uq.io.writer import new_file
 from monai_uq.report.encoding import SCALES, figure, palette
 from monai_uq.report.entry import ReviewEntry
 from monai_uq.report.evidence import plot_evidence
 from monai_uq.report.legend import LEGEND
+from monai_uq.report.pictures import MAX_IN_OVERVIEW, NUM_LISTED, worst_first
 from monai_uq.runs.unfamiliar import UnfamiliarBatch
 
 logger = logging.getLogger(__name__)
 
-# Up to this many structures have a column each. Of more, a case shows the worst few.
-_MAX_COLUMNS, _NUM_WORST = 3, 5
+# A case may have thousands, and the page thousands of cases.
+_MAX_LESIONS = 50
 
 
 def write_review(
@@ -48,6 +52,8 @@ def write_review(
     ranked = sorted(titled, key=lambda pair: (review_order(pair[1].row, bool(batch)), pair[0]))
     columns = dict.fromkeys(column for row in rows for column in row)
     first = ranked[0][1] if ranked else None
+    pictures = [entry.pictures for entry in entries.values()]
+    scale = next((own.scale for own in pictures if own.scale), "")
     # The page scores all cases or none.
     is_labelled = bool(entries) and all(entry.dice is not None for entry in entries.values())
 
@@ -58,7 +64,15 @@ def write_review(
     environment = jinja2.Environment(
         loader=loader, autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
-    environment.filters |= {"figure": figure, "colour": colour_of, "worst": _worst}
+    environment.filters |= {
+        "figure": figure,
+        "colours": distinct_colours,
+        "rater_colour": rater_colour,
+        "worst_first": worst_first,
+        "most_doubtful_first": partial(sorted, key=lesion_order),
+        "is_cut_off": is_cut_off,
+        "kinds": _kinds_in_words,
+    }
     page = environment.get_template("review.html").render(
         entries=ranked,
         errors=errors if report_names else {},
@@ -81,19 +95,36 @@ def write_review(
         num_accepted=sum(row["decision"] == ACCEPT for row in rows),
         has_expected_dice=bool(figures_in("expected_dice")),
         has_familiarity=bool(figures_in("familiarity")),
-        powers=SCALES.get(first.scale) if first else None,
+        is_audit=any(entry.is_audited for entry in entries.values()),
+        has_agreement=any(_has_figure(entry.structures, "agreement") for entry in entries.values()),
+        has_p_true=any(_has_figure(entry.lesions or (), "p_true") for entry in entries.values()),
+        has_raters=any(entry.raters for entry in entries.values()),
+        num_faulty=sum(map(has_fault, rows)),
+        num_cut_off=sum(map(is_cut_off, rows)),
+        scale=scale,
+        powers=SCALES.get(scale),
+        maps=dict.fromkeys(
+            name for own in pictures for view in (*own.overviews, *own.of_structures.values()) for name in view.maps
+        ),
+        candidate_colour=CANDIDATE,
         gradient=",".join(f"#{colour.tobytes().hex()}" for colour in palette()),
         legend=LEGEND,
-        max_columns=_MAX_COLUMNS,
+        max_columns=MAX_IN_OVERVIEW,
+        max_listed=NUM_LISTED,
+        max_lesions=_MAX_LESIONS,
         plots=plot_evidence([entry for _, entry in ranked]) if is_labelled else {},
     )
-    with new_file(path) as partial:
-        partial.write_text(page, encoding="utf-8", errors="backslashreplace")
+    with new_file(path) as unfinished:
+        unfinished.write_text(page, encoding="utf-8", errors="backslashreplace")
     logger.info("Review the cases in %s.", path)
 
 
-def _worst(structures: Sequence[Row]) -> list[Row]:
-    return sorted(structures, key=structure_order)[:_NUM_WORST]
+def _kinds_in_words(findings: str) -> str:
+    return ", ".join(OPENINGS[kind].lower() for kind in kinds_in(findings))
+
+
+def _has_figure(rows: Iterable[Row], column: str) -> bool:
+    return any(math.isfinite(float(row.get(column, math.nan))) for row in rows)
 
 
 def _is_empty(row: Row) -> bool:

@@ -1,27 +1,34 @@
-"""The most doubtful slices of a prediction, as arrays that a page or a figure draws."""
+"""The slices of a prediction that are worth a look, as arrays that a page or a figure draws."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
 import torch
-from monai.data import MetaTensor
+from nibabel.orientations import io_orientation
 from skimage.measure import approximate_polygon
 
+from monai_uq.base.regions import Region, joined
+from monai_uq.inferers.windows import without_metadata
 from monai_uq.io.images import source_of
 from monai_uq.io.input_grid import affine_of
 from monai_uq.io.pictures import ROWS_FIRST_KEY, is_picture
 from monai_uq.io.planes import read_plane
 from monai_uq.io.runs import KIND_KEY
 from monai_uq.prediction.comparison import Truth
-from monai_uq.prediction.prediction import MAX_SAVED_CLASSES, VARIANCES, Prediction
+from monai_uq.prediction.from_opinion import DISAGREEMENT, OpinionPrediction
+from monai_uq.prediction.prediction import VARIANCES, Prediction
 from monai_uq.report.encoding import outline_rings
 from monai_uq.report.planes import NOTABLE, Plane, slice_axis, upright_affine
 from monai_uq.shapes.geometry import vertex_normals
 from monai_uq.shapes.placed import PlacedSurface
 
 _NUM_SLICES = 2
+# A close-up shows at least this share of the scan's width, so that its place can be told.
+_MIN_CONTEXT = 0.2
 # Closed lines, each (N, 2) in mm to the right of a picture's corner and below it.
 Rings = list[np.ndarray]
 
@@ -36,98 +43,230 @@ class Ellipses:
 
 
 @dataclass(frozen=True)
+class Focus:
+    """The place of a finding or of a disagreement, to which a picture leads.
+
+    Attributes:
+        index: its voxel (i, j, k).
+        axis: whose slices the picture must cut through, if any.
+    """
+
+    index: Sequence[int]
+    axis: int | None = None
+
+
+@dataclass(frozen=True)
 class DoubtfulSlice:
     """One slice around what was found. Its pictures are (rows, columns).
 
     Attributes:
         anatomy: grey values, or colours with a third axis. It is NaN beyond the image.
         outlines: by label value.
-        maps: the variances by name, summed over their channels.
+        truths: those of each rater.
+        maps: the variances or the disagreement by name, summed over their channels.
+        mark: the focus, as a point like those of the lines.
     """
 
     plane: Plane
     anatomy: np.ndarray
     outlines: dict[int, Rings]
-    truth: Rings
+    truths: list[Rings]
     maps: dict[str, np.ndarray] = field(default_factory=dict)
     ellipses: Ellipses | None = None
+    mark: np.ndarray | None = None
 
 
-def doubtful_slices(prediction: Prediction, truth: Truth | None) -> list[DoubtfulSlice]:
-    """Return up to two slices, the more doubtful first. Without maps, they are those with the most foreground."""
-    labels = _drawn(prediction, [region.voxels for region in prediction.regions])
-    true_labels = np.zeros((0, *labels.shape[1:]), dtype=bool)
-    if truth:
-        true_labels = truth.surface.masks if truth.surface else _drawn(prediction, list(truth.voxels.values()))
-    if prediction.surface:
-        return _slices_of_surface(prediction, prediction.surface, true_labels)
-    return _slices_of_maps(prediction, labels, true_labels)
+class Slices:
+    """Cuts slices from a prediction and from its raters' truths. Its cost follows the marked voxels."""
 
+    def __init__(self, prediction: Prediction, truths: Sequence[Truth]) -> None:
+        self.prediction, self.truths = prediction, truths
+        self.shape, self.affine = (*prediction.shape, 1)[:3], affine_of(prediction.frame)
+        self.axis, self._upright = slice_axis(self.affine, self.shape), None
+        if is_picture(source := source_of(prediction.image)):
+            self._upright = upright_affine(Path(source), bool(prediction.image.meta.get(ROWS_FIRST_KEY)))
+        names = [DISAGREEMENT] if isinstance(prediction, OpinionPrediction) else VARIANCES
+        maps = {name: map_ for name in names if (map_ := prediction.map(name)) is not None}
+        self._maps = {name: _summed(_volumes(map_)) for name, map_ in maps.items()}
+        # The kind of its maps decides their colour bar.
+        self.scale = next((str(map_.meta[KIND_KEY]) for map_ in maps.values()), "")
 
-def scale_of(prediction: Prediction) -> str:
-    """Return the kind of its variance maps, which decides their colour bar, or "" if it has none."""
-    return next((map_.meta[KIND_KEY] for map_ in map(prediction.map, VARIANCES) if map_ is not None), "")
+    @property
+    def is_flat(self) -> bool:
+        return self.prediction.surface is None and min(self.shape) == 1
 
+    def most_doubtful(self, focuses: Sequence[tuple[Region, Focus]] = ()) -> list[DoubtfulSlice]:
+        """Return up to two slices: through the ``focuses`` of some structures, and then where the doubt is greatest.
 
-def _slices_of_maps(prediction: Prediction, labels: np.ndarray, true_labels: np.ndarray) -> list[DoubtfulSlice]:
-    image, affine, shape = prediction.image, affine_of(prediction.frame), labels.shape[1:]
-    summed = {name: _summed(_volumes(map_)) for name in VARIANCES if (map_ := prediction.map(name)) is not None}
-    total = np.zeros(shape, dtype=np.float32)
-    for variance in summed.values():
-        total += variance
-    if not total.any():
-        total[...] = labels.any(axis=0)
-    doubtful, axis, upright = total > NOTABLE * total.max(), slice_axis(affine, shape), None
-    if is_picture(source_of(image)):
-        upright = upright_affine(Path(source_of(image)), bool(image.meta.get(ROWS_FIRST_KEY)))
-    slices = []
-    for index in _most_doubtful(total.sum(axis=tuple({0, 1, 2} - {axis}), where=doubtful)):
-        shown = _marked_in(axis, index, doubtful[None], labels, true_labels)
-        plane = Plane.whole(shape, affine, axis, index, upright).around(shown)
-        outlines = {prediction.values[place]: rings for place, rings in _outlines(plane, labels).items()}
-        maps = {name: plane.picture(variance) for name, variance in summed.items()}
-        slices.append(
-            DoubtfulSlice(plane, _anatomy(plane, image, shape), outlines, _all_rings(plane, true_labels), maps)
+        Without maps, that is where the most is marked.
+        """
+        if self.prediction.surface:
+            return self._of_surface(self.prediction.surface)
+        structures = {region.value: region.voxels for region in self.prediction.regions}
+        truths = [list(truth.voxels.values()) for truth in self.truths]
+        total = sum(self._maps.values(), np.zeros((1, 1, 1), dtype=np.float32))
+        doubtful = np.flatnonzero(total > NOTABLE * total.max())
+        true_voxels = [voxels for rater in truths for voxels in rater]
+        doubt = self._sections([doubtful], total.reshape(-1)[doubtful])
+        if not any(map(len, structures.values())) and any(map(len, true_voxels)):
+            doubt = self._sections(true_voxels)
+        elif not len(doubtful):
+            doubt = self._sections(structures.values())
+        cuts: dict[tuple[int, int], tuple[Region, Focus] | None] = {}
+        for region, focus in focuses:
+            cuts.setdefault(self._cut_through(focus), (region, focus))
+        for index in _most_doubtful(doubt):
+            if all(axis != self.axis or abs(index - other) > 1 for axis, other in cuts):
+                cuts[self.axis, index] = None
+        slices = []
+        for cut, pointed in list(cuts.items())[:_NUM_SLICES]:
+            shown = [self._in_slice(voxels, *cut) for voxels in (doubtful, *structures.values(), *true_voxels)]
+            shown += [self._places(pointed[0].voxels), np.array([pointed[1].index])] if pointed else []
+            plane = self._whole(*cut).around(np.vstack(shown))
+            slices.append(self._drawn(plane, structures, truths, self._maps, pointed[1] if pointed else None))
+        return slices
+
+    def close_up(self, region: Region, focus: Focus | None = None, is_whole: bool = False) -> DoubtfulSlice | None:
+        """Return a slice with one structure alone, or None if neither it nor its truth is anywhere.
+
+        Args:
+            focus: by default the slice is that in which it is most wrong, most doubtful, or else widest.
+            is_whole: whether to show all of the slice, as a wrong side needs.
+        """
+        truths = [[truth.voxels.get(region.value, joined(()))] for truth in self.truths]
+        true_voxels = [voxels for (voxels,) in truths]
+        if not (focus or any(map(len, (region.voxels, *true_voxels)))):
+            return None
+        cut = self._cut_through(focus) if focus else (self.axis, self._worst_slice(region.voxels, true_voxels))
+        shown = [self._in_slice(voxels, *cut) for voxels in (region.voxels, *true_voxels)]
+        shown += [self._places(region.voxels), np.array([focus.index])] if focus else []
+        plane = self._whole(*cut).around(np.zeros((0, 3)) if is_whole else np.vstack(shown), _MIN_CONTEXT)
+        return self._drawn(plane, {region.value: region.voxels}, truths, self._maps, focus)
+
+    def of_lesion(self, lesion: Region) -> DoubtfulSlice:
+        """Return the slice through the listed place of a lesion or a candidate, with it alone and with no maps."""
+        assert lesion.place
+        cut = self._cut_through(Focus(lesion.place.index))
+        plane = self._whole(*cut).around(self._in_slice(lesion.voxels, *cut), _MIN_CONTEXT)
+        truths = [[truth.voxels.get(lesion.value, joined(()))] for truth in self.truths]
+        return self._drawn(plane, {lesion.value: lesion.voxels}, truths, {})
+
+    def _worst_slice(self, voxels: np.ndarray, true_voxels: Sequence[np.ndarray]) -> int:
+        """Return the worst of the slices that hold a good part of a structure or, if it was not found, of its truth."""
+        sections = self._sections([voxels] if len(voxels) else true_voxels)
+        wrong = self._sections(np.setxor1d(voxels, own, assume_unique=True) for own in true_voxels)
+        doubt = self._sections([voxels], sum((map_.reshape(-1)[voxels] for map_ in self._maps.values()), 0.0 * voxels))
+        worth = next((own for own in (wrong, doubt) if own.any()), sections)
+        return int(np.where(sections >= sections.max() / 10, worth, -1).argmax())
+
+    def _cut_through(self, focus: Focus) -> tuple[int, int]:
+        """Return the axis and the index of the slice that shows a focus. If the usual cannot, a coronal one does."""
+        axis = self.axis
+        if focus.axis == axis and min(self.shape) > 1:
+            world = io_orientation(self.affine)[:, 0].astype(int).tolist()
+            axis = world.index(1 if world[axis] != 1 else 2)
+        return axis, int(focus.index[axis])
+
+    def _whole(self, axis: int, index: int) -> Plane:
+        return Plane.whole(self.shape, self.affine, axis, index, self._upright)
+
+    def _places(self, voxels: np.ndarray) -> np.ndarray:
+        return np.transpose(np.unravel_index(voxels, self.shape))
+
+    def _slice_of(self, voxels: np.ndarray, axis: int) -> np.ndarray:
+        return voxels // math.prod(self.shape[axis + 1 :]) % self.shape[axis]
+
+    def _in_slice(self, voxels: np.ndarray, axis: int, index: int) -> np.ndarray:
+        """Return the indices (N, 3) of those flat indices that lie in one slice."""
+        return self._places(voxels[self._slice_of(voxels, axis) == index])
+
+    def _sections(self, parts: Iterable[np.ndarray], weights: np.ndarray | None = None) -> np.ndarray:
+        """Return how many voxels of some sets each of the usual slices holds, or their summed weights."""
+        count = self.shape[self.axis]
+        return sum(
+            (np.bincount(self._slice_of(voxels, self.axis), weights, count) for voxels in parts), np.zeros(count)
         )
-    return slices
 
+    def _drawn(
+        self,
+        plane: Plane,
+        structures: Mapping[int, np.ndarray],
+        truths: Sequence[Sequence[np.ndarray]],
+        maps: Mapping[str, np.ndarray],
+        focus: Focus | None = None,
+    ) -> DoubtfulSlice:
+        return DoubtfulSlice(
+            plane,
+            self._anatomy(plane),
+            outlines={value: rings for value, voxels in structures.items() if (rings := self._rings(plane, voxels))},
+            truths=[[ring for voxels in rater for ring in self._rings(plane, voxels)] for rater in truths],
+            maps={name: plane.picture(volume) for name, volume in maps.items()},
+            mark=plane.in_pixels(np.array(focus.index)) * plane.pixel_mm if focus else None,
+        )
 
-def _slices_of_surface(prediction: Prediction, surface: PlacedSurface, true_labels: np.ndarray) -> list[DoubtfulSlice]:
-    """Show contours, or a mesh's outline, with the regions of the vertices in the slice. A mesh's are lines."""
-    total, masks = surface.result.total, surface.fill()
-    points, vertices = surface.to_world(total.mean)[surface.present], surface.to_voxels(total.mean)[surface.present]
-    covariances = (surface.axes @ _calibrated_covariances(surface).numpy() @ surface.axes.T)[surface.present]
-    axis = slice_axis(surface.affine, surface.shape) if surface.dims == 3 else surface.slice_axis
-    slice_of_vertex, count = vertices[..., axis].round().astype(int), surface.shape[axis]
-    doubt = np.bincount(slice_of_vertex.clip(0, count - 1).ravel(), np.einsum("...ii", covariances).ravel(), count)
-    radius = surface.calibration.radius(0.95, 2 if surface.dims == 2 else 1)
-    to_voxels = np.linalg.inv(surface.affine[:3, :3])
-    reaches = radius * np.sqrt(np.einsum("ij,...jk,ik->...i", to_voxels, covariances, to_voxels).clip(min=0))
-    slices, size = [], max(surface.shape)
-    for index in _most_doubtful(doubt):
-        here = slice_of_vertex == index
-        # Regions that reached beyond the picture would make the least certain slice look the surest.
-        shown = [
-            vertices[here] - reaches[here],
-            vertices[here] + reaches[here],
-            _marked_in(axis, index, masks, true_labels),
+    def _rings(self, plane: Plane, voxels: np.ndarray) -> Rings:
+        """Return the lines around the voxels that a plane holds."""
+        mask = np.zeros(tuple(map(len, plane.voxels)), dtype=bool)
+        pixels = np.floor(plane.in_pixels(self._in_slice(voxels, plane.axis, plane.index))).astype(int)[:, ::-1]
+        mask[*pixels[((pixels >= 0) & (pixels < mask.shape)).all(axis=1)].T] = True
+        rings = outline_rings(mask) if mask.any() else []
+        return [(approximate_polygon(ring, 0.2)[:, ::-1] + 0.5) * plane.pixel_mm for ring in rings]
+
+    def _anatomy(self, plane: Plane) -> np.ndarray:
+        if self._picture is not None:
+            colours = [plane.picture(colour, beyond=np.nan) for colour in self._picture]
+            return np.dstack(colours) if len(colours) == 3 else colours[0]
+        image = self.prediction.image
+        return plane.picture(_volumes(image[:1])[0].astype(np.float32, copy=False), affine_of(image), np.nan)
+
+    @cached_property
+    def _picture(self) -> np.ndarray | None:
+        """A picture comes from its file, since the preprocessing may have shrunk it and changed its colours."""
+        image = self.prediction.image
+        if not (is_picture(source := source_of(image)) and Path(source).is_file()):
+            return None
+        stored = _volumes(read_plane([source]))
+        stored = stored.swapaxes(1, 2) if image.meta.get(ROWS_FIRST_KEY) else stored
+        return stored if stored.shape[1:] == self.shape else None
+
+    def _of_surface(self, surface: PlacedSurface) -> list[DoubtfulSlice]:
+        """Show contours, or a mesh's outline, with the regions of the vertices in the slice. A mesh's are lines."""
+        total, filled = (
+            surface.result.total,
+            dict(zip(surface.label_values, map(np.flatnonzero, surface.fill()), strict=True)),
+        )
+        truths = [
+            list(map(np.flatnonzero, truth.surface.masks) if truth.surface else truth.voxels.values())
+            for truth in self.truths
         ]
-        # No larger than some times the image, however wild they are.
-        plane = Plane.whole(surface.shape, surface.affine, axis, index).around(np.vstack(shown).clip(-size, 2 * size))
-        centres, turn = (
-            plane.project(points[here])[:, :2],
-            (plane.project(np.eye(3)) - plane.project(np.zeros(3)))[:, :2],
-        )
-        ellipses = Ellipses(centres, turn.T @ covariances[here] @ turn, radius)
-        outlines = {surface.label_values[place]: rings for place, rings in _outlines(plane, masks).items()}
-        if surface.dims == 2 and len(centres):
-            outlines = {
-                value: [centres[part]] for value, part in zip(surface.label_values, surface.parts.values(), strict=True)
-            }
-            ellipses = replace(ellipses, centres=centres[::3], covariances=ellipses.covariances[::3])
-        anatomy = _anatomy(plane, prediction.image, surface.shape)
-        slices.append(DoubtfulSlice(plane, anatomy, outlines, _all_rings(plane, true_labels), ellipses=ellipses))
-    return slices
+        points, vertices = surface.to_world(total.mean)[surface.present], surface.to_voxels(total.mean)[surface.present]
+        covariances = (surface.axes @ _calibrated_covariances(surface).numpy() @ surface.axes.T)[surface.present]
+        axis = self.axis if surface.dims == 3 else surface.slice_axis
+        slice_of_vertex, count = vertices[..., axis].round().astype(int), surface.shape[axis]
+        doubt = np.bincount(slice_of_vertex.clip(0, count - 1).ravel(), np.einsum("...ii", covariances).ravel(), count)
+        radius = surface.calibration.radius(0.95, 2 if surface.dims == 2 else 1)
+        to_voxels = np.linalg.inv(surface.affine[:3, :3])
+        reaches = radius * np.sqrt(np.einsum("ij,...jk,ik->...i", to_voxels, covariances, to_voxels).clip(min=0))
+        slices, size = [], max(surface.shape)
+        for index in _most_doubtful(doubt):
+            here = slice_of_vertex == index
+            # Regions that reached beyond the picture would make the least certain slice look the surest.
+            shown = [vertices[here] - reaches[here], vertices[here] + reaches[here]]
+            shown += [self._in_slice(voxels, axis, index) for own in (filled.values(), *truths) for voxels in own]
+            # No larger than some times the image, however wild they are.
+            plane = self._whole(axis, index).around(np.vstack(shown).clip(-size, 2 * size))
+            centres = plane.project(points[here])[:, :2]
+            turn = (plane.project(np.eye(3)) - plane.project(np.zeros(3)))[:, :2]
+            ellipses, drawn = (
+                Ellipses(centres, turn.T @ covariances[here] @ turn, radius),
+                self._drawn(plane, filled, truths, {}),
+            )
+            if surface.dims == 2 and len(centres):
+                parts = zip(surface.label_values, surface.parts.values(), strict=True)
+                drawn = replace(drawn, outlines={value: [centres[part]] for value, part in parts})
+                ellipses = replace(ellipses, centres=centres[::3], covariances=ellipses.covariances[::3])
+            slices.append(replace(drawn, ellipses=ellipses))
+        return slices
 
 
 def _calibrated_covariances(surface: PlacedSurface) -> torch.Tensor:
@@ -138,48 +277,6 @@ def _calibrated_covariances(surface: PlacedSurface) -> torch.Tensor:
     normals = vertex_normals(total.mean, surface.cells)
     steps = normals * total.std_along(normals)[..., None]
     return steps[..., None] * steps[..., None, :]
-
-
-def _drawn(prediction: Prediction, structures: Sequence[np.ndarray]) -> np.ndarray:
-    """Return flat indices as (C, X, Y, Z): each structure's place from 1 or, if they overlap, a mask for each."""
-    as_masks = prediction.structures_overlap and 0 < len(structures) <= MAX_SAVED_CLASSES
-    drawn = np.zeros((len(structures) if as_masks else 1, *(*prediction.shape, 1)[:3]), dtype=np.int16)
-    for place, voxels in enumerate(structures):
-        drawn[place if as_masks else 0].flat[voxels] = 1 if as_masks else place + 1
-    return drawn
-
-
-def _marked_in(axis: int, index: int, *volumes: np.ndarray) -> np.ndarray:
-    """Return the voxels (N, 3) of one slice that any channel of the volumes (C, X, Y, Z) marks."""
-    return np.argwhere(np.any([np.take(volume, [index], axis + 1).any(axis=0) for volume in volumes], axis=0))
-
-
-def _anatomy(plane: Plane, image: MetaTensor, shape: Sequence[int]) -> np.ndarray:
-    """A picture comes from its file, since the preprocessing may have shrunk it and changed its colours."""
-    source = source_of(image)
-    if is_picture(source) and Path(source).is_file():
-        stored = _volumes(read_plane([source]))
-        stored = stored.swapaxes(1, 2) if image.meta.get(ROWS_FIRST_KEY) else stored
-        if stored.shape[1:] == tuple(shape):
-            colours = [plane.picture(colour, beyond=np.nan) for colour in stored]
-            return np.dstack(colours) if len(colours) == 3 else colours[0]
-    return plane.picture(_volumes(image[:1])[0].astype(np.float32, copy=False), affine_of(image), np.nan)
-
-
-def _outlines(plane: Plane, labels: np.ndarray) -> dict[int, Rings]:
-    """Return the lines around each structure that the plane cuts, by its place among the case's."""
-    pictures = [plane.picture(channel.astype(np.int16, copy=False)) for channel in labels]
-    return {
-        channel + int(value) - 1: [
-            (approximate_polygon(ring, 0.2)[:, ::-1] + 0.5) * plane.pixel_mm for ring in outline_rings(picture == value)
-        ]
-        for channel, picture in enumerate(pictures)
-        for value in np.unique(picture[picture != 0])
-    }
-
-
-def _all_rings(plane: Plane, labels: np.ndarray) -> Rings:
-    return [ring for rings in _outlines(plane, labels).values() for ring in rings]
 
 
 def _most_doubtful(doubt: np.ndarray) -> list[int]:
@@ -198,5 +295,5 @@ def _summed(channels: np.ndarray) -> np.ndarray:
 
 def _volumes(tensor: torch.Tensor) -> np.ndarray:
     """Return the values as (C, X, Y, Z), also of a 2D image."""
-    values = np.asarray((tensor.float() if tensor.is_floating_point() else tensor).detach())
+    values = without_metadata(tensor.float() if tensor.is_floating_point() else tensor).detach().numpy()
     return values.reshape(*values.shape, *[1] * (4 - values.ndim))

@@ -17,11 +17,12 @@ from monai_uq.calibration.usual import findings_in_cohort
 from monai_uq.io.images import source_of
 from monai_uq.io.tables import Row
 from monai_uq.metrics.surface_errors import region_bins
+from monai_uq.prediction.comparison import Comparison
 from monai_uq.prediction.findings import findings_of
 from monai_uq.prediction.survey import ScanSurvey, survey_of
-from monai_uq.report.entry import ReviewEntry, views_of
+from monai_uq.report.entry import Rater, ReviewEntry
+from monai_uq.report.pictures import NUM_LISTED, pictures_of
 from monai_uq.report.review import write_review
-from monai_uq.report.slices import scale_of
 from monai_uq.runs.inputs import write_inputs
 from monai_uq.runs.unfamiliar import UnfamiliarBatch
 from monai_uq.workflow.stacks import PatientFractions, Stack
@@ -86,18 +87,25 @@ class ReviewTable(Table[ReviewNote]):
 
     def note(self, result: CaseResult) -> ReviewNote:
         prediction, comparison = result.prediction, result.comparison
+        structures, lesions = self.structure_rows(result), lesion_rows(result) if self.with_lesions else None
+        findings = {own.region.value: own.findings for own in result.of_kind("structure")}
+        pieces = [own.region for own in result.pieces] if lesions else []
+        # The cohort may yet change which structures are the worst.
+        num_pictured = NUM_LISTED * (2 if self.learns_from_cohort else 1)
         entry = ReviewEntry(
             report_id=prediction.report_id,
             row=result.row,
-            structures=self.structure_rows(result),
+            structures=structures,
             unions=region_rows(result, "union"),
-            lesions=lesion_rows(result) if self.with_lesions else None,
-            views=views_of(prediction, comparison.typical_truth),
-            scale=scale_of(prediction),
+            lesions=lesions,
+            pictures=pictures_of(
+                comparison, structures, findings, list(zip(lesions or (), pieces, strict=True)), num_pictured
+            ),
             is_surface=prediction.surface is not None,
             has_calibration=result.calibration is not None,
             min_dice=None if result.options.min_dices else result.options.min_dice,
             dice=comparison.mean_dice if comparison.truths else None,
+            raters=_raters(comparison),
             reliability=_reliability(result),
         )
         source = str(Path(source_of(prediction.image)).absolute())
@@ -154,6 +162,14 @@ class ReviewTable(Table[ReviewNote]):
             lesions = [{"case": case, **lesion} for case, entry in entries.items() for lesion in entry.lesions or ()]
             columns = ("case", "label", "voxels", *([] if lesions else ["volume_ml"]))
             notes.write_csv(lesions, self.output_dir / "lesions.csv", columns)
+
+
+def _raters(comparison: Comparison) -> list[Rater]:
+    truths = comparison.truths if len(comparison.truths) > 1 else ()
+    return [
+        Rater(Comparison(comparison.prediction, [truth]).mean_dice, any(map(len, truth.voxels.values())))
+        for truth in truths
+    ]
 
 
 def _reliability(result: CaseResult) -> list[list[list[float]]]:
