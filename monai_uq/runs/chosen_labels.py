@@ -1,6 +1,7 @@
 """Telling labels of cases that a reader has chosen from those of a random draw."""
 
-from collections.abc import Iterable
+import re
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -9,26 +10,46 @@ from monai_uq.runs.draw import Draw
 from monai_uq.runs.label_origin import export_record_of, run_folder_of
 from monai_uq.runs.reader import Run
 
+# The label files of each case, by its name.
+Labels = Mapping[str, Sequence[Path]]
 
-def why_not_random(labels: Iterable[Path]) -> str:
-    """Return why these label files are of cases that a reader has chosen, or "" if nothing shows that.
+_ENDING_IN_AN_EXPORT = re.compile(r"(_seg\.dcm|\.seg\.nrrd|\.nii\.gz|\.png)$")
 
-    It knows the corrected labels that lie in a run, and the labels that were exported from one.
-    """
-    of_runs, of_exports = dict[Path, set[str]](), dict[Path, Path]()
-    for label in labels:
-        if folder := run_folder_of(label):
-            of_runs.setdefault(folder, set()).add(label.absolute().parent.name)
-        else:
-            of_exports.setdefault(label.absolute().parent, label)
-    for folder, label in of_exports.items():
-        if export_record_of(label).get("drawn_at_random") is False:
-            return f"{folder.parent}: holds the cases that a reader chose to review, which are no random sample."
-    for folder, cases in of_runs.items():
+
+def chosen_cases(labels: Labels) -> set[str]:
+    """Return the cases that a reader has chosen to review, as far as their label files' places show that."""
+    return {*chosen_in_exports(labels), *chosen_in_runs(labels)}
+
+
+def chosen_in_exports(labels: Labels) -> dict[str, Path]:
+    """Return the exported data set of each case that is in one without being of its run's finished random draw."""
+    drawn_in, chosen = dict[Path, object](), dict[str, Path]()
+    for case, files in labels.items():
+        for label in files:
+            folder = label.absolute().parent
+            if folder not in drawn_in:
+                drawn_in[folder] = export_record_of(label).get("drawn_at_random")
+            drawn = drawn_in[folder]
+            if isinstance(drawn, list) and _ENDING_IN_AN_EXPORT.sub("", label.name) not in drawn:
+                chosen[case] = folder.parent
+    return chosen
+
+
+def chosen_in_runs(labels: Labels) -> dict[str, Path]:
+    """Return the run of each case whose label lies in a corrected run, unless the labelled cases are its draw."""
+    names_in: dict[Path, dict[str, str]] = {}
+    for case, files in labels.items():
+        for label in files:
+            if folder := run_folder_of(label):
+                names_in.setdefault(folder, {})[case] = label.absolute().parent.name
+    labelled, chosen = {case for case, files in labels.items() if files}, dict[str, Path]()
+    for folder, names in names_in.items():
         with suppress(InputError):  # Without its tables, a run has no draw to compare with.
             draw = Draw.of(Run(folder))
-            known = cases & draw.run.case_rows.keys()
-            has_corrections = any(draw.run.outline_of(case).is_corrected for case in known)
-            if has_corrections and not (draw.begins_with(known) or known == set(draw.of_studies.cases)):
-                return f"{folder}: these of its corrected cases are not its random draw, so they were chosen."
-    return ""
+            known = draw.run.case_rows.keys()
+            # Other cases of the draw may have labels that were drawn from scratch.
+            own, with_others = known & names.values(), known & {*names.values(), *labelled}
+            is_the_draw = any(draw.begins_with(one) or one == set(draw.of_studies.cases) for one in (own, with_others))
+            if not is_the_draw and any(draw.run.outline_of(name).is_corrected for name in own):
+                chosen |= dict.fromkeys(names, folder)
+    return chosen

@@ -64,7 +64,7 @@ def secure_corrections(output_dir: Path, cases: Iterable[str]) -> None:
 
     A label that was corrected in one of the run's own files, which will be replaced, is copied to ``CASE_corrected``.
     """
-    run = _with_readable_tables(output_dir)
+    run, count = _with_readable_tables(output_dir), 0
     for case in cases:
         if not CorrectionFiles(run, case).files:
             continue
@@ -81,6 +81,13 @@ def secure_corrections(output_dir: Path, cases: Iterable[str]) -> None:
                     shutil.copyfile(changed, partial)
                 logger.info("%s: has been corrected, and is kept as %s.", changed, label.name)
             files.write_record(label)
+            count += bool(label)
+    if count:
+        logger.info(
+            "%d corrected label(s) are kept. The run's tables give the model's own sizes, and review, study and export "
+            "give the corrected ones.",
+            count,
+        )
 
 
 def set_aside_foreign_corrections(output_dir: Path, cases: Iterable[str]) -> None:

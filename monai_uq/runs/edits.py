@@ -91,12 +91,11 @@ def reviewed_rows(run: "Run", table: "TableName") -> list[Cells]:
     for case, row in run.case_rows.items():
         sizes = edits.sizes(case, case in marks.of_cases)
         if table == "cases":
-            review = {"corrected": str(bool(sizes)), "review_mark": marks.on(case).in_force}
+            review = {"review_edited": str(bool(sizes)), "review_mark": marks.on(case).in_force}
             rows.append(edited_case_row(run, row, sizes) | review)
         for own in edited_structure_rows(run, case, sizes) if table == "structures" else ():
-            rows.append(
-                own | {"corrected": str(own["label"] in sizes), "review_mark": marks.of_label(case, own["label"])}
-            )
+            label = own["label"]
+            rows.append(own | {"review_edited": str(label in sizes), "review_mark": marks.of_label(case, label)})
     return rows
 
 
@@ -132,7 +131,7 @@ def edited_structure_row(run: "Run", row: Cells, sizes: Mapping[str, float]) -> 
     size_name = size_name_in(row)
     if row["label"] not in sizes or not size_name:
         return row
-    kept = {"case", "label", "structure", f"true_{size_name}", *run.list_columns}
+    kept = {"case", "label", "structure", "cut_off", f"true_{size_name}", *run.list_columns}
     edited = {column: text if column in kept else "" for column, text in row.items()}
     verdict = {"decision": "review", "reason": EDITED} if "decision" in row else {}
     return edited | verdict | {size_name: _text(sizes[row["label"]])}

@@ -88,6 +88,11 @@ class _StoredInputs(TypedDict):
     cases: dict[str, _StoredCase]
 
 
+@dataclass(frozen=True)
+class _StoredCaveats:
+    caveats: list[str] = field(default_factory=list)
+
+
 class _Manifest(TypedDict):
     cases: list[dict[str, object]]
 
@@ -97,8 +102,9 @@ def write_inputs(
     regions: Mapping[str, Mapping[int, Sequence[int]]],
     output_dir: Path,
     channels: Sequence[str] = (),
+    caveats: Sequence[str] = (),
 ) -> None:
-    """Record the files of each case and, by its name too, the label values in its nested structures."""
+    """Record the files of each case, the label values in its nested structures, and any caveats on the labels."""
     described = {
         name: {
             "images": _describe(case.images),
@@ -111,7 +117,7 @@ def write_inputs(
         for name, case in cases.items()
     }
     content = {"format_version": FORMAT_VERSION, "output_dir": str(output_dir.resolve()), "cases": described}
-    store_json(content, inputs_path(output_dir), indent=None)
+    store_json(content | {"caveats": list(caveats)}, inputs_path(output_dir), indent=None)
 
 
 def read_inputs(output_dir: Path) -> dict[str, CaseInputs]:
@@ -127,6 +133,11 @@ def read_inputs(output_dir: Path) -> dict[str, CaseInputs]:
         )
         inputs[name] = CaseInputs(images, labels, case.phase, case.regions, case.channels, case.began_as_outline)
     return inputs
+
+
+def read_caveats(output_dir: Path) -> list[str]:
+    """Return what a run has recorded about the labels that its figures rest on."""
+    return (read_versioned(inputs_path(output_dir), FORMAT_VERSION, _StoredCaveats) or _StoredCaveats()).caveats
 
 
 def _describe(paths: Sequence[Path]) -> list[_StoredFile]:

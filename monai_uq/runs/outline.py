@@ -100,6 +100,14 @@ class OutlineFile:
         masks, voxel_size = self.read(), 1 if self.is_in_pixels else grid.voxel_size
         return {label: voxel_size * count_voxels(self.masks_in(label, masks), grid.shape) for label in set(labels)}
 
+    def reaches_the_edge(self, label: str) -> bool:
+        """Whether a label such as "1" or "1+2" has a voxel on a face of the grid. A picture has four faces."""
+        return any(
+            size > 1 and (side.start == 0 or side.stop == size)
+            for mask in self.masks_in(label, self.read())
+            for side, size in zip(mask.box, self.grid.shape, strict=True)
+        )
+
     def masks_in(self, label: str, masks: list[Mask]) -> list[Mask]:
         """Return those of the file's ``masks`` that make up a label."""
         values = self.run.values_in(self.case, label)

@@ -13,8 +13,7 @@ from monai_uq.base.files import checksum, read_versioned
 from monai_uq.io.tables import Cells, Row, read_csv
 from monai_uq.runs.columns import RESTORE, SIZE_COLUMN, decision_in
 from monai_uq.runs.edits import reviewed_rows
-from monai_uq.runs.inputs import CaseInputs, read_inputs
-from monai_uq.runs.label_origin import caveat_of_calibration, caveat_of_scores
+from monai_uq.runs.inputs import CaseInputs, read_caveats, read_inputs
 from monai_uq.runs.marks import MarkBook, Marks
 from monai_uq.runs.masks import Mask
 from monai_uq.runs.outline import OutlineFile, present_outline
@@ -107,16 +106,9 @@ class Run:
         return self.output_dir / "calibration.json" if "calibration.json" in self.record.get("outputs", ()) else None
 
     @cached_property
-    def caveat_of_calibration(self) -> str:
-        """What to know of its intervals and verdicts if its calibration's labels began as a model's outline, or ""."""
-        calibration = self.record.get("settings", {}).get("calibration")
-        return caveat_of_calibration(calibration.get("num_began_as_outline", 0) if isinstance(calibration, dict) else 0)
-
-    @cached_property
     def caveats(self) -> list[str]:
         """What to know of its figures if its labels, or those of its calibration, began as a model's outline."""
-        of_labels = sum(inputs.began_as_outline for inputs in self.inputs.values())
-        return list(filter(None, [self.caveat_of_calibration, caveat_of_scores(of_labels)]))
+        return read_caveats(self.output_dir)
 
     def table(self, name: TableName, reviewed: bool = False) -> "pd.DataFrame":
         """Return "cases", "structures", "lesions" or "scores" as the run wrote it, with NaN for a missing figure.
@@ -125,7 +117,7 @@ class Run:
 
         Args:
             reviewed: add the reader's mark as ``review_mark``. The cases and the structures then have the sizes of
-                corrected outlines, which the column ``corrected`` marks, and no figure of the outlines they replace.
+                corrected outlines, which ``review_edited`` marks, and no figure of the outlines they replace.
         """
         from monai_uq.runs.frames import typed_frame
 

@@ -77,10 +77,20 @@ class Cohort:
         return pd.DataFrame(rows, self.cases.index, list(self.names))
 
     @cached_property
-    def is_cut_off(self) -> pd.DataFrame:
-        """Whether the field of view cuts each structure, so that its size is only a lower bound."""
+    def was_cut_off(self) -> pd.DataFrame:
+        """Whether the field of view cuts the model's outline of each structure."""
         cut = [{row["label"] for row in self.run.structure_rows[case] if is_cut_off(row)} for case in self.cases.index]
         return pd.DataFrame([[label in own for label in self.names] for own in cut], self.cases.index, list(self.names))
+
+    @cached_property
+    def is_cut_off(self) -> pd.DataFrame:
+        """Whether each size is only a lower bound. It is none once the reader has taken its outline off the edge."""
+        is_cut_off = self.was_cut_off.copy()
+        for case in self.cases.index[(is_cut_off & self.is_edited).any(axis=1)]:
+            outline = self.run.outline_of(case)
+            for label in self.is_edited.columns[self.is_edited.loc[case]]:
+                is_cut_off.loc[case, label] &= outline.reaches_the_edge(label)
+        return is_cut_off
 
     @property
     def is_unfamiliar(self) -> pd.Series:

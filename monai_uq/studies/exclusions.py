@@ -53,9 +53,10 @@ def after_review(cohort: Cohort, marks: Marks) -> Cohort:
                 sizes[row, column], is_edited[row, column] = edited[label], True
             if any(mark.in_force == REJECTED for mark in marks.bearing_on(case, label)):
                 causes[row, column] = WAS_REJECTED
-    causes[cohort.is_cut_off.to_numpy() & (causes != WAS_REJECTED)] = CUT_OFF
     framed = partial(pd.DataFrame, index=cohort.cases.index, columns=labels)
-    return replace(cohort, sizes=framed(sizes), exclusions=framed(causes), is_edited=framed(is_edited))
+    cohort = replace(cohort, sizes=framed(sizes), is_edited=framed(is_edited))
+    causes[cohort.is_cut_off.to_numpy() & (causes != WAS_REJECTED)] = CUT_OFF
+    return replace(cohort, exclusions=framed(causes))
 
 
 def needs_a_reader(cohort: Cohort) -> pd.DataFrame:

@@ -7,7 +7,7 @@ from functools import cached_property
 import numpy as np
 import pandas as pd
 
-from monai_uq.runs.chosen_labels import why_not_random
+from monai_uq.runs.chosen_labels import chosen_cases
 from monai_uq.runs.label_origin import caveat_of_scores
 from monai_uq.runs.marks import Marks
 from monai_uq.studies import agreement
@@ -171,8 +171,7 @@ class Findings:
 
     @property
     def _caveats(self) -> list[str]:
-        of_labels = caveat_of_scores(int(self.began_as_outline.sum()))
-        return list(filter(None, [self.cohort.run.caveat_of_calibration, of_labels]))
+        return list(filter(None, [*self.cohort.run.caveats, caveat_of_scores(len(self.reviewed.cases))]))
 
     @cached_property
     def reviewed(self) -> ReviewedLabels:
@@ -186,9 +185,8 @@ class Findings:
 
     @cached_property
     def _are_labels_random(self) -> bool:
-        run = self.cohort.run
-        labels = [file.path for inputs in run.inputs.values() if inputs.began_as_outline for file in inputs.labels]
-        return labels_look_random(self.reviewed.labelled, self.groups) and not why_not_random(labels)
+        labels = {case: [file.path for file in inputs.labels] for case, inputs in self.cohort.run.inputs.items()}
+        return labels_look_random(self.reviewed.labelled, self.groups) and not chosen_cases(labels)
 
     def _with_reviewed_labels(self, means_of: Callable[[Cohort], list[GroupMean]]) -> list[GroupMean]:
         """Return the means, corrected also by the reviewed draw where that allows it, and with the labels' caveat."""

@@ -36,15 +36,15 @@ class ReviewedLabels:
 
         The draw shows the errors that the model makes before any review, its failures included. To also mend or drop
         the failures that the reader has picked out would count them twice. So those keep the model's sizes, unless
-        the model has singled them out itself, as void or to review, and the reader has seen all such cases.
+        the model has singled them out itself, as void or cut off, or as to review if the reader has seen all those.
         """
         cohort = self.cohort
         if self.cases.empty:
             return cohort
         true_sizes = cohort.true_sizes.copy()
         true_sizes.loc[self.cases] = cohort.sizes.loc[self.cases]
-        is_settled = needs_a_reader(cohort).mask(self._settled_cases, True, axis=0)
-        is_restored = cohort.exclusions.isin([WAS_REJECTED, DAMAGED]) & ~is_settled & ~cohort.is_cut_off
+        is_settled = (needs_a_reader(cohort) | cohort.was_cut_off).mask(self._settled_cases, True, axis=0)
+        is_restored = cohort.exclusions.isin([WAS_REJECTED, DAMAGED]) & ~is_settled
         return replace(
             cohort,
             sizes=cohort.sizes.where(is_settled, cohort.model_sizes),
@@ -129,4 +129,4 @@ class ReviewedLabels:
 
 def can_be_drawn(cohort: Cohort) -> pd.Series:
     """Whether each case is among those that a study draws from. No mark takes one out, which would skip it."""
-    return ~(needs_a_reader(cohort) | cohort.is_cut_off).all(axis=1)
+    return ~(needs_a_reader(cohort) | cohort.was_cut_off).all(axis=1)

@@ -21,7 +21,7 @@ from monai_uq.runs.reader import Run
 from monai_uq.runs.record import RUN_RECORD
 from monai_uq.uncertainty.conformal import CONFIDENCE, INTERVAL_LEVEL
 from monai_uq.workflow.case_store import run_key
-from monai_uq.workflow.drawn_cases import labelled_data, require_random
+from monai_uq.workflow.drawn_cases import labelled_data, require_no_gap
 from monai_uq.workflow.outcome import FailedCasesError
 from monai_uq.workflow.plan import require_free_outputs, require_own_names
 from monai_uq.workflow.record import RunRecord
@@ -108,7 +108,7 @@ def calibrate(
         >>> calibration = calibrate(model, "data", "fit", level=0.5).calibration  # 0.9 needs 16 patients
     """
     assignment = open_model(model, **options).cases_to_calibrate(labelled_data(data), section)
-    require_random(data, assignment.cases)
+    require_no_gap(data, assignment.cases)
     task = CalibrateTask(
         assignment.model, output_dir, level, confidence=confidence, num_copies=num_copies, margin_share=margin_share
     )
@@ -135,7 +135,7 @@ def evaluate(
     """Predict labelled cases, and score their labels, probabilities, confidence and intervals.
 
     Args:
-        data: a labelled data set or a CSV list of cases.
+        data: a labelled data set, a CSV list of cases, or a run whose random draw was reviewed.
         section: of the split that the weights of our bundles remember, or "all". By default their test cases, and
             those of patients whom they do not know.
 
@@ -145,7 +145,7 @@ def evaluate(
         >>> summary = evaluate(model, "data", "scored").summary
         >>> assert summary["mean_dice_low"] <= summary["mean_dice"] <= summary["mean_dice_high"]
     """
-    assignment = open_model(model, **options).cases_to_score(data, section)
+    assignment = open_model(model, **options).cases_to_score(labelled_data(data), section)
     task = EvaluateTask(assignment.model, output_dir, calibration, report_names, formats=formats)
     cases = with_study_columns(assignment.cases, data, assignment.model.channels)
     return run_task(task, pick_series(cases, series), resume, num_workers, shard, dry_run)

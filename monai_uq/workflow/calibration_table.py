@@ -109,7 +109,7 @@ class CalibrationTable(Table[CaseNotes]):
         self.calibration = Calibration.fit(own, cohort, hashes, self.assessor.model.predictions)
         if count := sum(began_as_outline(case.labels) for case in cases):
             self.calibration = replace(self.calibration, num_began_as_outline=count)
-            logger.warning("%s", caveat_of_calibration(count))
+            logger.warning("%s It holds only if their cases were drawn at random.", caveat_of_calibration(count))
         self.calibration.write(self.path)
         verdicts = self.calibration.verdicts
         judged = VerdictFit.own_cases([note.of_fit(VerdictFit) for note in own], cohort)

@@ -27,6 +27,7 @@ from monai_uq.training.weights import Folds, ModelSpec, other_folds, read_spec, 
 from monai_uq.uncertainty.conformal import CONFIDENCE, INTERVAL_LEVEL, Guarantee
 from monai_uq.workflow.api import run_task
 from monai_uq.workflow.calibration_table import check_calibration_options
+from monai_uq.workflow.drawn_cases import without_chosen
 from monai_uq.workflow.fold_training import FoldTraining
 from monai_uq.workflow.tasks import CalibrateTask
 
@@ -69,7 +70,7 @@ def cross_validate(
 
     # All that can be refused is refused before the hours of training.
     check_calibration_options(num_copies, margin_share)
-    Guarantee(level, confidence).require_patients(len(group_by_patient(training.cases)))
+    Guarantee(level, confidence).require_patients(len(group_by_patient(without_chosen(training.cases))))
     Options().updated(**measuring).check_against(training.labels())
     weights, files = folder / "model.pt", [fold / "model.pt" for fold in training.folders]
     if weights.exists() and (training.unfinished() or not _holds_folds(weights, files)):

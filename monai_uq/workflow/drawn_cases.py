@@ -1,4 +1,4 @@
-"""The labelled cases of a run whose random draw the reader has finished."""
+"""The labelled cases of a run whose random draw the reader has finished, and the guards against chosen ones."""
 
 import logging
 import os
@@ -13,15 +13,19 @@ from monai_uq.cases.descriptions import describes_cases
 from monai_uq.cases.finder import LabelledData
 from monai_uq.cases.paired import paired_folders
 from monai_uq.io.tables import read_csv
-from monai_uq.runs.chosen_labels import why_not_random
+from monai_uq.runs.chosen_labels import chosen_cases, chosen_in_exports, chosen_in_runs
 from monai_uq.runs.correction_files import CorrectionFiles
 from monai_uq.runs.draw import TO_LABEL, Draw
+from monai_uq.runs.label_origin import began_as_outline, caveat_of_calibration, caveat_of_scores
 from monai_uq.runs.reader import Run
 from monai_uq.runs.record import inputs_path
 
 logger = logging.getLogger(__name__)
 
-_FIX = "A calibration holds only for random cases. Finish the draw in monai-uq review, and give the run's folder."
+_FIX = (
+    "A calibration holds only for random cases. Predict scans that training never saw, finish their random draw in "
+    "monai-uq review, and calibrate on that run's folder."
+)
 
 
 def labelled_data(data: LabelledData) -> LabelledData:
@@ -41,21 +45,48 @@ def labelled_data(data: LabelledData) -> LabelledData:
     return [_labelled_case(run, name) for name in sample.cases]
 
 
-def require_random(data: LabelledData, cases: Sequence[Case]) -> None:
-    """Refuse labels that a reader made for chosen cases, and a run's ``to_label.csv`` from which some were removed."""
-    if not isinstance(data, str | os.PathLike) or _is_run(path := Path(str(data)).expanduser()):
+def require_no_gap(data: LabelledData, cases: Sequence[Case]) -> None:
+    """Refuse a run's ``to_label.csv`` from which a patient was removed who was drawn before its last one."""
+    if not isinstance(data, str | os.PathLike):
         return
-    if path.name == TO_LABEL and _is_run(path.parent):
-        if _has_no_label(path):
-            return
-        if not Draw.of(Run(path.parent)).begins_with(case.name for case in cases):
-            raise InputError(
-                f"{path}: lacks a patient who was drawn before its last one, and a draw without its hard cases is not "
-                "random. Label that patient too. If a scan cannot be outlined, take it off the run's list, and predict "
-                "again."
-            )
-    elif objection := why_not_random(label for case in cases for label in case.labels):
-        raise InputError(f"{objection} {_FIX}")
+    path = Path(str(data)).expanduser()
+    if path.name != TO_LABEL or not _is_run(path.parent) or _has_no_label(path):
+        return
+    if not Draw.of(Run(path.parent)).begins_with(case.name for case in cases):
+        raise InputError(
+            f"{path}: lacks a patient who was drawn before its last one, and a draw without its hard cases is not "
+            "random. Label that patient too. If a scan cannot be outlined, take it off the run's list, and predict "
+            "again."
+        )
+
+
+def without_chosen(cases: Sequence[Case]) -> list[Case]:
+    """Return the cases that may calibrate: all but those of an exported data set that a reader chose to review.
+
+    Corrected labels in a run's own folders are refused unless they are its draw, since those files alone do not show
+    which of them were meant as a sample.
+    """
+    labels = {case.name: case.labels for case in cases}
+    for folder in chosen_in_runs(labels).values():
+        raise InputError(f"{folder}: these of its corrected cases are not its random draw, so they were chosen. {_FIX}")
+    chosen = chosen_in_exports(labels)
+    others = [case for case in cases if case.name not in chosen]
+    if chosen and not others:
+        raise InputError(
+            f"{next(iter(chosen.values()))}: holds cases that a reader chose to review, which suit training. {_FIX}"
+        )
+    if chosen:
+        logger.warning("%d case(s) do not calibrate, since a reader chose them and they are not random.", len(chosen))
+    return others
+
+
+def caveats_of(cases: Sequence[Case], num_in_calibration: int) -> list[str]:
+    """Return what to know of a run's figures, if its labels or so many of its calibration's began as an outline."""
+    reviewed = [case for case in cases if began_as_outline(case.labels)]
+    num_chosen = len(chosen_cases({case.name: case.labels for case in cases})) if reviewed else 0
+    of_chosen = f"A reader chose {num_chosen} of the labelled cases, so their scores do not stand for other scans."
+    caveats = caveat_of_calibration(num_in_calibration), caveat_of_scores(len(reviewed)), of_chosen * bool(num_chosen)
+    return list(filter(None, caveats))
 
 
 def case_of(run: Run, name: str, moved_to: Path | None = None) -> Case:

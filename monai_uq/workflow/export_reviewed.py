@@ -15,7 +15,9 @@ from monai_uq.cases.lots import draw_patients
 from monai_uq.cases.names import patient_in
 from monai_uq.io.receipts import RECEIPTS_FOLDER
 from monai_uq.io.runs import EXPORT_KEY
+from monai_uq.io.tables import csv_text
 from monai_uq.runs.draw import CORRECTED, Draw, review_of
+from monai_uq.runs.edits import reviewed_rows
 from monai_uq.runs.marks import Marks
 from monai_uq.runs.outline import OutlineFile
 from monai_uq.runs.reader import Run
@@ -67,11 +69,13 @@ def export_reviewed(
         record = {
             "format_version": FORMAT_VERSION,
             "labels_began_as": "a model's outline",
-            "drawn_at_random": set(states) == set(Draw.of(reviewed).sample(marks).cases),
+            "drawn_at_random": [case for case in Draw.of(reviewed).sample(marks).cases if case in states],
             "reviews": states,
             "patients": {case.name: case.patient for case in cases if case.patient},
         }
         store_json(training_set.description() | {EXPORT_KEY: record}, partial / DESCRIPTION)
+        sizes = [row for row in reviewed_rows(reviewed, "structures") if row["case"] in states]
+        (partial / "sizes.csv").write_bytes(csv_text(sizes, ["case"]).encode(errors="replace"))
         _write_splits(patients, partial, folder)
     num_corrected = list(states.values()).count(CORRECTED)
     logger.info(

@@ -26,6 +26,7 @@ from monai_uq.workflow.analysis_table import AnalysisTable
 from monai_uq.workflow.batch import Batch
 from monai_uq.workflow.calibration_table import CalibrationTable
 from monai_uq.workflow.case_writer import CaseWriter
+from monai_uq.workflow.drawn_cases import caveats_of, without_chosen
 from monai_uq.workflow.exports import exports_of
 from monai_uq.workflow.review_table import ReviewTable
 from monai_uq.workflow.score_table import ScoreTable
@@ -94,7 +95,6 @@ class Task:
         recorded = calibration and {
             "checksum": digest(calibration.to_stored()),
             "interval_level": calibration.guarantee.level,
-            "num_began_as_outline": calibration.num_began_as_outline,
             "interval_factors": {
                 changes.PREFIX + region: factor for region, factor in calibration.changes.factors.items()
             },
@@ -129,6 +129,10 @@ class PredictTask(Task):
     def select(self, cases: Sequence[Case]) -> list[Case]:
         for export in self.exports.values():
             export.check(cases)
+        calibration = self.assessor.calibration
+        self.review.caveats = caveats_of(cases, calibration.num_began_as_outline if calibration else 0)
+        for caveat in self.review.caveats:
+            logger.warning("%s", caveat)
         return list(cases)
 
     def settings(self) -> dict[str, object]:
@@ -223,7 +227,8 @@ class CalibrateTask(Task):
         super().__init__(assessor, [self.fit], folder)
 
     def select(self, cases: Sequence[Case]) -> list[Case]:
-        """Take them all, and say before the first is predicted if they are too few."""
+        """Take all but those that a reader has chosen, and say before the first is predicted if they are too few."""
+        cases = without_chosen(cases)
         if shortage := self.fit.guarantee.shortage(len(group_by_patient(cases))):
             logger.warning("The calibration will give no intervals. %s", shortage)
         return list(cases)

@@ -1,5 +1,9 @@
+import os
 import shutil
+import subprocess
+import sys
 import threading
+from pathlib import Path
 
 import nibabel as nib
 import nrrd
@@ -58,7 +62,7 @@ def sizes(root, case="las"):
     """The size of each structure, and whether it is marked as corrected."""
     table = Run(root / "out").table("structures", reviewed=True)
     rows = table[table["case"] == case]
-    return [(round(size, 2), corrected) for size, corrected in zip(rows["volume_ml"], rows["corrected"], strict=True)]
+    return [(round(size, 2), corrected) for size, corrected in rows[["volume_ml", "review_edited"]].to_numpy()]
 
 
 AS_PREDICTED, CORRECTED = [(24, False), (8, False)], [(36, True), (8, False)]
@@ -76,7 +80,7 @@ def test_a_correction_lies_beside_the_untouched_label_with_its_header(root, case
     assert (differing, value_names(corrected), seg.read_bytes()) == (["descrip"], {1: "liver", 2: "kidney"}, before)
     assert sizes(root, case) == CORRECTED
     row = Run(root / "out").table("cases", reviewed=True).set_index("case").loc[case]
-    assert (row["volume_ml_1"], row["corrected"]) == (pytest.approx(36), True)
+    assert (row["volume_ml_1"], row["review_edited"]) == (pytest.approx(36), True)
     assert Run(root / "out").table("structures")["volume_ml"].max() == pytest.approx(24)
 
 
@@ -171,6 +175,20 @@ def test_a_label_from_slicer_is_taken_up_and_outlives_a_prediction(root, name):
     assert sizes(root)[0] == (30, True)
     correct(root, "las", label())
     assert sizes(root) == AS_PREDICTED
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not os.environ.get("MONAI_UQ_SLICER"), reason="MONAI_UQ_SLICER does not name slicer-core's folder")
+def test_what_the_real_slicer_saves_is_studied_and_exported(root):
+    path, script = root / "out/oblique/oblique.seg.nrrd", Path(__file__).parents[1] / "formats/slicer_scene.py"
+    environment = os.environ | {"PYTHONPATH": os.environ["MONAI_UQ_SLICER"]}
+    subprocess.run([sys.executable, script, path, path], env=environment, check=True, capture_output=True)
+    predict(root)
+    expected = label()
+    expected[1, 1, 1] = 0
+    assert monai_uq.export_reviewed(root / "out", root / "exported") == ["oblique"]
+    np.testing.assert_array_equal(load(root / "exported/labelsTr/oblique.nii.gz"), expected)
+    assert monai_uq.study(root / "out", root / "study").groups["mean"].tolist() == pytest.approx([23.5, 8], abs=1e-3)
 
 
 def test_a_label_that_cannot_be_matched_gives_no_size(root):

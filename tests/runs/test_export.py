@@ -88,6 +88,9 @@ def test_the_finished_cases_are_a_data_set_that_we_read_with_its_patients(volume
     for split in json.loads((folder / "splits_final.json").read_bytes()):
         assert ("c0" in split["val"]) == ("c1" in split["val"])
         assert sorted(split["train"] + split["val"]) == [case.name for case in found.cases]
+    livers = [row for row in read_table(folder / "sizes.csv") if row["structure"] == "liver"]
+    assert [row["review_edited"] for row in livers] == ["True"] * 2 + ["False"] * 5
+    assert [float(row["volume_ml"]) for row in livers[:3:2]] == pytest.approx([0.108, 0.054])
     assert not list(folder.rglob(".*"))
     assert "is not an empty folder" in refusal(monai_uq.export_reviewed, out, folder)
 

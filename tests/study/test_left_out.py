@@ -197,3 +197,25 @@ def test_a_cut_off_structure_is_in_no_mean_whatever_its_label(write_run, tmp_pat
     assert found.group_changes[["mean", "n"]].to_numpy().tolist() == [pytest.approx([4, 2])]
     assert "cut off" in found.changes["reason"][1]
     assert "cut off" in " ".join(found.notes)
+
+
+def test_an_organ_that_leaves_the_scan_counts_once_the_reader_has_taken_it_off_the_edge(tmp_path):
+    def liver(first):
+        values = np.zeros((12, 9, 9), np.uint8)
+        values[first:8, 2:7, 2:7] = 1
+        return values
+
+    for number, first in enumerate([2, 4, 0, 0]):
+        save(tmp_path / f"images/p{number}.nii.gz", np.random.default_rng(number).random((12, 9, 9)), AFFINE)
+        save(tmp_path / f"saved/p{number}.nii.gz", liver(first), AFFINE)
+    out = monai_uq.predict(tmp_path / "saved", tmp_path / "images", tmp_path / "out", labels=["liver"]).output_dir
+
+    def counted():
+        row = monai_uq.study(out, tmp_path / "study").groups.iloc[0]
+        return row["n_left_out"], row["mean"] / VOXEL_ML
+
+    assert counted() == (2, pytest.approx(125))
+    save(out / "p2/p2_corrected.nii.gz", liver(1), AFFINE)
+    save(out / "p3/p3_corrected.nii.gz", np.roll(liver(0), 1, axis=1), AFFINE)
+    assert counted() == (1, pytest.approx((150 + 100 + 175) / 3))
+    assert monai_uq.Run(out).table("structures", reviewed=True)["cut_off"].iloc[3]

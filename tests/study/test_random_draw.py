@@ -1,5 +1,6 @@
 """The reviewed random draw as the labels of a study and of a calibration."""
 
+import html
 import json
 import shutil
 
@@ -154,6 +155,7 @@ def test_a_calibration_takes_the_draw_from_the_run_and_says_where_its_labels_beg
     scans = [predicted / "images" / f"{case}.nii.gz" for case in CASES[21:23]]
     run = monai_uq.predict(predicted / "saved", scans, out.parent / "new", fitted, labels=["liver"])
     assert FLATTER in Run(run.output_dir).caveats[0]
+    assert FLATTER in html.unescape((run.output_dir / "report.html").read_text(encoding="utf-8"))
     assert FLATTER in " ".join(study(run.output_dir).notes)
 
 
@@ -167,10 +169,26 @@ def test_chosen_labels_are_known_in_a_list_and_in_an_export(predicted, out):
         assert "only for random cases" in refusal(monai_uq.calibrate, predicted / "saved", data, out.parent / "fit")
     run = monai_uq.evaluate(predicted / "saved", listed, out.parent / "scored")
     assert json.loads((run.output_dir / "summary.json").read_bytes())["num_began_as_outline"] == 10
+    assert "A reader chose 10 of the labelled cases" in run.caveats[1]
+    refused = refusal(monai_uq.cross_validate, "hippocampus_uq", out.parent / "exported", out.parent / "folds")
+    assert "only for random cases" in refused
     partly = write_list(predicted / "partly.csv", CASES[:20], labels)
     found = study(monai_uq.predict(predicted / "saved", partly, out.parent / "partly").output_dir)
     assert set(found.groups["method"]) == {"uncorrected"}
     assert "no random sample" in found.groups["reason"][0]
+
+
+def test_only_the_draw_calibrates_in_an_export_and_in_a_list_that_mixes_its_labels(predicted, out):
+    def taken(command, data):
+        return {case.name for case in command(predicted / "saved", data, out.parent / "fit", dry_run=True).cases}
+
+    review(out, CASES[:6] + CASES[33:])
+    assert len(monai_uq.export_reviewed(out, out.parent / "exported")) == 9
+    labels = {case: save(out.parent / f"{case}.nii.gz", label(9), AFFINE) for case in CASES[:6:2]}
+    labels |= {case: out / case / f"{case}_corrected.nii.gz" for case in CASES[1:6:2]}
+    for data in (out.parent / "exported", write_list(predicted / "mixed.csv", CASES[:6], labels)):
+        assert taken(monai_uq.calibrate, data) == set(CASES[:6])
+    assert taken(monai_uq.evaluate, out) == set(CASES[:6])
 
 
 def test_a_list_to_label_may_end_early_but_has_no_gap(predicted, out):
