@@ -2,6 +2,7 @@
 
 import os
 import re
+from contextlib import suppress
 from dataclasses import asdict, dataclass
 from functools import cached_property, lru_cache
 from pathlib import Path
@@ -75,7 +76,10 @@ class CorrectionFiles:
     def __init__(self, run: "Run", case: str) -> None:
         self.run, self.case, self.folder, self.stem = run, case, run.output_dir / case, Path(case).name
         self.record_path = self.folder / f"{self.stem}_corrected.json"
+        # Another tab may write or remove the record at any moment, which must not make it look damaged.
+        stamp = stamp_of(self.record_path)
         self.record = read_versioned(self.record_path, FORMAT_VERSION, CorrectionRecord)
+        self._is_record_damaged = self.record is None and bool(stamp) and stamp == stamp_of(self.record_path)
         self.receipt = Receipt(run.output_dir, case)
         self.files = self._readers_files()
 
@@ -85,7 +89,7 @@ class CorrectionFiles:
         known = self.record.files if self.record else {}
         saved_since = [self.folder / name for name, sha256 in self.files.items() if known.get(name) != sha256]
         if saved_since:
-            return max(saved_since, key=lambda path: (path.stat().st_mtime_ns, path.name.endswith(".nii.gz")))
+            return max(saved_since, key=lambda path: (_saved_at(path), path.name.endswith(".nii.gz")))
         if self.record and self.record.label in self.files and not self.of_another_scan:
             return self.folder / self.record.label
         return None
@@ -106,7 +110,7 @@ class CorrectionFiles:
         return twin if is_twin and twin.is_file() else label
 
     def require_readable_record(self) -> None:
-        if self.record is None and self.record_path.exists():
+        if self._is_record_damaged:
             raise InputError(
                 f"{self.record_path}: is damaged, or of a newer monai_uq. If the corrected label beside it is of "
                 "this scan, remove this file."
@@ -131,8 +135,9 @@ class CorrectionFiles:
             # A pipeline of the user's own saves its label as CASE_seg too, and no receipt lists that.
             is_pipelines = not written and name.removeprefix(self.stem).startswith("_seg") and "nrrd" not in name
             is_unlisted_export = not self.receipt.checksums and name == f"{self.stem}.seg.nrrd"
-            if not (is_pipelines or is_unlisted_export) and path.is_file() and checksum_of(path) not in written:
-                files[name] = checksum_of(path)
+            with suppress(FileNotFoundError):  # Another tab has just gone back to the model's label.
+                if not (is_pipelines or is_unlisted_export) and path.is_file() and checksum_of(path) not in written:
+                    files[name] = checksum_of(path)
         return files
 
     def _scan_signs(self) -> ScanSigns:
@@ -168,6 +173,13 @@ def stamp_of(path: Path) -> tuple[int, ...]:
     except OSError:
         return ()
     return status.st_ino, status.st_mtime_ns, status.st_ctime_ns, status.st_size
+
+
+def _saved_at(path: Path) -> int:
+    """Return when a file was last written, in nanoseconds, or 0 if it has been removed meanwhile."""
+    with suppress(FileNotFoundError):
+        return path.stat().st_mtime_ns
+    return 0
 
 
 @lru_cache(maxsize=1 << 15)
