@@ -12,7 +12,8 @@ from monai_uq.uncertainty.conformal import count_patients, patient_weights
 RISK = 0.05
 PATIENTS_NEEDED = round(1 / RISK) - 1
 NEVER = -1.0
-_FEWEST_ALIKE = 10
+# A share or a quantile of fewer cases says little.
+FEWEST_ALIKE = 10
 # Those for which the price of the guarantee is shown.
 MIN_DICES = (0.5, 0.6, 0.7, 0.75, 0.8, 0.85, 0.9, 0.95)
 
@@ -51,14 +52,17 @@ class Acceptance:
     def usually_reached(self, score: float) -> float:
         """Return the Dice that four in five of the cases reach that look as good, or of the ten that look best."""
         scores = np.array(self.scores)
-        alike = (scores >= min(score, np.sort(scores)[-_FEWEST_ALIKE:][0])) & (scores > NEVER)
+        alike = (scores >= min(score, np.sort(scores)[-FEWEST_ALIKE:][0])) & (scores > NEVER)
         return float(np.quantile(np.array(self.dices)[alike], 0.2)) if alike.any() else 0.0
 
 
 def price_of_accepting(
-    accepted_up_to: Sequence[float], dices: Sequence[float], patients: Sequence[int]
+    accepted_up_to: Sequence[float], dices: Sequence[float], patients: Sequence[int], fewest_accepted: int = 1
 ) -> list[dict[str, float]]:
-    """Return the rows of ``decisions.csv``, from each case's highest accepted D, or NaN, and its true Dice."""
+    """Return the rows of ``decisions.csv``, from each case's highest accepted D, or NaN, and its true Dice.
+
+    The share of wrong ones among the accepted is NaN unless ``fewest_accepted`` cases are accepted.
+    """
     weights = patient_weights(patients)
     rows = []
     for min_dice in MIN_DICES if len(dices) else ():
@@ -66,6 +70,8 @@ def price_of_accepting(
         shares = {"to_review": ~accepted, "wrongly_accepted": accepted & too_low, "below_min_dice": too_low}
         means = {f"share_{name}": float(np.average(cases, weights=weights)) for name, cases in shares.items()}
         share_accepted = 1 - means["share_to_review"]
-        among_accepted = means["share_wrongly_accepted"] / share_accepted if accepted.any() else math.nan
+        among_accepted = (
+            means["share_wrongly_accepted"] / share_accepted if accepted.sum() >= fewest_accepted else math.nan
+        )
         rows.append({"min_dice": min_dice, **means, "share_wrong_among_accepted": among_accepted})
     return rows

@@ -8,7 +8,7 @@ from typing import Self
 import numpy as np
 
 from monai_uq.base.regions import Region
-from monai_uq.calibration.acceptance import PATIENTS_NEEDED, price_of_accepting
+from monai_uq.calibration.acceptance import FEWEST_ALIKE, PATIENTS_NEEDED, price_of_accepting
 from monai_uq.calibration.dice import DiceEstimator, Dices, Rivals, choose_estimator
 from monai_uq.calibration.familiarity import MIN_PATIENTS, Familiarity, Strangeness, describe_group
 from monai_uq.calibration.fit import CASE, Cohort, Example, Fit, LabelledCase
@@ -173,7 +173,12 @@ class VerdictFit(Fit[VerdictNote]):
                 limits[row] = of_others.judge(cases[row].example.evidence, {}, {}, None, {}).accepted_up_to
         if self.familiarity:
             limits[self.familiarity.flagged_cases(patients)] = math.nan
-        return price_of_accepting(limits.tolist(), [case.example.dice for case in cases], patients)
+        # A lone failure, once it is left out, is accepted by a rule that it forbids for everybody else. So no more is
+        # foretold than the whole calibration grants to any of its cases.
+        whole = replace(self, familiarity=None)
+        granted = [whole.judge(case.example.evidence, {}, {}, None, {}).accepted_up_to for case in cases]
+        limits = np.minimum(limits, np.fmax.reduce(granted))
+        return price_of_accepting(limits.tolist(), [case.example.dice for case in cases], patients, FEWEST_ALIKE)
 
     @staticmethod
     def _faults_of(
