@@ -2,6 +2,7 @@
 
 import numpy as np
 from helpers import noise, save
+from PIL import Image
 
 SISS = ("DWI", "Flair", "T1", "T2")
 SPES = ("T1c", "T2", "DWI", "CBF", "CBV", "TTP", "Tmax")
@@ -41,4 +42,18 @@ def write_isles_2022(root, num_cases=5):
         save(root / folder / "anat" / f"{name}_FLAIR.nii.gz", noise(28, 24, 10), fine)
         save(root / "derivatives" / folder / f"{name}_msk.nii.gz", mask, coarse)
         (root / folder / "dwi" / f"{name}_dwi.json").write_text("{}")
+    return root
+
+
+def write_stroke_slices(root, num_patients=20):
+    """Pictures that are named as SOOP's, with a bright lesion to one side. Some slices show none."""
+    rng, (rows, columns) = np.random.default_rng(0), np.indices((48, 40))
+    brain = np.hypot((rows - 23.5) / 23, (columns - 19.5) / 19) < 1
+    for number in range(1, num_patients + 1):
+        lesion = np.hypot(rows - rng.uniform(16, 32), columns - rng.choice([11, 28])) < 6
+        lesion &= number % 3 != 0 or number % 5 == 0
+        image = brain * (rng.normal(100, 5, brain.shape) + 100 * lesion)
+        for folder, pixels in (("images", image), ("masks", 255 * lesion)):
+            (root / folder).mkdir(parents=True, exist_ok=True)
+            Image.fromarray(pixels.astype(np.uint8)).save(root / folder / f"sub-{number:04}.png")
     return root

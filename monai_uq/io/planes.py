@@ -23,7 +23,7 @@ def read_plane(paths: Sequence[PathLike]) -> MetaTensor:
     if image.shape[3] != 1:
         raise InputError(
             f"{paths[0]}: is a volume, but this model takes 2D images. Save the slices that are like those which it "
-            "was trained on, or use weights that were trained on volumes."
+            "was trained on, or pass weights that were trained on volumes as --checkpoint."
         )
     values = image.as_tensor()[..., 0]
     if len(paths) == 1 and is_picture(paths[0]):

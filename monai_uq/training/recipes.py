@@ -79,6 +79,7 @@ class LesionRecipe(Recipe):
 
     Attributes:
         tolerance: the default of ``MCDropoutInferer``'s, under which a window is too certain to be sampled.
+        width, mirror: as in ``MultiscaleUNet``.
     """
 
     layout, calibration_section = "lesions", "test"
@@ -92,6 +93,21 @@ class LesionRecipe(Recipe):
     clip_percent: float
     width: int = 16
     mirror: bool = False
+
+    def __post_init__(self) -> None:
+        if self.roi_size is None:
+            raise InputError("Images that are not resized need a --patch_size, such as [64,64].")
+        for name, size in (("spatial_size", self.spatial_size), ("patch_size or roi_size", self.roi_size)):
+            if isinstance(size, Sequence) and len(size) != self.spatial_dims:
+                raise InputError(
+                    f"{name} is {size}, but the data are {self.spatial_dims}D. Give a size with {self.spatial_dims} "
+                    "numbers. The overlay paper.json is for volumes."
+                )
+        if self.mirror and self.roi_size not in (-1, self.spatial_size):
+            raise InputError(
+                f"mirror compares the two halves of a whole image, but the windows are {self.roi_size} and "
+                f"spatial_size is {self.spatial_size}. Make them equal, or pass --mirror false."
+            )
 
 
 @dataclass(frozen=True, kw_only=True)

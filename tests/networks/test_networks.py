@@ -43,3 +43,14 @@ def test_the_context_branch_is_aligned_so_that_a_window_sees_what_the_volume_see
     network, image = MultiscaleUNet(1).eval(), torch.randn(1, 1, 96, 8, 8)
     whole, window = network(image), network(image[:, :, 16:])
     torch.testing.assert_close(window[:, :, 32:], whole[:, :, 48:], atol=1e-3, rtol=1e-3)
+
+
+@pytest.mark.parametrize("mirror", [False, True])
+def test_only_a_mirroring_network_sees_the_other_hemisphere(mirror):
+    torch.manual_seed(0)
+    network = MultiscaleUNet(1, spatial_dims=2, width=4, mirror=mirror).eval()
+    image = torch.randn(1, 1, 161, 9)
+    changed = image.clone()
+    changed[:, :, -8:] += 3
+    assert network(image).shape == image.shape
+    assert torch.allclose(network(image)[:, :, :8], network(changed)[:, :, :8], atol=1e-6) != mirror
