@@ -1,12 +1,15 @@
 """Real runs of scans in which every landmark is known, and a real server on them."""
 
 import contextlib
+import csv
+import io
 import json
 import threading
 from urllib.error import HTTPError
 from urllib.parse import urlencode
 from urllib.request import ProxyHandler, Request, build_opener
 
+import nibabel as nib
 import numpy as np
 from helpers import oblique_affine, refusal, save
 from PIL import Image
@@ -18,6 +21,7 @@ SHAPE = (30, 26, 12)
 # The scan's one bright voxel, which is also the most doubtful; and a place of less doubt, in the kidney.
 SPOT, SECOND = (6, 19, 8), (23, 6, 3)
 LIVER, KIDNEY = np.s_[3:12, 14:23, 6:11], np.s_[20:27, 3:10, 1:6]
+SURE, DOUBTFUL, CANDIDATE = np.s_[3:9, 3:9, 2:6], np.s_[20:23, 5:8, 8:10], np.s_[14:18, 18:21, 5:7]
 LABELS = ["1=liver", "2=<b>kidney</b>"]
 AFFINES = {"las": np.diag([-1.0, 1.5, 3, 1]), "oblique": oblique_affine()[:, [2, 0, 1, 3]] * [1, -1, 1, 1]}
 AFFINES["=1+1 <img src=x>"] = np.eye(4)
@@ -72,6 +76,29 @@ def predict_picture(root, scale=1):
     return monai_uq.predict(root / "saved", root / "images", root / "out").output_dir
 
 
+def predict_lesions(root):
+    """One map of probabilities with a sure lesion, a doubtful one, and a candidate below the threshold."""
+    chances = np.zeros(SHAPE, np.float32)
+    chances[SURE], chances[DOUBTFUL], chances[CANDIDATE] = 0.95, 0.55, 0.35
+    save(root / "images" / "ms.nii.gz", scan(), AFFINES["las"])
+    save(root / "saved" / "ms.nii.gz", np.stack([1 - chances, chances], axis=-1), AFFINES["las"])
+    return monai_uq.predict(root / "saved", root / "images", root / "out", lesions=True).output_dir
+
+
+def predict_masks(root, masks, **options):
+    """A run of one hard mask for each case, by its name."""
+    for name, values in masks.items():
+        save(root / "images" / f"{name}.nii.gz", np.resize(scan(), values.shape), AFFINES["las"])
+        save(root / "saved" / f"{name}.nii.gz", values, AFFINES["las"])
+    return monai_uq.predict(root / "saved", root / "images", root / "out", **options).output_dir
+
+
+def saved(out, case):
+    """The voxels of a case's corrected label, or None if it has none."""
+    path = out / case / f"{case}_corrected.nii.gz"
+    return np.asarray(nib.load(path).dataobj) if path.exists() else None
+
+
 class Client:
     def __init__(self, address, server=None):
         self.address, self.server = address, server
@@ -97,6 +124,12 @@ class Client:
 
     def mark(self, case, **change):
         return self.get("mark", self.source(case) | change)["marks"]
+
+    def edit(self, case, tool, *voxels, **more):
+        return self.get("edit", self.source(case) | {"tool": tool, "voxels": voxels, **more})
+
+    def exported(self, **query):
+        return list(csv.DictReader(io.StringIO(self.fetch("worklist.csv", **query)[1].decode("utf-8-sig"))))
 
     def listed(self, **query):
         rows = self.get("worklist", **query)["rows"]

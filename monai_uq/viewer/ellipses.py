@@ -24,23 +24,27 @@ class Ellipses:
 
     Attributes:
         doubts: (N,), the squared size of each in mm².
+        is_calibrated: if not, they are only the model's own spread.
     """
 
     centres: np.ndarray
     spreads: np.ndarray
     doubts: np.ndarray
+    is_calibrated: bool
 
     @classmethod
     def read(cls, path: Path, grid: Grid) -> Self:
         """Return the regions in ``CASE_contours.json`` or ``CASE_mesh.vtk``."""
         try:
             text = path.read_text(encoding="utf-8")
-            points, spreads = _of_contours(text) if path.suffix == ".json" else _of_mesh(text)
+            points, spreads, is_calibrated = _of_contours(text) if path.suffix == ".json" else _of_mesh(text)
         except (ValueError, LookupError) as error:
             raise InputError(f"{path}: is damaged ({error!r}). Predict the case again.") from error
         to_voxels = np.linalg.inv(grid.viewer_affine)
         turn = to_voxels[:3, :3]
-        return cls(apply_affine(to_voxels, points), turn @ spreads @ turn.T, np.einsum("nii->n", spreads))
+        return cls(
+            apply_affine(to_voxels, points), turn @ spreads @ turn.T, np.einsum("nii->n", spreads), is_calibrated
+        )
 
     def outline(self, plane: Plane) -> str:
         """Return an SVG path in the plane's pixels, of the regions whose vertices lie in its slice."""
@@ -50,14 +54,14 @@ class Ellipses:
         return ellipses_path(plane.in_pixels(self.centres[here]), turn.T @ self.spreads[here] @ turn, 1)
 
 
-def _of_contours(text: str) -> tuple[np.ndarray, np.ndarray]:
+def _of_contours(text: str) -> tuple[np.ndarray, np.ndarray, bool]:
     stored = json.loads(text)
     points = np.reshape([point for contour in stored["contours"] for point in contour["mean"]], (-1, 3))
     covariances = np.reshape([matrix for contour in stored["contours"] for matrix in contour["covariance"]], (-1, 3, 3))
-    return points, stored["radii"]["0.95"] ** 2 * covariances
+    return points, stored["radii"]["0.95"] ** 2 * covariances, bool(stored.get("calibrated"))
 
 
-def _of_mesh(text: str) -> tuple[np.ndarray, np.ndarray]:
+def _of_mesh(text: str) -> tuple[np.ndarray, np.ndarray, bool]:
     """Return a mesh's vertices and spreads. A band is a region without width, along its vertex's normal."""
 
     def section(name: str) -> np.ndarray:
@@ -68,4 +72,4 @@ def _of_mesh(text: str) -> tuple[np.ndarray, np.ndarray]:
     normals = np.zeros_like(points)
     np.add.at(normals, faces, np.cross(second - first, third - first)[:, None])
     steps = normals * (section("band_95_mm") / np.linalg.norm(normals, axis=1).clip(min=1e-12))[:, None]
-    return points, steps[:, :, None] * steps[:, None, :]
+    return points, steps[:, :, None] * steps[:, None, :], "calibrated" in text.split("\n", 2)[1].split()

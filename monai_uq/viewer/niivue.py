@@ -58,14 +58,15 @@ def scan_slice(case: OpenCase, plane: Plane, channel: int) -> bytes:
     return _as_nifti(case.channels[channel].picture(plane) if case.channels else np.zeros(shape, np.float32), plane)
 
 
-def variance_slice(case: OpenCase, plane: Plane, names: Sequence[str]) -> bytes:
+def map_slice(case: OpenCase, plane: Plane, names: Sequence[str]) -> bytes:
     """Return a slice of the sum of the named maps, as places on the colour bar from 0 to 255."""
     total = np.zeros(tuple(map(len, plane.voxels)), np.float32)
-    for name in case.variances.keys() & set(names):
-        total += plane.picture(case.variances[name])
+    for name in case.maps.keys() & set(names):
+        total += plane.picture(case.maps[name])
     # Leaving out pixels must not hide a thin line of doubt.
     total = maximum_filter(total, _shrinking(total))
-    return _as_nifti((255 * variance_shares(total, case.scale)).round().astype(np.uint8), plane)
+    shares = total.clip(0, 1) if case.scale == "disagreement" else variance_shares(total, case.scale)
+    return _as_nifti((255 * shares).round().astype(np.uint8), plane)
 
 
 def _pixel_size(plane: Plane) -> np.ndarray:

@@ -1,11 +1,12 @@
 """The viewer's server. It listens on loopback, and answers only its own page under its own token."""
 
 import secrets
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import TypeVar
 from urllib.parse import urlsplit
 
-from flask import Blueprint, Flask, Response, abort, redirect, request
+from flask import Blueprint, Flask, Response, abort, g, redirect, request
 from flask.json.provider import DefaultJSONProvider
 from flask.typing import ResponseReturnValue
 from werkzeug.exceptions import HTTPException
@@ -14,9 +15,14 @@ from werkzeug.serving import WSGIRequestHandler, make_server
 from monai_uq.base.errors import InputError
 from monai_uq.base.plain import from_plain
 from monai_uq.report.planes import Plane
+from monai_uq.runs.corrections import OutlineChangedError
 from monai_uq.viewer.case import OpenCase
-from monai_uq.viewer.niivue import niivue_module, scan_slice, variance_slice
-from monai_uq.viewer.session import CaseChangedError, Session
+from monai_uq.viewer.editor import Edit
+from monai_uq.viewer.guide import view_of_lesion, view_of_structure
+from monai_uq.viewer.layout import describe_alternatives
+from monai_uq.viewer.lines import lines_in
+from monai_uq.viewer.niivue import map_slice, niivue_module, scan_slice
+from monai_uq.viewer.session import Session
 
 _LOOPBACK = "127.0.0.1"
 _HEADERS = {
@@ -28,6 +34,7 @@ _HEADERS = {
     "X-Content-Type-Options": "nosniff",
 }
 _MAX_REQUEST_BYTES = 100_000
+_Body = TypeVar("_Body")
 
 
 @dataclass(frozen=True)
@@ -35,6 +42,7 @@ class _MarkRequest:
     case: str
     version: str = ""
     structure: str = ""
+    lesion: int = 0
     mark: str | None = None
     note: str | None = None
 
@@ -92,7 +100,13 @@ def _routes(session: Session) -> Blueprint:
     routes = Blueprint("viewer", __name__, static_folder="static")
 
     def case() -> OpenCase:
-        return session.case(request.args["case"], request.args["version"])
+        if "case" not in g:
+            g.case = session.case(request.args["case"], request.args["version"])
+        opened: OpenCase = g.case
+        return opened
+
+    def structure() -> str:
+        return request.args.get("structure", "")
 
     def plane() -> Plane:
         return case().plane(request.args.get("axis", -1, int), request.args.get("index", -1, int))
@@ -118,7 +132,8 @@ def _routes(session: Session) -> Blueprint:
 
     @routes.get("/worklist.csv")
     def export() -> Response:
-        table = session.export(request.args)
+        # Without the byte order mark, Excel garbles every letter that is not English.
+        table = session.export(request.args).encode("utf-8-sig", errors="replace")
         return Response(table, mimetype="text/csv", headers={"Content-Disposition": "attachment"})
 
     @routes.get("/summary")
@@ -133,15 +148,15 @@ def _routes(session: Session) -> Blueprint:
     def scan() -> Response:
         return Response(scan_slice(case(), plane(), channel()), mimetype="application/octet-stream")
 
-    @routes.get("/variance.nii")
-    def variance() -> Response:
-        content = variance_slice(case(), plane(), request.args.get("layers", "").split(","))
+    @routes.get("/map.nii")
+    def doubt() -> Response:
+        content = map_slice(case(), plane(), request.args.get("layers", "").split(","))
         return Response(content, mimetype="application/octet-stream")
 
     @routes.get("/lines")
     def lines() -> dict[str, object]:
-        paths = case().paths(plane(), request.args.get("layers", "").split(","), request.args.get("structure", ""))
-        return {"paths": paths, "notices": case().notices}
+        layers, lesion = request.args.get("layers", "").split(","), request.args.get("lesion", 0, int)
+        return {"paths": lines_in(case(), plane(), layers, structure(), lesion), "notices": case().notices}
 
     @routes.get("/voxel")
     def voxel() -> dict[str, object]:
@@ -150,24 +165,45 @@ def _routes(session: Session) -> Blueprint:
 
     @routes.get("/place")
     def place() -> dict[str, object]:
-        return {"voxel": case().place_in(request.args["structure"])}
+        lesion = request.args.get("lesion", 0, int)
+        return asdict(view_of_lesion(case(), lesion) if lesion else view_of_structure(case(), structure()))
+
+    @routes.get("/alternatives")
+    def alternatives() -> list[dict[str, object]]:
+        return describe_alternatives(case(), request.args["layer"], structure())
+
+    @routes.get("/prepare")
+    def prepare() -> dict[str, object]:
+        """Read what a click will need, while the reader aims."""
+        if probabilities := case().probabilities:
+            case().notices.attempt(probabilities.read, case().structures_in(structure()))
+        return {}
 
     @routes.post("/mark")
     def mark() -> dict[str, object]:
-        try:
-            given = from_plain(request.get_json(), _MarkRequest)
-        except ValueError:
-            abort(400, "A mark needs a case, and all its values are text.")
-        session.mark(given.case, given.version, given.structure, given.mark, given.note)
-        return session.summary(given.case)
+        given = _body_as(_MarkRequest)
+        if given.lesion:
+            return session.mark_lesion(given.case, given.version, given.lesion, given.mark, given.note)
+        return session.mark(given.case, given.version, given.structure, given.mark, given.note)
+
+    @routes.post("/edit")
+    def edit() -> dict[str, object]:
+        return session.edit(_body_as(Edit))
 
     return routes
+
+
+def _body_as(kind: type[_Body]) -> _Body:
+    try:
+        return from_plain(request.get_json(), kind)
+    except ValueError as error:
+        abort(400, f"The request is not one that the viewer's page sends: {error}.")
 
 
 def _explain(error: Exception) -> Response:
     if isinstance(error, HTTPException):
         return Response(error.description, error.code, mimetype="text/plain")
-    return Response(str(error), 409 if isinstance(error, CaseChangedError) else 422, mimetype="text/plain")
+    return Response(str(error), 409 if isinstance(error, OutlineChangedError) else 422, mimetype="text/plain")
 
 
 def _with_headers(response: Response) -> Response:

@@ -1,145 +1,202 @@
-"""Searching, filtering, sorting and exporting a run's cases or structures."""
+"""Searching, filtering, sorting and exporting a run's cases, structures or lesions."""
 
 import heapq
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass
+from functools import cached_property
 from operator import itemgetter
+from typing import Literal
 
 from monai_uq.base.errors import InputError
 from monai_uq.base.plain import from_plain
 from monai_uq.io.tables import Cells, csv_text
 from monai_uq.runs.columns import UNITS, decision_in, number_in
-from monai_uq.runs.edits import edited_case_row, edited_structure_row
+from monai_uq.runs.edits import edited_case_row, edited_structure_row, edited_structure_rows
 from monai_uq.runs.marks import ACCEPTED, FLAGGED, REJECTED, WHOLE_CASE, Mark, Marks
 from monai_uq.runs.unfamiliar import unfamiliar_in
 from monai_uq.viewer.descriptions import describe_structure, rank_of_structure
 from monai_uq.viewer.listing import Listing
 
 _STRUCTURES_OF_A_CASE = 3
+_FIGURES = ("expected_dice", "confidence", "suspicion", "agreement", "p_true", "mean_probability", "lesion")
 
 
 @dataclass(frozen=True)
 class _Query:
     """What the page asks for. An empty ``structure``, ``decision`` or ``mark`` keeps all rows."""
 
-    by: str = "case"
+    by: Literal["case", "structure", "lesion"] = "case"
     search: str = ""
     structure: str = ""
     decision: str = ""
     mark: str = ""
     sort: str = ""
     descending: str = ""
+    draw_first: str = ""
 
 
 class Worklist:
-    """The rows of ``cases.csv``, or of ``structures.csv``, that the ``arguments`` of a request ask for."""
+    """The rows of ``cases.csv``, ``structures.csv`` or ``lesions.csv`` that the ``arguments`` of a request ask for."""
 
     def __init__(self, listing: Listing, marks: Marks, arguments: Mapping[str, str]) -> None:
         self.listing, self.run, self.marks = listing, listing.run, marks
-        query = from_plain(dict(arguments.items()), _Query)
-        self.is_by_structure = query.by == "structure"
-        rows = [self.run.case_rows[case] for case in listing.cases]
-        if self.is_by_structure:
-            rows = [row for case in rows for row in self.run.structure_rows[case["case"]]]
-            rows = sorted((row for row in rows if query.structure in ("", row["structure"])), key=rank_of_structure)
+        try:
+            query = from_plain(dict(arguments.items()), _Query)
+        except ValueError as error:
+            raise InputError("The list has a row for each case, structure or lesion, and no other.") from error
+        self.by, self._sizes = query.by, dict[str, dict[str, float]]()
+        rows = self._all_rows()
+        if query.structure and self.by != "case":
+            rows = [row for row in rows if self._structure_of(row) == query.structure]
         if query.decision:
             # A structure without a decision of its own, as in earlier releases, has that of its case.
             rows = [row for row in rows if query.decision == (row.get("decision") or self._decision_of_case(row))]
         if query.mark:
             rows = [row for row in rows if self._is_marked(row, query.mark)]
         for word in query.search.casefold().split():
-            rows = [row for row in rows if word in self._text_of(row)]
+            rows = [row for row in rows if self._is_found_by(word, row)]
         self.rows = self._sorted(rows, query.sort, bool(query.descending))
+        self.drawn = {case: place for place, case in enumerate(listing.draw.cases, 1)} if query.draw_first else {}
+        self.rows.sort(key=lambda row: self.drawn.get(row["case"], len(self.drawn) + 1))
 
     def describe(self, count: int) -> list[dict[str, object]]:
         """Return the first ``count`` rows, for the page."""
-        run, described, edits = self.run, [], self._edits_in(self.rows[:count])
+        described = []
         for row in self.rows[:count]:
-            case, sizes = row["case"], edits[row["case"]]
+            case, sizes = row["case"], self._sizes_of(row["case"])
             entry = self.listing.describe_case(case, sizes) | asdict(self._mark_of(row))
-            if self.is_by_structure:
-                entry |= describe_structure(edited_structure_row(run, row, sizes))
+            entry |= {"state": self._state_of(row), "drawn": self.drawn.get(case)}
+            if self.by == "lesion":
+                of_row = {key: entry[key] for key in ("case", "drawn", "mark", "note", "stale", "state")}
+                entry = of_row | self.listing.describe_lesion(row)
+            elif self.by == "structure":
+                entry |= self._describe_structure(row)
             else:
-                structures = run.structure_rows[case]
-                worst = heapq.nsmallest(_STRUCTURES_OF_A_CASE, structures, key=rank_of_structure)
-                shown = [edited_structure_row(run, one, sizes) for one in structures if one in worst]
-                entry |= {"structures": list(map(describe_structure, shown)), "num_structures": len(structures)}
-                entry["structure_marks"] = [mark for name, mark in self.marks.of_cases.get(case, {}).items() if name]
-            if self.listing.batch and entry["reason"]:
+                structures = edited_structure_rows(self.run, case, sizes)
+                corrected = [one for one in structures if one["label"] in sizes]
+                worst = corrected + heapq.nsmallest(_STRUCTURES_OF_A_CASE, structures, key=rank_of_structure)
+                worst = worst[:_STRUCTURES_OF_A_CASE] if len(structures) > _STRUCTURES_OF_A_CASE else structures
+                entry["structures"] = [self._describe_structure(one) for one in structures if one in worst]
+                entry["num_structures"] = len(structures)
+                entry["other_marks"] = [{"of": name, **asdict(mark)} for name, mark in self._marks_within(case).items()]
+            if self.listing.batch and entry.get("reason"):
                 entry["reason"] = self.listing.batch.without_cause(str(entry["reason"])) or "Unfamiliar."
             described.append(entry)
         return described
 
     def export(self) -> str:
-        """Return all rows as CSV, with the reader's marks, and with the new sizes of outlines that were changed."""
-        edits, exported = self._edits_in(self.rows), []
-        edit = edited_structure_row if self.is_by_structure else edited_case_row
+        """Return all rows as CSV, with the reader's marks, and with the new sizes of outlines that were corrected."""
+        exported = []
         for row in self.rows:
-            sizes = edits[row["case"]]
-            is_edited = row["label"] in sizes if self.is_by_structure else bool(sizes)
-            review = asdict(self._mark_of(row)) | {"edited": is_edited}
-            cells = {f"review_{name}": str(value) for name, value in review.items()}
-            exported.append(edit(self.run, row, sizes) | cells | self._other_marks(row))
+            sizes, review = self._sizes_of(row["case"]), {"state": self._state_of(row), **asdict(self._mark_of(row))}
+            if self.by == "case":
+                row, within = edited_case_row(self.run, row, sizes), self._marks_within(row["case"]).items()
+                review["edited"] = bool(sizes)
+                review["of_structures"] = "; ".join(f"{name}: {_in_words(mark)}" for name, mark in within)
+            else:
+                if self.by == "structure":
+                    row, review["edited"] = edited_structure_row(self.run, row, sizes), row["label"] in sizes
+                review["of_case"] = _in_words(self.marks.on(row["case"]))
+            exported.append(row | {f"review_{name}": str(value) for name, value in review.items()})
         return csv_text(exported, ["case"])
+
+    def _all_rows(self) -> list[Cells]:
+        """Return the rows of the table, the worst first."""
+        if self.by == "case":
+            return [self.run.case_rows[case] for case in self.listing.cases]
+        if self.by == "lesion":
+            return self.listing.lesions
+        rows = []
+        for case in self.listing.cases:
+            own = self.run.structure_rows[case]
+            if len(self.run.names_of(case)) < len(self.run.names):
+                # The reader may have drawn one that the model has missed.
+                own = own + edited_structure_rows(self.run, case, self._sizes_of(case))[len(own) :]
+            rows += own
+        return sorted(rows, key=rank_of_structure)
+
+    def _describe_structure(self, row: Cells) -> dict[str, object]:
+        sizes = self._sizes_of(row["case"])
+        return describe_structure(edited_structure_row(self.run, row, sizes)) | {"is_corrected": row["label"] in sizes}
 
     def _decision_of_case(self, row: Cells) -> str:
         return decision_in(self.run.case_rows[row["case"]])
 
-    def _edits_in(self, rows: list[Cells]) -> dict[str, dict[str, float]]:
-        cases = {row["case"] for row in rows}
-        return {case: self.listing.edits.sizes(case, case in self.marks.of_cases) for case in cases}
+    def _structure_of(self, row: Cells) -> str:
+        return self.listing.structure_of(row) if self.by == "lesion" else row.get("structure", WHOLE_CASE)
 
-    def _other_marks(self, row: Cells) -> Cells:
-        """Return the marks on a structure's whole case, or on a case's structures, as a cell."""
-        marks = {
-            name: mark.in_force or f"{mark.mark} (stale)"
-            for name, mark in self.marks.of_cases.get(row["case"], {}).items()
-            if mark.mark
-        }
-        if self.is_by_structure:
-            return {"review_of_case": marks.get(WHOLE_CASE, "")}
-        return {"review_of_structures": "; ".join(f"{name}: {mark}" for name, mark in marks.items() if name)}
+    def _sizes_of(self, case: str) -> dict[str, float]:
+        """Return the sizes of a case's corrected structures by label."""
+        if case not in self._sizes:
+            self._sizes[case] = self.listing.edits.sizes(case, case in self.marks.of_cases)
+        return self._sizes[case]
+
+    def _marks_within(self, case: str) -> dict[str, Mark]:
+        """Return the marks on a case's structures and lesions, by their names."""
+        of_lesions = {f"lesion {number}": mark for number, mark in self.marks.of_lesions.get(case, {}).items()}
+        return {name: mark for name, mark in self.marks.of_cases.get(case, {}).items() if name} | of_lesions
 
     def _mark_of(self, row: Cells) -> Mark:
-        return self.marks.on(row["case"], row["structure"] if self.is_by_structure else WHOLE_CASE)
+        if self.by == "lesion":
+            return self.marks.on_lesion(row["case"], int(row["lesion"]))
+        return self.marks.on(row["case"], row["structure"] if self.by == "structure" else WHOLE_CASE)
 
     def _marks_bearing_on(self, row: Cells) -> list[Mark]:
-        """Return the marks on a case and all its structures, or those on a structure, its case and its unions."""
-        if self.is_by_structure:
-            return self.marks.bearing_on(row["case"], row["label"])
-        return list(self.marks.of_cases.get(row["case"], {}).values())
+        """Return the marks on a case and all its structures, on a structure, its case and unions, or on a lesion."""
+        if self.by == "case":
+            return list(self.marks.of_cases.get(row["case"], {}).values())
+        return self.marks.bearing_on(row["case"], row["label"]) if self.by == "structure" else [self._mark_of(row)]
+
+    def _state_of(self, row: Cells) -> str:
+        """Return the one mark that holds for a row, or "". A doubt about a part or about the whole outweighs its own.
+
+        A stale mark is none, so no accepted case holds an outline that nobody saw.
+        """
+        marks = self._marks_bearing_on(row)
+        for doubt in (REJECTED, FLAGGED):
+            if any(mark.in_force == doubt for mark in marks):
+                return doubt
+        # A case that is accepted as it is now has been seen since any of its structures changed. A structure has not.
+        lapsed = [mark for mark in marks if mark.mark in (REJECTED, FLAGGED) and not (self.by == "case" and mark.stale)]
+        return "" if lapsed else self._mark_of(row).in_force
 
     def _is_marked(self, row: Cells, wanted: str) -> bool:
-        """Whether a row has the mark. A stale one is none, so no accepted case holds an outline that nobody saw."""
-        of_row, marks = self._mark_of(row), self._marks_bearing_on(row)
-        if wanted == "none":
-            return not of_row.in_force
         if wanted == "stale":
-            return any(mark.stale is not False for mark in marks)
-        if wanted == ACCEPTED:
-            return of_row.in_force == ACCEPTED and not any(mark.mark in (REJECTED, FLAGGED) for mark in marks)
-        return any(mark.in_force == wanted for mark in marks)
+            return self._state_of(row) != ACCEPTED and any(
+                one.stale is not False for one in self._marks_bearing_on(row)
+            )
+        if wanted == "corrected":
+            sizes = self._sizes_of(row["case"])
+            return bool(sizes) if self.by == "case" else row["label"] in sizes
+        return (self._state_of(row) or "none") == wanted
 
-    def _text_of(self, row: Cells) -> str:
+    def _is_found_by(self, word: str, row: Cells) -> bool:
+        """Whether a word is part of what the list shows of a row, or a whole word of a column that it does not show."""
         case = self.run.case_rows[row["case"]]
-        texts = [case.get(column, "") for column in ("case", "reason", "report_id", "error", *self.run.list_columns)]
-        texts += [row["structure"], row.get("reason", "")] if self.is_by_structure else []
-        texts += ["unfamiliar"] if unfamiliar_in(case) else []
-        return "\n".join(texts + [mark.note for mark in self._marks_bearing_on(row)]).casefold()
+        shown = [one.get(column, "") for one in (case, row) for column in ("case", "reason", "error", "findings")]
+        shown += [self._structure_of(row), "unfamiliar" if unfamiliar_in(case) else ""]
+        marks = self._marks_within(row["case"]).values() if self.by == "case" else ()
+        shown += [mark.note for mark in (*self._marks_bearing_on(row), *marks)]
+        hidden = " ".join(case.get(column, "") for column in self._hidden_columns)
+        return word in "\n".join(shown).casefold() or word in hidden.casefold().split()
+
+    @cached_property
+    def _hidden_columns(self) -> list[str]:
+        return ["report_id", *self.run.list_columns]
 
     def _sorted(self, rows: list[Cells], column: str, descending: bool) -> list[Cells]:
         """Return the rows by a column, or without one the worst first. Empty cells come last either way."""
         if not column:
-            return rows[::-1] if descending else rows
+            return rows[:: -1 if descending else 1]
         keys: dict[str, Callable[[Cells], str | float | None]] = {
             "case": lambda row: _in_natural_order(row["case"]),
-            "structure": lambda row: _in_natural_order(row.get("structure", "")),
-            "mark": lambda row: self._mark_of(row).mark or None,
-            "expected_dice": lambda row: number_in(row, "expected_dice"),
-            "confidence": lambda row: number_in(row, "confidence"),
-            "dice": lambda row: number_in(row, "dice") if self.is_by_structure else self.listing.dices.get(row["case"]),
+            "structure": lambda row: _in_natural_order(self._structure_of(row)),
+            "findings": lambda row: row.get("findings") or None,
+            "mark": lambda row: self._state_of(row) or None,
+            "dice": lambda row: self.listing.dices.get(row["case"]) if self.by == "case" else number_in(row, "dice"),
             "size": self._size_of,
+            **dict.fromkeys(_FIGURES, lambda row: number_in(row, column)),
         }
         if column not in keys:
             raise InputError(f"The list cannot be sorted by {column!r}, but by {', '.join(keys)}.")
@@ -148,10 +205,21 @@ class Worklist:
         return [row for _, row in known] + [row for key, row in keyed if key is None]
 
     def _size_of(self, row: Cells) -> float | None:
-        """Return a structure's size, or that of all structures of a case."""
-        of_case = (one for one in self.run.structure_rows[row["case"]] if one["label"].isdigit())
-        parts = [row] if self.is_by_structure else list(of_case)
-        return sum(number_in(part, name) or 0 for part in parts for name in UNITS) if parts else None
+        """Return the size of a lesion, of a structure as it is now, or of all structures of a case."""
+        if self.by == "lesion":
+            return sum(number_in(row, name) or 0 for name in UNITS) or number_in(row, "voxels")
+        parts = [row] if self.by == "structure" else self.run.structure_rows[row["case"]]
+        sizes = {part["label"]: sum(number_in(part, name) or 0 for name in UNITS) for part in parts}
+        sizes |= self._sizes_of(row["case"])
+        if self.by == "structure":
+            return sizes[row["label"]]
+        return sum(size for label, size in sizes.items() if label.isdigit()) if sizes else None
+
+
+def _in_words(mark: Mark) -> str:
+    """Return a mark and its note as in 'rejected, "too small"'."""
+    said = mark.in_force or (mark.mark and f"{mark.mark} (stale)")
+    return ", ".join(filter(None, [said, mark.note and f'"{mark.note}"']))
 
 
 def _in_natural_order(name: str) -> str:

@@ -1,6 +1,7 @@
 import shutil
 
 import pytest
+from browser import chromium
 from viewer_runs import evaluate_volumes, serving, write_volumes
 
 
@@ -9,6 +10,12 @@ def evaluated(tmp_path_factory):
     root = tmp_path_factory.mktemp("viewer")
     write_volumes(root)
     return evaluate_volumes(root)
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with chromium() as driver:
+        yield driver
 
 
 @pytest.fixture

@@ -85,10 +85,6 @@ def test_a_table_that_is_not_understood_is_never_replaced(client, out, content, 
     assert cause in client.get("worklist")["notice"]
 
 
-def exported(client, **query):
-    return list(csv.DictReader(io.StringIO(client.fetch("worklist.csv", **query)[1].decode())))
-
-
 @pytest.mark.parametrize("has_receipt", [True, False])
 def test_a_changed_outline_is_exported_with_its_new_size_and_no_old_figure(client, out, has_receipt):
     changed = label()
@@ -99,10 +95,10 @@ def test_a_changed_outline_is_exported_with_its_new_size_and_no_old_figure(clien
     for structure in ("", "liver", KIDNEY_NAME):
         client.mark("las", structure=structure, mark="accepted")
     sizes = pytest.approx([9 * 9 * 5 * 0.0045, 6 * 7 * 5 * 0.0045])
-    (row,) = exported(client, mark="accepted")
+    (row,) = client.exported(mark="accepted")
     assert [float(row["volume_ml_1"]), float(row["volume_ml_2"])] == sizes
     assert [row[name] for name in ("review_edited", "confidence", "confidence_2")] == ["True", "", ""]
-    rows = sorted(exported(client, mark="accepted", by="structure"), key=lambda row: row["label"])
+    rows = sorted(client.exported(mark="accepted", by="structure"), key=lambda row: row["label"])
     assert [float(row["volume_ml"]) for row in rows] == sizes
     assert [(row["review_edited"], bool(row["dice"])) for row in rows] == [("False", True), ("True", False)]
     assert [one["size"]["value"] for one in client.get("summary", case="las")["structures"]] == sizes
@@ -113,5 +109,5 @@ def test_the_accepted_structures_of_a_rejected_case_are_not_exported(client, dou
     for case in ("las", "oblique"):
         client.mark(case, structure="liver", mark="accepted")
     client.mark("las", mark=doubt)
-    assert [row["case"] for row in exported(client, by="structure", mark="accepted")] == ["oblique"]
-    assert [row["case"] for row in exported(client, by="structure", mark=doubt)] == ["las", "las"]
+    assert [row["case"] for row in client.exported(by="structure", mark="accepted")] == ["oblique"]
+    assert [row["case"] for row in client.exported(by="structure", mark=doubt)] == ["las", "las"]

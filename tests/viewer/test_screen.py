@@ -1,78 +1,18 @@
 """What a real browser draws, read from screenshots."""
 
-import io
+import csv
 
 import numpy as np
 import pytest
-from browser import chromium, overflows, resize
+from browser import overflows
 from helpers import read_table, save
-from PIL import Image
-from selenium.common import StaleElementReferenceException
 from selenium.webdriver import ActionChains, Keys
 from selenium.webdriver.common.actions.wheel_input import ScrollOrigin
 from selenium.webdriver.support.select import Select
-from selenium.webdriver.support.wait import WebDriverWait
 from viewer_runs import AFFINES, GREEN, LIVER, SECOND, SHAPE, SPOT, label, predict_picture, serving
+from viewer_screen import Screen, axes_on_screen
 
 pytestmark = pytest.mark.slow
-
-TOWARDS = {"R": (1, 0, 0), "L": (-1, 0, 0), "A": (0, 1, 0), "P": (0, -1, 0), "S": (0, 0, 1), "I": (0, 0, -1)}
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with chromium() as driver:
-        yield driver
-
-
-class Screen:
-    def __init__(self, browser, address, width=1280):
-        self.browser = browser
-        browser.get("about:blank")
-        browser.get_log("browser")
-        resize(browser, width)
-        browser.get(address)
-        self.wait(lambda: self.all("#rows a"))
-
-    def wait(self, condition):
-        # The list may be drawn anew while it is being read.
-        WebDriverWait(self.browser, 30, 0.1, [StaleElementReferenceException]).until(lambda _: condition())
-
-    def all(self, selector):
-        return [found for found in self.browser.find_elements("css selector", selector) if found.is_displayed()]
-
-    def text(self, selector):
-        return self.browser.execute_script("return document.querySelector(arguments[0]).textContent", selector)
-
-    def open(self, case):
-        self.browser.execute_script("[...document.links].find(link => link.text === arguments[0]).click()", case)
-        self.wait(lambda: self.text("#case-name") == case)
-        self.press()
-        return self
-
-    def press(self, *keys):
-        for key in ("", *keys):
-            ActionChains(self.browser).send_keys(key).perform()
-            self.wait(lambda: self.browser.find_element("id", "panes").get_attribute("aria-busy") == "false")
-
-    def pixels(self, pane):
-        return np.asarray(Image.open(io.BytesIO(pane.screenshot_as_png)).convert("RGB")).astype(int)
-
-    def crosshair(self, pane):
-        """Column and row on the pane."""
-        start = pane.find_element("css selector", ".crosshair").get_attribute("d")
-        return np.array(start[1 : start.index("m")].split(), dtype=float)
-
-    def under_crosshair(self, pane):
-        column, row = self.crosshair(pane).astype(int)
-        return self.pixels(pane)[row, column]
-
-    def box_of(self, pane, selector):
-        """Left, top, right and bottom of a line on the pane, without its width."""
-        script = """const [pane, line] = arguments, {x, y, width, height} = line.getBBox(), matrix = line.getCTM();
-            return [[x, y], [x + width, y + height]].map(point => new DOMPoint(...point).matrixTransform(matrix))
-                .flatMap(({x, y}) => [x, y])"""
-        return np.array(self.browser.execute_script(script, pane, pane.find_element("css selector", selector)))
 
 
 def white_square(pixels, middle):
@@ -101,14 +41,8 @@ def test_the_known_voxel_lies_under_the_crosshair_with_true_sides_and_lines_arou
         assert "".join(letters) in ("RLAP", "RLSI", "APSI")
         square = white_square(screen.pixels(pane), middle)
         np.testing.assert_allclose((square[:2] + square[2:]) / 2, middle, atol=1.5)
-        # From the affine alone: the voxel axis that runs towards the right edge's letter, and towards the bottom's.
-        cosines = (
-            np.array([TOWARDS[letters[1]], TOWARDS[letters[3]]])
-            @ affine[:3, :3]
-            / np.linalg.norm(affine[:3, :3], axis=0)
-        )
-        axes = np.abs(cosines).argmax(axis=1)
-        signs, spacing = np.sign(cosines[[0, 1], axes]), np.linalg.norm(affine[:3, axes], axis=0)
+        axes, signs = axes_on_screen(pane, affine)
+        spacing = np.linalg.norm(affine[:3, axes], axis=0)
         edges = np.sort(
             [
                 [(LIVER[axis].start - 0.5 - SPOT[axis]) * sign, (LIVER[axis].stop - 0.5 - SPOT[axis]) * sign]
@@ -179,7 +113,7 @@ def test_marks_from_the_keyboard_reach_the_file_a_second_tab_and_stay_text(brows
     rows = [(row["structure"], row["mark"], row["note"]) for row in read_table(out / "review.csv")]
     assert rows == [("", "rejected", "<i>a</i> far;' =2"), ("<b>kidney</b>", "flagged", "")]
     browser.switch_to.window(second_tab)
-    screen.wait(lambda: f"rejected{note}Structures: 1 flagged" in screen.text("#rows"))
+    screen.wait(lambda: f"rejected{note}<b>kidney</b>: flagged" in screen.text("#rows"))
     assert not browser.find_elements("css selector", "img, i, #rows b")
     browser.close()
     browser.switch_to.window(first_tab)
@@ -239,7 +173,7 @@ def test_the_export_has_a_corrected_size_and_nothing_of_a_rejected_case(browser,
     browser.execute_cdp_cmd("Browser.setDownloadBehavior", {"behavior": "allow", "downloadPath": str(tmp_path)})
     browser.find_element("id", "export").click()
     screen.wait((tmp_path / "worklist.csv").exists)
-    (row,) = read_table(tmp_path / "worklist.csv")
+    (row,) = csv.DictReader((tmp_path / "worklist.csv").read_text(encoding="utf-8-sig").splitlines())
     size = np.count_nonzero(label()) * abs(np.linalg.det(AFFINES["oblique"])) / 1000
     assert (row["case"], float(row["volume_ml"])) == ("oblique", pytest.approx(size, rel=1e-5))
     browser.execute_script("sessionStorage.clear()")

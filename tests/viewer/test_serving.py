@@ -1,5 +1,3 @@
-import csv
-import io
 import shutil
 import subprocess
 import sys
@@ -17,6 +15,7 @@ from viewer_runs import AFFINES, SECOND, SHAPE, SPOT, Client, label, scan, servi
 import monai_uq
 from monai_uq.cli import main
 from monai_uq.runs.masks import digest_of, masks_of
+from monai_uq.viewer.guide import places_of
 from monai_uq.viewer.places import doubtful_places, notable_voxels
 
 RELEASED = Path(__file__).parents[1] / "released"
@@ -57,8 +56,7 @@ def test_the_list_is_searched_filtered_sorted_and_exported(client):
     assert client.listed(by="structure", search="obl") == [("oblique", "liver"), ("oblique", "<b>kidney</b>")]
     client.mark("las", structure="liver", mark="flagged", note="edge")
     assert client.listed(mark="flagged") == client.listed(search="edge") == ["las"]
-    exported = client.fetch("worklist.csv", by="structure", structure="liver", mark="flagged")[1].decode()
-    (row,) = csv.DictReader(io.StringIO(exported))
+    (row,) = client.exported(by="structure", structure="liver", mark="flagged")
     assert (row["case"], row["review_mark"], row["review_note"]) == ("las", "flagged", "edge")
     assert float(row["volume_ml"]) == pytest.approx(9 * 9 * 5 * 0.0045)
     size = client.get("summary", case="las")["structures"][0]["size"]
@@ -70,7 +68,7 @@ def test_a_case_with_a_rejected_structure_is_not_exported_as_accepted(client):
     assert client.listed(mark="accepted") == ["las"]
     client.mark("las", structure="liver", mark="rejected")
     assert client.listed(mark="accepted") == []
-    (row,) = csv.DictReader(io.StringIO(client.fetch("worklist.csv", mark="rejected")[1].decode()))
+    (row,) = client.exported(mark="rejected")
     assert (row["review_mark"], row["review_of_structures"]) == ("accepted", "liver: rejected")
 
 
@@ -184,8 +182,8 @@ def test_a_surfaces_regions_lie_on_its_outline(bundle, real_data, tmp_path):
     with serving(tmp_path) as client:
         case = client.server.session.case(*client.source(row["case"]).values())
         assert case.layers == ["outline", "ellipses"]
-        assert lines(client, case.name, "ellipses", case.places()[0][2])["paths"][0]["path"].count("M") >= 3
-    voxels = np.vstack([np.argwhere(mask.inside) + mask.corner for mask in case.masks])
+        assert lines(client, case.name, "ellipses", places_of(case)[0][2])["paths"][0]["path"].count("M") >= 3
+    voxels = np.vstack([np.argwhere(mask.inside) + mask.corner for mask in case.label.masks])
     distances = [np.linalg.norm(voxels - centre, axis=1).min() for centre in case.ellipses.centres]
     assert np.median(distances) < 1
     assert 0.3 < np.sqrt(np.median(case.ellipses.doubts)) < 10

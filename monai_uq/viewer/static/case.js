@@ -1,14 +1,20 @@
-// The open case: its verdict, its structures and the reader's marks.
+// The open case: its verdict, what is chosen in it, and the reader's marks and edits.
 
-import {clearImages, imageKeys, prepareImages, setUpImages, shownVersion, showImages, showStructure} from "./images.js";
-import {$, amount, element, interval, json, lowerBound, markOf, run, score, showAlert, swatch, terms} from "./page.js";
+import {drawLesions, drawStructures, lesionName, listedStructures, scrollToChosen} from "./choices.js";
+import {drawHistory} from "./editing.js";
+import {
+  clearImages, hasShownOutline, imageKeys, prepareImages, redrawLines, setUpImages, showChosen, showClicks, showImages, whileBusy,
+} from "./images.js";
+import {setCorrected} from "./layers.js";
+import {$, amount, element, interval, json, lowerBound, markOf, run, score, showAlert} from "./page.js";
+import {allSaved, resendNotes, saveNote, send, tellUnsaved, unsentNote} from "./saving.js";
 import {addressOf, placeOf, rowAt} from "./worklist.js";
 
-export const otherTabs = new BroadcastChannel("marks");
-// Its "name", the "structure" that is chosen or "", its "index" in the list, and the server's "summary".
+// Its "name" and its "index" in the list; the chosen "structure" or "", and "lesion" or 0; the server's "summary" and
+// "lesions"; and the "version" of its outline that is on the screen.
 let open = null;
-// Marks are sent one after another, so that the last key pressed counts.
-let saving = Promise.resolve();
+
+const target = () => ({case: open.name, structure: open.lesion ? "" : open.structure, lesion: open.lesion});
 
 function addNotices(notices) {
   const known = [...$("#notices").children].map(notice => notice.textContent);
@@ -21,23 +27,30 @@ export function closeCase() {
   clearImages();
 }
 
-export async function showCase(name, structure) {
+/** Open a row of the list. A reload keeps what the reader has `chosen` in the case since. */
+export async function showCase(row, chosen = history.state ?? row) {
   closeCase();
-  const {index, total} = placeOf(addressOf({case: name, structure})), opening = open = {name, structure, index};
+  const {index, total} = placeOf(addressOf(row)), name = row.case;
+  const opening = open = {name, row, index, structure: chosen.structure, lesion: chosen.lesion, lesions: []};
   $("#case-name").textContent = name;
   $("#position").textContent = index < 0 ? "" : `${index + 1} of ${total}`;
   $("#previous-case").disabled = index < 1;
   $("#next-case").disabled = index + 1 === total;
-  for (const part of ["#notices", "#verdict", "#structures", "#layers"]) $(part).replaceChildren();
-  $("#scale").hidden = true;
+  for (const part of ["#notices", "#verdict", "#structures", "#lesions", "#edit-state"]) $(part).replaceChildren();
+  $("#structure-search").value = "";
   try {
     await refreshSummary();
     if (opening.summary.decision === "failed") throw new Error("This case has failed, so there is nothing to show.");
     const [layout] = await Promise.all([json("layout", {case: name}), prepareImages()]);
-    const {voxel} = opening.structure ? await json("place", {case: name, version: layout.version, structure: opening.structure}) : {};
     if (open !== opening) return;
     addNotices(layout.notices);
-    await showImages(name, layout, opening.structure, voxel);
+    // A new prediction may have left no such lesion or structure.
+    if (!layout.lesions.some(one => one.lesion === open.lesion)) open.lesion = 0;
+    if (!listedStructures(open.summary).some(one => one.structure === open.structure)) open.structure = "";
+    Object.assign(open, {lesions: layout.lesions, version: layout.version});
+    drawSummary();
+    scrollToChosen();
+    await showImages(name, layout, open.summary.is_corrected, chosenThing());
   } catch (error) {
     if (open !== opening) return;
     addNotices([error.message]);
@@ -45,98 +58,153 @@ export async function showCase(name, structure) {
   }
   // The server reads the next case while this one is looked at. Any fault of it is told when it is opened.
   const next = await rowAt(index + 1);
-  if (next && open === opening) json("layout", {case: next.case}).catch(() => {});
+  if (next && next.case !== name && open === opening) json("layout", {case: next.case}).catch(() => {});
 }
 
 export async function refreshSummary() {
   const asked = open;
-  await saving;
-  const summary = await json("summary", {case: asked.name});
-  asked.summary = summary;
-  if (open !== asked) return;
+  let queue, summary;
+  // An answer that crosses one of this page's own edits would be taken for another tab's work.
+  do {
+    await (queue = allSaved());
+    summary = await json("summary", {case: asked.name});
+  } while (queue !== allSaved());
+  await takeSummary(asked, summary);
+}
+
+/** Show the server's `summary` of a case, and its outline anew if this page or another has changed that. */
+async function takeSummary(shown, summary) {
+  const {changed, version} = summary, earlier = shown.version;
+  shown.summary = summary;
+  if (changed) shown.version = version;
+  if (open !== shown) return;
   addNotices([summary.notice]);
+  drawSummary();
+  if (changed || !earlier || earlier === version) return changed && redrawLines(changed.box);
+  if (earlier.split(".")[0] !== version.split(".")[0]) return showCase(open.row, open);
+  $("#edit-state").textContent = "Another tab or program has changed the outline, which is shown anew.";
+  await redrawLines();
+  if (shown.version === earlier) shown.version = version;
+}
+
+function drawSummary() {
+  const {summary} = open;
   drawVerdict();
   drawMarks();
+  drawHistory(summary);
+  setCorrected(summary.is_corrected);
+  showClicks(summary.clicks);
 }
 
 function drawVerdict() {
   const {summary} = open, fraction = summary.ejection_fraction;
-  const explained = (name, ...shown) => element("details", "", element("summary", "", ...shown), element("small", "", run.legend[name][1]));
+  const explained = (name, ...shown) => element("details", name, element("summary", "", ...shown), element("small", "", run.legend[name][1]));
   const figures = {
+    suspicion: score(summary.suspicion),
     expected_dice: summary.expected_dice !== null && [score(summary.expected_dice), lowerBound(summary)].filter(Boolean).join(", "),
     dice: score(summary.dice), confidence: score(summary.confidence), familiarity: score(summary.familiarity),
     ejection_fraction: fraction && `${amount(fraction)}, ${interval(fraction, summary.interval_level)}`,
   };
+  const verdict = summary.is_corrected ? "corrected" : summary.decision;
   $("#verdict").replaceChildren(
-    explained("decision", element("strong", summary.decision, summary.decision), summary.reason && `: ${summary.reason}`),
+    explained("decision", element("strong", verdict, verdict), summary.reason && `: ${summary.reason}`),
+    ...summary.findings ? [explained("findings", element("span", "finding", summary.findings))] : [],
     ...Object.entries(figures).filter(([, text]) => text).map(([name, text]) => explained(name, `${run.legend[name][0]} ${text}`)),
   );
 }
 
-function structureButton(name, ...content) {
-  const button = element("button", "", element("span", "mark", markOf(open.summary.marks[name])), ...content);
-  button.ariaCurrent = String(name === open.structure);
-  button.onclick = () => choose(name);
-  return button;
+function ownMark() {
+  const {summary: {marks, lesion_marks}, structure, lesion} = open;
+  return (lesion ? lesion_marks[lesion] : Object.hasOwn(marks, structure) && marks[structure]) || {};
+}
+
+const ownNote = () => unsentNote(target()) ?? ownMark().note ?? "";
+
+/** What the planes must know of the chosen structure or lesion. */
+function chosenThing() {
+  const {structure, lesion, summary} = open, piece = open.lesions.find(one => one.lesion === lesion);
+  const own = [...summary.structures, ...summary.missed].find(one => one.structure === structure);
+  return {structure, lesion, colour: own?.colour, title: piece ? `${lesionName(piece)}, ${structure}` : structure};
 }
 
 function drawMarks() {
-  const {summary, structure} = open, own = Object.hasOwn(summary.marks, structure) ? summary.marks[structure] : {};
-  $("#structures").replaceChildren(structureButton("", "Whole case"), ...summary.structures.map(one => {
-    const quality = one.expected_dice !== null ? `expected Dice ${score(one.expected_dice)}` : one.confidence !== null && `confidence ${score(one.confidence)}`;
-    const range = one.size && (one.size.value || one.size.low !== null) ? ` (${interval(one.size, summary.interval_level)})` : "";
-    const size = (one.size?.value ? amount(one.size) : one.size ? "not found" : "no size") + range;
-    const verdict = one.reason && one.reason !== summary.reason && element("small", "", element("strong", "review", "review"), `: ${one.reason}`);
-    const figures = [size, quality, one.dice !== null && `Dice ${score(one.dice)}`].filter(Boolean).join(" · ");
-    return structureButton(one.structure, swatch(one.colour), one.structure, element("small", "", figures), verdict);
-  }));
-  $("#target").textContent = structure || "the whole case";
+  const own = ownMark(), piece = open.lesions.find(one => one.lesion === open.lesion);
+  drawStructures(open, choose);
+  drawLesions(open, choose);
+  $("#target").textContent = piece ? lesionName(piece).toLowerCase() : open.structure || "the whole case";
   for (const button of $("#mark-buttons").children) {
     const isSet = Boolean(own.mark) && own.mark === button.dataset.mark && !own.stale;
     Object.assign(button, {ariaPressed: String(isSet), className: isSet ? own.mark : ""});
   }
-  if (document.activeElement !== $("#note")) $("#note").value = own.note ?? "";
+  if (document.activeElement !== $("#note")) $("#note").value = ownNote();
   const advice = own.stale ? ": the outline has changed since. Look again, and mark it anew." : ", saved in review.csv.";
-  $("#mark-state").replaceChildren(...own.mark ? [markOf(own), advice] : [own.note ? "The note is saved in review.csv." : "No mark yet."]);
+  const unmarked = own.note ? "The note is saved in review.csv."
+    : piece ? (piece.is_candidate ? "Accept adds it to the outline." : "Reject takes it out of the outline.")
+    : `No mark yet. Accept confirms ${open.summary.is_corrected ? "your correction" : "the outline as it is"}.`;
+  $("#mark-state").replaceChildren(...own.mark ? [markOf(own), advice] : [unmarked]);
 }
 
-function choose(structure) {
+function choose(structure, lesion = 0) {
   $("#note").blur();
-  open.structure = structure;
+  Object.assign(open, {structure, lesion});
+  history.replaceState({structure, lesion}, "");
   drawMarks();
-  const list = $("#structures"), button = list.querySelector("[aria-current=true]");
-  list.scrollTop = button.offsetTop - (list.clientHeight - button.clientHeight) / 2;
-  showStructure(structure).catch(fail);
+  scrollToChosen();
+  showChosen(chosenThing());
 }
 
 function nextStructure(step) {
-  const names = ["", ...open.summary.structures.map(one => one.structure)];
-  choose(names.at((names.indexOf(open.structure) + step) % names.length));
+  const names = ["", ...listedStructures(open.summary).map(one => one.structure)];
+  choose(names.at((Math.max(0, names.indexOf(open.structure)) + step) % names.length));
 }
 
-/** `change` has a "mark" or a "note". */
-function save(change) {
-  const marked = open, version = shownVersion();
-  if (change.mark && !version) return showAlert("Not saved: no outline is on the screen to be marked.");
-  const body = JSON.stringify({case: marked.name, structure: marked.structure, version, ...change});
-  saving = saving.then(async () => {
-    try {
-      marked.summary = await json("mark", {}, {method: "POST", headers: {"Content-Type": "application/json"}, body, keepalive: true});
-    } catch (error) {
-      error.message = `Not saved, for ${marked.name}${change.note ? ` (“${change.note}”)` : ""}. ${error.message}`;
-      return fail(error);
-    }
+function nextLesion(step) {
+  const {lesions} = open, index = lesions.findIndex(one => one.lesion === open.lesion);
+  const next = lesions.at((index < 0 ? Math.min(step, 0) : index + step) % lesions.length);
+  if (next) choose(next.structure, next.lesion);
+}
+
+/** Send a mark or an edit of the outline on the screen. It settles when the result is drawn, or the failure is told. */
+function change(path, body) {
+  const shown = open;
+  let drawing;
+  resendNotes();
+  const sent = send(path, () => ({version: shown.version ?? "", ...body}), summary => {
     showAlert("");
-    otherTabs.postMessage(marked.name);
-    if (open === marked) drawMarks();
+    if (open === shown && summary.changed) $("#edit-state").textContent = inWords(summary, body);
+    drawing = takeSummary(shown, summary);
   });
+  return whileBusy(sent.then(() => drawing, error => {
+    tellUnsaved(shown.name, error);
+    if (error.status === 409 && open === shown) return refreshSummary();
+  }));
 }
 
-export const allSaved = () => saving;
+function inWords({changed: {step, box, structures}, is_corrected}, {tool}) {
+  if (!step) return `There is nothing to ${tool}.`;
+  const done = {undo: `The ${step} is undone.`, redo: `The ${step} is redone.`}[tool];
+  if (!box) return done ?? (tool ? `The ${step} has changed no voxel.` : "");
+  const names = structures.length > 3 ? `${structures.length} structures` : structures.join(" and ");
+  return `${done ?? `The ${step} has changed ${names}.`} ${is_corrected ? "Your correction is saved." : "The outline is the model's again."}`;
+}
+
+function mark(given) {
+  if (given && !hasShownOutline()) return showAlert("Not saved: no outline is on the screen to be marked.");
+  change("mark", {...target(), mark: given});
+}
+
+const edit = body => change("edit", {case: open.name, structure: open.structure, ...body});
+
+function writeNote() {
+  const shown = open, text = $("#note").value.trim();
+  if (!shown?.summary) return;
+  if (text === ownNote()) return resendNotes();
+  saveNote(target(), text, summary => takeSummary(open?.name === shown.name ? open : shown, summary));
+}
 
 function fail(error) {
   showAlert(error.message);
-  if (error.status === 409 && open) showCase(open.name, open.structure);
+  if (error.status === 409 && open) showCase(open.row, open);
 }
 
 async function nextCase(step) {
@@ -145,24 +213,35 @@ async function nextCase(step) {
 }
 
 const whenSummarized = action => event => open.summary && action(event);
+const direction = event => event.shiftKey ? -1 : 1;
 
 export const caseKeys = {
   ...imageKeys,
   "escape": () => location.hash = "",
   "j": () => nextCase(1), "k": () => nextCase(-1),
-  "s": whenSummarized(event => nextStructure(event.shiftKey ? -1 : 1)), "c": whenSummarized(() => choose("")),
-  "a": () => save({mark: "accepted"}), "r": () => save({mark: "rejected"}), "f": () => save({mark: "flagged"}),
-  "u": () => save({mark: ""}), "n": whenSummarized(() => $("#note").focus()),
+  "s": whenSummarized(event => nextStructure(direction(event))), "c": whenSummarized(() => choose("")),
+  "l": whenSummarized(event => nextLesion(direction(event))), "/": () => $("#structure-search").focus(),
+  "a": () => mark("accepted"), "r": () => mark("rejected"), "f": () => mark("flagged"),
+  "u": () => mark(""), "n": whenSummarized(() => $("#note").focus()),
 };
 
 export function setUpCase() {
-  setUpImages(fail, addNotices);
-  $("#structure-list").append(element("details", "", element("summary", "", "What these figures mean"),
-    element("dl", "", ...terms(["size", "expected_dice", "confidence"]))));
+  setUpImages({fail, addNotices, edit, choose});
   for (const [selector, key] of Object.entries({"#to-list": "escape", "#next-case": "j", "#previous-case": "k"})) $(selector).onclick = caseKeys[key];
-  for (const button of $("#mark-buttons").children) button.onclick = () => save({mark: button.dataset.mark});
-  const note = $("#note");
-  note.onchange = () => save({note: note.value.trim()});
-  note.onkeydown = event => { if (event.key === "Enter" && !event.isComposing) note.blur(); };
+  for (const button of $("#mark-buttons").children) button.onclick = () => mark(button.dataset.mark);
+  const note = $("#note"), search = $("#structure-search");
+  note.onblur = writeNote;
+  note.onkeydown = event => {
+    if (event.key === "Escape" && open.summary) note.value = ownNote();
+    if (event.key === "Enter" && !event.isComposing) note.blur();
+  };
+  search.oninput = whenSummarized(drawMarks);
+  search.onkeydown = whenSummarized(event => {
+    const [first] = listedStructures(open.summary);
+    if (event.key !== "Enter" || !first) return;
+    search.value = "";
+    search.blur();
+    choose(first.structure);
+  });
   addEventListener("pagehide", () => note.blur());
 }

@@ -1,74 +1,72 @@
-// The three planes of the open case: the crosshair, zoom, window and layers.
+// The three planes of the open case: the crosshair, zoom and window, and what the pointer does in them.
 
-import {$, coalesced, element, figure, json, run} from "./page.js";
+import {applyAt, brushRadius, dragTo, drawTake, editingKeys, isEditing, lift, openEditing, press, setUpEditing} from "./editing.js";
+import {areAllHidden, clearLayers, layerKeys, MAPS, openLayers, revealOutline, setUpLayers, shownLayers, singledOut} from "./layers.js";
+import {$, coalesced, figure, json, swatch} from "./page.js";
 import {Pane} from "./pane.js";
 
-const MAPS = ["aleatoric", "epistemic"];
-// In the order of their keys, each with what to do if a case lacks it.
-const LAYERS = {
-  outline: "", aleatoric: "", epistemic: "", margins: "predict with --margins", outlines: "predict with --num_outlines",
-  ellipses: "", truth: "",
-};
 const ZOOM_STEP = 1.3, MIN_SPAN = 6, WHEEL_PIXELS = 40;
+// So many voxels are in sight round a chosen structure or lesion, however small it is.
+const MIN_CHOSEN_SPAN = 36;
 
 const panes = [new Pane(), new Pane(), new Pane()];
-// The reader's choices of layers and window last from case to case, but the outline is always shown at first.
-const visible = new Set(["outline", ...MAPS, "ellipses", "truth"]);
-let chosenWindow = null, isBare = false;
-let attached, layout = null, view = null, activePane = panes[0], isDrawn = false, hasShownOutline = false, hooks;
+// The reader's choice of window lasts from case to case.
+let chosenWindow = null, clicks = [], structuresAtCrosshair = [];
+let attached, layout = null, view = null, activePane = panes[0], isDrawn = false, wasOutlineShown = false, hooks;
 
 const inUse = () => panes.filter(pane => pane.plane);
 const windows = () => layout.channels[view.channel]?.windows ?? {};
 
-/** The version of the case whose outline has been on the screen, and so may be marked. */
-export const shownVersion = () => hasShownOutline ? layout.version : "";
-
-function revealOutline() {
-  isBare = false;
-  visible.add("outline");
-  listLayers();
-}
+/** Whether the case's outline has been on the screen, and so may be marked. */
+export const hasShownOutline = () => wasOutlineShown;
 
 export const prepareImages = () => attached ??= import("./niivue.js").then(async ({Niivue}) => {
   for (const pane of panes) await pane.attach(Niivue);
 });
 
 export function clearImages() {
+  lift();
   layout = view = null;
-  isDrawn = hasShownOutline = false;
+  isDrawn = wasOutlineShown = false;
+  clearLayers();
   $("#panes").classList.add("empty");
   $("#panes").ariaBusy = "true";
-  $("#readout").textContent = "";
-  $("#tools").inert = true;
+  $("#readout").textContent = $("#hint").textContent = "";
+  $("#chosen").hidden = $("#view-tools").inert = $("#edit-tools").inert = true;
 }
 
-export async function showImages(name, shownLayout, structure, voxel) {
+/** `chosen` has a `structure` and a `lesion`, which may be "" and 0, and their `title` and `colour`. */
+export async function showImages(name, shownLayout, isCorrected, chosen) {
   layout = shownLayout;
   panes.forEach((pane, index) => pane.setPlane(layout.planes[index], layout));
   $("#panes").classList.toggle("flat", layout.planes.length === 1);
-  activePane = panes[0];
-  // Near enough to judge an edge, and far enough to know where it is.
-  const span = Math.max(1.6 * layout.outlined_extent || Infinity, panes[0].wholeSpan / 4);
-  view = {source: {case: name, version: layout.version}, channel: 0, structure, span, place: voxel ? -1 : 0};
-  view.voxel = voxel ?? layout.places[0];
+  activate(panes[0]);
+  view = {source: {case: name, version: layout.version}, channel: 0, structure: "", lesion: 0, span: spanOfCase(), place: 0};
+  view.voxel = layout.places[0];
   $("#channel").replaceChildren(...layout.channels.map(({name}, index) => new Option(name, index)));
   $("#channel-choice").hidden = layout.channels.length < 2;
-  $("#tools").inert = false;
+  $("#view-tools").inert = $("#edit-tools").inert = false;
   listWindows();
-  revealOutline();
-  await update();
+  openLayers(layout, view.source, isCorrected);
+  openEditing(layout, view.span);
+  await showChosen(chosen);
 }
+
+/** Near enough to judge an edge, and far enough to know where it is. */
+const spanOfCase = () => Math.min(Math.max(1.6 * layout.outlined_extent || Infinity, panes[0].wholeSpan / 4), wholeSpan());
+const wholeSpan = () => Math.max(...inUse().map(pane => pane.wholeSpan));
 
 const draw = coalesced(async () => {
   await prepareImages();
   const drawn = view;
   if (!drawn) return;
-  const layers = isBare ? [] : layout.layers.filter(layer => visible.has(layer));
+  const layers = shownLayers();
   const state = {
-    ...drawn, opacity: Number($("#opacity").value),
+    ...drawn, opacity: Number($("#opacity").value), singled: {outlines: singledOut("outlines"), truth: singledOut("truth")},
     maps: layers.filter(layer => MAPS.includes(layer)), lines: layers.filter(layer => !MAPS.includes(layer)),
+    clicks: clicks.filter(click => layers.includes("outline") && ["", click.structure].includes(drawn.structure)),
   };
-  const [i, j, k] = state.voxel, used = inUse();
+  const [i, j, k] = state.voxel, used = [activePane, ...inUse().filter(pane => pane !== activePane)];
   const [found, ...shows] = await Promise.all([
     json("voxel", {...state.source, i, j, k, channel: state.channel}), ...used.map(pane => pane.fetchSlice(state)),
   ]);
@@ -80,23 +78,40 @@ const draw = coalesced(async () => {
     used[index].place(state);
   }
   readOut(state.voxel, found);
-  $("#place-number").textContent = state.place < 0 ? "" : `(${state.place + 1} of ${layout.places.length})`;
+  structuresAtCrosshair = found.structures;
+  $("#place-number").textContent = state.place < 0 ? "" : `${state.place + 1} of ${layout.places.length}`;
   $("#panes").classList.remove("empty");
   isDrawn = true;
-  hasShownOutline ||= layers.includes("outline");
+  wasOutlineShown ||= layers.includes("outline");
 });
 
-let numUpdates = 0;
+let numWaits = 0;
 
-async function update() {
-  const number = ++numUpdates;
-  $("#panes").ariaBusy = "true";
+/** Wait for some `work`, with the planes marked as busy. Its failure is told, unless another case is open by then. */
+export async function whileBusy(work) {
+  const awaited = view;
+  numWaits++;
+  if (view) $("#panes").ariaBusy = "true";
   try {
-    await draw();
+    await work;
   } catch (error) {
-    if (number === numUpdates) hooks.fail(error);
+    if (view === awaited) hooks.fail(error);
   }
-  if (number === numUpdates && view) $("#panes").ariaBusy = "false";
+  if (!--numWaits && view) $("#panes").ariaBusy = "false";
+}
+
+const update = () => whileBusy(draw());
+
+/** Fetch the lines again in the planes through a `box` of voxels, or in all without one. With null no voxel has changed. */
+export function redrawLines(box) {
+  if (!view) return;
+  if (box !== null) inUse().forEach(pane => pane.outdateLines(box));
+  return update();
+}
+
+/** Set the clicks that the next drawing shows. */
+export function showClicks(given) {
+  clicks = given;
 }
 
 function readOut(voxel, found) {
@@ -106,7 +121,7 @@ function readOut(voxel, found) {
     indices, sides && `${sides.join(", ")} mm`, found.structures.join(", ") || "background",
     ...["value", ...MAPS].map(name => name in found && `${name} ${figure(found[name])}`),
     layout.tilt > 1 && `The planes are the scan's own, tilted by up to ${layout.tilt}°.`,
-    isBare && "All layers are hidden: press H.",
+    areAllHidden() && "All layers are hidden: press H.",
   ].filter(Boolean).join(" · ");
 }
 
@@ -124,45 +139,36 @@ function chooseWindow(name) {
   update();
 }
 
-function listLayers() {
-  $("#layers").replaceChildren(...Object.entries(LAYERS).flatMap(([layer, advice], index) => {
-    const has = layout.layers.includes(layer), [title, meaning] = run.legend[layer];
-    if (!has && !advice) return [];
-    const box = Object.assign(element("input"), {type: "checkbox", name: layer, checked: has && !isBare && visible.has(layer), disabled: !has});
-    box.onchange = () => toggle(layer);
-    const remark = has ? meaning : `This case has none. To get them, ${advice}.`;
-    return element("label", "", box, `${title} `, element("kbd", "", String(index + 1)), element("small", "", remark));
-  }));
-  const [low, high] = layout.powers, powers = Array.from({length: high - low + 1}, (_, index) => low + index);
-  const maps = MAPS.filter(name => layout.layers.includes(name) && visible.has(name));
-  $("#scale").hidden = !maps.length;
-  $("#ticks").replaceChildren(...powers.map(power => element("span", "", String(Number(`1e${power}`)))));
-  $("#scale-meaning").textContent = `${run.legend.variance[1]} Shown: ${maps.join(" plus ")}, of the ${layout.is_of_logits ? "logit" : "probability"}.`;
-}
-
-function toggle(layer) {
-  if (!layout.layers.includes(layer)) return;
-  if (isBare || !visible.delete(layer)) visible.add(layer);
-  isBare = false;
-  listLayers();
-  update();
-}
-
-function goTo(voxel, place = -1) {
+function goTo(voxel, place = -1, middle = voxel) {
   Object.assign(view, {voxel, place});
-  panes.forEach(pane => pane.recentre());
+  inUse().forEach(pane => pane.centreOn(middle));
   return update();
 }
 
-/** Draw a structure's outline thicker and go to it, or with "" do so for none. */
-export async function showStructure(structure) {
-  const asked = view;
+/** Make a structure or a lesion stand out, and go to it. With neither, show the whole case again. */
+export function showChosen({structure, lesion, title, colour}) {
+  const asked = view, hadChosen = Boolean(asked?.structure);
   if (!asked) return;
-  asked.structure = structure;
-  revealOutline();
-  $("#panes").ariaBusy = "true";
-  const {voxel} = structure ? await json("place", {...asked.source, structure}) : {};
-  if (view === asked && asked.structure === structure) await (voxel ? goTo(voxel) : update());
+  Object.assign(asked, {structure, lesion});
+  revealOutline(structure);
+  prepareClicks();
+  $("#chosen").hidden = !structure;
+  $("#chosen").replaceChildren(swatch(colour), title);
+  if (!structure) {
+    if (hadChosen) asked.span = spanOfCase();
+    return goTo(asked.voxel, asked.place);
+  }
+  return whileBusy(json("place", {...asked.source, structure, lesion}).then(({voxel, middle, extent, remark}) => {
+    if (view !== asked || asked.structure !== structure || asked.lesion !== lesion) return;
+    $("#chosen").replaceChildren(swatch(colour), remark || title);
+    if (extent) view.span = Math.max((lesion ? 3 : 1.6) * extent, MIN_CHOSEN_SPAN, panes[0].wholeSpan / 10);
+    return voxel ? goTo(voxel, -1, middle ?? voxel) : update();
+  }));
+}
+
+/** Have the server read the probabilities while the reader aims. Any fault of theirs is told at the click. */
+function prepareClicks() {
+  if (["inside", "outside"].includes($("#panes").dataset.tool)) json("prepare", {...view.source, structure: view.structure}).catch(() => {});
 }
 
 function nextPlace(step) {
@@ -170,16 +176,43 @@ function nextPlace(step) {
   goTo(layout.places[place], place);
 }
 
-function scroll(pane, step) {
+function showSlice(pane, index) {
   const {axis} = pane.plane;
-  view.voxel = view.voxel.with(axis, Math.max(0, Math.min(layout.shape[axis] - 1, view.voxel[axis] + step)));
+  view.voxel = view.voxel.with(axis, Math.max(0, Math.min(layout.shape[axis] - 1, index)));
   update();
 }
 
+const scroll = (pane, step) => showSlice(pane, view.voxel[pane.plane.axis] + step);
+
 function zoom(factor) {
-  const whole = Math.max(...inUse().map(pane => pane.wholeSpan));
-  view.span = Math.max(MIN_SPAN, Math.min(view.span, whole) / factor);
+  view.span = Math.max(MIN_SPAN, Math.min(view.span, wholeSpan()) / factor);
   goTo(view.voxel, view.place);
+}
+
+function activate(pane) {
+  activePane = pane;
+  panes.forEach(one => one.element.classList.toggle("active", one === pane));
+}
+
+function setCrosshair(voxel) {
+  view.voxel = voxel;
+  inUse().forEach(pane => pane.keepInSight(voxel));
+}
+
+function stepCrosshair(steps) {
+  setCrosshair(activePane.stepped(view.voxel, steps));
+  update().then(() => view && showBrush());
+}
+
+/** Draw the brush's circle at the crosshair of the active pane, where Enter would use it, or at a `voxel`. */
+function showBrush(voxel = view.voxel) {
+  inUse().forEach(pane => pane.drawBrush(voxel, pane === activePane ? brushRadius() : 0));
+}
+
+async function chooseAtCrosshair() {
+  const asked = view;
+  await update();
+  if (view === asked && structuresAtCrosshair.length) hooks.choose(structuresAtCrosshair.at(-1));
 }
 
 function drag(pane, event) {
@@ -190,49 +223,83 @@ function drag(pane, event) {
     $("#window").selectedIndex = -1;
   } else if (event.buttons === 4 || event.shiftKey) {
     pane.pan(moved);
+  } else if (isEditing()) {
+    return dragTo(pane.voxelAt(event, view.voxel));
   } else {
-    view.voxel = pane.voxelAt(event, view.voxel);
-    panes.filter(other => other !== pane).forEach(other => other.recentre());
+    setCrosshair(pane.voxelAt(event, view.voxel));
   }
   update();
 }
 
+function pressOn(pane, event) {
+  activate(pane);
+  pane.element.setPointerCapture(event.pointerId);
+  if (!isEditing() || event.buttons !== 1 || event.shiftKey) return drag(pane, event);
+  if (!pane.isOnScan(event)) return;
+  // With the edit's result, the other planes then show what it has done there.
+  setCrosshair(pane.voxelAt(event, view.voxel));
+  press(pane, view.voxel);
+}
+
 const whenOpen = action => event => view && action(event);
+const whenDrawn = action => event => isDrawn && action(event);
+const allOf = (keys, when) => Object.fromEntries(Object.entries(keys).map(([key, action]) => [key, when(action)]));
 
-export const imageKeys = Object.fromEntries(Object.entries({
-  "d": event => nextPlace(event.shiftKey ? -1 : 1),
-  "arrowup": () => scroll(activePane, 1), "arrowdown": () => scroll(activePane, -1),
-  "pageup": () => scroll(activePane, 10), "pagedown": () => scroll(activePane, -10),
-  "+": () => zoom(ZOOM_STEP), "=": () => zoom(ZOOM_STEP), "-": () => zoom(1 / ZOOM_STEP), "0": () => zoom(0),
-  "w": () => chooseWindow(Object.keys(windows())[($("#window").selectedIndex + 1) % $("#window").length]),
-  "h": () => { isBare = !isBare; listLayers(); update(); },
-  ...Object.fromEntries(Object.keys(LAYERS).map((layer, index) => [index + 1, () => toggle(layer)])),
-}).map(([key, action]) => [key, whenOpen(action)]));
+export const imageKeys = {
+  ...allOf({
+    ...layerKeys,
+    "d": event => nextPlace(event.shiftKey ? -1 : 1),
+    "arrowup": () => scroll(activePane, 1), "arrowdown": () => scroll(activePane, -1),
+    "pageup": () => scroll(activePane, 10), "pagedown": () => scroll(activePane, -10),
+    "+": () => zoom(ZOOM_STEP), "=": () => zoom(ZOOM_STEP), "-": () => zoom(1 / ZOOM_STEP), "0": () => zoom(0),
+    "w": () => chooseWindow(Object.keys(windows())[($("#window").selectedIndex + 1) % $("#window").length]),
+  }, whenOpen),
+  ...allOf({
+    ...editingKeys,
+    "shift+arrowleft": () => stepCrosshair([-1, 0]), "shift+arrowright": () => stepCrosshair([1, 0]),
+    "shift+arrowup": () => stepCrosshair([0, -1]), "shift+arrowdown": () => stepCrosshair([0, 1]),
+    "q": () => { activate(inUse()[(inUse().indexOf(activePane) + 1) % inUse().length]); showBrush(); },
+    "enter": () => isEditing() ? applyAt(activePane, view.voxel) : chooseAtCrosshair(),
+  }, whenDrawn),
+};
 
-/** `fail` takes an error of the server's, and `addNotices` what it has since found out about the case. */
-export function setUpImages(fail, addNotices) {
-  hooks = {fail, addNotices};
-  $("#bar").style.background = `linear-gradient(90deg, ${run.palette.map(colour => `rgb(${colour})`)})`;
-  for (const pane of panes) {
-    const target = pane.element;
-    let turned = 0;
-    $("#panes").append(target);
-    target.oncontextmenu = event => event.preventDefault();
-    target.onpointerdown = whenOpen(event => { target.setPointerCapture(event.pointerId); drag(pane, event); });
-    target.onpointermove = whenOpen(event => {
-      activePane = pane;
-      if (target.hasPointerCapture(event.pointerId)) drag(pane, event);
-    });
-    target.onwheel = whenOpen(event => {
-      event.preventDefault();
-      // A touchpad sends many small turns for one slice.
-      turned += event.deltaMode ? event.deltaY * WHEEL_PIXELS : event.deltaY;
-      if (Math.abs(turned) < WHEEL_PIXELS) return;
-      const step = -Math.sign(turned);
-      turned = 0;
-      event.ctrlKey || layout.planes.length === 1 ? zoom(ZOOM_STEP ** step) : scroll(pane, step);
-    });
-  }
+function setUpPane(pane) {
+  const target = pane.element;
+  let turned = 0;
+  $("#panes").append(target);
+  target.oncontextmenu = event => event.preventDefault();
+  target.onpointerdown = whenDrawn(event => { if (event.target !== pane.slider) pressOn(pane, event); });
+  target.onpointermove = whenDrawn(event => {
+    activate(pane);
+    if (target.hasPointerCapture(event.pointerId)) drag(pane, event);
+    showBrush(pane.voxelAt(event, view.voxel));
+  });
+  target.onpointerup = target.onpointercancel = lift;
+  target.onpointerleave = whenDrawn(() => pane.drawBrush(view.voxel, 0));
+  target.ondblclick = whenDrawn(event => isEditing() || event.target === pane.slider || chooseAtCrosshair());
+  pane.slider.oninput = whenOpen(() => showSlice(pane, Number(pane.slider.value)));
+  target.onwheel = whenOpen(event => {
+    event.preventDefault();
+    // A touchpad sends many small turns for one slice.
+    turned += event.deltaMode ? event.deltaY * WHEEL_PIXELS : event.deltaY;
+    if (Math.abs(turned) < WHEEL_PIXELS) return;
+    const step = -Math.sign(turned);
+    turned = 0;
+    event.ctrlKey || layout.planes.length === 1 ? zoom(ZOOM_STEP ** step) : scroll(pane, step);
+  });
+}
+
+/** `fail` takes an error of the server's, and `addNotices` what it has since found out about the case.
+ *  `edit` sends an edit of the outline, and `choose` takes the name of a structure. */
+export function setUpImages(given) {
+  hooks = given;
+  setUpLayers({update, whileBusy, onListed: drawTake});
+  setUpEditing({
+    edit: body => { revealOutline(); return hooks.edit(body); },
+    onTool: () => { revealOutline(); prepareClicks(); showBrush(); update(); },
+    onBrush: showBrush,
+  });
+  panes.forEach(setUpPane);
   new ResizeObserver(() => isDrawn && update()).observe($("#panes"));
   const buttons = {"#next-place": "d", "#zoom-in": "+", "#zoom-out": "-", "#zoom-fit": "0"};
   for (const [selector, key] of Object.entries(buttons)) $(selector).onclick = imageKeys[key];

@@ -1,29 +1,35 @@
 // Chooses the screen by the address, and hands it the keys.
 
-import {allSaved, caseKeys, closeCase, otherTabs, refreshSummary, setUpCase, showCase} from "./case.js";
+import {caseKeys, closeCase, refreshSummary, setUpCase, showCase} from "./case.js";
 import {prepareImages} from "./images.js";
 import {$, json, run, showAlert, terms} from "./page.js";
+import {allSaved, otherTabs} from "./saving.js";
 import {refresh, setUpWorklist, showWorklist, worklistKeys} from "./worklist.js";
 
 // A held key may scroll or zoom, but must not mark case after case.
-const REPEATING = ["arrowup", "arrowdown", "pageup", "pagedown", "+", "=", "-", "j", "k"];
+const REPEATING = ["arrowup", "arrowdown", "arrowleft", "arrowright", "pageup", "pagedown", ..."+=-jk[],."];
 const isCaseOpen = () => !$("#case").hidden;
 
 async function route() {
   const address = new URLSearchParams(location.hash.slice(1)), name = address.get("case");
   closeCase();
+  showAlert("");
   $("#case").hidden = name === null;
   $("#worklist").hidden = name !== null;
-  if (name !== null) return showCase(name, address.get("structure") ?? "");
+  if (name !== null) return showCase({case: name, structure: address.get("structure") ?? "", lesion: Number(address.get("lesion")) || 0});
   await allSaved();
   await showWorklist();
 }
 
 function onKey(event) {
   const key = event.key.toLowerCase();
-  if (event.ctrlKey || event.metaKey || event.altKey || $("#help").open) return;
+  // Some keyboards need AltGr or Option for a bracket.
+  const isBracket = "[]".includes(key) && !event.metaKey, isUndoOrRedo = "zy".includes(key) && !event.altKey;
+  if ((event.ctrlKey || event.metaKey || event.altKey) && !isBracket && !isUndoOrRedo || $("#help").open) return;
+  if (key === "enter" && event.target.matches("a, button, summary")) return;
   if (event.target.matches("select, input:not([type=checkbox], [type=range])")) return key === "escape" && event.target.blur();
-  const action = {...isCaseOpen() ? caseKeys : worklistKeys, "?": () => $("#help").showModal()}[key];
+  const actions = {...isCaseOpen() ? caseKeys : worklistKeys, "?": () => $("#help").showModal()};
+  const action = event.shiftKey && actions[`shift+${key}`] || actions[key];
   if (!action) return;
   event.preventDefault();
   if (!event.repeat || REPEATING.includes(key)) action(event);
@@ -37,7 +43,9 @@ async function start() {
   setUpCase();
   addEventListener("hashchange", route);
   addEventListener("keydown", onKey);
-  // Another tab, another viewer or a new run may have changed the marks.
+  // After the mouse has used a control, Enter and the arrows are the planes' again.
+  $("#case").addEventListener("click", event => { if (event.detail) event.target.closest("button, summary, [type=range]")?.blur(); });
+  // Another tab, another viewer or a new run may have changed the marks or the outline.
   window.onfocus = otherTabs.onmessage = () => isCaseOpen() ? refreshSummary() : refresh();
   if (location.hash) await refresh();
   await route();

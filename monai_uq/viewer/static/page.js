@@ -44,7 +44,13 @@ export const score = value => value === null ? "" : value.toFixed(2);
 
 export const lowerBound = row => row.expected_dice_low === null ? "" : `at least ${score(row.expected_dice_low)}`;
 
-export const amount = size => size ? `${figure(size.value)}\u00a0${size.unit}` : "";
+export const chance = value => value === null ? "" : value < 0.01 ? "<1%" : value > 0.99 ? ">99%" : `${Math.round(100 * value)}%`;
+
+export function amount(size) {
+  if (!size) return "";
+  const number = size.unit === "pixels" ? Math.round(size.value) : figure(size.value);
+  return `${size.is_cut_off ? "at least " : ""}${number}\u00a0${size.unit}`;
+}
 
 export function interval(size, level) {
   if (!size) return "no interval";
@@ -54,9 +60,9 @@ export function interval(size, level) {
   return `${kind}: ${figure(size.low)} to ${figure(size.high)}${isOutside ? ", the model's bias removed" : ""}`;
 }
 
-export function swatch(colour) {
-  const made = element("span", "swatch");
-  made.style.background = colour ?? "none";
+export function swatch(colour, isCandidate = false) {
+  const made = element("span", isCandidate ? "swatch candidate" : "swatch");
+  if (!isCandidate) made.style.background = colour ?? "none";
   return made;
 }
 

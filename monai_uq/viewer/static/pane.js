@@ -1,8 +1,10 @@
-// One plane of a case. NiiVue draws its scan and its variance, and an SVG on top holds the lines.
+// One plane of a case. NiiVue draws its scan and its map, and an SVG on top holds the lines.
 
 import {element, json, request, run} from "./page.js";
 
-const NIFTI_HEADER_BYTES = 352, CROSSHAIR_GAP = 9;
+const NIFTI_HEADER_BYTES = 352, CROSSHAIR_GAP = 9, CLICK_RADIUS = 6;
+// A key moves the crosshair by one voxel, or by about so many of the page's pixels where voxels are smaller.
+const STEP_PIXELS = 5;
 // The lower colours fade out, so that the scan shows wherever there is little doubt.
 const FADING_BELOW_MINIMUM = 2, FADING_LEVEL = 170;
 const OPTIONS = {
@@ -34,9 +36,12 @@ export class Pane {
     this.letters = [0, 1, 2, 3].map(() => element("b"));
     this.caption = element("span", "caption");
     this.ruler = element("span", "ruler");
-    const drawing = svg("svg");
-    drawing.append(this.lines, this.crosshair);
-    this.element = element("div", "pane", this.canvas, drawing, ...this.letters, this.caption, this.ruler);
+    this.clicks = svg("svg");
+    this.brush = svg("circle", {class: "brush"});
+    this.slider = Object.assign(element("input"), {type: "range", min: 0, ariaLabel: "Slice"});
+    this.drawing = svg("svg");
+    this.drawing.append(this.lines, this.crosshair, this.clicks, this.brush);
+    this.element = element("div", "pane", this.canvas, this.drawing, ...this.letters, this.caption, this.ruler, this.slider);
   }
 
   async attach(Niivue) {
@@ -52,21 +57,30 @@ export class Pane {
 
   /** `plane` is one of the layout's, or undefined if a 2D image leaves this pane unused. */
   setPlane(plane, layout) {
-    Object.assign(this, {plane, layout, fetched: {}, centre: null});
+    Object.assign(this, {plane, layout, fetched: {}, centre: null, numEdits: 0});
     this.element.hidden = !plane;
     if (!plane) return;
     this.counts = plane.axes.map(axis => layout.shape[axis]);
     this.extent = this.counts.map((count, side) => count * plane.pixel[side]);
     this.letters.forEach((letter, side) => letter.textContent = plane.letters[side] ?? "");
+    Object.assign(this.slider, {max: layout.shape[plane.axis] - 1, hidden: layout.planes.length === 1});
+    this.brush.setAttribute("r", 0);
+  }
+
+  /** So that the lines are fetched again, if the slice lies in a `box` of voxels that has changed or there is none. */
+  outdateLines(box) {
+    const [start, stop] = box?.[this.plane.axis] ?? [0, Infinity];
+    if (start <= this.index && this.index < stop) this.numEdits++;
   }
 
   /** Fetch what has changed, and return a function that shows it: lines must never lie on another slice's scan. */
   async fetchSlice(state) {
     const slice = {...state.source, axis: this.plane.axis, index: state.voxel[this.plane.axis]}, {fetched} = this;
+    this.index = slice.index;
     const wanted = {
       "scan.nii": {...slice, channel: state.channel},
-      "variance.nii": {...slice, layers: state.maps},
-      "lines": {...slice, layers: state.lines, structure: state.structure},
+      "map.nii": {...slice, layers: state.maps},
+      "lines": {...slice, layers: state.lines, structure: state.structure, lesion: state.lesion, edits: this.numEdits},
     };
     const [scan, variance, lines] = await Promise.all(Object.entries(wanted).map(async ([path, query]) => {
       if (fetched[path] === JSON.stringify(query)) return null;
@@ -76,13 +90,27 @@ export class Pane {
       const isNew = !fetched.lines || fetched.channel !== state.channel, style = JSON.stringify([state.window, state.opacity]);
       await this.setVolumes(scan, variance, isNew);
       this.needsPaint ||= Boolean(scan || variance || fetched.style !== style);
-      if (lines) this.lines.replaceChildren(...lines.paths.map(({layer, colour, path, chosen}) =>
-        svg("path", {class: chosen ? `${layer} chosen` : layer, d: path, ...colour && {stroke: colour}})));
+      this.paths = lines?.paths ?? this.paths;
+      if (lines || fetched.singled !== JSON.stringify(state.singled)) this.drawLines(state.singled);
       for (const [path, query] of Object.entries(wanted)) fetched[path] = JSON.stringify(query);
-      Object.assign(fetched, {channel: state.channel, style});
-      this.caption.textContent = this.layout.planes.length > 1 ? `${this.plane.name || "Slice"} ${slice.index}` : this.plane.name;
+      Object.assign(fetched, {channel: state.channel, style, singled: JSON.stringify(state.singled)});
+      const numbered = `${this.plane.name || "Slice"} ${slice.index} · ${this.layout.shape[slice.axis]} slices`;
+      this.caption.textContent = this.layout.planes.length > 1 ? numbered : this.plane.name;
+      if (!this.slider.matches(":active")) this.slider.value = slice.index;
       return lines?.notices ?? [];
     };
+  }
+
+  /** `singled` has by layer the number of the one outline that is shown, or 0 for all. */
+  drawLines(singled) {
+    const shown = this.paths.filter(({layer, number}) => !singled[layer] || singled[layer] === number);
+    this.lines.replaceChildren(...shown.flatMap(({layer, colour, path, emphasis, number}) => {
+      const line = svg("path", {class: [layer, emphasis, singled[layer] && "singled"].filter(Boolean).join(" "), d: path});
+      if (colour) line.setAttribute("stroke", colour);
+      // Raters who agree would otherwise hide each other's dashes.
+      if (layer === "truth") line.setAttribute("stroke-dashoffset", 2.3 * number);
+      return emphasis === "chosen" ? [svg("path", {class: "casing", d: path, color: colour}), line] : line;
+    }));
   }
 
   async setVolumes(scan, variance, isNew) {
@@ -128,6 +156,27 @@ export class Pane {
     });
   }
 
+  /** Of a voxel's middle, in the page's pixels from the pane's top left corner. */
+  pixelsOf(voxel) {
+    return this.positionOf(voxel).map((along, side) => this.corner[side] + along * this.scale);
+  }
+
+  isOnScan({clientX, clientY}) {
+    const {left, top} = this.element.getBoundingClientRect();
+    return [clientX - left, clientY - top].every((pixels, side) =>
+      pixels >= this.corner[side] && pixels < this.corner[side] + this.extent[side] * this.scale);
+  }
+
+  /** `voxel`, moved by a step to the right and down. Each of the `steps` is -1, 0 or 1. */
+  stepped(voxel, steps) {
+    const moved = [...voxel];
+    this.plane.axes.forEach((axis, side) => {
+      const count = Math.max(1, Math.floor(STEP_PIXELS / this.scale / this.plane.pixel[side]));
+      moved[axis] = clamp(voxel[axis] + count * steps[side] * this.plane.steps[side], 0, this.counts[side] - 1);
+    });
+    return moved;
+  }
+
   /** `voxel`, moved within this plane to where a pointer is. */
   voxelAt({clientX, clientY}, voxel) {
     const {left, top} = this.element.getBoundingClientRect(), moved = [...voxel];
@@ -139,9 +188,14 @@ export class Pane {
     return moved;
   }
 
-  /** So that the next `place` has the crosshair in the middle. */
-  recentre() {
-    this.centre = null;
+  /** So that the next `place` has a voxel in the middle. */
+  centreOn(voxel) {
+    this.centre = this.positionOf(voxel);
+  }
+
+  /** Centre on a voxel only if it is out of sight, since a picture that moves under the pointer cannot be corrected. */
+  keepInSight(voxel) {
+    if (this.corner && this.pixelsOf(voxel).some((pixels, side) => pixels < 0 || pixels > this.size[side])) this.centreOn(voxel);
   }
 
   pan(pixels) {
@@ -172,9 +226,32 @@ export class Pane {
     Object.assign(this, {framing, needsPaint: false});
 
     this.lines.setAttribute("transform", `translate(${this.corner}) scale(${this.plane.pixel.map(side => side * this.scale)})`);
-    const [x, y] = position.map((along, side) => this.corner[side] + along * this.scale), gap = CROSSHAIR_GAP;
+    const [x, y] = this.pixelsOf(voxel), gap = CROSSHAIR_GAP;
     this.crosshair.setAttribute("d", `M${x} ${y}m${-gap} 0H0M${x + gap} ${y}H${size[0]}M${x} ${y - gap}V0M${x} ${y + gap}V${size[1]}`);
+    this.drawClicks(state.clicks.filter(click => click.voxel[this.plane.axis] === voxel[this.plane.axis]));
     this.drawRuler();
+  }
+
+  drawClicks(clicks) {
+    this.clicks.replaceChildren(...clicks.flatMap(({voxel, is_inside}) => {
+      const [cx, cy] = this.pixelsOf(voxel), sign = `M${cx - 3.5} ${cy}h7${is_inside ? `M${cx} ${cy - 3.5}v7` : ""}`;
+      return [svg("circle", {class: is_inside ? "inside" : "outside", cx, cy, r: CLICK_RADIUS}), svg("path", {class: "sign", d: sign})];
+    }));
+  }
+
+  drawBrush(voxel, radius) {
+    if (!this.corner) return;
+    const [cx, cy] = this.pixelsOf(voxel);
+    for (const [name, value] of Object.entries({cx, cy, r: radius * this.scale})) this.brush.setAttribute(name, value);
+  }
+
+  /** A trace of the brush, which stands in for its stroke until the server has answered. */
+  newStroke(tool, radius) {
+    const trace = svg("path", {class: `stroke ${tool}`, d: ""});
+    trace.style.strokeWidth = 2 * radius * this.scale;
+    this.drawing.append(trace);
+    const extend = voxel => trace.setAttribute("d", `${trace.getAttribute("d") || `M${this.pixelsOf(voxel)}`}L${this.pixelsOf(voxel)}`);
+    return {extend, remove: () => trace.remove()};
   }
 
   drawRuler() {

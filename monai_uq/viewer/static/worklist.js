@@ -1,48 +1,70 @@
 // The list of cases or structures. The server filters and sorts it.
 
-import {$, amount, coalesced, element, interval, json, lowerBound, markOf, request, run, score, swatch, terms} from "./page.js";
+import {lesionName} from "./choices.js";
+import {$, amount, chance, coalesced, element, interval, json, lowerBound, markOf, request, run, score, swatch, terms} from "./page.js";
 
-const PAGE = 100;
+const PAGE = 100, MARKS_OF_A_CASE = 3;
 const form = $("#query");
 let count = PAGE, shown = {rows: [], num_rows: 0}, lastOpened = null;
 
 const query = () => Object.fromEntries(new FormData(form));
 const small = text => text && element("small", "", text);
 
-export const addressOf = row => `#${new URLSearchParams({case: row.case, ...row.structure && {structure: row.structure}})}`;
+export const addressOf = ({case: name, structure, lesion}) =>
+  `#${new URLSearchParams({case: name, ...structure && {structure}, ...lesion && {lesion}})}`;
+
+function sized(one, level) {
+  const hasRange = one.size && (one.size.low !== null || one.size.spread);
+  return [amount(one.size), " ", one.is_corrected ? element("small", "corrected", "corrected") : hasRange && small(interval(one.size, level))];
+}
 
 function sizes(row) {
-  if (row.structure) return [amount(row.size), " ", small(interval(row.size, row.interval_level))];
-  const lines = row.structures.map(one => element(
-    "div", "", swatch(one.colour), `${one.structure} ${amount(one.size)} `, small(interval(one.size, row.interval_level))));
+  if (row.structure) return sized(row, row.interval_level);
+  const lines = row.structures.map(one => element("div", "", swatch(one.colour), `${one.structure} `, ...sized(one, row.interval_level)));
   const others = row.num_structures - lines.length;
   return [...lines, others && small(`and ${others} more`)];
 }
 
+/** The one state of a row, and then what was said of its parts. */
 function marks(row) {
-  const ofStructures = (row.structure_marks ?? []).map(mark => markOf(mark).textContent ?? "note");
-  const counts = [...new Set(ofStructures)].map(kind => `${ofStructures.filter(one => one === kind).length} ${kind}`);
-  return [markOf(row), small(row.note), counts.length && small(`Structures: ${counts.join(", ")}`)];
+  const others = (row.other_marks ?? []).toSorted((a, b) => (a.mark === "accepted") - (b.mark === "accepted"));
+  const lines = others.slice(0, MARKS_OF_A_CASE).map(one =>
+    small(`${one.of}: ${[markOf(one).textContent, one.note].filter(Boolean).join(", ")}`));
+  const isOutweighed = row.state && (row.state !== row.mark || row.stale);
+  return [
+    markOf(isOutweighed ? {mark: row.state, stale: false} : row), isOutweighed && row.structure && small("with its case or a union"),
+    small(row.note), ...lines, others.length > lines.length && small(`and ${others.length - lines.length} more`),
+  ];
 }
 
-// By the name that it is sorted by: a column's title and cells. Those of the scores are left out where they are empty.
+function verdict(row) {
+  return row.is_corrected ? [element("strong", "corrected", "corrected")] : [element("strong", row.decision, row.decision), small(row.reason)];
+}
+
+// By the name that it is sorted by: a column's title and cells. Those that are empty in every row are left out.
 const COLUMNS = {
-  case: ["Case", row => [Object.assign(element("a", "", row.case), {href: addressOf(row)})]],
+  case: ["Case", row => [Object.assign(element("a", "", row.case), {href: addressOf(row)}), row.drawn && small(`random draw, ${row.drawn}`)]],
   structure: ["Structure", row => row.structure ? [swatch(row.colour), row.structure] : []],
-  verdict: ["Verdict", row => [element("strong", row.decision, row.decision), small(row.reason)]],
+  lesion: ["Lesion", row => [lesionName(row), row.is_true !== null && small(row.is_true ? "in the truth" : "not in the truth")]],
+  decision: ["Verdict", verdict],
+  suspicion: ["Suspicion", row => [score(row.suspicion)]],
+  findings: ["Findings", row => [row.findings && element("small", "finding", row.findings)]],
+  agreement: ["Agreement", row => [score(row.agreement)]],
+  p_true: ["Chance that it is true", row => [chance(row.p_true)]],
+  mean_probability: ["Mean probability", row => [score(row.mean_probability)]],
   expected_dice: ["Expected Dice", row => [score(row.expected_dice), small(lowerBound(row))]],
   confidence: ["Confidence", row => [score(row.confidence)]],
   dice: ["Dice", row => [score(row.dice)]],
-  size: ["Size and interval", sizes],
+  size: ["Size", sizes],
   mark: ["Your mark", marks],
 };
-const ALWAYS = ["case", "verdict", "size", "mark"];
+const ALWAYS = ["case", "size", "mark"];
 
 function heading(name) {
   const {sort, descending} = form.elements, button = element("button", "", COLUMNS[name][0]), cell = element("th", "", button);
-  const column = name === "verdict" ? "" : name;
+  const column = name === "decision" ? "" : name;
   if (sort.value === column) cell.ariaSort = descending.value ? "descending" : "ascending";
-  cell.title = run.legend[column || "decision"]?.[1] ?? "";
+  cell.title = run.legend[name]?.[1] ?? "";
   button.onclick = () => {
     descending.value = sort.value === column && !descending.value ? "true" : "";
     sort.value = column;
@@ -62,14 +84,15 @@ function draw() {
     return line;
   }));
   focusRow(focused);
-  const explained = names.map(name => name === "verdict" ? "decision" : name).filter(name => name in run.legend);
+  const explained = names.filter(name => name in run.legend);
   $("#list-legend dl").replaceChildren(...terms(explained));
   $("#progress").textContent = `${shown.num_cases} case(s), ${shown.num_to_review} to review. You have marked ${shown.num_marked}.`;
   $("#count").textContent = `${shown.num_rows} row(s)`;
-  $("#structure-filter").hidden = query().by !== "structure";
+  $("#structure-filter").hidden = query().by === "case";
   $("#more").hidden = rows.length === shown.num_rows;
   $("#no-rows").hidden = rows.length > 0;
   Object.assign($("#batch-notice"), {textContent: shown.of_batch, hidden: !shown.of_batch});
+  Object.assign($("#draw-notice"), {textContent: shown.of_draw, hidden: !shown.of_draw});
   Object.assign($("#list-notice"), {textContent: shown.notice, hidden: !shown.notice});
 }
 
@@ -116,8 +139,17 @@ export const worklistKeys = {
 export function setUpWorklist() {
   $("#run-name").textContent = run.name;
   form.elements.structure.append(...run.structures.map(name => new Option(name, name)));
-  for (const [name, value] of Object.entries(JSON.parse(sessionStorage.query ?? "{}"))) form.elements[name].value = value;
-  form.oninput = () => { count = PAGE; refresh(); };
+  if (!run.has_lesions) $("[value=lesion]").remove();
+  for (const [name, value] of Object.entries(JSON.parse(sessionStorage.query ?? "{}"))) {
+    form.elements[name][name === "draw_first" ? "checked" : "value"] = value;
+  }
+  form.elements.by.value ||= "case";
+  form.oninput = ({target}) => {
+    // The other kinds of row have other columns.
+    if (target.name === "by") form.elements.sort.value = form.elements.descending.value = "";
+    count = PAGE;
+    refresh();
+  };
   form.onsubmit = async event => { event.preventDefault(); await refresh(); moveFocus(1); };
   $("#more").onclick = () => { count += 5 * PAGE; refresh(); };
   $("#export").onclick = async () => {

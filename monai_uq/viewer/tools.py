@@ -1,0 +1,78 @@
+"""The editor's plain tools. Each returns the change that it makes to a label."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from itertools import pairwise
+
+import numpy as np
+from scipy.ndimage import distance_transform_edt
+from scipy.ndimage import label as number_pieces
+from skimage.draw import line
+
+from monai_uq.base.regions import Mask
+from monai_uq.viewer.boxes import Voxel, bounds_of, box_around, corner_of, holds, inside_of, shape_of
+from monai_uq.viewer.label import Flips, Label
+
+
+def stroke_of(
+    voxels: Sequence[Voxel], radius: float, axis: int, is_ball: bool, spacing: np.ndarray, shape: Sequence[int]
+) -> Mask:
+    """Return the voxels whose middles a disc or a ball covers as it moves through ``voxels``, all of one slice.
+
+    Args:
+        radius: in the unit of ``spacing``.
+        axis: of the grid, across that slice.
+    """
+    reach = (radius / spacing + 1e-6).astype(int)
+    reach[axis] *= is_ball
+    box = box_around(voxels, reach, shape)
+    is_off_path = np.ones(np.delete(shape_of(box), axis), dtype=bool)
+    path = np.delete(voxels - corner_of(box), axis, axis=1)
+    for start, end in pairwise([path[0], *path]):
+        is_off_path[line(*start, *end)] = False
+    in_slice = distance_transform_edt(is_off_path, np.delete(spacing, axis))
+    across = (np.arange(box[axis].start, box[axis].stop) - voxels[0][axis]) * spacing[axis]
+    inside = in_slice[..., None] ** 2 <= (radius + 1e-6 * spacing.min()) ** 2 - across**2
+    return Mask(0, box, np.moveaxis(inside, -1, axis))
+
+
+def paint(label: Label, structure: int, stroke: Mask, start: Voxel) -> Flips:
+    """Add a stroke to a structure. Of its neighbours, only the one in which the stroke starts is painted over."""
+    spared = [mask for mask in label.neighbours_of(structure) if not holds([mask], start)]
+    added = stroke.inside & ~inside_of(spared, stroke.box)
+    return label.flips_to(structure, stroke.box, inside_of(label.masks_of(structure), stroke.box) | added)
+
+
+def erase(label: Label, structures: Iterable[int], stroke: Mask) -> Flips:
+    """Take a stroke out of each of the structures."""
+    after = before = label.cut_to(stroke.box)
+    for structure in structures:
+        kept = inside_of(after.masks_of(structure), stroke.box) & ~stroke.inside
+        after = after.flipped(after.flips_to(structure, stroke.box, kept))
+    return after.flips_from(before)
+
+
+def remove_pieces(label: Label, structure: int, seeds: Mask, spared: Iterable[Mask] = ()) -> Flips:
+    """Remove the pieces of a structure that hold any of the ``seeds``, in all slices and up to any ``spared`` voxels.
+
+    Voxels that touch at a corner are of one piece, as in a lesion.
+    """
+    masks = label.masks_of(structure)
+    if not masks:
+        return []
+    box = bounds_of(mask.box for mask in masks)
+    inside = inside_of(masks, box)
+    # Transposed, for the order in memory.
+    pieces, count = number_pieces((inside & ~inside_of(spared, box)).T, np.ones((3, 3, 3)))
+    is_removed = np.zeros(count + 1, dtype=bool)
+    is_removed[pieces[inside_of([seeds], box).T]], is_removed[0] = True, False
+    return label.flips_to(structure, box, inside & ~is_removed[pieces].T)
+
+
+def take(label: Label, structures: Iterable[int] | None, masks: list[Mask]) -> Flips:
+    """Give the structures, or with None the whole case, the voxels that they have in another label's ``masks``."""
+    after, other = label, replace(label, masks=masks)
+    for structure in structures or ():
+        box = bounds_of(mask.box for mask in (*after.masks_of(structure), *other.masks_of(structure)))
+        after = after.flipped(after.flips_to(structure, box, inside_of(other.masks_of(structure), box)))
+    return (other if structures is None else after).flips_from(label)

@@ -1,0 +1,105 @@
+"""What the viewer puts first, where it leads, and what it says of what is missing."""
+
+import json
+
+import numpy as np
+import pytest
+from helpers import read_table, save
+from viewer_runs import SECOND, SHAPE, label, predict_masks, saved, scan, serving
+
+import monai_uq
+from monai_uq.cases.lots import draw_patients
+from monai_uq.io.tables import csv_text
+
+
+def rewrite(path, change):
+    path.write_text(csv_text([row | change(row) for row in read_table(path)]), encoding="utf-8", newline="")
+
+
+def test_a_structure_that_was_not_found_is_sought_where_a_sample_has_it(tmp_path):
+    save(tmp_path / "images" / "a.nii.gz", scan())
+    for member in range(3):
+        save(tmp_path / "saved" / str(member) / "a.nii.gz", label() * ((label() == 1) | (member == 0)))
+    out = monai_uq.predict(tmp_path / "saved", tmp_path / "images", tmp_path / "out").output_dir
+    with serving(out) as client:
+        assert client.get("summary", case="a")["structures"][0]["size"]["value"] == 0
+        view = client.get("place", **client.source("a"), structure="label 2")
+    assert (label()[tuple(view["voxel"])], "likeliest" in view["remark"]) == (2, True)
+    (out / "a" / "a_prob.nii.gz").unlink()
+    for number, values in enumerate((label() == 1, np.roll(label(), 8, 1)), start=1):
+        save(out / "a" / f"a_outline_{number}.nii.gz", values.astype(np.uint8))
+    with serving(out) as client:
+        view = client.get("place", **client.source("a"), structure="label 2")
+    assert (values[tuple(view["voxel"])], "plausible outline 2" in view["remark"]) == (2, True)
+
+
+def test_a_case_has_one_state_and_its_export_has_its_structures_notes(client):
+    client.mark("las", structure="liver", mark="rejected", note="größer als 383")
+    states = ("none", "accepted", "rejected", "flagged")
+    assert [state for state in states if "las" in client.listed(mark=state)] == ["rejected"]
+    client.mark("las", mark="flagged")
+    assert [state for state in states if "las" in client.listed(mark=state)] == ["rejected"]
+    assert client.fetch("worklist.csv")[1].startswith(b"\xef\xbb\xbfcase,")
+    (row,) = client.exported(search="383")
+    assert (row["review_state"], row["review_of_structures"]) == ("rejected", 'liver: rejected, "größer als 383"')
+    assert client.get("worklist")["num_marked"] == 1
+
+
+def test_a_search_finds_a_hidden_id_only_as_a_whole(client, out):
+    ids = {"las": "120383456", "oblique": "555000111"}
+    rewrite(out / "cases.csv", lambda row: {"report_id": ids.get(row["case"], "9")})
+    assert (client.listed(search="120383"), client.listed(search="120383456")) == ([], ["las"])
+
+
+def test_missing_margins_and_uncalibrated_ellipses_get_their_true_reason(client, out):
+    def remarks(case):
+        return client.get("layout", case=case)["remarks"]
+
+    assert "need a calibration" in remarks("las")["margins"]
+    rewrite(out / "cases.csv", lambda row: {"interval_level": 0.9, "void": row["case"] == "las"})
+    assert "nothing is promised for this case" in remarks("las")["margins"]
+    assert "predict with --margins" in remarks("oblique")["margins"]
+    for case, is_calibrated in (("las", False), ("oblique", True)):
+        contours = [{"mean": [[1, 2, 3]], "covariance": [np.eye(3).tolist()]}]
+        stored = {"calibrated": is_calibrated, "radii": {"0.95": 2.4}, "contours": contours}
+        (out / case / f"{case}_contours.json").write_text(json.dumps(stored))
+    (out / "cases.csv").touch()
+    assert ("uncalibrated" in remarks("las")["ellipses"], "ellipses" in remarks("oblique")) == (True, False)
+
+
+def test_the_random_draw_comes_first_on_request_and_counts_corrected_and_confirmed_cases(tmp_path):
+    names = [f"patient{number}" for number in range(6)]
+    with serving(predict_masks(tmp_path, dict.fromkeys(names, label()))) as client:
+        drawn = draw_patients(names, 6)
+        assert client.listed() == names != drawn
+        assert client.listed(draw_first="on") == client.listed(draw_first="on", sort="size") == drawn
+        client.mark(drawn[0], mark="accepted")
+        client.edit(drawn[1], "eraser", SECOND)
+        client.mark(drawn[2], mark="rejected")
+        assert client.get("worklist", draw_first="on")["of_draw"].startswith("2 of the 6 random cases are done")
+        assert saved(tmp_path / "out", drawn[0]) is None
+
+
+@pytest.mark.slow
+def test_an_audit_is_ordered_by_suspicion_and_leads_to_the_disagreement(tmp_path):
+    rng = np.random.default_rng(0)
+    for number in range(12):
+        values = np.roll(label(), rng.integers(-1, 2, 3), (0, 1, 2))
+        save(tmp_path / "data" / "images" / f"p{number}.nii.gz", (100 * values + rng.normal(0, 9, SHAPE)).astype("f4"))
+        if number == 7:
+            truth, values = values, np.where(np.indices(SHAPE)[0] < 8, 0, values)
+        save(tmp_path / "data" / "labels" / f"p{number}.nii.gz", values.astype(np.uint8))
+    out = monai_uq.audit(tmp_path / "data", tmp_path / "out", training_minutes=0.05).output_dir
+    with serving(out) as client:
+        rows, layout = client.get("worklist")["rows"], client.get("layout", case="p7")
+        assert [row["suspicion"] for row in rows] == sorted((row["suspicion"] for row in rows), reverse=True)
+        assert (rows[0]["case"], "label 1" in rows[0]["findings"]) == ("p7", True)
+        assert (layout["layers"], layout["ticks"]) == (["disagreement", "outline", "opinion"], [0, 0.5, 1])
+        place = tuple(layout["places"][0])
+        assert (truth[place], place[0] < 8) == (1, True)
+        source = client.source("p7")
+        assert client.get("voxel", **source, **dict(zip("ijk", place, strict=True)))["disagreement"] > 0.5
+        mask = (tmp_path / "data" / "labels" / "p7.nii.gz").read_bytes()
+        client.edit("p7", "take", structure="label 1")
+    assert saved(out, "p7")[place] == 1
+    assert (tmp_path / "data" / "labels" / "p7.nii.gz").read_bytes() == mask
