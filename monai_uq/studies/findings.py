@@ -192,11 +192,16 @@ class Findings:
         """Return the means, corrected also by the reviewed draw where that allows it, and with the labels' caveat."""
         means = means_of(self.cohort)
         if len(self.reviewed.cases):
+            with_labels = means_of(self.reviewed.labelled)
+            if other := self.reviewed.without_chosen_work:
+                with_labels = [
+                    mean.allowing_for(rival) for mean, rival in zip(with_labels, means_of(other), strict=True)
+                ]
             means = [
                 replace(labelled, uncorrected=mean.uncorrected)
                 if labelled.corrected
                 else replace(mean, labelled=labelled.labelled, reason=labelled.reason)
-                for mean, labelled in zip(means, means_of(self.reviewed.labelled), strict=True)
+                for mean, labelled in zip(means, with_labels, strict=True)
             ]
         caveat = FROM_OUTLINES if self.began_as_outline.any() else ""
         return [replace(mean, reason=caveat) if mean.corrected else mean for mean in means]

@@ -45,6 +45,10 @@ class GroupMean:
     num_left_out: int = 0
     of_all: "GroupMean | None" = None
 
+    def allowing_for(self, rival: "GroupMean") -> "GroupMean":
+        """Return the mean with a corrected interval that also holds that of the ``rival``."""
+        return replace(self, corrected=replace(self.corrected, rival=rival.corrected)) if self.corrected else self
+
 
 def groups_of(cohort: Cohort, columns: Sequence[str]) -> pd.Series:
     """Return each case's group, or "" if it lacks one of the ``columns``. Several are crossed."""

@@ -49,6 +49,7 @@ class Estimate:
         gross_error: the size of such an error.
         residual_variance: of a patient's true size around what the model predicts of it.
         true_variance: of the patients' true sizes.
+        rival: the mean under another assumption, which may be the true one. The interval and p-value allow for both.
     """
 
     mean: float
@@ -58,6 +59,7 @@ class Estimate:
     gross_error: float = 0.0
     residual_variance: float = np.nan
     true_variance: float = np.nan
+    rival: "Estimate | None" = None
 
     def __sub__(self, other: "Estimate") -> "Estimate":
         """Return the difference. A patient may be in both means, as at two visits."""
@@ -66,7 +68,8 @@ class Estimate:
             strata.append((patients & ~taken, freedom))
             taken |= patients
         unseen_variance = self.unseen_variance + other.unseen_variance
-        return Estimate(self.mean - other.mean, self.influence - other.influence, strata, unseen_variance)
+        rival = (self.rival or self) - (other.rival or other) if self.rival or other.rival else None
+        return Estimate(self.mean - other.mean, self.influence - other.influence, strata, unseen_variance, rival=rival)
 
     @property
     def error(self) -> float:
@@ -82,12 +85,16 @@ class Estimate:
     @cached_property
     def interval(self) -> tuple[float, float]:
         reach = float(half_width(self.error, self.freedom))
-        return self.mean - reach, self.mean + reach
+        low, high = self.mean - reach, self.mean + reach
+        return (min(low, self.rival.interval[0]), max(high, self.rival.interval[1])) if self.rival else (low, high)
 
     @cached_property
     def p_value(self) -> float:
         """The p-value against a mean of 0."""
-        return p_of_t_test(self.mean, self.error, self.freedom)
+        p_value = p_of_t_test(self.mean, self.error, self.freedom)
+        if self.rival:
+            return max(p_value, self.rival.p_value) if self.mean * self.rival.mean > 0 else 1.0
+        return p_value
 
     def widths_with_more_labels(self) -> np.ndarray:
         """Return the interval's width to expect with 0, 1, 2 and more further labelled patients, until all are."""

@@ -32,25 +32,28 @@ class ReviewedLabels:
 
     @cached_property
     def labelled(self) -> Cohort:
-        """The cohort with those labels, from which the means are corrected.
-
-        The draw shows the errors that the model makes before any review, its failures included. To also mend or drop
-        the failures that the reader has picked out would count them twice. So those keep the model's sizes, unless
-        the model has singled them out itself, as void or cut off, or as to review if the reader has seen all those.
-        """
+        """The cohort with those labels, from which the means are corrected. The drawn cases have the model's sizes."""
         cohort = self.cohort
         if self.cases.empty:
             return cohort
-        true_sizes = cohort.true_sizes.copy()
+        true_sizes, sizes = cohort.true_sizes.copy(), cohort.sizes.copy()
         true_sizes.loc[self.cases] = cohort.sizes.loc[self.cases]
-        is_settled = (needs_a_reader(cohort) | cohort.was_cut_off).mask(self._settled_cases, True, axis=0)
-        is_restored = cohort.exclusions.isin([WAS_REJECTED, DAMAGED]) & ~is_settled
-        return replace(
-            cohort,
-            sizes=cohort.sizes.where(is_settled, cohort.model_sizes),
-            true_sizes=true_sizes,
-            exclusions=cohort.exclusions.mask(is_restored, ""),
-        )
+        sizes.loc[self.cases] = cohort.sizes.where(self._is_settled, cohort.model_sizes).loc[self.cases]
+        return replace(cohort, sizes=sizes, true_sizes=true_sizes)
+
+    @cached_property
+    def without_chosen_work(self) -> Cohort | None:
+        """That cohort as if the reader had corrected and rejected nothing outside the draw, or None if that is so.
+
+        The draw shows the errors that the model makes before any review, its failures included. To also mend or drop
+        the failures that the reader has picked out may count them twice, which this cohort does not.
+        """
+        labelled, is_settled = self.labelled, self._is_settled
+        sizes = labelled.sizes.where(is_settled, labelled.model_sizes)
+        exclusions = labelled.exclusions.mask(labelled.exclusions.isin([WAS_REJECTED, DAMAGED]) & ~is_settled, "")
+        if self.cases.empty or (sizes.equals(labelled.sizes) and exclusions.equals(labelled.exclusions)):
+            return None
+        return replace(labelled, sizes=sizes, exclusions=exclusions)
 
     @property
     def notes(self) -> list[str]:
@@ -64,12 +67,12 @@ class ReviewedLabels:
                 f"{len(waiting)} of the {len(states)} random cases are neither corrected nor accepted. The others "
                 "become labels only when none is skipped."
             )
-        has_changed = (self.labelled.sizes != cohort.sizes) | (self.labelled.counts != cohort.counts)
-        if count := int(has_changed.drop(self.cases).any(axis=1).sum()):
+        if other := self.without_chosen_work:
+            count = int(((other.sizes != self.labelled.sizes) | (other.counts != cohort.counts)).any(axis=1).sum())
             notes.append(
-                f"{count} scan(s) outside the random draw were corrected or rejected. The bias-corrected means keep "
-                "the model's sizes for them, since the draw already allows for such errors. That changes once every "
-                "case that the run sent to review is corrected, accepted or rejected."
+                f"{count} scan(s) outside the random draw were corrected or rejected. The draw already allows for such "
+                "errors, so the bias-corrected intervals also hold the means with the model's sizes for them. They "
+                "narrow once every case that the run sent to review is corrected, accepted or rejected."
             )
         return notes
 
@@ -112,14 +115,18 @@ class ReviewedLabels:
                 taken += [case for case in cases if case in finished]
         return taken
 
-    @property
-    def _settled_cases(self) -> pd.Series:
-        """Whether each case is one that the run sent to review, provided that the reader has dealt with all those."""
+    @cached_property
+    def _is_settled(self) -> pd.DataFrame:
+        """Whether the model has itself singled out each size, so that the reader did not choose to review it.
+
+        It has if the size is void or cut off, or if it sent the case to review and the reader has dealt with all those.
+        """
         cohort = self.cohort
         to_review = pd.Series(cohort.cases.get("decision", REVIEW), cohort.cases.index) == REVIEW
         # A void scan that nobody has looked at is left out anyway.
         waiting = to_review & ~needs_a_reader(cohort).all(axis=1)
-        return to_review & all(map(self._is_dealt_with, waiting.index[waiting]))
+        are_settled = to_review & all(map(self._is_dealt_with, waiting.index[waiting]))
+        return (needs_a_reader(cohort) | cohort.was_cut_off).mask(are_settled, True, axis=0)
 
     def _is_dealt_with(self, case: str) -> bool:
         if has_doubt(case, self.marks):

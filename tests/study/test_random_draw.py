@@ -78,18 +78,30 @@ def of_arm(arm, cases=CASES):
     return [case for case in cases if ARM[case] == arm]
 
 
-def test_a_finished_draw_corrects_the_means_and_chosen_cases_do_not(out):
+def test_a_finished_draw_gives_the_labels_and_chosen_cases_give_only_their_sizes(out):
     drawn = CASES[:12]
-    review(out, [*drawn, CASES[31]])
+    review(out, drawn)
+    before = study(out)
+    review(out, [CASES[31]])
     mark(out, CASES[34], "rejected")
     found = study(out)
-    for row in found.groups.itertuples():
-        own, labelled = of_arm(row.group), of_arm(row.group, drawn)
-        assert (row.method, row.n, row.n_labelled) == ("corrected", 18, 6)
-        assert row.mean == pytest.approx(mean(MODEL, own) + mean(TRUE, labelled) - mean(MODEL, labelled))
-        as_reviewed = MODEL | {case: TRUE[case] for case in [*drawn, CASES[31]]}
-        assert row.uncorrected_mean == pytest.approx(mean(as_reviewed, set(own) - {CASES[34]}))
+    for row, earlier in zip(found.groups.itertuples(), before.groups.itertuples(), strict=True):
+        own, labelled = set(of_arm(row.group)) - {CASES[34]}, of_arm(row.group, drawn)
+        assert (row.method, row.n, row.n_labelled) == ("corrected", len(own), 6)
+        bias = mean(MODEL, labelled) - mean(TRUE, labelled)
+        assert row.mean == pytest.approx(mean(MODEL | {CASES[31]: TRUE[CASES[31]]}, own) - bias)
+        assert row.uncorrected_mean == pytest.approx(
+            mean(MODEL | {case: TRUE[case] for case in [*drawn, CASES[31]]}, own)
+        )
         assert "began as the model's outline" in row.reason
+        # The intervals from before the chosen work are valid however the reader chose.
+        assert row.low <= earlier.low < earlier.high <= row.high
+    assert (
+        found.differences["low"][0]
+        <= before.differences["low"][0]
+        < before.differences["high"][0]
+        <= found.differences["high"][0]
+    )
     assert found.agreement[["of", "n", "bias"]].to_numpy().tolist() == [
         ["model - reviewed outline", 12, pytest.approx(-2)]
     ]

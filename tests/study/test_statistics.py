@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from scipy import stats
@@ -147,3 +149,17 @@ def test_a_drift_is_found_soon_and_later_patients_change_nothing_of_that():
 def test_a_stream_that_is_strange_from_the_start_raises_the_alarm():
     stream = p_values(np.random.default_rng(9), np.full(100, 2.0))
     assert Drift.of(stream[:0], stream).alarm
+
+
+def test_an_interval_holds_although_the_reader_has_mended_the_failures_outside_the_draw():
+    """A third of the outlines fail. The draw's correction alone would take their error out a second time."""
+    rng, patients, held = np.random.default_rng(0), np.arange(200), []
+    for _ in range(200):
+        true = rng.normal(100, 5, 200)
+        model = true + rng.normal(0, 1, 200) + 20 * (rng.random(200) < 1 / 3)
+        labels = np.where(patients < 30, true, np.nan)
+        reviewed = np.where((patients >= 30) & (model - true > 10), true, model)
+        alone, rival = (estimate_mean(sizes, labels, patients, 200) for sizes in (reviewed, model))
+        held.append([low < 100 < high for low, high in (alone.interval, replace(alone, rival=rival).interval)])
+    of_alone, of_both = np.mean(held, axis=0)
+    assert of_alone < 0.8 < 0.95 <= of_both
