@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 
@@ -36,6 +36,7 @@ def write_review(
     num_pending: int,
     batch: UnfamiliarBatch | None,
     advice: str,
+    caveats: Sequence[str],
 ) -> None:
     """Write the page of these cases, by name.
 
@@ -44,6 +45,7 @@ def write_review(
         report_names: show the cases' names and errors on the page. Otherwise it names nobody, and can be passed on.
         num_pending: the cases that other shards have yet to finish.
         batch, advice: if most scans are unfamiliar, how so, and what to do about it.
+        caveats: on the labels that its figures rest on.
     """
     rows = [entry.row for entry in entries.values()]
     labels = dict(sorted({(row["label"], row["structure"]) for entry in entries.values() for row in entry.structures}))
@@ -92,6 +94,7 @@ def write_review(
         num_empty=sum(_is_empty(row) and not row["calibrated"] for row in rows),
         batch=batch,
         advice=advice,
+        caveats=caveats,
         num_accepted=sum(row["decision"] == ACCEPT for row in rows),
         has_expected_dice=bool(figures_in("expected_dice")),
         has_familiarity=bool(figures_in("familiarity")),

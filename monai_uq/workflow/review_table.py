@@ -65,6 +65,7 @@ class ReviewTable(Table[ReviewNote]):
 
     Attributes:
         rows: of ``cases.csv``, once it is written, for the cases that succeeded.
+        caveats: on the labels that the figures rest on. The task sets them, once it knows its cases.
     """
 
     name, lists_failures = "review", True
@@ -80,6 +81,7 @@ class ReviewTable(Table[ReviewNote]):
         self.output_dir, self.report_names, self.with_lesions = output_dir, is_on(report_names), with_lesions
         self.channels, self.learns_from_cohort = channels, learns_from_cohort
         self.rows: list[Row] = []
+        self.caveats: list[str] = []
 
     def planned_tables(self, cases: Sequence[str]) -> list[Path]:
         names = ["cases.csv", "structures.csv", "report.html", *["lesions.csv"] * self.with_lesions]
@@ -124,7 +126,8 @@ class ReviewTable(Table[ReviewNote]):
         entries, cases = self.completed(_with_cohort_findings(_with_ejection_fractions(notes), notes), notes), {}
         for name, note in notes.of_cases.items():
             cases[name] = replace(notes.cases[name], images=notes.cases[name].images or (Path(note.source),))
-        write_inputs(cases, {name: note.nested_values for name, note in notes.of_cases.items()}, self.output_dir)
+        regions = {name: note.nested_values for name, note in notes.of_cases.items()}
+        write_inputs(cases, regions, self.output_dir, self.channels, self.caveats)
         causes = ([str(row["unfamiliar_in"]) for row in (entry.row, *entry.structures)] for entry in entries.values())
         batch, advice = UnfamiliarBatch.of(causes), ""
         if batch and not notes.num_pending:
@@ -132,7 +135,7 @@ class ReviewTable(Table[ReviewNote]):
                 list(cases.values()), notes.study_columns, self.channels, self.output_dir / "to_label.csv"
             )
         page = self.output_dir / "report.html"
-        write_review(entries, notes.errors, page, self.report_names, notes.num_pending, batch, advice)
+        write_review(entries, notes.errors, page, self.report_names, notes.num_pending, batch, advice, self.caveats)
         self._write_csvs(entries, notes)
         if not all(entry.has_calibration or entry.is_audited for entry in entries.values()):
             logger.warning(
