@@ -1,6 +1,7 @@
 """The price of the decision's guarantee, as a table and in the log."""
 
 import logging
+import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -21,10 +22,10 @@ def write_prices(rows: Sequence[Mapping[str, float]], path: Path) -> None:
     """Write the share of cases to review at each ``min_dice``, and log them if any case can be accepted."""
     write_csv(rows, path, _COLUMNS)
     if any(row["share_to_review"] < 1 for row in rows):
-        lines = [
-            f"{row['min_dice']:8.2f} {row['share_to_review']:10.0%} {row['share_wrongly_accepted']:17.1%}"
-            + (f" {row['share_wrong_among_accepted']:16.1%}" if row["share_to_review"] < 1 else "")
-            for row in rows
-        ]
+        lines = []
+        for row in rows:
+            line = f"{row['min_dice']:8.2f} {row['share_to_review']:10.0%} {row['share_wrongly_accepted']:17.1%}"
+            among_accepted = row["share_wrong_among_accepted"]
+            lines.append(line if math.isnan(among_accepted) else f"{line} {among_accepted:16.1%}")
         head = "min_dice  to review  wrongly accepted  of the accepted"
         logger.info("The price of a decision, as in %s:\n%s\n%s", path, head, "\n".join(lines))
