@@ -7,6 +7,7 @@ from functools import cached_property
 
 import numpy as np
 import torch
+from scipy import ndimage
 from torch.nn import functional
 
 from monai_uq.models.opinion.network import as_blocks
@@ -57,10 +58,21 @@ class PatchBatches:
         while True:
             drawn = self.rng.integers(len(self.examples), size=self.batch_size)
             inputs, classes = zip(*(self._patch(self.examples[index]) for index in drawn), strict=True)
-            targets = as_blocks(torch.cat(classes) if self.plan.spatial_dims == 2 else torch.stack(classes))
-            count = min(len(targets), _MAX_LOGITS // (self.num_classes * targets.shape[1]))
-            blocks = torch.from_numpy(np.sort(self.rng.permutation(len(targets))[:count]))
-            yield torch.cat(inputs), blocks, targets[blocks].long().view(1, 1, -1)
+            batch = torch.cat(classes) if self.plan.spatial_dims == 2 else torch.stack(classes)
+            blocks = self._blocks_to_score(batch.long())
+            yield torch.cat(inputs), blocks, as_blocks(batch)[blocks].long().view(1, 1, -1)
+
+    def _blocks_to_score(self, classes: torch.Tensor) -> torch.Tensor:
+        """Return all blocks of a batch (B, *spatial) or, with many classes, some that favour the small structures."""
+        dims = self.plan.spatial_dims
+        of_blocks = classes[:, *[slice(None, None, 2)] * dims]
+        count = _MAX_LOGITS // (self.num_classes * 2**dims)
+        if count >= of_blocks.numel():
+            return torch.arange(of_blocks.numel())
+        rarity = np.bincount(of_blocks.ravel()).clip(min=1)[of_blocks.numpy()] ** -0.75
+        # Both sides of an outline are favoured alike, or the network would learn to draw it too wide.
+        chances = ndimage.maximum_filter(rarity, (1, *[3] * dims)).ravel()
+        return torch.from_numpy(np.argpartition(self.rng.exponential(1 / chances), count)[:count])
 
     def _patch(self, example: Example) -> tuple[torch.Tensor, torch.Tensor]:
         shape, depth, margin = example.classes.shape, self.patch_size[0], self.plan.num_neighbours

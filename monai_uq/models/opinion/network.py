@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import torch
 from monai.networks.layers import Conv
 from torch import nn
+from torch.nn import functional
 
 from monai_uq.networks.dropout_unet import DropoutUNet
 from monai_uq.upstream.processor import has_bfloat16
@@ -27,10 +28,12 @@ class HalfSizeUNet(nn.Module):
         self.to_blocks = Conv[Conv.CONV, spatial_dims](in_channels, width, 2, stride=2)
         self.unet = DropoutUNet(spatial_dims, width, width, features, dropout=0)
         self.unet.out = nn.Identity()
-        self.head = nn.Linear(width, 2**spatial_dims * num_classes)
-        # Most voxels are background. A network that must first learn that often loses a small structure for good.
+        self.of_block = nn.Linear(width, num_classes)
+        self.of_voxels = nn.Linear(width, 2**spatial_dims * num_classes, bias=False)
         with torch.no_grad():
-            self.head.bias.zero_().view(-1, num_classes)[:, 0] = math.log(5 * num_classes)
+            self.of_voxels.weight.zero_()
+            # Most voxels are background. A network that must first learn that often loses a small structure for good.
+            self.of_block.bias[0] = math.log(5 * num_classes)
 
     def block_features(self, image: torch.Tensor) -> torch.Tensor:
         """Return (blocks, features) of a batch (B, C, *spatial) with even sides, in the order of :func:`as_blocks`."""
@@ -39,7 +42,10 @@ class HalfSizeUNet(nn.Module):
 
     def logits(self, features: torch.Tensor) -> torch.Tensor:
         """Return (voxels, classes) of some blocks' features."""
-        return self.head(features).view(-1, self.num_classes).float()
+        # What the voxels of a block share is learnt from all of them, and so faster.
+        copies = 2**self.spatial_dims
+        weight = self.of_voxels.weight + self.of_block.weight.repeat(copies, 1)
+        return functional.linear(features, weight, self.of_block.bias.repeat(copies)).view(-1, self.num_classes).float()
 
     def forward(self, image: torch.Tensor, blocks: torch.Tensor) -> torch.Tensor:
         """Return the logits (1, classes, voxels) in the ``blocks`` with these indices, as a loss takes them."""

@@ -103,7 +103,7 @@ class Fold:
         batch = plan.network_input(padded, torch.stack(torch.meshgrid(*along, indexing="ij"), dim=1))
         count, parts = min(_NUM_LIKELIEST, network.num_classes - 1), []
         features = network.block_features(batch.to(device))
-        for some in features.split(_MAX_LOGITS // network.head.out_features):
+        for some in features.split(_MAX_LOGITS // network.of_voxels.out_features):
             # With the classes first, since a softmax over a short last axis is slow.
             top = network.logits(some).T.contiguous().softmax(dim=0)[1:].topk(count, dim=0, sorted=False)
             parts.append((top.values.cpu(), top.indices.short().cpu() + 1))
