@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from monai_uq.assessment.result import CaseResult, RegionResult
-from monai_uq.calibration.lesion_keeping import FALSE_SHARES, KeptCounts
+from monai_uq.calibration.lesion_keeping import KeptCounts, shown_false_shares
 from monai_uq.metrics.lesion_matching import LesionCounts
 from monai_uq.metrics.raters import mean_over_raters
 from monai_uq.prediction.lesion_truth import RaterLesions
@@ -21,7 +21,7 @@ class RaterScores:
     Attributes:
         by_size: the counts of the pieces and the lesions whose size lies from 10**K to 10**(K + 1), by that K.
         p_true, sizes, is_true: of each found piece that has a ``p_true``.
-        thresholds: the least ``p_true`` at each of the ``FALSE_SHARES``, or 2 where nothing can be kept.
+        false_shares, thresholds: some levels, and the least ``p_true`` at each. That is 2 where nothing can be kept.
         kept: what those thresholds leave, or None if the calibration has none for this scan.
     """
 
@@ -31,6 +31,7 @@ class RaterScores:
     p_true: list[float]
     sizes: list[float]
     is_true: list[bool]
+    false_shares: list[float]
     thresholds: list[float]
     kept: KeptCounts | None
 
@@ -49,13 +50,14 @@ def lesion_scores(result: CaseResult) -> tuple[Figures, Figures]:
 def rater_scores(result: CaseResult) -> list[RaterScores]:
     """Return one entry for each labelled structure and each of its raters."""
     scores, voxel_size = [], result.prediction.voxel_size
+    false_shares = shown_false_shares(result.options.max_false_share)
     void = {own.region.value for own in result.of_kind("structure") if own.verdict.is_void}
     for structure in result.prediction.structures_of(result.true_lesions):
         p_true = np.array([own.p_true for own in _found_pieces(result, structure.value)])
         keeping = result.calibration.lesions.of(structure).keeping if result.calibration else None
         has_chance, thresholds = np.isfinite(p_true), []
         if keeping and structure.value not in void and has_chance.all():
-            thresholds = [min(keeping.threshold_for(share), 2.0) for share in FALSE_SHARES]
+            thresholds = [min(keeping.threshold_for(share), 2.0) for share in false_shares]
         for match in (rater.found for rater in result.true_lesions[structure.value]):
             of_pieces, of_lesions = (_decades(sizes * voxel_size) for sizes in (match.piece_sizes, match.lesion_sizes))
             decades = np.union1d(of_pieces, of_lesions).tolist()
@@ -68,6 +70,7 @@ def rater_scores(result: CaseResult) -> list[RaterScores]:
                     p_true[has_chance].tolist(),
                     (match.piece_sizes[has_chance] * voxel_size).tolist(),
                     match.is_true[has_chance].tolist(),
+                    false_shares,
                     thresholds,
                     kept if thresholds else None,
                 )

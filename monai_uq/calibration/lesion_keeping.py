@@ -12,8 +12,13 @@ from monai_uq.uncertainty.conformal import patient_weights
 
 # The least p_true of a kept piece is one of these. They are closer near 1, where the pieces of a good model lie.
 THRESHOLDS = np.array([0, *expit(np.arange(-4, 7.01, 0.125)).round(5)])
-# Those for which the price is shown.
-FALSE_SHARES = (0.02, 0.05, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5)
+# Those for which the price is always shown. At 1 every piece is kept.
+_FALSE_SHARES = (0.02, 0.05, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 1.0)
+
+
+def shown_false_shares(asked: float | None = None) -> list[float]:
+    """Return the levels of ``max_false_share`` whose price is shown, with the one that was asked for."""
+    return sorted({*_FALSE_SHARES, asked or 1.0})
 
 
 @dataclass(frozen=True)
@@ -81,7 +86,7 @@ class Keeping:
         kept, false = weights @ [own.kept for own in counts], weights @ [own.false for own in counts]
         # The new patient is taken to bring only false pieces, and as many as a patient with any has on average.
         of_new = np.maximum(kept / np.maximum(weights @ [np.sign(own.kept) for own in counts], 1), 1)
-        shares = np.maximum(within_scans, (false + of_new) / (kept + of_new))
+        shares = np.maximum(within_scans, (false + of_new) / (kept + of_new)).clip(max=1)
         missed = weights @ [own.missed for own in counts] / max(weights @ [own.lesions for own in counts], 1e-9)
         is_step = shares < np.minimum.accumulate([np.inf, *shares[:-1]]) - 1e-9
         return cls(*(values[is_step].tolist() for values in (THRESHOLDS, shares, missed)))

@@ -1,7 +1,7 @@
 """The chance that a piece is a true lesion, the chance that a lesion is missed, and the interval of their number."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Self
 
@@ -11,61 +11,14 @@ from monai_uq.base.regions import Region
 from monai_uq.calibration.familiarity import MIN_PATIENTS
 from monai_uq.calibration.fit import Cohort, Estimate, Fit, LabelledCase
 from monai_uq.calibration.intervals import OF_SIZES, IntervalRule, Observation, fit_rule
-from monai_uq.calibration.lesion_keeping import Keeping, KeptCounts
-from monai_uq.calibration.logistic import Logistic, Rows, cross_validated
-from monai_uq.prediction.lesion_features import LEADING_FEATURES, Features, piece_features, scan_features
-from monai_uq.prediction.lesion_truth import RaterLesions, by_structure, lesions_of_raters
+from monai_uq.calibration.lesion_keeping import Keeping
+from monai_uq.calibration.lesion_notes import StructureNote, piece_rows, scan_rows
+from monai_uq.calibration.logistic import Logistic, cross_validated
+from monai_uq.metrics.lesion_ranking import auroc_beside_size
+from monai_uq.prediction.lesion_features import LEADING_FEATURES, piece_features, scan_features
+from monai_uq.prediction.lesion_truth import by_structure, lesions_of_raters
 from monai_uq.prediction.prediction import Prediction
-from monai_uq.uncertainty.conformal import Guarantee, patient_weights
-
-
-@dataclass(frozen=True)
-class RaterNote:
-    """One rater's view of a structure's pieces.
-
-    Attributes:
-        is_true: of each found piece and then of each candidate.
-        pieces_of_lesions: for each true lesion, the positions of the found pieces that overlap it.
-    """
-
-    is_true: list[bool]
-    pieces_of_lesions: list[list[int]]
-
-    @classmethod
-    def of(cls, rater: RaterLesions) -> Self:
-        pieces_of_lesions: list[list[int]] = [[] for _ in rater.lesions]
-        for piece, lesion in zip(rater.found.pieces.tolist(), rater.found.lesions.tolist(), strict=True):
-            pieces_of_lesions[lesion].append(piece)
-        return cls(rater.is_true.tolist(), pieces_of_lesions)
-
-    @property
-    def has_missed(self) -> bool:
-        return not all(self.pieces_of_lesions)
-
-    def kept_counts(self, p_true: np.ndarray) -> KeptCounts:
-        """Return what each threshold leaves, given the chance of each found piece."""
-        of_lesions = np.array([p_true[pieces].max(initial=-np.inf) for pieces in self.pieces_of_lesions])
-        return KeptCounts.of(p_true, np.array(self.is_true[: len(p_true)], dtype=bool), of_lesions)
-
-
-@dataclass(frozen=True)
-class StructureNote:
-    """One labelled structure of one case. Of its pieces, the first ``num_found`` are found and the rest candidates.
-
-    Attributes:
-        scan: a number that follows from the scan's voxels. It deals the folds, whatever the order of the cases.
-    """
-
-    scan: int
-    num_found: int
-    of_pieces: dict[str, list[float]]
-    of_scan: dict[str, list[float]]
-    raters: list[RaterNote]
-
-    @property
-    def true_shares(self) -> np.ndarray:
-        """For each piece, the share of the raters for whom it is true."""
-        return np.mean([rater.is_true for rater in self.raters], axis=0)
+from monai_uq.uncertainty.conformal import Guarantee
 
 
 @dataclass(frozen=True)
@@ -92,6 +45,7 @@ class LesionRules:
         missed: gives ``p_missed``.
         count: the interval of the number of lesions plus one, around the number that ``p_true`` expects.
         keeping: the thresholds of ``max_false_share``.
+        aurocs: how well "p_true" and "size" alone tell true from false found pieces, in patients that were left out.
     """
 
     found: Logistic | None = None
@@ -99,6 +53,7 @@ class LesionRules:
     missed: Logistic | None = None
     count: IntervalRule | None = None
     keeping: Keeping | None = None
+    aurocs: dict[str, float] = field(default_factory=dict)
 
     @classmethod
     def fit(cls, notes: Sequence[StructureNote], patients: Sequence[int], guarantee: Guarantee) -> Self:
@@ -106,35 +61,23 @@ class LesionRules:
 
         The interval and the thresholds are set by chances from a regression that has not seen their own patient.
         """
-        scans = Rows(
-            _stacked([note.of_scan for note in notes]),
-            np.array([np.mean([rater.has_missed for rater in note.raters]) for note in notes]),
-            patient_weights(patients),
-            np.array(patients),
-            np.array([note.scan for note in notes]),
-        )
-        sizes = [len(note.true_shares) for note in notes]
-        pieces = replace(
-            scans[np.repeat(np.arange(len(notes)), sizes)],
-            features=_stacked([note.of_pieces for note in notes if note.of_pieces]),
-            shares=np.concatenate([note.true_shares for note in notes]),
-        )
-        is_found = np.concatenate([np.arange(size) < note.num_found for size, note in zip(sizes, notes, strict=True)])
-        found, candidates, held_out = None, None, np.full(len(is_found), np.nan)
-        if len(set(pieces.patients[is_found])) >= MIN_PATIENTS:
-            found, held_out[is_found] = cross_validated(pieces[is_found], LEADING_FEATURES)
-        if len(set(pieces.patients[~is_found])) >= MIN_PATIENTS:
-            candidates, held_out[~is_found] = cross_validated(pieces[~is_found], LEADING_FEATURES)
-        rules = cls(found, candidates, cross_validated(scans, LEADING_FEATURES)[0])
-        rows, counts, owners = [], [], []
-        for note, patient, p_true in zip(notes, patients, np.split(held_out, np.cumsum(sizes)[:-1]), strict=True):
-            truths = [len(rater.pieces_of_lesions) + 1.0 for rater in note.raters]
-            rows.append(Observation(*_expected_count(p_true, note.num_found), truths).rows)
-            counts += [rater.kept_counts(p_true[: note.num_found]) for rater in note.raters]
-            owners += [patient] * len(note.raters)
-        if len(set(patients)) >= guarantee.patients_needed:
-            rules = replace(rules, count=fit_rule(np.hstack(rows), owners, guarantee, OF_SIZES))
-        return replace(rules, keeping=Keeping.fit(counts, owners)) if rules.found else rules
+        pieces, is_found = piece_rows(notes, patients), np.concatenate([note.is_found for note in notes])
+        held_out = np.empty(len(is_found))
+        found, held_out[is_found] = cross_validated(pieces[is_found], LEADING_FEATURES)
+        candidates, held_out[~is_found] = cross_validated(pieces[~is_found], LEADING_FEATURES)
+        missed, _ = cross_validated(scan_rows(notes, patients), LEADING_FEATURES)
+        of_scans = np.split(held_out, np.cumsum([len(note.is_found) for note in notes[:-1]]))
+        count = _count_rule(notes, patients, of_scans, guarantee)
+        if not found:
+            return cls(None, candidates, missed, count)
+        kept = [
+            rater.kept_counts(p_true[note.is_found])
+            for note, p_true in zip(notes, of_scans, strict=True)
+            for rater in note.raters
+        ]
+        keeping, own = Keeping.fit(kept, _patients_of_raters(notes, patients)), pieces[is_found]
+        aurocs = auroc_beside_size(held_out[is_found], own.features["voxels"], own.shares, own.weights)
+        return cls(found, candidates, missed, count, keeping, aurocs)
 
     def chances(self, structure: Region, pieces: Sequence[Region], prediction: Prediction) -> LesionChances:
         """Judge a structure of an uncalibrated prediction, with its found pieces and then its candidates."""
@@ -167,13 +110,7 @@ class LesionFit(Fit[dict[str, StructureNote]]):
         prediction, notes = labelled.prediction, {}
         for structure, pieces in () if prediction.surface else by_structure(prediction.lesions(), prediction.regions):
             if raters := lesions_of_raters(structure, pieces, labelled.comparison):
-                notes[structure.id] = StructureNote(
-                    prediction.report_id,
-                    sum(piece.is_found for piece in pieces),
-                    _as_lists(piece_features(pieces, prediction)),
-                    _as_lists(scan_features(structure, pieces)),
-                    list(map(RaterNote.of, raters)),
-                )
+                notes[structure.id] = StructureNote.of(structure, pieces, raters, prediction)
         return notes
 
     @classmethod
@@ -197,6 +134,24 @@ class LesionFit(Fit[dict[str, StructureNote]]):
         return self.rules.get(structure.id, LesionRules())
 
 
+def _count_rule(
+    notes: Sequence[StructureNote], patients: Sequence[int], p_trues: Sequence[np.ndarray], guarantee: Guarantee
+) -> IntervalRule | None:
+    """Fit the interval of the number of lesions plus one, given the ``p_true`` of each scan's pieces."""
+    if len(set(patients)) < guarantee.patients_needed:
+        return None
+    rows = []
+    for note, p_true in zip(notes, p_trues, strict=True):
+        truths = [len(rater.pieces_of_lesions) + 1.0 for rater in note.raters]
+        rows.append(Observation(*_expected_count(p_true, note.num_found), truths).rows)
+    return fit_rule(np.hstack(rows), _patients_of_raters(notes, patients), guarantee, OF_SIZES)
+
+
+def _patients_of_raters(notes: Sequence[StructureNote], patients: Sequence[int]) -> list[int]:
+    """Return each scan's patient once for each of its raters."""
+    return [patient for note, patient in zip(notes, patients, strict=True) for _ in note.raters]
+
+
 def _expected_count(p_true: np.ndarray, num_found: int) -> tuple[float, float]:
     """Return one more than the expected number of true pieces, and its spread.
 
@@ -204,13 +159,3 @@ def _expected_count(p_true: np.ndarray, num_found: int) -> tuple[float, float]:
     """
     chances = np.where(np.isnan(p_true), np.arange(len(p_true)) < num_found, p_true)
     return 1 + float(chances.sum()), math.sqrt(1 + chances @ (1 - chances))
-
-
-def _stacked(parts: Sequence[Mapping[str, list[float]]]) -> Features:
-    """Return the rows of all parts, of the features that every part has."""
-    names = [name for name in (parts[0] if parts else ()) if all(name in part for part in parts)]
-    return {name: np.concatenate([part[name] for part in parts]) for name in names}
-
-
-def _as_lists(features: Features) -> dict[str, list[float]]:
-    return {name: values.tolist() for name, values in features.items()}

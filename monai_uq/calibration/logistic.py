@@ -7,6 +7,7 @@ from typing import Self
 import numpy as np
 from scipy.special import expit, xlogy
 
+from monai_uq.calibration.familiarity import MIN_PATIENTS
 from monai_uq.calibration.fit import folds_of
 
 _NUM_FOLDS = 5
@@ -84,15 +85,18 @@ class Logistic:
         return expit(log_odds)
 
 
-def cross_validated(rows: Rows, leading: Sequence[str]) -> tuple[Logistic, np.ndarray]:
-    """Fit the rows of five or more patients, with the shrinkage that best predicts patients who were left out.
+def cross_validated(rows: Rows, leading: Sequence[str]) -> tuple[Logistic | None, np.ndarray]:
+    """Fit the rows with the shrinkage that best predicts patients who were left out.
 
     Args:
         leading: the features that are known to matter, and are shrunk less.
 
     Returns:
-        The regression, and each row's chance (N,) from one that has not seen its patient.
+        The regression, and each row's chance (N,) from one that has not seen its patient. With fewer than
+        ``MIN_PATIENTS`` patients, they are None and NaN.
     """
+    if len(set(rows.patients)) < MIN_PATIENTS:
+        return None, np.full(len(rows.patients), np.nan)
     folds = folds_of(rows.patients.tolist(), rows.scans) % _NUM_FOLDS
     priors = [{name: wide if name in leading else narrow for name in rows.features} for wide, narrow in _PRIORS]
     held_out = np.zeros((len(priors), len(folds)))

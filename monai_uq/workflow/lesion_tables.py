@@ -10,11 +10,12 @@ from pathlib import Path
 import numpy as np
 
 from monai_uq.assessment.lesion_scores import RaterScores
-from monai_uq.calibration.lesion_keeping import FALSE_SHARES
+from monai_uq.calibration.lesion_keeping import shown_false_shares
 from monai_uq.calibration.lesions import LesionFit
 from monai_uq.io.tables import Row, write_csv
 from monai_uq.metrics.bootstrap import mean_interval
 from monai_uq.metrics.lesion_matching import LesionCounts
+from monai_uq.metrics.lesion_ranking import auroc_beside_size
 from monai_uq.prediction.doubt import ratio
 from monai_uq.uncertainty.conformal import patient_weights
 
@@ -64,14 +65,42 @@ def write_lesion_scores(
 
 
 def write_lesion_prices(fit: LesionFit, path: Path) -> None:
-    """Write the threshold at each ``max_false_share``, and the share of the calibration's lesions that it misses."""
+    """Write the threshold at each ``max_false_share``, with the share of the lesions that it misses.
+
+    Also log how well ``p_true`` ranks the calibration's pieces.
+    """
     rows = [
         dict(zip(_PRICES, (label, share, _finite(rule.threshold_for(share)), rule.missed_share_at(share)), strict=True))
         for label, rules in fit.rules.items()
         if (rule := rules.keeping)
-        for share in FALSE_SHARES
+        for share in shown_false_shares()
     ]
     write_csv(rows, path, _PRICES)
+    for label, aurocs in [(label, own.aurocs) for label, own in fit.rules.items() if own.aurocs][:_MAX_LOGGED]:
+        logger.info(
+            "Label %s: on patients that it was not fitted to, p_true tells true from false pieces with an AUROC of "
+            "%.2f. Their size alone reaches %.2f.",
+            *(label, aurocs["p_true"], aurocs["size"]),
+        )
+
+
+def log_lesion_price(fit: LesionFit, max_false_share: float) -> None:
+    """Say what this level has cost the calibration's patients, and name the structures that it leaves empty."""
+    rules = {label: own.keeping for label, own in fit.rules.items() if own.keeping}
+    emptied = [label for label, rule in rules.items() if rule.threshold_for(max_false_share) > 1]
+    for label, rule in [(label, rule) for label, rule in rules.items() if label not in emptied][:_MAX_LOGGED]:
+        logger.info(
+            "Label %s: pieces are kept from a p_true of %.3g. In the calibration's patients, those miss %.0f%% of the "
+            "true lesions, where all pieces miss %.0f%%.",
+            *(label, rule.threshold_for(max_false_share)),
+            *(100 * rule.missed_share_at(share) for share in (max_false_share, 1)),
+        )
+    if emptied:
+        logger.warning(
+            "No piece of label %s is kept, since no threshold holds their false share under %g. Raise max_false_share, "
+            "or calibrate on more patients.",
+            *(", ".join(emptied), max_false_share),
+        )
 
 
 def _detection_rows(scored: Sequence[_Scored]) -> Iterable[Row]:
@@ -112,7 +141,8 @@ def _price_rows(scored: Sequence[_Scored]) -> Iterable[Row]:
     kept, false = weights @ [own.kept for own in counts], weights @ [own.false for own in counts]
     missed, lesions = weights @ [own.missed for own in counts], float(weights @ [own.lesions for own in counts])
     within_scans = np.average([own.false_shares for own in counts], axis=0, weights=weights)
-    for step, (share, threshold) in enumerate(zip(FALSE_SHARES, judged[0].scores.thresholds, strict=True)):
+    first = judged[0].scores
+    for step, (share, threshold) in enumerate(zip(first.false_shares, first.thresholds, strict=True)):
         yield {
             "max_false_share": share,
             "min_p_true": _finite(threshold),
@@ -124,8 +154,6 @@ def _price_rows(scored: Sequence[_Scored]) -> Iterable[Row]:
 
 def _chance_figures(scored: Sequence[_Scored]) -> dict[str, float]:
     """Return how the found pieces' ``p_true`` adds up and ranks, beside their size alone."""
-    from sklearn.metrics import roc_auc_score
-
     num_raters = Counter(own.case for own in scored)
     rows = [
         (*piece, 1 / num_raters[own.case])
@@ -137,9 +165,8 @@ def _chance_figures(scored: Sequence[_Scored]) -> dict[str, float]:
     p_true, sizes, is_true, weights = np.transpose(rows)
     figures = {"p_true_sum": float(weights @ p_true), "true_pieces": float(weights @ is_true)}
     figures["p_true_brier"] = float(np.average((p_true - is_true) ** 2, weights=weights))
-    for name, scores in (("p_true_auroc", p_true), ("size_auroc", sizes)):
-        figures[name] = float(roc_auc_score(is_true, scores, sample_weight=weights)) if np.ptp(is_true) else math.nan
-    return figures
+    aurocs = auroc_beside_size(p_true, sizes, is_true, weights)
+    return figures | {f"{name}_auroc": aurocs.get(name, math.nan) for name in ("p_true", "size")}
 
 
 def _finite(threshold: float) -> float:

@@ -9,9 +9,11 @@ from scipy.special import expit, log_expit
 from monai_uq.calibration.calibration import Calibration
 from monai_uq.calibration.fit import Cohort, LabelledCase
 from monai_uq.calibration.lesion_keeping import Keeping, KeptCounts
-from monai_uq.calibration.lesions import LesionFit
+from monai_uq.calibration.lesions import LesionFit, LesionRules
 from monai_uq.calibration.logistic import Logistic, Rows
+from monai_uq.metrics.lesion_ranking import auroc_beside_size
 from monai_uq.uncertainty.conformal import Guarantee
+from monai_uq.workflow.lesion_tables import log_lesion_price
 
 
 @pytest.fixture(scope="module")
@@ -127,3 +129,22 @@ def test_kept_pieces_hold_the_false_share_within_scans_and_over_all_even_if_p_tr
     assert 0.12 < false / kept <= 0.3
     assert rule.threshold_for(0.01) == np.inf
     assert rule.missed_share_at(0.01) == 1 > rule.missed_share_at(0.5)
+
+
+def test_the_auroc_is_the_share_of_pairs_in_the_right_order():
+    rng = np.random.default_rng(0)
+    p_true, sizes, shares, weights = rng.random(30), rng.integers(1, 5, 30), rng.integers(0, 3, 30) / 2, rng.random(30)
+    pairs, aurocs = (
+        np.outer(weights * shares, weights * (1 - shares)),
+        auroc_beside_size(p_true, sizes, shares, weights),
+    )
+    for name, scores in (("p_true", p_true), ("size", sizes)):
+        in_order = (np.sign(scores[:, None] - scores) + 1) / 2
+        assert aurocs[name] == pytest.approx(np.average(in_order, weights=pairs))
+    assert auroc_beside_size(p_true, sizes, np.ones(30), weights) == {}
+
+
+def test_a_structure_of_which_nothing_can_be_kept_is_named(caplog):
+    rules = {label: LesionRules(keeping=Keeping([0], [share], [0.1])) for label, share in (("1", 0.1), ("2", 0.4))}
+    log_lesion_price(LesionFit(rules), 0.2)
+    assert "No piece of label 2 is kept" in caplog.text
