@@ -37,6 +37,7 @@ nav:
       - docs/train.md
       - docs/calibrate.md
       - docs/review.md
+      - docs/corrections.md
       - docs/slicer-and-pacs.md
       - docs/study.md
       - docs/monai-label.md
