@@ -5,17 +5,22 @@ whole data set, in which a fifth of the scans have a fault at a time. The rival 
 """
 
 import argparse
+import tempfile
 import time
 from collections import defaultdict
 from pathlib import Path
+from timeit import timeit
 
+import nibabel as nib
 import numpy as np
 import torch
 from measuring import print_table
 from monai.data import MetaTensor
 from nibabel.affines import from_matvec
 from planted_faults import KINDS, plant
+from scipy import ndimage
 
+import monai_uq
 from monai_uq.calibration.usual import findings_in_cohort
 from monai_uq.io.images import read_image
 from monai_uq.io.labels import read_label
@@ -106,7 +111,7 @@ def measure(clean, counted, planted, spoiled=0.2):
                 is_named = all(KINDS[fault] in [own.kind for own in found[value]] for value in faulty)
                 hits[f"All faults named{title}"].append(is_named)
                 hits[fault].append(is_named) if not title else None
-            hits["All faults, any finding"].append(all(findings[case][value] for value in faulty))
+            hits["All faults, any finding in the scan"].append(any(findings[case].values()))
             hits["All faults, by volume alone"].append(all((case, value) in rival for value in faulty))
             if KINDS[fault] != "cut_off" and "times" not in fault:
                 hits["Untouched structures beside a fault"] += [
@@ -178,11 +183,24 @@ def print_time():
     label, ball = np.zeros((512, 512, 300), np.uint8), np.linalg.norm(np.indices((73,) * 3) - 36, axis=0) <= 36
     for value, corner in enumerate(np.ndindex(5, 5, 4), start=1):
         label[tuple(slice(start, start + 73) for start in np.multiply(corner, (100, 100, 75)))][ball] = value
-    names = {value: f"label {value}" for value in range(1, 101)}
-    prediction = prediction_of(label.astype(np.float32), label, np.diag([0.8, 0.8, 1.5, 1]), names)
-    start = time.process_time()
-    findings_in_scan(survey_of(prediction, with_looks=False))
-    print(f"A large CT with 100 structures takes {time.process_time() - start:.2f} s of processor time.")
+    image = label.astype(np.int16) + np.random.default_rng(0).integers(100, size=label.shape[1:], dtype=np.int16)
+    with tempfile.TemporaryDirectory() as folder:
+        images, masks = Path(folder, "images"), Path(folder, "masks")
+        for own, values in ((images, image), (masks, label)):
+            own.mkdir()
+            nib.save(nib.Nifti1Image(values, np.diag([0.8, 0.8, 1.5, 1])), own / "ct.nii.gz")
+        prediction = monai_uq.assess(masks, images / "ct.nii.gz").prediction
+        tasks = {
+            "predict, with its findings": lambda: monai_uq.predict(masks, images, Path(folder, "out")),
+            "Its findings": lambda: findings_in_scan(survey_of(prediction, with_looks=False)),
+            "An audit's survey": lambda: survey_of(prediction),
+            "scipy's pieces of each box": lambda: [
+                ndimage.label(label[box] == value, np.ones((3, 3, 3)))
+                for value, box in enumerate(ndimage.find_objects(label), start=1)
+            ],
+        }
+        rows = [[title, f"{timeit(task, timer=time.process_time, number=1):.2f}"] for title, task in tasks.items()]
+    print_table(["A large CT with 100 structures", "Seconds of processor time"], rows)
 
 
 def main():

@@ -5,10 +5,11 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 
 from monai_uq.base.findings import Finding
+from monai_uq.calibration.usual_brightness import outlying_brightness
 from monai_uq.calibration.usual_figures import CohortFigures
 from monai_uq.calibration.usual_places import Arrangement
 from monai_uq.calibration.usual_range import MIN_CASES
-from monai_uq.calibration.usual_sizes import outlying_brightness, outlying_sizes
+from monai_uq.calibration.usual_sizes import outlying_sizes
 from monai_uq.prediction.findings import Findings, Habit, add_finding, findings_in_scan, reversed_pairs
 from monai_uq.prediction.survey import ScanSurvey
 

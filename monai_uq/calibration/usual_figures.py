@@ -62,6 +62,11 @@ class CohortFigures:
         return np.log(self.table(lambda own: own.look and own.look.inside / own.look.around))
 
     @cached_property
+    def borders(self) -> np.ndarray:
+        """The shares of the structures' outlines beyond which another structure lies."""
+        return self.table(lambda own: own.look and own.look.bordered)
+
+    @cached_property
     def centres(self) -> np.ndarray:
         """(cases, structures, 3) in the world. They are NaN along an axis on which the field of view cuts."""
         centres, is_cut = np.full((*self.is_found.shape, 3), np.nan), self.has("cut_off")

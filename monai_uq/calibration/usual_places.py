@@ -7,8 +7,13 @@ from nibabel.affines import apply_affine
 
 from monai_uq.base.findings import Finding
 from monai_uq.calibration.usual_figures import CohortFigures
-from monai_uq.calibration.usual_range import UsualRange, median_of_known
-from monai_uq.calibration.usual_sizes import MIN_BRIGHTNESS_SCALE, MIN_SIZE_SCALE
+from monai_uq.calibration.usual_range import (
+    MIN_BORDER_SCALE,
+    MIN_BRIGHTNESS_SCALE,
+    MIN_SIZE_SCALE,
+    UsualRange,
+    median_of_known,
+)
 from monai_uq.io.anatomy import is_scattered
 from monai_uq.prediction.findings import DIRECTIONS
 
@@ -16,6 +21,8 @@ from monai_uq.prediction.findings import DIRECTIONS
 _FAR = 5.0
 # By how much an exchange of two labels must lower their summed squared scores.
 _MIN_GAIN = 20.0
+# The least standard deviation of the logarithm of a structure's radius over the cube root of its size.
+_MIN_SHAPE_SCALE = 0.03
 # Of the scans that have a structure's place in view, so many must hold it for its absence to be a finding.
 _USUALLY_PRESENT, _MIN_PRESENT = 0.75, 3
 
@@ -30,8 +37,9 @@ class Arrangement:
         self._radii = median_of_known(cohort.table(lambda own: own.radius))
         shapes = np.log(cohort.table(lambda own: own.radius)) - cohort.log_sizes / 3
         brightness = np.log(cohort.table(lambda own: own.look and own.look.inside / own.look.scan))
-        self._traits = np.stack([cohort.log_sizes, shapes, brightness, cohort.contrasts], axis=-1)
-        self._usual_traits = UsualRange.of(self._traits, np.array([MIN_SIZE_SCALE, 0.03, *[MIN_BRIGHTNESS_SCALE] * 2]))
+        self._traits = np.stack([cohort.log_sizes, shapes, brightness, cohort.contrasts, cohort.borders], axis=-1)
+        least = [MIN_SIZE_SCALE, _MIN_SHAPE_SCALE, MIN_BRIGHTNESS_SCALE, MIN_BRIGHTNESS_SCALE, MIN_BORDER_SCALE]
+        self._usual_traits = UsualRange.of(self._traits, np.array(least))
         self._offsets = self._centres[:, :, None] - self._centres[:, cohort.neighbours]
         relations = self._relations(self._offsets, self._has_directions[:, None, None, None])
         min_scales = (self._radii[:, None] + self._radii[cohort.neighbours])[..., None] / 20

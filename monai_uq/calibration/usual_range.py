@@ -9,6 +9,9 @@ from scipy import stats
 
 # With fewer cases nothing is usual.
 MIN_CASES = 5
+# The least standard deviations, so that a cohort of near copies does not make a few per cent outlying: of the
+# logarithms of a size and of a brightness, and of the share of an outline that borders on other structures.
+MIN_SIZE_SCALE, MIN_BRIGHTNESS_SCALE, MIN_BORDER_SCALE = 0.08, 0.03, 0.05
 
 
 @dataclass(frozen=True)

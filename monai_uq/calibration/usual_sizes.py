@@ -1,130 +1,77 @@
-"""Structures whose size or brightness is outlying in their cohort."""
+"""Structures whose size is outlying in their cohort."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 import numpy as np
-from scipy import stats
 
 from monai_uq.base.findings import Finding
 from monai_uq.base.grid import UNITS
 from monai_uq.calibration.usual_figures import CohortFigures
-from monai_uq.calibration.usual_range import UsualRange, median_of_known
+from monai_uq.calibration.usual_range import MIN_BORDER_SCALE, MIN_SIZE_SCALE, UsualRange, median_of_known
+from monai_uq.calibration.usual_scores import few_outliers, foretold, scores_beside, with_normal_tails
 
-# In standard deviations. The lesser one is enough where something else is outlying too.
-OUTLYING, _UNUSUAL = 3.2, 0.5
-# Of the logarithms, so that a cohort of near copies does not make a few per cent outlying.
-MIN_SIZE_SCALE, MIN_BRIGHTNESS_SCALE = 0.08, 0.03
-# More outliers on one side than this share are a group of their own, such as scans without contrast.
-_MAX_OUTLIERS = 0.25
-_CASES_A_TERM, _MIN_FOR_TAILS = 8, 40
+# In standard deviations: of a size, of a size and a blunt edge together, and of the border with other structures.
+_OUTLYING, _OUTLYING_WITH_EDGE, _DETACHED = 3.2, 3.7, 4.0
+# The least score of a size that a blunt edge or a lost border makes outlying, and of one that its neighbours' do.
+_UNUSUAL, _LEANING = 1.0, 0.5
 
 
 def outlying_sizes(cohort: CohortFigures) -> Iterator[tuple[int, int, Finding]]:
     """Yield the row, the label value and the finding of each structure that is too large or too small.
 
-    A large patient has large organs, so a size is also compared with its neighbours'. An outline that is too wide or
-    too tight follows no edge of the image, which counts against an unusual size too.
+    Disease alone can treble a size. So it also counts that a size does not fit its neighbours', that the outline
+    follows no edge of the image, and that it has lost its usual border with other structures.
     """
     whole = np.where(cohort.has("wrong_side"), np.nan, cohort.log_sizes)
     usual, measured = UsualRange.of(whole, MIN_SIZE_SCALE), np.log(cohort.table(lambda own: own.size or None))
     # A lower bound can still be too large.
     plain = np.where(np.isnan(cohort.log_sizes), usual.scores(measured).clip(min=0), usual.scores(whole))
-    edges = np.log(cohort.table(lambda own: own.look and own.look.edge))
-    sharpness = np.stack([edges, np.abs(cohort.contrasts)], axis=-1)
-    bluntness = np.linalg.norm(np.fmin(UsualRange.of(sharpness, MIN_SIZE_SCALE).scores(sharpness), 0), axis=-1)
-    deviations, radii = (
-        whole - usual.centre,
-        np.where(np.isnan(whole), np.nan, np.log(cohort.table(lambda own: own.radius))),
-    )
+    relative, sides = _beside_neighbours(cohort, whole, usual), np.sign(plain)
+    # A small neighbour makes a structure look large beside it.
+    of_opposites = np.fmax.reduce(-sides[..., None] * plain[:, cohort.neighbours], axis=-1, initial=_LEANING)
+    strongest = np.fmax(np.abs(plain), np.where(np.abs(plain) > of_opposites, relative * sides, 0))
+    with_edge = np.hypot(strongest, _bluntness(cohort))
+    is_blunt, is_detached = with_edge > _OUTLYING_WITH_EDGE, _is_detached(cohort, with_edge)
+    is_outlying = (strongest > _OUTLYING) | ((strongest > _UNUSUAL) & (is_blunt | is_detached))
     for column, value in enumerate(cohort.values):
-        own, near = plain[:, column], cohort.neighbours[column]
-        references = [
-            *deviations[:, near].T,
-            _foretold(whole[:, column], *deviations[:, near[:3]].T, *radii[:, near[:3]].T),
-        ]
-        references += [median_of_known(deviations[:, near], axis=1)] if len(near) else []
-        relative = _with_normal_tails(_scores_beside(whole[:, column], references, MIN_SIZE_SCALE))
-        strongest = _strongest(own, relative, plain[:, near])
-        is_outlying = (strongest > OUTLYING) | (
-            (strongest > 1) & (np.hypot(strongest, bluntness[:, column]) > OUTLYING + 0.5)
-        )
-        for case in _few(is_outlying, own):
-            unit, typical = UNITS[cohort.scans[case].size_name], np.exp(usual.centre[column])
-            size, word = np.exp(measured[case, column]), "large" if own[case] > 0 else "small"
-            detail = f"it is unusually {word}, with {_rounded(size)} {unit} where the median is {_rounded(typical)}"
+        for case in few_outliers(is_outlying[:, column], plain[:, column]):
+            unit, word = UNITS[cohort.scans[case].size_name], "large" if sides[case, column] > 0 else "small"
+            size, median = _rounded(np.exp(measured[case, column])), _rounded(np.exp(usual.centre[column]))
+            detail = f"it is {word}, with {size} {unit} where the median is {median}"
+            if is_detached[case, column]:
+                detail += ", and it borders on other structures much less than is usual"
+            elif strongest[case, column] <= _OUTLYING:
+                detail += ", and its outline follows the image's edges less than is usual"
+            elif abs(plain[case, column]) <= _OUTLYING:
+                detail += ", which does not fit its neighbours' sizes"
             yield case, value, Finding("size", detail)
 
 
-def outlying_brightness(cohort: CohortFigures) -> Iterator[tuple[int, int, Finding]]:
-    """Yield the row, the label value and the finding of each structure that is too bright or too dark.
-
-    A CT's intensities have a unit, and an MR image's have none. So each structure is compared with whatever its
-    brightness follows most closely in the cohort: nothing, the scan, its surroundings, or the other structures.
-    """
-    inside = np.where(cohort.has("wrong_side"), np.nan, np.log(cohort.table(lambda own: own.look and own.look.inside)))
-    around = np.log(cohort.table(lambda own: own.look and own.look.around))
-    scan = np.log(cohort.table(lambda own: own.look and own.look.scan))
-    deviations = inside - scan - median_of_known(inside - scan)
-    plain = np.transpose(
-        [
-            _scores_beside(own, [0 * own, level], MIN_BRIGHTNESS_SCALE)
-            for own, level in zip(inside.T, scan.T, strict=True)
-        ]
-    )
-    for column, value in enumerate(cohort.values):
-        own, near = inside[:, column], cohort.neighbours[column]
-        references = [around[:, column], _foretold(own, scan[:, column], around[:, column], *inside[:, near[:3]].T)]
-        references += [scan[:, column] + median_of_known(deviations[:, near], axis=1)] if len(near) else []
-        relative = _scores_beside(own, references, MIN_BRIGHTNESS_SCALE)
-        # What its surroundings and its neighbours share is the scan's doing.
-        is_shared = relative * np.sign(plain[:, column]) < 1.5
-        is_outlying = (_strongest(plain[:, column], relative, plain[:, near]) > OUTLYING + 0.5) & ~is_shared
-        for case in _few(is_outlying, plain[:, column]):
-            word = "brighter" if plain[case, column] > 0 else "darker"
-            yield case, value, Finding("brightness", f"it is much {word} than in the other scans")
+def _beside_neighbours(cohort: CohortFigures, log_sizes: np.ndarray, usual: UsualRange) -> np.ndarray:
+    """Return the scores (cases, structures) of the sizes beside their neighbours'. A large patient has large organs."""
+    deviations, scores = log_sizes - usual.centre, np.empty(log_sizes.shape)
+    radii = np.where(np.isnan(log_sizes), np.nan, np.log(cohort.table(lambda own: own.radius)))
+    for column, near in enumerate(cohort.neighbours):
+        own = log_sizes[:, column]
+        references = [*deviations[:, near].T, foretold(own, *deviations[:, near[:3]].T, *radii[:, near[:3]].T)]
+        references += [median_of_known(deviations[:, near], axis=1)] if len(near) else []
+        scores[:, column] = with_normal_tails(scores_beside(own, references, MIN_SIZE_SCALE))
+    return scores
 
 
-def _foretold(figures: np.ndarray, *others: np.ndarray) -> np.ndarray:
-    """Return what a regression on other figures (cases,) expects of these, or NaN if the cases are too few for one."""
-    table = np.column_stack([figures, *others])
-    design = np.column_stack([np.ones(len(figures)), *others])
-    is_usual = (np.abs(UsualRange.of(table, MIN_BRIGHTNESS_SCALE).scores(table)) < OUTLYING).all(axis=1)
-    if is_usual.sum() < _CASES_A_TERM * design.shape[1]:
-        return np.full(len(figures), np.nan)
-    is_fitted = is_usual
-    for _ in range(4):
-        expected = design @ np.linalg.lstsq(design[is_fitted], figures[is_fitted], rcond=None)[0]
-        errors = np.abs(figures - expected)
-        is_fitted = is_usual & (errors <= np.quantile(errors[is_usual], 0.85))
-    return expected
+def _bluntness(cohort: CohortFigures) -> np.ndarray:
+    """Return by how many standard deviations each outline (cases, structures) stands out less in the image."""
+    edges = np.log(cohort.table(lambda own: own.look and own.look.edge))
+    sharpness = np.stack([edges, np.abs(cohort.contrasts)], axis=-1)
+    return np.linalg.norm(np.fmin(UsualRange.of(sharpness, MIN_SIZE_SCALE).scores(sharpness), 0), axis=-1)
 
 
-def _scores_beside(figures: np.ndarray, references: Sequence[np.ndarray], min_scale: float) -> np.ndarray:
-    """Return the scores of logarithms (cases,) less those of the reference that they follow best and a case has."""
-    differences = figures[:, None] - np.transpose(references)
-    usual = UsualRange.of(differences, min_scale)
-    # A reference that few cases have may fit them by chance.
-    scores = usual.scores(differences)[:, np.argsort(usual.scale * (1 + 3 / usual.count.clip(min=1)))]
-    return scores[np.arange(len(scores)), np.isfinite(scores).argmax(axis=1)]
-
-
-def _with_normal_tails(scores: np.ndarray) -> np.ndarray:
-    """Shrink scores of which many are large. A regression may serve most hearts well, and the thickened ones badly."""
-    known = np.abs(scores[np.isfinite(scores)])
-    return scores / max(1, np.quantile(known, 0.9) / stats.norm.ppf(0.95) if len(known) >= _MIN_FOR_TAILS else 1)
-
-
-def _strongest(plain: np.ndarray, relative: np.ndarray, of_neighbours: np.ndarray) -> np.ndarray:
-    """Return the larger of a structure's scores (cases,): by itself, and beside others unless those are to blame."""
-    is_to_blame = np.abs(plain) > np.fmax.reduce(-np.sign(plain)[:, None] * of_neighbours, axis=1, initial=_UNUSUAL)
-    return np.fmax(np.abs(plain), np.where(is_to_blame, relative * np.sign(plain), 0))
-
-
-def _few(is_outlying: np.ndarray, scores: np.ndarray) -> Iterator[int]:
-    """Yield the outlying cases of each side on which they are few."""
-    for side in (scores > 0, scores < 0):
-        cases = np.flatnonzero(is_outlying & side)
-        yield from cases.tolist() if len(cases) <= max(2, _MAX_OUTLIERS * np.isfinite(scores).sum()) else ()
+def _is_detached(cohort: CohortFigures, evidence: np.ndarray) -> np.ndarray:
+    """Return which structures have lost much of their border with others, and have the most ``evidence`` of those."""
+    is_detached = UsualRange.of(cohort.borders, MIN_BORDER_SCALE).scores(cohort.borders) < -_DETACHED
+    # A neighbour that is gone or elsewhere has taken the border with it.
+    blame = np.where(cohort.has("absent", "wrong_side", "misplaced"), np.inf, np.where(is_detached, evidence, 0))
+    return is_detached & (evidence > np.fmax.reduce(blame[:, cohort.neighbours], axis=-1, initial=0))
 
 
 def _rounded(size: float) -> str:

@@ -26,12 +26,14 @@ class Look:
         inside, around: the median in it, and just outside it.
         scan: the 90th percentile of the whole scan.
         edge: the mean change of the intensity across its outline, over that across as long a step within it.
+        bordered: the share of its outline beyond which another structure lies.
     """
 
     inside: float
     around: float
     scan: float
     edge: float
+    bordered: float
 
 
 class Intensities:
@@ -51,15 +53,19 @@ class Intensities:
         stacks = [np.moveaxis(self._values, axis, 0)[:, ::3, ::3] for axis in range(3)]
         return [[_count_padding(slices), len(slices) - 1 - _count_padding(slices[::-1])] for slices in stacks]
 
-    def look_of(self, voxels: np.ndarray) -> Look | None:
-        """Return how the structure at these flat indices looks, or None if the image shows nothing there."""
+    def look_of(self, voxels: np.ndarray, is_marked: np.ndarray) -> Look | None:
+        """Return how the structure at these flat indices looks, or None if the image shows nothing there.
+
+        ``is_marked`` says of each flat index whether any structure holds it.
+        """
         chosen = np.random.default_rng(0).choice(len(voxels), min(len(voxels), _NUM_SAMPLES), replace=False)
         places = np.array(np.unravel_index(voxels[np.sort(chosen)], self._shape)).T
         # No step is taken across thick slices, between which everything changes.
         axes = [axis for axis in range(3) if self._spacing[axis] <= 2 * self._spacing.min() and self._shape[axis] > 1]
         steps = np.diag(np.round(_STEP_MM / self._spacing).clip(1, 4).astype(int))[axes]
         beside = (places + np.vstack([steps, -steps])[:, None]).clip(0, np.subtract(self._shape, 1))
-        is_inside = find_among(voxels, np.ravel_multi_index(tuple(beside.reshape(-1, 3).T), self._shape))[0]
+        flat_beside = np.ravel_multi_index(tuple(beside.reshape(-1, 3).T), self._shape)
+        is_inside = find_among(voxels, flat_beside)[0]
         own, others = self._at(places), self._at(beside)
         changes, others = np.abs(others - own).ravel(), others.ravel()
         within, across = (changes[where & np.isfinite(changes)] for where in (is_inside, ~is_inside))
@@ -69,7 +75,7 @@ class Intensities:
         faintest = (bright - black) / 100
         inside, around = (max(float(np.nanmedian(part)) - black, faintest) for part in (own, others[~is_inside]))
         edge = (across.mean() + faintest / 10) / (within.mean() + faintest / 10)
-        return Look(inside, around, bright - black, float(edge))
+        return Look(inside, around, bright - black, float(edge), float(is_marked[flat_beside[~is_inside]].mean()))
 
     def _at(self, places: np.ndarray) -> np.ndarray:
         """Return the intensities at the label's indices (..., 3), and NaN where the image was cropped away."""

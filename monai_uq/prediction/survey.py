@@ -37,6 +37,7 @@ class Contact:
         is_upper: whether the face has the highest index.
         share: its section there, over its widest section along that axis.
         taper: the same over its section a little further in.
+        widening: the same over its section in the next slice. Above 1, it still grows towards the face.
         opposite_share: its section at its other end, over the widest.
         held: the share of its voxels that lie in the pieces which reach the face.
         index: a voxel of it there.
@@ -46,6 +47,7 @@ class Contact:
     is_upper: bool
     share: float
     taper: float
+    widening: float
     opposite_share: float
     held: float
     index: list[int]
@@ -155,9 +157,12 @@ def survey_of(prediction: Prediction, with_looks: bool = True) -> ScanSurvey:
     view, stack_axis = intensities.field_of_view(), _stack_axis(prediction.regions, shape, voxel_sizes(affine))
     names = {region.value: region.name for region in prediction.regions}
     scan = ScanSurvey(names, {}, grid.size_name, affine.tolist(), view, grid.is_oriented, stack_axis)
+    is_marked = np.zeros(math.prod(shape), dtype=bool)
+    for region in prediction.regions if with_looks else ():
+        is_marked[region.voxels] = True
     for region in prediction.regions:
         if len(region.voxels):
-            look = intensities.look_of(region.voxels) if with_looks else None
+            look = intensities.look_of(region.voxels, is_marked) if with_looks else None
             scan.found[region.value] = _survey(region, shape, scan, look)
     return scan
 
@@ -204,7 +209,10 @@ def _contact(
     further_in = inwards[: 1 + math.ceil(_TAPER_MM / spacing)].max()
     index = _voxel_of(runs, runs.in_slice(axis, face))
     index[axis] = face
-    return Contact(axis, is_upper, float(inwards[0]), float(inwards[0] / further_in), float(inwards[-1]), held, index)
+    share, in_next = float(inwards[0]), float(inwards[1:2].sum())
+    return Contact(
+        axis, is_upper, share, share / float(further_in), share / (in_next or share), float(inwards[-1]), held, index
+    )
 
 
 def _voxel_of(runs: VoxelRuns, are_chosen: np.ndarray) -> list[int]:
