@@ -28,6 +28,7 @@ from monai_uq.workflow.calibration_table import CalibrationTable
 from monai_uq.workflow.case_writer import CaseWriter
 from monai_uq.workflow.drawn_cases import caveats_of, without_chosen
 from monai_uq.workflow.exports import exports_of
+from monai_uq.workflow.lesion_tables import log_lesion_price
 from monai_uq.workflow.review_table import ReviewTable
 from monai_uq.workflow.score_table import ScoreTable
 from monai_uq.workflow.shares import Shard
@@ -133,6 +134,8 @@ class PredictTask(Task):
         self.review.caveats = caveats_of(cases, calibration.num_began_as_outline if calibration else 0)
         for caveat in self.review.caveats:
             logger.warning("%s", caveat)
+        if calibration and self.model.options.max_false_share:
+            log_lesion_price(calibration.lesions, self.model.options.max_false_share)
         return list(cases)
 
     def settings(self) -> dict[str, object]:
