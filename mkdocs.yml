@@ -36,6 +36,7 @@ nav:
       - docs/saved-predictions.md
       - docs/train.md
       - docs/calibrate.md
+      - docs/lesions.md
       - docs/review.md
       - docs/corrections.md
       - docs/slicer-and-pacs.md
