@@ -8,8 +8,10 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
-from helpers import read_table
+from helpers import load, read_table
+from viewer_runs import serving
 
 import monai_uq
 
@@ -57,6 +59,24 @@ def test_the_tutorial_finds_what_it_promises(tutorial):
     assert (difference["group"], difference["method"]) == ("treated", "corrected")
     # 8% of an organ of 3.3 ml.
     assert 0 < float(difference["low"]) < 0.26 < float(difference["high"])
+
+
+def test_the_tutorials_review_reaches_its_study(tutorial, tmp_path):
+    trial = shutil.copytree(tutorial / "trial", tmp_path / "trial")
+    to_review = [row["case"] for row in read_table(trial / "cases.csv") if row["decision"] == "review"]
+    outline = load(trial / "P26_visit2" / "P26_visit2_seg.nii.gz")
+    with serving(trial) as client:
+        assert set(client.listed()[:3]) == {"P17_visit2", "P26_visit2", "P35_visit2"}
+        client.edit("P26_visit2", "outside", np.argwhere(outline)[0].tolist())
+        for case in to_review:
+            client.mark(case, mark="rejected" if case in ("P17_visit2", "P35_visit2") else "accepted")
+    found = monai_uq.study(trial, tmp_path / "study", structures=["whole"])
+    corrected = np.count_nonzero(load(trial / "P26_visit2" / "P26_visit2_corrected.nii.gz"))
+    assert corrected < np.count_nonzero(outline)
+    assert found.changes.set_index("patient")["after"]["P26"] == pytest.approx(corrected / 1000)
+    (difference,) = found.change_differences.itertuples()
+    assert (difference.n, difference.n_left_out) == (38, 2)
+    assert 0 < difference.low < 0.26 < difference.high
 
 
 def test_the_reference_has_every_column_of_the_tutorials_tables(tutorial):

@@ -18,7 +18,7 @@ TO_LABEL = "to_label.csv"
 # With just enough patients the worst one sets every bound, and one failed prediction leaves too few.
 NUM_DRAWN = 30
 # Fewer patients at the top of the draw may have been reviewed by chance, because they looked bad.
-_MIN_TAKEN = 5
+MIN_TAKEN = 5
 CORRECTED, CONFIRMED, LABELLED = "corrected", "confirmed", "labelled"
 _NAMED = 5
 
@@ -117,7 +117,7 @@ class Draw:
                 f"The random draw has a gap at {_listed(skipped)}, and a draw without its hard cases is not random. "
                 "Correct or accept each. If a scan cannot be outlined at all, take it off the list and predict again.",
             )
-        if count < _MIN_TAKEN:
+        if count < MIN_TAKEN:
             waiting = [case for case, state in states.items() if not state]
             return Sample(
                 [],

@@ -10,6 +10,7 @@ import pandas as pd
 
 from monai_uq.base.errors import InputError
 from monai_uq.studies.cohort import SIMULATED_FROM, Cohort
+from monai_uq.studies.exclusions import UNFAMILIAR
 from monai_uq.studies.visits import Visits
 from monai_uq.uncertainty.changes import PREFIX, change_factor, on_average, scale_of_change
 from monai_uq.uncertainty.conformal import Guarantee
@@ -62,9 +63,10 @@ class Pairs:
         cause = np.where(causes[0] == "", causes[1], causes[0])
         objections = [
             (is_copy[:, None], SAME_SCAN),
-            (at_both(cohort.is_void, False).any(axis=0), _UNFAMILIAR),
+            (cause == UNFAMILIAR, _UNFAMILIAR),
             (cause != "", "A visit is left out, since " + cause + "."),
             (at_both(cohort.is_edited, False).any(axis=0), _EDITED),
+            (at_both(cohort.is_void, False).any(axis=0), _UNFAMILIAR),
             (~(sizes > 0).all(axis=0), _NOT_FOUND),
         ]
         objection = np.full(cause.shape, "", dtype=object)
@@ -152,6 +154,7 @@ def change_table(
     scale = np.where(pairs.objection == "", scale_of_change(pairs.before, pairs.after), np.nan)
     reach, smallest = limits.of_interval * scale, detectable * scale
     caveat = np.select([basis == "", basis == FLOOR], [NO_PAIRS, _ONLY_A_FLOOR], "").astype(object)
+    report_ids = pd.Series({case: row.get("report_id", "") for case, row in cohort.run.case_rows.items()})
 
     def of_cases(texts: pd.Series, cases: list[str]) -> np.ndarray:
         return texts[cases].to_numpy(object)[:, None]
@@ -179,9 +182,7 @@ def change_table(
         "true_change": pairs.true_change,
         "from_case": np.array(pairs.first, dtype=object)[:, None],
         "to_case": np.array(pairs.second, dtype=object)[:, None],
-        "report_id": np.array([cohort.run.case_rows[case].get("report_id", "") for case in pairs.second], object)[
-            :, None
-        ],
+        "report_id": of_cases(report_ids, pairs.second),
     }
     return pd.DataFrame({name: np.broadcast_to(cells, change.shape).ravel() for name, cells in columns.items()})
 

@@ -89,7 +89,7 @@ def plot_evidence(log_evidence: np.ndarray) -> Figure:
     figure, ax = new_plot(*_SIZE)
     ax.plot(np.arange(1, len(log_evidence) + 1), log_evidence / np.log(10))
     ax.axhline(np.log10(THRESHOLD), color="C3", linestyle="--", label="alarm")
-    ax.set(xlabel="Patients, by date", ylabel="Evidence of a drift, powers of ten")
+    ax.set(xlabel="Patients, by date", ylabel="Evidence of a drift, log₁₀")
     ax.legend(frameon=False)
     return figure
 

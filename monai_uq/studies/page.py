@@ -2,6 +2,7 @@
 
 import math
 from pathlib import Path
+from string import ascii_lowercase
 
 import jinja2
 import numpy as np
@@ -38,7 +39,7 @@ def write_page(findings: Findings, path: Path, report_names: bool) -> None:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters |= {"figure": figure, "percent": _percent, "p_value": p_value}
+    environment.filters |= {"figure": figure, "percent": _percent, "p_value": p_value, "letter": _letter}
     environment.globals["caveats"] = _caveats
     with figures.style():
         text = environment.get_template("study.html").render(page=page, max_rows=_MAX_ROWS, floor=FLOOR)
@@ -49,6 +50,11 @@ def write_page(findings: Findings, path: Path, report_names: bool) -> None:
 def _caveats(rows: Rows) -> list[object]:
     """Return the distinct reasons in a table's rows, which become its footnotes."""
     return list(dict.fromkeys(row["reason"] for row in rows if row.get("reason")))
+
+
+def _letter(number: int) -> str:
+    """Return the sign of the footnote with this number from 0. A digit after a figure would read as a power."""
+    return ascii_lowercase[number % 26] * (1 + number // 26)
 
 
 def _percent(share: float) -> str:

@@ -7,7 +7,7 @@ import pandas as pd
 
 from monai_uq.calibration.order import REVIEW
 from monai_uq.cases.lots import draw_patients
-from monai_uq.runs.draw import Draw, StudyDraws, has_doubt, review_of, state_of
+from monai_uq.runs.draw import MIN_TAKEN, Draw, StudyDraws, has_doubt, review_of, state_of
 from monai_uq.runs.marks import REJECTED, Marks
 from monai_uq.studies.cohort import Cohort
 from monai_uq.studies.exclusions import DAMAGED, WAS_REJECTED, needs_a_reader
@@ -61,8 +61,9 @@ class ReviewedLabels:
         cohort, notes = self.cohort, []
         states = self._draw.progress(self.marks).states
         waiting = [case for case, state in states.items() if not state]
-        has_begun = any(review_of(case, self.marks) for case in states if case not in self.cases)
-        if waiting and has_begun:
+        num_unused = sum(bool(review_of(case, self.marks)) for case in states if case not in self.cases)
+        # A reader who takes the worst cases first meets a few of the draw by chance.
+        if waiting and num_unused >= min(MIN_TAKEN, len(waiting)):
             notes.append(
                 f"{len(waiting)} of the {len(states)} random cases are neither corrected nor accepted. The others "
                 "become labels only when none is skipped."
