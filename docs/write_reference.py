@@ -43,7 +43,7 @@ each. [The Python reference](api.md) has all other names.
 WORKFLOW = ("predict", "calibrate", "evaluate")
 MAIN = [
     *("open_model", "assess", "Options", "CaseResult", "calibrate", "Calibration", "predict", "evaluate", "Run"),
-    *("study", "compare"),
+    *("study", "compare", "correct_outline"),
     *("MCDropoutInferer", "EnsembleInferer", "AugmentationInferer", "UncertaintyResult", "SaveUncertaintyd"),
     *("read_run", "InputError", "FailedCasesError"),
 ]

@@ -53,7 +53,7 @@ class Cells:
         return ndimage.map_coordinates(field, places.T, output=float, order=1, mode="nearest")
 
     def where_above(self, field: np.ndarray, level: float) -> Iterator[tuple[Box, np.ndarray]]:
-        """Yield disjoint boxes of voxels that hold all where a field (*cells) exceeds a level, and the field in each."""
+        """Yield disjoint boxes that hold every voxel where a field (*cells) exceeds a level, and the field in each."""
         if (self.strides == 1).all():
             yield tuple(slice(0, size) for size in self.shape), field
             return

@@ -19,16 +19,21 @@ from monai_uq.base.regions import Box
 from monai_uq.uncertainty.cells import Cells
 
 # The kernel is a sum of Gaussians with these lengths, in the unit of _unit_length. Each has the variance 1.
-_LENGTHS = (1.8, 4.2, 9.0)
+_LENGTHS = (1.4, 5.5, 14.0)
 # The share of the covariance that does not depend on whether two places of the outline face the same way.
-_UNDIRECTED_SHARE = 0.4
+_UNDIRECTED_SHARE = 0.6
 # How much the mean grows with each unit of distance from the outline.
 _SLOPE = 0.55
-# No probability counts as surer than this many standard deviations, so that a hard mask can be corrected too.
+# No probability counts as surer than this probit, so that a model's confident errors can be corrected too.
 _MAX_PROBIT = 3.2
+# A hard mask does not tell where it is sure, and has this probit everywhere.
+_HARD_PROBIT = 1.5
 # A reader clicks well inside an error. So the field must pass zero there, by this share of the way that it has come.
-_OVERSHOOT = 0.3
-_MAX_UNIT_IN_VOXELS = 3
+_OVERSHOOT = 0.35
+# Beyond this distance outside, the mean falls no further, so that a click there begins a piece of its own.
+_FAR = 4
+# In the finest sides of a voxel. They bound a click's reach, and so its time.
+_MAX_UNIT, _MAX_LENGTH = 3, 18
 _MAX_CELLS = 150_000
 _MAX_REPAIRS = 20
 
@@ -63,16 +68,13 @@ def correct_outline(
         return mask
 
     box, unit = _box_and_unit(mask, voxels, steps)
-    if not (probability[box].min() >= 0 and probability[box].max() <= 1):
-        raise InputError(
-            "The probability must lie between 0 and 1. Apply the sigmoid or softmax to logits, and give one "
-            "structure of a label map as label == value."
-        )
+    near = _checked_probability(probability[box], mask[box])
     within = voxels - [side.start for side in box]
     field = _Field.around(mask[box], steps / unit)
-    probits = ndtri(probability[tuple(voxels.T)].astype(float)).clip(-_MAX_PROBIT, _MAX_PROBIT)
+    surest = _HARD_PROBIT if near.dtype == bool else _MAX_PROBIT
+    probits = ndtri(near[tuple(within.T)].astype(float)).clip(-surest, surest)
     weights = _condition(probits + _SLOPE * field.depth_at(within), field.covariance(within), is_inside)
-    flips = field.flips(field.shift(within, weights), probability[box], mask[box])
+    flips = field.flips(field.shift(within, weights), within, near, mask[box])
 
     if neighbours is not None:
         claimed = neighbours[tuple(voxels[is_inside].T)]
@@ -85,7 +87,7 @@ def correct_outline(
 def reach_of_click(spacing: Sequence[float] | np.ndarray) -> np.ndarray:
     """Return how many voxels along each axis a click can reach. A crop with that much room gives the same result."""
     steps = np.asarray(spacing, dtype=float)
-    return np.ceil(3 * _LENGTHS[-1] * _MAX_UNIT_IN_VOXELS * steps.min() / steps).astype(int)
+    return np.ceil(3 * _MAX_LENGTH * steps.min() / steps).astype(int)
 
 
 def _checked_spacing(spacing: Sequence[float] | np.ndarray | None, shape: tuple[int, ...]) -> np.ndarray:
@@ -97,6 +99,18 @@ def _checked_spacing(spacing: Sequence[float] | np.ndarray | None, shape: tuple[
     # The thickness of a single slice is no length within it.
     steps[np.array(shape) == 1] = steps.max()
     return steps
+
+
+def _checked_probability(probability: np.ndarray, mask: np.ndarray) -> np.ndarray:
+    """Return the probabilities, or their boolean mask if they are all 0 or 1."""
+    if np.array_equal(probability, mask):
+        return mask
+    if not (probability.min() >= 0 and probability.max() <= 1):
+        raise InputError(
+            "The probability must lie between 0 and 1. Apply the sigmoid or softmax to logits, and give one "
+            "structure of a label map as label == value."
+        )
+    return probability
 
 
 def _checked_clicks(
@@ -121,7 +135,7 @@ def _box_and_unit(mask: np.ndarray, voxels: np.ndarray, steps: np.ndarray) -> tu
     near = mask[tuple(map(slice, first, last))]
     unit = _unit_length(np.count_nonzero(near), steps[np.array(mask.shape) > 1])
     box = []
-    for axis, room in enumerate(np.ceil(2 * _LENGTHS[-1] * unit / steps).astype(int)):
+    for axis, room in enumerate(np.ceil(3 * _LENGTHS[1] * unit / steps).astype(int)):
         held = np.flatnonzero(near.any(axis=tuple(other for other in range(mask.ndim) if other != axis)))
         places = np.concatenate([held + first[axis], voxels[:, axis]])
         box.append(slice(max(places.min() - room, first[axis]), min(places.max() + room + 1, last[axis])))
@@ -133,7 +147,7 @@ def _unit_length(num_voxels: int, steps: np.ndarray) -> float:
     if not len(steps):
         return 1.0
     radius_in_voxels = 0.6 * (num_voxels * steps.prod()) ** (1 / len(steps)) / steps.min()
-    return float(steps.min() * min(math.sqrt(max(radius_in_voxels, 3) / 7), _MAX_UNIT_IN_VOXELS))
+    return float(steps.min() * min(math.sqrt(max(radius_in_voxels, 3) / 7), _MAX_UNIT))
 
 
 def _condition(mean: np.ndarray, covariance: np.ndarray, is_inside: np.ndarray) -> np.ndarray:
@@ -185,9 +199,9 @@ class _Field:
     def around(cls, mask: np.ndarray, steps: np.ndarray) -> Self:
         cells = Cells.at_most(_MAX_CELLS, mask.shape, steps)
         sizes = cells.strides * steps
-        outside = _distance_to(cells.pooled(mask, np.logical_or), sizes)
+        outside = _distance_to(cells.pooled(mask, np.logical_or), sizes).clip(max=_FAR)
         inside = _distance_to(~cells.pooled(mask, np.logical_and), sizes)
-        smooth = ndimage.gaussian_filter(inside - outside, sizes.min() / sizes)
+        smooth = ndimage.gaussian_filter(inside - outside, 1.5 * sizes.min() / sizes)
         slopes = [np.gradient(smooth, sizes[axis], axis=axis) for axis, size in enumerate(smooth.shape) if size > 1]
         # On a ridge of the distance the slopes vanish, and the place faces no way.
         normals = [slope / np.sqrt(sum(part**2 for part in slopes) + 1e-6) for slope in slopes]
@@ -197,6 +211,11 @@ class _Field:
         )
         return cls(cells, steps, outside, inside, facing / np.linalg.norm(facing, axis=0))
 
+    @property
+    def lengths(self) -> np.ndarray:
+        """The lengths of the kernel's Gaussians, in its unit."""
+        return np.minimum(_LENGTHS, _MAX_LENGTH * self.steps.min())
+
     def depth_at(self, voxels: np.ndarray) -> np.ndarray:
         """Return the signed distance (N,) of voxels (N, axes) from the outline, which is positive inside."""
         return self.cells.at(self.inside - self.outside, voxels)
@@ -205,7 +224,7 @@ class _Field:
         """Return the field's covariance (N, N) between voxels (N, axes)."""
         squares = (((voxels[:, None] - voxels) * self.steps) ** 2).sum(axis=2)
         facing = self._facing_at(voxels)
-        return facing.T @ facing * sum(np.exp(-squares / (2 * length**2)) for length in _LENGTHS)
+        return facing.T @ facing * sum(np.exp(-squares / (2 * length**2)) for length in self.lengths)
 
     def shift(self, voxels: np.ndarray, weights: np.ndarray) -> np.ndarray:
         """Return the weighted sum (*cells) of the kernels around voxels (N, axes)."""
@@ -213,23 +232,34 @@ class _Field:
         along_axes = []
         for centres, places, step in zip(self.cells.centres, voxels.T, self.steps, strict=True):
             squares = ((centres - places[:, None]) * step) ** 2
-            along_axes.append(np.concatenate([np.exp(-squares / (2 * length**2)) for length in _LENGTHS]))
+            along_axes.append(np.concatenate([np.exp(-squares / (2 * length**2)) for length in self.lengths]))
         first, *others = along_axes
         across = others[0] if len(others) == 1 else (others[0][:, :, None] * others[1][:, None]).reshape(len(first), -1)
         amounts = np.tile(self._facing_at(voxels) * weights, len(_LENGTHS))
         sums = (amounts[:, None] * first.T) @ across
         return (self.facing * sums.reshape(self.facing.shape)).sum(axis=0)
 
-    def flips(self, shift: np.ndarray, probability: np.ndarray, mask: np.ndarray) -> tuple[np.ndarray, ...]:
-        """Return the indices along each axis of the voxels at which the shifted mean has changed its sign."""
+    def flips(
+        self, shift: np.ndarray, clicked: np.ndarray, probability: np.ndarray, mask: np.ndarray
+    ) -> tuple[np.ndarray, ...]:
+        """Return the indices along each axis of the voxels at which the shifted mean has changed its sign.
+
+        Args:
+            shift: of the mean (*cells), by the voxels (N, axes) that were ``clicked``.
+            probability, mask: (*spatial). A boolean probability is a hard mask.
+        """
+        # A voxel flips where the push exceeds its probit, which for a hard mask is the same everywhere.
+        least, surest = (_HARD_PROBIT, _HARD_PROBIT) if probability.dtype == bool else (0, _MAX_PROBIT)
+        # A separate piece that no click has touched stays as it is.
+        may_be_inside = (self.outside == 0) | (shift - _SLOPE * self.outside > least)
+        pieces, _ = ndimage.label(may_be_inside, np.ones((3,) * mask.ndim))
+        shift = shift * np.isin(pieces, [0, *pieces[tuple((clicked // self.cells.strides).T)]])
         flipped = [np.zeros((0, mask.ndim), dtype=int)]
         for was_inside, push in ((False, shift - _SLOPE * self.outside), (True, -shift - _SLOPE * self.inside)):
-            # A voxel flips where the push exceeds its probit, which for a hard mask is the largest everywhere.
-            least = _MAX_PROBIT if probability.dtype == bool else 0
             for box, fine in self.cells.where_above(push, least):
                 is_pushed = (fine > least) & (mask[box] == was_inside)
                 pushes, certainty = fine[is_pushed], np.abs(probability[box][is_pushed] - 0.5) + 0.5
-                is_pushed[is_pushed] = (pushes > _MAX_PROBIT) | (ndtr(pushes) > certainty)
+                is_pushed[is_pushed] = (pushes > surest) | (ndtr(pushes) > certainty)
                 flipped.append(np.argwhere(is_pushed) + [side.start for side in box])
         return tuple(np.concatenate(flipped).T)
 
