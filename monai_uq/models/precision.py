@@ -10,6 +10,7 @@ from torch import nn
 from monai_uq.inferers.network_state import Networks, as_members, modules_of
 from monai_uq.networks.dropout_unet import DropoutUNet
 from monai_uq.networks.surface_heads import SurfaceHead
+from monai_uq.upstream.bfloat16 import cpu_bfloat16
 from monai_uq.upstream.untyped import HandedOn
 
 
@@ -30,7 +31,7 @@ class Bfloat16Inferer(Inferer):
     """
 
     def __call__(self, inputs: torch.Tensor, network: Callable, *args: object, **kwargs: object) -> torch.Tensor:
-        with torch.autocast("cpu", torch.bfloat16):
+        with cpu_bfloat16():
             return network(inputs.as_subclass(torch.Tensor), *args, **kwargs).float()
 
 
