@@ -6,9 +6,11 @@ from typing import TYPE_CHECKING
 import nibabel as nib
 import numpy as np
 from monai.config import PathLike
+from monai.data import MetaTensor
 from nibabel.affines import voxel_sizes
 
 from monai_uq.io.images import onto_grid
+from monai_uq.io.pictures import is_picture
 from monai_uq.report.figures import new_figure, save_figure
 from monai_uq.report.variance_statistics import find_most_uncertain
 from monai_uq.runs.maps import CaseMaps, load_volume
@@ -19,6 +21,8 @@ if TYPE_CHECKING:
 
 # For the RAS axis that is cut: the directions at the picture's left and top.
 _VIEW_EDGES = {0: ("P", "S"), 1: ("L", "S"), 2: ("L", "A")}
+# The turn that shows a picture as a viewer does, with its first row at the top.
+_AS_VIEWED = np.array([[0, 1], [1, -1], [2, 1]])
 _BINS = 60
 _SMALLEST = 1e-12
 
@@ -27,7 +31,8 @@ def plot_uncertainty_panel(rows: Mapping[str, CaseMaps], path: PathLike, axis: i
     """Save figure 1 of Kwon et al.: image, truth, prediction, aleatoric, epistemic and total variance.
 
     A row shows the slice with the most true foreground, or without a truth the most predicted foreground,
-    so rows of one labelled case show the same slice. Left is on the left. Each map has its own colour scale.
+    so rows of one labelled case show the same slice. Left is on the left, and a 2D picture, which has no known sides,
+    is shown whole as a viewer shows it. Each map has its own colour scale.
 
     Args:
         rows: by their titles.
@@ -41,8 +46,9 @@ def plot_uncertainty_panel(rows: Mapping[str, CaseMaps], path: PathLike, axis: i
         for ax in axes:
             ax.set(xticks=[], yticks=[], aspect=aspect)
         axes[0].set_ylabel(title, parse_math=False)
-        for label, position in zip(_VIEW_EDGES[axis], ((0.02, 0.5), (0.5, 0.92)), strict=True):
-            axes[0].text(*position, label, color="yellow", transform=axes[0].transAxes)
+        if not _is_of_picture(case):
+            for label, position in zip(_VIEW_EDGES[axis], ((0.02, 0.5), (0.5, 0.92)), strict=True):
+                axes[0].text(*position, label, color="yellow", transform=axes[0].transAxes)
     save_figure(figure, path)
 
 
@@ -68,6 +74,11 @@ def plot_joint_density(runs: Mapping[str, Sequence[CaseMaps]], path: PathLike, t
     save_figure(figure, path)
 
 
+def _is_of_picture(case: CaseMaps) -> bool:
+    files = [volume for volume in (case.image, case.prediction) if not isinstance(volume, MetaTensor | None)]
+    return any(map(is_picture, files))
+
+
 def _cut(case: CaseMaps, axis: int) -> tuple[dict[str, np.ndarray], float]:
     """Return the case's slices by name, turned to RAS, and the height of a pixel over its width."""
     grid = load_volume(case.prediction)
@@ -78,7 +89,7 @@ def _cut(case: CaseMaps, axis: int) -> tuple[dict[str, np.ndarray], float]:
         volumes["image"] = onto_grid(load_volume(case.image), grid, "bilinear")[0].numpy()
     if case.truth is not None:
         volumes["truth"] = case.read_truth(grid)
-    turn = nib.io_orientation(grid.affine.numpy())
+    turn, axis = (_AS_VIEWED, 2) if _is_of_picture(case) else (nib.io_orientation(grid.affine.numpy()), axis)
     volumes = {name: nib.apply_orientation(volume, turn) for name, volume in volumes.items()}
     spacing = voxel_sizes(grid.affine.numpy())[turn[:, 0].argsort()]
     across, up = (other for other in range(3) if other != axis)
