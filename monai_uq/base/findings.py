@@ -8,9 +8,9 @@ from typing import Literal
 
 Kind = Literal["cut_off", "fragments", "missing_slice", "wrong_side", "misplaced", "absent", "size", "brightness"]
 
-# A finding's sentence begins with these words, by which a table's cell is read again.
+# A finding's sentence begins with these words, by which a table's cell is read again. Findings are listed in this
+# order, with the one that is no fault of the outline last.
 OPENINGS: dict[Kind, str] = {
-    "cut_off": "Cut off",
     "fragments": "In fragments",
     "missing_slice": "Slice missing",
     "wrong_side": "On the wrong side",
@@ -18,6 +18,7 @@ OPENINGS: dict[Kind, str] = {
     "absent": "Absent",
     "size": "Outlying size",
     "brightness": "Outlying brightness",
+    "cut_off": "Cut off",
 }
 _MAX_NAMED = 5
 

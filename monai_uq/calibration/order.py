@@ -13,10 +13,13 @@ def review_order(row: Mapping[str, object], is_new_site: bool = False) -> tuple[
 
     At a new site the few scans that pass for familiar are no better than the rest, and are ranked among them.
     An audit's cases go by their suspicion. Hard masks have no figure to go by, and those with findings come first.
+    So do those with a fault among the accepted.
     """
     has_promises = bool(row.get("calibrated")) and not is_new_site
     quality = _first_figure(row, ("expected_dice", "confidence"), default=0.0)
-    return -_suspicion(row), row.get("decision") == ACCEPT, has_promises, quality, *_findings_first(row)
+    is_accepted = row.get("decision") == ACCEPT
+    may_be_skipped = is_accepted and not has_fault(row)
+    return -_suspicion(row), is_accepted, may_be_skipped, has_promises, quality, *_findings_first(row)
 
 
 def structure_order(row: Mapping[str, object]) -> tuple[float, ...]:

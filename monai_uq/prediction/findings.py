@@ -49,10 +49,10 @@ def findings_in_scan(scan: ScanSurvey, habits: Mapping[int, Habit] | None = None
         # A picture shows one cut through an organ, which may be in any number of pieces.
         by_name = None if scan.is_flat else usual_pieces(name)
         num_pieces = None if is_scattered(name) else by_name or habit.num_pieces
-        if contacts := [contact for contact in own.contacts if _is_cut(contact, own, name, scan)]:
-            findings[value].append(_cut_off(contacts, scan))
         findings[value] += _fragments(own, num_pieces)
         findings[value] += _missing_slice(own, num_pieces == 1, bool(by_name) or not habit.has_gaps)
+        if contacts := [contact for contact in own.contacts if _is_cut(contact, own, name, scan)]:
+            findings[value].append(_cut_off(contacts, scan))
     cut = {value for value, own in findings.items() if any(finding.kind == "cut_off" for finding in own)}
     sides = _by_sides(scan, cut) if by_sides and scan.is_oriented and not scan.is_flat else ()
     for value, finding in (*_by_series(scan), *sides):
@@ -132,7 +132,9 @@ def _missing_slice(own: StructureSurvey, is_one_piece: bool, is_rare: bool) -> l
     gap = own.gap
     if not (gap and is_rare):
         return []
-    if not (gap.is_abrupt or (is_one_piece and gap.share >= 0.01)):
+    # Several empty slices between unlike sections are only the space between two fragments.
+    is_clean_break = gap.share >= 0.01 and (gap.count == 1 or gap.overlap >= 0.5)
+    if not (gap.is_abrupt or (is_one_piece and is_clean_break)):
         return []
     which = f"slice {gap.first}" if gap.count == 1 else f"slices {gap.first} to {gap.first + gap.count - 1}"
     return [Finding("missing_slice", f"it skips {which} of axis {gap.axis}", gap.index, gap.axis)]

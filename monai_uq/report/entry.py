@@ -13,7 +13,7 @@ class View:
         letters: of its four sides, or "" if the file does not say where they are.
         is_measured: whether ``size_mm`` is truly in mm.
         is_flat: whether it is the whole of a 2D image.
-        outlines: by label value.
+        outlines, opinions: the mask's and any second opinion's, by label value.
         truths: those of each rater.
         mark: the place to look at, in mm to the right of the picture's corner and below it, or nothing.
     """
@@ -26,6 +26,7 @@ class View:
     is_flat: bool
     anatomy: str
     outlines: dict[int, str]
+    opinions: dict[int, str]
     truths: list[str]
     ellipses: str
     maps: dict[str, str]

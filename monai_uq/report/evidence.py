@@ -22,7 +22,7 @@ def plot_evidence(entries: Sequence[ReviewEntry]) -> dict[str, str]:
     """Return the pictures that labelled cases allow, by title."""
     plots, scored = {}, np.array([[entry.row["confidence"], entry.dice] for entry in entries], dtype=float)
     confidence, dice = scored[np.isfinite(scored).all(axis=1)].T
-    if len(dice):
+    if len(dice) > 1:
         plots["Risk and coverage"] = _plot_risk(confidence, 1 - dice)
     bins = [entry.reliability for entry in entries if entry.reliability]
     if bins:

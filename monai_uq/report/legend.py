@@ -70,6 +70,10 @@ LEGEND = {
         "Outline",
         "The model's result, or your correction of it. A structure has the same colour in every case.",
     ),
+    "overview": (
+        "Outline",
+        "The mask as it was made, without any correction. A structure has one colour in every case.",
+    ),
     "close_up": ("Outline", "Each picture shows only the structure that is named above it, on a slice that holds it."),
     "aleatoric": (
         "Aleatoric",

@@ -47,14 +47,19 @@ def pictures_of(
     """
     slices, rows = Slices(comparison.prediction, comparison.truths), worst_first(structures)
     regions = comparison.prediction.structures_of(int(row["label"]) for row in rows)
-    ranked = [(region, _focus(row, findings[region.value])) for region, row in zip(regions, rows, strict=True)]
+    # A structure's one close-up is better spent on its errors or its doubt than on the end of the scan.
+    shows_cuts = len(rows) <= MAX_IN_OVERVIEW or not (comparison.truths or slices.scale)
+    ranked = [
+        (region, _focus(row, [own for own in findings[region.value] if shows_cuts or own.kind != "cut_off"]))
+        for region, row in zip(regions, rows, strict=True)
+    ]
     pictures = Pictures(scale=slices.scale)
     if len(ranked) <= MAX_IN_OVERVIEW:
         for shown in slices.most_doubtful([(region, focus) for region, focus in ranked if focus]):
             pictures.overviews.append(_view(shown, slices, _MAX_PIXELS_IN_2D if slices.is_flat else _MAX_PIXELS))
     else:
         for region, focus in ranked[:num_close_ups]:
-            is_whole = any(own.kind == "wrong_side" for own in findings[region.value])
+            is_whole = any(own.kind in ("wrong_side", "absent") for own in findings[region.value])
             if close_up := slices.close_up(region, focus, is_whole):
                 pictures.of_structures[region.value] = _view(close_up, slices, _MAX_PIXELS)
     for row, lesion in sorted(lesions, key=lambda pair: lesion_order(pair[0]))[:_NUM_LESIONS]:
@@ -84,6 +89,7 @@ def _view(shown: DoubtfulSlice, slices: Slices, max_pixels: int) -> View:
         is_flat=slices.is_flat,
         anatomy=encode_anatomy(shown.anatomy, max_pixels),
         outlines={value: "".join(map(ring_path, rings)) for value, rings in shown.outlines.items()},
+        opinions={value: "".join(map(ring_path, rings)) for value, rings in shown.opinions.items() if rings},
         truths=["".join(map(ring_path, rings)) for rings in shown.truths],
         ellipses=ellipses_path(ellipses.centres, ellipses.covariances, ellipses.radius) if ellipses else "",
         maps={name: encode_variance(variance, slices.scale, max_pixels) for name, variance in shown.maps.items()},

@@ -103,6 +103,7 @@ def write_review(
         has_p_true=any(_has_figure(entry.lesions or (), "p_true") for entry in entries.values()),
         has_raters=any(entry.raters for entry in entries.values()),
         num_faulty=sum(map(has_fault, rows)),
+        num_accepted_faulty=sum(row["decision"] == ACCEPT and has_fault(row) for row in rows),
         num_cut_off=sum(map(is_cut_off, rows)),
         scale=scale,
         powers=SCALES.get(scale),

@@ -21,6 +21,7 @@ from monai_uq.io.runs import KIND_KEY
 from monai_uq.prediction.comparison import Truth
 from monai_uq.prediction.from_opinion import DISAGREEMENT, OpinionPrediction
 from monai_uq.prediction.prediction import VARIANCES, Prediction
+from monai_uq.report.ct_window import in_ct_window, is_in_hounsfield_units
 from monai_uq.report.encoding import outline_rings
 from monai_uq.report.planes import NOTABLE, Plane, slice_axis, upright_affine
 from monai_uq.shapes.geometry import vertex_normals
@@ -63,6 +64,7 @@ class DoubtfulSlice:
         anatomy: grey values, or colours with a third axis. It is NaN beyond the image.
         outlines: by label value.
         truths: those of each rater.
+        opinions: those of a second opinion, by label value.
         maps: the variances or the disagreement by name, summed over their channels.
         mark: the focus, as a point like those of the lines.
     """
@@ -71,6 +73,7 @@ class DoubtfulSlice:
     anatomy: np.ndarray
     outlines: dict[int, Rings]
     truths: list[Rings]
+    opinions: dict[int, Rings] = field(default_factory=dict)
     maps: dict[str, np.ndarray] = field(default_factory=dict)
     ellipses: Ellipses | None = None
     mark: np.ndarray | None = None
@@ -86,6 +89,8 @@ class Slices:
         if is_picture(source := source_of(prediction.image)):
             self._upright = upright_affine(Path(source), bool(prediction.image.meta.get(ROWS_FIRST_KEY)))
         names = [DISAGREEMENT] if isinstance(prediction, OpinionPrediction) else VARIANCES
+        opinions = prediction.opinions if isinstance(prediction, OpinionPrediction) else {}
+        self._opinions = {value: own.voxels[own.values > 0.5] for value, own in opinions.items()}
         maps = {name: map_ for name in names if (map_ := prediction.map(name)) is not None}
         self._maps = {name: _summed(_volumes(map_)) for name, map_ in maps.items()}
         # The kind of its maps decides their colour bar.
@@ -138,7 +143,8 @@ class Slices:
         if not (focus or any(map(len, (region.voxels, *true_voxels)))):
             return None
         cut = self._cut_through(focus) if focus else (self.axis, self._worst_slice(region.voxels, true_voxels))
-        shown = [self._in_slice(voxels, *cut) for voxels in (region.voxels, *true_voxels)]
+        opinion = self._opinions.get(region.value, joined(()))
+        shown = [self._in_slice(voxels, *cut) for voxels in (region.voxels, opinion, *true_voxels)]
         shown += [self._places(region.voxels), np.array([focus.index])] if focus else []
         plane = self._whole(*cut).around(np.zeros((0, 3)) if is_whole else np.vstack(shown), _MIN_CONTEXT)
         return self._drawn(plane, {region.value: region.voxels}, truths, self._maps, focus)
@@ -195,29 +201,41 @@ class Slices:
         maps: Mapping[str, np.ndarray],
         focus: Focus | None = None,
     ) -> DoubtfulSlice:
+        masks = {value: self._mask(plane, voxels) for value, voxels in structures.items()}
+        anatomy = self._anatomy(plane)
         return DoubtfulSlice(
             plane,
-            self._anatomy(plane),
-            outlines={value: rings for value, voxels in structures.items() if (rings := self._rings(plane, voxels))},
-            truths=[[ring for voxels in rater for ring in self._rings(plane, voxels)] for rater in truths],
+            in_ct_window(anatomy, list(masks.values())) if self._is_ct else anatomy,
+            outlines={value: _rings(plane, mask) for value, mask in masks.items() if mask.any()},
+            truths=[[ring for own in rater for ring in _rings(plane, self._mask(plane, own))] for rater in truths],
+            opinions={
+                value: _rings(plane, self._mask(plane, self._opinions[value])) for value in masks if self._opinions
+            },
             maps={name: plane.picture(volume) for name, volume in maps.items()},
             mark=plane.in_pixels(np.array(focus.index)) * plane.pixel_mm if focus else None,
         )
 
-    def _rings(self, plane: Plane, voxels: np.ndarray) -> Rings:
-        """Return the lines around the voxels that a plane holds."""
+    def _mask(self, plane: Plane, voxels: np.ndarray) -> np.ndarray:
+        """Return which of a plane's pixels are among some voxels."""
         mask = np.zeros(tuple(map(len, plane.voxels)), dtype=bool)
         pixels = np.floor(plane.in_pixels(self._in_slice(voxels, plane.axis, plane.index))).astype(int)[:, ::-1]
         mask[*pixels[((pixels >= 0) & (pixels < mask.shape)).all(axis=1)].T] = True
-        rings = outline_rings(mask) if mask.any() else []
-        return [(approximate_polygon(ring, 0.2)[:, ::-1] + 0.5) * plane.pixel_mm for ring in rings]
+        return mask
+
+    @cached_property
+    def _is_ct(self) -> bool:
+        return self._picture is None and is_in_hounsfield_units(self._image)
+
+    @cached_property
+    def _image(self) -> np.ndarray:
+        """The first channel (X, Y, Z) of the image."""
+        return _volumes(self.prediction.image[:1])[0].astype(np.float32, copy=False)
 
     def _anatomy(self, plane: Plane) -> np.ndarray:
         if self._picture is not None:
             colours = [plane.picture(colour, beyond=np.nan) for colour in self._picture]
             return np.dstack(colours) if len(colours) == 3 else colours[0]
-        image = self.prediction.image
-        return plane.picture(_volumes(image[:1])[0].astype(np.float32, copy=False), affine_of(image), np.nan)
+        return plane.picture(self._image, affine_of(self.prediction.image), np.nan)
 
     @cached_property
     def _picture(self) -> np.ndarray | None:
@@ -267,6 +285,12 @@ class Slices:
                 ellipses = replace(ellipses, centres=centres[::3], covariances=ellipses.covariances[::3])
             slices.append(replace(drawn, ellipses=ellipses))
         return slices
+
+
+def _rings(plane: Plane, mask: np.ndarray) -> Rings:
+    """Return the lines around a mask of a plane's pixels."""
+    rings = outline_rings(mask) if mask.any() else []
+    return [(approximate_polygon(ring, 0.2)[:, ::-1] + 0.5) * plane.pixel_mm for ring in rings]
 
 
 def _calibrated_covariances(surface: PlacedSurface) -> torch.Tensor:

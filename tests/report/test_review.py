@@ -9,11 +9,15 @@ from abdomens import abdomen, write_cohort
 from browser import chromium, overflows, resize
 from helpers import noise, read_table, save
 from known_maps import blob_logits, result_of_samples
+from monai.data import MetaTensor
 from PIL import Image
 from viewer_runs import GREEN, predict_picture
 
 import monai_uq
+from monai_uq.assessment.judging import judge
 from monai_uq.auditing.api import audit
+from monai_uq.calibration.order import review_order
+from monai_uq.prediction.from_opinion import OpinionPrediction, SparseProbability
 from monai_uq.workflow.review_table import ReviewTable
 from monai_uq.workflow.tables import Outcome, note_case, write_tables
 
@@ -232,6 +236,46 @@ def test_findings_come_first_and_their_pictures_lead_to_them(browser, tmp_path):
     assert (texts(cut, "b"), "≥" in cut.text, "≥" in clean.text) == (list("RLSI"), True, False)
     browser.find_element("css selector", "input").send_keys("cut off")
     assert list(filter(None, texts(browser, "tbody th"))) == ["cut"]
+
+
+def test_a_ct_shows_an_organ_in_the_window_of_its_tissue(browser, tmp_path):
+    """From air to bone, the organ would be a twentieth brighter than the fat beside it."""
+    image, label = np.full((40, 40, 8), -100, np.float32), np.zeros((40, 40, 8), np.uint8)
+    image[:14], image[26:], image[17:23, 17:23, 2:6], label[17:23, 17:23, 2:6] = -1000, 1000, 40, 1
+    save(tmp_path / "saved" / "a.nii", label)
+    monai_uq.predict(tmp_path / "saved", save(tmp_path / "a.nii", image), tmp_path / "out")
+    browser.get((tmp_path / "out" / "report.html").as_uri())
+    panel = browser.find_element("css selector", ".panel")
+    assert (shown_at(panel), shown_at(panel, 0.5, 0.1)) == pytest.approx((255 * 200 / 400, 255 * 60 / 400), abs=8)
+
+
+def test_a_second_opinion_is_drawn_where_it_lies(browser, tmp_path):
+    mask = np.zeros((30, 30, 5), bool)
+    mask[5:10, 10:20, 2] = True
+    theirs = np.flatnonzero(np.roll(mask, 6, 0))
+    image = MetaTensor(noise(1, *mask.shape))
+    opinions = {1: SparseProbability(theirs, np.ones(len(theirs), np.float32))}
+    prediction = OpinionPrediction(image, {1: np.flatnonzero(mask)}, opinions, {1: "organ"}, True, {})
+    table = ReviewTable(tmp_path)
+    result = judge(monai_uq.Scan(monai_uq.Case("a"), image), prediction, None, monai_uq.Options())
+    write_tables([table], {"a": note_case([table], result)})
+    browser.get((tmp_path / "report.html").as_uri())
+    boxes = [
+        browser.execute_script(f"return document.querySelector('{line}').getBBox().x")
+        for line in (".outline", ".opinion")
+    ]
+    # The first axis rises towards the patient's right, which is shown on the left.
+    assert boxes[0] - boxes[1] == pytest.approx(6, abs=0.1)
+
+
+def test_an_accepted_case_with_a_fault_is_not_left_to_the_end():
+    rows = [
+        {"decision": "review", "expected_dice": 0.99},
+        {"decision": "accept", "expected_dice": 0.95, "findings": "On the wrong side: liver."},
+        {"decision": "accept", "expected_dice": 0.9},
+        {"decision": "accept", "expected_dice": 0.92, "findings": "Cut off: liver."},
+    ]
+    assert sorted([*rows[2:], rows[1], rows[0]], key=review_order) == rows
 
 
 @pytest.mark.slow
