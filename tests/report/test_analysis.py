@@ -5,9 +5,11 @@ import pytest
 from helpers import noise, read_table, save, volume
 from matplotlib.figure import Figure
 from monai.data import MetaTensor
+from PIL import Image
 
 from monai_uq import CaseMaps, InputError, plot_joint_density, plot_uncertainty_panel, read_run
 from monai_uq.cli import main
+from monai_uq.io.images import read_image
 
 
 def write_maps(folder, case, aleatoric):
@@ -80,3 +82,14 @@ def test_the_panel_shows_the_lesions_slice_with_left_on_the_left(tmp_path, figur
     ax = next(ax for ax in figures[0].axes if ax.get_title() == "total")
     assert np.argwhere(ax.images[0].get_array()).tolist() == [[7, 0]]
     assert (ax.images[0].origin, ax.get_aspect()) == ("lower", 2)
+
+
+def test_a_picture_is_shown_as_a_viewer_shows_it_and_claims_no_sides(tmp_path, figures):
+    pixels = np.arange(24, dtype=np.uint8).reshape(4, 6)
+    Image.fromarray(pixels).save(tmp_path / "slice.png")
+    picture = read_image(tmp_path / "slice.png")
+    plot_uncertainty_panel({"row": CaseMaps("case", *[picture] * 3, tmp_path / "slice.png")}, tmp_path / "panel.png")
+    ax = next(ax for ax in figures[0].axes if ax.get_title() == "image")
+    assert ax.images[0].origin == "lower"
+    np.testing.assert_allclose(ax.images[0].get_array()[::-1], pixels, atol=1e-4)
+    assert not ax.texts
