@@ -26,6 +26,9 @@ from monai_uq.models.saved_forms import Form, Structures, adds_up_to_one, is_who
 
 # A longer table, such as FreeSurfer's, is a catalogue: only the values that some file holds are structures.
 _MAX_LISTED = 16
+# What may follow a case's name in its prediction's.
+_ENDINGS = ("_seg", "_pred", "_prob")
+_NUM_NEIGHBOURS = 5
 
 
 def holds_predictions(folder: Path) -> bool:
@@ -57,7 +60,7 @@ class Member:
         for case, home in zip(cases, homes, strict=True):
             # Each s0001/ct.nii.gz may be known by its folder.
             names = [case.name, home] if len(set(homes)) == len(homes) and len(homes) > 1 else [case.name]
-            names += [f"{case.name}_{ending}" for ending in ("seg", "pred", "prob")]
+            names += [case.name + ending for ending in _ENDINGS]
             found = next((entries[folded(name)] for name in names if folded(name) in entries), None)
             # A folder of masks, such as our own, may hold a DICOM copy of them.
             has_masks = found and found[0].is_dir() and any(map(is_image_file, mask_files(found[0])))
@@ -168,6 +171,9 @@ def survey_member(member: Member, labels: Mapping[int, str]) -> Survey:
                 break
             else:
                 seen.append(_values_in(path, values))
+    is_binary = form is Form.CHANNEL_MASKS or (form is Form.LABELS and seen and set(merge_names(seen)) <= {1})
+    if is_binary and _lie_among_probabilities(paths, member.folder, num_channels):
+        form = Form.PROBABILITIES
     if form is Form.LABELS and not names:
         held = merge_names(seen)
         _refuse_grey_levels(paths[0], [value for value, name in held.items() if not plain_name(name)])
@@ -181,6 +187,22 @@ def survey_member(member: Member, labels: Mapping[int, str]) -> Survey:
             f"{paths[0]}: has {num_channels} channel(s), which do not fit the labels {names}. Name one a channel."
         )
     return Survey(form, Structures(names or {value: f"label {value}" for value in numbers}, regions, are_exclusive))
+
+
+def _lie_among_probabilities(paths: Sequence[Path], folder: Path, num_channels: int) -> bool:
+    """Return whether other cases' files hold probabilities. Those of an empty or easy scan may be only 0 and 1."""
+    own, ending = set(paths), _ending_of(paths[0])
+    others = [path for path in sorted(folder.iterdir()) if path not in own and is_image_file(path)]
+    for path in [path for path in others if _ending_of(path) == ending][:_NUM_NEIGHBOURS]:
+        with suppress(InputError):
+            values = read_stored(path)
+            if len(values) == num_channels and not is_whole(values) and 0 <= values.min() <= values.max() <= 1:
+                return True
+    return False
+
+
+def _ending_of(path: Path) -> str:
+    return next((ending for ending in _ENDINGS if image_stem(path).lower().endswith(ending)), "")
 
 
 def _segments_of(path: Path) -> dict[int, str]:

@@ -127,3 +127,23 @@ def test_a_prediction_that_has_not_seen_the_scan_is_refused(tmp_path, prediction
 def test_a_cropped_prediction_is_placed(tmp_path, prediction, voxels):
     write(tmp_path, prediction, affine=moved(9, 9, 8))
     assert predicted(tmp_path)["volume_ml_1"] == pytest.approx(voxels * 0.00128)
+
+
+@pytest.mark.parametrize(
+    "sure",
+    [np.zeros(LABEL.shape), LABEL > 0, np.stack([LABEL == 0, LABEL > 0], axis=3)],
+    ids=["empty", "one channel", "with the background"],
+)
+def test_probabilities_of_only_0_and_1_are_known_by_the_files_beside_them(tmp_path, sure):
+    write(tmp_path, sure.astype("f4"), LABEL.clip(max=1))
+    found = np.stack([LABEL == 0, LABEL > 0], axis=3) if sure.ndim == 4 else LABEL > 0
+    write(tmp_path, (0.1 + 0.8 * found).astype("f4"), LABEL.clip(max=1), case="b")
+    fit = monai_uq.calibrate(tmp_path / "saved", tmp_path / "data", tmp_path / "fit", 0.5, confidence=0.5)
+    alone = monai_uq.predict(tmp_path / "saved", tmp_path / "data/images/a.nii.gz", tmp_path / "out", fit.calibration)
+    assert alone.path_of("a", "prob.nii.gz").is_file()
+
+
+def test_a_mask_stays_one_beside_its_own_probabilities(tmp_path):
+    write(tmp_path, LABEL.clip(max=1))
+    save(tmp_path / "saved/a_prob.nii.gz", LABEL / np.float32(4), AFFINE)
+    assert math.isnan(predicted(tmp_path)["confidence"])
