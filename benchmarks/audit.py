@@ -51,7 +51,7 @@ def auroc(scores, is_wrong):
 
 def cleanlab_score(run, case):
     """Return cleanlab's "softmin" label quality, at its temperature of 0.1, with the second opinion's probabilities."""
-    quality = 1 - read(run.file_of(case, "disagreement")).astype(float).ravel()
+    quality = 1 - read(run.path_of(case, "disagreement.nii.gz")).astype(float).ravel()
     return quality @ softmax((1 - quality) / 0.1)
 
 
@@ -84,7 +84,7 @@ def rank_masks(options):
         run = audited(options, folder / "cases.csv", folder, masks=folder / "masks")
         minutes, table = (time.process_time() - start) / 60, run.table("structures")
         labels = {case: (read(folder / "masks" / f"{case}.nii.gz"), read(label)) for case, (_, label) in cases.items()}
-        table["dice"] = [true_dice(*labels[row.case], row.label) for row in table.itertuples()]
+        table["dice"] = [true_dice(*labels[row.case], int(row.label)) for row in table.itertuples()]
         table["usual_size"] = -size_outlyingness(table)
         ours, rival = (
             [spearmanr(own[score], own["dice"]).statistic for _, own in table.groupby("label")]
@@ -219,7 +219,7 @@ def audit_large_cts(options):
     command = ["audit", write_list(cases, folder / "cases.csv"), "--output_dir", folder / "audit", *bound]
     subprocess.run([sys.executable, "-m", "monai_uq", *command], check=True)
     used, table = resource.getrusage(resource.RUSAGE_CHILDREN), monai_uq.Run(folder / "audit").table("structures")
-    ranks = table.set_index(["case", "label"])["suspicion"].rank(ascending=False)
+    ranks = table.astype({"label": int}).set_index(["case", "label"])["suspicion"].rank(ascending=False)
     row = [
         " x ".join(map(str, options.ct_shape)),
         f"{used.ru_maxrss / 2**20:.1f}",

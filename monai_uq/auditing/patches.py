@@ -1,9 +1,10 @@
 """The training patches of a second opinion, cut from scans in memory."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -36,15 +37,29 @@ class Example:
         return [voxels[:: math.ceil(len(voxels) / _CENTRES_A_CLASS)].copy() for voxels in groups]
 
 
+class Batch(NamedTuple):
+    """The network's ``inputs``, the indices of the ``blocks`` to score, and the ``classes`` (1, 1, voxels) in those.
+
+    Attributes:
+        owners: for each of those blocks, the index of its example.
+    """
+
+    inputs: torch.Tensor
+    blocks: torch.Tensor
+    classes: torch.Tensor
+    owners: np.ndarray
+
+
 @dataclass(frozen=True)
 class PatchBatches:
-    """Endless random batches, each as the network's input, the indices of the blocks to score, and their classes.
+    """Endless random batches.
 
     Most patches lie on a structure, of which the small ones are drawn as often as the large. They are turned and
     zoomed within the slices, and never mirrored, so that the network can tell left from right.
 
     Attributes:
         patch_size: (slices, rows, columns), with one slice for a 2D network.
+        chances: returns the chance of each example, which may change from batch to batch.
     """
 
     examples: Sequence[Example]
@@ -52,15 +67,18 @@ class PatchBatches:
     num_classes: int
     patch_size: Sequence[int]
     batch_size: int
+    chances: Callable[[], np.ndarray]
     rng: np.random.Generator
 
-    def __iter__(self) -> Iterator[tuple[torch.Tensor, torch.Tensor, torch.Tensor]]:
+    def __iter__(self) -> Iterator[Batch]:
         while True:
-            drawn = self.rng.integers(len(self.examples), size=self.batch_size)
+            drawn = self.rng.choice(len(self.examples), self.batch_size, p=self.chances())
             inputs, classes = zip(*(self._patch(self.examples[index]) for index in drawn), strict=True)
             batch = torch.cat(classes) if self.plan.spatial_dims == 2 else torch.stack(classes)
             blocks = self._blocks_to_score(batch.long())
-            yield torch.cat(inputs), blocks, as_blocks(batch)[blocks].long().view(1, 1, -1)
+            in_blocks = as_blocks(batch)
+            owners = drawn.repeat(len(in_blocks) // self.batch_size)[blocks]
+            yield Batch(torch.cat(inputs), blocks, in_blocks[blocks].long().view(1, 1, -1), owners)
 
     def _blocks_to_score(self, classes: torch.Tensor) -> torch.Tensor:
         """Return all blocks of a batch (B, *spatial) or, with many classes, some that favour the small structures."""

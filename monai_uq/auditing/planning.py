@@ -20,7 +20,7 @@ _MAX_PIXELS, _MAX_VOXELS, _FEW_STRUCTURES = 1024**2, 8 * 10**6, 8
 # No other scan than a CT has air far below zero.
 _AIR_BELOW = -500
 # Of a 2D and of a 3D network.
-_STEPS = {2: 2200, 3: 1000}
+STEPS = {2: 1500, 3: 800}
 
 
 @dataclass(frozen=True)
@@ -79,9 +79,9 @@ def make_plan(glances: Sequence[Glance], num_structures: int) -> tuple[OpinionPl
         num_neighbours=int(dims == 2 and has_slices),
         features=[16, 32, 48, 64] if crowding < 2 else [32, 48, 64, 96],
     )
-    sides = (np.ceil(extent / spacing / 8) * 8).clip(32, 80 if dims == 2 else 48).astype(int).tolist()
+    sides = (np.ceil(extent / spacing / 8) * 8).clip(16, 80 if dims == 2 else 40).astype(int).tolist()
     batch_size, patch_size = (8, [1, *sides]) if dims == 2 else (2, sides)
-    return plan, Schedule(round(_STEPS[dims] * crowding**0.25), batch_size, patch_size)
+    return plan, Schedule(round(STEPS[dims] * crowding**0.25), batch_size, patch_size)
 
 
 def _is_ct(channel: np.ndarray) -> bool:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from contextlib import nullcontext
 
 import torch
 from monai.networks.layers import Conv
@@ -9,6 +10,7 @@ from torch import nn
 from torch.nn import functional
 
 from monai_uq.networks.dropout_unet import DropoutUNet
+from monai_uq.upstream.bfloat16 import cpu_bfloat16
 from monai_uq.upstream.processor import has_bfloat16
 
 
@@ -49,7 +51,7 @@ class HalfSizeUNet(nn.Module):
 
     def forward(self, image: torch.Tensor, blocks: torch.Tensor) -> torch.Tensor:
         """Return the logits (1, classes, voxels) in the ``blocks`` with these indices, as a loss takes them."""
-        with torch.autocast("cpu", torch.bfloat16, enabled=image.is_cpu and has_bfloat16()):
+        with cpu_bfloat16() if image.is_cpu and has_bfloat16() else nullcontext():
             return self.logits(self.block_features(image)[blocks]).T[None]
 
 
