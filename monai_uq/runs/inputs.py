@@ -38,7 +38,7 @@ class InputFile:
         path = self.path
         places = [moved_to.joinpath(*path.parts[start:]) for start in range(1, len(path.parts))] if moved_to else []
         if self.output_dir and self.output_dir.anchor == path.anchor:
-            places.append(output_dir.resolve() / os.path.relpath(path, self.output_dir))
+            places.append(Path(os.path.normpath(output_dir.resolve() / os.path.relpath(path, self.output_dir))))
         found = list(filter(os.path.exists, [*places, path]))
         if not found:
             raise InputError(f"{path}: is no longer there. If it has moved, give its new folder with --images.")

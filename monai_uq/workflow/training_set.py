@@ -27,6 +27,7 @@ logger = logging.getLogger(__name__)
 
 # Only a CT has air far below 0, in Hounsfield units.
 _AIR_BELOW = -900
+_NAMED = 3
 _COLOURS = ["red", "green", "blue"]
 
 
@@ -77,6 +78,11 @@ class TrainingSet:
         for value, name in self.run.names.items():
             if self._inside[value] & self._outside[value]:
                 logger.warning("%s overlaps another structure in part. The smaller one has those voxels.", name)
+        if renumbered := [f"{old} is now {new}" for old, new in self._new_value.items() if old != new]:
+            logger.warning(
+                "nnU-Net allows no gap in the label values, so %s. dataset.json has the structures' names.",
+                ", ".join(renumbered[:_NAMED]) + ", and so on" * (len(renumbered) > _NAMED),
+            )
         # nnU-Net paints nested regions in this order, so the outer ones come first.
         order = sorted(regions, key=lambda value: -len(regions[value]))
         is_nested = any(len(region) > 1 for region in regions.values())
