@@ -115,6 +115,7 @@ class Session:
         missed = {value: text for value, text in run.names.items() if str(value) not in listed} if rows else {}
         return listing.describe_case(name, sizes) | {
             "version": version,
+            "num_raters": len(run.inputs[name].labels),
             "structures": [describe_structure(row) | {"is_corrected": row["label"] in sizes} for row in rows],
             "missed": [{"structure": text, "colour": colour_of(value)} for value, text in missed.items()],
             "marks": marks.of_cases.get(name, {}),

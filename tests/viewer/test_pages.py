@@ -104,12 +104,12 @@ def test_a_slider_scrolls_and_an_error_ends_with_its_case(browser, client, out):
     screen = Screen(browser, client.address).open("las")
     pane = screen.all(".pane")[0]
     slider = pane.find_element("css selector", "input")
-    assert screen.text(".caption") == "Axial 8 · 12 slices"
+    assert (screen.text(".caption"), screen.text(".count")) == ("Axial 8", "12 slices")
     screen.press("e")
     left, middle = slider.rect["x"] - pane.rect["x"], slider.rect["y"] - pane.rect["y"] + slider.rect["height"] / 2
     screen.drag(pane, (left + slider.rect["width"] / 2, middle), (left, middle))
     screen.wait(lambda: screen.text("#readout").startswith("Voxel 6, 19, 0 "))
-    assert (screen.text(".caption"), saved(out, "las")) == ("Axial 0 · 12 slices", None)
+    assert (screen.text(".caption"), saved(out, "las")) == ("Axial 0", None)
 
     (out / "review.csv").write_text("not,ours\n")
     screen.press("a")

@@ -34,7 +34,7 @@ def test_the_known_voxel_lies_under_the_crosshair_with_true_sides_and_lines_arou
     assert "liver · value 1000 · aleatoric 0.370 · epistemic 0.125" in screen.text("#readout")
     world = (affine @ [*SPOT, 1])[:3]
     assert f"{abs(world[0]):.1f} {'LR'[int(world[0] > 0)]}" in screen.text("#readout")
-    screen.press("2", "3", "w", "+")
+    screen.press("2", "3", "w", "+", "+", "+")
     assert len(screen.all(".pane")) == 3
     for pane in screen.all(".pane"):
         letters, middle = [letter.text for letter in pane.find_elements("css selector", "b")], screen.crosshair(pane)

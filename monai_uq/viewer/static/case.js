@@ -102,7 +102,8 @@ function drawVerdict() {
   const figures = {
     suspicion: score(summary.suspicion),
     expected_dice: summary.expected_dice !== null && [score(summary.expected_dice), lowerBound(summary)].filter(Boolean).join(", "),
-    dice: score(summary.dice), confidence: score(summary.confidence), familiarity: score(summary.familiarity),
+    dice: summary.dice !== null && score(summary.dice) + (summary.num_raters > 1 ? `, the mean of ${summary.num_raters} raters` : ""),
+    confidence: score(summary.confidence), familiarity: score(summary.familiarity),
     ejection_fraction: fraction && `${amount(fraction)}, ${interval(fraction, summary.interval_level)}`,
   };
   const verdict = summary.is_corrected ? "corrected" : summary.decision;

@@ -7,7 +7,7 @@ const FEW_STRUCTURES = 6;
 const LESIONS_A_PAGE = 100;
 
 const small = (...content) => content.some(Boolean) && element("small", "", ...content);
-const figures = (...texts) => small(texts.filter(Boolean).join(" · "));
+const figures = (...texts) => small(...texts.filter(Boolean).flatMap((text, index) => [index && " · ", element("span", "figure", text)]));
 
 /** The model's structures, and then those that it has found only in other cases, as far as the search leaves them. */
 export function listedStructures({structures, missed}) {

@@ -6,8 +6,8 @@ import {$, coalesced, figure, json, swatch} from "./page.js";
 import {Pane} from "./pane.js";
 
 const ZOOM_STEP = 1.3, MIN_SPAN = 6, WHEEL_PIXELS = 40;
-// So many voxels are in sight round a chosen structure or lesion, however small it is.
-const MIN_CHOSEN_SPAN = 36;
+// So many voxels are in sight round an outline at first, however small it is.
+const MIN_FIRST_SPAN = 36;
 
 const panes = [new Pane(), new Pane(), new Pane()];
 // The reader's choice of window lasts from case to case.
@@ -53,7 +53,8 @@ export async function showImages(name, shownLayout, isCorrected, chosen) {
 }
 
 /** Near enough to judge an edge, and far enough to know where it is. */
-const spanOfCase = () => Math.min(Math.max(1.6 * layout.outlined_extent || Infinity, panes[0].wholeSpan / 4), wholeSpan());
+const spanOfCase = () =>
+  Math.min(Math.max(1.6 * layout.outlined_extent || Infinity, MIN_FIRST_SPAN, panes[0].wholeSpan / 4), wholeSpan());
 const wholeSpan = () => Math.max(...inUse().map(pane => pane.wholeSpan));
 
 const draw = coalesced(async () => {
@@ -161,7 +162,7 @@ export function showChosen({structure, lesion, title, colour}) {
   return whileBusy(json("place", {...asked.source, structure, lesion}).then(({voxel, middle, extent, remark}) => {
     if (view !== asked || asked.structure !== structure || asked.lesion !== lesion) return;
     $("#chosen").replaceChildren(swatch(colour), remark || title);
-    if (extent) view.span = Math.max((lesion ? 3 : 1.6) * extent, MIN_CHOSEN_SPAN, panes[0].wholeSpan / 10);
+    if (extent) view.span = Math.max((lesion ? 3 : 1.6) * extent, MIN_FIRST_SPAN, panes[0].wholeSpan / 10);
     return voxel ? goTo(voxel, -1, middle ?? voxel) : update();
   }));
 }

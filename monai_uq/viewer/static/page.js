@@ -46,18 +46,16 @@ export const lowerBound = row => row.expected_dice_low === null ? "" : `at least
 
 export const chance = value => value === null ? "" : value < 0.01 ? "<1%" : value > 0.99 ? ">99%" : `${Math.round(100 * value)}%`;
 
-export function amount(size) {
-  if (!size) return "";
-  const number = size.unit === "pixels" ? Math.round(size.value) : figure(size.value);
-  return `${size.is_cut_off ? "at least " : ""}${number}\u00a0${size.unit}`;
-}
+const inUnit = (value, {unit}) => unit === "pixels" ? Math.round(value) : figure(value);
+
+export const amount = size => size ? `${size.is_cut_off ? "at least " : ""}${inUnit(size.value, size)}\u00a0${size.unit}` : "";
 
 export function interval(size, level) {
   if (!size) return "no interval";
   if (size.low === null) return size.spread && !level ? `no interval; spread ${figure(size.spread)}` : "no interval";
   const kind = !size.calibrated ? "uncalibrated" : level ? `${Number((100 * level).toFixed(1))}%` : "interval";
   const isOutside = size.value < size.low || size.value > size.high;
-  return `${kind}: ${figure(size.low)} to ${figure(size.high)}${isOutside ? ", the model's bias removed" : ""}`;
+  return `${kind}: ${inUnit(size.low, size)} to ${inUnit(size.high, size)}${isOutside ? ", the model's bias removed" : ""}`;
 }
 
 export function swatch(colour, isCandidate = false) {

@@ -36,12 +36,13 @@ export class Pane {
     this.letters = [0, 1, 2, 3].map(() => element("b"));
     this.caption = element("span", "caption");
     this.ruler = element("span", "ruler");
+    this.count = element("span", "count");
     this.clicks = svg("svg");
     this.brush = svg("circle", {class: "brush"});
     this.slider = Object.assign(element("input"), {type: "range", min: 0, ariaLabel: "Slice"});
     this.drawing = svg("svg");
     this.drawing.append(this.lines, this.crosshair, this.clicks, this.brush);
-    this.element = element("div", "pane", this.canvas, this.drawing, ...this.letters, this.caption, this.ruler, this.slider);
+    this.element = element("div", "pane", this.canvas, this.drawing, ...this.letters, this.caption, this.ruler, this.count, this.slider);
   }
 
   async attach(Niivue) {
@@ -64,6 +65,7 @@ export class Pane {
     this.extent = this.counts.map((count, side) => count * plane.pixel[side]);
     this.letters.forEach((letter, side) => letter.textContent = plane.letters[side] ?? "");
     Object.assign(this.slider, {max: layout.shape[plane.axis] - 1, hidden: layout.planes.length === 1});
+    Object.assign(this.count, {textContent: `${layout.shape[plane.axis]} slices`, hidden: this.slider.hidden});
     this.brush.setAttribute("r", 0);
   }
 
@@ -94,8 +96,7 @@ export class Pane {
       if (lines || fetched.singled !== JSON.stringify(state.singled)) this.drawLines(state.singled);
       for (const [path, query] of Object.entries(wanted)) fetched[path] = JSON.stringify(query);
       Object.assign(fetched, {channel: state.channel, style, singled: JSON.stringify(state.singled)});
-      const numbered = `${this.plane.name || "Slice"} ${slice.index} · ${this.layout.shape[slice.axis]} slices`;
-      this.caption.textContent = this.layout.planes.length > 1 ? numbered : this.plane.name;
+      this.caption.textContent = this.slider.hidden ? this.plane.name : `${this.plane.name || "Slice"} ${slice.index}`;
       if (!this.slider.matches(":active")) this.slider.value = slice.index;
       return lines?.notices ?? [];
     };
@@ -109,7 +110,9 @@ export class Pane {
       if (colour) line.setAttribute("stroke", colour);
       // Raters who agree would otherwise hide each other's dashes.
       if (layer === "truth") line.setAttribute("stroke-dashoffset", 2.3 * number);
-      return emphasis === "chosen" ? [svg("path", {class: "casing", d: path, color: colour}), line] : line;
+      // A dark edge keeps a line apart from the map and from the other lines.
+      if (emphasis === "chosen") return [svg("path", {class: "casing", d: path, color: colour}), line];
+      return singled[layer] ? [svg("path", {class: "casing thin", d: path}), line] : line;
     }));
   }
 
