@@ -27,7 +27,7 @@ def box_around(voxels: ArrayLike, padding: ArrayLike, shape: Sequence[int]) -> B
 
 def bounds_of(boxes: Iterable[Box]) -> Box:
     """Return the smallest box that holds several. That of none is empty."""
-    sides = list(zip(*boxes, strict=True)) or [[slice(0, 0)]] * 3
+    sides = list(zip(*boxes, strict=True)) or [(slice(0, 0),)] * 3
     return tuple(slice(min(one.start for one in side), max(one.stop for one in side)) for side in sides)
 
 
@@ -52,7 +52,7 @@ def inside_of(masks: Iterable[Mask], box: Box) -> np.ndarray:
 
 def tight_mask(value: int, box: Box, inside: np.ndarray) -> Mask | None:
     """Return the voxels that are ``inside`` a box as a mask within their own bounds, or None if there are none."""
-    slices, in_any_slice = np.flatnonzero(inside.any(axis=(0, 1))), inside.any(axis=2)
+    slices, in_any_slice = np.flatnonzero(inside.any(axis=(0, 1))), np.asarray(inside.any(axis=2))
     if not len(slices):
         return None
     held = [np.flatnonzero(in_any_slice.any(axis=1)), np.flatnonzero(in_any_slice.any(axis=0)), slices]

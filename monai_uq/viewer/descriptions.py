@@ -78,7 +78,9 @@ def _colour(row: Cells) -> str | None:
 
 def _size(row: Cells) -> dict[str, object] | None:
     size = next(filter(None, (_estimate(row, name, unit) for name, unit in UNITS.items())), None)
-    return size and size | {"is_cut_off": is_cut_off(row)}
+    # An audit's spread is that of its second opinion, and says little of the mask.
+    hidden = {"spread": None} if "suspicion" in row else {}
+    return size and size | hidden | {"is_cut_off": is_cut_off(row)}
 
 
 def _is_calibrated(row: Cells, column: str = "calibrated") -> bool:

@@ -11,7 +11,7 @@ from monai_uq.base.regions import Mask
 from monai_uq.runs.corrections import save_correction
 from monai_uq.runs.marks import ACCEPTED, REJECTED
 from monai_uq.viewer import tools
-from monai_uq.viewer.boxes import Voxel, box_around, inside_of
+from monai_uq.viewer.boxes import Voxel, box_around, holds, inside_of
 from monai_uq.viewer.case import OpenCase
 from monai_uq.viewer.clicking import flips_of_click
 from monai_uq.viewer.history import Click, History, Step, store_clicks
@@ -35,7 +35,7 @@ class Edit:
 
     case: str
     version: str
-    tool: Literal["inside", "outside", "brush", "eraser", "remove", "take", "revert", "undo", "redo"]
+    tool: Literal["inside", "outside", "brush", "eraser", "remove", "relabel", "take", "revert", "undo", "redo"]
     structure: str = ""
     voxels: list[Voxel] = field(default_factory=list)
     axis: Literal[0, 1, 2] = 2
@@ -70,12 +70,13 @@ class Editor:
             case "eraser":
                 return self._do("eraser stroke", tools.erase(self.label, structures, self._stroke(edit)))
         voxel = self._voxels(edit)[0]
+        if edit.tool == "relabel":
+            return self._relabel(structures, voxel)
         structure = self._nearest(structures, voxel)
         if edit.tool == "brush":
             return self._do("brush stroke", tools.paint(self.label, structure, self._stroke(edit), voxel))
         if edit.tool == "remove":
-            seed = Mask(structure, box_around([voxel], 0, self.label.shape), np.ones((1, 1, 1), dtype=bool))
-            return self._do("removal of a piece", tools.remove_pieces(self.label, structure, seed))
+            return self._do("removal of a piece", tools.remove_pieces(self.label, structure, self._seed(voxel)))
         return self._click(Click(structure, voxel, edit.tool == "inside"))
 
     def mark_lesion(self, number: int, mark: str) -> Step:
@@ -103,6 +104,13 @@ class Editor:
         clicks = [one for one in self.history.clicks if (one.structure, one.voxel) != (click.structure, click.voxel)]
         flips = flips_of_click(self.case, click, clicks, self.history.done)
         return self._do("click", flips, [*clicks, click], click.structure)
+
+    def _relabel(self, chosen: list[int], voxel: Voxel) -> Step:
+        others = [mask.value for mask in self.label.masks if mask.value not in chosen and holds([mask], voxel)]
+        if len(chosen) != 1 or not others:
+            raise InputError("Choose one structure in the list, and click the piece of another that should be its.")
+        flips = tools.relabel_piece(self.label, self._nearest(others, voxel), chosen[0], self._seed(voxel))
+        return self._do("relabelling of a piece", flips)
 
     def _take(self, name: str, edit: Edit, masks: list[Mask]) -> Step:
         """Replace the chosen structure or the whole case. What was said of its clicks and lesions no longer holds."""
@@ -171,6 +179,9 @@ class Editor:
         if not edit.voxels or not all(is_on_grid):
             raise InputError(f"{self.case.name}: this tool needs voxels that lie within the scan's {shape}.")
         return edit.voxels
+
+    def _seed(self, voxel: Voxel) -> Mask:
+        return Mask(0, box_around([voxel], 0, self.label.shape), np.ones((1, 1, 1), dtype=bool))
 
     def _stroke(self, edit: Edit) -> Mask:
         voxels = self._voxels(edit)

@@ -17,7 +17,7 @@ from monai_uq.viewer.niivue import describe_plane
 def describe_layout(case: OpenCase) -> dict[str, object]:
     """Return a case's grid, planes, channels and layers, and the places to look at."""
     spacing = case.grid.spacing
-    outlined = shape_of(bounds_of(mask.box for mask in case.label.masks))
+    outlined = np.array(shape_of(bounds_of(mask.box for mask in case.label.masks)))
     return {
         "shape": case.grid.shape,
         "unit_mm": None if case.outline_file.is_in_pixels else spacing.min(),

@@ -1,6 +1,7 @@
 """The lines that the page draws on a slice, as SVG paths in the slice's pixels."""
 
 from collections.abc import Collection, Iterable, Iterator
+from functools import lru_cache
 
 import numpy as np
 
@@ -40,7 +41,8 @@ def lines_in(case: OpenCase, plane: Plane, layers: Collection[str], structure: s
     for side in ("inner", "outer") if "margins" in layers else ():
         lines += drawn(side, overlays.margins(side, chosen))
     if "model" in layers:
-        lines += drawn("model", of_chosen(case.model_label.masks))
+        unchanged = {line["path"] for line in drawn("outline", of_chosen(label.masks))}
+        lines += [line for line in drawn("model", of_chosen(case.model_label.masks)) if line["path"] not in unchanged]
     if "opinion" in layers:
         lines += drawn("opinion", of_chosen(overlays.second_opinion))
     if "candidates" in layers:
@@ -65,9 +67,16 @@ def _path_round(mask: Mask, plane: Plane) -> str:
     """Return an SVG path round the mask, which is empty where the plane misses it."""
     if not _is_cut_by(mask, plane):
         return ""
-    paths = []
-    for ring in outline_rings(mask.inside.transpose(plane.axis, *plane.axes)[plane.index - mask.corner[plane.axis]]):
-        voxels = np.zeros((len(ring), 3))
-        voxels[:, plane.axes] = ring
-        paths.append(ring_path(plane.in_pixels(voxels + mask.corner)))
-    return "".join(paths)
+    section = mask.inside.transpose(plane.axis, *plane.axes)[plane.index - mask.corner[plane.axis]]
+    origin, *ahead = plane.in_pixels(mask.corner + np.vstack([np.zeros(3), np.eye(3)[list(plane.axes)]]))
+    placing = np.vstack([ahead - origin, origin])
+    return _path_of_section(np.packbits(section).tobytes(), section.shape, tuple(placing.flat))
+
+
+# An edit changes one of a slice's hundred outlines, and the others need not be traced again.
+@lru_cache(maxsize=512)
+def _path_of_section(bits: bytes, shape: tuple[int, int], placing: tuple[float, ...]) -> str:
+    """Return an SVG path round a packed 2D mask. ``placing`` has its two axes' steps and its origin, in pixels."""
+    section = np.unpackbits(np.frombuffer(bits, np.uint8), count=shape[0] * shape[1]).reshape(shape)
+    steps, origin = np.reshape(placing[:4], (2, 2)), placing[4:]
+    return "".join(ring_path(ring @ steps + origin) for ring in outline_rings(section))

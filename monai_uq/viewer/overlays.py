@@ -84,7 +84,7 @@ class Overlays:
         truths, files = [], self._run.inputs[self._case].labels
         for index, file in enumerate(files):
             path = self._notices.attempt(file.find, self._run.output_dir, self._moved_to)
-            masks = path and self._notices.attempt(read_masks, path, self._grid, self._names, self._scan)
+            masks = self._notices.attempt(read_masks, path, self._grid, self._names, self._scan) if path else None
             # A rater who has not seen the case has no file, and the others keep their numbers.
             named = re.search(r"rater_(\d+)", "/".join(file.path.parts[-2:]))
             number = int(named[1]) if named else index + 1

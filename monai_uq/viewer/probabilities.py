@@ -4,10 +4,12 @@ import threading
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import cast
 
 import nibabel as nib
 import numpy as np
 from isal import igzip
+from nibabel.arrayproxy import ArrayProxy
 
 from monai_uq.base.errors import InputError
 from monai_uq.base.grid import Grid
@@ -51,7 +53,7 @@ class Probabilities:
             if not missing:
                 return
             with naming_damage(self._path), igzip.open(self._path) as stream:
-                channels = nib.Nifti1Image.from_stream(stream).dataobj.reshape((*self._shape, -1))
+                channels = cast(ArrayProxy, nib.Nifti1Image.from_stream(stream).dataobj).reshape((*self._shape, -1))
                 for value in missing:
                     self._patches[value] = _patch_of(channels[..., self._channels[value]])
 
@@ -65,7 +67,9 @@ class Probabilities:
     def likeliest(self, structure: int) -> list[int] | None:
         """Return the voxel in which a structure is most probable, or None if it is impossible everywhere."""
         patch = self._patch(structure)
-        return patch and (np.unravel_index(patch.values.argmax(), patch.values.shape) + corner_of(patch.box)).tolist()
+        if patch is None:
+            return None
+        return (np.unravel_index(patch.values.argmax(), patch.values.shape) + corner_of(patch.box)).tolist()
 
     def _patch(self, structure: int) -> _Patch | None:
         if structure not in self._patches:
@@ -75,4 +79,4 @@ class Probabilities:
 
 def _patch_of(probability: np.ndarray) -> _Patch | None:
     possible = tight_mask(0, tuple(slice(0, size) for size in probability.shape), probability > _NEGLIGIBLE)
-    return possible and _Patch(possible.box, np.nan_to_num(probability[possible.box].astype(np.float32)))
+    return _Patch(possible.box, np.nan_to_num(probability[possible.box].astype(np.float32))) if possible else None

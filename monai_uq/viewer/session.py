@@ -199,8 +199,11 @@ class Session:
     def _after(self, case: OpenCase, step: Step) -> dict[str, object]:
         """Return the summary, and the step's name and box. The page fetches the lines of the slices through that."""
         box = bounds_of(flip.box for flip in step.flips)
-        changed = {"step": step.name, "box": [(side.start, side.stop) for side in box] if step.flips else None}
-        changed["structures"] = [case.names.get(flip.value, f"label {flip.value}") for flip in step.flips]
+        changed = {
+            "step": step.name,
+            "box": [(side.start, side.stop) for side in box] if step.flips else None,
+            "structures": [case.names.get(flip.value, f"label {flip.value}") for flip in step.flips],
+        }
         # From the label in memory, so that the page cannot take a later version for the result of its own step.
         version = f"{self._version_of(case.name).partition('.')[0]}.{case.outline_file.checksum}"
         return self.summary(case.name) | {"changed": changed, "version": version}

@@ -53,20 +53,22 @@ def erase(label: Label, structures: Iterable[int], stroke: Mask) -> Flips:
 
 
 def remove_pieces(label: Label, structure: int, seeds: Mask, spared: Iterable[Mask] = ()) -> Flips:
-    """Remove the pieces of a structure that hold any of the ``seeds``, in all slices and up to any ``spared`` voxels.
-
-    Voxels that touch at a corner are of one piece, as in a lesion.
-    """
+    """Remove the pieces of a structure that hold any of the ``seeds``, in all slices and up to ``spared`` voxels."""
     masks = label.masks_of(structure)
     if not masks:
         return []
-    box = bounds_of(mask.box for mask in masks)
-    inside = inside_of(masks, box)
-    # Transposed, for the order in memory.
-    pieces, count = number_pieces((inside & ~inside_of(spared, box)).T, np.ones((3, 3, 3)))
-    is_removed = np.zeros(count + 1, dtype=bool)
-    is_removed[pieces[inside_of([seeds], box).T]], is_removed[0] = True, False
-    return label.flips_to(structure, box, inside & ~is_removed[pieces].T)
+    pieces = _pieces_at(seeds, masks, spared)
+    return label.flips_to(structure, pieces.box, inside_of(masks, pieces.box) & ~pieces.inside)
+
+
+def relabel_piece(label: Label, source: int, target: int, seed: Mask) -> Flips:
+    """Give the piece of the ``source`` structure that holds the ``seed`` to the ``target``, in all slices."""
+    piece = _pieces_at(seed, label.masks_of(source))
+    without = label.flipped(
+        label.flips_to(source, piece.box, inside_of(label.masks_of(source), piece.box) & ~piece.inside)
+    )
+    wanted = inside_of(without.masks_of(target), piece.box) | piece.inside
+    return without.flipped(without.flips_to(target, piece.box, wanted)).flips_from(label)
 
 
 def take(label: Label, structures: Iterable[int] | None, masks: list[Mask]) -> Flips:
@@ -76,3 +78,13 @@ def take(label: Label, structures: Iterable[int] | None, masks: list[Mask]) -> F
         box = bounds_of(mask.box for mask in (*after.masks_of(structure), *other.masks_of(structure)))
         after = after.flipped(after.flips_to(structure, box, inside_of(other.masks_of(structure), box)))
     return (other if structures is None else after).flips_from(label)
+
+
+def _pieces_at(seeds: Mask, masks: Sequence[Mask], spared: Iterable[Mask] = ()) -> Mask:
+    """Return the pieces of some masks that hold any seed. Voxels that touch at a corner are joined, as in a lesion."""
+    box = bounds_of(mask.box for mask in masks)
+    # Transposed, for the order in memory.
+    numbers, count = number_pieces((inside_of(masks, box) & ~inside_of(spared, box)).T, np.ones((3, 3, 3)))
+    has_seed = np.zeros(count + 1, dtype=bool)
+    has_seed[numbers[inside_of([seeds], box).T]], has_seed[0] = True, False
+    return Mask(seeds.value, box, has_seed[numbers].T)

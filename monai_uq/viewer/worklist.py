@@ -76,7 +76,7 @@ class Worklist:
                 structures = edited_structure_rows(self.run, case, sizes)
                 corrected = [one for one in structures if one["label"] in sizes]
                 worst = corrected + heapq.nsmallest(_STRUCTURES_OF_A_CASE, structures, key=rank_of_structure)
-                worst = worst[:_STRUCTURES_OF_A_CASE] if len(structures) > _STRUCTURES_OF_A_CASE else structures
+                worst = worst[:_STRUCTURES_OF_A_CASE] if len(structures) > _STRUCTURES_OF_A_CASE + 1 else structures
                 entry["structures"] = [self._describe_structure(one) for one in structures if one in worst]
                 entry["num_structures"] = len(structures)
                 entry["other_marks"] = [{"of": name, **asdict(mark)} for name, mark in self._marks_within(case).items()]

@@ -123,6 +123,14 @@ def test_a_piece_is_removed_and_an_outline_is_taken_for_one_structure_or_all(cli
     assert client.edit("las", "revert")["is_corrected"] is False
 
 
+def test_two_structures_that_have_changed_places_are_relabelled(client, out):
+    for wrong in ({"structure": ""}, {"structure": "liver"}):
+        assert client.fetch("edit", client.source("las") | {"tool": "relabel", "voxels": [SPOT]} | wrong)[0] == 422
+    client.edit("las", "relabel", SPOT, structure=KIDNEY_NAME)
+    client.edit("las", "relabel", SECOND, structure="liver")
+    np.testing.assert_array_equal(saved(out, "las"), np.array([0, 2, 1])[label()])
+
+
 def test_an_edit_or_a_mark_from_a_tab_that_shows_an_earlier_outline_is_refused(client, out):
     seen = client.source("las")
     with serving(out) as second:

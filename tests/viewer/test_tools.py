@@ -53,7 +53,7 @@ def test_any_run_of_edits_is_that_of_a_whole_array_and_can_be_undone(seed):
     rng = np.random.default_rng(seed)
     values = blobs(rng)
     label, earlier = label_of(values), []
-    for tool in rng.choice(["paint", "erase", "remove", "take", "take all"], 30):
+    for tool in rng.choice(["paint", "erase", "remove", "relabel", "take", "take all"], 30):
         value, voxel, before = int(rng.integers(1, 4)), anywhere(rng), values.copy()
         stroke = ball(voxel, rng.uniform(0, 7))
         covered = inside_of([stroke], WHOLE)
@@ -67,6 +67,11 @@ def test_any_run_of_edits_is_that_of_a_whole_array_and_can_be_undone(seed):
             flips = tools.remove_pieces(label, value, stroke)
             pieces = ndimage.label(values == value, np.ones((3, 3, 3)))[0]
             values[np.isin(pieces, pieces[covered]) & (pieces > 0)] = 0
+        elif tool == "relabel":
+            source = values[voxel]
+            flips = tools.relabel_piece(label, source, value, ball(voxel, 0)) if source else []
+            pieces = ndimage.label(values == source, np.ones((3, 3, 3)))[0]
+            values[(pieces == pieces[voxel]) & (values > 0)] = value
         else:
             other = blobs(rng)
             flips = tools.take(label, [value] if tool == "take" else None, label_of(other).masks)

@@ -25,7 +25,7 @@ function sizeOf(one) {
   return one.size?.value ? amount(one.size) : one.is_corrected ? "removed" : "not found";
 }
 
-function details(one, summary) {
+function details(one, summary, isChosen) {
   const has = name => (one[name] ?? null) !== null, level = summary.interval_level, count = one.lesion_count;
   const hasRange = one.size && (one.size.low !== null || one.size.value && one.size.spread && !level);
   const quality = has("expected_dice") ? `expected Dice ${score(one.expected_dice)}`
@@ -37,7 +37,8 @@ function details(one, summary) {
       has("p_missed") && `chance of a missed one ${chance(one.p_missed)}`,
     ),
     one.findings && small(element("span", "finding", one.findings)),
-    !one.is_corrected && one.reason && one.reason !== summary.reason && small(element("strong", "review", "review"), `: ${one.reason}`),
+    // An audit gives each structure a reason, even one that nothing speaks against.
+    (isChosen || !has("suspicion")) && !one.is_corrected && one.reason && one.reason !== summary.reason && small(element("strong", "review", "review"), `: ${one.reason}`),
   ];
 }
 
@@ -52,7 +53,7 @@ export function drawStructures({summary, structure, lesion}, choose) {
       const brief = [element("span", "brief", sizeOf(one)), one.findings && element("span", "brief finding", one.findings.split(":")[0])];
       return choice(
         isChosen, markOn(name), () => choose(name), swatch(one.colour), name,
-        one.is_corrected && element("span", "brief corrected", "corrected"), ...areMany && !isChosen ? brief : details(one, summary),
+        one.is_corrected && element("span", "brief corrected", "corrected"), ...areMany && !isChosen ? brief : details(one, summary, isChosen),
       );
     }),
   );

@@ -3,13 +3,14 @@
 import {offeredOutline} from "./layers.js";
 import {$, figure, run} from "./page.js";
 
-const TOOLS = {v: "look", i: "inside", o: "outside", b: "brush", e: "eraser", x: "remove"};
+const TOOLS = {v: "look", i: "inside", o: "outside", b: "brush", e: "eraser", x: "remove", "shift+x": "relabel"};
 const HINTS = {
-  inside: "Click where the outline should reach, and it follows along the doubtful stretch.",
-  outside: "Click what should be left out, and the outline withdraws along the doubtful stretch.",
+  inside: "Click in the middle of what the outline lacks. It follows along the doubtful stretch.",
+  outside: "Click in the middle of what should be left out. The outline withdraws along the doubtful stretch.",
   brush: "Drag to add. A neighbour is painted over only if you start in it.",
   eraser: "Drag to take away.",
   remove: "Click a piece to remove it in all slices.",
+  relabel: "Click a piece of another structure to give it to the chosen one.",
 };
 // In units of the grid's finest side. The first is one voxel.
 const RADII = [0, 1, 1.5, 2.3, 3.2, 4.2, 6.2, 8.2, 12, 16, 24, 32, 48, 64];

@@ -11,7 +11,7 @@ const MIN_FIRST_SPAN = 36;
 
 const panes = [new Pane(), new Pane(), new Pane()];
 // The reader's choice of window lasts from case to case.
-let chosenWindow = null, clicks = [], structuresAtCrosshair = [];
+let chosenWindow = null, clicks = [], usesClicks = false, structuresAtCrosshair = [];
 let attached, layout = null, view = null, activePane = panes[0], isDrawn = false, wasOutlineShown = false, hooks;
 
 const inUse = () => panes.filter(pane => pane.plane);
@@ -167,9 +167,10 @@ export function showChosen({structure, lesion, title, colour}) {
   }));
 }
 
-/** Have the server read the probabilities while the reader aims. Any fault of theirs is told at the click. */
+/** Have the server read the probabilities ahead, for a reader who corrects by clicks. Any fault of theirs is told at the click. */
 function prepareClicks() {
-  if (["inside", "outside"].includes($("#panes").dataset.tool)) json("prepare", {...view.source, structure: view.structure}).catch(() => {});
+  usesClicks ||= ["inside", "outside"].includes($("#panes").dataset.tool);
+  if (usesClicks) json("prepare", {...view.source, structure: view.structure}).catch(() => {});
 }
 
 function nextPlace(step) {
@@ -237,9 +238,10 @@ function pressOn(pane, event) {
   pane.element.setPointerCapture(event.pointerId);
   if (!isEditing() || event.buttons !== 1 || event.shiftKey) return drag(pane, event);
   if (!pane.isOnScan(event)) return;
-  // With the edit's result, the other planes then show what it has done there.
+  // The other planes go there while the server works, and then show what the edit has done.
   setCrosshair(pane.voxelAt(event, view.voxel));
   press(pane, view.voxel);
+  update();
 }
 
 const whenOpen = action => event => view && action(event);
@@ -301,7 +303,7 @@ export function setUpImages(given) {
     onBrush: showBrush,
   });
   panes.forEach(setUpPane);
-  new ResizeObserver(() => isDrawn && update()).observe($("#panes"));
+  new ResizeObserver(() => isDrawn && goTo(view.voxel, view.place)).observe($("#panes"));
   const buttons = {"#next-place": "d", "#zoom-in": "+", "#zoom-out": "-", "#zoom-fit": "0"};
   for (const [selector, key] of Object.entries(buttons)) $(selector).onclick = imageKeys[key];
   $("#window").onchange = ({target}) => { chooseWindow(target.value); target.blur(); };

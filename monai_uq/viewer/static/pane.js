@@ -7,6 +7,8 @@ const NIFTI_HEADER_BYTES = 352, CROSSHAIR_GAP = 9, CLICK_RADIUS = 6;
 const STEP_PIXELS = 5;
 // The lower colours fade out, so that the scan shows wherever there is little doubt.
 const FADING_BELOW_MINIMUM = 2, FADING_LEVEL = 170;
+// The top of the scale is nearly opaque. No variance gets there, but a whole organ may be disputed.
+const DISAGREEMENT_OPACITY = 0.55;
 const OPTIONS = {
   sliceType: 0, interactive: false, crosshairWidth: 0, isOrientationTextVisible: false, isNearestInterpolation: true,
   isResizeCanvas: false, loadingText: "", logLevel: "error",
@@ -112,7 +114,8 @@ export class Pane {
       if (layer === "truth") line.setAttribute("stroke-dashoffset", 2.3 * number);
       // A dark edge keeps a line apart from the map and from the other lines.
       if (emphasis === "chosen") return [svg("path", {class: "casing", d: path, color: colour}), line];
-      return singled[layer] ? [svg("path", {class: "casing thin", d: path}), line] : line;
+      const isOnBrightMap = this.layout.scale === "disagreement" && ["outline", "opinion"].includes(layer) && !emphasis;
+      return singled[layer] || isOnBrightMap ? [svg("path", {class: `casing under-${layer}`, d: path}), line] : line;
     }));
   }
 
@@ -134,6 +137,7 @@ export class Pane {
   paint({window, opacity}) {
     const [scan, variance] = this.niivue.volumes;
     [scan.cal_min, scan.cal_max] = window;
+    if (this.layout.scale === "disagreement") opacity *= DISAGREEMENT_OPACITY;
     Object.assign(variance, {colormapType: FADING_BELOW_MINIMUM, cal_min: FADING_LEVEL, cal_max: 255, opacity});
     this.niivue.updateGLVolume();
   }

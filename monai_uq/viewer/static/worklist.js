@@ -20,7 +20,7 @@ function sized(one, level) {
 
 function sizes(row) {
   if (row.structure) return sized(row, row.interval_level);
-  const lines = row.structures.map(one => element("div", "", swatch(one.colour), `${one.structure} `, ...sized(one, row.interval_level)));
+  const lines = row.structures.map(one => element("div", "", swatch(one.colour), `${one.structure}: `, ...sized(one, row.interval_level)));
   const others = row.num_structures - lines.length;
   return [...lines, others && small(`and ${others} more`)];
 }
@@ -44,7 +44,7 @@ function verdict(row) {
 // By the name that it is sorted by: a column's title and cells. Those that are empty in every row are left out.
 const COLUMNS = {
   case: ["Case", row => [Object.assign(element("a", "", row.case), {href: addressOf(row)}), row.drawn && small(`random draw, ${row.drawn}`)]],
-  structure: ["Structure", row => row.structure ? [swatch(row.colour), row.structure] : []],
+  structure: ["Structure", row => row.structure ? [element("div", "", swatch(row.colour), row.structure)] : []],
   lesion: ["Lesion", row => [lesionName(row), row.is_true !== null && small(row.is_true ? "in the truth" : "not in the truth")]],
   decision: ["Verdict", verdict],
   suspicion: ["Suspicion", row => [score(row.suspicion)]],
@@ -144,12 +144,13 @@ export function setUpWorklist() {
     form.elements[name][name === "draw_first" ? "checked" : "value"] = value;
   }
   form.elements.by.value ||= "case";
-  form.oninput = ({target}) => {
+  const onQuery = ({target}) => {
     // The other kinds of row have other columns.
     if (target.name === "by") form.elements.sort.value = form.elements.descending.value = "";
     count = PAGE;
     refresh();
   };
+  for (const field of form.querySelectorAll("input, select")) field.addEventListener(field.type === "search" ? "input" : "change", onQuery);
   form.onsubmit = async event => { event.preventDefault(); await refresh(); moveFocus(1); };
   $("#more").onclick = () => { count += 5 * PAGE; refresh(); };
   $("#export").onclick = async () => {
