@@ -73,6 +73,7 @@ class Session:
         run = self.run
         return {
             "name": run.output_dir.resolve().name,
+            "id": hashlib.sha256(bytes(run.output_dir.resolve())).hexdigest()[:16],
             "structures": list(dict.fromkeys(row["structure"] for row in run.cells("structures"))),
             "has_lesions": bool(self.listing.lesions),
             "max_radius": MAX_RADIUS,
@@ -90,7 +91,7 @@ class Session:
             "num_cases": len(listing.cases),
             "num_to_review": sum(decision_in(row) == "review" for row in listing.run.case_rows.values()),
             "num_marked": len(listing.cases) - len(Worklist(listing, marks, {"mark": "none"}).rows),
-            "of_draw": listing.draw.progress(marks).summary if worklist.drawn else "",
+            "of_draw": worklist.progress.summary,
             "is_checking": any(mark.stale is None for of_case in marks.of_cases.values() for mark in of_case.values()),
             "notice": " ".join(filter(None, [notice or marks.notice, *listing.run.caveats])),
             "of_batch": f"{listing.batch.notice} The run's report.html says how to calibrate for them."

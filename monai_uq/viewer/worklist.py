@@ -12,6 +12,7 @@ from monai_uq.base.errors import InputError
 from monai_uq.base.plain import from_plain
 from monai_uq.io.tables import Cells, csv_text
 from monai_uq.runs.columns import UNITS, decision_in, number_in
+from monai_uq.runs.draw import Progress
 from monai_uq.runs.edits import edited_case_row, edited_structure_row, edited_structure_rows
 from monai_uq.runs.marks import ACCEPTED, FLAGGED, REJECTED, WHOLE_CASE, Mark, Marks
 from monai_uq.runs.unfamiliar import unfamiliar_in
@@ -57,8 +58,9 @@ class Worklist:
         for word in query.search.casefold().split():
             rows = [row for row in rows if self._is_found_by(word, row)]
         self.rows = self._sorted(rows, query.sort, bool(query.descending))
-        self.drawn = {case: place for place, case in enumerate(listing.draw.cases, 1)} if query.draw_first else {}
-        self.rows.sort(key=lambda row: self.drawn.get(row["case"], len(self.drawn) + 1))
+        self.progress = listing.draw.progress(marks) if query.draw_first else Progress({}, "")
+        self._places = {case: place for place, case in enumerate(self.progress.states, start=1)}
+        self.rows.sort(key=lambda row: self._places.get(row["case"], len(self._places) + 1))
 
     def describe(self, count: int) -> list[dict[str, object]]:
         """Return the first ``count`` rows, for the page."""
@@ -66,7 +68,8 @@ class Worklist:
         for row in self.rows[:count]:
             case, sizes = row["case"], self._sizes_of(row["case"])
             entry = self.listing.describe_case(case, sizes) | asdict(self._mark_of(row))
-            entry |= {"state": self._state_of(row), "drawn": self.drawn.get(case)}
+            drawn = {"place": self._places[case], "state": self.progress.states[case]} if case in self._places else None
+            entry |= {"state": self._state_of(row), "drawn": drawn}
             if self.by == "lesion":
                 of_row = {key: entry[key] for key in ("case", "drawn", "mark", "note", "stale", "state")}
                 entry = of_row | self.listing.describe_lesion(row)

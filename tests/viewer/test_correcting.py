@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 from helpers import read_table
 from PIL import Image
-from selenium.webdriver import Keys
+from selenium.webdriver import ActionChains, Keys
+from selenium.webdriver.support.select import Select
 from viewer_runs import (
     AFFINES,
     CANDIDATE,
@@ -95,7 +96,11 @@ def test_every_tool_works_from_the_keyboard_and_a_second_tab_follows(browser, cl
     assert changed(out, "las") == {(7, 20, 8), (8, 20, 8), (9, 20, 8), (8, 20, 9)}
     screen.press("m")
     assert saved(out, "las") is None
-    screen.press("d", "x", Keys.ENTER)
+    screen.press("s")
+    screen.hold(Keys.SHIFT, "x")
+    screen.press("d", "d", Keys.ENTER, "c")
+    np.testing.assert_array_equal(saved(out, "las"), label() > 0)
+    screen.press("z", "x", Keys.ENTER)
     np.testing.assert_array_equal(saved(out, "las"), label() == 1)
 
     browser.switch_to.window(second_tab)
@@ -167,3 +172,10 @@ def test_the_reader_is_led_to_each_lesion_and_takes_or_rejects_it(browser, tmp_p
         assert [row["mark"] for row in read_table(out / "review.csv")] == ["rejected", "accepted"]
         browser.refresh()
         screen.wait(lambda: screen.text("#target") == "candidate 3" and "accepted" in screen.text("#mark-state"))
+        ActionChains(browser).send_keys(Keys.ESCAPE).perform()
+        screen.wait(lambda: screen.all("#rows a"))
+        Select(browser.find_element("name", "by")).select_by_value("lesion")
+        screen.wait(lambda: [cell.text for cell in screen.all("td.lesion")] == ["Lesion 2", "Candidate 3", "Lesion 1"])
+        screen.all("td.lesion")[2].click()
+        screen.wait(lambda: screen.text("#chosen").startswith("Lesion 1"))
+        browser.execute_script("sessionStorage.clear()")

@@ -76,7 +76,9 @@ def test_the_random_draw_comes_first_on_request_and_counts_corrected_and_confirm
         client.mark(drawn[0], mark="accepted")
         client.edit(drawn[1], "eraser", SECOND)
         client.mark(drawn[2], mark="rejected")
-        assert client.get("worklist", draw_first="on")["of_draw"].startswith("2 of the 6 random cases are done")
+        listed = client.get("worklist", draw_first="on")
+        assert listed["of_draw"].startswith("2 of the 6 random cases are done")
+        assert [row["drawn"]["state"] for row in listed["rows"]] == ["confirmed", "corrected", "", "", "", ""]
         assert saved(tmp_path / "out", drawn[0]) is None
 
 

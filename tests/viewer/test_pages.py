@@ -1,5 +1,7 @@
 """What a new user must find at a glance, in a real browser."""
 
+from urllib.parse import urlsplit
+
 import numpy as np
 import pytest
 from browser import overflows, resize
@@ -98,6 +100,17 @@ def test_a_note_waits_for_the_server_and_esc_discards_one(browser, client, out):
     screen.press("f")
     screen.wait(lambda: not screen.all("#unsent") and screen.text("#mark-state").startswith("flagged"))
     assert [(row["mark"], row["note"]) for row in read_table(out / "review.csv")] == [("flagged", "too small")]
+
+
+def test_a_note_outlasts_a_restart_of_the_viewer(browser, out):
+    with serving(out) as client:
+        screen = Screen(browser, client.address).open("las")
+    screen.press("n", "too small", Keys.ENTER)
+    screen.wait(lambda: "too small" in screen.text("#unsent"))
+    with serving(out, port=urlsplit(client.address).port) as later:
+        browser.get(later.address)
+        screen.wait(lambda: "too small" in screen.text("#rows"))
+    assert [(row["case"], row["note"]) for row in read_table(out / "review.csv")] == [("las", "too small")]
 
 
 def test_a_slider_scrolls_and_an_error_ends_with_its_case(browser, client, out):

@@ -3,11 +3,12 @@
 import {caseKeys, closeCase, refreshSummary, setUpCase, showCase} from "./case.js";
 import {prepareImages} from "./images.js";
 import {$, json, run, showAlert, terms} from "./page.js";
-import {allSaved, otherTabs} from "./saving.js";
+import {allSaved, otherTabs, resumeNotes} from "./saving.js";
 import {refresh, setUpWorklist, showWorklist, worklistKeys} from "./worklist.js";
 
 // A held key may scroll or zoom, but must not mark case after case.
 const REPEATING = ["arrowup", "arrowdown", "arrowleft", "arrowright", "pageup", "pagedown", ..."+=-jk[],."];
+const OF_THE_REPORT = ["lesions", "close_up", "risk", "reliability"];
 const isCaseOpen = () => !$("#case").hidden;
 
 async function route() {
@@ -37,7 +38,7 @@ function onKey(event) {
 
 async function start() {
   Object.assign(run, await json("run"));
-  $("#terms").append(...terms(Object.keys(run.legend).filter(name => !["lesions", "risk", "reliability"].includes(name))));
+  $("#terms").append(...terms(Object.keys(run.legend).filter(name => !OF_THE_REPORT.includes(name))));
   for (const button of document.querySelectorAll(".help-button")) button.onclick = () => $("#help").showModal();
   setUpWorklist();
   setUpCase();
@@ -47,6 +48,7 @@ async function start() {
   $("#case").addEventListener("click", event => { if (event.detail) event.target.closest("button, summary, [type=range]")?.blur(); });
   // Another tab, another viewer or a new run may have changed the marks or the outline.
   window.onfocus = otherTabs.onmessage = () => isCaseOpen() ? refreshSummary() : refresh();
+  resumeNotes(window.onfocus);
   if (location.hash) await refresh();
   await route();
   // Any failure is told when a case is opened.

@@ -1,6 +1,6 @@
 // Sends the reader's marks, notes and edits one after another, so that the last key pressed counts.
 
-import {$, json, showAlert} from "./page.js";
+import {$, json, run, showAlert} from "./page.js";
 
 const RETRY_MILLISECONDS = 2000;
 
@@ -34,6 +34,11 @@ export function saveNote(target, text, onSaved) {
   sendNote(note);
 }
 
+/** Send the notes that this tab was left with, before a reload or a restart of the viewer on the same port. */
+export function resumeNotes(onSaved) {
+  for (const {target, text} of JSON.parse(sessionStorage[`notes ${run.id}`] ?? "[]")) saveNote(target, text, onSaved);
+}
+
 export function resendNotes() {
   clearTimeout(retry);
   for (const note of unsent.values()) if (note.failure && !note.isOnItsWay) sendNote(note);
@@ -54,6 +59,7 @@ async function sendNote(note) {
   }
   note.isOnItsWay = false;
   const failed = [...unsent.values()].filter(one => one.failure);
+  sessionStorage[`notes ${run.id}`] = JSON.stringify(failed);
   const texts = failed.map(({target, text}) => `“${text}” on ${target.case}`).join(", ");
   $("#unsent").hidden = !failed.length;
   $("#unsent").textContent = failed.length ? `Not saved yet: the note ${texts}. This page keeps trying. ${failed[0].failure}` : "";

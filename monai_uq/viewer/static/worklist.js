@@ -43,7 +43,7 @@ function verdict(row) {
 
 // By the name that it is sorted by: a column's title and cells. Those that are empty in every row are left out.
 const COLUMNS = {
-  case: ["Case", row => [Object.assign(element("a", "", row.case), {href: addressOf(row)}), row.drawn && small(`random draw, ${row.drawn}`)]],
+  case: ["Case", row => [Object.assign(element("a", "", row.case), {href: addressOf(row)}), row.drawn && small(`random case ${row.drawn.place}: ${row.drawn.state || "to do"}`)]],
   structure: ["Structure", row => row.structure ? [element("div", "", swatch(row.colour), row.structure)] : []],
   lesion: ["Lesion", row => [lesionName(row), row.is_true !== null && small(row.is_true ? "in the truth" : "not in the truth")]],
   decision: ["Verdict", verdict],
