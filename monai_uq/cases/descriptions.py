@@ -10,9 +10,9 @@ from pathlib import Path
 from monai_uq.base.errors import InputError
 from monai_uq.cases.case import Case, LabelledCases, by_name, listed_path
 from monai_uq.cases.folders import FoundImage, find_scans_or_pictures, name_apart, scan_at
+from monai_uq.io.export_record import ExportRecord, export_record
 from monai_uq.io.images import image_stem
 from monai_uq.io.pictures import is_picture
-from monai_uq.io.runs import EXPORT_KEY
 
 DESCRIPTION = "dataset.json"
 EXAMPLE = (
@@ -95,8 +95,7 @@ def read_described_cases(root: Path) -> LabelledCases:
         if not cases:
             raise InputError(f"{root / 'imagesTr'}: holds no images. Put them there, named like a_0000.nii.gz.")
         ending = content.get("file_ending", ".nii.gz")
-        ours = content.get(EXPORT_KEY)
-        patients = ours.get("patients", {}) if isinstance(ours, dict) else {}
+        patients = (export_record(path, content) or ExportRecord()).patients
         cases = [
             replace(case, labels=(root / "labelsTr" / f"{case.name}{ending}",), patient=patients.get(case.name))
             for case in cases

@@ -9,8 +9,6 @@ MAP_VERSION = 1
 
 # In the metadata of a map: what it holds, and the source of its samples.
 KIND_KEY, SOURCE_KEY = "map_kind", "map_source"
-# In the dataset.json of a run's reviewed cases, the key of all that only we read.
-EXPORT_KEY = "monai_uq"
 
 
 def map_path(output_dir: PathLike, case: str, name: Hashable) -> Path:

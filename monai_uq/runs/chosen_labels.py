@@ -1,19 +1,16 @@
 """Telling labels of cases that a reader has chosen from those of a random draw."""
 
-import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
 from monai_uq.base.errors import InputError
 from monai_uq.runs.draw import Draw
-from monai_uq.runs.label_origin import export_record_of, run_folder_of
+from monai_uq.runs.label_origin import exported_as, run_folder_of
 from monai_uq.runs.reader import Run
 
 # The label files of each case, by its name.
 Labels = Mapping[str, Sequence[Path]]
-
-_ENDING_IN_AN_EXPORT = re.compile(r"(_seg\.dcm|\.seg\.nrrd|\.nii\.gz|\.png)$")
 
 
 def chosen_cases(labels: Labels) -> set[str]:
@@ -23,16 +20,12 @@ def chosen_cases(labels: Labels) -> set[str]:
 
 def chosen_in_exports(labels: Labels) -> dict[str, Path]:
     """Return the exported data set of each case that is in one without being of its run's finished random draw."""
-    drawn_in, chosen = dict[Path, object](), dict[str, Path]()
-    for case, files in labels.items():
-        for label in files:
-            folder = label.absolute().parent
-            if folder not in drawn_in:
-                drawn_in[folder] = export_record_of(label).get("drawn_at_random")
-            drawn = drawn_in[folder]
-            if isinstance(drawn, list) and _ENDING_IN_AN_EXPORT.sub("", label.name) not in drawn:
-                chosen[case] = folder.parent
-    return chosen
+    return {
+        case: label.absolute().parents[1]
+        for case, files in labels.items()
+        for label in files
+        if exported_as(label) == "chosen"
+    }
 
 
 def chosen_in_runs(labels: Labels) -> dict[str, Path]:

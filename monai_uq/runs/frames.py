@@ -10,7 +10,10 @@ from monai_uq.base.errors import InputError
 from monai_uq.io.tables import Cells
 from monai_uq.runs.columns import AMBIGUOUS_NUMBER, RESTORE
 
-_TEXT_COLUMNS = ("case", "label", "structure", "patient", "kind", "decision", "reason", "error")
+_TEXT_COLUMNS = (
+    *("case", "label", "structure", "patient", "kind", "decision", "reason", "error"),
+    *("findings", "unfamiliar_in", "review_mark"),
+)
 # An empty cell of these is neither true nor false.
 _MAY_BE_UNKNOWN = ("is_true", "kept")
 

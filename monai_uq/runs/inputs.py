@@ -41,7 +41,10 @@ class InputFile:
             places.append(Path(os.path.normpath(output_dir.resolve() / os.path.relpath(path, self.output_dir))))
         found = list(filter(os.path.exists, [*places, path]))
         if not found:
-            raise InputError(f"{path}: is no longer there. If it has moved, give its new folder with --images.")
+            raise InputError(
+                f"{path}: is no longer there. If it has moved, give its new folder with --images, or predict it again "
+                "from there."
+            )
         for place in found:
             if self.size in (None, place.stat().st_size):
                 return place

@@ -1,20 +1,24 @@
 """Which true labels began as a model's outline, and whether their cases were drawn at random."""
 
 import json
+import re
 from collections.abc import Iterable
-from contextlib import suppress
+from functools import lru_cache
 from pathlib import Path
+from typing import Literal
 
+from monai_uq.io.export_record import ExportRecord, export_record
 from monai_uq.io.marks import Mark, mark_of
-from monai_uq.io.runs import EXPORT_KEY
+from monai_uq.runs.correction_files import stamp_of
 from monai_uq.runs.record import inputs_path
 
+_ENDING_IN_AN_EXPORT = re.compile(r"(_seg\.dcm|\.seg\.nrrd|\.nii\.gz|\.png)$")
 _FLATTER = "began as a model's outline. A reader lets small errors stand, so they flatter the model"
 
 
 def began_as_outline(labels: Iterable[Path]) -> bool:
     """Whether any of a case's label files is one that we wrote, or lies in a case's folder of a run or in an export."""
-    return any(mark_of(label) is Mark.EDITABLE or run_folder_of(label) or export_record_of(label) for label in labels)
+    return any(mark_of(label) is Mark.EDITABLE or run_folder_of(label) or exported_as(label) for label in labels)
 
 
 def caveat_of_calibration(count: int) -> str:
@@ -36,10 +40,20 @@ def run_folder_of(label: Path) -> Path | None:
     return folder.parent if is_of_a_case and inputs_path(folder.parent).is_file() else None
 
 
-def export_record_of(label: Path) -> dict[str, object]:
-    """Return what ``monai-uq export`` has recorded of the data set that a label is in, or nothing."""
-    folder = label.absolute().parent
-    with suppress(OSError, ValueError, KeyError, TypeError):
-        if folder.name in ("labelsTr", "slicer", "dicom"):
-            return dict(json.loads((folder.parent / "dataset.json").read_bytes())[EXPORT_KEY])
-    return {}
+def exported_as(label: Path) -> Literal["drawn", "chosen", ""]:
+    """Return whether ``monai-uq export`` wrote a label for a random case or for a chosen one, or "" if it did not."""
+    folder, case = label.absolute().parent, _ENDING_IN_AN_EXPORT.sub("", label.name)
+    if folder.name not in ("labelsTr", "slicer", "dicom") or not (path := folder.with_name("dataset.json")).is_file():
+        return ""
+    record = _record_in(path, stamp_of(path))
+    # The user may have added labels of their own since.
+    return "" if case not in record.reviews else "drawn" if case in record.drawn_at_random else "chosen"
+
+
+@lru_cache(maxsize=8)
+def _record_in(path: Path, stamp: tuple[int, ...]) -> ExportRecord:
+    try:
+        content = dict(json.loads(path.read_bytes()))
+    except (ValueError, TypeError):  # Whoever reads it as a data set says what is wrong with it.
+        return ExportRecord()
+    return export_record(path, content) or ExportRecord()

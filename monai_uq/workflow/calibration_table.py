@@ -133,6 +133,13 @@ class CalibrationTable(Table[CaseNotes]):
     ) -> None:
         rows = influence_rows(list(notes.of_cases.values()), judged, cohort, calibration)
         notes.write_csv(rows, self.cases_path)
+        num_unchanged = sum(row["dice"] == 1 for row in rows)
+        if calibration.num_began_as_outline and 2 * num_unchanged > len(rows):
+            logger.warning(
+                "%d of the %d labels equal the model's outline, so the bounds show only what this reader would change, "
+                "and an interval may have no width. To calibrate against the truth, correct small errors too.",
+                *(num_unchanged, len(rows)),
+            )
         outlying, setting = ([str(row["case"]) for row in rows if row[name]] for name in ("outlying_in", "sets_bounds"))
         if setting:
             logger.info(

@@ -4,6 +4,7 @@ import logging
 import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import asdict
 from pathlib import Path
 from tempfile import mkdtemp
 
@@ -13,8 +14,8 @@ from monai_uq.base.regions import Region, joined
 from monai_uq.cases.descriptions import DESCRIPTION
 from monai_uq.cases.lots import draw_patients
 from monai_uq.cases.names import patient_in
+from monai_uq.io.export_record import EXPORT_KEY, ExportRecord
 from monai_uq.io.receipts import RECEIPTS_FOLDER
-from monai_uq.io.runs import EXPORT_KEY
 from monai_uq.io.tables import csv_text
 from monai_uq.runs.draw import CORRECTED, Draw, review_of
 from monai_uq.runs.edits import reviewed_rows
@@ -27,7 +28,6 @@ from monai_uq.workflow.training_set import TrainingSet
 
 logger = logging.getLogger(__name__)
 
-FORMAT_VERSION = 1
 _NUM_FOLDS = 5
 
 
@@ -66,14 +66,12 @@ def export_reviewed(
             for name, export in exports.items():
                 export.write_reviewed(label, partial / name)
         patients = {case.name: case.patient or patient_in(case.name) for case in cases}
-        record = {
-            "format_version": FORMAT_VERSION,
-            "labels_began_as": "a model's outline",
-            "drawn_at_random": [case for case in Draw.of(reviewed).sample(marks).cases if case in states],
-            "reviews": states,
-            "patients": {case.name: case.patient for case in cases if case.patient},
-        }
-        store_json(training_set.description() | {EXPORT_KEY: record}, partial / DESCRIPTION)
+        record = ExportRecord(
+            reviews=states,
+            drawn_at_random=[case for case in Draw.of(reviewed).sample(marks).cases if case in states],
+            patients={case.name: case.patient for case in cases if case.patient},
+        )
+        store_json(training_set.description() | {EXPORT_KEY: asdict(record)}, partial / DESCRIPTION)
         sizes = [row for row in reviewed_rows(reviewed, "structures") if row["case"] in states]
         (partial / "sizes.csv").write_bytes(csv_text(sizes, ["case"]).encode(errors="replace"))
         _write_splits(patients, partial, folder)

@@ -1,6 +1,7 @@
 """The reviewed cases as a data set, read back by our readers and by nnU-Net's."""
 
 import json
+import shutil
 
 import nibabel as nib
 import numpy as np
@@ -15,7 +16,9 @@ from monai_uq.cases.decathlon import read_decathlon, read_pictures
 from monai_uq.cli import main
 from monai_uq.io.images import read_image
 from monai_uq.io.labels import read_label_on
+from monai_uq.runs.chosen_labels import chosen_cases
 from monai_uq.runs.corrections import save_correction
+from monai_uq.runs.label_origin import began_as_outline
 from monai_uq.runs.masks import masks_of
 from monai_uq.runs.reader import Run
 
@@ -101,6 +104,18 @@ def test_nnunet_and_our_training_take_the_data_set(volumes, tmp_path):
     section = {row["case"]: row["section"] for row in read_table(tmp_path / "split.csv")}
     assert (len(section), section["c0"]) == (7, section["c1"])
     verify_as_nnunet_does(volumes[1])
+
+
+def test_labels_that_join_an_export_are_the_users_own_and_its_record_is_checked(volumes, tmp_path):
+    folder = shutil.copytree(volumes[1], tmp_path / "data")
+    save(folder / "imagesTr/own_0000.nii.gz", SCAN - 1)
+    save(folder / "labelsTr/own.nii.gz", label().clip(max=2))
+    labels = {case.name: case.labels for case in read_decathlon(folder).cases}
+    assert [case for case, files in labels.items() if not began_as_outline(files)] == ["own"]
+    assert chosen_cases(labels) == {f"c{number}" for number in range(7)}
+    for change, cause in ({"patients": ["P1"]}, "is damaged"), ({"format_version": 2}, "newer"):
+        (folder / "dataset.json").write_text(json.dumps(volumes[2] | {"monai_uq": change}))
+        assert cause in refusal(read_decathlon, folder)
 
 
 def test_nested_structures_of_a_dicom_series_become_regions_and_a_segmentation(tmp_path):

@@ -164,11 +164,19 @@ def test_a_calibration_takes_the_draw_from_the_run_and_says_where_its_labels_beg
     assert errors == pytest.approx({case: MODEL[case] - TRUE[case] for case in CASES[:20]})
     assert json.loads(fitted.read_bytes())["num_began_as_outline"] == 20
     assert f"20 label(s) of the calibration {FLATTER}" in caplog.text
+    assert "equal the model's outline" not in caplog.text
     scans = [predicted / "images" / f"{case}.nii.gz" for case in CASES[21:23]]
     run = monai_uq.predict(predicted / "saved", scans, out.parent / "new", fitted, labels=["liver"])
     assert FLATTER in Run(run.output_dir).caveats[0]
     assert FLATTER in html.unescape((run.output_dir / "report.html").read_text(encoding="utf-8"))
     assert FLATTER in " ".join(study(run.output_dir).notes)
+
+
+def test_a_calibration_on_outlines_that_were_all_accepted_says_what_it_is_worth(predicted, out, caplog):
+    for case in CASES[:5]:
+        mark(out, case, "accepted")
+    monai_uq.calibrate(predicted / "saved", out, out.parent / "fit")
+    assert "5 of the 5 labels equal the model's outline" in caplog.text
 
 
 def test_chosen_labels_are_known_in_a_list_and_in_an_export(predicted, out):
