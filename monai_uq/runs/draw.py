@@ -57,10 +57,6 @@ class Progress:
     states: dict[str, str]
     summary: str
 
-    @property
-    def num_done(self) -> int:
-        return sum(map(bool, self.states.values()))
-
 
 @dataclass(frozen=True)
 class Sample:
@@ -97,7 +93,15 @@ class Draw:
         return list(dict.fromkeys([*_cases_of(self.patients[:NUM_DRAWN] if has_own else []), *self.of_studies.cases]))
 
     def progress(self, marks: Marks) -> Progress:
+        """Return the state of each case to review. Once a study's are done, the rest of the run's own draw follows."""
         states = {case: state_of(case, marks) for case in self.cases}
+        rest = {case: state_of(case, marks) for case in _cases_of(self.patients[:NUM_DRAWN]) if case not in states}
+        if all(states.values()) and not all(rest.values()):
+            summary = (
+                f"The {len(states)} random cases of the study are done, so run monai-uq study again. To calibrate too, "
+                f"go on with the other {sum(not state for state in rest.values())} from the top."
+            )
+            return Progress(states | rest, summary)
         counted = f"{sum(map(bool, states.values()))} of the {len(states)} random cases are done."
         if all(states.values()):
             return Progress(states, f"{counted} Give this run to monai-uq calibrate or monai-uq study.")

@@ -73,7 +73,7 @@ class Pairs:
         for applies, text in reversed(objections):
             objection = np.where(applies, text, objection)
         patients, true_change = cohort.patients[first].to_numpy(), true_sizes[1] - true_sizes[0]
-        is_cut_off = at_both(cohort.is_cut_off, False).any(axis=0)
+        is_cut_off = np.logical_or(*at_both(cohort.is_cut_off, False))
         return cls(first, second, patients, sizes[0], sizes[1], true_change, objection, cause == "", is_cut_off)
 
     @classmethod

@@ -59,7 +59,7 @@ class ReviewedLabels:
     def notes(self) -> list[str]:
         """Sentences on the draw, which name nobody."""
         cohort, notes = self.cohort, []
-        states = self._draw.progress(self.marks).states
+        states = {case: state_of(case, self.marks) for case in self._draw.cases}
         waiting = [case for case, state in states.items() if not state]
         num_unused = sum(bool(review_of(case, self.marks)) for case in states if case not in self.cases)
         # A reader who takes the worst cases first meets a few of the draw by chance.

@@ -131,7 +131,8 @@ def test_a_studys_own_draw_comes_first_in_the_viewer_and_counts_once_it_is_whole
     assert (found.groups["n_labelled"].sum(), list(found.to_label["case"])) == (0, drawn)
     assert "1 of the 20 random cases are neither" in " ".join(found.notes)
     review(out, [hard])
-    assert Draw.of(Run(out)).progress(Run(out).marks).num_done == 20
+    progress = Draw.of(Run(out)).progress(Run(out).marks)
+    assert (sum(map(bool, progress.states.values())), list(progress.states)) == (20, drawn + CASES[20:30])
     for _ in range(2):
         found = study(out)
         assert (found.groups["n_labelled"].tolist(), len(found.to_label)) == ([10, 10], 0)
