@@ -75,6 +75,8 @@ def audit(
     if training_minutes is not None and not training_minutes > 0:
         raise InputError(f"training_minutes is {training_minutes}, but must be above 0. Leave it out for no bound.")
     folder, device = Path(output_dir).expanduser(), torch.device(device or default_device())
+    if masks is not None and folder.resolve() == Path(masks).expanduser().resolve():
+        raise InputError(f"{folder}: holds the masks, which the results would mingle with. Choose another output_dir.")
     names = {} if labels is None else parse_labels(labels)
     assignment = _labels_as_masks(data, names) if masks is None else _masks_of(data, Path(masks).expanduser(), names)
     saved, cases = assignment.model, pick_series(assignment.cases, series)

@@ -31,10 +31,17 @@ class Example:
     classes: torch.Tensor
 
     @cached_property
-    def centres(self) -> list[np.ndarray]:
-        """For each structure that it holds, the flat indices of some of its voxels."""
-        groups = group_by_value(self.classes.numpy()).values()
-        return [voxels[:: math.ceil(len(voxels) / _CENTRES_A_CLASS)].copy() for voxels in groups]
+    def centres(self) -> dict[int, np.ndarray]:
+        """For each class that it holds, the indices (N, 3) of some of its voxels."""
+        groups = group_by_value(self.classes.numpy())
+        some = {index: voxels[:: math.ceil(len(voxels) / _CENTRES_A_CLASS)] for index, voxels in groups.items()}
+        return {index: np.transpose(np.unravel_index(voxels, self.classes.shape)) for index, voxels in some.items()}
+
+    def places_of(self, index: int) -> torch.Tensor:
+        """Return where some voxels (N, 3) of a class lie in the field of view. Without that class, N is 0."""
+        return places_along(
+            torch.tensor(self.centres.get(index, np.zeros((0, 3)))), torch.tensor(self.classes.shape)
+        ).float()
 
 
 class Batch(NamedTuple):
@@ -110,8 +117,8 @@ class PatchBatches:
         """Return the indices of a patch's middle, such that the patch lies within the scan as far as it can."""
         shape, half = np.array(example.classes.shape), (np.array(self.patch_size) - 1) / 2
         if example.centres and self.rng.random() < _SHARE_ON_STRUCTURES:
-            voxel = self.rng.choice(example.centres[self.rng.integers(len(example.centres))])
-            centre = np.unravel_index(voxel, shape) + self.rng.uniform(-0.6, 0.6, 3) * half
+            voxel = self.rng.choice(example.centres[self.rng.choice(list(example.centres))])
+            centre = voxel + self.rng.uniform(-0.6, 0.6, 3) * half
         else:
             centre = self.rng.uniform(-0.5, shape - 0.5)
         inset = np.minimum(0.8 * half, (shape - 1) / 2 - 0.2 * half).clip(min=0)

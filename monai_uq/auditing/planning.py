@@ -54,11 +54,16 @@ class Glance:
 
 @dataclass(frozen=True)
 class Schedule:
-    """The training of one network: so many ``steps`` on batches of patches (slices, rows, columns)."""
+    """The training of one network: so many ``steps`` on batches of patches (slices, rows, columns).
+
+    Attributes:
+        fits_atlas: whether the network is first told where each structure usually lies.
+    """
 
     steps: int
     batch_size: int
     patch_size: list[int]
+    fits_atlas: bool
 
 
 def make_plan(glances: Sequence[Glance], num_structures: int) -> tuple[OpinionPlan, Schedule]:
@@ -81,7 +86,7 @@ def make_plan(glances: Sequence[Glance], num_structures: int) -> tuple[OpinionPl
     )
     sides = (np.ceil(extent / spacing / 8) * 8).clip(16, 80 if dims == 2 else 40).astype(int).tolist()
     batch_size, patch_size = (8, [1, *sides]) if dims == 2 else (2, sides)
-    return plan, Schedule(round(STEPS[dims] * crowding**0.25), batch_size, patch_size)
+    return plan, Schedule(round(STEPS[dims] * crowding**0.25), batch_size, patch_size, crowding > 1)
 
 
 def _is_ct(channel: np.ndarray) -> bool:

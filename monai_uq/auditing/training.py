@@ -105,7 +105,10 @@ def train_network(
     """Return a network that has learnt the examples' classes. The caller's random state is left as it was."""
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
-        network = plan.network(num_structures).to(device)
+        network = plan.network(num_structures)
+    for index in range(1, num_structures + 1) if schedule.fits_atlas else ():
+        if len(places := torch.cat([example.places_of(index) for example in examples])):
+            network.atlas.fit(index, places)
     rng, trust = np.random.default_rng(seed), Trust(len(examples))
     sizes = (num_structures + 1, schedule.patch_size, schedule.batch_size)
     batches = PatchBatches(examples, plan, *sizes, trust.chances, rng)
@@ -120,11 +123,13 @@ def train_network(
             (batch.blocks.to(device),),
             {},
         ),
-        network=network,
+        network=network.to(device),
         optimizer=torch.optim.AdamW(network.parameters(), _LEARNING_RATE, weight_decay=_WEIGHT_DECAY, fused=True),
         loss_function=DiceCELoss(include_background=False, to_onehot_y=True, softmax=True),
         train_handlers=[LearningRateSchedule(_LEARNING_RATE), pace, trust],
         decollate=False,
     )
     trainer.run()
+    if trainer.state.iteration < schedule.steps:
+        logger.info("The time allowed %d of the %d steps that were planned.", trainer.state.iteration, schedule.steps)
     return network.eval()

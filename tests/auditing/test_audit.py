@@ -174,6 +174,10 @@ def test_a_slip_is_refused_before_anything_is_written(root, tmp_path, monkeypatc
     assert not (tmp_path / "out").exists()
 
 
+def test_the_results_are_never_written_among_the_masks(root):
+    assert "Choose another output_dir" in refusal(audit, root, "masks")
+
+
 @pytest.mark.slow
 def test_a_few_labels_give_new_hard_masks_a_verdict(root, tmp_path):
     write_cohort(tmp_path, range(20, 60), lambda seed, label: label * (np.arange(16) >= 2 * (seed % 4) + 2))
@@ -209,3 +213,21 @@ def test_a_data_sets_own_pictures_are_judged_in_2d(tmp_path):
         run = monai_uq.audit(tmp_path / "data", tmp_path / "out")
     assert run.table("cases").set_index("case")["suspicion"].idxmax() == "case04"
     assert run.table("structures")["agreement"].median() > 0.85
+
+
+@pytest.mark.slow
+def test_many_like_structures_in_a_ct_are_told_apart_by_their_places(tmp_path):
+    cells, within = np.divmod(np.indices((32, 32, 16)), 8)
+    numbers = (1 + np.ravel_multi_index(cells, (4, 4, 2))).astype(np.uint8)
+    for seed in range(10):
+        rng = np.random.default_rng(seed)
+        label = np.roll(numbers * (within < 6).all(axis=0), rng.integers(0, 3, 3), (0, 1, 2))
+        image = rng.normal(np.where(label, 100, -1000), 20).astype(np.int16)
+        save(tmp_path / f"data/images/case{seed}.nii", image, AFFINE)
+        wrong = np.where(np.isin(label, (4, 29)), 33 - label, label)
+        save(tmp_path / f"data/labels/case{seed}.nii", wrong if seed == 6 else label, AFFINE)
+    with short_training(60):
+        table = monai_uq.audit(tmp_path / "data", tmp_path / "out").table("structures")
+    assert table["agreement"].median() > 0.7
+    worst = table.nlargest(2, "suspicion")
+    assert (set(worst["case"]), set(map(int, worst["label"])), worst["agreement"].max()) == ({"case6"}, {4, 29}, 0)

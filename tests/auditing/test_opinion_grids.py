@@ -1,10 +1,12 @@
 import numpy as np
 import pytest
 import torch
+from scipy.stats import multivariate_normal
 from torch.nn import functional
 
 from monai_uq.auditing.planning import Glance, make_plan
 from monai_uq.base.grid import Grid
+from monai_uq.models.opinion.atlas import Atlas
 from monai_uq.models.opinion.network import as_blocks, from_blocks
 from monai_uq.models.opinion.working_grid import WorkingGrid
 
@@ -28,6 +30,17 @@ def test_a_probability_comes_back_to_the_scan_as_by_dense_interpolation(seed):
     voxels, values = grid.on_scan(probability)
     assert (voxels == np.arange(dense.numel())).all()
     np.testing.assert_allclose(values, dense.ravel(), atol=1e-5)
+
+
+def test_the_atlas_adds_a_normal_log_density_between_its_bounds():
+    rng, atlas = np.random.default_rng(0), Atlas(3)
+    places, asked = rng.normal(0.3, 0.1, (500, 3)) @ rng.uniform(0, 1, (3, 3)), rng.uniform(0, 1, (2000, 3))
+    atlas.fit(2, torch.tensor(places).float())
+    normal = multivariate_normal(places.mean(axis=0), np.cov(places.T, ddof=0) + 0.04**2 * np.eye(3))
+    added = atlas(torch.tensor(asked).float()).numpy()
+    assert not added[:, :2].any()
+    assert added[:, 2].max() > 3
+    np.testing.assert_allclose(added[:, 2], (5 + normal.logpdf(asked) - normal.logpdf(normal.mean)).clip(-3), atol=0.01)
 
 
 def test_a_whole_body_with_many_structures_gets_a_grid_that_fits():

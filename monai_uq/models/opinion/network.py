@@ -7,8 +7,8 @@ from contextlib import nullcontext
 import torch
 from monai.networks.layers import Conv
 from torch import nn
-from torch.nn import functional
 
+from monai_uq.models.opinion.atlas import Atlas
 from monai_uq.networks.dropout_unet import DropoutUNet
 from monai_uq.upstream.bfloat16 import cpu_bfloat16
 from monai_uq.upstream.processor import has_bfloat16
@@ -30,6 +30,7 @@ class HalfSizeUNet(nn.Module):
         self.to_blocks = Conv[Conv.CONV, spatial_dims](in_channels, width, 2, stride=2)
         self.unet = DropoutUNet(spatial_dims, width, width, features, dropout=0)
         self.unet.out = nn.Identity()
+        self.atlas = Atlas(num_classes)
         self.of_block = nn.Linear(width, num_classes)
         self.of_voxels = nn.Linear(width, 2**spatial_dims * num_classes, bias=False)
         with torch.no_grad():
@@ -37,22 +38,29 @@ class HalfSizeUNet(nn.Module):
             # Most voxels are background. A network that must first learn that often loses a small structure for good.
             self.of_block.bias[0] = math.log(5 * num_classes)
 
-    def block_features(self, image: torch.Tensor) -> torch.Tensor:
-        """Return (blocks, features) of a batch (B, C, *spatial) with even sides, in the order of :func:`as_blocks`."""
-        layout = torch.channels_last if self.spatial_dims == 2 else torch.channels_last_3d
-        return self.unet(self.to_blocks(image.contiguous(memory_format=layout))).movedim(1, -1).flatten(0, -2)
+    def block_features(self, image: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """Return the features (blocks, F) and the places (blocks, 3) of a batch, in the order of :func:`as_blocks`.
 
-    def logits(self, features: torch.Tensor) -> torch.Tensor:
-        """Return (voxels, classes) of some blocks' features."""
+        Args:
+            image: (B, C, *spatial) with even sides, whose last three channels say where each voxel lies.
+        """
+        layout = torch.channels_last if self.spatial_dims == 2 else torch.channels_last_3d
+        features = self.unet(self.to_blocks(image.contiguous(memory_format=layout)))
+        first, last = (image[:, -3:, *[slice(start, None, 2)] * self.spatial_dims] for start in (0, 1))
+        return features.movedim(1, -1).flatten(0, -2), ((first + last) / 2).movedim(1, -1).flatten(0, -2)
+
+    def logits(self, features: torch.Tensor, places: torch.Tensor) -> torch.Tensor:
+        """Return (voxels, classes) of some blocks' features and places."""
         # What the voxels of a block share is learnt from all of them, and so faster.
-        copies = 2**self.spatial_dims
-        weight = self.of_voxels.weight + self.of_block.weight.repeat(copies, 1)
-        return functional.linear(features, weight, self.of_block.bias.repeat(copies)).view(-1, self.num_classes).float()
+        shared = self.of_block(features) + self.atlas(places)
+        of_voxels = self.of_voxels(features).view(len(features), -1, self.num_classes)
+        return (shared[:, None] + of_voxels).view(-1, self.num_classes)
 
     def forward(self, image: torch.Tensor, blocks: torch.Tensor) -> torch.Tensor:
         """Return the logits (1, classes, voxels) in the ``blocks`` with these indices, as a loss takes them."""
         with cpu_bfloat16() if image.is_cpu and has_bfloat16() else nullcontext():
-            return self.logits(self.block_features(image)[blocks]).T[None]
+            features, places = self.block_features(image)
+            return self.logits(features[blocks], places[blocks]).T[None]
 
 
 def as_blocks(values: torch.Tensor) -> torch.Tensor:

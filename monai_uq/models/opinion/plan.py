@@ -1,6 +1,5 @@
 """How a second opinion sees the scans of its cohort."""
 
-import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -27,14 +26,12 @@ class OpinionPlan:
         in_hounsfield: for each channel of the scans, whether it is a CT. Any other is standardised in each scan.
         num_neighbours: the slices on each side that the network sees with a slice.
         features: the width of each level of the network.
-        num_waves: the frequencies at which it is told where a voxel lies, which tells many like structures apart.
     """
 
     spacing: list[float]
     in_hounsfield: list[bool]
     num_neighbours: int
     features: list[int]
-    num_waves: int = 0
 
     @property
     def spatial_dims(self) -> int:
@@ -42,7 +39,7 @@ class OpinionPlan:
 
     def network(self, num_structures: int) -> HalfSizeUNet:
         """Return an untrained network."""
-        num_inputs = len(self.in_hounsfield) * (1 + 2 * self.num_neighbours) + 3 * (1 + 2 * self.num_waves)
+        num_inputs = len(self.in_hounsfield) * (1 + 2 * self.num_neighbours) + 3
         return HalfSizeUNet(self.spatial_dims, num_inputs, num_structures + 1, self.features)
 
     def prepare(self, image: MetaTensor) -> tuple[WorkingGrid, torch.Tensor]:
@@ -73,12 +70,11 @@ class OpinionPlan:
             places: (N, 3, rows, columns), where each voxel lies in the field of view, from -1 to 1.
         """
         shifted = [slices[start : start + len(places)] for start in range(1 + 2 * self.num_neighbours)]
-        waves = [wave(math.pi * 2**n * places) for n in range(self.num_waves) for wave in (torch.sin, torch.cos)]
-        batch = torch.cat([*shifted, places, *waves], dim=1)
+        batch = torch.cat([*shifted, places], dim=1)
         return batch if self.spatial_dims == 2 else batch.movedim(0, 1)[None]
 
 
-def places_along(indices: torch.Tensor, size: int) -> torch.Tensor:
+def places_along(indices: torch.Tensor, size: int | torch.Tensor) -> torch.Tensor:
     """Return where voxels lie along an axis of this size, whose field of view runs from -1 to 1."""
     return (2 * indices + 1) / size - 1
 

@@ -102,10 +102,11 @@ class Fold:
         along = [places_along(torch.arange(padded_side), side) for padded_side, side in zip(even, shape, strict=True)]
         batch = plan.network_input(padded, torch.stack(torch.meshgrid(*along, indexing="ij"), dim=1))
         count, parts = min(_NUM_LIKELIEST, network.num_classes - 1), []
-        features = network.block_features(batch.to(device))
-        for some in features.split(_MAX_LOGITS // network.of_voxels.out_features):
+        features, places = network.block_features(batch.to(device))
+        num_blocks = _MAX_LOGITS // network.of_voxels.out_features
+        for some in zip(features.split(num_blocks), places.split(num_blocks), strict=True):
             # With the classes first, since a softmax over a short last axis is slow.
-            top = network.logits(some).T.contiguous().softmax(dim=0)[1:].topk(count, dim=0, sorted=False)
+            top = network.logits(*some).T.contiguous().softmax(dim=0)[1:].topk(count, dim=0, sorted=False)
             parts.append((top.values.cpu(), top.indices.short().cpu() + 1))
         batch_shape, field = [len(batch), *batch.shape[2:]], tuple(map(slice, shape))
         likelihoods, classes = (
