@@ -34,6 +34,7 @@ nav:
       - docs/drop-in.md
       - docs/python.md
       - docs/saved-predictions.md
+      - docs/audit.md
       - docs/train.md
       - docs/calibrate.md
       - docs/lesions.md

@@ -75,6 +75,8 @@ def data(tmp_path_factory):
     write_study(root / "test", range(2, 4))
     shutil.copytree(root / "test" / "images", root / "scans")
     write_members(root / "saved", 2, range(4))
+    write_study(root / "cohort", range(10))
+    write_members(root / "saved_masks", 1, range(10))
     write_isles_2015(root / "SISS")
     write_isles_2015(root / "SPES", SPES)
     return root
@@ -136,6 +138,8 @@ def test_shell_examples(page, data, tmp_path, monkeypatch):
                 # Two patients calibrate, which is too few for a decision.
                 assert "needs 19" in refusal(main, arguments, kind=SystemExit)
                 arguments = arguments[: arguments.index("--min_dice")] + arguments[arguments.index("--min_dice") + 2 :]
+            if arguments[0] == "audit":
+                arguments += ["--training_minutes", "0.02"]
             if arguments[0] == "cross-validate":
                 tiny = SHRINK[f"{arguments[1]}/configs/train"] | {"num_folds": 2, "num_copies": 0}
                 arguments += [part for name, value in tiny.items() for part in (f"--{name}", str(value))]
