@@ -1,7 +1,7 @@
 """How many planted faults the findings name, and how many clean structures get one.
 
 The rules were set on the "development" patients, and the manual reports the "test" patients. The cohort is always the
-whole data set, in which a fifth of the scans have a fault at a time. The rival is a z-score above 3 of the volume.
+whole data set, in which up to a fifth of the scans have a fault at a time. The rival is a volume's z-score above 3.
 """
 
 import argparse
@@ -208,9 +208,9 @@ def main():
     parser.add_argument("data", type=Path)
     parser.add_argument("--part", choices=["development", "test"], default="test")
     parser.add_argument("--sets", nargs="*", choices=NAMES, default=list(NAMES))
-    parser.add_argument("--num_planted", type=int, default=40, help="of each fault in each data set")
+    parser.add_argument("--num_planted", type=int, default=50, help="of each fault in each data set")
     parser.add_argument("--num_pictures", type=int, default=200, help="of each data set of lesions or cells")
-    parser.add_argument("--seed", type=int, default=2, help="of the plantings; the rules were set on 0 and 1")
+    parser.add_argument("--seed", type=int, default=3, help="of the plantings; the rules were set on lower ones")
     arguments = parser.parse_args()
     is_test = arguments.part == "test"
     print_hits(

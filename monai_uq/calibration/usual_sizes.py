@@ -14,6 +14,10 @@ from monai_uq.calibration.usual_scores import few_outliers, foretold, scores_bes
 _OUTLYING, _OUTLYING_WITH_EDGE, _DETACHED = 3.2, 3.7, 4.0
 # The least score of a size that a blunt edge or a lost border makes outlying, and of one that its neighbours' do.
 _UNUSUAL, _LEANING = 1.0, 0.5
+# The score of size and edge from which a structure is taken to have swallowed a neighbour that is gone.
+_SWALLOWING = 2.7
+# As a share of the outline.
+_LONG_BORDER = 0.2
 
 
 def outlying_sizes(cohort: CohortFigures) -> Iterator[tuple[int, int, Finding]]:
@@ -30,8 +34,12 @@ def outlying_sizes(cohort: CohortFigures) -> Iterator[tuple[int, int, Finding]]:
     # A small neighbour makes a structure look large beside it.
     of_opposites = np.fmax.reduce(-sides[..., None] * plain[:, cohort.neighbours], axis=-1, initial=_LEANING)
     strongest = np.fmax(np.abs(plain), np.where(np.abs(plain) > of_opposites, relative * sides, 0))
-    with_edge = np.hypot(strongest, _bluntness(cohort))
-    is_blunt, is_detached = with_edge > _OUTLYING_WITH_EDGE, _is_detached(cohort, with_edge)
+    with_edge = np.hypot(strongest, _bluntness(cohort, sides > 0))
+    borders = UsualRange.of(cohort.borders, MIN_BORDER_SCALE).scores(cohort.borders)
+    is_detached = _is_to_blame(cohort, borders < -_DETACHED, with_edge)
+    # A truly small organ has a blurred edge too, but it still meets its neighbours.
+    is_held = (sides < 0) & (cohort.borders >= _LONG_BORDER) & (borders >= -_DETACHED)
+    is_blunt = (with_edge > _OUTLYING_WITH_EDGE) & ~is_held
     is_outlying = (strongest > _OUTLYING) | ((strongest > _UNUSUAL) & (is_blunt | is_detached))
     for column, value in enumerate(cohort.values):
         for case in few_outliers(is_outlying[:, column], plain[:, column]):
@@ -59,19 +67,23 @@ def _beside_neighbours(cohort: CohortFigures, log_sizes: np.ndarray, usual: Usua
     return scores
 
 
-def _bluntness(cohort: CohortFigures) -> np.ndarray:
-    """Return by how many standard deviations each outline (cases, structures) stands out less in the image."""
+def _bluntness(cohort: CohortFigures, is_large: np.ndarray) -> np.ndarray:
+    """Return by how many standard deviations each outline (cases, structures) fits the image worse than is usual."""
     edges = np.log(cohort.table(lambda own: own.look and own.look.edge))
-    sharpness = np.stack([edges, np.abs(cohort.contrasts)], axis=-1)
-    return np.linalg.norm(np.fmin(UsualRange.of(sharpness, MIN_SIZE_SCALE).scores(sharpness), 0), axis=-1)
+    purity = -np.log(cohort.table(lambda own: own.look and own.look.mixture))
+    fit = np.stack([edges, np.abs(cohort.contrasts), purity], axis=-1)
+    misfit = np.fmin(UsualRange.of(fit, MIN_SIZE_SCALE).scores(fit), 0)
+    # Only an outline that is too wide takes in other tissue.
+    misfit[~is_large, -1] = 0
+    return np.linalg.norm(misfit, axis=-1)
 
 
-def _is_detached(cohort: CohortFigures, evidence: np.ndarray) -> np.ndarray:
-    """Return which structures have lost much of their border with others, and have the most ``evidence`` of those."""
-    is_detached = UsualRange.of(cohort.borders, MIN_BORDER_SCALE).scores(cohort.borders) < -_DETACHED
-    # A neighbour that is gone or elsewhere has taken the border with it.
-    blame = np.where(cohort.has("absent", "wrong_side", "misplaced"), np.inf, np.where(is_detached, evidence, 0))
-    return is_detached & (evidence > np.fmax.reduce(blame[:, cohort.neighbours], axis=-1, initial=0))
+def _is_to_blame(cohort: CohortFigures, is_detached: np.ndarray, evidence: np.ndarray) -> np.ndarray:
+    """Return which of the structures that have lost their border have more ``evidence`` than those across it."""
+    # A neighbour that is gone or elsewhere has taken the border with it, unless it was swallowed.
+    is_gone = cohort.has("absent", "wrong_side", "misplaced")
+    rivals = np.where(is_gone, _SWALLOWING, np.where(is_detached, evidence, 0))
+    return is_detached & (evidence > np.fmax.reduce(rivals[:, cohort.neighbours], axis=-1, initial=0))
 
 
 def _rounded(size: float) -> str:

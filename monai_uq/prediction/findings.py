@@ -17,9 +17,9 @@ Findings = dict[int, list[Finding]]
 DIRECTIONS = (("left", "right"), ("back", "front"), ("bottom", "top"))
 # A ventricle narrows towards its apex, so one that is this wide at both ends has lost that.
 _BLUNT = 0.55
-# It is also about as long as it is wide, and stops widening before its base. So one that ends at its widest has lost
-# its base if it is much shorter than that, or a little shorter and still widening.
-_WIDEST, _SHORT, _MAX_WIDENING = 0.9, 0.66, 1.3
+# It is also about as long as it is wide, so one that is much shorter and ends at its widest has lost its base. Whole
+# hearts come near enough to this that a laxer rule would keep some of them out of a study.
+_WIDEST, _SHORT = 0.9, 0.75
 _OFF_THE_MIDLINE_MM = 15
 
 
@@ -107,17 +107,17 @@ def _is_cut(contact: Contact, own: StructureSurvey, name: str, scan: ScanSurvey)
 
 def _cuts_the_heart(scan: ScanSurvey, face: Contact) -> bool:
     """A stack is planned from the valves to the apex, so a heart that merely reaches its ends is whole."""
-    figures = np.zeros((len(scan.found), 3))
+    figures = np.zeros((len(scan.found), 2))
     for row, own in zip(figures, scan.found.values(), strict=True):
         for contact in own.contacts:
             if (contact.axis, contact.is_upper) == (face.axis, face.is_upper):
-                row[:] = contact.share, contact.opposite_share, min(contact.widening, _MAX_WIDENING)
-    shares, opposite_shares, widenings = figures.T
+                row[:] = contact.share, contact.opposite_share
+    shares, opposite_shares = figures.T
     if median_low(np.minimum(shares, opposite_shares)) >= _BLUNT:
         return True
     lengths = np.array([own.lengths for own in scan.found.values()])
     length_over_width = lengths[:, face.axis].max() / np.delete(lengths, face.axis, axis=1).min(axis=1).max()
-    return bool(shares.mean() >= _WIDEST and length_over_width < _SHORT * widenings.mean() ** 3)
+    return bool(shares.mean() >= _WIDEST and length_over_width < _SHORT)
 
 
 def _fragments(own: StructureSurvey, usual: int | None) -> list[Finding]:

@@ -24,6 +24,7 @@ class Look:
 
     Attributes:
         inside, around: the median in it, and just outside it.
+        mixture: the spread of the intensities in it, over their median. It rises with every other tissue that it holds.
         scan: the 90th percentile of the whole scan.
         edge: the mean change of the intensity across its outline, over that across as long a step within it.
         bordered: the share of its outline beyond which another structure lies.
@@ -31,6 +32,7 @@ class Look:
 
     inside: float
     around: float
+    mixture: float
     scan: float
     edge: float
     bordered: float
@@ -75,7 +77,10 @@ class Intensities:
         faintest = (bright - black) / 100
         inside, around = (max(float(np.nanmedian(part)) - black, faintest) for part in (own, others[~is_inside]))
         edge = (across.mean() + faintest / 10) / (within.mean() + faintest / 10)
-        return Look(inside, around, bright - black, float(edge), float(is_marked[flat_beside[~is_inside]].mean()))
+        mixture = max(float(np.ptp(np.nanpercentile(own, [15, 85]))), faintest) / inside
+        return Look(
+            inside, around, mixture, bright - black, float(edge), float(is_marked[flat_beside[~is_inside]].mean())
+        )
 
     def _at(self, places: np.ndarray) -> np.ndarray:
         """Return the intensities at the label's indices (..., 3), and NaN where the image was cropped away."""

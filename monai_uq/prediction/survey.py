@@ -37,7 +37,6 @@ class Contact:
         is_upper: whether the face has the highest index.
         share: its section there, over its widest section along that axis.
         taper: the same over its section a little further in.
-        widening: the same over its section in the next slice. Above 1, it still grows towards the face.
         opposite_share: its section at its other end, over the widest.
         held: the share of its voxels that lie in the pieces which reach the face.
         index: a voxel of it there.
@@ -47,7 +46,6 @@ class Contact:
     is_upper: bool
     share: float
     taper: float
-    widening: float
     opposite_share: float
     held: float
     index: list[int]
@@ -209,10 +207,7 @@ def _contact(
     further_in = inwards[: 1 + math.ceil(_TAPER_MM / spacing)].max()
     index = _voxel_of(runs, runs.in_slice(axis, face))
     index[axis] = face
-    share, in_next = float(inwards[0]), float(inwards[1:2].sum())
-    return Contact(
-        axis, is_upper, share, share / float(further_in), share / (in_next or share), float(inwards[-1]), held, index
-    )
+    return Contact(axis, is_upper, float(inwards[0]), float(inwards[0] / further_in), float(inwards[-1]), held, index)
 
 
 def _voxel_of(runs: VoxelRuns, are_chosen: np.ndarray) -> list[int]:
