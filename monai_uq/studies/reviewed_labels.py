@@ -65,8 +65,8 @@ class ReviewedLabels:
         # A reader who takes the worst cases first meets a few of the draw by chance.
         if waiting and num_unused >= min(MIN_TAKEN, len(waiting)):
             notes.append(
-                f"{len(waiting)} of the {len(states)} random cases are neither corrected nor accepted. The others "
-                "become labels only when none is skipped."
+                f"{len(waiting)} of the {len(states)} random cases are neither corrected nor accepted. Until they "
+                f"are, {num_unused} of the others are not taken as labels, since a draw with a gap is not random."
             )
         if other := self.without_chosen_work:
             count = int(((other.sizes != self.labelled.sizes) | (other.counts != cohort.counts)).any(axis=1).sum())
