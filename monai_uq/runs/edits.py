@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from monai_uq.base.errors import InputError
 from monai_uq.io.tables import Cells
 from monai_uq.runs.columns import SIZE_COLUMN, number_in, size_name_in
-from monai_uq.runs.masks import changed_values
+from monai_uq.runs.masks import changed_values, count_voxels
 from monai_uq.runs.outline import CorrectedOutline, OutlineFile
 
 if TYPE_CHECKING:
@@ -63,16 +63,27 @@ class Edits:
             sizes = outline.sizes([*before, *labels])
         except InputError:
             return dict.fromkeys(before, math.nan)
-        # An outline that was moved has kept its size, but none of its other figures.
-        moved = set[int]()
-        with suppress(InputError):
-            moved = changed_values(outline.read(), run.model_outline_of(case).read())
-        return {
-            label: size
-            for label, size in sizes.items()
-            if moved.intersection(run.values_in(case, label))
-            or not math.isclose(size, before.get(label, 0), rel_tol=_ROUNDING)
+        resized = {
+            label for label, size in sizes.items() if not math.isclose(size, before.get(label, 0), rel_tol=_ROUNDING)
         }
+        model, edited = run.model_outline_of(case), resized
+        with suppress(InputError):
+            # An outline that was moved has kept its size, but none of its other figures.
+            edited = {label for label in sizes if _has_other_voxels(label, outline, model)}
+            # Otherwise a size that differs from the table's is no correction: a surface is measured by itself, and
+            # overlapping masks each as a whole.
+            if model.path == outline.path or model.is_corrected or run.record.get("status") == "unfinished":
+                edited |= resized
+        return {label: size for label, size in sizes.items() if label in edited}
+
+
+def _has_other_voxels(label: str, outline: OutlineFile, model: OutlineFile) -> bool:
+    """Whether a structure or union differs between two files. A border that moves within it changes nothing."""
+    now, before = (file.masks_in(label, file.read()) for file in (outline, model))
+    if not changed_values(now, before):
+        return False
+    is_one_mask = len({mask.value for mask in now + before}) == 1
+    return is_one_mask or len({count_voxels(masks, outline.grid.shape) for masks in (now, before, now + before)}) > 1
 
 
 def reviewed_rows(run: "Run", table: "TableName") -> list[Cells]:
