@@ -68,17 +68,20 @@ def _of_sizes(pieces: Sequence[Region], prediction: Prediction) -> Features:
 
 
 def _of_doubt(pieces: Sequence[Region]) -> Features:
+    """Return the log-odds of the probability in and around each piece.
+
+    The samples' agreement is left out. It adds nothing, and an ensemble agrees less than the folds that calibrate it.
+    """
     doubts = [piece.doubt for piece in pieces if piece.doubt]
     if not doubts:
         return {}
     stated = np.array([[own.mean_probability, own.peak_probability, own.probability_around] for own in doubts])
     mean, peak, around = logit(stated.clip(_LEAST_PROBABILITY, 1 - _LEAST_PROBABILITY)).T
-    agreement = np.array([own.agreement for own in doubts])
-    return {"mean_probability": mean, "peak_probability": peak, "probability_around": around, "agreement": agreement}
+    return {"mean_probability": mean, "peak_probability": peak, "probability_around": around}
 
 
 def _of_image(pieces: Sequence[Region], prediction: Prediction) -> Features:
-    """Return how bright each piece is in each channel, and how much brighter than its surroundings."""
+    """Return how ragged each piece is, how bright in each channel, and how much brighter than its surroundings."""
     shape, count = prediction.shape, len(pieces)
     voxels = np.concatenate([piece.voxels for piece in pieces])
     whose = np.repeat(np.arange(count), [len(piece.voxels) for piece in pieces])
