@@ -128,7 +128,7 @@ def test_a_false_share_is_refused_if_it_is_no_share_or_has_no_calibration(tmp_pa
 
 @pytest.mark.slow
 @pytest.mark.parametrize("form", ["masks", "probabilities"])
-def test_calibrate_and_evaluate_judge_count_and_keep_lesions(form, tmp_path):
+def test_calibrate_and_evaluate_judge_count_and_keep_lesions(form, tmp_path, capsys):
     fit, test = write_cohort(tmp_path / "fit", range(30)), write_cohort(tmp_path / "test", range(30, 55))
     out = tmp_path / "out"
     main(["calibrate", str(fit / form), str(fit / "data"), "--identity", "x", "--output_dir", str(fit / "out")])
@@ -156,8 +156,12 @@ def test_calibrate_and_evaluate_judge_count_and_keep_lesions(form, tmp_path):
     assert (~judged["is_true"][judged["kept"]]).mean() <= 0.25 < (~judged["is_true"]).mean()
     assert structures["expected_true_dropped"].sum() == pytest.approx(judged["p_true"][~judged["kept"]].sum(), rel=1e-4)
 
-    paid = pd.read_csv(out / "lesion_decisions.csv").set_index("max_false_share").loc[0.3]
-    kept, of_judged = judged[judged["p_true"] >= price["min_p_true"][0.3]], ~structures["void"]
+    log = "".join(capsys.readouterr())
+    assert "Their size alone reaches" in log
+    assert f"where all pieces miss {price['share_missed'][1]:.0%}" in log
+
+    paid = pd.read_csv(out / "lesion_decisions.csv").set_index("max_false_share").loc[0.25]
+    kept, of_judged = judged[judged["kept"]], ~structures["void"]
     assert paid["share_false"] == pytest.approx((~kept["is_true"]).mean(), abs=1e-5)
     detected = kept["is_true"].sum() / structures["true_lesion_count"][of_judged].sum()
     assert paid["share_missed"] == pytest.approx(1 - detected, abs=1e-5)
