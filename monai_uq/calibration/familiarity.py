@@ -6,14 +6,16 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from monai_uq.prediction.traits import CONTRAST, GEOMETRY, LOOK, SHADING, SHAPE, TEXTURE, Traits, parse_group
+from monai_uq.prediction.traits import CONTRAST, GEOMETRY, LAYOUT, LOOK, SHADING, SHAPE, TEXTURE, Traits, parse_group
 from monai_uq.uncertainty.conformal import Guarantee, patient_weights
 
 FALSE_ALARMS = 0.05
 MIN_PATIENTS = 5
 
 # The least deviation that a trait is taken to have, so that one which never varies flags no rounding error.
-_LEAST_DEVIATION = {GEOMETRY: 0.05, CONTRAST: 0.03, TEXTURE: 0.03, SHADING: 0.01, SHAPE: 0.02, LOOK: 0.03}
+_LEAST_DEVIATION = {GEOMETRY: 0.05, CONTRAST: 0.03, TEXTURE: 0.03, SHADING: 0.01, SHAPE: 0.02, LOOK: 0.03, LAYOUT: 0.01}
+# A distance over the layout's 143 traits varies less among usual scans than one over the 5 to 18 of another group.
+_POWERS = {LAYOUT: 3.0}
 _MIN_SHRINKAGE = 0.1
 _LEAST_REACH = 1.0
 _MAX_FOLDS = 40
@@ -24,6 +26,7 @@ _IN_WORDS = {
     CONTRAST: "its contrast",
     TEXTURE: "its sharpness or noise",
     SHADING: "where it is bright and dark",
+    LAYOUT: "what lies where in the picture",
     SHAPE: "the size, shape or place of {}",
     LOOK: "the brightness in and around {}",
 }
@@ -37,14 +40,16 @@ class UsualTraits:
         centre: (D,).
         whitening: (D, D), which turns a difference from the centre into independent standard normal numbers.
         reach: the distance within which 9 in 10 usual scans lie.
+        power: to which the distance is raised, so that one threshold suits all groups.
     """
 
     centre: list[float]
     whitening: list[list[float]]
     reach: float = 1.0
+    power: float = 1.0
 
     @classmethod
-    def fit(cls, rows: np.ndarray, least_deviation: float) -> "UsualTraits":
+    def fit(cls, rows: np.ndarray, least_deviation: float, power: float = 1.0) -> "UsualTraits":
         """Fit it to traits (N, D). The correlations are shrunk by the rule of Ledoit and Wolf."""
         from sklearn.covariance import ledoit_wolf_shrinkage
 
@@ -54,11 +59,11 @@ class UsualTraits:
         correlation = (1 - shrinkage) * scaled.T @ scaled / len(rows)
         np.fill_diagonal(correlation, 1)
         whitening = np.linalg.inv(np.linalg.cholesky(correlation)) / deviations
-        return cls(centre.round(5).tolist(), whitening.round(4).tolist())
+        return cls(centre.round(5).tolist(), whitening.round(4).tolist(), power=power)
 
     def distance(self, traits: Sequence[float]) -> float:
         """Return the Mahalanobis distance, scaled so that it is about 1 for a usual scan whatever D is."""
-        return math.sqrt(np.mean((np.array(self.whitening) @ np.subtract(traits, self.centre)) ** 2))
+        return math.sqrt(np.mean((np.array(self.whitening) @ np.subtract(traits, self.centre)) ** 2)) ** self.power
 
 
 @dataclass(frozen=True)
@@ -98,14 +103,15 @@ class Familiarity:
         owners = np.array(patients)
         groups, distances = {}, np.zeros(len(traits))
         for name, cases in _common_groups(traits, patients).items():
-            rows, least = np.array([traits[case][name] for case in cases]), _LEAST_DEVIATION[parse_group(name)[0]]
+            rows, kind = np.array([traits[case][name] for case in cases]), parse_group(name)[0]
+            least, power = _LEAST_DEVIATION[kind], _POWERS.get(kind, 1.0)
             folds, left_out = owners[cases] % _MAX_FOLDS, np.zeros(len(cases))
             for fold in np.unique(folds):
-                of_others = UsualTraits.fit(rows[folds != fold], least)
+                of_others = UsualTraits.fit(rows[folds != fold], least, power)
                 left_out[folds == fold] = [of_others.distance(row) for row in rows[folds == fold]]
             # Otherwise one group with a long tail would set the threshold for all.
             reach = max(float(np.quantile(left_out, 0.9)), _LEAST_REACH)
-            groups[name] = replace(UsualTraits.fit(rows, least), reach=reach)
+            groups[name] = replace(UsualTraits.fit(rows, least, power), reach=reach)
             distances[cases] = np.maximum(distances[cases], left_out / reach)
         weights = patient_weights(patients).tolist()
         return cls(groups, distances.round(5).tolist(), weights, _usual_limit(distances.round(5), patients))
