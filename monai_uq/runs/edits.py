@@ -74,7 +74,21 @@ class Edits:
             # overlapping masks each as a whole.
             if model.path == outline.path or model.is_corrected or run.record.get("status") == "unfinished":
                 edited |= resized
+            else:
+                covered = _covered_sizes(model, {label: before[label] for label in edited & before.keys()})
+                sizes |= {label: sizes[label] + size for label, size in covered.items() if sizes[label]}
         return {label: size for label, size in sizes.items() if label in edited}
+
+
+def _covered_sizes(model: OutlineFile, in_tables: Mapping[str, float]) -> dict[str, float]:
+    """Return how much of each label lies under smaller masks, which the tables count and the model's file hides."""
+    is_surface = any(model.run.path_of(model.case, ending).is_file() for ending in ("contours.json", "mesh.vtk"))
+    if is_surface or not model.is_as_written:
+        return {}
+    in_file = model.sizes(in_tables)
+    return {
+        label: size - in_file[label] for label, size in in_tables.items() if size > in_file[label] * (1 + _ROUNDING)
+    }
 
 
 def _has_other_voxels(label: str, outline: OutlineFile, model: OutlineFile) -> bool:

@@ -87,9 +87,11 @@ class Cohort:
         """Whether each size is only a lower bound. It is none once the reader has taken its outline off the edge."""
         is_cut_off = self.was_cut_off.copy()
         for case in self.cases.index[(is_cut_off & self.is_edited).any(axis=1)]:
-            outline = self.run.outline_of(case)
+            now, before = self.run.outline_of(case), self.run.model_outline_of(case)
             for label in self.is_edited.columns[self.is_edited.loc[case]]:
-                is_cut_off.loc[case, label] &= outline.reaches_the_edge(label)
+                # In a padded scan the field of view ends before the grid does, where no correction shows it.
+                if before.path.is_file() and before.reaches_the_edge(label) and not now.reaches_the_edge(label):
+                    is_cut_off.loc[case, label] = False
         return is_cut_off
 
     @property

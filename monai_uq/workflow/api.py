@@ -107,7 +107,7 @@ def calibrate(
     Example:
         >>> calibration = calibrate(model, "data", "fit", level=0.5).calibration  # 0.9 needs 16 patients
     """
-    assignment = open_model(model, **options).cases_to_calibrate(labelled_data(data), section)
+    assignment = open_model(model, **options).cases_to_calibrate(labelled_data(data, output_dir), section)
     require_no_gap(data, assignment.cases)
     task = CalibrateTask(
         assignment.model, output_dir, level, confidence=confidence, num_copies=num_copies, margin_share=margin_share
@@ -145,7 +145,7 @@ def evaluate(
         >>> summary = evaluate(model, "data", "scored").summary
         >>> assert summary["mean_dice_low"] <= summary["mean_dice"] <= summary["mean_dice_high"]
     """
-    assignment = open_model(model, **options).cases_to_score(labelled_data(data), section)
+    assignment = open_model(model, **options).cases_to_score(labelled_data(data, output_dir), section)
     task = EvaluateTask(assignment.model, output_dir, calibration, report_names, formats=formats)
     cases = with_study_columns(assignment.cases, data, assignment.model.channels)
     return run_task(task, pick_series(cases, series), resume, num_workers, shard, dry_run)

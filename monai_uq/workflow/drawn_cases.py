@@ -7,6 +7,8 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
+from monai.config import PathLike
+
 from monai_uq.base.errors import InputError
 from monai_uq.cases.case import Case
 from monai_uq.cases.descriptions import describes_cases
@@ -28,7 +30,7 @@ _FIX = (
 )
 
 
-def labelled_data(data: LabelledData) -> LabelledData:
+def labelled_data(data: LabelledData, output_dir: PathLike) -> LabelledData:
     """Return the reviewed random cases of a run, or of its ``to_label.csv`` without labels. Other data are kept."""
     if not isinstance(data, str | os.PathLike):
         return data
@@ -37,6 +39,8 @@ def labelled_data(data: LabelledData) -> LabelledData:
         path = path.parent
     if not _is_run(path):
         return data
+    if path.resolve() == Path(str(output_dir)).expanduser().resolve():
+        raise InputError(f"{path}: is the reviewed run, whose records would be replaced. Choose another output_dir.")
     run = Run(path)
     sample = Draw.of(run).sample(run.marks)
     if not sample.cases:

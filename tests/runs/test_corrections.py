@@ -199,6 +199,21 @@ def test_a_label_that_cannot_be_matched_gives_no_size(root):
     assert Run(root / "out").table("structures", reviewed=True)["volume_ml"].isna().all()
 
 
+def test_a_corrected_mask_keeps_the_part_that_a_smaller_one_covers(tmp_path):
+    save(tmp_path / "images/las.nii.gz", scan(), AFFINES["las"])
+    cyst = np.zeros(SHAPE, np.uint8)
+    cyst[1:3, 1, 1] = 1
+    for name, mask in {"cyst": cyst, "liver": np.uint8(label() == 1)}.items():
+        save(tmp_path / f"saved/las/{name}.nii.gz", mask, AFFINES["las"])
+    predict(tmp_path, labels=None)
+    values = load(tmp_path / "out/las/las_seg.nii.gz").astype(np.uint8)
+    values[4, 3, 2] = 0
+    correct(tmp_path, "las", values)
+    assert sizes(tmp_path) == [(2, False), (23, True)]
+    correct(tmp_path, "las", cyst)
+    assert sizes(tmp_path) == [(2, False), (0, True)]
+
+
 def test_a_picture_is_corrected_as_a_picture_too(tmp_path):
     mask = np.zeros((6, 9), np.uint8)
     mask[1:3, 2:7] = 1

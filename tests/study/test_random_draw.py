@@ -210,6 +210,7 @@ def test_only_the_draw_calibrates_in_an_export_and_in_a_list_that_mixes_its_labe
     for data in (out.parent / "exported", write_list(predicted / "mixed.csv", CASES[:6], labels)):
         assert taken(monai_uq.calibrate, data) == set(CASES[:6])
     assert taken(monai_uq.evaluate, out) == set(CASES[:6])
+    assert "another output_dir" in refusal(monai_uq.calibrate, predicted / "saved", out, out)
 
 
 def test_a_list_to_label_may_end_early_but_has_no_gap(predicted, out):
