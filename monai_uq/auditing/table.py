@@ -19,8 +19,8 @@ from monai_uq.workflow.tables import Notes
 
 logger = logging.getLogger(__name__)
 
-# A dispute is named from this suspicion on, at which nine times the usual share is disputed.
-_NAMED_FROM = 3
+# A dispute is named from this suspicion on, at which four times the usual share is disputed.
+_NAMED_FROM = 2
 # A structure whose usual agreement is lower has not been learnt.
 _LEARNT_FROM = 0.2
 # The disputed share that counts as usual until the cohort is known.
@@ -73,7 +73,6 @@ class AuditTable(ReviewTable):
         """Return a structure's row with its suspicion among the cohort, and the reason for that."""
         of_dispute, name = usual.suspicion_of(_judged(row)) if usual else 0.0, row["structure"]
         sentences = [str(row["reason"]).removesuffix(NO_CALIBRATION).strip()] * bool(row["void"])
-        sentences += [f"The findings speak against {name}."] * has_fault(row)
         if usual and usual.size and usual.agreement < _LEARNT_FROM:
             sentences.append(f"The second opinion hardly ever agrees with {name}, and so says little of it.")
         elif usual and of_dispute >= _NAMED_FROM:
@@ -81,7 +80,8 @@ class AuditTable(ReviewTable):
                 f"The second opinion disputes {name}. Their Dice is {row['agreement']:.2f}, where "
                 f"{usual.agreement:.2f} is usual."
             )
-        reason = f"{' '.join(sentences) or 'Nothing stands out in this cohort.'} {self.shortage}".strip()
+        otherwise = f"The findings speak against {name}." if has_fault(row) else "Nothing stands out in this cohort."
+        reason = f"{' '.join(sentences) or otherwise} {self.shortage}".strip()
         kept = {column: cell for column, cell in row.items() if column not in (_SIZE, _DISPUTED)}
         return kept | {"suspicion": of_dispute + suspicion_of_findings(kinds_in(row["findings"])), "reason": reason}
 
