@@ -60,7 +60,9 @@ def add_evaluate(commands: Commands) -> None:
 
 
 def _add_data(command: argparse.ArgumentParser, section: str) -> None:
-    command.add_argument("cases", nargs=1, type=Path, metavar="DATA", help="a labelled data set, or a CSV list")
+    command.add_argument(
+        "cases", nargs=1, type=Path, metavar="DATA", help="a labelled data set, a CSV list, or a reviewed run"
+    )
     add_option(command, "section", help=f"of the split that our bundles' weights remember, or all; default: {section}")
 
 
