@@ -57,7 +57,8 @@ class AuditTable(ReviewTable):
                     _SIZE: judged.size,
                     _DISPUTED: judged.disputed,
                 }
-                row |= zip((f"disagreement_{axis}" for axis in "ijk"), dispute.index or [math.nan] * 3, strict=True)
+                for axis, letter in enumerate("ijk"):
+                    row[f"disagreement_{letter}"] = dispute.index[axis] if dispute.index else math.nan
         return rows
 
     def completed(self, entries: dict[str, ReviewEntry], notes: Notes[ReviewNote]) -> dict[str, ReviewEntry]:
