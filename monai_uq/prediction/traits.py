@@ -9,7 +9,7 @@ import math
 import numpy as np
 import torch
 from nibabel.affines import apply_affine, voxel_sizes
-from scipy import ndimage
+from scipy import fft, ndimage
 from torch.nn import functional
 
 from monai_uq.base.grid import Grid
@@ -20,13 +20,17 @@ from monai_uq.prediction.prediction import Prediction
 
 # Groups of numbers by name: GEOMETRY, CONTRAST, TEXTURE, SHADING, and for each structure K "shape_K" and "look_K".
 # Those of the intensities are there for each channel, from the second on with an ending such as "@2".
+# A 2D image that the model resizes also has LAYOUT.
 Traits = dict[str, list[float]]
 GEOMETRY, CONTRAST, TEXTURE, SHADING, SHAPE, LOOK = "geometry", "contrast", "texture", "shading", "shape", "look"
+LAYOUT = "layout"
 
 # Means over a lattice of this many voxels are exact enough, and cost a whole-body CT no more than a crop.
 _MAX_VOXELS = 200_000
 _PERCENTILES = (1, 10, 25, 50, 75, 90, 99)
 _NUM_SCALES = 3
+# Along each axis. Fewer do not tell a slice of the brain from the same slice upside down.
+_NUM_COSINES = 12
 # In standard deviations of the image. It keeps the logarithm of a flat image finite.
 _FAINTEST = 0.01
 
@@ -44,6 +48,9 @@ def traits_of(prediction: Prediction) -> Traits:
     for ending, channel in zip(endings, channels, strict=True):
         traits[CONTRAST + ending] = np.percentile(_lattice(channel), _PERCENTILES).tolist()
         traits[TEXTURE + ending], traits[SHADING + ending] = _texture(channel), _shading(channel)
+    if values.dim() == 3 and values.shape[1:] != prediction.shape[:2]:
+        # Resizing makes any picture fit the network, even one that lies on its side.
+        traits[LAYOUT] = _layout(channels[0][..., 0])
     affine = affine_of(prediction.frame)
     to_image = np.linalg.solve(affine_of(image), affine)
     for region in prediction.regions:
@@ -114,6 +121,12 @@ def _shading(channel: np.ndarray) -> list[float]:
     sample = _lattice(channel)
     x, y, z = np.meshgrid(*((2 * np.arange(size) + 1) / size - 1 for size in sample.shape), indexing="ij", sparse=True)
     return [float((sample * trend).mean()) for trend in (x, y, z, x * x, y * y, z * z, x * y, x * z, y * z)]
+
+
+def _layout(picture: np.ndarray) -> list[float]:
+    """Return the coarsest coefficients of a picture's cosine transform, but for its mean."""
+    coefficients = fft.dctn(picture, norm="ortho")[:_NUM_COSINES, :_NUM_COSINES] / math.sqrt(picture.size)
+    return np.pad(coefficients, [(0, _NUM_COSINES - count) for count in coefficients.shape]).ravel()[1:].tolist()
 
 
 def _layers(voxels: np.ndarray, shape: tuple[int, ...]) -> list[np.ndarray]:

@@ -8,6 +8,7 @@ from stroke_trees import write_stroke_slices
 
 import monai_uq
 from monai_uq import Case, split_lesion_cases
+from monai_uq.prediction.traits import traits_of
 
 BUNDLE = "stroke_lesion_uq"
 SMALL = {"spatial_size": [16, 16], "width": 4, "max_epochs": 1}
@@ -35,6 +36,13 @@ def test_it_learns_and_answers_on_the_pictures_own_grid(slices, weights, tmp_pat
             np.asarray(Image.open(path)) > 0 for path in (tmp_path / case.name / f"{case.name}_seg.png", case.labels[0])
         )
         assert 2 * np.sum(found & true) / (found.sum() + true.sum()) > 0.6
+
+
+def test_the_calibration_config_leaves_the_test_patients_alone(slices, weights, tmp_path):
+    options = {"level": 0.5, "confidence": 0.5, "num_copies": 0, "num_samples": 2, "checkpoint": weights}
+    run_bundle(BUNDLE, "inference", "calibrate", dataset_dir=slices, output_dir=tmp_path, **options)
+    kept = {row["case"] for row in read_table(weights.with_name("split.csv")) if row["section"] == "calibration"}
+    assert {row["case"] for row in read_table(tmp_path / "calibration_cases.csv")} == kept != set()
 
 
 def test_windows_that_would_hide_the_other_hemisphere_are_refused(slices, weights, tmp_path):
@@ -90,3 +98,12 @@ def test_options_of_the_other_kind_of_data_are_refused():
     volumes = [Case(f"case{number}", f"case{number}/flair.nii.gz") for number in range(5)]
     assert "are for pictures" in refusal(split_lesion_cases, volumes, 0, 5, 0.1, max_training_cases=2)
     assert "is for volumes" in refusal(split_lesion_cases, NUMBERED, 0, 5, 0.1, test_cases="sub-0001")
+
+
+def test_a_pictures_layout_is_its_coarsest_cosines(slices, weights):
+    model = monai_uq.open_model(BUNDLE, checkpoint=weights, num_samples=2)
+    prediction = monai_uq.assess(model, slices / "images" / "sub-0005.png").prediction
+    seen = prediction.image.numpy()[0]
+    cosines = np.cos(np.pi * np.outer(range(12), np.arange(16) + 0.5) / 16) * np.sqrt([[1], *[[2]] * 11])
+    plain = cosines @ (seen / seen.std()) @ cosines.T / seen.size
+    np.testing.assert_allclose(traits_of(prediction)["layout"], plain.ravel()[1:], atol=2e-3)
