@@ -1,5 +1,6 @@
 """The processes of a run under ``torchrun``. Without it, there is one."""
 
+import multiprocessing
 import os
 from datetime import timedelta
 from typing import TypeVar
@@ -81,3 +82,10 @@ def gather(value: Value) -> list[Value]:
 
 def _joined() -> bool:
     return dist.is_available() and dist.is_initialized()
+
+
+def can_fork() -> bool:
+    """Return whether a worker starts as a copy of this process. On Windows and macOS it starts afresh."""
+    start = multiprocessing.get_start_method(allow_none=True) or multiprocessing.get_all_start_methods()[0]
+    # A daemon may have no children.
+    return start == "fork" and not multiprocessing.current_process().daemon

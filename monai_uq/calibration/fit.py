@@ -10,6 +10,7 @@ from typing import Annotated, Generic, Self, TypeVar
 import msgspec
 import numpy as np
 
+from monai_uq.base.errors import InputError
 from monai_uq.base.regions import Region
 from monai_uq.cases.case import Case
 from monai_uq.metrics.overlap import mean_of_defined
@@ -130,6 +131,13 @@ class LabelledCase:
     measured: CaseMeasures | None = None
     copies: Sequence[Example] = ()
     margin_share: float = MARGIN_SHARE
+
+    def __post_init__(self) -> None:
+        if self.comparison.truths and not self.comparison.whole_truths:
+            raise InputError(
+                f"{self.case.labels[0]}: has voxels with the ignore label, so the true sizes and the Dice of the whole "
+                "scan are not known. Calibrate on a list of the cases that are wholly outlined."
+            )
 
     @property
     def prediction(self) -> Prediction:

@@ -25,7 +25,16 @@ logger = logging.getLogger(__name__)
 LABEL_NAMES = ("ot", "msk", "lesion", "lesions", "label", "labels", "seg", "segmentation", "mask", "gt")
 # The key under which MONAI's transforms see each field of a case that holds files.
 _FILE_KEYS = {"images": "image", "labels": "label", "landmarks": "landmarks", "predictions": "predictions"}
-_PLAIN_FIELDS = ("patient", "phase", "columns", "fault", "label_names", "label_regions", "is_unreviewed")
+_PLAIN_FIELDS = (
+    "patient",
+    "phase",
+    "columns",
+    "fault",
+    "label_names",
+    "label_regions",
+    "ignored_value",
+    "is_unreviewed",
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,6 +59,7 @@ class Case(Mapping[str, object]):
         is_unreviewed: whether its label is a prediction that nobody has changed.
         tensor: the image, if it is in memory. ``images`` then holds the file on whose grid it lies, if it names one.
         extras: any other entries of the dictionary that it was made from.
+        ignored_value: marks the voxels of its labels that nobody has outlined, as nnU-Net's "ignore" label does.
 
     Example:
         >>> case = Case("a", "scan.nii.gz", "label.nii.gz")
@@ -69,6 +79,7 @@ class Case(Mapping[str, object]):
     is_unreviewed: bool = False
     tensor: MetaTensor | None = None
     extras: Mapping[str, object] = field(default_factory=dict)
+    ignored_value: int | None = None
 
     def __post_init__(self) -> None:
         if isinstance(self.images, torch.Tensor | np.ndarray):
@@ -219,6 +230,11 @@ def listed_path(folder: Path, text: str) -> Path:
 def legible(name: str) -> str:
     """Return a file's name as text that tables can hold. Old archives store accents in bytes that are not UTF-8."""
     return os.fsencode(name).decode(errors="replace")
+
+
+def can_name_folder(name: str) -> bool:
+    """Return whether a name that a user has typed gives a visible folder of its own, on any system."""
+    return bool(name) and not re.search(r'^\.|[/\\:*?"<>|\x00-\x1f]', name)
 
 
 def check_unique_names(cases: list[Case]) -> list[Case]:

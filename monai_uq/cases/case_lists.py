@@ -1,4 +1,4 @@
-"""A list of cases in a CSV file, as a spreadsheet saves it."""
+"""A list of cases in a CSV file or a workbook, as a spreadsheet saves it."""
 
 import csv
 import io
@@ -14,16 +14,17 @@ import charset_normalizer
 
 from monai_uq.base.errors import InputError
 from monai_uq.base.headings import EMPTY_CELLS, plain_heading
-from monai_uq.cases.case import LABEL_NAMES, Case, by_name, listed_path, log_raters
+from monai_uq.cases.case import LABEL_NAMES, Case, by_name, can_name_folder, listed_path, log_raters
 from monai_uq.cases.folders import FoundImage, name_apart, scan_at
 from monai_uq.cases.names import rater_names
+from monai_uq.cases.workbooks import WORKBOOK_ENDINGS, read_sheets
 from monai_uq.io.dicom_files import is_dicom_file
 from monai_uq.io.images import has_image_ending, has_unread_ending
 from monai_uq.io.pictures import is_picture
 
 logger = logging.getLogger(__name__)
 
-_SPREADSHEET_ENDINGS = (".xlsx", ".xls", ".ods", ".numbers")
+_UNREAD_WORKBOOKS = (".xls", ".ods", ".numbers")
 _ENCODINGS = ["utf_8", "utf_16", "cp1252"]
 # No Western word is made of accented letters alone. One of another alphabet looks so when read as Windows-1252.
 _OTHER_ALPHABET = re.compile(r"(?<![A-Za-z\xa1-\xff])[\xa1-\xff]{2,}(?![A-Za-z\xa1-\xff])")
@@ -37,9 +38,14 @@ _FILE_HEADINGS = ("file", "path", "filename", "filepath", "scan", "volume")
 _FOR_SOME_LABELS = " For a study with labels for some cases only, use monai-uq predict."
 _FIX = 'Head the columns "image" (or each with its sequence), and optionally "label", "case" and "patient".'
 
+# The rows that are not empty, by their line.
+_Rows = dict[int, list[str]]
+# The line of a row that may be the headings, their plain forms, and the delimiter or the sheet that gives them.
+_Header = tuple[int, list[str], str]
+
 
 def is_case_list(source: Path) -> bool:
-    return source.is_file() and source.suffix.lower() in (".csv", ".tsv", ".txt", *_SPREADSHEET_ENDINGS)
+    return source.is_file() and source.suffix.lower() in (".csv", ".tsv", ".txt", *WORKBOOK_ENDINGS, *_UNREAD_WORKBOOKS)
 
 
 def read_case_list(
@@ -172,7 +178,7 @@ class _Table:
 
     def names(self, heading: str) -> list[str]:
         for line, name in zip(self.rows, names := self.cells(heading), strict=True):
-            if re.search(r'^\.|[/\\:*?"<>|\x00-\x1f]', name):
+            if not can_name_folder(name):
                 raise InputError(f"{self.path}: line {line} has the {heading} {name!r}, which cannot name a folder.")
         return names
 
@@ -242,27 +248,27 @@ def _read_table(path: Path, channels: Sequence[str], label_name: str | None = No
     """Return the table under the first row that, split at commas, semicolons or tabs, has a heading that we know."""
     roles = _ROLES | dict.fromkeys(LABEL_NAMES if label_name is None else [plain_heading(label_name)], "label")
     wanted = {"image", "label", "case", *_FILE_HEADINGS, *map(plain_heading, channels)}
-    if path.suffix.lower() in _SPREADSHEET_ENDINGS:
-        raise InputError(f'{path}: is a workbook. Save its list of cases as "CSV UTF-8".')
-    try:
-        text = charset_normalizer.from_path(path, cp_isolation=_ENCODINGS, threshold=100).best()
-        readings = {delimiter: _split(str(text), delimiter) for delimiter in ",;\t"}
-    except (OSError, csv.Error) as error:
-        raise InputError(f'{path}: cannot be read as text ({error}). Save it as "CSV UTF-8".') from error
-    if text is None:
-        raise InputError(f"{path}: {_UNKNOWN_ENCODING}")
+    if path.suffix.lower() in _UNREAD_WORKBOOKS:
+        raise InputError(f'{path}: is a workbook in a format that is not read. Save it as .xlsx or as "CSV UTF-8".')
+    is_workbook = path.suffix.lower() in WORKBOOK_ENDINGS
+    readings, is_unicode = (read_sheets(path), True) if is_workbook else _read_with_each_delimiter(path)
     headers = [
-        (line, headings, delimiter)
-        for delimiter, rows in readings.items()
+        (line, headings, reading)
+        for reading, rows in readings.items()
         for line, row in rows.items()
         if wanted.intersection(headings := [roles.get(plain_heading(cell), plain_heading(cell)) for cell in row])
     ]
     if not headers:
-        raise InputError(f'{path}: has no row of headings. {_FIX} Save it as "CSV UTF-8".')
+        raise InputError(
+            f"{path}: has no row of headings. {_FIX}" + ("" if is_workbook else ' Save it as "CSV UTF-8".')
+        )
+    if is_workbook:
+        headers = _of_the_sheet_with_images(path, readings, headers)
     # A title such as "Images" has fewer cells than the true headings below it.
-    start, headings, delimiter = max(headers, key=lambda part: (len({*part[1]} & {*wanted, *roles.values()}), -part[0]))
-    rows = readings[delimiter]
-    _refuse_swallowed_rows(path, rows, delimiter)
+    start, headings, reading = max(headers, key=lambda part: (len({*part[1]} & {*wanted, *roles.values()}), -part[0]))
+    rows = readings[reading]
+    if not is_workbook:
+        _refuse_swallowed_rows(path, rows, delimiter=reading)
     below = {line: row for line, row in rows.items() if line > start and row != rows[start]}
     if not below:
         raise InputError(f"{path}: lists no cases below its headings.")
@@ -270,7 +276,31 @@ def _read_table(path: Path, channels: Sequence[str], label_name: str | None = No
         if any(row[len(headings) :]):
             raise InputError(f"{path}: line {line} has more cells than there are headings. Put quotes around its text.")
     padded = {line: row + [""] * len(headings) for line, row in below.items()}
-    return _Table(path, rows[start], headings, padded, is_unicode=text.encoding != "cp1252").with_roles_settled()
+    return _Table(path, rows[start], headings, padded, is_unicode).with_roles_settled()
+
+
+def _read_with_each_delimiter(path: Path) -> tuple[dict[str, _Rows], bool]:
+    """Return a text file's rows as each delimiter splits them, and whether its encoding holds every alphabet."""
+    try:
+        text = charset_normalizer.from_path(path, cp_isolation=_ENCODINGS, threshold=100).best()
+        readings = {delimiter: _split(str(text), delimiter) for delimiter in ",;\t"}
+    except (OSError, csv.Error) as error:
+        raise InputError(f'{path}: cannot be read as text ({error}). Save it as "CSV UTF-8".') from error
+    if text is None:
+        raise InputError(f"{path}: {_UNKNOWN_ENCODING}")
+    return readings, text.encoding != "cp1252"
+
+
+def _of_the_sheet_with_images(path: Path, sheets: dict[str, _Rows], headers: list[_Header]) -> list[_Header]:
+    """Return the rows of headings on the one sheet that names images. Others may hold notes or clinical data."""
+    with_images = [
+        name
+        for name in dict.fromkeys(name for _, _, name in headers)
+        if any(_names_image(path.parent, cell) for row in sheets[name].values() for cell in row)
+    ]
+    if len(with_images) > 1:
+        raise InputError(f"{path}: the sheets {', '.join(with_images)} all list images. Hide all but one, and save it.")
+    return [header for header in headers if header[2] in with_images] or headers
 
 
 def _refuse_swallowed_rows(path: Path, rows: dict[int, list[str]], delimiter: str) -> None:

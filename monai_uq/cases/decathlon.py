@@ -209,6 +209,13 @@ def read_pictures(dataset_dir: PathLike | None, structure: str = "structure") ->
             "compression. Save them as PNG with one whole number a structure, or name the values in a dataset.json."
         )
     labels = {0: "background", 1: str(structure)} if values <= {1, WHITE} else found.labels
+    if labels is found.labels:
+        logger.warning(
+            "The masks hold the values %s, so no structure is called %r. To name them, write a dataset.json beside "
+            'images/, as in {"labels": {"1": "cell", "2": "nucleus"}}.',
+            ", ".join(map(str, sorted(values))),
+            structure,
+        )
     return replace(found, channels=channels, labels=labels)
 
 

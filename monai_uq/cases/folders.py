@@ -13,7 +13,7 @@ from monai_uq.base.errors import InputError
 from monai_uq.cases.case import Case, folded, legible
 from monai_uq.io.dicom_files import Listing, is_dicom_file, listing_at
 from monai_uq.io.dicom_headers import DicomLabel
-from monai_uq.io.formats import IMAGE_ENDINGS, SLICER_ENDING
+from monai_uq.io.formats import IMAGE_ENDINGS, SLICER_ENDING, is_freesurfer
 from monai_uq.io.images import has_image_ending, has_unread_ending, image_stem
 from monai_uq.io.marks import mark_of
 from monai_uq.io.nifti import read_nifti_header
@@ -151,11 +151,12 @@ def _scans_in(folder: Path, paths: Sequence[Path], with_segments: bool) -> list[
     paths = [path for path in paths if with_segments or not path.name.lower().endswith(SLICER_ENDING)]
     images = [FoundImage(path, image_stem(path)) for path in paths if has_image_ending(path) and not _is_our_map(path)]
     # A file that lies beside an image of its name has been converted already.
-    names = {image.name for image in images}
+    converted = {image.name for image in images if not is_freesurfer(image.path)}
+    images = [image for image in images if not (is_freesurfer(image.path) and image.name in converted)]
     images += [
         FoundImage(path, image_stem(path))
         for path in paths
-        if has_unread_ending(path) and image_stem(path) not in names
+        if has_unread_ending(path) and image_stem(path) not in converted
     ]
     try:
         listing = listing_at(folder)

@@ -11,10 +11,12 @@ from monai_uq.cli.audit import add_audit
 from monai_uq.cli.cross_validate import add_cross_validate
 from monai_uq.cli.export import add_export
 from monai_uq.cli.label_app import add_label_app
+from monai_uq.cli.options import with_values_of_switches
 from monai_uq.cli.review import add_review
 from monai_uq.cli.study import add_study
 from monai_uq.cli.tools import add_analyse, add_copy, add_demo, add_overlay, add_phantoms
 from monai_uq.cli.workflow import add_calibrate, add_evaluate, add_predict
+from monai_uq.upstream.arguments import switches_of
 
 _COMMANDS = (
     add_predict,
@@ -35,8 +37,8 @@ _COMMANDS = (
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    parser = build_parser()
-    known, others = parser.parse_known_args(_with_thresholds(sys.argv[1:] if arguments is None else arguments))
+    parser, words = build_parser(), sys.argv[1:] if arguments is None else arguments
+    known, others = parser.parse_known_args(with_values_of_switches(_with_thresholds(words), switches_of(parser)))
     options = vars(known)
     # Only a command that passes the other options on to a config may have any.
     if "overrides" in options:
@@ -47,6 +49,10 @@ def main(arguments: Sequence[str] | None = None) -> None:
         options.pop("command")(**options)
     except (InputError, OSError) as error:
         raise SystemExit(f"error: {error}") from error
+    except KeyboardInterrupt:
+        print("Interrupted. Nothing that was finished is lost.", file=sys.stderr)
+        # The status that shells give a program which Ctrl+C has ended.
+        raise SystemExit(130) from None
 
 
 def _with_thresholds(arguments: Sequence[str]) -> list[str]:

@@ -3,7 +3,7 @@
 import argparse
 import logging
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from pkgutil import resolve_name
 from typing import TypeAlias, TypedDict, Unpack
@@ -47,6 +47,14 @@ def _on_or_off(text: str) -> bool:
 
 
 SWITCH: _Switch = {"nargs": "?", "const": True, "type": _on_or_off, "metavar": "true|false"}
+
+
+def with_values_of_switches(words: Sequence[str], switches: Collection[str]) -> list[str]:
+    """Give each switch that stands alone the value true, so that it cannot swallow the model or the scans after it."""
+    return [
+        f"{word}=true" if word in switches and following.lower() not in _ON + _OFF else word
+        for word, following in zip(words, [*words[1:], ""], strict=False)
+    ]
 
 
 def add_command(commands: Commands, name: str, summary: str, run: Callable[..., object]) -> argparse.ArgumentParser:

@@ -118,6 +118,8 @@ def _workflow_command(commands: Commands, step: str, summary: str) -> argparse.A
     text = "judge saved hard masks with the networks of the audit in this folder"
     add_option(model, "second_opinion", type=Path, metavar="AUDIT", help=text)
     add_nnunet_options(model)
+    text = "apply this postprocessing.json of an nnU-Net to its label; default: none, as in nnUNetv2_predict"
+    add_option(model, "postprocessing", type=Path, metavar="FILE", help=text)
     add_option(model, "orientation", metavar="LAS", help="for our bundles, where files do not say")
     add_option(model, "amp", **SWITCH, help="mixed precision on a GPU, for our bundles; default: true")
     add_network_options(model)

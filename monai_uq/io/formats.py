@@ -19,10 +19,11 @@ LPS_TO_RAS = RAS_TO_LPS = np.diag([-1.0, -1.0, 1.0, 1.0])
 NIFTI_ENDINGS = (".nii.gz", ".nii")
 NRRD_ENDINGS = (".nrrd", ".nhdr")
 SLICER_ENDING = ".seg.nrrd"
-IMAGE_ENDINGS = (*NIFTI_ENDINGS, *NRRD_ENDINGS, ".mha", ".mhd")
+FREESURFER_ENDINGS = (".mgz", ".mgh")
+IMAGE_ENDINGS = (*NIFTI_ENDINGS, *NRRD_ENDINGS, ".mha", ".mhd", *FREESURFER_ENDINGS)
 # Scans that we cannot read. Of a pair of files, the header stands for both.
 UNREAD_ENDINGS = (
-    *(".mgz", ".mgh", ".mnc", ".mnc.gz", ".hdr", ".hdr.gz", ".par", ".head", ".gipl", ".gipl.gz", ".vti", ".mrc"),
+    *(".mnc", ".mnc.gz", ".hdr", ".hdr.gz", ".par", ".head", ".gipl", ".gipl.gz", ".vti", ".mrc"),
     *(".nii.bz2", ".nii.zst", ".nrrd.gz", ".mha.gz", ".dcm.gz", ".npy", ".npz", ".h5", ".hdf5", ".tif", ".tiff"),
 )
 # Their resolution, if they state one, is that of a screen or a printer.
@@ -71,6 +72,10 @@ class ImageInMemory(os.PathLike):
 
 def is_nifti(path: PathLike) -> bool:
     return str(path).lower().endswith(NIFTI_ENDINGS)
+
+
+def is_freesurfer(path: PathLike) -> bool:
+    return str(path).lower().endswith(FREESURFER_ENDINGS)
 
 
 def millimetres_in(unit: str) -> float | None:

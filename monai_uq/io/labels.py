@@ -7,10 +7,11 @@ from pathlib import Path
 import numpy as np
 import torch
 from monai.data import MetaTensor
+from nibabel.affines import voxel_sizes
 
 from monai_uq.base.errors import InputError
 from monai_uq.io.formats import PathLike
-from monai_uq.io.images import describe_grid, is_image_file, read_image, source_of
+from monai_uq.io.images import as_matrix, describe_grid, is_image_file, read_image, source_of
 from monai_uq.io.label_tables import value_names
 from monai_uq.io.pictures import is_picture
 from monai_uq.io.placing import blank_like, in_frame_of, is_measured, resample_onto
@@ -173,7 +174,8 @@ def _renumbered(label: MetaTensor, names: Mapping[int, str], stored_names: Mappi
 def _in_its_frame(label: MetaTensor, images: Sequence[MetaTensor]) -> MetaTensor | None:
     """Return the label with the axes of the image whose voxels it covers, or None if it was cropped or resampled.
 
-    A header that differs from the image's in its size alone, or in its place alone, was copied or lost.
+    A header that differs from the image's in its size alone, or in its place alone, was copied or lost. So was one
+    with the image's size that has voxels of 1 mm or its origin at 0, unlike the image.
     """
     for image in images:
         placed = in_frame_of(label, image)
@@ -183,9 +185,18 @@ def _in_its_frame(label: MetaTensor, images: Sequence[MetaTensor]) -> MetaTensor
     has_its_size = sorted(label.shape[1:]) == sorted(image.shape[1:])
     has_its_place = np.allclose(label.affine, image.affine, atol=1e-3)
     has_no_place = np.array_equal(np.abs(label.affine.numpy()), np.eye(4))
-    if has_its_size or has_its_place or has_no_place or not (is_measured(label) and is_measured(image)):
+    looks_copied = has_its_place or has_no_place or (has_its_size and _has_lost_its_place(label, image))
+    if looks_copied or not (is_measured(label) and is_measured(image)):
         raise misses_its_image(label, image)
     return None
+
+
+def _has_lost_its_place(label: MetaTensor, image: MetaTensor) -> bool:
+    """Return whether a label of its image's size has the image's voxels at another place, or a header's defaults."""
+    own, theirs = as_matrix(label.affine), as_matrix(image.affine)
+    has_its_voxels = np.allclose(np.sort(voxel_sizes(own)), np.sort(voxel_sizes(theirs)), rtol=1e-3)
+    has_default_origin = not own[:3, 3].any() and theirs[:3, 3].any()
+    return bool(has_its_voxels or has_default_origin or np.allclose(voxel_sizes(own), 1))
 
 
 def _require_one(path: PathLike) -> None:

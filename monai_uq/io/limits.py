@@ -5,9 +5,9 @@ import os
 from collections.abc import Sequence
 
 import numpy as np
-import psutil
 
 from monai_uq.base.errors import InputError
+from monai_uq.base.machine import total_memory
 from monai_uq.io.formats import PathLike
 
 MAX_VOXELS_VARIABLE = "MONAI_UQ_MAX_VOXELS"
@@ -33,11 +33,11 @@ def check_voxel_count(source: PathLike, sizes: Sequence[float], cause: str = "de
 
 def check_memory_for_classes(source: PathLike, num_voxels: int, num_classes: int, cause: str) -> None:
     """Refuse before any work if every class of every voxel must be held, for this ``cause``, and cannot be."""
-    needed, present = _BYTES_A_VALUE * num_voxels * num_classes, psutil.virtual_memory().total
+    needed, present = _BYTES_A_VALUE * num_voxels * num_classes, total_memory()
     if needed > present:
         raise InputError(
             f"{source}: its {num_voxels:,} voxels of {num_classes} classes need about {needed / 1e9:.0f} GB, and this "
-            f"machine has {present / 1e9:.0f}. Every class is held because {cause}. Change that, or crop the scan."
+            f"job has {present / 1e9:.0f}. Every class is held because {cause}. Change that, or crop the scan."
         )
 
 

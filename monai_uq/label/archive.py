@@ -11,9 +11,12 @@ import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NoReturn
+from urllib.parse import urlsplit
 
 import nibabel as nib
 import torch
+from dicomweb_client import DICOMwebClient
+from dicomweb_client.ext.gcp.session_utils import create_session_from_gcp_credentials
 from dicomweb_client.session_utils import create_session_from_user_pass
 from filelock import FileLock
 from monai.data import MetaTensor
@@ -41,18 +44,26 @@ from monai_uq.upstream.untyped import LabelJson
 _LISTING_SECONDS = 10
 
 
-def open_archive(url: str, served: ServedModel, conf: Mapping[str, str]) -> "Archive":
-    """Open a DICOMweb store with MONAI Label's settings, and the server's ``--conf modality`` and ``series``."""
-    find_dcmqi()
+def client_of(url: str) -> DICOMwebClient:
+    """Return a client that logs in as MONAI Label's own apps do: to Google's store with Google's credentials."""
+    # By the host, so that the credentials never go to another address that merely holds these words.
+    address = urlsplit(url)
+    if address.scheme == "https" and (address.hostname or "").endswith(".googleapis.com"):
+        return DICOMwebClient(url, create_session_from_gcp_credentials())
     user = settings.MONAI_LABEL_DICOMWEB_USERNAME or settings.MONAI_LABEL_DATASTORE_USERNAME
     password = settings.MONAI_LABEL_DICOMWEB_PASSWORD or settings.MONAI_LABEL_DATASTORE_PASSWORD
-    client = DICOMwebClientX(
+    return DICOMwebClientX(
         url,
         create_session_from_user_pass(user, password) if user else None,
         qido_url_prefix=settings.MONAI_LABEL_QIDO_PREFIX,
         wado_url_prefix=settings.MONAI_LABEL_WADO_PREFIX,
         stow_url_prefix=settings.MONAI_LABEL_STOW_PREFIX,
     )
+
+
+def open_archive(url: str, served: ServedModel, conf: Mapping[str, str]) -> "Archive":
+    """Open a DICOMweb store with MONAI Label's settings, and the server's ``--conf modality`` and ``series``."""
+    find_dcmqi()
     searches = [dict(settings.MONAI_LABEL_DICOMWEB_SEARCH_FILTER)]
     if "modality" in conf:
         searches = [searches[0] | {"Modality": name.strip().upper()} for name in conf["modality"].split(",")]
@@ -60,7 +71,7 @@ def open_archive(url: str, served: ServedModel, conf: Mapping[str, str]) -> "Arc
     root = settings.MONAI_LABEL_DICOMWEB_CACHE_PATH or settings.MONAI_LABEL_DATASTORE_CACHE_PATH
     cache = Path(root or "~/.cache/monailabel").expanduser().resolve() / "monai_uq" / digest([url, served.folder])
     cache.mkdir(mode=0o700, parents=True, exist_ok=True)
-    return Archive(DicomWeb(client), served, cache, searches, conf.get("series", ""))
+    return Archive(DicomWeb(client_of(url)), served, cache, searches, conf.get("series", ""))
 
 
 class Archive(LocalDatastore):

@@ -40,7 +40,7 @@ class ModelOptions(OpeningOptions, total=False):
 
     preprocessing: Callable | None
     inferer: Callable | None
-    postprocessing: Callable | None
+    postprocessing: Callable | PathLike | None
 
 
 def labels_in(options: ModelOptions) -> dict[int, str]:

@@ -31,6 +31,8 @@ from monai_uq.models.held_out import HeldOutModel
 from monai_uq.models.identity import update_with_tensors
 from monai_uq.models.model import Assignment, Model, Scan, require_channels
 from monai_uq.models.nnunet_folder import NnUNetFolder, nnunet_structures
+from monai_uq.models.nnunet_postprocessing import postprocess, read_postprocessing
+from monai_uq.prediction.comparison import Truth
 from monai_uq.prediction.final_label import FinalLabel
 from monai_uq.prediction.from_samples import SampledPrediction
 from monai_uq.prediction.maps import INVERTED_KEY
@@ -112,6 +114,7 @@ class NnUNetModel(Model):
         checkpoint: the name of the weights in each fold.
         mirror: False is nnU-Net's ``--disable_tta``.
         seed: of the outlines. Nothing else is random.
+        postprocessing: the ``postprocessing.json`` to apply to the label. ``nnUNetv2_predict`` applies none.
     """
 
     def __init__(
@@ -122,7 +125,9 @@ class NnUNetModel(Model):
         mirror: bool = True,
         device: torch.device | str | None = None,
         seed: int = 0,
+        postprocessing: Path | None = None,
     ) -> None:
+        self.postprocessing = read_postprocessing(postprocessing) if postprocessing else []
         self.folder = NnUNetFolder.open(folder, folds, checkpoint)
         self.device = torch.device(device or default_device())
         self.predictor = self.folder.load_predictor(self.device, mirror)
@@ -166,9 +171,9 @@ class NnUNetModel(Model):
         array = as_read.numpy().transpose(0, 3, 2, 1).copy()
         preprocessor = predictor.configuration_manager.preprocessor_class(verbose=False)
         settings = predictor.plans_manager, predictor.configuration_manager, predictor.dataset_json
-        data, _, properties = preprocessor.run_case_npy(
-            array, None, {"spacing": self._spacing(image, as_read)}, *settings
-        )
+        # It notes the crop in these properties. Only its later versions also return them.
+        properties = {"spacing": self._spacing(image, as_read)}
+        data, *_ = preprocessor.run_case_npy(array, None, properties, *settings)
         return Scan(case, image, {"data": torch.from_numpy(data).float().contiguous(), "properties": properties})
 
     def predict(self, scan: Scan) -> Prediction:
@@ -186,7 +191,7 @@ class NnUNetModel(Model):
         values = convert_predicted_logits_to_segmentation_with_correct_shape(
             logits, *managers, properties, num_threads_torch=torch.get_num_threads()
         )
-        as_read = affine_of(self._as_read(image))
+        values, as_read = postprocess(values, self.postprocessing), affine_of(self._as_read(image))
         label = turn_like(
             MetaTensor(torch.from_numpy(values.T.astype(np.int32))[None], affine=torch.from_numpy(as_read)),
             image.affine,
@@ -211,10 +216,17 @@ class NnUNetModel(Model):
         return replace(scan, item={**scan.item, "data": change(scan.item["data"])})
 
     def calibration_key(self) -> CalibrationKey:
-        return {MODEL: self._checksum, "source": self.source, "num_samples": self.num_samples}
+        steps = {"postprocessing": digest(self.postprocessing)} if self.postprocessing else {}
+        return {MODEL: self._checksum, "source": self.source, "num_samples": self.num_samples} | steps
 
     def settings(self) -> dict[str, object]:
         return super().settings() | {"nnunetv2": version("nnunetv2"), "folds": self.folder.folds}
+
+    def truth_of_case(self, case: Case, prediction: Prediction) -> Truth:
+        """Return a case's ground truth. Labels that no dataset.json describes have the model's own ignore label."""
+        if case.ignored_value is None and not case.label_names:
+            case = replace(case, ignored_value=self.folder.description.ignored_value)
+        return super().truth_of_case(case, prediction)
 
     def cases_to_score(self, data: LabelledData, section: str) -> Assignment:
         """Its own training cases are each predicted by the fold that held it out, unless the section is "all"."""

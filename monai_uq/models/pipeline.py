@@ -202,9 +202,13 @@ class PipelineModel(NetworkModel):
         num_classes: int = 0,
         spatial_dims: int = 0,
     ) -> None:
-        preprocessing = options.get("preprocessing")
+        preprocessing, postprocessing = options.get("preprocessing"), options.get("postprocessing")
+        if not (postprocessing is None or callable(postprocessing)):
+            raise InputError(
+                f"postprocessing is {postprocessing!r}, but a network's must be a transform or a function."
+            )
         super().__init__(network, preprocessing, inferer, options.get("device"), options.get("amp") or False, image_key)
-        self.postprocessing = OwnPostprocessing(options.get("postprocessing"), image_key, saves=False)
+        self.postprocessing = OwnPostprocessing(postprocessing, image_key, saves=False)
         self.labels, self.channel_names = labels_in(options), list[str]()
         self.num_channels, self.spatial_dims = num_channels, spatial_dims
         self.seed, self.config_checksum, self.num_classes = inferer.seed, "", num_classes

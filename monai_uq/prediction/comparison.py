@@ -22,10 +22,17 @@ class Truth:
     Attributes:
         voxels: for each label value that was outlined, its flat indices in rising order.
         surface: the same as a surface model needs it.
+        ignored: the flat indices of the voxels that the rater has left undecided. With any, only the Dice is scored.
     """
 
     voxels: Mapping[int, np.ndarray] = field(repr=False)
     surface: TrueSurface | None = field(default=None, repr=False)
+    ignored: np.ndarray = field(default_factory=lambda: joined(()), repr=False)
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether every voxel is outlined, so that the true sizes and outlines are known."""
+        return not len(self.ignored)
 
 
 @dataclass(frozen=True)
@@ -43,10 +50,26 @@ class Comparison:
         """The structures that some rater has outlined. One that only the truth holds is an empty region."""
         return self.prediction.structures_of(dict.fromkeys(value for truth in self.truths for value in truth.voxels))
 
+    @cached_property
+    def whole_truths(self) -> list[Truth]:
+        """The truths that leave no voxel undecided."""
+        return [truth for truth in self.truths if truth.is_whole]
+
     def true_voxels(self, region: Region) -> list[np.ndarray]:
-        """Return the true flat indices of a structure or a union, from each rater who has outlined all its parts."""
+        """Return the true flat indices of a structure or a union, from each rater who has outlined all of it."""
+        return self._voxels_in(self.whole_truths, region)
+
+    def _pairs(self, region: Region) -> list[tuple[np.ndarray, np.ndarray]]:
+        """Return for each rater of a region its predicted and its true flat indices, among those that were outlined."""
+        return [
+            (region.voxels if truth.is_whole else np.setdiff1d(region.voxels, truth.ignored, assume_unique=True), true)
+            for truth in self.truths
+            for true in self._voxels_in([truth], region)
+        ]
+
+    def _voxels_in(self, truths: Sequence[Truth], region: Region) -> list[np.ndarray]:
         parts = set(region.values) & set(self.prediction.values) if region.kind == "union" else {region.value}
-        raters = [truth.voxels for truth in self.truths if parts <= truth.voxels.keys()]
+        raters = [truth.voxels for truth in truths if parts <= truth.voxels.keys()]
         if region.kind == "union":
             return [joined(voxels[value] for value in region.values if value in voxels) for voxels in raters]
         return [voxels[region.value] for voxels in raters if region.kind == "structure"]
@@ -56,16 +79,18 @@ class Comparison:
         return [len(voxels) * self.prediction.voxel_size for voxels in self.true_voxels(region)]
 
     def dice(self, region: Region) -> float:
-        """Return the mean Dice over those raters. Two empty masks have Dice 1."""
+        """Return the mean Dice over its raters, on the voxels that each has outlined. Two empty masks have Dice 1."""
         if region.id not in self._dices:
-            dices = (dice_of_indices(region.voxels, voxels) for voxels in self.true_voxels(region))
+            dices = (dice_of_indices(predicted, true) for predicted, true in self._pairs(region))
             self._dices[region.id] = mean_of_defined(dices)
         return self._dices[region.id]
 
     def is_there(self, region: Region) -> bool:
         """Whether the region has a truth, and the prediction or a rater holds it."""
-        sizes = self.true_sizes(region)
-        return bool(sizes) and (region.is_found or any(sizes))
+        return any(
+            len(true) or (region.is_found and (len(predicted) or not len(region.voxels)))
+            for predicted, true in self._pairs(region)
+        )
 
     @cached_property
     def mean_dice(self) -> float:
@@ -89,7 +114,7 @@ class Comparison:
     @cached_property
     def of_maps(self) -> list[MapScores]:
         """The prediction's probabilities and variances beside each rater's truth."""
-        return [MapScores(self.prediction, truth.voxels) for truth in self.truths]
+        return [MapScores(self.prediction, truth.voxels) for truth in self.whole_truths]
 
     @cached_property
     def typical_truth(self) -> Truth | None:

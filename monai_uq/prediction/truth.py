@@ -1,6 +1,8 @@
 """A case's true structures, on the grid of its prediction."""
 
+import math
 from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -25,6 +27,7 @@ from monai_uq.io.pictures import ROWS_FIRST_KEY, WHITE, is_picture
 from monai_uq.io.placing import blank_on
 from monai_uq.io.segments import as_label_values, read_segments, segment_names
 from monai_uq.io.structure_names import match_values, name_key, plain_name, values_by_name
+from monai_uq.prediction.comparison import Truth
 from monai_uq.prediction.doubt import nearest_voxels
 from monai_uq.prediction.from_samples import SampledPrediction
 from monai_uq.prediction.prediction import Prediction
@@ -34,12 +37,22 @@ from monai_uq.prediction.voxel_sets import group_by_value
 _NESTED_SHARE = 0.8
 
 
-def read_truth(case: Case, prediction: Prediction, values_are_arbitrary: bool = False) -> Voxels:
+def ground_truth_of(case: Case, prediction: Prediction, values_are_arbitrary: bool = False) -> Truth:
     """Return the truth in the case's first label: a value a voxel, a mask a channel, segments, or a folder of masks.
 
     Args:
         values_are_arbitrary: the prediction's structures have only names, so that its values say nothing.
     """
+    truth, path = Truth(read_truth(case, prediction, values_are_arbitrary)), case.labels[0]
+    if case.ignored_value is None or path.is_dir() or segment_names(path):
+        return truth
+    ignored = np.flatnonzero(_placed(path, prediction)[0] == case.ignored_value)
+    if len(ignored) == math.prod(prediction.shape):
+        raise InputError(f"{path}: has the ignore label everywhere, so nothing can be scored. Leave out the case.")
+    return replace(truth, ignored=ignored)
+
+
+def read_truth(case: Case, prediction: Prediction, values_are_arbitrary: bool = False) -> Voxels:
     path, values = case.labels[0], prediction.values
     true_names = dict(case.label_names)
     segments = segment_names(path)
@@ -64,6 +77,7 @@ def read_truth(case: Case, prediction: Prediction, values_are_arbitrary: bool = 
         if len(label) > 1:
             return _from_masks(label, prediction, path)
         by_value, true_names = group_by_value(label), names_of_values(path, true_names)
+        by_value = {value: voxels for value, voxels in by_value.items() if value != case.ignored_value}
         if len(values) == 1 and is_picture(path) and set(by_value) == {WHITE}:
             return {values[0]: by_value[WHITE]}
     regions = _stated_regions(prediction, case.label_regions, true_names, path)

@@ -133,7 +133,7 @@ def _box_and_unit(mask: np.ndarray, voxels: np.ndarray, steps: np.ndarray) -> tu
     reach = reach_of_click(steps)
     first, last = (voxels.min(axis=0) - reach).clip(min=0), np.minimum(voxels.max(axis=0) + reach, mask.shape)
     near = mask[tuple(map(slice, first, last))]
-    unit = _unit_length(np.count_nonzero(near), steps[np.array(mask.shape) > 1])
+    unit = _unit_length(int(np.count_nonzero(near)), steps[np.array(mask.shape) > 1])
     box = []
     for axis, room in enumerate(np.ceil(3 * _LENGTHS[1] * unit / steps).astype(int)):
         held = np.flatnonzero(near.any(axis=tuple(other for other in range(mask.ndim) if other != axis)))

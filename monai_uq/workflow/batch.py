@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader
 from monai_uq.assessment.result import CaseResult
 from monai_uq.base.errors import InputError
 from monai_uq.base.files import claiming, remove_partial_files
-from monai_uq.base.processes import gather, num_processes, rank
+from monai_uq.base.processes import can_fork, gather, num_processes, rank
 from monai_uq.base.settings import digest
 from monai_uq.cases.case import Case, check_unique_names
 from monai_uq.io.receipts import RECEIPTS_FOLDER
@@ -204,11 +204,13 @@ class Batch(Generic[Loaded]):
             secure_corrections(self.output_dir, [self.cases[index].name for index in self.own_cases])
 
     def _loaded_ahead(self, indices: list[int]) -> Iterator[LoadedCase[Loaded]]:
-        remaining = list(indices)
+        remaining, num_workers = list(indices), self.num_workers
+        if num_workers and not can_fork():
+            # A worker that starts afresh would need the model and the user's transforms as pickles.
+            logger.info("Processes are not forked here, so this one loads the cases itself.")
+            num_workers = 0
         try:
-            for case in DataLoader(
-                self.loader, None, sampler=indices, num_workers=self.num_workers, collate_fn=_as_it_is
-            ):
+            for case in DataLoader(self.loader, None, sampler=indices, num_workers=num_workers, collate_fn=_as_it_is):
                 remaining.pop(0)
                 yield case
         except RuntimeError as error:

@@ -1,4 +1,7 @@
+import datetime
+
 import numpy as np
+import openpyxl
 import pytest
 from helpers import save
 from scan_files import write_dicom
@@ -103,10 +106,45 @@ def test_a_faulty_list_is_named_with_the_cause(tmp_path, text, cause):
         find_images(write(tmp_path, text))
 
 
-def test_a_workbook_is_refused_with_the_fix(tmp_path):
-    (tmp_path / "cases.xlsx").write_bytes(b"PK")
-    with pytest.raises(InputError, match="CSV UTF-8"):
-        find_images(tmp_path / "cases.xlsx")
+def write_workbook(path, **sheets):
+    book = openpyxl.Workbook()
+    book.remove(book.active)
+    for name, rows in sheets.items():
+        sheet = book.create_sheet(name)
+        for row in rows:
+            sheet.append(row)
+    book.save(path)
+    return book
+
+
+def test_a_workbook_gives_what_its_sheet_shows(tmp_path):
+    path, day = tmp_path / "cases.xlsx", datetime.datetime(2024, 3, 1)
+    rows = [["Images"], [], [None, "Case ID", "Image path", "Age", "Date"], [None, 7, "scans\\Ж.nii ", 61.0, day]]
+    book = write_workbook(path, clinical=[["case", "label"], ["a", "benign"]], scans=rows)
+    book["scans"]["B4"].number_format = "000"
+    book.save(path)
+
+    (case,) = with_study_columns(find_images(path), path)
+
+    assert (case.name, case.images) == ("007", (tmp_path / "scans" / "Ж.nii",))
+    assert case.columns == {"Age": "61", "Date": "2024-03-01"}
+
+
+def test_a_workbook_that_is_unclear_or_cannot_be_read_is_refused_with_the_fix(tmp_path):
+    path, rows = tmp_path / "cases.xlsx", [["image", "age"], ["a.nii", 5]]
+    book = write_workbook(path, old=rows, new=rows)
+    with pytest.raises(InputError, match="the sheets old, new all list images"):
+        find_images(path)
+    book["new"].sheet_state = "hidden"
+    book.save(path)
+    assert len(find_images(path)) == 1
+    write_workbook(path, scans=[rows[0], ["a.nii", "=2+3"]])
+    with pytest.raises(InputError, match="formula in B2 has never been calculated"):
+        find_images(path)
+    for name, message in (("cases.xlsx", "cannot be read as a workbook"), ("cases.ods", "Save it as .xlsx")):
+        (tmp_path / name).write_bytes(b"PK")
+        with pytest.raises(InputError, match=message):
+            find_images(tmp_path / name)
 
 
 def test_a_patients_id_wins_over_the_name_which_reaches_no_table(tmp_path):

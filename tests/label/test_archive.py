@@ -103,6 +103,20 @@ def placed_segmentation(tags, shape, names=NAMES, affine=AFFINE):
     return on_the_phantom(np.concatenate(points), values, shape, affine)
 
 
+def test_googles_credentials_go_to_googles_store_alone(tmp_path, monkeypatch):
+    from monai_uq.label.archive import client_of
+
+    login = {"type": "authorized_user", "client_id": "a", "client_secret": "b", "refresh_token": "c"}
+    (tmp_path / "login.json").write_text(json.dumps(login))
+    monkeypatch.setenv("GOOGLE_APPLICATION_CREDENTIALS", str(tmp_path / "login.json"))
+
+    # Making a client sends no request.
+    google, other = (client_of(f"https://{host}/dicomWeb") for host in ("a.googleapis.com", "a.googleapis.com.invalid"))
+
+    assert google._session.credentials.client_id == "a"
+    assert not hasattr(other._session, "credentials")
+
+
 def test_the_whole_loop(archive, organ_weights, tmp_path, capsys):
     orthanc, url = archive
     # Neither a series' name nor its study says whose it is.
