@@ -51,6 +51,7 @@ def _probability(case: OpenCase, label: Label, structure: int, box: Box) -> np.n
         return inside
     probability = case.probabilities.within(structure, box)
     # The model's label may differ from the threshold, by its postprocessing or since the other classes are split.
-    certainty = np.maximum(probability, 1 - probability).clip(min=_LEAST_CERTAINTY)
+    certainty = np.where(inside, probability, 1 - probability).clip(min=_LEAST_CERTAINTY)
+    # What the reader has changed is sure.
     certainty[inside != inside_of(case.model_label.masks_of(structure), box)] = 1
     return np.where(inside, certainty, 1 - certainty)

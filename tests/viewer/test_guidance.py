@@ -4,8 +4,9 @@ import json
 
 import numpy as np
 import pytest
+from audits import balls, short_training, write_cohort
 from helpers import read_table, save
-from viewer_runs import SECOND, SHAPE, label, predict_masks, saved, scan, serving
+from viewer_runs import SECOND, label, predict_masks, saved, scan, serving
 
 import monai_uq
 from monai_uq.cases.lots import draw_patients
@@ -84,24 +85,20 @@ def test_the_random_draw_comes_first_on_request_and_counts_corrected_and_confirm
 
 @pytest.mark.slow
 def test_an_audit_is_ordered_by_suspicion_and_leads_to_the_disagreement(tmp_path):
-    rng = np.random.default_rng(0)
-    for number in range(12):
-        values = np.roll(label(), rng.integers(-1, 2, 3), (0, 1, 2))
-        save(tmp_path / "data" / "images" / f"p{number}.nii.gz", (100 * values + rng.normal(0, 9, SHAPE)).astype("f4"))
-        if number == 7:
-            truth, values = values, np.where(np.indices(SHAPE)[0] < 8, 0, values)
-        save(tmp_path / "data" / "labels" / f"p{number}.nii.gz", values.astype(np.uint8))
-    out = monai_uq.audit(tmp_path / "data", tmp_path / "out", training_minutes=0.05).output_dir
+    # One mask lacks the half of its bright ball.
+    write_cohort(tmp_path, range(12), lambda seed, values: values * ((seed != 7) | (np.arange(24) > 6))[:, None, None])
+    truth, mask = balls(7)[1], (tmp_path / "masks" / "case07.nii").read_bytes()
+    with short_training():
+        out = monai_uq.audit(tmp_path / "data" / "images", tmp_path / "out", tmp_path / "masks").output_dir
     with serving(out) as client:
-        rows, layout = client.get("worklist")["rows"], client.get("layout", case="p7")
+        rows, layout = client.get("worklist")["rows"], client.get("layout", case="case07")
         assert [row["suspicion"] for row in rows] == sorted((row["suspicion"] for row in rows), reverse=True)
-        assert (rows[0]["case"], "label 1" in rows[0]["findings"]) == ("p7", True)
+        assert (rows[0]["case"], "label 1" in rows[0]["reason"]) == ("case07", True)
         assert (layout["layers"], layout["ticks"]) == (["disagreement", "outline", "opinion"], [0, 0.5, 1])
         place = tuple(layout["places"][0])
-        assert (truth[place], place[0] < 8) == (1, True)
-        source = client.source("p7")
+        assert (truth[place], place[0] <= 6) == (1, True)
+        source = client.source("case07")
         assert client.get("voxel", **source, **dict(zip("ijk", place, strict=True)))["disagreement"] > 0.5
-        mask = (tmp_path / "data" / "labels" / "p7.nii.gz").read_bytes()
-        client.edit("p7", "take", structure="label 1")
-    assert saved(out, "p7")[place] == 1
-    assert (tmp_path / "data" / "labels" / "p7.nii.gz").read_bytes() == mask
+        client.edit("case07", "take", structure="label 1")
+    assert saved(out, "case07")[place] == 1
+    assert (tmp_path / "masks" / "case07.nii").read_bytes() == mask

@@ -204,3 +204,6 @@ def test_a_pipeline_of_the_users_own_shows_its_scan_and_its_own_saved_label(tmp_
         layout = client.get("layout", case="x")
         assert (layout["notices"], len(layout["channels"])) == (["The outline is that of x_mine.nii.gz."], 1)
         assert layout["layers"] == ["aleatoric", "epistemic", "outline"]
+        for tool, is_inside in (("outside", False), ("inside", True)):
+            client.edit("x", tool, (4, 3, 2), structure="label 1")
+            assert ("label 1" in client.get("voxel", **client.source("x"), i=4, j=3, k=2)["structures"]) == is_inside

@@ -114,8 +114,8 @@ export class Pane {
       if (layer === "truth") line.setAttribute("stroke-dashoffset", 2.3 * number);
       // A dark edge keeps a line apart from the map and from the other lines.
       if (emphasis === "chosen") return [svg("path", {class: "casing", d: path, color: colour}), line];
-      const isOnBrightMap = this.layout.scale === "disagreement" && ["outline", "opinion"].includes(layer) && !emphasis;
-      return singled[layer] || isOnBrightMap ? [svg("path", {class: `casing under-${layer}`, d: path}), line] : line;
+      const isOnBrightMap = this.layout.scale === "disagreement" && ["outline", "opinion"].includes(layer);
+      return singled[layer] || isOnBrightMap || emphasis ? [svg("path", {class: `casing under-${emphasis || layer}`, d: path}), line] : line;
     }));
   }
 
