@@ -5,15 +5,16 @@ from itertools import takewhile
 
 import numpy as np
 
+from monai_uq.base.grid import Grid
 from monai_uq.base.regions import Box
 from monai_uq.uncertainty.clicks import correct_outline, reach_of_click
-from monai_uq.viewer.boxes import box_around, corner_of, holds, inside_of
+from monai_uq.viewer.boxes import box_around, corner_of, holds, inside_of, overlap_of
 from monai_uq.viewer.case import OpenCase
 from monai_uq.viewer.history import Click, Step
 from monai_uq.viewer.label import Flips, Label
 
 # Where the model is undecided, its outline still has the voxel on one side.
-_LEAST_CERTAINTY = 0.501
+_BARELY_INSIDE = 0.501
 
 
 def flips_of_click(case: OpenCase, click: Click, earlier: Sequence[Click], steps: Sequence[Step]) -> Flips:
@@ -26,8 +27,7 @@ def flips_of_click(case: OpenCase, click: Click, earlier: Sequence[Click], steps
         steps: all that have led to the present label.
     """
     structure, spacing = click.structure, case.grid.spacing
-    own = [one for one in (*earlier, click) if one.structure == structure]
-    box = box_around([one.voxel for one in own], reach_of_click(spacing), case.grid.shape)
+    own, box = _within_reach(click, [one for one in earlier if one.structure == structure], case.grid)
     present = start = case.label.cut_to(box)
     for step in takewhile(lambda step: step.clicked == structure, reversed(steps)):
         start = start.flipped(step.flips)
@@ -44,6 +44,20 @@ def flips_of_click(case: OpenCase, click: Click, earlier: Sequence[Click], steps
     return start.flipped(start.flips_to(structure, box, wanted)).flips_from(present)
 
 
+def _within_reach(click: Click, earlier: Sequence[Click], grid: Grid) -> tuple[list[Click], Box]:
+    """Return the clicks that bear on a new one, which comes last, and the box that they can change.
+
+    Leaving out those at the other end of a long structure keeps a click quick.
+    """
+    reach, near = reach_of_click(grid.spacing), [click]
+    while True:
+        box = box_around([one.voxel for one in near], reach, grid.shape)
+        reached = [one for one in (*earlier, click) if overlap_of(box, box_around([one.voxel], reach, grid.shape))]
+        if len(reached) == len(near):
+            return near, box
+        near = reached
+
+
 def _probability(case: OpenCase, label: Label, structure: int, box: Box) -> np.ndarray:
     """Return a structure's probability in a box, above a half just where the label has it. Without one, its mask."""
     inside = inside_of(label.masks_of(structure), box)
@@ -51,7 +65,9 @@ def _probability(case: OpenCase, label: Label, structure: int, box: Box) -> np.n
         return inside
     probability = case.probabilities.within(structure, box)
     # The model's label may differ from the threshold, by its postprocessing or since the other classes are split.
-    certainty = np.where(inside, probability, 1 - probability).clip(min=_LEAST_CERTAINTY)
+    is_undecided = inside != (probability > 0.5)
+    np.copyto(probability, _BARELY_INSIDE, where=is_undecided & inside)
+    np.copyto(probability, 1 - _BARELY_INSIDE, where=is_undecided & ~inside)
     # What the reader has changed is sure.
-    certainty[inside != inside_of(case.model_label.masks_of(structure), box)] = 1
-    return np.where(inside, certainty, 1 - certainty)
+    np.copyto(probability, inside, where=inside != inside_of(case.model_label.masks_of(structure), box))
+    return probability

@@ -86,6 +86,21 @@ def test_a_click_on_a_hard_mask_spares_a_neighbour_unless_it_lies_in_it(tmp_path
         assert answer["changed"]["structures"] == ["label 1", "label 2"]
 
 
+def test_a_click_at_one_end_of_a_long_structure_leaves_the_other_end_as_it_was_corrected(tmp_path):
+    values = np.zeros((300, 20, 8), np.uint8)
+    values[5:295, 4:10, 2:6] = 1
+    with serving(predict_masks(tmp_path, {"a": values})) as client:
+        click(client, "a", (20, 12, 4), True)
+        first = saved(tmp_path / "out", "a")
+        click(client, "a", (280, 12, 4), True)
+        second = saved(tmp_path / "out", "a")
+        assert len(click(client, "a", (26, 11, 4), False)["clicks"]) == 3
+    third = saved(tmp_path / "out", "a")
+    np.testing.assert_array_equal(second[:150], first[:150])
+    np.testing.assert_array_equal(third[150:], second[150:])
+    assert (third[20, 12, 4], third[280, 12, 4], first[26, 11, 4], third[26, 11, 4]) == (1, 1, 1, 0)
+
+
 def test_a_correction_and_its_clicks_outlast_a_restart_and_a_new_prediction(client, out):
     click(client, "las", (13, 18, 8), True)
     client.edit("las", "brush", (20, 20, 1), (26, 20, 1), structure="liver")
