@@ -61,13 +61,23 @@ def _within_reach(click: Click, earlier: Sequence[Click], grid: Grid) -> tuple[l
 def _probability(case: OpenCase, label: Label, structure: int, box: Box) -> np.ndarray:
     """Return a structure's probability in a box, above a half just where the label has it. Without one, its mask."""
     inside = inside_of(label.masks_of(structure), box)
-    if case.probabilities is None or structure not in case.probabilities:
+    if case.probabilities is not None and structure in case.probabilities:
+        probability = case.probabilities.within(structure, box)
+    elif "disagreement" in case.maps:
+        probability = _by_second_opinion(case, structure, box)
+    else:
         return inside
-    probability = case.probabilities.within(structure, box)
-    # The model's label may differ from the threshold, by its postprocessing or since the other classes are split.
+    # The label may differ from the threshold: by postprocessing, since the other classes are split, or in a dispute.
     is_undecided = inside != (probability > 0.5)
     np.copyto(probability, _BARELY_INSIDE, where=is_undecided & inside)
     np.copyto(probability, 1 - _BARELY_INSIDE, where=is_undecided & ~inside)
     # What the reader has changed is sure.
     np.copyto(probability, inside, where=inside != inside_of(case.model_label.masks_of(structure), box))
     return probability
+
+
+def _by_second_opinion(case: OpenCase, structure: int, box: Box) -> np.ndarray:
+    """Return a structure's probability in a box of an audited mask, which is doubtful wherever it is disputed."""
+    inside, disagreement = inside_of(case.model_label.masks_of(structure), box), case.maps["disagreement"][box]
+    is_anothers = inside_of((mask for mask in case.overlays.second_opinion if mask.value != structure), box)
+    return np.where(inside, 1 - disagreement, disagreement * ~is_anothers).astype(np.float32).clip(0, 1)

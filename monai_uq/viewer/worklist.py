@@ -195,6 +195,7 @@ class Worklist:
         keys: dict[str, Callable[[Cells], str | float | None]] = {
             "case": lambda row: _in_natural_order(row["case"]),
             "structure": lambda row: _in_natural_order(self._structure_of(row)),
+            "decision": lambda row: row.get("reason") or None,
             "findings": lambda row: row.get("findings") or None,
             "mark": lambda row: self._state_of(row) or None,
             "dice": lambda row: self.listing.dices.get(row["case"]) if self.by == "case" else number_in(row, "dice"),

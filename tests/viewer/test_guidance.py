@@ -5,12 +5,13 @@ import json
 import numpy as np
 import pytest
 from audits import balls, short_training, write_cohort
-from helpers import read_table, save
+from helpers import load, read_table, save
 from viewer_runs import SECOND, label, predict_masks, saved, scan, serving
 
 import monai_uq
 from monai_uq.cases.lots import draw_patients
 from monai_uq.io.tables import csv_text
+from monai_uq.uncertainty.clicks import correct_outline
 
 
 def rewrite(path, change):
@@ -99,6 +100,11 @@ def test_an_audit_is_ordered_by_suspicion_and_leads_to_the_disagreement(tmp_path
         assert (truth[place], place[0] <= 6) == (1, True)
         source = client.source("case07")
         assert client.get("voxel", **source, **dict(zip("ijk", place, strict=True)))["disagreement"] > 0.5
+        # A click follows the dispute, and so mends more than it could from the mask alone.
+        alone = correct_outline(load(tmp_path / "masks" / "case07.nii") == 1, [(place, True)])
+        client.edit("case07", "inside", place, structure="label 1")
+        assert ((saved(out, "case07") == 1) != (truth == 1)).sum() < (alone != (truth == 1)).sum()
+        client.edit("case07", "undo")
         client.edit("case07", "take", structure="label 1")
     assert saved(out, "case07")[place] == 1
     assert (tmp_path / "masks" / "case07.nii").read_bytes() == mask

@@ -60,10 +60,12 @@ const COLUMNS = {
 };
 const ALWAYS = ["case", "size", "mark"];
 
-function heading(name) {
+/** Unsorted, the list is in the order of its `leading` column, with the worst first. */
+function heading(name, leading) {
   const {sort, descending} = form.elements, button = element("button", "", COLUMNS[name][0]), cell = element("th", "", button);
-  const column = name === "decision" ? "" : name;
-  if (sort.value === column) cell.ariaSort = descending.value ? "descending" : "ascending";
+  const column = name === leading ? "" : name;
+  const isDescending = Boolean(descending.value) !== (name === "suspicion" && !column);
+  if (sort.value === column) cell.ariaSort = isDescending ? "descending" : "ascending";
   cell.title = run.legend[name]?.[1] ?? "";
   button.onclick = () => {
     descending.value = sort.value === column && !descending.value ? "true" : "";
@@ -77,7 +79,7 @@ function draw() {
   const {rows} = shown, focused = document.activeElement.closest("#rows a")?.hash;
   const names = Object.keys(COLUMNS).filter(name =>
     ALWAYS.includes(name) || name === query().sort || rows.some(row => (row[name] ?? null) !== null));
-  $("thead").replaceChildren(element("tr", "", ...names.map(heading)));
+  $("thead").replaceChildren(element("tr", "", ...names.map(name => heading(name, names.includes("suspicion") ? "suspicion" : "decision"))));
   $("#rows").replaceChildren(...rows.map(row => {
     const line = element("tr", "", ...names.map(name => element("td", name, ...COLUMNS[name][1](row))));
     line.onclick = event => event.target.closest("a") || (location.hash = addressOf(row));
