@@ -16,8 +16,9 @@ pytestmark = pytest.mark.slow
 
 
 def strokes(screen, selector):
-    lines = screen.all(".pane")[0].find_elements("css selector", selector)
-    return [line.get_attribute("stroke") for line in lines]
+    script = """const lines = document.querySelector('.pane').querySelectorAll(arguments[0]);
+        return [...lines].map(line => line.getAttribute('stroke'))"""
+    return screen.browser.execute_script(script, selector)
 
 
 def is_in_sight(browser, selector):
