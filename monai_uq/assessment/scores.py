@@ -63,13 +63,14 @@ def score(result: CaseResult) -> Scores:
     reliability = {"probabilities": _pooled_bins(comparison.of_maps)}
     if result.calibration and result.calibration.probabilities.temperature != 1 and result.prediction.probabilities:
         # So that this run can be compared with one that has no temperature.
-        untempered = [MapScores(result.uncalibrated, truth.voxels) for truth in comparison.truths]
+        untempered = [MapScores(result.uncalibrated, truth.voxels) for truth in comparison.whole_truths]
         plain = mean_over_raters([rater.scores() for rater in untempered])
         figures |= {f"untempered_{name}": plain[name] for name in TEMPERED_SCORES if name in plain}
         reliability["untempered"] = _pooled_bins(untempered)
     for own in (*result.of_kind("structure"), *result.of_kind("union")):
+        if not math.isnan(dice := comparison.dice(own.region)):
+            figures[f"dice_{own.region.id}"] = dice
         if true_sizes := comparison.true_sizes(own.region):
-            figures[f"dice_{own.region.id}"] = comparison.dice(own.region)
             errors, held = interval_scores(f"volume_{own.region.id}", own.size, true_sizes)
             figures, promises = figures | errors, promises | held | _margin_and_measure_scores(result, own)
     for region in (*comparison.structures, *(own.region for own in result.of_kind("union"))):
@@ -122,7 +123,7 @@ def _verdict_scores(result: CaseResult) -> tuple[Figures, Figures]:
 
 def _rater_scores(result: CaseResult) -> Figures:
     """Return what only several raters can show. The outlines that are scored are those that are written, if any are."""
-    raters, shape = [truth.voxels for truth in result.comparison.truths], result.prediction.shape
+    raters, shape = [truth.voxels for truth in result.comparison.whole_truths], result.prediction.shape
     if len(raters) < 2:
         return {}
     shares = [sum(map(len, rater.values())) / math.prod(shape) for rater in raters]
