@@ -29,6 +29,8 @@ def stroke(data, out):
     """The shipped weights with their own calibration, and then their hard masks alone."""
     run = monai_uq.evaluate("stroke_lesion_uq", data / "SOOP", out / "test", lesions=True)
     report("SOOP", [run])
+    aurocs = monai_uq.open_model("stroke_lesion_uq").calibration.lesions.rules["1"].aurocs
+    print("On the calibration's own patients, each left out: AUROC {p_true:.3f}, size {size:.3f}\n".format(**aurocs))
     print(pd.read_csv(run.output_dir / "lesion_scores.csv").round(2).to_string(index=False), end="\n\n")
     report("SOOP, hard masks", by_halves(run.output_dir, run.cases, out / "masks"))
 
@@ -134,11 +136,16 @@ def report(name, runs):
     pieces, scans = (pd.concat([run.table(table) for run in runs]) for table in ("lesions", "structures"))
     print(f"## {name}: {len(scans)} scans, of which {scans['void'].sum()} are void\n")
     rows = []
-    for found, own in pieces.dropna(subset="p_true").groupby("found"):
-        scores = (f"{auroc(own['is_true'], own[column]):.3f}" for column in ("p_true", "voxels", "mean_probability"))
+    judged, columns = pieces.dropna(subset="p_true"), ("p_true", "voxels", "mean_probability", "confidence")
+    kinds = {"found": judged[judged["found"]]}
+    if not judged["found"].all():
+        kinds |= {"candidates": judged[~judged["found"]], "both": judged}
+    for kind, own in kinds.items():
+        scores = (f"{auroc(own['is_true'], own[column]):.3f}" for column in columns)
         sums = len(own), own["is_true"].sum(), f"{own['p_true'].sum():.1f}"
-        rows.append(["found" if found else "candidates", *sums, *scores, gain_over_size(own)])
-    print_table(["", "Pieces", "True", "Sum of p_true", "AUROC", "Size", "Mean probability", "Gain over size"], rows)
+        rows.append([kind, *sums, *scores, gain_over_size(own)])
+    rivals = ["Size", "Mean probability", "Confidence"]
+    print_table(["", "Pieces", "True", "Sum of p_true", "AUROC", *rivals, "Gain over size"], rows)
 
     scans = scans.dropna(subset="p_missed")
     has_missed, true = scans["missed_lesions"] > 0, scans["true_lesion_count"]
