@@ -1,6 +1,7 @@
 """The ``dataset.json`` of the Medical Segmentation Decathlon and of nnU-Net."""
 
 import json
+import os
 import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -8,7 +9,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from monai_uq.base.errors import InputError
-from monai_uq.cases.case import Case, LabelledCases, by_name, listed_path
+from monai_uq.cases.case import Case, LabelledCases, by_name, can_name_folder, listed_path
 from monai_uq.cases.folders import FoundImage, find_scans_or_pictures, name_apart, scan_at
 from monai_uq.io.export_record import ExportRecord, export_record
 from monai_uq.io.images import image_stem
@@ -37,6 +38,12 @@ class Description:
         """The value with which nnU-Net paints each region, if that is stated."""
         return list(map(int, _listed(self.content.get("regions_class_order") or [])))
 
+    @property
+    def ignored_value(self) -> int | None:
+        """The value with which nnU-Net's labels mark the voxels that nobody has outlined, if there is one."""
+        value = self.written_labels.get("ignore")
+        return int(float(str(value))) if _is_whole(value) else None
+
 
 def description_in(root: Path) -> Path:
     """Return its ``dataset.json``, in any capitals. It need not exist."""
@@ -57,14 +64,14 @@ def read_description(root: Path) -> Description:
     except (OSError, ValueError) as error:
         raise InputError(f"{path}: is not valid JSON ({error}). Mend it, and save it as UTF-8.") from error
     keys = content.keys() if isinstance(content, dict) else set()
-    if "channel_names" in keys:
-        channels, labels = _numbered_names(path, content, "channel_names"), _nnunet_labels(path, content.get("labels"))
-    elif "labels" in keys and not keys & {"modality", "training"}:
-        is_by_value = not isinstance(content["labels"], dict) or all(map(_is_whole, content["labels"]))
-        labels = _numbered_names(path, content, "labels") if is_by_value else _nnunet_labels(path, content["labels"])
+    if "labels" in keys and not keys & {"channel_names", "modality", "training"}:
         channels = {0: "image"}
     else:
-        channels, labels = (_numbered_names(path, content, key) for key in ("modality", "labels"))
+        channels = _numbered_names(path, content, "channel_names" if "channel_names" in keys else "modality")
+    if _is_of_nnunet(content):
+        labels = _nnunet_labels(path, content.get("labels"))
+    else:
+        labels = _numbered_names(path, content, "labels")
     labels = {0: "background"} | labels
     if len(labels) < 2:
         raise InputError(f'{path}: "labels" names the background alone. Add a structure, as in {EXAMPLE}')
@@ -72,14 +79,16 @@ def read_description(root: Path) -> Description:
 
 
 def with_described_labels(cases: Sequence[Case], root: Path) -> list[Case]:
-    """Give each labelled case the names and regions of a ``dataset.json`` in ``root``, if there is one."""
+    """Give each labelled case what a ``dataset.json`` in ``root`` says of the label values, if there is one."""
     if not description_in(root).is_file():
         return list(cases)
     description = read_description(root)
     lists = {name: values for name, values in description.written_labels.items() if isinstance(values, list)}
     regions = region_values(lists) if not all(map(_is_whole, description.written_labels)) else {}
     return [
-        replace(case, label_names=description.labels, label_regions=regions) if case.is_labelled else case
+        replace(case, label_names=description.labels, label_regions=regions, ignored_value=description.ignored_value)
+        if case.is_labelled
+        else case
         for case in cases
     ]
 
@@ -88,7 +97,9 @@ def read_described_cases(root: Path) -> LabelledCases:
     """Return the labelled cases that ``root/dataset.json`` lists or, for nnU-Net, that are in ``imagesTr``."""
     description = read_description(root)
     content, path, count = description.content, description.path, len(description.channels)
-    if "channel_names" in content and "training" not in content:
+    if isinstance(listed := content.get("dataset"), dict) and listed:
+        cases = [_listed_case(path, name, entry) for name, entry in listed.items()]
+    elif _is_of_nnunet(content) and "training" not in content:
         folder = root / "imagesTr"
         scans = find_scans_or_pictures(folder) if folder.is_dir() else []
         cases = group_channels(scans, count)
@@ -147,6 +158,31 @@ def select_channels(cases: Sequence[Case], given: Sequence[str], wanted: Sequenc
         else:
             chosen.append(replace(case, images=tuple(case.images[given.index(name)] for name in wanted)))
     return chosen
+
+
+def _is_of_nnunet(content: dict[str, object]) -> bool:
+    """Return whether the labels go from names to values, as in nnU-Net v2. That may call its channels "modality"."""
+    labels = content.get("labels")
+    return "channel_names" in content or (
+        isinstance(labels, dict)
+        and not all(map(_is_whole, labels))
+        and all(_is_whole(value) for values in labels.values() for value in _listed(values))
+    )
+
+
+def _listed_case(path: Path, name: str, entry: object) -> Case:
+    """Return a case that nnU-Net's "dataset" lists. Like nnU-Net, it fills in the environment's variables."""
+    if not (isinstance(entry, dict) and entry.get("images") and isinstance(entry.get("label"), str)):
+        raise InputError(f'{path}: the "dataset" entry {name} needs its "images" and its "label". Add them.')
+
+    if not can_name_folder(name):
+        raise InputError(f'{path}: the "dataset" entry {name!r} cannot name a folder. Rename it.')
+
+    def files(key: str) -> tuple[Path, ...]:
+        places = (listed_path(path.parent, os.path.expandvars(str(own))) for own in _listed(entry[key]))
+        return tuple(_existing(path, place, key.removesuffix("s")) for place in places)
+
+    return Case(name, files("images"), files("label"))
 
 
 def _numbered_names(path: Path, content: object, key: str) -> dict[int, str]:
