@@ -24,6 +24,7 @@ from monai_uq.models.networks_in_python import open_pipeline
 from monai_uq.models.nnunet import NnUNetModel
 from monai_uq.models.nnunet_folder import is_nnunet
 from monai_uq.models.opinion.second_opinion import SecondOpinion
+from monai_uq.models.other_forms import refuse_other_form
 from monai_uq.models.pipeline import PipelineModel
 from monai_uq.models.saved_folder import SavedFolder
 from monai_uq.models.saved_members import holds_predictions
@@ -31,6 +32,7 @@ from monai_uq.prediction.options import OPTION_NAMES, GivenOptions
 
 _SAMPLING = {"checkpoint", "source", "num_samples", "seed", "tolerance", "entropy", "device"}
 _OF_FOREIGN_NETWORKS = _SAMPLING | {"activation", "output_key", "flip_axes", "add_dropout", "labels", "identity"}
+_OF_NNUNET = {"seed", "folds", "checkpoint", "mirror", "device", "postprocessing"}
 
 
 Openable = OpenedModel | PathLike | BundleConfigs | Callable | Sequence[Callable]
@@ -40,7 +42,7 @@ def open_model(
     model: Openable,
     preprocessing: Callable | None = None,
     inferer: Callable | None = None,
-    postprocessing: Callable | None = None,
+    postprocessing: Callable | PathLike | None = None,
     **options: Unpack[OpeningOptions],
 ) -> OpenedModel:
     """Open any model for :func:`assess`, :func:`predict`, :func:`calibrate` and :func:`evaluate`.
@@ -53,7 +55,8 @@ def open_model(
             network, a function or a list of them.
         preprocessing: for a network. It gets the path under "image" if it has a ``LoadImaged``, and else the image.
         inferer: for a network, how one prediction is made, such as a ``SlidingWindowInferer``.
-        postprocessing: for a network, makes the label from "pred". By default that is the likeliest class.
+        postprocessing: for a network, makes the label from "pred". By default that is the likeliest class. For an
+            nnU-Net, the ``postprocessing.json`` to apply.
         checkpoint: other weights. Several files, or a folder of them, are an ensemble. For an nnU-Net, the name of
             the file in each fold.
         identity: a name for weights that cannot be seen, such as an ONNX session's or those of the tool behind saved
@@ -141,10 +144,21 @@ def _open(model: PathLike | BundleConfigs | Networks, options: ModelOptions) -> 
     if is_bundle(path):
         return _open_bundle(BundleConfigs(path), options)
     if is_nnunet(path):
-        _require_known(options, {"seed", "folds", "checkpoint", "mirror", "device"}, f"{path}: is an nnU-Net")
+        _require_known(options, _OF_NNUNET, f"{path}: is an nnU-Net")
+        if callable(steps := options.get("postprocessing")):
+            raise InputError(f"{path}: is an nnU-Net, whose postprocessing is the path of its postprocessing.json.")
         name, mirror = ensure_tuple(options.get("checkpoint"))[0], is_on(options.get("mirror", True) or False)
         folds, device, seed = options.get("folds"), options.get("device"), options.get("seed") or 0
-        return NnUNetModel(path, folds, Path(name).name if name else None, mirror, device, seed)
+        return NnUNetModel(
+            path,
+            folds,
+            Path(name).name if name else None,
+            mirror,
+            device,
+            seed,
+            Path(steps).expanduser() if steps else None,
+        )
+    refuse_other_form(path)
     _refuse_other_folder(path)
     _require_known(
         options, {"labels", "device", "seed", "identity", "second_opinion"}, f"{path}: holds saved predictions"

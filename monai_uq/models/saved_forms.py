@@ -1,6 +1,8 @@
 """Reading what one member has saved for one case, onto the grid of that case's image."""
 
+import zipfile
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from enum import Enum
 from pathlib import Path
@@ -58,6 +60,15 @@ def read_stored(path: Path) -> torch.Tensor:
         if "probabilities" not in archive:
             raise InputError(f'{path}: holds no "probabilities". Save it with nnUNetv2_predict --save_probabilities.')
         return torch.from_numpy(archive["probabilities"].astype(np.float32))
+
+
+def refuse_archive_of_nnunet_v1(path: Path) -> None:
+    with suppress(OSError, zipfile.BadZipFile), zipfile.ZipFile(path) as archive:
+        if "softmax.npy" in archive.namelist():
+            raise InputError(
+                f"{path}: is the softmax of nnU-Net v1, which is cropped and does not say where it lies. Move the .npz "
+                "files away, so that the labels beside them are read."
+            )
 
 
 def is_whole(values: torch.Tensor) -> bool:

@@ -22,7 +22,15 @@ from monai_uq.io.pictures import is_picture
 from monai_uq.io.segments import structures_in
 from monai_uq.io.structure_names import describe_values, merge_names, name_key, plain_name
 from monai_uq.models.nnunet_folder import nnunet_structures
-from monai_uq.models.saved_forms import Form, Structures, adds_up_to_one, is_whole, label_beside, read_stored
+from monai_uq.models.saved_forms import (
+    Form,
+    Structures,
+    adds_up_to_one,
+    is_whole,
+    label_beside,
+    read_stored,
+    refuse_archive_of_nnunet_v1,
+)
 
 # A longer table, such as FreeSurfer's, is a catalogue: only the values that some file holds are structures.
 _MAX_LISTED = 16
@@ -158,6 +166,8 @@ def survey_member(member: Member, labels: Mapping[int, str]) -> Survey:
         names, regions = described_structures(member.folder)
     form, seen, num_channels, are_exclusive = Form.LABELS, list[dict[int, str]](), 0, True
     for path in paths:
+        if path.suffix == ".npz":
+            refuse_archive_of_nnunet_v1(path)
         with suppress(InputError):  # It is named when its case is loaded.
             values = read_stored(path)
             num_channels = num_channels or len(values)
