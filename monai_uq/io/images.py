@@ -22,9 +22,11 @@ from monai_uq.io.formats import (
     ImageHeader,
     ImageInMemory,
     PathLike,
+    is_freesurfer,
     is_nifti,
     naming_damage,
 )
+from monai_uq.io.freesurfer import open_freesurfer
 from monai_uq.io.itk_formats import open_itk
 from monai_uq.io.limits import check_voxel_count, describe_spacing
 from monai_uq.io.nifti import open_nifti
@@ -58,15 +60,17 @@ def is_image_file(path: Path) -> bool:
 
 
 def image_stem(path: PathLike) -> str:
-    """Return the file's name without its extension, dots within the name kept."""
-    name = Path(path).name
+    """Return the file's name without its extension, dots within the name kept. A DICOM UID has no extension."""
+    name, suffix = Path(path).name, Path(path).suffix
+    if suffix[1:].isdecimal() or (Path(path).is_dir() and not has_image_ending(path)):
+        return name
     known = (SLICER_ENDING, *IMAGE_ENDINGS, *UNREAD_ENDINGS)
-    ending = next((ending for ending in known if name.lower().endswith(ending)), Path(name).suffix)
+    ending = next((ending for ending in known if name.lower().endswith(ending)), suffix)
     return name[: len(name) - len(ending)]
 
 
 def open_image(path: PathLike) -> ImageHeader:
-    """Return the header of a NIfTI, NRRD, MetaImage or picture file, or of a folder's or a file's DICOM series."""
+    """Return the header of a NIfTI, NRRD, MetaImage, MGZ or picture file, or of a DICOM series."""
     path = path if isinstance(path, ImageInMemory) else Path(path)
     with naming_damage(path):
         if isinstance(path, ImageInMemory):
@@ -79,6 +83,8 @@ def open_image(path: PathLike) -> ImageHeader:
             header = open_picture(path)
         elif has_unread_ending(path):
             raise InputError(f"{path}: is in a format that is not read. Convert it to NIfTI, or move it away.")
+        elif is_freesurfer(path):
+            header = open_freesurfer(path)
         else:
             header = open_nifti(path) if is_nifti(path) else open_itk(path)
     shape, affine = header.grid.shape, header.grid.affine
