@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from typing import cast
 
 import torch
 from monai.inferers import Inferer
@@ -17,11 +18,18 @@ from monai_uq.upstream.untyped import HandedOn
 @contextmanager
 def full_precision() -> Iterator[None]:
     """Left alone, a GPU rounds the inputs of float32 convolutions to the 10 bits of TF32."""
-    before, torch.backends.cudnn.allow_tf32 = torch.backends.cudnn.allow_tf32, False
+    try:
+        owner, name, full = torch.backends.cudnn, "allow_tf32", cast(object, False)
+        before = getattr(owner, name)
+    except RuntimeError:
+        # That switch cannot be read once a program has used the one of torch 2.9.
+        owner, name, full = torch.backends.cudnn.conv, "fp32_precision", "ieee"  # type: ignore[attr-defined]
+        before = getattr(owner, name)
+    setattr(owner, name, full)
     try:
         yield
     finally:
-        torch.backends.cudnn.allow_tf32 = before
+        setattr(owner, name, before)
 
 
 class Bfloat16Inferer(Inferer):

@@ -121,14 +121,21 @@ def find_centre(weights: torch.Tensor, reach: torch.Tensor) -> torch.Tensor:
     axes = [torch.arange(size, device=weights.device) - (size - 1) / 2 for size in weights.shape[1:]]
     points = torch.stack(torch.meshgrid(axes, indexing="ij"))
     weights = weights.square() + 1e-12
-    coarse = [(size + 7) // 8 for size in weights.shape[1:]]
-    peak = functional.interpolate(weights[:, None], coarse, mode="area").flatten(1).argmax(dim=1)
-    centre = functional.interpolate(points[None], coarse, mode="area")[0].flatten(1).T[peak]
+    centre = _block_means(points).flatten(1).T[_block_means(weights).flatten(1).argmax(dim=1)]
     points = points.flatten(1).T
     for _ in range(3):
         near = weights.flatten(1) * (torch.cdist(centre, points) < reach + 8)
         centre = near @ points / near.sum(dim=1, keepdim=True)
     return centre
+
+
+def _block_means(maps: torch.Tensor) -> torch.Tensor:
+    """Return the means of maps (N, *spatial) over blocks of about 8 pixels a side. Apple's GPUs cannot pool so."""
+    for size in maps.shape[1:]:
+        averaging = functional.adaptive_avg_pool1d(torch.eye(size), [(size + 7) // 8])
+        # This takes the first spatial axis and puts the result last, so the axes end in their order.
+        maps = maps.movedim(1, -1) @ averaging.to(maps.device, maps.dtype)
+    return maps
 
 
 def _sample(maps: torch.Tensor, points: torch.Tensor) -> torch.Tensor:

@@ -2,14 +2,14 @@
 
 import logging
 import math
-import multiprocessing
 import os
 from collections.abc import Sequence
 
-import psutil
 import torch
 from monai.utils import ensure_tuple_rep
 
+from monai_uq.base.machine import available_memory, num_cores
+from monai_uq.base.processes import can_fork
 from monai_uq.cases.case import Case, as_cases
 from monai_uq.io.images import open_image
 
@@ -24,11 +24,10 @@ _BYTES_A_VALUE, _BYTES_A_CASE = 4, 20_000
 
 def default_workers(device: torch.device | str) -> int:
     """Return the processes that prepare batches: enough to keep a GPU busy, and none where the CPU itself trains."""
-    # Workers that are not forked would each need a copy of the cache. A daemon may have no children.
-    start = multiprocessing.get_start_method(allow_none=True) or multiprocessing.get_all_start_methods()[0]
-    if torch.device(device).type != "cuda" or start != "fork" or multiprocessing.current_process().daemon:
+    # Workers that are not forked would each need a copy of the cache.
+    if torch.device(device).type != "cuda" or not can_fork():
         return 0
-    return max(min(len(os.sched_getaffinity(0)) // _processes_here() - 1, _MAX_WORKERS), 0)
+    return max(min(num_cores() // _processes_here() - 1, _MAX_WORKERS), 0)
 
 
 def fitting_cache_rate(cases: Sequence[Case], spacing: Sequence[float] | float | None = None) -> float:
@@ -40,7 +39,7 @@ def fitting_cache_rate(cases: Sequence[Case], spacing: Sequence[float] | float |
         zoom = 1 if spacing is None else math.prod(header.grid.spacing / ensure_tuple_rep(spacing, 3))
         num_maps = len(paths) * header.volumes + 1
         needed += _BYTES_A_VALUE * num_maps * math.prod(header.grid.shape) * zoom + _BYTES_A_CASE
-    room = _CACHE_SHARE * psutil.virtual_memory().available / _processes_here()
+    room = _CACHE_SHARE * available_memory() / _processes_here()
     if needed <= room:
         return 1.0
     logger.info("All cases would take %.0f GB, so %.0f%% of them are cached.", needed / 1e9, 100 * room / needed)

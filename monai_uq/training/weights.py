@@ -4,9 +4,10 @@ import copy
 import io
 import logging
 import os
+import zipfile
 from collections import OrderedDict
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import cast
@@ -116,6 +117,11 @@ def read_checkpoint(path: PathLike) -> Checkpoint:
     """Read a file of tensors and plain values onto the CPU. Files that would run code are refused."""
     if not Path(path).is_file():
         raise InputError(f"{path}: no such weights file. Train the bundle, then pass --checkpoint OUT/model.pt.")
+    if _is_torchscript(path):
+        raise InputError(
+            f"{path}: is a TorchScript program, and only plain weights are loaded. Give the model.pt that it was "
+            "exported from or, if you trust it, give torch.jit.load of it to monai_uq.open_model in Python."
+        )
     try:
         content = torch.load(path, map_location="cpu", weights_only=True)
     except Exception as error:  # Damaged archives and forbidden pickles raise many types.
@@ -126,6 +132,12 @@ def read_checkpoint(path: PathLike) -> Checkpoint:
     if not isinstance(content, dict):
         raise InputError(f"{path}: holds a {type(content).__name__}, not weights. Use the model.pt from training.")
     return content
+
+
+def _is_torchscript(path: PathLike) -> bool:
+    with suppress(zipfile.BadZipFile), zipfile.ZipFile(path) as archive:
+        return any(name.endswith("/constants.pkl") for name in archive.namelist())
+    return False
 
 
 def describe_weights(network: nn.Module, spec: ModelSpec) -> OrderedDict[str, torch.Tensor]:
