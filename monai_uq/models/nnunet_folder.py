@@ -7,11 +7,13 @@ import os
 import pickle
 from collections.abc import Sequence
 from dataclasses import dataclass
+from importlib.metadata import version
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
+from monai.utils import version_geq
 
 from monai_uq.base.errors import InputError, describe_error
 from monai_uq.cases.descriptions import DESCRIPTION, Description, read_description, region_values
@@ -24,6 +26,8 @@ if TYPE_CHECKING:
 PLANS = "plans.json"
 SPLITS = "splits_final.json"
 FINAL = "checkpoint_final.pth"
+# The predictor of an earlier one cannot be watched at work.
+_OLDEST_VERSION = "2.5.2"
 
 
 def is_nnunet(folder: Path) -> bool:
@@ -80,6 +84,11 @@ class NnUNetFolder:
                     f"{self.path}: is an nnU-Net, whose package cannot be imported ({error}). "
                     "Install the extra: pip install '.[nnunet]'."
                 ) from error
+            if not version_geq(installed := version("nnunetv2"), _OLDEST_VERSION):
+                raise InputError(
+                    f"{self.path}: needs nnU-Net {_OLDEST_VERSION} or later, but {installed} is installed. Run pip "
+                    "install --upgrade nnunetv2, which opens the models of its earlier versions too."
+                )
             predictor = nnUNetPredictor(use_mirroring=mirror, device=device, allow_tqdm=False)
             self._refuse_cascade([_read_plainly(file) for file in self.checkpoints][-1])
             try:

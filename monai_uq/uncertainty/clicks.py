@@ -56,6 +56,12 @@ def correct_outline(
 
     Returns:
         The corrected boolean mask (*spatial).
+
+    Example:
+        >>> probability = torch.zeros(32, 32)
+        >>> probability[8:16, 8:24], probability[16:20, 8:24] = 0.95, 0.4
+        >>> mask = correct_outline(probability, [((18, 16), True)], spacing=(0.7, 0.7))
+        >>> assert mask[16:20].sum() > 30
     """
     probability = np.asarray(probability)
     steps = _checked_spacing(spacing, probability.shape)
