@@ -25,6 +25,8 @@ _MAX_MISSING_SLICES = 3
 _TAPER_MM = 10
 # A section at the edge of the field of view, over the widest. A ball that is cut so has lost less than 1%.
 _MIN_CONTACT = 0.1
+# One thin slice from its end, no rounded organ has this share of its widest section.
+_THIN_MM, _WIDE_SECTION = 2, 0.5
 _MAX_STACK_SLICES, _MAX_HEART_MM = 24, 110
 
 
@@ -204,6 +206,9 @@ def _contact(
 ) -> Contact:
     inwards = sections[face::-1] if is_upper else sections[face:]
     inwards = np.trim_zeros(inwards, "b") / sections.max()
+    # A network often shies away from the very last slice, and marks only a few voxels there.
+    if spacing <= _THIN_MM and inwards[1:2].sum() >= _WIDE_SECTION:
+        inwards[0] = inwards[:2].max()
     further_in = inwards[: 1 + math.ceil(_TAPER_MM / spacing)].max()
     index = _voxel_of(runs, runs.in_slice(axis, face))
     index[axis] = face

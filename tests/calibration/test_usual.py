@@ -52,6 +52,25 @@ def test_a_fault_is_named_without_any_names_although_three_scans_share_it(clean,
     assert findings == {case: {} for case in clean} | dict.fromkeys(faulty, expected)
 
 
+@pytest.mark.parametrize(
+    ("radius", "hollow", "expected"), [(4.3, 6, {1: ["size"]}), (4.3, 4.3, {}), (0, 6, {1: ["absent"]})]
+)
+def test_a_small_cavity_is_outlying_only_if_it_has_left_its_wall(radius, hollow, expected):
+    """The cohort's cavities vary threefold, as hearts do."""
+    distance = np.linalg.norm(np.indices((26, 26, 26)) - 12.5, axis=0)
+
+    def hollow_organ(radius, hollow, seed):
+        image = np.random.default_rng(seed).normal(np.where(distance < hollow, 300, 100), 10)
+        label = np.select([distance < radius, distance < hollow, distance < 11], [1, 0, 2], 0)
+        return survey(image, label, {1: "label 1", 2: "label 2"})
+
+    scans = {seed: hollow_organ(own, own, seed) for seed, own in enumerate(np.geomspace(4.5, 7.5, 20))}
+    findings = findings_in_cohort(scans | {"small": hollow_organ(radius, hollow, 20)})
+    assert {case: kinds(own) for case, own in findings.items() if kinds(own)} == (
+        {"small": expected} if expected else {}
+    )
+
+
 def test_fields_of_view_may_differ_and_only_what_is_in_view_is_absent(clean):
     scans = dict(clean)
     for name, first, last in [("upper", 20, 40), ("lower", 0, 20), ("middle", 12, 29), ("lacking", 0, 20)]:

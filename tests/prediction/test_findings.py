@@ -96,6 +96,14 @@ def test_a_scan_that_was_padded_is_cut_where_its_image_ends():
     assert found(label, image=image * (label > 0)) == found(label, image=label) == {}
 
 
+def test_an_organ_is_cut_although_a_network_has_shied_away_from_the_last_slice():
+    ball = (np.linalg.norm(np.indices((41, 41, 45)) - 20, axis=0) <= 20).astype(np.uint8)
+    half = np.pad(ball[..., 19:], [(2, 2), (2, 2), (0, 0)])
+    half[:, :, 0], half[22, 22, 0] = 0, 1
+    assert found(half, {1: "organ"}, np.eye(4)) == {1: ["cut_off"]}
+    assert found(ball, {1: "organ"}, np.eye(4)) == {}
+
+
 def test_pieces_that_may_be_joined_beyond_the_scan_are_no_fragments():
     label = np.zeros((30, 20, 30), np.uint8)
     label[5:9, 5:9, 20:], label[15:19, 5:9, 5:] = 1, 1

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from abdomens import NAMES as ORGANS
 from abdomens import abdomen, write_cohort
+from audits import short_training
 from browser import chromium, overflows, resize
 from helpers import noise, read_table, save
 from known_maps import blob_logits, result_of_samples
@@ -282,7 +283,8 @@ def test_an_accepted_case_with_a_fault_is_not_left_to_the_end():
 def test_an_audit_is_ordered_by_suspicion_and_leads_to_the_disagreement(browser, tmp_path):
     scans = {f"scan{seed}": abdomen(seed) for seed in range(12)}
     masks, images = write_cohort(tmp_path, scans)
-    run = audit(images, tmp_path / "out", masks, labels=ORGANS, training_minutes=0.05, report_names=True)
+    with short_training(20):
+        run = audit(images, tmp_path / "out", masks, labels=ORGANS, report_names=True)
     resize(browser, 800, 2000)
     browser.get((run.output_dir / "report.html").as_uri())
     cases, structures = run.table("cases").set_index("case"), run.table("structures").set_index(["case", "structure"])
