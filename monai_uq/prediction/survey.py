@@ -22,11 +22,12 @@ _MIN_PIECE, _MIN_FAR_PIECE, _FAR_MM = 0.02, 0.002, 20
 _MIN_PIECE_IN_STACK = 0.05
 _MAX_MISSING_SLICES = 3
 # So far inside the field of view, an organ that only grazes its edge is much wider than at the edge.
-_TAPER_MM = 10
+_TAPER_MM, _TUBE_TAPER = 10, 0.7
 # A section at the edge of the field of view, over the widest. A ball that is cut so has lost less than 1%.
 _MIN_CONTACT = 0.1
-# One thin slice from its end, no rounded organ has this share of its widest section.
-_THIN_MM, _WIDE_SECTION = 2, 0.5
+# A section of this share is wide, however few the slices. Otherwise it must exceed a whole ball's by a margin.
+_WIDE_SECTION, _BEYOND_A_BALL = 0.5, 0.05
+_THIN_MM = 2
 _MAX_STACK_SLICES, _MAX_HEART_MM = 24, 110
 
 
@@ -37,8 +38,8 @@ class Contact:
     Attributes:
         axis: of the grid, across that face.
         is_upper: whether the face has the highest index.
+        is_deep: whether it does more than graze the face.
         share: its section there, over its widest section along that axis.
-        taper: the same over its section a little further in.
         opposite_share: its section at its other end, over the widest.
         held: the share of its voxels that lie in the pieces which reach the face.
         index: a voxel of it there.
@@ -46,16 +47,11 @@ class Contact:
 
     axis: int
     is_upper: bool
+    is_deep: bool
     share: float
-    taper: float
     opposite_share: float
     held: float
     index: list[int]
-
-    @property
-    def is_deep(self) -> bool:
-        """Whether it does more than graze the face. A vessel or a bowel may be thin there, but does not narrow."""
-        return self.share >= _MIN_CONTACT or (self.taper >= 0.7 and self.share >= _MIN_CONTACT / 5)
 
 
 @dataclass(frozen=True)
@@ -206,13 +202,18 @@ def _contact(
 ) -> Contact:
     inwards = sections[face::-1] if is_upper else sections[face:]
     inwards = np.trim_zeros(inwards, "b") / sections.max()
+    share, in_next = float(inwards[0]), float(inwards[1:2].sum())
+    # A ball of as many slices that just fits in has these shares. With few slices they are large.
+    depths = np.array([0.5, 1.5]).clip(max=len(inwards) / 2) / len(inwards)
+    of_ball, of_ball_in_next = 4 * depths * (1 - depths) + _BEYOND_A_BALL
+    is_wide = share >= min(max(_MIN_CONTACT, of_ball), _WIDE_SECTION)
+    # A vessel or a bowel may be thin there, but does not narrow.
+    is_tube = share >= max(_MIN_CONTACT / 5, _TUBE_TAPER * inwards[: 1 + math.ceil(_TAPER_MM / spacing)].max())
     # A network often shies away from the very last slice, and marks only a few voxels there.
-    if spacing <= _THIN_MM and inwards[1:2].sum() >= _WIDE_SECTION:
-        inwards[0] = inwards[:2].max()
-    further_in = inwards[: 1 + math.ceil(_TAPER_MM / spacing)].max()
+    is_shied_from = spacing <= _THIN_MM and in_next >= max(_WIDE_SECTION, of_ball_in_next)
     index = _voxel_of(runs, runs.in_slice(axis, face))
     index[axis] = face
-    return Contact(axis, is_upper, float(inwards[0]), float(inwards[0] / further_in), float(inwards[-1]), held, index)
+    return Contact(axis, is_upper, bool(is_wide or is_tube or is_shied_from), share, float(inwards[-1]), held, index)
 
 
 def _voxel_of(runs: VoxelRuns, are_chosen: np.ndarray) -> list[int]:

@@ -104,6 +104,15 @@ def test_an_organ_is_cut_although_a_network_has_shied_away_from_the_last_slice()
     assert found(ball, {1: "organ"}, np.eye(4)) == {}
 
 
+def test_a_whole_ball_of_few_voxels_may_touch_the_edge():
+    rng, places = np.random.default_rng(0), np.moveaxis(np.indices((14, 14, 14)), 0, -1)
+    for radius in rng.uniform(2.8, 6, 40):
+        centre = [radius - rng.uniform(0, 0.3), *rng.uniform(6.3, 6.7, 2)]
+        ball = (np.linalg.norm(places - centre, axis=-1) <= radius).astype(np.uint8)
+        assert found(ball, {1: "organ"}, np.eye(4)) == {}
+        assert found(ball[round(radius * 0.7) :], {1: "organ"}, np.eye(4)) == {1: ["cut_off"]}
+
+
 def test_pieces_that_may_be_joined_beyond_the_scan_are_no_fragments():
     label = np.zeros((30, 20, 30), np.uint8)
     label[5:9, 5:9, 20:], label[15:19, 5:9, 5:] = 1, 1
