@@ -35,6 +35,7 @@ nav:
       - docs/python.md
       - docs/saved-predictions.md
       - docs/audit.md
+      - docs/findings.md
       - docs/train.md
       - docs/calibrate.md
       - docs/lesions.md
