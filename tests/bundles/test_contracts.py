@@ -1,5 +1,6 @@
 """What MONAI's own tools ask of every bundle."""
 
+import json
 import re
 from pathlib import Path
 
@@ -61,6 +62,16 @@ def test_verify_net_in_out_and_ckpt_export(bundle, tmp_path):
         # TorchScript draws independent masks.
         inferer = monai_uq.MCDropoutInferer(2, lambda image, net: net(image), "sigmoid", seed=0, stratified=False)
         torch.testing.assert_close(inferer.predict(image, exported).mean, inferer.predict(image, network).mean)
+
+
+@pytest.mark.parametrize("name", BUNDLES)
+def test_a_bundle_has_what_the_model_zoo_asks_for(name):
+    metadata, train = (json.loads(Path(file).read_bytes()) for file in config_files(name, "metadata", "train"))
+    assert metadata["required_packages_version"]["monai_uq"] == monai_uq.__version__
+    assert metadata["version"] in metadata["changelog"]
+    for section, engine in ((train["train"], "trainer"), (train["validate"], "evaluator")):
+        assert {engine, "dataset", "handlers"} <= section.keys()
+        assert "preprocessing" in section or "transform" not in section["dataset"]
 
 
 @pytest.mark.parametrize("name", BUNDLES)

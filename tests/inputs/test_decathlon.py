@@ -41,7 +41,7 @@ def test_channels_and_classes_come_from_the_description(root, encoding):
         ({"training": DESCRIPTION["training"] * 2}, "both are case 'a.1'"),
         ({"labels": {"0": "background"}}, "background alone"),
         ({"modality": {"0": None}}, '"modality" must map whole numbers to names'),
-        ({"labels": {"tumour": 1}}, '"labels" must map whole numbers'),
+        ({"labels": {"tumour": "one"}}, '"labels" must map whole numbers'),
     ],
 )
 def test_a_faulty_description_is_named_with_the_cause(root, change, cause):

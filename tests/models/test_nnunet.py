@@ -233,6 +233,33 @@ class Trap:
         return Path.touch, (self.path,)
 
 
+def test_its_postprocessing_is_applied_on_request_as_nnunet_applies_it(root, tmp_path):
+    from nnunetv2.postprocessing.remove_connected_components import (
+        remove_all_but_largest_component_from_segmentation as keep_largest,
+    )
+
+    one = nib.load(raw_folder(root, "3d") / "imagesTs" / "usual_0000.nii.gz")
+    scan, steps = tmp_path / "two.nii.gz", tmp_path / "postprocessing.json"
+    nib.save(nib.Nifti1Image(np.concatenate([one.get_fdata(), one.get_fdata()[:, :, ::-1]]), one.affine), scan)
+    stored = {"postprocessing_fns": [keep_largest.__name__], "postprocessing_kwargs": [{"labels_or_regions": [1, 2]}]}
+    steps.write_text(json.dumps(stored))
+    model, command = model_folder(root, "3d"), ["predict", str(model_folder(root, "3d")), str(scan), "--output_dir"]
+
+    main([*command, str(tmp_path / "plain")])
+    main([*command, str(tmp_path / "largest"), "--postprocessing", str(steps.with_suffix(".pkl"))])
+
+    plain, largest = (saved(tmp_path / name, "two", "seg") for name in ("plain", "largest"))
+    np.testing.assert_array_equal(largest, keep_largest(plain, [1, 2]))
+    assert 0 < largest.sum() < plain.sum()
+    steps.write_text(json.dumps(stored | {"postprocessing_fns": ["fill_holes"]}))
+    assert "cannot be read as nnU-Net's postprocessing" in refusal(monai_uq.open_model, model, postprocessing=steps)
+
+
+def test_a_version_that_is_too_old_is_named(root, monkeypatch):
+    monkeypatch.setattr("monai_uq.models.nnunet_folder.version", lambda _: "2.4.2")
+    assert "2.5.2 or later, but 2.4.2 is installed" in refusal(monai_uq.open_model, model_folder(root, "2d"))
+
+
 def test_what_cannot_work_is_refused_with_its_reason(root, tmp_path):
     folder = shutil.copytree(model_folder(root, "3d"), tmp_path / "results" / "model")
     assert "fold_4: holds no checkpoint_final.pth" in refusal(monai_uq.open_model, folder, folds=[4])
