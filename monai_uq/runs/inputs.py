@@ -61,6 +61,7 @@ class CaseInputs:
         regions: for a structure that spans several values of the label file, those values by its label.
         channels: the names of the model's input channels, where they are known.
         began_as_outline: whether a label is a model's outline that a reader has corrected or confirmed.
+        label_names, label_regions: what the data set says of the values in ``labels``, as in a :class:`Case`.
     """
 
     images: list[InputFile] = field(default_factory=list)
@@ -69,6 +70,8 @@ class CaseInputs:
     regions: dict[str, list[int]] = field(default_factory=dict)
     channels: list[str] = field(default_factory=list)
     began_as_outline: bool = False
+    label_names: dict[int, str] = field(default_factory=dict)
+    label_regions: dict[str, list[int]] = field(default_factory=dict)
 
 
 class _StoredFile(TypedDict):
@@ -84,6 +87,8 @@ class _StoredCase:
     regions: dict[str, list[int]] = field(default_factory=dict)
     channels: list[str] = field(default_factory=list)
     began_as_outline: bool = False
+    label_names: dict[int, str] = field(default_factory=dict)
+    label_regions: dict[str, list[int]] = field(default_factory=dict)
 
 
 class _StoredInputs(TypedDict):
@@ -116,6 +121,8 @@ def write_inputs(
             "regions": regions[name],
             "channels": list(channels),
             "began_as_outline": began_as_outline(case.labels),
+            "label_names": dict(case.label_names),
+            "label_regions": dict(case.label_regions),
         }
         for name, case in cases.items()
     }
@@ -134,7 +141,7 @@ def read_inputs(output_dir: Path) -> dict[str, CaseInputs]:
             [InputFile(Path(file["path"]), file["bytes"], Path(stored["output_dir"])) for file in files]
             for files in (case.images, case.labels)
         )
-        inputs[name] = CaseInputs(images, labels, case.phase, case.regions, case.channels, case.began_as_outline)
+        inputs[name] = CaseInputs(**vars(case) | {"images": images, "labels": labels})
     return inputs
 
 
