@@ -15,6 +15,7 @@ from monai_uq.base.regions import Mask
 from monai_uq.runs.reader import Run
 from monai_uq.runs.volumes import read_masks
 from monai_uq.viewer.notices import Notices
+from monai_uq.viewer.truths import read_truth
 
 _MAX_OUTLINES, _MAX_MARGINS = 16, 8
 # Of all plausible outlines' boxes together.
@@ -81,14 +82,16 @@ class Overlays:
     @cached_property
     def truths(self) -> list[Alternative]:
         """The label of each rater. One that cannot be read is left out, and so is not taken for an empty one."""
-        truths, files = [], self._run.inputs[self._case].labels
-        for index, file in enumerate(files):
+        truths, inputs = [], self._run.inputs[self._case]
+        for index, file in enumerate(inputs.labels):
             path = self._notices.attempt(file.find, self._run.output_dir, self._moved_to)
-            masks = self._notices.attempt(read_masks, path, self._grid, self._names, self._scan) if path else None
+            masks = (
+                self._notices.attempt(read_truth, path, self._grid, self._names, inputs, self._scan) if path else None
+            )
             # A rater who has not seen the case has no file, and the others keep their numbers.
             named = re.search(r"rater_(\d+)", "/".join(file.path.parts[-2:]))
             number = int(named[1]) if named else index + 1
-            if masks is not None and len(files) > 1:
+            if masks is not None and len(inputs.labels) > 1:
                 truths.append(Alternative(f"Rater {number}", rater_colour(number - 1), masks))
             elif masks is not None:
                 truths.append(Alternative("Truth", rater_colour(0), masks))

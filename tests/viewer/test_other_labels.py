@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from helpers import save
+from PIL import Image
 from viewer_runs import AFFINES, SHAPE, label, saved, scan, serving
 
 import monai_uq
@@ -80,3 +81,36 @@ def test_a_run_of_an_earlier_release_is_corrected(tmp_path, folder, case):
             name not in client.get("voxel", **client.source(case), **dict(zip("ijk", voxel, strict=True)))["structures"]
         )
         assert client.listed(mark="corrected") == [case]
+
+
+def true_sizes(root, data):
+    """The size of each structure's truth in the viewer, which must be the one that it was scored against."""
+    run = monai_uq.evaluate(root / "saved", data, root / "out", labels=["liver", "kidney"][: 1 + (data != root)])
+    with serving(root / "out") as client:
+        source, names = client.source("a"), run.table("structures")["structure"]
+        return [
+            client.get("alternatives", **source, layer="truth", structure=name)[0]["size"]["value"] for name in names
+        ]
+
+
+def test_the_truth_of_a_chosen_structure_is_found_in_a_black_and_white_picture(tmp_path):
+    mask = (label()[..., 8] > 0).astype(np.uint8)
+    for folder, values in (("images", 100 * mask), ("saved", mask), ("labels", 255 * mask)):
+        (tmp_path / folder).mkdir()
+        Image.fromarray(values).save(tmp_path / folder / "a.png")
+    assert true_sizes(tmp_path, tmp_path) == [81]
+
+
+@pytest.mark.parametrize("form", ["renumbered", "regions", "folder"])
+def test_the_truth_of_a_chosen_structure_is_found_by_its_name(tmp_path, form):
+    data, liver, kidney = tmp_path / "data", 405, 245
+    save(data / "images" / "a.nii.gz", scan(), np.diag([10, 10, 10, 1]))
+    masks = np.stack([label() > 0, label() == 2], axis=3) * np.float32(0.9) if form == "regions" else label()
+    save(tmp_path / "saved" / "a.nii.gz", masks, np.diag([10, 10, 10, 1]))
+    files = {"a/liver": label() == 1, "a/kidney": label() == 2} if form == "folder" else {"a": (3 - label()) % 3}
+    for name, values in files.items():
+        save(data / "labels" / f"{name}.nii.gz", values.astype(np.uint8), np.diag([10, 10, 10, 1]))
+    if form != "folder":
+        names = {"background": 0, "liver": [1, 2] if form == "regions" else 2, "kidney": 1}
+        (data / "dataset.json").write_text(json.dumps({"labels": names}))
+    assert true_sizes(tmp_path, data) == pytest.approx([liver + kidney * (form == "regions"), kidney])
