@@ -25,7 +25,7 @@ def findings_in_cohort(scans: Mapping[str, ScanSurvey]) -> dict[str, Findings]:
 
     Scans are compared only with those whose sizes have the same unit. A few scans get those findings that need few.
     """
-    findings = {}
+    findings: dict[str, Findings] = {}
     for size_name in {scan.size_name for scan in scans.values()}:
         alike = {case: scan for case, scan in scans.items() if scan.size_name == size_name}
         findings |= dict(zip(alike, _findings_among(list(alike.values())), strict=True))

@@ -36,10 +36,10 @@ def outlying_brightness(cohort: CohortFigures) -> Iterator[tuple[int, int, Findi
 
 def _scores(cohort: CohortFigures) -> tuple[np.ndarray, np.ndarray]:
     """Return the scores (cases, structures) of the brightness by itself, and beside surroundings and neighbours."""
-    inside = np.where(cohort.has("wrong_side"), np.nan, np.log(cohort.table(lambda own: own.look and own.look.inside)))
+    inside = np.where(cohort.has("wrong_side"), np.nan, np.log(cohort.looks(lambda look: look.inside)))
     # Just outside an outline that is too tight lies the structure itself.
-    around = np.where(cohort.has("size"), np.nan, np.log(cohort.table(lambda own: own.look and own.look.around)))
-    scan = np.log(cohort.table(lambda own: own.look and own.look.scan))
+    around = np.where(cohort.has("size"), np.nan, np.log(cohort.looks(lambda look: look.around)))
+    scan = np.log(cohort.looks(lambda look: look.scan))
     deviations = inside - scan - median_of_known(inside - scan)
     plain, relative = np.empty((2, *inside.shape))
     for column, near in enumerate(cohort.neighbours):

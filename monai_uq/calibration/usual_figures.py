@@ -9,6 +9,7 @@ import numpy as np
 from monai_uq.base.findings import Kind
 from monai_uq.calibration.usual_range import median_of_known
 from monai_uq.prediction.findings import Findings
+from monai_uq.prediction.intensities import Look
 from monai_uq.prediction.survey import ScanSurvey, StructureSurvey
 
 _NUM_NEIGHBOURS = 8
@@ -41,6 +42,10 @@ class CohortFigures:
         ]
         return np.array(rows, dtype=float)
 
+    def looks(self, figure: Callable[[Look], float]) -> np.ndarray:
+        """Return one figure of every structure whose intensities could be measured."""
+        return self.table(lambda own: figure(own.look) if own.look else None)
+
     def has(self, *kinds: Kind) -> np.ndarray:
         """Return which structures have a finding of one of these kinds so far."""
         return np.array(
@@ -59,12 +64,12 @@ class CohortFigures:
     @cached_property
     def contrasts(self) -> np.ndarray:
         """The logarithms of the structures' brightness over that of their surroundings."""
-        return np.log(self.table(lambda own: own.look and own.look.inside / own.look.around))
+        return np.log(self.looks(lambda look: look.inside / look.around))
 
     @cached_property
     def borders(self) -> np.ndarray:
         """The shares of the structures' outlines beyond which another structure lies."""
-        return self.table(lambda own: own.look and own.look.bordered)
+        return self.looks(lambda look: look.bordered)
 
     @cached_property
     def centres(self) -> np.ndarray:

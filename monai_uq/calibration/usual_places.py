@@ -36,7 +36,7 @@ class Arrangement:
         self._has_directions = np.array([scan.stack_axis is None for scan in cohort.scans])
         self._radii = median_of_known(cohort.table(lambda own: own.radius))
         shapes = np.log(cohort.table(lambda own: own.radius)) - cohort.log_sizes / 3
-        brightness = np.log(cohort.table(lambda own: own.look and own.look.inside / own.look.scan))
+        brightness = np.log(cohort.looks(lambda look: look.inside / look.scan))
         self._traits = np.stack([cohort.log_sizes, shapes, brightness, cohort.contrasts, cohort.borders], axis=-1)
         least = [MIN_SIZE_SCALE, _MIN_SHAPE_SCALE, MIN_BRIGHTNESS_SCALE, MIN_BRIGHTNESS_SCALE, MIN_BORDER_SCALE]
         self._usual_traits = UsualRange.of(self._traits, np.array(least))

@@ -69,8 +69,8 @@ def _beside_neighbours(cohort: CohortFigures, log_sizes: np.ndarray, usual: Usua
 
 def _bluntness(cohort: CohortFigures, is_large: np.ndarray) -> np.ndarray:
     """Return by how many standard deviations each outline (cases, structures) fits the image worse than is usual."""
-    edges = np.log(cohort.table(lambda own: own.look and own.look.edge))
-    purity = -np.log(cohort.table(lambda own: own.look and own.look.mixture))
+    edges = np.log(cohort.looks(lambda look: look.edge))
+    purity = -np.log(cohort.looks(lambda look: look.mixture))
     fit = np.stack([edges, np.abs(cohort.contrasts), purity], axis=-1)
     misfit = np.fmin(UsualRange.of(fit, MIN_SIZE_SCALE).scores(fit), 0)
     # Only an outline that is too wide takes in other tissue.

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from statistics import median_low
+from statistics import fmean, median_low
 
 import numpy as np
 
@@ -160,7 +160,7 @@ def _by_sides(scan: ScanSurvey, cut: set[int]) -> Iterator[tuple[int, Finding]]:
         yield left, Finding("wrong_side", f"it has changed sides with {scan.names[right]}{mirrored}")
         yield right, Finding("wrong_side", f"it has changed sides with {scan.names[left]}{mirrored}")
     middles = [own.centre[0] for value, own in scan.found.items() if is_on_the_midline(scan.names[value])]
-    middles = middles or [np.mean([scan.found[value].centre[0] for value in pair]) for pair in pairs]
+    middles = middles or [fmean(scan.found[value].centre[0] for value in pair) for pair in pairs]
     if not middles:
         return
     midline = float(np.median(middles))

@@ -251,7 +251,7 @@ def _gaps(voxels: np.ndarray, shape: tuple[int, ...], sections: np.ndarray, axis
         places = [np.array(np.unravel_index(own, shape)) for own in moved]
         low, high = np.max([own.min(axis=1) for own in places], 0), np.min([own.max(axis=1) for own in places], 0)
         if (low <= high).all():
-            smaller, shared = min(map(len, moved)), len(np.intersect1d(*moved, assume_unique=True))
+            smaller, shared = min(map(len, moved)), len(np.intersect1d(moved[0], moved[1], assume_unique=True))
             overlap, index = 2 * shared / sum(map(len, moved)), ((low + high) // 2).tolist()
             gaps.append(
                 Gap(axis, index[axis], int(after - before - 1), smaller, smaller / int(sections.max()), overlap, index)

@@ -30,7 +30,7 @@ def plot_doubtful_slice(prediction: Prediction, truth: Truth | None, title: str)
     keys = _draw_lines(first, shown, prediction)
     for ax, (name, variance) in zip(others, shown.maps.items(), strict=True):
         norm = Normalize(0, 1) if scale == LINEAR_KIND else LogNorm(*10.0 ** np.array(SCALES[scale]))
-        picture = ax.imshow(variance.clip(min=norm.vmin), cmap="inferno", norm=norm, extent=extent)
+        picture = ax.imshow(variance.clip(min=norm.vmin or 0), cmap="inferno", norm=norm, extent=extent)
         ax.set_title(name, fontsize=10)
     if others:
         figure.colorbar(picture, ax=others, shrink=0.7, label=scale.replace("_", " "))
