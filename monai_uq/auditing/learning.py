@@ -42,7 +42,9 @@ from monai_uq.workflow.case_store import CaseStore
 logger = logging.getLogger(__name__)
 
 MIN_PATIENTS = 10
-_NUM_GLANCES, _MIN_SCANS = 6, 3
+_MIN_SCANS = 3
+# The plan is made from so many scans, or from fewer if they are large.
+_NUM_GLANCES, _MAX_GLANCED_VOXELS = 6, 150 * 10**6
 # Judging a scan and writing its files takes about this many times as long as reading it.
 _JUDGING_OVER_READING = 8
 # A network learns from no more than this. Its schedule is too short to gain from more, and the voxels take 1 GB.
@@ -144,7 +146,7 @@ class Learner:
         glances, start = [], time.monotonic()
         for image, masks in islice(self._readable(_in_turns(halves)), _NUM_GLANCES):
             glances.append(Glance.of(image, masks))
-            if time.monotonic() > deadline:
+            if time.monotonic() > deadline or sum(glance.shape.prod() for glance in glances) > _MAX_GLANCED_VOXELS:
                 break
         if not glances:
             raise TooFewPatientsError("There is no second opinion, since no scan and its mask could be read.")

@@ -72,7 +72,8 @@ def refuse_archive_of_nnunet_v1(path: Path) -> None:
 
 
 def is_whole(values: torch.Tensor) -> bool:
-    return bool(((values - values.round()).abs() < 1e-3).all())
+    # In parts, since whole copies of a large scan take longer than reading it.
+    return all(((part - part.round()).abs() < 1e-3).all() for part in values.flatten().split(2**17))
 
 
 def adds_up_to_one(channels: torch.Tensor) -> bool:
@@ -135,7 +136,8 @@ def read_label_values(path: Path, image: MetaTensor, names: Mapping[int, str]) -
     stored = read_label(path)
     if not is_whole(stored.as_tensor()) or stored.min() < 0:
         raise InputError(f"{path}: holds other values than whole numbers from 0, unlike the labels beside it.")
-    return place_on(stored, image, order=0).round().astype(np.int32)
+    placed = place_on(stored, image, order=0)
+    return np.rint(placed, out=np.empty(placed.shape, np.int32), casting="unsafe")
 
 
 def _read_labels(path: Path, image: MetaTensor, structures: Structures) -> Voxels:
