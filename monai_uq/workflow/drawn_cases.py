@@ -104,9 +104,10 @@ def case_of(run: Run, name: str, moved_to: Path | None = None) -> Case:
 
 
 def _labelled_case(run: Run, name: str) -> Case:
-    case = case_of(run, name)
-    if run.inputs[name].labels:
-        return replace(case, labels=tuple(file.find(run.output_dir) for file in run.inputs[name].labels))
+    case, inputs = case_of(run, name), run.inputs[name]
+    if inputs.labels:
+        labels = tuple(file.find(run.output_dir) for file in inputs.labels)
+        return replace(case, labels=labels, label_names=inputs.label_names, label_regions=inputs.label_regions)
     outline = run.outline_of(name)
     if outline.is_of_probabilities:
         raise InputError(f"{run.output_dir / name}: holds no label, but only probabilities. Predict it with monai-uq.")

@@ -118,6 +118,14 @@ def test_labels_that_join_an_export_are_the_users_own_and_its_record_is_checked(
         assert cause in refusal(read_decathlon, folder)
 
 
+def test_the_model_is_scored_against_an_export_and_against_that_evaluation_by_the_structures_names(volumes, tmp_path):
+    saved, data = volumes[0].parent / "saved", volumes[1]
+    for name in ("first", "second"):
+        run = monai_uq.evaluate(saved, data, tmp_path / name, labels=["1=liver", "5=kidney"])
+        assert run.table("structures").query("structure == 'kidney'")["dice"].tolist() == [1] * 7
+        data = run.output_dir
+
+
 def test_nested_structures_of_a_dicom_series_become_regions_and_a_segmentation(tmp_path):
     pytest.importorskip("highdicom")
     nested = np.zeros((*SHAPE, 2), np.float32)
