@@ -2,7 +2,7 @@
 
 python benchmarks/yardstick.py DATA OUT
 python benchmarks/yardstick.py DATA OUT --sets heart sunnybrook --degraded
-python benchmarks/yardstick.py DATA OUT --weights soop=MODEL.pt --nnunet FOLDER --retina MODEL DRIVE CHASE
+python benchmarks/yardstick.py DATA OUT --weights nodules=MODEL.pt --nnunet FOLDER --retina MODEL DRIVE CHASE
 
 By default it takes every set for which it has a model. The runs stay in OUT, and are resumed.
 """
@@ -39,7 +39,7 @@ SETS = {
     "heart": RealSet(0.8, "cardiac_contour_ppca", "ACDC"),
     "sunnybrook": RealSet(0.8, "cardiac_contour_ppca", "sunnybrook"),
     "nodules": RealSet(0.5, "lung_nodule_uq", "LIDC"),
-    "soop": RealSet(0.5, "lung_nodule_uq", "SOOP"),
+    "stroke": RealSet(0.5, "stroke_lesion_uq", "SOOP"),
     "nnunet": RealSet(0.75),
     "retina": RealSet(0.75),
 }
@@ -67,8 +67,7 @@ def open_set(name, options):
         if model.calibration is None:
             raise SystemExit(f"{weights}: carries no calibration. Give the model.pt of monai-uq cross-validate.")
         calibration = None
-    cases = model.cases_to_score(data, "all" if name == "soop" else "test").cases
-    cases = [case for case in cases if name != "soop" or int(case.name.removeprefix("sub-")) % 5 == 0]
+    cases = model.cases_to_score(data, "test").cases
     return model, calibration and monai_uq.Calibration.read(calibration), cases[: options.max_cases]
 
 
@@ -164,8 +163,7 @@ def parse_options():
     options.weights = dict(pair.partition("=")[::2] for pair in options.weights)
     if unknown := options.weights.keys() - {name for name, own in SETS.items() if own.bundle and name != "sunnybrook"}:
         parser.error(f"--weights names {', '.join(unknown)}, which is no set with weights of its own.")
-    lacking = {} if "soop" in options.weights else {"soop": "--weights soop=FILE"}
-    lacking |= {} if options.nnunet else dict.fromkeys(("nnunet", BIASED), "--nnunet")
+    lacking = {} if options.nnunet else dict.fromkeys(("nnunet", BIASED), "--nnunet")
     lacking |= {} if options.retina else {"retina": "--retina"}
     for name in lacking.keys() & (options.sets or ()):
         parser.error(f"The set {name} needs {lacking[name]}.")

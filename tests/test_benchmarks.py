@@ -1,10 +1,12 @@
 """The benchmarks whose documented runs take too long for CI, at their smallest."""
 
 import math
+from itertools import product
 from pathlib import Path
 
 import pytest
 from helpers import read_table, run_module
+from stroke_trees import write_stroke_slices
 
 import monai_uq
 
@@ -32,3 +34,15 @@ def test_the_yardstick_gives_the_figures_of_its_runs(real_data, tmp_path):
     assert math.isclose(float(cavity[5]), 0.9 * abs(first - second), rel_tol=0.01)
     assert dice[2] == f"{run.summary['expected_dice_error']:.3f}"
     assert decision[2] == f"{1 - run.summary['accepted']:.1%}"
+
+
+@pytest.mark.slow
+def test_the_stroke_papers_experiment_scores_each_patient_once_and_every_size(tmp_path):
+    sizes = ["--epochs", 1, "--steps", 2, "--num_folds", 2, "--sizes", 4, "--num_seeds", 2]
+    finished = run_module("stroke_paper", write_stroke_slices(tmp_path / "data", 10), tmp_path, *sizes, cwd=BENCHMARKS)
+    assert finished.returncode == 0, finished.stderr
+    means = read_table(tmp_path / "folds" / "analysis" / "means.csv")
+    assert [(row["variance_of"], row["cases"]) for row in means] == [("probability", "8"), *[("logit", "8")] * 2]
+    epistemic = [row for row in read_table(tmp_path / "sizes" / "variances.csv") if row["figure"] == "epistemic"]
+    assert {(row["source"], row["patients"]) for row in epistemic} == set(product(["dropout", "ensemble"], "47"))
+    assert all(0 < float(row["low"]) <= float(row["value"]) <= float(row["high"]) for row in epistemic)

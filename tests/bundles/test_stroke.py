@@ -109,4 +109,4 @@ def test_a_missing_sequence_and_missing_weights_are_named(lesion_data, lesion_we
     (case / "T2.nii.gz").unlink()
     options = {"dataset_dir": tmp_path / "data", "output_dir": tmp_path / "out"}
     assert "has no sequence 't2'" in refusal(run_bundle, BUNDLE, "inference", checkpoint=lesion_weights, **options)
-    assert "Train the bundle" in refusal(run_bundle, BUNDLE, "inference", **options | {"dataset_dir": lesion_data})
+    assert "Train the bundle" in refusal(run_bundle, BUNDLE, "inference", checkpoint=tmp_path / "model.pt", **options)

@@ -69,7 +69,8 @@ def test_text_in_weights_and_case_names_stays_text(served, cases, tmp_path):
 def test_a_first_model_is_trained_from_nothing(bundle, request, tmp_path):
     cases, _ = bundle_cases(bundle, request, tmp_path)
     labels = ["head", "tail"] if bundle.startswith("hippocampus") else None
-    served = small_app(tmp_path / "app", bundle, untrained=True, labels=labels)
+    channels = ["dwi", "flair", "t1", "t2"] if bundle == "stroke_lesion_uq" else None
+    served = small_app(tmp_path / "app", bundle, untrained=True, labels=labels, channels=channels)
     if bundle == "hippocampus_surface_ppca":
         update_json(served.folder / "train.json", {"subdivisions": 1})
     Training(served)(cases, max_epochs=1, val_split=0)

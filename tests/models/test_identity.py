@@ -129,7 +129,7 @@ def test_usual_networks_need_no_identity():
         nets.SwinUNETR(1, 2, feature_size=12, depths=(1,) * 4, spatial_dims=2),
     ]
     assert [identity_key(network) for network in usual] == [{}] * len(usual)
-    for name in set(monai_uq.list_bundles()) - {"stroke_lesion_uq"}:
+    for name in monai_uq.list_bundles():
         assert not is_unnamed(identity_key(monai_uq.open_model(name).network))
     assert not is_unnamed(identity_key(lambda image: unet(image)[:, :2]))
     counting = Holder(1)

@@ -32,7 +32,7 @@ def test_cases_that_chose_the_checkpoint_cannot_calibrate(organ_weights, organ_d
     )
 
 
-@pytest.mark.parametrize("bundle", [name for name in monai_uq.list_bundles() if name != "stroke_lesion_uq"])
+@pytest.mark.parametrize("bundle", monai_uq.list_bundles())
 def test_the_shipped_weights_hold_hashes(bundle):
     split = monai_uq.read_spec(monai_uq.bundle_path(bundle) / "models" / "model.pt").split
     assert {member.partition(":")[0] for members in split.values() for member in members} == {"scan"}
