@@ -8,7 +8,7 @@ The cohorts and their audits stay in OUT, and are resumed. A time counts only fr
 
 import argparse
 import logging
-import resource
+import os
 import subprocess
 import sys
 import time
@@ -38,6 +38,8 @@ from monai_uq.base.findings import has_fault
 # The finder of a set's cases, and its weak tool's number of training scans, dimensions and steps.
 SETS = {"hearts": (hearts, 8, 2, 1200), "hippocampi": (hippocampi, 2, 3, 250)}
 SHARE_SPOILED, NUM_LABELLED, NUM_EVALUATED, MANY_PIXELS = 0.1, 20, 100, 20
+# Two structures that are exchanged, one that is missing, and one that lacks its upper half.
+PLANTED = (("ct0", 12), ("ct0", 13), ("ct1", 30), ("ct2", 50))
 
 
 def audited(options, data, folder, **keywords):
@@ -198,14 +200,13 @@ def rank_nuclei(options):
     print_table([f"{len(cases)} pictures of nuclei", "Ranks of the large corrections", "AUROC", "Of all"], rows)
 
 
-def audit_large_cts(options):
-    """Audit ten CTs with 100 structures in a process of its own, whose memory can be read. Three cases are spoiled."""
-    folder, cases = options.output / "ct", {}
-    planted = {("ct0", 12), ("ct0", 13), ("ct1", 30), ("ct2", 50)}
-    for patient in range(10):
+def write_cts(patients, shape, folder):
+    """Return a list of drawn CTs. The first three patients' labels are spoiled, as in PLANTED."""
+    cases = {}
+    for patient in patients:
         files = cases[f"ct{patient}"] = tuple(folder / f"ct{patient}_{kind}.nii" for kind in ("image", "label"))
         if not files[1].exists():
-            image, label, affine = synthetic_ct(patient, options.ct_shape)
+            image, label, affine = synthetic_ct(patient, shape)
             if patient == 0:
                 label = np.where(np.isin(label, (12, 13)), 25 - label, label)
             elif patient == 1:
@@ -215,20 +216,31 @@ def audit_large_cts(options):
             folder.mkdir(parents=True, exist_ok=True)
             for values, path in zip((image, label), files, strict=True):
                 nib.save(nib.Nifti1Image(values, affine), path)
+    return write_list(cases, folder / "cases.csv")
+
+
+def audit_cts(options):
+    """Audit ten CTs with 100 structures, and then a large one with their networks. Each has a process of its own."""
     bound = ["--training_minutes", str(options.training_minutes)] if options.training_minutes else []
-    command = ["audit", write_list(cases, folder / "cases.csv"), "--output_dir", folder / "audit", *bound]
-    subprocess.run([sys.executable, "-m", "monai_uq", *command], check=True)
-    used, table = resource.getrusage(resource.RUSAGE_CHILDREN), monai_uq.Run(folder / "audit").table("structures")
-    ranks = table.astype({"label": int}).set_index(["case", "label"])["suspicion"].rank(ascending=False)
-    row = [
-        " x ".join(map(str, options.ct_shape)),
-        f"{used.ru_maxrss / 2**20:.1f}",
-        f"{(used.ru_utime + used.ru_stime) / 60:.1f}",
-        f"{table['agreement'].median():.2f}",
-        (table.groupby("label")["agreement"].median() > 0.5).sum(),
-        ", ".join(f"{ranks[own]:.0f}" for own in sorted(planted)),
-    ]
-    print_table(["Ten CTs", "GiB", "Processor minutes", "Median agreement", "Learnt", "Ranks of the faults"], [row])
+    runs = {
+        "ten": (range(10), options.ct_shape, bound),
+        "large": ([10], options.large_ct_shape, ["--second_opinion", options.output / "ct_ten" / "audit"]),
+    }
+    for name, (patients, shape, arguments) in runs.items():
+        folder = options.output / f"ct_{name}"
+        command = ["audit", write_cts(patients, shape, folder), "--output_dir", folder / "audit", *arguments]
+        used = os.wait4(subprocess.Popen([sys.executable, "-m", "monai_uq", *command]).pid, 0)[2]
+        table = monai_uq.Run(folder / "audit").table("structures").astype({"label": int})
+        ranks = table.set_index(["case", "label"])["suspicion"].rank(ascending=False)
+        row = {
+            "CTs": f"{len(patients)} of {' x '.join(map(str, shape))}",
+            "GiB": f"{used.ru_maxrss / 2**20:.1f}",
+            "Processor minutes": f"{(used.ru_utime + used.ru_stime) / 60:.1f}",
+            "Median agreement": f"{table['agreement'].median():.2f}",
+            "Structures above 0.5": (table.groupby("label")["agreement"].median() > 0.5).sum(),
+            "Ranks of the faults": ", ".join(f"{ranks[own]:.0f}" for own in PLANTED if own in ranks),
+        }
+        print_table(list(row), [row.values()])
 
 
 PARTS = {
@@ -237,7 +249,7 @@ PARTS = {
     "labels": rank_spoiled_labels,
     "sunnybrook": rank_sunnybrook,
     "nuclei": rank_nuclei,
-    "ct": audit_large_cts,
+    "ct": audit_cts,
 }
 
 
@@ -249,7 +261,8 @@ def main(arguments=None):
     parser.add_argument("--sets", nargs="+", choices=SETS, default=list(SETS))
     parser.add_argument("--max_cases", type=int, default=200)
     parser.add_argument("--training_minutes", type=float)
-    parser.add_argument("--ct_shape", nargs=3, type=int, default=[512, 512, 300])
+    parser.add_argument("--ct_shape", nargs=3, type=int, default=[192, 192, 150])
+    parser.add_argument("--large_ct_shape", nargs=3, type=int, default=[512, 512, 300])
     parser.add_argument("--seed", type=int, default=0, help="of the spoiling")
     options = parser.parse_args(arguments)
     logging.basicConfig(level=logging.WARNING)

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from os import PathLike as OsPathLike
 from pathlib import Path
@@ -14,6 +15,7 @@ from monai_uq.auditing.table import AuditTable
 from monai_uq.base.errors import InputError
 from monai_uq.base.files import claiming
 from monai_uq.base.processes import default_device
+from monai_uq.calibration.usual_range import MIN_CASES
 from monai_uq.cases.case import Case, by_name
 from monai_uq.cases.finder import Images, find_labelled_cases
 from monai_uq.cases.patients import patient_of
@@ -60,7 +62,7 @@ def audit(
     Args:
         data: a labelled data set or a CSV list, whose labels are judged. With ``masks``, any images.
         masks: a folder with some tool's mask of each image, in any form of saved predictions.
-        labels: the name of each label value, or names such as ``["liver", "4=tumour"]``.
+        labels: the name of each label value, or names such as ``["liver", "4=tumour"]``. Only these are audited.
         training_minutes: the longest that the networks may take, with the reading of their scans.
         second_opinion: the ``output_dir`` of an earlier audit, whose networks are used instead of new ones.
         resume: keep the networks and the cases that an equal audit has finished in ``output_dir``.
@@ -82,32 +84,40 @@ def audit(
     saved, cases = assignment.model, pick_series(assignment.cases, series)
     assert isinstance(saved, SavedPredictions)
     require_one_member(saved)
+    saved.structures = replace(saved.structures, are_chosen=bool(names))
     if dry_run:
-        return run_task(AuditTask(saved, folder), cases, dry_run=True)
+        return run_task(AuditTask(saved, AuditTable(folder)), cases, dry_run=True)
     try:
         if second_opinion is None:
-            _refuse_before_training(AuditTask(saved, folder), cases)
+            _refuse_before_training(AuditTask(saved, AuditTable(folder)), cases)
             with claiming(folder):
                 Learner(saved, cases, folder, device, seed).learn(training_minutes, resume)
         judged = JudgedMasks(saved, SecondOpinion.read(second_opinion or folder, device), bool(names))
-        task = AuditTask(judged, folder, report_names)
-    except TooFewPatientsError as shortage:
-        logger.warning("%s The cases get their findings alone.", shortage)
-        task = AuditTask(saved, folder, report_names, str(shortage))
+        lent = {} if second_opinion is None else _lenders_agreements(judged)
+        task = AuditTask(judged, AuditTable(folder, report_names, "", lent, judged.opinion.share_trained))
+    except TooFewPatientsError as error:
+        logger.warning("%s The cases get their findings alone.", error)
+        uncompared = f" Sizes and places are compared only among {MIN_CASES} or more." * (len(cases) < MIN_CASES)
+        task = AuditTask(saved, AuditTable(folder, report_names, f"{error}{uncompared}"))
     return run_task(task, cases, resume, num_workers)
 
 
 class AuditTask(PredictTask):
-    """Predicts as ever, and ranks the cases by suspicion.
+    """Predicts as ever, and ranks the cases by suspicion."""
 
-    Args:
-        shortage: why there is no second opinion, if there is none.
-    """
+    def __init__(self, model: Model, table: AuditTable) -> None:
+        super().__init__(model, table.output_dir)
+        self.review, self.tables = table, [table]
 
-    def __init__(self, model: Model, output_dir: Path, report_names: bool = False, shortage: str = "") -> None:
-        super().__init__(model, output_dir)
-        self.review = AuditTable(output_dir, report_names, shortage)
-        self.tables = [self.review]
+
+def _lenders_agreements(judged: JudgedMasks) -> dict[int, float]:
+    """Return each structure's median agreement in the second opinion's own audit, if its tables are still there."""
+    with suppress(InputError, KeyError):
+        table = Run(judged.opinion.folder).table("structures")
+        # A structure that is rightly absent has 1, which says nothing of the networks.
+        medians = table[table["agreement"] < 1].groupby("label")["agreement"].median()
+        return {value: float(medians[str(own)]) for value, own in judged.learnt_as.items() if str(own) in medians}
+    return {}
 
 
 def _refuse_before_training(task: AuditTask, cases: Sequence[Case]) -> None:
@@ -120,6 +130,8 @@ def _refuse_before_training(task: AuditTask, cases: Sequence[Case]) -> None:
 def _masks_of(data: Images, masks: Path, names: Mapping[int, str]) -> Assignment:
     if not masks.is_dir():
         raise InputError(f"{masks}: is no folder. Give the folder that holds a mask of each image.")
+    if isinstance(data, str | OsPathLike) and Path(data).expanduser().resolve() == masks.resolve():
+        raise InputError(f"{masks}: is given as the images and as the masks. Give the scans first, and then --masks.")
     assignment = SavedFolder(masks, names).cases_to_predict(data)
     cases = [replace(case, labels=(), landmarks=None) for case in with_study_columns(assignment.cases, data)]
     return Assignment(assignment.model, cases)
@@ -130,7 +142,9 @@ def _labels_as_masks(data: Images, names: Mapping[int, str]) -> Assignment:
     try:
         labelled = with_study_columns(find_labelled_cases(data), data)  # type: ignore[arg-type]
     except InputError as error:
-        raise InputError(f"{error} To audit a tool's masks of these images, give their folder with --masks.") from error
+        cause = str(error).replace(" with --label_name", " in a CSV list")
+        text = f"To audit a tool's masks, give their folder with --masks. Without it, the data needs labels. {cause}"
+        raise InputError(text) from error
     cases = by_name([one for case in labelled for one in _of_each_rater(case)])
     paths = {case.name: case.labels[0] for case in cases if case.labels}
     if not paths:

@@ -42,7 +42,7 @@ from monai_uq.workflow.case_store import CaseStore
 logger = logging.getLogger(__name__)
 
 MIN_PATIENTS = 10
-_MIN_SCANS = 3
+_MIN_SCANS, _MAX_NAMED = 3, 5
 # The plan is made from so many scans, or from fewer if they are large.
 _NUM_GLANCES, _MAX_GLANCED_VOXELS = 6, 150 * 10**6
 # Judging a scan and writing its files takes about this many times as long as reading it.
@@ -93,6 +93,9 @@ class Learner:
     ) -> None:
         self.saved, self.output_dir, self.device, self.seed = saved, output_dir, device, seed
         self.cases, self.names = [case for case in cases if not case.fault], dict(saved.structures.names)
+        self._passed_over = set[str]()
+        for case in (case for case in cases if case.fault):
+            self._pass_over(case, str(case.fault))
 
     def learn(self, minutes: float | None = None, resume: bool = True) -> None:
         """Train each network that an equal audit has not finished, all within so many ``minutes``."""
@@ -114,7 +117,7 @@ class Learner:
             network = train_network(
                 lesson.examples, plan, schedule, len(self.names), pace, self.device, self.seed + number
             )
-            settings = to_plain(FoldSettings(plan, cohort, sorted(lesson.scans), lesson.shares))
+            settings = to_plain(FoldSettings(plan, cohort, sorted(lesson.scans), lesson.shares, pace.share_taken))
             assert isinstance(settings, dict)
             patients = {PATIENTS: sorted(set(map(patient_of, cases)))}
             save_weights(network, ModelSpec(BUNDLE, [], self.names, settings, patients, kind="custom"), path)
@@ -136,11 +139,20 @@ class Learner:
 
     def _readable(self, cases: Sequence[Case]) -> Iterator[tuple[MetaTensor, Voxels]]:
         for case in cases:
-            # The case's row will say what is wrong with it.
-            with suppress(InputError, OSError):
+            try:
                 image = case.read_image()
                 first = MetaTensor(image.as_tensor()[:1], meta=image.meta)
-                yield image, read_masks(case.predictions[0], self.saved.forms[0], first, self.saved.structures)
+                masks = read_masks(case.predictions[0], self.saved.forms[0], first, self.saved.structures)
+            except (InputError, OSError) as error:
+                self._pass_over(case, str(error))
+            else:
+                yield image, masks
+
+    def _pass_over(self, case: Case, cause: str) -> None:
+        """Name the first few bad cases now, and not only in their rows after the training."""
+        if case.name not in self._passed_over and len(self._passed_over) < _MAX_NAMED:
+            logger.warning("The training goes on without %s. %s", case.name, cause)
+        self._passed_over.add(case.name)
 
     def _plan(self, halves: Sequence[Sequence[Case]], deadline: float) -> tuple[OpinionPlan, Schedule]:
         glances, start = [], time.monotonic()

@@ -21,7 +21,7 @@ _WEIGHTS: dict[Kind, float] = {
     "cut_off": 0,
 }
 # No less than this share counts as usual, so that a few voxels are no scandal in a cohort without any dispute.
-_LEAST_SHARE = 0.002
+_LEAST_SHARE, _LEAST_SHORTFALL = 0.002, 0.03
 # What is usual of all structures counts as this many cases of each, which decides for a rare one.
 _BORROWED_CASES = 2
 
@@ -37,6 +37,11 @@ class Judged:
     def disputed_share(self, usual_size: float) -> float:
         """Return the disputed size over the mean of its own size and the usual, since its own may be 0."""
         return 2 * self.disputed / (self.size + usual_size or self.disputed) if self.disputed else 0.0
+
+    def shortfall(self, usual_size: float) -> float:
+        """Return what its agreement lacks of 1. That of a speck counts for less, since a speck's Dice is chance."""
+        extent = 2 * (self.size + self.disputed)
+        return (1 - self.agreement) * extent / max(extent, usual_size) if extent else 0.0
 
 
 @dataclass(frozen=True)
@@ -60,8 +65,12 @@ class Usual:
         ]
 
     def suspicion_of(self, judged: Judged) -> float:
-        """Return the root of a structure's disputed share over the usual one. An ordinary structure has 1."""
-        return math.sqrt(judged.disputed_share(self.size) / self.disputed_share)
+        """Return the mean of two ratios to what is usual, so that an ordinary structure has 1.
+
+        The firmly disputed share finds one wrong part of a good label, and the shortfall a mask that is poor all over.
+        """
+        of_part = math.sqrt(judged.disputed_share(self.size) / self.disputed_share)
+        return (of_part + judged.shortfall(self.size) / max(1 - self.agreement, _LEAST_SHORTFALL)) / 2
 
 
 def suspicion_of_findings(kinds: Iterable[Kind]) -> float:

@@ -37,17 +37,21 @@ class Pace:
     Args:
         deadline: on the clock of ``time.monotonic``.
         num_networks: this one and those that are still to be trained after it.
+
+    Attributes:
+        share_taken: of the ``steps``, so far.
     """
 
     def __init__(self, steps: int, deadline: float, num_networks: int) -> None:
         self.steps, self.deadline, self.num_networks = steps, deadline, num_networks
-        self._start = time.monotonic()
+        self._start, self.share_taken = time.monotonic(), 0.0
 
     def attach(self, trainer: Engine) -> None:
         trainer.add_event_handler(Events.ITERATION_COMPLETED, self._keep)
 
     def _keep(self, trainer: Engine) -> None:
         step, now = trainer.state.iteration, time.monotonic()
+        self.share_taken = step / self.steps
         if step <= _UNTIMED_STEPS:
             self._start = now
             return
@@ -130,6 +134,4 @@ def train_network(
         decollate=False,
     )
     trainer.run()
-    if trainer.state.iteration < schedule.steps:
-        logger.info("The time allowed %d of the %d steps that were planned.", trainer.state.iteration, schedule.steps)
     return network.eval()

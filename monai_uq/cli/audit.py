@@ -13,7 +13,7 @@ def add_audit(commands: Commands) -> None:
     command.add_argument("data", type=Path, metavar="DATA", help=text)
     add_option(command, "output_dir", type=Path, required=True, metavar="OUT", help="folder of the results")
     add_option(command, "masks", type=Path, metavar="FOLDER", help="judge the masks that some tool has saved there")
-    add_option(command, "labels", nargs="+", metavar="[VALUE=]NAME", help="names of the label values")
+    add_option(command, "labels", nargs="+", metavar="[VALUE=]NAME", help="the label values to audit, with their names")
     text = "end the training of the second opinion after so many minutes; default: no bound"
     add_option(command, "training_minutes", type=float, metavar="M", help=text)
     text = "use the networks of the audit in this folder, and train none"

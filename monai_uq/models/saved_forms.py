@@ -44,12 +44,14 @@ class Structures:
         regions: the label values in each structure, where they are more than its own.
         are_exclusive: whether a voxel has one class. Channels then begin with the background.
         values_are_arbitrary: whether the structures have names alone, and were numbered by us.
+        are_chosen: whether a label's other values are passed over. Otherwise they are refused, as a slip.
     """
 
     names: Mapping[int, str]
     regions: Mapping[int, tuple[int, ...]] = field(default_factory=dict)
     are_exclusive: bool = True
     values_are_arbitrary: bool = False
+    are_chosen: bool = False
 
 
 def read_stored(path: Path) -> torch.Tensor:
@@ -153,7 +155,7 @@ def _read_labels(path: Path, image: MetaTensor, structures: Structures) -> Voxel
     are_chosen = values_by_name(structures.names, stored_names).keys() == structures.names.keys()
     if are_chosen and (unknown != by_value.keys() or unknown.isdisjoint(structures.names)):
         unknown -= stored_names.keys()
-    if unknown:
+    if unknown and not structures.are_chosen:
         held = describe_values({value: stored_names.get(value, "") for value in sorted(unknown)})
         raise InputError(
             f"{path}: holds the label value {held}, but the structures are {describe_values(structures.names)}. "

@@ -52,7 +52,8 @@ def run(root):
 
 
 def test_the_wrong_masks_come_first_with_their_reason(run):
-    ranked = run.table("cases").sort_values("suspicion", ascending=False).set_index("case")
+    ranked = run.table("cases").set_index("case")
+    assert ranked["suspicion"].is_monotonic_decreasing
     assert set(ranked.index[:3]) == {SHIFTED, SWAPPED, HALVED}
     assert "disputes dark" in ranked["reason"][HALVED]
     assert "disputes" not in ranked["reason"].iloc[-1]
@@ -129,7 +130,7 @@ def test_a_run_resumes_with_the_network_that_it_has_finished(tmp_path, monkeypat
     assert calls == [0, 1, 1]
 
 
-def test_bad_scans_get_their_rows_and_the_others_their_second_opinion(tmp_path):
+def test_bad_scans_get_their_rows_and_the_others_their_second_opinion(tmp_path, caplog):
     write_cohort(tmp_path, range(13))
     (tmp_path / "data/images/case00.nii").write_bytes(b"not a scan")
     (tmp_path / "masks/case01.nii").unlink()
@@ -137,6 +138,7 @@ def test_bad_scans_get_their_rows_and_the_others_their_second_opinion(tmp_path):
         audit(tmp_path, steps=2)
     rows = caught.value.run.case_rows
     assert [case for case, row in rows.items() if row["error"]] == ["case00", "case01"]
+    assert all(f"goes on without case0{number}" in caplog.text for number in (0, 1))
     assert all(row["suspicion"] for row in rows.values() if not row["error"])
 
 
@@ -156,6 +158,17 @@ def test_a_network_that_has_learnt_nothing_says_so(tmp_path, caplog):
         run = audit(tmp_path, steps=10**6, training_minutes=1e-6)
     assert "hardly ever agrees with 2 structure(s)" in caplog.text
     assert run.table("cases")["reason"].str.contains("says little").all()
+    assert "allowed 0% of the second opinion" in run.caveats[0]
+
+
+def test_a_few_masks_that_are_all_wrong_are_not_ordinary_to_borrowed_networks(root, tmp_path):
+    write_cohort(tmp_path, range(30, 33), lambda seed, label: shifted(label, 3))
+    run = monai_uq.audit(
+        tmp_path / "data/images", tmp_path / "out", tmp_path / "masks", labels=["2=dark"], second_opinion=root / "out"
+    )
+    assert set(run.table("structures")["structure"]) == {"dark"}
+    assert run.table("cases")["suspicion"].min() > 2
+    assert "agrees far less with" in run.caveats[0]
 
 
 @pytest.mark.parametrize(

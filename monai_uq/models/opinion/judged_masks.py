@@ -28,6 +28,9 @@ class JudgedMasks(SavedPredictions):
         saved: the model of the masks alone. Probabilities count with their likeliest class.
         has_all_structures: whether the user has named the structures. Otherwise any that only the second opinion
             knows is one that the masks have missed.
+
+    Attributes:
+        learnt_as: by each label value of the masks, the value under which the second opinion knows that structure.
     """
 
     def __init__(self, saved: SavedPredictions, opinion: SecondOpinion, has_all_structures: bool = True) -> None:
@@ -42,11 +45,11 @@ class JudgedMasks(SavedPredictions):
         self.has_probabilities, self.shows_doubt, self.maps = False, True, (DISAGREEMENT, OPINION)
         self.description = "saved masks, each with a second opinion from a network that has not seen its patient"
         match = values_by_name if structures.values_are_arbitrary else match_values
-        self._learnt_as = {
+        self.learnt_as = {
             value: own[0] for value, own in match(structures.names, opinion.names).items() if own[0] in opinion.names
         }
-        unknown = {value: name for value, name in structures.names.items() if value not in self._learnt_as}
-        if not self._learnt_as:
+        unknown = {value: name for value, name in structures.names.items() if value not in self.learnt_as}
+        if not self.learnt_as:
             raise InputError(
                 f"{opinion.folder}: has learnt {describe_values(opinion.names)}, but the masks hold "
                 f"{describe_values(unknown)}. Name them alike with --labels, or audit these masks."
@@ -61,7 +64,7 @@ class JudgedMasks(SavedPredictions):
     def _from_masks(self, scan: Scan, members: Sequence[Voxels]) -> Prediction:
         channels, structures = scan.item["channels"], self.structures
         found = self.opinion.fold_for(scan.case, channels).probabilities(channels, self.device)
-        opinions = {value: found[learnt] for value, learnt in self._learnt_as.items()}
+        opinions = {value: found[learnt] for value, learnt in self.learnt_as.items()}
         names, key = structures.names, self.calibration_key()
         return OpinionPrediction(
             scan.image, members[0], opinions, names, structures.are_exclusive, key, structures.regions

@@ -52,12 +52,14 @@ class FoldSettings:
         scans: the :func:`scan_sign` of each scan that it has learnt from.
         shares: for each structure, the share of each class's voxels that lie in it. A voxel has the class of its
             smallest structure, so one that holds others is made of several classes.
+        share_trained: of the planned steps, if the time did not allow all.
     """
 
     plan: OpinionPlan
     cohort: str
     scans: list[str]
     shares: list[dict[int, float]]
+    share_trained: float = 1.0
 
 
 @dataclass(frozen=True)
@@ -143,6 +145,11 @@ class SecondOpinion:
     def names(self) -> Mapping[int, str]:
         """The structures that it has learnt, by label value."""
         return self.folds[0].spec.labels
+
+    @property
+    def share_trained(self) -> float:
+        """The share of its planned steps that the less trained network has had."""
+        return min(fold.settings.share_trained for fold in self.folds)
 
     @property
     def checksum(self) -> str:
