@@ -26,7 +26,7 @@ from monai.data import DataLoader, Dataset
 from monai.engines import SupervisedEvaluator
 from monai.inferers import SlidingWindowInferer
 from monai.transforms import AsDiscreted, Compose, LoadImaged, NormalizeIntensityd, SaveImaged
-from stroke_trees import SPES, write_isles_2015
+from stroke_trees import SPES, write_isles_2015, write_stroke_slices
 from studies import write_members, write_study
 
 import monai_uq
@@ -40,6 +40,7 @@ SHRINK = {
     "lung_nodule_uq/configs/train": TINY_PICTURES | {"max_epochs": 1, "steps_per_epoch": 40, "learning_rate": 0.03},
     "stroke_lesion_uq/configs/train": TINY_STROKE | {"max_epochs": 1},
     "stroke_lesion_uq/configs/paper": {"spatial_size": [16, 16, 16]},
+    "/SOOP --output_dir": {"spatial_size": [16, 16], "patch_size": [16, 16]},
     "_ppca/configs/train": TINY_SURFACE,
     "surface_ppca/configs/train": {"subdivisions": 1},
     "configs/inference": {"num_samples": 2, "figures": False},
@@ -77,6 +78,7 @@ def data(tmp_path_factory):
     write_members(root / "saved", 2, range(4))
     write_study(root / "cohort", range(10))
     write_members(root / "saved_masks", 1, range(10))
+    write_stroke_slices(root / "SOOP", 15)
     write_isles_2015(root / "SISS")
     write_isles_2015(root / "SPES", SPES)
     return root

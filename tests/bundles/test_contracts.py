@@ -19,10 +19,9 @@ BUNDLES = monai_uq.list_bundles()
 def bundle(request):
     """A bundle's name, and the overrides that give it data and weights."""
     name = request.param
-    kinds = {"stroke_lesion_uq": "lesion", "cardiac_contour_ppca": "heart", "lung_nodule_uq": "picture"}
+    kinds = {"stroke_lesion_uq": "picture", "cardiac_contour_ppca": "heart", "lung_nodule_uq": "picture"}
     data = f"{kinds.get(name, 'organ')}_data"
-    shipped = monai_uq.bundle_path(name) / "models" / "model.pt"
-    checkpoint = request.getfixturevalue("lesion_weights") if name == "stroke_lesion_uq" else shipped
+    checkpoint = monai_uq.bundle_path(name) / "models" / "model.pt"
     return name, str(request.getfixturevalue(data)), str(checkpoint)
 
 
@@ -54,7 +53,7 @@ def test_verify_net_in_out_and_ckpt_export(bundle, tmp_path):
     workflow = ConfigWorkflow(config, workflow_type="infer", checkpoint=checkpoint)
     workflow.initialize()
     network = monai_uq.load_weights(workflow.network_def, checkpoint)
-    size = (40, 44) if name in ("cardiac_contour_ppca", "lung_nodule_uq") else (7, 8, 6)
+    size = (40, 44) if name in ("cardiac_contour_ppca", "lung_nodule_uq", "stroke_lesion_uq") else (7, 8, 6)
     image = torch.randn(1, len(monai_uq.read_spec(checkpoint).channels), *size)
     if name.endswith("_ppca"):
         torch.testing.assert_close(exported.eval()(image), network.eval()(image), atol=1e-3, rtol=1e-3)
