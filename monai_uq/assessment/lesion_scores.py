@@ -2,16 +2,37 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
 
 from monai_uq.assessment.result import CaseResult, RegionResult
-from monai_uq.calibration.lesion_keeping import KeptCounts, shown_false_shares
-from monai_uq.metrics.lesion_matching import LesionCounts
+from monai_uq.calibration.lesion_keeping import Keeping, KeptCounts, shown_false_shares
+from monai_uq.metrics.lesion_matching import LesionCounts, LesionMatch
 from monai_uq.metrics.raters import mean_over_raters
 from monai_uq.prediction.lesion_truth import RaterLesions
 
 Figures = dict[str, float]
+
+
+@dataclass(frozen=True)
+class KeptAtLevels:
+    """What keeping pieces at several levels of ``max_false_share`` leaves of one scan, against one rater.
+
+    Attributes:
+        thresholds: the least ``p_true`` at each of the ``false_shares``. It is above 1 where nothing can be kept.
+    """
+
+    false_shares: list[float]
+    thresholds: list[float]
+    counts: KeptCounts
+
+    @classmethod
+    def of(cls, keeping: Keeping, false_shares: list[float], p_true: np.ndarray, match: LesionMatch) -> Self:
+        # Notes are stored as JSON, which has no infinity.
+        thresholds = np.minimum([keeping.threshold_for(share) for share in false_shares], 2)
+        counts = KeptCounts.of(p_true, match.is_true, match.highest_over_pieces(p_true), thresholds)
+        return cls(false_shares, thresholds.tolist(), counts)
 
 
 @dataclass(frozen=True)
@@ -21,8 +42,7 @@ class RaterScores:
     Attributes:
         by_size: the counts of the pieces and the lesions whose size lies from 10**K to 10**(K + 1), by that K.
         p_true, sizes, is_true: of each found piece that has a ``p_true``.
-        false_shares, thresholds: some levels, and the least ``p_true`` at each. That is 2 where nothing can be kept.
-        kept: what those thresholds leave, or None if the calibration has none for this scan.
+        kept: None if the calibration has no thresholds for this scan.
     """
 
     label: int
@@ -31,9 +51,7 @@ class RaterScores:
     p_true: list[float]
     sizes: list[float]
     is_true: list[bool]
-    false_shares: list[float]
-    thresholds: list[float]
-    kept: KeptCounts | None
+    kept: KeptAtLevels | None
 
 
 def lesion_scores(result: CaseResult) -> tuple[Figures, Figures]:
@@ -55,24 +73,18 @@ def rater_scores(result: CaseResult) -> list[RaterScores]:
     for structure in result.prediction.structures_of(result.true_lesions):
         p_true = np.array([own.p_true for own in _found_pieces(result, structure.value)])
         keeping = result.calibration.lesions.of(structure).keeping if result.calibration else None
-        has_chance, thresholds = np.isfinite(p_true), []
-        if keeping and structure.value not in void and has_chance.all():
-            thresholds = [min(keeping.threshold_for(share), 2.0) for share in false_shares]
+        has_chance = np.isfinite(p_true)
+        is_judged = structure.value not in void and has_chance.all()
         for match in (rater.found for rater in result.true_lesions[structure.value]):
-            of_pieces, of_lesions = (_decades(sizes * voxel_size) for sizes in (match.piece_sizes, match.lesion_sizes))
-            decades = np.union1d(of_pieces, of_lesions).tolist()
-            kept = KeptCounts.of(p_true, match.is_true, match.highest_over_pieces(p_true), np.array(thresholds))
             scores.append(
                 RaterScores(
-                    structure.value,
-                    result.prediction.grid.size_name,
-                    {decade: match.counts(of_pieces == decade, of_lesions == decade) for decade in decades},
-                    p_true[has_chance].tolist(),
-                    (match.piece_sizes[has_chance] * voxel_size).tolist(),
-                    match.is_true[has_chance].tolist(),
-                    false_shares,
-                    thresholds,
-                    kept if thresholds else None,
+                    label=structure.value,
+                    size_name=result.prediction.grid.size_name,
+                    by_size=_counts_by_size(match, voxel_size),
+                    p_true=p_true[has_chance].tolist(),
+                    sizes=(match.piece_sizes[has_chance] * voxel_size).tolist(),
+                    is_true=match.is_true[has_chance].tolist(),
+                    kept=KeptAtLevels.of(keeping, false_shares, p_true, match) if keeping and is_judged else None,
                 )
             )
     return scores
@@ -106,6 +118,11 @@ def _promises(structure: RegionResult, rater: RaterLesions) -> Figures:
     }
 
 
-def _decades(sizes: np.ndarray) -> np.ndarray:
+def _counts_by_size(match: LesionMatch, voxel_size: float) -> dict[int, LesionCounts]:
+    """Return the counts of the pieces and the lesions whose size lies from 10**K to 10**(K + 1), by that K."""
     # Ten voxels of 0.001 ml must not fall short of 0.01 by a rounding error.
-    return np.floor(np.log10(sizes) + 1e-6).astype(int)
+    of_pieces, of_lesions = (
+        np.floor(np.log10(sizes * voxel_size) + 1e-6).astype(int) for sizes in (match.piece_sizes, match.lesion_sizes)
+    )
+    decades = np.union1d(of_pieces, of_lesions).tolist()
+    return {decade: match.counts(of_pieces == decade, of_lesions == decade) for decade in decades}

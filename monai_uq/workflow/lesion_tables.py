@@ -133,15 +133,14 @@ def _pooled(scored: Sequence[_Scored], counts: Sequence[Sequence[LesionCounts]])
 
 def _price_rows(scored: Sequence[_Scored]) -> Iterable[Row]:
     """Yield what keeping pieces at each level gains and costs. Every patient counts alike."""
-    judged = [own for own in scored if own.scores.kept]
-    counts = [own.scores.kept for own in judged if own.scores.kept]
-    if not counts:
+    at_levels = [own.scores.kept for own in scored if own.scores.kept]
+    if not at_levels:
         return
-    weights = patient_weights([own.patient for own in judged])
+    counts, first = [own.counts for own in at_levels], at_levels[0]
+    weights = patient_weights([own.patient for own in scored if own.scores.kept])
     kept, false = weights @ [own.kept for own in counts], weights @ [own.false for own in counts]
     missed, lesions = weights @ [own.missed for own in counts], float(weights @ [own.lesions for own in counts])
     within_scans = np.average([own.false_shares for own in counts], axis=0, weights=weights)
-    first = judged[0].scores
     for step, (share, threshold) in enumerate(zip(first.false_shares, first.thresholds, strict=True)):
         yield {
             "max_false_share": share,

@@ -1,10 +1,11 @@
 import json
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pytest
 import torch
-from helpers import load, oblique_affine, read_table, refusal, save
+from helpers import load, oblique_affine, read_table, refusal, run_module, save
 from lesion_cohorts import write_cohort
 from monai.transforms import Compose, LoadImaged, Orientationd, Spacingd
 from nibabel.affines import apply_affine
@@ -178,3 +179,13 @@ def test_calibrate_and_evaluate_judge_count_and_keep_lesions(form, tmp_path, cap
     assert "cannot hold" in refusal(monai_uq.predict, test / form, test / "data/images", out, fit / "out", **options)
     again = monai_uq.predict(out, test / "data/images", tmp_path / "again", lesions=True).table("lesions")
     assert again["found"].sum() == lesions["found"].sum()
+
+
+@pytest.mark.slow
+def test_the_benchmark_judges_five_thousand_pieces(tmp_path):
+    benchmarks = Path(__file__).parents[2] / "benchmarks"
+    finished = run_module("lesions", tmp_path, tmp_path, "--parts", "speed", cwd=benchmarks)
+    assert "| 5000 |" in finished.stdout, finished.stderr
+    table = monai_uq.Run(tmp_path / "speed" / "5000_True").table("lesions")
+    assert list(table["lesion"]) == list(range(1, 5001))
+    assert table["p_true"].between(0, 1).all()
