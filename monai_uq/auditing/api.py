@@ -117,6 +117,9 @@ def _lenders_agreements(judged: JudgedMasks) -> dict[int, float]:
         # A structure that is rightly absent has 1, which says nothing of the networks.
         medians = table[table["agreement"] < 1].groupby("label")["agreement"].median()
         return {value: float(medians[str(own)]) for value, own in judged.learnt_as.items() if str(own) in medians}
+    logger.warning(
+        "%s: lacks its audit's tables, so these masks are compared with each other alone.", judged.opinion.folder
+    )
     return {}
 
 

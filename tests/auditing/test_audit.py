@@ -1,6 +1,8 @@
 import logging
+import runpy
 import shutil
 from dataclasses import replace
+from pathlib import Path
 
 import nibabel as nib
 import numpy as np
@@ -16,6 +18,7 @@ from monai_uq.auditing import learning
 from monai_uq.cli import main
 from monai_uq.models.opinion.second_opinion import SecondOpinion, scan_sign
 
+BENCHMARKS = Path(__file__).parents[2] / "benchmarks"
 SHIFTED, SWAPPED, HALVED = "case03", "case07", "case10"
 
 
@@ -244,3 +247,13 @@ def test_many_like_structures_in_a_ct_are_told_apart_by_their_places(tmp_path):
     assert table["agreement"].median() > 0.7
     worst = table.nlargest(2, "suspicion")
     assert (set(worst["case"]), set(map(int, worst["label"])), worst["agreement"].max()) == ({"case6"}, {4, 29}, 0)
+
+
+@pytest.mark.slow
+def test_the_benchmark_ranks_spoiled_labels(real_data, tmp_path, monkeypatch, capsys):
+    monkeypatch.syspath_prepend(BENCHMARKS)
+    arguments = [real_data, tmp_path, "--parts", "labels", "--sets", "hippocampi", "--max_cases", 20]
+    with short_training(60):
+        runpy.run_path(str(BENCHMARKS / "audit.py"))["main"](list(map(str, arguments)))
+    row = next(line for line in capsys.readouterr().out.splitlines() if line.startswith("| all | 2 |"))
+    assert float(row.split("|")[3]) > 0.9
