@@ -17,7 +17,7 @@ import torch
 from measuring import print_table
 from monai.data import MetaTensor
 from nibabel.affines import from_matvec
-from planted_faults import KINDS, plant
+from planted_faults import KINDS, UNFINISHED, plant
 from scipy import ndimage
 
 import monai_uq
@@ -107,6 +107,9 @@ def measure(clean, counted, planted, spoiled=0.2):
         scans = clean | {case: survey for case, _, _, survey in faults}
         findings, rival = findings_in_cohort(scans), by_volume(scans)
         for case, fault, faulty, survey in faults:
+            if fault == UNFINISHED:
+                hits[fault].append(KINDS[fault] in [own.kind for own in findings[case][min(faulty)]])
+                continue
             for title, found in (("", findings[case]), (", with no cohort", findings_in_scan(survey))):
                 is_named = all(KINDS[fault] in [own.kind for own in found[value]] for value in faulty)
                 hits[f"All faults named{title}"].append(is_named)

@@ -4,6 +4,7 @@ import nibabel as nib
 import numpy as np
 from scipy import ndimage
 
+UNFINISHED = "its outline stops half way"
 # By name, the kind of finding that names each.
 KINDS = {
     "cut off at a side": "cut_off",
@@ -12,6 +13,7 @@ KINDS = {
     "split in two": "fragments",
     "a stray piece": "fragments",
     "a slice missing": "missing_slice",
+    UNFINISHED: "missing_slice",
     "exchanged": "wrong_side",
     "absent": "absent",
     "a third of its size": "size",
@@ -44,6 +46,9 @@ def plant(fault, image, label, affine, value, rng):
     elif fault == "a slice missing":
         at = rng.integers(places[:, 2].min() + 1, places[:, 2].max())
         label[..., at][mask[..., at]] = 0
+    elif fault == UNFINISHED:
+        lost, heights = rng.uniform(0.3, 0.5), places[:, 2] * rng.choice([-1, 1])
+        label[*places[heights > min(np.quantile(heights, 1 - lost), heights.max() - 1)].T] = 0
     elif fault == "exchanged":
         other = rng.choice(np.setdiff1d(np.unique(label), [0, value]))
         label[label == other], label[mask], faulty = value, other, {value, int(other)}

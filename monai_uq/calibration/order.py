@@ -6,6 +6,8 @@ from collections.abc import Mapping
 from monai_uq.base.findings import has_fault
 
 ACCEPT, REVIEW = "accept", "review"
+# From this suspicion on, a mask deserves a look. An ordinary one has about 1.
+SUSPECT_FROM = 2
 
 
 def review_order(row: Mapping[str, object], is_new_site: bool = False) -> tuple[float, ...]:

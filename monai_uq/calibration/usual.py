@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from monai_uq.base.findings import Finding
 from monai_uq.calibration.usual_brightness import outlying_brightness
+from monai_uq.calibration.usual_ends import abrupt_ends
 from monai_uq.calibration.usual_figures import CohortFigures
 from monai_uq.calibration.usual_places import Arrangement
 from monai_uq.calibration.usual_range import MIN_CASES
@@ -50,6 +51,7 @@ def _findings_among(scans: Sequence[ScanSurvey]) -> list[Findings]:
     add(arrangement.misplaced())
     add(arrangement.mirrored())
     add(arrangement.absent())
+    add(abrupt_ends(cohort))
     add(outlying_sizes(cohort))
     add(outlying_brightness(cohort))
     return findings

@@ -172,7 +172,7 @@ def _by_sides(scan: ScanSurvey, cut: set[int]) -> Iterator[tuple[int, Finding]]:
             if side * (midline - across) > _OFF_THE_MIDLINE_MM:
                 yield value, Finding("wrong_side", f"it lies on the patient's {DIRECTIONS[0][side < 0]}")
             elif value not in cut and scan.holds(np.array([2 * midline - across, *rest]), scan.found[value].radius / 2):
-                yield other, Finding("absent", f"its place opposite {scan.names[value]} is in view")
+                yield other, Finding("absent", f"the scan shows its place, across the midline from {scan.names[value]}")
 
 
 def _by_series(scan: ScanSurvey) -> Iterator[tuple[int, Finding]]:

@@ -55,6 +55,21 @@ class Contact:
 
 
 @dataclass(frozen=True)
+class End:
+    """The first or, if ``is_upper``, the last slice across an ``axis`` that holds a structure.
+
+    Attributes:
+        share: its section there, over its widest section along that axis.
+        index: a voxel of it there.
+    """
+
+    axis: int
+    is_upper: bool
+    share: float
+    index: list[int]
+
+
+@dataclass(frozen=True)
 class Gap:
     """A few slices that hold nothing of a structure, between two that hold it at the same place.
 
@@ -93,7 +108,7 @@ class StructureSurvey:
         largest_share: of its voxels, in its largest piece.
         stray_index: a voxel of the second largest piece, if there is one.
         gap: the one that looks most like a missing slice.
-        look: None unless its intensities were asked for and could be measured.
+        ends, look: empty and None unless it is to be compared with others.
     """
 
     size: float
@@ -105,6 +120,7 @@ class StructureSurvey:
     stray_index: list[int] | None
     contacts: list[Contact]
     gap: Gap | None
+    ends: list[End]
     look: Look | None
 
 
@@ -193,6 +209,7 @@ def _survey(region: Region, shape: tuple[int, ...], scan: ScanSurvey, look: Look
         stray_index=_voxel_of(runs, pieces == counted[1]) if counted[1:] else None,
         contacts=contacts,
         gap=max(gaps, key=lambda gap: gap.num_voxels * (1 + gap.overlap), default=None),
+        ends=[_end(runs, sections[axis], axis, is_upper) for axis in range(3) for is_upper in (False, True) if look],
         look=look,
     )
 
@@ -211,9 +228,19 @@ def _contact(
     is_tube = share >= max(_MIN_CONTACT / 5, _TUBE_TAPER * inwards[: 1 + math.ceil(_TAPER_MM / spacing)].max())
     # A network often shies away from the very last slice, and marks only a few voxels there.
     is_shied_from = spacing <= _THIN_MM and in_next >= max(_WIDE_SECTION, of_ball_in_next)
-    index = _voxel_of(runs, runs.in_slice(axis, face))
-    index[axis] = face
+    index = _voxel_in_slice(runs, axis, face)
     return Contact(axis, is_upper, bool(is_wide or is_tube or is_shied_from), share, float(inwards[-1]), held, index)
+
+
+def _end(runs: VoxelRuns, sections: np.ndarray, axis: int, is_upper: bool) -> End:
+    at = int(np.flatnonzero(sections)[-1 if is_upper else 0])
+    return End(axis, is_upper, float(sections[at] / sections.max()), _voxel_in_slice(runs, axis, at))
+
+
+def _voxel_in_slice(runs: VoxelRuns, axis: int, at: int) -> list[int]:
+    index = _voxel_of(runs, runs.in_slice(axis, at))
+    index[axis] = at
+    return index
 
 
 def _voxel_of(runs: VoxelRuns, are_chosen: np.ndarray) -> list[int]:

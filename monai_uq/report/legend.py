@@ -1,5 +1,7 @@
 """What each map, score and interval means, in the words that the report and the viewer show."""
 
+from monai_uq.calibration.order import SUSPECT_FROM
+
 # By name: a title, and its meaning.
 LEGEND = {
     "decision": (
@@ -31,8 +33,8 @@ LEGEND = {
     ),
     "suspicion": (
         "Suspicion",
-        "How strongly the findings and the second opinion speak against a mask. It only ranks the cases, and it "
-        "cannot show an error that all masks share.",
+        "How strongly the findings and the second opinion speak against a mask. About 1 is ordinary in this "
+        f"cohort, and from {SUSPECT_FROM} on a mask deserves a look. It only ranks the cases, and is no probability.",
     ),
     "agreement": (
         "Agreement",
@@ -74,7 +76,7 @@ LEGEND = {
         "Outline",
         "The mask as it was made, without any correction. A structure has one colour in every case.",
     ),
-    "close_up": ("Outline", "Each picture shows only the structure that is named above it, on a slice that holds it."),
+    "close_up": ("Outline", "Each picture outlines only the structure that is named above it, at its worst place."),
     "aleatoric": (
         "Aleatoric",
         "Doubt that lies in the image, as at a blurred or faint edge. More training would not remove it.",

@@ -12,7 +12,7 @@ from monai_uq.base.colours import CANDIDATE, distinct_colours, rater_colour
 from monai_uq.base.findings import OPENINGS, has_fault, is_cut_off, kinds_in
 from monai_uq.base.grid import UNITS
 from monai_uq.calibration.lesion_order import lesion_order
-from monai_uq.calibration.order import ACCEPT, review_order
+from monai_uq.calibration.order import ACCEPT, SUSPECT_FROM, review_order
 from monai_uq.io.tables import Row
 from monai_uq.io.writer import new_file
 from monai_uq.report.encoding import SCALES, figure, palette
@@ -102,6 +102,8 @@ def write_review(
         has_agreement=any(_has_figure(entry.structures, "agreement") for entry in entries.values()),
         has_p_true=any(_has_figure(entry.lesions or (), "p_true") for entry in entries.values()),
         has_raters=any(entry.raters for entry in entries.values()),
+        suspect_from=SUSPECT_FROM,
+        num_suspect=sum(float(row.get("suspicion", 0)) >= SUSPECT_FROM for row in rows),
         num_faulty=sum(map(has_fault, rows)),
         num_accepted_faulty=sum(row["decision"] == ACCEPT and has_fault(row) for row in rows),
         num_cut_off=sum(map(is_cut_off, rows)),

@@ -147,7 +147,13 @@ class Slices:
         shown = [self._in_slice(voxels, *cut) for voxels in (region.voxels, opinion, *true_voxels)]
         shown += [self._places(region.voxels), np.array([focus.index])] if focus else []
         plane = self._whole(*cut).around(np.zeros((0, 3)) if is_whole else np.vstack(shown), _MIN_CONTEXT)
-        return self._drawn(plane, {region.value: region.voxels}, truths, self._maps, focus)
+        drawn = self._drawn(plane, {region.value: region.voxels}, truths, self._maps, focus)
+        if not isinstance(self.prediction, OpinionPrediction):
+            return drawn
+        # The case's map would show the disputes about its neighbours too.
+        theirs = self.prediction.opinions[region.value]
+        disagreement = np.abs(self._painted(plane, theirs.voxels, theirs.values) - self._mask(plane, region.voxels))
+        return replace(drawn, maps={DISAGREEMENT: disagreement})
 
     def of_lesion(self, lesion: Region) -> DoubtfulSlice:
         """Return the slice through the listed place of a lesion or a candidate, with it alone and with no maps."""
@@ -217,10 +223,16 @@ class Slices:
 
     def _mask(self, plane: Plane, voxels: np.ndarray) -> np.ndarray:
         """Return which of a plane's pixels are among some voxels."""
-        mask = np.zeros(tuple(map(len, plane.voxels)), dtype=bool)
-        pixels = np.floor(plane.in_pixels(self._in_slice(voxels, plane.axis, plane.index))).astype(int)[:, ::-1]
-        mask[*pixels[((pixels >= 0) & (pixels < mask.shape)).all(axis=1)].T] = True
-        return mask
+        return self._painted(plane, voxels, np.ones(len(voxels), dtype=bool))
+
+    def _painted(self, plane: Plane, voxels: np.ndarray, values: np.ndarray) -> np.ndarray:
+        """Return a plane's picture that has these values at these flat indices, and 0 elsewhere."""
+        picture = np.zeros(tuple(map(len, plane.voxels)), dtype=values.dtype)
+        is_here = self._slice_of(voxels, plane.axis) == plane.index
+        pixels = np.floor(plane.in_pixels(self._places(voxels[is_here]))).astype(int)[:, ::-1]
+        is_shown = ((pixels >= 0) & (pixels < picture.shape)).all(axis=1)
+        picture[*pixels[is_shown].T] = values[is_here][is_shown]
+        return picture
 
     @cached_property
     def _is_ct(self) -> bool:

@@ -29,6 +29,8 @@ def spoiled(fault, seed=100):
         image = np.where(np.roll(spleen, 9, 1), np.roll(image, 9, 1), image) if fault == "shifted" else image
     elif fault == "stray":
         label[20:23, 2:5, 2:5] = 4
+    elif fault == "unfinished":
+        label[..., 12:][label[..., 12:] == 3] = 0
     elif fault == "bright":
         image[spleen] *= 1.6
     return image, label
@@ -69,6 +71,17 @@ def test_a_small_cavity_is_outlying_only_if_it_has_left_its_wall(radius, hollow,
     assert {case: kinds(own) for case, own in findings.items() if kinds(own)} == (
         {"small": expected} if expected else {}
     )
+
+
+def test_an_outline_that_stops_half_way_is_led_to_however_the_file_is_stored(clean):
+    image, label = spoiled("unfinished")
+    flipped = survey(image[..., ::-1], label[..., ::-1], UNNAMED, AFFINE * [1, 1, -1, 1])
+    findings = findings_in_cohort(clean | {"plain": survey(image, label, UNNAMED), "flipped": flipped})
+    assert [case for case, own in findings.items() if kinds(own)] == ["plain", "flipped"]
+    for case, at in (("plain", 11), ("flipped", 28)):
+        finding = findings[case][3][0]
+        assert (finding.kind, finding.index[2]) == ("missing_slice", at)
+        assert f"ends abruptly at slice {at} of axis 2" in str(finding)
 
 
 def test_fields_of_view_may_differ_and_only_what_is_in_view_is_absent(clean):

@@ -282,6 +282,7 @@ def test_an_accepted_case_with_a_fault_is_not_left_to_the_end():
 @pytest.mark.slow
 def test_an_audit_is_ordered_by_suspicion_and_leads_to_the_disagreement(browser, tmp_path):
     scans = {f"scan{seed}": abdomen(seed) for seed in range(12)}
+    scans["scan5"][1][...] = np.array([0, 1, 3, 2, 4])[scans["scan5"][1]]
     masks, images = write_cohort(tmp_path, scans)
     with short_training(20):
         run = audit(images, tmp_path / "out", masks, labels=ORGANS, report_names=True)
@@ -296,6 +297,7 @@ def test_an_audit_is_ordered_by_suspicion_and_leads_to_the_disagreement(browser,
     assert f"agreement {row['agreement']:.2f}" in first.text
     assert f"Slice {row['disagreement_k']:.0f} of axis 2" in first.text
     assert shown_at(first.find_element("css selector", ".map"), *mark_of(first)) > 200
+    assert f"{(cases['suspicion'] >= 2).sum()} case(s) have a suspicion of 2" in texts(browser, "body")[0]
     assert ("calibration" in texts(browser, "body")[0], overflows(browser)) == (False, False)
 
 
