@@ -155,7 +155,7 @@ def time_corrections(browser: WebDriver, timer: Timer) -> None:
         actions = mouse_through(browser, path)
         with timer.step(name):
             actions.perform()
-        assert "is saved" in browser.find_element("id", "edit-state").text
+        assert "Saved" in browser.find_element("id", "edit-state").text
     for name, key in (("Undo", "z"), ("Back to the model's outline", "m")):
         with timer.step(name):
             browser.execute_script(PRESS % key)

@@ -64,6 +64,7 @@ def describe_lesion(row: Cells, structure: str) -> dict[str, object]:
         "colour": _colour(row),
         "size": _size(row) or _estimate(row, "voxels", "pixels"),
         "is_candidate": is_candidate(row),
+        "is_dropped": not is_candidate(row) and row.get("kept", "").casefold() == "false",
         "is_true": {"true": True, "false": False}.get(row.get("is_true", "").casefold()),
     }
 

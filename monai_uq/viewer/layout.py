@@ -8,9 +8,10 @@ from monai_uq.report.encoding import SCALES
 from monai_uq.runs.columns import number_in
 from monai_uq.runs.masks import count_voxels
 from monai_uq.runs.unfamiliar import is_void
-from monai_uq.viewer.boxes import bounds_of, shape_of
+from monai_uq.viewer.boxes import bounds_of, inside_of, shape_of
 from monai_uq.viewer.case import OpenCase
 from monai_uq.viewer.guide import places_of
+from monai_uq.viewer.history import Step
 from monai_uq.viewer.niivue import describe_plane
 
 
@@ -36,13 +37,43 @@ def describe_layout(case: OpenCase) -> dict[str, object]:
 
 def describe_alternatives(case: OpenCase, layer: str, structure: str) -> list[dict[str, object]]:
     """Return the name and colour of each plausible outline or each rater's truth, and the size of a structure in it."""
-    values, is_in_pixels = case.values_in(structure), case.outline_file.is_in_pixels
-    voxel_size, unit = (1, "pixels") if is_in_pixels else (case.grid.voxel_size, UNITS[case.grid.size_name])
+    values = case.values_in(structure)
     described: list[dict[str, object]] = []
     for one in case.overlays.plausible_outlines if layer == "outlines" else case.overlays.truths:
         count = count_voxels([mask for mask in one.masks if mask.value in values or not values], case.grid.shape)
-        described.append({"name": one.name, "colour": one.colour, "size": {"value": count * voxel_size, "unit": unit}})
+        described.append({"name": one.name, "colour": one.colour, "size": _size_of(case, count)})
     return described
+
+
+def describe_step(case: OpenCase, step: Step) -> dict[str, object]:
+    """Return a step's name, its box, and what it has added to and removed from each structure of the present label.
+
+    The reader sees one slice, and so must be told how far an edit has reached.
+    """
+    box, structures = bounds_of(flip.box for flip in step.flips), []
+    for flip in step.flips:
+        present = [mask for mask in case.label.masks if mask.value == flip.value]
+        num_added = np.count_nonzero(flip.inside & inside_of(present, flip.box))
+        structures.append(
+            {
+                "structure": case.names.get(flip.value, f"label {flip.value}"),
+                "added": _size_of(case, num_added),
+                "removed": _size_of(case, np.count_nonzero(flip.inside) - num_added),
+                "is_gone": not present,
+            }
+        )
+    return {
+        "step": step.name,
+        "box": [(side.start, side.stop) for side in box] if step.flips else None,
+        "num_slices": shape_of(box)[case.axes[0]],
+        "structures": structures,
+    }
+
+
+def _size_of(case: OpenCase, num_voxels: int | np.integer) -> dict[str, object]:
+    if case.outline_file.is_in_pixels:
+        return {"value": int(num_voxels), "unit": "pixels"}
+    return {"value": int(num_voxels) * case.grid.voxel_size, "unit": UNITS[case.grid.size_name]}
 
 
 def _ticks_of(scale: str) -> list[float]:

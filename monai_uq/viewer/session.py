@@ -17,12 +17,11 @@ from monai_uq.runs.corrections import OutlineChangedError
 from monai_uq.runs.edits import edited_structure_rows
 from monai_uq.runs.marks import MARKS, Marks
 from monai_uq.runs.reader import Run
-from monai_uq.viewer.boxes import bounds_of
 from monai_uq.viewer.case import MAPS, OpenCase
 from monai_uq.viewer.descriptions import describe_structure, rank_of_structure
 from monai_uq.viewer.editor import MAX_RADIUS, Edit, Editor
 from monai_uq.viewer.history import History, Step, stored_clicks
-from monai_uq.viewer.layout import describe_layout
+from monai_uq.viewer.layout import describe_layout, describe_step
 from monai_uq.viewer.listing import Listing, stamp_of
 from monai_uq.viewer.worklist import Worklist
 
@@ -84,13 +83,14 @@ class Session:
     def worklist(self, query: Mapping[str, str], count: int) -> dict[str, object]:
         """Return the first ``count`` rows that the query asks for, and the counts above the list."""
         listing, (marks, notice) = self.listing, self._marks(_SECONDS_FOR_MARKS)
-        worklist = Worklist(listing, marks, query)
+        worklist, unmarked = Worklist(listing, marks, query), Worklist(listing, marks, {"mark": "none"})
         return {
             "rows": worklist.describe(count),
             "num_rows": len(worklist.rows),
             "num_cases": len(listing.cases),
             "num_to_review": sum(decision_in(row) == "review" for row in listing.run.case_rows.values()),
-            "num_marked": len(listing.cases) - len(Worklist(listing, marks, {"mark": "none"}).rows),
+            "num_marked": len(listing.cases) - len(unmarked.rows),
+            "num_left": unmarked.count_left(),
             "of_draw": worklist.progress.summary,
             "is_checking": any(mark.stale is None for of_case in marks.of_cases.values() for mark in of_case.values()),
             "notice": " ".join(filter(None, [notice or marks.notice, *listing.run.caveats])),
@@ -198,16 +198,10 @@ class Session:
         return Editor(case, history)
 
     def _after(self, case: OpenCase, step: Step) -> dict[str, object]:
-        """Return the summary, and the step's name and box. The page fetches the lines of the slices through that."""
-        box = bounds_of(flip.box for flip in step.flips)
-        changed = {
-            "step": step.name,
-            "box": [(side.start, side.stop) for side in box] if step.flips else None,
-            "structures": [case.names.get(flip.value, f"label {flip.value}") for flip in step.flips],
-        }
+        """Return the summary, with what the step has "changed"."""
         # From the label in memory, so that the page cannot take a later version for the result of its own step.
         version = f"{self._version_of(case.name).partition('.')[0]}.{case.outline_file.checksum}"
-        return self.summary(case.name) | {"changed": changed, "version": version}
+        return self.summary(case.name) | {"changed": describe_step(case, step), "version": version}
 
     def _history_of(self, name: str, version: str) -> History:
         """Return the steps that have led to this version. They end where another program has changed the label."""

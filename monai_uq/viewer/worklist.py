@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass
 from functools import cached_property
 from operator import itemgetter
+from pathlib import Path
 from typing import Literal
 
 from monai_uq.base.errors import InputError
@@ -67,11 +68,11 @@ class Worklist:
         described = []
         for row in self.rows[:count]:
             case, sizes = row["case"], self._sizes_of(row["case"])
-            entry = self.listing.describe_case(case, sizes) | asdict(self._mark_of(row))
+            entry = self.listing.describe_case(case, sizes) | asdict(self._shown_mark(row))
             drawn = {"place": self._places[case], "state": self.progress.states[case]} if case in self._places else None
-            entry |= {"state": self._state_of(row), "drawn": drawn}
+            entry |= {"is_own_mark": entry["mark"] == self._mark_of(row).mark, "drawn": drawn}
             if self.by == "lesion":
-                of_row = {key: entry[key] for key in ("case", "drawn", "mark", "note", "stale", "state")}
+                of_row = {key: entry[key] for key in ("case", "drawn", "mark", "note", "stale", "is_own_mark")}
                 entry = of_row | self.listing.describe_lesion(row)
             elif self.by == "structure":
                 entry |= self._describe_structure(row)
@@ -92,7 +93,7 @@ class Worklist:
         """Return all rows as CSV, with the reader's marks, and with the new sizes of outlines that were corrected."""
         exported = []
         for row in self.rows:
-            sizes, review = self._sizes_of(row["case"]), {"state": self._state_of(row), **asdict(self._mark_of(row))}
+            sizes, review = self._sizes_of(row["case"]), asdict(self._shown_mark(row))
             if self.by == "case":
                 row, within = edited_case_row(self.run, row, sizes), self._marks_within(row["case"]).items()
                 review["edited"] = bool(sizes)
@@ -103,6 +104,14 @@ class Worklist:
                 review["of_case"] = _in_words(self.marks.on(row["case"]))
             exported.append(row | {f"review_{name}": str(value) for name, value in review.items()})
         return csv_text(exported, ["case"])
+
+    def count_left(self) -> int:
+        """Return how many of the rows are to review, and are not of a case that was corrected in the viewer."""
+        to_review = [row["case"] for row in self.rows if decision_in(row) == "review"]
+        # Only by the file's name, since measuring thousands of labels would hold up the list.
+        return sum(
+            not (self.run.output_dir / case / f"{Path(case).name}_corrected.nii.gz").exists() for case in to_review
+        )
 
     def _all_rows(self) -> list[Cells]:
         """Return the rows of the table, the worst first."""
@@ -162,7 +171,20 @@ class Worklist:
                 return doubt
         # A case that is accepted as it is now has been seen since any of its structures changed. A structure has not.
         lapsed = [mark for mark in marks if mark.mark in (REJECTED, FLAGGED) and not (self.by == "case" and mark.stale)]
-        return "" if lapsed else self._mark_of(row).in_force
+        return ACCEPTED if not lapsed and self._is_accepted(row) else ""
+
+    def _is_accepted(self, row: Cells) -> bool:
+        """Whether a row has that mark itself, or is a case each of whose structures has it."""
+        case = row["case"]
+        names = self.run.names_of(case).values() if self.by == "case" and case in self.marks.of_cases else ()
+        return self._mark_of(row).in_force == ACCEPTED or {self.marks.on(case, name).in_force for name in names} == {
+            ACCEPTED
+        }
+
+    def _shown_mark(self, row: Cells) -> Mark:
+        """Return a row's state with its note. Without a state, a stale mark of its own is shown as such."""
+        own, state = self._mark_of(row), self._state_of(row)
+        return Mark(state, own.note) if state or own.in_force else own
 
     def _is_marked(self, row: Cells, wanted: str) -> bool:
         if wanted == "stale":

@@ -102,6 +102,7 @@ def test_every_tool_works_from_the_keyboard_and_a_second_tab_follows(browser, cl
     np.testing.assert_array_equal(saved(out, "las"), label() > 0)
     screen.press("z", "x", Keys.ENTER)
     np.testing.assert_array_equal(saved(out, "las"), label() == 1)
+    assert screen.text("#edit-state") == "Saved: all of <b>kidney</b> is removed, over 5 slices."
 
     browser.switch_to.window(second_tab)
     screen.wait(lambda: "removed" in screen.text("#structures"))

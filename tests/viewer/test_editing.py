@@ -83,7 +83,12 @@ def test_a_click_on_a_hard_mask_spares_a_neighbour_unless_it_lies_in_it(tmp_path
         second = saved(tmp_path / "out", "a")
         assert [second[voxel] for voxel in ((11, 16, 6), (14, 9, 5), (15, 12, 5))] == [1, 1, 2]
         assert (second[values == 2] > 0).all()
-        assert answer["changed"]["structures"] == ["label 1", "label 2"]
+        assert [(one["added"]["value"], one["removed"]["value"]) for one in answer["changed"]["structures"]] == [
+            pytest.approx(
+                [0.0045 * ((now == value) & (then != value)).sum() for now, then in ((second, first), (first, second))]
+            )
+            for value in (1, 2)
+        ]
 
 
 def test_a_click_at_one_end_of_a_long_structure_leaves_the_other_end_as_it_was_corrected(tmp_path):
@@ -215,7 +220,7 @@ def test_corrected_sizes_are_marked_in_the_list_and_its_exports(client, out):
     client.edit("las", "eraser", SECOND, radius=3, is_ball=True)
     size = pytest.approx((saved(out, "las") == 2).sum() * 0.0045)
     (row,) = client.get("worklist", mark="corrected")["rows"]
-    assert (row["case"], row["is_corrected"], row["state"]) == ("las", True, "")
+    assert (row["case"], row["is_corrected"], row["mark"]) == ("las", True, "")
     assert [one["is_corrected"] for one in row["structures"]] == [False, True]
     assert row["structures"][1]["size"]["value"] == size
     client.mark("las", mark="accepted")

@@ -43,8 +43,16 @@ def test_a_case_has_one_state_and_its_export_has_its_structures_notes(client):
     assert [state for state in states if "las" in client.listed(mark=state)] == ["rejected"]
     assert client.fetch("worklist.csv")[1].startswith(b"\xef\xbb\xbfcase,")
     (row,) = client.exported(search="383")
-    assert (row["review_state"], row["review_of_structures"]) == ("rejected", 'liver: rejected, "größer als 383"')
+    assert (row["review_mark"], row["review_of_structures"]) == ("rejected", 'liver: rejected, "größer als 383"')
     assert client.get("worklist")["num_marked"] == 1
+
+
+def test_a_case_is_accepted_with_its_last_structure_and_leaves_those_to_review(client):
+    client.edit("oblique", "eraser", SECOND)
+    for structure, accepted, num_left in (("liver", [], 2), ("<b>kidney</b>", ["las"], 1)):
+        client.mark("las", structure=structure, mark="accepted")
+        assert [row["case"] for row in client.exported() if row["review_mark"] == "accepted"] == accepted
+        assert (client.listed(mark="accepted"), client.get("worklist")["num_left"]) == (accepted, num_left)
 
 
 def test_a_search_finds_a_hidden_id_only_as_a_whole(client, out):

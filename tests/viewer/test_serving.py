@@ -69,7 +69,7 @@ def test_a_case_with_a_rejected_structure_is_not_exported_as_accepted(client):
     client.mark("las", structure="liver", mark="rejected")
     assert client.listed(mark="accepted") == []
     (row,) = client.exported(mark="rejected")
-    assert (row["review_mark"], row["review_of_structures"]) == ("accepted", "liver: rejected")
+    assert (row["review_mark"], row["review_of_structures"]) == ("rejected", "liver: rejected")
 
 
 def test_a_moved_run_finds_its_scans_or_says_so(tmp_path):

@@ -181,12 +181,15 @@ function change(path, body) {
   }));
 }
 
-function inWords({changed: {step, box, structures}, is_corrected}, {tool}) {
+function inWords({changed: {step, box, structures, num_slices}, is_corrected}, {tool}) {
   if (!step) return `There is nothing to ${tool}.`;
   const done = {undo: `The ${step} is undone.`, redo: `The ${step} is redone.`}[tool];
   if (!box) return done ?? (tool ? `The ${step} has changed no voxel.` : "");
-  const names = structures.length > 3 ? `${structures.length} structures` : structures.join(" and ");
-  return `${done ?? `The ${step} has changed ${names}.`} ${is_corrected ? "Your correction is saved." : "The outline is the model's again."}`;
+  const amounts = ({structure, added, removed, is_gone}) => is_gone ? `all of ${structure} is removed`
+    : [structure, added.value && `+${amount(added)}`, removed.value && `−${amount(removed)}`].filter(Boolean).join(" ");
+  const changes = structures.length > 2 ? `${structures.length} structures have changed` : structures.map(amounts).join(", ");
+  const saved = is_corrected ? "Saved" : "The outline is the model's again";
+  return done ? `${done} ${saved}.` : `${saved}: ${changes}${num_slices > 1 ? `, over ${num_slices} slices` : ""}.`;
 }
 
 function mark(given) {

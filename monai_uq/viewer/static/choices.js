@@ -73,7 +73,7 @@ export function drawLesions({summary, lesions, lesion}, choose) {
     figures(
       summary.structures.length > 1 && one.structure, amount(one.size),
       one.p_true !== null ? `true with a chance of ${chance(one.p_true)}` : one.mean_probability !== null && `mean probability ${score(one.mean_probability)}`,
-      one.is_true !== null && (one.is_true ? "in the truth" : "not in the truth"),
+      one.is_dropped && "dropped by --max_false_share", one.is_true !== null && (one.is_true ? "in the truth" : "not in the truth"),
     ),
   ));
   $("#lesions").replaceChildren(...[pageAt(start - 1, `The ${start} before…`), ...buttons, pageAt(end, `${lesions.length - end} more…`)].filter(Boolean));

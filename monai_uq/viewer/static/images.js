@@ -8,6 +8,8 @@ import {Pane} from "./pane.js";
 const ZOOM_STEP = 1.3, MIN_SPAN = 6, WHEEL_PIXELS = 40;
 // So many voxels are in sight round an outline at first, however small it is.
 const MIN_FIRST_SPAN = 36;
+// A lesion is judged against the tissue around it.
+const MIN_LESION_SPAN = 72;
 
 const panes = [new Pane(), new Pane(), new Pane()];
 // The reader's choice of window lasts from case to case.
@@ -162,7 +164,7 @@ export function showChosen({structure, lesion, title, colour}) {
   return whileBusy(json("place", {...asked.source, structure, lesion}).then(({voxel, middle, extent, remark}) => {
     if (view !== asked || asked.structure !== structure || asked.lesion !== lesion) return;
     $("#chosen").replaceChildren(swatch(colour), remark || title);
-    if (extent) view.span = Math.max((lesion ? 3 : 1.6) * extent, MIN_FIRST_SPAN, panes[0].wholeSpan / 10);
+    if (extent) view.span = Math.max((lesion ? 3 : 1.6) * extent, lesion ? MIN_LESION_SPAN : MIN_FIRST_SPAN, panes[0].wholeSpan / 10);
     return voxel ? goTo(voxel, -1, middle ?? voxel) : update();
   }));
 }

@@ -30,9 +30,8 @@ function marks(row) {
   const others = (row.other_marks ?? []).toSorted((a, b) => (a.mark === "accepted") - (b.mark === "accepted"));
   const lines = others.slice(0, MARKS_OF_A_CASE).map(one =>
     small(`${one.of}: ${[markOf(one).textContent, one.note].filter(Boolean).join(", ")}`));
-  const isOutweighed = row.state && (row.state !== row.mark || row.stale);
   return [
-    markOf(isOutweighed ? {mark: row.state, stale: false} : row), isOutweighed && row.structure && small("with its case or a union"),
+    markOf(row), row.mark && !row.is_own_mark && row.structure && small("with its case or a union"),
     small(row.note), ...lines, others.length > lines.length && small(`and ${others.length - lines.length} more`),
   ];
 }
@@ -43,9 +42,9 @@ function verdict(row) {
 
 // By the name that it is sorted by: a column's title and cells. Those that are empty in every row are left out.
 const COLUMNS = {
-  case: ["Case", row => [Object.assign(element("a", "", row.case), {href: addressOf(row)}), row.drawn && small(`random case ${row.drawn.place}: ${row.drawn.state || "to do"}`)]],
+  case: ["Case", row => [Object.assign(element("a", "", row.case), {href: addressOf(row)}), row.drawn && small(`random case ${row.drawn.place}: ${row.drawn.state ? "done" : "to do"}`)]],
   structure: ["Structure", row => row.structure ? [element("div", "", swatch(row.colour), row.structure)] : []],
-  lesion: ["Lesion", row => [lesionName(row), row.is_true !== null && small(row.is_true ? "in the truth" : "not in the truth")]],
+  lesion: ["Lesion", row => [lesionName(row), row.is_dropped && small("dropped"), row.is_true !== null && small(row.is_true ? "in the truth" : "not in the truth")]],
   decision: ["Verdict", verdict],
   suspicion: ["Suspicion", row => [score(row.suspicion)]],
   findings: ["Findings", row => [row.findings && element("small", "finding", row.findings)]],
@@ -88,7 +87,9 @@ function draw() {
   focusRow(focused);
   const explained = names.filter(name => name in run.legend);
   $("#list-legend dl").replaceChildren(...terms(explained));
-  $("#progress").textContent = `${shown.num_cases} case(s), ${shown.num_to_review} to review. You have marked ${shown.num_marked}.`;
+  const left = shown.num_left < shown.num_to_review ? `, and ${shown.num_left || "none"} of those left` : "";
+  $("#progress").textContent =
+    `${shown.num_cases} case(s), ${shown.num_to_review} to review${left}. You have marked ${shown.num_marked}.`;
   $("#count").textContent = `${shown.num_rows} row(s)`;
   $("#structure-filter").hidden = query().by === "case";
   $("#more").hidden = rows.length === shown.num_rows;
