@@ -118,15 +118,16 @@ class Draw:
         if skipped:
             return Sample(
                 [],
-                f"The random draw has a gap at {_listed(skipped)}, and a draw without its hard cases is not random. "
-                "Correct or accept each. If a scan cannot be outlined at all, take it off the list and predict again.",
+                f"The random draw has a gap at {listed(skipped)}, and a draw without its hard cases is not random. "
+                "Correct or accept each, and accept one that you had rejected or flagged once it is mended. If a scan "
+                "cannot be outlined at all, take it off the list and predict again.",
             )
         if count < MIN_TAKEN:
             waiting = [case for case, state in states.items() if not state]
             return Sample(
                 [],
                 f"Only the first {count} patient(s) of the random draw are reviewed, and cases that were chosen in "
-                f"another way do not stand for the rest. In monai-uq review, correct or accept {_listed(waiting)}.",
+                f"another way do not stand for the rest. In monai-uq review, correct or accept {listed(waiting)}.",
             )
         return Sample(_cases_of(drawn[:count]))
 
@@ -164,21 +165,31 @@ def review_of(case: str, marks: Marks) -> str:
     with suppress(InputError):  # A link that leads out of the run is not followed.
         if run.outline_of(case).is_corrected:
             return CORRECTED
-    values = run.names_of(case)
-    are_accepted = bool(values) and all(marks.is_accepted(case, str(value)) for value in values)
-    return CONFIRMED if are_accepted or marks.on(case).in_force == ACCEPTED else ""
+    return CONFIRMED if _is_accepted(case, marks) else ""
 
 
 def has_doubt(case: str, marks: Marks) -> bool:
-    """Whether the reader has rejected or flagged the present outline of a case, or of one of its structures."""
-    return any(mark.in_force in (REJECTED, FLAGGED) for mark in marks.of_cases.get(case, {}).values())
+    """Whether the reader has rejected or flagged a case or one of its structures, and has not accepted it since.
+
+    A further stroke does not settle that: the reader may have flagged the case because it is half done.
+    """
+    doubts = [mark for mark in marks.of_cases.get(case, {}).values() if mark.mark in (REJECTED, FLAGGED)]
+    return any(mark.in_force for mark in doubts) or (bool(doubts) and not _is_accepted(case, marks))
+
+
+def _is_accepted(case: str, marks: Marks) -> bool:
+    """Whether the reader has accepted the present outline of a case, or of each of its structures."""
+    values = marks.run.names_of(case)
+    are_accepted = bool(values) and all(marks.is_accepted(case, str(value)) for value in values)
+    return are_accepted or marks.on(case).in_force == ACCEPTED
 
 
 def _cases_of(patients: Iterable[list[str]]) -> list[str]:
     return [case for cases in patients for case in cases]
 
 
-def _listed(cases: Sequence[str]) -> str:
+def listed(cases: Sequence[str]) -> str:
+    """Return the first few names, and the number of the others, for a message."""
     return ", ".join(cases[:_NAMED]) + (f" and {len(cases) - _NAMED} more" if cases[_NAMED:] else "")
 
 

@@ -79,7 +79,7 @@ def review_notes(cohort: Cohort, marks: Marks, labels: list[str]) -> list[str]:
             any(mark.mark == REJECTED and mark.stale for mark in of_case) for of_case in of_cases
         ),
         "are flagged, which does not leave them out. Accept or reject them.": sum(
-            any(mark.in_force == FLAGGED for mark in of_case) for of_case in of_cases
+            any(mark.mark == FLAGGED for mark in of_case) for of_case in of_cases
         ),
     }
     notes += [f"{count} scan(s) {text}" for text, count in counts.items() if count]

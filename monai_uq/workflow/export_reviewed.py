@@ -17,7 +17,7 @@ from monai_uq.cases.names import patient_in
 from monai_uq.io.export_record import EXPORT_KEY, ExportRecord
 from monai_uq.io.receipts import RECEIPTS_FOLDER
 from monai_uq.io.tables import csv_text
-from monai_uq.runs.draw import CORRECTED, Draw, review_of
+from monai_uq.runs.draw import CORRECTED, Draw, has_doubt, listed, review_of
 from monai_uq.runs.edits import reviewed_rows
 from monai_uq.runs.marks import Marks
 from monai_uq.runs.outline import OutlineFile
@@ -92,10 +92,15 @@ def _reviewed_cases(marks: Marks) -> dict[str, str]:
     if marks.unplaced:
         raise InputError(marks.notice)
     states = {case: state for case in run.case_rows if (state := review_of(case, marks))}
+    if doubted := [case for case in marks.of_cases if has_doubt(case, marks)]:
+        logger.warning("These rejected or flagged cases are left out until you accept them: %s.", listed(doubted))
+    marked = [case for case, own in marks.of_cases.items() if any(mark.mark for mark in own.values())]
+    if unfinished := [case for case in marked if case not in states and case not in doubted]:
+        logger.warning(
+            "These cases are left out, as only a part or an earlier outline is accepted: %s.", listed(unfinished)
+        )
     if not states:
         raise InputError(f"{run.output_dir}: has no corrected or accepted case. Review it with monai-uq review.")
-    if num_unfinished := len(marks.of_cases.keys() - states.keys()):
-        logger.info("%d marked case(s) are left out, since they are rejected, flagged or unfinished.", num_unfinished)
     return states
 
 

@@ -41,7 +41,9 @@ def correct(out, case, values):
 
 def mark(out, case, word, structure=""):
     run = Run(out)
-    run.mark_book.change(case, structure, {"mark": word, "outline": f"{run.outline_of(case).checksum}:"})
+    outline = run.outline_of(case)
+    seen = f"{outline.checksum}:{outline.digests(outline.read())[structure]}"
+    run.mark_book.change(case, structure, {"mark": word, "outline": seen})
 
 
 def export(out, *options):
@@ -104,6 +106,17 @@ def test_nnunet_and_our_training_take_the_data_set(volumes, tmp_path):
     section = {row["case"]: row["section"] for row in read_table(tmp_path / "split.csv")}
     assert (len(section), section["c0"]) == (7, section["c1"])
     verify_as_nnunet_does(volumes[1])
+
+
+@pytest.mark.parametrize(("word", "structure"), [("flagged", ""), ("rejected", "liver")])
+def test_a_doubt_outlasts_further_strokes_until_the_case_is_accepted(volumes, tmp_path, caplog, word, structure):
+    out = shutil.copytree(volumes[0], tmp_path / "out")
+    mark(out, "c9", word, structure)
+    correct(out, "c9", label(5))
+    assert "c9" not in monai_uq.export_reviewed(out, tmp_path / "first")
+    assert "until you accept them: c7, c9." in caplog.text
+    mark(out, "c9", "accepted")
+    assert "c9" in monai_uq.export_reviewed(out, tmp_path / "second")
 
 
 def test_labels_that_join_an_export_are_the_users_own_and_its_record_is_checked(volumes, tmp_path):
