@@ -111,7 +111,9 @@ def _detection_rows(scored: Sequence[_Scored]) -> Iterable[Row]:
             [own.scores.by_size[decade]] if own.scores.size_name == unit and decade in own.scores.by_size else []
             for own in scored
         ]
-        yield {"size": f"{unit} from {10.0**decade:g} to {10.0 ** (decade + 1):g}"} | _pooled(scored, counts)
+        row = {"size": f"{unit} from {10.0**decade:g} to {10.0 ** (decade + 1):g}"} | _pooled(scored, counts)
+        # Where no true lesion has this size, its true pieces belong to lesions of other rows, and only precision holds.
+        yield {name: cell for name, cell in row.items() if row["true_lesions"] or not name.startswith(("f1", "dice"))}
 
 
 def _pooled(scored: Sequence[_Scored], counts: Sequence[Sequence[LesionCounts]]) -> Row:

@@ -121,6 +121,16 @@ def test_each_rater_has_a_say_in_whether_a_piece_is_true(tmp_path):
     assert "2 lesion(s)" in repr(result)
 
 
+def test_a_size_that_no_true_lesion_has_gets_a_precision_alone(tmp_path):
+    probability = ring_and_candidate()
+    label = save(tmp_path / "label.nii", (probability > 0.8).astype(np.uint8))
+    case = monai_uq.Case("a", save(tmp_path / "a.nii", probability), label)
+    monai_uq.evaluate(Stated(probability[None]), [case], tmp_path / "out", lesions=True)
+    scores = pd.read_csv(tmp_path / "out/lesion_scores.csv")[["true_lesions", "precision", "recall", "f1", "dice"]]
+    expected = [[1, 1 / 2, 1, 2 / 3, 1 / 2], [0, 0, np.nan, np.nan, np.nan], [1, 1, 1, 1, 1]]
+    np.testing.assert_allclose(scores, expected, atol=1e-5)
+
+
 def test_a_false_share_is_refused_if_it_is_no_share_or_has_no_calibration(tmp_path):
     model, image = Stated(ring_and_candidate()[None]), save(tmp_path / "a.nii", ring_and_candidate())
     assert "between 0 and 1" in refusal(monai_uq.assess, model, image, max_false_share=20)
