@@ -11,6 +11,7 @@ from monai_uq.assessment.result import CaseResult
 from monai_uq.auditing.learning import MIN_PATIENTS
 from monai_uq.auditing.suspicion import Judged, Usual, suspicion_of_findings
 from monai_uq.base.findings import has_fault, kinds_in
+from monai_uq.calibration.order import SUSPECT_FROM
 from monai_uq.calibration.verdict import NO_CALIBRATION
 from monai_uq.io.structure_names import describe_values
 from monai_uq.io.tables import Row
@@ -21,8 +22,7 @@ from monai_uq.workflow.tables import Notes
 
 logger = logging.getLogger(__name__)
 
-# A dispute is named from this suspicion on, at which it is twice as bad as usual.
-_NAMED_FROM, _MAX_NAMED = 2, 5
+_MAX_NAMED = 5
 # A structure whose usual agreement is lower has not been learnt.
 _LEARNT_FROM = 0.2
 # A second opinion with less than this share of its training is called weak.
@@ -90,10 +90,10 @@ class AuditTable(ReviewTable):
         figures = super().write(notes)
         for caveat in self.caveats:
             logger.warning("%s", caveat)
-        suspect = [str(row["case"]) for row in self.rows if float(row["suspicion"]) >= _NAMED_FROM]
+        suspect = [str(row["case"]) for row in self.rows if float(row["suspicion"]) >= SUSPECT_FROM]
         worst = f" The worst: {', '.join(suspect[:_MAX_NAMED])}." * bool(suspect)
         logger.info(
-            "%d of %d cases have a suspicion of %d or more.%s", len(suspect), len(self.rows), _NAMED_FROM, worst
+            "%d of %d cases have a suspicion of %d or more.%s", len(suspect), len(self.rows), SUSPECT_FROM, worst
         )
         return figures
 
@@ -112,7 +112,7 @@ class AuditTable(ReviewTable):
                 f"{describe_values(unlearnt)}. Either most of their masks are wrong, or it could not learn them. Audit "
                 "them by themselves with --labels, or allow a longer training."
             )
-        if fallen := {value: names[value] for value in lent if 1 - held[value] > _NAMED_FROM * (1 - lent[value])}:
+        if fallen := {value: names[value] for value in lent if 1 - held[value] > SUSPECT_FROM * (1 - lent[value])}:
             self.caveats.append(
                 f"The second opinion agrees far less with {describe_values(fallen)} than in its own audit. Either most "
                 "of these masks are wrong, or these scans are unlike those that it has learnt from."
@@ -127,7 +127,7 @@ class AuditTable(ReviewTable):
         sentences = [str(row["reason"]).removesuffix(NO_CALIBRATION).strip()] * bool(row["void"])
         if usual and usual.size and usual.agreement < _LEARNT_FROM:
             sentences.append(f"The second opinion hardly ever agrees with {name}, and so says little of it.")
-        elif usual and of_dispute >= _NAMED_FROM:
+        elif usual and of_dispute >= SUSPECT_FROM:
             sentences.append(
                 f"The second opinion disputes {name}. Their Dice is {row['agreement']:.2f}, where "
                 f"{usual.agreement:.2f} is usual."
