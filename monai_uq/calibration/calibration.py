@@ -191,6 +191,11 @@ class Calibration:
             _warn_once(found)
             return None
         theirs, ours = (str(own.get(MODEL, "")) for own in (self.key, key))
+        if "second opinion" in theirs and theirs != ours and ours.startswith(theirs.partition(", and the")[0]):
+            raise InputError(
+                f"{self.origin}: was made with the second opinion of an audit. Give the folder of that same audit as "
+                "--second_opinion, or calibrate again."
+            )
         if theirs and ours and theirs != ours:
             which = f"{theirs}, but this is {ours}" if " " in theirs + ours else "other weights or folds"
             raise InputError(
