@@ -103,9 +103,24 @@ class BundledModel(NetworkModel):
         vars(first).pop("calibration", None)
         return first
 
+    def load(self, case: Case) -> Scan:
+        self._require_kind_of_image(case)
+        return super().load(case)
+
     def predict(self, scan: Scan) -> Prediction:
+        # A config's own dataset may have loaded it.
+        self._require_kind_of_image(scan.case)
         with nullcontext() if self.mixed_precision else full_precision():
             return super().predict(scan)
+
+    def _require_kind_of_image(self, case: Case) -> None:
+        """A medical file may store its slice in any direction, which weights that learnt from pictures cannot tell."""
+        if self.spec.kind == "lesion_picture" and not case.fault and not case.is_picture:
+            raise InputError(
+                f"{case.sources[0]}: is a volume or a slice of one, but these weights take 2D pictures. Save a slice "
+                "as a PNG like those that they learnt from, or pass weights for volumes as --checkpoint. The shipped "
+                "ones know an axial FLAIR slice through the ventricles, of 157 x 189 pixels, with the front at the top."
+            )
 
     def find(self, images: Images) -> list[Case]:
         """Return the cases to predict, with their list's own columns."""

@@ -4,7 +4,7 @@ import shutil
 
 import numpy as np
 import pytest
-from helpers import noise, read_table, refusal, save
+from helpers import noise, read_table, refusal, run_bundle, save
 from PIL import Image, ImageOps
 from stroke_trees import write_stroke_slices
 
@@ -20,11 +20,13 @@ def model():
     return monai_uq.open_model(BUNDLE)
 
 
-def test_a_volume_is_refused(tmp_path):
-    volume = save(tmp_path / "flair.nii.gz", noise(157, 189, 3))
-    message = refusal(main, ["predict", BUNDLE, str(volume), "--output_dir", str(tmp_path / "out")], kind=SystemExit)
+@pytest.mark.parametrize("num_slices", [1, 3])
+def test_a_volume_is_refused_even_of_one_slice_which_may_be_stored_upside_down(tmp_path, num_slices):
+    volume = save(tmp_path / "flair.nii.gz", noise(157, 189, num_slices))
+    assert "is a volume" in refusal(run_bundle, BUNDLE, "inference", dataset_dir=volume, output_dir=tmp_path / "out")
+    message = refusal(main, ["predict", BUNDLE, str(volume), "--output_dir", str(tmp_path / "again")], kind=SystemExit)
     assert "flair.nii.gz: is a volume" in message
-    assert not list(tmp_path.glob("out/*/*_seg*"))
+    assert not list(tmp_path.glob("*/*/*_seg*"))
 
 
 def test_a_picture_in_colour_is_refused(model, tmp_path):
