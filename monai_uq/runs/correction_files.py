@@ -12,6 +12,7 @@ from filelock import FileLock
 
 from monai_uq.base.errors import InputError
 from monai_uq.base.files import checksum, read_versioned, store_json
+from monai_uq.io.marks import Mark, mark_of
 from monai_uq.io.receipts import Receipt
 
 if TYPE_CHECKING:
@@ -21,7 +22,9 @@ FORMAT_VERSION = 1
 _LOCK_SECONDS = 10
 _ENDING = r"(\.seg\.nrrd|\.nrrd|\.nii\.gz|\.nii|\.mha|\.png|\.dcm)"
 # 3D Slicer names a segmentation after the file that it was loaded from, as in CASE_seg.nii.gz.seg.nrrd.
-_AFTER_THE_NAME = re.compile(rf"(?:_corrected|_seg|(?=\.seg\.nrrd$))(?:\.nii(?:\.gz)?)??{_ENDING}", re.IGNORECASE)
+_AFTER_THE_NAME = re.compile(
+    rf"(?:(?:_seg)?[-_]corrected|_seg|(?=\.seg\.nrrd$))(?:\.nii(?:\.gz)?)??{_ENDING}", re.IGNORECASE
+)
 
 
 @dataclass(frozen=True)
@@ -101,6 +104,25 @@ class CorrectionFiles:
             return []
         return [self.folder / name for name, sha256 in self.files.items() if self.record.files.get(name) == sha256]
 
+    @cached_property
+    def notice(self) -> str:
+        """Sentences on any work of the reader's in the case's folder that does not count, or ""."""
+        label, of_viewer, said = self.label, f"{self.stem}_corrected.nii.gz", []
+        said += [
+            f"{path.name} was drawn on another scan of this name, and does not count."
+            for path in self.of_another_scan[:1]
+        ]
+        if label and of_viewer in self.files and label.name not in (of_viewer, f"{self.stem}_corrected.png"):
+            said.append(
+                f"{label.name} was saved after {of_viewer}, and replaces it. If it lacks the corrections in that file, "
+                "open that one and save your changes there."
+            )
+        for name in self._other_labels()[:1]:
+            said.append(
+                f"{name} is not taken as a correction. For that, name it {self.stem}_corrected{ending_of(Path(name))}."
+            )
+        return " ".join(said)
+
     def as_picture(self, label: Path) -> Path:
         """Return the PNG file that holds the same as a picture's NIfTI ``label``, or else that label."""
         twin = label.with_name(label.name.replace(".nii.gz", ".png"))
@@ -127,18 +149,33 @@ class CorrectionFiles:
 
     def _readers_files(self) -> dict[str, str]:
         files = {}
-        for name in os.listdir(self.folder) if self.folder.is_dir() else ():  # noqa: PTH208 (many times as fast)
+        for name in self._names:
             if not (name.startswith(self.stem) and _AFTER_THE_NAME.fullmatch(name, len(self.stem))):
                 continue
             path = self.folder / name
             written = self.receipt.checksums.get(path.absolute(), [])
             # A pipeline of the user's own saves its label as CASE_seg too, and no receipt lists that.
-            is_pipelines = not written and name.removeprefix(self.stem).startswith("_seg") and "nrrd" not in name
+            is_pipelines = not written and name.removeprefix(self.stem).startswith("_seg.") and "nrrd" not in name
             is_unlisted_export = not self.receipt.checksums and name == f"{self.stem}.seg.nrrd"
             with suppress(FileNotFoundError):  # Another tab has just gone back to the model's label.
                 if not (is_pipelines or is_unlisted_export) and path.is_file() and checksum_of(path) not in written:
                     files[name] = checksum_of(path)
         return files
+
+    def _other_labels(self) -> list[str]:
+        """Return the files beside the run's own label that may be labels, but whose names do not make them count."""
+        written = {path.name for path in self.receipt.checksums}
+        if f"{self.stem}_seg.nii.gz" not in written:  # A pipeline of the user's own saves under any name.
+            return []
+        others = sorted(name for name in self._names if name not in written and name not in self.files)
+        labels = [name for name in others if re.search(f"{_ENDING}$", name, re.IGNORECASE) and not name.startswith(".")]
+        inputs = self.run.inputs[self.case]
+        given = {file.path.name for file in (*inputs.images, *inputs.labels)}
+        return [name for name in labels if name not in given and mark_of(self.folder / name) is not Mark.RESULT]
+
+    @property
+    def _names(self) -> list[str]:
+        return os.listdir(self.folder) if self.folder.is_dir() else []  # noqa: PTH208 (many times as fast)
 
     def _scan_signs(self) -> ScanSigns:
         row = self.run.case_rows.get(self.case)

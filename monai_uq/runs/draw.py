@@ -94,7 +94,7 @@ class Draw:
 
     def progress(self, marks: Marks) -> Progress:
         """Return the state of each case to review. Once a study's are done, the rest of the run's own draw follows."""
-        states = {case: state_of(case, marks) for case in self.cases}
+        states = {case: _usable_state(case, marks) for case in self.cases}
         rest = {case: state_of(case, marks) for case in _cases_of(self.patients[:NUM_DRAWN]) if case not in states}
         if all(states.values()) and not all(rest.values()):
             summary = (
@@ -175,6 +175,12 @@ def has_doubt(case: str, marks: Marks) -> bool:
     """
     doubts = [mark for mark in marks.of_cases.get(case, {}).values() if mark.mark in (REJECTED, FLAGGED)]
     return any(mark.in_force for mark in doubts) or (bool(doubts) and not _is_accepted(case, marks))
+
+
+def _usable_state(case: str, marks: Marks) -> str:
+    """Return a case's state, but "" if its corrected label cannot be read, so that the reader is led to it."""
+    state = state_of(case, marks)
+    return "" if state == CORRECTED and not marks.run.outline_of(case).is_readable else state
 
 
 def _is_accepted(case: str, marks: Marks) -> bool:

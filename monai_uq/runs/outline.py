@@ -66,6 +66,16 @@ class OutlineFile:
         return checksum_of(self.path) in written if written and self.path.is_file() else None
 
     @property
+    def is_readable(self) -> bool:
+        """Whether the file gives masks. Each version of it is read at most once for that."""
+        if (self.path, self.checksum) not in self.run.readable_labels:
+            try:
+                self.read()
+            except InputError:
+                return False
+        return True
+
+    @property
     def is_in_pixels(self) -> bool:
         """Whether the run counts pixels, since the scan has no known spacing."""
         return any(row.get("pixels") for row in self.run.structure_rows[self.case])
@@ -85,6 +95,7 @@ class OutlineFile:
     def remember(self, masks: list[Mask], grid: Grid | None = None) -> None:
         """Keep the file's ``masks`` in memory, so that it need not be read."""
         key = self._key(grid or self.grid)
+        self.run.readable_labels.add((self.path, self.checksum))
         others = [entry for entry in self.run.masks_in_memory.items() if entry[0][0] != self.path]
         # A new dictionary, since other threads may be reading the present one.
         self.run.masks_in_memory = dict([*others, (key, masks)][-_LABELS_KEPT:])
@@ -201,11 +212,9 @@ class CorrectedOutline(OutlineFile):
 def present_outline(run: "Run", case: str) -> OutlineFile:
     """Return the reader's corrected label of a case, or the model's if there is none."""
     model, files = OutlineFile(run, case), CorrectionFiles(run, case)
-    if files.label and files.label != model.path:
-        return CorrectedOutline(model, files, files.label)
-    for path in files.of_another_scan[:1]:
-        model.notice = f"{model.notice} {path.name} was drawn on another scan of this name, and does not count.".strip()
-    return model
+    outline = CorrectedOutline(model, files, files.label) if files.label and files.label != model.path else model
+    outline.notice = f"{outline.notice} {files.notice}".strip()
+    return outline
 
 
 def content_checksum(path: Path) -> str:

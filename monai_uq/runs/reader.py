@@ -61,6 +61,7 @@ class Run:
         self.cases, self.problems, self.is_dry = list(cases), problems or {}, problems is not None
         self._cells: dict[str, list[Cells]] = {}
         self.masks_in_memory: dict[tuple[Path, str], list[Mask]] = {}
+        self.readable_labels: set[tuple[Path, str]] = set()
 
     def __repr__(self) -> str:
         if self.is_dry:

@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 
 from monai_uq.base.errors import InputError
+from monai_uq.runs.correction_files import CorrectionFiles
 from monai_uq.runs.edits import Edits
 from monai_uq.runs.marks import FLAGGED, REJECTED, Marks
 from monai_uq.studies.cohort import Cohort
@@ -77,6 +78,9 @@ def review_notes(cohort: Cohort, marks: Marks, labels: list[str]) -> list[str]:
         "have a corrected outline, whose new size counts.": int(cohort.is_edited[labels].any(axis=1).sum()),
         "were rejected, but have another outline now, which counts. Look at them again.": sum(
             any(mark.mark == REJECTED and mark.stale for mark in of_case) for of_case in of_cases
+        ),
+        "have a label in their folder that does not count. The viewer says which, and why.": sum(
+            bool(CorrectionFiles(cohort.run, case).notice) for case in cohort.cases.index
         ),
         "are flagged, which does not leave them out. Accept or reject them.": sum(
             any(mark.mark == FLAGGED for mark in of_case) for of_case in of_cases

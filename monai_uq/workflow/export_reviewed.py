@@ -17,6 +17,7 @@ from monai_uq.cases.names import patient_in
 from monai_uq.io.export_record import EXPORT_KEY, ExportRecord
 from monai_uq.io.receipts import RECEIPTS_FOLDER
 from monai_uq.io.tables import csv_text
+from monai_uq.runs.correction_files import CorrectionFiles
 from monai_uq.runs.draw import CORRECTED, Draw, has_doubt, listed, review_of
 from monai_uq.runs.edits import reviewed_rows
 from monai_uq.runs.marks import Marks
@@ -92,6 +93,9 @@ def _reviewed_cases(marks: Marks) -> dict[str, str]:
     if marks.unplaced:
         raise InputError(marks.notice)
     states = {case: state for case in run.case_rows if (state := review_of(case, marks))}
+    for case in run.case_rows:
+        if notice := CorrectionFiles(run, case).notice:
+            logger.warning("%s: %s", case, notice)
     if doubted := [case for case in marks.of_cases if has_doubt(case, marks)]:
         logger.warning("These rejected or flagged cases are left out until you accept them: %s.", listed(doubted))
     marked = [case for case, own in marks.of_cases.items() if any(mark.mark for mark in own.values())]

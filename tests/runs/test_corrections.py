@@ -15,6 +15,7 @@ from PIL import Image
 import monai_uq
 from monai_uq.io.label_tables import value_names
 from monai_uq.runs.corrections import OutlineChangedError, save_correction
+from monai_uq.runs.draw import Draw
 from monai_uq.runs.masks import Mask, masks_of
 from monai_uq.runs.reader import Run
 
@@ -191,12 +192,28 @@ def test_what_the_real_slicer_saves_is_studied_and_exported(root):
     assert monai_uq.study(root / "out", root / "study").groups["mean"].tolist() == pytest.approx([23.5, 8], abs=1e-3)
 
 
+def test_work_that_does_not_count_is_named(root, caplog):
+    def notice(case):
+        return Run(root / "out").outline_of(case).notice
+
+    correct(root, "las", label(2))
+    assert (notice("las"), notice("oblique")) == ("", "")
+    as_slicer_saves(root, "las.seg.nrrd")
+    assert "was saved after las_corrected.nii.gz, and replaces it" in notice("las")
+    stray = save(root / "out/oblique/Segmentation-label.nii.gz", label(6), AFFINES["oblique"])
+    monai_uq.export_reviewed(root / "out", root / "exported")
+    assert "For that, name it oblique_corrected.nii.gz" in caplog.text
+    Path(stray).rename(root / "out/oblique/oblique_seg_corrected.nii.gz")
+    assert sizes(root, "oblique") == CORRECTED
+
+
 def test_a_label_that_cannot_be_matched_gives_no_size(root):
     as_slicer_saves(root, "las.seg.nrrd", names=("kidney", "Segment_1x"))
     assert "Rename or remove" in refusal(Run(root / "out").outline_of("las").read)
     save(root / "out/oblique/oblique_corrected.nii.gz", label() * 3, AFFINES["oblique"])
     assert "holds the label value 3" in refusal(Run(root / "out").outline_of("oblique").read)
     assert Run(root / "out").table("structures", reviewed=True)["volume_ml"].isna().all()
+    assert Draw.of(Run(root / "out")).progress(Run(root / "out").marks).summary.startswith("0 of the 2")
 
 
 def test_a_corrected_mask_keeps_the_part_that_a_smaller_one_covers(tmp_path):
