@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
@@ -65,12 +65,23 @@ class Usual:
         ]
 
     def suspicion_of(self, judged: Judged) -> float:
-        """Return the mean of two ratios to what is usual, so that an ordinary structure has 1.
+        """Return a weighted mean of two ratios to what is usual, so that an ordinary structure has 1.
 
-        The firmly disputed share finds one wrong part of a good label, and the shortfall a mask that is poor all over.
+        The firmly disputed share finds one wrong part among good labels. The shortfall orders masks that are poor all
+        over, and decides alone where the usual agreement is a half or less.
         """
         of_part = math.sqrt(judged.disputed_share(self.size) / self.disputed_share)
-        return (of_part + judged.shortfall(self.size) / max(1 - self.agreement, _LEAST_SHORTFALL)) / 2
+        weight = min(2 * self.shortfall, 1) ** 2
+        return (1 - weight) * of_part + weight * judged.shortfall(self.size) / self.shortfall
+
+    @property
+    def shortfall(self) -> float:
+        return max(1 - self.agreement, _LEAST_SHORTFALL)
+
+    def with_agreement(self, agreement: float) -> Self:
+        """Return what would be usual at another cohort's agreement. A mask's suspicion grows as the shortfall falls."""
+        other = replace(self, agreement=agreement)
+        return replace(other, disputed_share=self.disputed_share * (other.shortfall / self.shortfall) ** 2)
 
 
 def suspicion_of_findings(kinds: Iterable[Kind]) -> float:

@@ -119,7 +119,7 @@ class AuditTable(ReviewTable):
             )
         # What is usual in a few scans may be that all are wrong.
         is_small = len(entries) < MIN_PATIENTS
-        return usual | {value: replace(usual[value], agreement=lent[value]) for value in (lent if is_small else fallen)}
+        return usual | {value: usual[value].with_agreement(lent[value]) for value in (lent if is_small else fallen)}
 
     def _ranked(self, row: Row, usual: Usual | None) -> Row:
         """Return a structure's row with its suspicion among the cohort, and the reason for that."""
