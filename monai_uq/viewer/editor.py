@@ -1,5 +1,6 @@
 """Carrying out the reader's edits of a case, each of which is saved before it is answered."""
 
+import shutil
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
@@ -7,6 +8,7 @@ from typing import Literal
 import numpy as np
 
 from monai_uq.base.errors import InputError
+from monai_uq.base.files import atomic_path, naming_write_errors
 from monai_uq.base.regions import Mask
 from monai_uq.runs.corrections import save_correction
 from monai_uq.runs.marks import ACCEPTED, REJECTED
@@ -61,9 +63,7 @@ class Editor:
             case "redo":
                 return self._replay(self.history.undone, self.history.done, is_undoing=False)
             case "revert":
-                if not self.case.model_file.path.is_file():
-                    raise InputError(f"{self.case.model_file.path}: is missing, so there is nothing to go back to.")
-                return self._take("return to the model's outline", edit, self.case.model_file.read(self.case.grid))
+                return self._take("return to the model's outline", edit, self._masks_of_model())
             case "take":
                 name = f"plausible outline {edit.number}" if edit.number else "the second opinion"
                 return self._take(f"taking of {name}", edit, self.case.overlays.to_take(edit.number))
@@ -122,7 +122,25 @@ class Editor:
             for number, mark in self._lesion_marks().items()
             if mark in (ACCEPTED, REJECTED) and self.case.lesions[number].value in structures
         }
+        if flips and self.case.outline_file.is_corrected:
+            self._keep_copy()
         return self._do(name, flips, clicks, lesion_marks=lifted)
+
+    def _keep_copy(self) -> None:
+        """Copy the corrected label, since one key is about to replace it and undo ends with the viewer."""
+        outline = self.case.outline_file
+        copy = self.case.run.file_of(self.case.name, f"{outline.path.name}.replaced_{outline.checksum}")
+        with naming_write_errors(copy), atomic_path(copy) as partial:
+            shutil.copyfile(outline.path, partial)
+
+    def _masks_of_model(self) -> list[Mask]:
+        model = self.case.model_file
+        if not model.path.is_file() or model.is_corrected:
+            raise InputError(
+                f"{model.path}: has been removed or overwritten, so the model's outline is gone. Predict the case "
+                "again to get it back. Your correction is kept."
+            )
+        return model.read(self.case.grid)
 
     def _do(
         self,

@@ -1,5 +1,6 @@
 """A run's cases in the order of review, with the sizes that their outlines have now."""
 
+import math
 from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path
@@ -68,6 +69,9 @@ class Listing:
     def describe_case(self, case: str, sizes: Mapping[str, float]) -> dict[str, object]:
         """Return a case's verdict and figures, without those of its old outline if that has new ``sizes``."""
         described = describe_case(edited_case_row(self.run, self.run.case_rows[case], sizes))
+        if any(map(math.isnan, sizes.values())):
+            unread = "Its corrected label cannot be read, so it has no size. The case's page says why."
+            return described | {"dice": None, "is_corrected": False, "reason": unread}
         return described | {"dice": None if sizes else self.dices.get(case), "is_corrected": bool(sizes)}
 
     def describe_lesion(self, row: Cells) -> dict[str, object]:

@@ -187,7 +187,7 @@ class Session:
         """Yield a case that no other thread changes meanwhile, if its outline is still the one that the page shows."""
         case = self.case(name, version) if version else None
         if case is None or not case.has_outline:
-            raise InputError(f"{name}: shows no outline to mark or correct. A note can still be written.")
+            raise InputError("Its outline cannot be read, so it cannot be marked or corrected. A note can be written.")
         with case.lock:
             if case.outline_file.checksum != version.partition(".")[2]:
                 raise OutlineChangedError(f"{name} has been corrected in another tab or program. Look at it again.")

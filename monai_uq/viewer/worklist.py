@@ -13,7 +13,7 @@ from monai_uq.base.errors import InputError
 from monai_uq.base.plain import from_plain
 from monai_uq.io.tables import Cells, csv_text
 from monai_uq.runs.columns import UNITS, decision_in, number_in
-from monai_uq.runs.draw import Progress
+from monai_uq.runs.draw import Progress, has_doubt
 from monai_uq.runs.edits import edited_case_row, edited_structure_row, edited_structure_rows
 from monai_uq.runs.marks import ACCEPTED, FLAGGED, REJECTED, WHOLE_CASE, Mark, Marks
 from monai_uq.runs.unfamiliar import unfamiliar_in
@@ -106,12 +106,14 @@ class Worklist:
         return csv_text(exported, ["case"])
 
     def count_left(self) -> int:
-        """Return how many of the rows are to review, and are not of a case that was corrected in the viewer."""
-        to_review = [row["case"] for row in self.rows if decision_in(row) == "review"]
-        # Only by the file's name, since measuring thousands of labels would hold up the list.
-        return sum(
-            not (self.run.output_dir / case / f"{Path(case).name}_corrected.nii.gz").exists() for case in to_review
-        )
+        """Return how many of the rows are to review, without those of a case whose correction is finished."""
+
+        def is_finished(case: str) -> bool:
+            # Only by the file's name, since measuring thousands of labels would hold up the list.
+            path = self.run.output_dir / case / f"{Path(case).name}_corrected.nii.gz"
+            return path.exists() and not has_doubt(case, self.marks)
+
+        return sum(decision_in(row) == "review" and not is_finished(row["case"]) for row in self.rows)
 
     def _all_rows(self) -> list[Cells]:
         """Return the rows of the table, the worst first."""

@@ -143,6 +143,24 @@ def test_a_piece_is_removed_and_an_outline_is_taken_for_one_structure_or_all(cli
     assert client.edit("las", "revert")["is_corrected"] is False
 
 
+def test_a_reverted_correction_is_kept_in_a_copy_and_an_overwritten_model_is_not_gone_back_to(client, out):
+    client.edit("las", "eraser", SPOT)
+    client.edit("las", "revert")
+    (copy,) = (out / "las").glob("las_corrected.nii.gz.replaced_*")
+    assert client.listed(mark="corrected") == []
+    copy.rename(copy.with_suffix(""))
+    assert (client.listed(mark="corrected"), saved(out, "las")[SPOT]) == (["las"], 0)
+    save(out / "oblique" / "oblique_seg.nii.gz", (label() == 1).astype(np.uint8), AFFINES["oblique"])
+    status, message = client.fetch("edit", client.source("oblique") | {"tool": "revert"})
+    assert (status, b"the model's outline is gone" in message) == (422, True)
+
+
+def test_a_correction_that_cannot_be_read_is_not_listed_as_done(client, out):
+    (out / "las" / "las_corrected.nii.gz").write_bytes(b"damaged")
+    (row,) = client.get("worklist", search="las")["rows"]
+    assert (row["is_corrected"], row["decision"], "cannot be read" in row["reason"]) == (False, "review", True)
+
+
 def test_two_structures_that_have_changed_places_are_relabelled(client, out):
     for wrong in ({"structure": ""}, {"structure": "liver"}):
         assert client.fetch("edit", client.source("las") | {"tool": "relabel", "voxels": [SPOT]} | wrong)[0] == 422

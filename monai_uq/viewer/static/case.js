@@ -141,6 +141,7 @@ function drawMarks() {
   const advice = own.stale ? ": the outline has changed since. Look again, and mark it anew." : ", saved in review.csv.";
   const unmarked = own.note ? "The note is saved in review.csv."
     : piece ? (piece.is_candidate ? "Accept adds it to the outline." : "Reject takes it out of the outline.")
+    : open.summary.structures.some(one => one.is_corrected && !one.size) ? "No mark yet."
     : `No mark yet. Accept confirms ${open.summary.is_corrected ? "your correction" : "the outline as it is"}.`;
   $("#mark-state").replaceChildren(...own.mark ? [markOf(own), advice] : [unmarked]);
 }

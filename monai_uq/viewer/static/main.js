@@ -49,8 +49,8 @@ async function start() {
   // Another tab, another viewer or a new run may have changed the marks or the outline.
   window.onfocus = otherTabs.onmessage = () => isCaseOpen() ? refreshSummary() : refresh();
   resumeNotes(window.onfocus);
-  if (location.hash) await refresh();
-  await route();
+  await (location.hash ? refresh() : route()).finally(() => $("#loading").hidden = true);
+  if (location.hash) await route();
   // Any failure is told when a case is opened.
   setTimeout(() => prepareImages().catch(() => {}), 300);
 }

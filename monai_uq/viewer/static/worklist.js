@@ -15,7 +15,7 @@ export const addressOf = ({case: name, structure, lesion}) =>
 
 function sized(one, level) {
   const hasRange = one.size && (one.size.low !== null || one.size.spread);
-  return [amount(one.size), " ", one.is_corrected ? element("small", "corrected", "corrected") : hasRange && small(interval(one.size, level))];
+  return [amount(one.size), " ", one.is_corrected ? element("small", one.size ? "corrected" : "failed", one.size ? "corrected" : "no size") : hasRange && small(interval(one.size, level))];
 }
 
 function sizes(row) {
