@@ -66,7 +66,7 @@ class Editor:
                 return self._take("return to the model's outline", edit, self._masks_of_model())
             case "take":
                 name = f"plausible outline {edit.number}" if edit.number else "the second opinion"
-                return self._take(f"taking of {name}", edit, self.case.overlays.to_take(edit.number))
+                return self._take(f"change to {name}", edit, self.case.overlays.to_take(edit.number))
             case "eraser":
                 return self._do("eraser stroke", tools.erase(self.label, structures, self._stroke(edit)))
         voxel = self._voxels(edit)[0]

@@ -103,7 +103,11 @@ export function lift() {
   stroke = null;
 }
 
-const take = () => offeredOutline() && hooks.edit({tool: "take", number: offeredOutline().number});
+function take() {
+  if (offeredOutline()) return hooks.edit({tool: "take", number: offeredOutline().number});
+  $("#edit-state").textContent = layout.layers.includes("outlines") ? "Press P first, to show the plausible outline to take."
+    : "No other outline is shown that could be taken.";
+}
 
 export const editingKeys = {
   ...Object.fromEntries(Object.entries(TOOLS).map(([key, name]) => [key, () => chooseTool(name)])),
