@@ -1,13 +1,16 @@
 """How suspect a structure is, from the second opinion's dispute with it and from its findings."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
 
 from monai_uq.base.findings import Kind
+from monai_uq.calibration.usual_figures import CohortFigures
+from monai_uq.calibration.usual_range import MIN_BORDER_SCALE, MIN_BRIGHTNESS_SCALE, UsualRange
+from monai_uq.prediction.survey import ScanSurvey
 
 # What each finding adds. Right outlines have the first kinds hardly ever, and the later ones now and then.
 _WEIGHTS: dict[Kind, float] = {
@@ -86,6 +89,19 @@ class Usual:
 
 def suspicion_of_findings(kinds: Iterable[Kind]) -> float:
     return float(sum(_WEIGHTS[kind] for kind in kinds))
+
+
+def suspicion_of_looks(scans: Mapping[str, ScanSurvey]) -> dict[str, float]:
+    """Return up to 0.5 for each case, which orders equal findings where there is no second opinion.
+
+    It grows with how unusual some structure's brightness is, or the share of its outline that touches others.
+    """
+    if not any(scan.found for scan in scans.values()):
+        return {}
+    cohort = CohortFigures(list(scans.values()), [{} for _ in scans])
+    figures = ((cohort.contrasts, MIN_BRIGHTNESS_SCALE), (cohort.borders, MIN_BORDER_SCALE))
+    scores = np.nan_to_num([np.abs(UsualRange.of(own, scale).scores(own)) for own, scale in figures]).max(axis=(0, 2))
+    return dict(zip(scans, (0.5 * np.tanh(scores / 5)).tolist(), strict=True))
 
 
 def _median(values: Iterable[float]) -> float:

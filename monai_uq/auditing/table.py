@@ -9,7 +9,7 @@ from pathlib import Path
 
 from monai_uq.assessment.result import CaseResult
 from monai_uq.auditing.learning import MIN_PATIENTS
-from monai_uq.auditing.suspicion import Judged, Usual, suspicion_of_findings
+from monai_uq.auditing.suspicion import Judged, Usual, suspicion_of_findings, suspicion_of_looks
 from monai_uq.base.findings import has_fault, kinds_in
 from monai_uq.calibration.order import SUSPECT_FROM
 from monai_uq.calibration.verdict import NO_CALIBRATION
@@ -77,8 +77,11 @@ class AuditTable(ReviewTable):
     def completed(self, entries: dict[str, ReviewEntry], notes: Notes[ReviewNote]) -> dict[str, ReviewEntry]:
         """Return the entries with their suspicion, the highest first."""
         usual, completed = self._usual_in(entries), {}
+        surveys = {case: note.survey for case, note in notes.of_cases.items() if note.survey}
+        of_looks = {} if usual else suspicion_of_looks(surveys)
         for case, entry in entries.items():
-            structures = [self._ranked(row, usual.get(int(row["label"]))) for row in entry.structures]
+            of_look = of_looks.get(case, 0)
+            structures = [self._ranked(row, usual.get(int(row["label"])), of_look) for row in entry.structures]
             suspicion, reason = max((float(row["suspicion"]), str(row["reason"])) for row in structures)
             first: Row = {"suspicion": suspicion, "reason": reason, "findings": entry.row["findings"]}
             completed[case] = replace(entry, row=first | _without_spreads(entry.row) | first, structures=structures)
@@ -121,7 +124,7 @@ class AuditTable(ReviewTable):
         is_small = len(entries) < MIN_PATIENTS
         return usual | {value: usual[value].with_agreement(lent[value]) for value in (lent if is_small else fallen)}
 
-    def _ranked(self, row: Row, usual: Usual | None) -> Row:
+    def _ranked(self, row: Row, usual: Usual | None, of_look: float) -> Row:
         """Return a structure's row with its suspicion among the cohort, and the reason for that."""
         of_dispute, name = usual.suspicion_of(_judged(row)) if usual else 0.0, row["structure"]
         sentences = [str(row["reason"]).removesuffix(NO_CALIBRATION).strip()] * bool(row["void"])
@@ -135,7 +138,8 @@ class AuditTable(ReviewTable):
         otherwise = f"The findings speak against {name}." if has_fault(row) else "Nothing stands out in this cohort."
         reason = f"{' '.join(sentences) or otherwise} {self.shortage}".strip()
         kept = {column: cell for column, cell in _without_spreads(row).items() if column not in (_SIZE, _DISPUTED)}
-        return kept | {"suspicion": of_dispute + suspicion_of_findings(kinds_in(row["findings"])), "reason": reason}
+        suspicion = of_dispute + of_look + suspicion_of_findings(kinds_in(row["findings"]))
+        return kept | {"suspicion": suspicion, "reason": reason}
 
 
 def _judged(row: Row) -> Judged:

@@ -51,10 +51,15 @@ def holds_arrays(folder: Path) -> bool:
 
 @dataclass(frozen=True)
 class Member:
-    """A folder, and by case its file or its folder of masks."""
+    """A folder, and by case its file or its folder of masks.
+
+    Attributes:
+        holds_no_scans: whether the folder's other files may be taken for the predictions of other cases.
+    """
 
     folder: Path
     paths: dict[str, Path]
+    holds_no_scans: bool = False
 
     @classmethod
     def of(cls, folder: Path, cases: Sequence[Case], drawn: Mapping[str, Sequence[DicomLabel]]) -> "Member":
@@ -76,7 +81,7 @@ class Member:
                 found = _least_revised(drawn[case.name])
             if found:
                 paths[case.name] = _one_of(found, case)
-        return cls(folder, paths)
+        return cls(folder, paths, folder.resolve() not in {case.images[0].parent.resolve() for case in cases})
 
     def inputs_among(self, cases: Sequence[Case]) -> list[Path]:
         """Return those of its paths that are the very image or true label of their case."""
@@ -182,7 +187,7 @@ def survey_member(member: Member, labels: Mapping[int, str]) -> Survey:
             else:
                 seen.append(_values_in(path, values))
     is_binary = form is Form.CHANNEL_MASKS or (form is Form.LABELS and seen and set(merge_names(seen)) <= {1})
-    if is_binary and _lie_among_probabilities(paths, member.folder, num_channels):
+    if is_binary and member.holds_no_scans and _lie_among_probabilities(paths, member.folder, num_channels):
         form = Form.PROBABILITIES
     if form is Form.LABELS and not names:
         held = merge_names(seen)

@@ -155,6 +155,16 @@ def test_a_small_cohort_gets_the_findings_alone_and_the_reason(tmp_path):
     assert run.table("structures")["agreement"].isna().all()
 
 
+def test_binary_labels_in_a_list_stay_labels_beside_scans_from_0_to_1(tmp_path):
+    image, label = balls(0)
+    save(tmp_path / "scan.nii", image.clip(0) / image.max(), AFFINE)
+    save(tmp_path / "label.nii", label.clip(max=1), AFFINE)
+    (tmp_path / "list.csv").write_text("image,label\nscan.nii,label.nii\n")
+    (row,) = monai_uq.audit(tmp_path / "list.csv", tmp_path / "out").rows
+    assert row["volume_ml_1"] == pytest.approx(0.008 * (label > 0).sum())
+    assert np.isnan(row["confidence"])
+
+
 def test_a_network_that_has_learnt_nothing_says_so(tmp_path, caplog):
     write_cohort(tmp_path, range(10))
     with caplog.at_level(logging.WARNING):
