@@ -51,8 +51,8 @@ def correct_outline(
         probability: the structure's probabilities (*spatial) in 2D or 3D, or its hard mask. Its outline lies at 0.5.
         clicks: each is the index of a voxel, and whether that voxel is inside. Of two on one voxel, the later counts.
         spacing: the size of the voxels along each axis, in any one unit. By default they are cubes.
-        blocked: a label map (*spatial) of the neighbouring structures, with 0 for none. The outline does not grow
-            into a neighbour, unless a click inside that neighbour claims a part of it.
+        blocked: a label map (*spatial) with the neighbouring structures, such as the model's whole label. The outline
+            does not grow into a neighbour, unless a click inside that neighbour claims a part of it.
 
     Returns:
         The corrected boolean mask (*spatial).
@@ -83,7 +83,9 @@ def correct_outline(
     flips = field.flips(field.shift(within, weights), within, near, mask[box])
 
     if neighbours is not None:
-        claimed = neighbours[tuple(voxels[is_inside].T)]
+        # A whole label map holds the structure itself too.
+        beneath = np.sort(neighbours[box][mask[box]])
+        claimed = [*neighbours[tuple(voxels[is_inside].T)], *beneath[len(beneath) // 2 :][:1]]
         flips = tuple(axis[mask[box][flips] | np.isin(neighbours[box][flips], [0, *claimed])] for axis in flips)
     mask[box][flips] ^= True
     mask[tuple(voxels.T)] = is_inside
@@ -124,7 +126,10 @@ def _checked_clicks(
 ) -> tuple[np.ndarray, np.ndarray]:
     """Return the clicked voxels (N, axes) in order, each once, and whether each is inside (N,)."""
     said: dict[tuple[int, ...], bool] = {}
-    for index, is_inside in clicks:
+    for click in clicks:
+        if not (isinstance(click, Sequence) and len(click) == 2 and np.ndim(click[1]) == 0 and click[1] in (0, 1)):
+            raise InputError(f"{click!r} is no click. Give a list such as [((10, 12, 5), True), ((3, 8, 5), False)].")
+        index, is_inside = click
         place = np.asarray(index)
         if place.shape != (len(shape),) or not ((place >= 0) & (place < shape) & (place % 1 == 0)).all():
             raise InputError(f"The click at {place.tolist()} is not the index of a voxel in the shape {shape}.")

@@ -122,6 +122,12 @@ def test_the_outline_keeps_clear_of_a_neighbour_until_a_click_claims_it():
 
     assert set(neighbours[correct_outline(probability, [click])]) == {0, 2, 3}
     assert set(neighbours[correct_outline(probability, [click], blocked=neighbours)]) == {0}
+    whole_label = np.where(probability > 0.5, 1, neighbours)
+    whole_label[32, 24] = 1
+    assert np.array_equal(
+        correct_outline(probability, [click], blocked=whole_label),
+        correct_outline(probability, [click], blocked=neighbours),
+    )
     claiming = correct_outline(probability, [click, ((34, 27), True)], blocked=neighbours)
     assert (neighbours[claiming] == 2).sum() > 5
     assert not (neighbours[claiming] == 3).any()
@@ -181,6 +187,9 @@ def test_cells_pool_and_interpolate_like_plain_loops(order):
         ({"clicks": [((-1, 2), True)]}, r"click at \[-1, 2\]"),
         ({"clicks": [((1.5, 2), True)]}, "not the index of a voxel"),
         ({"clicks": [((1, 2, 0), True)]}, "not the index of a voxel"),
+        ({"clicks": [((1, 2), "outside")]}, "is no click"),
+        ({"clicks": ((1, 2), True)}, "is no click"),
+        ({"clicks": [(1, 1)]}, "not the index of a voxel"),
         ({"spacing": (1, 0)}, "positive number for each axis"),
         ({"probability": np.full((8, 8), 2.0)}, "between 0 and 1"),
         ({"probability": np.full((8, 8), np.nan)}, "between 0 and 1"),
