@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, TypedDict
 
@@ -141,7 +141,7 @@ def read_inputs(output_dir: Path) -> dict[str, CaseInputs]:
             [InputFile(Path(file["path"]), file["bytes"], Path(stored["output_dir"])) for file in files]
             for files in (case.images, case.labels)
         )
-        inputs[name] = CaseInputs(**vars(case) | {"images": images, "labels": labels})
+        inputs[name] = replace(CaseInputs(**vars(case)), images=images, labels=labels)
     return inputs
 
 
