@@ -2,7 +2,7 @@
 
 import shutil
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 import numpy as np
@@ -124,7 +124,8 @@ class Editor:
         }
         if flips and self.case.outline_file.is_corrected:
             self._keep_copy()
-        return self._do(name, flips, clicks, lesion_marks=lifted)
+        step = self._do(name, flips, clicks, lesion_marks=lifted)
+        return replace(step, num_new_pieces=tools.count_new_pieces(self.case.label, flips))
 
     def _keep_copy(self) -> None:
         """Copy the corrected label, since one key is about to replace it and undo ends with the viewer."""

@@ -32,6 +32,7 @@ class Step:
         clicks: all that hold for the case, before the step and after it.
         clicked: the structure, if the step is a click.
         lesion_marks: by a lesion's number, its mark before the step and after it.
+        num_new_pieces: that came with an outline which was taken. They may lie far from what the reader looks at.
     """
 
     name: str
@@ -39,6 +40,7 @@ class Step:
     clicks: tuple[list[Click], list[Click]]
     clicked: int | None = None
     lesion_marks: Mapping[int, tuple[str, str]] = field(default_factory=dict)
+    num_new_pieces: int = 0
 
 
 @dataclass

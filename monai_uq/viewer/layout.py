@@ -66,6 +66,7 @@ def describe_step(case: OpenCase, step: Step) -> dict[str, object]:
         "step": step.name,
         "box": [(side.start, side.stop) for side in box] if step.flips else None,
         "num_slices": shape_of(box)[case.axes[0]],
+        "num_new_pieces": step.num_new_pieces,
         "structures": structures,
     }
 

@@ -80,6 +80,15 @@ def take(label: Label, structures: Iterable[int] | None, masks: list[Mask]) -> F
     return (other if structures is None else after).flips_from(label)
 
 
+def count_new_pieces(label: Label, flips: Flips) -> int:
+    """Return how many separate pieces a change has given to the ``label`` that share no voxel with an earlier one."""
+    flip_of, count = {flip.value: flip for flip in flips}, 0
+    for mask in (mask for mask in label.masks if mask.value in flip_of):
+        numbers, num_pieces = number_pieces(mask.inside, np.ones((3, 3, 3)))
+        count += num_pieces - len(np.unique(numbers[mask.inside & ~inside_of([flip_of[mask.value]], mask.box)]))
+    return count
+
+
 def _pieces_at(seeds: Mask, masks: Sequence[Mask], spared: Iterable[Mask] = ()) -> Mask:
     """Return the pieces of some masks that hold any seed. Voxels that touch at a corner are joined, as in a lesion."""
     box = bounds_of(mask.box for mask in masks)

@@ -132,9 +132,10 @@ def test_a_piece_is_removed_and_an_outline_is_taken_for_one_structure_or_all(cli
     assert (saved(out, "las")[LIVER].any(), saved(out, "las")[20, 20, 1]) == (False, 1)
     other = np.roll(label(), 2, axis=0)
     save(out / "las" / "las_outline_2.nii.gz", other, AFFINES["las"])
-    client.edit("las", "take", number=2, structure="liver")
+    # The liver's only piece is new, since the reader has just removed the one that lay there.
+    assert client.edit("las", "take", number=2, structure="liver")["changed"]["num_new_pieces"] == 1
     np.testing.assert_array_equal(saved(out, "las"), (other == 1) + 2 * (label() == 2))
-    client.edit("las", "take", number=2)
+    assert client.edit("las", "take", number=2)["changed"]["num_new_pieces"] == 0
     np.testing.assert_array_equal(saved(out, "las"), other)
     client.edit("las", "revert", structure="liver")
     np.testing.assert_array_equal(saved(out, "las"), (label() == 1) + 2 * (other == 2))

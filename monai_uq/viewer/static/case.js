@@ -182,7 +182,7 @@ function change(path, body) {
   }));
 }
 
-function inWords({changed: {step, box, structures, num_slices}, is_corrected}, {tool}) {
+function inWords({changed: {step, box, structures, num_slices, num_new_pieces}, is_corrected}, {tool}) {
   if (!step) return `There is nothing to ${tool}.`;
   const done = {undo: `The ${step} is undone.`, redo: `The ${step} is redone.`}[tool];
   if (!box) return done ?? (tool ? `The ${step} has changed no voxel.` : "");
@@ -190,7 +190,8 @@ function inWords({changed: {step, box, structures, num_slices}, is_corrected}, {
     : [structure, added.value && `+${amount(added)}`, removed.value && `−${amount(removed)}`].filter(Boolean).join(" ");
   const changes = structures.length > 2 ? `${structures.length} structures have changed` : structures.map(amounts).join(", ");
   const saved = is_corrected ? "Saved" : "The outline is the model's again";
-  return done ? `${done} ${saved}.` : `${saved}: ${changes}${num_slices > 1 ? `, over ${num_slices} slices` : ""}.`;
+  const pieces = num_new_pieces ? `, with ${num_new_pieces} new separate piece(s)` : "";
+  return done ? `${done} ${saved}.` : `${saved}${pieces}: ${changes}${num_slices > 1 ? `, over ${num_slices} slices` : ""}.`;
 }
 
 function mark(given) {
