@@ -34,6 +34,7 @@ from scipy.stats import mannwhitneyu, spearmanr
 
 import monai_uq
 from monai_uq.base.findings import has_fault
+from monai_uq.cases.patients import patient_of
 
 # The finder of a set's cases, and its weak tool's number of training scans, dimensions and steps.
 SETS = {"hearts": (hearts, 8, 2, 1200), "hippocampi": (hippocampi, 2, 3, 250)}
@@ -113,7 +114,7 @@ def judge_with_few_labels(options):
     for name in options.sets:
         folder, cases = weak_cohort(name, options)
         audited(options, folder / "cases.csv", folder, masks=folder / "masks")
-        patients = {case: case.split("_frame")[0] for case in cases}
+        patients = {case: patient_of(monai_uq.Case(case, (image,))) for case, (image, _) in cases.items()}
         drawn = np.random.default_rng(0).permutation(sorted(set(patients.values())))[:NUM_LABELLED]
         labelled = {case: files for case, files in cases.items() if patients[case] in drawn}
         others = dict([(case, files) for case, files in cases.items() if case not in labelled][:NUM_EVALUATED])
