@@ -23,7 +23,7 @@ FIGURES = ("dice", "aleatoric", "epistemic", *BANDS)
 PLOTTED = {
     "aleatoric": "Mean aleatoric variance",
     "epistemic": "Mean epistemic variance",
-    "epistemic_0.2_to_0.25": "Epistemic, where the aleatoric is 0.2 to 0.25",
+    "epistemic_0.2_to_0.25": "Epistemic at an aleatoric above 0.2",
 }
 
 

@@ -69,6 +69,9 @@ def plot_joint_density(runs: Mapping[str, Sequence[CaseMaps]], path: PathLike, t
         shown = ax.pcolormesh(*edges, np.ma.masked_equal(counts.T, 0) / counts.sum(), norm=LogNorm())
         figure.colorbar(shown, label=f"share of the top {100 * top_fraction:g}% of voxels")
         ax.set(xscale="log", xlabel=f"aleatoric variance of the {variance_of}")
+        if edges[0][-1] < 10 * edges[0][0]:
+            # Within a decade the minor ticks are labelled, and as powers of ten they would overlap.
+            ax.xaxis.set_minor_formatter("{x:.2g}")
         ax.set(yscale="log", ylabel=f"epistemic variance of the {variance_of}")
         ax.set_title(title, parse_math=False)
     save_figure(figure, path)
