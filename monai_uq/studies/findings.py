@@ -19,6 +19,7 @@ from monai_uq.studies.exclusions import review_notes
 from monai_uq.studies.groups import (
     ALL,
     FROM_OUTLINES,
+    NO_LABEL,
     NOT_RANDOM,
     GroupMean,
     difference_table,
@@ -218,4 +219,6 @@ class Findings:
         arrays = pairs.after - pairs.before, pairs.true_change, pairs.counts, pairs.is_cut_off
         predicted, true, counts, is_cut_off = (pd.DataFrame(array, columns=self.labels) for array in arrays)
         patients, groups = pd.Series(pairs.patients), self.lasting_groups[pairs.first]
-        return group_means(predicted, true, patients, groups, cohort.names, self._are_labels_random, counts, is_cut_off)
+        are_random, of_a_change = self._are_labels_random, f"{NO_LABEL} A change needs a label at both visits."
+        means = group_means(predicted, true, patients, groups, cohort.names, are_random, counts, is_cut_off)
+        return [replace(mean, reason=of_a_change) if mean.reason == NO_LABEL else mean for mean in means]

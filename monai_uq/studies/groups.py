@@ -15,6 +15,7 @@ from monai_uq.studies.inference import MIN_LABELLED, Estimate, estimate_mean, ho
 CORRECTED, UNCORRECTED = "corrected", "uncorrected"
 NOT_RANDOM = "The labelled cases are no random sample: they were chosen, or their confidence differs from the others'."
 FROM_OUTLINES = "Labels that began as the model's outline correct only the errors that the reader has mended."
+NO_LABEL = "No random label applies, so this is the mean of the outlines as they are, with any bias of the model's."
 ALL = "all"
 _NONE_LEFT = "All scans of a group are left out."
 _MAX_GROUPS = 30
@@ -186,7 +187,7 @@ def _why_uncorrected(has_label: np.ndarray, num_telling: int, are_random: bool) 
     if has_label.all():
         return ""
     if not has_label.any():
-        return "No label applies, so this is the model's own mean, with any bias. A change needs one at both visits."
+        return NO_LABEL
     if num_telling < MIN_LABELLED:
         return (
             f"A correction needs {MIN_LABELLED} labelled patients with this structure, and a group has {num_telling}."

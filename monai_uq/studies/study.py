@@ -10,10 +10,11 @@ import pandas as pd
 from monai_uq.base.headings import GROUP_HEADINGS
 from monai_uq.io.tables import write_csv
 from monai_uq.io.writer import require_free
+from monai_uq.runs.draw import listed, review_of
 from monai_uq.studies.changes import Limits, Since
 from monai_uq.studies.cohort import Cohort
 from monai_uq.studies.dates import DateOrder
-from monai_uq.studies.exclusions import read_reviewed
+from monai_uq.studies.exclusions import DAMAGED, read_reviewed
 from monai_uq.studies.findings import Findings
 from monai_uq.studies.labelling import Width
 from monai_uq.studies.monitoring import USUAL_COLUMNS
@@ -140,11 +141,14 @@ def _tell(findings: Findings, page: Path) -> None:
     for name in ("groups", "changes"):
         for reason, count in tables[name]["reason"].value_counts().drop("", errors="ignore").head(3).items():
             logger.info("%d row(s) of %s.csv say: %s", count, name, reason)
-    if len(tables["to_label"]):
-        count = len(tables["to_label"])
+    cohort = findings.cohort
+    if damaged := list(cohort.cases.index[(cohort.exclusions == DAMAGED).any(axis=1)]):
+        logger.warning("The corrected labels of %s cannot be read. The viewer says why.", listed(damaged))
+    if drawn := list(tables["to_label"]["case"]):
+        num_open = sum(not review_of(case, findings.marks) for case in drawn)
         logger.info(
-            "%d random case(s) to label are in %s. monai-uq review can put them first.",
-            count,
-            page.with_name("to_label.csv"),
+            "%s has %d random case(s) to label, of which %d are neither corrected nor accepted. monai-uq review can "
+            "put them first.",
+            *(page.with_name("to_label.csv"), len(drawn), num_open),
         )
     logger.info("The study is in %s, with its tables beside it.", page)
