@@ -82,7 +82,8 @@ class LesionRecipe(Recipe):
         width, mirror: as in ``MultiscaleUNet``.
     """
 
-    layout, calibration_section = "lesions", "test"
+    layout: ClassVar[Layout] = "lesions"
+    calibration_section = "test"
     tolerance: ClassVar[float] = 0.08
 
     dropout: float
