@@ -36,6 +36,7 @@ PRESS = "document.body.dispatchEvent(new KeyboardEvent('keydown', {key: '%s', bu
 LISTED, DRAWN = "document.querySelector('#rows a')", "document.querySelector('#panes:not(.empty)[aria-busy=false]')"
 
 PREPARED = "performance.getEntriesByType('resource').some(entry => entry.name.includes('prepare'))"
+LINE = "document.querySelector('path.chosen').getAttribute('d')"
 CHOOSE_LIVER = "location.hash = 'case=case_0&structure=organ 1'"
 # The mouse goes to a share of the way from the middle of the liver's outline to its edge, and clicks or drags there.
 AIM = """const {x, y, width, height} = document.querySelector('path.chosen').getBoundingClientRect();
@@ -153,8 +154,11 @@ def time_corrections(browser: WebDriver, timer: Timer) -> None:
     for name, key, path in [*steps, ("A brush stroke", "b", points[:3])]:
         browser.execute_script(f"{PRESS % key}; {WAIT % DRAWN}")
         actions = mouse_through(browser, path)
-        with timer.step(name):
+        browser.execute_script(f"window.before = {LINE}")
+        with timer.step(name, f"{LINE} !== window.before"):
             actions.perform()
+        with timer.step("  and its other two planes"):
+            pass
         assert "Saved" in browser.find_element("id", "edit-state").text
     for name, key in (("Undo", "z"), ("Back to the model's outline", "m")):
         with timer.step(name):

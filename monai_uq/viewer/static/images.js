@@ -14,7 +14,7 @@ const MIN_LESION_SPAN = 72;
 const panes = [new Pane(), new Pane(), new Pane()];
 // The reader's choice of window lasts from case to case.
 let chosenWindow = null, clicks = [], usesClicks = false, structuresAtCrosshair = [];
-let attached, layout = null, view = null, activePane = panes[0], isDrawn = false, wasOutlineShown = false, hooks;
+let attached, layout = null, view = null, activePane = panes[0], isDrawn = false, wasOutlineShown = false, hasNewEdit = false, hooks;
 
 const inUse = () => panes.filter(pane => pane.plane);
 const windows = () => layout.channels[view.channel]?.windows ?? {};
@@ -59,6 +59,18 @@ const spanOfCase = () =>
   Math.min(Math.max(1.6 * layout.outlined_extent || Infinity, MIN_FIRST_SPAN, panes[0].wholeSpan / 4), wholeSpan());
 const wholeSpan = () => Math.max(...inUse().map(pane => pane.wholeSpan));
 
+/** Fetch and show some panes' slices in a `state`, unless the view is no longer the `drawn` one by then. */
+async function drawPanes(used, state, drawn) {
+  const shows = await Promise.all(used.map(pane => pane.fetchSlice(state)));
+  for (const [index, show] of shows.entries()) {
+    if (view !== drawn) return;
+    const notices = await show();
+    if (view !== drawn) return;
+    hooks.addNotices(notices);
+    used[index].place(state);
+  }
+}
+
 const draw = coalesced(async () => {
   await prepareImages();
   const drawn = view;
@@ -69,17 +81,15 @@ const draw = coalesced(async () => {
     maps: layers.filter(layer => MAPS.includes(layer)), lines: layers.filter(layer => !MAPS.includes(layer)),
     clicks: clicks.filter(click => layers.includes("outline") && ["", click.structure].includes(drawn.structure)),
   };
-  const [i, j, k] = state.voxel, used = [activePane, ...inUse().filter(pane => pane !== activePane)];
-  const [found, ...shows] = await Promise.all([
-    json("voxel", {...state.source, i, j, k, channel: state.channel}), ...used.map(pane => pane.fetchSlice(state)),
+  const [i, j, k] = state.voxel, others = inUse().filter(pane => pane !== activePane), isAfterEdit = hasNewEdit;
+  hasNewEdit = false;
+  // The plane that was edited needs only its lines, and must not wait for the others' new slices.
+  if (isAfterEdit) await drawPanes([activePane], state, drawn);
+  if (view !== drawn) return;
+  const [found] = await Promise.all([
+    json("voxel", {...state.source, i, j, k, channel: state.channel}), drawPanes(isAfterEdit ? others : [activePane, ...others], state, drawn),
   ]);
-  for (const [index, show] of shows.entries()) {
-    if (view !== drawn) return;
-    const notices = await show();
-    if (view !== drawn) return;
-    hooks.addNotices(notices);
-    used[index].place(state);
-  }
+  if (view !== drawn) return;
   readOut(state.voxel, found);
   structuresAtCrosshair = found.structures;
   $("#place-number").textContent = state.place < 0 ? "" : `${state.place + 1} of ${layout.places.length}`;
@@ -109,6 +119,7 @@ const update = () => whileBusy(draw());
 export function redrawLines(box) {
   if (!view) return;
   if (box !== null) inUse().forEach(pane => pane.outdateLines(box));
+  hasNewEdit = true;
   return update();
 }
 
@@ -240,10 +251,9 @@ function pressOn(pane, event) {
   pane.element.setPointerCapture(event.pointerId);
   if (!isEditing() || event.buttons !== 1 || event.shiftKey) return drag(pane, event);
   if (!pane.isOnScan(event)) return;
-  // The other planes go there while the server works, and then show what the edit has done.
+  // With the edit's result, the other planes then show what it has done there.
   setCrosshair(pane.voxelAt(event, view.voxel));
   press(pane, view.voxel);
-  update();
 }
 
 const whenOpen = action => event => view && action(event);
