@@ -49,6 +49,14 @@ def labels_in(options: ModelOptions) -> dict[int, str]:
     return {} if labels is None else parse_labels(labels)
 
 
+def postprocessing_in(options: ModelOptions) -> Callable | None:
+    """Return the postprocessing that the options give to a network. Only an nnU-Net's is a file."""
+    given = options.get("postprocessing")
+    if given is None or callable(given):
+        return given
+    raise InputError(f"postprocessing is {given!r}, but a network's must be a transform or a function.")
+
+
 def parse_labels(labels: Mapping[int, str] | Sequence[str], reserved: Collection[str] = ()) -> dict[int, str]:
     """Return the names by value, with the background. An entry is VALUE=NAME, or a NAME for the next value."""
     if isinstance(labels, Mapping):

@@ -6,7 +6,7 @@ from monai_uq.base.errors import InputError
 from monai_uq.inferers.network_state import Networks, as_members
 from monai_uq.inferers.sampling import SamplingInferer
 from monai_uq.models.inspection import Inspection, inspect_pipeline
-from monai_uq.models.keywords import ModelOptions, labels_in
+from monai_uq.models.keywords import ModelOptions, labels_in, postprocessing_in
 from monai_uq.models.pipeline import PipelineModel
 from monai_uq.models.samplers import Flips, choose_flips, choose_sampler
 from monai_uq.training.ensembles import load_checkpoints
@@ -25,7 +25,7 @@ def open_pipeline(network: Networks, options: ModelOptions) -> PipelineModel:
         raise InputError(
             f"The model is a {type(network).__name__}. Give a name, a folder, a network or a list of networks."
         )
-    before, inferer, after = options.get("preprocessing"), options.get("inferer"), options.get("postprocessing")
+    before, inferer, after = options.get("preprocessing"), options.get("inferer"), postprocessing_in(options)
     labels = labels_in(options)
     if isinstance(inferer, SamplingInferer):
         refused = [name for name in options if name not in _OF_THE_PIPELINE]

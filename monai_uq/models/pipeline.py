@@ -34,7 +34,7 @@ from monai_uq.inferers.windows import Windows
 from monai_uq.io.images import source_of
 from monai_uq.io.limits import check_memory_for_classes
 from monai_uq.models.identity import identity_key, network_checksum
-from monai_uq.models.keywords import ModelOptions, labels_in
+from monai_uq.models.keywords import ModelOptions, labels_in, postprocessing_in
 from monai_uq.models.model import Model, Scan, as_plane, check_label, require_channels
 from monai_uq.models.own_loader import files_for_loader, loading_from_memory, name_sources
 from monai_uq.models.precision import MixedPrecisionInferer
@@ -202,11 +202,7 @@ class PipelineModel(NetworkModel):
         num_classes: int = 0,
         spatial_dims: int = 0,
     ) -> None:
-        preprocessing, postprocessing = options.get("preprocessing"), options.get("postprocessing")
-        if not (postprocessing is None or callable(postprocessing)):
-            raise InputError(
-                f"postprocessing is {postprocessing!r}, but a network's must be a transform or a function."
-            )
+        preprocessing, postprocessing = options.get("preprocessing"), postprocessing_in(options)
         super().__init__(network, preprocessing, inferer, options.get("device"), options.get("amp") or False, image_key)
         self.postprocessing = OwnPostprocessing(postprocessing, image_key, saves=False)
         self.labels, self.channel_names = labels_in(options), list[str]()
