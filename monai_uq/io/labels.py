@@ -174,8 +174,7 @@ def _renumbered(label: MetaTensor, names: Mapping[int, str], stored_names: Mappi
 def _in_its_frame(label: MetaTensor, images: Sequence[MetaTensor]) -> MetaTensor | None:
     """Return the label with the axes of the image whose voxels it covers, or None if it was cropped or resampled.
 
-    A header that differs from the image's in its size alone, or in its place alone, was copied or lost. So was one
-    with the image's size that has voxels of 1 mm or its origin at 0, unlike the image.
+    A header that differs from the image's in its size, its voxels or its place alone was copied or lost.
     """
     for image in images:
         placed = in_frame_of(label, image)
@@ -192,11 +191,12 @@ def _in_its_frame(label: MetaTensor, images: Sequence[MetaTensor]) -> MetaTensor
 
 
 def _has_lost_its_place(label: MetaTensor, image: MetaTensor) -> bool:
-    """Return whether a label of its image's size has the image's voxels at another place, or a header's defaults."""
+    """Return whether a label of its image's size keeps only a part of the image's header, or has the defaults."""
     own, theirs = as_matrix(label.affine), as_matrix(image.affine)
     has_its_voxels = np.allclose(np.sort(voxel_sizes(own)), np.sort(voxel_sizes(theirs)), rtol=1e-3)
-    has_default_origin = not own[:3, 3].any() and theirs[:3, 3].any()
-    return bool(has_its_voxels or has_default_origin or np.allclose(voxel_sizes(own), 1))
+    has_its_origin = np.allclose(own[:3, 3], theirs[:3, 3], atol=1e-3)
+    has_defaults = not own[:3, 3].any() or np.allclose(voxel_sizes(own), 1)
+    return bool(has_its_voxels or has_its_origin or has_defaults)
 
 
 def _require_one(path: PathLike) -> None:

@@ -228,7 +228,8 @@ def test_stale_outputs_go_and_the_users_files_stay(predict, images, out):
     (images / "a.nii").write_bytes(b"truncated")
     assert "a.nii" in refusal(predict, num_workers=1)
     left = sorted(path.name for path in (out / "a").iterdir() if path.suffix != ".earlier")
-    assert left == ["a_notes.txt", "a_seg.nii.gz"]
+    assert left == ["a_corrected.json", "a_corrected.nii.gz", "a_notes.txt", "a_seg.nii.gz"]
+    assert map_path(out, "a", "corrected").read_bytes() == b"corrected in a viewer"
     np.testing.assert_array_equal(load(map_path(out, "b", "prob")), probabilities)
     assert not map_path(out, "b", "mutual_information").exists()
 

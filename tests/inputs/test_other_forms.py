@@ -79,8 +79,11 @@ def test_a_label_of_another_series_with_the_same_matrix_is_placed_in_world_space
     placed = read_label_on([image], save(tmp_path / "label.nii", ORGAN, coarse))[0].numpy()
 
     np.testing.assert_array_equal(placed, ORGAN.repeat(2, axis=0)[4:16])
-    coarse[:3, 3] = 0
-    assert "differs from that of its image" in refusal(read_label_on, [image], save(tmp_path / "b.nii", ORGAN, coarse))
+    for origin in (0, fine[:3, 3]):
+        coarse[:3, 3] = origin
+        assert "differs from that of its image" in refusal(
+            read_label_on, [image], save(tmp_path / "b.nii", ORGAN, coarse)
+        )
 
 
 def test_a_uid_and_a_folder_have_no_extension(tmp_path):

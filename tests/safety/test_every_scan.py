@@ -30,7 +30,7 @@ def test_what_cannot_be_read_gets_a_row_and_fails_the_run(organ_weights, tmp_pat
     scans, scandir = tmp_path / "scans", os.scandir
     save(scans / "good.nii", SCAN)
     save(scans / "closed" / "t1.nii", SCAN)
-    (scans / "freesurfer.mgz").write_bytes(b"0")
+    (scans / "minc.mnc").write_bytes(b"0")
     (scans / "notes.txt").write_text("not a scan")
     write_dicom(scans / "ultrasound", SCAN, np.eye(4), kind="1.2.840.10008.5.1.4.1.1.6.1")
     (scans / "unmounted").mkdir()
@@ -46,8 +46,8 @@ def test_what_cannot_be_read_gets_a_row_and_fails_the_run(organ_weights, tmp_pat
     options = {"dataset_dir": scans, "output_dir": tmp_path / "out", "checkpoint": organ_weights, "num_samples": 2}
     assert "4 of 5 case(s) failed" in refusal(run_bundle, "hippocampus_uq", "inference", **options)
     errors = {row["case"]: row["error"] for row in read_table(tmp_path / "out" / "cases.csv")}
-    assert {name for name, error in errors.items() if error} == {"closed", "freesurfer", "ultrasound", "unmounted"}
-    assert "Convert it to NIfTI" in errors["freesurfer"]
+    assert {name for name, error in errors.items() if error} == {"closed", "minc", "ultrasound", "unmounted"}
+    assert "Convert it to NIfTI" in errors["minc"]
     assert "Ultrasound" in errors["ultrasound"]
 
 

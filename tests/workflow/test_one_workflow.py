@@ -34,7 +34,7 @@ def numbers(row):
     """A row from a file, a function or a server, in one form."""
     cells = {name: {"True": 1, "False": 0, "": None}.get(cell, cell) for name, cell in row.items()}
     return {
-        name: cell if name in ("decision", "reason") else float("nan" if cell is None else cell)
+        name: cell if name in ("decision", "reason", "findings") else float("nan" if cell is None else cell)
         for name, cell in cells.items()
         if name not in ("case", "report_id")
     }
