@@ -33,6 +33,8 @@ ORGAN = "hippocampus_uq"
 def numbers(row):
     """A row from a file, a function or a server, in one form."""
     cells = {name: {"True": 1, "False": 0, "": None}.get(cell, cell) for name, cell in row.items()}
+    # Not every way in knows the structures' names, which follow the kind of a finding.
+    cells["findings"] = row["findings"].partition(":")[0]
     return {
         name: cell if name in ("decision", "reason", "findings") else float("nan" if cell is None else cell)
         for name, cell in cells.items()
