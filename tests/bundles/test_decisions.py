@@ -87,12 +87,12 @@ def test_the_lesion_bundle_lists_lesions(lesion_data, lesion_weights, tmp_path):
         output_dir=tmp_path,
         num_samples=2,
     )
-    lesions = read_table(tmp_path / "lesions.csv")
+    found = [lesion for lesion in read_table(tmp_path / "lesions.csv") if lesion["found"] == "True"]
     for row in read_table(tmp_path / "cases.csv"):
-        voxels = sum(int(lesion["voxels"]) for lesion in lesions if lesion["case"] == row["case"])
+        voxels = sum(int(lesion["voxels"]) for lesion in found if lesion["case"] == row["case"])
         assert voxels == load(tmp_path / row["case"] / f"{row['case']}_seg.nii.gz").sum()
         assert row["calibrated"] == "False"
-    assert lesions
+    assert found
 
 
 def test_the_shipped_hippocampus_is_calibrated_and_heeds_noise_but_not_padding(real_data, tmp_path):

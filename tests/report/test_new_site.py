@@ -37,7 +37,7 @@ def listed(root, name, cases, **columns):
 def too_large(case, member):
     """The head is always too large. Of one usual case's tail only a slice is found."""
     label = label_of(case, member)
-    label[2:4, :5] = 1
+    label[2:4, 1:7, 1:9] = 1
     is_lost = (label == 2) & (np.arange(len(label)) != 12)[:, None, None] & (case == USUAL[0])
     return np.where(is_lost, 0, label).astype(np.uint8)
 
@@ -69,7 +69,9 @@ def predict(root, cases, out):
 
 
 def texts(browser, selector):
-    return [element.text for element in browser.find_elements("css selector", selector)]
+    """Read in one step, since the viewer may redraw its lists between two."""
+    shown = "[...document.querySelectorAll(arguments[0])].map(one => one.checkVisibility() ? one.innerText.trim() : '')"
+    return browser.execute_script(f"return {shown}", selector)
 
 
 def test_a_new_site_is_told_once_and_its_drawn_patients_calibrate(root, tmp_path, caplog, browser):
