@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Literal, Self
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from monai_uq.base.choices import Score
 
@@ -137,9 +138,13 @@ def box_of(voxels: np.ndarray, shape: Sequence[int], padding: np.ndarray | int =
     """Return the bounds of flat indices, with so many voxels to spare as the grid allows. They may hold nothing."""
     if not len(voxels):
         return tuple(slice(0, 0) for _ in shape)
-    places = np.array(np.unravel_index(voxels, shape))
-    starts, stops = (places.min(axis=1) - padding).clip(min=0), np.minimum(places.max(axis=1) + padding + 1, shape)
-    return tuple(map(slice, starts.tolist(), stops.tolist()))
+    return box_around(np.transpose(np.unravel_index(voxels, shape)), padding, shape)
+
+
+def box_around(voxels: ArrayLike, padding: ArrayLike, shape: Sequence[int]) -> Box:
+    """Return the bounds of voxels (N, axes), with as much ``padding`` along each axis as the grid allows."""
+    starts, stops = np.min(voxels, axis=0) - padding, np.max(voxels, axis=0) + np.add(padding, 1)
+    return tuple(map(slice, starts.clip(min=0).tolist(), np.minimum(stops, shape).tolist()))
 
 
 def joined(parts: Iterable[np.ndarray]) -> np.ndarray:

@@ -62,7 +62,7 @@ def is_image_file(path: Path) -> bool:
 def image_stem(path: PathLike) -> str:
     """Return the file's name without its extension, dots within the name kept. A DICOM UID has no extension."""
     name, suffix = Path(path).name, Path(path).suffix
-    if suffix[1:].isdecimal() or (Path(path).is_dir() and not has_image_ending(path)):
+    if suffix[1:].isdecimal() or (not has_image_ending(path) and Path(path).is_dir()):
         return name
     known = (SLICER_ENDING, *IMAGE_ENDINGS, *UNREAD_ENDINGS)
     ending = next((ending for ending in known if name.lower().endswith(ending)), suffix)

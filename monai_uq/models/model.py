@@ -24,7 +24,7 @@ from monai_uq.models.identity import IDENTITY, is_unnamed, new_unnamed_identity
 from monai_uq.prediction.comparison import Truth
 from monai_uq.prediction.options import GivenOptions, Options
 from monai_uq.prediction.prediction import MAPS, Prediction
-from monai_uq.prediction.truth import ground_truth_of
+from monai_uq.prediction.truth import read_truth
 from monai_uq.training.members import Members
 from monai_uq.training.splits import select_cases
 from monai_uq.upstream.untyped import Item
@@ -158,7 +158,7 @@ class Model(OpenedModel):
 
     def truth_of_case(self, case: Case, prediction: Prediction) -> Truth:
         """Return the ground truth of a case that is not loaded, such as that of a further rater."""
-        return ground_truth_of(case, prediction)
+        return read_truth(case, prediction)
 
     def cases_to_predict(self, images: Images) -> Assignment:
         return Assignment(self, find_cases(images, self.channels, self._numbered_files, self.layout))

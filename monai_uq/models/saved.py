@@ -29,7 +29,7 @@ from monai_uq.prediction.from_masks import MaskPrediction
 from monai_uq.prediction.from_samples import SampledPrediction, pool_samples
 from monai_uq.prediction.maps import INVERTED_KEY
 from monai_uq.prediction.prediction import MAX_SAVED_CLASSES, VARIANCES, Prediction
-from monai_uq.prediction.truth import ground_truth_of
+from monai_uq.prediction.truth import read_truth
 from monai_uq.uncertainty.activation import Activation
 
 
@@ -84,7 +84,7 @@ class SavedPredictions(Model):
         return prediction
 
     def truth_of_case(self, case: Case, prediction: Prediction) -> Truth:
-        return ground_truth_of(case, prediction, self.structures.values_are_arbitrary)
+        return read_truth(case, prediction, self.structures.values_are_arbitrary)
 
     def calibration_key(self) -> CalibrationKey:
         return self._key

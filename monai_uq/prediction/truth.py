@@ -37,13 +37,13 @@ from monai_uq.prediction.voxel_sets import group_by_value
 _NESTED_SHARE = 0.8
 
 
-def ground_truth_of(case: Case, prediction: Prediction, values_are_arbitrary: bool = False) -> Truth:
+def read_truth(case: Case, prediction: Prediction, values_are_arbitrary: bool = False) -> Truth:
     """Return the truth in the case's first label: a value a voxel, a mask a channel, segments, or a folder of masks.
 
     Args:
         values_are_arbitrary: the prediction's structures have only names, so that its values say nothing.
     """
-    truth, path = Truth(read_truth(case, prediction, values_are_arbitrary)), case.labels[0]
+    truth, path = Truth(_read_structures(case, prediction, values_are_arbitrary)), case.labels[0]
     if case.ignored_value is None or path.is_dir() or segment_names(path):
         return truth
     ignored = np.flatnonzero(_placed(path, prediction)[0] == case.ignored_value)
@@ -52,7 +52,7 @@ def ground_truth_of(case: Case, prediction: Prediction, values_are_arbitrary: bo
     return replace(truth, ignored=ignored)
 
 
-def read_truth(case: Case, prediction: Prediction, values_are_arbitrary: bool = False) -> Voxels:
+def _read_structures(case: Case, prediction: Prediction, values_are_arbitrary: bool) -> Voxels:
     path, values = case.labels[0], prediction.values
     true_names = dict(case.label_names)
     segments = segment_names(path)

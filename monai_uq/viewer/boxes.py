@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Sequence
 
 import numpy as np
-from numpy.typing import ArrayLike
 
 from monai_uq.base.regions import Box, Mask
 
@@ -17,12 +16,6 @@ def shape_of(box: Box) -> tuple[int, ...]:
 
 def corner_of(box: Box) -> np.ndarray:
     return np.array([side.start for side in box])
-
-
-def box_around(voxels: ArrayLike, padding: ArrayLike, shape: Sequence[int]) -> Box:
-    """Return the bounds of voxels (N, 3), with as much ``padding`` along each axis as a grid of that shape allows."""
-    starts, stops = np.min(voxels, axis=0) - padding, np.max(voxels, axis=0) + np.add(padding, 1)
-    return tuple(map(slice, starts.clip(min=0).tolist(), np.minimum(stops, shape).tolist()))
 
 
 def bounds_of(boxes: Iterable[Box]) -> Box:

@@ -6,9 +6,9 @@ from itertools import takewhile
 import numpy as np
 
 from monai_uq.base.grid import Grid
-from monai_uq.base.regions import Box
+from monai_uq.base.regions import Box, box_around
 from monai_uq.uncertainty.clicks import correct_outline, reach_of_click
-from monai_uq.viewer.boxes import box_around, corner_of, holds, inside_of, overlap_of
+from monai_uq.viewer.boxes import corner_of, holds, inside_of, overlap_of
 from monai_uq.viewer.case import OpenCase
 from monai_uq.viewer.history import Click, Step
 from monai_uq.viewer.label import Flips, Label

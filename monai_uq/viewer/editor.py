@@ -9,11 +9,11 @@ import numpy as np
 
 from monai_uq.base.errors import InputError
 from monai_uq.base.files import atomic_path, naming_write_errors
-from monai_uq.base.regions import Mask
+from monai_uq.base.regions import Mask, box_around
 from monai_uq.runs.corrections import save_correction
 from monai_uq.runs.marks import ACCEPTED, REJECTED
 from monai_uq.viewer import tools
-from monai_uq.viewer.boxes import Voxel, box_around, holds, inside_of
+from monai_uq.viewer.boxes import Voxel, holds, inside_of
 from monai_uq.viewer.case import OpenCase
 from monai_uq.viewer.clicking import flips_of_click
 from monai_uq.viewer.history import Click, History, Step, store_clicks

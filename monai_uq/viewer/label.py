@@ -6,18 +6,8 @@ from typing import Self
 
 import numpy as np
 
-from monai_uq.base.regions import Box, Mask
-from monai_uq.viewer.boxes import (
-    Voxel,
-    bounds_of,
-    box_around,
-    corner_of,
-    holds,
-    inside_of,
-    overlap_of,
-    tight_mask,
-    within,
-)
+from monai_uq.base.regions import Box, Mask, box_around
+from monai_uq.viewer.boxes import Voxel, bounds_of, corner_of, holds, inside_of, overlap_of, tight_mask, within
 
 # A change to a label: for each value that it touches, the voxels that gain or lose it. Made twice, it is undone.
 Flips = list[Mask]

@@ -9,8 +9,8 @@ from scipy.ndimage import distance_transform_edt
 from scipy.ndimage import label as number_pieces
 from skimage.draw import line
 
-from monai_uq.base.regions import Mask
-from monai_uq.viewer.boxes import Voxel, bounds_of, box_around, corner_of, holds, inside_of, shape_of
+from monai_uq.base.regions import Mask, box_around
+from monai_uq.viewer.boxes import Voxel, bounds_of, corner_of, holds, inside_of, shape_of
 from monai_uq.viewer.label import Flips, Label
 
 

@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 from scipy import ndimage
 
-from monai_uq.base.regions import Mask
+from monai_uq.base.regions import Mask, box_around
 from monai_uq.runs.masks import as_label, masks_of
 from monai_uq.viewer import tools
-from monai_uq.viewer.boxes import box_around, inside_of
+from monai_uq.viewer.boxes import inside_of
 from monai_uq.viewer.label import Label
 
 SHAPE, SPACING = (17, 14, 9), np.array([1, 1.5, 3])
