@@ -50,7 +50,7 @@ def outlines_of(result):
             box = box_of(joined([region.voxels, truth]), shape, np.ceil(ROOM_MM / spacing).astype(int))
             own = label[box] == region.value
             if prediction.probabilities is None:
-                probability = (drawn[:, *box] == region.value).mean(axis=0)
+                probability = (drawn[(slice(None), *box)] == region.value).mean(axis=0)
             else:
                 probability = prediction.probabilities.in_box(number, box)
             probability = np.where(own, probability.clip(min=0.501), probability.clip(max=0.499)).astype(np.float32)

@@ -47,7 +47,7 @@ def write_body(root):
     places = np.random.default_rng(0).uniform(0.2, 0.8, (NUM_STRUCTURES, 3)) * coarse.shape
     coarse[tuple(places.astype(int).T)] = np.arange(1, NUM_STRUCTURES + 1)
     distances, nearest = ndimage.distance_transform_edt(coarse == 0, np.divide(1, SHAPE), return_indices=True)
-    label = (coarse[*nearest] * (distances < 0.025)).repeat(4, 0).repeat(4, 1).repeat(4, 2)
+    label = (coarse[tuple(nearest)] * (distances < 0.025)).repeat(4, 0).repeat(4, 1).repeat(4, 2)
     write_series(root / "ct", "ct", label)
     for member in range(2):
         (root / "saved" / str(member)).mkdir(parents=True)

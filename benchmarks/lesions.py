@@ -77,7 +77,7 @@ def speed(_, out):
     def case_of(name, shape, count):
         rng, image = np.random.default_rng([count, *name.encode()]), np.zeros(shape, dtype=np.float32)
         centres = np.argwhere(np.ones(np.array(shape) // 8))
-        image[*(8 * rng.permutation(centres)[:count] + 4).T] = rng.uniform(0.52, 1, count)
+        image[tuple((8 * rng.permutation(centres)[:count] + 4).T)] = rng.uniform(0.52, 1, count)
         image = ndimage.grey_dilation(image, footprint=np.square(np.indices((5, 5, 5)) - 2).sum(axis=0) <= 4)
         label = (image > 0.7).astype(np.uint8)
         return monai_uq.Case(name, save(image, out / f"{name}.nii.gz"), save(label, out / f"{name}_label.nii.gz"))

@@ -60,7 +60,7 @@ def write_scan(path, shape, in_plane):
     places = rng.uniform(0.2, 0.8, (NUM_CLASSES - 1, 3)) * coarse.shape
     coarse[tuple(places.astype(int).T)] = np.arange(1, NUM_CLASSES)
     distances, nearest = ndimage.distance_transform_edt(coarse == 0, np.divide(1, shape), return_indices=True)
-    coarse = coarse[*nearest] * (distances < 0.08)
+    coarse = coarse[tuple(nearest)] * (distances < 0.08)
     coarse[tuple(rng.integers(0, coarse.shape, (1000, 3)).T)] = rng.integers(1, NUM_CLASSES, 1000)
     nib.save(
         nib.Nifti1Image(coarse.repeat(2, 0).repeat(2, 1).repeat(2, 2), np.diag([-in_plane, in_plane, 1.5, 1])), path

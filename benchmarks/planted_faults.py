@@ -40,7 +40,7 @@ def plant(fault, image, label, affine, value, rng):
         # By a slanting slab, so that no slice is empty.
         direction = np.append(rng.choice([-1, 1], 2) * rng.uniform(0.5, 1, 2), 0)
         heights = places * spacing @ direction / np.linalg.norm(direction)
-        label[*places[np.abs(heights - np.quantile(heights, rng.uniform(0.3, 0.7))) < 1.5 * spacing[0]].T] = 0
+        label[tuple(places[np.abs(heights - np.quantile(heights, rng.uniform(0.3, 0.7))) < 1.5 * spacing[0]].T)] = 0
     elif fault == "a stray piece":
         label[_island(mask, label, spacing, rng.uniform(0.03, 0.1), rng)] = value
     elif fault == "a slice missing":
@@ -48,7 +48,7 @@ def plant(fault, image, label, affine, value, rng):
         label[..., at][mask[..., at]] = 0
     elif fault == UNFINISHED:
         lost, heights = rng.uniform(0.3, 0.5), places[:, 2] * rng.choice([-1, 1])
-        label[*places[heights > min(np.quantile(heights, 1 - lost), heights.max() - 1)].T] = 0
+        label[tuple(places[heights > min(np.quantile(heights, 1 - lost), heights.max() - 1)].T)] = 0
     elif fault == "exchanged":
         other = rng.choice(np.setdiff1d(np.unique(label), [0, value]))
         label[label == other], label[mask], faulty = value, other, {value, int(other)}

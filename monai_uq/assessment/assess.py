@@ -3,12 +3,12 @@
 import math
 from copy import deepcopy
 from dataclasses import dataclass, replace
-from typing import Unpack
 
 import numpy as np
 import torch
 from monai.config import PathLike
 from monai.data import MetaTensor
+from typing_extensions import Unpack
 
 from monai_uq.assessment.judging import judge
 from monai_uq.assessment.result import CaseResult

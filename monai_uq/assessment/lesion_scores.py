@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Self
 
 import numpy as np
+from typing_extensions import Self
 
 from monai_uq.assessment.result import CaseResult, RegionResult
 from monai_uq.calibration.lesion_keeping import Keeping, KeptCounts, shown_false_shares

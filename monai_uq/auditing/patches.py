@@ -90,7 +90,7 @@ class PatchBatches:
     def _blocks_to_score(self, classes: torch.Tensor) -> torch.Tensor:
         """Return all blocks of a batch (B, *spatial) or, with many classes, some that favour the small structures."""
         dims = self.plan.spatial_dims
-        of_blocks = classes[:, *[slice(None, None, 2)] * dims]
+        of_blocks = classes[(slice(None), *[slice(None, None, 2)] * dims)]
         count = _MAX_LOGITS // (self.num_classes * 2**dims)
         if count >= of_blocks.numel():
             return torch.arange(of_blocks.numel())

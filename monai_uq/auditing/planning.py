@@ -3,10 +3,10 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Self
 
 import numpy as np
 from monai.data import MetaTensor
+from typing_extensions import Self
 
 from monai_uq.base.regions import Mask, Voxels
 from monai_uq.io.input_grid import input_grid

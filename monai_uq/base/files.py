@@ -116,5 +116,8 @@ def remove_partial_files(folder: Path) -> None:
 
 def checksum(path: Path) -> str:
     """Return a file's SHA-256, as ``sha256sum`` prints it."""
+    sha256 = hashlib.sha256()
     with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+        while block := file.read(1 << 18):
+            sha256.update(block)
+    return sha256.hexdigest()

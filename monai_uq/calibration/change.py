@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Self
 
 import numpy as np
+from typing_extensions import Self
 
 from monai_uq.base.headings import DATE_HEADINGS, EMPTY_CELLS, PART_HEADINGS, VISIT_HEADINGS, find_heading
 from monai_uq.calibration.fit import Bounds, Cohort, Fit, LabelledCase

@@ -4,7 +4,8 @@ import math
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Self
+
+from typing_extensions import Self
 
 from monai_uq.calibration.fit import Cohort, Estimate, Fit, LabelledCase
 from monai_uq.calibration.intervals import OF_SIGNED, IntervalRule, Observation, fit_rules

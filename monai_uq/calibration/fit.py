@@ -5,10 +5,11 @@ from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Annotated, Generic, Self, TypeVar
+from typing import Annotated, Generic, TypeVar
 
 import msgspec
 import numpy as np
+from typing_extensions import Self
 
 from monai_uq.base.errors import InputError
 from monai_uq.base.regions import Region

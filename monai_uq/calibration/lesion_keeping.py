@@ -3,10 +3,10 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Self
 
 import numpy as np
 from scipy.special import expit
+from typing_extensions import Self
 
 from monai_uq.uncertainty.conformal import patient_weights
 

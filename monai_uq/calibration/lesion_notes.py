@@ -2,9 +2,9 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Self
 
 import numpy as np
+from typing_extensions import Self
 
 from monai_uq.base.regions import Region
 from monai_uq.calibration.lesion_keeping import KeptCounts

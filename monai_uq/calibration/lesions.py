@@ -3,9 +3,9 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Self
 
 import numpy as np
+from typing_extensions import Self
 
 from monai_uq.base.regions import Region
 from monai_uq.calibration.familiarity import MIN_PATIENTS

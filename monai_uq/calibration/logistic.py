@@ -2,10 +2,10 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Self
 
 import numpy as np
 from scipy.special import expit, xlogy
+from typing_extensions import Self
 
 from monai_uq.calibration.familiarity import MIN_PATIENTS
 from monai_uq.calibration.fit import folds_of

@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Self
 
 import numpy as np
+from typing_extensions import Self
 
 from monai_uq.base.regions import Box, Mask, Region, box_of
 from monai_uq.calibration.fit import MARGIN_SHARE, Bounds, Cohort, Errors, Fit, LabelledCase

@@ -3,7 +3,8 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Self
+
+from typing_extensions import Self
 
 from monai_uq.base.regions import Region
 from monai_uq.calibration.fit import Cohort, Estimate, Fit, LabelledCase

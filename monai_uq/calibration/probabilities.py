@@ -2,12 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Annotated, Self
+from typing import Annotated
 
 import msgspec
 import numpy as np
 import torch
 from scipy.interpolate import CubicSpline
+from typing_extensions import Self
 
 from monai_uq.calibration.fit import Cohort, Fit, LabelledCase
 from monai_uq.calibration.outlines import fit_length, loss_by_length

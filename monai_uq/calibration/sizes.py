@@ -3,7 +3,8 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Self
+
+from typing_extensions import Self
 
 from monai_uq.base.errors import InputError
 from monai_uq.base.grid import UNITS

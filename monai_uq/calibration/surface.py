@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Self
 
 import numpy as np
+from typing_extensions import Self
 
 from monai_uq.calibration.fit import Cohort, Errors, Fit, LabelledCase
 from monai_uq.prediction.prediction import Prediction

@@ -2,10 +2,10 @@
 
 import warnings
 from dataclasses import dataclass
-from typing import Self
 
 import numpy as np
 from scipy import stats
+from typing_extensions import Self
 
 # With fewer cases nothing is usual.
 MIN_CASES = 5

@@ -3,9 +3,9 @@
 import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Self
 
 import numpy as np
+from typing_extensions import Self
 
 from monai_uq.base.regions import Region
 from monai_uq.calibration.acceptance import FEWEST_ALIKE, PATIENTS_NEEDED, price_of_accepting

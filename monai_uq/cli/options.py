@@ -6,7 +6,9 @@ import sys
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from pkgutil import resolve_name
-from typing import TypeAlias, TypedDict, Unpack
+from typing import TypeAlias, TypedDict
+
+from typing_extensions import Unpack
 
 from monai_uq.base.choices import SOURCES
 

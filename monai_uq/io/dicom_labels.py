@@ -90,7 +90,7 @@ def _read_frames(
     frames, numbers = target.own_drawings(label, list_frames(label.path, tags, numbers), numbers)
     by_place = defaultdict(list)
     for frame in frames:
-        by_place[frame.number, *frame.point.round(1)].append(frame)
+        by_place[(frame.number, *frame.point.round(1))].append(frame)
     for in_one_plane in by_place.values():
         check_one_image(label, in_one_plane)
     planes = planes_of_frames(label.path, tags, frames, numbers)

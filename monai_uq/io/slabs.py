@@ -3,10 +3,10 @@
 import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Self
 
 import numpy as np
 from nibabel.affines import apply_affine, from_matvec
+from typing_extensions import Self
 
 from monai_uq.io.formats import normal_of
 

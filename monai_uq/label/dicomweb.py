@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from datetime import UTC, datetime
+from datetime import datetime
 from functools import partial
 from http import HTTPStatus
 from pathlib import Path
@@ -181,7 +181,7 @@ def _time_of(tags: pydicom.Dataset) -> datetime:
             day, time_of_day = DA(tags.get(f"{event}Date")), TM(tags.get(f"{event}Time") or "00")
             made = datetime.combine(day, time_of_day, zone_of(tags))
             return made if made.tzinfo else made.astimezone()
-    return datetime.min.replace(tzinfo=UTC)
+    return datetime.min.replace(tzinfo=timezone.utc)
 
 
 def _tags_of(row: Mapping[str, object], keywords: tuple[str, ...]) -> pydicom.Dataset:

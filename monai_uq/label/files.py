@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
 
 import nibabel as nib
 import nrrd
@@ -10,6 +9,7 @@ import numpy as np
 import torch
 from monai.data import MetaTensor
 from monai.utils import str2bool
+from typing_extensions import Self
 
 from monai_uq.base.errors import InputError
 from monai_uq.io.formats import NRRD_ENDINGS, is_nifti

@@ -155,5 +155,5 @@ def _onto_grid(label: MetaTensor, image: MetaTensor, path: str | Path) -> np.nda
         )
     layers = np.zeros((len(label), *image.shape[1:]), dtype=np.float32)
     voxels = np.argwhere(label.numpy().any(axis=0))
-    layers[:, *apply_affine(matrix, voxels).astype(int).T] = label.numpy()[:, *voxels.T]
+    layers[(slice(None), *apply_affine(matrix, voxels).astype(int).T)] = label.numpy()[(slice(None), *voxels.T)]
     return layers

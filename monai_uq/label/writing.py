@@ -10,7 +10,9 @@ import tempfile
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Unpack, cast
+from typing import cast
+
+from typing_extensions import Unpack
 
 from monai_uq.base.errors import InputError
 from monai_uq.calibration.calibration import Calibration, open_calibration

@@ -6,11 +6,12 @@ from contextlib import nullcontext
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import Self, TypedDict, Unpack
+from typing import TypedDict
 
 import torch
 from monai.config import PathLike
 from monai.transforms import apply_transform
+from typing_extensions import Self, Unpack
 
 from monai_uq.base.choices import Score
 from monai_uq.base.errors import InputError

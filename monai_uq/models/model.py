@@ -6,11 +6,11 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from types import MappingProxyType
-from typing import Self, Unpack
 
 import torch
 from monai.config import PathLike
 from monai.data import MetaTensor
+from typing_extensions import Self, Unpack
 
 from monai_uq.base.errors import InputError
 from monai_uq.base.settings import MODEL, CalibrationKey

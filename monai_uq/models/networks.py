@@ -1,11 +1,12 @@
 """The network that a bundle's weights were trained as, and the inferer that samples it."""
 
 from collections.abc import Callable, Sequence
-from typing import TypedDict, Unpack
+from typing import TypedDict
 
 import torch
 from monai.inferers import Inferer, SlidingWindowInferer
 from torch import nn
+from typing_extensions import Unpack
 
 from monai_uq.base.errors import InputError
 from monai_uq.base.plain import from_plain

@@ -8,12 +8,12 @@ from dataclasses import replace
 from functools import cached_property
 from importlib.metadata import version
 from pathlib import Path
-from typing import Self
 
 import numpy as np
 import torch
 from monai.data import MetaTensor
 from nibabel.affines import apply_affine, voxel_sizes
+from typing_extensions import Self
 
 from monai_uq.base.errors import InputError
 from monai_uq.base.processes import default_device
@@ -77,7 +77,7 @@ class PooledWindows:
         parts = {name: part[0].cpu() for name, part in parts.items()}
         self.sums = self.sums or {name: torch.zeros(len(part), *size) for name, part in parts.items()}
         for name, part in parts.items():
-            self.sums[name][:, *window].addcmul_(part, self.weight)
+            self.sums[name][(slice(None), *window)].addcmul_(part, self.weight)
 
     def result(self, shape: Sequence[int], num_samples: int) -> UncertaintyResult:
         """Return the maps (C, *shape), without the padding that nnU-Net has put evenly around a small image."""
@@ -85,9 +85,9 @@ class PooledWindows:
         inside = [
             slice((whole - size) // 2, (whole - size) // 2 + size) for whole, size in zip(padded, shape, strict=True)
         ]
-        weight = self.sums.pop("weight")[:, *inside]
+        weight = self.sums.pop("weight")[(slice(None), *inside)]
         mean, squares, votes = (
-            self.sums.pop(name)[None, :, *inside].div_(weight) for name in ("mean", "squares", "votes")
+            self.sums.pop(name)[(None, slice(None), *inside)].div_(weight) for name in ("mean", "squares", "votes")
         )
         epistemic = (squares - self._summary(mean.square())).clamp_(min=0)
         result = decompose(self.activation, mean, epistemic, reduction="summary")

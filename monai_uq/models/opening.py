@@ -4,10 +4,11 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from difflib import get_close_matches
 from os import PathLike as OsPathLike
 from pathlib import Path
-from typing import Unpack, cast
+from typing import cast
 
 from monai.config import PathLike
 from monai.utils import ensure_tuple
+from typing_extensions import Unpack
 
 from monai_uq.base.errors import InputError
 from monai_uq.base.processes import join_processes_on

@@ -3,10 +3,10 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Self
 
 import numpy as np
 from scipy import ndimage
+from typing_extensions import Self
 
 from monai_uq.base.choices import Score
 from monai_uq.base.regions import Box, Doubt, box_of

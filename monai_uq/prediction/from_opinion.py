@@ -4,10 +4,10 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Self
 
 import numpy as np
 from monai.data import MetaTensor
+from typing_extensions import Self
 
 from monai_uq.base.regions import Voxels, joined
 from monai_uq.base.settings import CalibrationKey

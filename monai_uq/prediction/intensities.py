@@ -86,7 +86,7 @@ class Intensities:
         """Return the intensities at the label's indices (..., 3), and NaN where the image was cropped away."""
         indices = np.round(apply_affine(self._to_image, places)).astype(int)
         nearest = indices.clip(0, np.subtract(self._values.shape, 1))
-        return np.where((indices == nearest).all(axis=-1), self._values[*np.moveaxis(nearest, -1, 0)], np.nan)
+        return np.where((indices == nearest).all(axis=-1), self._values[tuple(np.moveaxis(nearest, -1, 0))], np.nan)
 
     @cached_property
     def _black_and_bright(self) -> tuple[float, float]:

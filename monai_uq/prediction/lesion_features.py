@@ -93,7 +93,7 @@ def _of_image(pieces: Sequence[Region], prediction: Prediction) -> Features:
     def means(of_maps: np.ndarray, piece: np.ndarray) -> np.ndarray:
         """Return the mean (C, N) of each channel over each piece's voxels, or NaN if it has none."""
         places = apply_affine(to_image, np.transpose(np.unravel_index(of_maps, (*shape, 1)[:3])))
-        values = channels[:, *places.round().astype(int).clip(0, np.array(channels.shape[1:]) - 1).T]
+        values = channels[(slice(None), *places.round().astype(int).clip(0, np.array(channels.shape[1:]) - 1).T)]
         counts = np.bincount(piece, minlength=count)
         return np.array([np.bincount(piece, own, count) for own in values]) / np.where(counts, counts, np.nan)
 

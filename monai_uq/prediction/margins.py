@@ -5,11 +5,11 @@ model's doubt. The distance keeps the margins growing where the probabilities ha
 """
 
 from dataclasses import dataclass, field, replace
-from typing import Self
 
 import numpy as np
 from scipy import ndimage
 from scipy.special import logit
+from typing_extensions import Self
 
 from monai_uq.base.regions import Mask
 

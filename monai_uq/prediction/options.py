@@ -3,9 +3,10 @@
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
-from typing import TypedDict, Unpack, get_args
+from typing import TypedDict, get_args
 
 import numpy as np
+from typing_extensions import Unpack
 
 from monai_uq.base.choices import Score
 from monai_uq.base.errors import InputError

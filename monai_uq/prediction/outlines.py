@@ -7,10 +7,10 @@ holds the aleatoric and the epistemic variance alike, so the outlines do too.
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Self
 
 import numpy as np
 from scipy.special import ndtri
+from typing_extensions import Self
 
 from monai_uq.base.regions import Box
 from monai_uq.prediction.doubt import bounding_box

@@ -207,7 +207,7 @@ def _with_box(image: MetaTensor, outside: float, inside: float) -> MetaTensor | 
         slice(int(low * n), max(int(high * n), int(low * n) + 1))
         for n, (low, high) in zip(values.shape[1:], _BOX, strict=False)
     )
-    values[:, *box] = inside
+    values[(slice(None), *box)] = inside
     return probe
 
 

@@ -4,11 +4,11 @@ from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Self
 
 import numpy as np
 import torch
 from monai.data import MetaTensor
+from typing_extensions import Self
 
 from monai_uq.base.choices import Score
 from monai_uq.base.grid import Grid

@@ -3,10 +3,10 @@
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Self
 
 import numpy as np
 import torch
+from typing_extensions import Self
 
 from monai_uq.base.regions import Box, box_of
 from monai_uq.prediction.outlines import NEGLIGIBLE, BoxedProbability

@@ -4,12 +4,12 @@ import copy
 import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Self
 
 import numpy as np
 import torch
 from monai.data import MetaTensor
 from nibabel.affines import apply_affine, voxel_sizes
+from typing_extensions import Self
 
 from monai_uq.base.errors import InputError
 from monai_uq.base.grid import voxel_ml

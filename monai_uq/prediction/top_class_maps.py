@@ -4,11 +4,11 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Self
 
 import numpy as np
 import torch
 from monai.data import MetaTensor
+from typing_extensions import Self
 
 from monai_uq.base.settings import CalibrationKey
 from monai_uq.inferers.windows import without_metadata

@@ -3,11 +3,11 @@
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Self
 
 import numpy as np
 from scipy import sparse
 from scipy.sparse.csgraph import connected_components
+from typing_extensions import Self
 
 
 @dataclass(frozen=True)

@@ -5,11 +5,12 @@ import math
 from abc import abstractmethod
 from collections.abc import Collection, Iterator, Sequence
 from functools import cached_property
-from typing import Literal, Self
+from typing import Literal
 
 import numpy as np
 import torch
 from monai.data import MetaTensor
+from typing_extensions import Self
 
 from monai_uq.base.regions import Mask, Region, joined
 from monai_uq.inferers.windows import without_metadata

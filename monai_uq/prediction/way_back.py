@@ -104,7 +104,7 @@ class WayBack:
     def input_voxels_in_one(self) -> float:
         """Return how many of the input's voxels make one of the network's, measured by moving the image's middle."""
         middle = torch.zeros(1, *self.image.shape[1:])
-        middle[:, *(slice(size // 4, size - size // 4) for size in middle.shape[1:])] = 1
+        middle[(slice(None), *(slice(size // 4, size - size // 4) for size in middle.shape[1:]))] = 1
         return float(self.resample(middle).as_tensor().sum(dtype=torch.float64) / middle.sum(dtype=torch.float64))
 
     def move(self, map_: torch.Tensor, kind: MapKind) -> MetaTensor:
@@ -231,7 +231,7 @@ class WayBackByBox(WayBack):
                 values = torch.nn.functional.interpolate(values[None], target, mode=mode)[0]
         meta = self.image.meta
         whole = values.new_zeros(len(values), *map(int, meta["spatial_shape"]))
-        whole[:, *self.box] = values
+        whole[(slice(None), *self.box)] = values
         return MetaTensor(whole, meta={**meta, "affine": torch.as_tensor(meta["original_affine"]).double()})
 
 

@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Self
 
 import numpy as np
 from nibabel.affines import apply_affine, voxel_sizes
 from nibabel.orientations import io_orientation
 from scipy.ndimage import map_coordinates
+from typing_extensions import Self
 
 from monai_uq.io.pictures import exif_orientation
 

@@ -231,7 +231,7 @@ class Slices:
         is_here = self._slice_of(voxels, plane.axis) == plane.index
         pixels = np.floor(plane.in_pixels(self._places(voxels[is_here]))).astype(int)[:, ::-1]
         is_shown = ((pixels >= 0) & (pixels < picture.shape)).all(axis=1)
-        picture[*pixels[is_shown].T] = values[is_here][is_shown]
+        picture[tuple(pixels[is_shown].T)] = values[is_here][is_shown]
         return picture
 
     @cached_property

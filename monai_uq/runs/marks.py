@@ -6,7 +6,7 @@ import time
 import unicodedata
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from datetime import UTC, datetime
+from datetime import datetime, timezone
 from functools import cached_property
 from typing import TYPE_CHECKING
 
@@ -132,7 +132,7 @@ class MarkBook:
         with naming_write_errors(self.path), FileLock(self.path.with_name(".review.lock"), timeout=_LOCK_SECONDS):
             rows, others = self._rows()
             row = rows.setdefault((case, structure), {"case": case, "structure": structure})
-            row |= {**cells, "time": datetime.now(UTC).isoformat(timespec="seconds")}
+            row |= {**cells, "time": datetime.now(timezone.utc).isoformat(timespec="seconds")}
             row["format_version"] = str(FORMAT_VERSION)
             if not any(text for column, text in row.items() if column in ("mark", "note") or column not in _COLUMNS):
                 del rows[case, structure]

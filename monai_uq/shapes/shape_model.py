@@ -1,10 +1,9 @@
 """A linear model of shapes with corresponding vertices."""
 
-from typing import Self
-
 import torch
 from monai.config import NdarrayOrTensor
 from torch import nn
+from typing_extensions import Self
 
 from monai_uq.base.errors import InputError
 

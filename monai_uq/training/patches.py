@@ -55,7 +55,9 @@ class LesionPatchDataset(Dataset):
 
     def _transform(self, index: int) -> Made:
         image, label, box = self.data[index]
-        return self.transform({"image": image[:, *box].clone(), "label": label[:, *box].float()})
+        return self.transform(
+            {"image": image[(slice(None), *box)].clone(), "label": label[(slice(None), *box)].float()}
+        )
 
     def balanced_sampler(self, lesion_fraction: float, num_samples: int) -> torch.utils.data.Sampler:
         """Return a sampler of ``num_samples`` patches an epoch, of which this fraction hold lesion."""

@@ -3,9 +3,10 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import MISSING, dataclass, field, fields
 from pathlib import Path
-from typing import ClassVar, Literal, Self
+from typing import ClassVar, Literal
 
 from monai.inferers import SlidingWindowInferer
+from typing_extensions import Self
 
 from monai_uq.base.errors import InputError
 from monai_uq.base.files import checksum

@@ -4,10 +4,10 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import product
-from typing import Self
 
 import numpy as np
 from scipy import ndimage
+from typing_extensions import Self
 
 from monai_uq.base.regions import Box
 

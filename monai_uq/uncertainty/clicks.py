@@ -7,12 +7,12 @@ on which side of zero the field lies at one voxel. Nearby voxels follow, and mos
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Self
 
 import numpy as np
 from numpy.typing import ArrayLike
 from scipy import ndimage
 from scipy.special import log_ndtr, ndtr, ndtri
+from typing_extensions import Self
 
 from monai_uq.base.errors import InputError
 from monai_uq.base.regions import Box

@@ -2,9 +2,10 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, fields, replace
-from typing import Literal, Self
+from typing import Literal
 
 import torch
+from typing_extensions import Self
 
 from monai_uq.uncertainty.activation import Activation
 

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Self
 
 import numpy as np
 import torch
+from typing_extensions import Self
 
 NUM_KEPT = 4
 # So many voxels are worked on at once, which bounds the memory of every step.

@@ -4,10 +4,10 @@ import json
 import re
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
 
 import numpy as np
 from nibabel.affines import apply_affine
+from typing_extensions import Self
 
 from monai_uq.base.errors import InputError
 from monai_uq.base.grid import Grid

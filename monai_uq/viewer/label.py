@@ -2,9 +2,9 @@
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Self
 
 import numpy as np
+from typing_extensions import Self
 
 from monai_uq.base.regions import Box, Mask, box_around
 from monai_uq.viewer.boxes import Voxel, bounds_of, corner_of, holds, inside_of, overlap_of, tight_mask, within

@@ -1,9 +1,9 @@
 """Predicting, calibrating and evaluating, with any model."""
 
 from collections.abc import Sequence
-from typing import Unpack
 
 from monai.config import PathLike
+from typing_extensions import Unpack
 
 from monai_uq.base.errors import InputError, describe_error
 from monai_uq.base.processes import join_processes_on

@@ -61,7 +61,7 @@ def test_one_hard_mask_gets_chances_near_the_real_ones(notes):
     for seed in range(1000, 1150):
         result = hard_mask_result(seed, calibration)
         stated += [own.p_true for own in result.pieces]
-        real += [draw_scan(seed)[3][*own.region.place.index[:2]] for own in result.pieces]
+        real += [draw_scan(seed)[3][tuple(own.region.place.index[:2])] for own in result.pieces]
         (rater,) = result.true_lesions[1]
         missed.append((result[1].p_missed, not rater.found.is_detected.all()))
     assert np.abs(np.subtract(stated, real)).mean() < 0.06

@@ -24,7 +24,7 @@ for number in range(segmentation.GetNumberOfSegments()):
     points = [to_world.MultiplyPoint([*voxel, 1])[:3] for voxel in (voxels + layer.GetExtent()[::2]).tolist()]
     told.append({"name": segment.GetName(), "colour": segment.GetColor(), "points": points})
     if number == 0:
-        values[*voxels[0]] = 0
+        values[tuple(voxels[0])] = 0
         told[0]["erased"] = points[0]
 storage.SetFileName(corrected)
 storage.SetCropToMinimumExtent(True)

@@ -63,7 +63,7 @@ def frames_beside(path, nifti):
         world += np.array(groups.PlanePositionSequence[0].ImagePositionPatient)
         voxels = apply_affine(np.linalg.inv(TO_LPS @ image.affine), world)
         np.testing.assert_allclose(voxels, voxels.round(), atol=1e-3)
-        yield groups, pixels, load(nifti)[*np.moveaxis(voxels.round().astype(int), -1, 0)]
+        yield groups, pixels, load(nifti)[tuple(np.moveaxis(voxels.round().astype(int), -1, 0))]
 
 
 def assert_same_results(folder, values=(1, 4, 5)):

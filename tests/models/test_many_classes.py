@@ -38,7 +38,7 @@ def write_case(folder, seed):
     seeds = np.zeros(shape, dtype=np.int16)
     seeds[tuple(rng.integers(0, shape, (NUM_CLASSES - 3, 3)).T)] = np.arange(1, NUM_CLASSES - 2)
     distances, nearest = ndimage.distance_transform_edt(seeds == 0, return_indices=True)
-    label = seeds[*nearest] * (distances < 6)
+    label = seeds[tuple(nearest)] * (distances < 6)
     label[:3] = 0
     save(folder / "labels" / f"case_{seed}.nii.gz", np.roll(label, 1, axis=1), oblique_affine())
     return save(

@@ -275,7 +275,7 @@ def test_a_pipelines_own_loader_gets_a_series_in_the_order_of_its_positions(tmp_
     image = model.load(monai_uq.Case("a", tmp_path / "series")).image
     assert image.meta["filename_or_obj"] == str(tmp_path / "series")
     places = nib.affines.apply_affine(np.linalg.solve(affine, image.affine), np.argwhere(np.ones(image.shape[1:])))
-    np.testing.assert_allclose(image.numpy().ravel(), voxels[*places.round().astype(int).T])
+    np.testing.assert_allclose(image.numpy().ravel(), voxels[tuple(places.round().astype(int).T)])
 
 
 @pytest.mark.parametrize("activation", ["softmax", "sigmoid"])

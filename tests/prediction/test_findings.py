@@ -68,7 +68,7 @@ def test_predict_tells_apart_what_had_one_row(tmp_path):
     assert kinds_in(rows["slice", "spleen"]["findings"]) == ["fragments", "missing_slice"]
     assert rows["slice", "spleen"]["finding_k"] == "27"
     stray = [int(rows["pieces", "liver"][f"finding_{axis}"]) for axis in "ijk"]
-    assert (scans["pieces"][1][*stray], stray[2] < 7) == (1, True)
+    assert (scans["pieces"][1][tuple(stray)], stray[2] < 7) == (1, True)
 
     result = monai_uq.assess(tmp_path / "masks", tmp_path / "images" / "pieces.nii", labels=NAMES)
     assert [str(own) for own in result["liver"].findings] == [rows["pieces", "liver"]["findings"]]

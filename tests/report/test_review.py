@@ -143,7 +143,7 @@ def test_of_many_structures_each_listed_one_has_its_own_picture_and_colour(brows
         for place in np.ndindex(5, 4, 2)
     ]
     for value, box in enumerate(np.array(boxes)[np.random.default_rng(0).permutation(40)], start=1):
-        truth[*box] = value
+        truth[tuple(box)] = value
     label = truth.copy()
     for value, kept in zip(worst, (3, 4, 5), strict=True):
         image[truth == value] = 1000

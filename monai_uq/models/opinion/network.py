@@ -46,7 +46,9 @@ class HalfSizeUNet(nn.Module):
         """
         layout = torch.channels_last if self.spatial_dims == 2 else torch.channels_last_3d
         features = self.unet(self.to_blocks(image.contiguous(memory_format=layout)))
-        first, last = (image[:, -3:, *[slice(start, None, 2)] * self.spatial_dims] for start in (0, 1))
+        first, last = (
+            image[(slice(None), slice(-3, None), *[slice(start, None, 2)] * self.spatial_dims)] for start in (0, 1)
+        )
         return features.movedim(1, -1).flatten(0, -2), ((first + last) / 2).movedim(1, -1).flatten(0, -2)
 
     def logits(self, features: torch.Tensor, places: torch.Tensor) -> torch.Tensor:

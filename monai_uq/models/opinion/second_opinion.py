@@ -3,13 +3,13 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
 
 import numpy as np
 import torch
 from monai.config import PathLike
 from monai.data import MetaTensor
 from torch.nn import functional
+from typing_extensions import Self
 
 from monai_uq.base.errors import InputError
 from monai_uq.base.plain import from_plain

@@ -2,13 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Self
 
 import numpy as np
 import torch
 from nibabel.orientations import io_orientation
 from scipy import ndimage
 from torch.nn import functional
+from typing_extensions import Self
 
 from monai_uq.base.grid import Grid
 
