@@ -123,7 +123,7 @@ def read_image(path: PathLike, phase: int | None = None, orientation: str | None
     ``orientation`` is that of a file which gives none.
     """
     header = open_image(path)
-    grid, affine = header.grid, oriented_affine(header.grid, orientation)
+    grid = header.grid
     check_voxel_count(path, [*grid.shape, header.volumes] if header.volumes > 1 else grid.shape)
     if phase is None and header.in_time and header.volumes > 1:
         raise InputError(f"{path}: holds {header.volumes} phases, where one volume is needed. Keep the files of one.")
@@ -139,6 +139,21 @@ def read_image(path: PathLike, phase: int | None = None, orientation: str | None
     if not all(extreme.isfinite() for extreme in data.aminmax()):
         count = int((~data.isfinite()).sum())
         raise InputError(f"{path}: {count} voxels are NaN or infinite. Replace them with the background value.")
+    return _placed(data, grid, path, phase, orientation)
+
+
+def blank_image(path: PathLike) -> MetaTensor:
+    """Return zeros (1, X, Y, Z) with the grid and the metadata of an image. Only its header is read."""
+    grid = open_image(path).grid
+    check_voxel_count(path, grid.shape)
+    return _placed(torch.zeros(()).expand(1, *grid.shape), grid, path)
+
+
+def _placed(
+    data: torch.Tensor, grid: Grid, path: PathLike, phase: int | None = None, orientation: str | None = None
+) -> MetaTensor:
+    """Return voxels (C, X, Y, Z) with the metadata of the file whose grid they lie on."""
+    affine = oriented_affine(grid, orientation)
     meta = {
         "filename_or_obj": str(path),
         "original_affine": affine.copy(),
