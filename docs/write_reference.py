@@ -1,6 +1,7 @@
 """Write commands.md, api.md and wiring.md from the command's options and the public names' docstrings."""
 
 import argparse
+import dataclasses
 import doctest
 import inspect
 import re
@@ -11,14 +12,14 @@ from monai_uq.cli import build_parser
 
 COMMANDS_HEAD = """# Commands
 
-Each command also prints its options with `--help`. An option may be written with hyphens in place of underscores.
-One that ends in … takes several values, so put it after the command's own arguments.
+`monai-uq COMMAND --help` prints the same options. Hyphens may stand for underscores.
+A switch such as `--lesions` is off unless a default is shown, and also takes `true` or `false`.
+An option that ends in … takes several values, so put it after the command's arguments.
 """
-API_HEAD = """# Python
+API_HEAD = """# Python reference
 
-Import these names from `monai_uq`, or write `"_target_": "monai_uq.Name"` in a config. The main names come first.
-For any other, `help(monai_uq.Name)` gives shapes and units. Arguments in brackets are optional.
-The examples follow on from each other, and from these lines:
+Import these names from `monai_uq`, or write `"_target_": "monai_uq.Name"` in a config. `help(monai_uq.Name)` describes
+every argument. The examples follow on from each other, and from these lines:
 
 ```python
 import torch
@@ -37,61 +38,41 @@ network = UNet(3, 1, 3, channels=(4, 8), strides=(2,), dropout=0.1)  # yours, tr
 """
 WIRING_HEAD = """# The bundles' wiring
 
-Our bundles' configs call these names, and you need them only to write such a config. `help(monai_uq.Name)` describes
-each. [The Python reference](api.md) has all other names.
+Our bundles' configs call these names, and you need them only to write such a config. `help(monai_uq.Name)` gives the
+arguments of each. [The Python reference](api.md) has all other names.
 """
-WORKFLOW = ("predict", "calibrate", "evaluate")
+# The names that get a section with their arguments and an example.
 MAIN = [
-    *("open_model", "assess", "Options", "CaseResult", "calibrate", "Calibration", "predict", "evaluate", "Run"),
-    *("study", "compare", "correct_outline"),
-    *("MCDropoutInferer", "EnsembleInferer", "AugmentationInferer", "UncertaintyResult", "SaveUncertaintyd"),
-    *("read_run", "InputError", "FailedCasesError"),
+    *("MCDropoutInferer", "AugmentationInferer", "EnsembleInferer", "UncertaintyResult", "SaveUncertaintyd"),
+    *("SoftmaxVarianceDecomposition", "PPCASurfaceHead"),
+    *("open_model", "assess", "Options", "CaseResult", "calibrate", "predict", "evaluate", "Run", "correct_outline"),
 ]
+# Keywords that are also options of a command are explained on that command's page alone.
+COMMAND_OF = {"open_model": "predict", "Options": "evaluate"} | {
+    name: name for name in ("predict", "calibrate", "evaluate")
+}
+OTHER_IN_PYTHON = {"postprocessing", "unions"}
 WIRING_PACKAGES = ("engines", "handlers", "label", "models", "workflow", "cases", "training", "base")
 WIRING_NAMES = {
     *("build_preprocessing", "CropFieldd", "LoadCased", "OrientStackd"),
     *("LoadPictured", "SliceSpacingd", "StructureMasksd", "TraceContoursd"),
 }
 ALSO_FOR_USERS = {
-    *(
-        "BatchEvaluator",
-        "UncertaintyMetric",
-        "Model",
-        "Case",
-        "Scan",
-        "Region",
-        "SamplingError",
-        "bundle_path",
-        "copy_bundle",
-        "audit",
-        "export_reviewed",
-        "cross_validate",
-    ),
-    *("list_bundles", "find_images", "load_ensemble", "load_weights", "read_spec", "save_weights", "select_cases"),
+    *("BatchEvaluator", "UncertaintyMetric", "Model", "Case", "Scan", "Region", "cross_validate", "export_reviewed"),
+    *("InputError", "FailedCasesError", "SamplingError", "bundle_path", "copy_bundle", "list_bundles", "find_images"),
+    *("load_ensemble", "load_weights", "read_spec", "save_weights", "select_cases", "split_folds"),
 }
+# The other names are listed under these titles, by their package.
 TITLES = {
-    "models": "Models",
-    "prediction": "Predictions",
-    "assessment": "Results",
-    "calibration": "Estimates and verdicts",
-    "workflow": "Tasks",
-    "auditing": "Audits",
-    "studies": "Studies",
-    "engines": "Evaluators and runs",
-    "inferers": "Inferers",
-    "transforms": "Transforms",
-    "metrics": "Metrics",
-    "handlers": "Handlers",
-    "networks": "Networks",
-    "losses": "Losses",
-    "shapes": "Shapes",
-    "report": "Figures and analyses",
-    "cases": "Cases",
-    "runs": "Finished runs",
-    "io": "Files",
-    "training": "Training and weights",
-    "label": "MONAI Label's own app",
-    "base": "Regions and errors",
+    "Workflows": ("auditing", "studies", "workflow", "engines"),
+    "Models, cases and results": ("models", "cases", "prediction", "assessment", "calibration", "runs", "base"),
+    "Inferers": ("inferers",),
+    "Transforms": ("transforms",),
+    "Metrics": ("metrics", "handlers"),
+    "Networks and losses": ("networks", "losses"),
+    "Shapes": ("shapes",),
+    "Figures and analyses": ("report",),
+    "Weights and splits": ("training",),
 }
 
 
@@ -110,77 +91,136 @@ def table(headings, rows):
     return "\n" + "".join(f"|{'|'.join(line)}|\n" for line in lines)
 
 
+def parameters_of(thing):
+    """Yield each parameter as Python spells it, with its default and without its type."""
+    factories = (
+        {field.name: field.default_factory for field in dataclasses.fields(thing)}
+        if dataclasses.is_dataclass(thing)
+        else {}
+    )
+    has_star = False
+    for parameter in inspect.signature(thing).parameters.values():
+        if parameter.kind is parameter.KEYWORD_ONLY and not has_star:
+            yield "*"
+        has_star = parameter.kind in (parameter.KEYWORD_ONLY, parameter.VAR_POSITIONAL)
+        default = parameter.default
+        if callable(factory := factories.get(parameter.name)):
+            default = factory()
+        if default is parameter.empty:
+            yield str(parameter.replace(annotation=parameter.empty))
+        else:
+            yield f"{parameter.name}={spelt(default)}"
+
+
+def spelt(default):
+    if dataclasses.is_dataclass(default):
+        return f"{type(default).__name__}()"
+    return default.__name__ if callable(default) else repr(default).replace("'", '"')
+
+
 def signature(name):
     thing = getattr(monai_uq, name)
-    is_error = inspect.isclass(thing) and issubclass(thing, Exception)
-    parameters = [] if is_error else inspect.signature(thing).parameters.values()
-    return f"`{name}({', '.join(one.name if one.default is one.empty else f'[{one.name}]' for one in parameters)})`"
+    if inspect.isclass(thing) and issubclass(thing, Exception):
+        return f"`{name}`"
+    return f"`{name}({', '.join(parameters_of(thing))})`"
+
+
+def example_of(name):
+    docstring = inspect.getdoc(getattr(monai_uq, name))
+    return "".join(example.source for example in doctest.DocTestParser().get_examples(docstring))
 
 
 def main_name(name):
-    """Its whole docstring, with a table of the arguments and the example as code."""
-    text = f"\n## {name}\n\n{signature(name)}\n"
+    """Return a name's section: its signature, its docstring with a table of the arguments, and its example."""
+    text, command = f"\n## {name}\n\n{signature(name)}\n", COMMAND_OF.get(name)
+    of_command = (
+        {action.dest for action in actions_of(command) if action.option_strings} - OTHER_IN_PYTHON if command else set()
+    )
     for paragraph in inspect.getdoc(getattr(monai_uq, name)).split("\n\n"):
         heading, _, body = paragraph.partition(":\n")
         if heading in ("Args", "Attributes"):
             entries = re.findall(r"^    (\w+): (.*(?:\n     .*)*)", body, re.MULTILINE)
-            text += table(["Name", "Meaning"], [(f"`{key}`", markdown(meaning)) for key, meaning in entries])
-        elif heading == "Example":
-            code = "".join(example.source for example in doctest.DocTestParser().get_examples(body))
-            text += f"\n```python\n{code}```\n"
-        else:
+            rows = [(f"`{key}`", markdown(meaning)) for key, meaning in entries if key not in of_command]
+            text += table(["Name", "Meaning"], rows)
+            if command:
+                text += f"\nThe other keywords are [options of `monai-uq {command}`](commands.md#{command}).\n"
+        elif heading != "Example" and not (command and paragraph.startswith("The other arguments")):
             text += f"\n{markdown(paragraph)}\n"
-    assert "```python" in text, f"{name} has no example."
-    return text
+    assert example_of(name), f"{name} has no example."
+    return f"{text}\n```python\n{example_of(name)}```\n"
 
 
 def other_names(names):
     text = ""
-    for package, title in TITLES.items():
-        own = [name for name in names if package_of(name) == package]
-        rows = [(signature(name), markdown(getattr(monai_uq, name).__doc__.split("\n\n")[0])) for name in own]
-        if rows:
-            text += f"\n## {title}\n" + table(["Name", "What it is or does"], rows)
+    for title, packages in TITLES.items():
+        listed = [name for name in names if package_of(name) in packages]
+        rows = [(signature(name), markdown(getattr(monai_uq, name).__doc__.split("\n\n")[0])) for name in listed]
+        text += f"\n## {title}\n" + table(["Name", "Purpose"], rows)
     return text
 
 
-def options_of(command):
-    """A row for each argument and option. argparse has no public list of them."""
-    rows = []
-    for action in command._actions:
-        if action.dest != "help":
-            choices = action.choices and ", ".join(action.choices)
-            value = "" if action.nargs == 0 else str(action.metavar or choices or action.dest.upper())
-            value = value.replace(", ", "/") + (" …" if action.nargs in ("+", "*") else "")
-            usage = " ".join([*action.option_strings[:1], value.replace("|", "/")]).strip()
-            rows.append((f"`{usage}`", markdown(action.help % (vars(action) | {"choices": choices}))))
-    return rows
+def commands():
+    """Return what holds the commands' parsers. argparse has no public list of those, nor of their options."""
+    (subparsers,) = [action for action in build_parser()._actions if isinstance(action, argparse._SubParsersAction)]
+    return subparsers
+
+
+def actions_of(command):
+    """Return a command's arguments and options in the order of its help."""
+    groups = commands().choices[command]._action_groups
+    return [action for group in groups for action in group._group_actions if action.dest != "help"]
+
+
+def row_of(action):
+    """Return an option as it is written, what it does, and its default."""
+    is_switch = action.nargs == 0 or action.const is True
+    value = "" if is_switch else action.metavar or "/".join(action.choices)
+    usage = " ".join([*action.option_strings[:1], value]).strip() + ("…" if action.nargs in ("+", "*") else "")
+    meaning, _, default = (action.help % {"choices": ", ".join(action.choices or ())}).partition("; default: ")
+    return f"`{usage}`", markdown(meaning), "" if is_switch and default == "false" else markdown(default)
+
+
+def name_in(row):
+    return row[0].split()[0].rstrip("`") + "`"
 
 
 def commands_page():
-    (subparsers,) = [action for action in build_parser()._actions if isinstance(action, argparse._SubParsersAction)]
-    options = {name: options_of(command) for name, command in subparsers.choices.items()}
-    shared = [row for row in options["predict"] if all(row in options[name] for name in WORKFLOW)]
-    text = COMMANDS_HEAD + "\n## Options of predict, calibrate and evaluate\n" + table(["Option", "Meaning"], shared)
-    for entry in subparsers._choices_actions:
-        name = entry.dest
-        own = [row for row in options[name] if name not in WORKFLOW or row not in shared]
-        text += f"\n## {name}\n\n{entry.help[0].upper()}{entry.help[1:]}.\n" + table(["Option", "Meaning"], own)
+    """Return the page of all commands, in which an option that several share is explained at the first."""
+    text, explained = COMMANDS_HEAD, []
+    of_predict = [row_of(action) for action in actions_of("predict") if action.option_strings]
+    for entry in commands()._choices_actions:
+        rows = [row_of(action) for action in actions_of(entry.dest)]
+        usage = commands().choices[entry.dest].format_usage().removeprefix("usage: ").removesuffix(" [options]\n")
+        shared = [row for row in rows if row in explained and row[0].startswith("`--") and row[0][1:-1] not in usage]
+        text += f"\n## {entry.dest}\n\n`{usage}`\n\n{markdown(commands().choices[entry.dest].description)}\n"
+        text += table(["Option", "Meaning", "Default"], [row for row in rows if row not in explained])
+        if len(shared) > len(of_predict) / 2:
+            lacking = [name_in(row) for row in of_predict if row not in rows]
+            others = [name_in(row) for row in shared if row not in of_predict]
+            text += (
+                "\nIt also takes " + "".join(f"{name}, " for name in others) + "the options of [`predict`](#predict)"
+            )
+            text += f", except {', '.join(lacking)}.\n" if lacking else ".\n"
+        elif shared:
+            text += f"\nIt also takes {', '.join(map(name_in, shared))}, as above.\n"
+        explained += rows
     return text
 
 
+def wiring_names():
+    names = sorted(set(monai_uq.__all__) - {"__version__", *MAIN, *ALSO_FOR_USERS}, key=str.casefold)
+    return [name for name in names if name in WIRING_NAMES or package_of(name) in WIRING_PACKAGES]
+
+
 def render():
-    """The text of each page, by its path."""
-    names = sorted(set(monai_uq.__all__) - {"__version__", *MAIN}, key=str.casefold)
-    assert set(map(package_of, names)) <= set(TITLES)
-    wiring = [name for name in names if name in WIRING_NAMES or package_of(name) in WIRING_PACKAGES]
-    wiring = [name for name in wiring if name not in ALSO_FOR_USERS]
-    others = [name for name in names if name not in wiring]
+    """Return the text of each page, by its path."""
+    others = sorted(set(monai_uq.__all__) - {"__version__", *MAIN, *wiring_names()}, key=str.casefold)
+    assert set(map(package_of, others)) <= {package for packages in TITLES.values() for package in packages}
     folder = Path(__file__).parent
     return {
         folder / "commands.md": commands_page(),
         folder / "api.md": API_HEAD + "".join(map(main_name, MAIN)) + other_names(others),
-        folder / "wiring.md": WIRING_HEAD + "\n" + "".join(f"- {signature(name)}\n" for name in wiring),
+        folder / "wiring.md": WIRING_HEAD + "\n" + ", ".join(f"`{name}`" for name in wiring_names()) + "\n",
     }
 
 

@@ -14,15 +14,12 @@ from .calibration.calibration import Calibration as Calibration
 from .calibration.fit import Estimate as Estimate
 from .calibration.verdict import Verdict as Verdict
 from .cases.case import Case as Case
-from .cases.case import LabelledCases as LabelledCases
 from .cases.case import median_spacing as median_spacing
 from .cases.case import one_per_rater as one_per_rater
 from .cases.decathlon import find_images as find_images
 from .cases.decathlon import read_decathlon as read_decathlon
 from .cases.decathlon import read_pictures as read_pictures
-from .cases.lesions import find_lesion_images as find_lesion_images
 from .cases.lesions import read_lesion_cases as read_lesion_cases
-from .cases.short_axis import find_short_axis_images as find_short_axis_images
 from .cases.short_axis import read_short_axis_cases as read_short_axis_cases
 from .engines.batch import BatchEvaluator as BatchEvaluator
 from .engines.batch import TaskEvaluator as TaskEvaluator

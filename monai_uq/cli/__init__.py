@@ -11,9 +11,9 @@ from monai_uq.cli.audit import add_audit
 from monai_uq.cli.cross_validate import add_cross_validate
 from monai_uq.cli.export import add_export
 from monai_uq.cli.label_app import add_label_app
-from monai_uq.cli.options import with_values_of_switches
+from monai_uq.cli.options import with_underscores, with_values_of_switches
 from monai_uq.cli.review import add_review
-from monai_uq.cli.study import add_study
+from monai_uq.cli.study import add_compare, add_rescan, add_study
 from monai_uq.cli.tools import add_analyse, add_copy, add_demo, add_overlay, add_phantoms
 from monai_uq.cli.workflow import add_calibrate, add_evaluate, add_predict
 from monai_uq.upstream.arguments import switches_of
@@ -23,21 +23,23 @@ _COMMANDS = (
     add_calibrate,
     add_evaluate,
     add_audit,
-    add_cross_validate,
     add_review,
     add_export,
     add_study,
-    add_phantoms,
-    add_demo,
-    add_copy,
+    add_compare,
+    add_rescan,
+    add_cross_validate,
     add_overlay,
     add_label_app,
+    add_demo,
+    add_phantoms,
+    add_copy,
     add_analyse,
 )
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    parser, words = build_parser(), sys.argv[1:] if arguments is None else arguments
+    parser, words = build_parser(), with_underscores(sys.argv[1:] if arguments is None else arguments)
     known, others = parser.parse_known_args(with_values_of_switches(_with_thresholds(words), switches_of(parser)))
     options = vars(known)
     # Only a command that passes the other options on to a config may have any.

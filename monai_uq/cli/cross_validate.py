@@ -5,27 +5,28 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from monai_uq.base.errors import InputError
-from monai_uq.cli.options import SWITCH, Commands, add_command, add_option, logging_to_the_terminal
-from monai_uq.cli.workflow import add_calibration_options, add_measuring_options
+from monai_uq.cli.options import Commands, add_command, add_option, add_output_dir, add_switch, logging_to_the_terminal
+from monai_uq.cli.workflow import add_calibration_options, add_level, add_measuring_options
 from monai_uq.models.catalogue import list_bundles
 
 _WORDS = {"true": True, "false": False, "null": None, "$None": None}
 
 
 def add_cross_validate(commands: Commands) -> None:
-    summary = "train a bundle's folds and calibrate them on every labelled patient, in OUT/model.pt"
-    command = add_command(commands, "cross-validate", summary, _run)
-    command.epilog = "Any other option overrides a value of the bundle's train.json, such as --max_epochs 20."
+    summary = "train the folds of one of our bundles, calibrate out of fold, and write both to OUT/model.pt"
+    note = "Any other option overrides a value of the bundle's train.json, such as --max_epochs 20."
+    command = add_command(commands, "cross-validate", "BUNDLE DATA --output_dir OUT", summary, _run, note)
     # An override such as --fold must not be taken for the beginning of another option.
     command.allow_abbrev = False
     command.set_defaults(overrides=())
-    command.add_argument("bundle", metavar="BUNDLE", help=f"one of {', '.join(list_bundles())}, or a copy's folder")
-    command.add_argument("data", type=Path, metavar="DATA", help="a labelled data set, or a CSV list")
-    add_option(command, "output_dir", type=Path, required=True, metavar="OUT", help="folder of the folds and results")
-    add_option(command, "num_folds", type=int, metavar="N", help="networks to train; default: 5")
+    command.add_argument("bundle", metavar="BUNDLE", help=f"{', '.join(list_bundles())}, or the folder of a copy")
+    command.add_argument("data", type=Path, metavar="DATA", help="a labelled data set or a CSV list")
+    add_output_dir(command)
+    add_option(command, "--num_folds N", "train N folds", "5", type=int)
+    add_level(command)
     add_calibration_options(command)
-    measures = command.add_argument_group("the measures")
-    add_option(measures, "diameter", **SWITCH, help="also calibrate the longest diameter")
+    measures = command.add_argument_group("what is measured")
+    add_switch(measures, "--diameter", "also calibrate each structure's longest diameter")
     add_measuring_options(measures)
 
 
@@ -48,5 +49,5 @@ def _parse_overrides(arguments: Sequence[str]) -> dict[str, object]:
             value = _WORDS[text] if text in _WORDS else ast.literal_eval(text)
         except (ValueError, SyntaxError):
             value = text
-        values[name[2:].replace("-", "_")] = value
+        values[name[2:]] = value
     return values

@@ -2,14 +2,24 @@
 
 from pathlib import Path
 
-from monai_uq.cli.options import Commands, add_command, add_option, imported_on_use, logging_to_the_terminal
+from monai_uq.cli.options import (
+    Commands,
+    add_command,
+    add_moved_images,
+    add_option,
+    imported_on_use,
+    logging_to_the_terminal,
+)
 
 
 def add_export(commands: Commands) -> None:
     function = logging_to_the_terminal()(imported_on_use("monai_uq:export_reviewed"))
-    command = add_command(commands, "export", "write the reviewed cases as a data set for training", function)
-    command.add_argument("run", type=Path, metavar="OUT", help="the output_dir of a run that was reviewed")
-    add_option(command, "output_dir", type=Path, required=True, metavar="DIR", help="a new folder for the data set")
-    add_option(command, "formats", nargs="+", metavar="FORMAT", help="also write the labels for slicer or as dicom")
-    add_option(command, "channels", nargs="+", metavar="NAME", help="names the sequences; default: the model's, or CT")
-    add_option(command, "images", type=Path, metavar="DIR", help="a folder to which the scans have moved")
+    summary = "write the corrected and accepted cases as a training set in nnU-Net's layout"
+    command = add_command(commands, "export", "RUN --output_dir DIR", summary, function)
+    command.add_argument("run", type=Path, metavar="RUN", help="the output folder of a reviewed run")
+    add_option(command, "--output_dir DIR", "write the data set to this new folder", type=Path, required=True)
+    meaning = "also write the labels as dicom Segmentations or slicer .seg.nrrd files"
+    add_option(command, "--formats FORMAT", meaning, "nifti alone", nargs="+")
+    meaning = "name the image channels in dataset.json"
+    add_option(command, "--channels NAME", meaning, "the model's names, or CT", nargs="+")
+    add_moved_images(command)

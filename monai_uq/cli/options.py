@@ -2,20 +2,27 @@
 
 import argparse
 import logging
+import re
 import sys
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 from pkgutil import resolve_name
 from typing import TypeAlias, TypedDict
 
 from typing_extensions import Unpack
 
 from monai_uq.base.choices import SOURCES
+from monai_uq.models.catalogue import list_bundles
 
 # argparse has no public names for what holds the commands, and for a parser or a group of its options.
 Commands: TypeAlias = "argparse._SubParsersAction[argparse.ArgumentParser]"
 Options: TypeAlias = "argparse._ActionsContainer"
 
+MODEL_HELP = (
+    "the folder of a MONAI bundle, of an nnU-Net or of saved predictions, or a bundle of ours: "
+    f"{', '.join(list_bundles())}"
+)
 _ON, _OFF = ("true", "t", "yes", "y", "1"), ("false", "f", "no", "n", "0")
 
 
@@ -25,21 +32,9 @@ class _Settings(TypedDict, total=False):
     action: str
     nargs: int | str
     const: bool
-    default: object
     type: Callable[[str], object]
     choices: Sequence[str]
     required: bool
-    help: str
-    metavar: str
-
-
-class _Switch(TypedDict):
-    """The arguments that make an option true if it stands alone, and let it take "true" or "false"."""
-
-    nargs: str
-    const: bool
-    type: Callable[[str], bool]
-    metavar: str
 
 
 def _on_or_off(text: str) -> bool:
@@ -48,7 +43,9 @@ def _on_or_off(text: str) -> bool:
     return text.lower() in _ON
 
 
-SWITCH: _Switch = {"nargs": "?", "const": True, "type": _on_or_off, "metavar": "true|false"}
+def with_underscores(words: Sequence[str]) -> list[str]:
+    """Spell each option with underscores, as a bundle's overrides are, so that --output-dir is --output_dir."""
+    return [re.sub(r"(?<=^--)[\w-]+", lambda name: name[0].replace("-", "_"), word) for word in words]
 
 
 def with_values_of_switches(words: Sequence[str], switches: Collection[str]) -> list[str]:
@@ -59,41 +56,113 @@ def with_values_of_switches(words: Sequence[str], switches: Collection[str]) -> 
     ]
 
 
-def add_command(commands: Commands, name: str, summary: str, run: Callable[..., object]) -> argparse.ArgumentParser:
-    """Add a command. Options that are not given are left out, so that the defaults are those of ``run``."""
-    description = summary[0].upper() + summary[1:]
-    command = commands.add_parser(name, help=summary, description=description, argument_default=argparse.SUPPRESS)
+def add_command(
+    commands: Commands, name: str, arguments: str, summary: str, run: Callable[..., object], note: str = ""
+) -> argparse.ArgumentParser:
+    """Add a command. Options that are not given are left out, so that the defaults are those of ``run``.
+
+    Args:
+        arguments: those that must be given, as the usage line shows them.
+        summary: what the command does, for the list of commands.
+        note: further sentences for the command's own help.
+    """
+    command = commands.add_parser(
+        name,
+        help=summary,
+        usage=" ".join(["%(prog)s", *arguments.split(), "[options]"]),
+        description=f"{summary[0].upper()}{summary[1:]}. {note}".strip(),
+        argument_default=argparse.SUPPRESS,
+    )
     command.set_defaults(command=run)
     return command
 
 
-def add_option(parser: Options, name: str, *aliases: str, **settings: Unpack[_Settings]) -> None:
-    """Add an option that is spelt with underscores, as in a bundle's overrides, or with hyphens."""
-    parser.add_argument(*dict.fromkeys([f"--{name}", f"--{name.replace('_', '-')}", *aliases]), **settings)
+def add_option(parser: Options, usage: str, meaning: str, default: str = "", **settings: Unpack[_Settings]) -> None:
+    """Add an option, whose help says what it does and then its default.
+
+    Args:
+        usage: its name, any other names, and the word for its value, as in "--checkpoint --checkpoints PATH".
+        default: in words. The value itself is that of the function which the command runs.
+    """
+    names = [word for word in usage.split() if word.startswith("--")]
+    value = " ".join(usage.split()[len(names) :])
+    text = f"{meaning}; default: {default}" if default else meaning
+    parser.add_argument(*names, metavar=value or None, help=text.replace("%", "%%"), **settings)
 
 
-def add_network_options(command: Options) -> None:
+def add_switch(parser: Options, name: str, meaning: str, default: str = "false") -> None:
+    """Add an option that is true if it stands alone, and also takes "true" or "false"."""
+    add_option(parser, f"{name} true|false", meaning, default, nargs="?", const=True, type=_on_or_off)
+
+
+def add_output_dir(parser: Options) -> None:
+    add_option(parser, "--output_dir OUT", "write the results to this folder", type=Path, required=True)
+
+
+def add_labels(parser: Options) -> None:
+    meaning = "name the label values, as in 1=liver 2=tumour"
+    add_option(parser, "--labels [VALUE=]NAME", meaning, "as the model or the files name them", nargs="+")
+
+
+def add_calibration(parser: Options) -> None:
+    meaning = "apply this calibration.json from calibrate"
+    add_option(parser, "--calibration FILE", meaning, "any that the weights carry", type=Path)
+
+
+def add_moved_images(parser: Options) -> None:
+    meaning = "look for the scans in this folder, if they have moved"
+    add_option(parser, "--images DIR", meaning, "where the run found them", type=Path)
+
+
+def add_report_names(parser: Options) -> None:
+    add_switch(parser, "--report_names", "show the names of cases and patients in the HTML report")
+
+
+def add_seed(parser: Options) -> None:
+    add_option(parser, "--seed N", "seed all random draws", "0", type=int)
+
+
+def add_run_options(command: argparse.ArgumentParser) -> Options:
+    """Add the group of options that say which cases are run and where, and return it."""
+    run = command.add_argument_group("the run")
+    add_switch(run, "--dry_run", "only list the cases and the problems that their headers show")
+    add_option(run, "--series TEXT", "take only the DICOM series with TEXT in their description", "all")
+    add_switch(run, "--resume", "keep the work that an identical run has finished in OUT", "true")
+    add_option(run, "--device DEVICE", "compute on this torch device, such as cpu or cuda:1", "a GPU if there is one")
+    add_option(run, "--num_workers N", "load the next cases in N background processes", "0", type=int)
+    add_seed(run)
+    return run
+
+
+def add_network_options(parser: Options) -> None:
     """Add the options that say how a bundle's network is sampled, and how its output is read."""
-    text = "where the samples come from; default: an ensemble, else dropout, else augmentation"
-    add_option(command, "source", nargs="+", choices=SOURCES, help=text)
-    text = "add dropout at this rate to a network that was trained without"
-    add_option(command, "add_dropout", type=float, metavar="RATE", help=text)
-    text = "the axes that augmentation flips; default: as in training"
-    add_option(command, "flip_axes", nargs="*", type=int, metavar="AXIS", help=text)
-    text = "what turns the network's output into probabilities; default: as the postprocessing shows"
-    add_option(command, "activation", choices=["softmax", "sigmoid"], help=text)
-    text = "which of the network's several outputs is the prediction"
-    add_option(command, "output_key", type=lambda key: int(key) if key.isdigit() else key, metavar="KEY", help=text)
+    meaning = "sample by Monte Carlo dropout, test-time augmentation or an ensemble"
+    default = "ensemble if there are several weights, else dropout if the network has any, else augmentation"
+    add_option(parser, "--source", meaning, default, nargs="+", choices=SOURCES)
+    meaning = "add dropout to a network that was trained without it"
+    add_option(parser, "--add_dropout RATE", meaning, "none", type=float)
+    meaning = "flip these spatial axes in test-time augmentation"
+    add_option(parser, "--flip_axes AXIS", meaning, "those that training flipped, if known", nargs="*", type=int)
+    meaning = "turn the network's logits into probabilities with this function"
+    add_option(parser, "--activation", meaning, "as in the postprocessing", choices=["softmax", "sigmoid"])
+    meaning = "use this key or index of a network that has several outputs"
+    add_option(
+        parser,
+        "--output_key KEY",
+        meaning,
+        "refuse such a network",
+        type=lambda key: int(key) if key.isdigit() else key,
+    )
 
 
-def add_identity_option(command: Options) -> None:
-    text = "names the tool behind saved predictions, so that its calibration holds for its other folders too"
-    add_option(command, "identity", metavar="NAME", help=text)
+def add_identity_option(parser: Options) -> None:
+    meaning = "name the tool that saved the predictions, so that one calibration serves all its folders"
+    add_option(parser, "--identity NAME", meaning, "none")
 
 
-def add_nnunet_options(command: Options) -> None:
-    add_option(command, "folds", nargs="+", metavar="FOLD", help="an nnU-Net's folds; default: all that have finished")
-    add_option(command, "mirror", **SWITCH, help="false turns off an nnU-Net's mirroring")
+def add_nnunet_options(parser: Options) -> None:
+    add_option(parser, "--folds FOLD", "use these folds of an nnU-Net", "all that are trained", nargs="+")
+    add_switch(parser, "--mirror", "use an nnU-Net's test-time mirroring", "true")
 
 
 def imported_on_use(name: str) -> Callable[..., object]:

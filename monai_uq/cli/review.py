@@ -8,23 +8,21 @@ from importlib import import_module
 from pathlib import Path
 
 from monai_uq.base.errors import InputError
-from monai_uq.cli.options import SWITCH, Commands, add_option
+from monai_uq.cli.options import Commands, add_command, add_moved_images, add_option, add_switch
 
 
 def add_review(commands: Commands) -> None:
-    command = commands.add_parser(
-        "review",
-        help="look through a run's cases in the browser, and accept, reject or flag them",
-        description="Serves a finished run to this computer alone. The marks go to OUT/review.csv.",
-    )
-    command.add_argument("output_dir", type=Path, metavar="OUT", help="the folder of a prediction or an evaluation")
-    add_option(command, "images", type=Path, metavar="DIR", help="where the scans and labels are, if they have moved")
-    add_option(command, "port", type=int, default=0, help="the port on 127.0.0.1; default: any free one")
-    add_option(command, "browser", **SWITCH, default=True, help="false only prints the address")
-    command.set_defaults(command=_review)
+    summary = "open a run in the browser, to accept, reject and correct its cases"
+    note = "Only this computer can reach the viewer."
+    command = add_command(commands, "review", "RUN", summary, _review, note)
+    meaning = "the output folder of predict, evaluate or audit"
+    command.add_argument("output_dir", type=Path, metavar="RUN", help=meaning)
+    add_option(command, "--port PORT", "listen on this port of 127.0.0.1", "any free one", type=int)
+    add_switch(command, "--browser", "open the viewer's address in a browser", "true")
+    add_moved_images(command)
 
 
-def _review(output_dir: Path, images: Path | None, port: int, browser: bool) -> None:
+def _review(output_dir: Path, images: Path | None = None, port: int = 0, browser: bool = True) -> None:
     from monai_uq.viewer.server import ReviewServer
 
     if images and not images.is_dir():

@@ -1,61 +1,66 @@
 """The commands study, compare and rescan."""
 
-import argparse
+from collections.abc import Callable
 from pathlib import Path
 
 from monai_uq.cli.options import (
-    SWITCH,
     Commands,
-    Options,
     add_command,
     add_option,
+    add_output_dir,
+    add_report_names,
+    add_seed,
     imported_on_use,
     logging_to_the_terminal,
 )
 
 
 def add_study(commands: Commands) -> None:
-    _add_study(_command(commands, "study", "changes, corrected group means and drift, from a finished run", "study"))
-    compare = _command(commands, "compare", "paired differences between finished runs", "compare")
-    compare.add_argument("runs", nargs="+", type=Path, metavar="OUT", help="the output_dir of two or more runs")
-    add_option(compare, "names", nargs="+", metavar="NAME", help="the runs' names; default: those of their folders")
-    rescan = _command(commands, "rescan", "simulate rescans, for a floor under a study's changes", "simulate_rescans")
-    rescan.add_argument("images", type=Path, metavar="IMAGES", help="a folder or a CSV list")
-    add_option(rescan, "num_rescans", type=int, metavar="N", help="rescans of each scan; default: 2")
-    add_option(rescan, "channels", nargs="+", metavar="NAME", help="the model's sequences in order, if it has several")
-    add_option(rescan, "seed", type=int, help="seeds the poses and the noise; default: 0")
+    summary = "analyse a run's volumes for change within patients, differences between groups, and drift"
+    command = add_command(commands, "study", "RUN --output_dir OUT", summary, _public_function("study"))
+    command.add_argument("run", type=Path, metavar="RUN", help="the output folder of predict or evaluate")
+    add_output_dir(command)
+    add_option(command, "--structures NAME", "report only these structures", "all", nargs="+")
+    add_option(command, "--by COLUMN", "group the patients by these columns", "group, arm or cohort", nargs="+")
+    add_option(command, "--monitor COLUMN", "break down quality by these columns", "site, scanner", nargs="+")
+    add_report_names(command)
+    groups = command.add_argument_group("the patients to label")
+    meaning = "draw enough patients to label for a group's confidence interval to be this wide, as in 0.5 or 10%"
+    add_option(groups, "--width W", meaning, "10 patients a group")
+    add_seed(groups)
+    change = command.add_argument_group("change within a patient")
+    meaning = "learn the smallest detectable change from this run on rescans"
+    add_option(change, "--rescans RUN", meaning, "none", type=Path)
+    meaning = "learn the error of a change from this run on labelled pairs of visits"
+    add_option(change, "--labelled_pairs RUN", meaning, "the calibration's pairs, else the study's", type=Path)
+    add_option(change, "--level LEVEL", "make the intervals of a change cover this share", "the run's", type=float)
+    add_option(change, "--since", "measure each change from this visit", "first", choices=["first", "previous"])
+    add_option(change, "--visit COLUMN", "read the visits from this column", "visit, timepoint or session")
+    add_option(change, "--visits NAME", "put the visits in this order", "by date, else by name", nargs="+")
+    add_option(change, "--date COLUMN", "read the dates from this column", "date, scan date or study date")
+    meaning = "read dates such as 01/02/2024 in this order"
+    add_option(change, "--date_order", meaning, "refuse ambiguous dates", choices=["dmy", "mdy"])
+    add_option(change, "--track COLUMN", "tell one patient's sides or nodules apart by this column", "side")
 
 
-def add_study_options(workflow_command: Options) -> None:
-    help_ = "also measure structures as one, such as hippocampus=1+2; calibrate with the same"
-    add_option(workflow_command, "unions", "--union", nargs="+", action="extend", metavar="NAME=A+B", help=help_)
+def add_compare(commands: Commands) -> None:
+    summary = "compare the scores and volumes of several runs on the same cases"
+    command = add_command(commands, "compare", "RUN RUN... --output_dir OUT", summary, _public_function("compare"))
+    command.add_argument("runs", nargs="+", type=Path, metavar="RUN", help="the output folders of two or more runs")
+    add_output_dir(command)
+    add_option(command, "--names NAME", "name the runs in the tables", "their folders' names", nargs="+")
 
 
-def _add_study(command: argparse.ArgumentParser) -> None:
-    command.add_argument("run", type=Path, metavar="OUT", help="the output_dir of predict or evaluate")
-    add_option(command, "structures", nargs="+", metavar="NAME", help="the structures to report; default: all")
-    add_option(command, "monitor", nargs="+", metavar="COLUMN", help="groups the quality; default: site, scanner")
-    add_option(command, "report_names", **SWITCH, help="show the patients' names in study.html")
-    groups = command.add_argument_group("groups")
-    add_option(groups, "by", nargs="+", metavar="COLUMN", help="makes the groups; default: group, arm or cohort")
-    add_option(groups, "width", metavar="W", help="label enough for intervals this wide, as 0.5 or 10%%")
-    add_option(groups, "seed", type=int, help="seeds the draw of the cases to label; default: 0")
-    change = command.add_argument_group("change")
-    add_option(change, "rescans", type=Path, metavar="RUN", help="a run on real or simulated rescans")
-    add_option(change, "labelled_pairs", type=Path, metavar="RUN", help="a run on patients with two labelled visits")
-    add_option(
-        change, "level", type=float, help="the share of true changes that the intervals hold; default: the run's"
-    )
-    add_option(change, "since", choices=["first", "previous"], help="the visit that a change is from; default: first")
-    add_option(change, "visit", metavar="COLUMN", help="names the visits; default: visit, timepoint or session")
-    add_option(change, "visits", nargs="+", metavar="NAME", help="their order, if neither names nor dates show it")
-    add_option(change, "date", metavar="COLUMN", help="holds the dates; default: date, scan date and the like")
-    add_option(change, "date_order", choices=["dmy", "mdy"], help="where dates such as 01/02/2024 leave it open")
-    add_option(change, "track", metavar="COLUMN", help="tells one patient's sides or nodules apart; default: side")
+def add_rescan(commands: Commands) -> None:
+    summary = "simulate rescans, from which study learns the smallest detectable change"
+    command = add_command(commands, "rescan", "IMAGES --output_dir OUT", summary, _public_function("simulate_rescans"))
+    command.add_argument("images", type=Path, metavar="IMAGES", help="a folder of scans or a CSV list")
+    add_output_dir(command)
+    add_option(command, "--num_rescans N", "simulate N rescans of each scan", "2", type=int)
+    meaning = "name the sequences of a scan in the model's order"
+    add_option(command, "--channels NAME", meaning, "one sequence", nargs="+")
+    add_seed(command)
 
 
-def _command(commands: Commands, name: str, summary: str, function: str) -> argparse.ArgumentParser:
-    """Add the command that runs one of our public functions."""
-    command = add_command(commands, name, summary, logging_to_the_terminal()(imported_on_use(f"monai_uq:{function}")))
-    add_option(command, "output_dir", type=Path, required=True, metavar="DIR", help="folder of the results")
-    return command
+def _public_function(name: str) -> Callable[..., object]:
+    return logging_to_the_terminal()(imported_on_use(f"monai_uq:{name}"))

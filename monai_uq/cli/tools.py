@@ -2,58 +2,56 @@
 
 from pathlib import Path
 
-from monai_uq.cli.options import Commands, add_network_options, add_option, imported_on_use
+from monai_uq.cli.options import Commands, add_command, add_network_options, add_option, imported_on_use
 from monai_uq.models.catalogue import copy_bundle, list_bundles
 
 
 def add_demo(commands: Commands) -> None:
-    command = commands.add_parser("demo", help="train on phantoms, predict, and draw the maps")
-    add_option(
-        command, "output_dir", type=Path, default=Path("demo"), help="a new or empty folder; default: %(default)s"
-    )
-    add_option(command, "max_epochs", type=int, default=8, help="epochs to train; default: %(default)s")
-    command.set_defaults(command=imported_on_use("monai_uq.demo:run_demo"))
+    summary = "train a small network on synthetic scans, and draw its uncertainty maps"
+    command = add_command(commands, "demo", "", summary, imported_on_use("monai_uq.demo:run_demo"))
+    add_option(command, "--output_dir OUT", "write the results to this new folder", "demo", type=Path)
+    add_option(command, "--max_epochs N", "train for N epochs", "8", type=int)
+    command.set_defaults(output_dir=Path("demo"), max_epochs=8)
 
 
 def add_phantoms(commands: Commands) -> None:
-    command = commands.add_parser(
-        "phantoms", help="write the tutorial's data: labelled phantoms, and a trial of others"
-    )
-    command.add_argument("folder", type=Path, metavar="DIR", help="gets labelled/, trial/ and trial.csv")
-    command.set_defaults(command=_write_phantoms)
+    command = add_command(commands, "phantoms", "DIR", "write the tutorial's synthetic scans", _write_phantoms)
+    command.add_argument("folder", type=Path, metavar="DIR", help="the folder for labelled/, trial/ and trial.csv")
 
 
 def add_copy(commands: Commands) -> None:
-    command = commands.add_parser("copy-bundle", help="copy a bundle, with its weights, out of the package")
+    summary = "copy one of our bundles, with its weights, out of the package"
+    command = add_command(commands, "copy-bundle", "NAME [PARENT]", summary, _copy_bundle)
     command.add_argument("name", choices=list_bundles(), metavar="NAME", help="one of %(choices)s")
-    command.add_argument("parent", nargs="?", type=Path, default=Path(), help="the copy is PARENT/NAME; default: here")
-    command.set_defaults(command=lambda name, parent: print(copy_bundle(name, parent)))
+    meaning = "the folder to copy it into; default: the current one"
+    command.add_argument("parent", nargs="?", type=Path, default=Path(), metavar="PARENT", help=meaning)
 
 
 def add_overlay(commands: Commands) -> None:
-    command = commands.add_parser(
-        "overlay",
-        help="inspect your own bundle, and write an overlay that adds the maps",
-        description="Builds the bundle's network, so it runs the config's code, as monai.bundle does.",
-    )
-    command.add_argument("bundle", type=Path, help="its folder, or its inference config")
-    add_option(
-        command, "output", type=Path, help="the overlay, which is never overwritten; default: BUNDLE_uq.json, here"
-    )
-    add_option(command, "checkpoints", nargs="+", type=Path, metavar="PATH", help="an ensemble: a folder, or files")
+    summary = "write an overlay config that adds uncertainty maps to your bundle under monai.bundle run"
+    function = imported_on_use("monai_uq.overlay.writing:write_overlay")
+    command = add_command(commands, "overlay", "BUNDLE", summary, function, "The bundle's config is run as code.")
+    command.add_argument("bundle", type=Path, metavar="BUNDLE", help="the bundle's folder or its inference config")
+    add_option(command, "--output FILE", "write the overlay to this new file", "./BUNDLE_uq.json", type=Path)
+    meaning = "make an ensemble of these weights, or of a folder of them"
+    add_option(command, "--checkpoints PATH", meaning, "the bundle's own", nargs="+", type=Path)
     add_network_options(command)
-    command.set_defaults(command=imported_on_use("monai_uq.overlay.writing:write_overlay"))
 
 
 def add_analyse(commands: Commands) -> None:
-    command = commands.add_parser("analyse", help="make the tables and figures of Kwon et al. for one or more runs")
-    command.add_argument("runs", nargs="+", type=Path, metavar="RUN", help="an output_dir, or a folder of folds")
-    add_option(
-        command, "output_dir", type=Path, default=Path("analysis"), help="folder of the results; default: %(default)s"
-    )
-    add_option(command, "cases", nargs="+", metavar="CASE", help="cases to draw; default: three")
-    add_option(command, "top_fraction", type=float, default=0.01, help="of the joint density; default: %(default)s")
-    command.set_defaults(command=_write_analysis)
+    summary = "make the tables and figures of the stroke paper (Kwon et al. 2018) from segmentation runs"
+    command = add_command(commands, "analyse", "RUN...", summary, _write_analysis)
+    meaning = "the output folder of a run, or a folder of its folds"
+    command.add_argument("runs", nargs="+", type=Path, metavar="RUN", help=meaning)
+    add_option(command, "--output_dir OUT", "write the results to this folder", "analysis", type=Path)
+    add_option(command, "--cases CASE", "draw the maps of these cases", "three cases", nargs="+")
+    meaning = "plot the joint density of this share of voxels, those with the most aleatoric variance"
+    add_option(command, "--top_fraction SHARE", meaning, "0.01", type=float)
+    command.set_defaults(output_dir=Path("analysis"), cases=None, top_fraction=0.01)
+
+
+def _copy_bundle(name: str, parent: Path) -> None:
+    print(copy_bundle(name, parent))
 
 
 def _write_phantoms(folder: Path) -> None:

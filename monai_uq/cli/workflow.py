@@ -7,146 +7,155 @@ from typing import TYPE_CHECKING, get_args
 
 from monai_uq.base.choices import Score
 from monai_uq.cli.options import (
-    SWITCH,
+    MODEL_HELP,
     Commands,
     Options,
+    add_calibration,
     add_command,
     add_identity_option,
+    add_labels,
     add_network_options,
     add_nnunet_options,
     add_option,
+    add_output_dir,
+    add_report_names,
+    add_run_options,
+    add_switch,
     logging_to_the_terminal,
 )
-from monai_uq.cli.study import add_study_options
-from monai_uq.models.catalogue import list_bundles
 
 if TYPE_CHECKING:
     from monai_uq.runs.reader import Run
 
-_MODEL = (
-    f"one of {', '.join(list_bundles())}; or the folder of any bundle, of an nnU-Net, or of saved predictions. "
-    "A bundle's config is code, and is run."
-)
-
 
 def add_predict(commands: Commands) -> None:
-    command = _workflow_command(commands, "predict", "write labels, uncertainty maps, a table and a page to review")
-    command.add_argument("cases", nargs="+", type=Path, metavar="IMAGES", help="a folder, a CSV list, or image files")
-    _add_results(command)
+    summary = "segment scans, and write uncertainty maps, tables of volumes and a quality control report"
+    command = _workflow_command(commands, "predict", "IMAGES...", summary)
+    meaning = "a folder of scans, a CSV list, or image files"
+    command.add_argument("cases", nargs="+", type=Path, metavar="IMAGES", help=meaning)
+    _add_decision(command)
+    _add_further_results(command)
+    _add_shared_groups(command)
 
 
 def add_calibrate(commands: Commands) -> None:
-    command = _workflow_command(
-        commands, "calibrate", "fit intervals and verdicts on labelled cases, in OUT/calibration.json"
-    )
-    _add_data(command, "calibration")
-    add_calibration_options(command)
-
-
-def add_calibration_options(command: Options) -> None:
-    add_option(command, "level", type=float, help="the share of true volumes that the intervals hold; default: 0.9")
-    add_option(
-        command, "confidence", type=float, help="with which this one calibration reaches the level; default: 0.8"
-    )
-    add_option(command, "margin_share", type=float, help="of a structure's voxels that its margins hold; default: 0.95")
-    add_option(command, "num_copies", type=int, metavar="N", help="degraded copies of each scan; default: 2")
+    summary = "fit volume intervals, the expected Dice and out-of-distribution detection on labelled cases"
+    command = _workflow_command(commands, "calibrate", "DATA", summary)
+    _add_data(command)
+    add_level(command)
+    _add_section(add_calibration_options(command), "calibration")
+    _add_shared_groups(command)
 
 
 def add_evaluate(commands: Commands) -> None:
-    command = _workflow_command(commands, "evaluate", "predict labelled cases, and score the results")
-    _add_data(command, "test")
-    _add_results(command)
-    add_option(command, "surface_tolerance", type=float, metavar="MM", help="of the surface Dice; default: 1")
+    summary = "predict labelled cases, and score the segmentations and their uncertainty against the ground truth"
+    command = _workflow_command(commands, "evaluate", "DATA", summary)
+    _add_data(command)
+    _add_decision(command)
+    _add_further_results(command)
+    scoring = command.add_argument_group("the scores")
+    add_option(scoring, "--surface_tolerance MM", "compute the surface Dice at this tolerance", "1", type=float)
+    _add_section(scoring, "test")
+    _add_shared_groups(command)
 
 
-def _add_data(command: argparse.ArgumentParser, section: str) -> None:
-    command.add_argument(
-        "cases", nargs=1, type=Path, metavar="DATA", help="a labelled data set, a CSV list, or a reviewed run"
-    )
-    add_option(command, "section", help=f"of the split that our bundles' weights remember, or all; default: {section}")
+def add_level(command: Options) -> None:
+    add_option(command, "--level LEVEL", "make the intervals cover this share of true volumes", "0.9", type=float)
 
 
-def _add_results(command: argparse.ArgumentParser) -> None:
-    add_option(
-        command,
-        "calibration",
-        type=Path,
-        metavar="FILE",
-        help="from calibrate; default: the one that the weights carry, if any",
-    )
-    add_option(
-        command,
-        "min_dice",
-        action="append",
-        metavar="D [NAME=D ...]",
-        help="accept cases and structures, so that at most 5%% of all are accepted below Dice D, as in 0.8 liver=0.9",
-    )
-    add_option(command, "formats", nargs="+", metavar="FORMAT", help="nifti, which is always written, dicom and slicer")
-    add_option(command, "num_outlines", type=int, metavar="N", help="also write N plausible outlines of each case")
-    add_option(command, "margins", **SWITCH, help="also write an inner and an outer mask of each structure")
-    add_option(command, "diameter", **SWITCH, help="add the longest diameter, with its interval, to structures.csv")
-    text = "also keep only the likeliest lesions, so that the expected share of false ones is at most this"
-    add_option(command, "max_false_share", type=float, metavar="SHARE", help=text)
-    add_option(command, "report_names", **SWITCH, help="show the cases' names in report.html")
-
-
-def _workflow_command(commands: Commands, step: str, summary: str) -> argparse.ArgumentParser:
-    command = add_command(commands, step, summary, partial(_run_workflow, step))
-    command.add_argument("model", metavar="MODEL", help=_MODEL)
-    add_option(command, "output_dir", type=Path, required=True, metavar="OUT", help="folder of the results")
-    run = command.add_argument_group("the run")
-    add_option(run, "dry_run", **SWITCH, help="list the cases and their headers' problems, and predict nothing")
-    add_option(run, "series", metavar="TEXT", help="of a DICOM study, take the series with this in their description")
-    add_option(run, "shard", metavar="I/N", help="take every N-th case, so that N jobs can share OUT")
-    add_option(run, "resume", **SWITCH, help="keep the cases that an equal run has finished; default: true")
-    add_option(run, "num_workers", type=int, metavar="N", help="processes that load the next cases meanwhile")
-    add_option(run, "device", help="such as cpu or cuda:1; default: the GPU if there is one")
-    model = command.add_argument_group("the model")
-    add_option(
-        model,
-        "checkpoint",
-        "--checkpoints",
-        nargs="+",
-        type=Path,
-        metavar="PATH",
-        help="other weights; several are an ensemble",
-    )
-    add_option(
-        model, "labels", nargs="+", metavar="[VALUE=]NAME", help="for anyone's bundle, and for saved predictions"
-    )
-    add_identity_option(model)
-    text = "judge saved hard masks with the networks of the audit in this folder"
-    add_option(model, "second_opinion", type=Path, metavar="AUDIT", help=text)
-    add_nnunet_options(model)
-    text = "apply this postprocessing.json of an nnU-Net to its label; default: none, as in nnUNetv2_predict"
-    add_option(model, "postprocessing", type=Path, metavar="FILE", help=text)
-    add_option(model, "orientation", metavar="LAS", help="for our bundles, where files do not say")
-    add_option(model, "amp", **SWITCH, help="mixed precision on a GPU, for our bundles; default: true")
-    add_network_options(model)
-    add_option(
-        model,
-        "num_samples",
-        type=int,
-        metavar="N",
-        help="passes through each network; the folds of one model.pt share them",
-    )
-    add_option(model, "seed", type=int, help="of the samples and outlines; default: 0")
-    add_option(model, "tolerance", type=float, help="0.08 gives windows that are certain no dropout samples")
-    measures = command.add_argument_group("the measures")
-    add_option(measures, "entropy", **SWITCH, help="also write the three entropy maps")
-    add_measuring_options(measures)
-    return command
+def add_calibration_options(command: argparse.ArgumentParser) -> Options:
+    """Add the group of a calibration's rarer options, and return it."""
+    group = command.add_argument_group("the calibration")
+    meaning = "make this one calibration reach its level with probability P"
+    add_option(group, "--confidence P", meaning, "0.8", type=float)
+    meaning = "make the inner and outer margins right for this share of a structure's voxels"
+    add_option(group, "--margin_share SHARE", meaning, "0.95", type=float)
+    meaning = "also predict N degraded copies of each scan, to learn how the model fails"
+    add_option(group, "--num_copies N", meaning, "2", type=int)
+    return group
 
 
 def add_measuring_options(measures: Options) -> None:
+    add_switch(measures, "--lesions", "list and judge each connected component in lesions.csv")
+    meaning = "also measure several structures as one, as in hippocampus=1+2; give calibrate the same"
+    add_option(measures, "--unions --union NAME=A+B", meaning, "none", nargs="+", action="extend")
+    meaning = "count it as a failure if one of these label values is not found"
+    default = "as learnt in training or calibration, else all classes of a softmax with 2 to 16 structures"
+    add_option(measures, "--always_present VALUE", meaning, default, nargs="*", type=int)
+    meaning = f"base the confidence on one of {', '.join(get_args(Score))}"
+    add_option(measures, "--score NAME", meaning, "pairwise_dice", choices=get_args(Score))
+
+
+def _workflow_command(commands: Commands, step: str, cases: str, summary: str) -> argparse.ArgumentParser:
+    command = add_command(commands, step, f"MODEL {cases} --output_dir OUT", summary, partial(_run_workflow, step))
+    command.add_argument("model", metavar="MODEL", help=f"{MODEL_HELP}. A bundle's config is run as code")
+    add_output_dir(command)
+    add_labels(command)
+    meaning = "load these weights; several files or a folder make an ensemble"
+    add_option(command, "--checkpoint --checkpoints PATH", meaning, "the model's own", nargs="+", type=Path)
+    meaning = "make N passes through each network or nnU-Net fold, shared among the folds of our bundles"
+    default = "10 for dropout, 8 for augmentation, 1 for an ensemble, all mirrors for an nnU-Net"
+    add_option(command, "--num_samples N", meaning, default, type=int)
+    return command
+
+
+def _add_data(command: argparse.ArgumentParser) -> None:
+    meaning = "a labelled data set, a CSV list, or the output folder of a reviewed run"
+    command.add_argument("cases", nargs=1, type=Path, metavar="DATA", help=meaning)
+
+
+def _add_section(group: Options, default: str) -> None:
+    meaning = "with a bundle of ours, take this part of its data split, or all"
+    add_option(group, "--section NAME", meaning, f"{default} and new patients")
+
+
+def _add_decision(command: argparse.ArgumentParser) -> None:
+    add_calibration(command)
+    meaning = "send a case to review if its Dice may be below D, as in 0.8 or 0.8 liver=0.9"
+    add_option(command, "--min_dice D [NAME=D ...]", meaning, "review all", action="append")
+
+
+def _add_further_results(command: argparse.ArgumentParser) -> None:
+    results = command.add_argument_group("further results")
+    meaning = "also write dicom (Segmentations and Parametric Maps) or slicer (.seg.nrrd) files"
+    add_option(results, "--formats FORMAT", meaning, "nifti alone", nargs="+")
+    add_option(results, "--num_outlines N", "write N plausible segmentations of each case", "0", type=int)
+    add_switch(results, "--margins", "write a calibrated inner and outer mask of each structure")
+    add_switch(results, "--diameter", "measure each structure's longest diameter")
+    meaning = "write a mask of the likeliest lesions, of which at most this share is expected to be false"
+    add_option(results, "--max_false_share SHARE", meaning, "none", type=float)
+    add_report_names(results)
+
+
+def _add_shared_groups(command: argparse.ArgumentParser) -> None:
+    measures = command.add_argument_group("what is measured")
+    add_measuring_options(measures)
+    add_switch(measures, "--entropy", "write maps of predictive entropy, expected entropy and mutual information")
+
+    run = add_run_options(command)
+    add_option(run, "--shard I/N", "take every N-th case from the I-th on, so that N jobs can share OUT", "all cases")
+
+    sampling = command.add_argument_group("sampling")
+    meaning = "save passes in windows whose variance stays below this, such as 0.08"
     add_option(
-        measures, "score", choices=get_args(Score), metavar="NAME", help="what the confidence is made of: %(choices)s"
+        sampling, "--tolerance VARIANCE", meaning, "0, but 0.08 when stroke_lesion_uq predicts volumes", type=float
     )
-    add_option(measures, "lesions", **SWITCH, help="also list and judge each separate piece, in lesions.csv")
-    add_option(
-        measures, "always_present", nargs="*", type=int, metavar="VALUE", help="the labels that every scan holds"
-    )
-    add_study_options(measures)
+    add_network_options(sampling)
+
+    nnunet = command.add_argument_group("for an nnU-Net")
+    add_nnunet_options(nnunet)
+    meaning = "apply this postprocessing.json of an nnU-Net to its segmentation"
+    add_option(nnunet, "--postprocessing FILE", meaning, "none", type=Path)
+
+    saved = command.add_argument_group("for saved predictions")
+    add_identity_option(saved)
+    meaning = "judge single masks with the networks of the audit in this folder"
+    add_option(saved, "--second_opinion AUDIT", meaning, "none", type=Path)
+
+    ours = command.add_argument_group("for our bundles")
+    meaning = "assume this orientation, such as LAS, for files that state none"
+    add_option(ours, "--orientation CODE", meaning, "refuse such files")
+    add_switch(ours, "--amp", "use mixed precision on a GPU", "true")
 
 
 def _run_workflow(step: str, model: str, cases: list[Path], **options: object) -> None:

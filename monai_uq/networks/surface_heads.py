@@ -53,16 +53,24 @@ class DeterministicPCAHead(SurfaceHead):
 
 
 class PPCASurfaceHead(SurfaceHead):
-    """Predict a Gaussian over a shape's 2D or 3D vertices from any backbone's features.
+    """Probabilistic PCA head that maps any backbone's features to a Gaussian over a contour's or mesh's vertices.
 
-    ``forward`` gives one tensor, and :meth:`distribution` turns it into equations 8 and 9 of the paper.
-    Time and memory are linear in the number of vertices. Lengths are in the units of the shape model.
+    This is the model of Tóthová et al. (2018), whose equations 8 and 9 :meth:`distribution` makes of its output.
+    Lengths are in the units of the shape model.
 
     Args:
         in_features: number of values that the backbone gives for one image.
-        shape_model: from ``ShapeModel.fit``. It becomes part of the weights.
-        noise_variance: the paper's fixed sigma squared. None learns it, for each image and vertex.
-        shift_variance: let the shift be uncertain, jointly with the latent. The paper's is not.
+        shape_model: the training shapes' principal components, which become part of the weights.
+        noise_variance: a fixed variance of the vertices' noise, as in the paper. None learns it.
+        shift_variance: whether the shape's position is uncertain too. In the paper it is not.
+
+    Example:
+        >>> images, vertices = torch.randn(20, 1, 8, 8), torch.randn(20, 50, 2)  # yours, or from contour_from_mask
+        >>> head = PPCASurfaceHead(64, ShapeModel.fit(vertices, num_modes=4))
+        >>> surface_network = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Dropout(0.1), head)
+        >>> MarginalLikelihoodLoss(head)(surface_network(images), vertices).backward()
+        >>> surface = SurfaceInferer(num_samples=10).predict(images[:1], surface_network)
+        >>> half_axes, directions = surface.total.ellipses(radius=2.45)  # uncalibrated 95% regions
     """
 
     def __init__(

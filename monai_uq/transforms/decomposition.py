@@ -20,15 +20,21 @@ from monai_uq.upstream.untyped import Item, NewItem
 
 
 class SoftmaxVarianceDecomposition(Transform):
-    """Split the predictive variance of T samples into its aleatoric and epistemic parts.
+    """Transform that splits the predictive variance of your own samples into its aleatoric and epistemic parts.
+
+    This is equation 4 of Kwon et al. (2018). It takes the logits of T samples, (T, K, *spatial) or a generator of
+    (K, *spatial), and returns an :class:`UncertaintyResult`.
 
     Args:
         activation: "softmax" for classes that exclude each other, "sigmoid" for independent channels.
-        reduction: form of the two variances. "diagonal" is (K, *spatial), "full" is (K, K, *spatial), "trace"
-            is (1, *spatial), and so is "summary": the foreground's variance for two classes, else the trace.
+        reduction: "diagonal" gives each class's variance, "full" the covariances (K, K, *spatial), and
+            "trace" the summed variance. "summary" is the foreground's for two classes, and else the trace.
         entropy: also give predictive entropy, expected entropy and mutual information.
-        from_logits: False for samples of probabilities. The default expects logits, and objects if they
-            look like probabilities. True takes them as logits unchecked.
+        from_logits: False takes probabilities. None refuses logits that look like probabilities, and True does not.
+
+    Example:
+        >>> parts = SoftmaxVarianceDecomposition(reduction="full")(torch.randn(10, 3, 8, 8))
+        >>> assert parts.aleatoric.shape == parts.epistemic.shape == (3, 3, 8, 8)
     """
 
     def __init__(

@@ -8,6 +8,8 @@ from scan_files import write_dicom
 
 import monai_uq
 from monai_uq import InputError, find_images, read_decathlon
+from monai_uq.cases.lesions import find_lesion_images
+from monai_uq.cases.short_axis import find_short_axis_images
 from monai_uq.cases.study_columns import with_study_columns
 
 PLAIN = "case,image,label\nZoë,scans/é 1.nii,drawn/1.nii\n007,scans/2.nii,drawn/2.nii\n"
@@ -78,12 +80,12 @@ def test_a_column_for_each_sequence(tmp_path):
     source = monai_uq.read_lesion_cases(path)
     assert (source.channels, source.cases[0]["case"], source.cases[0]["patient"]) == (["flair", "t1"], "p1", "x")
     images = [str(tmp_path / f"p1_{name}.nii") for name in ("flair", "t1")]
-    assert source.cases[0]["image"] == monai_uq.find_lesion_images(path, ["FLAIR", "T1"])[0]["image"] == images
+    assert source.cases[0]["image"] == find_lesion_images(path, ["FLAIR", "T1"])[0]["image"] == images
 
 
 def test_a_hearts_patient_comes_from_its_column(tmp_path):
     path = write(tmp_path, "image,patient,label\na.nii,x,a.mrk.json\nb.nii,x,b.mrk.json\n")
-    assert [case["patient"] for case in monai_uq.find_short_axis_images(path)] == ["x", "x"]
+    assert [case["patient"] for case in find_short_axis_images(path)] == ["x", "x"]
     assert monai_uq.read_short_axis_cases(path)[1]["landmarks"] == str(tmp_path / "b.mrk.json")
 
 

@@ -11,7 +11,8 @@ from pydicom import uid
 from pydicom.encaps import encapsulate
 from scan_files import write_dicom, write_enhanced, write_series
 
-from monai_uq import InputError, LoadCased, find_images, find_short_axis_images, predict
+from monai_uq import InputError, LoadCased, find_images, predict
+from monai_uq.cases.short_axis import find_short_axis_images
 from monai_uq.io import dicom_files
 from monai_uq.io.map_files import write_map
 

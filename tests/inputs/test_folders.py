@@ -7,7 +7,9 @@ from helpers import dropout_net, noise, oblique_affine, refusal, save
 from scan_files import write_dicom
 
 import monai_uq
-from monai_uq import InputError, LoadCased, find_images, find_lesion_images, predict, read_decathlon
+from monai_uq import InputError, LoadCased, find_images, predict, read_decathlon
+from monai_uq.cases.lesions import find_lesion_images
+from monai_uq.cases.short_axis import find_short_axis_images
 from monai_uq.io.map_files import write_map
 
 NNUNET = {"channel_names": {"0": "FLAIR", "1": "DWI"}, "labels": {"background": 0, "core": 1}, "file_ending": ".nrrd"}
@@ -139,12 +141,12 @@ def test_sequences_as_dicom_series_and_a_case_that_lacks_one(tmp_path):
     ],
 )
 def test_the_phases_of_a_heart_share_a_patient(tmp_path, paths, patients):
-    assert names(monai_uq.find_short_axis_images(touch(tmp_path, *paths)), "patient") == patients
+    assert names(find_short_axis_images(touch(tmp_path, *paths)), "patient") == patients
 
 
 def test_a_cine_file_on_its_own_is_split(tmp_path):
     save(tmp_path / "p_4d.nii.gz", noise(3, 3, 3, 2))
-    cases = monai_uq.find_short_axis_images(tmp_path)
+    cases = find_short_axis_images(tmp_path)
     assert (names(cases), names(cases, "phase")) == (["p_4d_phase01", "p_4d_phase02"], [0, 1])
     assert len({*names(cases, "patient")}) == 1
 
@@ -155,7 +157,7 @@ def test_hearts_in_nnunets_layout(tmp_path):
         tmp_path,
         *(f"{it}.nrrd" for phase in ("ED", "ES") for it in (f"imagesTr/p_{phase}_0000", f"labelsTr/p_{phase}")),
     )
-    for cases in (monai_uq.read_short_axis_cases(tmp_path), monai_uq.find_short_axis_images(tmp_path)):
+    for cases in (monai_uq.read_short_axis_cases(tmp_path), find_short_axis_images(tmp_path)):
         assert (names(cases), names(cases, "patient")) == (["p_ED", "p_ES"], ["p", "p"])
 
 

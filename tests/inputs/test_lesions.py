@@ -5,7 +5,8 @@ import pytest
 from helpers import noise, save
 from stroke_trees import SISS, SPES, lesion, write_isles_2015, write_isles_2022
 
-from monai_uq import InputError, find_lesion_images, read_lesion_cases
+from monai_uq import InputError, read_lesion_cases
+from monai_uq.cases.lesions import find_lesion_images
 
 
 @pytest.mark.parametrize(

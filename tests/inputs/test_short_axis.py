@@ -13,6 +13,7 @@ from monai.transforms import Compose
 from nibabel.affines import apply_affine
 
 import monai_uq
+from monai_uq.cases.short_axis import find_short_axis_images
 from monai_uq.io.markups import write_markups
 from monai_uq.metrics.overlap import dice
 from monai_uq.shapes.contours import fill_contour, resample_contour
@@ -125,7 +126,7 @@ def test_the_official_downloads_extra_files_are_passed_over(tmp_path):
         save(tmp_path / "training" / "patient001" / f"patient001_{name}.nii.gz", stack_label())
         save(tmp_path / "testing" / "patient101" / f"patient101_{name}.nii.gz", stack_label())
     assert [case["case"] for case in monai_uq.read_short_axis_cases(tmp_path)] == ["patient001_frame01"]
-    assert [case["case"] for case in monai_uq.find_short_axis_images(tmp_path)] == ["patient101_frame01"]
+    assert [case["case"] for case in find_short_axis_images(tmp_path)] == ["patient101_frame01"]
 
 
 def test_acdcs_split_is_by_patient_number(real_data):
