@@ -34,9 +34,7 @@ def test_an_option_may_be_spelt_with_hyphens_and_its_value_keeps_them():
 
 
 def test_signatures_show_their_defaults():
-    assert (
-        WRITER["signature"]("correct_outline") == "`correct_outline(probability, clicks, spacing=None, blocked=None)`"
-    )
+    assert WRITER["signature"]("copy_bundle") == '`copy_bundle(name, parent=".")`'
     assert "min_dices={}" in WRITER["signature"]("Options")
     assert 'calibration=None, *, formats="nifti"' in WRITER["signature"]("predict")
 

@@ -69,6 +69,7 @@ class PPCASurfaceHead(SurfaceHead):
         >>> head = PPCASurfaceHead(64, ShapeModel.fit(vertices, num_modes=4))
         >>> surface_network = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Dropout(0.1), head)
         >>> MarginalLikelihoodLoss(head)(surface_network(images), vertices).backward()
+        >>> torch.optim.Adam(head.parameters()).step()  # one step of your training
         >>> surface = SurfaceInferer(num_samples=10).predict(images[:1], surface_network)
         >>> half_axes, directions = surface.total.ellipses(radius=2.45)  # uncalibrated 95% regions
     """
