@@ -28,7 +28,7 @@ from monai_uq.base.errors import InputError
 from monai_uq.base.files import atomic_path, store_json
 from monai_uq.base.settings import digest
 from monai_uq.io.dicom_headers import LOCALIZER_NAMES
-from monai_uq.io.images import read_image
+from monai_uq.io.images import blank_image, read_image
 from monai_uq.io.labels import read_label_on
 from monai_uq.io.map_files import to_nifti
 from monai_uq.io.structure_names import plain_name
@@ -156,7 +156,7 @@ class Archive(LocalDatastore):
         if not fetched.exists():
             self._web.fetch_segmentation(segmentation, fetched)
         find_image(self, label_id)
-        label = read_label_on([read_image(self._dicom_folder(label_id))], fetched, self._names)
+        label = read_label_on([blank_image(self._dicom_folder(label_id))], fetched, self._names)
         path = fetched.with_name(f"{label_id}.nii.gz")
         with atomic_path(path) as partial:
             write_label(MetaTensor(label.as_tensor().long(), meta=label.meta), partial)
@@ -183,7 +183,7 @@ class Archive(LocalDatastore):
             )
         folder = self._dicom_folder(image_id)
         values = self._served.as_segments(read_image(label_filename).numpy())
-        label = MetaTensor(torch.from_numpy(values).long(), meta=read_image(folder).meta)
+        label = MetaTensor(torch.from_numpy(values).long(), meta=blank_image(folder).meta)
         with tempfile.TemporaryDirectory(prefix="monai_uq_") as scratch:
             segmentation = as_segmentation(label, self._names, folder, Path(scratch))
         self._web.store(segmentation)

@@ -13,7 +13,7 @@ from typing_extensions import Self
 
 from monai_uq.base.errors import InputError
 from monai_uq.io.formats import NRRD_ENDINGS, is_nifti
-from monai_uq.io.images import VIEWER_AFFINE_KEY, read_image, source_of
+from monai_uq.io.images import VIEWER_AFFINE_KEY, blank_image, source_of
 from monai_uq.io.input_grid import input_grid
 from monai_uq.io.itk_formats import read_nrrd_header
 from monai_uq.io.map_files import to_nifti
@@ -27,9 +27,9 @@ _BANDS_MARK = "uq_bands"
 _DTYPES = ("uint8", "int8", "uint16", "int16", "uint32", "int32", "float32", "float64")
 
 
-def read_study(path: str) -> MetaTensor:
-    """Read an image (C, X, Y, Z). A picture gets the place in space that ITK gives it in a viewer."""
-    image = read_image(path)
+def blank_study(path: str) -> MetaTensor:
+    """Return zeros (1, X, Y, Z) on an image's grid. A picture gets the place in space that ITK gives it in a viewer."""
+    image = blank_image(path)
     if not is_picture(path):
         return image
     import SimpleITK

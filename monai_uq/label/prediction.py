@@ -19,8 +19,9 @@ from monai_uq.io.images import onto_grid, read_image
 from monai_uq.io.pictures import is_picture
 from monai_uq.io.runs import map_path
 from monai_uq.io.tables import Row
-from monai_uq.label.files import read_study
+from monai_uq.label.files import blank_study
 from monai_uq.label.served import ServedModel
+from monai_uq.models.model import Assignment
 from monai_uq.prediction.from_masks import MaskPrediction
 from monai_uq.prediction.from_samples import SampledPrediction
 from monai_uq.prediction.maps import REDUCTION_KEY
@@ -46,19 +47,24 @@ _NUM_SHAPES = 24
 class ServedCase:
     """One image's result. Its files last as long as this object.
 
-    Attributes:
+    Args:
         version: of the served model when the prediction began.
+        assignment: the opened model and this image's case, if the caller has them already.
+
+    Attributes:
         scores: the case's columns of ``cases.csv``, with None for a number that is not finite.
         maps: the file of each float map, by name, as far as the model gives them. Surface bundles give none.
         surface: a surface bundle's ``PlacedSurface``, or None.
         sums_rival_classes: whether the variance maps count every class of a softmax.
     """
 
-    def __init__(self, served: ServedModel, image: str) -> None:
-        self.served, self.image, self.version = served, image, served.version()
+    def __init__(
+        self, served: ServedModel, image: str, version: str | None = None, assignment: Assignment | None = None
+    ) -> None:
+        self.served, self.image, self.version = served, image, version
         self._folder = Path(tempfile.mkdtemp(prefix="monai_uq_"))
         weakref.finalize(self, shutil.rmtree, self._folder, ignore_errors=True)
-        assignment = served.to_predict(image)
+        assignment = assignment or served.to_predict(image)
         model = assignment.model
         with served.importable():
             assessor = Assessor(model, served.calibration_for(model))
@@ -71,11 +77,11 @@ class ServedCase:
         self.maps = {name: path for name, path in paths.items() if path.exists()}
         self.sums_rival_classes = _sums_rival_classes(result.prediction)
         if is_picture(image):
-            _place_like(read_study(image), [map_path(self._folder, _CASE, "seg"), *self.maps.values()])
+            _place_like(blank_study(image), [map_path(self._folder, _CASE, "seg"), *self.maps.values()])
 
     def label(self) -> MetaTensor:
         """Return the label values (1, X, Y, Z), on the image's grid."""
-        label, image = read_image(map_path(self._folder, _CASE, "seg")), read_study(self.image)
+        label, image = read_image(map_path(self._folder, _CASE, "seg")), blank_study(self.image)
         values, known = onto_grid(label, image, "nearest"), torch.tensor(list(self.served.labels))
         if len(values) == len(known):
             values = known[values.argmax(dim=0, keepdim=True)]

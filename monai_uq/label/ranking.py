@@ -12,6 +12,7 @@ from monai_uq.calibration.order import review_order
 from monai_uq.label.files import file_stamp
 from monai_uq.label.prediction import Scores, ServedCase
 from monai_uq.label.served import ServedModel
+from monai_uq.models.model import Assignment
 
 logger = logging.getLogger(__name__)
 
@@ -67,10 +68,13 @@ class ScoreBook:
         while version != self.served.version():
             version = self.served.version()
             failed = [case for case in list_cases() if self.read(case).error]
-            for case in dict.fromkeys([*self.outdated(list_cases()), *failed]):
-                if self.served.version() != version:
+            due = dict.fromkeys([*self.outdated(list_cases()), *failed])
+            together = self.served.assign_together(map(find_image, due))
+            for case in due:
+                # The version of saved predictions looks at every file, so it is taken again only after the last case.
+                if not together and self.served.version() != version:
                     break
-                outcomes[case] = self._score(case, find_image, version)
+                outcomes[case] = self._score(case, find_image, version, together)
         errors = {case: error for case, error in outcomes.items() if error}
         return {"model_version": version, "scored": len(outcomes) - len(errors), "failed": errors}
 
@@ -91,11 +95,14 @@ class ScoreBook:
 
         return min(last_served, key=rank, default=None)
 
-    def _score(self, case: str, find_image: Callable[[str], str], version: str | None) -> str | None:
+    def _score(
+        self, case: str, find_image: Callable[[str], str], version: str | None, assigned: Mapping[str, Assignment]
+    ) -> str | None:
+        """Score one case and store its outcome. Return the error with which it has failed, if any."""
         image = ""
         try:
             image = find_image(case)
-            self.write(case, image, version, scores=ServedCase(self.served, image).scores)
+            self.write(case, image, version, scores=ServedCase(self.served, image, version, assigned.get(image)).scores)
         except Exception as error:  # A bundle's own loader may raise anything.
             message = describe_error(error)
             logger.warning("%s cannot be scored: %s", case, message)

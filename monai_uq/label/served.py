@@ -5,7 +5,7 @@ import logging
 import sys
 from abc import ABC, abstractmethod
 from collections import UserDict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
@@ -84,6 +84,10 @@ class ServedModel(ABC):
         # nnU-Net knows its training cases by their names without the channel's number.
         case = Case(image_stem(image).removesuffix("_0000"), (Path(image),))
         return opened.cases_to_predict(case if isinstance(opened, Model) else [image])
+
+    def assign_together(self, images: Iterable[str]) -> dict[str, Assignment]:
+        """Return what :meth:`to_predict` would for each image, where that is quicker for all at once, or nothing."""
+        return {}
 
     @abstractmethod
     def to_calibrate(self, cases: Sequence[Case]) -> Assignment:
@@ -293,7 +297,22 @@ class ServedFolder(ServedModel):
         return _open_once(self.path, json.dumps(self.options), digest(self._state()))
 
     def to_predict(self, image: str) -> Assignment:
-        assignment = super().to_predict(image)
+        return self._with_own_labels(super().to_predict(image))
+
+    def assign_together(self, images: Iterable[str]) -> dict[str, Assignment]:
+        """Search a folder of saved predictions once for all images, since each search lists the whole folder."""
+        try:
+            opened = self.open()
+            if isinstance(opened, Model):
+                return {}
+            together = self._with_own_labels(opened.cases_to_predict(list(images)))
+        except Exception:
+            # An archive may raise anything. The image at fault gets the message when it is assigned alone.
+            return {}
+        return {str(case.images[0]): Assignment(together.model, [case]) for case in together.cases}
+
+    def _with_own_labels(self, assignment: Assignment) -> Assignment:
+        """Return the assignment, unless its model has other labels than the app."""
         found = {value: name for value, name in assignment.model.labels.items() if value}
         if found and found != {value: name for value, name in self.labels.items() if value}:
             raise InputError(
@@ -304,7 +323,9 @@ class ServedFolder(ServedModel):
 
     def to_calibrate(self, cases: Sequence[Case]) -> Assignment:
         # Under the names by which the model knows them, since an nnU-Net must tell its training cases from new ones.
-        names = [self.to_predict(str(case.images[0])).cases[0].name for case in cases]
+        images = [str(case.images[0]) for case in cases]
+        together = self.assign_together(images)
+        names = [(together.get(image) or self.to_predict(image)).cases[0].name for image in images]
         named = [replace(case, name=name, patient=patient_of(case)) for name, case in zip(names, cases, strict=True)]
         return self.open().cases_to_calibrate(named, None)
 

@@ -16,7 +16,7 @@ from monai_uq.io.pictures import WHITE, is_picture
 from monai_uq.io.placing import in_frame_of
 from monai_uq.io.planes import read_mask_picture
 from monai_uq.io.segments import as_label_values, segment_names
-from monai_uq.label.files import holds_bands, read_study
+from monai_uq.label.files import blank_study, holds_bands
 from monai_uq.label.prediction import BANDS
 from monai_uq.label.served import ServedModel
 from monai_uq.upstream.untyped import LabelJson
@@ -32,7 +32,7 @@ def read_submission(served: ServedModel, path: str, info: LabelJson, image_path:
         path: a label map, Slicer's ``.seg.nrrd`` with its layers, OHIF's ``.bin``, or a DICOM label.
         info: what came with it. If that names no segments, the file must hold the model's own values.
     """
-    image = read_study(image_path)
+    image = blank_study(image_path)
     if dicom_label_at(Path(path)):
         structures = {value: name for name, value in served.segments.items()}
         return MetaTensor(read_label_on([image], path, structures).as_tensor().long(), meta=dict(image.meta))

@@ -17,7 +17,7 @@ from monailabel.interfaces.tasks.train import TrainTask
 from monai_uq.base.errors import InputError
 from monai_uq.label.calibrating import Calibrating
 from monai_uq.label.datastore import calibrate_on_datastore, train_on_datastore
-from monai_uq.label.files import ResultFormat, file_stamp, read_study, write_label
+from monai_uq.label.files import ResultFormat, blank_study, file_stamp, write_label
 from monai_uq.label.prediction import BANDS, EDGES, ServedCase, find_bands
 from monai_uq.label.ranking import STRATEGIES, ScoreBook
 from monai_uq.label.served import ServedBundle, ServedModel
@@ -41,7 +41,7 @@ class Predictor:
             raise InputError(f"{self.served.name} has no weights yet. Submit a few labels, then train.")
         key = (version, image, file_stamp(image))
         if self._latest is None or self._latest[0] != key:
-            self._latest = key, ServedCase(self.served, image)
+            self._latest = key, ServedCase(self.served, image, version)
         return self._latest[1]
 
 
@@ -93,7 +93,7 @@ class BandsTask(SegmentsTask):
 
     def segments(self, prediction: ServedCase, request: LabelJson) -> MetaTensor:
         bands = find_bands(prediction, str(request.get("uncertainty", "total")))
-        return MetaTensor(torch.from_numpy(bands[None]), meta=read_study(prediction.image).meta)
+        return MetaTensor(torch.from_numpy(bands[None]), meta=blank_study(prediction.image).meta)
 
 
 class UncertaintyScoring(ScoringMethod):

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import nibabel as nib
 import numpy as np
@@ -80,6 +81,27 @@ def test_saved_predictions_are_served_ranked_and_calibrated(cases, tmp_path, cap
 
     assert Calibrating(served)(cases, 0.4)["calibrated"]
     assert len(list(served.own_calibration.parent.glob("submitted*.json"))) == 2
+
+
+def test_scoring_saved_predictions_lists_their_folder_as_often_for_many_cases_as_for_few(cases, tmp_path, monkeypatch):
+    saved = save_members(tmp_path / "saved", cases, 2)
+    served = write_app(tmp_path / "app", str(saved), labels=NAMES)
+    book, images, listings = ScoreBook(served), {case["case"]: case["image"] for case in cases}, []
+    for name in ("iterdir", "rglob"):
+        stock = getattr(Path, name)
+        monkeypatch.setattr(Path, name, lambda path, *args, stock=stock: listings.append(path) or stock(path, *args))
+
+    def count_listings(names):
+        shutil.rmtree(served.folder / "scores", ignore_errors=True)
+        listings.clear()
+        assert book.renew(lambda: names, images.get)["scored"] == len(names)
+        return sum(path.is_dir() and path.is_relative_to(saved) for path in listings)
+
+    # The first round also opens the folder.
+    count_listings(list(images)[:1])
+    assert 0 < count_listings(list(images)[:2]) == count_listings(list(images))
+    for name, image in images.items():
+        assert book.read(name).scores == ServedCase(served, image).scores
 
 
 def test_saved_predictions_must_name_their_structures(cases, tmp_path):
