@@ -1,5 +1,6 @@
 """Which scans are one person's. Patients are the unit of every split."""
 
+import logging
 import re
 from collections.abc import Sequence
 from contextlib import suppress
@@ -12,10 +13,13 @@ from scipy.cluster.hierarchy import DisjointSet
 from monai_uq.base.errors import InputError
 from monai_uq.cases.case import Case
 from monai_uq.cases.names import DECATHLON_HIPPOCAMPUS, patient_in
+from monai_uq.cases.slips import doubt_on_patients
 from monai_uq.io.dicom_files import series_at
 from monai_uq.io.fingerprints import fingerprint
 from monai_uq.io.images import has_image_ending, open_image, read_image
 from monai_uq.io.pictures import is_picture
+
+logger = logging.getLogger(__name__)
 
 # The patient IDs that anonymisers give to everybody.
 _PLACEHOLDER = re.compile(r"[\W0]*|anon(?:ymous|ymi[sz]ed)?|unknown|none|removed", re.IGNORECASE)
@@ -48,6 +52,26 @@ def group_by_patient(cases: Sequence[Case], reads_scans: bool = True) -> list[li
             if sign:
                 joined.merge(index, first_with.setdefault((kind, str(sign)), index))
     return [[cases[index] for index in group] for group in sorted(map(sorted, joined.subsets()))]
+
+
+def log_patients(patients: Sequence[Sequence[Case]]) -> None:
+    """Say how the cases were taken together as patients, and warn of patients who may be one person."""
+    examples: dict[str, Sequence[Case]] = {}
+    for own in patients:
+        if len(own) > 1:
+            examples.setdefault(_why_one_patient(own), own)
+    num_cases = sum(map(len, patients))
+    told = "".join(f" {own[0].name} and {own[-1].name} are one patient, by {why}." for why, own in examples.items())
+    logger.info("%d case(s) are of %d patient(s).%s", num_cases, len(patients), told)
+    if doubt := doubt_on_patients(patient_of(own[0]) for own in patients):
+        logger.warning("%s", doubt)
+
+
+def _why_one_patient(cases: Sequence[Case]) -> str:
+    if len({patient_of(case) for case in cases}) == 1:
+        return "their names" if cases[0].patient is None else "the patient that the data set gives them"
+    ids = {dicom_patient(case) for case in cases}
+    return "their DICOM patient ID" if len(ids) == 1 and None not in ids else "a scan that occurs twice"
 
 
 def patient_numbers(cases: Sequence[Case]) -> dict[str, int]:

@@ -7,6 +7,7 @@ from functools import cached_property
 import numpy as np
 import pandas as pd
 
+from monai_uq.cases.slips import doubts_on_groups
 from monai_uq.runs.chosen_labels import chosen_cases
 from monai_uq.runs.label_origin import caveat_of_scores
 from monai_uq.runs.marks import Marks
@@ -168,7 +169,12 @@ class Findings:
             ),
         }
         of_review = [*review_notes(cohort, self.marks, self.labels), *self.reviewed.notes, *self._caveats]
-        return of_review + [note for note, applies in notes.items() if applies]
+        return of_review + [note for note, applies in notes.items() if applies] + doubts_on_groups(self.group_sizes)
+
+    @property
+    def group_sizes(self) -> dict[str, int]:
+        """The number of patients in each group."""
+        return self.cohort.patients.groupby(self.groups).nunique().drop("", errors="ignore").to_dict()
 
     @property
     def _caveats(self) -> list[str]:

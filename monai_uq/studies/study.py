@@ -8,6 +8,7 @@ from pathlib import Path
 import pandas as pd
 
 from monai_uq.base.headings import GROUP_HEADINGS
+from monai_uq.cases.slips import doubt_on_patients
 from monai_uq.io.tables import write_csv
 from monai_uq.io.writer import require_free
 from monai_uq.runs.draw import listed, review_of
@@ -135,13 +136,17 @@ def _other_visits(folder: str | Path | None, columns: VisitColumns) -> Visits | 
 
 
 def _tell(findings: Findings, page: Path) -> None:
-    tables = findings.tables
-    for message in filter(None, [findings.alarm, *findings.notes]):
+    tables, cohort = findings.tables, findings.cohort
+    source = 'the column "patient"' if "patient" in cohort.run.list_columns else "the cases' names and files"
+    logger.info("%d case(s) are of %d patient(s), by %s.", len(cohort.cases), cohort.patients.nunique(), source)
+    if findings.by:
+        sizes = ", ".join(f'{count} in "{group}"' for group, count in findings.group_sizes.items())
+        logger.info("The patients are grouped by %s: %s.", " and ".join(findings.by), sizes)
+    for message in filter(None, [findings.alarm, *findings.notes, doubt_on_patients(cohort.patients)]):
         logger.warning("%s", message)
     for name in ("groups", "changes"):
         for reason, count in tables[name]["reason"].value_counts().drop("", errors="ignore").head(3).items():
             logger.info("%d row(s) of %s.csv say: %s", count, name, reason)
-    cohort = findings.cohort
     if damaged := list(cohort.cases.index[(cohort.exclusions == DAMAGED).any(axis=1)]):
         logger.warning("The corrected labels of %s cannot be read. The viewer says why.", listed(damaged))
     if drawn := list(tables["to_label"]["case"]):

@@ -13,7 +13,7 @@ from monai_uq.base.errors import InputError
 from monai_uq.calibration.acceptance import PATIENTS_NEEDED
 from monai_uq.cases.case import Case, as_cases
 from monai_uq.cases.names import DECATHLON_HIPPOCAMPUS, LIDC_NODULE, SOOP_PICTURE
-from monai_uq.cases.patients import group_by_patient, patient_of
+from monai_uq.cases.patients import group_by_patient, log_patients, patient_of
 from monai_uq.training.members import Members, by_precedence, cases_in, section_by_name
 from monai_uq.training.weights import read_spec
 
@@ -257,5 +257,6 @@ def _flattened(sections: Mapping[str, Sequence[Patient]]) -> Split:
         name: sorted((case for patient in patients for case in patient), key=lambda case: case.name)
         for name, patients in sections.items()
     }
+    log_patients([patient for patients in sections.values() for patient in patients])
     logger.info("Cases: %s.", ", ".join(f"{len(cases)} {name}" for name, cases in split.items()))
     return split
