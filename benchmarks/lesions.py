@@ -3,6 +3,10 @@
 python benchmarks/lesions.py DATA OUT [--parts stroke nuclei sclerosis speed]
 
 Each part keeps its runs in OUT, and a repeated call resumes them.
+
+Stroke is the shipped weights on SOOP's 300 test patients, without the unfamiliar ones. For their hard masks, each half
+of those patients calibrates the other. The nuclei are found by a small U-Net, with 54 pictures to calibrate and 84 to
+test. For multiple sclerosis, one patient is cut into 39 blocks, and each half of them calibrates the other.
 """
 
 import argparse

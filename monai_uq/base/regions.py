@@ -58,7 +58,7 @@ class Place:
 
 @dataclass(frozen=True, eq=False)
 class Region:
-    """One thing that is measured and judged: a structure, a union of structures, or a separate piece of one.
+    """Structure, union of structures or lesion that is measured.
 
     Attributes:
         kind: a "candidate" is a piece that the model finds plausible, but that lies below the threshold.

@@ -39,7 +39,9 @@ Errors = dict[str, list[float]]
 
 @dataclass(frozen=True)
 class Estimate:
-    """A measured value, and the interval in which the true one lies at the calibration's level.
+    """Measured value with its prediction interval.
+
+    The true value lies in the interval at the calibration's level.
 
     Attributes:
         low, high: NaN where no calibration backs an interval. The value of a biased model may lie outside them.

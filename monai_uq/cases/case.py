@@ -39,7 +39,7 @@ _PLAIN_FIELDS = (
 
 @dataclass(frozen=True, eq=False)
 class Case(Mapping[str, object]):
-    """One scan to predict, with what is known about it.
+    """One scan to predict, with its files, ground truth and patient.
 
     To MONAI's data sets and dictionary transforms it is a read-only dictionary with the keys "case", "image",
     "label" and so on. ``dict(case)`` makes a real one.

@@ -77,7 +77,9 @@ def read_decathlon(dataset_dir: PathLike | None, channels: Sequence[str] | None 
 
 
 def find_images(dataset_dir: PathLike | None, channels: Sequence[str] | None = None) -> list[Case]:
-    """Return the images in a CSV list or below a folder. A data set's root gives those in ``imagesTs`` or ``imagesTr``.
+    """Return the cases of a folder or CSV list, as items for a MONAI ``Dataset``.
+
+    A data set's root gives the images in ``imagesTs`` or ``imagesTr``.
 
     Args:
         channels: those of the model. With several, files ``CASE_0000``, ``CASE_0001`` and so on are one case even

@@ -93,7 +93,7 @@ class OpenedModel(ABC):
 
 
 class Model(OpenedModel):
-    """A model of any kind, which loads a case and makes its prediction.
+    """Base class for a model of your own.
 
     A subclass of your own needs only ``labels``, an ``identity`` and :meth:`predict`. The identity is a name for its
     weights, which must change when they do. Without one, no run is resumed and no calibration is made or taken.

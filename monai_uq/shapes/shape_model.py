@@ -9,7 +9,9 @@ from monai_uq.base.errors import InputError
 
 
 class ShapeModel(nn.Module):
-    """A shape is ``mean + modes @ (sqrt(variances) * latent) + shift``, with a unit Gaussian latent.
+    """PCA model of contours or meshes, made by ``ShapeModel.fit``.
+
+    A shape is ``mean + modes @ (sqrt(variances) * latent) + shift``, with a unit Gaussian latent.
 
     Make one with :meth:`fit`. The constructor gives an empty one, to be filled by ``load_state_dict``.
     "Coefficients" are the M latents followed by the D coordinates of the shift.

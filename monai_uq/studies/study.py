@@ -28,7 +28,7 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Study:
-    """What :func:`study` returns. Each table is that of the CSV file with its name.
+    """Tables that :func:`study` returns, named as its CSV files.
 
     Attributes:
         alarm: says how the scans have drifted. Empty if they have not.
@@ -69,7 +69,9 @@ def study(
     monitor: str | Sequence[str] | None = None,
     report_names: bool = False,
 ) -> Study:
-    """Write each patient's change, the groups' means corrected for the model's bias, and ``study.html``.
+    """Analyse a run's volumes for change, group differences and drift.
+
+    It writes each patient's change, the groups' means corrected for the model's bias, and ``study.html``.
 
     Void scans and outlines that were rejected in the viewer are left out and counted. The figures with them stand in
     the columns that end in ``_of_all``. Corrected outlines count with their new sizes. Once the random cases of

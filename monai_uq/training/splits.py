@@ -100,7 +100,9 @@ def split_folds(
     test_cases: str | Sequence[str] | None = None,
     seed: int = 0,
 ) -> Split:
-    """Divide shuffled patients into "training", "validation" and "test", for one fold of a cross-validation.
+    """Split patients for one fold of a cross-validation.
+
+    They are shuffled, and divided into "training", "validation" and "test".
 
     Args:
         fold: which of ``num_folds`` is the test section. None leaves that section empty.
@@ -173,7 +175,10 @@ def resumed_split(split: Split, output_dir: PathLike, resume: bool | str) -> Spl
 
 
 def select_cases(cases: Sequence[Case], split: Members, section: str = "test") -> list[Case]:
-    """Return the cases in one section of a model's split, or "all". New patients serve as "test" or "calibration"."""
+    """Return the cases in one section of a model's data split.
+
+    The section may also be "all". New patients serve as "test" or "calibration".
+    """
     sections = {"test", "calibration", "all", *split}
     if section not in sections:
         raise InputError(f"section is {section!r}, but must be one of: {', '.join(sorted(sections))}.")
