@@ -4,6 +4,14 @@ python benchmarks/audit.py DATA OUT
 python benchmarks/audit.py DATA OUT --parts masks verdicts --sets hippocampi
 
 The cohorts and their audits stay in OUT, and are resumed. A time counts only from the first run.
+
+The weak tool is a MONAI U-Net that has seen 8 heart stacks or 2 hippocampi, and the audit's settings were chosen with
+two other such tools. For the verdicts, its masks are calibrated with the labels of 20 patients, and scored on 100 other
+scans.
+
+A tenth of the spoiled labels are shifted by 4 voxels, thickened by 3 or exchanged for another scan's, or they lose a
+slice or a structure, or have two classes swapped. cleanlab's score is its "softmin" on the second opinion's
+probabilities. The drawn CTs have 100 ellipsoids of 2 to 1,000 ml in a noisy body.
 """
 
 import argparse

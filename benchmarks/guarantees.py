@@ -1,6 +1,10 @@
 """Every promise of a calibration, on synthetic cohorts that go through the public calibrate and evaluate.
 
 python benchmarks/guarantees.py --cohorts 100
+
+Each cohort has 30 to 59 calibration patients and 60 others. Its 1 to 30 structures may be absent, missed, invented or
+biased, its errors may have heavy tails, and its patients may have several scans. This tests the promises, and says
+nothing of their use.
 """
 
 import argparse

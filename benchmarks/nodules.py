@@ -1,6 +1,9 @@
 """Five ways to draw sixteen outlines of a lung nodule, against its four radiologists.
 
 python benchmarks/nodules.py DATA/LIDC [--section calibration]
+
+The stochastic head (Monteiro et al., arXiv:2006.06015) is trained from the first fold for 1,200 further steps, and that
+fold also gives the dropout samples.
 """
 
 import argparse

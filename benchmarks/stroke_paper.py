@@ -5,6 +5,14 @@ python benchmarks/stroke_paper.py DATA/SOOP OUT --parts sizes
 
 "folds" cross-validates their method and Kendall and Gal's, and writes their figures and tables to OUT/folds/analysis.
 "sizes" trains on more and more patients, and writes OUT/sizes/variances.csv and .png. Trainings are resumed.
+
+In "folds", each method is trained in five folds, for 800 steps of 8 slices with the plain likelihood, flips and dropout
+0.1. Each of the 1,005 patients who are not for testing is predicted with 5 samples by the fold that never saw them.
+
+In "sizes", each of three seeds trains for 1,200 steps, so a larger set is passed through fewer times, and a further 100
+patients choose the epoch. The figures are means over the 300 test patients at the network's resolution. Dropout draws
+10 samples from each network, and the ensemble is the three seeds. The intervals resample the test patients and, for
+dropout, the seeds, but not the choice of training patients.
 """
 
 import argparse

@@ -1,4 +1,9 @@
-"""Table 1 of Tóthová et al. (2018) on ACDC: train and test each method at one budget. Finished runs are kept."""
+"""Table 1 of Tóthová et al. (2018) on ACDC: train and test each method at one budget. Finished runs are kept.
+
+The task is the epicardium in the three middle slices of the 40 test stacks, with 50 vertices at 1.8 mm a pixel. The
+overlays paper.json, direct.json, deterministic.json, small_field.json and full_field.json are stacked on train.json.
+short_schedule.json trains with Adam for 2,000 steps, in place of the paper's slow RMSprop.
+"""
 
 import argparse
 import json

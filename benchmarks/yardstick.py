@@ -5,6 +5,14 @@ python benchmarks/yardstick.py DATA OUT --sets heart sunnybrook --degraded
 python benchmarks/yardstick.py DATA OUT --weights nodules=MODEL.pt --nnunet FOLDER --retina MODEL DRIVE CHASE
 
 By default it takes every set for which it has a model. The runs stay in OUT, and are resumed.
+
+The rivals are fitted on the same calibration. The plain rule of an interval is the size plus or minus a conformal
+multiple of its spread. Those of the expected Dice are a constant, and the soft Dice plus a shift. The best raw score is
+picked in hindsight, and for nodules and stroke the ranks are of the cases in which something is found.
+
+The nnU-Net is three small, briefly trained folds from nnunet_yardstick.py. The retinal network is wnet_drive of
+github.com/agaldran/lwnet as a MONAI bundle, with each picture cropped to its field of view and resized to 512 x 512.
+With --degraded, each test scan gets two copies with faults that no calibration sees.
 """
 
 import argparse

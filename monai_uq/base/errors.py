@@ -4,7 +4,7 @@ import re
 
 
 class InputError(ValueError):
-    """A file, folder or setting cannot be used. The message names it, the cause and the fix.
+    """Error for an unusable file or setting, with its cause and fix.
 
     Example:
         >>> try:
@@ -15,7 +15,10 @@ class InputError(ValueError):
 
 
 class SamplingError(InputError):
-    """The network cannot give meaningful samples. The message says how to get them."""
+    """Error for a network whose samples would be meaningless.
+
+    The message says how to get meaningful ones.
+    """
 
 
 class WriteError(InputError):

@@ -72,7 +72,9 @@ def cohort_of(notes: Sequence[CaseNotes], cases: Sequence[Case], guarantee: Guar
 
 @dataclass(frozen=True, repr=False)
 class Calibration:
-    """What labelled cases have shown of one model. With its defaults, it promises nothing.
+    """Calibration of one model: its intervals, temperature, expected Dice and decisions.
+
+    With its defaults, it promises nothing.
 
     :func:`calibrate` writes one, and :meth:`read` opens it. Every argument ``calibration`` takes the path or this.
 

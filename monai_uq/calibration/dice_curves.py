@@ -1,4 +1,11 @@
-"""Curves from what a model says of one structure to the Dice that it really reaches."""
+"""Curves from what a model says of one structure to the Dice that it really reaches.
+
+The curve is a line in the soft Dice, or in another raw score if that ranks the cases clearly better. Cross-validation
+over the patients picks its slope: nearly 0, exactly 1, or that with the least absolute error. The line flattens at the
+Dice that the best-looking cases reach. Below a knee, which at least 95% of the real scans exceed in soft Dice, it falls
+as steeply as the degraded copies show. For an absent structure, the curve is the share that is rightly absent, by the
+summed probability.
+"""
 
 from dataclasses import dataclass, replace
 from typing import Literal

@@ -1,4 +1,13 @@
-"""Whether a scan is like the calibration's, as a conformal p-value of its traits' Mahalanobis distance."""
+"""Whether a scan is like the calibration's, as a conformal p-value of its traits' Mahalanobis distance.
+
+Each group of traits gets a Gaussian with Ledoit and Wolf's shrinkage, and a scan's score is its largest scaled
+distance. The calibration's own scans are each scored by a fit that left their patient out. A 2D image that the model
+resizes has one more group, its 143 coarsest cosines, whose distance is cubed since it varies little.
+
+One threshold on that score serves every group, so false alarms do not add up over the structures. It is the bound at
+95% with a confidence of 80%. Under 32 patients, an exponential tail extends the largest score to where that bound would
+lie.
+"""
 
 import math
 from collections.abc import Mapping, Sequence

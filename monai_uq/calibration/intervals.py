@@ -1,4 +1,18 @@
-"""The rule that turns a measured value into an interval, for sizes and for every other measure."""
+"""The rule that turns a measured value into an interval, for sizes and for every other measure.
+
+On a scale g, the interval of a value V reaches from g(V) + b - q l u to g(V) + b + q h u.
+
+- The scale g is the value itself, or for sizes and diameters also its root or its logarithm.
+- The unit u is the spread on that scale, to the power 1, 1/2 or 0. Beyond the calibration's largest spread it always
+  grows in proportion.
+- The bias b is the median of g(true) - g(V), shrunk by its standard error.
+- The skew l : h is that of the errors' 5th and 95th percentile, shrunk towards 1 : 1 by n / (n + 100) for n patients.
+
+The scale and the power are those that give the least mean width. The plain value and spread stay unless another form is
+narrower by the share 0.5 / √n. With under 9 patients nothing is chosen. The patients are dealt into ten folds, and each
+one's error is measured by a form that was chosen on the other folds. The factor q is the conformal bound of those
+errors.
+"""
 
 import math
 from collections import defaultdict

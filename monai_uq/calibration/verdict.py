@@ -13,7 +13,7 @@ NO_CALIBRATION = "There is no calibration for this model and these settings."
 
 @dataclass(frozen=True)
 class Verdict:
-    """Whether a case or a region must be reviewed, and how good it probably is.
+    """Decision on a case or structure, with its reason and expected Dice.
 
     A figure that cannot honestly be given is NaN.
 

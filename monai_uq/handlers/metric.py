@@ -12,7 +12,9 @@ from monai_uq.upstream.untyped import Item, Made
 
 
 class UncertaintyMetric(IgniteMetricHandler):
-    """Feed a metric from an evaluator's decollated items, as its ``key_val_metric`` or among ``additional_metrics``.
+    """Ignite handler that feeds one of our metrics from an evaluator.
+
+    Give it as the ``key_val_metric``, or among the ``additional_metrics``.
 
     The items need the maps, and "label" as class indices.
 

@@ -17,7 +17,9 @@ Estimator = Literal["log_mean_exp", "one_draw"]
 
 
 class KendallGalLoss(nn.Module):
-    """Negative log-likelihood of the labels under Gaussian noise on the logits, in nats a voxel.
+    """Negative log-likelihood for a ``KendallGalHead``.
+
+    It is that of the labels under Gaussian noise on the logits, in nats a voxel.
 
     Args:
         activation: "softmax" or "sigmoid".

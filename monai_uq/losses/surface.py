@@ -28,14 +28,16 @@ class _HeadLoss:
 
 
 class VertexErrorLoss(_HeadLoss):
-    """Mean squared distance between the predicted and true vertices: the loss of the paper's baselines."""
+    """Mean squared vertex distance, for the baseline heads."""
 
     def __call__(self, output: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
         return (self._predict(output, target).mean - target).square().sum(dim=2).mean()
 
 
 class MarginalLikelihoodLoss(_HeadLoss):
-    """The exact negative log-likelihood of equations 8 and 9, in nats a coordinate.
+    """Exact negative log-likelihood for a ``PPCASurfaceHead``.
+
+    It is that of equations 8 and 9 of Tóthová et al., in nats a coordinate.
 
     Args:
         head: the one that made the output.
@@ -59,7 +61,9 @@ class MarginalLikelihoodLoss(_HeadLoss):
 
 
 class PPCALowerBoundLoss(_HeadLoss):
-    """Equation 7 of Tóthová et al.: a sampled lower bound summed over the batch, plus the aggregate KL term.
+    """Lower-bound loss of Tóthová et al. (equation 7).
+
+    It is a sampled lower bound summed over the batch, plus the aggregate KL term.
 
     The aggregate is the batch's mixture with weights 1/N, which the paper's equation 18 leaves out. That
     changes the loss by a constant.
@@ -91,7 +95,10 @@ class PPCALowerBoundLoss(_HeadLoss):
 
 
 class SurfaceLoss(nn.Module):
-    """A vertex loss where the shape is present, plus losses on the masks and presence if the network predicts them.
+    """Training loss of our surface bundles.
+
+    It is a vertex loss where the shape is present, plus losses on the masks and the presence if the network predicts
+    them.
 
     The input comes from ``surface_outputs``, and the target is the label of a ``ShapePatchDataset``.
     """

@@ -17,7 +17,10 @@ def list_bundles() -> list[str]:
 
 
 def bundle_path(name: str) -> Path:
-    """Return the folder of a bundle that comes with the package. Treat it as read-only."""
+    """Return the folder of one of our bundles.
+
+    Treat it as read-only.
+    """
     if name not in list_bundles():
         raise InputError(f"There is no bundle {name!r}. Choose one of: {', '.join(list_bundles())}.")
     return _BUNDLES / name

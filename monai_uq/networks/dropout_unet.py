@@ -37,7 +37,9 @@ class _UpStage(nn.Module):
 
 
 class DropoutUNet(nn.Module):
-    """U-Net that maps (B, C, *spatial) of any size to logits (B, K, *spatial).
+    """U-Net with channel-wise dropout, for images of any size.
+
+    It maps (B, C, *spatial) to logits (B, K, *spatial).
 
     Dropout removes whole channels, below full resolution only: masks cost almost nothing, and a
     sample differs from the next by a coherent change of outline, not by speckle. Batch norm keeps

@@ -13,7 +13,9 @@ _MAX_LOG_STD = 20.0
 
 
 class KendallGalHead(nn.Module):
-    """Map any backbone's features (B, F, *spatial) to (B, 2K, *spatial): K logit means, then K log standard deviations.
+    """Head that predicts the mean and standard deviation of each logit (Kendall and Gal).
+
+    It maps any backbone's features (B, F, *spatial) to (B, 2K, *spatial): K means, then K log standard deviations.
 
     Train it with ``KendallGalLoss`` and predict with ``KendallGalInferer``.
 

@@ -9,7 +9,9 @@ from monai_uq.networks.kendall_gal import KendallGalHead
 
 
 class MultiscaleUNet(nn.Module):
-    """Map (B, C, *spatial) of any size to logits (B, K, *spatial). By default it has the paper's 292,705 parameters.
+    """Two-scale U-Net of Kwon et al.
+
+    It maps (B, C, *spatial) of any size to logits (B, K, *spatial), and by default has the paper's 292,705 parameters.
 
     Two small U-Nets, one on the input and one on the input at half resolution, feed a shared trunk.
     docs/stroke-paper.md lists where this departs from the authors' network.

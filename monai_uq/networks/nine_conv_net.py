@@ -16,7 +16,9 @@ _POOL_AFTER = (0, 2, 5)
 
 
 class NineConvSurfaceNet(nn.Module):
-    """Map a square 2D image of a fixed size to a head's output, in pixels from the image's centre.
+    """Nine-layer contour network of Tóthová et al.
+
+    It maps a square 2D image of a fixed size to a head's output, in pixels from the image's centre.
 
     The paper gives no widths, kernels or places of the poolings; these are ours. The head is the dense layer.
 

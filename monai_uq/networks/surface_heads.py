@@ -31,7 +31,10 @@ class SurfaceHead(nn.Module):
 
 
 class DirectVertexHead(SurfaceHead):
-    """The baseline that regresses every coordinate. Of the shape model it uses only the mean, as its start."""
+    """Baseline head that regresses every vertex.
+
+    Of the shape model it uses only the mean, as its start.
+    """
 
     def __init__(self, in_features: int, shape_model: ShapeModel) -> None:
         super().__init__(in_features, shape_model.mean.numel(), shape_model)
@@ -42,7 +45,7 @@ class DirectVertexHead(SurfaceHead):
 
 
 class DeterministicPCAHead(SurfaceHead):
-    """The baseline of Milletari et al. (2017), which regresses the latent and the shift."""
+    """Baseline head that regresses a shape's PCA coefficients (Milletari et al. 2017)."""
 
     def __init__(self, in_features: int, shape_model: ShapeModel) -> None:
         super().__init__(in_features, shape_model.basis().shape[2], shape_model)

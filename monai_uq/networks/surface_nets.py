@@ -17,12 +17,15 @@ _BACKBONES = {"template": TemplateSurfaceNet, "nine_conv": NineConvSurfaceNet}
 def build_surface_network(
     in_channels: int, shape_model: ShapeModel, backbone: Literal["template", "nine_conv"], **options: object
 ) -> nn.Module:
-    """Return a :class:`TemplateSurfaceNet` or :class:`NineConvSurfaceNet`, so that weights can name their own."""
+    """Build a surface network by its backbone's name.
+
+    It is a :class:`TemplateSurfaceNet` or a :class:`NineConvSurfaceNet`, so that weights can name their own.
+    """
     if backbone == "template" and "head" in options:
         raise InputError("Only the paper's network has the baselines' heads. List paper.json before their overlays.")
     return look_up_option(backbone, _BACKBONES)(in_channels, shape_model, **options)
 
 
 def surface_outputs(image: torch.Tensor, network: nn.Module) -> dict[str, torch.Tensor]:
-    """Return everything that the network predicts, for :class:`SurfaceLoss`. A trainer takes this as its inferer."""
+    """Training inferer that returns all the outputs that :class:`SurfaceLoss` needs."""
     return network.outputs(image) if isinstance(network, TemplateSurfaceNet) else {"surface": network(image)}

@@ -16,7 +16,9 @@ _WIDTH = 96
 
 
 class TemplateSurfaceNet(nn.Module):
-    """Map a 2D or 3D image of any size to the output of a ``PPCASurfaceHead``, in pixels from the image's centre.
+    """U-Net that fits a shape model to its own masks, with a ``PPCASurfaceHead``.
+
+    It takes a 2D or 3D image of any size. Lengths are in pixels from the image's centre.
 
     The U-Net marks the inside of each structure. The mean shape is placed on the last one, and fitted to
     the edges found along its normals. The head corrects that fit, and reads its covariance from how sharp

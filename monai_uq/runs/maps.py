@@ -31,7 +31,9 @@ Volume = MetaTensor | PathLike
 
 @dataclass(frozen=True)
 class CaseMaps:
-    """One case under one method. Each volume is a MetaTensor (C, X, Y, Z), or a file that is read when needed.
+    """Uncertainty maps of one case, for the figures and analyses.
+
+    Each volume is a MetaTensor (C, X, Y, Z), or a file that is read when needed.
 
     Attributes:
         name: of the case.
@@ -111,7 +113,9 @@ def write_manifest(output_dir: Path, cases: Sequence[Mapping[str, object]]) -> N
 
 
 def read_run(folder: PathLike) -> list[CaseMaps]:
-    """Return the cases whose maps are in ``folder`` or below it, so that a cross-validation's folds are pooled.
+    """Return the maps of each case in or below a folder.
+
+    The folds of a cross-validation are thereby pooled.
 
     The outputs of an evaluation come with their images and labels. Other maps from ``SaveUncertaintyd`` come alone.
 

@@ -15,7 +15,9 @@ _LEVELS = np.array([0.05, *np.arange(0.1, 0.91, 0.1), 0.95, 0.975, 0.99])
 
 @dataclass(frozen=True)
 class SurfaceCalibration:
-    """What held-out cases say about a model's spread. The defaults change nothing, and mean uncalibrated.
+    """Calibration of the confidence regions around a surface's vertices.
+
+    The defaults change nothing, and mean uncalibrated.
 
     Attributes:
         variance_scale: multiplies every covariance.

@@ -15,7 +15,9 @@ _PADDING = 4
 
 
 def contour_from_mask(mask: np.ndarray, num_vertices: int = 50, spacing: ArrayLike = (1, 1)) -> np.ndarray:
-    """Return the sub-pixel outline (V, 2) of a 2D mask's largest part, in pixel indices times ``spacing``.
+    """Return the contour (V, 2) of a 2D mask's largest part.
+
+    It has sub-pixel precision, and is in pixel indices times ``spacing``.
 
     The vertices correspond between masks, as :func:`resample_contour` places them.
     """

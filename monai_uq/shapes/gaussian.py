@@ -12,7 +12,9 @@ from torch.distributions import LowRankMultivariateNormal
 
 @dataclass(frozen=True)
 class VertexGaussian:
-    """A batch of Gaussians with covariance ``factor @ factor.T + noise``, which is never built whole.
+    """Low-rank Gaussians over the vertices of a batch of shapes.
+
+    The covariance is ``factor @ factor.T + noise``, and is never built whole.
 
     Attributes:
         mean: (B, V, D).
@@ -85,7 +87,7 @@ class VertexGaussian:
 
 @dataclass(frozen=True)
 class SurfaceResult:
-    """A predicted shape, with its covariance split by the law of total variance.
+    """Predicted shape with its aleatoric and epistemic covariance.
 
     Attributes:
         aleatoric: the mean of the members' means, with the mean of their covariances.

@@ -22,7 +22,9 @@ _PADDING = 3
 
 
 def meshes_from_masks(masks: Sequence[np.ndarray], subdivisions: int = 3) -> tuple[np.ndarray, np.ndarray]:
-    """Return vertices (N, V, 3) in voxel indices, which correspond between the masks, and their shared faces (F, 3).
+    """Fit meshes with corresponding vertices to 3D masks.
+
+    It returns the vertices (N, V, 3) in voxel indices, and their shared faces (F, 3).
 
     The masks need cubic voxels and one orientation, and their largest parts must have no holes or handles.
     The template is the mean of a dozen of them and their mirror images in the first axis, so a mirrored

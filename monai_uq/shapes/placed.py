@@ -15,7 +15,9 @@ from monai_uq.shapes.meshes import fill_mesh
 
 @dataclass(frozen=True)
 class PlacedSurface:
-    """One case's mesh (B = 1, D = 3), or its contours in each of B slices (D = 2).
+    """Mesh or contours of one case, placed in its image.
+
+    It holds one mesh (B = 1, D = 3), or the contours in each of B slices (D = 2).
 
     Attributes:
         result: in mm along ``axes`` from ``origins``, with the calibration's scale applied.

@@ -31,7 +31,7 @@ _NUM_TOLD = 5
 
 @dataclass(frozen=True)
 class RunComparison:
-    """What :func:`compare` returns.
+    """Tables that :func:`compare` returns.
 
     Attributes:
         differences: the rows of ``comparison.csv``.
@@ -45,7 +45,9 @@ class RunComparison:
 
 
 def compare(runs: Sequence[str | Path], output_dir: str | Path, names: Sequence[str] | None = None) -> RunComparison:
-    """Write paired differences between runs as CSV, Markdown and LaTeX, their curves, and the most changed outlines.
+    """Compare the scores and volumes of several runs on the same cases.
+
+    It writes paired differences as CSV, Markdown and LaTeX, the runs' curves, and the most changed outlines.
 
     The sizes are those after any review. The scores and the changed outlines are the models' own.
 

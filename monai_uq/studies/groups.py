@@ -1,4 +1,9 @@
-"""Each group's mean, and the differences between groups."""
+"""Each group's mean, and the differences between groups.
+
+If the labels are a reviewed draw, and the reader has also corrected or rejected cases of their own choice, the mean has
+the sizes after that review. Its interval spans both its own and that with the model's sizes for the chosen cases, which
+holds however they were chosen. The p-value is the larger of the two, or 1 if their signs differ.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace

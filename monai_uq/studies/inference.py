@@ -4,6 +4,9 @@ This is prediction-powered inference with power tuning (Angelopoulos, Duchi and 
 interval is for many labels. Here the variance is a jackknife's over patients, which includes the tuning, and the
 quantile is Student's. A few labels often miss a rare, gross error of the model, and the jackknife then sees none. So
 the variance also allows for one such error that the labels have not shown.
+
+With n of N patients labelled, that allowance is (λ g (1/n - 1/N))², the squared shift of the mean if one in n of the
+unlabelled patients had the gross error g. The power λ is tuned only from 8 labelled patients on.
 """
 
 from collections.abc import Sequence

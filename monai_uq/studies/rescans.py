@@ -31,7 +31,9 @@ _THICK = 2
 def simulate_rescans(
     images: Images, output_dir: PathLike, num_rescans: int = 2, *, channels: Sequence[str] = (), seed: int = 0
 ) -> Path:
-    """Write each scan again in another pose, with noise and a bias field, and return the CSV list of them all.
+    """Simulate rescans, and return the path of their CSV list.
+
+    Each scan is written again in another pose, with noise and a bias field.
 
     Predict that list, and give the run to :func:`study` as ``rescans``. Real rescans differ in more ways, so these
     give a floor and no guarantee.

@@ -59,7 +59,10 @@ def checkpoint_files(checkpoints: Checkpoints) -> list[Path]:
 
 
 def load_ensemble(network: nn.Module, checkpoints: Checkpoints) -> nn.ModuleList:
-    """Return a copy of ``network`` for each file of :func:`find_checkpoints`, in eval mode. Every tensor must fit."""
+    """Return a copy of the network for each checkpoint in a folder or list.
+
+    The copies are in eval mode, and every tensor must fit.
+    """
     paths = find_checkpoints(checkpoints)
     stored = [read_weights(path) for path in paths]
     if all(map(has_spec, stored)):

@@ -165,7 +165,10 @@ def other_folds(weights: Mapping[str, torch.Tensor]) -> list[dict[str, torch.Ten
 
 
 def save_weights(network: nn.Module, spec: ModelSpec, path: PathLike) -> None:
-    """Write the network's weights and their :class:`ModelSpec` to one file. It replaces only weights of ours."""
+    """Write a network's weights with their :class:`ModelSpec`.
+
+    It replaces only weights of ours.
+    """
     write_checkpoint(describe_weights(network, spec), Path(path))
 
 
@@ -178,7 +181,11 @@ def write_checkpoint(content: Mapping[str, object], path: Path) -> None:
 
 
 def read_spec(path: PathLike, bundle: str | None = None) -> ModelSpec:
-    """Return the :class:`ModelSpec` in a weights file or training state, checked to come from ``bundle`` if given."""
+    """Return the channels, labels, split and calibration that our weights store.
+
+    It reads the :class:`ModelSpec` of a weights file or training state, and checks that it comes from any given
+    ``bundle``.
+    """
     return spec_of(read_weights(path), path, bundle)
 
 
@@ -197,7 +204,10 @@ def spec_of(weights: Mapping[str, torch.Tensor], path: PathLike, bundle: str | N
 
 
 def load_weights(network: nn.Module, path: PathLike) -> nn.Module:
-    """Load a weights file into ``network`` and return it. Every tensor must fit. Of folds, it takes the first."""
+    """Load weights, or the first of their folds, into a network.
+
+    Every tensor must fit. The network is returned.
+    """
     return apply_weights(network, read_weights(path), path)
 
 

@@ -41,28 +41,28 @@ from monai_uq.workflow.tables import Ledger, note_case, write_tables
 
 
 class SaveUncertaintyd(Transform):
-    """Run the pipeline's own postprocessing on a decollated "pred", and save its maps on the input's grid.
+    """Transform that runs your postprocessing, and saves the uncertainty maps on the input's grid.
 
     It adds "row", the case's columns of ``cases.csv``, for the label that the postprocessing saves or returns. Call
     :meth:`write_report` at the end, in every process.
 
     Args:
-        preprocessing: the very object that preprocessed the image.
+        preprocessing: the same transform object that preprocessed the image.
         output_dir: the maps go to ``output_dir/CASE``. By default that of the postprocessing's ``SaveImaged``,
             whose ``data_root_dir`` is followed too.
-        postprocessing: runs as it would without maps, except that its ``Invertd`` leaves ``NormalizeIntensityd``
-            alone: undoing that rescales the prediction. It is not changed itself.
-        maps: which to save. By default all that the inferer made, and "seg" if there is no postprocessing.
-        reduction: as in :class:`UnpackUncertaintyd`.
+        postprocessing: your transform of the decollated "pred". Its ``Invertd`` is run without undoing
+            ``NormalizeIntensityd``, which would rescale the prediction.
+        maps: the names of the maps to save. By default all, and "seg" if there is no postprocessing.
+        reduction: how the classes' variances are combined, as in :class:`SoftmaxVarianceDecomposition`.
         orig_key: key of the preprocessed image.
-        always_present: the label values that every scan holds, whose confidence is 0 if they are not found.
-        report_names: show the cases' names on the page, which is then no longer fit to pass on.
-        cases: the data set's items. Given them, it refuses a file that is in the way before the first prediction.
+        always_present: the label values whose absence counts as a failure.
+        report_names: show the cases' names in ``report.html``.
+        cases: the data set's items, so that a file in the way is refused before any prediction.
         labels: name of each label value.
-        channel_names: of the network's structures, for label values that ``labels`` does not name.
-        calibration: a ``calibration.json`` of this pipeline. It needs the ``network``, to check that it is its own.
-        min_dice: the Dice below which a case must be reviewed. Without it, or without a calibration, all must.
-        identity: as in :func:`open_model`, for a network whose weights cannot be seen.
+        channel_names: the names of the network's structures, where ``labels`` lacks them.
+        calibration: a ``calibration.json`` of this pipeline, which is checked against ``network``.
+        min_dice: send a case to review if its Dice may be below this.
+        identity: a name for weights that cannot be inspected, such as an ONNX session's.
 
     Example:
         >>> preprocessing = LoadImaged("image", ensure_channel_first=True)

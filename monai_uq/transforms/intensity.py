@@ -11,7 +11,9 @@ from monai_uq.upstream.untyped import Item, NewItem
 
 
 class StandardizeIntensity(Transform):
-    """Give each channel of (C, *spatial) zero mean and unit variance, whatever its units.
+    """Scale each channel to zero mean and unit variance.
+
+    It takes (C, *spatial) in any units.
 
     Unlike ``NormalizeIntensity`` in MONAI 1.6.2 it is not invertible, so ``Invertd`` leaves maps alone.
 

@@ -15,7 +15,7 @@ from monai_uq.upstream.untyped import Item, NewItem
 
 
 class InvertGeometryd(MapTransform):
-    """Undo the crops, pads, flips and resampling of the preprocessing, for probabilities, variances and labels.
+    """Undo the preprocessing's crops, pads, flips and resampling on maps and labels.
 
     Use it in place of ``Invertd``, which in MONAI 1.6.2 also undoes ``NormalizeIntensityd`` and so rescales
     any map. Labels are resampled by nearest neighbour and the rest linearly, whatever the forward mode, so

@@ -14,7 +14,7 @@ from monai_uq.upstream.untyped import Item, NewItem
 
 
 class UnpackUncertaintyd(Transform):
-    """Add the maps that a decollated prediction carries, as "prob", "aleatoric" and "epistemic".
+    """Add the maps of a decollated prediction as "prob", "aleatoric" and "epistemic".
 
     Its other maps, such as "disagreement", come under their own names, and "sampled" keeps them all on the network's
     grid, for :class:`UncertaintyMetric`. Place it first in the postprocessing.
@@ -37,7 +37,9 @@ class UnpackUncertaintyd(Transform):
 
 
 class LabelFromProbabilityd(Transform):
-    """Add the label map of a probability map: the likeliest class for softmax, a threshold for sigmoid.
+    """Make a label map from probabilities.
+
+    It takes the likeliest class for a softmax, and a threshold for a sigmoid.
 
     Args:
         key: key of the probabilities (K, *spatial), from :class:`UnpackUncertaintyd`.
