@@ -184,7 +184,7 @@ def run_task(
 
 
 def _dry_run(task: Task, own: list[Case], cases: list[Case]) -> Run:
-    problems = {}
+    problems = {"": task.shortcoming} if task.shortcoming else {}
     for case in own:
         try:
             if case.fault:

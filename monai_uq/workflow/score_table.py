@@ -14,7 +14,7 @@ from monai_uq.assessment.result import CaseResult
 from monai_uq.assessment.scores import Scores, interval_scores, score
 from monai_uq.calibration import ejection
 from monai_uq.calibration.acceptance import price_of_accepting
-from monai_uq.cases.patients import patient_numbers
+from monai_uq.cases.patients import group_by_patient, log_patients, patient_numbers
 from monai_uq.io.tables import Row, write_json
 from monai_uq.metrics.bootstrap import mean_interval
 from monai_uq.metrics.ranking import summarize_ranking
@@ -78,7 +78,9 @@ class ScoreTable(Table[ScoreNote]):
         held_out = {case: note for case, note in notes.of_cases.items() if case not in self.seen}
         for case in scores.keys() - held_out.keys():
             scores[case] = replace(scores[case], promises=dict.fromkeys(scores[case].promises, math.nan), pooled=[])
-        patient_of = patient_numbers([notes.cases[name] for name in scores])
+        scored = [notes.cases[name] for name in scores]
+        log_patients(group_by_patient(scored))
+        patient_of = patient_numbers(scored)
         fractions = PatientFractions({case: note.stack for case, note in held_out.items()}, notes.failed_patients)
         case_of = {note.stack.cavity.patient: case for case, note in held_out.items() if note.stack}
         summary = _summarize(scores, patient_of, fractions, case_of)

@@ -14,7 +14,7 @@ from monai_uq.calibration.calibration import Calibration
 from monai_uq.calibration.degrading import NUM_COPIES
 from monai_uq.calibration.fit import MARGIN_SHARE
 from monai_uq.cases.case import Case
-from monai_uq.cases.patients import group_by_patient
+from monai_uq.cases.patients import group_by_patient, log_patients
 from monai_uq.inferers.network_state import as_members
 from monai_uq.models.bundled import BundledModel
 from monai_uq.models.model import Model, Scan
@@ -43,12 +43,14 @@ class Task:
     Attributes:
         writers: of each case's own files. There is one, or none.
         inputs: files that it reads, beside those of the cases.
+        shortcoming: what the selected cases are too few for, as a sentence, or nothing.
     """
 
     def __init__(self, assessor: Assessor, tables: list[Table], output_dir: Path) -> None:
         self.assessor, self.model, self.tables, self.output_dir = assessor, assessor.model, tables, output_dir
         self.writers: list[CaseWriter] = []
         self.inputs: list[Path] = []
+        self.shortcoming = ""
         self.model.check_output_dir(output_dir)
 
     def run(self, scan: Scan) -> CaseResult:
@@ -232,8 +234,11 @@ class CalibrateTask(Task):
     def select(self, cases: Sequence[Case]) -> list[Case]:
         """Take all but those that a reader has chosen, and say before the first is predicted if they are too few."""
         cases = without_chosen(cases)
-        if shortage := self.fit.guarantee.shortage(len(group_by_patient(cases))):
-            logger.warning("The calibration will give no intervals. %s", shortage)
+        patients = group_by_patient(cases)
+        log_patients(patients)
+        if shortage := self.fit.guarantee.shortage(len(patients)):
+            self.shortcoming = f"The calibration will give no intervals. {shortage}"
+            logger.warning("%s", self.shortcoming)
         return list(cases)
 
     def settings(self) -> dict[str, object]:

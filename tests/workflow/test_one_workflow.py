@@ -258,7 +258,7 @@ def test_a_dry_run_lists_cases_and_problems_and_writes_nothing(study, tmp_path, 
         "case01.nii.gz: the label's grid",
         "holds no prediction of case04",
         "need at least 16",
-        "5 case(s), 2 problem(s)",
+        "5 case(s), 3 problem(s)",
     ):
         assert text in printed
     assert not (tmp_path / "out").exists()
