@@ -22,7 +22,10 @@ TRAIN_WITH_DROPOUT = (
 
 
 def find_dropout(network: nn.Module) -> dict[str, float]:
-    """Return the name and rate of each layer that ``MCDropoutInferer`` samples. Layers at rate 0 are left out."""
+    """Return the names and rates of the layers that ``MCDropoutInferer`` samples.
+
+    Layers at rate 0 are left out.
+    """
     return {name: rate for name, rate in _inner_dropout(network).items() if 0 < rate < 1}
 
 

@@ -16,7 +16,9 @@ from monai_uq.networks.template_net import TemplateSurfaceNet, find_centre
 
 
 class ShortAxisInferer(Inferer):
-    """Find the ventricle in a stack, predict its contours in each slice, and say which slices hold it.
+    """Inferer that finds the left ventricle and predicts its contours slice by slice.
+
+    It also says which slices hold the ventricle.
 
     Args:
         inferer: predicts the contours.

@@ -13,7 +13,9 @@ from monai_uq.shapes.gaussian import SurfaceResult, VertexGaussian
 
 
 class SurfaceInferer(Inferer):
-    """Run a network that ends in a surface head, or a list of them, and combine by the law of total variance.
+    """Monte Carlo dropout or ensemble inferer for networks with a surface head.
+
+    The samples are combined by the law of total variance.
 
     The networks and the global random state are left as they were found.
 

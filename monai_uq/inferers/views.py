@@ -53,7 +53,9 @@ class View:
 
 
 class Augmentation:
-    """The flips and intensity changes that test-time augmentation samples. The first sample is the image as it is.
+    """Settings of test-time augmentation: its flips and intensity changes.
+
+    The first sample is the image as it is.
 
     Args:
         flip_axes: spatial axes of the input to flip, in every combination. Name those that training flipped.

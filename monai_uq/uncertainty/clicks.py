@@ -48,11 +48,10 @@ def correct_outline(
     """Correct the outline of one structure, so that it obeys every click.
 
     Args:
-        probability: the structure's probabilities (*spatial) in 2D or 3D, or its hard mask. Its outline lies at 0.5.
-        clicks: each is the index of a voxel, and whether that voxel is inside. Of two on one voxel, the later counts.
-        spacing: the size of the voxels along each axis, in any one unit. By default they are cubes.
-        blocked: a label map (*spatial) with the neighbouring structures, such as the model's whole label. The outline
-            does not grow into a neighbour, unless a click inside that neighbour claims a part of it.
+        probability: the structure's probabilities or its binary mask, (*spatial) in 2D or 3D.
+        clicks: pairs of a voxel's index and whether it is inside. Of two on one voxel, the later counts.
+        spacing: the voxel size along each axis.
+        blocked: a label map of the neighbouring structures, into which the outline grows only where it is clicked.
 
     Returns:
         The corrected boolean mask (*spatial).

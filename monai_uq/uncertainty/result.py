@@ -17,7 +17,9 @@ BY_PRODUCTS = ("disagreement", "votes", "samples_spent")
 
 @dataclass(frozen=True)
 class UncertaintyResult:
-    """A prediction and its uncertainty. Shapes are as from an inferer; from a transform they lack the B.
+    """Mean probability and uncertainty maps that an inferer's ``predict`` returns.
+
+    Those from a transform lack the batch axis B.
 
     Attributes:
         mean: mean probability over the samples, (B, K, *spatial).
