@@ -11,7 +11,7 @@ from monai_uq.uncertainty.result import Reduction
 
 
 class AugmentationInferer(SamplingInferer):
-    """Predict from flipped and mildly changed views of the image, in eval mode. It needs no dropout.
+    """Test-time augmentation inferer, which samples flipped and mildly changed views. It needs no dropout.
 
     The epistemic part is the disagreement between views that should all give one answer.
     ``augmentation`` says which views; the other arguments are those of ``MCDropoutInferer``.

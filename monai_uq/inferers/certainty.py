@@ -5,6 +5,7 @@ from contextlib import AbstractContextManager
 
 import torch
 
+from monai_uq.base.errors import InputError
 from monai_uq.inferers.passes import ForwardPasses
 from monai_uq.inferers.tally import NewTally, SampleStatistics
 from monai_uq.inferers.views import View
@@ -12,6 +13,13 @@ from monai_uq.inferers.windows import Box, CallNetwork, Statistics
 
 # The sampled share of a voxel at which eight windows meet, if one of them was sampled.
 _LEAST_SAMPLED_SHARE = 1 / 8
+
+
+def checked_tolerance(tolerance: float | None) -> float | None:
+    """Return the tolerance of adaptive sampling, if it is a variance that a probability can reach."""
+    if tolerance is not None and not (isinstance(tolerance, int | float) and 0 <= tolerance < 0.25):
+        raise InputError(f"tolerance is {tolerance!r}, but must be at least 0 and below 0.25, or None.")
+    return tolerance
 
 
 class CertaintyCheck:

@@ -10,7 +10,7 @@ from monai_uq.uncertainty.result import Reduction
 
 
 class EnsembleInferer(SamplingInferer):
-    """Predict once with each of several networks, in eval mode. The epistemic part is their disagreement.
+    """Deep ensemble inferer, which runs each of several networks once. The epistemic part is their disagreement.
 
     In place of the network, pass a list or an ``nn.ModuleList``, such as ``load_ensemble`` makes of a folder of
     checkpoints. The arguments are those of ``MCDropoutInferer``.

@@ -34,7 +34,14 @@ class KendallGalInferer(MCDropoutInferer):
         stratified: bool = True,
     ) -> None:
         super().__init__(
-            num_samples, inferer, activation, seed, from_logits=True, output_key=output_key, stratified=stratified
+            num_samples,
+            inferer,
+            activation,
+            seed,
+            from_logits=True,
+            output_key=output_key,
+            stratified=stratified,
+            amp=False,
         )
 
     def obstacle_to_top_classes(self) -> str:

@@ -1,163 +1,107 @@
 """Faster CPU kernels for the same arithmetic, chosen call by call so that the network itself is never changed."""
 
-import math
 from collections.abc import Callable, Mapping, Sequence
 from numbers import Integral
 
 import torch
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
+from typing_extensions import Self
 
-from monai_uq.upstream.torch_internals import fused_transposed_convolution
+from monai_uq.inferers import norms
+from monai_uq.inferers.convolutions import Geometry, PreparedKernels
+from monai_uq.inferers.layout import channels_last
+from monai_uq.inferers.sharing import SharedLayers
+from monai_uq.upstream.processor import has_bfloat16
 
-_CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
-# Values of one layer that are worth a copy. More are the logits of many classes.
-_MAX_SHARED = 1 << 25
+_CONVOLUTIONS = {torch.conv2d, torch.conv3d}
+_TRANSPOSED_CONVOLUTIONS = {torch.conv_transpose2d, torch.conv_transpose3d}
+# Through these, a network can change its weights without torch's counting it.
+_UNCOUNTED_ACCESS = {torch.Tensor.data.__get__, torch.Tensor.data.__set__, torch.Tensor.detach}  # type: ignore[attr-defined]
 
 
 class FastKernels(TorchFunctionMode):
-    """While entered, this thread's float32 convolutions on the CPU run in oneDNN with the channels last.
+    """While entered, this thread's convolutions and norms on the CPU run with the channels last, without gradients.
 
-    Left alone, torch unfolds the image for a batch of one, which is several times slower.
-
-    Args:
-        shared: kept from pass to pass, to compute the convolutions before the first dropout once.
+    They compute in float32, or in bfloat16 under the CPU's autocast. Enter one object for all passes over an image,
+    since it keeps a rearranged copy of the weights.
     """
 
-    def __init__(self, shared: "SharedLayers | None" = None) -> None:
+    def __init__(self) -> None:
         super().__init__()
-        self.faster = _FASTER
-        if shared:
-            shared.restart()
-            self.faster = _FASTER | dict.fromkeys((torch.conv2d, torch.conv3d), shared.convolve)
+        self._kernels = PreparedKernels()
+        self._shared: SharedLayers | None = None
+
+    def sharing(self, shared: SharedLayers | None) -> Self:
+        """Return these kernels, which from now on compute the layers in ``shared`` only once."""
+        self._shared = shared
+        return self
 
     def __torch_function__(
         self, function: Callable, types: object, args: Sequence[object] = (), kwargs: Mapping[str, object] | None = None
     ) -> object:
-        faster = self.faster.get(function)
-        if faster and args and _is_plain_cpu_image(args[0]) and (output := faster(*args, **kwargs or {})) is not None:
-            return output
-        return function(*args, **kwargs or {})
+        output = self._faster(function, args, kwargs or {})
+        if output is None:
+            output = function(*args, **kwargs or {})
+        if self._shared:
+            self._shared.note_call(function, args, output)
+        return output
 
-
-class SharedLayers:
-    """The leading convolutions of the passes over one window.
-
-    One is reused only if its weights and every input value are the same. Each pass that repeats them all tries
-    one more, until one differs, so that no more is held than the samples really share.
-    """
-
-    def __init__(self) -> None:
-        self._known: list[tuple[torch.Tensor, tuple[object, ...], torch.Tensor]] = []
-        self._position = 0
-        self._depth: float = math.inf
-
-    def restart(self) -> None:
-        self._position = 0
-
-    def forget(self) -> None:
-        self._known.clear()
-
-    def convolve(self, image: torch.Tensor, *rest: object, **named: object) -> torch.Tensor | None:
-        position, self._position = self._position, self._position + 1
-        if named or position >= self._depth or position > len(self._known):
-            return _convolve(image, *rest, **named)
-        if position == len(self._known):
-            output = _convolve(image, *rest)
-            if output is not None and output.numel() <= _MAX_SHARED:
-                # Copies, since the network may change any of them in place, as dropped weights do.
-                self._known.append((image.clone(), tuple(map(_copy_of, rest)), output.clone()))
-            self._position += self._depth == math.inf
-            return output
-        before, arguments, known = self._known[position]
-        if len(rest) == len(arguments) and all(map(_is_same, rest, arguments)) and torch.equal(image, before):
-            return known.clone()
-        if image.shape == before.shape:
-            self._depth = position
-        del self._known[position:]
-        self._position += 1
-        return _convolve(image, *rest)
-
-
-def _copy_of(argument: object) -> object:
-    return argument.clone() if torch.is_tensor(argument) else argument
-
-
-def _is_same(first: object, second: object) -> bool:
-    if torch.is_tensor(first) and torch.is_tensor(second):
-        return torch.equal(first, second)
-    return not (torch.is_tensor(first) or torch.is_tensor(second)) and first == second
-
-
-def channels_last_format(values: torch.Tensor) -> torch.memory_format:
-    """Return the layout that puts the channels of a batch of 2D or 3D images last, or else the plain one."""
-    return _CHANNELS_LAST.get(values.dim(), torch.contiguous_format)
-
-
-def _is_plain_cpu_image(image: object) -> bool:
-    usual = type(image) is torch.Tensor and image.is_cpu and image.dtype == torch.float32 and image.dim() in (4, 5)
-    return usual and torch.backends.mkldnn.is_available() and not torch.is_autocast_enabled("cpu")
-
-
-def _channels_last(tensor: torch.Tensor) -> torch.Tensor:
-    # Unlike contiguous(), this also restrides a single channel, from which the output takes its layout.
-    return tensor.to(memory_format=channels_last_format(tensor))
-
-
-def _convolve(image: torch.Tensor, *rest: object, **named: object) -> torch.Tensor | None:
-    """Return the result of a call as torch's modules make it, and None for any other."""
-    match rest:
-        case torch.Tensor() as weight, bias, tuple(stride), tuple(padding), tuple(dilation), Integral() as groups:
-            if not named and image.dim() == weight.dim() and isinstance(bias, torch.Tensor | None):
-                image = _channels_last(image)
-                return torch.mkldnn_convolution(image, weight, bias, padding, stride, dilation, int(groups))
-    return None
-
-
-def _convolve_transposed(image: torch.Tensor, *rest: object, **named: object) -> torch.Tensor | None:
-    match rest:
-        case torch.Tensor() as weight, bias, tuple(stride), padding, extra, 1, dilation:
-            if not named and image.dim() == weight.dim():
-                # Of torch's operators, only this one always takes oneDNN's kernel.
-                convolve, image = fused_transposed_convolution(), _channels_last(image)
-                return convolve(image, weight, bias, padding, extra, stride, dilation, 1, "none", [], "")
-    return None
-
-
-def _instance_norm(
-    image: torch.Tensor, *, weight: torch.Tensor | None, bias: torch.Tensor | None, eps: float, **named: object
-) -> torch.Tensor | None:
-    if named["running_mean"] is not None or not named["use_input_stats"]:
+    def _faster(self, function: Callable, args: Sequence[object], kwargs: Mapping[str, object]) -> torch.Tensor | None:
+        """Return the result of a call, or None if it is left to torch."""
+        images = args[0] if args else None
+        if not isinstance(images, torch.Tensor):
+            return None
+        if function in _UNCOUNTED_ACCESS:
+            self._kernels.forget(images)
+        elif function in _OTHER_LAYERS and _is_plain_cpu_batch(images):
+            return _OTHER_LAYERS[function](*args, **kwargs)
+        elif not kwargs and (geometry := _geometry_of(function, args[3:])) and _is_plain_cpu_batch(images):
+            return self._convolve(images, args[1], args[2], geometry)
         return None
-    return _group_norm(image, image.shape[1], weight, bias, eps)
+
+    def _convolve(self, images: torch.Tensor, weight: object, bias: object, geometry: Geometry) -> torch.Tensor | None:
+        if not (isinstance(weight, torch.Tensor) and isinstance(bias, torch.Tensor | None)):
+            return None
+        dtype = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else images.dtype
+        is_usual = type(weight) in (torch.Tensor, torch.nn.Parameter) and weight.dtype == torch.float32
+        is_supported = dtype == torch.float32 or (dtype == torch.bfloat16 and has_bfloat16())
+        if not (is_usual and is_supported and images.dim() == weight.dim() == 2 + len(geometry.stride)):
+            return None
+        output = self._shared.convolve(self._kernels, images, weight, bias, geometry, dtype) if self._shared else None
+        if output is not None:
+            return output
+        images = channels_last(images, dtype)
+        return self._kernels.kernel(weight, geometry, images)(images, bias)
 
 
-def _group_norm(
-    image: torch.Tensor, num_groups: int, weight: torch.Tensor | None, bias: torch.Tensor | None, eps: float
-) -> torch.Tensor:
-    """Return the group norm of a batch.
-
-    With the channels last, torch's own kernel loses up to three digits, and its instance norm copies twice.
-    """
-    channels, space = image.shape[1], tuple(range(2, image.dim()))
-
-    def group_mean(values: torch.Tensor) -> torch.Tensor:
-        means = values.mean(space).view(len(image), num_groups, -1).mean(dim=2)
-        return means.repeat_interleave(channels // num_groups, dim=1).view(len(image), channels, *[1] * len(space))
-
-    mean = group_mean(image)
-    output = image - mean
-    scale = (group_mean(output.square_()) + eps).rsqrt()
-    scale = scale if weight is None else scale * weight.view(scale.shape[1:])
-    shift = -mean * scale if bias is None else bias.view(scale.shape[1:]) - mean * scale
-    return torch.addcmul(shift, image, scale, out=output)
+def _geometry_of(function: Callable, arguments: Sequence[object]) -> Geometry | None:
+    """Return the geometry of a convolution that is called as torch's modules do, and None for any other call."""
+    match arguments:
+        case tuple(stride), tuple(padding), tuple(dilation), Integral() as groups if function in _CONVOLUTIONS:
+            return Geometry(stride, padding, dilation, int(groups)) if len(padding) == len(dilation) > 1 else None
+        case tuple(stride), tuple(padding), [*extra], 1, tuple(dilation) if function in _TRANSPOSED_CONVOLUTIONS:
+            is_whole = len(stride) == len(padding) == len(extra) == len(dilation)
+            return Geometry(stride, padding, dilation, 1, tuple(extra)) if is_whole else None
+    return None
 
 
-_FASTER: dict[Callable, Callable] = {
-    torch.conv2d: _convolve,
-    torch.conv3d: _convolve,
-    torch.conv_transpose2d: _convolve_transposed,
-    torch.conv_transpose3d: _convolve_transposed,
-    functional.instance_norm: _instance_norm,
-    functional.group_norm: _group_norm,
+def _is_plain_cpu_batch(images: torch.Tensor) -> bool:
+    is_plain = type(images) is torch.Tensor and images.is_cpu and images.dtype in (torch.float32, torch.bfloat16)
+    is_batch = images.dim() in (4, 5) and images.numel() > 0
+    return is_plain and is_batch and not torch.is_grad_enabled() and torch.backends.mkldnn.is_available()
+
+
+def _interpolate(images: torch.Tensor, *, mode: str, **named: object) -> torch.Tensor | None:
+    """Return a trilinear interpolation of bfloat16 by way of float32, for which torch's kernel is twice as fast."""
+    if images.dtype != torch.bfloat16 or mode != "trilinear":
+        return None
+    return functional.interpolate(images.float(), mode=mode, **named).bfloat16()  # type: ignore[arg-type]
+
+
+_OTHER_LAYERS: dict[Callable, Callable[..., torch.Tensor | None]] = {
+    functional.batch_norm: norms.batch_norm,
+    functional.instance_norm: norms.instance_norm,
+    functional.group_norm: norms.group_norm,
+    functional.interpolate: _interpolate,
 }

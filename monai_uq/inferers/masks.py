@@ -3,6 +3,10 @@
 A unit draws one uniform number u. Sample t sees u + order(t) / T, modulo 1, for a random order of 0 to T - 1, and
 drops the unit if that lies below the rate. That is uniform whatever the order, and independent between units, so each
 single mask has exactly dropout's distribution. Only the samples depend on each other: they form a Latin hypercube.
+
+The expected epistemic variance is V - Var(mean), where V is the variance over all masks. Stratifying removes the part
+of Var(mean) that is a sum over single units, and the rest grows by at most T / (T - 1) (Owen 1997). So the expectation
+lies between V (1 - 1 / (T - 1)) and V, and needs no correction.
 """
 
 import math
@@ -10,7 +14,7 @@ import math
 import numpy as np
 import torch
 
-from monai_uq.inferers.kernels import channels_last_format
+from monai_uq.inferers.layout import channels_last_format
 
 # The uniform numbers have 16 bits, which meet a rate to within 1e-5.
 _NUM_LEVELS = 1 << 16
@@ -37,9 +41,12 @@ class StratifiedMasks:
         self._shifts_on: dict[torch.device, torch.Tensor] = {}
         self._window, self._layer, self._samples, self._num_images = 0, 0, range(1), 0
 
+    def begin_window(self) -> None:
+        """Go on to new masks. Until then, a sample that is run again gets the same."""
+        self._window += 1
+
     def begin_pass(self, samples: range, num_images: int) -> None:
         """Note that the next batch holds these samples, one after the other, and so many images in all."""
-        self._window += samples.start == 0
         self._layer, self._samples, self._num_images = 0, samples, num_images
 
     def can_serve(self, values: torch.Tensor) -> bool:
@@ -67,7 +74,11 @@ class StratifiedMasks:
 
     def drop_channels(self, values: torch.Tensor, rate: float) -> torch.Tensor:
         """Return ``values`` (B, C, *spatial) after dropout of whole channels."""
-        return values * self.drop(values.new_ones(*values.shape[:2], *[1] * (values.dim() - 2)), rate)
+        ones = values.new_ones(*values.shape[:2], *[1] * (values.dim() - 2))
+        if values.dtype != torch.bfloat16:
+            return values * self.drop(ones, rate)
+        # The factor 1 / (1 - rate) would be rounded the same way in every voxel.
+        return (values * self.drop(ones, rate).sign_()).mul_(1 / (1 - rate))
 
     @property
     def vote_variance(self) -> float:
@@ -75,7 +86,8 @@ class StratifiedMasks:
 
         Where a logit is near linear in the masks, half of a vote's variance, summed across a boundary, is a sum over
         single units. Stratifying removes that half, but for the rounding of ``rate * T`` to whole drops.
-        docs/mathematics.md has the derivation.
+        For any other network the true value lies between 0 and T / (T - 1), so at T = 10 the disagreement is off by
+        at most 7% of itself.
         """
         left = [_variance_left(rate, self.num_samples) for rate in self.rates]
         return (1 + sum(left) / len(left)) / 2 if left else 1.0

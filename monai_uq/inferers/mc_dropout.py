@@ -7,6 +7,7 @@ import torch
 
 from monai_uq.base.errors import InputError
 from monai_uq.base.settings import is_on
+from monai_uq.inferers.certainty import checked_tolerance
 from monai_uq.inferers.dropout import explain_no_dropout, require_switchable
 from monai_uq.inferers.dropout_switch import DropoutSwitch, dropout_on
 from monai_uq.inferers.masks import StratifiedMasks
@@ -20,31 +21,28 @@ NUM_SAMPLES = 10
 
 
 class MCDropoutInferer(SamplingInferer):
-    """Predict with dropout switched on, and split the uncertainty into its aleatoric and epistemic parts.
+    """Monte Carlo dropout inferer that splits the uncertainty into its aleatoric and epistemic parts.
 
-    Only dropout is switched on. The network and the global random state are left as they were found.
-    Memory does not depend on ``num_samples``. Sliding windows are sampled one by one, so their overlap
-    does not change the variance. Given a list of networks, it samples each and pools the samples.
+    Only dropout is switched on, and the network and the global random state are left as they were found. Memory does
+    not depend on ``num_samples``. Given a list of networks, it samples each and pools the samples.
 
     Args:
-        num_samples: number of passes through each network, T.
-        inferer: how one prediction is made, such as a ``SlidingWindowInferer``. By default one plain pass.
-        activation: "softmax" for classes that exclude each other, "sigmoid" for independent channels. If it is not
-            stated, the maps are a softmax's, and the returned logits give your label under either.
-        seed: makes every call draw the same masks. With None, each call draws new ones.
-        entropy: also give predictive entropy, expected entropy and mutual information.
-        from_logits: False if the network gives probabilities. The default expects logits, and objects if
-            they look like probabilities. True takes them as logits unchecked.
-        output_key: which output to use, if the network returns a tuple, list or dict.
+        num_samples: the passes through each network.
+        inferer: how one prediction is made, such as a ``SlidingWindowInferer``.
+        activation: "softmax" or "sigmoid". If none is stated, the maps are a softmax's, and the returned logits give
+            your label under either.
+        seed: makes every call draw the same masks.
+        entropy: adds predictive entropy, expected entropy and mutual information.
+        from_logits: False if the network gives probabilities. True skips the check for that.
+        output_key: which of a network's several outputs is the prediction.
         augmentation: also gives each pass another view of the image.
-        added_dropout: rate of dropout to add to a network that was trained without, at its idle dropout layers
-            or else after its activations. The maps then show sensitivity to that noise, and say so in ``source``.
-        reduction: "summary" or "trace" keeps one variance a voxel in place of one a class, which bounds the memory.
-        sample_batch_size: the samples that share one pass. By default it is fitted to the size of the windows.
-        tolerance: makes sampling adaptive. Each window first gets one pass without dropout. If no predictive
-            variance in it reaches this, it keeps that pass, and its epistemic variance is estimated. 0.08 is measured.
-        stratified: drop each unit in its fair share of the samples, which about halves the samples that are needed.
-            Each mask has dropout's own distribution either way. False draws them independently, as in the paper.
+        added_dropout: a rate of dropout to add to a network that was trained without.
+        reduction: "summary" or "trace" keeps one variance a voxel in place of one a class.
+        sample_batch_size: the samples that share one pass. By default it fits the windows.
+        tolerance: makes sampling adaptive. A window gets no samples if its predictive variance without dropout stays
+            below this, such as 0.08.
+        stratified: drops each unit in its fair share of the samples. False draws independent masks, as in the paper.
+        amp: lets a CPU use bfloat16 if a check shows that it costs less than the sampling noise.
 
     Example:
         >>> inferer = MCDropoutInferer(10, SlidingWindowInferer(32), seed=0)
@@ -67,17 +65,17 @@ class MCDropoutInferer(SamplingInferer):
         sample_batch_size: int | None = None,
         tolerance: float | None = None,
         stratified: bool = True,
+        amp: bool = True,
     ) -> None:
         shared = inferer, activation, seed, entropy, from_logits, output_key, reduction, sample_batch_size
         super().__init__(require_several(num_samples), *shared)
-        if tolerance is not None and not (isinstance(tolerance, int | float) and 0 <= tolerance < 0.25):
-            raise InputError(f"tolerance is {tolerance!r}, but must be at least 0 and below 0.25, or None.")
-        self.tolerance = tolerance
+        self.tolerance = checked_tolerance(tolerance)
         if added_dropout is not None and not 0 < added_dropout < 1:
             raise InputError(f"added_dropout is {added_dropout!r}, but must be a rate between 0 and 1, or None.")
         self.augmentation = augmentation
         self.added_dropout = added_dropout
         self.stratified = is_on(stratified)
+        self.amp = is_on(amp)
 
     def sampling(self, num_members: int) -> dict[str, object]:
         return super().sampling(num_members) | {"masks": "stratified" if self.stratified else "independent"}

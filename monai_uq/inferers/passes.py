@@ -4,14 +4,17 @@ import logging
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
+from functools import partial
 
 import torch
 
 from monai_uq.base.errors import InputError, SamplingError
 from monai_uq.inferers.dropout_switch import DropoutSwitch
-from monai_uq.inferers.kernels import FastKernels, SharedLayers
+from monai_uq.inferers.kernels import FastKernels
 from monai_uq.inferers.last_activation import LastActivation
 from monai_uq.inferers.network_state import Network, modules_of
+from monai_uq.inferers.rounding import RoundingCheck, precision
+from monai_uq.inferers.sharing import SharedLayers
 from monai_uq.inferers.views import View
 from monai_uq.inferers.windows import CallNetwork, without_metadata
 from monai_uq.upstream.torch_internals import is_compiled
@@ -32,6 +35,7 @@ class ForwardPasses:
         check_output: is given each network's first output, the network, and whether it applied an activation.
         any_batch: whether batches may be split, and their memory layout changed.
         dropout: the switch of the networks' dropout, if that is on in these passes.
+        rounding: decides on bfloat16. Passes without dropout follow its last verdict. None keeps to float32.
     """
 
     def __init__(
@@ -42,6 +46,7 @@ class ForwardPasses:
         check_output: Callable[[torch.Tensor, Network, bool | None], None],
         any_batch: bool,
         dropout: DropoutSwitch | None = None,
+        rounding: RoundingCheck | None = None,
     ) -> None:
         self.networks, self.output_key, self.check_output = networks, output_key, check_output
         self.dropout, self.masks = dropout, dropout.masks if dropout else None
@@ -49,31 +54,55 @@ class ForwardPasses:
         self.batch_size = batch_size if self.any_batch else 1
         self.max_images: float = math.inf
         self.num_checked = 0
-        self.shared = [SharedLayers() for _ in networks]
+        self.rounding = rounding if self.tuned else None
+        self.kernels = FastKernels()
 
     def samples(
         self, image: torch.Tensor, call: CallNetwork, views: Sequence[View]
     ) -> Iterator[tuple[int, View, torch.Tensor]]:
         """Yield the network's index, the view, and the output with the view undone, for each network and view."""
         for index in range(len(self.networks)):
-            done = 0
-            while done < len(views):
-                batch = views[done : done + self._samples_a_pass(image)]
-                if self.masks:
-                    self.masks.begin_pass(range(done, done + len(batch)), len(batch) * len(image))
-                try:
-                    outputs = self._run(index, torch.cat([view.apply(image) for view in batch]), call)
-                except Exception as error:  # A network that wants one layout or batch size may raise anything.
-                    if isinstance(error, InputError) or not self._give_way(error, len(batch) * len(image)):
-                        raise
-                    continue
-                if len(batch) > 1 and self.dropout and self.dropout.draws_shared:
-                    continue
-                done += len(batch)
-                for view, output in zip(batch, outputs.chunk(len(batch)), strict=True):
-                    yield index, view, view.undo(output)
-                del outputs, output
-            self.shared[index].forget()
+            if self.masks:
+                self.masks.begin_window()
+            draw = partial(self._outputs, index, image, call, views)
+            if self.rounding and self.dropout and index == 0:
+                outputs = self.rounding.checked_samples(draw, len(views))
+            else:
+                outputs = draw(len(views), bool(self.rounding and self.rounding.has_passed))
+            for view in views:
+                yield index, view, view.undo(next(outputs))
+
+    def _outputs(
+        self, index: int, image: torch.Tensor, call: CallNetwork, views: Sequence[View], count: int, bfloat16: bool
+    ) -> Iterator[torch.Tensor]:
+        """Yield one network's outputs for the first ``count`` views."""
+        done, dropout = 0, self.dropout
+        can_share = dropout and count > 1 and not any(view.flips or view.intensity for view in views)
+        shared = SharedLayers(lambda: dropout.draws) if dropout and can_share else None
+        while done < count:
+            batch = views[done : min(done + self._samples_a_pass(image), count)]
+            if self.masks:
+                self.masks.begin_pass(range(done, done + len(batch)), len(batch) * len(image))
+            if shared:
+                shared.begin_pass(len(batch))
+            if dropout and dropout.draws_shared:
+                # Such a network may write its random weights in ways that the kernels cannot see.
+                self.kernels = FastKernels()
+            in_bfloat16 = bfloat16 and self.rounding is not None
+            try:
+                output = self._run(index, torch.cat([view.apply(image) for view in batch]), call, shared, in_bfloat16)
+            except Exception as error:  # A network that wants one type, layout or batch size may raise anything.
+                if isinstance(error, InputError) or not self._give_way(error, len(batch) * len(image), in_bfloat16):
+                    raise
+                continue
+            if len(batch) > 1 and dropout and dropout.draws_shared:
+                continue
+            done += len(batch)
+            # Each is handed over, since a hundred classes' logits are too large to hold during the next pass.
+            outputs = list(output.chunk(len(batch)))
+            del output
+            while outputs:
+                yield outputs.pop(0)
 
     def _samples_a_pass(self, image: torch.Tensor) -> int:
         if self.dropout and self.dropout.draws_shared:
@@ -82,7 +111,9 @@ class ForwardPasses:
         wanted = self.batch_size or min(voxels // image[:, :1].numel(), most)
         return max(1, int(min(wanted, self.max_images / len(image))))
 
-    def _run(self, index: int, images: torch.Tensor, call: CallNetwork) -> torch.Tensor:
+    def _run(
+        self, index: int, images: torch.Tensor, call: CallNetwork, shared: SharedLayers | None, bfloat16: bool
+    ) -> torch.Tensor:
         network, unchecked = self.networks[index], index == self.num_checked
         parts = images.split(int(self.max_images)) if len(images) > self.max_images else [images]
         last = LastActivation() if unchecked and not any(map(_is_scripted_or_compiled, modules_of([network]))) else None
@@ -90,7 +121,8 @@ class ForwardPasses:
             if unchecked and self.dropout:
                 stack.enter_context(self.dropout.must_draw(index, len(parts[0])))
             if self.tuned and images.is_cpu:
-                stack.enter_context(FastKernels(self.shared[index] if len(parts) == 1 else None))
+                stack.enter_context(precision(bfloat16))
+                stack.enter_context(self.kernels.sharing(shared if len(parts) == 1 else None))
             if last:
                 stack.enter_context(last)
             outputs = [without_metadata(select_output(call(part, network), self.output_key)) for part in parts]
@@ -102,13 +134,16 @@ class ForwardPasses:
             self.num_checked += 1
         return output
 
-    def _give_way(self, error: Exception, num_images: int) -> bool:
-        """Fall back to a smaller batch or to plain kernels, and return whether that left anything to try."""
+    def _give_way(self, error: Exception, num_images: int, in_bfloat16: bool) -> bool:
+        """Fall back to a smaller batch, to float32 or to plain kernels, and return whether any was left to try."""
         num_images = int(min(num_images, self.max_images))
         if isinstance(error, torch.OutOfMemoryError) or "can't allocate memory" in str(error):
             self.max_images = num_images // 2
             logger.warning("Memory ran out with %d window(s) a pass.", num_images)
             return self.any_batch and num_images > 1
+        self.rounding = None
+        if in_bfloat16:
+            return True
         was_tuned, self.tuned, self.batch_size = self.tuned, False, 1
         return was_tuned
 

@@ -20,6 +20,7 @@ from monai_uq.inferers.certainty import CertaintyCheck, estimate_unsampled
 from monai_uq.inferers.dropout_switch import DropoutSwitch
 from monai_uq.inferers.network_state import Network, Networks, as_members, evaluating, private_random_state
 from monai_uq.inferers.passes import ForwardPasses
+from monai_uq.inferers.rounding import RoundingCheck, can_use_bfloat16
 from monai_uq.inferers.slabs import SlabWindows
 from monai_uq.inferers.stream import SampleStream
 from monai_uq.inferers.tally import NewTally, SampleStatistics, StatisticsWithSigmoid
@@ -44,6 +45,7 @@ class SamplingInferer(Inferer):
 
     augmentation: Augmentation | None = None
     tolerance: float | None = None
+    amp = False
 
     def __init__(
         self,
@@ -162,10 +164,12 @@ class SamplingInferer(Inferer):
             windows.refuses_averaging = switch is not None
             networks = switch.networks if switch else members
             settings = self.sample_batch_size, self.output_key, self._check_output, windows.any_batch
-            certainty_check = None
+            rounding, certainty_check = self._rounding_check(inputs, members, windows), None
             if switch and self.tolerance:
-                certainty_check = CertaintyCheck(ForwardPasses(networks, *settings), switch.paused, self.tolerance)
-            stream = SampleStream(windows, ForwardPasses(networks, *settings, switch), new_tally, certainty_check)
+                plain_passes = ForwardPasses(networks, *settings, rounding=rounding)
+                certainty_check = CertaintyCheck(plain_passes, switch.paused, self.tolerance)
+            passes = ForwardPasses(networks, *settings, switch, rounding)
+            stream = SampleStream(windows, passes, new_tally, certainty_check)
             if self.augmentation is None:
                 statistics = stream.statistics(inputs, [View()] * self.num_samples)
             else:
@@ -173,6 +177,17 @@ class SamplingInferer(Inferer):
         if not stream.samples_differ:
             self._refuse_identical_samples(members)
         return statistics
+
+    def _rounding_check(
+        self, inputs: torch.Tensor, members: Sequence[Network], windows: Windows
+    ) -> RoundingCheck | None:
+        """Return the check that may allow bfloat16, or None if this call keeps to float32."""
+        # Flips differ from each other without being noise, and bfloat16 is too coarse for probabilities near 1.
+        is_allowed = self.amp and self.augmentation is None and self.from_logits is not False
+        on_cpu = all(device.type == "cpu" for device in (inputs.device, *windows.devices))
+        if is_allowed and on_cpu and can_use_bfloat16(members, _count_voxels(inputs)):
+            return RoundingCheck(self.activation)
+        return None
 
     def _check_members(self, members: Sequence[Network]) -> None:
         if not members:

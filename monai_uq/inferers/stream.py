@@ -160,9 +160,9 @@ def _differ(sample: torch.Tensor, first: torch.Tensor) -> torch.Tensor:
 
     Logits are compared, since saturated probabilities rightly have no variance.
     """
-    others, pairs = [0, *range(2, first.dim())], [(sample, first)]
-    if first.is_cpu and first.dim() > 2:
-        pairs = list(zip(*(part.chunk(1 + part.numel() // _MAX_COMPARED, dim=2) for part in pairs[0]), strict=True))
-    change = torch.stack([(one - other).abs_().amax(others) for one, other in pairs]).amax(dim=0)
+    others = [0, *range(2, first.dim())]
+    if first.is_cpu and first.dim() > 2 and first.numel() > _MAX_COMPARED and first.shape[2] > 1:
+        halves = zip(sample.chunk(2, dim=2), first.chunk(2, dim=2), strict=True)
+        return torch.tensor(any(_differ(*half) for half in halves))
     size = torch.maximum(first.amax(others), -first.amin(others))
-    return ~(change <= 1e-5 * size).all()
+    return ~((sample - first).abs_().amax(others) <= 1e-5 * size).all()

@@ -1,5 +1,6 @@
 """Mixed precision for the layers that can bear it, and full precision for those who ask."""
 
+import copy
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import cast
@@ -8,11 +9,22 @@ import torch
 from monai.inferers import Inferer
 from torch import nn
 
+from monai_uq.base.settings import is_on
 from monai_uq.inferers.network_state import Networks, as_members, modules_of
+from monai_uq.inferers.sampling import SamplingInferer
 from monai_uq.networks.dropout_unet import DropoutUNet
 from monai_uq.networks.surface_heads import SurfaceHead
 from monai_uq.upstream.bfloat16 import cpu_bfloat16
 from monai_uq.upstream.untyped import HandedOn
+
+
+def with_amp(inferer: Callable, amp: bool | None) -> Callable:
+    """Return the inferer, or a copy of it that keeps a CPU to float32 if ``amp`` is turned off."""
+    if amp is None or is_on(amp) or not isinstance(inferer, SamplingInferer):
+        return inferer
+    in_float32 = copy.copy(inferer)
+    in_float32.amp = False
+    return in_float32
 
 
 @contextmanager

@@ -5,7 +5,15 @@ from collections.abc import Callable, Mapping
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-__all__ = ["fused_transposed_convolution", "is_compiled", "metadata_of", "tree_leaves", "tree_map_only", "uncompiled"]
+__all__ = [
+    "has_forward_hooks",
+    "is_compiled",
+    "metadata_of",
+    "tree_leaves",
+    "tree_map_only",
+    "uncompiled",
+    "version_of",
+]
 
 
 def is_compiled(module: torch.nn.Module) -> bool:
@@ -23,6 +31,11 @@ def metadata_of(state_dict: Mapping[str, object]) -> dict[str, dict[str, object]
     return getattr(state_dict, "_metadata", {})
 
 
-def fused_transposed_convolution() -> Callable[..., torch.Tensor]:
-    """Return oneDNN's operator for a transposed convolution."""
-    return torch.ops.mkldnn._convolution_transpose_pointwise
+def version_of(tensor: torch.Tensor) -> int | None:
+    """Return how often a tensor has been changed in place. One that was made in inference mode does not count that."""
+    return None if tensor.is_inference() else tensor._version
+
+
+def has_forward_hooks(module: torch.nn.Module) -> bool:
+    """Return whether a hook sees the inputs or the outputs of this module."""
+    return bool(module._forward_hooks or module._forward_pre_hooks)

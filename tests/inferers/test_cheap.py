@@ -44,14 +44,14 @@ class Stem(nn.Module):
         return self.layers[3](self.layers[2](nn.functional.dropout(features, 0.3)))
 
 
-@pytest.mark.parametrize(("noise", "most"), [(0, 2 * 2 * 12 + 8), (1, 2 * 3 * 12 + 4)])
-def test_shared_layers_run_once_and_change_nothing(noise, most, monkeypatch):
-    network, image, calls, convolve = Stem(noise), IMAGE.repeat(1, 1, 2, 1, 1).cumsum(2), [], torch.mkldnn_convolution
-    monkeypatch.setattr(torch, "mkldnn_convolution", lambda *args: calls.append(1) or convolve(*args))
+@pytest.mark.parametrize(("noise", "count"), [(0, 2 * (2 * 12 + 2)), (1, 2 * (3 * 12 + 1))])
+def test_shared_layers_run_once_and_change_nothing(noise, count, monkeypatch):
+    network, image = Stem(noise), IMAGE.repeat(1, 1, 2, 1, 1).cumsum(2)
     inferer = MCDropoutInferer(12, SlidingWindowInferer(8, overlap=0), seed=0, sample_batch_size=1)
-    shared = inferer.predict(image, network)
-    assert 0 < len(calls) <= most
-    monkeypatch.setattr("monai_uq.inferers.passes.FastKernels", lambda _: FastKernels())
+    with torch.profiler.profile() as profile:
+        shared = inferer.predict(image, network)
+    assert sum(event.name == "mkldnn::_convolution_pointwise" for event in profile.events()) == count
+    monkeypatch.setattr("monai_uq.inferers.passes.SharedLayers", lambda _: None)
     torch.testing.assert_close(shared.maps(), inferer.predict(image, network).maps())
 
 

@@ -72,5 +72,10 @@ def test_tensors_are_found_in_nested_outputs():
     assert torch_internals.tree_leaves(doubled) == [2, 5]
 
 
-def test_the_fused_transposed_convolution_exists_where_onednn_does():
-    assert not torch.backends.mkldnn.is_available() or callable(torch_internals.fused_transposed_convolution())
+def test_changes_in_place_and_hooks_are_seen():
+    layer = torch.nn.Linear(1, 1).requires_grad_(False)
+    before = torch_internals.version_of(layer.weight)
+    assert torch_internals.version_of(layer.weight.mul_(2)) > before
+    assert not torch_internals.has_forward_hooks(layer)
+    layer.register_forward_hook(print)
+    assert torch_internals.has_forward_hooks(layer)
