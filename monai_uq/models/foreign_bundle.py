@@ -58,7 +58,9 @@ def open_foreign_bundle(configs: BundleConfigs, options: ModelOptions) -> Pipeli
         # A saver of its own kind, which we cannot hold back, writes there.
         configs.parser["output_dir"] = scratch
     device = configs.choose_device(options.get("device"))
-    options = options | ModelOptions(device=device, amp=bool(configs.build("amp")))
+    # A bundle's own switch speaks of a GPU alone.
+    amp = None if device.type == "cpu" else bool(configs.build("amp"))
+    options = ModelOptions(amp=amp) | options | ModelOptions(device=device)
     if "uq_inferer" in configs.parser:
         model = _with_overlay(configs, options)
     else:
