@@ -3,13 +3,18 @@
 import math
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from monai.data.utils import compute_importance_map
 from monai.inferers import SlidingWindowInferer
 
 from monai_uq.base.errors import InputError
 from monai_uq.inferers.windows import Box, CallNetwork, Statistics, Summarizer, Windows
-from monai_uq.uncertainty.top_classes import NUM_KEPT, TopClasses, find_largest
+from monai_uq.uncertainty.top_classes import NUM_KEPT, TopClasses
+
+# Votes and scores are blended in 16 bits, as multiples of these steps.
+_MOST_STEPS = 2**16 - 1
+_VOTE_STEP, _SCORE_STEP = 1 / _MOST_STEPS, 1 / 512
 
 
 class SlabWindows(Windows):
@@ -47,7 +52,7 @@ class SlabWindows(Windows):
 
 
 class Slabs:
-    """The weighted sums of as many planes as a window is thick. A plane is finished once the windows have passed it.
+    """The weighted means of as many planes as a window is thick. A plane is finished once the windows have passed it.
 
     Args:
         shape: the size of the image. Boxes lie in the image as MONAI pads it to hold one window.
@@ -56,82 +61,70 @@ class Slabs:
     Attributes:
         top: the likeliest classes of the image's N voxels.
         votes: (N, 4), the share of the votes for the classes of ``top``.
+        scores: (N, 4), the blended scores of those classes, if the windows came with any.
     """
 
     def __init__(self, shape: Sequence[int], weight: torch.Tensor, num_classes: int) -> None:
-        self.weight = weight
-        self.padded = [max(size, window) for size, window in zip(shape, weight.shape, strict=True)]
+        # The loop takes volumes, so a picture gets a third axis.
+        shape = (*shape, 1, 1)[:3]
+        self.weight = weight.float().cpu().contiguous().numpy().reshape((*weight.shape, 1, 1)[:3])
+        self.padded = [max(size, window) for size, window in zip(shape, self.weight.shape, strict=True)]
         margins = [(padded - size) // 2 for padded, size in zip(self.padded, shape, strict=True)]
         self.inside = [slice(margin, margin + size) for margin, size in zip(margins, shape, strict=True)]
         self.top = TopClasses.empty(math.prod(shape), num_classes)
-        self.votes = torch.empty(math.prod(shape), NUM_KEPT, dtype=torch.float16)
-        self._open: dict[int, _Plane] = {}
-        self._storage: list[torch.Tensor] = []
-
-    def add(self, box: Box, classes: torch.Tensor, mean: torch.Tensor, votes: torch.Tensor) -> None:
-        """Add one window's likeliest classes, their probabilities and their votes, each (*window, 8)."""
-        self.finish(before=box[0].start)
-        self.weight = self.weight.to(mean.device)
-        if not self._storage:
-            # The planes take turns in one block. The C library would not give hundreds of small ones back.
-            size = (len(self.weight), *self.padded[1:], classes.shape[-1])
-            self._storage = [classes.new_empty(size), mean.new_empty(size), mean.new_empty(size)]
-            self._storage.append(mean.new_empty(*size[:-1], 1))
-        for index, *parts in zip(range(box[0].start, box[0].stop), self.weight, classes, mean, votes, strict=True):
-            if index not in self._open:
-                self._open[index] = _Plane(self.top.num_classes, [part[index % len(part)] for part in self._storage])
-            self._open[index].add(box[1:], *parts)
-
-    def finish(self, before: float = math.inf) -> None:
-        for index in [index for index in self._open if index < before]:
-            plane, row = self._open.pop(index), index - self.inside[0].start
-            if 0 <= row < self.inside[0].stop - self.inside[0].start:
-                classes, mean, votes = plane.blend(tuple(self.inside[1:]))
-                voxels = slice(row * len(classes), (row + 1) * len(classes))
-                self.top.store(voxels, classes, mean)
-                self.votes[voxels] = votes[:, :NUM_KEPT].to(self.votes)
-        if before == math.inf:
-            self._storage = []
-
-
-class _Plane:
-    """One plane, in which each voxel holds the classes with the largest weighted sums so far, in falling order.
-
-    Args:
-        storage: for its classes, sums and votes (*plane, 8), and its weights (*plane, 1). It is overwritten.
-    """
-
-    def __init__(self, num_classes: int, storage: Sequence[torch.Tensor]) -> None:
-        self.num_classes = num_classes
-        self.classes, self.sums, self.votes, self.weights = storage
-        self.classes[:] = torch.arange(self.classes.shape[-1], device=self.classes.device)
-        for sums in (self.sums, self.votes, self.weights):
-            sums.zero_()
+        # Memory is only taken once it is written.
+        self.votes, self.scores = (torch.from_numpy(np.empty(self.top.classes.shape, np.float16)) for _ in range(2))
+        self._num_finished = 0
+        self._held: tuple[np.ndarray, ...] = ()
 
     def add(
-        self, box: Box, weight: torch.Tensor, classes: torch.Tensor, mean: torch.Tensor, votes: torch.Tensor
+        self,
+        box: Box,
+        classes: torch.Tensor,
+        mean: torch.Tensor,
+        votes: torch.Tensor,
+        scores: torch.Tensor | None = None,
     ) -> None:
-        weight, earlier = weight[..., None], self.classes[box]
-        # Each earlier class is added to its place among the new ones or, if it has none, stands behind them.
-        count = classes.shape[-1]
-        ranks = torch.arange(1, count + 1, dtype=torch.uint8, device=classes.device).expand(classes.shape)
-        rank_of_class = ranks.new_zeros(*classes.shape[:-1], self.num_classes).scatter_(-1, classes.long(), ranks)
-        new_ranks = rank_of_class.gather(-1, earlier.long())
-        is_known = new_ranks > 0
-        places = new_ranks.where(is_known, ranks + count).long() - 1
-        sums, votes = (
-            torch.cat([new * weight, torch.zeros_like(new)], dim=-1).scatter_add_(-1, places, old[box])
-            for new, old in ((mean, self.sums), (votes, self.votes))
-        )
-        # A place that was left empty must not outrank a class whose probability is 0.
-        sums[..., count:] -= is_known.float()
-        order = find_largest(sums, count)
-        self.sums[box] = sums.gather(-1, order)
-        self.classes[box] = torch.cat([classes, earlier], dim=-1).gather(-1, order)
-        self.votes[box] = votes.gather(-1, order)
-        self.weights[box] += weight
+        """Add one window's likeliest classes, their probabilities and their votes, each (*window, 8).
 
-    def blend(self, box: Box) -> list[torch.Tensor]:
-        """Return the classes, probabilities and votes (n, 8) within the box."""
-        parts = self.classes[box], self.sums[box] / self.weights[box], self.votes[box] / self.weights[box]
-        return [part.flatten(0, -2) for part in parts]
+        Args:
+            scores: likewise, any further value of each class, from 0 to 128. A class that is not listed has 0.
+        """
+        from monai_uq.inferers.slab_loops import blend_window
+        from monai_uq.uncertainty.compiled import on_all_threads
+
+        self.finish(before=box[0].start)
+        steps = [votes / _VOTE_STEP] if scores is None else [votes / _VOTE_STEP, scores.float() / _SCORE_STEP]
+        others = torch.stack([part.round_().clamp_(0, _MOST_STEPS).cpu().to(torch.uint16) for part in steps], dim=-2)
+        window = [
+            part.cpu().contiguous().numpy().reshape(*self.weight.shape, *part.shape[len(box) :])
+            for part in (classes.to(self.top.classes.dtype), mean.float(), others)
+        ]
+        if not self._held:
+            size = (len(self.weight), *self.padded[1:])
+            self._held = tuple(np.zeros((*size, *part.shape[3:]), part.dtype) for part in (self.weight, *window))
+        # The planes take turns in that memory.
+        planes = np.arange(box[0].start, box[0].stop) % len(self.weight)
+        corner = (*(int(side.start) for side in box[1:]), 0, 0)[:2]
+        on_all_threads(blend_window, [planes, self.weight, *window], corner, self._held, self.top.num_classes)
+
+    def finish(self, before: int | None = None) -> None:
+        """Store the planes that come ``before`` this one, and by default all."""
+        stop = self.padded[0] if before is None else before
+        for index in range(self._num_finished, stop):
+            if self.inside[0].start <= index < self.inside[0].stop:
+                self._store(index)
+            self._held[0][index % len(self.weight)] = 0
+        self._num_finished = max(self._num_finished, stop)
+        if before is None:
+            self._held = ()
+
+    def _store(self, index: int) -> None:
+        plane = (index % len(self.weight), *self.inside[1:])
+        classes, mean, others = (torch.from_numpy(part[plane]).flatten(0, 1) for part in self._held[1:])
+        row = index - self.inside[0].start
+        voxels = slice(row * len(classes), (row + 1) * len(classes))
+        self.top.store(voxels, classes, mean)
+        kept = others.float()[..., :NUM_KEPT].unbind(dim=1)
+        for blended, step, steps in zip((self.votes, self.scores), (_VOTE_STEP, _SCORE_STEP), kept, strict=False):
+            blended[voxels] = steps * step

@@ -1,17 +1,17 @@
 """The running statistics of one window of a softmax with many classes."""
 
+import numpy as np
 import torch
 
 from monai_uq.inferers.tally import SampleStatistics
 from monai_uq.inferers.windows import Statistics
 from monai_uq.uncertainty.activation import to_probabilities
 from monai_uq.uncertainty.moments import num_pairs
-from monai_uq.uncertainty.top_classes import find_largest
 
 # More classes are blended than are kept, since windows may rank a voxel's classes differently.
 NUM_BLENDED = 8
-# On a CPU, so many values stay in the cache from the softmax to the sums.
-_CPU_BLOCK = 1 << 17
+# On a CPU, so many voxels for each thread are converted at once, which bounds the copy.
+_CPU_BLOCK = 1 << 13
 
 
 class TopClassStatistics(SampleStatistics):
@@ -25,48 +25,68 @@ class TopClassStatistics(SampleStatistics):
         rows = output.movedim(1, -1).flatten(0, -2)
         if not self.count:
             self._shape = (len(output), *output.shape[2:])
-            self._sums = torch.zeros(rows.shape, device=rows.device)
-            self._squares = torch.zeros(len(rows), device=rows.device)
-            self._votes = torch.zeros(rows.shape, dtype=torch.uint8, device=rows.device)
+            self._sums, self._votes = _zeros(rows.shape, "float32", rows), _zeros(rows.shape, "uint8", rows)
+            self._squares = _zeros(rows.shape[:1], "float32", rows)
         self.count += 1
         if self.count == 256:
             self._votes = self._votes.int()
-        winners = torch.empty(len(rows), 1, dtype=torch.long, device=rows.device)
-        for block in self._blocks():
-            probabilities = self._probabilities(rows[block])
-            self._sums[block] += probabilities
-            self._squares[block] += probabilities.square().sum(dim=1)
-            winners[block, 0] = _likeliest(probabilities)
-        self._votes.scatter_add_(1, winners, self._votes.new_ones(winners.shape))
+        if rows.is_cpu:
+            self._add_on_cpu(rows)
+            return
+        probabilities = to_probabilities(rows, "softmax", self.from_logits).float()
+        self._sums += probabilities
+        self._squares += probabilities.square().sum(dim=1)
+        self._votes.scatter_add_(1, probabilities.argmax(dim=1, keepdim=True), self._votes.new_ones(len(rows), 1))
 
     def statistics(self, vote_variance: float = 1) -> Statistics:
         """Return the maps, in which "mean" and "votes" are those of the likeliest "classes", each (B, 8, *spatial)."""
-        classes = torch.cat([find_largest(self._sums[block], NUM_BLENDED) for block in self._blocks()])
-        squared_mean = torch.cat([self._sums[block].square().sum(dim=1) for block in self._blocks()]) / self.count**2
-        votes = self._votes.gather(1, classes).float()
+        classes, sums, votes, squared_lengths = self._likeliest()
         # A vote for any other class is taken as the only one for it.
-        pairs = (votes * (self.count - votes)).sum(dim=1) + (self.count - votes.sum(dim=1)) * (self.count - 1)
+        pairs = self.count * (self.count - 1) - (votes - 1).mul_(votes).sum(dim=1)
         columns = {
-            "classes": classes.short(),
-            "mean": self._sums.gather(1, classes) / self.count,
-            "votes": votes / self.count,
-            "epistemic": (self._squares / self.count - squared_mean).clamp(min=0),
+            "classes": classes,
+            "mean": sums.div_(self.count),
+            "votes": votes.div_(self.count),
+            "epistemic": (self._squares / self.count - squared_lengths / self.count**2).clamp_(min=0),
             "disagreement": pairs / num_pairs(self.count, vote_variance),
         }
         return {name: values.view(*self._shape, -1).movedim(-1, 1) for name, values in columns.items()}
 
-    def _blocks(self) -> list[slice]:
-        count, num_classes = self._sums.shape
-        step = max(_CPU_BLOCK // num_classes, 1) if self._sums.is_cpu else count
-        return [slice(start, start + step) for start in range(0, count, step)]
+    def _add_on_cpu(self, rows: torch.Tensor) -> None:
+        from monai_uq.inferers.top_tally_loops import add_softmax
+        from monai_uq.uncertainty.compiled import on_all_threads
 
-    def _probabilities(self, rows: torch.Tensor) -> torch.Tensor:
-        if self.from_logits and rows.dtype == torch.float32:
-            # Only half precision overflows, and guarding against that would take as long as the softmax.
-            return rows.softmax(dim=1)
-        return to_probabilities(rows, "softmax", self.from_logits).float()
+        totals = [total.numpy() for total in (self._sums, self._squares, self._votes)]
+        step = _CPU_BLOCK * torch.get_num_threads()
+        for start in range(0, len(rows), step):
+            block = rows[start : start + step]
+            if block.stride(1) > 1:
+                # Classes that lie far apart evict each other from the cache, so they are brought together first.
+                block = block.T.contiguous().T
+            logits = block.contiguous().float()
+            if not self.from_logits:
+                logits = logits.log()
+            elif rows.dtype == torch.float16:
+                # A logit that overflowed counts as huge.
+                logits.nan_to_num_(nan=torch.nan)
+            on_all_threads(add_softmax, [logits.numpy(), *(total[start : start + step] for total in totals)])
+
+    def _likeliest(self) -> list[torch.Tensor]:
+        """Return the likeliest classes (n, 8), their sums and their votes, and the squared length (n,) of all sums."""
+        if not self._sums.is_cpu:
+            sums, classes = self._sums.topk(NUM_BLENDED)
+            return [classes.short(), sums, self._votes.gather(1, classes).float(), self._sums.square().sum(dim=1)]
+        from monai_uq.inferers.top_tally_loops import take_likeliest
+        from monai_uq.uncertainty.compiled import on_all_threads
+
+        found = [np.empty((len(self._sums), NUM_BLENDED), dtype) for dtype in (np.int16, np.float32, np.float32)]
+        found.append(np.empty(len(self._sums), np.float32))
+        on_all_threads(take_likeliest, [self._sums.numpy(), self._votes.numpy(), *found])
+        return list(map(torch.from_numpy, found))
 
 
-def _likeliest(probabilities: torch.Tensor) -> torch.Tensor:
-    # On a CPU, NumPy is several times as fast.
-    return torch.from_numpy(probabilities.numpy().argmax(axis=1)) if probabilities.is_cpu else probabilities.argmax(1)
+def _zeros(shape: torch.Size, dtype: str, beside: torch.Tensor) -> torch.Tensor:
+    if beside.is_cpu:
+        # NumPy asks the system for large pages, which it hands out several times as fast.
+        return torch.from_numpy(np.zeros(shape, dtype))
+    return torch.zeros(shape, dtype=getattr(torch, dtype), device=beside.device)

@@ -48,14 +48,12 @@ from monai_uq.prediction.prediction import MAX_SAVED_CLASSES, Prediction
 from monai_uq.prediction.top_class_maps import TopClassMaps
 from monai_uq.prediction.unpacking import find_way_back, follow_pipeline
 from monai_uq.prediction.way_back import steps_of
-from monai_uq.uncertainty.top_classes import TopClassResult
+from monai_uq.uncertainty.top_classes import MAX_DENSE_CLASSES, TopClassResult, keeps_top_classes
 from monai_uq.upstream.torch_internals import uncompiled
 from monai_uq.upstream.untyped import Item, Made
 
 logger = logging.getLogger(__name__)
 
-# Voxels times classes. Up to here, holding them all takes about a gigabyte.
-MAX_DENSE_VALUES = 1 << 26
 # That a model is expected to have, where its classes are not known.
 _MOST_CLASSES = 256
 
@@ -134,10 +132,10 @@ class NetworkModel(Model):
         """Return whether the scan is too large for every class. Refuse it if it needs them all, and lacks memory."""
         num_voxels = image[0].numel()
         most_voxels = max(num_voxels, math.prod(map(int, image.meta.get("spatial_shape", ()))))
-        if not self.num_classes and most_voxels * _MOST_CLASSES > MAX_DENSE_VALUES:
+        if not self.num_classes and keeps_top_classes(most_voxels, _MOST_CLASSES):
             self.num_classes = 0 if self._obstacle_to_top_classes() else self._count_classes(inferer, image)
-        is_large = self.num_classes > MAX_SAVED_CLASSES and self.num_classes * most_voxels > MAX_DENSE_VALUES
-        obstacle = self._obstacle_to_top_classes() if is_large else f"there are at most {MAX_SAVED_CLASSES}"
+        is_large = keeps_top_classes(most_voxels, self.num_classes)
+        obstacle = self._obstacle_to_top_classes() if is_large else f"there are at most {MAX_DENSE_CLASSES}"
         if obstacle:
             check_memory_for_classes(source_of(image), num_voxels, self.num_classes, obstacle)
         return not obstacle

@@ -7,9 +7,10 @@ import torch
 from monai.data import MetaTensor
 
 from monai_uq.inferers.windows import without_metadata
+from monai_uq.io.runs import SOURCE_KEY
 from monai_uq.prediction.from_samples import SampledPrediction
 from monai_uq.prediction.input_maps import move_maps
-from monai_uq.prediction.maps import VALUES_KEY, tagged
+from monai_uq.prediction.maps import REDUCTION_KEY, VALUES_KEY, tagged
 from monai_uq.prediction.prediction import VARIANCES
 from monai_uq.prediction.probabilities import Probabilities, TopProbabilities
 from monai_uq.prediction.top_class_maps import TopClassMaps
@@ -24,7 +25,7 @@ class TopClassPrediction(SampledPrediction):
         return TopProbabilities(self.sampled.on_input_grid, self.shape)
 
     def _own_map(self, name: str) -> MetaTensor | None:
-        if name in VARIANCES and name not in self._maps:
+        if name in VARIANCES and name in self.sampled.maps and name not in self._maps:
             self._maps |= self._variances_on_input_grid()
         return super()._own_map(name)
 
@@ -37,11 +38,14 @@ class TopClassPrediction(SampledPrediction):
 
         if not way_back.interpolates:
             # This spares a second copy of the classes, which for a whole-body CT takes a gigabyte.
-            return {name: moved(name) for name in VARIANCES}
-        epistemic = moved("epistemic")
-        total = self.sampled.on_input_grid.total_variance().view_as(epistemic)
-        aleatoric = total.sub_(without_metadata(epistemic).clamp_(max=total))
-        return {"epistemic": epistemic, "aleatoric": tagged(aleatoric, epistemic, "variance")}
+            return {name: moved(name) for name in VARIANCES if name in self.sampled.maps}
+        total = self.sampled.on_input_grid.total_variance().view(way_back.coverage.shape)
+        maps = {"epistemic": moved("epistemic")} if self.has_samples else {}
+        if self.has_samples:
+            total -= without_metadata(maps["epistemic"]).clamp_(max=total)
+        maps["aleatoric"] = tagged(total, way_back.coverage, "variance")
+        maps["aleatoric"].meta |= {SOURCE_KEY: self.sampled.source, REDUCTION_KEY: "summary"}
+        return maps
 
     def _default_label(self, values: Sequence[int] | None) -> MetaTensor:
         values = values or range(self.sampled.num_classes)

@@ -1,7 +1,7 @@
 """The sampled maps of a large scan with many classes, of which each voxel keeps its likeliest few."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -15,16 +15,18 @@ from monai_uq.inferers.windows import without_metadata
 from monai_uq.io.runs import SOURCE_KEY
 from monai_uq.prediction.doubt import CERTAIN, VoxelDoubt
 from monai_uq.prediction.maps import REDUCTION_KEY, kind_of_map, tagged
-from monai_uq.prediction.sampled import SampledMaps
+from monai_uq.prediction.sampled import ONE_SAMPLE, SampledMaps
 from monai_uq.prediction.voxel_sets import group_by_value
 from monai_uq.prediction.way_back import WayBack
 from monai_uq.uncertainty.activation import Activation
-from monai_uq.uncertainty.top_classes import NUM_KEPT, TopClasses, TopClassResult, find_largest
+from monai_uq.uncertainty.top_classes import NUM_KEPT, TopClasses, TopClassResult
 
 # Between voxels that are this sure of one class, the nearest stands for their interpolation.
-_LOG_SURE = math.log(0.9995)
-# In voxels. Positions come back from MONAI with rounding errors.
-_ON_A_VOXEL = 1e-3
+_SURE = 0.9995
+# So many voxels for each thread are interpolated at once.
+_BLOCK = 1 << 17
+# Every number in half precision, by its bits. Compiled loops cannot read that precision themselves.
+_HALVES = torch.from_numpy(np.arange(2**16, dtype=np.uint16).view(np.float16))
 
 
 @dataclass(frozen=True, repr=False)
@@ -41,11 +43,13 @@ class TopClassMaps(SampledMaps):
         for name, values in (result.maps | {"aleatoric": total.sub_(epistemic)}).items():
             maps[name] = tagged(values, way_back.image, kind_of_map(name))
             maps[name].meta |= {SOURCE_KEY: result.source, REDUCTION_KEY: "summary"}
+        if result.source == ONE_SAMPLE:
+            del maps["epistemic"]
         return cls(maps, result.votes, sampling, way_back, top=result.top)
 
     @property
     def frame(self) -> MetaTensor:
-        return self.maps["epistemic"]
+        return self.maps["aleatoric"]
 
     @property
     def activation(self) -> Activation:
@@ -108,44 +112,56 @@ def places_by_class(top: TopClasses, votes: torch.Tensor | None = None) -> dict[
 
 
 def move_top_classes(top: TopClasses, way_back: WayBack) -> TopClasses:
-    """Move them to the input's grid. Space that was cropped away becomes certain background."""
+    """Return the likeliest classes on the input's grid. Space that was cropped away becomes certain background."""
     if way_back.changes_nothing:
         return top
-    shape, positions = way_back.image.shape[1:], [axis.flatten() for axis in way_back.positions()]
-    coverage = without_metadata(way_back.coverage).flatten()
-    moved = TopClasses.empty(len(coverage), top.num_classes)
-    for block in moved.blocks():
-        corners, weights = _corners([axis[block] for axis in positions], shape)
-        nearest = corners.gather(1, weights.argmax(dim=1, keepdim=True))[:, 0]
-        moved.classes[block], moved.log_probabilities[block] = top.classes[nearest], top.log_probabilities[nearest]
-        is_alike = top.classes[corners, 0] == moved.classes[block, :1]
-        is_plain = (is_alike & (top.log_probabilities[corners, 0] > _LOG_SURE)).all(dim=1) | (weights.amax(dim=1) == 1)
-        (mixed,) = (~is_plain | (coverage[block] < 1 - _ON_A_VOXEL)).nonzero(as_tuple=True)
-        probabilities = _interpolate(top, corners[mixed], weights[mixed])
-        probabilities *= coverage[block][mixed, None]
-        probabilities[:, 0] += 1 - coverage[block][mixed]
-        classes = find_largest(probabilities, NUM_KEPT)
-        moved.store(mixed + block.start, classes, probabilities.gather(1, classes))
+    moved = TopClasses.empty(way_back.coverage.numel(), top.num_classes)
+    blocks = _interpolate(top, top.log_probabilities, _HALVES.float().exp(), _SURE, way_back)
+    for block, classes, logarithms, mixed, probabilities in blocks:
+        moved.classes[block], moved.log_probabilities[block] = classes, logarithms
+        moved.store(mixed + block.start, classes.index_select(0, mixed), probabilities)
     return moved
 
 
-def _corners(positions: Sequence[torch.Tensor], shape: Sequence[int]) -> tuple[torch.Tensor, torch.Tensor]:
-    """Return the flat indices (n, corners) of the voxels around n positions, and their linear weights."""
-    corners = torch.zeros(len(positions[0]), 1, dtype=torch.long)
-    weights = torch.ones(corners.shape)
-    for position, size in zip(positions, shape, strict=True):
-        is_whole = (position - position.round()).abs() < _ON_A_VOXEL
-        position = position.round().where(is_whole, position).clamp(0, size - 1)[:, None]
-        below, share = position.floor(), position.frac()
-        sides = [(below, 1 - share)] if is_whole.all() else [(below, 1 - share), (position.ceil(), share)]
-        corners = torch.cat([corners * size + index.long() for index, _ in sides], dim=1)
-        weights = torch.cat([weights * weight for _, weight in sides], dim=1)
-    return corners, weights
+def label_from_scores(top: TopClasses, scores: torch.Tensor, way_back: WayBack) -> torch.Tensor:
+    """Return the class (N,) with the largest interpolated score at each voxel of the input, and 0 where it was cropped.
+
+    Args:
+        scores: (n, 4) in half precision, of the classes that ``top`` keeps. The last stands for all other classes.
+    """
+    label = top.classes.new_empty(way_back.coverage.numel())
+    for block, classes, copied, mixed, _ in _interpolate(top, scores, _HALVES.float(), math.inf, way_back):
+        # Where a voxel was copied, its classes are in the order of their probabilities.
+        ranks = copied.argmax(dim=1, keepdim=True).index_fill_(0, mixed, 0)
+        label[block] = classes.gather(1, ranks)[:, 0]
+    return label
 
 
-def _interpolate(top: TopClasses, corners: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
-    """Probabilities (n, K). Every class starts from the value of the classes that are not kept."""
-    slots = top.log_probabilities[corners].float().exp() * weights[..., None]
-    values = slots[..., -1].sum(dim=1, keepdim=True).repeat(1, top.num_classes)
-    values.scatter_add_(1, top.classes[corners].flatten(1).long(), (slots[..., :-1] - slots[..., -1:]).flatten(1))
-    return values
+def _interpolate(
+    top: TopClasses, codes: torch.Tensor, value_of_code: torch.Tensor, sure: float, way_back: WayBack
+) -> Iterator[tuple[slice, torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor]]:
+    """Run :func:`interpolate_classes`, which explains the arguments, on the input's voxels block by block.
+
+    Yields:
+        A block of n voxels, their classes (n, 4), the nearest voxels' codes (n, V), the indices (m,) of the voxels
+        for which those do not stand, and the interpolated values (m, 4) there.
+    """
+    from monai_uq.prediction.top_class_loops import interpolate_classes
+    from monai_uq.uncertainty.compiled import on_all_threads
+
+    # The loop takes volumes, so a picture gets a third axis.
+    shape, axes = (*way_back.image.shape[1:], 1, 1)[:3], [axis.flatten() for axis in way_back.positions()]
+    axes += [torch.zeros(()).expand_as(axes[0])] * (3 - len(axes))
+    coverage = without_metadata(way_back.coverage).flatten()
+    grid = top.classes.numpy().reshape(*shape, -1), codes.numpy().view(np.uint16).reshape(*shape, -1)
+    step = _BLOCK * torch.get_num_threads()
+    for start in range(0, len(coverage), step):
+        block = slice(start, start + step)
+        given = torch.stack([axis[block] for axis in axes], dim=1).numpy(), coverage[block].contiguous().numpy()
+        count = len(given[0])
+        classes, copied = (np.empty((count, part.shape[-1]), part.dtype) for part in grid)
+        values, is_mixed = np.empty((count, NUM_KEPT), np.float32), np.empty(count, bool)
+        divided = [*given, classes, copied, values, is_mixed]
+        on_all_threads(interpolate_classes, divided, *grid, value_of_code.numpy(), sure, top.num_classes)
+        mixed = np.flatnonzero(is_mixed)
+        yield block, *map(torch.from_numpy, (classes, copied.view(np.float16), mixed, values.take(mixed, axis=0)))

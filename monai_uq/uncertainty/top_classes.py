@@ -8,9 +8,18 @@ import torch
 from typing_extensions import Self
 
 NUM_KEPT = 4
+# Voxels times classes. Up to here, holding them all takes about a gigabyte.
+MAX_DENSE_VALUES = 1 << 26
+# Of up to so many classes, a scan holds all whatever its size.
+MAX_DENSE_CLASSES = 16
 # So many voxels are worked on at once, which bounds the memory of every step.
 _BLOCK = 1 << 16
 _LEAST = 1e-30
+
+
+def keeps_top_classes(num_voxels: int, num_classes: int) -> bool:
+    """Return whether a softmax of this size keeps only each voxel's likeliest classes, whatever model it is from."""
+    return num_classes > MAX_DENSE_CLASSES and num_voxels * num_classes > MAX_DENSE_VALUES
 
 
 @dataclass(frozen=True, repr=False)
@@ -29,8 +38,9 @@ class TopClasses:
 
     @classmethod
     def empty(cls, num_voxels: int, num_classes: int) -> Self:
-        classes = torch.empty(num_voxels, NUM_KEPT, dtype=torch.uint8 if num_classes <= 256 else torch.int16)
-        return cls(classes, torch.empty(num_voxels, NUM_KEPT + 1, dtype=torch.float16), num_classes)
+        classes = np.empty((num_voxels, NUM_KEPT), np.uint8 if num_classes <= 256 else np.int16)
+        logarithms = np.empty((num_voxels, NUM_KEPT + 1), np.float16)
+        return cls(torch.from_numpy(classes), torch.from_numpy(logarithms), num_classes)
 
     def store(self, voxels: slice | torch.Tensor, classes: torch.Tensor, probabilities: torch.Tensor) -> None:
         """Store each voxel's likeliest ``classes`` (n, 4 or more), in falling order, and their ``probabilities``."""
@@ -75,21 +85,6 @@ class TopClasses:
     def _tempered(self, block: slice, temperature: float) -> torch.Tensor:
         powers = (self.log_probabilities[block].float() / temperature).exp()
         return powers / (powers @ self._counts)[:, None]
-
-
-def find_largest(values: torch.Tensor, count: int) -> torch.Tensor:
-    """Return the indices that ``topk`` would along the last axis, of float32 values whose largest are not negative.
-
-    On a CPU, NumPy sorts whole numbers ten times as fast. Such floats rank as their bits do, so each value's index
-    takes the place of its last bits. Of 256 values, those within 0.003% of each other count as tied.
-    """
-    if not values.is_cpu:
-        return values.topk(count).indices
-    index_bits = (1 << (values.shape[-1] - 1).bit_length()) - 1
-    # Of tied values the first wins, as in an argmax.
-    keys = (values.numpy().view(np.int32) | index_bits) - np.arange(values.shape[-1], dtype=np.int32)
-    keys.sort(axis=-1)
-    return torch.from_numpy(~keys[..., : -count - 1 : -1] & index_bits).long()
 
 
 @dataclass(frozen=True, repr=False)

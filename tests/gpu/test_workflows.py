@@ -188,7 +188,7 @@ def test_the_top_classes_of_a_large_scan_take_the_temperature(study, layers_seen
     model = pipeline(brightness_network(17), num_samples=3, always_present=[1], num_outlines=1)
     calibration = calibrate(model, study, tmp_path)
     monai_uq.evaluate(model, study[1], tmp_path / "dense", calibration)
-    monkeypatch.setattr("monai_uq.models.pipeline.MAX_DENSE_VALUES", 0)
+    monkeypatch.setattr("monai_uq.uncertainty.top_classes.MAX_DENSE_VALUES", 0)
     # Every class would go through the inferer's call.
     monkeypatch.setattr(monai_uq.MCDropoutInferer, "__call__", None)
     monai_uq.evaluate(model, study[1], tmp_path / "top", calibration)

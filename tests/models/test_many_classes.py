@@ -12,7 +12,7 @@ from scipy import ndimage
 from torch import nn
 
 import monai_uq
-from monai_uq.uncertainty.top_classes import TopClasses, find_largest
+from monai_uq.uncertainty.top_classes import TopClasses
 
 NUM_CLASSES = 24
 
@@ -69,7 +69,7 @@ def pipeline(chain, mode="gaussian"):
 
 def both_ways(monkeypatch, run):
     dense = run("dense")
-    monkeypatch.setattr("monai_uq.models.pipeline.MAX_DENSE_VALUES", 0)
+    monkeypatch.setattr("monai_uq.uncertainty.top_classes.MAX_DENSE_VALUES", 0)
     return dense, run("top")
 
 
@@ -138,16 +138,11 @@ def test_it_is_calibrated_and_scored_alike(tmp_path, monkeypatch):
 @pytest.mark.parametrize(("chain", "cause"), [("smoothed", "GaussianSmoothd"), ("logits", "interpolates the logits")])
 def test_a_scan_that_needs_every_class_and_cannot_hold_them_is_refused_at_once(chain, cause, tmp_path, monkeypatch):
     model, image = monai_uq.open_model(*pipeline(chain)), write_case(tmp_path, 0)
-    monkeypatch.setattr("monai_uq.models.pipeline.MAX_DENSE_VALUES", 0)
+    monkeypatch.setattr("monai_uq.uncertainty.top_classes.MAX_DENSE_VALUES", 0)
     monkeypatch.setattr("monai_uq.io.limits._BYTES_A_VALUE", 1e9)
     assert cause in refusal(model.predict, model.load(monai_uq.Case("a", image)))
     monkeypatch.setenv("MONAI_UQ_MAX_VOXELS", "1000")
     assert "30x26x11 voxels" in refusal(model.load, monai_uq.Case("a", image))
-
-
-def test_the_largest_are_found_as_by_a_plain_sort():
-    values = torch.randint(0, 50, (200, 3, 105), generator=torch.manual_seed(0)) / 7
-    assert torch.equal(find_largest(values, 8), values.argsort(descending=True, stable=True)[..., :8])
 
 
 def test_the_total_variance_errs_by_no_more_than_the_classes_left_out_can_explain():

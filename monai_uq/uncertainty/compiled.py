@@ -1,0 +1,44 @@
+"""Loops over voxels that Numba compiles, for work that would take arrays of every class through memory many times.
+
+Importing Numba takes a third of a second, so the modules of such loops are imported where they are called.
+"""
+
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+import numba
+import numpy as np
+import torch
+
+Loop = TypeVar("Loop", bound=Callable)
+
+# Sums may be taken in any order, which lets the processor add many values at once. NaN and infinity stay what they are.
+_OPTIONS = {"nogil": True, "error_model": "numpy", "fastmath": {"contract", "reassoc"}}
+
+
+def compiled(loop: Loop) -> Loop:
+    """Compile a function at its first call, and keep the machine code on disk for later processes."""
+    try:
+        return numba.njit(cache=True, **_OPTIONS)(loop)
+    except RuntimeError:  # Neither the package's folder nor the user's cache can be written, as in some containers.
+        return numba.njit(**_OPTIONS)(loop)
+
+
+def on_all_threads(loop: Callable, divided: Sequence[np.ndarray], *shared: object) -> None:
+    """Run ``loop(*divided, *shared)`` on Torch's number of threads, each with its part of the arrays' first axis."""
+    count = max(1, min(torch.get_num_threads(), len(divided[0])))
+    parts = zip(*(np.array_split(array, count) for array in divided), strict=True)
+    with ThreadPoolExecutor(count) as pool:
+        list((pool.map if count > 1 else map)(lambda part: loop(*part, *shared), parts))
+
+
+@compiled
+def insert_by_rank(values: np.ndarray, entries: np.ndarray, value: float, entry: int) -> None:
+    """Put an entry among those with the largest ``values``, which are in falling order. In a tie the first leads."""
+    place = len(values) - 1
+    if value > values[place]:
+        while place and value > values[place - 1]:
+            values[place], entries[place] = values[place - 1], entries[place - 1]
+            place -= 1
+        values[place], entries[place] = value, entry
