@@ -37,7 +37,7 @@ from monai_uq.models.identity import identity_key, network_checksum
 from monai_uq.models.keywords import ModelOptions, labels_in, postprocessing_in
 from monai_uq.models.model import Model, Scan, as_plane, check_label, require_channels
 from monai_uq.models.own_loader import files_for_loader, loading_from_memory, name_sources
-from monai_uq.models.precision import MixedPrecisionInferer
+from monai_uq.models.precision import MixedPrecisionInferer, with_amp
 from monai_uq.prediction.from_samples import SampledPrediction
 from monai_uq.prediction.from_top_classes import TopClassPrediction
 from monai_uq.prediction.label_steps import LabelSteps
@@ -65,7 +65,7 @@ class NetworkModel(Model):
         network: a module or function, or a list of them.
         preprocessing: of a dictionary with the image's path under ``image_key``.
         device: to which the networks are moved. By default they stay where they are.
-        amp: mixed precision, on a GPU.
+        amp: mixed precision. None leaves it off on a GPU, and to the inferer on a CPU.
 
     Attributes:
         num_classes: the channels of its output, or 0 if that is not known.
@@ -79,17 +79,18 @@ class NetworkModel(Model):
         preprocessing: Callable | None,
         inferer: Callable,
         device: torch.device | str | None = None,
-        amp: bool = False,
+        amp: bool | None = None,
         image_key: Hashable = "image",
     ) -> None:
-        self.network, self.preprocessing, self.inferer, self.image_key = network, preprocessing, inferer, image_key
+        self.network, self.preprocessing, self.image_key = network, preprocessing, image_key
+        self.inferer = with_amp(inferer, amp)
         members = as_members(network)
         weights = (weight for module in modules_of(members) for weight in module.parameters(recurse=False))
         self.device = torch.device(device or next(weights, torch.zeros(0)).device)
         for member in members:
             if isinstance(member, torch.nn.Module):
                 member.to(self.device)
-        self.mixed_precision = is_on(amp) and self.device.type == "cuda"
+        self.mixed_precision = is_on(amp or False) and self.device.type == "cuda"
 
     def load(self, case: Case) -> Scan:
         item: Made = apply_transform(self.preprocessing, dict(case))  # type: ignore[arg-type]
@@ -201,7 +202,7 @@ class PipelineModel(NetworkModel):
         spatial_dims: int = 0,
     ) -> None:
         preprocessing, postprocessing = options.get("preprocessing"), postprocessing_in(options)
-        super().__init__(network, preprocessing, inferer, options.get("device"), options.get("amp") or False, image_key)
+        super().__init__(network, preprocessing, inferer, options.get("device"), options.get("amp"), image_key)
         self.postprocessing = OwnPostprocessing(postprocessing, image_key, saves=False)
         self.labels, self.channel_names = labels_in(options), list[str]()
         self.num_channels, self.spatial_dims = num_channels, spatial_dims
