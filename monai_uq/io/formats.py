@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 
@@ -12,6 +13,8 @@ from monai_uq.base.grid import Grid
 
 # As MONAI's, which cannot be imported without torch.
 PathLike = str | os.PathLike
+# A file's path, the time of its last change, and its size.
+FileState = tuple[Path, int, int]
 
 # DICOM and ITK count towards the left and the back, and NIfTI the other way. The matrix is its own inverse.
 LPS_TO_RAS = RAS_TO_LPS = np.diag([-1.0, -1.0, 1.0, 1.0])
@@ -48,6 +51,7 @@ class ImageHeader:
         read: gives one of them, or with None all, as (X, Y, Z, volumes).
         in_time: whether they are known to be phases, and so are not channels.
         unmeasured: why the voxel size is not known along three axes, and how to mend that.
+        blocks: yields all its values in flat blocks, X changing fastest, if the format can be read piece by piece.
     """
 
     grid: Grid
@@ -55,6 +59,7 @@ class ImageHeader:
     read: Callable[[int | None], np.ndarray]
     in_time: bool = False
     unmeasured: str = ""
+    blocks: Callable[[], Iterator[np.ndarray]] | None = None
 
 
 @dataclass(frozen=True)
@@ -68,6 +73,12 @@ class ImageInMemory(os.PathLike):
         return self.name
 
     __str__ = __fspath__
+
+
+def state_of(path: Path) -> FileState:
+    """Return the key under which something may be remembered of a file until that changes."""
+    status = path.stat()
+    return path.absolute(), status.st_ctime_ns, status.st_size
 
 
 def is_nifti(path: PathLike) -> bool:

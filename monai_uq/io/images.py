@@ -1,5 +1,6 @@
 """Reading one image, in any format and with checks, and comparing grids."""
 
+import math
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -13,8 +14,9 @@ from nibabel.orientations import aff2axcodes, axcodes2ornt, inv_ornt_aff, io_ori
 
 from monai_uq.base.errors import InputError
 from monai_uq.base.grid import Grid
+from monai_uq.io.arrays import in_c_order, join_blocks, narrowest
 from monai_uq.io.dicom import open_dicom
-from monai_uq.io.fingerprints import FINGERPRINT_KEY, fingerprint
+from monai_uq.io.fingerprints import FINGERPRINT_KEY, fingerprint, remember, remembered
 from monai_uq.io.formats import (
     IMAGE_ENDINGS,
     SLICER_ENDING,
@@ -122,6 +124,14 @@ def read_image(path: PathLike, phase: int | None = None, orientation: str | None
 
     ``orientation`` is that of a file which gives none.
     """
+    return as_floats(read_compact(path, phase, orientation))
+
+
+def read_compact(path: PathLike, phase: int | None = None, orientation: str | None = None) -> MetaTensor:
+    """Read the same as :func:`read_image`, but as uint8 or int16 if it is such numbers, and in its file's layout.
+
+    So the tensor is seldom contiguous.
+    """
     header = open_image(path)
     grid = header.grid
     check_voxel_count(path, [*grid.shape, header.volumes] if header.volumes > 1 else grid.shape)
@@ -130,16 +140,41 @@ def read_image(path: PathLike, phase: int | None = None, orientation: str | None
     if phase is not None and phase not in range(header.volumes):
         raise InputError(f"{path}: has no phase {phase!r}, but only 0 to {header.volumes - 1}.")
     with naming_damage(path):
-        array = header.read(phase)
-    if array.dtype.kind not in "biuf":
-        raise InputError(f"{path}: holds complex numbers or colours. Save it with one real number a voxel.")
-    with np.errstate(over="ignore"):
-        # Torch turns the file's order of axes into its own several times faster than NumPy.
-        data = torch.from_numpy(np.require(array, np.float32, "W")).movedim(-1, 0).contiguous()
-    if not all(extreme.isfinite() for extreme in data.aminmax()):
-        count = int((~data.isfinite()).sum())
+        if header.blocks and phase is None:
+            shape = (*grid.shape, header.volumes)
+            array = join_blocks((_real(block, path) for block in header.blocks()), math.prod(shape))
+            array = array.reshape(shape, order="F")
+        else:
+            array = np.require(narrowest(_real(header.read(phase), path)), requirements="W")
+    if array.dtype.kind == "f" and not np.isfinite([array.min(), array.max()]).all():
+        count = np.count_nonzero(~np.isfinite(array))
         raise InputError(f"{path}: {count} voxels are NaN or infinite. Replace them with the background value.")
-    return _placed(data, grid, path, phase, orientation)
+    return _placed(torch.from_numpy(array).movedim(-1, 0), grid, path, phase, orientation)
+
+
+def as_floats(image: MetaTensor) -> MetaTensor:
+    """Return an image (C, X, Y, Z) from :func:`read_compact` as contiguous float32."""
+    return MetaTensor(torch.from_numpy(in_c_order(image.as_tensor().numpy(), np.float32)), meta=image.meta)
+
+
+def read_scan(path: PathLike, phase: int | None = None) -> MetaTensor:
+    """Read a case's first image as :func:`read_compact` does, with its fingerprint in its metadata."""
+    image = read_compact(path, phase)
+    image.meta[FINGERPRINT_KEY] = fingerprint(image)
+    if not isinstance(path, ImageInMemory):
+        remember(Path(path), phase, image.meta[FINGERPRINT_KEY])
+    return image
+
+
+def file_fingerprint(path: Path, phase: int | None = None) -> str:
+    """Return the fingerprint of a file, or of one ``phase`` of it. It is read only if this process has not yet."""
+    return remembered(path, phase) or read_scan(path, phase).meta[FINGERPRINT_KEY]
+
+
+def _real(values: np.ndarray, path: PathLike) -> np.ndarray:
+    if values.dtype.kind not in "biuf":
+        raise InputError(f"{path}: holds complex numbers or colours. Save it with one real number a voxel.")
+    return values
 
 
 def blank_image(path: PathLike) -> MetaTensor:
@@ -172,13 +207,14 @@ def _placed(
 
 def read_channels(paths: Sequence[PathLike], phase: int | None = None) -> MetaTensor:
     """Read several files as the channels of one image (C, X, Y, Z), on the grid of the first."""
-    return join_channels([read_image(path, phase) for path in paths])
+    return join_channels([as_floats(read_scan(paths[0], phase)), *(read_image(path, phase) for path in paths[1:])])
 
 
 def join_channels(sequences: Sequence[MetaTensor]) -> MetaTensor:
     """Return several images as the channels of one, with the grid and the fingerprint of the first."""
-    values = torch.cat([onto_grid(sequence, sequences[0], "bilinear") for sequence in sequences])
-    return MetaTensor(values, meta={**sequences[0].meta, FINGERPRINT_KEY: fingerprint(sequences[0])})
+    first, channels = sequences[0], [onto_grid(sequence, sequences[0], "bilinear") for sequence in sequences]
+    scan = first.meta.get(FINGERPRINT_KEY) or fingerprint(first)
+    return MetaTensor(torch.cat(channels) if channels[1:] else channels[0], meta={**first.meta, FINGERPRINT_KEY: scan})
 
 
 def as_matrix(affine: np.ndarray | torch.Tensor, rank: int = 3) -> np.ndarray:

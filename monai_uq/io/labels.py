@@ -11,7 +11,7 @@ from nibabel.affines import voxel_sizes
 
 from monai_uq.base.errors import InputError
 from monai_uq.io.formats import PathLike
-from monai_uq.io.images import as_matrix, describe_grid, is_image_file, read_image, source_of
+from monai_uq.io.images import as_floats, as_matrix, describe_grid, is_image_file, read_compact, source_of
 from monai_uq.io.label_tables import value_names
 from monai_uq.io.pictures import is_picture
 from monai_uq.io.placing import blank_like, in_frame_of, is_measured, resample_onto
@@ -57,20 +57,24 @@ def read_label(
     orientation: str | None = None,
     allow_masks: bool = False,
     described: Mapping[int, str] | None = None,
+    compact: bool = False,
 ) -> MetaTensor:
     """Read the label values (1, X, Y, Z) of a file on its own grid or, with ``allow_masks``, its one mask a channel.
 
     Args:
         names: of the model's structures. Segments and values that have names get their values from these.
         described: the names that the data set gives to its labels' values.
+        compact: whether it may stay as :func:`read_compact` gives it. Otherwise it is contiguous float32.
     """
     _require_one(path)
     if segment_names(path):
-        return read_label_on([blank_like(path)], path, names)
-    label = read_mask_picture(path) if is_picture(path) else read_image(path, orientation=orientation)
+        return read_label_on([blank_like(path)], path, names, compact=compact)
+    label = read_mask_picture(path) if is_picture(path) else read_compact(path, orientation=orientation)
     if len(label) != 1 and not (allow_masks and label.max() <= 1):
         raise InputError(f"{path}: has {len(label)} channels. A label needs one whole number a voxel.")
-    return _renumbered(label, names, names_of_values(path, described)) if names and len(label) == 1 else label
+    if names and len(label) == 1:
+        label = _renumbered(as_floats(label), names, names_of_values(path, described))
+    return label if compact else as_floats(label)
 
 
 def read_label_on(
@@ -80,6 +84,7 @@ def read_label_on(
     orientation: str | None = None,
     allow_masks: bool = False,
     described: Mapping[int, str] | None = None,
+    compact: bool = False,
 ) -> MetaTensor:
     """Read a label as :func:`read_label` does, onto the grid of the first of a case's ``images``. It may be DICOM."""
     _require_one(path)
@@ -94,13 +99,13 @@ def read_label_on(
             )
         values = as_label_values(structures, image.shape[1:])[None]
     else:
-        stored = read_label(path, names, orientation, allow_masks, described)
+        stored = read_label(path, names, orientation, allow_masks, described, compact=True)
         placed = _in_its_frame(stored, images)
         if placed is None:
             logger.info("%s: lies on another grid than %s, and is resampled onto that.", path, source_of(image))
         values = resample_onto(stored if placed is None else placed, image, order=0)
-    meta = {**image.meta, "filename_or_obj": str(path)}
-    return MetaTensor(torch.from_numpy(values).float(), meta=meta)
+    label = MetaTensor(torch.from_numpy(values), meta={**image.meta, "filename_or_obj": str(path)})
+    return label if compact else as_floats(label)
 
 
 def as_classes(label: torch.Tensor, values: Iterable[int], path: PathLike) -> torch.Tensor:

@@ -5,10 +5,10 @@ from pathlib import Path
 
 import nibabel as nib
 import numpy as np
-import torch
 from isal import igzip
 from monai.data import MetaTensor
 
+from monai_uq.io.arrays import in_file_order
 from monai_uq.io.formats import is_nifti
 from monai_uq.io.images import source_of
 from monai_uq.io.input_grid import affine_of, input_grid, loaded_affine
@@ -64,16 +64,14 @@ def write_map(map_: MetaTensor, output_dir: Path, case: str, name: str, names: M
 
 def to_nifti(map_: MetaTensor) -> nib.Nifti1Image:
     """Return a map (K, *spatial) as NIfTI that overlays its image in any viewer, and claims no unit that it lacks."""
-    values = map_.as_tensor().detach().cpu()
-    if map_.meta.get(KIND_KEY) == "label" or not values.is_floating_point():
-        lowest, highest = values.aminmax()
-        values = values.to(torch.uint8 if lowest >= 0 and highest <= 255 else torch.int32)
+    tensor = map_.as_tensor().detach().cpu()
+    values = (tensor.float() if tensor.is_floating_point() else tensor).numpy()
+    if map_.meta.get(KIND_KEY) == "label" or not tensor.is_floating_point():
+        dtype = np.dtype(np.uint8 if values.min() >= 0 and values.max() <= 255 else np.int32)
     else:
-        values = values.float()
-    if len(values) > 1:
-        values = values.reshape(*(*values.shape, 1, 1)[:4])
-    # In the file's order of axes, into which torch turns it faster than NumPy.
-    array = values.permute(0, *range(values.dim() - 1, 0, -1)).contiguous().squeeze(0).numpy().T
+        dtype = np.dtype(np.float32)
+    volumes = in_file_order(values.reshape((*values.shape, 1, 1)[:4]), dtype)
+    array = np.moveaxis(volumes, 0, 3) if len(values) > 1 else volumes.reshape(values.shape)[0]
     grid, source = input_grid(map_), source_of(map_)
     is_on_input = "original_affine" in map_.meta and np.allclose(affine_of(map_), loaded_affine(map_))
     affine = grid.viewer_affine if is_on_input else grid.affine @ np.linalg.solve(loaded_affine(map_), affine_of(map_))

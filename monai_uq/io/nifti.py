@@ -1,6 +1,7 @@
 """NIfTI files."""
 
 import math
+from collections.abc import Iterator
 from pathlib import Path
 from typing import IO
 
@@ -12,6 +13,7 @@ from nibabel.arrayproxy import ArrayProxy
 
 from monai_uq.base.errors import InputError
 from monai_uq.base.grid import Grid
+from monai_uq.io.arrays import BLOCK_VOXELS
 from monai_uq.io.formats import LPS_TO_RAS, ImageHeader, PathLike, in_millimetres, select_volume
 
 _UNIT_MM = {1: 1000.0, 3: 0.001}
@@ -52,6 +54,13 @@ def open_nifti(path: Path) -> ImageHeader:
             stream.read(1)  # Only at its end does gzip compare the checksum.
         return select_volume(array.reshape(*shape, -1, order="F"), volume)
 
+    def blocks() -> Iterator[np.ndarray]:
+        with _stream(path) as stream:
+            flat = ArrayProxy(stream, header, mmap=False).reshape((math.prod(sizes),))
+            for start in range(0, flat.shape[0], 4 * BLOCK_VOXELS):
+                yield flat[start : start + 4 * BLOCK_VOXELS]
+            stream.read(1)
+
     if _has_two_voxel_sizes(header):
         unmeasured = "gives two voxel sizes, one in its sform and one in pixdim. Make them agree."
     measured_axes = 0 if unmeasured else 3
@@ -60,7 +69,7 @@ def open_nifti(path: Path) -> ImageHeader:
     affine, unit_mm = _affine(header), _UNIT_MM.get(int(header["xyzt_units"]) % 8, 1.0)
     affine, viewer_affine = (in_millimetres(matrix, unit_mm) for matrix in (affine, _viewer_affine(header, affine)))
     grid = Grid(shape, affine, viewer_affine, measured_axes, bool(header["sform_code"] or header["qform_code"]))
-    return ImageHeader(grid, math.prod(sizes[3:]), read, unmeasured=unmeasured)
+    return ImageHeader(grid, math.prod(sizes[3:]), read, unmeasured=unmeasured, blocks=blocks)
 
 
 def has_right_angles(affine: np.ndarray, tolerance: float) -> bool:

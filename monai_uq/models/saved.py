@@ -10,7 +10,8 @@ from monai_uq.base.errors import InputError
 from monai_uq.base.regions import Voxels
 from monai_uq.base.settings import CalibrationKey
 from monai_uq.cases.case import Case
-from monai_uq.io.images import read_image
+from monai_uq.io.fingerprints import FINGERPRINT_KEY
+from monai_uq.io.images import as_floats, read_scan
 from monai_uq.io.labels import mask_files
 from monai_uq.io.placing import require_coverage
 from monai_uq.models.model import Model, Scan
@@ -19,7 +20,7 @@ from monai_uq.models.saved_forms import (
     Form,
     Structures,
     label_beside,
-    read_label_values,
+    read_label_runs,
     read_masks,
     read_probabilities,
 )
@@ -61,8 +62,12 @@ class SavedPredictions(Model):
             self.description += ", so there is no aleatoric map" if forms[1:] else ", so there is no map or confidence"
 
     def load(self, case: Case) -> Scan:
-        image = read_image(case.sources[0], case.phase)
-        return Scan(case, MetaTensor(image.as_tensor()[:1], meta=image.meta))
+        stored = read_scan(case.sources[0], case.phase)
+        image = MetaTensor(stored.as_tensor()[:1], meta=stored.meta)
+        if case.phase is not None or case.tensor is not None:
+            # Such a case's report_id is that of its whole file.
+            del image.meta[FINGERPRINT_KEY]
+        return Scan(case, as_floats(image) if self.has_probabilities else image)
 
     def predict(self, scan: Scan) -> Prediction:
         image, structures = scan.image, self.structures
@@ -123,7 +128,7 @@ class SavedPredictions(Model):
         """Return the label that nnU-Net saved beside its probabilities, or else paint the regions."""
         saved = label_beside(paths[0]) if len(paths) == 1 else None
         if saved:
-            return torch.from_numpy(read_label_values(saved, image, self.structures.names))
+            return torch.from_numpy(read_label_runs(saved, image, self.structures.names).as_array())
         label = torch.zeros(1, *image.shape[1:], dtype=torch.int32)
         regions = list(self.structures.regions.values())
         channels = list(range(len(regions)))

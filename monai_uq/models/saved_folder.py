@@ -18,6 +18,7 @@ from monai_uq.models.opinion.judged_masks import JudgedMasks
 from monai_uq.models.opinion.second_opinion import SecondOpinion
 from monai_uq.models.saved import SavedPredictions
 from monai_uq.models.saved_forms import Form, Structures
+from monai_uq.models.saved_labels import surveyed_labels
 from monai_uq.models.saved_members import (
     Member,
     holds_arrays,
@@ -76,6 +77,7 @@ class SavedFolder(OpenedModel):
 
     def assign_members(self, members: Sequence[Member], cases: Sequence[Case]) -> Assignment:
         """Return the model of what these members hold, and the cases with their predictions."""
+        surveyed_labels.clear()
         surveys = [survey_member(member, self.labels) for member in members]
         structures, forms = shared_structures(members, surveys, self.labels), [survey.form for survey in surveys]
         root = None if members[0].folder == self.folder else self.folder

@@ -3,7 +3,7 @@
 import zipfile
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import Enum
 from pathlib import Path
 
@@ -12,16 +12,17 @@ import torch
 from monai.data import MetaTensor
 
 from monai_uq.base.errors import InputError
-from monai_uq.base.regions import Voxels
+from monai_uq.base.regions import Voxels, joined
 from monai_uq.io.formats import naming_damage
-from monai_uq.io.images import image_stem, read_image, source_of, turn_like
+from monai_uq.io.images import image_stem, read_compact, read_image, source_of, turn_like
 from monai_uq.io.label_tables import value_names
 from monai_uq.io.labels import is_label_file, mask_files, read_label
 from monai_uq.io.pictures import is_picture
 from monai_uq.io.placing import place_on
 from monai_uq.io.segments import as_label_values, read_segments, segment_names
 from monai_uq.io.structure_names import describe_values, match_values, name_key, values_by_name
-from monai_uq.prediction.voxel_sets import group_by_value
+from monai_uq.models.saved_labels import SavedLabel
+from monai_uq.prediction.label_runs import LabelRuns
 
 # Probabilities that were stored in few bits add up only roughly.
 _ROUNDING = 0.02
@@ -54,14 +55,14 @@ class Structures:
     are_chosen: bool = False
 
 
-def read_stored(path: Path) -> torch.Tensor:
+def read_stored(path: Path) -> MetaTensor:
     """Return the values (C, *spatial) of one file, as they are stored."""
     if path.suffix != ".npz":
-        return (read_label(path) if is_picture(path) else read_image(path)).as_tensor()
+        return read_label(path) if is_picture(path) else read_compact(path)
     with naming_damage(path), np.load(path, allow_pickle=False) as archive:
         if "probabilities" not in archive:
             raise InputError(f'{path}: holds no "probabilities". Save it with nnUNetv2_predict --save_probabilities.')
-        return torch.from_numpy(archive["probabilities"].astype(np.float32))
+        return MetaTensor(torch.from_numpy(archive["probabilities"].astype(np.float32)))
 
 
 def refuse_archive_of_nnunet_v1(path: Path) -> None:
@@ -74,16 +75,22 @@ def refuse_archive_of_nnunet_v1(path: Path) -> None:
 
 
 def is_whole(values: torch.Tensor) -> bool:
+    """Return whether all values are whole numbers, but for rounding errors."""
+    if not values.is_floating_point():
+        return True
     # In parts, since whole copies of a large scan take longer than reading it.
-    return all(((part - part.round()).abs() < 1e-3).all() for part in values.flatten().split(2**17))
+    parts = torch.from_numpy(values.numpy().ravel(order="K")).split(2**17)
+    return all(((part - part.round()).abs() < 1e-3).all() for part in parts)
 
 
 def adds_up_to_one(channels: torch.Tensor) -> bool:
     """Return whether the channels add up to 1, wherever cropping has not left them all 0."""
-    total = channels.sum(dim=0)
+    if len(channels) < 2:
+        return False
+    total = channels.sum(dim=0, dtype=torch.float32)
     is_one = (total - 1).abs() < _ROUNDING
     # Interpolation leaves a rim between the two.
-    return len(channels) > 1 and bool(total.max() < 1 + _ROUNDING and is_one.sum() > 0.8 * (total > _ROUNDING).sum())
+    return bool(total.max() < 1 + _ROUNDING and is_one.sum() > 0.8 * (total > _ROUNDING).sum())
 
 
 def read_probabilities(path: Path, image: MetaTensor, structures: Structures) -> torch.Tensor:
@@ -131,20 +138,19 @@ def label_beside(archive: Path) -> Path | None:
     return next(filter(is_label_file, candidates), None) if archive.suffix == ".npz" else None
 
 
-def read_label_values(path: Path, image: MetaTensor, names: Mapping[int, str]) -> np.ndarray:
+def read_label_runs(path: Path, image: MetaTensor, names: Mapping[int, str]) -> LabelRuns:
     """Read a label's whole numbers (1, X, Y, Z) on the image's grid. Only segments are renumbered by ``names``."""
     if segment_names(path):
-        return as_label_values(read_segments(path, names, image), image.shape[1:])[None]
-    stored = read_label(path)
-    if not is_whole(stored.as_tensor()) or stored.min() < 0:
+        return LabelRuns.of(as_label_values(read_segments(path, names, image), image.shape[1:])[None])
+    stored = SavedLabel.read(path)
+    if not is_whole(torch.from_numpy(stored.runs.values)) or stored.runs.values.min() < 0:
         raise InputError(f"{path}: holds other values than whole numbers from 0, unlike the labels beside it.")
-    placed = place_on(stored, image, order=0)
-    return np.rint(placed, out=np.empty(placed.shape, np.int32), casting="unsafe")
+    placed = stored.placed_on(image)
+    return replace(placed, values=placed.values.round().astype(np.int32))
 
 
 def _read_labels(path: Path, image: MetaTensor, structures: Structures) -> Voxels:
-    label = read_label_values(path, image, structures.names).ravel()
-    by_value = group_by_value(label)
+    by_value = read_label_runs(path, image, structures.names).by_value()
     if is_picture(path) and set(by_value) == {255} and len(structures.names) == 1:
         return dict.fromkeys(structures.names, by_value[255])
     stored_names = {} if structures.regions else value_names(path)
@@ -162,7 +168,7 @@ def _read_labels(path: Path, image: MetaTensor, structures: Structures) -> Voxel
             "Name every value with --labels, or mend the file."
         )
     return {
-        value: by_value[own[0]] if len(own) == 1 else np.flatnonzero(np.isin(label, own))
+        value: by_value[own[0]] if len(own) == 1 else joined(by_value[part] for part in by_value.keys() & own)
         for value, own in parts.items()
         if by_value.keys() & own
     }
@@ -177,10 +183,11 @@ def _read_mask_files(folder: Path, image: MetaTensor, structures: Structures) ->
                 f"{folder}: has no mask of {name}, unlike the other cases. Save an empty one if nothing was found, "
                 "or name the structures to use with --labels."
             )
-        mask = read_label(file)
-        if len(mask[mask != 0].unique()) > 1:
+        mask = SavedLabel.read(file)
+        if np.count_nonzero(np.unique(mask.runs.values)) > 1:
             raise InputError(f"{file}: holds several values, and so is no mask of one structure. Save it as 0 and 1.")
-        masks[value] = np.flatnonzero(place_on(mask, image, order=0))
+        placed = mask.placed_on(image)
+        masks[value] = replace(placed, values=placed.values != 0).by_value().get(1, joined(()))
     return masks
 
 
@@ -197,7 +204,7 @@ def _structure_channels(stored: MetaTensor, path: Path, structures: Structures) 
 
 def _read_npz(path: Path, image: MetaTensor) -> MetaTensor:
     """Read nnU-Net's array, whose axes are its input's in reverse, perhaps turned to RAS. The .pkl is not loaded."""
-    values, beside = read_stored(path), label_beside(path)
+    values, beside = read_stored(path).as_tensor(), label_beside(path)
     label = read_image(beside) if beside else image
     values = values.permute(0, 3, 2, 1) if values.dim() == 4 else values
     readings = [

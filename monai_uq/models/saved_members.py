@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
-import torch
 
 from monai_uq.base.errors import InputError
 from monai_uq.cases.case import Case, folded
@@ -31,6 +30,7 @@ from monai_uq.models.saved_forms import (
     read_stored,
     refuse_archive_of_nnunet_v1,
 )
+from monai_uq.models.saved_labels import SavedLabel, surveyed_labels
 
 # A longer table, such as FreeSurfer's, is a catalogue: only the values that some file holds are structures.
 _MAX_LISTED = 16
@@ -174,7 +174,8 @@ def survey_member(member: Member, labels: Mapping[int, str]) -> Survey:
         if path.suffix == ".npz":
             refuse_archive_of_nnunet_v1(path)
         with suppress(InputError):  # It is named when its case is loaded.
-            values = read_stored(path)
+            stored = read_stored(path)
+            values = stored.as_tensor()
             num_channels = num_channels or len(values)
             are_exclusive &= adds_up_to_one(values) and not regions
             if path.suffix == ".npz" or not is_whole(values):
@@ -182,10 +183,12 @@ def survey_member(member: Member, labels: Mapping[int, str]) -> Survey:
                 break
             if len(values) > 1:
                 form = Form.CHANNEL_MASKS
-            elif names and values.max() > 1:
+                continue
+            label = SavedLabel.of(stored)
+            surveyed_labels.keep(path, label)
+            if names and label.runs.values.max() > 1:
                 break
-            else:
-                seen.append(_values_in(path, values))
+            seen.append(_values_in(path, label.runs.values))
     is_binary = form is Form.CHANNEL_MASKS or (form is Form.LABELS and seen and set(merge_names(seen)) <= {1})
     if is_binary and member.holds_no_scans and _lie_among_probabilities(paths, member.folder, num_channels):
         form = Form.PROBABILITIES
@@ -210,7 +213,7 @@ def _lie_among_probabilities(paths: Sequence[Path], folder: Path, num_channels: 
     others = [path for path in sorted(folder.iterdir()) if path not in own and is_image_file(path)]
     for path in [path for path in others if _ending_of(path) == ending][:_NUM_NEIGHBOURS]:
         with suppress(InputError):
-            values = read_stored(path)
+            values = read_stored(path).as_tensor()
             if len(values) == num_channels and not is_whole(values) and 0 <= values.min() <= values.max() <= 1:
                 return True
     return False
@@ -245,11 +248,9 @@ def described_structures(folder: Path) -> tuple[dict[int, str], dict[int, tuple[
     return nnunet_structures(description)
 
 
-def _values_in(path: Path, label: torch.Tensor) -> dict[int, str]:
-    """Return the structures of one label file, by their values."""
-    # Without the background, which is most of the voxels and would take long to sort.
-    marked = label.numpy()[label.numpy() != 0]
-    values, names = [int(value) for value in np.unique(marked.round()) if value], value_names(path)
+def _values_in(path: Path, held: np.ndarray) -> dict[int, str]:
+    """Return the structures of one label file, by their values. ``held`` has each of those at least once."""
+    values, names = [int(value) for value in np.unique(held.round()) if value], value_names(path)
     if is_picture(path) and values == [255] and 255 not in names:
         values = list(names) if len(names) == 1 else [1]
     listed = names if len(names) <= _MAX_LISTED else {}

@@ -2,7 +2,8 @@
 
 import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -10,13 +11,15 @@ from monai.data import MetaTensor
 
 from monai_uq.base.regions import Region, Voxels, joined
 from monai_uq.base.settings import CalibrationKey
+from monai_uq.io.arrays import BLOCK_VOXELS, places_in_file
 from monai_uq.io.runs import SOURCE_KEY
 from monai_uq.prediction.doubt import LabelPart, VoxelDoubt
 from monai_uq.prediction.lesions import find_lesions
-from monai_uq.prediction.majority import background_votes, exclusive_majority, mask_majority
+from monai_uq.prediction.majority import Votes, background_votes, exclusive_majority, mask_majority
 from monai_uq.prediction.maps import MapKind, tagged
 from monai_uq.prediction.outlines import BoxedProbability
 from monai_uq.prediction.prediction import MAX_SAVED_CLASSES
+from monai_uq.prediction.voxel_sets import find_among
 from monai_uq.prediction.voxels import VoxelPrediction
 
 
@@ -48,23 +51,14 @@ class MaskPrediction(VoxelPrediction):
         self.has_doubt = self.has_samples = len(members) > 1
         self.voxel_size = self.doubt_voxel_size = self.label_voxel_size = self.grid.voxel_size
         self._members = members
-        nothing = np.zeros(0, dtype=np.int64)
-        self._votes = {
-            value: np.unique(np.concatenate([member.get(value, nothing) for member in members]), return_counts=True)
-            for value in sorted(names)
-        }
         self.parts = [
-            LabelPart(value, voxels, self._doubt(voxels, *self._votes[value]), channel)
+            LabelPart(value, voxels, self._doubt_of(voxels, (value,)), channel)
             for channel, (value, voxels) in enumerate(self._majority().items())
         ]
 
     def _own_map(self, name: str) -> MetaTensor | None:
         if name == "seg":
-            label = np.zeros(math.prod(self.shape), dtype=np.int32)
-            # Where structures overlap, the smaller stays visible.
-            for part in sorted(self.parts, key=lambda part: -len(part.voxels)):
-                label[part.voxels] = part.value
-            return self._as_map(label[None], "label")
+            return self._as_label({part.value: part.voxels for part in self.parts})
         if name == "epistemic" and self.has_samples:
             return self._as_map(self._variance()[None], "variance")
         if name == "prob" and self.has_samples and len(self.parts) < MAX_SAVED_CLASSES:
@@ -91,11 +85,19 @@ class MaskPrediction(VoxelPrediction):
     def _summed_variances(self) -> dict[str, float]:
         return {"epistemic": float(self._variance().sum(dtype=float))} if self.has_samples else {}
 
+    @cached_property
+    def _votes(self) -> Votes:
+        return {
+            value: _count_votes(own[value] for own in self._members if value in own) for value in sorted(self.names)
+        }
+
     def _background_votes(self) -> np.ndarray:
         return background_votes(self._votes, self.num_members, self.shape)
 
     def _majority(self) -> dict[int, np.ndarray]:
         """Return the voxels that each structure wins."""
+        if self.num_members == 1:
+            return {value: self._members[0].get(value, joined(())) for value in sorted(self.names)}
         spacing = self.grid.spacing_or_pixels[: len(self.shape)]
         if self.activation == "softmax":
             return exclusive_majority(self._votes, self.num_members, self.shape, spacing)
@@ -104,19 +106,26 @@ class MaskPrediction(VoxelPrediction):
         }
         # Ties are shared out for each region by itself, but a region must still hold those that lie within it.
         for outer, inner in itertools.permutations(self.nested_values, 2):
-            if self.has_samples and set(self.nested_values[inner]) < set(self.nested_values[outer]):
+            if set(self.nested_values[inner]) < set(self.nested_values[outer]):
                 won[outer] = np.union1d(won[outer], won[inner])
         return won
 
     def _doubt_of_union(self, parts: Sequence[LabelPart], voxels: np.ndarray) -> VoxelDoubt:
-        unions = [joined(member[part.value] for part in parts if part.value in member) for member in self._members]
-        return self._doubt(voxels, *np.unique(np.concatenate(unions), return_counts=True))
+        return self._doubt_of(voxels, [part.value for part in parts])
 
-    def _doubt(self, chosen: np.ndarray, voxels: np.ndarray, counts: np.ndarray) -> VoxelDoubt:
-        """Return the doubt about the ``chosen`` among the ``voxels`` that so many members have marked."""
+    def _doubt_of(self, chosen: np.ndarray, values: Sequence[int]) -> VoxelDoubt:
+        """Return the doubt about the ``chosen`` voxels of one structure, or of a union of these ``values``."""
+        if self.num_members == 1:
+            voxels = counts = joined(())
+        elif len(values) == 1:
+            voxels, counts = self._votes[values[0]]
+        else:
+            voxels, counts = _count_votes(
+                joined(own[value] for value in values if value in own) for own in self._members
+            )
         shares = (counts / self.num_members).astype(np.float32)
         differing = 2 * shares * (1 - shares) * self.num_members / max(self.num_members - 1, 1)
-        return VoxelDoubt(self.shape, voxels, np.isin(voxels, chosen, assume_unique=True), shares, shares, differing)
+        return VoxelDoubt(self.shape, voxels, find_among(chosen, voxels)[0], shares, shares, differing)
 
     def _variance(self) -> np.ndarray:
         """Return the foreground's variance for one structure, and else the sum over all classes."""
@@ -128,7 +137,25 @@ class MaskPrediction(VoxelPrediction):
             variance[voxels] += counts / self.num_members * (1 - counts / self.num_members)
         return variance
 
-    def _as_map(self, flat: np.ndarray, kind: MapKind) -> MetaTensor:
-        map_ = tagged(torch.from_numpy(flat).view(-1, *self.shape), self.image, kind)
+    def _as_label(self, structures: Voxels) -> MetaTensor:
+        """Return a map with one value a voxel, which lies in memory as in its file and so needs no turning."""
+        shape = (*self.shape, 1)[:3]
+        label = np.zeros(math.prod(shape), np.uint8 if max(self.names, default=0) < 256 else np.int32)
+        # Where structures overlap, the smaller stays visible.
+        for value, voxels in sorted(structures.items(), key=lambda pair: -len(pair[1])):
+            for start in range(0, len(voxels), BLOCK_VOXELS):
+                label[places_in_file(voxels[start : start + BLOCK_VOXELS], shape)] = value
+        return self._as_map(label.reshape(shape, order="F")[None], "label")
+
+    def _as_map(self, values: np.ndarray, kind: MapKind) -> MetaTensor:
+        map_ = tagged(torch.from_numpy(values.reshape(len(values), *self.shape)), self.image, kind)
         map_.meta[SOURCE_KEY] = str(self.key.get("source", ""))
         return map_
+
+
+def _count_votes(members: Iterable[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
+    """Return the flat indices that any of several sets holds, and how many do."""
+    # This kind of sort merges sets that are in order already.
+    voxels = np.sort(np.concatenate([joined(()), *members]), kind="stable")
+    firsts = np.flatnonzero(np.diff(voxels, prepend=-1))
+    return voxels[firsts], np.diff(firsts, append=len(voxels))

@@ -11,7 +11,6 @@ from typing_extensions import Self
 
 from monai_uq.base.regions import Voxels, joined
 from monai_uq.base.settings import CalibrationKey
-from monai_uq.io.segments import as_label_values
 from monai_uq.prediction.doubt import LabelPart, VoxelDoubt
 from monai_uq.prediction.from_masks import MaskPrediction
 from monai_uq.prediction.lesions import places_of
@@ -89,7 +88,7 @@ class OpinionPrediction(MaskPrediction):
     def _own_map(self, name: str) -> MetaTensor | None:
         if name == OPINION:
             theirs = {value: opinion.voxels[opinion.values > 0.5] for value, opinion in self.opinions.items()}
-            return self._as_map(as_label_values(theirs, self.shape)[None], "label")
+            return self._as_label(theirs)
         if name == DISAGREEMENT:
             largest = np.zeros(math.prod(self.shape), dtype=np.float32)
             for part in self.parts:

@@ -86,12 +86,13 @@ class Intensities:
         """Return the intensities at the label's indices (..., 3), and NaN where the image was cropped away."""
         indices = np.round(apply_affine(self._to_image, places)).astype(int)
         nearest = indices.clip(0, np.subtract(self._values.shape, 1))
-        return np.where((indices == nearest).all(axis=-1), self._values[tuple(np.moveaxis(nearest, -1, 0))], np.nan)
+        values = self._values[tuple(np.moveaxis(nearest, -1, 0))].astype(np.float32)
+        return np.where((indices == nearest).all(axis=-1), values, np.nan)
 
     @cached_property
     def _black_and_bright(self) -> tuple[float, float]:
         step = math.ceil((self._values.size / (10 * _NUM_SAMPLES)) ** (1 / 3))
-        sample = self._values[::step, ::step, ::step]
+        sample = self._values[::step, ::step, ::step].astype(np.float32)
         sample = sample[np.isfinite(sample)]
         # The commonest value is often a blank background, of which scans hold more or less.
         sample = sample[sample > sample.min()] if len(sample) else sample

@@ -43,16 +43,21 @@ def read_truth(case: Case, prediction: Prediction, values_are_arbitrary: bool = 
     Args:
         values_are_arbitrary: the prediction's structures have only names, so that its values say nothing.
     """
-    truth, path = Truth(_read_structures(case, prediction, values_are_arbitrary)), case.labels[0]
-    if case.ignored_value is None or path.is_dir() or segment_names(path):
+    path = case.labels[0]
+    label = None if path.is_dir() or segment_names(path) else _placed(path, prediction)
+    truth = Truth(_read_structures(case, label, prediction, values_are_arbitrary))
+    if case.ignored_value is None or label is None:
         return truth
-    ignored = np.flatnonzero(_placed(path, prediction)[0] == case.ignored_value)
+    ignored = _marked(label[0] == case.ignored_value)
     if len(ignored) == math.prod(prediction.shape):
         raise InputError(f"{path}: has the ignore label everywhere, so nothing can be scored. Leave out the case.")
     return replace(truth, ignored=ignored)
 
 
-def _read_structures(case: Case, prediction: Prediction, values_are_arbitrary: bool) -> Voxels:
+def _read_structures(
+    case: Case, label: np.ndarray | None, prediction: Prediction, values_are_arbitrary: bool
+) -> Voxels:
+    """Return the true structures. ``label`` holds the values of the case's file, unless that has segments."""
     path, values = case.labels[0], prediction.values
     true_names = dict(case.label_names)
     segments = segment_names(path)
@@ -67,13 +72,12 @@ def _read_structures(case: Case, prediction: Prediction, values_are_arbitrary: b
         )
         if are_own:
             return by_value
-    elif path.is_dir():
+    elif label is None:
         files = {name_key(image_stem(file)) or image_stem(file): file for file in mask_files(path)}
         chosen = {value: files.get(name_key(name) or name) for value, name in _names_of(prediction).items()}
-        truth = {value: np.flatnonzero(_placed(file, prediction)) for value, file in chosen.items() if file}
+        truth = {value: _marked(_placed(file, prediction) != 0) for value, file in chosen.items() if file}
         return _one_label_a_voxel(_require_any(truth, path, prediction), prediction)
     else:
-        label = _placed(path, prediction)
         if len(label) > 1:
             return _from_masks(label, prediction, path)
         by_value, true_names = group_by_value(label), names_of_values(path, true_names)
@@ -186,10 +190,17 @@ def _placed(path: Path, prediction: Prediction) -> np.ndarray:
         if values.shape[1:] != image.shape[1:]:
             raise misses_its_image(label, image)
     else:
-        values = read_label_on([image], path, allow_masks=True).as_tensor()
-    if (values - values.round()).abs().max() > 0.01 or values.min() < -0.01:
+        values = read_label_on([image], path, allow_masks=True, compact=True).as_tensor()
+    stored = values.numpy().reshape(len(values), *frame.shape[1:])
+    is_whole = stored.dtype.kind != "f" or np.abs(stored - stored.round()).max() <= 0.01
+    if not is_whole or stored.min() < -0.01:
         raise InputError(f"{path}: holds other values than whole numbers from 0. Save it as a label.")
-    return values.round().int().reshape(len(values), *frame.shape[1:]).numpy()
+    return stored.round().astype(np.int32) if stored.dtype.kind == "f" else stored
+
+
+def _marked(mask: np.ndarray) -> np.ndarray:
+    """Return the flat indices of a mask. NumPy is slow to find them where it lies in memory as in its file."""
+    return group_by_value(mask).get(1, joined(()))
 
 
 def _names_of(prediction: Prediction) -> dict[int, str]:
@@ -267,7 +278,7 @@ def _from_masks(masks: np.ndarray, prediction: Prediction, source: Path | str) -
             "number a voxel, or one mask a structure."
         )
     channels = masks[-len(values) :]
-    by_value = dict(zip(prediction.nested_values or values, map(np.flatnonzero, channels), strict=True))
+    by_value = dict(zip(prediction.nested_values or values, map(_marked, channels != 0), strict=True))
     if not prediction.structures_overlap:
         shared = np.flatnonzero(np.count_nonzero(channels, axis=0) > 1)
         if any(_lies_within(voxels, shared) for voxels in by_value.values()):

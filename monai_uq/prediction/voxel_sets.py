@@ -7,6 +7,7 @@ import numpy as np
 from scipy import ndimage
 
 from monai_uq.base.regions import joined
+from monai_uq.prediction.label_runs import LabelRuns
 
 
 def find_among(voxels: np.ndarray, wanted: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -19,8 +20,7 @@ def find_among(voxels: np.ndarray, wanted: np.ndarray) -> tuple[np.ndarray, np.n
 
 def group_by_value(values: np.ndarray) -> dict[int, np.ndarray]:
     """Return the flat indices at which each whole number but 0 stands."""
-    groups = ndimage.value_indices(values.ravel(), ignore_value=0) if values.size else {}
-    return {int(value): indices for value, (indices,) in groups.items()}
+    return LabelRuns.of(values).by_value() if values.size else {}
 
 
 def count_boundary(voxels: np.ndarray, shape: Sequence[int]) -> int:

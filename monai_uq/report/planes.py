@@ -118,7 +118,7 @@ class Plane:
         indices[..., self.axes[0]], indices[..., self.axes[1]] = self.voxels[0][:, None], self.voxels[1]
         indices = apply_affine(np.linalg.solve(affine, self.affine), indices)
         inside = (np.abs(indices - (np.array(volume.shape) - 1) / 2) <= np.array(volume.shape) / 2).all(axis=-1)
-        values = map_coordinates(volume, np.moveaxis(indices, -1, 0), order=1, mode="nearest")
+        values = map_coordinates(volume, np.moveaxis(indices, -1, 0), np.float32, order=1, mode="nearest")
         return np.where(inside, values, beyond)
 
     def in_pixels(self, indices: np.ndarray) -> np.ndarray:

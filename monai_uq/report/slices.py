@@ -241,7 +241,7 @@ class Slices:
     @cached_property
     def _image(self) -> np.ndarray:
         """The first channel (X, Y, Z) of the image."""
-        return _volumes(self.prediction.image[:1])[0].astype(np.float32, copy=False)
+        return _volumes(self.prediction.image[:1])[0]
 
     def _anatomy(self, plane: Plane) -> np.ndarray:
         if self._picture is not None:

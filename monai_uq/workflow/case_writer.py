@@ -65,10 +65,11 @@ class CaseWriter:
                 self._write_surface(prediction.surface, result)
 
     def _write_margins(self, result: CaseResult) -> None:
-        seg = result.map("seg")
-        assert seg is not None
-        for own in result.regions:
-            for side, mask in {"inner": own.margins.inner, "outer": own.margins.outer}.items() if own.margins else ():
+        margins = [own.margins for own in result.regions if own.margins]
+        seg = result.map("seg") if margins else None
+        for own in margins:
+            assert seg is not None
+            for side, mask in {"inner": own.inner, "outer": own.outer}.items():
                 whole = np.zeros(result.prediction.shape, dtype=np.uint8)
                 whole[mask.box] = mask.inside
                 margin = MetaTensor(torch.from_numpy(whole[None]), meta=seg.meta)
