@@ -9,6 +9,9 @@ exclude_docs: |
   !/CHANGELOG.md
   !/docs/
   !/assets/
+  !/bundles/
+  /bundles/*/*
+  !/bundles/*/docs/README.md
   *.py
   __pycache__/
 use_directory_urls: false
@@ -22,34 +25,39 @@ theme:
   name: material
   font: false
   features: [navigation.sections, content.code.copy]
-plugins: [search, same-dir]
+plugins:
+  - search
+  - same-dir
+  - mkdocs-jupyter:
+      include: ["*.ipynb"]
+      include_source: true
 markdown_extensions: [pymdownx.superfences]
 nav:
   - README.md
-  - docs/tutorial.md
-  - docs/meaning.md
+  - Start with what you have:
+      - A MONAI network or bundle: docs/drop-in.md
+      - An nnU-Net: docs/nnunet.md
+      - Masks from any tool: docs/saved-predictions.md
+      - Labels to check: docs/audit.md
+      - Nothing yet (tutorial): docs/tutorial.md
+  - The two papers:
+      - docs/uncertainty.ipynb
+      - docs/stroke-paper.md
+      - docs/surface-paper.md
   - Guides:
-      - docs/nnunet.md
-      - docs/overlay.md
-      - docs/drop-in.md
-      - docs/python.md
-      - docs/saved-predictions.md
-      - docs/audit.md
-      - docs/findings.md
-      - docs/train.md
+      - docs/meaning.md
       - docs/calibrate.md
       - docs/lesions.md
       - docs/review.md
-      - docs/corrections.md
-      - docs/slicer-and-pacs.md
       - docs/study.md
-      - docs/monai-label.md
+      - docs/python.md
+      - docs/train.md
       - docs/runs.md
+      - docs/slicer-and-pacs.md
+      - docs/monai-label.md
   - Evidence:
       - docs/measured.md
       - docs/speed.md
-      - docs/stroke-paper.md
-      - docs/surface-paper.md
       - docs/data.md
   - Reference:
       - docs/commands.md
@@ -61,3 +69,9 @@ nav:
       - docs/wiring.md
       - docs/development.md
       - CHANGELOG.md
+  - Bundles:
+      - hippocampus_uq: bundles/hippocampus_uq/docs/README.md
+      - lung_nodule_uq: bundles/lung_nodule_uq/docs/README.md
+      - stroke_lesion_uq: bundles/stroke_lesion_uq/docs/README.md
+      - cardiac_contour_ppca: bundles/cardiac_contour_ppca/docs/README.md
+      - hippocampus_surface_ppca: bundles/hippocampus_surface_ppca/docs/README.md

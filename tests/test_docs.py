@@ -1,13 +1,13 @@
 """The docs' examples. Blocks marked "bash" run on phantoms with tiny settings; those marked "sh" install things."""
 
-import os
 import re
 import runpy
 import shutil
-import subprocess
 import sys
 from pathlib import Path
 
+import nbclient
+import nbformat
 import pytest
 from foreign_bundles import write_bundle
 from helpers import (
@@ -22,6 +22,7 @@ from helpers import (
     refusal,
     save,
 )
+from manual import CHECKOUT, blocks, commands_of
 from monai.data import DataLoader, Dataset
 from monai.engines import SupervisedEvaluator
 from monai.inferers import SlidingWindowInferer
@@ -32,7 +33,6 @@ from studies import write_members, write_study
 import monai_uq
 from monai_uq.cli import main
 
-CHECKOUT = Path(__file__).parents[1]
 PAGES = [CHECKOUT / "README.md", *sorted(CHECKOUT.glob("docs/*.md")), *sorted(CHECKOUT.glob("bundles/*/docs/*.md"))]
 # What is added to a command that holds the text on the left. The last of two equal options counts.
 SHRINK = {
@@ -51,15 +51,20 @@ SHRINK = {
     "sources.py": {"num_samples": 2},
     "surface_table.py": {"methods": "direct", "fields": "small_field", "steps_per_epoch": 1},
 }
-
-
-def blocks(page, language):
-    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(encoding="utf-8"), re.MULTILINE | re.DOTALL)
+NUMBER = r"\d+(?:[.,]\d+)*"
+NOTEBOOKS_CLAIMS = """
+assert result.aleatoric[0, 1, :, 16:].sum() > 1.5 * result.aleatoric[0, 1, :, :16].sum()
+assert result.epistemic[0].sum() < result.aleatoric[0].sum()
+missed = test_masks[1] & (result.mean[1, 1] < 0.5)
+assert missed.sum() > 20 and result.total[1, 1][missed].median() < 0.1
+is_faint = gaussian.mean[..., 1] > 16
+assert half_axes[is_faint].mean() > 1.2 * half_axes[~is_faint].mean()
+"""
 
 
 def pages_with(language):
-    """test_installed.py follows the tutorial, from a wheel and at its full size."""
-    pages = [page for page in PAGES if blocks(page, language) and page.name != "tutorial.md"]
+    """test_installed.py follows the tutorial from a wheel, and the nnU-Net's guide runs beside the tests' nnU-Nets."""
+    pages = [page for page in PAGES if blocks(page, language) and page.name not in ("tutorial.md", "nnunet.md")]
     return pytest.mark.parametrize("page", pages, ids=[str(page.relative_to(CHECKOUT)) for page in pages])
 
 
@@ -77,7 +82,7 @@ def data(tmp_path_factory):
     shutil.copytree(root / "test" / "images", root / "scans")
     write_members(root / "saved", 2, range(4))
     write_study(root / "cohort", range(10))
-    write_members(root / "saved_masks", 1, range(10))
+    write_members(root / "masks", 1, range(10))
     write_stroke_slices(root / "SOOP", 15)
     write_isles_2015(root / "SISS")
     write_isles_2015(root / "SPES", SPES)
@@ -108,15 +113,6 @@ def test_the_readmes_drop_in(tmp_path, monkeypatch):
     assert (load("maps/scan/scan_prob.nii.gz").argmax(axis=3) == load("labels/scan/scan_trans.nii.gz")).all()
 
 
-def commands_of(page, data):
-    """Bash expands the examples, and they run in this process: each would spend seconds importing MONAI."""
-    recorders = [f"{name}() {{ printf '%s\\t' {name} \"$@\"; echo; }}" for name in ("python", "monai-uq")]
-    # One fold of the five shows that the loop is right.
-    script = "\n".join(["set -eu", *recorders, *blocks(page, "bash")]).replace("in 0 1 2 3 4;", "in 0;")
-    lines = subprocess.check_output(["bash", "-c", script], env=os.environ | {"DATA": str(data)}, text=True)
-    return [line.split("\t")[:-1] for line in lines.splitlines()]
-
-
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:Flipping axis", "ignore:The values all lie")
 @pages_with("bash")
@@ -124,17 +120,16 @@ def test_shell_examples(page, data, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for name in ("bundles", "benchmarks"):
         Path(name).symlink_to(CHECKOUT / name)
+    # The guides name their data as folders in the working directory, and the evidence pages as folders in $DATA.
+    for folder in data.iterdir():
+        Path(folder.name).symlink_to(folder)
     monkeypatch.syspath_prepend(CHECKOUT / "benchmarks")
-    for program, *arguments in commands_of(page, data):
+    for program, *arguments in commands_of(page, DATA=data):
         for text, options in SHRINK.items():
             if text in " ".join(arguments) and program == "python":
                 arguments += [part for name, value in options.items() for part in (f"--{name}", str(value))]
         if program == "monai-uq":
-            if "--margins" in arguments and "--calibration" not in arguments:
-                # The shipped calibration holds for the bundle's own number of samples alone.
-                message = refusal(main, [*arguments, "--num_samples", "2"], kind=SystemExit)
-                assert "that of the weights was made with num_samples 10, not 2" in message
-            elif arguments[0] in ("predict", "calibrate", "evaluate") and "saved" not in arguments[1]:
+            if arguments[0] in ("predict", "calibrate", "evaluate") and not arguments[1].startswith(("saved", "masks")):
                 arguments += ["--num_samples", "2"]
             if "--min_dice" in arguments and "--calibration" in arguments:
                 # Two patients calibrate, which is too few for a decision.
@@ -158,6 +153,33 @@ def test_shell_examples(page, data, tmp_path, monkeypatch):
             monkeypatch.setattr(sys, "argv", arguments)
             runpy.run_path(arguments[0], run_name="__main__")
     assert any(Path("runs").glob("**/*.*"))
+
+
+@pytest.mark.slow
+def test_the_notebook_draws_what_it_says(tmp_path):
+    notebook = nbformat.read(CHECKOUT / "docs" / "uncertainty.ipynb", as_version=4)
+    notebook.cells.append(nbformat.v4.new_code_cell(NOTEBOOKS_CLAIMS))
+    nbclient.execute(notebook, cwd=str(tmp_path))
+    outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
+    assert sum("image/png" in output.get("data", {}) for output in outputs) == 3
+
+
+def section_of(page, anchor):
+    """The text under the second-level heading with this anchor, or the whole page without one."""
+    text = page.read_text(encoding="utf-8")
+    sections = {part.partition("\n")[0].lower().replace(" ", "-"): part for part in text.split("\n## ")}
+    return sections[anchor] if anchor else text
+
+
+def test_the_readmes_figures_are_those_of_the_pages_that_it_cites():
+    table = section_of(CHECKOUT / "README.md", "how-well-it-works")
+    rows = re.findall(r"^\| \[.+\]\(([^#]+)#?(.*?)\) \|(.+)\|(.+)\|$", table, re.MULTILINE)
+    assert len(rows) == table.count("\n|") - 2
+    for page, anchor, *cells in rows:
+        source = set(re.findall(NUMBER, section_of(CHECKOUT / page, anchor)))
+        figures = set(re.findall(NUMBER, " ".join(cells)))
+        assert figures
+        assert figures <= source, f"{page}#{anchor}"
 
 
 def test_the_pages_that_messages_and_bundles_name_exist():

@@ -11,12 +11,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 from helpers import load, read_table
+from manual import CHECKOUT, blocks
 from viewer_runs import serving
 
 import monai_uq
 
 pytestmark = pytest.mark.slow
-CHECKOUT = Path(__file__).parents[1]
 
 
 def call(*command, **options):
@@ -44,8 +44,7 @@ def from_wheel(tmp_path_factory):
 def tutorial(from_wheel, tmp_path_factory):
     """The folder in which the tutorial's commands have run, as they stand."""
     folder, site = tmp_path_factory.mktemp("tutorial"), from_wheel[0] / "site"
-    page = (CHECKOUT / "docs" / "tutorial.md").read_text(encoding="utf-8")
-    script = "".join(re.findall(r"^```bash\n(.*?)^```", page, re.MULTILINE | re.DOTALL))
+    script = "".join(blocks(CHECKOUT / "docs" / "tutorial.md", "bash"))
     path = os.pathsep.join([str(site / "bin"), str(Path(sys.executable).parent), os.environ["PATH"]])
     call("bash", "-eu", "-c", script, cwd=folder, env=os.environ | {"PYTHONPATH": str(site), "PATH": path})
     return folder

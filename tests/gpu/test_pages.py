@@ -8,13 +8,13 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
-from string import Template
 
 import pytest
 import torch
 from foreign_bundles import write_bundle
 from gpu_runs import HALF_ON_THE_GPU, assert_ran_on_the_gpu, assert_tempered, assert_variances_add_up
 from helpers import TINY_HIPPOCAMPUS, dropout_net, load, noise, read_table, save, section_of
+from manual import CHECKOUT, blocks
 from monai.data import DataLoader, Dataset
 from monai.engines import SupervisedEvaluator
 from monai.inferers import SlidingWindowInferer
@@ -26,7 +26,6 @@ from monai_uq.cli import main
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:Flipping axis", "ignore:The values all lie")]
 
-CHECKOUT = Path(__file__).parents[2]
 README, TUTORIAL = CHECKOUT / "README.md", CHECKOUT / "docs" / "tutorial.md"
 # What is added to each command. The last of two equal options counts.
 SHORTER = {
@@ -40,17 +39,11 @@ FEW_STEPS = {"features": [8, 16], "steps_per_epoch": 30, "max_epochs": 1, "patch
 TUTORIAL_TRAINING = {} if torch.cuda.is_available() else FEW_STEPS
 
 
-def blocks(page, languages):
-    return re.findall(rf"^```(?:{languages})\n(.*?)^```", page.read_text(encoding="utf-8"), re.MULTILINE | re.DOTALL)
-
-
-def commands_of(page, **variables):
+def commands_of(page):
     """The words of each of our commands and each call of MONAI's runner, but for the viewer, which never ends."""
     for line in re.split(r"\n|&&", "".join(blocks(page, "sh|bash")).replace("\\\n", " ")):
-        words = [Template(word).safe_substitute(variables) for word in shlex.split(line, comments=True)]
-        if len(words) == 1 and "=" in words[0]:
-            variables.update([words[0].split("=", 1)])
-        elif words[1:3] == ["-m", "monai.bundle"] or (words[:1] == ["monai-uq"] and words[1] != "review"):
+        words = shlex.split(line, comments=True)
+        if words[1:3] == ["-m", "monai.bundle"] or (words[:1] == ["monai-uq"] and words[1] != "review"):
             yield words
 
 
@@ -88,12 +81,11 @@ def run_command(layers_seen, tmp_path, monkeypatch):
 
 
 def test_the_readmes_commands(run_command, tmp_path, monkeypatch):
-    data = tmp_path / "data"
-    write_bundle(data / "my_bundle", "no_activation")
-    write_study(data / "labelled", range(19))
-    shutil.copytree(write_study(data / "test", [19, 20]) / "images", data / "scans")
+    write_bundle(tmp_path / "my_bundle", "no_activation")
+    write_study(tmp_path / "labelled", range(19))
+    shutil.copytree(write_study(tmp_path / "test", [19, 20]) / "images", tmp_path / "scans")
     monkeypatch.setattr("monai_uq.demo.write_organ_phantoms", lambda folder: monai_uq.write_organ_phantoms(folder, 6))
-    for words in commands_of(README, DATA=str(data)):
+    for words in commands_of(README):
         run_command(words, **TINY_HIPPOCAMPUS, max_epochs=1)
     for training in ("demo/training", "runs/first"):
         assert_ran_on_the_gpu(tmp_path / training, "training_run.json")
