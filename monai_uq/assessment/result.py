@@ -84,24 +84,24 @@ class RegionResult:
 
 @dataclass(frozen=True, repr=False)
 class CaseResult:
-    """All that is known of one case. It prints a summary, and draws itself in a notebook.
+    """Result of one case, which prints a summary and draws itself in a notebook.
 
     ``result["liver"]`` or ``result[1]`` is the result of a structure or a union, with its ``size``, ``confidence``,
     ``verdict``, ``measures`` and ``margins``.
 
     Attributes:
-        scan: its case, as the model has loaded it.
-        prediction: the calibrated one, with its regions and maps.
-        verdict: its ``decision`` and ``reason``, ``expected_dice``, ``expected_dice_low`` and ``familiarity``.
+        scan: the case as the model has loaded it.
+        prediction: the calibrated prediction.
+        verdict: the ``decision``, ``reason``, ``expected_dice``, ``expected_dice_low`` and ``familiarity``.
         confidence: the mean of its structures' confidences.
-        regions: the results of its structures, then of any unions, then of any lesions and candidates.
-        raw_scores: those of which a confidence can be made, by name.
-        calibration: the one that was applied, or None.
-        options: those that it was assessed with.
+        regions: the results of the structures, then the unions, then the lesions.
+        raw_scores: the uncertainty scores from which a confidence can be made.
+        calibration: the calibration that was applied, or None.
+        options: the options that were applied.
         uncalibrated: the prediction as the model gave it.
-        comparison: with its labels, of which there may be none, or one a rater.
-        measured: what its measures were taken with, if any were asked for.
-        seed: of its outlines.
+        comparison: the comparison with any ground truth.
+        measured: the inputs of any measures.
+        seed: the seed of the plausible outlines.
 
     Example:
         >>> head = result["head"]

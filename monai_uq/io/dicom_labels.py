@@ -1,4 +1,17 @@
-"""Reading the structures of a DICOM Segmentation or an RT Structure Set onto the voxels of a scan."""
+"""Reading the structures of a DICOM Segmentation or an RT Structure Set onto the voxels of a scan.
+
+- A frame or contour fills its own slice, so slices without one stay empty. On a scan with thinner slices, it fills the
+  thickness of those on which it was drawn.
+- Outlines of several series or phases each go to the images that they refer to. A NIfTI copy does not say which it is,
+  and is refused.
+- A fractional segment holds the voxels above half of the Maximum Fractional Value.
+- A segment that is coded or labelled as background is no structure, and a coded side joins a segment's name.
+- A contour within another, or a keyhole, is a hole, and a contour within a hole is an island. Contours that cross or
+  are repeated are united, unless their type is CLOSEDPLANAR_XOR.
+- A voxel whose centre lies on a contour belongs to it. A contour too small to hold a centre takes the voxel in which it
+  lies. A marker, which has only points, is empty.
+- A file whose tags contradict its data is refused.
+"""
 
 from collections import defaultdict
 from collections.abc import Collection

@@ -40,7 +40,9 @@ class ProbabilityMetric(CaseMetric):
 
 
 class BrierScoreMetric(ProbabilityMetric):
-    """Squared error of probabilities (B, K, *spatial), against class indices (B, 1, *spatial) or a mask a channel.
+    """Brier score: the squared error of the probabilities.
+
+    It takes probabilities (B, K, *spatial), and class indices (B, 1, *spatial) or one mask a channel.
 
     Args:
         activation: "softmax" sums over the classes, and "sigmoid" averages over the channels.
@@ -52,14 +54,21 @@ class BrierScoreMetric(ProbabilityMetric):
 
 
 class NegativeLogLikelihoodMetric(ProbabilityMetric):
-    """The negative log-likelihood in nats a voxel, with the inputs and arguments of :class:`BrierScoreMetric`."""
+    """Negative log-likelihood in nats a voxel.
+
+    The inputs and arguments are those of :class:`BrierScoreMetric`.
+    """
 
     def _compute_case(self, y_pred: torch.Tensor, y: torch.Tensor) -> float:
         return negative_log_likelihood(*counted_voxels(y_pred, y, self.activation, self.margin), self.activation)
 
 
 class ErrorDetectionMetric(CaseMetric):
-    """:func:`compute_error_auroc` of labels and uncertainty, stacked as (B, 2, *spatial), against (B, 1, *spatial)."""
+    """Error AUROC as a cumulative metric.
+
+    It takes labels and uncertainty, stacked as (B, 2, *spatial), and the ground truth (B, 1, *spatial). See
+    :func:`compute_error_auroc`.
+    """
 
     def __init__(self, margin: float = 2) -> None:
         super().__init__()
@@ -71,7 +80,9 @@ class ErrorDetectionMetric(CaseMetric):
 
 
 class FilteredDiceMetric(CaseMetric):
-    """The QU-BraTS score, as a mean over the labels. Inputs are those of :class:`ErrorDetectionMetric`.
+    """Uncertainty score of the QU-BraTS challenge.
+
+    It is a mean over the labels. The inputs are those of :class:`ErrorDetectionMetric`.
 
     Uncertainty runs from 0 to 1. A negative true label marks background outside the brain, which counts for Dice alone.
     The buffer also has the areas under the curves of Dice, filtered true positives and filtered true negatives.
@@ -90,7 +101,9 @@ class FilteredDiceMetric(CaseMetric):
 
 
 class RiskCoverageMetric(CaseMetric):
-    """The risk that remains among the most confident cases, of confidences (B, 1) and risks (B, 1). Lower is better.
+    """Risk among the most confident cases, such as the AURC.
+
+    It takes confidences (B, 1) and risks (B, 1). Lower is better.
 
     Args:
         measure: "mean_selective_risk" is the mean of :func:`compute_risk_coverage`. "aurc" is the area under that
@@ -109,7 +122,10 @@ class RiskCoverageMetric(CaseMetric):
 
 
 class IntervalCoverageMetric(CaseMetric):
-    """The share of true sizes (B, S) within their intervals (B, S, 2). A size without one, as NaN, is left out."""
+    """Share of true sizes within their intervals.
+
+    It takes intervals (B, S, 2) and true sizes (B, S). A size whose interval is NaN is left out.
+    """
 
     def _compute_case(self, y_pred: torch.Tensor, y: torch.Tensor) -> float:
         is_held = (y_pred[:, 0] <= y) & (y <= y_pred[:, 1])
@@ -117,7 +133,10 @@ class IntervalCoverageMetric(CaseMetric):
 
 
 class IntervalWidthMetric(CaseMetric):
-    """The mean width of the intervals. Inputs are those of :class:`IntervalCoverageMetric`."""
+    """Mean width of the intervals.
+
+    The inputs are those of :class:`IntervalCoverageMetric`.
+    """
 
     def _compute_case(self, y_pred: torch.Tensor, y: torch.Tensor) -> float:
         return float(y_pred.diff(dim=1).nanmean())

@@ -15,7 +15,9 @@ def near_foreground(foreground: np.ndarray, margin: float) -> np.ndarray:
 
 
 def compute_error_auroc(uncertainty: np.ndarray, y_pred: np.ndarray, y: np.ndarray, margin: float = 2) -> float:
-    """Return the probability that a wrong voxel is more uncertain than a right one, or NaN if either kind is absent.
+    """Return the AUROC with which the uncertainty finds wrong voxels.
+
+    That is the chance that a wrong voxel is more uncertain than a right one, or NaN if either kind is absent.
 
     Only voxels within ``margin`` voxels of the predicted or true foreground count: the far background is
     certain and right, and would bring any map close to 1.

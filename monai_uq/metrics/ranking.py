@@ -8,7 +8,10 @@ from scipy.stats import spearmanr
 
 
 def compute_risk_coverage(confidence: ArrayLike, risk: ArrayLike) -> np.ndarray:
-    """Return the mean risk of the 1, 2, ... N most confident cases. Ties share their risks; NaN risks are left out."""
+    """Return the risk-coverage curve.
+
+    That is the mean risk of the 1, 2, ... N most confident cases. Ties share their risks, and NaN risks are left out.
+    """
     confidence, risk = _defined(confidence, risk)
     _, group, counts = np.unique(-confidence, return_inverse=True, return_counts=True)
     ordered = np.repeat(np.bincount(group, risk) / counts, counts)

@@ -26,7 +26,7 @@ _OUR_COLUMNS = re.compile(
 
 @dataclass(frozen=True)
 class Options:
-    """What is measured and judged of each prediction.
+    """Options that say what is measured and judged of each prediction.
 
     :func:`assess`, :func:`predict`, :func:`calibrate` and :func:`evaluate` take each as a keyword. Those that are given
     to :func:`open_model` become that model's defaults.

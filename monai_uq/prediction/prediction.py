@@ -34,7 +34,9 @@ MAX_SAVED_CLASSES = 16
 
 
 class Prediction(ABC):
-    """The voxels or the surface that a model has found in one scan. All of its tensors lie on the CPU.
+    """Segmentation and maps of one scan, as a model returns them.
+
+    It holds voxels or a surface, and all of its tensors lie on the CPU.
 
     A model of your own returns one from :meth:`from_probabilities`.
 

@@ -29,7 +29,9 @@ def write_analysis(
     cases: Sequence[str] | None = None,
     top_fraction: float = 0.01,
 ) -> Path:
-    """Write ``means.csv``, ``bands.csv``, ``regions.csv``, ``joint_density.png`` and ``panel_CASE.png``.
+    """Write the tables and figures of Kwon et al. for some runs.
+
+    They are ``means.csv``, ``bands.csv``, ``regions.csv``, ``joint_density.png`` and ``panel_CASE.png``.
 
     Args:
         runs: folders for :func:`read_run`, or each run's cases by its title. Regions and Dice need true labels.

@@ -22,7 +22,9 @@ _ROWS = ("30% ellipses, coloured by direction", "least sure vertex: 30, 95, 99.9
 
 
 def plot_contours(surface: PlacedSurface, image: MetaTensor, path: PathLike, truth: np.ndarray | None = None) -> None:
-    """Save up to four slices, each with its ellipses, one vertex's regions, and sampled contours.
+    """Draw contours with their uncertainty ellipses.
+
+    It saves up to four slices, each with its ellipses, one vertex's regions, and sampled contours.
 
     The mean is cyan and the truth red. Slices are shown as they are stored, with the first axis to the right.
 

@@ -23,7 +23,10 @@ _VIEWS = {
 
 
 def plot_shape_modes(model: ShapeModel, path: PathLike, num_modes: int = 8) -> None:
-    """Save the first modes at two standard deviations to either side of the mean shape."""
+    """Draw the first modes of a shape model.
+
+    Each lies at two standard deviations to either side of the mean shape.
+    """
     from matplotlib.collections import LineCollection
 
     mean, basis, cells = (tensor.cpu().numpy() for tensor in (model.mean, model.basis(), model.cells))
@@ -47,7 +50,10 @@ def plot_shape_modes(model: ShapeModel, path: PathLike, num_modes: int = 8) -> N
 
 
 def plot_mesh(surface: PlacedSurface, path: PathLike) -> None:
-    """Save three views of a mesh, coloured by the half-width of its 95% band along the normal."""
+    """Draw a mesh coloured by its uncertainty.
+
+    It saves three views, whose colour is the half-width of the 95% band along the normal.
+    """
     total = surface.result.total
     bands = surface.calibration.radius(0.95, 1) * total.std_along(vertex_normals(total.mean, surface.cells))[0].numpy()
     figure = new_figure(11, 4)

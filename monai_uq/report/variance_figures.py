@@ -28,7 +28,9 @@ _SMALLEST = 1e-12
 
 
 def plot_uncertainty_panel(rows: Mapping[str, CaseMaps], path: PathLike, axis: int = 2) -> None:
-    """Save figure 1 of Kwon et al.: image, truth, prediction, aleatoric, epistemic and total variance.
+    """Draw segmentations beside their variance maps (figure 1 of Kwon et al.).
+
+    It saves the image, ground truth and prediction, and the aleatoric, epistemic and total variance.
 
     A row shows the slice with the most true foreground, or without a truth the most predicted foreground,
     so rows of one labelled case show the same slice. Left is on the left, and a 2D picture, which has no known sides,
@@ -53,7 +55,9 @@ def plot_uncertainty_panel(rows: Mapping[str, CaseMaps], path: PathLike, axis: i
 
 
 def plot_joint_density(runs: Mapping[str, Sequence[CaseMaps]], path: PathLike, top_fraction: float = 0.01) -> None:
-    """Save figure 2 of Kwon et al.: for each run, the density among the voxels of highest aleatoric variance.
+    """Draw aleatoric against epistemic variance (figure 2 of Kwon et al.).
+
+    For each run, it saves the density among the voxels of highest aleatoric variance.
 
     The axes are logarithmic, and shared between runs whose variances have one unit.
     """

@@ -22,7 +22,9 @@ _Key = TypeVar("_Key")
 
 @dataclass(frozen=True)
 class MeanUncertainty:
-    """Means over a set of voxels, pooled over cases. They are NaN for an empty set.
+    """Mean variances over a set of voxels.
+
+    The voxels of all cases are pooled, and the means of an empty set are NaN.
 
     Attributes:
         voxels: size of the set.
@@ -39,14 +41,20 @@ class MeanUncertainty:
 
 
 def compute_mean_uncertainty(cases: Sequence[CaseMaps]) -> MeanUncertainty:
-    """Return the paper's table 2: the means over every voxel, background included."""
+    """Return the mean variances over all voxels (table 2 of Kwon et al.).
+
+    The background is included.
+    """
     return _pool(cases, lambda _, aleatoric: {"all": np.ones(aleatoric.shape, dtype=bool)})["all"]
 
 
 def compute_uncertainty_by_band(
     cases: Sequence[CaseMaps], edges: Sequence[float] = PAPER_BANDS
 ) -> dict[tuple[float, float], MeanUncertainty]:
-    """Return the paper's table 3: the means where ``low < aleatoric <= high``, for each pair of ``edges``."""
+    """Return the mean variances in bands of aleatoric variance (table 3 of Kwon et al.).
+
+    A band has the voxels with ``low < aleatoric <= high``, for each pair of ``edges``.
+    """
     bands = list(pairwise(edges))
     if not bands or any(low >= high for low, high in bands):
         raise InputError(f"edges is {edges}, but must be two or more rising numbers.")
@@ -54,7 +62,9 @@ def compute_uncertainty_by_band(
 
 
 def compute_uncertainty_by_region(cases: Sequence[CaseMaps]) -> dict[str, MeanUncertainty]:
-    """Return the means over regions of the true and predicted labels. The regions overlap.
+    """Return the mean variances at boundaries, in interiors and in errors.
+
+    These regions of the true and predicted labels overlap:
 
     - "boundary": voxels on either side of a face between two true labels. "interior": the other true foreground.
     - "found": true foreground that is predicted as foreground. "missed": the rest of it.
@@ -65,7 +75,9 @@ def compute_uncertainty_by_region(cases: Sequence[CaseMaps]) -> dict[str, MeanUn
 
 
 def find_most_uncertain(cases: Sequence[CaseMaps], top_fraction: float = 0.01) -> np.ndarray:
-    """Return the points (N, 2) of the paper's figure 2: aleatoric and epistemic variance, highest aleatoric first.
+    """Return both variances (N, 2) of the voxels with most aleatoric variance.
+
+    They are the points of figure 2 of Kwon et al., aleatoric and then epistemic, with the highest aleatoric first.
 
     They are this fraction of the voxels of all cases together. Memory holds one case beside them.
     """
