@@ -53,7 +53,9 @@ def audit(
     device: torch.device | str | None = None,
     seed: int = 0,
 ) -> Run:
-    """Find the masks of a cohort that are probably wrong, with no ground truth. No mask is changed.
+    """Find the masks or training labels that are probably wrong, with no ground truth.
+
+    No mask is changed.
 
     Two small networks learn from the masks, each from half of the patients, and judge the other half. Each case gets
     a ``suspicion`` and a map of the ``disagreement``, and each structure an ``agreement`` and its ``findings``.

@@ -40,7 +40,7 @@ logger = logging.getLogger(__name__)
 
 
 class BatchEvaluator(OpenEvaluator):
-    """A ``SupervisedEvaluator`` that outlasts bad cases, resumes, shares its cases among processes and records its run.
+    """``SupervisedEvaluator`` that survives failed cases, resumes, and runs in several processes.
 
     Cases are taken one at a time. If any has failed, ``run`` ends with an :class:`InputError`, after the tables have
     been written. The record is ``output_dir/run.json``.

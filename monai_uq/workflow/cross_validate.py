@@ -49,7 +49,7 @@ def cross_validate(
     margin_share: float = MARGIN_SHARE,
     **options: object,
 ) -> Run:
-    """Train the folds of one of our bundles, predict each patient with the fold that never saw them, and calibrate.
+    """Train the folds of one of our bundles, and calibrate them out of fold.
 
     ``output_dir`` gets each training as ``fold_K``, a ``calibration.json`` with its tables, and ``model.pt``, which is
     the ensemble of the folds with that calibration. A repeated call keeps the finished folds and resumes the others.

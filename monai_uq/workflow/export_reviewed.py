@@ -40,7 +40,9 @@ def export_reviewed(
     channels: Sequence[str] = (),
     images: str | Path | None = None,
 ) -> list[str]:
-    """Write the corrected and the accepted cases of a run as a data set for our training or nnU-Net's.
+    """Write a run's reviewed cases as a training set in nnU-Net's layout.
+
+    They are the corrected and the accepted ones.
 
     A case with a rejected or flagged outline is left out. The names of the exported cases are returned.
 

@@ -24,7 +24,7 @@ _SHOWN = 5
 
 
 class FailedCasesError(InputError):
-    """Some cases of a run have failed, and the others are done.
+    """Error after a run in which some cases failed. Its ``run`` has the others.
 
     Attributes:
         run: with the results of the others.
