@@ -31,7 +31,7 @@ from monai_uq.models.saved_folder import SavedFolder
 from monai_uq.models.saved_members import holds_predictions
 from monai_uq.prediction.options import OPTION_NAMES, GivenOptions
 
-_SAMPLING = {"checkpoint", "source", "num_samples", "seed", "tolerance", "entropy", "device"}
+_SAMPLING = {"checkpoint", "source", "num_samples", "seed", "tolerance", "entropy", "device", "amp"}
 _OF_FOREIGN_NETWORKS = _SAMPLING | {"activation", "output_key", "flip_axes", "add_dropout", "labels", "identity"}
 _OF_NNUNET = {"seed", "folds", "checkpoint", "mirror", "device", "postprocessing"}
 
@@ -78,7 +78,8 @@ def open_model(
         mirror: False turns off an nnU-Net's mirroring.
         orientation: for our bundles, towards where the axes run in files that do not say, such as "LAS".
         device: by default the GPU if there is one. A network in Python stays where it is.
-        amp: mixed precision on a GPU, for our bundles or a network in Python.
+        amp: False keeps to float32. By default a CPU samples dropout in bfloat16 if a check allows it, and a GPU uses
+            half precision if the bundle does.
         options: any of :class:`Options` too, such as ``min_dice``. They become the model's defaults.
 
     Example:
@@ -112,9 +113,7 @@ def open_model(
 
 def _open_bundle(configs: BundleConfigs, options: ModelOptions) -> Model:
     if configs.is_ours:
-        _require_known(
-            options, _SAMPLING | {"orientation", "amp", "flip_axes"}, f"{configs.root}: is one of our bundles"
-        )
+        _require_known(options, _SAMPLING | {"orientation", "flip_axes"}, f"{configs.root}: is one of our bundles")
         return open_our_bundle(configs, **options)
     _require_known(options, _OF_FOREIGN_NETWORKS, f"{configs.root}: is a bundle")
     return _identified(open_foreign_bundle(configs, options), options.get("identity"))
@@ -135,7 +134,7 @@ def _open(model: PathLike | BundleConfigs | Networks, options: ModelOptions) -> 
     if not isinstance(model, str | OsPathLike):
         _require_known(
             options,
-            _OF_FOREIGN_NETWORKS | {"preprocessing", "inferer", "postprocessing", "amp"},
+            _OF_FOREIGN_NETWORKS | {"preprocessing", "inferer", "postprocessing"},
             "The model is a network",
         )
         return _identified(open_pipeline(model, options), options.get("identity"))
