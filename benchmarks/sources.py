@@ -1,12 +1,6 @@
 """Dropout, augmentation and an ensemble on the hippocampus test cases: Dice, calibration, error detection and cost.
 
-MEMBERS holds three half-width networks, which this trains for each SEED of 0, 1 and 2:
-
-    python -m monai.bundle run training --config_file bundles/hippocampus_uq/configs/train.json
-        --dataset_dir DATA/Task04_Hippocampus --output_dir MEMBERS/SEED --seed SEED --max_training_cases 150
-        --calibration_patients 0 --features "[8,16,32,64]" --steps_per_epoch 100 --max_epochs 10 --val_interval 10
-
-    python benchmarks/sources.py DATA/Task04_Hippocampus MEMBERS
+bundles/hippocampus_uq/docs/README.md has the commands that train the three networks and run this.
 """
 
 import argparse

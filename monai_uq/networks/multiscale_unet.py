@@ -14,7 +14,7 @@ class MultiscaleUNet(nn.Module):
     It maps (B, C, *spatial) of any size to logits (B, K, *spatial), and by default has the paper's 292,705 parameters.
 
     Two small U-Nets, one on the input and one on the input at half resolution, feed a shared trunk.
-    docs/stroke-paper.md lists where this departs from the authors' network.
+    The README of the bundle stroke_lesion_uq lists where this departs from the authors' network.
 
     Args:
         in_channels: C.
