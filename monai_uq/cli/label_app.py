@@ -11,7 +11,9 @@ from monai_uq.cli.options import (
     add_identity_option,
     add_labels,
     add_nnunet_options,
+    add_num_samples,
     add_option,
+    add_tolerance,
 )
 
 
@@ -36,6 +38,8 @@ def add_label_app(commands: Commands) -> None:
     add_option(model, "--channels NAME", meaning, "the bundle's", nargs="+")
     meaning = "add uncertainty to your own bundle with this overlay config"
     add_option(model, "--overlay FILE", meaning, "write a new one", type=Path)
+    add_num_samples(model)
+    add_tolerance(model)
     add_identity_option(model)
     add_nnunet_options(model)
 

@@ -134,6 +134,17 @@ def add_run_options(command: argparse.ArgumentParser) -> Options:
     return run
 
 
+def add_num_samples(parser: Options) -> None:
+    meaning = "make N passes through each network or nnU-Net fold, shared among the folds of our bundles"
+    default = "10 for dropout, 8 for augmentation, 1 for an ensemble, all mirrors for an nnU-Net"
+    add_option(parser, "--num_samples N", meaning, default, type=int)
+
+
+def add_tolerance(parser: Options) -> None:
+    meaning = "skip passes in windows that are certain, or whose nnU-Net passes agree, to this tolerance, such as 0.08"
+    add_option(parser, "--tolerance T", meaning, "0, but 0.08 when stroke_lesion_uq predicts volumes", type=float)
+
+
 def add_network_options(parser: Options) -> None:
     """Add the options that say how a bundle's network is sampled, and how its output is read."""
     meaning = "sample by Monte Carlo dropout, test-time augmentation or an ensemble"

@@ -16,11 +16,13 @@ from monai_uq.cli.options import (
     add_labels,
     add_network_options,
     add_nnunet_options,
+    add_num_samples,
     add_option,
     add_output_dir,
     add_report_names,
     add_run_options,
     add_switch,
+    add_tolerance,
     logging_to_the_terminal,
 )
 
@@ -93,9 +95,7 @@ def _workflow_command(commands: Commands, step: str, cases: str, summary: str) -
     add_labels(command)
     meaning = "load these weights; several files or a folder make an ensemble"
     add_option(command, "--checkpoint --checkpoints PATH", meaning, "the model's own", nargs="+", type=Path)
-    meaning = "make N passes through each network or nnU-Net fold, shared among the folds of our bundles"
-    default = "10 for dropout, 8 for augmentation, 1 for an ensemble, all mirrors for an nnU-Net"
-    add_option(command, "--num_samples N", meaning, default, type=int)
+    add_num_samples(command)
     return command
 
 
@@ -136,11 +136,10 @@ def _add_shared_groups(command: argparse.ArgumentParser) -> None:
     add_option(run, "--shard I/N", "take every N-th case from the I-th on, so that N jobs can share OUT", "all cases")
 
     sampling = command.add_argument_group("sampling")
-    meaning = "save passes in windows whose variance stays below this, such as 0.08"
-    add_option(
-        sampling, "--tolerance VARIANCE", meaning, "0, but 0.08 when stroke_lesion_uq predicts volumes", type=float
-    )
+    add_tolerance(sampling)
     add_network_options(sampling)
+    meaning = "use mixed precision: bfloat16 on a CPU where it is accurate enough, float16 on a GPU if the model does"
+    add_switch(sampling, "--amp", meaning, "true")
 
     nnunet = command.add_argument_group("for an nnU-Net")
     add_nnunet_options(nnunet)
@@ -155,7 +154,6 @@ def _add_shared_groups(command: argparse.ArgumentParser) -> None:
     ours = command.add_argument_group("for our bundles")
     meaning = "assume this orientation, such as LAS, for files that state none"
     add_option(ours, "--orientation CODE", meaning, "refuse such files")
-    add_switch(ours, "--amp", "use mixed precision on a GPU", "true")
 
 
 def _run_workflow(step: str, model: str, cases: list[Path], **options: object) -> None:
