@@ -28,7 +28,7 @@ from monai_uq.models.bundle_configs import BundleConfigs
 from monai_uq.models.folds import share_samples
 from monai_uq.models.model import Scan
 from monai_uq.models.pipeline import NetworkModel
-from monai_uq.models.precision import full_precision
+from monai_uq.models.precision import full_precision, with_amp
 from monai_uq.networks.surface_heads import find_surface_head
 from monai_uq.prediction.comparison import Truth
 from monai_uq.prediction.final_label import FinalLabel
@@ -74,7 +74,7 @@ class BundledModel(NetworkModel):
         device: torch.device | str | None = None,
         amp: bool = False,
     ) -> None:
-        self._inferer_of_one = inferer
+        self._inferer_of_one = with_amp(inferer, amp)
         if isinstance(network, Folds):
             network, inferer = share_samples(network, inferer)
         super().__init__(network, preprocessing, inferer, device, amp)
