@@ -4,7 +4,6 @@ import logging
 import re
 from collections.abc import Sequence
 from contextlib import suppress
-from functools import lru_cache
 from pathlib import Path
 
 import numpy as np
@@ -15,8 +14,7 @@ from monai_uq.cases.case import Case
 from monai_uq.cases.names import DECATHLON_HIPPOCAMPUS, patient_in
 from monai_uq.cases.slips import doubt_on_patients
 from monai_uq.io.dicom_files import series_at
-from monai_uq.io.fingerprints import fingerprint
-from monai_uq.io.images import has_image_ending, open_image, read_image
+from monai_uq.io.images import file_fingerprint, has_image_ending, open_image
 from monai_uq.io.pictures import is_picture
 
 logger = logging.getLogger(__name__)
@@ -95,15 +93,8 @@ def fingerprint_of(case: Case) -> str | None:
     path = _first_image(case)
     with suppress(InputError, OSError):
         if path is not None:
-            status = path.stat()
-            return _fingerprint(path.absolute(), case.phase, status.st_ctime_ns, status.st_size)
+            return file_fingerprint(path, case.phase)
     return None
-
-
-@lru_cache(maxsize=100_000)
-def _fingerprint(path: Path, phase: int | None, *_changed: int) -> str:
-    """Return a file's fingerprint, which is kept until the file changes, since a run asks for it several times."""
-    return fingerprint(read_image(path, phase))
 
 
 def dicom_patient(case: Case) -> str | None:
