@@ -111,6 +111,7 @@ class Model(OpenedModel):
         shows_doubt: False for one hard mask, of which no outlines can be drawn.
         num_meshes: the sampled meshes that are written beside a mesh.
         figures: whether a picture of each surface is written.
+        reopen: opens it again from its folder, if it came from one. A worker calls this, and needs no pickle of it.
     """
 
     description = "a model in Python"
@@ -128,6 +129,7 @@ class Model(OpenedModel):
     seed: int | None = 0
     mixed_precision = False
     predicts_surfaces, num_meshes, figures = False, 0, False
+    reopen: Callable[[], OpenedModel] | None = None
 
     def load(self, case: Case) -> Scan:
         """Read and preprocess a case, perhaps in a loading process. By default the image is as its files hold it."""
