@@ -45,6 +45,8 @@ class _ServingOptions(GivenOptions, total=False):
     identity: str | None
     folds: Sequence[int | str] | None
     mirror: bool | None
+    num_samples: int | None
+    tolerance: float | None
 
 
 def write_app(
