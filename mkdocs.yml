@@ -31,6 +31,7 @@ plugins:
   - mkdocs-jupyter:
       include: ["*.ipynb"]
       include_source: true
+      cache: false
 markdown_extensions: [pymdownx.superfences]
 nav:
   - README.md

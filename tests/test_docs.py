@@ -80,9 +80,9 @@ def data(tmp_path_factory):
     write_study(root / "labelled", range(2))
     write_study(root / "test", range(2, 4))
     shutil.copytree(root / "test" / "images", root / "scans")
-    write_members(root / "saved", 2, range(4))
+    write_members(root / "saved", 2, range(10))
     write_study(root / "cohort", range(10))
-    write_members(root / "masks", 1, range(10))
+    shutil.copytree(root / "saved" / "member0", root / "masks")
     write_stroke_slices(root / "SOOP", 15)
     write_isles_2015(root / "SISS")
     write_isles_2015(root / "SPES", SPES)
@@ -122,7 +122,8 @@ def test_shell_examples(page, data, tmp_path, monkeypatch):
         Path(name).symlink_to(CHECKOUT / name)
     # The guides name their data as folders in the working directory, and the evidence pages as folders in $DATA.
     for folder in data.iterdir():
-        Path(folder.name).symlink_to(folder)
+        is_audited = folder.name == "scans" and page.name == "saved-predictions.md"
+        Path(folder.name).symlink_to(data / "cohort" / "images" if is_audited else folder)
     monkeypatch.syspath_prepend(CHECKOUT / "benchmarks")
     for program, *arguments in commands_of(page, DATA=data):
         for text, options in SHRINK.items():
@@ -180,6 +181,11 @@ def test_the_readmes_figures_are_those_of_the_pages_that_it_cites():
         figures = set(re.findall(NUMBER, " ".join(cells)))
         assert figures
         assert figures <= source, f"{page}#{anchor}"
+
+
+def test_the_manual_stays_short():
+    pages = [CHECKOUT / "README.md", *CHECKOUT.glob("docs/*.md")]
+    assert sum(len(page.read_text(encoding="utf-8").split()) for page in pages) <= 25_000
 
 
 def test_the_pages_that_messages_and_bundles_name_exist():
