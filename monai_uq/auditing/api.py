@@ -33,6 +33,7 @@ from monai_uq.runs.reader import Run
 from monai_uq.workflow.api import run_task
 from monai_uq.workflow.plan import require_free_outputs, require_own_names
 from monai_uq.workflow.tasks import PredictTask
+from monai_uq.workflow.workers.choice import Scheduler, WorkerOptions
 
 logger = logging.getLogger(__name__)
 
@@ -48,6 +49,8 @@ def audit(
     report_names: bool = False,
     series: str | None = None,
     resume: bool = True,
+    jobs: int | None = None,
+    scheduler: "Scheduler | None" = None,
     num_workers: int = 0,
     dry_run: bool = False,
     device: torch.device | str | None = None,
@@ -68,6 +71,7 @@ def audit(
         training_minutes: the longest that the networks may take, with the reading of their scans.
         second_opinion: the ``output_dir`` of an earlier audit, whose networks are used instead of new ones.
         resume: keep the networks and the cases that an equal audit has finished in ``output_dir``.
+        jobs, scheduler: share out the judging. The networks are trained in this process.
         seed: of the halves and of the training.
 
     The other arguments are those of :func:`predict`.
@@ -78,6 +82,7 @@ def audit(
     """
     if training_minutes is not None and not training_minutes > 0:
         raise InputError(f"training_minutes is {training_minutes}, but must be above 0. Leave it out for no bound.")
+    workers = WorkerOptions(jobs, scheduler, num_workers)
     folder, device = Path(output_dir).expanduser(), torch.device(device or default_device())
     if masks is not None and folder.resolve() == Path(masks).expanduser().resolve():
         raise InputError(f"{folder}: holds the masks, which the results would mingle with. Choose another output_dir.")
@@ -92,7 +97,8 @@ def audit(
     try:
         if second_opinion is None:
             _refuse_before_training(AuditTask(saved, AuditTable(folder)), cases)
-            with claiming(folder):
+            # A scheduler that does not answer is refused before the training.
+            with workers.connected(), claiming(folder):
                 Learner(saved, cases, folder, device, seed).learn(training_minutes, resume)
         judged = JudgedMasks(saved, SecondOpinion.read(second_opinion or folder, device), bool(names))
         lent = {} if second_opinion is None else _lenders_agreements(judged)
@@ -101,7 +107,7 @@ def audit(
         logger.warning("%s The cases get their findings alone.", error)
         uncompared = f" Sizes and places are compared only among {MIN_CASES} or more." * (len(cases) < MIN_CASES)
         task = AuditTask(saved, AuditTable(folder, report_names, f"{error}{uncompared}"))
-    return run_task(task, cases, resume, num_workers)
+    return run_task(task, cases, resume, workers)
 
 
 class AuditTask(PredictTask):

@@ -1,5 +1,6 @@
 """The memory and the cores that this job may use. A scheduler or a container may grant less than there is."""
 
+import sys
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 
@@ -17,6 +18,16 @@ def total_memory() -> int:
 def available_memory() -> int:
     """Return the bytes that this process can still take."""
     return max(min(psutil.virtual_memory().available, total_memory() - psutil.Process().memory_info().rss), 0)
+
+
+def peak_memory() -> int:
+    """Return the most bytes that this process has ever held."""
+    if sys.platform == "win32":
+        return psutil.Process().memory_info().peak_wset
+    import resource
+
+    # macOS counts in bytes, and the others in kilobytes.
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
 def num_cores() -> int:

@@ -1,7 +1,9 @@
-"""The processes of a run under ``torchrun``. Without it, there is one."""
+"""The processes of a run under ``torchrun``, and the threads of each. Without ``torchrun``, there is one."""
 
 import multiprocessing
 import os
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
 from datetime import timedelta
 from typing import TypeVar
 
@@ -9,6 +11,7 @@ import torch
 import torch.distributed as dist
 
 from monai_uq.base.errors import InputError
+from monai_uq.base.machine import num_cores
 
 Value = TypeVar("Value")
 
@@ -89,3 +92,22 @@ def can_fork() -> bool:
     start = multiprocessing.get_start_method(allow_none=True) or multiprocessing.get_all_start_methods()[0]
     # A daemon may have no children.
     return start == "fork" and not multiprocessing.current_process().daemon
+
+
+@contextmanager
+def using_threads(count: int) -> Iterator[None]:
+    """Let torch use so many threads within the block."""
+    before = torch.get_num_threads()
+    # Setting the number at all also stops MKL from taking fewer for small arrays.
+    if count != before:
+        torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        if count != before:
+            torch.set_num_threads(before)
+
+
+def within_granted_cores() -> AbstractContextManager[None]:
+    """Keep torch to the job's cores. It takes a thread for each core of the machine, whatever a container's quota."""
+    return using_threads(min(torch.get_num_threads(), num_cores()))

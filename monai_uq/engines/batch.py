@@ -1,7 +1,8 @@
 """The workflow's loop as MONAI evaluators, which fire Ignite's events for users' handlers and metrics."""
 
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
+from contextlib import closing
 from pathlib import Path
 
 import torch
@@ -31,7 +32,6 @@ from monai_uq.upstream.launch import find_launch
 from monai_uq.upstream.untyped import HandedOn, Made
 from monai_uq.workflow.batch import Batch
 from monai_uq.workflow.case_store import named_paths, run_key
-from monai_uq.workflow.loading import LoadedCase
 from monai_uq.workflow.plan import Planner
 from monai_uq.workflow.record import RunRecord, resolved_settings
 from monai_uq.workflow.tasks import Task
@@ -93,12 +93,12 @@ class BatchEvaluator(OpenEvaluator):
         self.state.epoch, self.state.max_epochs, self.state.iteration = global_epoch - 1, max(global_epoch, 1), 0
         # One step more, in which the loop ends. A process without cases must still meet the others.
         self.state.epoch_length = len(self.batch.own_cases) + 1
-        with self.batch.running():
-            Engine.run(self, self._loaded_cases(), self.state.max_epochs)
+        self._case_steps = self.batch.steps_in_this_process(self.data_loader.num_workers)  # type: ignore[attr-defined]
+        with self.batch.running(), closing(self._case_steps):
+            Engine.run(self, range(self.state.epoch_length), self.state.max_epochs)
 
-    def step(self, batch: LoadedCase | None) -> Made:
-        if batch is not None:
-            self.batch.take(batch, self._work)
+    def step(self, batch: int) -> Made:
+        next(self._case_steps, None)
         return self.state.output
 
     def on_event(self, event: object, *args: object, **kwargs: object) -> None:
@@ -121,14 +121,15 @@ class BatchEvaluator(OpenEvaluator):
         can_resume = (
             self._can_resume and not own_savers and not any(isinstance(step, SaveImaged) for step in self._steps)
         )
+        index_of = {cases[index].name: index for index in chosen}
         return Batch(
             [cases[index] for index in chosen],
-            lambda place: loader.collate_fn([loader.dataset[chosen[place]]]),
+            lambda case: loader.collate_fn([loader.dataset[index_of[case.name]]]),
+            self._work,
             self.output_dir,
             tables,
             [step for step in self._steps if isinstance(step, Planner)],
             can_resume,
-            loader.num_workers,
         )
 
     def _named_cases(self) -> list[Case]:
@@ -159,10 +160,6 @@ class BatchEvaluator(OpenEvaluator):
             key = None if is_unnamed(identity) else run_key(record, own_ids, identity)
         self._has_run = True
         self.batch.start(record, key)
-
-    def _loaded_cases(self) -> Iterator[LoadedCase | None]:
-        yield from self.batch.loaded_cases()
-        yield None
 
     def _work(self, scan: Made) -> CaseResult | None:
         self.state.batch = scan.item if isinstance(scan, Scan) else scan
@@ -209,17 +206,15 @@ class TaskEvaluator(BatchEvaluator):
         loader: Made = self.data_loader
         cases = self._named_cases()
         index_of = {case.name: index for index, case in enumerate(cases)}
-        chosen = self.task.select(cases)
 
-        def load(place: int) -> Scan:
-            case = chosen[place]
+        def load(case: Case) -> Scan:
             # The preprocessing takes one label.
             if len(case.labels) > 1:
                 return self.task.assessor.load(case)
             item = loader.dataset[index_of[case.name]]
             return Scan(case, item["image"], item)
 
-        return self.task.batch(chosen, load, self._can_resume, loader.num_workers)
+        return self.task.batch(self.task.select(cases), load, self._work, self._can_resume)
 
     def _predict(self, batch: Scan) -> CaseResult:
         result = self.task.run(batch)

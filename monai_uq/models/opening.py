@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from difflib import get_close_matches
+from functools import partial
 from os import PathLike as OsPathLike
 from pathlib import Path
 from typing import cast
@@ -108,7 +109,10 @@ def open_model(
         raise InputError(f"identity is {identity!r}, but must be a name for the weights, such as 'liver-2'.")
     # Before a network is moved, since each process takes a GPU of its own.
     join_processes_on(options.get("device"))
-    return _open(model, of_model).asked_for(**asked)
+    opened = _open(model, of_model)
+    if isinstance(opened, Model) and isinstance(model, str | OsPathLike):
+        opened.reopen = partial(_open, model, of_model)
+    return opened.asked_for(**asked)
 
 
 def _open_bundle(configs: BundleConfigs, options: ModelOptions) -> Model:

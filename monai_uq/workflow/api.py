@@ -27,6 +27,7 @@ from monai_uq.workflow.plan import require_free_outputs, require_own_names
 from monai_uq.workflow.record import RunRecord
 from monai_uq.workflow.shares import Shard
 from monai_uq.workflow.tasks import CalibrateTask, EvaluateTask, PredictTask, Task
+from monai_uq.workflow.workers.choice import Scheduler, WorkerOptions
 
 
 def predict(
@@ -39,6 +40,8 @@ def predict(
     report_names: bool = False,
     series: str | None = None,
     resume: bool = True,
+    jobs: int | None = None,
+    scheduler: "Scheduler | None" = None,
     num_workers: int = 0,
     shard: str | None = None,
     dry_run: bool = False,
@@ -59,7 +62,11 @@ def predict(
         report_names: show the cases' names on the page, which is then no longer fit to pass on.
         series: of a DICOM study, take only the series with this text in their description.
         resume: keep the cases that an equal run has finished in ``output_dir``.
-        num_workers: processes that load the next cases meanwhile.
+        jobs: how many cases are worked on side by side, each in a process of its own. By default the number that is
+            fastest and fits the memory, which is one on a GPU.
+        scheduler: runs the cases on a cluster. It is the address or the file of a Dask scheduler, a Dask ``Client``,
+            or any ``concurrent.futures.Executor``. Its workers need the same packages, and the files at the same paths.
+        num_workers: processes that load the next cases for one job, as a GPU may need.
         shard: "I/N" takes every N-th case, so that N jobs can share one ``output_dir``.
         dry_run: only find the cases and their problems. Nothing is predicted or written.
         options: any of :class:`Options`, such as ``min_dice``. They hold for this call alone.
@@ -68,10 +75,11 @@ def predict(
         >>> run = predict(model, "data/imagesTr", "out", calibration)
         >>> print(run.rows[0]["volume_ml_1"], run.rows[0]["decision"], run.rows[0]["reason"])
     """
+    workers = WorkerOptions(jobs, scheduler, num_workers)
     assignment = open_model(model, **options).cases_to_predict(images)
     task = PredictTask(assignment.model, output_dir, calibration, report_names, formats)
     cases = with_study_columns(assignment.cases, images, assignment.model.channels, with_labels=True)
-    return run_task(task, pick_series(cases, series), resume, num_workers, shard, dry_run)
+    return run_task(task, pick_series(cases, series), resume, workers, shard, dry_run)
 
 
 def calibrate(
@@ -86,6 +94,8 @@ def calibrate(
     section: str | None = None,
     series: str | None = None,
     resume: bool = True,
+    jobs: int | None = None,
+    scheduler: "Scheduler | None" = None,
     num_workers: int = 0,
     shard: str | None = None,
     dry_run: bool = False,
@@ -107,13 +117,14 @@ def calibrate(
     Example:
         >>> calibration = calibrate(model, "data", "fit", level=0.5).calibration  # 0.9 needs 16 patients
     """
+    workers = WorkerOptions(jobs, scheduler, num_workers)
     assignment = open_model(model, **options).cases_to_calibrate(labelled_data(data, output_dir), section)
     require_no_gap(data, assignment.cases)
     task = CalibrateTask(
         assignment.model, output_dir, level, confidence=confidence, num_copies=num_copies, margin_share=margin_share
     )
     cases = with_study_columns(assignment.cases, data, assignment.model.channels)
-    return run_task(task, pick_series(cases, series), resume, num_workers, shard, dry_run)
+    return run_task(task, pick_series(cases, series), resume, workers, shard, dry_run)
 
 
 def evaluate(
@@ -127,6 +138,8 @@ def evaluate(
     report_names: bool = False,
     series: str | None = None,
     resume: bool = True,
+    jobs: int | None = None,
+    scheduler: "Scheduler | None" = None,
     num_workers: int = 0,
     shard: str | None = None,
     dry_run: bool = False,
@@ -145,17 +158,18 @@ def evaluate(
         >>> summary = evaluate(model, "data", "scored").summary
         >>> assert summary["mean_dice_low"] <= summary["mean_dice"] <= summary["mean_dice_high"]
     """
+    workers = WorkerOptions(jobs, scheduler, num_workers)
     assignment = open_model(model, **options).cases_to_score(labelled_data(data, output_dir), section)
     task = EvaluateTask(assignment.model, output_dir, calibration, report_names, formats=formats)
     cases = with_study_columns(assignment.cases, data, assignment.model.channels)
-    return run_task(task, pick_series(cases, series), resume, num_workers, shard, dry_run)
+    return run_task(task, pick_series(cases, series), resume, workers, shard, dry_run)
 
 
 def run_task(
     task: Task,
     found: Sequence[Case],
     resume: bool = True,
-    num_workers: int = 0,
+    workers: WorkerOptions | None = None,
     shard: str | None = None,
     dry_run: bool = False,
 ) -> Run:
@@ -163,7 +177,7 @@ def run_task(
     if dry_run:
         return _dry_run(task, cases[share.index :: share.count] if share else cases, cases)
     join_processes_on(model.device)
-    batch = task.batch(cases, lambda index: task.assessor.load(cases[index]), resume, num_workers, share)
+    batch = task.batch(cases, task.assessor.load, task.run, resume, share)
     settings = task.settings()
     facts = {
         "model": model.description,
@@ -173,7 +187,7 @@ def run_task(
     record = RunRecord(task.output_dir / RUN_RECORD, None, model.device, settings=settings, seed=model.seed, **facts)
     run = Run(task.output_dir, cases)
     try:
-        batch.run(task.run, record, run_key(record, files_are_named=False))
+        batch.run(model, workers or WorkerOptions(), record, run_key(record, files_are_named=False))
     except FailedCasesError as error:
         error.run = run
         raise

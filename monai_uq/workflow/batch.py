@@ -1,32 +1,37 @@
-"""The plain loop over many cases: failures, resuming, sharing among processes, and the tables at the end."""
+"""One run over many cases: its folder, its share of the cases, their failures, and the tables at the end."""
 
 import logging
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from collections import Counter
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Generic
-
-from torch.utils.data import DataLoader
 
 from monai_uq.assessment.result import CaseResult
 from monai_uq.base.errors import InputError
 from monai_uq.base.files import claiming, remove_partial_files
-from monai_uq.base.processes import can_fork, gather, num_processes, rank
+from monai_uq.base.processes import gather, num_processes, rank
 from monai_uq.base.settings import digest
 from monai_uq.cases.case import Case, check_unique_names
 from monai_uq.io.receipts import RECEIPTS_FOLDER
-from monai_uq.io.writer import adopt, noting_writes, protecting, writing_case
+from monai_uq.io.writer import adopt, noting_writes, protecting
+from monai_uq.models.model import Model
 from monai_uq.runs.corrections import secure_corrections, set_aside_foreign_corrections
 from monai_uq.runs.record import RUN_RECORD, read_record
 from monai_uq.workflow.case_store import CaseStore, files_of
-from monai_uq.workflow.kills import KILLED, MAX_KILLS, KillMarks
-from monai_uq.workflow.loading import CaseLoader, Failure, Loaded, LoadedCase
+from monai_uq.workflow.case_work import Attempt, CaseWork, Failure, Loaded
+from monai_uq.workflow.dispatch import Dispatcher
+from monai_uq.workflow.kills import KillMarks
 from monai_uq.workflow.outcome import end_record, failure_of, progress_bar
-from monai_uq.workflow.plan import Planner, origin_of, require_free_outputs, require_own_names
+from monai_uq.workflow.plan import Planner, require_free_outputs, require_own_names
 from monai_uq.workflow.record import RunRecord
 from monai_uq.workflow.shares import Shard, SharedLedger
-from monai_uq.workflow.tables import Ledger, Outcome, Table, errors_in, note_case, write_tables
+from monai_uq.workflow.tables import Ledger, Outcome, Table, errors_in, write_tables
+from monai_uq.workflow.workers.choice import WorkerOptions
+from monai_uq.workflow.workers.shipment import Shipment, shipments_folder, withdraw_earlier_shipments
+from monai_uq.workflow.workers.workers import ThisProcess, Workers
 
 logger = logging.getLogger(__name__)
 
@@ -35,10 +40,10 @@ _NETWORK_FAILURES = 3
 
 
 class Batch(Generic[Loaded]):
-    """One run over ``cases``. :meth:`run` is the whole loop; an engine that owns its loop calls the same steps.
+    """One run over ``cases``. :meth:`run` does all of it; an engine that fires events calls the same steps.
 
     Args:
-        load: gives what is worked on, for an index into ``cases``. It may run in a loading process.
+        load, predict: as in :class:`CaseWork`.
         savers: the objects that write files of a case.
         resume: keep the cases that an equal run has finished.
         inputs: files that are read beside those of the cases.
@@ -51,56 +56,58 @@ class Batch(Generic[Loaded]):
     def __init__(
         self,
         cases: Sequence[Case],
-        load: Callable[[int], Loaded],
+        load: Callable[[Case], Loaded],
+        predict: Callable[[Loaded], CaseResult | None],
         output_dir: Path,
         tables: Sequence[Table],
         savers: Sequence[Planner],
         resume: bool = True,
-        num_workers: int = 0,
         shard: Shard | None = None,
         inputs: Iterable[Path] = (),
         keeps_apart: bool = False,
     ) -> None:
         self.cases = check_unique_names(list(cases))
         self.output_dir, self.tables, self.savers = output_dir, tables, savers
-        self.resume, self.num_workers, self.inputs = resume, num_workers, list(inputs)
+        self.inputs, self._shard_index = list(inputs), shard.index if shard else None
         self.store = CaseStore(output_dir / RECEIPTS_FOLDER / ".apart" if keeps_apart else output_dir, keeps_apart)
-        self.shared, self.marks = SharedLedger(output_dir, shard) if shard else None, KillMarks(output_dir)
-        indices = range(len(cases))[slice(shard.index, None, shard.count) if shard else slice(None)]
-        names = [case.name for case in self.cases]
-        own = indices[rank() :: num_processes()]
+        self.work = CaseWork(load, predict, tables, output_dir, self.store, KillMarks(output_dir), resume)
+        self.shared = SharedLedger(output_dir, shard) if shard else None
+        of_shard = self.cases[shard.index :: shard.count] if shard else self.cases
+        self.own_cases, names = of_shard[rank() :: num_processes()], [case.name for case in self.cases]
         if any(theirs != names for theirs in gather(names)):
             # The caller has dealt the cases out already.
             others = {case.name: case for part in gather(self.cases) for case in part if case.name not in names}
-            own, self.cases = indices, [*self.cases, *others.values()]
-        # A case on which a run was killed goes last, so that it cannot keep the others from being done.
-        self.own_cases = sorted(own, key=lambda index: self.marks.is_marked(self.cases[index].name))
-        self.loader = CaseLoader(self.cases, load, self.store, resume)
-        self._origins = {case.name: None if keeps_apart else origin_of(case) for case in self.cases}
+            self.own_cases, self.cases = of_shard, [*self.cases, *others.values()]
         self.ledger: Ledger = {}
         self.figures: dict[str, float] = {}
         self.record: RunRecord | None = None
-        self.num_done, self._num_kept, self._num_taken = 0, 0, 0
-        self._failures: dict[str, Failure] = {}
-        self._shared_failure: Failure | None = None
+        self.num_done, self._num_kept = 0, 0
+        self._first_to_fail: dict[str, str] = {}
+        self._num_failures = Counter[str]()
 
-    def run(self, work: Callable[[Loaded], CaseResult], record: RunRecord, key: str | None) -> None:
+    def run(self, model: Model, options: WorkerOptions, record: RunRecord, key: str | None) -> None:
         """Do every case. ``key`` is a checksum of all else that decides the results; with None, nothing is reused."""
-        with self.running():
+        with options.connected() as start_workers, self.running():
             self.start(record, key)
-            for case in self.loaded_cases():
-                self.take(case, work)
+            shipment = Shipment(self.work, model, self.inputs, shipments_folder(self.output_dir, self._shard_index))
+            for _ in self._steps(partial(start_workers, shipment), may_take_over=options.scheduler is None):
+                pass
             self.finish()
+
+    def steps_in_this_process(self, num_workers: int) -> Generator[None, None, None]:
+        """Do one more of this process's cases at each step. ``num_workers`` further processes load them ahead."""
+        return self._steps(partial(ThisProcess, self.work, num_workers=num_workers), may_take_over=True)
 
     @contextmanager
     def running(self) -> Iterator[None]:
         """Claim the folder, and refuse if anything is in the way. It ends with an error if any case has failed."""
-        inputs = [*self.inputs, *(path for case in self.cases for path in files_of(case))]
+        self.inputs += (path for case in self.cases for path in files_of(case))
         with ExitStack() as stack:
-            stack.enter_context(protecting(inputs))
+            stack.enter_context(protecting(self.inputs))
             with self._turn():
                 if rank() == 0:
-                    stack.enter_context(claiming(self.output_dir, self.shared.shard.index if self.shared else None))
+                    stack.enter_context(claiming(self.output_dir, self._shard_index))
+                    withdraw_earlier_shipments(self.output_dir, self._shard_index)
                 self._check_outputs()
             for table in self.tables:
                 table.check(self.cases)
@@ -132,37 +139,6 @@ class Batch(Generic[Loaded]):
         # No process may write while another still checks the folder.
         gather(None)
 
-    def loaded_cases(self) -> Iterator[LoadedCase[Loaded]]:
-        """Yield this process's cases. None is loaded before its turn, or after a failure that all would share."""
-        suspects = [index for index in self.own_cases if self.marks.is_marked(self.cases[index].name)]
-        usual = self.own_cases[: len(self.own_cases) - len(suspects)]
-        loaded = self._loaded_ahead(usual)
-        with progress_bar(len(self.own_cases)) as bar:
-            for index in usual:
-                with self._marked(index):
-                    yield self.loader.look_up(index) if self._shared_failure else next(loaded)
-                bar.update()
-            for place, index in enumerate(suspects):
-                yield from self._after_a_kill(index, suspects[place:])
-                bar.update()
-
-    def take(self, case: LoadedCase[Loaded], work: Callable[[Loaded], CaseResult | None]) -> None:
-        """Keep, predict or fail one of :meth:`loaded_cases`."""
-        self._num_taken += 1
-        if case.notes is not None:
-            self.ledger[case.name] = Outcome(case.notes)
-            self._num_kept += 1
-            logger.info("%s  %s is kept from an earlier run.", self._position, case.name)
-        elif self._shared_failure:
-            message = f"Not tried, because: {self._shared_failure.message}"
-            self._fail(case.name, replace(self._shared_failure, message=message))
-        else:
-            failure = case.failure or self._attempt(case, work)
-            if failure:
-                self._fail(case.name, failure)
-                self._weigh(case.name, failure)
-        case.scan = None
-
     def finish(self, write_more: Callable[[], None] = lambda: None) -> None:
         """Write the tables of all processes and the record, from the first. Each process calls ``write_more``."""
         ledger = {name: notes for part in gather(self.ledger) for name, notes in part.items()}
@@ -184,7 +160,7 @@ class Batch(Generic[Loaded]):
     @property
     def _position(self) -> str:
         process = f" in process {rank()}" if num_processes() > 1 else ""
-        return f"{self._num_taken}/{len(self.own_cases)}{process}"
+        return f"{len(self.ledger)}/{len(self.own_cases)}{process}"
 
     def _turn(self) -> AbstractContextManager[None]:
         return self.shared.turn() if self.shared and rank() == 0 else nullcontext()
@@ -197,83 +173,64 @@ class Batch(Generic[Loaded]):
             adopt({self.output_dir / name: sha256 for name, sha256 in earlier.items() if ".." not in Path(name).parts})
         # No process may look before the first has claimed the folder.
         gather(None)
-        own = {self.cases[index].name for index in self.own_cases} if self.shared else None
+        own = {case.name for case in self.own_cases} if self.shared else None
         require_free_outputs(self.output_dir, [case.name for case in self.cases], self.tables, self.savers, own)
         if not self.store.stores_every_case:
             require_own_names(self.output_dir, [case for case in self.cases if own is None or case.name in own])
-            secure_corrections(self.output_dir, [self.cases[index].name for index in self.own_cases])
+            secure_corrections(self.output_dir, [case.name for case in self.own_cases])
 
-    def _loaded_ahead(self, indices: list[int]) -> Iterator[LoadedCase[Loaded]]:
-        remaining, num_workers = list(indices), self.num_workers
-        if num_workers and not can_fork():
-            # A worker that starts afresh would need the model and the user's transforms as pickles.
-            logger.info("Processes are not forked here, so this one loads the cases itself.")
-            num_workers = 0
-        try:
-            for case in DataLoader(self.loader, None, sampler=indices, num_workers=num_workers, collate_fn=_as_it_is):
-                remaining.pop(0)
-                yield case
-        except RuntimeError as error:
-            # Only here can it be told on which case a process is killed.
-            logger.warning("A loading process has died (%s), so this one loads the remaining cases.", error)
-            yield from (self.loader[index] for index in remaining)
+    def _steps(self, start: Callable[[Sequence[Case]], Workers], may_take_over: bool) -> Generator[None, None, None]:
+        assert self.record is not None
+        for case in () if self.work.resume else self.own_cases:
+            self.work.marks.forget(case.name)
+        dispatcher = Dispatcher(self.work, self.own_cases, may_take_over, self._write_tables_without)
+        shared_failure = None
+        with progress_bar(len(self.own_cases)) as bar:
+            with closing(dispatcher.attempts(start)) as attempts:
+                for case, attempt in attempts:
+                    self._enter(case, attempt)
+                    bar.update()
+                    yield
+                    if attempt.failure and self._would_all_share(attempt.failure):
+                        shared_failure = attempt.failure
+                        break
+            self.record.content |= dispatcher.workers.facts()
+            for case in [case for case in self.own_cases if case.name not in self.ledger]:
+                assert shared_failure is not None
+                not_tried = replace(shared_failure, message=f"Not tried, because: {shared_failure.message}")
+                self._enter(case, self.work.kept(case) or Attempt(failure=not_tried), is_told=False)
+                bar.update()
+                yield
 
-    def _marked(self, index: int) -> AbstractContextManager[None]:
-        case = self.cases[index]
-        return self.marks.working_on(case.name, self.store.quick_key(case))
-
-    def _after_a_kill(self, index: int, waiting: Sequence[int]) -> Iterator[LoadedCase[Loaded]]:
-        case = self.loader.look_up(index)
-        if not self.resume:
-            self.marks.forget(case.name)
-        if case.notes is None and self.marks.count(case.name, self.store.quick_key(self.cases[index])) >= MAX_KILLS:
-            yield replace(case, failure=Failure(f"{case.name}: {KILLED}"))
-            return
-        if case.notes is None and not self._shared_failure:
-            self._write_tables_without(waiting)
-        with self._marked(index):
-            yield case if case.notes is not None or self._shared_failure else self.loader[index]
-
-    def _write_tables_without(self, suspects: Sequence[int]) -> None:
+    def _write_tables_without(self, suspects: Sequence[Case]) -> None:
         """Write the tables now, so that the other cases have them if the next one kills this run too."""
         if num_processes() > 1 or self.shared:
             return
-        names = [self.cases[index].name for index in suspects]
-        failed = {name: Outcome(error=f"{name}: {KILLED}") for name in names}
+        failed = {case.name: Outcome(error=Failure.of_killer(case).message) for case in suspects}
         write_tables([table for table in self.tables if table.lists_failures], self.ledger | failed, self.cases)
 
-    def _attempt(self, case: LoadedCase[Loaded], work: Callable[[Loaded], CaseResult | None]) -> Failure | None:
-        origin = self._origins[case.name]
-        try:
-            scan = origin.signs(self.output_dir) if origin else []
-            with noting_writes() as written, writing_case(self.store.output_dir, case.name, scan):
-                assert case.scan is not None
-                result = work(case.scan)
-                outcome = Outcome() if result is None else note_case(self.tables, result)
-            self.store.finish(case.name, case.key, written, outcome.notes)
-        except Exception as error:
-            return Failure.from_error(error)
-        self.ledger[case.name] = outcome
-        self.num_done += 1
-        logger.info("%s  %s", self._position, case.name)
-        return None
-
-    def _fail(self, name: str, failure: Failure) -> None:
-        self.ledger[name] = Outcome(error=failure.message)
+    def _enter(self, case: Case, attempt: Attempt, is_told: bool = True) -> None:
+        """Enter how a case has ended in the ledger and, if it ``is_told``, in the log."""
+        failure = attempt.failure
+        self.ledger[case.name] = Outcome(attempt.notes or {}, failure.message if failure else "")
+        self._num_kept += attempt.is_kept
+        self.num_done += not (failure or attempt.is_kept)
         # Where only the writing has failed, the earlier results are as good as they were.
-        if not failure.of_writing:
-            self.store.set_aside(name)
+        if failure and not failure.of_writing:
+            self.store.set_aside(case.name)
+        if is_told and failure:
+            self._tell_failure(case.name, failure)
+        elif is_told:
+            logger.info("%s  %s%s", self._position, case.name, " is kept from an earlier run." * attempt.is_kept)
 
-    def _weigh(self, name: str, failure: Failure) -> None:
-        """Tell of a failure, in full only once, and decide whether the remaining cases would share it."""
-        alike = [other for other, earlier in self._failures.items() if earlier.message == failure.message]
-        self._failures[name] = failure
-        told = f"as {alike[0]} did." if alike else f"with: {failure.message}\n{failure.traceback}".rstrip()
+    def _tell_failure(self, name: str, failure: Failure) -> None:
+        """Log a failure, in full only the first time."""
+        first = self._first_to_fail.setdefault(failure.message, name)
+        self._num_failures[failure.message] += 1
+        told = f"with: {failure.message}\n{failure.traceback}".rstrip() if first == name else f"as {first} did."
         logger.error("%s  %s failed %s", self._position, name, told)
+
+    def _would_all_share(self, failure: Failure) -> bool:
+        """Return whether the remaining cases would fail in the same way."""
         never_worked = failure.of_network and not self.num_done and not self._num_kept
-        if failure.of_disk or (never_worked and len(alike) + 1 == _NETWORK_FAILURES):
-            self._shared_failure = failure
-
-
-def _as_it_is(case: object) -> object:
-    return case
+        return failure.of_disk or (never_worked and self._num_failures[failure.message] == _NETWORK_FAILURES)

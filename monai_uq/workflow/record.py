@@ -51,8 +51,8 @@ class RunRecord:
             "format_version": FORMAT_VERSION,
             "status": "unfinished",
             "started": _now(),
-            "versions": _versions(),
-            "device": torch.cuda.get_device_name(device) if device.type == "cuda" else device.type,
+            "versions": versions(),
+            "device": describe_device(device),
             "processes": num_processes(),
             "seed": stated.get("seed", get_seed()),
             "checkpoints": {str(file.absolute()): checksum(file) for file in _checkpoints(stated)},
@@ -76,6 +76,11 @@ class RunRecord:
         """Note what has ended the run, unless that is the folder itself."""
         with suppress(InputError):
             self.end("failed", error=str(find_input_error(error) or repr(error)))
+
+
+def describe_device(device: torch.device) -> str:
+    """Return the name of a GPU, or else the kind of the device."""
+    return torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
 
 
 def merged_config(launch: Launch) -> Config:
@@ -135,7 +140,8 @@ def _scripts(launch: Launch) -> dict[str, str]:
 
 
 @cache
-def _versions() -> dict[str, str]:
+def versions() -> dict[str, str]:
+    """Return the versions of this package, of Python and of the libraries that decide the results."""
     return {
         "monai_uq": __version__,
         # Installs from different commits can share a version number.

@@ -66,9 +66,9 @@ class Task:
     def batch(
         self,
         cases: Sequence[Case],
-        load: Callable[[int], Scan],
+        load: Callable[[Case], Scan],
+        predict: Callable[[Scan], CaseResult | None],
         resume: bool,
-        num_workers: int,
         shard: Shard | None = None,
     ) -> Batch[Scan]:
         logger.info("Model: %s.", self.model.description)
@@ -77,11 +77,11 @@ class Task:
         return Batch(
             cases,
             load,
+            predict,
             self.output_dir,
             self.tables,
             self.writers,
             resume,
-            num_workers,
             shard,
             self.inputs,
             not self.writers,
