@@ -25,6 +25,7 @@ from monai_uq.report.pictures import NUM_LISTED, pictures_of
 from monai_uq.report.review import write_review
 from monai_uq.runs.inputs import write_inputs
 from monai_uq.runs.unfamiliar import UnfamiliarBatch
+from monai_uq.uncertainty.conformal import Guarantee
 from monai_uq.workflow.stacks import PatientFractions, Stack
 from monai_uq.workflow.tables import Notes, Table
 from monai_uq.workflow.to_label import write_to_label
@@ -139,8 +140,9 @@ class ReviewTable(Table[ReviewNote]):
         self._write_csvs(entries, notes)
         if not all(entry.has_calibration or entry.is_audited for entry in entries.values()):
             logger.warning(
-                "There are no intervals or verdicts without a calibration. Run monai-uq calibrate on labelled cases of "
-                "%d or more patients, and pass what it writes as the calibration.",
+                "There are no intervals or verdicts without a calibration. Run monai-uq calibrate on labelled cases, "
+                "and pass what it writes as the calibration. Intervals need %d patients, and decisions need %d.",
+                Guarantee().patients_needed,
                 PATIENTS_NEEDED,
             )
         if batch:
