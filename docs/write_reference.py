@@ -19,7 +19,8 @@ An option that ends in … takes several values, so put it after the command's a
 API_HEAD = """# Python reference
 
 Import these names from `monai_uq`, or write `"_target_": "monai_uq.Name"` in a config. `help(monai_uq.Name)` describes
-every argument. The examples follow on from each other, and from these lines:
+every argument. In shapes, B is the batch, C the channels and K the classes.
+The examples follow on from each other, and from these lines:
 
 ```python
 import torch
@@ -45,13 +46,20 @@ arguments of each. [The Python reference](api.md) has all other names.
 MAIN = [
     *("MCDropoutInferer", "AugmentationInferer", "EnsembleInferer", "UncertaintyResult", "SaveUncertaintyd"),
     *("SoftmaxVarianceDecomposition", "PPCASurfaceHead"),
-    *("open_model", "assess", "Options", "CaseResult", "calibrate", "predict", "evaluate", "Run", "correct_outline"),
+    *("open_model", "assess", "Options", "CaseResult", "calibrate", "predict", "evaluate", "Run"),
+    *("audit", "correct_outline"),
 ]
+# The methods and properties that their sections list.
+MEMBERS = {
+    "MCDropoutInferer": ("predict", "__call__"),
+    "CaseResult": ("map", "table", "outlines", "plot"),
+    "Run": ("table", "rows", "summary", "calibration"),
+}
 # Keywords that are also options of a command are explained on that command's page alone.
 COMMAND_OF = {"open_model": "predict", "Options": "evaluate"} | {
-    name: name for name in ("predict", "calibrate", "evaluate")
+    name: name for name in ("predict", "calibrate", "evaluate", "audit")
 }
-OTHER_IN_PYTHON = {"postprocessing", "unions"}
+OTHER_IN_PYTHON = {"postprocessing", "labels", "unions", "scheduler"}
 WIRING_PACKAGES = ("engines", "handlers", "label", "models", "workflow", "cases", "training", "base")
 WIRING_NAMES = {
     *("build_preprocessing", "CropFieldd", "LoadCased", "OrientStackd"),
@@ -125,6 +133,16 @@ def signature(name):
     return f"`{name}({', '.join(parameters_of(thing))})`"
 
 
+def summary_of(thing):
+    return markdown(thing.__doc__.split("\n\n")[0])
+
+
+def member_row(name, member):
+    thing = getattr(getattr(monai_uq, name), member)
+    arguments = f"({', '.join(list(parameters_of(thing))[1:])})" if callable(thing) else ""
+    return f"`{member}{arguments}`", summary_of(thing)
+
+
 def example_of(name):
     docstring = inspect.getdoc(getattr(monai_uq, name))
     return "".join(example.source for example in doctest.DocTestParser().get_examples(docstring))
@@ -143,9 +161,15 @@ def main_name(name):
             rows = [(f"`{key}`", markdown(meaning)) for key, meaning in entries if key not in of_command]
             text += table(["Name", "Meaning"], rows)
             if command:
-                text += f"\nThe other keywords are [options of `monai-uq {command}`](commands.md#{command}).\n"
+                text += (
+                    f"\nKeywords named like [an option of `monai-uq {command}`](commands.md#{command}) mean the same.\n"
+                )
+        elif heading == "Returns":
+            text += f"\nIt returns {markdown(body)[0].lower()}{markdown(body)[1:]}\n"
         elif heading != "Example" and not (command and paragraph.startswith("The other arguments")):
             text += f"\n{markdown(paragraph)}\n"
+    if name in MEMBERS:
+        text += table(["Member", "Purpose"], [member_row(name, member) for member in MEMBERS[name]])
     assert example_of(name), f"{name} has no example."
     return f"{text}\n```python\n{example_of(name)}```\n"
 
@@ -154,7 +178,7 @@ def other_names(names):
     text = ""
     for title, packages in TITLES.items():
         listed = [name for name in names if package_of(name) in packages]
-        rows = [(signature(name), markdown(getattr(monai_uq, name).__doc__.split("\n\n")[0])) for name in listed]
+        rows = [(signature(name), summary_of(getattr(monai_uq, name))) for name in listed]
         text += f"\n## {title}\n" + table(["Name", "Purpose"], rows)
     return text
 

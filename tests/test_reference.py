@@ -44,7 +44,7 @@ def test_the_examples_that_only_help_shows(tmp_path, monkeypatch):
     """They follow on from the examples of the reference page."""
     monkeypatch.chdir(tmp_path)
     page = WRITER["render"]()[CHECKOUT / "docs" / "api.md"]
-    others = ["Calibration", "study", "compare", "audit", "read_run", "InputError", "FailedCasesError"]
+    others = ["Calibration", "study", "compare", "read_run", "InputError", "FailedCasesError"]
     examples = [WRITER["example_of"](name) for name in others]
     assert all(examples)
     exec("\n".join([*re.findall(r"^```python\n(.*?)^```", page, re.MULTILINE | re.DOTALL), *examples]), {})

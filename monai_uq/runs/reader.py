@@ -40,14 +40,14 @@ _WRITTEN_BY = {"lesions": "Predict with --lesions.", "scores": "Run monai-uq eva
 
 
 class Run:
-    """A finished run in its ``output_dir``: its record, its tables, its maps and the reader's marks.
+    """Finished run, with the tables, maps and review marks in its ``output_dir``.
 
     :func:`predict`, :func:`calibrate` and :func:`evaluate` return one, and ``Run(output_dir)`` opens any. Each part is
     read when it is first asked for, and then kept. Only the marks are read anew every time.
 
     Attributes:
-        cases: those that the call has found. A run that was opened later has their files in ``inputs``.
-        problems: of a dry run, what is wrong with each case that would fail. That of the run as a whole is under "".
+        cases: the cases that the call has found. A run that is opened later has their files in ``inputs``.
+        problems: after a dry run, why each case would fail. A problem of the whole run has the key "".
 
     Example:
         >>> run = Run("scored")
@@ -103,7 +103,7 @@ class Run:
 
     @cached_property
     def calibration(self) -> Path | None:
-        """The ``calibration.json`` that a calibration has written."""
+        """The path of the ``calibration.json`` that ``calibrate`` has written."""
         return self.output_dir / "calibration.json" if "calibration.json" in self.record.get("outputs", ()) else None
 
     @cached_property
@@ -112,7 +112,7 @@ class Run:
         return read_caveats(self.output_dir)
 
     def table(self, name: TableName, reviewed: bool = False) -> "pd.DataFrame":
-        """Return "cases", "structures", "lesions" or "scores" as the run wrote it, with NaN for a missing figure.
+        """Return the table "cases", "structures", "lesions" or "scores" as a DataFrame, with NaN for empty figures.
 
         Names, labels and the list's own columns are text, so that a patient 007 keeps the zeros.
 
