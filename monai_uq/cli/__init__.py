@@ -1,6 +1,7 @@
 """The monai-uq command. Each command imports what it needs when it runs, so that help and usage errors come at once."""
 
 import argparse
+import os
 import re
 import sys
 from collections.abc import Sequence
@@ -47,6 +48,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
         options["overrides"] = others
     elif others:
         parser.error(f"unrecognized arguments: {' '.join(others)}")
+    # On Linux, Torch then asks for large pages, which are several times as fast to fill and to free.
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     try:
         options.pop("command")(**options)
     except (InputError, OSError) as error:
