@@ -102,7 +102,7 @@ class Slabs:
         ]
         if not self._held:
             size = (len(self.weight), *self.padded[1:])
-            self._held = tuple(np.zeros((*size, *part.shape[3:]), part.dtype) for part in (self.weight, *window))
+            self._held = tuple(np.full((*size, *part.shape[3:]), 0, part.dtype) for part in (self.weight, *window))
         # The planes take turns in that memory.
         planes = np.arange(box[0].start, box[0].stop) % len(self.weight)
         corner = (*(int(side.start) for side in box[1:]), 0, 0)[:2]

@@ -87,6 +87,6 @@ class TopClassStatistics(SampleStatistics):
 
 def _zeros(shape: torch.Size, dtype: str, beside: torch.Tensor) -> torch.Tensor:
     if beside.is_cpu:
-        # NumPy asks the system for large pages, which it hands out several times as fast.
-        return torch.from_numpy(np.zeros(shape, dtype))
+        # NumPy gets large pages from the system, which are several times as fast to fill. Its zeros() would lose them.
+        return torch.from_numpy(np.full(shape, 0, dtype))
     return torch.zeros(shape, dtype=getattr(torch, dtype), device=beside.device)

@@ -26,7 +26,7 @@ from monai_uq.prediction.way_back import steps_of
 from monai_uq.uncertainty.activation import Activation, looks_like_probabilities
 from monai_uq.upstream.untyped import Config, Made
 
-_SIDE = 64
+_SMALLEST_SIDE, _SIDE = 32, 64
 
 
 @dataclass(frozen=True)
@@ -65,7 +65,9 @@ def probe_network(
     for channels, shape in inputs:
         sides = [side if isinstance(side, int) and side > 0 else _SIDE for side in shape]
         # Small first; some networks take only their own size.
-        for size in dict.fromkeys([tuple(min(side, _SIDE) for side in sides), tuple(sides)]):
+        for size in dict.fromkeys(
+            tuple(min(side, most) for side in sides) for most in (_SMALLEST_SIDE, _SIDE, max(sides))
+        ):
             image = torch.randn(1, channels, *size, generator=torch.Generator().manual_seed(0)).to(device)
             try:
                 with evaluating([network]), LastActivation() as last:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Hashable, Iterator, Mapping
+from contextlib import nullcontext
 from copy import deepcopy
 from functools import cached_property
 
@@ -13,6 +14,8 @@ from monai.transforms import (
     InvertibleTransform,
     NormalizeIntensity,
     NormalizeIntensityd,
+    Spacing,
+    Spacingd,
     SpatialResample,
 )
 from monai.utils import TraceKeys
@@ -21,6 +24,7 @@ from monai_uq.base.errors import InputError
 from monai_uq.io.images import grid_offset, source_of, turn_like
 from monai_uq.io.input_grid import affine_of, loaded_affine
 from monai_uq.io.pictures import ROWS_FIRST_KEY
+from monai_uq.prediction.axis_resampling import AxisByAxis
 from monai_uq.prediction.loaded_grid import mend_loaded_grid
 from monai_uq.prediction.maps import INVERTED_KEY, MapKind, is_out_of_memory, tagged
 from monai_uq.prediction.own_steps import (
@@ -177,7 +181,8 @@ class WayBack:
         if not isinstance(step, InvertibleTransform) or key not in getattr(step, "keys", [key]):
             return moving
         if type(step).__module__.startswith(_GEOMETRY_MODULES):
-            return _require_metadata(run_step(step.inverse, moving, key))
+            with AxisByAxis() if type(step) in (Spacing, Spacingd) else nullcontext():
+                return _require_metadata(run_step(step.inverse, moving, key))
         # Any other step may move voxels or change values. A constant image shows which.
         probe = self._constant_like(moving)
         probed = run_step(step.inverse, probe, key)

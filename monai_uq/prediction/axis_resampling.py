@@ -1,0 +1,54 @@
+"""Resampling axis by axis where MONAI would give every voxel three coordinates, which takes several times as long."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+
+from monai_uq.upstream.untyped import HandedOn, Made
+
+# In halves of the image's size. So little between two axes is the rounding of an oblique scan's affine.
+_NO_SHEAR = 1e-7
+# In voxels. The matrix has been rounded to single precision.
+_ON_A_VOXEL = 1e-4
+
+
+class AxisByAxis(TorchFunctionMode):
+    """Within this block, a ``Spacing`` that only zooms and shifts a volume on the CPU makes no grid of coordinates.
+
+    Its ``affine_grid`` gives a stand-in without values, on which any other use than its ``grid_sample`` would fail.
+    """
+
+    def __torch_function__(
+        self, func: Callable, types: object, args: Sequence[HandedOn] = (), kwargs: dict[str, HandedOn] | None = None
+    ) -> Made:
+        kwargs = kwargs or {}
+        if func is functional.affine_grid and _only_zooms_and_shifts(args[0]):
+            self._theta, size = args
+            return torch.empty(1, *size[2:], len(size) - 2, device="meta")
+        if func is functional.grid_sample and args[1].is_meta:
+            assert (kwargs["mode"], kwargs["padding_mode"]) == ("bilinear", "border")
+            return _resample(args[0], self._theta[0], args[1].shape[1:-1], kwargs["align_corners"])
+        return func(*args, **kwargs)
+
+
+def _only_zooms_and_shifts(theta: torch.Tensor) -> bool:
+    matrix = theta[0, :, :-1]
+    return theta.is_cpu and bool((matrix - matrix.diag().diag()).abs().max() < _NO_SHEAR)
+
+
+def _resample(values: torch.Tensor, theta: torch.Tensor, shape: Sequence[int], align_corners: bool) -> torch.Tensor:
+    """Return what a linear ``grid_sample`` makes of values (1, C, *spatial), with the edge repeated beyond them."""
+    # The matrix's first row is of the last axis. That is the slowest to gather along, and is still short at first.
+    for row, (size, coefficients) in enumerate(zip(reversed(shape), theta.double(), strict=True)):
+        axis, last = -1 - row, values.shape[-1 - row] - 1
+        centres = torch.linspace(-1, 1, size, dtype=torch.float64) * (size > 1)
+        centres *= 1 if align_corners else (size - 1) / size
+        sampled = centres * coefficients[row] + coefficients[-1]
+        positions = ((sampled * (last if align_corners else last + 1) + last) / 2).clamp(0, last)
+        if size == last + 1 and (positions - torch.arange(size)).abs().max() < _ON_A_VOXEL:
+            continue
+        below, above = (values.index_select(axis, side.long()) for side in (positions.floor(), positions.ceil()))
+        values = below.lerp_(above, positions.frac().to(values.dtype).view(-1, *[1] * row))
+    return values
