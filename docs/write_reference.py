@@ -7,6 +7,8 @@ import inspect
 import re
 from pathlib import Path
 
+import numpy as np
+
 import monai_uq
 from monai_uq.cli import build_parser
 
@@ -123,6 +125,8 @@ def parameters_of(thing):
 def spelt(default):
     if dataclasses.is_dataclass(default):
         return f"{type(default).__name__}()"
+    if isinstance(default, np.ndarray):
+        return "..."
     return default.__name__ if callable(default) else repr(default).replace("'", '"')
 
 

@@ -39,6 +39,11 @@ def test_signatures_show_their_defaults():
     assert 'calibration=None, *, formats="nifti"' in WRITER["signature"]("predict")
 
 
+def test_no_row_of_a_table_breaks_across_lines():
+    for text in WRITER["render"]().values():
+        assert [line for line in text.splitlines() if line.startswith("|") != line.endswith("|")] == []
+
+
 @pytest.mark.slow
 def test_the_examples_that_only_help_shows(tmp_path, monkeypatch):
     """They follow on from the examples of the reference page."""

@@ -129,7 +129,11 @@ def add_run_options(command: argparse.ArgumentParser) -> Options:
     add_option(run, "--series TEXT", "take only the DICOM series with TEXT in their description", "all")
     add_switch(run, "--resume", "keep the work that an identical run has finished in OUT", "true")
     add_option(run, "--device DEVICE", "compute on this torch device, such as cpu or cuda:1", "a GPU if there is one")
-    add_option(run, "--num_workers N", "load the next cases in N background processes", "0", type=int)
+    meaning = "work on N cases side by side"
+    add_option(run, "--jobs N", meaning, "the number that is fastest and fits the memory", type=int)
+    meaning = "run the cases on the Dask cluster with this scheduler file or address, such as tcp://10.0.0.5:8786"
+    add_option(run, "--scheduler ADDRESS", meaning, "this machine")
+    add_option(run, "--num_workers N", "load a single job's next cases in N background processes", "0", type=int)
     add_seed(run)
     return run
 
