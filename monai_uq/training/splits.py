@@ -201,7 +201,8 @@ def select_cases(cases: Sequence[Case], split: Members, section: str = "test") -
 def sections_by_patient(cases: Sequence[Case], split: Members) -> dict[str, str]:
     """Return, by name, the section of each case that ``split`` knows, itself or by another case of its patient."""
     known = section_by_name(cases, split)
-    for patient in group_by_patient(cases):
+    # Grouping reads every scan.
+    for patient in group_by_patient(cases) if known else ():
         sections = {known[case.name] for case in patient if case.name in known}
         if sections:
             known = {case.name: by_precedence(sections)[0] for case in patient} | known
