@@ -1,8 +1,10 @@
 """A set of voxels as its unbroken runs along the last axis. A solid organ has far fewer of those than voxels."""
 
 import itertools
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 from scipy import sparse
@@ -15,9 +17,9 @@ class VoxelRuns:
     """The runs of a set of voxels, in the order of their flat indices.
 
     Attributes:
-        shape: of the grid, with three axes.
+        shape: of the grid.
         axis: along which they run. That is the last one with more than one voxel.
-        firsts: the indices (3, N) of each run's first voxel.
+        firsts: the indices (axes, N) of each run's first voxel.
         lengths: (N,), in voxels.
     """
 
@@ -30,17 +32,31 @@ class VoxelRuns:
     def of(cls, voxels: np.ndarray, shape: Sequence[int]) -> Self:
         """Return the runs of one or more flat indices in rising order."""
         axis = max((axis for axis, size in enumerate(shape) if size > 1), default=0)
-        is_first = np.ones(len(voxels), dtype=bool)
-        is_first[1:] = (np.diff(voxels) > 1) | (voxels[1:] % shape[axis] == 0)
-        starts = np.flatnonzero(is_first)
-        return cls(
-            tuple(shape), axis, np.array(np.unravel_index(voxels[starts], shape)), np.diff(starts, append=len(voxels))
-        )
+        size, starts = shape[axis], np.flatnonzero(voxels[1:] - voxels[:-1] != 1) + 1
+        starts = np.concatenate([[0], starts])
+        lengths = np.diff(starts, append=len(voxels))
+        # A stretch of flat indices may go on from the end of one row to the start of the next.
+        to_row_end = size - voxels[starts] % size
+        if (num_crossed := (lengths - to_row_end + size - 1) // size).any():
+            nth = np.arange(num_crossed.sum()) - np.repeat(num_crossed.cumsum() - num_crossed, num_crossed)
+            starts = np.sort(np.concatenate([starts, np.repeat(starts + to_row_end, num_crossed) + nth * size]))
+            lengths = np.diff(starts, append=len(voxels))
+        return cls(tuple(shape), axis, np.array(np.unravel_index(voxels[starts], shape)), lengths)
 
-    @property
+    @cached_property
     def lasts(self) -> np.ndarray:
-        """The indices (3, N) of each run's last voxel."""
-        return self.firsts + np.eye(3, dtype=int)[:, [self.axis]] * (self.lengths - 1)
+        """The indices (axes, N) of each run's last voxel."""
+        lasts = self.firsts.copy()
+        lasts[self.axis] += self.lengths - 1
+        return lasts
+
+    def in_box(self, corner: np.ndarray, size: Sequence[int]) -> np.ndarray:
+        """Return the voxels as a mask of this ``size``, which holds them all and begins at the index ``corner``."""
+        starts = np.ravel_multi_index(tuple(self.firsts - corner[:, None]), size)
+        bounds = np.concatenate([[0], np.column_stack([starts, starts + self.lengths]).ravel(), [math.prod(size)]])
+        is_run = np.zeros(len(bounds) - 1, dtype=bool)
+        is_run[1::2] = True
+        return np.repeat(is_run, bounds[1:] - bounds[:-1]).reshape(size)
 
     def sections(self, axis: int) -> np.ndarray:
         """Return the number of voxels in each of the grid's slices across an axis."""
@@ -71,3 +87,13 @@ class VoxelRuns:
         links = np.concatenate(runs), np.concatenate(neighbours)
         graph = sparse.coo_array((np.ones(len(links[0]), dtype=bool), links), shape=(count, count))
         return connected_components(graph, directed=False)[1]
+
+
+def outermost(mask: np.ndarray) -> np.ndarray:
+    """Return which voxels of a mask lack a neighbour across one of their faces. None may touch the array's sides."""
+    flat, inner = mask.ravel(), mask.flatten()
+    for axis in range(mask.ndim):
+        stride = math.prod(mask.shape[axis + 1 :])
+        inner[stride:] &= flat[:-stride]
+        inner[:-stride] &= flat[stride:]
+    return np.not_equal(flat, inner, out=inner).reshape(mask.shape)
