@@ -33,13 +33,13 @@ def assess(
     calibration: Calibration | PathLike | None = None,
     **options: Unpack[ModelOptions],
 ) -> CaseResult:
-    """Predict and judge one scan, and write nothing.
+    """Predict one scan and return its :class:`CaseResult`, without writing any file.
 
     Args:
-        model: from :func:`open_model`, or anything that it opens with ``options``.
+        model: an opened model, or anything that :func:`open_model` takes.
         image: a file, a DICOM series, or a ``MetaTensor`` (C, *spatial) as it was loaded. A :class:`Case` may also give
             several files as channels, and a label to score the result against.
-        calibration: from :func:`calibrate`. By default the one that the weights carry, if any.
+        calibration: a ``calibration.json`` from :func:`calibrate`. By default any that the weights carry.
         options: any of :class:`Options`, such as ``min_dice``. They hold for this call alone.
 
     Example:

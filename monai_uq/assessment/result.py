@@ -191,7 +191,7 @@ class CaseResult:
         return self.prediction.map(name)
 
     def outlines(self, count: int) -> Iterator[MetaTensor]:
-        """Yield plausible outlines in the form of the map "seg". They are the same every time."""
+        """Yield plausible outlines as label maps, which are the same at every call."""
         if not self.prediction.can_draw:
             raise InputError(
                 f"{source_of(self.prediction.image)}: has no probability for each structure of its label, so no "
@@ -214,7 +214,7 @@ class CaseResult:
         return case_row(self)
 
     def table(self, name: Literal["cases", "structures", "lesions", "scores"]) -> "pd.DataFrame":
-        """Return its rows of a run's table. "lesions" needs that option, and "scores" a labelled case."""
+        """Return the case's rows of "cases", "structures", "lesions" or "scores" as a DataFrame."""
         import pandas as pd
 
         from monai_uq.assessment.columns import rows_of
@@ -224,7 +224,7 @@ class CaseResult:
         return table.astype({"label": str}) if "label" in table else table
 
     def plot(self) -> "Figure":
-        """Return a Matplotlib figure of its most doubtful slice, with its outline, any truth and its variance maps."""
+        """Return a Matplotlib figure of the most uncertain slice, with its outlines and variance maps."""
         from monai_uq.report.doubt_figure import plot_doubtful_slice
 
         return plot_doubtful_slice(self.prediction, self.comparison.typical_truth, self._headline)
