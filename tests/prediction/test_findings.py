@@ -10,9 +10,9 @@ from scipy import ndimage
 
 import monai_uq
 from monai_uq.base.findings import has_fault, is_cut_off, kinds_in
+from monai_uq.base.voxel_runs import VoxelRuns
 from monai_uq.io.anatomy import is_heart_part, side_and_pair, usual_pieces
 from monai_uq.prediction.findings import findings_in_scan
-from monai_uq.prediction.voxel_runs import VoxelRuns
 
 HEART = {1: "right ventricle", 2: "myocardium", 3: "left cavity"}
 STACK = np.diag([1.5, 1.5, 10, 1])
