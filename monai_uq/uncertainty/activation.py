@@ -56,7 +56,7 @@ def logits_for_either(softmax_mean: torch.Tensor, sigmoid_mean: torch.Tensor) ->
 
 
 def looks_like_probabilities(output: torch.Tensor, activation: Activation) -> bool:
-    if not ((output >= 0) & (output <= 1)).all():
+    if output.numel() and not (output.amin() >= 0 and output.amax() <= 1):
         return False
     return activation == "sigmoid" or bool(((output.sum(dim=1, dtype=torch.float32) - 1).abs() < 1e-2).all())
 
