@@ -29,6 +29,14 @@ def find_dropout(network: nn.Module) -> dict[str, float]:
     return {name: rate for name, rate in _inner_dropout(network).items() if 0 < rate < 1}
 
 
+def drops_elements(network: nn.Module, with_added: bool) -> bool:
+    """Return whether any sampled layer drops single values, so that neighbouring voxels get different masks."""
+    modules = dict(network.named_modules())
+    names = [*find_dropout(network), *(find_places_for_dropout(network) if with_added else [])]
+    # Dropout that is added after an activation is element-wise.
+    return any({"Dropout", *_ACTIVATIONS} & set(_class_names(modules[name])) for name in names)
+
+
 def find_logit_dropout(network: nn.Module) -> list[str]:
     """Return DynUNet's layers that drop the logits themselves. Sampling them would speckle even clear voxels."""
     heads = [(name, module) for name, module in network.named_modules() if "UnetOutBlock" in _class_names(module)]

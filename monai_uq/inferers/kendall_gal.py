@@ -42,6 +42,7 @@ class KendallGalInferer(MCDropoutInferer):
             output_key=output_key,
             stratified=stratified,
             amp=False,
+            smooth_epistemic=False,
         )
 
     def obstacle_to_top_classes(self) -> str:

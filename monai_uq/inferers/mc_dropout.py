@@ -8,7 +8,7 @@ import torch
 from monai_uq.base.errors import InputError
 from monai_uq.base.settings import is_on
 from monai_uq.inferers.certainty import checked_tolerance
-from monai_uq.inferers.dropout import explain_no_dropout, require_switchable
+from monai_uq.inferers.dropout import drops_elements, explain_no_dropout, require_switchable
 from monai_uq.inferers.dropout_switch import DropoutSwitch, dropout_on
 from monai_uq.inferers.masks import StratifiedMasks
 from monai_uq.inferers.network_state import Network
@@ -43,6 +43,8 @@ class MCDropoutInferer(SamplingInferer):
             below this, such as 0.08.
         stratified: drops each unit in its fair share of the samples. False draws independent masks, as in the paper.
         amp: lets a CPU use bfloat16 if a check shows that it costs less than the sampling noise.
+        smooth_epistemic: lowers the epistemic map's noise with the help of neighbouring voxels. False gives equation 4
+            exactly. By default it is on for one network with stratified element-wise dropout and no augmentation.
 
     Example:
         >>> inferer = MCDropoutInferer(10, SlidingWindowInferer(32), seed=0)
@@ -66,6 +68,7 @@ class MCDropoutInferer(SamplingInferer):
         tolerance: float | None = None,
         stratified: bool = True,
         amp: bool = True,
+        smooth_epistemic: bool | None = None,
     ) -> None:
         shared = inferer, activation, seed, entropy, from_logits, output_key, reduction, sample_batch_size
         super().__init__(require_several(num_samples), *shared)
@@ -76,6 +79,7 @@ class MCDropoutInferer(SamplingInferer):
         self.added_dropout = added_dropout
         self.stratified = is_on(stratified)
         self.amp = is_on(amp)
+        self.smooth_epistemic = None if smooth_epistemic is None else is_on(smooth_epistemic)
 
     def sampling(self, num_members: int) -> dict[str, object]:
         return super().sampling(num_members) | {"masks": "stratified" if self.stratified else "independent"}
@@ -83,6 +87,14 @@ class MCDropoutInferer(SamplingInferer):
     def _dropout_on(self, members: Sequence[Network]) -> AbstractContextManager[DropoutSwitch]:
         masks = StratifiedMasks(self.num_samples, torch.initial_seed()) if self.stratified else None
         return dropout_on(members, self.added_dropout, masks)
+
+    def _smooths(self, members: Sequence[Network]) -> bool:
+        if self.smooth_epistemic is not None:
+            return self.smooth_epistemic
+        # Neighbours share the noise of a dropped channel, and what members or flips add to the variance is no noise.
+        is_dropout_alone = len(members) == 1 and self.augmentation is None
+        network, with_added = require_switchable(members[0]), self.added_dropout is not None
+        return self.stratified and is_dropout_alone and drops_elements(network, with_added)
 
     def _refuse_identical_samples(self, members: Sequence[Network]) -> None:
         raise explain_no_dropout(require_switchable(members[0]))

@@ -16,9 +16,9 @@ from monai_uq.upstream.torch_internals import has_forward_hooks
 # gives the same samples if torch's random state is the same.
 Draw = Callable[[int, bool], Iterator[torch.Tensor]]
 
-# The squared rounding error of one sample may be this share of the squared standard error of the samples' mean.
-# Stratified masks leave as little as a tenth of that.
-_MAX_SHARE_OF_NOISE = 0.1
+# One sample's rounding error may be this share of the standard error of the mean of independent samples. Stratified
+# masks have been seen to leave as little as a third of that error.
+_MAX_SHARE_OF_NOISE = 0.2
 # The samples from which the noise is estimated, and the most values of each that are looked at.
 _NUM_COMPARED, _MAX_VALUES = 3, 1 << 20
 # A window is checked if it has this many times the doubt of the last one that was.
@@ -79,7 +79,7 @@ class RoundingCheck:
             held += islice(samples, _NUM_COMPARED - 1)
             compared = torch.stack([first, *map(self._probabilities, held[1:])])
             variance = (compared - compared.mean(dim=0)).square_().sum() / (len(held) - 1)
-            self.has_passed = bool(rounding < _MAX_SHARE_OF_NOISE * variance / num_samples)
+            self.has_passed = bool(rounding < _MAX_SHARE_OF_NOISE**2 * variance / num_samples)
             if in_bfloat16 and not self.has_passed:
                 torch.set_rng_state(random_state)
                 held, samples = [], draw(num_samples, False)

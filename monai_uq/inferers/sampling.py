@@ -31,6 +31,7 @@ from monai_uq.networks.kendall_gal import refuse_variance_head
 from monai_uq.uncertainty.activation import Activation, check_output, logits_for_either, to_logits
 from monai_uq.uncertainty.moments import decompose, require_finite, total_variance
 from monai_uq.uncertainty.result import BY_PRODUCTS, Reduction, UncertaintyResult
+from monai_uq.uncertainty.smoothing import smooth_epistemic
 from monai_uq.uncertainty.top_classes import TopClassResult
 
 logger = logging.getLogger(__name__)
@@ -109,12 +110,16 @@ class SamplingInferer(Inferer):
         windows = SlabWindows(self.inferer, num_classes)
         maps = self._statistics(inputs, network, windows, partial(TopClassStatistics, self.from_logits is not False))
         require_finite(maps["epistemic"])
-        slabs, num_members = windows.slabs, len(as_members(network))
-        if self.tolerance:
-            total = slabs.top.total_variance().view_as(maps["epistemic"])
-            estimate_unsampled(maps, total, self.num_samples * num_members, self.tolerance)
+        slabs, members = windows.slabs, as_members(network)
+        if self.tolerance or self._smooths(members):
+            epistemic, num_samples = maps["epistemic"], self.num_samples * len(members)
+            total = slabs.top.total_variance().view_as(epistemic)
+            if self.tolerance:
+                estimate_unsampled(maps, total, num_samples, self.tolerance)
+            if self._smooths(members):
+                smooth_epistemic(total.sub_(epistemic).clamp_(min=0), epistemic, num_samples)
         maps = {name: map_[0] for name, map_ in maps.items()}
-        return TopClassResult(slabs.top, slabs.votes, maps, self._source(num_members))
+        return TopClassResult(slabs.top, slabs.votes, maps, self._source(len(members)))
 
     def sampling(self, num_members: int) -> dict[str, object]:
         """Return the settings that decide the samples, but for the seed. A calibration holds for these alone."""
@@ -129,7 +134,7 @@ class SamplingInferer(Inferer):
 
     def _sample(self, inputs: torch.Tensor, network: Networks, windows: Windows) -> UncertaintyResult:
         new_tally = partial(self._new_tally, _count_voxels(inputs))
-        return self._result_of(self._statistics(inputs, network, windows, new_tally), len(as_members(network)))
+        return self._result_of(self._statistics(inputs, network, windows, new_tally), as_members(network))
 
     def _sample_with_output(
         self, inputs: torch.Tensor, network: Networks, windows: Windows
@@ -141,18 +146,22 @@ class SamplingInferer(Inferer):
         new_tally = partial(StatisticsWithSigmoid, "softmax", True, self.entropy, self.reduction, _count_voxels(inputs))
         statistics = self._statistics(inputs, network, windows, new_tally)
         output = statistics.pop("sigmoid_mean").contiguous()
-        result = self._result_of(statistics, len(as_members(network)))
+        result = self._result_of(statistics, as_members(network))
         chunks = 1 + output.numel() // _VALUES_AT_ONCE, 2 if output.dim() > 2 else 0
         for softmax_mean, sigmoid_mean in zip(result.mean.chunk(*chunks), output.chunk(*chunks), strict=True):
             sigmoid_mean.copy_(logits_for_either(softmax_mean, sigmoid_mean))
         return result, output
 
-    def _result_of(self, statistics: Statistics, num_members: int) -> UncertaintyResult:
+    def _result_of(self, statistics: Statistics, members: Sequence[Network]) -> UncertaintyResult:
+        num_samples = self.num_samples * len(members)
         if self.tolerance:
             total = total_variance(statistics["mean"], self.activation, self.reduction)
-            estimate_unsampled(statistics, total, self.num_samples * num_members, self.tolerance)
+            estimate_unsampled(statistics, total, num_samples, self.tolerance)
         extras: dict = {name: statistics.pop(name, None) for name in BY_PRODUCTS}
-        return replace(self._decompose(statistics), source=self._source(num_members), **extras)
+        result = self._decompose(statistics)
+        if self._smooths(members):
+            smooth_epistemic(result.aleatoric, result.epistemic, num_samples)
+        return replace(result, source=self._source(len(members)), **extras)
 
     @torch.no_grad()
     def _statistics(self, inputs: torch.Tensor, network: Networks, windows: Windows, new_tally: NewTally) -> Statistics:
@@ -196,6 +205,10 @@ class SamplingInferer(Inferer):
     def _dropout_on(self, members: Sequence[Network]) -> AbstractContextManager[DropoutSwitch | None]:
         """Return a block within which the members' dropout is on. It gives None if dropout is no source."""
         return nullcontext()
+
+    def _smooths(self, members: Sequence[Network]) -> bool:
+        """Return whether the epistemic map is estimated with the help of neighbouring voxels."""
+        return False
 
     def _refuse_identical_samples(self, members: Sequence[Network]) -> None:
         """Raise the error for samples that are all alike, if this source of samples should make them differ."""

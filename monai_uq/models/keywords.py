@@ -24,6 +24,7 @@ class OpeningOptions(GivenOptions, total=False):
     seed: int | None
     tolerance: float | None
     entropy: bool | None
+    smooth_epistemic: bool | None
     activation: Activation | None
     output_key: int | str | None
     flip_axes: Sequence[int] | None

@@ -132,6 +132,10 @@ def choose_sampler(found: Inspection, flips: Flips, num_members: int, options: M
         )
     if add_dropout is not None:
         arguments["added_dropout"] = add_dropout
+    if options.get("smooth_epistemic") and "dropout" not in sources:
+        raise InputError(f"smooth_epistemic is for dropout, but the samples come from {sources[0]}. Leave it out.")
+    if options.get("smooth_epistemic") is not None and "dropout" in sources:
+        arguments["smooth_epistemic"] = options["smooth_epistemic"]
     if found.probe.output_key is not None:
         arguments["output_key"] = found.probe.output_key
     views = {"flip_axes": flips.axes} | ({} if flips.swap_labels is None else {"swap_labels": flips.swap_labels})

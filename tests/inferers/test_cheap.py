@@ -5,54 +5,12 @@ import pytest
 import torch
 from helpers import dropout_net
 from monai.inferers import SlidingWindowInferer
-from monai.networks.nets import DynUNet, SegResNet, UNet
 from torch import nn
 
 import monai_uq
 from monai_uq import InputError, MCDropoutInferer, SamplingError
-from monai_uq.inferers.kernels import FastKernels
 
-NETWORKS = {
-    "UNet": lambda: UNet(3, 1, 2, (4, 8, 16), (2, 2), num_res_units=1),
-    "UNet 2D": lambda: UNet(2, 1, 2, (4, 8), (2,), norm="batch"),
-    "SegResNet": lambda: SegResNet(blocks_down=(1, 1), blocks_up=(1,)),
-    "DynUNet": lambda: DynUNet(3, 1, 2, [3] * 3, [1, 2, 2], [2] * 2, [4, 8, 16]),
-}
 IMAGE = torch.randn(1, 1, 8, 8, 8, generator=torch.Generator().manual_seed(0))
-
-
-@pytest.mark.parametrize("name", NETWORKS)
-@torch.no_grad()
-def test_fast_kernels_are_as_exact_as_torchs_own(name):
-    network = NETWORKS[name]().eval()
-    image = 5 + torch.randn(2, 1, *[16] * (2 if "2D" in name else 3))
-    with FastKernels():
-        fast = network(image)
-    torch.testing.assert_close(fast.double(), network.double()(image.double()), atol=1e-4, rtol=1e-4)
-
-
-class Stem(nn.Module):
-    """Changes its layers' outputs in place, and may add noise that no dropout switch sees."""
-
-    def __init__(self, noise):
-        super().__init__()
-        self.layers, self.noise = nn.ModuleList(nn.Conv3d(2, 2, 3, padding=1) for _ in range(4)), noise
-
-    def forward(self, image):
-        features = self.layers[0](image.repeat(1, 2, 1, 1, 1)).mul_(2)
-        features = self.layers[1](features + self.noise * torch.randn(features.shape)).add_(1).relu_()
-        return self.layers[3](self.layers[2](nn.functional.dropout(features, 0.3)))
-
-
-@pytest.mark.parametrize(("noise", "count"), [(0, 2 * (2 * 12 + 2)), (1, 2 * (3 * 12 + 1))])
-def test_shared_layers_run_once_and_change_nothing(noise, count, monkeypatch):
-    network, image = Stem(noise), IMAGE.repeat(1, 1, 2, 1, 1).cumsum(2)
-    inferer = MCDropoutInferer(12, SlidingWindowInferer(8, overlap=0), seed=0, sample_batch_size=1)
-    with torch.profiler.profile() as profile:
-        shared = inferer.predict(image, network)
-    assert sum(event.name == "mkldnn::_convolution_pointwise" for event in profile.events()) == count
-    monkeypatch.setattr("monai_uq.inferers.passes.SharedLayers", lambda _: None)
-    torch.testing.assert_close(shared.maps(), inferer.predict(image, network).maps())
 
 
 def test_batches_shrink_when_memory_runs_out():

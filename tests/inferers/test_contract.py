@@ -75,7 +75,8 @@ def test_maps_are_the_moments_of_the_samples(source):
 
     for member in members_of(network):
         member.register_forward_hook(record)
-    result = source.inferer(entropy=True).predict(image, network)
+    exact = {"smooth_epistemic": False} if "dropout" in source.name else {}
+    result = source.inferer(entropy=True, **exact).predict(image, network)
     # This network was trained with no flip. Four more passes find that out, and are no samples.
     assert (len(samples), result.source) == (8 if source.name == "augmentation" else 4, source.name)
     p = torch.stack(samples[:4]).softmax(dim=2)

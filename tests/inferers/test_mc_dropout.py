@@ -22,7 +22,7 @@ class Wrapped(nn.Module):
 def test_maps_are_the_moments_of_the_networks_own_samples(shape):
     network, outputs = dropout_net(len(shape) - 2), []
     network.register_forward_hook(lambda _, __, output: outputs.extend(output.clone().split(2)))
-    result = MCDropoutInferer(7).predict(torch.randn(shape), network)
+    result = MCDropoutInferer(7, smooth_epistemic=False).predict(torch.randn(shape), network)
     p = torch.stack(outputs).softmax(dim=2)
     assert len(p) == 7
     torch.testing.assert_close(result.mean, p.mean(dim=0))
