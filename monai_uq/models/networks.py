@@ -62,6 +62,7 @@ class _DropoutOptions(TypedDict, total=False):
     inferer: Callable | None
     activation: Activation | None
     entropy: bool
+    smooth_epistemic: bool | None
     from_logits: bool | None
     output_key: int | str | None
     augmentation: Augmentation | None
