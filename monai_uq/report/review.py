@@ -2,8 +2,10 @@
 
 import logging
 import math
-from collections.abc import Iterable, Mapping, Sequence
-from functools import partial
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
+from functools import cache, partial
+from itertools import islice
 from pathlib import Path
 
 import jinja2
@@ -16,7 +18,7 @@ from monai_uq.calibration.order import ACCEPT, SUSPECT_FROM, review_order
 from monai_uq.io.tables import Row
 from monai_uq.io.writer import new_file
 from monai_uq.report.encoding import SCALES, figure, palette
-from monai_uq.report.entry import ReviewEntry
+from monai_uq.report.entry import Pictures, ReviewEntry
 from monai_uq.report.evidence import plot_evidence
 from monai_uq.report.legend import LEGEND
 from monai_uq.report.pictures import MAX_IN_OVERVIEW, NUM_LISTED, worst_first
@@ -26,10 +28,13 @@ logger = logging.getLogger(__name__)
 
 # A case may have thousands, and the page thousands of cases.
 _MAX_LESIONS = 50
+# A browser takes seconds to open a page with more. The tables and the viewer have all cases.
+_MAX_CASES = 1000
 
 
 def write_review(
     entries: Mapping[str, ReviewEntry],
+    pictures_of: Callable[[str], Pictures],
     errors: Mapping[str, str],
     path: Path,
     report_names: bool,
@@ -38,9 +43,10 @@ def write_review(
     advice: str,
     caveats: Sequence[str],
 ) -> None:
-    """Write the page of these cases, by name.
+    """Write the page of these cases, by name. Of very many it shows the worst, and its counts and plots are of all.
 
     Args:
+        pictures_of: gives the pictures of a case, in place of its entry's.
         errors: why each of the other cases failed.
         report_names: show the cases' names and errors on the page. Otherwise it names nobody, and can be passed on.
         num_pending: the cases that other shards have yet to finish.
@@ -50,11 +56,12 @@ def write_review(
     rows = [entry.row for entry in entries.values()]
     labels = dict(sorted({(row["label"], row["structure"]) for entry in entries.values() for row in entry.structures}))
     unions = {row["label"]: row["structure"] for entry in entries.values() for row in entry.unions}
-    titled = [(case if report_names else str(entry.report_id), entry) for case, entry in entries.items()]
-    ranked = sorted(titled, key=lambda pair: (review_order(pair[1].row, bool(batch)), pair[0]))
+    titles = {case: case if report_names else str(entry.report_id) for case, entry in entries.items()}
+    ranked = sorted(entries, key=lambda case: (review_order(entries[case].row, bool(batch)), titles[case]))
+    shown = [(titles[case], replace(entries[case], pictures=pictures_of(case))) for case in ranked[:_MAX_CASES]]
     columns = dict.fromkeys(column for row in rows for column in row)
-    first = ranked[0][1] if ranked else None
-    pictures = [entry.pictures for entry in entries.values()]
+    first = shown[0][1] if shown else None
+    pictures = [entry.pictures for _, entry in shown]
     scale = next((own.scale for own in pictures if own.scale), "")
     # The page scores all cases or none.
     is_labelled = bool(entries) and all(entry.dice is not None for entry in entries.values())
@@ -62,22 +69,10 @@ def write_review(
     def figures_in(column: str) -> list[float]:
         return [value for row in rows if math.isfinite(value := float(row[column]))]
 
-    loader = jinja2.PackageLoader("monai_uq.report", ".")
-    environment = jinja2.Environment(
-        loader=loader, autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
-    )
-    environment.filters |= {
-        "figure": figure,
-        "colours": distinct_colours,
-        "rater_colour": rater_colour,
-        "worst_first": worst_first,
-        "most_doubtful_first": partial(sorted, key=lesion_order),
-        "is_cut_off": is_cut_off,
-        "kinds": _kinds_in_words,
-    }
-    page = environment.get_template("review.html").render(
-        entries=ranked,
-        errors=errors if report_names else {},
+    page = _template().render(
+        entries=shown,
+        num_entries=len(entries),
+        errors=dict(islice(errors.items(), _MAX_CASES if report_names else 0)),
         num_pending=num_pending,
         num_failed=len(errors),
         report_names=report_names,
@@ -118,11 +113,29 @@ def write_review(
         max_columns=MAX_IN_OVERVIEW,
         max_listed=NUM_LISTED,
         max_lesions=_MAX_LESIONS,
-        plots=plot_evidence([entry for _, entry in ranked]) if is_labelled else {},
+        plots=plot_evidence([entries[case] for case in ranked]) if is_labelled else {},
     )
     with new_file(path) as unfinished:
         unfinished.write_text(page, encoding="utf-8", errors="backslashreplace")
     logger.info("Review the cases in %s.", path)
+
+
+@cache
+def _template() -> jinja2.Template:
+    loader = jinja2.PackageLoader("monai_uq.report", ".")
+    environment = jinja2.Environment(
+        loader=loader, autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
+    )
+    environment.filters |= {
+        "figure": figure,
+        "colours": distinct_colours,
+        "rater_colour": rater_colour,
+        "worst_first": worst_first,
+        "most_doubtful_first": partial(sorted, key=lesion_order),
+        "is_cut_off": is_cut_off,
+        "kinds": _kinds_in_words,
+    }
+    return environment.get_template("review.html")
 
 
 def _kinds_in_words(findings: str) -> str:

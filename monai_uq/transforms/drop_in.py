@@ -35,9 +35,10 @@ from monai_uq.prediction.unpacking import find_way_back, follow_pipeline
 from monai_uq.uncertainty.result import Reduction
 from monai_uq.upstream.untyped import Item, Made
 from monai_uq.workflow.case_writer import write_maps
+from monai_uq.workflow.ledger import Outcome
 from monai_uq.workflow.review_table import ReviewTable
 from monai_uq.workflow.shares import Shard, SharedLedger
-from monai_uq.workflow.tables import Ledger, note_case, write_tables
+from monai_uq.workflow.tables import note_case, write_tables
 
 
 class SaveUncertaintyd(Transform):
@@ -103,7 +104,7 @@ class SaveUncertaintyd(Transform):
         self.table = ReviewTable(self.output_dir, report_names)
         self.last_result: CaseResult | None = None
         self.keeps_notes = True
-        self._ledger: Ledger = {}
+        self._ledger: dict[str, Outcome] = {}
         self._source_of: dict[str, str] = {}
         self._shared = None
         if is_one_of_several():

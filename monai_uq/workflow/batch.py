@@ -1,7 +1,7 @@
 """One run over many cases: its folder, its share of the cases, their failures, and the tables at the end."""
 
 import logging
-from collections import Counter
+from collections import ChainMap, Counter
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
 from dataclasses import replace
@@ -24,11 +24,12 @@ from monai_uq.workflow.case_store import CaseStore, files_of
 from monai_uq.workflow.case_work import Attempt, CaseWork, Failure, Loaded
 from monai_uq.workflow.dispatch import Dispatcher
 from monai_uq.workflow.kills import KillMarks
+from monai_uq.workflow.ledger import Ledger, Outcome, errors_in
 from monai_uq.workflow.outcome import end_record, failure_of, progress_bar
 from monai_uq.workflow.plan import Planner, require_free_outputs, require_own_names
 from monai_uq.workflow.record import RunRecord
 from monai_uq.workflow.shares import Shard, SharedLedger
-from monai_uq.workflow.tables import Ledger, Outcome, Table, errors_in, write_tables
+from monai_uq.workflow.tables import Table, write_tables
 from monai_uq.workflow.workers.choice import WorkerOptions
 from monai_uq.workflow.workers.shipment import Shipment, shipments_folder, withdraw_earlier_shipments
 from monai_uq.workflow.workers.workers import ThisProcess, Workers
@@ -78,7 +79,7 @@ class Batch(Generic[Loaded]):
             # The caller has dealt the cases out already.
             others = {case.name: case for part in gather(self.cases) for case in part if case.name not in names}
             self.own_cases, self.cases = of_shard, [*self.cases, *others.values()]
-        self.ledger: Ledger = {}
+        self.ledger = Ledger()
         self.figures: dict[str, float] = {}
         self.record: RunRecord | None = None
         self.num_done, self._num_kept = 0, 0
@@ -141,7 +142,8 @@ class Batch(Generic[Loaded]):
 
     def finish(self, write_more: Callable[[], None] = lambda: None) -> None:
         """Write the tables of all processes and the record, from the first. Each process calls ``write_more``."""
-        ledger = {name: notes for part in gather(self.ledger) for name, notes in part.items()}
+        ledger = self.ledger
+        ledger.take_in_other_processes()
         num_kept, own_errors = sum(gather(self._num_kept)), errors_in(ledger)
         self._num_cases = len(ledger)
         with self._turn(), noting_writes() as written:
@@ -207,7 +209,8 @@ class Batch(Generic[Loaded]):
         if num_processes() > 1 or self.shared:
             return
         failed = {case.name: Outcome(error=Failure.of_killer(case).message) for case in suspects}
-        write_tables([table for table in self.tables if table.lists_failures], self.ledger | failed, self.cases)
+        ledger = ChainMap(failed, self.ledger)  # type: ignore[arg-type]
+        write_tables([table for table in self.tables if table.lists_failures], ledger, self.cases)
 
     def _enter(self, case: Case, attempt: Attempt, is_told: bool = True) -> None:
         """Enter how a case has ended in the ledger and, if it ``is_told``, in the log."""

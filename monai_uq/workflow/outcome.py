@@ -15,8 +15,8 @@ from monai_uq.cases.case import Case
 from monai_uq.io.receipts import cases_with_files
 from monai_uq.runs.reader import Run
 from monai_uq.runs.record import RUN_RECORD
+from monai_uq.workflow.ledger import Ledger, errors_in
 from monai_uq.workflow.record import RunRecord
-from monai_uq.workflow.tables import Ledger, errors_in
 
 logger = logging.getLogger(__name__)
 

@@ -20,7 +20,7 @@ from monai_uq.metrics.surface_errors import region_bins
 from monai_uq.prediction.comparison import Comparison
 from monai_uq.prediction.findings import findings_of
 from monai_uq.prediction.survey import ScanSurvey, survey_of
-from monai_uq.report.entry import Rater, ReviewEntry
+from monai_uq.report.entry import Pictures, Rater, ReviewEntry
 from monai_uq.report.pictures import NUM_LISTED, pictures_of
 from monai_uq.report.review import write_review
 from monai_uq.runs.inputs import write_inputs
@@ -115,6 +115,10 @@ class ReviewTable(Table[ReviewNote]):
         survey = survey_of(prediction) if self.learns_from_cohort else None
         return ReviewNote(entry, missed_rows(result), source, dict(prediction.nested_values), Stack.of(result), survey)
 
+    def brief(self, note: ReviewNote) -> ReviewNote:
+        """Return the note without its pictures, which only the cases on the page need."""
+        return replace(note, entry=replace(note.entry, pictures=Pictures()))
+
     def structure_rows(self, result: CaseResult) -> list[Row]:
         """Return a case's rows of ``structures.csv``, by which the structures to picture are chosen too."""
         return region_rows(result, "structure")
@@ -136,7 +140,13 @@ class ReviewTable(Table[ReviewNote]):
                 list(cases.values()), notes.study_columns, self.channels, self.output_dir / "to_label.csv"
             )
         page = self.output_dir / "report.html"
-        write_review(entries, notes.errors, page, self.report_names, notes.num_pending, batch, advice, self.caveats)
+
+        def pictures(case: str) -> Pictures:
+            return notes.in_full(case).entry.pictures
+
+        write_review(
+            entries, pictures, notes.errors, page, self.report_names, notes.num_pending, batch, advice, self.caveats
+        )
         self._write_csvs(entries, notes)
         if not all(entry.has_calibration or entry.is_audited for entry in entries.values()):
             logger.warning(

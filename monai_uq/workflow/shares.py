@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,10 +10,11 @@ from pathlib import Path
 from filelock import FileLock
 
 from monai_uq.base.errors import InputError
-from monai_uq.base.files import naming_write_errors, read_versioned, store_json
-from monai_uq.base.plain import from_plain, to_plain
-from monai_uq.io.receipts import FORMAT_VERSION, RECEIPTS_FOLDER
-from monai_uq.workflow.tables import Ledger
+from monai_uq.base.files import atomic_path, naming_write_errors
+from monai_uq.io.receipts import RECEIPTS_FOLDER
+from monai_uq.workflow.ledger import Ledger, Outcome
+
+_FORMAT_VERSION = 1
 
 
 @dataclass(frozen=True)
@@ -30,12 +31,6 @@ class Shard:
         if not numbers or not 0 < int(numbers[2]) >= int(numbers[1]):
             raise InputError(f"shard is {text!r}, but must be I/N with I from 0 to N - 1, or from 1 to N, as in 3/8.")
         return cls(int(numbers[1]) % int(numbers[2]), int(numbers[2]))
-
-
-@dataclass(frozen=True)
-class _StoredLedger:
-    key: str | None
-    ledger: str
 
 
 class SharedLedger:
@@ -60,17 +55,22 @@ class SharedLedger:
         """Remove this shard's earlier ledger, so that it cannot pass for its new results."""
         self._path(self.shard.index).unlink(missing_ok=True)
 
-    def merge(self, ledger: Ledger) -> Ledger:
-        """Store this shard's, and return it with those of the others. Call it within a turn."""
-        # As text within JSON, since strict JSON has no NaN.
-        own = _StoredLedger(self.key, json.dumps(to_plain(ledger)))
-        store_json({"format_version": FORMAT_VERSION, **vars(own)}, self._path(self.shard.index))
-        merged: Ledger = {}
-        for index in range(self.shard.count):
-            stored = read_versioned(self._path(index), FORMAT_VERSION, _StoredLedger)
-            if stored and stored.key == self.key:
-                merged |= from_plain(json.loads(stored.ledger), Ledger)
+    def merge(self, own: Mapping[str, Outcome]) -> Ledger:
+        """Store this shard's ledger, and return it with those of the others. Call it within a turn."""
+        # A line for each case, so that no ledger is ever in memory as a whole.
+        with atomic_path(self._path(self.shard.index)) as partial, partial.open("w", encoding="utf-8") as file:
+            file.write(self._heading)
+            file.writelines(json.dumps([name, vars(own[name])]) + "\n" for name in own)
+        merged = Ledger()
+        for path in filter(Path.exists, map(self._path, range(self.shard.count))):
+            with path.open(encoding="utf-8") as file:
+                for name, outcome in map(json.loads, file if file.readline() == self._heading else ()):
+                    merged[name] = Outcome(**outcome)
         return merged
 
+    @property
+    def _heading(self) -> str:
+        return json.dumps({"format_version": _FORMAT_VERSION, "key": self.key}) + "\n"
+
     def _path(self, index: int) -> Path:
-        return self.folder / f"{index}_of_{self.shard.count}.json"
+        return self.folder / f"{index}_of_{self.shard.count}.jsonl"

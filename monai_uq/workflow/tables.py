@@ -1,9 +1,9 @@
 """What is written once all cases are done, from a note of each."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from functools import cached_property
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Generic, TypeVar, get_type_hints
 
@@ -12,20 +12,9 @@ from monai_uq.base.plain import from_plain, to_plain
 from monai_uq.cases.case import Case
 from monai_uq.cases.patients import study_columns
 from monai_uq.io.tables import Row, with_own_columns, write_csv
+from monai_uq.workflow.ledger import Outcome, errors_in
 
 Note = TypeVar("Note")
-
-
-@dataclass(frozen=True)
-class Outcome:
-    """What is kept of one case: each table's note as plain values by the table's name, or why the case failed."""
-
-    notes: dict[str, object] = field(default_factory=dict)
-    error: str = ""
-
-
-# By the names of the cases.
-Ledger = dict[str, Outcome]
 
 
 @dataclass(frozen=True)
@@ -33,15 +22,17 @@ class Notes(Generic[Note]):
     """What a table is written from. Either of the first two may be empty.
 
     Attributes:
-        of_cases: its own note of each case that succeeded, in the order of their names.
+        of_cases: its own note of each case that succeeded, in the order of their names, as ``Table.brief`` gives it.
         errors: the message of each that failed.
         cases: each by its name, with its files where they are known.
+        in_full: reads the whole note of a case.
         num_pending: the cases that other shards have yet to finish.
     """
 
     of_cases: dict[str, Note]
     errors: dict[str, str]
     cases: Mapping[str, Case]
+    in_full: Callable[[str], Note]
     num_pending: int = 0
 
     @cached_property
@@ -82,6 +73,10 @@ class Table(ABC, Generic[Note]):
     @abstractmethod
     def note(self, result: CaseResult) -> Note: ...
 
+    def brief(self, note: Note) -> Note:
+        """Return a note without what is too large to hold for all cases at once."""
+        return note
+
     @abstractmethod
     def write(self, notes: Notes[Note]) -> dict[str, float]:
         """Write its files, and return its figures over all cases, if it has any."""
@@ -91,18 +86,18 @@ def note_case(tables: Sequence[Table], result: CaseResult) -> Outcome:
     return Outcome({table.name: to_plain(table.note(result)) for table in tables})
 
 
-def errors_in(ledger: Ledger) -> dict[str, str]:
-    return {name: ledger[name].error for name in sorted(ledger) if ledger[name].error}
-
-
 def write_tables(
-    tables: Sequence[Table], ledger: Ledger, cases: Sequence[Case] = (), num_pending: int = 0
+    tables: Sequence[Table], ledger: Mapping[str, Outcome], cases: Sequence[Case] = (), num_pending: int = 0
 ) -> dict[str, float]:
     """Write each table of the cases in the ledger, and return the figures of all of them."""
     names, given, errors = sorted(ledger), {case.name: case for case in cases}, errors_in(ledger)
     known, figures = {name: given.get(name, Case(name)) for name in names}, dict[str, float]()
+
+    def read_note(table: str, kind: type[Note], case: str) -> Note:
+        return from_plain(ledger[case].notes[table], kind)
+
     for table in tables:
-        kind = get_type_hints(table.note)["return"]
-        of_cases = {name: from_plain(ledger[name].notes[table.name], kind) for name in names if name not in errors}
-        figures |= table.write(Notes(of_cases, errors, known, num_pending))
+        in_full = partial(read_note, table.name, get_type_hints(table.note)["return"])
+        of_cases = {name: table.brief(in_full(name)) for name in names if name not in errors}
+        figures |= table.write(Notes(of_cases, errors, known, in_full, num_pending))
     return figures

@@ -234,7 +234,8 @@ class CalibrateTask(Task):
     def select(self, cases: Sequence[Case]) -> list[Case]:
         """Take all but those that a reader has chosen, and say before the first is predicted if they are too few."""
         cases = without_chosen(cases)
-        patients = group_by_patient(cases)
+        # To find copies of one scan, all would have to be read here first. The calibration itself looks for them.
+        patients = group_by_patient(cases, reads_scans=False)
         log_patients(patients)
         if shortage := self.fit.guarantee.shortage(len(patients)):
             self.shortcoming = f"The calibration will give no intervals. {shortage}"

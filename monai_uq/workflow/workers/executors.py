@@ -8,6 +8,7 @@ import socket
 import warnings
 from collections.abc import Callable
 from concurrent.futures import Executor, Future
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -16,6 +17,7 @@ import cloudpickle
 from monai_uq._version import __version__
 from monai_uq.base.errors import describe_error
 from monai_uq.cases.case import Case
+from monai_uq.io.fingerprints import remember
 from monai_uq.workflow.case_store import files_of
 from monai_uq.workflow.case_work import Attempt
 from monai_uq.workflow.record import versions
@@ -74,6 +76,9 @@ class ExecutorWorkers(Workers[Reply]):
             logging.getLogger(name).log(level, "%s", text)
         for warning in reply.warnings:
             warnings.warn_explicit(*warning, registry=self._shown_warnings)
+        if reply.fingerprint:
+            with suppress(OSError):
+                remember(*reply.fingerprint)
         self._devices.add(reply.device)
         self._mixed_precision |= reply.mixed_precision
         return reply.attempt

@@ -7,7 +7,7 @@ import socket
 import threading
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from contextvars import Context, copy_context
 from dataclasses import dataclass, replace
 from logging.handlers import BufferingHandler
@@ -17,6 +17,7 @@ from threadpoolctl import ThreadpoolController
 
 from monai_uq.base.processes import using_threads
 from monai_uq.cases.case import Case
+from monai_uq.io.fingerprints import remembered
 from monai_uq.io.writer import protecting
 from monai_uq.workflow.case_work import Attempt, CaseWork
 from monai_uq.workflow.record import describe_device, versions
@@ -55,6 +56,7 @@ class Reply:
         log: the logger's name, the level and the text of each line that the case has logged.
         warnings: the text, the category, the file and the line of each warning that it has raised.
         device, mixed_precision: of the worker's model.
+        fingerprint: the file, the phase and the fingerprint of the scan, so that the sender need not read it for that.
     """
 
     attempt: Attempt
@@ -62,6 +64,7 @@ class Reply:
     warnings: list[tuple[str, type[Warning], str, int]]
     device: str
     mixed_precision: bool
+    fingerprint: tuple[Path, int | None, str] | None
 
 
 @dataclass(frozen=True)
@@ -116,7 +119,15 @@ def carry_out(senders_versions: Mapping[str, str], pickled_order: bytes) -> Repl
             [(str(one.message), _built_in(one.category), one.filename, one.lineno) for one in raised],
             describe_device(opened.shipment.model.device),
             opened.shipment.model.mixed_precision,
+            _fingerprint_if_read(order.case),
         )
+
+
+def _fingerprint_if_read(case: Case) -> tuple[Path, int | None, str] | None:
+    with suppress(OSError):
+        if case.images and (scan := remembered(case.images[0], case.phase)):
+            return case.images[0], case.phase, scan
+    return None
 
 
 def _require_versions(senders: Mapping[str, str]) -> None:

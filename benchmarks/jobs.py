@@ -1,0 +1,183 @@
+"""Cases side by side: one job, the default, and a Dask cluster on this machine. Linux only.
+
+    python benchmarks/jobs.py DATA --work FOLDER
+    python benchmarks/jobs.py DATA --work FOLDER --many 500 2000 20000
+
+The first times whole calls of `predict` and `evaluate`, with their tables and pages. Leave OMP_NUM_THREADS unset,
+since the default takes no more cores than torch does. The second evaluates so many tiny drawn cases in one job.
+"""
+
+import argparse
+import logging
+import multiprocessing
+import shutil
+import tempfile
+import threading
+import time
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import nibabel as nib
+import numpy as np
+import pandas as pd
+import psutil
+from distributed import LocalCluster
+from measuring import print_table
+
+import monai_uq
+from monai_uq.base.machine import num_cores, peak_memory
+from monai_uq.runs.record import read_record
+from monai_uq.workflow import batch
+
+
+def main(arguments=None):
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("data", type=Path, help="the folder of the real data sets")
+    parser.add_argument("--work", type=Path, required=True, help="keeps the inputs that are made from them")
+    parser.add_argument("--many", type=int, nargs="+", metavar="N", help="time so many tiny cases instead")
+    parser.add_argument("--without_cluster", action="store_true")
+    options = parser.parse_args(arguments)
+    logging.getLogger("monai_uq").setLevel(logging.ERROR)
+    if options.many:
+        print_many_cases(options.work, options.many)
+    else:
+        print_side_by_side(workloads(options.data, options.work), options.work, not options.without_cluster)
+
+
+def workloads(data, work):
+    """By its title, the function, the model and the cases of each. The nuclei have had no part in any tuning."""
+    hearts = sorted(path for path in data.glob("ACDC/**/*_frame??.nii.gz"))
+    truths = [path.with_name(path.name.replace(".nii", "_gt.nii")) for path in hearts]
+    if not (work / "heart_masks").exists():
+        for image, truth in zip(hearts, truths, strict=True):
+            label = nib.load(truth)
+            shifted = nib.Nifti1Image(np.roll(np.asarray(label.dataobj), 1, axis=0), None, label.header)
+            (work / "heart_masks").mkdir(parents=True, exist_ok=True)
+            nib.save(shifted, work / "heart_masks" / image.name)
+    pd.DataFrame({"image": hearts, "label": truths}).to_csv(work / "hearts.csv", index=False)
+    hippocampi = sorted(data.glob("Task04_Hippocampus/imagesTr/h*"))
+    return {
+        "`evaluate`, one hard mask of each cardiac MRI": (monai_uq.evaluate, work / "heart_masks", work / "hearts.csv"),
+        "`predict`, `hippocampus_uq`": (monai_uq.predict, "hippocampus_uq", hippocampi[:60]),
+        "`predict`, one hard mask of each picture of nuclei": (
+            monai_uq.predict,
+            data / "nuclei" / "masks",
+            data / "nuclei" / "images",
+        ),
+    }
+
+
+def print_side_by_side(loads, work, with_cluster):
+    rows = []
+    for title, load in loads.items():
+        # The first call loads libraries.
+        timed(load, work, jobs=1, shard="0/50")
+        one, default = timed(load, work, jobs=1), timed(load, work)
+        rows.append([title, one, default])
+    if with_cluster:
+        with local_cluster() as cluster:
+            for row, load in zip(rows, loads.values(), strict=True):
+                # The workers have imported the package before they are timed, as this process has.
+                timed(load, work, scheduler=cluster.scheduler_address, shard="0/50")
+                row.append(timed(load, work, scheduler=cluster.scheduler_address))
+    head = [f"On {num_cores()} cores", "Cases", "`--jobs 1`", "Default", *["Dask"] * with_cluster]
+    print_table([*head, "Jobs by default", "Memory, one job and default", "Same tables"], map(cells_of, rows))
+
+
+def cells_of(row):
+    title, one, *others = row
+    seconds = [f"{run['seconds']:.1f} s, {one['seconds'] / run['seconds']:.2f} times as fast" for run in others]
+    memory = f"{one['gigabytes']:.1f} and {others[0]['gigabytes']:.1f} GB"
+    same = max(difference(one["table"], run["table"]) for run in others)
+    agreement = "yes" if same == 0 else f"within {same:.0e}"
+    return [title, len(one["table"]), f"{one['seconds']:.1f} s", *seconds, others[0]["jobs"], memory, agreement]
+
+
+def difference(first, second):
+    """The largest relative difference between the numbers of two tables. Their texts must be equal."""
+    numbers = first.select_dtypes("number").columns
+    assert first.drop(columns=numbers).equals(second.drop(columns=numbers))
+    assert first[numbers].isna().equals(second[numbers].isna())
+    return ((first[numbers] - second[numbers]).abs() / first[numbers].abs().clip(lower=1)).max(axis=None)
+
+
+def timed(load, work, **options):
+    function, model, cases = load
+    with tempfile.TemporaryDirectory(dir=work) as out, watching_memory() as gigabytes:
+        started = time.perf_counter()
+        run = function(model, cases, out, **options)
+        seconds, jobs = time.perf_counter() - started, read_record(Path(out, "run.json")).get("jobs", 1)
+        return {"seconds": seconds, "jobs": jobs, "table": run.table("cases"), "gigabytes": max(gigabytes)}
+
+
+@contextmanager
+def watching_memory():
+    """Yield a growing list of the gigabytes of this process with its children. Shared pages count once."""
+    gigabytes, has_ended = [0.0], threading.Event()
+
+    def watch():
+        while not has_ended.wait(1):
+            with suppress(psutil.Error):
+                family = [psutil.Process(), *psutil.Process().children()]
+                gigabytes.append(sum(process.memory_full_info().pss for process in family) / 1e9)
+
+    threading.Thread(target=watch).start()
+    try:
+        yield gigabytes
+    finally:
+        has_ended.set()
+
+
+def local_cluster():
+    return LocalCluster(
+        n_workers=num_cores(),
+        threads_per_worker=1,
+        host="127.0.0.1",
+        dashboard_address=None,
+        scheduler_kwargs={"dashboard": False, "dashboard_address": "127.0.0.1:0"},
+        silence_logs=logging.ERROR,
+    )
+
+
+def print_many_cases(work, counts):
+    rows = []
+    for count in counts:
+        draw_tiny_cases(work / "tiny", count)
+        # Each count has its own process, and so its own peak of memory.
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+            rows.append(process.submit(evaluate_tiny_cases, work / "tiny", count).result())
+    head = ["Tiny cases", "Processor time", "A case", "Memory at the last case", "At the tables", "`report.html`"]
+    print_table(head, rows)
+
+
+def draw_tiny_cases(folder, count):
+    """Balls in 16 x 16 x 8 voxels, with a label and another tool's mask, and the list of the first ``count``."""
+    names = [f"case{number:05}.nii.gz" for number in range(count)]
+    distances = np.linalg.norm(np.moveaxis(np.indices((16, 16, 8)), 0, -1) - (8, 8, 3.5), axis=-1)
+    for number, name in enumerate(names):
+        if not (folder / "masks" / name).exists():
+            rng = np.random.default_rng(number)
+            label, mask = ((distances < rng.uniform(2, 3.5)).astype(np.uint8) for _ in range(2))
+            image = rng.normal(100 + 80 * label, 20).astype(np.int16)
+            for part, values in {"images": image, "labels": label, "masks": mask}.items():
+                (folder / part).mkdir(parents=True, exist_ok=True)
+                nib.save(nib.Nifti1Image(values, np.eye(4)), folder / part / name)
+    columns = {column: [f"{column}s/{name}" for name in names] for column in ("image", "label")}
+    pd.DataFrame(columns).to_csv(folder / f"{count}.csv", index=False)
+
+
+def evaluate_tiny_cases(folder, count):
+    logging.getLogger("monai_uq").setLevel(logging.ERROR)
+    out, peaks, finish = folder / f"out_{count}", [], batch.Batch.finish
+    shutil.rmtree(out, ignore_errors=True)
+    batch.Batch.finish = lambda own: (peaks.append(peak_memory()), finish(own))
+    started = time.process_time()
+    monai_uq.evaluate(folder / "masks", folder / f"{count}.csv", out, jobs=1)
+    seconds, page = time.process_time() - started, (out / "report.html").stat().st_size
+    memory = [f"{peak / 1e9:.2f} GB" for peak in (*peaks, peak_memory())]
+    return [f"{count:,}", f"{seconds:.0f} s", f"{1000 * seconds / count:.1f} ms", *memory, f"{page / 1e6:.1f} MB"]
+
+
+if __name__ == "__main__":
+    main()
