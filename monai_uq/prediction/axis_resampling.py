@@ -6,12 +6,11 @@ import torch
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
+from monai_uq.io.axis_interpolation import interpolate_by_axis
 from monai_uq.upstream.untyped import HandedOn, Made
 
 # In halves of the image's size. So little between two axes is the rounding of an oblique scan's affine.
 _NO_SHEAR = 1e-7
-# In voxels. The matrix has been rounded to single precision.
-_ON_A_VOXEL = 1e-4
 
 
 class AxisByAxis(TorchFunctionMode):
@@ -40,15 +39,14 @@ def _only_zooms_and_shifts(theta: torch.Tensor) -> bool:
 
 def _resample(values: torch.Tensor, theta: torch.Tensor, shape: Sequence[int], align_corners: bool) -> torch.Tensor:
     """Return what a linear ``grid_sample`` makes of values (1, C, *spatial), with the edge repeated beyond them."""
-    # The matrix's first row is of the last axis. That is the slowest to gather along, and is still short at first.
+    positions = []
+    # The matrix's first row is of the last axis.
     for row, (size, coefficients) in enumerate(zip(reversed(shape), theta.double(), strict=True)):
-        axis, last = -1 - row, values.shape[-1 - row] - 1
+        last = values.shape[-1 - row] - 1
         centres = torch.linspace(-1, 1, size, dtype=torch.float64) * (size > 1)
         centres *= 1 if align_corners else (size - 1) / size
         sampled = centres * coefficients[row] + coefficients[-1]
-        positions = ((sampled * (last if align_corners else last + 1) + last) / 2).clamp(0, last)
-        if size == last + 1 and (positions - torch.arange(size)).abs().max() < _ON_A_VOXEL:
-            continue
-        below, above = (values.index_select(axis, side.long()) for side in (positions.floor(), positions.ceil()))
-        values = below.lerp_(above, positions.frac().to(values.dtype).view(-1, *[1] * row))
-    return values
+        positions.append((sampled * (last if align_corners else last + 1) + last) / 2)
+    # MONAI's result is never the very memory of its input.
+    resampled = interpolate_by_axis(values, positions[::-1])
+    return resampled.clone() if resampled.data_ptr() == values.data_ptr() else resampled
