@@ -32,7 +32,7 @@ from monai_uq.models.saved_folder import SavedFolder
 from monai_uq.models.saved_members import holds_predictions
 from monai_uq.prediction.options import OPTION_NAMES, GivenOptions
 
-_SAMPLING = {"checkpoint", "source", "num_samples", "seed", "tolerance", "entropy", "device", "amp"}
+_SAMPLING = {"checkpoint", "source", "num_samples", "seed", "tolerance", "entropy", "smooth_epistemic", "device", "amp"}
 _OF_FOREIGN_NETWORKS = _SAMPLING | {"activation", "output_key", "flip_axes", "add_dropout", "labels", "identity"}
 _OF_NNUNET = {"seed", "folds", "checkpoint", "mirror", "device", "postprocessing"}
 
@@ -71,6 +71,7 @@ def open_model(
         seed: of the samples and the outlines; 0 by default.
         tolerance: makes dropout's sampling adaptive, as in ``MCDropoutInferer``.
         entropy: also write the three entropy maps.
+        smooth_epistemic: False gives equation 4 exactly, as in ``MCDropoutInferer``.
         activation: "softmax" or "sigmoid", where the pipeline does not show it.
         output_key: which of a network's several outputs is the prediction.
         flip_axes: the axes of the preprocessed image that augmentation flips.
