@@ -13,6 +13,7 @@ from monai_uq.inferers.convolutions import Geometry, PreparedKernels
 from monai_uq.inferers.layout import channels_last
 from monai_uq.inferers.sharing import SharedLayers
 from monai_uq.upstream.processor import has_bfloat16
+from monai_uq.upstream.torch_internals import without_function_modes
 
 _CONVOLUTIONS = {torch.conv2d, torch.conv3d}
 _TRANSPOSED_CONVOLUTIONS = {torch.conv_transpose2d, torch.conv_transpose3d}
@@ -40,7 +41,8 @@ class FastKernels(TorchFunctionMode):
     def __torch_function__(
         self, function: Callable, types: object, args: Sequence[object] = (), kwargs: Mapping[str, object] | None = None
     ) -> object:
-        output = self._faster(function, args, kwargs or {})
+        with without_function_modes():
+            output = self._faster(function, args, kwargs or {})
         if output is None:
             output = function(*args, **kwargs or {})
         if self._shared:

@@ -5,8 +5,8 @@ norms are slow for few channels. These take the arguments of ``torch.nn.function
 that they leave to torch.
 """
 
+import numpy as np
 import torch
-from torch.nn import functional
 
 from monai_uq.inferers.layout import channels_last, rows_of
 
@@ -30,7 +30,9 @@ def batch_norm(
     images = channels_last(images)
     output = torch.empty_like(images)
     rows, target = (rows_of(part).flatten(0, 1) for part in (images, output))
-    _normalise(rows, running_mean, running_var, weight, bias, eps, target)
+    along_row = _along_row(images, weight, bias)
+    along_row[2], along_row[3] = running_mean.numpy(), running_var.numpy()
+    _normalise(rows, along_row, eps, target)
     return output
 
 
@@ -44,37 +46,36 @@ def instance_norm(
 
 def group_norm(
     images: torch.Tensor, num_groups: int, weight: torch.Tensor | None, bias: torch.Tensor | None, eps: float
-) -> torch.Tensor | None:
-    images, num_channels = channels_last(images), images.shape[1]
-    if images.dtype == torch.bfloat16 and num_channels >= _VECTOR:
-        # The digits that torch's kernel loses are lost already.
-        return functional.group_norm(images, num_groups, weight, bias, eps)
-    output = torch.empty_like(images)
-    # Running statistics in float32 make torch return those of the rows in float32 too.
-    unused = torch.zeros(2, images.shape[-1] * num_channels)
-    by_group = (-1, num_groups, num_channels // num_groups)
+) -> torch.Tensor:
+    images = channels_last(images)
+    output, along_row = torch.empty_like(images), _along_row(images, weight, bias)
+    # Running statistics in float32 make torch return those of the columns in float32 too.
+    unused = torch.zeros(2, along_row[0].size).unbind()
+    by_group = along_row.reshape(4, images.shape[-1], num_groups, -1)
     for rows, target in zip(rows_of(images), rows_of(output), strict=True):
-        means, variances = (part.view(by_group) for part in torch.batch_norm_update_stats(rows, *unused, momentum=0))
-        mean = means.mean(dim=(0, 2), keepdim=True)
-        variance = variances.add_((means - mean).square_()).mean(dim=(0, 2), keepdim=True)
-        mean, variance = (part.expand(1, *by_group[1:]).flatten() for part in (mean, variance))
-        _normalise(rows, mean, variance, weight, bias, eps, target)
+        of_columns = torch.batch_norm_update_stats(rows, *unused, momentum=0)
+        means, variances = (part.numpy().reshape(by_group.shape[1:]) for part in of_columns)
+        by_group[2] = mean = _mean_of_groups(means)
+        by_group[3] = _mean_of_groups(variances + (means - mean) ** 2)
+        _normalise(rows, along_row, eps, target)
     return output
 
 
-def _normalise(
-    rows: torch.Tensor,
-    mean: torch.Tensor,
-    variance: torch.Tensor,
-    weight: torch.Tensor | None,
-    bias: torch.Tensor | None,
-    eps: float,
-    target: torch.Tensor,
-) -> None:
-    """Write the normalised ``rows`` (rows, W * C) to ``target`` in one sweep. The statistics and weights are (C,)."""
-    weight = torch.ones_like(mean) if weight is None else weight
-    bias = torch.zeros_like(mean) if bias is None else bias
-    along_row = torch.stack([weight, bias, mean, variance]).repeat(1, rows.shape[1] // len(mean))
-    weight, bias, mean, variance = along_row
+def _mean_of_groups(values: np.ndarray) -> np.ndarray:
+    """Return the means (groups, 1) of values (W, groups, channels of a group). On so few, NumPy is the quicker."""
+    return values.sum(axis=0).sum(axis=1, keepdims=True) / values[:, 0].size
+
+
+def _along_row(images: torch.Tensor, weight: torch.Tensor | None, bias: torch.Tensor | None) -> np.ndarray:
+    """Return the weight and the bias, with room for the mean and the variance, for each value of a row: (4, W, C)."""
+    along_row = np.empty((4, images.shape[-1], images.shape[1]), np.float32)
+    along_row[0] = 1 if weight is None else weight.numpy(force=True)
+    along_row[1] = 0 if bias is None else bias.numpy(force=True)
+    return along_row
+
+
+def _normalise(rows: torch.Tensor, along_row: np.ndarray, eps: float, target: torch.Tensor) -> None:
+    """Write the normalised ``rows`` (rows, W * C) to ``target`` in one sweep."""
+    weight, bias, mean, variance = map(torch.from_numpy, along_row.reshape(4, -1))
     unused = torch.empty(0), torch.empty(0)
     torch.native_batch_norm(rows, weight, bias, mean, variance, False, 0, eps, out=(target, *unused))

@@ -73,7 +73,7 @@ class SharedLayers:
         if self._count_draws() == self._draws_before:
             images = channels_last(images, dtype)
             shared = self._once(kernels.kernel(weight, geometry, images), images, bias)
-            return None if shared is None else channels_last(torch.cat([shared] * self._num_samples))
+            return None if shared is None else _repeated(shared, self._num_samples)
         halves = self._halves(images) if geometry.groups == 1 and geometry.output_padding is None else None
         if halves is None:
             return None
@@ -118,6 +118,10 @@ class SharedLayers:
         # NumPy compares several times as fast as torch.
         bits, expected = (part.movedim(1, -1).view(-1).view(torch.int16).numpy() for part in (images, of_one_sample))
         return bool(np.equal(bits.reshape(self._num_samples, -1), expected).all())
+
+
+def _repeated(images: torch.Tensor, count: int) -> torch.Tensor:
+    return torch.cat([images.movedim(1, -1)] * count).movedim(-1, 1)
 
 
 def _copy_of(bias: torch.Tensor | None) -> torch.Tensor | None:

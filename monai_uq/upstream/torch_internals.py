@@ -1,6 +1,7 @@
 """What we need of torch that has no public name."""
 
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
@@ -13,6 +14,7 @@ __all__ = [
     "tree_map_only",
     "uncompiled",
     "version_of",
+    "without_function_modes",
 ]
 
 
@@ -34,6 +36,11 @@ def metadata_of(state_dict: Mapping[str, object]) -> dict[str, dict[str, object]
 def version_of(tensor: torch.Tensor) -> int | None:
     """Return how often a tensor has been changed in place. One that was made in inference mode does not count that."""
     return None if tensor.is_inference() else tensor._version
+
+
+def without_function_modes() -> AbstractContextManager:
+    """Return a block whose calls to torch are seen by no ``TorchFunctionMode``, each of which takes microseconds."""
+    return torch._C.DisableTorchFunction()
 
 
 def has_forward_hooks(module: torch.nn.Module) -> bool:
