@@ -45,10 +45,12 @@ def draw_image(label, seed):
     return image
 
 
-def save(array, path):
+def save(array, path, intercept=0):
+    """Save an array as a scanner's converter does, with its first axis running to the left."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    image = nib.Nifti1Image(array, np.diag([*SPACING, 1]))
+    image = nib.Nifti1Image(array, np.diag([-SPACING[0], *SPACING[1:], 1]))
     image.header.set_xyzt_units("mm")
+    image.header.set_slope_inter(1, intercept)
     image.to_filename(path)
 
 

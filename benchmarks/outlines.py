@@ -16,7 +16,7 @@ from monai_uq.base.regions import Mask
 from monai_uq.calibration.fit import MARGIN_SHARE
 from monai_uq.cases.patients import patient_of
 from monai_uq.io.map_files import write_map
-from monai_uq.prediction.margins import Depths
+from monai_uq.prediction.margins import Depths, needed_depth
 from monai_uq.uncertainty.conformal import Guarantee
 
 NUM_OUTLINES, NUM_SPLITS = 16, 200
@@ -33,7 +33,7 @@ def structures_of(result, patient):
         )
         for kind, given in {"Ours": probability, "Uniform": None}.items():
             depths = Depths.of(mask, shape, prediction.grid.spacing, given)
-            needed = depths.needed_for(truth.inside, MARGIN_SHARE)
+            needed = needed_depth(mask.inside, truth.inside, shape, prediction.grid.spacing, given, MARGIN_SHARE)
             yield region.value, kind, patient, needed, np.sort(depths.depths, axis=None), len(region.voxels)
 
 

@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike
 from typing_extensions import Self
 
 from monai_uq.base.choices import Score
+from monai_uq.base.voxel_runs import VoxelRuns
 
 # The bounds of a part of a grid, along each axis.
 Box = tuple[slice, ...]
@@ -113,10 +114,10 @@ class Mask:
 
     @classmethod
     def of_voxels(cls, value: int, voxels: np.ndarray, shape: Sequence[int], box: Box | None = None) -> Self:
-        """Return the mask of flat indices into a grid of that ``shape``, by default within their own bounds."""
+        """Return the mask of rising flat indices into a grid of that ``shape``, by default within their own bounds."""
         box = box or box_of(voxels, shape)
-        inside = np.zeros([side.stop - side.start for side in box], dtype=bool)
-        inside[tuple(axis - side.start for axis, side in zip(np.unravel_index(voxels, shape), box, strict=True))] = True
+        corner, size = np.transpose([(side.start, side.stop - side.start) for side in box])
+        inside = VoxelRuns.of(voxels, shape).in_box(corner, size) if len(voxels) else np.zeros(size, dtype=bool)
         return cls(value, box, inside)
 
     @property
@@ -139,7 +140,8 @@ def box_of(voxels: np.ndarray, shape: Sequence[int], padding: np.ndarray | int =
     """Return the bounds of flat indices, with so many voxels to spare as the grid allows. They may hold nothing."""
     if not len(voxels):
         return tuple(slice(0, 0) for _ in shape)
-    return box_around(np.transpose(np.unravel_index(voxels, shape)), padding, shape)
+    runs = VoxelRuns.of(voxels, shape)
+    return box_around([runs.firsts.min(axis=1), runs.lasts.max(axis=1)], padding, shape)
 
 
 def box_around(voxels: ArrayLike, padding: ArrayLike, shape: Sequence[int]) -> Box:
@@ -150,6 +152,9 @@ def box_around(voxels: ArrayLike, padding: ArrayLike, shape: Sequence[int]) -> B
 
 def joined(parts: Iterable[np.ndarray]) -> np.ndarray:
     """Return the flat indices that any of several sets holds, in rising order."""
-    voxels = np.sort(np.concatenate([np.zeros(0, dtype=np.int64), *parts]))
-    # Many times as fast as np.unique, which hashes them.
+    voxels = np.concatenate([np.zeros(0, dtype=np.int64), *parts])
+    if (voxels[1:] > voxels[:-1]).all():
+        return voxels
+    # Many times as fast as np.unique, which hashes them. This kind of sort merges parts that are in order already.
+    voxels.sort(kind="stable")
     return voxels[np.diff(voxels, prepend=-1) > 0]

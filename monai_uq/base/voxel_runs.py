@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -50,13 +50,36 @@ class VoxelRuns:
         lasts[self.axis] += self.lengths - 1
         return lasts
 
-    def in_box(self, corner: np.ndarray, size: Sequence[int]) -> np.ndarray:
-        """Return the voxels as a mask of this ``size``, which holds them all and begins at the index ``corner``."""
-        starts = np.ravel_multi_index(tuple(self.firsts - corner[:, None]), size)
-        bounds = np.concatenate([[0], np.column_stack([starts, starts + self.lengths]).ravel(), [math.prod(size)]])
-        is_run = np.zeros(len(bounds) - 1, dtype=bool)
+    def bounds(self, margin: np.ndarray | int = 0) -> tuple[np.ndarray, np.ndarray]:
+        """Return the corner and the size of the box that holds them with a margin. It may reach beyond the grid."""
+        corner = self.firsts.min(axis=1) - margin
+        return corner, self.lasts.max(axis=1) + margin + 1 - corner
+
+    def starts_in_box(self, corner: np.ndarray, size: np.ndarray) -> np.ndarray:
+        """Return the flat index of each run's first voxel in a box that holds them all."""
+        return np.ravel_multi_index(tuple(self.firsts - corner[:, None]), tuple(size))
+
+    def in_box(self, corner: np.ndarray, size: np.ndarray) -> np.ndarray:
+        """Return the voxels as a mask that fills a box which holds them all."""
+        if (size[self.axis + 1 :] > 1).any():
+            # A margin across a single slice would come between the voxels of a run.
+            is_flat = np.arange(len(size)) > self.axis
+            margins = np.column_stack([-corner, size + corner - 1]) * is_flat[:, None]
+            return np.pad(self.in_box(np.where(is_flat, 0, corner), np.where(is_flat, 1, size)), margins)
+        starts = self.starts_in_box(corner, size)
+        ends = np.concatenate([[0], np.column_stack([starts, starts + self.lengths]).ravel(), [size.prod()]])
+        is_run = np.zeros(len(ends) - 1, dtype=bool)
         is_run[1::2] = True
-        return np.repeat(is_run, bounds[1:] - bounds[:-1]).reshape(size)
+        return np.repeat(is_run, ends[1:] - ends[:-1]).reshape(size)
+
+    def without_gaps(self) -> Self:
+        """Return them with each stretch of empty slices shrunk to one, so that a far speck does not widen their box."""
+        firsts = []
+        for axis, indices in enumerate(self.firsts):
+            is_kept = self.sections(axis) > 0
+            is_kept[1:] |= is_kept[:-1]
+            firsts.append(np.cumsum(is_kept)[indices] - 1)
+        return replace(self, firsts=np.array(firsts))
 
     def sections(self, axis: int) -> np.ndarray:
         """Return the number of voxels in each of the grid's slices across an axis."""
@@ -76,21 +99,20 @@ class VoxelRuns:
         padded = np.add(self.shape, 1)[: self.axis + 1]
         firsts = np.ravel_multi_index(tuple(self.firsts[: self.axis + 1]), tuple(padded))
         lasts, strides = firsts + self.lengths - 1, np.cumprod(padded[::-1])[-2::-1]
-        count, runs, neighbours = len(firsts), [np.zeros(0, dtype=int)], [np.zeros(0, dtype=int)]
-        for steps in itertools.product((-1, 0, 1), repeat=self.axis):
-            if steps > (0,) * self.axis:
-                shift = int(np.dot(steps, strides))
-                starts = np.searchsorted(lasts, firsts + shift - 1)
-                counts = np.searchsorted(firsts, lasts + shift + 1, side="right") - starts
-                runs.append(np.repeat(np.arange(count), counts))
-                neighbours.append(np.repeat(starts - (np.cumsum(counts) - counts), counts) + np.arange(counts.sum()))
-        links = np.concatenate(runs), np.concatenate(neighbours)
-        graph = sparse.coo_array((np.ones(len(links[0]), dtype=bool), links), shape=(count, count))
+        steps = [own for own in itertools.product((-1, 0, 1), repeat=self.axis) if own > (0,) * self.axis]
+        shifts = np.array([np.dot(own, strides) for own in steps], dtype=int)[:, None]
+        # For each run and each later row beside its own, the runs there that it touches follow each other.
+        starts = np.searchsorted(lasts, firsts + shifts - 1).T.ravel()
+        counts = np.searchsorted(firsts, lasts + shifts + 1, side="right").T.ravel() - starts
+        ends = np.concatenate([[0], counts.cumsum()])
+        touched = np.repeat(starts - ends[:-1], counts) + np.arange(ends[-1])
+        of_runs = ends[np.arange(len(firsts) + 1) * len(steps)]
+        graph = sparse.csr_array((np.ones(len(touched)), touched, of_runs), shape=(len(firsts),) * 2)
         return connected_components(graph, directed=False)[1]
 
 
 def outermost(mask: np.ndarray) -> np.ndarray:
-    """Return which voxels of a mask lack a neighbour across one of their faces. None may touch the array's sides."""
+    """Return which voxels of a mask lack a neighbour across one of their faces. The array's sides must be all alike."""
     flat, inner = mask.ravel(), mask.flatten()
     for axis in range(mask.ndim):
         stride = math.prod(mask.shape[axis + 1 :])

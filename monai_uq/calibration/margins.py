@@ -8,7 +8,7 @@ from typing_extensions import Self
 
 from monai_uq.base.regions import Box, Mask, Region, box_of
 from monai_uq.calibration.fit import MARGIN_SHARE, Bounds, Cohort, Errors, Fit, LabelledCase
-from monai_uq.prediction.margins import Depths, Margins
+from monai_uq.prediction.margins import Depths, Margins, needed_depth
 from monai_uq.prediction.prediction import Prediction
 
 
@@ -42,8 +42,9 @@ class MarginFit(Fit[MarginNote]):
         for region in (region for region in prediction.regions if len(region.voxels)):
             for true_voxels in labelled.comparison.true_voxels(region):
                 box = box_of(np.concatenate([region.voxels, true_voxels]), shape, 1)
-                truth = Mask.of_voxels(region.value, true_voxels, shape, box).inside
-                needed = _depths_in(box, region, prediction, uses_probabilities).needed_for(truth, share)
+                inside, truth = (Mask.of_voxels(0, own, shape, box).inside for own in (region.voxels, true_voxels))
+                probability = _probability_in(box, region, prediction)
+                needed = needed_depth(inside, truth, shape, prediction.grid.spacing_or_pixels, probability, share)
                 depths.setdefault(region.id, []).append(needed)
         return MarginNote(depths, share, uses_probabilities)
 
@@ -61,13 +62,11 @@ class MarginFit(Fit[MarginNote]):
         depth, shape = self.depths[region.id], prediction.shape
         # No voxel's depth is less than its distance, so this box holds the outer mask.
         padding = np.ceil(depth / prediction.grid.spacing_or_pixels[: len(shape)]).astype(int) + 1
-        depths = _depths_in(box_of(region.voxels, shape, padding), region, prediction, self.uses_probabilities)
-        return depths.margins(depth, self.share)
+        mask = Mask.of_voxels(region.value, region.voxels, shape, box_of(region.voxels, shape, padding))
+        probability = _probability_in(mask.box, region, prediction) if self.uses_probabilities else None
+        return Depths.of(mask, shape, prediction.grid.spacing_or_pixels, probability).margins(depth, self.share)
 
 
-def _depths_in(box: Box, region: Region, prediction: Prediction, uses_probabilities: bool) -> Depths:
-    probability = None
-    if uses_probabilities and prediction.probabilities:
-        probability = prediction.probabilities.in_box(prediction.values.index(region.value), box)
-    mask = Mask.of_voxels(region.value, region.voxels, prediction.shape, box)
-    return Depths.of(mask, prediction.shape, prediction.grid.spacing_or_pixels, probability)
+def _probability_in(box: Box, region: Region, prediction: Prediction) -> np.ndarray | None:
+    probabilities = prediction.probabilities
+    return probabilities.in_box(prediction.values.index(region.value), box) if probabilities else None

@@ -219,7 +219,8 @@ def join_channels(sequences: Sequence[MetaTensor]) -> MetaTensor:
 
 def as_matrix(affine: np.ndarray | torch.Tensor, rank: int = 3) -> np.ndarray:
     """Return an affine of any size and on any device as a NumPy matrix of doubles for ``rank`` axes."""
-    return np.asarray(to_affine_nd(rank, torch.as_tensor(affine).cpu().double().numpy()))
+    matrix = torch.as_tensor(affine).cpu().double().numpy()
+    return matrix.copy() if matrix.shape == (rank + 1,) * 2 else np.asarray(to_affine_nd(rank, matrix))
 
 
 def ras_axes(affine: np.ndarray) -> np.ndarray:

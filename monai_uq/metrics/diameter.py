@@ -7,11 +7,12 @@ from scipy.spatial.distance import pdist
 
 def longest_diameter(mask: np.ndarray, spacing: np.ndarray) -> float:
     """Return the greatest distance between the centres of two voxels of a 2D or 3D mask, in the spacing's unit."""
-    # Only the first and the last voxel of a row can be an end.
-    rows = np.argwhere(mask.any(axis=0))
-    along = mask[(slice(None), *rows.T)]
-    ends = along.argmax(axis=0), len(mask) - 1 - along[::-1].argmax(axis=0)
-    points = np.unique(np.concatenate([np.column_stack([end, rows]) for end in ends]), axis=0) * spacing[: mask.ndim]
+    # A voxel between two others cannot be an end.
+    is_corner = mask.copy()
+    for axis in range(mask.ndim):
+        along = np.moveaxis(mask, axis, 0)
+        np.moveaxis(is_corner, axis, 0)[1:-1] &= ~(along[:-2] & along[2:])
+    points = np.transpose(np.unravel_index(np.flatnonzero(is_corner), mask.shape)) * spacing[: mask.ndim]
     if len(points) > 100:
         # With a joggle, since the points may lie in one plane.
         points = points[ConvexHull(points, qhull_options="QJ").vertices]

@@ -19,5 +19,7 @@ def dice(y_pred: np.ndarray, y: np.ndarray) -> float:
 
 def dice_of_indices(predicted: np.ndarray, true: np.ndarray) -> float:
     """Return the Dice of two sets of flat indices, which is 1 if both are empty."""
-    size = len(predicted) + len(true)
-    return 2 * len(np.intersect1d(predicted, true, assume_unique=True)) / size if size else 1.0
+    size, both = len(predicted) + len(true), np.concatenate([predicted, true])
+    # This kind of sort merges two sets that are in order already.
+    both.sort(kind="stable")
+    return 2 * int(np.count_nonzero(both[1:] == both[:-1])) / size if size else 1.0

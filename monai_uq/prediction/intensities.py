@@ -8,8 +8,8 @@ import numpy as np
 from monai.data import MetaTensor
 from nibabel.affines import apply_affine, voxel_sizes
 
-from monai_uq.inferers.windows import without_metadata
 from monai_uq.io.input_grid import affine_of
+from monai_uq.prediction.maps import volumes_of
 from monai_uq.prediction.voxel_sets import find_among
 
 # Medians over so many voxels are exact enough, and cost a whole-body CT no more than a crop.
@@ -42,9 +42,7 @@ class Intensities:
     """An image (C, *spatial), read at the voxels of a label with this ``shape`` (X, Y, Z) and ``affine``."""
 
     def __init__(self, image: MetaTensor, shape: tuple[int, ...], affine: np.ndarray) -> None:
-        channel = without_metadata(image)[0].detach()
-        channel = channel.float() if channel.is_floating_point() else channel
-        self._values = channel.numpy().reshape((*channel.shape, 1, 1)[:3])
+        self._values = volumes_of(image)[0]
         self._shape, self._spacing = shape, voxel_sizes(affine)
         self._to_image = np.linalg.solve(affine_of(image), affine)
 

@@ -9,8 +9,8 @@ from scipy.spatial import KDTree
 from scipy.special import logit
 
 from monai_uq.base.regions import Region
-from monai_uq.inferers.windows import without_metadata
 from monai_uq.io.input_grid import affine_of
+from monai_uq.prediction.maps import volumes_of
 from monai_uq.prediction.prediction import Prediction
 from monai_uq.prediction.traits import mean_and_deviation
 from monai_uq.prediction.voxel_sets import neighbours_by_piece
@@ -86,14 +86,17 @@ def _of_image(pieces: Sequence[Region], prediction: Prediction) -> Features:
     voxels = np.concatenate([piece.voxels for piece in pieces])
     whose = np.repeat(np.arange(count), [len(piece.voxels) for piece in pieces])
     around, beside_whom = neighbours_by_piece(voxels, whose, shape, _SURROUNDINGS_AT)
-    image = without_metadata(prediction.image).float()
-    channels = image.reshape(len(image), *(*image.shape[1:], 1)[:3]).numpy()
+    channels = volumes_of(prediction.image)
     to_image = np.linalg.solve(affine_of(prediction.image), affine_of(prediction.frame))
+    is_on_maps = channels.shape[1:] == (*shape, 1)[:3] and np.allclose(to_image, np.eye(4), rtol=0, atol=1e-6)
 
     def means(of_maps: np.ndarray, piece: np.ndarray) -> np.ndarray:
         """Return the mean (C, N) of each channel over each piece's voxels, or NaN if it has none."""
-        places = apply_affine(to_image, np.transpose(np.unravel_index(of_maps, (*shape, 1)[:3])))
-        values = channels[(slice(None), *places.round().astype(int).clip(0, np.array(channels.shape[1:]) - 1).T)]
+        places = np.unravel_index(of_maps, (*shape, 1)[:3])
+        if not is_on_maps:
+            nearest = apply_affine(to_image, np.transpose(places)).round().astype(int)
+            places = tuple(nearest.clip(0, np.array(channels.shape[1:]) - 1).T)
+        values = [channel[places].astype(np.float32) for channel in channels]
         counts = np.bincount(piece, minlength=count)
         return np.array([np.bincount(piece, own, count) for own in values]) / np.where(counts, counts, np.nan)
 

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Literal, TypeVar, get_args
 
+import numpy as np
 import torch
 from monai.data import MetaTensor
 
@@ -40,6 +41,13 @@ def tagged(values: torch.Tensor, like: torch.Tensor, kind: MapKind) -> MetaTenso
         output.copy_meta_from(like)
     output.meta[KIND_KEY] = kind
     return output
+
+
+def volumes_of(tensor: torch.Tensor) -> np.ndarray:
+    """Return the values (C, X, Y, Z) of an image or a map, also of a 2D one. Whole numbers keep their type."""
+    values = without_metadata(tensor).detach()
+    values = values.float() if values.is_floating_point() else values
+    return values.numpy().reshape((*values.shape, 1, 1)[:4])
 
 
 def kind_of_map(name: str, of_variances: MapKind = "variance") -> MapKind:

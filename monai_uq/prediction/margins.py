@@ -12,6 +12,7 @@ from scipy.special import logit
 from typing_extensions import Self
 
 from monai_uq.base.regions import Mask
+from monai_uq.metrics.nearest_voxels import neighbourhood
 
 # Float32 cannot tell a much smaller distance from 1.
 _LEAST_PROBABILITY = 1e-6
@@ -57,20 +58,8 @@ class Depths:
     def of(cls, mask: Mask, shape: tuple[int, ...], spacing: np.ndarray, probability: np.ndarray | None) -> Self:
         """Measure the depths around a mask on a grid of this ``shape``. Any ``probability`` fills the mask's box."""
         inside, spacing = mask.inside, spacing[: len(shape)]
-        finest = min(step for step, size in zip(spacing, shape, strict=True) if size > 1)
         inward, outward = (ndimage.distance_transform_edt(side, spacing) for side in (inside, ~inside))
-        # The outline runs between the voxels.
-        distances = np.where(inside, inward, outward) - finest / 2
-        if probability is None:
-            return cls(mask, distances, distances)
-        logits = logit(probability.astype(float).clip(_LEAST_PROBABILITY, 1 - _LEAST_PROBABILITY))
-        return cls(mask, distances, distances + finest * np.where(inside, logits, -logits).clip(min=0))
-
-    def needed_for(self, truth: np.ndarray, share: float) -> float:
-        """Return the least depth at which the margins hold this ``share`` of the ``truth``, a mask in the same box."""
-        wrong = np.sort(self.depths[self.mask.inside != truth])[::-1]
-        allowed = _allowed_errors(int(truth.sum()), share)
-        return float(wrong[allowed]) if allowed < len(wrong) else 0.0
+        return cls(mask, *_measure(np.where(inside, inward, outward), inside, probability, _finest(shape, spacing)))
 
     def margins(self, depth: float, share: float) -> Margins:
         """Return the margins that reach to this depth."""
@@ -81,6 +70,49 @@ class Depths:
         inner_width, outer_width = (2 * float(band.mean()) if len(band) else 0.0 for band in bands)
         inner, outer = (replace(self.mask, inside=side) for side in sides)
         return Margins(inner, outer, inner_width, outer_width, share)
+
+
+def needed_depth(
+    inside: np.ndarray,
+    truth: np.ndarray,
+    shape: tuple[int, ...],
+    spacing: np.ndarray,
+    probability: np.ndarray | None,
+    share: float,
+) -> float:
+    """Return the least depth at which the margins of a mask hold this ``share`` of the ``truth``.
+
+    The two masks and any ``probability`` fill one box of a grid of this ``shape``. Only wrong voxels are measured.
+    """
+    is_wrong, allowed = inside != truth, _allowed_errors(np.count_nonzero(truth), share)
+    if np.count_nonzero(is_wrong) <= allowed:
+        return 0.0
+    spacing, is_inside = spacing[: len(shape)], inside[is_wrong]
+    ball = neighbourhood(tuple(spacing.tolist()))
+    padding, across = np.column_stack([ball.margin] * 2), np.empty(len(is_inside))
+    voxels = np.flatnonzero(np.pad(is_wrong, padding))
+    for are_own, other_side in ((is_inside, ~inside), (~is_inside, inside)):
+        across[are_own] = ball.distances_to(np.pad(other_side, padding), voxels[are_own])
+    # A mask that fills the grid has no other side.
+    across = across.clip(max=np.linalg.norm(spacing * shape))
+    at_wrong = None if probability is None else probability[is_wrong]
+    return float(np.sort(_measure(across, is_inside, at_wrong, _finest(shape, spacing))[1])[-1 - allowed])
+
+
+def _measure(
+    across: np.ndarray, inside: np.ndarray, probability: np.ndarray | None, finest: float
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return the distances from the outline and the depths of voxels that lie so far from the nearest ``across`` it."""
+    # The outline runs between the voxels.
+    distances = across - finest / 2
+    if probability is None:
+        return distances, distances
+    logits = logit(probability.astype(float).clip(_LEAST_PROBABILITY, 1 - _LEAST_PROBABILITY))
+    return distances, distances + finest * np.where(inside, logits, -logits).clip(min=0)
+
+
+def _finest(shape: tuple[int, ...], spacing: np.ndarray) -> float:
+    return min(step for step, size in zip(spacing, shape, strict=True) if size > 1)
 
 
 def _allowed_errors(num_true_voxels: int, share: float) -> int:

@@ -10,11 +10,11 @@ from nibabel.affines import apply_affine, voxel_sizes
 
 from monai_uq.base.grid import SizeName
 from monai_uq.base.regions import Region, joined
+from monai_uq.base.voxel_runs import VoxelRuns
 from monai_uq.io.anatomy import is_heart_part, is_scattered, usual_pieces
 from monai_uq.io.input_grid import affine_of
 from monai_uq.prediction.intensities import Intensities, Look
 from monai_uq.prediction.prediction import Prediction
-from monai_uq.base.voxel_runs import VoxelRuns
 
 # A piece counts if it has this share of its structure, or the lesser one and lies so far from the largest.
 _MIN_PIECE, _MIN_FAR_PIECE, _FAR_MM = 0.02, 0.002, 20

@@ -5,17 +5,19 @@ whole scan or over a whole structure, so no scan can be rebuilt from them.
 """
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
-import torch
-from nibabel.affines import apply_affine, voxel_sizes
+from nibabel.affines import voxel_sizes
+from nibabel.orientations import apply_orientation, inv_ornt_aff, io_orientation
 from scipy import fft, ndimage
-from torch.nn import functional
 
 from monai_uq.base.grid import Grid
-from monai_uq.inferers.windows import without_metadata
-from monai_uq.io.images import turn_like
+from monai_uq.base.regions import Box, box_around
+from monai_uq.base.voxel_runs import VoxelRuns, outermost
+from monai_uq.io.arrays import BLOCK_VOXELS
 from monai_uq.io.input_grid import affine_of
+from monai_uq.prediction.maps import volumes_of
 from monai_uq.prediction.prediction import Prediction
 
 # Groups of numbers by name: GEOMETRY, CONTRAST, TEXTURE, SHADING, and for each structure K "shape_K" and "look_K".
@@ -35,28 +37,51 @@ _NUM_COSINES = 12
 _FAINTEST = 0.01
 
 
+class _Standardized:
+    """A channel (X, Y, Z) in standard deviations from its mean. Only the parts that are asked for become floats."""
+
+    def __init__(self, values: np.ndarray) -> None:
+        self._values, self.shape = values, values.shape
+        self._mean, self._deviation = mean_and_deviation(values)
+
+    def __getitem__(self, part: tuple[slice | int | np.ndarray, ...]) -> np.ndarray:
+        return (self._values[part].astype(np.float32, order="C") - self._mean) / self._deviation
+
+    def interpolated(self, places: np.ndarray) -> np.ndarray:
+        """Return its values at indices (3, N), which need be neither whole nor within the image."""
+        places = places.clip(0, np.subtract(self.shape, 1)[:, None])
+        if np.abs(places - places.round()).max() < 1e-9:
+            return self[tuple(places.round().astype(int))]
+        box = box_around(places.astype(int).T, 1, self.shape)
+        return ndimage.map_coordinates(self[box], places - [[side.start] for side in box], order=1, mode="nearest")
+
+
 def traits_of(prediction: Prediction) -> Traits:
     """Describe a scan and its outlines. The numbers depend neither on the intensities' unit nor on the format."""
-    image = prediction.image
-    if prediction.image_is_as_stored and image.dim() == 4 and min(image.shape[1:]) > 1:
-        image = turn_like(image, np.eye(4))
-    values = without_metadata(image).float()
-    channels = [_standardized(channel) for channel in values.reshape(len(values), *(*values.shape[1:], 1)[:3]).numpy()]
-    spacing = voxel_sizes(affine_of(image))
+    volumes, image_affine = volumes_of(prediction.image), affine_of(prediction.image)
+    if prediction.image_is_as_stored and min(volumes.shape[1:]) > 1:
+        turn = io_orientation(image_affine)
+        image_affine = image_affine @ inv_ornt_aff(turn, volumes.shape[1:])
+        channels = [_Standardized(apply_orientation(volume, turn)) for volume in volumes]
+    else:
+        channels = list(map(_Standardized, volumes))
+    spacing = voxel_sizes(image_affine)
     traits = {GEOMETRY: _geometry(prediction.grid, spacing, channels[0].shape)}
     endings = ["", *(f"@{number}" for number in range(2, len(channels) + 1))]
     for ending, channel in zip(endings, channels, strict=True):
-        traits[CONTRAST + ending] = np.percentile(_lattice(channel), _PERCENTILES).tolist()
-        traits[TEXTURE + ending], traits[SHADING + ending] = _texture(channel), _shading(channel)
-    if values.dim() == 3 and values.shape[1:] != prediction.shape[:2]:
+        sample = channel[_lattice(channel.shape)]
+        traits[CONTRAST + ending] = np.percentile(sample, _PERCENTILES).tolist()
+        traits[TEXTURE + ending], traits[SHADING + ending] = _texture(channel), _shading(sample)
+    if prediction.image.dim() == 3 and volumes.shape[1:3] != prediction.shape[:2]:
         # Resizing makes any picture fit the network, even one that lies on its side.
-        traits[LAYOUT] = _layout(channels[0][..., 0])
+        traits[LAYOUT] = _layout(channels[0][:, :, 0])
     affine = affine_of(prediction.frame)
-    to_image = np.linalg.solve(affine_of(image), affine)
+    to_image = np.linalg.solve(image_affine, affine)
     for region in prediction.regions:
         value, voxels = region.value, region.voxels
         if len(voxels):
-            inside, rim, around = (apply_affine(to_image, places) for places in _layers(voxels, prediction.shape))
+            layers = _layers(voxels, prediction.shape)
+            inside, rim, around = (to_image[:3, :3] @ places + to_image[:3, 3:] for places in layers)
             size = len(voxels) * abs(np.linalg.det(affine[:3, :3]))
             traits[f"{SHAPE}_{value}"] = _shape(inside, size, channels[0].shape, spacing)
             for ending, channel in zip(endings, channels, strict=True):
@@ -80,45 +105,55 @@ def _geometry(grid: Grid, seen_spacing: np.ndarray, seen_shape: tuple[int, ...])
     return [*np.log(sides), *np.log(np.sort(seen_spacing * seen_shape))]
 
 
-def _lattice(values: np.ndarray) -> np.ndarray:
-    long_axes = max(sum(size > 32 for size in values.shape), 1)
-    step = math.ceil((values.size / _MAX_VOXELS) ** (1 / long_axes))
-    return values[tuple(slice(None, None, step if size > 32 else 1) for size in values.shape)]
+def _lattice(shape: Sequence[int]) -> Box:
+    long_axes = max(sum(size > 32 for size in shape), 1)
+    step = math.ceil((math.prod(shape) / _MAX_VOXELS) ** (1 / long_axes))
+    return tuple(slice(0, size, step if size > 32 else 1) for size in shape)
 
 
 def mean_and_deviation(channel: np.ndarray) -> tuple[np.float32, np.float32]:
     """Return those of an image's channel (X, Y, Z), without its extremes. A flat one has the deviation 1."""
-    sample = _lattice(channel).astype(np.float64)
+    sample = channel[_lattice(channel.shape)].astype(np.float64, order="C")
     sample = sample.clip(*np.percentile(sample, [0.1, 99.9]))
     return np.float32(sample.mean()), np.float32(sample.std() or 1)
 
 
-def _standardized(channel: np.ndarray) -> np.ndarray:
-    mean, deviation = mean_and_deviation(channel)
-    return (channel - mean) / deviation
-
-
-def _texture(channel: np.ndarray) -> list[float]:
+def _texture(channel: _Standardized | np.ndarray) -> list[float]:
     """Return by scale and axis the logarithms of the mean slope, and of the mean curvature's ratio to it."""
     energies = []
-    for _ in range(_NUM_SCALES):
-        for axis in range(3):
-            rows = np.moveaxis(channel, axis, 0)
-            if len(rows) < 3:
+    for scale in range(_NUM_SCALES):
+        channel = _halved(channel) if scale else channel
+        for axis, size in enumerate(channel.shape):
+            if size < 3:
                 energies += [0.0, 0.0]
                 continue
-            before, middle, after = (_lattice(rows[start : len(rows) - 2 + start]) for start in range(3))
+            box = _lattice([side - 2 * (own == axis) for own, side in enumerate(channel.shape)])
+            before, middle, after = (
+                channel[(*box[:axis], slice(start, size - 2 + start, box[axis].step), *box[axis + 1 :])]
+                for start in range(3)
+            )
             slope = np.abs(after - before).mean() + _FAINTEST
             curvature = np.abs(after + before - 2 * middle).mean() + _FAINTEST
             energies += [math.log(slope), math.log(curvature / slope)]
-        halved = [min(size, 2) for size in channel.shape]
-        channel = functional.avg_pool3d(torch.from_numpy(channel)[None], halved)[0].numpy()
     return energies
 
 
-def _shading(channel: np.ndarray) -> list[float]:
+def _halved(channel: _Standardized | np.ndarray) -> np.ndarray:
+    """Return the means over blocks of two voxels along each axis that has as many."""
+    sides = [min(size, 2) for size in channel.shape]
+    means = np.empty([size // side for size, side in zip(channel.shape, sides, strict=True)], np.float32)
+    (num_x, num_y, num_z), (side_x, side_y, side_z) = means.shape, sides
+    # Slabs across the middle axis have long rows, whichever of the other two is contiguous.
+    step = max(BLOCK_VOXELS // (4 * num_x * num_z), 1)
+    for start in range(0, num_y, step):
+        slab = channel[: num_x * side_x, start * side_y : min(start + step, num_y) * side_y, : num_z * side_z]
+        total = sum(slab[x::side_x, y::side_y, z::side_z] for x, y, z in np.ndindex(*sides))
+        means[:, start : start + step] = total / math.prod(sides)
+    return means
+
+
+def _shading(sample: np.ndarray) -> list[float]:
     """Return how the intensity rises along each axis, towards its two ends, and along each diagonal."""
-    sample = _lattice(channel)
     x, y, z = np.meshgrid(*((2 * np.arange(size) + 1) / size - 1 for size in sample.shape), indexing="ij", sparse=True)
     return [float((sample * trend).mean()) for trend in (x, y, z, x * x, y * y, z * z, x * y, x * z, y * z)]
 
@@ -130,33 +165,29 @@ def _layout(picture: np.ndarray) -> list[float]:
 
 
 def _layers(voxels: np.ndarray, shape: tuple[int, ...]) -> list[np.ndarray]:
-    """Return the indices (N, 3) of a structure's voxels, of its outermost ones, and of those just outside it."""
-    places = np.array(np.unravel_index(voxels, (*shape, 1)[:3])).T
-    corner = places.min(axis=0) - 1
-    mask = np.zeros(places.max(axis=0) - corner + 2, dtype=bool)
-    mask[tuple((places - corner).T)] = True
-    neighbours = ndimage.generate_binary_structure(3, 1)
-    if (*shape, 1)[2] == 1:
-        neighbours[:, :, [0, 2]] = False
-    rim, around = mask & ~ndimage.binary_erosion(mask, neighbours), ndimage.binary_dilation(mask, neighbours) & ~mask
-    layers = [places, np.argwhere(rim) + corner, np.argwhere(around) + corner]
-    return [layer[:: math.ceil(len(layer) / _MAX_VOXELS)] for layer in layers]
+    """Return the indices (3, N) of a structure's voxels, of its outermost ones, and of those just outside it."""
+    shape = (*shape, 1)[:3]
+    runs = VoxelRuns.of(voxels, shape)
+    corner, size = runs.bounds(margin=np.array([1, 1, shape[2] > 1]))
+    mask = runs.in_box(corner, size)
+    # A 2D image has no neighbours across its slice.
+    mask = mask if shape[2] > 1 else mask[..., 0]
+    layers = [np.flatnonzero(layer) for layer in (mask, outermost(mask), outermost(~mask))]
+    return [np.unravel_index(layer[:: math.ceil(len(layer) / _MAX_VOXELS)], size) + corner[:, None] for layer in layers]
 
 
 def _shape(places: np.ndarray, size: float, image_shape: tuple[int, ...], spacing: np.ndarray) -> list[float]:
     """Return the logarithm of its size; and along the image's axes its place, extent, tilt and lopsidedness."""
-    centre = places.mean(axis=0)
+    centre = places.mean(axis=1)
     # A voxel has an extent of its own.
-    deviations = np.sqrt(places.var(axis=0) + 1 / 12)
-    scaled = (places - centre) / deviations
-    tilts = (scaled.T @ scaled / len(scaled))[np.triu_indices(3, 1)]
-    lopsidedness = np.arcsinh((scaled**3).mean(axis=0))
+    deviations = np.sqrt(places.var(axis=1) + 1 / 12)
+    scaled = (places - centre[:, None]) / deviations[:, None]
+    tilts = (scaled @ scaled.T / places.shape[1])[np.triu_indices(3, 1)]
+    lopsidedness = np.arcsinh((np.square(scaled) * scaled).mean(axis=1))
     return [math.log(size), *((centre + 0.5) / image_shape), *np.log(deviations * spacing), *tilts, *lopsidedness]
 
 
-def _look(channel: np.ndarray, inside: np.ndarray, rim: np.ndarray, around: np.ndarray) -> list[float]:
+def _look(channel: _Standardized, inside: np.ndarray, rim: np.ndarray, around: np.ndarray) -> list[float]:
     """Return the mean and deviation of the intensity in a structure and around it, and the step at its outline."""
-    within, at_rim, beyond = (
-        ndimage.map_coordinates(channel, places.T, order=1, mode="nearest") for places in (inside, rim, around)
-    )
+    within, at_rim, beyond = map(channel.interpolated, (inside, rim, around))
     return [within.mean(), within.std(), beyond.mean(), beyond.std(), at_rim.mean() - beyond.mean()]

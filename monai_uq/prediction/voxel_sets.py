@@ -7,6 +7,7 @@ import numpy as np
 from scipy import ndimage
 
 from monai_uq.base.regions import joined
+from monai_uq.base.voxel_runs import VoxelRuns, outermost
 from monai_uq.prediction.label_runs import LabelRuns
 
 
@@ -25,15 +26,10 @@ def group_by_value(values: np.ndarray) -> dict[int, np.ndarray]:
 
 def count_boundary(voxels: np.ndarray, shape: Sequence[int]) -> int:
     """Count the voxels that lack a neighbour across one of their faces."""
-    is_inner = np.ones(len(voxels), dtype=bool)
-    for axis, size in enumerate(shape):
-        stride = math.prod(shape[axis + 1 :])
-        has_next, positions = find_among(voxels, voxels + stride)
-        has_next &= voxels // stride % size < size - 1
-        has_previous = np.zeros_like(has_next)
-        has_previous[positions[has_next]] = True
-        is_inner &= has_next & has_previous
-    return len(voxels) - int(is_inner.sum())
+    if not len(voxels):
+        return 0
+    runs = VoxelRuns.of(voxels, shape).without_gaps()
+    return int(np.count_nonzero(outermost(runs.in_box(*runs.bounds(margin=1)))))
 
 
 def neighbours_of(voxels: np.ndarray, shape: Sequence[int]) -> np.ndarray:
@@ -45,10 +41,10 @@ def number_pieces(voxels: np.ndarray, shape: Sequence[int]) -> np.ndarray:
     """Return, for each voxel, the number from 1 of its piece. Pieces touch at no corner."""
     if not len(voxels):
         return np.zeros(0, dtype=int)
-    places = tuple(map(_without_gaps, np.unravel_index(voxels, shape)))
-    mask = np.zeros([axis.max() + 1 for axis in places], dtype=bool)
-    mask[places] = True
-    return ndimage.label(mask, np.ones((3,) * mask.ndim))[0][places]
+    runs = VoxelRuns.of(voxels, shape).without_gaps()
+    box = runs.bounds()
+    numbers = ndimage.label(runs.in_box(*box), np.ones((3,) * len(shape)))[0]
+    return np.repeat(numbers.ravel()[runs.starts_in_box(*box)], runs.lengths)
 
 
 def split_into_pieces(voxels: np.ndarray, shape: Sequence[int]) -> list[np.ndarray]:
@@ -64,20 +60,18 @@ def neighbours_by_piece(
 
     The ``voxels`` may come in any order. A neighbour is returned once for each voxel that it lies beside.
     """
-    in_order, neighbours, pieces = np.sort(voxels), [], []
+    if not len(voxels):
+        return voxels, piece_of_voxel
+    first, neighbours, pieces = voxels.min(), [], []
+    # It has an entry for each flat index from the one before the first voxel to the one after the last.
+    is_held, entries = np.zeros(voxels.max() - first + 3, dtype=bool), voxels - first + 1
+    is_held[entries] = True
     for axis, size in enumerate(shape):
         stride = math.prod(shape[axis + 1 :])
-        position = voxels // stride % size
         for shift in (-step, step):
-            beside = voxels + shift * stride
-            is_outside = (position + shift >= 0) & (position + shift < size) & ~find_among(in_order, beside)[0]
-            neighbours.append(beside[is_outside])
-            pieces.append(piece_of_voxel[is_outside])
+            at_rim = np.flatnonzero(~is_held.take(entries + shift * stride, mode="clip"))
+            position = voxels[at_rim] // stride % size + shift
+            at_rim = at_rim[(position >= 0) & (position < size)]
+            neighbours.append(voxels[at_rim] + shift * stride)
+            pieces.append(piece_of_voxel[at_rim])
     return np.concatenate(neighbours), np.concatenate(pieces)
-
-
-def _without_gaps(indices: np.ndarray) -> np.ndarray:
-    """Shrink each run of empty planes along one axis to one, so that a far speck does not widen the box."""
-    is_filled = np.bincount(indices) > 0
-    is_kept = is_filled | np.roll(is_filled, 1)
-    return np.cumsum(is_kept)[indices] - 1

@@ -7,12 +7,11 @@ from functools import cached_property
 from pathlib import Path
 
 import numpy as np
+import shapely
 import torch
 from nibabel.orientations import io_orientation
-from skimage.measure import approximate_polygon
 
 from monai_uq.base.regions import Region, joined
-from monai_uq.inferers.windows import without_metadata
 from monai_uq.io.images import source_of
 from monai_uq.io.input_grid import affine_of
 from monai_uq.io.pictures import ROWS_FIRST_KEY, is_picture
@@ -20,6 +19,7 @@ from monai_uq.io.planes import read_plane
 from monai_uq.io.runs import KIND_KEY
 from monai_uq.prediction.comparison import Truth
 from monai_uq.prediction.from_opinion import DISAGREEMENT, OpinionPrediction
+from monai_uq.prediction.maps import volumes_of
 from monai_uq.prediction.prediction import VARIANCES, Prediction
 from monai_uq.report.ct_window import in_ct_window, is_in_hounsfield_units
 from monai_uq.report.encoding import outline_rings
@@ -92,7 +92,7 @@ class Slices:
         opinions = prediction.opinions if isinstance(prediction, OpinionPrediction) else {}
         self._opinions = {value: own.voxels[own.values > 0.5] for value, own in opinions.items()}
         maps = {name: map_ for name in names if (map_ := prediction.map(name)) is not None}
-        self._maps = {name: _summed(_volumes(map_)) for name, map_ in maps.items()}
+        self._maps = {name: _summed(volumes_of(map_)) for name, map_ in maps.items()}
         # The kind of its maps decides their colour bar.
         self.scale = next((str(map_.meta[KIND_KEY]) for map_ in maps.values()), "")
 
@@ -241,7 +241,7 @@ class Slices:
     @cached_property
     def _image(self) -> np.ndarray:
         """The first channel (X, Y, Z) of the image."""
-        return _volumes(self.prediction.image[:1])[0]
+        return volumes_of(self.prediction.image)[0]
 
     def _anatomy(self, plane: Plane) -> np.ndarray:
         if self._picture is not None:
@@ -255,7 +255,7 @@ class Slices:
         image = self.prediction.image
         if not (is_picture(source := source_of(image)) and Path(source).is_file()):
             return None
-        stored = _volumes(read_plane([source]))
+        stored = volumes_of(read_plane([source]))
         stored = stored.swapaxes(1, 2) if image.meta.get(ROWS_FIRST_KEY) else stored
         return stored if stored.shape[1:] == self.shape else None
 
@@ -301,8 +301,9 @@ class Slices:
 
 def _rings(plane: Plane, mask: np.ndarray) -> Rings:
     """Return the lines around a mask of a plane's pixels."""
-    rings = outline_rings(mask) if mask.any() else []
-    return [(approximate_polygon(ring, 0.2)[:, ::-1] + 0.5) * plane.pixel_mm for ring in rings]
+    lines = [shapely.linestrings(ring) for ring in outline_rings(mask)] if mask.any() else []
+    simpler = (shapely.get_coordinates(line.simplify(0.2, preserve_topology=False)) for line in lines)
+    return [(ring[:, ::-1] + 0.5) * plane.pixel_mm for ring in simpler]
 
 
 def _calibrated_covariances(surface: PlacedSurface) -> torch.Tensor:
@@ -327,9 +328,3 @@ def _most_doubtful(doubt: np.ndarray) -> list[int]:
 def _summed(channels: np.ndarray) -> np.ndarray:
     """One channel is not copied, since a whole-body CT's would take 300 MB."""
     return channels[0] if len(channels) == 1 else channels.sum(axis=0)
-
-
-def _volumes(tensor: torch.Tensor) -> np.ndarray:
-    """Return the values as (C, X, Y, Z), also of a 2D image."""
-    values = without_metadata(tensor.float() if tensor.is_floating_point() else tensor).detach().numpy()
-    return values.reshape(*values.shape, *[1] * (4 - values.ndim))
