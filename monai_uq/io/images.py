@@ -142,10 +142,10 @@ def read_compact(path: PathLike, phase: int | None = None, orientation: str | No
     with naming_damage(path):
         if header.blocks and phase is None:
             shape = (*grid.shape, header.volumes)
-            array = join_blocks((_real(block, path) for block in header.blocks()), math.prod(shape))
+            array = join_blocks((require_real(block, path) for block in header.blocks()), math.prod(shape))
             array = array.reshape(shape, order="F")
         else:
-            array = np.require(narrowest(_real(header.read(phase), path)), requirements="W")
+            array = np.require(narrowest(require_real(header.read(phase), path)), requirements="W")
     if array.dtype.kind == "f" and not np.isfinite([array.min(), array.max()]).all():
         count = np.count_nonzero(~np.isfinite(array))
         raise InputError(f"{path}: {count} voxels are NaN or infinite. Replace them with the background value.")
@@ -171,7 +171,7 @@ def file_fingerprint(path: Path, phase: int | None = None) -> str:
     return remembered(path, phase) or read_scan(path, phase).meta[FINGERPRINT_KEY]
 
 
-def _real(values: np.ndarray, path: PathLike) -> np.ndarray:
+def require_real(values: np.ndarray, path: PathLike) -> np.ndarray:
     if values.dtype.kind not in "biuf":
         raise InputError(f"{path}: holds complex numbers or colours. Save it with one real number a voxel.")
     return values

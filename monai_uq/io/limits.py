@@ -15,6 +15,8 @@ MAX_VOXELS_VARIABLE = "MONAI_UQ_MAX_VOXELS"
 DEFAULT_MAX_VOXELS = 600_000_000
 # Of the mean, the votes and the logits, when every class of every voxel is held.
 _BYTES_A_VALUE = 9
+# Of a voxel whose likeliest classes are gathered from files, and for each of those files.
+_BYTES_A_VOXEL, _BYTES_A_MEMBER = 28, 7
 _MIN_VOXEL_MM, _MAX_VOXEL_MM = 0.005, 100
 # Centimetres taken for millimetres make a factor of 10, and no scanner's protocol comes near it on every axis.
 _MAX_ZOOM = 8
@@ -38,6 +40,16 @@ def check_memory_for_classes(source: PathLike, num_voxels: int, num_classes: int
         raise InputError(
             f"{source}: its {num_voxels:,} voxels of {num_classes} classes need about {needed / 1e9:.0f} GB, and this "
             f"job has {present / 1e9:.0f}. Every class is held because {cause}. Change that, or crop the scan."
+        )
+
+
+def check_memory_for_members(source: PathLike, num_voxels: int, num_members: int) -> None:
+    """Refuse before any work to read so many members' probabilities class by class, if that would not fit."""
+    needed, present = (_BYTES_A_VOXEL + _BYTES_A_MEMBER * num_members) * num_voxels, total_memory()
+    if needed > present:
+        raise InputError(
+            f"{source}: its {num_voxels:,} voxels from {num_members} member(s) need about {needed / 1e9:.0f} GB, and "
+            f"this job has {present / 1e9:.0f}. Use fewer members, or crop the scan."
         )
 
 

@@ -11,6 +11,7 @@ from scipy import ndimage
 
 from monai_uq.base.errors import InputError
 from monai_uq.base.grid import Grid
+from monai_uq.io.axis_interpolation import interpolate_by_axis
 from monai_uq.io.formats import PathLike, is_nifti
 from monai_uq.io.images import VIEWER_AFFINE_KEY, describe_grid, open_image, same_grid, source_of, turn_like
 from monai_uq.io.input_grid import input_grid
@@ -45,11 +46,12 @@ def in_frame_of(label: MetaTensor, image: MetaTensor) -> MetaTensor | None:
     return None
 
 
-def place_on(stored: MetaTensor, image: MetaTensor, order: int) -> np.ndarray:
+def place_on(stored: MetaTensor, image: MetaTensor, order: int, is_in_part: bool = False) -> np.ndarray:
     """Return the values (C, X, Y, Z) at the image's voxels, matched in world space, and 0 beyond what was saved.
 
     Args:
         order: of the interpolation; 0 for labels.
+        is_in_part: whether these are only some of a prediction's channels, which may rightly mark nothing in the image.
     """
     _refuse_lost_geometry(stored, image)
     if not (is_measured(image) and is_measured(stored)):
@@ -69,6 +71,8 @@ def place_on(stored: MetaTensor, image: MetaTensor, order: int) -> np.ndarray:
             f"{source_of(stored)}: is one slice ({describe_grid(stored)}), but {source_of(image)} is a volume "
             f"({describe_grid(image)}). Save the predictions of all its slices as one volume."
         )
+    if is_in_part:
+        return _interpolate(stored, image, order)
     placed = resample_onto(stored, image, order)
     if shares.prod() < _MIN_COVERAGE and stored.max() > 0.5 and not placed.any():
         raise _covers_too_little(stored, image)
@@ -86,8 +90,15 @@ def resample_onto(stored: MetaTensor, image: MetaTensor, order: int) -> np.ndarr
     """Return the values at the image's voxels, as :func:`place_on` does, of a file whose affine can be trusted."""
     if (same_voxels := in_frame_of(stored, image)) is not None:
         return same_voxels.numpy()
+    _require_overlap(stored, image, np.linalg.inv(_to_stored(stored, image)))
+    return _interpolate(stored, image, order)
+
+
+def _interpolate(stored: MetaTensor, image: MetaTensor, order: int) -> np.ndarray:
     to_stored, channels = _to_stored(stored, image), stored.numpy()
-    _require_overlap(stored, image, np.linalg.inv(to_stored))
+    drifts = np.abs(to_stored[:3, :3]) * image.shape[1:]
+    if order == 1 and stored.is_floating_point() and (np.count_nonzero(drifts > _TIE_BREAK, axis=1) == 1).all():
+        return _interpolate_parallel_axes(stored.as_tensor(), to_stored, drifts.argmax(axis=1), image.shape[1:])
     to_nearest = to_stored + _TIE_BREAK * np.outer([1, 1, 1, 0], [0, 0, 0, 1])
     nearest = {"matrix": to_nearest, "output_shape": image.shape[1:], "order": 0, "mode": "grid-constant"}
     options = {"matrix": to_stored, "output_shape": image.shape[1:]}
@@ -97,6 +108,20 @@ def resample_onto(stored: MetaTensor, image: MetaTensor, order: int) -> np.ndarr
     return np.stack(
         [ndimage.affine_transform(channel, order=order, mode="nearest", **options) * covered for channel in channels]
     )
+
+
+def _interpolate_parallel_axes(
+    channels: torch.Tensor, to_stored: np.ndarray, image_axes: np.ndarray, shape: Sequence[int]
+) -> np.ndarray:
+    """Interpolate linearly, ten times as fast, where each of the file's axes runs along one of the ``image_axes``."""
+    positions = [row[axis] * np.arange(shape[axis]) + row[3] for row, axis in zip(to_stored, image_axes, strict=False)]
+    placed = interpolate_by_axis(channels, list(map(torch.from_numpy, positions))).numpy()
+    for axis, along in enumerate(positions, start=1):
+        is_beyond = np.abs(along + _TIE_BREAK - (channels.shape[axis] - 1) / 2) > channels.shape[axis] / 2
+        if is_beyond.any():
+            placed = placed.copy(order="K") if np.may_share_memory(placed, channels.numpy()) else placed
+            placed.swapaxes(0, axis)[is_beyond] = 0
+    return placed.transpose(0, *(1 + image_axes.argsort()))
 
 
 def is_measured(image: MetaTensor) -> bool:

@@ -24,13 +24,19 @@ from monai_uq.models.saved_forms import (
     read_masks,
     read_probabilities,
 )
+from monai_uq.models.saved_probabilities import is_read_by_class, pool_top_classes
 from monai_uq.prediction.comparison import Truth
 from monai_uq.prediction.final_label import FinalLabel
 from monai_uq.prediction.from_masks import MaskPrediction
 from monai_uq.prediction.from_samples import SampledPrediction, pool_samples
+from monai_uq.prediction.from_top_classes import TopClassPrediction
 from monai_uq.prediction.maps import INVERTED_KEY
 from monai_uq.prediction.prediction import MAX_SAVED_CLASSES, VARIANCES, Prediction
+from monai_uq.prediction.sampled import SampledMaps
+from monai_uq.prediction.top_class_maps import TopClassMaps
 from monai_uq.prediction.truth import read_truth
+from monai_uq.prediction.voxel_sets import group_by_value
+from monai_uq.prediction.way_back import WayBackByBox
 from monai_uq.uncertainty.activation import Activation
 
 
@@ -70,14 +76,14 @@ class SavedPredictions(Model):
         return Scan(case, as_floats(image) if self.has_probabilities else image)
 
     def predict(self, scan: Scan) -> Prediction:
-        image, structures = scan.image, self.structures
+        image = scan.image
         paths = scan.case.predictions[: len(self.forms)]
         members = list(zip(paths, self.forms, strict=True))
         if self.has_probabilities:
             prediction = self._from_probabilities(image, paths)
             marked = [region.voxels for region in prediction.regions]
         else:
-            masks = [read_masks(path, form, image, structures) for path, form in members]
+            masks = [self._read_masks(path, form, image) for path, form in members]
             prediction = self._from_masks(scan, masks)
             marked = [voxels for member in masks for voxels in member.values()]
         # A file of segments is cropped to what they hold, so that an empty one may have any size.
@@ -104,6 +110,12 @@ class SavedPredictions(Model):
         self.predict(self.load(case))
         super().check(case)
 
+    def _read_masks(self, path: Path, form: Form, image: MetaTensor) -> Voxels:
+        if form is not Form.PROBABILITIES or not is_read_by_class([path], image, self.structures):
+            return read_masks(path, form, image, self.structures)
+        by_class = group_by_value(pool_top_classes([path], image, self.structures).top.classes[:, 0].numpy())
+        return {value: by_class[index] for index, value in enumerate(self.structures.names, 1) if index in by_class}
+
     def _from_masks(self, scan: Scan, members: Sequence[Voxels]) -> Prediction:
         names, regions = self.structures.names, self.structures.regions
         return MaskPrediction(scan.image, members, names, self.structures.are_exclusive, self._key, regions)
@@ -111,20 +123,22 @@ class SavedPredictions(Model):
     def _from_probabilities(self, image: MetaTensor, paths: Sequence[Path]) -> Prediction:
         structures = self.structures
         activation: Activation = "softmax" if structures.are_exclusive else "sigmoid"
-        sampled = pool_samples(
-            image, (read_probabilities(path, image, structures) for path in paths), activation, "saved"
-        )
+        kind: type[SampledPrediction] = SampledPrediction
+        if is_read_by_class(paths, image, structures):
+            kind, result = TopClassPrediction, pool_top_classes(paths, image, structures)
+            sampled: SampledMaps = TopClassMaps.of(result, WayBackByBox(image), {})
+        else:
+            samples = (read_probabilities(path, image, structures) for path in paths)
+            sampled = pool_samples(image, samples, activation, "saved")
         label = None
         if structures.regions or (len(paths) == 1 and label_beside(paths[0])):
-            values = MetaTensor(
-                self._nnunet_label(image, paths, sampled.probabilities), meta=image.meta | {INVERTED_KEY: True}
-            )
+            values = MetaTensor(self._nnunet_label(image, paths, sampled), meta=image.meta | {INVERTED_KEY: True})
             label = FinalLabel(values, sampled, structure_values=list(structures.names), regions=structures.regions)
-        prediction = SampledPrediction(image, sampled, label, self.labels, key=self._key)
+        prediction = kind(image, sampled, label, self.labels, key=self._key)
         prediction.image_is_as_stored = True
         return prediction
 
-    def _nnunet_label(self, image: MetaTensor, paths: Sequence[Path], probabilities: MetaTensor) -> torch.Tensor:
+    def _nnunet_label(self, image: MetaTensor, paths: Sequence[Path], sampled: SampledMaps) -> torch.Tensor:
         """Return the label that nnU-Net saved beside its probabilities, or else paint the regions."""
         saved = label_beside(paths[0]) if len(paths) == 1 else None
         if saved:
@@ -143,5 +157,5 @@ class SavedPredictions(Model):
                 "channels with --labels, and list their values in the dataset.json of the labelled data."
             )
         for channel, value in zip(channels, paints, strict=True):
-            label[0, probabilities.as_tensor()[channel] > 0.5] = value
+            label[0, sampled.probabilities.as_tensor()[channel] > 0.5] = value
         return label

@@ -1,7 +1,7 @@
 """Reading what one member has saved for one case, onto the grid of that case's image."""
 
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from enum import Enum
@@ -13,8 +13,9 @@ from monai.data import MetaTensor
 
 from monai_uq.base.errors import InputError
 from monai_uq.base.regions import Voxels, joined
+from monai_uq.io.class_files import holds_no_probabilities
 from monai_uq.io.formats import naming_damage
-from monai_uq.io.images import image_stem, read_compact, read_image, source_of, turn_like
+from monai_uq.io.images import image_stem, read_compact, read_image, turn_like
 from monai_uq.io.label_tables import value_names
 from monai_uq.io.labels import is_label_file, mask_files, read_label
 from monai_uq.io.pictures import is_picture
@@ -25,7 +26,7 @@ from monai_uq.models.saved_labels import SavedLabel
 from monai_uq.prediction.label_runs import LabelRuns
 
 # Probabilities that were stored in few bits add up only roughly.
-_ROUNDING = 0.02
+ROUNDING = 0.02
 
 
 class Form(Enum):
@@ -61,7 +62,7 @@ def read_stored(path: Path) -> MetaTensor:
         return read_label(path) if is_picture(path) else read_compact(path)
     with naming_damage(path), np.load(path, allow_pickle=False) as archive:
         if "probabilities" not in archive:
-            raise InputError(f'{path}: holds no "probabilities". Save it with nnUNetv2_predict --save_probabilities.')
+            raise holds_no_probabilities(path)
         return MetaTensor(torch.from_numpy(archive["probabilities"].astype(np.float32)))
 
 
@@ -85,29 +86,35 @@ def is_whole(values: torch.Tensor) -> bool:
 
 def adds_up_to_one(channels: torch.Tensor) -> bool:
     """Return whether the channels add up to 1, wherever cropping has not left them all 0."""
-    if len(channels) < 2:
-        return False
-    total = channels.sum(dim=0, dtype=torch.float32)
-    is_one = (total - 1).abs() < _ROUNDING
+    return len(channels) > 1 and is_one_where_filled(channels.sum(dim=0, dtype=torch.float32))
+
+
+def is_one_where_filled(total: torch.Tensor) -> bool:
+    """Return whether a sum of channels is 1, wherever cropping has not left it 0."""
+    is_one = (total - 1).abs() < ROUNDING
     # Interpolation leaves a rim between the two.
-    return bool(total.max() < 1 + _ROUNDING and is_one.sum() > 0.8 * (total > _ROUNDING).sum())
+    return bool(total.max() < 1 + ROUNDING and is_one.sum() > 0.8 * (total > ROUNDING).sum())
 
 
 def read_probabilities(path: Path, image: MetaTensor, structures: Structures) -> torch.Tensor:
     """Return the probabilities (K, X, Y, Z) on the image's grid. Beyond what was saved, all is background."""
     stored = _read_npz(path, image) if path.suffix == ".npz" else read_image(path)
-    if stored.min() < -1e-3 or stored.max() > 1 + _ROUNDING:
-        raise InputError(
-            f"{path}: has values from {stored.min():.3g} to {stored.max():.3g}, which are neither labels nor "
-            "probabilities. Apply the softmax or sigmoid before you save them."
-        )
-    _refuse_channels_first(stored, image)
+    require_probabilities(path, float(stored.min()), float(stored.max()))
+    refuse_channels_first(path, stored.shape, image)
     channels = _structure_channels(stored, path, structures)
     values = torch.from_numpy(place_on(channels, image, order=1)).clamp(0, 1)
     if not structures.are_exclusive:
         return values
     values /= values.sum(dim=0).clamp(min=1)
     return torch.cat([(1 - values.sum(dim=0, keepdim=True)).clamp(min=0), values])
+
+
+def require_probabilities(path: Path, lowest: float, highest: float) -> None:
+    if not (lowest >= -1e-3 and highest <= 1 + ROUNDING):
+        raise InputError(
+            f"{path}: has values from {lowest:.3g} to {highest:.3g}, which are neither labels nor "
+            "probabilities. Apply the softmax or sigmoid before you save them."
+        )
 
 
 def read_masks(path: Path, form: Form, image: MetaTensor, structures: Structures) -> Voxels:
@@ -120,7 +127,7 @@ def read_masks(path: Path, form: Form, image: MetaTensor, structures: Structures
         return _read_labels(path, image, structures)
     if form is Form.CHANNEL_MASKS:
         stored = read_image(path)
-        _refuse_channels_first(stored, image)
+        refuse_channels_first(path, stored.shape, image)
         masks = place_on(_structure_channels(stored, path, structures), image, order=0) > 0.5
         return dict(zip(values, map(np.flatnonzero, masks), strict=True))
     probabilities = read_probabilities(path, image, structures)
@@ -193,43 +200,67 @@ def _read_mask_files(folder: Path, image: MetaTensor, structures: Structures) ->
 
 def _structure_channels(stored: MetaTensor, path: Path, structures: Structures) -> MetaTensor:
     """Return the channels of the structures, without the background's."""
-    needed = len(structures.names) + structures.are_exclusive
-    if len(stored) != needed:
-        raise InputError(
-            f"{path}: has {len(stored)} channel(s), but the other predictions have {needed}. "
-            "Members and cases must share their classes."
-        )
+    require_channels_of(path, len(stored), structures)
     return MetaTensor(stored.as_tensor()[int(structures.are_exclusive) :], meta=stored.meta)
 
 
-def _read_npz(path: Path, image: MetaTensor) -> MetaTensor:
-    """Read nnU-Net's array, whose axes are its input's in reverse, perhaps turned to RAS. The .pkl is not loaded."""
-    values, beside = read_stored(path).as_tensor(), label_beside(path)
-    label = read_image(beside) if beside else image
-    values = values.permute(0, 3, 2, 1) if values.dim() == 4 else values
-    readings = [
-        turn_like(MetaTensor(values, affine=frame.affine), label.affine)
-        for frame in (label, turn_like(label, np.eye(4)))
-        if frame.shape[1:] == values.shape[1:]
-    ]
-    if not readings:
+def require_channels_of(path: Path, num_channels: int, structures: Structures) -> None:
+    needed = len(structures.names) + structures.are_exclusive
+    if num_channels != needed:
         raise InputError(
-            f"{path}: has the size {tuple(values.shape[1:])}, but its image has {tuple(label.shape[1:])}. "
-            "Keep the label that nnU-Net saves beside it, which says where it lies."
+            f"{path}: has {num_channels} channel(s), but the other predictions have {needed}. "
+            "Members and cases must share their classes."
         )
-    if beside:
-        marked = label.as_tensor()[0] > 0
-        best = max(readings, key=lambda reading: _overlap(reading.as_tensor(), marked))
-    else:
+
+
+def _read_npz(path: Path, image: MetaTensor) -> MetaTensor:
+    """Read nnU-Net's array, whose axes are its input's in reverse. The .pkl is not loaded."""
+    values = read_stored(path).as_tensor()
+    values = values.permute(0, 3, 2, 1) if values.dim() == 4 else values
+    foreground = values[int(adds_up_to_one(values)) :].sum(dim=0, keepdim=True)
+    return ArchivePlace.of(path, image, foreground).locate(values)
+
+
+@dataclass(frozen=True)
+class ArchivePlace:
+    """Where nnU-Net's array lies: on the voxels of the label beside it or of its image, perhaps turned to RAS.
+
+    Attributes:
+        affine: of the array, once its axes are reversed.
+        meta: of that label or image.
+    """
+
+    affine: torch.Tensor
+    meta: dict[str, object]
+
+    @classmethod
+    def of(cls, path: Path, image: MetaTensor, foreground: torch.Tensor) -> "ArchivePlace":
+        """Return the place at which the ``foreground`` (1, X, Y, Z) of an archive fits its label best."""
+        beside = label_beside(path)
+        label = read_compact(beside) if beside else image
+        places = [
+            cls(frame.affine, label.meta | {"filename_or_obj": str(path)})
+            for frame in (label, turn_like(label, np.eye(4)))
+            if frame.shape[1:] == foreground.shape[1:]
+        ]
+        if not places:
+            raise InputError(
+                f"{path}: has the size {tuple(foreground.shape[1:])}, but its image has {tuple(label.shape[1:])}. "
+                "Keep the label that nnU-Net saves beside it, which says where it lies."
+            )
+        if beside:
+            marked = label.as_tensor() > 0
+            return max(places, key=lambda place: float((place.locate(foreground).as_tensor() * marked).sum()))
         plans = path.with_name("plans.json")
-        best = readings[-1 if plans.is_file() and b"WithReorient" in plans.read_bytes() else 0]
-    return MetaTensor(best.as_tensor(), meta=label.meta | {"filename_or_obj": str(path)})
+        return places[-1 if plans.is_file() and b"WithReorient" in plans.read_bytes() else 0]
+
+    def locate(self, values: torch.Tensor) -> MetaTensor:
+        """Return channels (C, X, Y, Z) of the array with the axes and the metadata of the label or image."""
+        turned = turn_like(MetaTensor(values, affine=self.affine), np.asarray(self.meta["affine"]))
+        return MetaTensor(turned.as_tensor(), meta=self.meta)
 
 
-def _overlap(probabilities: torch.Tensor, marked: torch.Tensor) -> float:
-    return float(probabilities[int(adds_up_to_one(probabilities)) :, marked].sum())
-
-
-def _refuse_channels_first(stored: MetaTensor, image: MetaTensor) -> None:
-    if len(stored) > 1 and (*stored.shape[2:], len(stored)) == image.shape[1:] != stored.shape[1:]:
-        raise InputError(f"{source_of(stored)}: has its classes along the first axis. Save them along the fourth.")
+def refuse_channels_first(path: Path, shape: Sequence[int], image: MetaTensor) -> None:
+    """Refuse a file whose ``shape``, read as (C, X, Y, Z), is that of its image with the classes put first."""
+    if shape[0] > 1 and (*shape[2:], shape[0]) == image.shape[1:] != tuple(shape[1:]):
+        raise InputError(f"{path}: has its classes along the first axis. Save them along the fourth.")

@@ -31,6 +31,7 @@ from monai_uq.models.saved_forms import (
     refuse_archive_of_nnunet_v1,
 )
 from monai_uq.models.saved_labels import SavedLabel, surveyed_labels
+from monai_uq.models.saved_probabilities import classes_of_large_softmax
 
 # A longer table, such as FreeSurfer's, is a catalogue: only the values that some file holds are structures.
 _MAX_LISTED = 16
@@ -174,6 +175,9 @@ def survey_member(member: Member, labels: Mapping[int, str]) -> Survey:
         if path.suffix == ".npz":
             refuse_archive_of_nnunet_v1(path)
         with suppress(InputError):  # It is named when its case is loaded.
+            if not regions and (num_classes := classes_of_large_softmax(path, len(names))):
+                form, num_channels = Form.PROBABILITIES, num_classes
+                break
             stored = read_stored(path)
             values = stored.as_tensor()
             num_channels = num_channels or len(values)
