@@ -1,6 +1,8 @@
 """The figures of a study: python benchmarks/study.py RUNS, after benchmarks/study_runs.py has made RUNS.
 
 All splits and draws are made on the tables of those runs.
+
+Each draw of the groups takes new labels for the same cases, or also resamples the patients, which is the harder test.
 """
 
 import logging
@@ -34,20 +36,19 @@ def labelled_pairs(runs, draws):
     """Half of the patients calibrate the change from diastole to systole, and the others test it."""
     run, rng = Cohort.read(runs / "acdc"), np.random.default_rng(0)
     visits, labels, rows = Visits(run, VisitColumns()), run.labels_of(None), []
-    held_out = [course for course in visits.courses if run.cases["held_out"][course[0]] == "True"]
-    for pool, courses in (("held out", held_out), ("all", visits.courses)):
-        for _ in range(draws):
-            halves = np.array_split(rng.permutation(courses), 2)
-            fitted, tested = (Pairs.all_within(run, half.tolist(), labels) for half in halves)
-            factors = fitted.factors(on_average(0.9))
-            reach, claimed = factors * (tested.before + tested.after) / 2, tested.objection == ""
-            holds = np.abs(tested.after - tested.before - tested.true_change) <= reach
-            rows += [
-                {"patients": f"{pool}, {len(courses)}", "structure": run.names[label]}
-                | {"hold": holds[own, index].mean(), "reach": factors[index], "no claim": 1 - own.mean()}
-                for index, (label, own) in enumerate(zip(labels, claimed.T, strict=True))
-            ]
-    show("90% intervals of the change, ACDC", rows, ["patients", "structure"])
+    for _ in range(draws):
+        halves = np.array_split(rng.permutation(visits.courses), 2)
+        fitted, tested = (Pairs.all_within(run, half.tolist(), labels) for half in halves)
+        factors = fitted.factors(on_average(0.9))
+        reach, claimed = factors * (tested.before + tested.after) / 2, tested.objection == ""
+        holds = np.abs(tested.after - tested.before - tested.true_change) <= reach
+        rows += [
+            {"structure": run.names[label], "hold": holds[own, index].mean()}
+            | {"reach": factors[index], "no claim": 1 - own.mean()}
+            for index, (label, own) in enumerate(zip(labels, claimed.T, strict=True))
+            if np.isfinite(factors[index])
+        ]
+    show(f"90% intervals of the change, {len(visits.courses)} patients of ACDC", rows, ["structure"])
 
 
 def rescans(runs, draws):
@@ -115,16 +116,12 @@ def groups(runs, draws):
     lidc, acdc, rng = Cohort.read(runs / "lidc"), Cohort.read(runs / "acdc"), np.random.default_rng(0)
     by_raters, diagnoses = groups_of(lidc, ["group"]), groups_of(acdc, ["group"])
     diastole = acdc.cases.index[acdc.cases["visit"] == "ED"]
-    held_out = diastole[acdc.cases["held_out"][diastole] == "True"]
     is_failing = diagnoses.isin(["DCM", "MINF"]).astype(str)
     settings = {
         "LIDC, a fifth of the cases": (lidc, by_raters, lidc.cases.index, rng, False),
         "LIDC, a fifth of the patients": (lidc, by_raters, lidc.cases.index, rng),
         "LIDC, 10 patients a group": (lidc, by_raters, lidc.cases.index, rng, True, 10),
-        "ACDC, 5 groups, a fifth": (acdc, diagnoses, diastole, rng),
-        "ACDC, 2 groups, a fifth": (acdc, is_failing, diastole, rng),
-        "ACDC, 5 groups, 10 patients a group": (acdc, diagnoses, diastole, rng, True, 10),
-        "ACDC held out, 2 groups, 4 patients a group": (acdc, is_failing, held_out, rng, True, 4),
+        "ACDC, 2 groups, 4 patients a group": (acdc, is_failing, diastole, rng, True, 4),
     }
     rows = [
         {"study": name} | row

@@ -1,9 +1,8 @@
 """Make the runs on real data that benchmarks/study.py measures.
 
-python benchmarks/study_runs.py DATA RUNS HIPPOCAMPUS.pt HEART.pt
+python benchmarks/study_runs.py DATA RUNS
 
-Both weights are single networks, since the shipped folds have no patients left to hold out.
-The runs take about a quarter of an hour on one core. Each is resumed if it is there.
+All use the shipped weights and calibrations, and each is resumed if it is there.
 """
 
 import csv
@@ -20,8 +19,7 @@ from scipy.spatial.transform import Rotation
 import monai_uq
 from monai_uq.cases.patients import patient_of
 
-# Volumes hardly depend on the number of samples.
-NUM_SAMPLES = 3
+NUM_RESCANNED = 25
 SHRUNK = 0.9
 
 
@@ -34,29 +32,27 @@ def write_list(path, rows):
     return path
 
 
-def hearts(data, runs, checkpoint):
-    """All of ACDC, with its two phases as visits and its diagnoses as groups."""
-    model = monai_uq.open_model("cardiac_contour_ppca", checkpoint=checkpoint, unions=["left ventricle=2+3"])
+def hearts(data, runs):
+    """ACDC's test patients, with their two phases as visits and their diagnoses as groups."""
+    model = monai_uq.open_model("cardiac_contour_ppca", unions=["left ventricle=2+3"])
     model.figures = False
-    cases, rows = monai_uq.read_short_axis_cases(data / "ACDC"), []
-    seen = [case for part in ("training", "validation") for case in monai_uq.select_cases(cases, model.split, part)]
-    for case in cases:
+    rows = []
+    for case in model.find_labelled(data / "ACDC", "test"):
         info = dict(line.split(": ") for line in Path(case["image"]).with_name("Info.cfg").read_text().splitlines())
         visit = "ED" if int(case["case"][-2:]) == int(info["ED"]) else "ES"
-        rows.append(dict(case) | {"visit": visit, "group": info["Group"], "held_out": case not in seen})
+        rows.append(dict(case) | {"visit": visit, "group": info["Group"]})
     monai_uq.predict(model, write_list(runs / "acdc.csv", rows), runs / "acdc")
 
 
 def nodules(data, runs):
     """LIDC's test cases. Nodules that only some radiologists saw are a group in which the model errs more."""
-    model = monai_uq.open_model("lung_nodule_uq", num_samples=NUM_SAMPLES, min_dice=0.5)
-    calibration = monai_uq.calibrate(model, data / "LIDC", runs / "lidc_fit", num_copies=1).calibration
+    model = monai_uq.open_model("lung_nodule_uq", min_dice=0.5)
     rows = []
     for case in model.find_labelled(data / "LIDC", "test"):
         seen_by = sum(np.array(Image.open(label)).any() for label in case["label"])
         raters = {f"rater_{number}": label for number, label in enumerate(case["label"], start=1)}
         rows.append({"image": case["image"], "group": "seen by 3 or 4" if seen_by > 2 else "seen by 1 or 2", **raters})
-    monai_uq.predict(model, write_list(runs / "lidc.csv", rows), runs / "lidc", calibration)
+    monai_uq.predict(model, write_list(runs / "lidc.csv", rows), runs / "lidc")
 
 
 def other_rescan(image, share, rng):
@@ -68,15 +64,13 @@ def other_rescan(image, share, rng):
     return degrade.noise(degrade.bias_field(moved, 0.05, rng), 0.05, rng) ** rng.uniform(0.95, 1.05)
 
 
-def hippocampi(data, runs, checkpoint):
-    """Our rescans of the calibration's scans, and other rescans of the test scans, of which half are 10% smaller."""
+def hippocampi(data, runs):
+    """Our rescans of some training patients, and other rescans of the test scans, of which half are 10% smaller."""
     source = data / "Task04_Hippocampus"
-    model = monai_uq.open_model(
-        "hippocampus_uq", checkpoint=checkpoint, num_samples=NUM_SAMPLES, unions=["hippocampus=1+2"]
-    )
-    calibration = monai_uq.calibrate(model, source, runs / "hippocampus_fit", num_copies=0).calibration
-    scans = [case["image"] for case in model.find_labelled(source, "calibration")]
-    monai_uq.predict(model, monai_uq.simulate_rescans(scans, runs / "simulated"), runs / "rescans", calibration)
+    model = monai_uq.open_model("hippocampus_uq", unions=["hippocampus=1+2"])
+    of_patient = {patient_of(case): case["image"] for case in model.find_labelled(source, "training")}
+    scans = list(of_patient.values())[:NUM_RESCANNED]
+    monai_uq.predict(model, monai_uq.simulate_rescans(scans, runs / "simulated"), runs / "rescans")
     rng, rows = np.random.default_rng(0), []
     (runs / "visits").mkdir(exist_ok=True)
     for case in model.find_labelled(source, "test"):
@@ -86,13 +80,13 @@ def hippocampi(data, runs, checkpoint):
             voxels = other_rescan(scan.get_fdata(), share, rng) if share else scan.get_fdata()
             nib.save(nib.Nifti1Image(voxels.astype(np.float32), scan.affine), path)
             rows.append({"image": path, "patient": patient_of(case), "side": case["case"], "visit": visit})
-    monai_uq.predict(model, write_list(runs / "hippocampus.csv", rows), runs / "hippocampus", calibration)
+    monai_uq.predict(model, write_list(runs / "hippocampus.csv", rows), runs / "hippocampus")
 
 
-def main(data, runs, hippocampus, heart, only=None):
-    for make, *weights in ((hippocampi, hippocampus), (nodules,), (hearts, heart)):
+def main(data, runs, only=None):
+    for make in (hippocampi, nodules, hearts):
         if only in (None, make.__name__):
-            make(Path(data).absolute(), Path(runs).absolute(), *weights)
+            make(Path(data).absolute(), Path(runs).absolute())
 
 
 if __name__ == "__main__":

@@ -138,7 +138,7 @@ def _add_shared_groups(command: argparse.ArgumentParser) -> None:
     sampling = command.add_argument_group("sampling")
     add_tolerance(sampling)
     add_network_options(sampling)
-    meaning = "lower the noise of dropout's epistemic map with the help of neighbouring voxels; false gives equation 4"
+    meaning = "reduce the sampling noise of the epistemic map by blending neighbouring voxels"
     add_switch(sampling, "--smooth_epistemic", meaning, "true for one network with element-wise dropout")
     meaning = "use mixed precision: bfloat16 on a CPU where it is accurate enough, float16 on a GPU if the model does"
     add_switch(sampling, "--amp", meaning, "true")
