@@ -1,4 +1,4 @@
-"""The CUDA tests and the speed benchmark, on this machine's GPU. It needs no data and no ITK."""
+"""The CUDA tests, sampling, a whole prediction and a training, on this machine's GPU. It needs no data and no ITK."""
 
 import subprocess
 import sys
@@ -9,6 +9,7 @@ from xml.etree import ElementTree
 
 import speed
 import torch
+import whole_runs
 from measuring import print_table
 
 CHECKOUT = Path(__file__).resolve().parents[1]
@@ -33,6 +34,7 @@ def main():
     rows, have_passed = run_tests()
     print_table(["Test", "Outcome", "Seconds"], rows)
     speed.main(["--device", "cuda"])
+    whole_runs.main(["--device", "cuda"])
     print(f"This took {(time.perf_counter() - start) / 60:.1f} minutes.")
     raise SystemExit(not have_passed)
 

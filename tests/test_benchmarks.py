@@ -21,6 +21,13 @@ def test_the_speed_benchmark_runs_without_data():
 
 
 @pytest.mark.slow
+def test_a_whole_prediction_and_a_training_are_timed_without_data():
+    finished = run_module("whole_runs", "--tiles", 1, "--steps", 2, "--repeats", 1, cwd=BENCHMARKS)
+    rows = [line.split(" | ") for line in finished.stdout.splitlines() if line.endswith(" MB |")]
+    assert [float(row[2]) > 0 for row in rows] == [True] * 5, finished.stderr
+
+
+@pytest.mark.slow
 def test_the_yardstick_gives_the_figures_of_its_runs(real_data, tmp_path):
     finished = run_module("yardstick", real_data, tmp_path, "--sets", "heart", "--max_cases", 2, cwd=BENCHMARKS)
     rows = [line.strip("|").split("|")[1:] for line in finished.stdout.splitlines() if line.startswith("| heart")]
