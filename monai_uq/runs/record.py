@@ -18,7 +18,7 @@ class Record(TypedDict, total=False):
     settings: dict[str, object]
     outputs: dict[str, str]
     left_over: list[str]
-    earlier: list["Record"]
+    earlier: "list[Record]"
 
 
 def inputs_path(output_dir: Path) -> Path:

@@ -18,6 +18,7 @@ def test_the_cache_takes_half_of_the_free_memory(tmp_path, monkeypatch):
 
 def test_only_a_gpu_gets_workers_and_processes_share_the_cores(monkeypatch):
     monkeypatch.setattr("joblib.cpu_count", lambda: 16)
+    monkeypatch.setattr("multiprocessing.get_start_method", lambda allow_none: "fork")
     assert [monai_uq.default_workers(device) for device in ("cpu", "cuda")] == [0, 8]
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "4")
     assert monai_uq.default_workers("cuda") == 3
