@@ -139,14 +139,14 @@ def add_run_options(command: argparse.ArgumentParser) -> Options:
 
 
 def add_num_samples(parser: Options) -> None:
-    meaning = "make N passes through each network or nnU-Net fold, shared among the folds of our bundles"
+    meaning = "make N passes through each network or nnU-Net fold; the folds of our bundles share the N"
     default = "10 for dropout, 8 for augmentation, 1 for an ensemble, all mirrors for an nnU-Net"
     add_option(parser, "--num_samples N", meaning, default, type=int)
 
 
 def add_tolerance(parser: Options) -> None:
-    meaning = "skip passes in windows that are certain, or whose nnU-Net passes agree, to this tolerance, such as 0.08"
-    add_option(parser, "--tolerance T", meaning, "0, but 0.08 when stroke_lesion_uq predicts volumes", type=float)
+    meaning = "make fewer passes in sliding windows whose uncertainty stays below T, such as 0.08"
+    add_option(parser, "--tolerance T", meaning, "off, but 0.08 when stroke_lesion_uq predicts volumes", type=float)
 
 
 def add_network_options(parser: Options) -> None:
