@@ -32,6 +32,7 @@ plugins:
       include: ["*.ipynb"]
       include_source: true
       cache: false
+extra_css: [docs/site.css]
 markdown_extensions: [pymdownx.superfences]
 nav:
   - README.md
