@@ -62,3 +62,11 @@ def test_help_and_usage_errors_import_no_torch(tmp_path):
     )
     for arguments in (["--help"], ["predict", "hippocampus_uq"]):
         assert "heavy: []" in run_module("probe", *arguments, cwd=tmp_path).stdout
+
+
+def test_a_field_quotes_its_whole_type_or_none_of_it():
+    """Python 3.10 does not resolve list["Name"], so a stored object with such a field could not be read there."""
+    for path in SOURCES:
+        classes = (node for node in ast.walk(ast.parse(path.read_bytes())) if isinstance(node, ast.ClassDef))
+        for field in (node for own in classes for node in own.body if isinstance(node, ast.AnnAssign)):
+            assert not re.search(r"\b(dict|list|tuple|Mapping|Sequence)\[[^\[]*'", ast.unparse(field.annotation)), path

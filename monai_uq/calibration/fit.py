@@ -82,7 +82,7 @@ class Example:
     evidence: Evidence
     traits: Traits
     dices: dict[int, float]
-    unions: dict[str, "Example"] = field(default_factory=dict)
+    unions: "dict[str, Example]" = field(default_factory=dict)
     rightly_absent: tuple[int, ...] = ()
 
     @property

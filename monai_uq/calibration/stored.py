@@ -85,7 +85,7 @@ class _FirstVerdicts:
     familiarity: Familiarity | None = None
     dice: _FirstDice | None = None
     acceptance: _FirstAcceptance | None = None
-    unions: dict[str, "_FirstVerdicts"] = field(default_factory=dict)
+    unions: "dict[str, _FirstVerdicts]" = field(default_factory=dict)
 
     def upgraded(self, always_present: list[int] | None = None) -> VerdictFit:
         first, acceptances = self.acceptance, {}

@@ -34,7 +34,7 @@ class Verdict:
     familiarity: float = math.nan
     unfamiliar_in: str = ""
     accepted_up_to: float = math.nan
-    structures: Mapping[int, "Verdict"] = field(default_factory=dict, repr=False)
+    structures: "Mapping[int, Verdict]" = field(default_factory=dict, repr=False)
 
     @property
     def decision(self) -> str:

@@ -52,7 +52,7 @@ class VerdictFit(Fit[VerdictNote]):
     rivals: Rivals | None = None
     limits: DiceLimits = field(default_factory=DiceLimits)
     surest: float = 1.0
-    unions: dict[str, "VerdictFit"] = field(default_factory=dict)
+    unions: "dict[str, VerdictFit]" = field(default_factory=dict)
 
     @staticmethod
     def note(labelled: LabelledCase) -> VerdictNote:
