@@ -98,7 +98,7 @@ def prepare(data, root, recipe):
 
 
 def make_lean(trainer):
-    """Let a trainer learn in bfloat16 and augment only by mirroring, since on one core the rest costs most of a step."""
+    """Let a trainer learn in bfloat16 and augment only by mirroring, since on one core the rest is slow."""
     from batchgeneratorsv2.transforms.spatial.mirroring import MirrorTransform
 
     usual_step = trainer.train_step

@@ -12,8 +12,16 @@ if TYPE_CHECKING:
 
 # A 2D window has one index among its slices.
 Window = tuple[slice | int, ...]
-# Given the padded image's size, a window's place in it, and the logits (1, K, *window) of each mirrored pass.
-WindowWatcher = Callable[[tuple[int, ...], Window, list[torch.Tensor]], None]
+# Given a window's place in the padded image, and the logits (1, K, *window) of each mirrored pass.
+WindowWatcher = Callable[[Window, list[torch.Tensor]], None]
+
+
+def lay_windows(predictor: "nnUNetPredictor", image: torch.Tensor) -> tuple[torch.Tensor, list[Window]]:
+    """Return an image (C, X, Y, Z) as nnU-Net pads it to hold a window, and the places of its windows in that."""
+    from acvl_utils.cropping_and_padding.padding import pad_nd_image
+
+    padded = pad_nd_image(image, predictor.configuration_manager.patch_size, "constant", {"value": 0})
+    return padded, [window[1:] for window in predictor._internal_get_sliding_window_slicers(padded.shape[1:])]
 
 
 @contextmanager
@@ -52,7 +60,7 @@ class _Watch:
         self._passes: list[torch.Tensor] = []
 
     def begin_fold(self, size: tuple[int, ...]) -> list[Window]:
-        self._size, self._windows, self._num_shown = tuple(size), self._list_windows(size), 0
+        self._windows, self._num_shown = self._list_windows(size), 0
         return self._windows
 
     def attempt_fold(self, data: torch.Tensor, windows: list[Window], do_on_device: bool = True) -> torch.Tensor:
@@ -63,7 +71,8 @@ class _Watch:
         try:
             logits = self._predict_window(image)
             if self._num_predicted == self._num_shown:
-                self._watcher(self._size, self._windows[self._num_shown][1:], self._passes)
+                with torch.autocast(image.device.type, enabled=False):
+                    self._watcher(self._windows[self._num_shown][1:], self._passes)
                 self._num_shown += 1
         finally:
             self._passes.clear()

@@ -263,7 +263,7 @@ def test_a_version_that_is_too_old_is_named(root, monkeypatch):
 def test_what_cannot_work_is_refused_with_its_reason(root, tmp_path):
     folder = shutil.copytree(model_folder(root, "3d"), tmp_path / "results" / "model")
     assert "fold_4: holds no checkpoint_final.pth" in refusal(monai_uq.open_model, folder, folds=[4])
-    assert "num_samples has no meaning" in refusal(monai_uq.open_model, folder, num_samples=3)
+    assert "entropy has no meaning" in refusal(monai_uq.open_model, folder, entropy=True)
     for near in (folder.parent, folder / "fold_0"):
         assert f"Give {folder}," in refusal(monai_uq.open_model, near)
     two_channels = raw_folder(root, "regions") / "imagesTs"
