@@ -15,6 +15,7 @@ import tiny_nnunet
 import torch
 from helpers import load, read_table, refusal
 from label_apps import SLICER, read_as_slicer_does, slicer_segments, start_app, update_json
+from manual import CHECKOUT, commands_of
 from monai.data import MetaTensor
 from monai.transforms import LoadImage
 from tiny_nnunet import MODELS, NEW_SCANS, model_folder, raw_folder
@@ -314,3 +315,18 @@ def test_the_label_app_serves_ranks_and_calibrates_it(root, name, tmp_path, monk
     stats = app.train({"model": "calibration", "level": 0.5})
     assert (stats["calibrated"], stats.get("predictions")) == (True, "held out"), stats
     assert app.infer({"model": "segmentation", "image": "usual"})["params"]["scores"]["interval_level"] == 0.5
+
+
+def test_the_guides_commands(root, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for kind, folder in (("raw", raw_folder(root, "3d")), ("results", model_folder(root, "3d").parent)):
+        Path(kind).mkdir()
+        Path(kind, "Dataset004_Hippocampus").symlink_to(folder)
+    for _, *arguments in commands_of(CHECKOUT / "docs" / "nnunet.md", nnUNet_raw="raw", nnUNet_results="results"):
+        if "--min_dice" in arguments:
+            # The two folds have held out four patients, which is too few for a decision.
+            assert "needs 19" in refusal(main, arguments, kind=SystemExit)
+        else:
+            main(arguments)
+    assert len(read_table(tmp_path / "runs/maps/cases.csv")) == len(NEW_SCANS)
+    assert len(read_table(tmp_path / "runs/fit/calibration_cases.csv")) == 4
