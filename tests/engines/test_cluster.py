@@ -9,6 +9,7 @@ from helpers import refusal
 from worker_runs import ALWAYS_KILLS, KILLS_ONCE, TALKS, Witness, errors_in, processes_in, results_in, study_in
 
 import monai_uq
+from monai_uq.base.processes import using_threads
 from monai_uq.cli import main
 from monai_uq.runs.record import read_record
 from monai_uq.workflow.workers import executors
@@ -24,7 +25,7 @@ def client():
     without_dashboard = {"dashboard": False, "dashboard_address": "127.0.0.1:0"}
     with (
         distributed.LocalCluster(
-            n_workers=2, threads_per_worker=2, memory_limit=0, scheduler_kwargs=without_dashboard, **place
+            n_workers=2, threads_per_worker=1, memory_limit=0, scheduler_kwargs=without_dashboard, **place
         ) as cluster,
         distributed.Client(cluster, set_as_default=False) as client,
     ):
@@ -44,7 +45,9 @@ def test_each_command_gives_the_files_of_one_process_and_resumes(command, client
     }[command]
     if command == "audit":
         monai_uq.audit("images", "trained", "saved/member0", training_minutes=0.01, jobs=1)
-    main([command, *words, "--output_dir", "here", "--jobs", "1"])
+    # Other numbers of threads round otherwise.
+    with using_threads(1):
+        main([command, *words, "--output_dir", "here"])
     for is_repeated in (False, True):
         main([command, *words, "--output_dir", "there", "--scheduler", client.scheduler.address])
         counts = read_record(Path("there/run.json"))["cases"]

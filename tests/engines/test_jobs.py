@@ -75,6 +75,9 @@ def test_jobs_give_the_files_of_one_process_and_a_repeat_resumes(network, tmp_pa
     assert not any(map(is_alive, workers))
     monai_uq.evaluate(network, study, tmp_path / "one", num_samples=2, jobs=1)
     assert results_in(tmp_path / "two") == results_in(tmp_path / "one")
+    with ThreadPoolExecutor(3) as threads:
+        monai_uq.evaluate(network, study, tmp_path / "threads", num_samples=2, scheduler=threads)
+    assert results_in(tmp_path / "threads") == results_in(tmp_path / "one")
     (tmp_path / "one" / "case02" / "case02_seg.nii.gz").unlink()
     monai_uq.evaluate(network, study, tmp_path / "one", num_samples=2, jobs=2)
     assert counts_in(tmp_path / "one") == {"all": 4, "kept": 3, "failed": 0}
@@ -204,7 +207,7 @@ def start_script(folder, text, **options):
     """Run a script without a guard for its main part."""
     (folder / "script.py").write_text(text)
     paths = os.pathsep.join(filter(None, [str(TESTS), os.environ.get("PYTHONPATH")]))
-    environment = os.environ | {"PYTHONPATH": paths, "OMP_NUM_THREADS": "2"}
+    environment = os.environ | {"PYTHONPATH": paths, "OMP_NUM_THREADS": "1"}
     return subprocess.Popen([sys.executable, "script.py"], cwd=folder, env=environment, text=True, **options)
 
 
