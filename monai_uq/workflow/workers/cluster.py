@@ -54,7 +54,7 @@ def connect(scheduler: object, stack: ExitStack) -> Client:
         )
     try:
         return stack.enter_context(Client(**place, set_as_default=False))  # type: ignore[arg-type]
-    except (OSError, ValueError, RuntimeError) as error:
+    except Exception as error:  # Dask has many for a wrong address or file.
         raise WorkerError(
             f"{scheduler}: no Dask scheduler answers there ({describe_error(error)}). Start one with dask scheduler, "
             "and give the address that it prints."

@@ -7,7 +7,7 @@ import secrets
 import socket
 import warnings
 from collections.abc import Callable
-from concurrent.futures import Executor, Future
+from concurrent.futures import CancelledError, Executor, Future
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -69,8 +69,9 @@ class ExecutorWorkers(Workers[Reply]):
         except Exception as error:
             if self.is_death(error):
                 return None
+            cause = "their scheduler has gone" if isinstance(error, CancelledError) else describe_error(error)
             raise WorkerError(
-                f"The workers have stopped ({describe_error(error)}). Repeat the run, which keeps the finished cases."
+                f"The workers have stopped ({cause}). Repeat the run, which keeps the finished cases."
             ) from error
         for name, level, text in reply.log:
             logging.getLogger(name).log(level, "%s", text)

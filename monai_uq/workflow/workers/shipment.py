@@ -15,6 +15,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import cloudpickle
+import torch
 
 from monai_uq.base.errors import describe_error
 from monai_uq.base.files import atomic_path
@@ -139,6 +140,13 @@ class _Packer(cloudpickle.Pickler):
 
     def persistent_id(self, value: object) -> str | None:
         return "model" if value is not None and value is self.left_out else None
+
+    def reducer_override(self, value: object) -> object:
+        if isinstance(value, torch.jit.ScriptModule):
+            content = io.BytesIO()
+            torch.jit.save(value, content)
+            return torch.jit.load, (io.BytesIO(content.getvalue()),)
+        return super().reducer_override(value)
 
 
 class _Unpacker(pickle.Unpickler):
