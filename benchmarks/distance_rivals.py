@@ -11,7 +11,10 @@ from scipy import ndimage
 from monai_uq.metrics.distances import outline_scores
 from monai_uq.prediction.voxel_sets import group_by_value
 
-PACKAGES = "surface-distance medpy mikan-rs edt seg-metrics medutils panoptica rich markdown-it-py mdurl ruamel.yaml"
+PACKAGES = (
+    *("surface-distance", "medpy", "mikan-rs", "edt", "panoptica", "rich", "markdown-it-py", "mdurl", "ruamel.yaml"),
+    *("plotly", "typer", "seg-metrics", "medutils", "pingouin", "pandas_flavor", "xarray", "tabulate"),
+)
 
 
 def ours(predicted, true, spacing):
@@ -29,7 +32,7 @@ def in_boxes(rival):
         for value, boxes in enumerate(zip(*map(ndimage.find_objects, (predicted, true)), strict=False), start=1):
             if all(boxes):
                 box = tuple(slice(min(a.start, b.start), max(a.stop, b.stop)) for a, b in zip(*boxes, strict=True))
-                masks = (np.pad(label[box] == value, 1) for label in (predicted, true))
+                masks = (np.ascontiguousarray(np.pad(label[box] == value, 1)) for label in (predicted, true))
                 distances.append(float(rival(*masks, spacing[::-1])))
         return distances
 
@@ -92,7 +95,7 @@ def by_seg_metrics(predicted, true, spacing):
 
     masks = (mask.view(np.uint8) for mask in (predicted, true))
     return computeQualityMeasures(*masks, np.array(spacing[::-1]), ["hd95"], fullyConnected=False)[
-        "95_surface_distance"
+        "hd95"
     ]
 
 

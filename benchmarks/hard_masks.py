@@ -121,10 +121,10 @@ def label_pairs(work, data):
 def distance_rows(pairs):
     functions = {"Ours": ours} | {name: in_boxes(rival) for name, rival in RIVALS.items()}
     milliseconds, distances = {name: [] for name in functions}, {name: [] for name in functions}
-    cube = np.pad(np.ones((3, 3, 3), np.uint8), 1)
+    cube = np.pad(np.ones((3, 3, 3), np.uint8), 2)
     for name, function in list(functions.items()):
         try:
-            function(cube, cube, [1.0, 1.0, 1.0])
+            function(cube, np.roll(cube, 1, 0), [1.0, 1.0, 1.0])
         except ImportError as error:
             print(f"{name} is left out: {error}.", file=sys.stderr)
             del functions[name]

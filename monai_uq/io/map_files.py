@@ -53,9 +53,8 @@ def write_map(map_: MetaTensor, output_dir: Path, case: str, name: str, names: M
     if named and _is_label(name) and len(map_) == 1:
         image.header.extensions.append(names_extension(named))
     # ISA-L compresses as well as nibabel's zlib, in a tenth of the time.
-    content = igzip.compress(image.to_bytes(), compresslevel=1, mtime=0)
-    with new_file(path) as partial:
-        partial.write_bytes(content)
+    with new_file(path) as partial, partial.open("wb") as file, igzip.IGzipFile("", "wb", 1, file, mtime=0) as stream:
+        image.to_stream(stream)
     if _is_label(name) and is_picture(source) and Path(source).is_file():
         for number, channel in enumerate(map_.as_tensor().cpu().numpy(), start=1):
             ending = f"_{number}.png" if len(map_) > 1 else ".png"

@@ -45,11 +45,13 @@ class Neighbourhood:
         while len(waiting) and num_tried < len(offsets):
             if len(waiting) <= num_spared and self.distances[num_tried] > spared_beyond:
                 return distances
-            count = min(max(_LOOKS_AT_ONCE // len(waiting), 4), 2 * num_tried + 1)
+            count = min(max(_LOOKS_AT_ONCE // len(waiting), 4), 2 * num_tried + 1, len(offsets) - num_tried, 255)
             hits = is_target.take(offsets[num_tried : num_tried + count, None] + voxels[waiting])
-            has_hit = hits.any(axis=0)
-            distances[waiting[has_hit]] = self.distances[num_tried + hits[:, has_hit].argmax(axis=0)]
-            waiting, num_tried = waiting[~has_hit], num_tried + count
+            # The first hit, counted from the end, or 0. This is many times as fast as argmax along that axis.
+            from_end = (hits.view(np.uint8) * np.arange(count, 0, -1, dtype=np.uint8)[:, None]).max(axis=0)
+            found, num_tried = np.flatnonzero(from_end), num_tried + count
+            distances[waiting[found]] = self.distances[num_tried - from_end[found].astype(int)]
+            waiting = waiting[from_end == 0]
         if len(waiting) and is_target.any():
             own, theirs = (
                 np.column_stack(np.unravel_index(flat, targets.shape))

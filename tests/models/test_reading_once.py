@@ -55,8 +55,11 @@ def data(tmp_path):
 
 
 @pytest.mark.parametrize("masks", ["one", "several"])
-@pytest.mark.parametrize("command", ["predict", "evaluate"])
+@pytest.mark.parametrize("command", ["predict", "evaluate", "calibrate"])
 def test_a_run_reads_each_file_once(command, masks, data, reads, tmp_path):
+    if command == "calibrate":
+        # It takes no case with an ignore label.
+        (data / "labelsTr" / "a.nii.gz").write_bytes((tmp_path / "one" / "a.nii.gz").read_bytes())
     cases = data / "imagesTr" if command == "predict" else data
     getattr(monai_uq, command)(tmp_path / masks, cases, tmp_path / "out", jobs=1)
     assert reads == dict.fromkeys([*cases.rglob("*.nii.gz"), *(tmp_path / masks).rglob("*.nii.gz")], 1)
