@@ -34,7 +34,7 @@ from monai_uq.prediction.options import OPTION_NAMES, GivenOptions
 
 _SAMPLING = {"checkpoint", "source", "num_samples", "seed", "tolerance", "entropy", "smooth_epistemic", "device", "amp"}
 _OF_FOREIGN_NETWORKS = _SAMPLING | {"activation", "output_key", "flip_axes", "add_dropout", "labels", "identity"}
-_OF_NNUNET = {"seed", "folds", "checkpoint", "mirror", "device", "postprocessing"}
+_OF_NNUNET = {"seed", "folds", "checkpoint", "mirror", "device", "postprocessing", "num_samples", "tolerance", "amp"}
 
 
 Openable = OpenedModel | PathLike | BundleConfigs | Callable | Sequence[Callable]
@@ -67,9 +67,11 @@ def open_model(
         labels: the name of each label value, or names such as ``["liver", "4=tumour"]``.
         second_opinion: the ``output_dir`` of an :func:`audit`, whose networks then judge saved hard masks.
         source: "dropout", "augmentation" or "ensemble", or several.
-        num_samples: passes through each network. The folds that one ``model.pt`` carries share them.
+        num_samples: passes through each network. The folds that one ``model.pt`` carries share them. Each fold of an
+            nnU-Net takes another mirror for each pass, and by default all its mirrors.
         seed: of the samples and the outlines; 0 by default.
-        tolerance: makes dropout's sampling adaptive, as in ``MCDropoutInferer``.
+        tolerance: makes dropout's sampling adaptive, as in ``MCDropoutInferer``. An nnU-Net's windows then get passes
+            only until they agree.
         entropy: also write the three entropy maps.
         smooth_epistemic: False gives equation 4 exactly, as in ``MCDropoutInferer``.
         activation: "softmax" or "sigmoid", where the pipeline does not show it.
@@ -162,6 +164,9 @@ def _open(model: PathLike | BundleConfigs | Networks, options: ModelOptions) -> 
             device,
             seed,
             Path(steps).expanduser() if steps else None,
+            options.get("num_samples"),
+            options.get("tolerance"),
+            is_on(options.get("amp", True) or False),
         )
     refuse_other_form(path)
     _refuse_other_folder(path)
