@@ -3,7 +3,7 @@
 import numpy as np
 from numpy import float32
 
-from monai_uq.uncertainty.compiled import compiled, insert_by_rank
+from monai_uq.uncertainty.compiled import compiled
 
 
 @compiled
@@ -59,7 +59,7 @@ def blend_window(
             means[place] = max(means[place], float32(0)) + earlier_share * held_mean[i, j, k, rank]
             earlier_rank[place] = rank
         for place in range(2 * count):
-            insert_by_rank(leading_means, leaders, means[place], place)
+            _insert_by_rank(leading_means, leaders, means[place], place)
         for rank in range(count):
             place_of_class[classes[x, y, z, rank]] = -1
             place = leaders[rank]
@@ -73,3 +73,14 @@ def blend_window(
                 new = others[x, y, z, other, place] if place < count else 0
                 earlier = earlier_others[other, earlier_rank[place]] if earlier_rank[place] >= 0 else 0
                 held_others[i, j, k, other, rank] = earlier + share * (float32(new) - earlier) + 0.5
+
+
+@compiled
+def _insert_by_rank(values: np.ndarray, entries: np.ndarray, value: float, entry: int) -> None:
+    """Put an entry among those with the largest ``values``, which are in falling order. In a tie the first leads."""
+    place = len(values) - 1
+    if value > values[place]:
+        while place and value > values[place - 1]:
+            values[place], entries[place] = values[place - 1], entries[place - 1]
+            place -= 1
+        values[place], entries[place] = value, entry

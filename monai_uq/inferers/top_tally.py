@@ -1,5 +1,7 @@
 """The running statistics of one window of a softmax with many classes."""
 
+import weakref
+
 import numpy as np
 import torch
 
@@ -15,18 +17,22 @@ _CPU_BLOCK = 1 << 13
 
 
 class TopClassStatistics(SampleStatistics):
-    """Statistics that hold only one sum of probabilities for every class. Voxels are rows, and classes columns."""
+    """Statistics that hold only one sum of probabilities for every class. Voxels are rows, and classes columns.
 
-    def __init__(self, from_logits: bool) -> None:
+    Args:
+        spare: a list that the windows of one image share. A finished window leaves its memory there for the next,
+            since fresh memory can take the system longer than the samples take us.
+    """
+
+    def __init__(self, from_logits: bool, spare: list[list[torch.Tensor]] | None = None) -> None:
         super().__init__("softmax", from_logits, entropy=False, reduction="summary", num_voxels=0)
-        self.count = 0
+        self.count, self._spare = 0, [] if spare is None else spare
 
     def update(self, output: torch.Tensor) -> None:
         rows = output.movedim(1, -1).flatten(0, -2)
         if not self.count:
             self._shape = (len(output), *output.shape[2:])
-            self._sums, self._votes = _zeros(rows.shape, "float32", rows), _zeros(rows.shape, "uint8", rows)
-            self._squares = _zeros(rows.shape[:1], "float32", rows)
+            self._sums, self._votes, self._squares = self._zeros_for(rows)
         self.count += 1
         if self.count == 256:
             self._votes = self._votes.int()
@@ -51,6 +57,15 @@ class TopClassStatistics(SampleStatistics):
             "disagreement": pairs / num_pairs(self.count, vote_variance),
         }
         return {name: values.view(*self._shape, -1).movedim(-1, 1) for name, values in columns.items()}
+
+    def _zeros_for(self, rows: torch.Tensor) -> list[torch.Tensor]:
+        """Return empty sums (n, K), votes (n, K) and squares (n,)."""
+        memory = self._spare.pop() if self._spare else []
+        if not memory or (memory[0].shape, memory[0].device) != (rows.shape, rows.device):
+            forms = (rows.shape, torch.float32), (rows.shape, torch.uint8), (rows.shape[:1], torch.float32)
+            memory = [rows.new_empty(shape, dtype=dtype) for shape, dtype in forms]
+        weakref.finalize(self, self._spare.append, memory)
+        return [part.zero_() for part in memory]
 
     def _add_on_cpu(self, rows: torch.Tensor) -> None:
         from monai_uq.inferers.top_tally_loops import add_softmax
@@ -83,10 +98,3 @@ class TopClassStatistics(SampleStatistics):
         found.append(np.empty(len(self._sums), np.float32))
         on_all_threads(take_likeliest, [self._sums.numpy(), self._votes.numpy(), *found])
         return list(map(torch.from_numpy, found))
-
-
-def _zeros(shape: torch.Size, dtype: str, beside: torch.Tensor) -> torch.Tensor:
-    if beside.is_cpu:
-        # NumPy gets large pages from the system, which are several times as fast to fill. Its zeros() would lose them.
-        return torch.from_numpy(np.full(shape, 0, dtype))
-    return torch.zeros(shape, dtype=getattr(torch, dtype), device=beside.device)

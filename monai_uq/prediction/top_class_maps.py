@@ -23,7 +23,7 @@ from monai_uq.uncertainty.top_classes import NUM_KEPT, TopClasses, TopClassResul
 
 # Between voxels that are this sure of one class, the nearest stands for their interpolation.
 _SURE = 0.9995
-# So many voxels for each thread are interpolated at once.
+# So many voxels are worked on at once, by each thread.
 _BLOCK = 1 << 17
 # Every number in half precision, by its bits. Compiled loops cannot read that precision themselves.
 _HALVES = torch.from_numpy(np.arange(2**16, dtype=np.uint16).view(np.float16))
@@ -79,13 +79,18 @@ class TopClassMaps(SampledMaps):
         places = np.concatenate([np.zeros(0, dtype=int), *of_classes])
         voxels = places // NUM_KEPT if len(outcomes) == 1 else np.unique(places // NUM_KEPT)
         probability, votes = np.empty((2, len(voxels)), dtype=np.float32)
-        for start in range(0, len(voxels), 1 << 20):
-            block = slice(start, start + (1 << 20))
-            counts = np.isin(self.top.classes.numpy()[voxels[block]], outcomes)
-            logarithms = self.top.log_probabilities[voxels[block], :-1]
-            probability[block] = (logarithms.float().exp().numpy() * counts).sum(axis=1).clip(max=1)
-            votes[block] = (self.votes[voxels[block]].float().numpy() * counts).sum(axis=1).clip(max=1)
-        mask = np.isin(self.outcomes.ravel()[voxels], outcomes)
+        is_wanted = np.isin(np.arange(self.num_classes), outcomes)
+        mask = is_wanted.take(self.outcomes.take(voxels))
+        for start in range(0, len(voxels), _BLOCK):
+            block = slice(start, start + _BLOCK)
+            classes, logarithms, shares = (
+                part.numpy().take(voxels[block], axis=0)
+                for part in (self.top.classes, self.top.log_probabilities, self.votes)
+            )
+            counts, ones = torch.from_numpy(is_wanted.take(classes)), torch.ones(NUM_KEPT)
+            probabilities = torch.from_numpy(logarithms).float().exp_()[:, :-1]
+            probability[block] = (probabilities.mul_(counts) @ ones).clamp_(max=1)
+            votes[block] = (torch.from_numpy(shares).float().mul_(counts) @ ones).clamp_(max=1)
         return VoxelDoubt(self.outcomes.shape, voxels, mask, probability, votes, self._differing(voxels, votes))
 
     def _votes_at(self, voxels: np.ndarray) -> np.ndarray:
@@ -127,7 +132,7 @@ def label_from_scores(top: TopClasses, scores: torch.Tensor, way_back: WayBack) 
     """Return the class (N,) with the largest interpolated score at each voxel of the input, and 0 where it was cropped.
 
     Args:
-        scores: (n, 4) in half precision, of the classes that ``top`` keeps. The last stands for all other classes.
+        scores: (n, 4) in half precision, of the classes that ``top`` keeps. The least stands for all other classes.
     """
     label = top.classes.new_empty(way_back.coverage.numel())
     for block, classes, copied, mixed, _ in _interpolate(top, scores, _HALVES.float(), math.inf, way_back):

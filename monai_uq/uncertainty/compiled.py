@@ -31,14 +31,3 @@ def on_all_threads(loop: Callable, divided: Sequence[np.ndarray], *shared: objec
     parts = zip(*(np.array_split(array, count) for array in divided), strict=True)
     with ThreadPoolExecutor(count) as pool:
         list((pool.map if count > 1 else map)(lambda part: loop(*part, *shared), parts))
-
-
-@compiled
-def insert_by_rank(values: np.ndarray, entries: np.ndarray, value: float, entry: int) -> None:
-    """Put an entry among those with the largest ``values``, which are in falling order. In a tie the first leads."""
-    place = len(values) - 1
-    if value > values[place]:
-        while place and value > values[place - 1]:
-            values[place], entries[place] = values[place - 1], entries[place - 1]
-            place -= 1
-        values[place], entries[place] = value, entry

@@ -12,6 +12,8 @@ from scipy import ndimage
 from torch import nn
 
 import monai_uq
+from monai_uq.inferers.slabs import Slabs
+from monai_uq.inferers.top_tally import TopClassStatistics
 from monai_uq.uncertainty.top_classes import TopClasses
 
 NUM_CLASSES = 24
@@ -25,7 +27,7 @@ class Atlas(nn.Module):
         self.register_buffer(
             "codes", torch.linalg.qr(torch.randn(32, 32, generator=torch.manual_seed(0)))[0][:NUM_CLASSES]
         )
-        self.dropout = nn.Dropout(0.1)
+        self.dropout = nn.Dropout(0.15)
 
     def forward(self, image):
         features = self.codes[image[:, 0].round().long().clamp(0, NUM_CLASSES - 1)].movedim(-1, 1)
@@ -153,3 +155,56 @@ def test_the_total_variance_errs_by_no_more_than_the_classes_left_out_can_explai
     error = top.total_variance() - (probabilities * (1 - probabilities)).sum(dim=1)
     # The rest is the rounding of half precision.
     assert (error.abs() < likeliest[:, -1] * (1 - likeliest.sum(dim=1)) + 5e-4).all()
+
+
+@pytest.mark.parametrize("num_classes", [17, 105, 300])
+def test_a_windows_statistics_are_those_of_a_plain_softmax(num_classes):
+    samples = 9 * torch.randn(5, 1, num_classes, 7, 9, generator=torch.manual_seed(0)) - 40
+    samples[:, :, 3, 0] = -torch.inf
+    spare = []
+    # The second window gets the memory of the first.
+    for window in (samples.flip(2), samples):
+        tally = TopClassStatistics(True, spare)
+        for sample in window:
+            tally.update(sample)
+        statistics = tally.statistics()
+        del tally
+    assert len(spare) == 1
+    probabilities = samples.double().softmax(dim=2)
+    mean, classes = probabilities.mean(dim=0).topk(8, dim=1)
+    assert torch.equal(statistics["classes"].long(), classes)
+    assert torch.allclose(statistics["mean"].double(), mean, rtol=1e-5, atol=0)
+    assert torch.allclose(statistics["epistemic"][:, 0].double(), probabilities.var(0, correction=0).sum(1), atol=1e-6)
+    assert torch.equal(statistics["votes"], (samples.argmax(dim=2, keepdim=True) == classes).sum(dim=0) / 5)
+
+
+@pytest.mark.parametrize("value", [torch.nan, -torch.nan, torch.inf])
+def test_a_logit_that_is_no_number_shows_in_the_statistics(value):
+    logits, tally = torch.randn(1, 20, 9, generator=torch.manual_seed(0)), TopClassStatistics(True)
+    logits[0, 11, 4] = value
+    tally.update(logits)
+    assert tally.statistics()["epistemic"].isnan().flatten().tolist() == [voxel == 4 for voxel in range(9)]
+
+
+def test_windows_are_blended_as_by_plain_sums_on_any_number_of_threads(monkeypatch):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
+    generator, shape = torch.manual_seed(0), (9, 8)
+    weight = torch.rand(5, 6, generator=generator) + 0.01
+    slabs, sums, weights = Slabs(shape, weight, 30), torch.zeros(3, *shape, 30), torch.zeros(*shape, 1)
+    # Each voxel has eight classes in all, which every window ranks in its own way.
+    of_voxels = torch.rand(*shape, 30, generator=generator).topk(8).indices
+    for box in [np.s_[x : x + 5, y : y + 6] for x in (0, 3, 4) for y in (0, 2)]:
+        mean, order = (3 * torch.randn(5, 6, 8, generator=generator)).softmax(dim=-1).sort(descending=True)
+        classes, values = of_voxels[box].gather(-1, order), torch.stack([mean, mean.sqrt(), 50 * mean])
+        slabs.add(box, classes, *values)
+        sums[(slice(None), *box)] += (
+            torch.zeros(3, 5, 6, 30).scatter(-1, classes.expand_as(values), values) * weight[..., None]
+        )
+        weights[box] += weight[..., None]
+    slabs.finish()
+    mean, votes, scores = (sums / weights).flatten(1, 2)
+    likeliest, classes = mean.topk(4)
+    assert torch.equal(slabs.top.classes.long(), classes)
+    assert torch.allclose(slabs.top.log_probabilities[:, :4].float().exp(), likeliest, atol=5e-4)
+    assert torch.allclose(slabs.votes.float(), votes.gather(1, classes), atol=5e-4)
+    assert torch.allclose(slabs.scores.float(), scores.gather(1, classes), atol=0.02)
