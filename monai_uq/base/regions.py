@@ -157,4 +157,4 @@ def joined(parts: Iterable[np.ndarray]) -> np.ndarray:
         return voxels
     # Many times as fast as np.unique, which hashes them. This kind of sort merges parts that are in order already.
     voxels.sort(kind="stable")
-    return voxels[np.diff(voxels, prepend=-1) > 0]
+    return voxels[np.append(True, voxels[1:] > voxels[:-1])]

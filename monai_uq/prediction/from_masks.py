@@ -60,7 +60,7 @@ class MaskPrediction(VoxelPrediction):
         if name == "seg":
             return self._as_label({part.value: part.voxels for part in self.parts})
         if name == "epistemic" and self.has_samples:
-            return self._as_map(self._variance()[None], "variance")
+            return self._as_map(self._variance[None], "variance")
         if name == "prob" and self.has_samples and len(self.parts) < MAX_SAVED_CLASSES:
             shares = np.zeros((len(self._votes), math.prod(self.shape)), dtype=np.float32)
             for channel, (voxels, counts) in zip(shares, self._votes.values(), strict=True):
@@ -83,7 +83,7 @@ class MaskPrediction(VoxelPrediction):
         return find_lesions(self)
 
     def _summed_variances(self) -> dict[str, float]:
-        return {"epistemic": float(self._variance().sum(dtype=float))} if self.has_samples else {}
+        return {"epistemic": float(self._variance.sum(dtype=float))} if self.has_samples else {}
 
     @cached_property
     def _votes(self) -> Votes:
@@ -127,12 +127,15 @@ class MaskPrediction(VoxelPrediction):
         differing = 2 * shares * (1 - shares) * self.num_members / max(self.num_members - 1, 1)
         return VoxelDoubt(self.shape, voxels, find_among(chosen, voxels)[0], shares, shares, differing)
 
+    @cached_property
     def _variance(self) -> np.ndarray:
-        """Return the foreground's variance for one structure, and else the sum over all classes."""
+        """The foreground's variance for one structure, and else the sum over all classes."""
         variance = np.zeros(math.prod(self.shape), dtype=np.float32)
         if self.activation == "softmax" and len(self._votes) > 1:
-            background = self._background_votes() / np.float32(self.num_members)
-            variance += background * (1 - background)
+            votes = self._background_votes()
+            split = np.flatnonzero((votes > 0) & (votes < self.num_members))
+            background = votes[split] / np.float32(self.num_members)
+            variance[split] = background * (1 - background)
         for voxels, counts in self._votes.values():
             variance[voxels] += counts / self.num_members * (1 - counts / self.num_members)
         return variance

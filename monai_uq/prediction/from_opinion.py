@@ -14,7 +14,7 @@ from monai_uq.base.settings import CalibrationKey
 from monai_uq.prediction.doubt import LabelPart, VoxelDoubt
 from monai_uq.prediction.from_masks import MaskPrediction
 from monai_uq.prediction.lesions import places_of
-from monai_uq.prediction.voxel_sets import number_pieces
+from monai_uq.prediction.voxel_sets import number_pieces, positions_among
 
 # The names of its maps: how far the second opinion contradicts the mask, and the label that it would give.
 DISAGREEMENT, OPINION = "disagreement", "second_opinion"
@@ -36,7 +36,7 @@ class SparseProbability:
     def at(self, voxels: np.ndarray) -> np.ndarray:
         """Return it at flat indices in rising order, which hold all of its own."""
         values = np.zeros(len(voxels), dtype=np.float32)
-        values[np.searchsorted(voxels, self.voxels)] = self.values
+        values[positions_among(voxels, self.voxels)] = self.values
         return values
 
 
@@ -90,11 +90,15 @@ class OpinionPrediction(MaskPrediction):
             theirs = {value: opinion.voxels[opinion.values > 0.5] for value, opinion in self.opinions.items()}
             return self._as_label(theirs)
         if name == DISAGREEMENT:
-            largest = np.zeros(math.prod(self.shape), dtype=np.float32)
-            for part in self.parts:
-                largest[part.doubt.voxels] = np.maximum(largest[part.doubt.voxels], self._disagreement(part))
-            return self._as_map(largest[None], "disagreement")
+            return self._disagreement_map
         return super()._own_map(name) if name == "seg" else None
+
+    @cached_property
+    def _disagreement_map(self) -> MetaTensor:
+        largest = np.zeros(math.prod(self.shape), dtype=np.float32)
+        for part in self.parts:
+            largest[part.doubt.voxels] = np.maximum(largest[part.doubt.voxels], self._disagreement(part))
+        return self._as_map(largest[None], "disagreement")
 
     def _summed_variances(self) -> dict[str, float]:
         return {}

@@ -8,7 +8,7 @@ from scipy import ndimage
 
 from monai_uq.base.regions import joined
 from monai_uq.base.voxel_runs import VoxelRuns, outermost
-from monai_uq.prediction.label_runs import LabelRuns
+from monai_uq.prediction.label_runs import LabelRuns, indices_of_runs
 
 
 def find_among(voxels: np.ndarray, wanted: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -17,6 +17,14 @@ def find_among(voxels: np.ndarray, wanted: np.ndarray) -> tuple[np.ndarray, np.n
         return np.zeros(len(wanted), dtype=bool), np.zeros(len(wanted), dtype=int)
     positions = np.searchsorted(voxels, wanted).clip(max=len(voxels) - 1)
     return voxels[positions] == wanted, positions
+
+
+def positions_among(voxels: np.ndarray, some: np.ndarray) -> np.ndarray:
+    """Return the positions in a set of ``some`` of its own voxels. Only the first of each run is searched for."""
+    if not len(some):
+        return some
+    firsts = np.concatenate([[0], np.flatnonzero(some[1:] - some[:-1] != 1) + 1])
+    return indices_of_runs(np.searchsorted(voxels, some[firsts]), np.diff(firsts, append=len(some)))
 
 
 def group_by_value(values: np.ndarray) -> dict[int, np.ndarray]:

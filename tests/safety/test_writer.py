@@ -83,16 +83,16 @@ def test_a_rerun_replaces_our_outputs_but_not_a_table_that_was_worked_on(run, st
 
 def test_a_cases_old_results_stay_until_all_its_new_ones_are_written(run, study, monkeypatch):
     run()
-    before, write_bytes = contents(study / "out" / "a"), Path.write_bytes
+    before, open_file = contents(study / "out" / "a"), Path.open
     files_of_b = contents(study / "out" / "b").keys()
 
-    def fill_at_the_last_map(path, content):
-        if path.name.endswith("a_epistemic.nii.gz"):
+    def fill_at_the_last_map(path, mode="r", *args, **kwargs):
+        if path.name.endswith("a_epistemic.nii.gz") and "w" in mode:
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-        return write_bytes(path, content)
+        return open_file(path, mode, *args, **kwargs)
 
     with monkeypatch.context() as patch:
-        patch.setattr(Path, "write_bytes", fill_at_the_last_map)
+        patch.setattr(Path, "open", fill_at_the_last_map)
         assert "No space left" in refusal(run, seed=1)
     assert {path: path.read_bytes() for path in (study / "out" / "a").iterdir()} == before
     assert contents(study / "out" / "b").keys() == files_of_b
