@@ -61,7 +61,10 @@ def test_its_calibrations_give_its_tables(stored, model):
 
 
 def test_the_calibration_of_a_network_in_python_still_knows_it():
-    monai_uq.predict(MAKE["own_pipeline"](), "data/list.csv", "out", "pipeline")
+    model = MAKE["own_pipeline"]()
+    # That release's epistemic map was always equation 4.
+    model.inferer.smooth_epistemic = False
+    monai_uq.predict(model, "data/list.csv", "out", "pipeline")
     assert_same_tables("out", "pipeline")
     other = MAKE["own_pipeline"]()
     other.network[1].bias.data += 1

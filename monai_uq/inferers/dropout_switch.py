@@ -92,14 +92,13 @@ class DropoutSwitch(TorchFunctionMode):
     def must_draw(self, index: int, num_images: int) -> Iterator[None]:
         """Refuse the network of this index if the block draws no mask. Functional dropout shows in no other way."""
         network = self.networks[index]
-        before, modules = self.draws, dict(network.named_modules())
+        before = self.draws
         self._first_pass = num_images, {weight.shape for weight in (*network.parameters(), *network.buffers())}
         try:
             yield
         finally:
             self._first_pass = None
-        scripted = any(isinstance(modules[name], torch.jit.ScriptModule) for name in find_dropout(network))
-        if self.draws == before and not scripted:
+        if self.draws == before and set(self.scripted).isdisjoint(network.modules()):
             raise explain_no_dropout(network)
 
     @contextmanager

@@ -24,7 +24,7 @@ _NUM_COMPARED, _MAX_VALUES = 3, 1 << 20
 # A window is checked if it has this many times the doubt of the last one that was.
 _MORE_DOUBT = 4
 # Below so many voxels times weights, a pass is too short to gain what the check costs.
-_LEAST_WORK = 1 << 28
+_LEAST_WORK = 1 << 30
 
 
 def can_use_bfloat16(networks: Sequence[Network], num_voxels: int) -> bool:
@@ -35,12 +35,16 @@ def can_use_bfloat16(networks: Sequence[Network], num_voxels: int) -> bool:
     """
     if not has_bfloat16() or torch.is_autocast_enabled("cpu"):
         return False
+    build = _build_of(networks[0])
+    if sum(shape.numel() for shape, dtype in build if dtype == torch.float32) * num_voxels < _LEAST_WORK:
+        return False
     if any(isinstance(module, torch.jit.ScriptModule) or has_forward_hooks(module) for module in modules_of(networks)):
         return False
-    weights = [list(network.parameters()) if isinstance(network, nn.Module) else [] for network in networks]
-    builds = {tuple((weight.shape, weight.dtype) for weight in of_one) for of_one in weights}
-    size = sum(weight.numel() for weight in weights[0] if weight.dtype == torch.float32)
-    return len(builds) == 1 and size * num_voxels >= _LEAST_WORK
+    return all(_build_of(network) == build for network in networks[1:])
+
+
+def _build_of(network: Network) -> list[tuple[torch.Size, torch.dtype]]:
+    return [(weight.shape, weight.dtype) for weight in network.parameters()] if isinstance(network, nn.Module) else []
 
 
 def precision(bfloat16: bool) -> AbstractContextManager:

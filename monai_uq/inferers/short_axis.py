@@ -9,6 +9,7 @@ from torch.nn import functional
 
 from monai_uq.base.errors import InputError
 from monai_uq.base.settings import is_on
+from monai_uq.inferers.kernels import FastKernels
 from monai_uq.inferers.network_state import Networks, as_members, evaluating
 from monai_uq.inferers.surface import SurfaceInferer
 from monai_uq.inferers.windows import without_metadata
@@ -77,7 +78,7 @@ def _require_locator(network: object) -> TemplateSurfaceNet:
 
 def _segment(slices: torch.Tensor, networks: list[TemplateSurfaceNet]) -> tuple[torch.Tensor, torch.Tensor]:
     """Return the networks' mean logits of the masks (Z, S, X, Y) and of the presence (Z,)."""
-    with evaluating(networks):
+    with evaluating(networks), FastKernels():
         outputs = [network.segment(slices) for network in networks]
     masks, presence = (torch.stack(parts).mean(dim=0) for parts in zip(*outputs, strict=True))
     return masks, presence

@@ -7,6 +7,8 @@ from torch import nn
 from monai_uq.base.errors import InputError, SamplingError
 from monai_uq.inferers.dropout_switch import dropout_on
 from monai_uq.inferers.network_state import Network, Networks, as_members, evaluating, private_random_state
+from monai_uq.inferers.passes import ForwardPasses
+from monai_uq.inferers.views import View
 from monai_uq.inferers.windows import without_metadata
 from monai_uq.networks.surface_heads import find_surface_head
 from monai_uq.shapes.gaussian import SurfaceResult, VertexGaussian
@@ -50,7 +52,9 @@ class SurfaceInferer(Inferer):
             raise InputError(f"The network is a {type(network).__name__}. Pass the module that has the surface head.")
         head = find_surface_head(network)
         with private_random_state([network], seed), (dropout_on if self.num_samples > 1 else evaluating)([network]):
-            outputs = torch.stack([network(inputs) for _ in range(self.num_samples)])
+            passes = ForwardPasses([network], 1, None, lambda *_: None, any_batch=True)
+            samples = passes.samples(inputs, lambda image, member: member(image), [View()] * self.num_samples)
+            outputs = torch.stack([output for _, _, output in samples])
         if not outputs.isfinite().all():
             raise SamplingError("The network's output is not finite. Check the image's intensities and the weights.")
         if len(outputs) > 1 and (outputs == outputs[0]).all():
