@@ -1,25 +1,22 @@
-"""Adaptive sampling on a lesion case: its time beside the peers', and its errors beside those of exact sampling."""
+"""The second table of speed.py: adaptive sampling on a whole lesion case, beside the peers and exact sampling."""
 
-import argparse
-import contextlib
 import math
-import sys
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
-import rivals
 import torch
-from measuring import print_table
+from measuring import measure
 from monai.transforms import ResampleToMatch
+from rivals import DEFAULT, USUAL
 from scipy import ndimage
-from speed import DEFAULT, USUAL, fastest, timed
-from workloads import lesion_block, lesion_bundle, lesions
+from workloads import lesion_bundle, lesions
 
 from monai_uq import MCDropoutInferer
 from monai_uq.metrics.overlap import dice
 from monai_uq.uncertainty.moments import decompose
 
-TOLERANCE = 0.08
+PATIENT, TOLERANCE, NUM_SLICES = "patient26", 0.08, 28
 # Below this predictive variance, 20 samples of a window add nothing of weight to the reference's noise.
 SURE = 0.02
 
@@ -29,23 +26,11 @@ def count_windows(workload):
     return math.prod(math.ceil((size - window) / int(window * (1 - workload.overlap))) + 1 for size, window in sides)
 
 
-def times(whole, block):
-    """A peer's time does not depend on what a window holds, so it is timed on a block and scaled to the case."""
-    share = count_windows(block) / count_windows(whole)
-    peers = {name: run for name, method in rivals.PEERS.items() if (run := fastest(method, block))}
-    seconds = {name: [] for name in [*peers, DEFAULT, USUAL]}
-    for count in (DEFAULT, USUAL):
-        for name, run in peers.items():
-            seconds[name].append(timed(run, block.image)[0] / share)
-        inferer = whole.ours(count, tolerance=TOLERANCE)
-        seconds[count].append(timed(lambda image, inferer=inferer: inferer(image, whole.network), whole.image)[0])
-    return {name: np.mean(values) for name, values in seconds.items()}
-
-
 def reference_maps(workload, num_samples):
     def moments(window):
         def sample(count):
-            inferer = MCDropoutInferer(count, None, "sigmoid", int(seeds.integers(1 << 31)), from_logits=True)
+            seed = int(seeds.integers(1 << 31))
+            inferer = MCDropoutInferer(count, None, "sigmoid", seed, from_logits=True, smooth_epistemic=False)
             return inferer.predict(window, workload.network)
 
         result = sample(USUAL)
@@ -63,52 +48,47 @@ def true_mask(data, patient):
     return np.asarray(ResampleToMatch(mode="nearest")(item["label"], item["image"])[0]) > 0
 
 
-def judge(result, reference, truth):
-    """Dice, the reference's lesions that are lost, the three maps' errors, and the epistemic variance that is found."""
-    mask, expected = (np.asarray(mean[0, 0] > 0.5) for mean in (result.mean, reference["mean"]))
+def judge(maps, reference, truth):
+    """Dice, the reference's lesions that are lost, the errors of two maps, and the epistemic variance that is found."""
+    mask, expected = (np.asarray(mean[0, 0] > 0.5) for mean in (maps["mean"], reference["mean"]))
     pieces, count = ndimage.label(expected, np.ones((3, 3, 3)))
     lost = np.bincount(pieces.ravel())[np.setdiff1d(np.arange(1, count + 1), pieces[mask])]
-    errors = [(result.maps()[name] - map_).square().mean().sqrt().item() for name, map_ in reference.items()]
+    errors = [f"{(maps[name] - reference[name]).square().mean().sqrt():.5f}" for name in ("mean", "epistemic")]
     sizes = f", of up to {lost.max()} voxel(s)" if len(lost) else ""
-    found = f"{result.epistemic.sum() / reference['epistemic'].sum():.0%}"
-    if result.samples_spent is not None:
-        unsampled = result.samples_spent == 0
-        share, estimate = (
-            float(map_[unsampled].sum() / reference["epistemic"].sum())
-            for map_ in (reference["epistemic"], result.epistemic)
-        )
-        found += f"; unsampled {estimate:.2%} for {share:.2%}"
-    return [f"{dice(mask, truth):.4f}", f"{len(lost)} of {count}{sizes}", *(f"{error:.3g}" for error in errors), found]
+    found = f"{maps['epistemic'].sum() / reference['epistemic'].sum():.0%}"
+    return [f"{dice(mask, truth):.3f}", f"{len(lost)} of {count}{sizes}", *errors, found]
 
 
-@torch.no_grad()
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data", help="the folder of the data sets")
-    parser.add_argument("--patient", default="patient26")
-    parser.add_argument("--reference_samples", type=int, default=200)
-    parser.add_argument("--slices", type=int, default=28, help="of the middle, on which the errors are taken")
-    options = parser.parse_args()
-    with contextlib.redirect_stdout(sys.stderr):
-        whole, truth = lesions(options.data, "cpu", options.patient), true_mask(options.data, options.patient)
-        seconds = times(whole, lesion_block(options.data, "cpu"))
-    peer = min(value for name, value in seconds.items() if name in rivals.PEERS)
-    rows = [[name, f"{value:.1f}", f"{peer / value:.1f}"] for name, value in seconds.items()]
-    print_table([f"{count_windows(whole)} windows", "Seconds", "Fastest peer / this"], rows)
-
-    middle = slice((truth.shape[2] - options.slices) // 2, (truth.shape[2] + options.slices) // 2)
+def accuracy(data, num_reference):
+    """The cells of :func:`judge` for each way to sample, on the middle slices. A peer's masks are independent."""
+    whole, truth = lesions(data, "cpu", PATIENT), true_mask(data, PATIENT)
+    middle = slice((truth.shape[2] - NUM_SLICES) // 2, (truth.shape[2] + NUM_SLICES) // 2)
     slab, truth = replace(whole, image=whole.image[..., middle]), truth[..., middle]
-    reference = reference_maps(slab, options.reference_samples)
-    rows = [["Reference", f"{dice(np.asarray(reference['mean'][0, 0] > 0.5), truth):.4f}", *[""] * 5]]
+    reference = reference_maps(slab, num_reference)
     samplers = {
-        f"Independent, {USUAL}": slab.ours(USUAL, stratified=False),
-        f"Stratified, {DEFAULT}": slab.ours(DEFAULT),
-        **{f"Adaptive, {count}": slab.ours(count, tolerance=TOLERANCE) for count in (DEFAULT, USUAL)},
+        "peer": slab.ours(USUAL, stratified=False),
+        "exact": slab.ours(DEFAULT),
+        "adaptive": slab.ours(DEFAULT, tolerance=TOLERANCE),
     }
-    for name, inferer in samplers.items():
-        rows.append([name, *judge(inferer.predict(slab.image, slab.network), reference, truth)])
-    print_table(["Sampling", "Dice", "Lesions lost", *(f"RMSE, {name}" for name in reference), "Epistemic found"], rows)
+    maps = {name: inferer.predict(slab.image, slab.network).maps() for name, inferer in samplers.items()}
+    return {name: judge(its, reference, truth) for name, its in (maps | {"reference": reference}).items()}
 
 
-if __name__ == "__main__":
-    main()
+def table(data, block, peers, cells):
+    """Its head and rows. A peer's time does not depend on what a window holds, so it is scaled up from the block's.
+
+    Args:
+        peers: the fastest peer's seconds on the block, by its precision.
+        cells: from :func:`accuracy`.
+    """
+    whole = lesions(data, "cpu", PATIENT)
+    scale = count_windows(whole) / count_windows(block)
+    rows = [[f"Fastest peer {name}, {USUAL} samples", seconds * scale, "peer"] for name, seconds in peers.items()]
+    for name, tolerance in (("exact", None), ("adaptive", TOLERANCE)):
+        run = partial(whole.ours(DEFAULT, tolerance=tolerance), network=whole.network)
+        seconds = measure(run, whole.image)[0] if tolerance else measure(run, block.image)[0] * scale
+        rows.append([f"Ours, {name}, {DEFAULT} samples", seconds, name])
+    rows = [[name, f"{seconds:.1f}", f"{rows[0][1] / seconds:.1f}", *cells[key]] for name, seconds, key in rows]
+    head = [f"{count_windows(whole):,} windows", "Seconds", "Fastest peer / this", "Dice", "Lesions lost"]
+    head += ["Error of the probability", "Error of the epistemic map", "Epistemic variance found"]
+    return head, [*rows, ["Reference", "", "", cells["reference"][0], *[""] * 4]]

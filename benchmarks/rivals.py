@@ -8,6 +8,9 @@ from pathlib import Path
 import torch
 from monai.utils import optional_import
 
+# The samples that the rivals draw, and ours by default.
+USUAL, DEFAULT = 20, 10
+
 
 def loop(workload, num_samples):
     network = copy.deepcopy(workload.network)

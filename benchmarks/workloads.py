@@ -6,10 +6,11 @@ from pathlib import Path
 import torch
 from monai.bundle import ConfigWorkflow
 from monai.inferers import SlidingWindowInferer
-from monai.networks.nets import DynUNet, SegResNet, UNet
+from monai.networks.nets import BasicUNet, DynUNet, SegResNet, UNet
 from monai.transforms import CenterSpatialCrop
 
 import monai_uq
+from monai_uq.inferers.dropout import find_logit_dropout
 
 LESION_WEIGHTS = Path(__file__).resolve().parent / "weights" / "ms_lesions.pt"
 
@@ -91,10 +92,29 @@ def stock(build, side, error_side):
     return workload
 
 
+def dynunet():
+    """Without its dropout on the logits, which the peers would sample and we would not."""
+    network = DynUNet(3, 1, 2, [3] * 4, [1, 2, 2, 2], [2] * 3, [16, 32, 64, 128], dropout=0.1)
+    for name in find_logit_dropout(network):
+        network.get_submodule(name).p = 0.0
+    return network
+
+
+def picture(data, device):
+    """An untrained 2D network with max pooling, on two windows or, on a GPU, on nine."""
+    torch.manual_seed(0)
+    network = BasicUNet(2, 3, 4, dropout=0.2).to(device).eval()
+    image, sizes = torch.randn(1, 3, *((448, 256) if device == "cpu" else (640, 640)), device=device), (1, 2)
+    return Workload(network, image, (256, 256), (64, 64), sizes if device == "cpu" else (1, 3, 9))
+
+
+# Nothing in the sampler was tuned to this one.
+UNTUNED = "BasicUNet_2D"
 WORKLOADS = {
     "hippocampus": hippocampus,
     "lesion_block": lesion_block,
     "UNet": stock(lambda: UNet(3, 1, 2, (16, 32, 64, 128, 256), (2, 2, 2, 2), num_res_units=2, dropout=0.1), 64, 32),
     "SegResNet": stock(lambda: SegResNet(dropout_prob=0.2), 48, 16),
-    "DynUNet": stock(lambda: DynUNet(3, 1, 2, [3] * 4, [1, 2, 2, 2], [2] * 3, [16, 32, 64, 128], dropout=0.1), 40, 16),
+    "DynUNet": stock(dynunet, 40, 16),
+    UNTUNED: picture,
 }
