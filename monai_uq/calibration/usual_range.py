@@ -56,5 +56,6 @@ class UsualRange:
 
 def median_of_known(figures: np.ndarray, axis: int = 0) -> np.ndarray:
     """Return the median of the figures that are not NaN, or NaN where there is none."""
-    with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", RuntimeWarning)
         return np.nanmedian(figures, axis=axis)

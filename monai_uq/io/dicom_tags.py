@@ -39,7 +39,8 @@ _GROUP_OF = {
 @contextmanager
 def reading_dicom(path: Path) -> Iterator[None]:
     """Name damage, and keep quiet about the UIDs and other values in which most scanners depart from the standard."""
-    with naming_damage(path), warnings.catch_warnings(action="ignore"), pydicom.config.disable_value_validation():
+    with naming_damage(path), warnings.catch_warnings(), pydicom.config.disable_value_validation():
+        warnings.simplefilter("ignore")
         yield
 
 

@@ -179,7 +179,8 @@ def _attempt(function: Callable, *arguments: object) -> object:
     That a step refuses a made-up image says nothing of real ones.
     """
     try:
-        with warnings.catch_warnings(action="ignore"):
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
             return function(*arguments)
     except Exception:
         return None
