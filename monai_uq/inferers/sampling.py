@@ -108,7 +108,9 @@ class SamplingInferer(Inferer):
         """Sample one image (1, C, *spatial) in memory that does not grow with the classes. The result is on the CPU."""
         assert isinstance(self.inferer, SlidingWindowInferer), self.obstacle_to_top_classes()
         windows = SlabWindows(self.inferer, num_classes)
-        maps = self._statistics(inputs, network, windows, partial(TopClassStatistics, self.from_logits is not False))
+        new_tally = partial(TopClassStatistics, self.from_logits is not False, spare=[])
+        maps = self._statistics(inputs, network, windows, new_tally)
+        del new_tally  # It holds a window's memory.
         require_finite(maps["epistemic"])
         slabs, members = windows.slabs, as_members(network)
         if self.tolerance or self._smooths(members):
