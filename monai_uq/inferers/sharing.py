@@ -1,6 +1,5 @@
 """Computing once what all samples of a window have in common."""
 
-import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -10,6 +9,7 @@ from torch.utils.weak import WeakTensorKeyDictionary
 
 from monai_uq.inferers.convolutions import Geometry, Kernel, PreparedKernels
 from monai_uq.inferers.layout import channels_last
+from monai_uq.upstream.torch_internals import version_of
 
 # The bytes that are kept for one window. The logits of many classes are not worth a copy.
 _MAX_BYTES = 1 << 28
@@ -23,6 +23,16 @@ class _Convolved:
     images: torch.Tensor
     bias: torch.Tensor | None
     output: torch.Tensor
+
+
+@dataclass(frozen=True)
+class _Joined:
+    """Two tensors, their concatenation, and how often that had then been changed in place."""
+
+    first: torch.Tensor
+    second: torch.Tensor
+    whole: torch.Tensor
+    version: int | None
 
 
 class SharedLayers:
@@ -45,7 +55,7 @@ class SharedLayers:
         """Note that the next batch holds so many samples, one after the other."""
         self._num_samples, self._place, self._draws_before = num_samples, 0, self._count_draws()
         self._made_before_dropout = WeakTensorKeyDictionary()
-        self._just_joined: tuple[weakref.ref, Sequence[torch.Tensor]] | None = None
+        self._just_joined: _Joined | None = None
 
     def note_call(self, function: Callable, args: Sequence[object], output: object) -> None:
         """Note any call of the network's to torch."""
@@ -54,8 +64,8 @@ class SharedLayers:
             return
         if self._count_draws() == self._draws_before:
             self._made_before_dropout[output] = True
-        elif function is torch.cat and isinstance(args and args[0], Sequence):
-            self._just_joined = weakref.ref(output), args[0]  # type: ignore[assignment]
+        elif function is torch.cat and args and isinstance(args[0], Sequence) and len(args[0]) == 2:
+            self._just_joined = _Joined(args[0][0], args[0][1], output, version_of(output))
 
     def convolve(
         self,
@@ -87,9 +97,11 @@ class SharedLayers:
 
     def _halves(self, images: torch.Tensor) -> list[tuple[torch.Tensor, range]] | None:
         """Return the skip and the other part, each with its channels, if the last call made ``images`` of the two."""
-        if self._just_joined is None or self._just_joined[0]() is not images or len(self._just_joined[1]) != 2:
+        joined = self._just_joined
+        # TorchScript changes tensors without any call that is noted.
+        if joined is None or joined.whole is not images or joined.version != version_of(images):
             return None
-        first, second = self._just_joined[1]
+        first, second = joined.first, joined.second
         if not (first.dim() == second.dim() and first.shape[1] + second.shape[1] == images.shape[1]):
             return None
         halves = [(first, range(first.shape[1])), (second, range(first.shape[1], images.shape[1]))]
@@ -100,16 +112,16 @@ class SharedLayers:
     def _once(self, kernel: Kernel, images: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor | None:
         """Return the output for one sample, if all samples so far have had the same input."""
         known = self._known.get(self._place)
-        if known is None:
-            held = sum(one.images.nbytes + one.output.nbytes for one in self._known.values() if one)
-            if held + 2 * images.nbytes // self._num_samples <= _MAX_BYTES:
-                first = images[: len(images) // self._num_samples].clone()
-                known = _Convolved(kernel, first, _copy_of(bias), kernel(first, bias))
-        if known and known.kernel is kernel and _is_same(known.bias, bias) and self._repeat(images, known.images):
-            self._known[self._place] = known
-            return known.output
         self._known[self._place] = None
-        return None
+        room = _MAX_BYTES - sum(one.images.nbytes + one.output.nbytes for one in self._known.values() if one)
+        if known is None and images.nbytes // self._num_samples <= room:
+            first = images[: len(images) // self._num_samples].clone()
+            known = _Convolved(kernel, first, _copy_of(bias), kernel(first, bias))
+        if not (known and known.kernel is kernel and _is_same(known.bias, bias) and self._repeat(images, known.images)):
+            return None
+        if known.images.nbytes + known.output.nbytes <= room:
+            self._known[self._place] = known
+        return known.output
 
     def _repeat(self, images: torch.Tensor, of_one_sample: torch.Tensor) -> bool:
         """Return whether every sample of channels-last ``images`` has the bits of that one."""

@@ -80,6 +80,20 @@ def test_a_later_window_with_more_doubt_is_checked_too():
     assert torch.equal(checked[..., 32:], exact[..., 32:])
 
 
+@pytest.mark.parametrize("shape", [(1, 1, 200, 200), (1, 1, 700, 5)])
+def test_the_number_of_threads_changes_nothing(shape):
+    network, image, before, means = Watched(), torch.randn(shape), torch.get_num_threads(), []
+    network.first = nn.Sequential(*network.first, nn.Conv2d(16, 20, 1), nn.GroupNorm(2, 20), nn.Conv2d(20, 16, 1))
+    try:
+        for count in (1, 3):
+            torch.set_num_threads(count)
+            means.append(MCDropoutInferer(2, seed=0).predict(image, network).mean)
+    finally:
+        torch.set_num_threads(before)
+    assert network.types.count(torch.bfloat16) == 4
+    torch.testing.assert_close(*means)
+
+
 def test_many_samples_leave_no_noise_to_hide_in():
     few, many = Watched(dropout=nn.Dropout(0.1)), Watched(dropout=nn.Dropout(0.1))
     for count, network in ((4, few), (400, many)):
