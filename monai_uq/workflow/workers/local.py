@@ -11,8 +11,8 @@ from monai_uq.cases.case import Case
 from monai_uq.workflow.case_work import Attempt
 from monai_uq.workflow.workers.executors import ExecutorWorkers
 from monai_uq.workflow.workers.in_worker import Reply, hold
-from monai_uq.workflow.workers.lifeline import hold_lifeline
 from monai_uq.workflow.workers.shipment import Shipment
+from monai_uq.workflow.workers.startup import start_worker
 from monai_uq.workflow.workers.workers import WorkerError
 
 logger = logging.getLogger(__name__)
@@ -87,4 +87,4 @@ class LocalWorkers(ExecutorWorkers):
         # Unlike spawn and forkserver, loky's way to start afresh does not run the user's main script again.
         context = multiprocessing.get_context("fork") if self.jobs.are_forked else get_context("loky")
         inherited = own_end if self.jobs.are_forked else None
-        return ProcessPoolExecutor(self.jobs.count, context, hold_lifeline, (workers_end, inherited))
+        return ProcessPoolExecutor(self.jobs.count, context, start_worker, (workers_end, inherited))
