@@ -63,7 +63,7 @@ def predict(
         series: of a DICOM study, take only the series with this text in their description.
         resume: keep the cases that an equal run has finished in ``output_dir``.
         jobs: how many cases are worked on side by side, each in a process of its own. By default the number that is
-            fastest and fits the memory, which is one on a GPU.
+            fastest and fits the memory. That is one on a GPU, and with a measure, transform or function of your own.
         scheduler: runs the cases on a cluster. It is the address or the file of a Dask scheduler, a Dask ``Client``,
             or any ``concurrent.futures.Executor``. Its workers need the same packages, and the files at the same paths.
         num_workers: processes that load the next cases for one job, as a GPU may need.

@@ -31,7 +31,7 @@ from monai_uq.workflow.record import RunRecord
 from monai_uq.workflow.shares import Shard, SharedLedger
 from monai_uq.workflow.tables import Table, write_tables
 from monai_uq.workflow.workers.choice import WorkerOptions
-from monai_uq.workflow.workers.shipment import Shipment, shipments_folder, withdraw_earlier_shipments
+from monai_uq.workflow.workers.shipment import Shipment, withdraw_earlier_shipments
 from monai_uq.workflow.workers.workers import ThisProcess, Workers
 
 logger = logging.getLogger(__name__)
@@ -90,7 +90,7 @@ class Batch(Generic[Loaded]):
         """Do every case. ``key`` is a checksum of all else that decides the results; with None, nothing is reused."""
         with options.connected() as start_workers, self.running():
             self.start(record, key)
-            shipment = Shipment(self.work, model, self.inputs, shipments_folder(self.output_dir, self._shard_index))
+            shipment = Shipment(self.work, model, self.inputs, self._shard_index)
             for _ in self._steps(partial(start_workers, shipment), may_take_over=options.scheduler is None):
                 pass
             self.finish()

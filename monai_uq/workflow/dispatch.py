@@ -51,6 +51,13 @@ class Dispatcher:
             self._stop()
             self.workers = ThisProcess(self.work)
             yield from self._loop()
+        except (KeyboardInterrupt, GeneratorExit):
+            interrupted = list(self._running.values())
+            self._stop()
+            # They are not to blame, even if their workers had no time to say so.
+            for case in interrupted:
+                self.work.marks.forget(case.name)
+            raise
         finally:
             self._stop()
 

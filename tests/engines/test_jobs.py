@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 import torch
 from helpers import refusal, save
+from monai.transforms import Lambdad
 from studies import AFFINE, label_of
 from worker_runs import (
     ALWAYS_KILLS,
@@ -82,7 +83,7 @@ def test_jobs_give_the_files_of_one_process_and_a_repeat_resumes(network, tmp_pa
     monai_uq.evaluate(network, study, tmp_path / "one", num_samples=2, jobs=2)
     assert counts_in(tmp_path / "one") == {"all": 4, "kept": 3, "failed": 0}
     assert results_in(tmp_path / "two") == results_in(tmp_path / "one")
-    assert not (tmp_path / "one" / ".records" / ".workers").exists()
+    assert not list((tmp_path / "one" / ".records" / ".workers").iterdir())
 
 
 @quick_if_forked
@@ -175,18 +176,37 @@ def test_the_default_weighs_the_start_the_cores_and_the_memory(situation, expect
     assert pace.fastest_jobs(*situation) == expected
 
 
-@pytest.mark.skipif(not can_fork(), reason="so few cases would not pay for fresh processes")
-@pytest.mark.parametrize(("free_bytes", "jobs"), [(10**12, 2), (10**8, None)])
-def test_the_default_takes_workers_for_slow_cases_that_fit(free_bytes, jobs, two_cores, tmp_path, monkeypatch):
-    monkeypatch.setattr(pace, "available_memory", lambda: free_bytes)
+@pytest.fixture
+def eager_default(two_cores, monkeypatch):
+    """The default takes two jobs for the quickest cases, if they fit."""
+    if not can_fork():
+        pytest.skip("so few cases would not pay for fresh processes")
     # The tests' own runner may have started this process.
     monkeypatch.setattr("multiprocessing.parent_process", lambda: None)
-    monkeypatch.setattr(pace, "_SECONDS_TO_FORK", 0)
-    monkeypatch.setattr(pace, "_MIN_SECONDS", 1e-9)
-    network = Witness(tmp_path / "seen")
+    for name in ("_SECONDS_TO_FORK", "_SECONDS_TO_WARM_UP", "_MIN_SECONDS"):
+        monkeypatch.setattr(pace, name, 1e-9)
+
+
+@pytest.mark.parametrize(("free_bytes", "jobs"), [(10**12, 2), (10**8, None)])
+def test_the_default_takes_workers_that_fit(free_bytes, jobs, eager_default, network, tmp_path, monkeypatch):
+    monkeypatch.setattr(pace, "available_memory", lambda: free_bytes)
     monai_uq.predict(network, study_in(tmp_path, 3) / "images", tmp_path / "out", num_samples=2)
     assert read_record(tmp_path / "out" / "run.json").get("jobs") == jobs
     assert (processes_in(network.folder) == [os.getpid()]) == (jobs is None)
+
+
+@pytest.mark.parametrize("collector", ["transform", "measure", "hook"])
+def test_the_default_loses_nothing_that_the_users_code_collects(collector, eager_default, network, tmp_path):
+    images, seen, options = study_in(tmp_path, 3) / "images", [], {}
+    if collector == "transform":
+        options["preprocessing"] = Lambdad("image", lambda image: seen.append(os.getpid()) or image)
+    elif collector == "measure":
+        options["measures"] = {"size": lambda mask, *_, **__: seen.append(os.getpid()) or 1.0}
+    else:
+        network.register_forward_hook(lambda *_: seen.append(os.getpid()))
+    monai_uq.predict(network, images, tmp_path / "out", num_samples=2, **options)
+    assert len(seen) >= 3
+    assert processes_in(network.folder) == [os.getpid()]
 
 
 def test_torch_keeps_to_the_quota_for_the_length_of_a_run(two_cores, tmp_path, monkeypatch):

@@ -15,9 +15,10 @@ import torch
 from monai_uq.base.errors import InputError
 from monai_uq.base.processes import is_one_of_several, num_processes, within_granted_cores
 from monai_uq.cases.case import Case
+from monai_uq.workflow.workers.copies import may_fork
 from monai_uq.workflow.workers.executors import ExecutorWorkers
 from monai_uq.workflow.workers.local import Jobs, LocalWorkers
-from monai_uq.workflow.workers.pace import PacedProcess, holds_only_tensors, may_fork
+from monai_uq.workflow.workers.pace import PacedProcess
 from monai_uq.workflow.workers.shipment import Shipment
 from monai_uq.workflow.workers.workers import ThisProcess, Workers
 
@@ -66,8 +67,7 @@ class WorkerOptions:
         model, cores = shipment.model, torch.get_num_threads()
         if (count := min(self.jobs or 1, len(cases))) > 1:
             num_threads = max(cores // count, 1)
-            are_forked = num_threads == 1 and may_fork(model) and holds_only_tensors(model)
-            return LocalWorkers(shipment, Jobs(count, num_threads, are_forked))
+            return LocalWorkers(shipment, Jobs(count, num_threads, are_forked=num_threads == 1 and may_fork(model)))
         # Whoever has started this process among others has shared out the cores already.
         is_alone = num_processes() == 1 and multiprocessing.parent_process() is None
         if self.jobs is None and not self.num_workers and is_alone and cores > 1 and model.device.type == "cpu":

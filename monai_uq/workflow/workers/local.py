@@ -1,9 +1,11 @@
 """Worker processes on this machine."""
 
 import logging
+import math
 import multiprocessing
+import sys
 from concurrent.futures import BrokenExecutor, Future, ProcessPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from joblib.externals.loky.backend import get_context
 
@@ -16,6 +18,9 @@ from monai_uq.workflow.workers.startup import start_worker
 from monai_uq.workflow.workers.workers import WorkerError
 
 logger = logging.getLogger(__name__)
+
+# Windows cannot wait for more processes at once.
+_MOST_ON_WINDOWS = 61
 
 
 @dataclass(frozen=True)
@@ -38,14 +43,13 @@ class LocalWorkers(ExecutorWorkers):
     def __init__(self, shipment: Shipment, jobs: Jobs) -> None:
         if multiprocessing.current_process().daemon:
             raise WorkerError("This process is a daemon, which may start no others.")
-        self.jobs = jobs
-        ticket = shipment.store(b"" if jobs.are_forked else shipment.packed())
+        self.jobs = replace(jobs, count=min(jobs.count, _MOST_ON_WINDOWS)) if sys.platform == "win32" else jobs
+        self._num_ended_since_death = math.inf
+        content = b"" if jobs.are_forked else shipment.packed()
+        super().__init__(self._new_pool(), shipment.store(content), lambda: jobs.num_threads)
         if jobs.are_forked:
-            hold(ticket, shipment)
-        super().__init__(self._new_pool(), ticket, lambda: jobs.num_threads)
-        # Each has its next case at hand.
-        self.capacity = 2 * jobs.count
-        logger.info("%d jobs work side by side, with %d thread(s) each.", jobs.count, jobs.num_threads)
+            hold(self.ticket, shipment)
+        logger.info("%d jobs work side by side, with %d thread(s) each.", self.jobs.count, jobs.num_threads)
 
     def submit(self, case: Case) -> Future[Reply]:
         try:
@@ -61,6 +65,8 @@ class LocalWorkers(ExecutorWorkers):
         attempt = super().result(future)
         if attempt is None and is_of_this_pool:
             self._start_again()
+        elif attempt and is_of_this_pool:
+            self._num_ended_since_death += 1
         return attempt
 
     def is_death(self, error: Exception) -> bool:
@@ -79,6 +85,11 @@ class LocalWorkers(ExecutorWorkers):
     def _start_again(self) -> None:
         # The others withdraw their marks as they end, so that only the case of the dead one stays marked.
         self.cancel()
+        # Each death costs the cases of all jobs. If those do not fit in memory together, hardly any would ever end.
+        if self.jobs.count > 1 and self._num_ended_since_death < self.jobs.count:
+            self.jobs = replace(self.jobs, count=self.jobs.count // 2)
+            logger.warning("The workers keep dying, perhaps for their memory, so %d job(s) go on.", self.jobs.count)
+        self._num_ended_since_death = 0
         self.executor = self._new_pool()
 
     def _new_pool(self) -> ProcessPoolExecutor:
@@ -87,4 +98,9 @@ class LocalWorkers(ExecutorWorkers):
         # Unlike spawn and forkserver, loky's way to start afresh does not run the user's main script again.
         context = multiprocessing.get_context("fork") if self.jobs.are_forked else get_context("loky")
         inherited = own_end if self.jobs.are_forked else None
-        return ProcessPoolExecutor(self.jobs.count, context, start_worker, (workers_end, inherited))
+        # Each has its next case at hand.
+        self.capacity = 2 * self.jobs.count
+        try:
+            return ProcessPoolExecutor(self.jobs.count, context, start_worker, (workers_end, inherited))
+        except (OSError, NotImplementedError) as error:
+            raise WorkerError(f"This system starts no pool of processes ({error}).") from error

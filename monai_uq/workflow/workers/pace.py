@@ -11,21 +11,18 @@ import psutil
 import torch
 
 from monai_uq.base.machine import available_memory, peak_memory
-from monai_uq.base.processes import can_fork
 from monai_uq.cases.case import Case
-from monai_uq.models.identity import identity_key, is_unnamed
-from monai_uq.models.model import Model
-from monai_uq.models.pipeline import NetworkModel
 from monai_uq.workflow.case_store import files_of
 from monai_uq.workflow.case_work import Attempt
+from monai_uq.workflow.workers.copies import may_fork, may_move_unasked
 from monai_uq.workflow.workers.local import Jobs, LocalWorkers
 from monai_uq.workflow.workers.shipment import Shipment
 from monai_uq.workflow.workers.workers import ThisProcess, Workers
 
 # Forking and ending a pool, with a margin; and importing torch and MONAI afresh.
 _SECONDS_TO_FORK, _SECONDS_TO_START = 0.5, 7.0
-# Less work than this says little, since the first cases also load libraries.
-_MIN_SECONDS = 0.3
+# The first case also loads libraries, which may take this long. Less work than the other figure says little.
+_SECONDS_TO_WARM_UP, _MIN_SECONDS = 2.0, 0.2
 _MEMORY_SHARE = 0.8
 
 
@@ -50,22 +47,26 @@ class PacedProcess(ThisProcess):
         return future
 
     def successors(self, waiting: Sequence[Case]) -> Workers | None:
-        if self._seconds < _MIN_SECONDS or len(waiting) < 2 or not self._can_be_copied:
+        if self._seconds < _MIN_SECONDS or len(waiting) < 2 or not self._may_move:
             return None
         later_seconds, num_later = self._seconds - self._first_seconds, self._num_predicted - 1
         jobs = fastest_jobs(
             len(waiting),
-            later_seconds / num_later if num_later else self._seconds,
+            later_seconds / num_later if num_later else max(self._seconds - _SECONDS_TO_WARM_UP, 0),
             self._processor_seconds / self._seconds,
             int(_MEMORY_SHARE * available_memory() / self._memory_of_a_job(waiting)),
             torch.get_num_threads(),
-            may_fork(self.shipment.model),
+            self._may_fork,
         )
         return LocalWorkers(self.shipment, jobs) if jobs else None
 
     @cached_property
-    def _can_be_copied(self) -> bool:
-        return holds_only_tensors(self.shipment.model)
+    def _may_move(self) -> bool:
+        return may_move_unasked(self.shipment.model)
+
+    @cached_property
+    def _may_fork(self) -> bool:
+        return may_fork(self.shipment.model)
 
     def _memory_of_a_job(self, waiting: Sequence[Case]) -> float:
         """Return the bytes that a process needs for the largest case, if its memory grows as its files do."""
@@ -96,18 +97,6 @@ def fastest_jobs(
     choices += [Jobs(count, 1, True) for count in counts if forks]
     best = min(choices, key=total_seconds, default=None)
     return best if best and total_seconds(best) < num_cases * seconds else None
-
-
-def may_fork(model: Model) -> bool:
-    """Return whether a copy of this process can predict. A copy can use no GPU."""
-    return can_fork() and model.device.type == "cpu" and not torch.cuda.is_initialized()
-
-
-def holds_only_tensors(model: Model) -> bool:
-    """Return whether all of a model can be seen. Another may hold a session or a connection that no copy can use."""
-    if isinstance(model, NetworkModel):
-        return not is_unnamed(identity_key(model.network))
-    return type(model).__module__.startswith("monai_uq.")
 
 
 def _bytes_of(case: Case) -> int:

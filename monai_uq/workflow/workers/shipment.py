@@ -7,7 +7,6 @@ import hashlib
 import io
 import pickle
 import secrets
-import shutil
 import socket
 from collections.abc import Sequence
 from contextlib import suppress
@@ -34,17 +33,17 @@ class Shipment:
     Attributes:
         model: the one that ``work`` predicts with.
         inputs: the files that no output may replace.
-        folder: where the run keeps the file of this shipment.
+        shard: the number of the run's shard, if it is one.
     """
 
     work: CaseWork
     model: Model
     inputs: Sequence[Path]
-    folder: Path
+    shard: int | None
 
     def store(self, content: bytes) -> "Ticket":
         """Write what :meth:`packed` has returned, or nothing for workers that are copies of this process."""
-        path = self.folder.absolute() / secrets.token_hex(8)
+        path = _folder_in(self.work.output_dir) / f"{_name_of(self.shard)}_{secrets.token_hex(8)}"
         with atomic_path(path) as partial:
             partial.write_bytes(content)
         return Ticket(path, hashlib.sha256(content).hexdigest())
@@ -74,7 +73,7 @@ class Ticket:
         """Refuse in a worker that does not see the file, which is also the case once the run has ended."""
         if not self.path.exists():
             raise WorkerError(
-                f"{self.path.parents[3]}: a worker on {socket.gethostname()} does not see this folder. Choose an "
+                f"{self.path.parents[2]}: a worker on {socket.gethostname()} does not see this folder. Choose an "
                 "output_dir that every worker reaches under the same path."
             )
 
@@ -109,20 +108,22 @@ class Ticket:
         """Remove the file, after which no worker begins a case of this run or replaces its files."""
         with suppress(OSError):
             self.path.unlink()
-            self.path.parent.rmdir()
-            self.path.parent.parent.rmdir()
-
-
-def shipments_folder(output_dir: Path, shard: int | None) -> Path:
-    """Return where a whole run, or one shard of it, stores its shipments."""
-    return output_dir / RECEIPTS_FOLDER / ".workers" / ("all" if shard is None else str(shard))
 
 
 def withdraw_earlier_shipments(output_dir: Path, shard: int | None) -> None:
-    """Stop any workers of a killed run whose place this run has claimed."""
-    own = shipments_folder(output_dir, shard)
-    for folder in [own.parent] if shard is None else [own, shipments_folder(output_dir, None)]:
-        shutil.rmtree(folder, ignore_errors=True)
+    """Stop any workers of a killed run whose place this run has claimed. Those of other shards go on."""
+    with suppress(OSError):
+        for path in _folder_in(output_dir).iterdir():
+            if shard is None or path.name.partition("_")[0] in (_name_of(shard), _name_of(None)):
+                path.unlink()
+
+
+def _folder_in(output_dir: Path) -> Path:
+    return output_dir.absolute() / RECEIPTS_FOLDER / ".workers"
+
+
+def _name_of(shard: int | None) -> str:
+    return "all" if shard is None else str(shard)
 
 
 def _signature(model: Model) -> str | None:
