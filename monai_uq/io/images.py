@@ -146,6 +146,8 @@ def read_compact(path: PathLike, phase: int | None = None, orientation: str | No
             array = array.reshape(shape, order="F")
         else:
             array = np.require(narrowest(require_real(header.read(phase), path)), requirements="W")
+            # A transform that works in place must not change the user's own tensor.
+            array = array.copy(order="K") if isinstance(path, ImageInMemory) else array
     if array.dtype.kind == "f" and not np.isfinite([array.min(), array.max()]).all():
         count = np.count_nonzero(~np.isfinite(array))
         raise InputError(f"{path}: {count} voxels are NaN or infinite. Replace them with the background value.")

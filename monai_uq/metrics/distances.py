@@ -45,6 +45,8 @@ def outline_scores(
         below, above = math.floor(rank), math.ceil(rank)
         # No distance beyond both the quantile and the tolerance needs to be known.
         distances = np.sort(ball.distances_to(other, voxels, len(voxels) - 1 - above, reach).astype(np.float32))
-        quantiles.append(torch.lerp(*torch.from_numpy(distances[[below, above]]), float(rank - below)).item())
-        num_within, total = num_within + np.count_nonzero(distances <= np.float32(reach)), total + len(voxels)
+        low, high = torch.from_numpy(distances[[below, above]])
+        quantiles.append(torch.lerp(low, high, float(rank - below)).item())
+        num_within += int(np.count_nonzero(distances <= np.float32(reach)))
+        total += len(voxels)
     return max(quantiles), float(np.float32(num_within) / np.float32(total))

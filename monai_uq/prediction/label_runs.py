@@ -1,7 +1,9 @@
 """A label as its runs of equal values, of which a CT's has under a hundredth as many as voxels."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import chain
 
 import numpy as np
 from typing_extensions import Self
@@ -29,9 +31,12 @@ class LabelRuns:
         rows = np.atleast_2d(label.squeeze())
         firsts, lasts = rows[..., 0].ravel(), rows[..., -1].ravel()
         between_rows = (np.flatnonzero(firsts[1:] != lasts[:-1]) + 1) * rows.shape[-1]
-        starts = np.sort(np.concatenate([[0], between_rows, _changes_within_rows(rows)]))
-        values = rows[np.unravel_index(starts, rows.shape)]
-        return cls(label.shape, starts.astype(np.min_scalar_type(label.size)), values)
+        # An image that is mistaken for a label has as many runs as voxels, so they get few bytes and come in blocks.
+        dtype = np.min_scalar_type(label.size)
+        starts = np.concatenate([own.astype(dtype) for own in chain([np.append(0, between_rows)], _changes(rows))])
+        starts.sort()
+        blocks = np.split(starts, range(BLOCK_VOXELS, len(starts), BLOCK_VOXELS))
+        return cls(label.shape, starts, np.concatenate([rows[np.unravel_index(own, rows.shape)] for own in blocks]))
 
     def as_array(self) -> np.ndarray:
         """Return the label itself."""
@@ -59,17 +64,15 @@ def indices_of_runs(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
     return steps.cumsum(out=steps)
 
 
-def _changes_within_rows(rows: np.ndarray) -> np.ndarray:
-    """Return, in any order, the flat indices of the voxels that differ from the one before along the last axis."""
+def _changes(rows: np.ndarray) -> Iterator[np.ndarray]:
+    """Yield, slab by slab, the flat indices of the voxels that differ from the one before along the last axis."""
     in_memory = np.argsort(np.negative(np.abs(rows.strides)), kind="stable")
     before, after = rows[..., :-1].transpose(in_memory), rows[..., 1:].transpose(in_memory)
     if not after.size:
-        return np.zeros(0, dtype=np.intp)
-    slab_size = after[0].size
-    step = max(BLOCK_VOXELS // slab_size, 1)
-    changes = [
-        start * slab_size + np.flatnonzero(before[start : start + step] != after[start : start + step])
-        for start in range(0, len(after), step)
-    ]
-    places = np.unravel_index(np.concatenate(changes), after.shape)
-    return np.ravel_multi_index([places[axis] for axis in np.argsort(in_memory)], rows.shape) + 1
+        return
+    plane_size, in_grid = after[0].size, np.argsort(in_memory)
+    step = max(4 * BLOCK_VOXELS // plane_size, 1)
+    for start in range(0, len(after), step):
+        changed = np.flatnonzero(before[start : start + step] != after[start : start + step])
+        places = np.unravel_index(start * plane_size + changed, after.shape)
+        yield np.ravel_multi_index([places[axis] for axis in in_grid], rows.shape) + 1

@@ -84,7 +84,7 @@ def needed_depth(
 
     The two masks and any ``probability`` fill one box of a grid of this ``shape``. Only wrong voxels are measured.
     """
-    is_wrong, allowed = inside != truth, _allowed_errors(np.count_nonzero(truth), share)
+    is_wrong, allowed = inside != truth, _allowed_errors(int(np.count_nonzero(truth)), share)
     if np.count_nonzero(is_wrong) <= allowed:
         return 0.0
     spacing, is_inside = spacing[: len(shape)], inside[is_wrong]

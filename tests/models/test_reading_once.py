@@ -8,7 +8,7 @@ from pathlib import Path
 import nibabel as nib
 import numpy as np
 import pytest
-from helpers import load, oblique_affine, save
+from helpers import load, noise, oblique_affine, save, volume
 
 import monai_uq
 from monai_uq.io import nifti
@@ -132,3 +132,9 @@ def test_another_order_in_memory_keeps_every_value():
     assert turned[1].flags.f_contiguous
     assert np.array_equal(turned, volumes)
     assert in_c_order(turned, np.float32).tobytes() == volumes.astype(np.float32).tobytes()
+
+
+def test_an_image_that_is_read_from_memory_is_a_copy():
+    tensor = volume(noise(6, 7, 8))
+    monai_uq.Case("a", tensor).read_image().zero_()
+    assert np.array_equal(tensor[0], noise(6, 7, 8))
