@@ -7,6 +7,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 _NUM_DRAWS, _LEVEL = 2000, 0.95
+# All draws of 20,000 patients at once would take 640 MB.
+_DRAWS_AT_ONCE = 50
 
 
 def mean_interval(values: ArrayLike, patients: ArrayLike, weights: ArrayLike | None = None) -> tuple[float, float]:
@@ -21,8 +23,10 @@ def mean_interval(values: ArrayLike, patients: ArrayLike, weights: ArrayLike | N
     if len(names) < 2:
         return math.nan, math.nan
     sums, totals = (np.bincount(patient, part[defined]) for part in (numbers * shares, shares))
-    draws = np.random.default_rng(0).integers(len(names), size=(_NUM_DRAWS, len(names)))
-    return percentile_interval(sums[draws].sum(axis=1) / totals[draws].sum(axis=1))
+    rng, size = np.random.default_rng(0), (_DRAWS_AT_ONCE, len(names))
+    blocks = (rng.integers(len(names), size=size) for _ in range(_NUM_DRAWS // _DRAWS_AT_ONCE))
+    means = [sums[draws].sum(axis=1) / totals[draws].sum(axis=1) for draws in blocks]
+    return percentile_interval(np.concatenate(means))
 
 
 @lru_cache(maxsize=2)
