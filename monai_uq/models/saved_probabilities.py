@@ -77,7 +77,8 @@ def pool_top_classes(paths: Sequence[Path], image: MetaTensor, structures: Struc
         for index in range(1, num_classes):
             start = 0
             for blocks in zip(*(member.next_class(turn) for member in members), strict=True):
-                tally.add(index, start, np.stack(blocks).clip(0, 1))
+                probabilities = np.stack(blocks)
+                tally.add(index, start, probabilities.clip(0, 1, out=probabilities))
                 start += len(blocks[0])
         for member, largest_sum in zip(members, tally.sums.max(axis=1), strict=True):
             member.check_whole(largest_sum)

@@ -9,7 +9,6 @@ from monai.data import MetaTensor
 from monai_uq.inferers.windows import without_metadata
 from monai_uq.io.runs import SOURCE_KEY
 from monai_uq.prediction.from_samples import SampledPrediction
-from monai_uq.prediction.input_maps import move_maps
 from monai_uq.prediction.maps import REDUCTION_KEY, VALUES_KEY, tagged
 from monai_uq.prediction.prediction import VARIANCES
 from monai_uq.prediction.probabilities import Probabilities, TopProbabilities
@@ -33,19 +32,23 @@ class TopClassPrediction(SampledPrediction):
         way_back = self.sampled.way_back
         assert way_back
 
+        def on_input_grid(values: torch.Tensor) -> MetaTensor:
+            map_ = tagged(without_metadata(values), way_back.coverage, "variance")
+            map_.meta |= {SOURCE_KEY: self.sampled.source, REDUCTION_KEY: "summary"}
+            return map_
+
         def moved(name: str) -> MetaTensor:
-            return move_maps({name: self.sampled.maps[name]}, {name: None}, way_back)[name]
+            values = without_metadata(self.sampled.maps[name])
+            return on_input_grid(values if way_back.changes_nothing else way_back.resample(values))
 
         if not way_back.interpolates:
             # This spares a second copy of the classes, which for a whole-body CT takes a gigabyte.
             return {name: moved(name) for name in VARIANCES if name in self.sampled.maps}
         total = self.sampled.on_input_grid.total_variance().view(way_back.coverage.shape)
-        maps = {"epistemic": moved("epistemic")} if self.has_samples else {}
-        if self.has_samples:
-            total -= without_metadata(maps["epistemic"]).clamp_(max=total)
-        maps["aleatoric"] = tagged(total, way_back.coverage, "variance")
-        maps["aleatoric"].meta |= {SOURCE_KEY: self.sampled.source, REDUCTION_KEY: "summary"}
-        return maps
+        if not self.has_samples:
+            return {"aleatoric": on_input_grid(total)}
+        epistemic = without_metadata(moved("epistemic")).clamp_(min=0).clamp_(max=total)
+        return {"epistemic": on_input_grid(epistemic), "aleatoric": on_input_grid(total.sub_(epistemic))}
 
     def _default_label(self, values: Sequence[int] | None) -> MetaTensor:
         values = values or range(self.sampled.num_classes)

@@ -156,14 +156,21 @@ class SampledMaps:
         """Without its voxels in the padding, which lie wholly outside the scan."""
         if self.way_back is None or self.way_back.moving_steps or "spatial_shape" not in self.frame.meta:
             return structure
+        corners = np.array(list(np.ndindex(*[2] * len(structure.shape)))) * (np.array(structure.shape) - 1)
+        if not self._lie_outside_scan(corners.T).any():
+            return structure
+        outside = self._lie_outside_scan(np.unravel_index(structure.voxels, structure.shape))
+        return structure.without(outside) if outside.any() else structure
+
+    def _lie_outside_scan(self, indices: np.ndarray | Sequence[np.ndarray]) -> np.ndarray:
+        """Return whether each voxel lies wholly outside the scan, given their indices (n,) along each axis."""
         to_scan = np.linalg.solve(loaded_affine(self.frame), affine_of(self.frame))
-        indices = np.unravel_index(structure.voxels, structure.shape)
-        outside = np.zeros(len(structure.voxels), dtype=bool)
+        outside = np.zeros(len(indices[0]), dtype=bool)
         for row, size in zip(to_scan, self.frame.meta["spatial_shape"], strict=False):
             position = sum(step * index for step, index in zip(row, indices, strict=False)) + row[3]
             reach = (int(size) + np.abs(row[: len(indices)]).sum()) / 2
             outside |= np.abs(position - (int(size) - 1) / 2) > reach - 1e-3
-        return structure.without(outside) if outside.any() else structure
+        return outside
 
     def _votes_for_class(self, class_index: int, of_structures: torch.Tensor) -> torch.Tensor:
         return votes_for(class_index - 1, self._votes, of_structures) if class_index else 1 - self._votes.sum(dim=0)

@@ -27,35 +27,31 @@ def add_class(
         epistemic: (N,), the variance between the members, summed over the classes so far.
     """
     (num_members, count), stop = probabilities.shape, start + probabilities.shape[1]
-    # Of tied classes the lowest wins, as in an argmax. The background comes last.
-    wins_ties = index == 0
-    mean, variance = np.zeros(count, float32), epistemic[start:stop]
+    mean, variance, share = np.zeros(count, float32), epistemic[start:stop], float32(1 / num_members)
+    steps, indices = np.empty(count, np.uint16), np.empty(count, classes.dtype)
     for member in range(num_members):
-        own, sums = probabilities[member], members[0][member, start:stop]
-        largest, labels = members[1][member, start:stop], members[2][member, start:stop]
+        own, sums = probabilities[member], members[0][member][start:stop]
         for voxel in range(count):
-            mean[voxel] += own[voxel]
+            mean[voxel] += own[voxel] * share
             sums[voxel] += own[voxel]
-            steps = np.uint16(own[voxel] * float32(_STEPS) + float32(0.5))
-            if steps > largest[voxel] or (wins_ties and steps == largest[voxel]):
-                largest[voxel], labels[voxel] = steps, index
-    mean /= float32(num_members)
+            steps[voxel], indices[voxel] = np.int32(own[voxel] * float32(_STEPS) + float32(0.5)), index
+        _keep_larger(members[1][member][start:stop], members[2][member][start:stop], steps, indices)
     for member in range(num_members if num_members > 1 else 0):
         own = probabilities[member]
         for voxel in range(count):
-            variance[voxel] += (own[voxel] - mean[voxel]) ** 2 / float32(num_members)
+            variance[voxel] += (own[voxel] - mean[voxel]) * (own[voxel] - mean[voxel]) * share
     # The class sinks through the ranks. Wherever it takes one, the class that had it sinks on in its place.
-    sinking, has_risen = np.full(count, index, classes.dtype), np.full(count, wins_ties)
+    indices[:] = index
     for rank in range(len(means)):
-        held_means, held_classes = means[rank, start:stop], classes[rank, start:stop]
-        for voxel in range(count):
-            held_mean, held_class, new_mean, new_class = (
-                held_means[voxel],
-                held_classes[voxel],
-                mean[voxel],
-                sinking[voxel],
-            )
-            rises = (new_mean > held_mean) | (has_risen[voxel] & (new_mean == held_mean))
-            held_means[voxel], mean[voxel] = max(new_mean, held_mean), min(new_mean, held_mean)
-            held_classes[voxel], sinking[voxel] = new_class if rises else held_class, held_class if rises else new_class
-            has_risen[voxel] |= rises
+        _keep_larger(means[rank][start:stop], classes[rank][start:stop], mean, indices)
+
+
+@compiled
+def _keep_larger(held: np.ndarray, held_classes: np.ndarray, new: np.ndarray, new_classes: np.ndarray) -> None:
+    """Swap held and new values (n,), with their classes, where the new are larger. In a tie the lower class wins."""
+    for voxel in range(len(held)):
+        first, first_class, second, second_class = held[voxel], held_classes[voxel], new[voxel], new_classes[voxel]
+        swaps = (second > first) | ((second == first) & (second_class < first_class))
+        held[voxel], new[voxel] = (second, first) if swaps else (first, second)
+        held_classes[voxel] = second_class if swaps else first_class
+        new_classes[voxel] = first_class if swaps else second_class
