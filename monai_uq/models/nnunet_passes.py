@@ -22,6 +22,8 @@ if TYPE_CHECKING:
 _FIRST_LOOK = 2
 # Fewer passes than this say too little about how well they agree.
 _SHORTEST_ROUND = 4
+# Of one pass's logits.
+_MAX_COPIED = 1 << 24
 
 
 @dataclass(frozen=True)
@@ -114,7 +116,7 @@ class WindowSampler:
         in_half = self.may_round and image.is_cuda
         with torch.autocast("cuda") if in_half else precision(in_bfloat16), self._kernels:
             logits = self.networks[step.fold](image.flip(step.flips))
-        return logits.flip(step.flips) if step.flips else logits
+        return _flip_back(logits, step.flips) if step.flips else logits
 
     def _until_enough(self, samples: Iterator[torch.Tensor], core: Box) -> Iterator[torch.Tensor]:
         assert self.tolerance
@@ -176,3 +178,18 @@ def window_cores(windows: Sequence[Window]) -> list[Box]:
         return slice(first, last)
 
     return [tuple(map(core, box, starts)) for box in boxes]
+
+
+def _flip_back(logits: torch.Tensor, axes: Sequence[int]) -> torch.Tensor:
+    """Return ``logits.flip(axes)``. Those of many classes are overwritten, since a copy would take a gigabyte."""
+    if not logits.is_cpu or logits.numel() <= _MAX_COPIED:
+        return logits.flip(axes)
+    planes = logits.split(1, dim=2)
+    for index, plane in enumerate(planes):
+        opposite = len(planes) - 1 - index if 2 in axes else index
+        if index <= opposite:
+            flipped = plane.flip(axes)
+            if index < opposite:
+                plane.copy_(planes[opposite].flip(axes))
+            planes[opposite].copy_(flipped)
+    return logits

@@ -6,6 +6,7 @@ Passes and windows are pooled alike, so two windows that disagree about a voxel 
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -20,22 +21,26 @@ from monai_uq.uncertainty.result import UncertaintyResult, reduce_variance
 from monai_uq.uncertainty.top_classes import NUM_KEPT, TopClassResult
 from monai_uq.upstream.nnunet import Window
 
+# Below a voxel's largest logit. The slabs blend no larger scores.
+_MAX_LOGIT_GAP = 127
+
 
 class WeightedSums:
     """The sums on the CPU of windows' maps in an image of ``shape``, each voxel with its ``weight`` (*window)."""
 
     def __init__(self, shape: Sequence[int], weight: torch.Tensor) -> None:
-        self.weight, self._total = weight, torch.zeros(tuple(shape))
+        self.shape, self.weight = tuple(shape), weight
+        self._boxes: list[Box] = []
         self._sums: Statistics = {}
 
     def add(self, box: Box, statistics: Statistics) -> None:
         """Add one window's maps (1, C, *window)."""
         # Whatever can run out of memory comes first, so that a window is never added in part.
         parts = {name: part[0].cpu() for name, part in statistics.items()}
-        self._sums = self._sums or {name: torch.zeros(len(part), *self._total.shape) for name, part in parts.items()}
+        self._sums = self._sums or {name: torch.zeros(len(part), *self.shape) for name, part in parts.items()}
         for name, part in parts.items():
             self._sums[name][(slice(None), *box)].addcmul_(part, self.weight)
-        self._total[box] += self.weight
+        self._boxes.append(box)
 
     def pop_mean(self, name: str) -> torch.Tensor:
         """Return one map's weighted mean (1, C, *shape), which takes the memory of its sum."""
@@ -43,6 +48,38 @@ class WeightedSums:
 
     def pop_means(self) -> Statistics:
         return {name: self.pop_mean(name) for name in list(self._sums)}
+
+    @cached_property
+    def _total(self) -> torch.Tensor:
+        """The sum of the weights. It is made after the last window, when there is more room."""
+        total = torch.zeros(self.shape)
+        for box in self._boxes:
+            total[box] += self.weight
+        return total
+
+
+class LogitSum:
+    """The sum of the logits (1, K, X, Y, Z) of one window's passes."""
+
+    total: torch.Tensor
+
+    def __init__(self) -> None:
+        self.count = 0
+
+    def add(self, logits: torch.Tensor) -> None:
+        self.total = self.total.add_(logits) if self.count else logits.to(torch.float32, copy=True)
+        self.count += 1
+
+
+class ManyLogitsSum(LogitSum):
+    """That sum for a softmax, in half the memory. It counts from each voxel's largest logit, where it is finest."""
+
+    def add(self, logits: torch.Tensor) -> None:
+        if not self.count:
+            self.total = torch.zeros_like(logits, dtype=torch.float16)
+        self.count += 1
+        for total, plane in zip(self.total.unbind(dim=2), logits.unbind(dim=2), strict=True):
+            total += plane.float().sub(plane.amax(dim=1, keepdim=True)).clamp_(min=-_MAX_LOGIT_GAP).half()
 
 
 class WindowPool:
@@ -69,21 +106,21 @@ class WindowPool:
         starts = [side.start if isinstance(side, slice) else side for side in window]
         return tuple(slice(start, start + size) for start, size in zip(starts, self.weight.shape, strict=True))
 
-    def _tally(self, tally: SampleStatistics, samples: Iterable[torch.Tensor], with_logits: bool) -> Statistics:
-        """Return one window's statistics (1, C, X, Y, Z), with any mean "logits" and "samples_spent"."""
-        count, logit_sum = 0, None
+    def _tally(
+        self, tally: SampleStatistics, samples: Iterable[torch.Tensor], logit_sum: LogitSum | None
+    ) -> Statistics:
+        """Return one window's statistics (1, C, X, Y, Z), and add its passes to any ``logit_sum``."""
+        count = 0
         for sample in samples:
             logits = self._without_padding(sample)
             tally.update(logits)
-            if with_logits:
-                logit_sum = logits.to(torch.float32, copy=True) if logit_sum is None else logit_sum.add_(logits)
+            if logit_sum:
+                logit_sum.add(logits)
             count += 1
             # With many classes they take a gigabyte, which the next pass needs.
             del sample, logits
         statistics = tally.statistics()
         del statistics["disagreement"]
-        if logit_sum is not None:
-            statistics["logits"] = logit_sum.div_(count)
         if self.is_adaptive:
             statistics["samples_spent"] = torch.full_like(statistics["epistemic"], count)
             # Equation 4 divides by the number of passes, so a few of them vary less than all would.
@@ -110,7 +147,10 @@ class DensePool(WindowPool):
     def add(self, window: Window, samples: Iterable[torch.Tensor], with_logits: bool = False) -> None:
         """Add the logits (1, K, *window) of passes over a window. ``with_logits`` also blends their mean."""
         tally = SampleStatistics(self.activation, True, False, "summary", math.prod(self.shape))
-        statistics = self._tally(tally, samples, with_logits)
+        logit_sum = LogitSum() if with_logits else None
+        statistics = self._tally(tally, samples, logit_sum)
+        if logit_sum:
+            statistics["logits"] = logit_sum.total.div_(logit_sum.count)
         statistics["squares"] = statistics.pop("epistemic") + self._summary(statistics["mean"].square())
         self._sums.add(self._box_of(window), statistics)
 
@@ -165,6 +205,7 @@ class TopClassPool(WindowPool):
         turned_weight = self._turned(self.weight[None, None])[0, 0].contiguous()
         self._sums = WeightedSums(self.turned_shape, turned_weight)
         self._slabs = Slabs(self.turned_shape, turned_weight, num_classes)
+        self._spare: list[list[torch.Tensor]] = []
 
     def place_of(self, window: Window) -> int:
         """Return a window's start along the file's first axis. Windows must be added in that order."""
@@ -172,8 +213,11 @@ class TopClassPool(WindowPool):
 
     def add(self, window: Window, samples: Iterable[torch.Tensor]) -> None:
         """Add the logits (1, K, *window) of all passes over a window."""
-        statistics = self._tally(TopClassStatistics(from_logits=True), samples, with_logits=True)
-        logits = statistics.pop("logits").gather(1, statistics["classes"].long())
+        logit_sum = ManyLogitsSum()
+        statistics = self._tally(TopClassStatistics(True, self._spare), samples, logit_sum)
+        totals, classes = logit_sum.total.movedim(1, -1), statistics["classes"].movedim(1, -1)
+        logits = totals.gather(-1, classes.long()).float().div_(logit_sum.count).movedim(-1, 1)
+        del logit_sum, totals
         # A class that a window does not keep then counts as its least likely one.
         statistics["scores"] = logits.sub_(logits.amin(dim=1, keepdim=True))
         kept_squares = require_finite(statistics["mean"])[:, :NUM_KEPT].square().sum(dim=1, keepdim=True)
@@ -184,8 +228,9 @@ class TopClassPool(WindowPool):
 
     def result(self, source: str) -> tuple[TopClassResult, torch.Tensor]:
         """Return the maps, and the kept classes' mean logits (N, 4) above those of the other classes."""
+        self._spare.clear()
+        self._slabs.finish()
         slabs, blended = self._slabs, self._sums.pop_means()
-        slabs.finish()
         epistemic = blended.pop("squares")
         disagreement = torch.empty_like(epistemic)
         for block in slabs.top.blocks():

@@ -234,6 +234,7 @@ def test_many_classes_give_the_same_from_their_likeliest_few(name, tmp_path, mon
     runner_up = monai_uq.assess(folder, monai_uq.Case("scan", sorted(images.iterdir())), **options).map("seg")[0]
     monkeypatch.setattr("monai_uq.uncertainty.top_classes.MAX_DENSE_VALUES", 0)
     monkeypatch.setattr("monai_uq.models.nnunet.MAX_VALUES_FOR_ITS_LABEL", 0)
+    monkeypatch.setattr("monai_uq.models.nnunet_passes._MAX_COPIED", 0)
     monkeypatch.delattr("monai_uq.models.nnunet.DensePool")
     monai_uq.predict(folder, images, tmp_path / "top", **options)
     assert ("may differ" in caplog.text) == ("tolerance" not in options)
