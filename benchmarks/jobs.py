@@ -18,6 +18,7 @@ from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+import drawn_ct
 import nibabel as nib
 import numpy as np
 import pandas as pd
@@ -47,39 +48,55 @@ def main(arguments=None):
 
 def workloads(data, work):
     """By its title, the function, the model and the cases of each. The nuclei have had no part in any tuning."""
-    hearts = sorted(path for path in data.glob("ACDC/**/*_frame??.nii.gz"))
-    truths = [path.with_name(path.name.replace(".nii", "_gt.nii")) for path in hearts]
-    if not (work / "heart_masks").exists():
-        for image, truth in zip(hearts, truths, strict=True):
-            label = nib.load(truth)
-            shifted = nib.Nifti1Image(np.roll(np.asarray(label.dataobj), 1, axis=0), None, label.header)
-            (work / "heart_masks").mkdir(parents=True, exist_ok=True)
-            nib.save(shifted, work / "heart_masks" / image.name)
-    pd.DataFrame({"image": hearts, "label": truths}).to_csv(work / "hearts.csv", index=False)
-    hippocampi = sorted(data.glob("Task04_Hippocampus/imagesTr/h*"))
+    hippocampi, nuclei = sorted(data.glob("Task04_Hippocampus/imagesTr/h*"))[:60], data / "nuclei"
     return {
-        "`evaluate`, one hard mask of each cardiac MRI": (monai_uq.evaluate, work / "heart_masks", work / "hearts.csv"),
-        "`predict`, `hippocampus_uq`": (monai_uq.predict, "hippocampus_uq", hippocampi[:60]),
-        "`predict`, one hard mask of each picture of nuclei": (
-            monai_uq.predict,
-            data / "nuclei" / "masks",
-            data / "nuclei" / "images",
-        ),
+        "`evaluate`, hard masks of cardiac MRI": (monai_uq.evaluate, *shifted_heart_masks(data, work / "hearts")),
+        "`predict`, hard masks of a large drawn CT": (monai_uq.predict, *copies_of_a_ct(work / "ct")),
+        "`predict`, hard masks of nuclei": (monai_uq.predict, nuclei / "masks", nuclei / "images"),
+        "`predict`, the network of `hippocampus_uq`": (monai_uq.predict, "hippocampus_uq", hippocampi),
     }
+
+
+def shifted_heart_masks(data, folder):
+    """The labels of ACDC, moved by a voxel, and the list of their scans."""
+    if not (folder / "cases.csv").exists():
+        images = sorted(data.glob("ACDC/**/*_frame??.nii.gz"))
+        truths = [path.with_name(path.name.replace(".nii", "_gt.nii")) for path in images]
+        (folder / "masks").mkdir(parents=True, exist_ok=True)
+        for image, truth in zip(images, map(nib.load, truths), strict=True):
+            shifted = np.roll(np.asarray(truth.dataobj), 1, axis=0)
+            nib.save(nib.Nifti1Image(shifted, None, truth.header), folder / "masks" / image.name)
+        pd.DataFrame({"image": images, "label": truths}).to_csv(folder / "cases.csv", index=False)
+    return folder / "masks", folder / "cases.csv"
+
+
+def copies_of_a_ct(folder, count=16):
+    """Links to one CT of 512 x 512 x 300 voxels, and to its mask of 104 structures."""
+    if not (folder / "masks" / "ct_00.nii.gz").exists():
+        mask = np.asfortranarray(drawn_ct.draw_label(drawn_ct.SHAPE, seed=2, error_mm=1.5))
+        drawn_ct.save(
+            drawn_ct.draw_image(drawn_ct.draw_label(drawn_ct.SHAPE, seed=2), seed=2), folder / "images" / "ct_00.nii.gz"
+        )
+        drawn_ct.save(mask, folder / "masks" / "ct_00.nii.gz")
+    for part in (folder / "images", folder / "masks"):
+        for link in (part / f"ct_{number:02}.nii.gz" for number in range(1, count)):
+            if not link.exists():
+                link.hardlink_to(part / "ct_00.nii.gz")
+    return folder / "masks", folder / "images"
 
 
 def print_side_by_side(loads, work, with_cluster):
     rows = []
     for title, load in loads.items():
         # The first call loads libraries.
-        timed(load, work, jobs=1, shard="0/50")
+        timed(load, work, jobs=1, shard="0/100")
         one, default = timed(load, work, jobs=1), timed(load, work)
         rows.append([title, one, default])
     if with_cluster:
         with local_cluster() as cluster:
+            # The workers have imported the package before they are timed, as this process has.
+            timed(next(iter(loads.values())), work, scheduler=cluster.scheduler_address, shard="0/10")
             for row, load in zip(rows, loads.values(), strict=True):
-                # The workers have imported the package before they are timed, as this process has.
-                timed(load, work, scheduler=cluster.scheduler_address, shard="0/50")
                 row.append(timed(load, work, scheduler=cluster.scheduler_address))
     head = [f"On {num_cores()} cores", "Cases", "`--jobs 1`", "Default", *["Dask"] * with_cluster]
     print_table([*head, "Jobs by default", "Memory, one job and default", "Same tables"], map(cells_of, rows))
