@@ -9,6 +9,7 @@ from monai.data.utils import compute_importance_map
 from monai.inferers import SlidingWindowInferer
 
 from monai_uq.base.errors import InputError
+from monai_uq.inferers.top_tally import NUM_BLENDED
 from monai_uq.inferers.windows import Box, CallNetwork, Statistics, Summarizer, Windows
 from monai_uq.uncertainty.top_classes import NUM_KEPT, TopClasses
 
@@ -27,6 +28,8 @@ class SlabWindows(Windows):
     slabs: "Slabs"
 
     def __init__(self, inferer: SlidingWindowInferer, num_classes: int) -> None:
+        if num_classes < NUM_BLENDED:
+            raise InputError(f"{num_classes} classes are too few to keep only the likeliest. Call predict instead.")
         names = ("overlap", "mode", "sigma_scale", "padding_mode", "cval", "sw_device", "progress")
         settings = {name: getattr(inferer, name) for name in names}
         self.sliding = SlidingWindowInferer(inferer.roi_size, 1, device="cpu", **settings)
@@ -93,6 +96,15 @@ class Slabs:
         from monai_uq.inferers.slab_loops import blend_window
         from monai_uq.uncertainty.compiled import on_all_threads
 
+        # A compiled loop does not check its indices.
+        assert all(
+            0 <= side.start <= size - width
+            for side, size, width in zip(box, self.padded, self.weight.shape, strict=False)
+        )
+        if int(classes.amax()) >= self.top.num_classes:
+            raise InputError(
+                f"The network gives more than the {self.top.num_classes} classes that were stated. Mend its metadata."
+            )
         self.finish(before=box[0].start)
         steps = [votes / _VOTE_STEP] if scores is None else [votes / _VOTE_STEP, scores.float() / _SCORE_STEP]
         others = torch.stack([part.round_().clamp_(0, _MOST_STEPS).cpu().to(torch.uint16) for part in steps], dim=-2)
@@ -120,7 +132,7 @@ class Slabs:
             self._held = ()
 
     def _store(self, index: int) -> None:
-        plane = (index % len(self.weight), *self.inside[1:])
+        plane = index % len(self.weight), self.inside[1], self.inside[2]
         classes, mean, others = (torch.from_numpy(part[plane]).flatten(0, 1) for part in self._held[1:])
         row = index - self.inside[0].start
         voxels = slice(row * len(classes), (row + 1) * len(classes))

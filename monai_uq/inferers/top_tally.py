@@ -33,6 +33,7 @@ class TopClassStatistics(SampleStatistics):
         if not self.count:
             self._shape = (len(output), *output.shape[2:])
             self._sums, self._votes, self._squares = self._zeros_for(rows)
+        assert rows.shape == self._sums.shape, "A compiled loop does not check its indices."
         self.count += 1
         if self.count == 256:
             self._votes = self._votes.int()
@@ -94,7 +95,9 @@ class TopClassStatistics(SampleStatistics):
         from monai_uq.inferers.top_tally_loops import take_likeliest
         from monai_uq.uncertainty.compiled import on_all_threads
 
-        found = [np.empty((len(self._sums), NUM_BLENDED), dtype) for dtype in (np.int16, np.float32, np.float32)]
+        found: list[np.ndarray] = [
+            np.empty((len(self._sums), NUM_BLENDED), dtype) for dtype in (np.int16, np.float32, np.float32)
+        ]
         found.append(np.empty(len(self._sums), np.float32))
         on_all_threads(take_likeliest, [self._sums.numpy(), self._votes.numpy(), *found])
         return list(map(torch.from_numpy, found))

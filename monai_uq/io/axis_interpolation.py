@@ -13,7 +13,7 @@ def interpolate_by_axis(values: torch.Tensor, positions: Sequence[torch.Tensor])
 
     The result's axes lie in memory in the same order as those of ``values``.
     """
-    order = sorted(range(values.dim()), key=lambda axis: -values.stride(axis))
+    order = sorted(range(values.dim()), key=lambda axis: -values.stride()[axis])
     by_axis = dict(enumerate(positions, start=values.dim() - len(positions)))
     values = values.permute(order)
     # The last axis is the slowest to gather along, so it is done before the others have grown.

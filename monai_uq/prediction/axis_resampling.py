@@ -16,8 +16,10 @@ _NO_SHEAR = 1e-7
 class AxisByAxis(TorchFunctionMode):
     """Within this block, a ``Spacing`` that only zooms and shifts a volume on the CPU makes no grid of coordinates.
 
-    Its ``affine_grid`` gives a stand-in without values, on which any other use than its ``grid_sample`` would fail.
+    Its ``affine_grid`` gives a stand-in, which holds no numbers and which only the next ``grid_sample`` can take.
     """
+
+    _stand_in: torch.Tensor | None = None
 
     def __torch_function__(
         self, func: Callable, types: object, args: Sequence[HandedOn] = (), kwargs: dict[str, HandedOn] | None = None
@@ -25,8 +27,9 @@ class AxisByAxis(TorchFunctionMode):
         kwargs = kwargs or {}
         if func is functional.affine_grid and _only_zooms_and_shifts(args[0]):
             self._theta, size = args
-            return torch.empty(1, *size[2:], len(size) - 2, device="meta")
-        if func is functional.grid_sample and args[1].is_meta:
+            self._stand_in = torch.tensor(False).expand(1, *size[2:], len(size) - 2)
+            return self._stand_in
+        if func is functional.grid_sample and args[1] is self._stand_in:
             assert (kwargs["mode"], kwargs["padding_mode"]) == ("bilinear", "border")
             return _resample(args[0], self._theta[0], args[1].shape[1:-1], kwargs["align_corners"])
         return func(*args, **kwargs)

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -142,15 +143,27 @@ def label_from_scores(top: TopClasses, scores: torch.Tensor, way_back: WayBack) 
     return label
 
 
+class _Interpolated(NamedTuple):
+    """One block of n voxels of the input.
+
+    Attributes:
+        classes: (n, 4).
+        codes: (n, V), of the nearest voxels.
+        mixed: (m,), the voxels for which those codes do not stand.
+        values: (m, 4), of the classes at those voxels.
+    """
+
+    block: slice
+    classes: torch.Tensor
+    codes: torch.Tensor
+    mixed: torch.Tensor
+    values: torch.Tensor
+
+
 def _interpolate(
     top: TopClasses, codes: torch.Tensor, value_of_code: torch.Tensor, sure: float, way_back: WayBack
-) -> Iterator[tuple[slice, torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor]]:
-    """Run :func:`interpolate_classes`, which explains the arguments, on the input's voxels block by block.
-
-    Yields:
-        A block of n voxels, their classes (n, 4), the nearest voxels' codes (n, V), the indices (m,) of the voxels
-        for which those do not stand, and the interpolated values (m, 4) there.
-    """
+) -> Iterator[_Interpolated]:
+    """Run :func:`interpolate_classes`, which explains the arguments, on the input's voxels block by block."""
     from monai_uq.prediction.top_class_loops import interpolate_classes
     from monai_uq.uncertainty.compiled import on_all_threads
 
@@ -169,4 +182,5 @@ def _interpolate(
         divided = [*given, classes, copied, values, is_mixed]
         on_all_threads(interpolate_classes, divided, *grid, value_of_code.numpy(), sure, top.num_classes)
         mixed = np.flatnonzero(is_mixed)
-        yield block, *map(torch.from_numpy, (classes, copied.view(np.float16), mixed, values.take(mixed, axis=0)))
+        parts = classes, copied.view(np.float16), mixed, values.take(mixed, axis=0)
+        yield _Interpolated(block, *map(torch.from_numpy, parts))

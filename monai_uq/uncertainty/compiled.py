@@ -5,7 +5,8 @@ Importing Numba takes a third of a second, so the modules of such loops are impo
 
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
+from functools import partial
+from typing import TypeVar, cast
 
 import numba
 import numpy as np
@@ -13,16 +14,15 @@ import torch
 
 Loop = TypeVar("Loop", bound=Callable)
 
-# Sums may be taken in any order, which lets the processor add many values at once. NaN and infinity stay what they are.
-_OPTIONS = {"nogil": True, "error_model": "numpy", "fastmath": {"contract", "reassoc"}}
-
 
 def compiled(loop: Loop) -> Loop:
     """Compile a function at its first call, and keep the machine code on disk for later processes."""
+    # Sums may be taken in any order, which lets the processor add many values at once. NaN stays what it is.
+    jit = partial(numba.njit, nogil=True, error_model="numpy", fastmath={"contract", "reassoc"})
     try:
-        return numba.njit(cache=True, **_OPTIONS)(loop)
+        return cast(Loop, jit(loop, cache=True))
     except RuntimeError:  # Neither the package's folder nor the user's cache can be written, as in some containers.
-        return numba.njit(**_OPTIONS)(loop)
+        return cast(Loop, jit(loop))
 
 
 def on_all_threads(loop: Callable, divided: Sequence[np.ndarray], *shared: object) -> None:

@@ -1,5 +1,7 @@
 """Large saved probabilities of many classes are read class by class, and give what holding all of them gives."""
 
+from contextlib import closing
+
 import nibabel as nib
 import numpy as np
 import pytest
@@ -116,3 +118,44 @@ def test_a_fault_late_in_the_file_is_refused(fault, words, tmp_path, take_as_lar
     message = refusal(monai_uq.assess, saved, image)
     assert words in message
     assert str(path) in message
+
+
+@pytest.mark.parametrize("save_archive", [np.savez, np.savez_compressed])
+@pytest.mark.parametrize(("dtype", "order"), [("<f4", "C"), ("<f2", "C"), (">f8", "F")])
+def test_an_archive_gives_what_numpy_loads_and_shows_damage(save_archive, dtype, order, tmp_path):
+    path, values = tmp_path / "a.npz", np.random.default_rng(0).random((3, 50, 60, 70)).astype(dtype, order=order)
+    save_archive(path, probabilities=values)
+
+    def read_all():
+        with closing(ClassFile(path)) as file:
+            volumes = [file.read_volume() for _ in range(file.num_classes)]
+            file.verify()
+        return np.concatenate(volumes)
+
+    assert np.array_equal(read_all(), values.astype(np.float32).transpose(0, 3, 2, 1))
+    damaged = bytearray(path.read_bytes())
+    damaged[len(damaged) // 2] ^= 1
+    path.write_bytes(damaged)
+    assert f"{path}: cannot be read" in refusal(read_all)
+
+
+@pytest.mark.slow
+def test_they_are_scored_alike(tmp_path, take_as_large):
+    saved, image = write_case(tmp_path, ["npz", "nifti"])
+    save(tmp_path / "data" / "images" / "ct.nii.gz", load(image), AFFINE)
+    save(tmp_path / "data" / "labels" / "ct.nii.gz", softmax_of(5).argmax(axis=-1).astype(np.uint8), AFFINE)
+    dense = monai_uq.evaluate(saved, tmp_path / "data", tmp_path / "dense")
+    take_as_large()
+    top = monai_uq.evaluate(saved, tmp_path / "data", tmp_path / "top")
+    for name in ("mean_dice", "brier", "nll", "ece", "error_auroc"):
+        assert top.summary[name] == pytest.approx(dense.summary[name], rel=0.05), name
+
+
+@pytest.mark.slow
+def test_channels_that_do_not_add_up_are_not_taken_for_a_softmax(tmp_path, take_as_large, monkeypatch):
+    saved, image = write_case(tmp_path, [])
+    save(saved / "ct.nii.gz", np.sqrt(softmax_of(0)[..., 1:]), AFFINE)
+    take_as_large()
+    monkeypatch.delenv("MONAI_UQ_MAX_VOXELS")
+    prediction = monai_uq.assess(saved, image).prediction
+    assert (prediction.activation, len(prediction.regions)) == ("sigmoid", NUM_CLASSES - 1)
