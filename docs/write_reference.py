@@ -57,6 +57,8 @@ MEMBERS = {
     "CaseResult": ("map", "table", "outlines", "plot"),
     "Run": ("table", "rows", "summary", "calibration"),
 }
+# Arguments and attributes that few users need, and that only help() describes.
+RARE = {"scan", "raw_scores", "uncalibrated", "comparison", "measured", "votes", "cases", "channel_names", "orig_key"}
 # Keywords that are also options of a command are explained on that command's page alone.
 COMMAND_OF = {"open_model": "predict", "Options": "evaluate"} | {
     name: name for name in ("predict", "calibrate", "evaluate", "audit")
@@ -152,25 +154,31 @@ def example_of(name):
     return "".join(example.source for example in doctest.DocTestParser().get_examples(docstring))
 
 
+def arguments_of(name, body):
+    """Return the table of the arguments in a docstring's section, without those that a command's page explains."""
+    entries = dict(re.findall(r"^    (\w+): (.*(?:\n     .*)*)", body, re.MULTILINE))
+    command = COMMAND_OF.get(name)
+    options = {action.dest for action in actions_of(command) if action.option_strings} if command else set()
+    as_options = [key for key in entries if key in options - OTHER_IN_PYTHON]
+    rows = [(f"`{key}`", markdown(meaning)) for key, meaning in entries.items() if key not in {*as_options, *RARE}]
+    text = table(["Name", "Meaning"], rows)
+    if command:
+        unseen = [f"`{key}`" for key in as_options if key not in inspect.signature(getattr(monai_uq, name)).parameters]
+        keywords = f"The keywords {', '.join(unseen)}" if unseen else "The other arguments"
+        text += f"\n{keywords} are explained under [`monai-uq {command}`](commands.md#{command}).\n"
+    return text
+
+
 def main_name(name):
     """Return a name's section: its signature, its docstring with a table of the arguments, and its example."""
-    text, command = f"\n## {name}\n\n{signature(name)}\n", COMMAND_OF.get(name)
-    of_command = (
-        {action.dest for action in actions_of(command) if action.option_strings} - OTHER_IN_PYTHON if command else set()
-    )
+    text = f"\n## {name}\n\n{signature(name)}\n"
     for paragraph in inspect.getdoc(getattr(monai_uq, name)).split("\n\n"):
         heading, _, body = paragraph.partition(":\n")
         if heading in ("Args", "Attributes"):
-            entries = re.findall(r"^    (\w+): (.*(?:\n     .*)*)", body, re.MULTILINE)
-            rows = [(f"`{key}`", markdown(meaning)) for key, meaning in entries if key not in of_command]
-            text += table(["Name", "Meaning"], rows)
-            if command:
-                text += (
-                    f"\nKeywords named like [an option of `monai-uq {command}`](commands.md#{command}) mean the same.\n"
-                )
+            text += arguments_of(name, body)
         elif heading == "Returns":
             text += f"\nIt returns {markdown(body)[0].lower()}{markdown(body)[1:]}\n"
-        elif heading != "Example" and not (command and paragraph.startswith("The other arguments")):
+        elif heading != "Example" and not (name in COMMAND_OF and paragraph.startswith("The other arguments")):
             text += f"\n{markdown(paragraph)}\n"
     if name in MEMBERS:
         text += table(["Member", "Purpose"], [member_row(name, member) for member in MEMBERS[name]])
@@ -212,25 +220,38 @@ def name_in(row):
     return row[0].split()[0].rstrip("`") + "`"
 
 
+def options_table(command, explained):
+    """Return the table of a command's options that are not explained yet, under the titles of its help."""
+    rows = []
+    # argparse's own two groups come first, and hold the arguments and the main options.
+    for number, group in enumerate(commands().choices[command]._action_groups):
+        of_group = [row_of(action) for action in group._group_actions if action.dest != "help"]
+        new = [row for row in of_group if row not in explained]
+        if new and number > 1:
+            rows.append((f"**{group.title[0].upper()}{group.title[1:]}**", "", ""))
+        rows += new
+    return table(["Option", "Meaning", "Default"], rows)
+
+
+def shared_options(rows, shared):
+    """Return the sentence that names those of a command's options that an earlier command has explained."""
+    of_predict = [row_of(action) for action in actions_of("predict") if action.option_strings]
+    if len(shared) <= len(of_predict) / 2:
+        return f"\nIt also takes {', '.join(map(name_in, shared))}, as above.\n" if shared else ""
+    others = "".join(f"{name_in(row)}, and " for row in shared if row not in of_predict)
+    lacking = ", ".join(name_in(row) for row in of_predict if row not in rows)
+    return f"\nIt also takes {others}the options of [`predict`](#predict){lacking and f', except {lacking}'}.\n"
+
+
 def commands_page():
     """Return the page of all commands, in which an option that several share is explained at the first."""
     text, explained = COMMANDS_HEAD, []
-    of_predict = [row_of(action) for action in actions_of("predict") if action.option_strings]
-    for entry in commands()._choices_actions:
-        rows = [row_of(action) for action in actions_of(entry.dest)]
-        usage = commands().choices[entry.dest].format_usage().removeprefix("usage: ").removesuffix(" [options]\n")
+    for name, command in commands().choices.items():
+        rows = [row_of(action) for action in actions_of(name)]
+        usage = command.format_usage().removeprefix("usage: ").removesuffix(" [options]\n")
         shared = [row for row in rows if row in explained and row[0].startswith("`--") and row[0][1:-1] not in usage]
-        text += f"\n## {entry.dest}\n\n`{usage}`\n\n{markdown(commands().choices[entry.dest].description)}\n"
-        text += table(["Option", "Meaning", "Default"], [row for row in rows if row not in explained])
-        if len(shared) > len(of_predict) / 2:
-            lacking = [name_in(row) for row in of_predict if row not in rows]
-            others = [name_in(row) for row in shared if row not in of_predict]
-            text += (
-                "\nIt also takes " + "".join(f"{name}, " for name in others) + "the options of [`predict`](#predict)"
-            )
-            text += f", except {', '.join(lacking)}.\n" if lacking else ".\n"
-        elif shared:
-            text += f"\nIt also takes {', '.join(map(name_in, shared))}, as above.\n"
+        text += f"\n## {name}\n\n`{usage}`\n\n{markdown(command.description)}\n"
+        text += options_table(name, explained) + shared_options(rows, shared)
         explained += rows
     return text
 

@@ -23,7 +23,7 @@ def add_audit(commands: Commands) -> None:
     add_option(command, "--masks FOLDER", "audit the masks in this folder", "the labels in DATA", type=Path)
     meaning = "audit only these label values and name them, as in 1=liver 2=tumour"
     add_option(command, "--labels [VALUE=]NAME", meaning, "all", nargs="+")
-    meaning = "stop training the second-opinion networks after M minutes"
+    meaning = "train the two second-opinion networks for at most M minutes of wall time in all"
     add_option(command, "--training_minutes M", meaning, "no limit", type=float)
     meaning = "reuse the networks of the audit in this folder"
     add_option(command, "--second_opinion AUDIT", meaning, "train new ones", type=Path)

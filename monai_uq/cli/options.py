@@ -139,7 +139,7 @@ def add_run_options(command: argparse.ArgumentParser) -> Options:
 
 
 def add_num_samples(parser: Options) -> None:
-    meaning = "make N passes through each network or nnU-Net fold; the folds of our bundles share the N"
+    meaning = "make N passes through each network or nnU-Net fold; folds in one model.pt divide N among them"
     default = "10 for dropout, 8 for augmentation, 1 for an ensemble, all mirrors for an nnU-Net"
     add_option(parser, "--num_samples N", meaning, default, type=int)
 
@@ -157,7 +157,9 @@ def add_network_options(parser: Options) -> None:
     meaning = "add dropout to a network that was trained without it"
     add_option(parser, "--add_dropout RATE", meaning, "none", type=float)
     meaning = "flip these spatial axes in test-time augmentation"
-    add_option(parser, "--flip_axes AXIS", meaning, "those that training flipped, if known", nargs="*", type=int)
+    add_option(
+        parser, "--flip_axes AXIS", meaning, "those in the bundle's training config, else none", nargs="*", type=int
+    )
     meaning = "turn the network's logits into probabilities with this function"
     add_option(parser, "--activation", meaning, "as in the postprocessing", choices=["softmax", "sigmoid"])
     meaning = "use this key or index of a network that has several outputs"
