@@ -110,6 +110,7 @@ def test_the_readmes_drop_in(tmp_path, monkeypatch):
     }
     exec(blocks(PAGES[0], "py")[0], {"monai_uq": monai_uq, "SupervisedEvaluator": SupervisedEvaluator} | yours)
     assert load("maps/scan/scan_epistemic.nii.gz").max() > 0
+    assert Path("maps/report.html").exists()
     assert (load("maps/scan/scan_prob.nii.gz").argmax(axis=3) == load("labels/scan/scan_trans.nii.gz")).all()
 
 
