@@ -16,8 +16,10 @@ from monai_uq import MCDropoutInferer
 from monai_uq.metrics.overlap import dice
 from monai_uq.uncertainty.moments import decompose
 
-PATIENT, TOLERANCE, NUM_SLICES = "patient26", 0.08, 28
-# Below this predictive variance, 20 samples of a window add nothing of weight to the reference's noise.
+PATIENT, TOLERANCE = "patient26", 0.08
+# The errors are taken on so many middle slices, against equation 4 of so many stratified samples in float32.
+NUM_SLICES, NUM_REFERENCE = 16, 100
+# Below this predictive variance, 10 samples of a window add nothing of weight to the reference's noise.
 SURE = 0.02
 
 
@@ -30,10 +32,12 @@ def reference_maps(workload, num_samples):
     def moments(window):
         def sample(count):
             seed = int(seeds.integers(1 << 31))
-            inferer = MCDropoutInferer(count, None, "sigmoid", seed, from_logits=True, smooth_epistemic=False)
+            inferer = MCDropoutInferer(
+                count, None, "sigmoid", seed, from_logits=True, amp=False, smooth_epistemic=False
+            )
             return inferer.predict(window, workload.network)
 
-        result = sample(USUAL)
+        result = sample(DEFAULT)
         result = result if result.total.max() < SURE else sample(num_samples)
         return torch.cat([result.mean, result.epistemic], dim=1)
 
@@ -59,12 +63,12 @@ def judge(maps, reference, truth):
     return [f"{dice(mask, truth):.3f}", f"{len(lost)} of {count}{sizes}", *errors, found]
 
 
-def accuracy(data, num_reference):
+def accuracy(data):
     """The cells of :func:`judge` for each way to sample, on the middle slices. A peer's masks are independent."""
     whole, truth = lesions(data, "cpu", PATIENT), true_mask(data, PATIENT)
     middle = slice((truth.shape[2] - NUM_SLICES) // 2, (truth.shape[2] + NUM_SLICES) // 2)
     slab, truth = replace(whole, image=whole.image[..., middle]), truth[..., middle]
-    reference = reference_maps(slab, num_reference)
+    reference = reference_maps(slab, NUM_REFERENCE)
     samplers = {
         "peer": slab.ours(USUAL, stratified=False),
         "exact": slab.ours(DEFAULT),

@@ -176,7 +176,7 @@ def main(arguments=None):
             costs = compare(workload, {DEFAULT, *needed}, options.repeats)
             columns[name] = column(errors, needed, costs)
             if name == "lesion_block" and options.data and options.device == "cpu":
-                compute = partial(adaptive.accuracy, options.data, options.reference_samples)
+                compute = partial(adaptive.accuracy, options.data)
                 peers = {precision: fastest_peer(costs, precision) for precision in PRECISIONS}
                 whole_case = adaptive.table(options.data, workload, peers, remembered(options.work, "case", compute))
     print_columns(options.device, columns)
