@@ -88,7 +88,10 @@ class AuditTable(ReviewTable):
         return dict(sorted(completed.items(), key=lambda pair: -float(pair[1].row["suspicion"])))
 
     def write(self, notes: Notes[ReviewNote]) -> dict[str, float]:
-        text = "The time allowed {:.0%} of the second opinion's training, so it disputes more masks that are right."
+        text = (
+            "The time allowed {:.0%} of the second opinion's training, so it disputes more masks that are right, and "
+            "misses more that are wrong."
+        )
         self.caveats = [text.format(self.share_trained)] if self.share_trained < _WEAK_BELOW else []
         figures = super().write(notes)
         for caveat in self.caveats:
@@ -96,7 +99,8 @@ class AuditTable(ReviewTable):
         suspect = [str(row["case"]) for row in self.rows if float(row["suspicion"]) >= SUSPECT_FROM]
         worst = f" The worst: {', '.join(suspect[:_MAX_NAMED])}." * bool(suspect)
         logger.info(
-            "%d of %d cases have a suspicion of %d or more.%s", len(suspect), len(self.rows), SUSPECT_FROM, worst
+            "%d of %d cases have a suspicion of %d or more.%s monai-uq review shows all, the most suspect first.",
+            *(len(suspect), len(self.rows), SUSPECT_FROM, worst),
         )
         return figures
 
@@ -135,7 +139,7 @@ class AuditTable(ReviewTable):
                 f"The second opinion disputes {name}. Their Dice is {row['agreement']:.2f}, where "
                 f"{usual.agreement:.2f} is usual."
             )
-        otherwise = f"The findings speak against {name}." if has_fault(row) else "Nothing stands out in this cohort."
+        otherwise = f"The findings speak against {name}." if has_fault(row) else "No check has flagged this mask."
         reason = f"{' '.join(sentences) or otherwise} {self.shortage}".strip()
         kept = {column: cell for column, cell in _without_spreads(row).items() if column not in (_SIZE, _DISPUTED)}
         suspicion = of_dispute + of_look + suspicion_of_findings(kinds_in(row["findings"]))

@@ -194,7 +194,8 @@ def select_cases(cases: Sequence[Case], split: Members, section: str = "test") -
             f"None of the {len(cases)} cases, such as {cases[0].source}, is among these weights' {section} cases. "
             f"Give cases of other patients, or use {others}."
         )
-    logger.info("Section %r holds %d of the %d labelled cases.", section, len(chosen), len(cases))
+    if split:
+        logger.info("Section %r holds %d of the %d labelled cases.", section, len(chosen), len(cases))
     return chosen
 
 

@@ -150,8 +150,9 @@ class ReviewTable(Table[ReviewNote]):
         self._write_csvs(entries, notes)
         if not all(entry.has_calibration or entry.is_audited for entry in entries.values()):
             logger.warning(
-                "There are no intervals or verdicts without a calibration. Run monai-uq calibrate on labelled cases, "
-                "and pass what it writes as the calibration. Intervals need %d patients, and decisions need %d.",
+                "There are no intervals or verdicts without a calibration. Run monai-uq calibrate, or "
+                "monai_uq.calibrate in Python, on labelled cases, and pass what it writes as the calibration. "
+                "Intervals need %d patients, and decisions need %d.",
                 Guarantee().patients_needed,
                 PATIENTS_NEEDED,
             )
