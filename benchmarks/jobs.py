@@ -28,6 +28,7 @@ from measuring import print_table
 
 import monai_uq
 from monai_uq.base.machine import num_cores, peak_memory
+from monai_uq.base.processes import using_threads
 from monai_uq.runs.record import read_record
 from monai_uq.workflow import batch
 
@@ -37,18 +38,17 @@ def main(arguments=None):
     parser.add_argument("data", type=Path, help="the folder of the real data sets")
     parser.add_argument("--work", type=Path, required=True, help="keeps the inputs that are made from them")
     parser.add_argument("--many", type=int, nargs="+", metavar="N", help="time so many tiny cases instead")
-    parser.add_argument("--without_cluster", action="store_true")
     options = parser.parse_args(arguments)
     logging.getLogger("monai_uq").setLevel(logging.ERROR)
     if options.many:
         print_many_cases(options.work, options.many)
     else:
-        print_side_by_side(workloads(options.data, options.work), options.work, not options.without_cluster)
+        print_side_by_side(workloads(options.data, options.work), options.work)
 
 
 def workloads(data, work):
     """By its title, the function, the model and the cases of each. The nuclei have had no part in any tuning."""
-    hippocampi, nuclei = sorted(data.glob("Task04_Hippocampus/imagesTr/h*"))[:60], data / "nuclei"
+    hippocampi, nuclei = sorted(data.glob("Task04_Hippocampus/imagesTr/h*"))[:40], data / "nuclei"
     return {
         "`evaluate`, hard masks of cardiac MRI": (monai_uq.evaluate, *shifted_heart_masks(data, work / "hearts")),
         "`predict`, hard masks of a large drawn CT": (monai_uq.predict, *copies_of_a_ct(work / "ct")),
@@ -85,30 +85,36 @@ def copies_of_a_ct(folder, count=16):
     return folder / "masks", folder / "images"
 
 
-def print_side_by_side(loads, work, with_cluster):
-    rows = []
+def print_side_by_side(loads, work):
+    runs = {title: {} for title in loads}
     for title, load in loads.items():
         # The first call loads libraries.
         timed(load, work, jobs=1, shard="0/100")
-        one, default = timed(load, work, jobs=1), timed(load, work)
-        rows.append([title, one, default])
-    if with_cluster:
-        with local_cluster() as cluster:
-            # The workers have imported the package before they are timed, as this process has.
-            timed(next(iter(loads.values())), work, scheduler=cluster.scheduler_address, shard="0/10")
-            for row, load in zip(rows, loads.values(), strict=True):
-                row.append(timed(load, work, scheduler=cluster.scheduler_address))
-    head = [f"On {num_cores()} cores", "Cases", "`--jobs 1`", "Default", *["Dask"] * with_cluster]
-    print_table([*head, "Jobs by default", "Memory, one job and default", "Same tables"], map(cells_of, rows))
+        runs[title] |= {"one": timed(load, work, jobs=1), "default": timed(load, work)}
+        if isinstance(load[1], str):
+            # One job of a network has a thread on each core, and so gains from them too.
+            with using_threads(1):
+                runs[title]["one core"] = timed(load, work, jobs=1)
+    with local_cluster() as cluster:
+        # The workers have imported the package before they are timed, as this process has.
+        timed(next(iter(loads.values())), work, scheduler=cluster.scheduler_address, shard="0/10")
+        for title, load in loads.items():
+            runs[title]["dask"] = timed(load, work, scheduler=cluster.scheduler_address)
+    rows = []
+    for title, own in runs.items():
+        rows.append(row_of(title, own["one"], own["default"], own["dask"]))
+        if "one core" in own:
+            rows.append(row_of("The same, beside one job on one core", own["one core"], own["default"], own["dask"]))
+    head = [f"On {num_cores()} cores", "Cases", "`--jobs 1`", "Default", "Dask", "Jobs by default"]
+    print_table([*head, "Memory, one job and default", "Same `cases.csv`"], rows)
 
 
-def cells_of(row):
-    title, one, *others = row
-    seconds = [f"{run['seconds']:.1f} s, {one['seconds'] / run['seconds']:.2f} times as fast" for run in others]
-    memory = f"{one['gigabytes']:.1f} and {others[0]['gigabytes']:.1f} GB"
-    same = max(difference(one["table"], run["table"]) for run in others)
-    agreement = "yes" if same == 0 else f"within {same:.0e}"
-    return [title, len(one["table"]), f"{one['seconds']:.1f} s", *seconds, others[0]["jobs"], memory, agreement]
+def row_of(title, one, default, dask):
+    times = [f"{run['seconds']:.1f} s ({one['seconds'] / run['seconds']:.2f} times)" for run in (default, dask)]
+    memory = f"{one['gigabytes']:.1f} and {default['gigabytes']:.1f} GB"
+    largest = max(difference(one["table"], run["table"]) for run in (default, dask))
+    same = "yes" if largest == 0 else f"within {largest:.0e}"
+    return [title, len(one["table"]), f"{one['seconds']:.1f} s", *times, default["jobs"], memory, same]
 
 
 def difference(first, second):
@@ -134,7 +140,7 @@ def watching_memory():
     gigabytes, has_ended = [0.0], threading.Event()
 
     def watch():
-        while not has_ended.wait(1):
+        while not has_ended.wait(2):
             with suppress(psutil.Error):
                 family = [psutil.Process(), *psutil.Process().children()]
                 gigabytes.append(sum(process.memory_full_info().pss for process in family) / 1e9)

@@ -93,7 +93,8 @@ class BatchEvaluator(OpenEvaluator):
         self.state.epoch, self.state.max_epochs, self.state.iteration = global_epoch - 1, max(global_epoch, 1), 0
         # One step more, in which the loop ends. A process without cases must still meet the others.
         self.state.epoch_length = len(self.batch.own_cases) + 1
-        self._case_steps = self.batch.steps_in_this_process(self.data_loader.num_workers)  # type: ignore[attr-defined]
+        loader: Made = self.data_loader
+        self._case_steps = self.batch.steps_in_this_process(loader.num_workers)
         with self.batch.running(), closing(self._case_steps):
             Engine.run(self, range(self.state.epoch_length), self.state.max_epochs)
 

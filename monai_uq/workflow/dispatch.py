@@ -1,7 +1,7 @@
 """The one loop over cases. It gives each to the workers, and outlasts those that die."""
 
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 
 from monai_uq.cases.case import Case
@@ -39,7 +39,7 @@ class Dispatcher:
         self._queue, self._running = CaseQueue(cases, work.marks), dict[Future, Case]()
         self._has_begun = False
 
-    def attempts(self, start: Callable[[Sequence[Case]], Workers]) -> Iterator[tuple[Case, Attempt]]:
+    def attempts(self, start: Callable[[Sequence[Case]], Workers]) -> Generator[tuple[Case, Attempt], None, None]:
         """Yield each case as it ends. Closing this iterator stops the workers that ``start`` has given."""
         try:
             self.workers = start([*self._queue.usual, *self._queue.suspects])

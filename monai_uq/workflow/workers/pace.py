@@ -22,7 +22,7 @@ from monai_uq.workflow.workers.workers import ThisProcess, Workers
 # Forking and ending a pool, with a margin; and importing torch and MONAI afresh.
 _SECONDS_TO_FORK, _SECONDS_TO_START = 0.5, 7.0
 # The first case also loads libraries, which may take this long. Less work than the other figure says little.
-_SECONDS_TO_WARM_UP, _MIN_SECONDS = 2.0, 0.2
+_SECONDS_TO_WARM_UP, _MIN_SECONDS = 2.0, 0.1
 _MEMORY_SHARE = 0.8
 
 
@@ -49,10 +49,9 @@ class PacedProcess(ThisProcess):
     def successors(self, waiting: Sequence[Case]) -> Workers | None:
         if self._seconds < _MIN_SECONDS or len(waiting) < 2 or not self._may_move:
             return None
-        later_seconds, num_later = self._seconds - self._first_seconds, self._num_predicted - 1
         jobs = fastest_jobs(
             len(waiting),
-            later_seconds / num_later if num_later else max(self._seconds - _SECONDS_TO_WARM_UP, 0),
+            self._seconds_of_a_case(),
             self._processor_seconds / self._seconds,
             int(_MEMORY_SHARE * available_memory() / self._memory_of_a_job(waiting)),
             torch.get_num_threads(),
@@ -67,6 +66,12 @@ class PacedProcess(ThisProcess):
     @cached_property
     def _may_fork(self) -> bool:
         return may_fork(self.shipment.model)
+
+    def _seconds_of_a_case(self) -> float:
+        if self._num_predicted > 1:
+            return (self._seconds - self._first_seconds) / (self._num_predicted - 1)
+        # Forking in vain costs so little that a guess will do.
+        return max(self._seconds - _SECONDS_TO_WARM_UP, self._seconds / 3 if self._may_fork else 0)
 
     def _memory_of_a_job(self, waiting: Sequence[Case]) -> float:
         """Return the bytes that a process needs for the largest case, if its memory grows as its files do."""
