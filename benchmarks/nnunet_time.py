@@ -8,6 +8,7 @@ figure that is not a time. Delete its figures/ to measure those again, which tak
 
 import argparse
 import json
+import math
 import os
 import shutil
 import subprocess
@@ -15,17 +16,21 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from unittest.mock import patch
 
 import nibabel as nib
 import nnunet_yardstick
 import numpy as np
 import torch
 from measuring import print_table
+from nibabel.processing import resample_to_output
 
 import monai_uq
+from monai_uq.models import nnunet
+from monai_uq.uncertainty import top_classes
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
-from hand_set_nnunet import write_nnunet
+from hand_set_nnunet import write_fold, write_nnunet
 
 THEIRS = "from nnunetv2.inference.predict_from_raw_data import predict_entry_point as main; main()"
 # Windows that do not overlap hold as much memory, in a quarter of the time.
@@ -116,15 +121,12 @@ def write_full_width(model, folder):
     architecture = plans["configurations"]["3d_fullres"]["architecture"]
     layers = architecture["arch_kwargs"]
     layers["features_per_stage"] = [32 * 2**stage for stage in range(layers["n_stages"])]
-    for file in sorted(model.glob("fold_*/checkpoint_final.pth")):
-        torch.manual_seed(int(file.parent.name.removeprefix("fold_")))
+    for fold in range(5):
+        torch.manual_seed(fold)
         network = get_network_from_plans(
             architecture["network_class_name"], layers, architecture["_kw_requires_import"], 1, 3
         )
-        checkpoint = {"trainer_name": "nnUNetTrainer", "init_args": {"configuration": "3d_fullres"}}
-        checkpoint |= {"network_weights": network.state_dict(), "inference_allowed_mirroring_axes": (0, 1, 2)}
-        (folder / file.parent.name).mkdir(parents=True)
-        torch.save(checkpoint, folder / file.parent.name / file.name)
+        write_fold(folder, fold, network.state_dict(), (0, 1, 2))
     (folder / "plans.json").write_text(json.dumps(plans))
     shutil.copy(model / "dataset.json", folder)
 
@@ -146,6 +148,45 @@ def memory_of_many_classes():
         values = np.kron(coarse.astype(np.float32) + 0.01, np.ones(np.floor_divide(CT_SHAPE, coarse.shape), np.float32))
         nib.save(nib.Nifti1Image(values, np.diag([1.5, 1.5, 1.5, 1])), folder / "ct.nii")
         return run("-c", WITHOUT_OVERLAP, model, folder / "ct.nii", folder / "out")[1]
+
+
+def write_with_absent_classes(model, folder):
+    """Write two folds of the model with 97 more classes, whose random logits lie around the mean of the real three."""
+    generator = torch.manual_seed(0)
+    for fold, weights in enumerate(monai_uq.open_model(model, folds=[0, 1]).predictor.list_of_parameters):
+        for name in [name for name in weights if "seg_layers" in name]:
+            real = weights[name]
+            noise = torch.randn(CT_CLASSES - len(real), *real.shape[1:], generator=generator)
+            absent = real.mean(dim=0) + 0.3 * real.std() * noise - (3 if name.endswith("bias") else 0)
+            weights[name] = torch.cat([real, absent])
+        write_fold(folder, fold, weights, (0, 1, 2))
+    description = json.loads((model / "dataset.json").read_text())
+    description["labels"] |= {f"absent {value}": value for value in range(3, CT_CLASSES)}
+    (folder / "dataset.json").write_text(json.dumps(description))
+    shutil.copy(model / "plans.json", folder)
+    return folder
+
+
+def changed_by_top_classes(model, scans):
+    """Return the share of the foreground whose label the top-class path changes, as the scans are and resampled."""
+    with tempfile.TemporaryDirectory() as folder:
+        opened = monai_uq.open_model(write_with_absent_classes(model, Path(folder)), mirror=False)
+        shares = {}
+        for name, spacing in {"as they are": (1, 1, 1), "resampled": (0.7, 0.7, 2)}.items():
+            images = Path(folder, name)
+            images.mkdir()
+            for scan in scans:
+                nib.save(resample_to_output(nib.load(scan), spacing, mode="nearest"), images / scan.name)
+            labels = []
+            for most_values in (math.inf, 0):
+                with (
+                    patch.object(top_classes, "MAX_DENSE_VALUES", most_values),
+                    patch.object(nnunet, "MAX_VALUES_FOR_ITS_LABEL", most_values),
+                ):
+                    monai_uq.predict(opened, images, out := Path(folder, f"{name} {most_values}"), jobs=1)
+                labels.append(labels_in(out))
+            shares[name] = np.count_nonzero(labels[0] != labels[1]) / np.count_nonzero(labels[0])
+    return shares
 
 
 def main(arguments=None):
@@ -185,6 +226,8 @@ def main(arguments=None):
     print(f"The folds' validation Dice is {np.mean([own['foreground_mean']['Dice'] for own in summaries]):.3f}.")
     gigabytes = kept(figures / "memory.json", memory_of_many_classes)
     print(f"100 classes on a scan of {' x '.join(map(str, CT_SHAPE))} voxels take {gigabytes:.1f} GB.")
+    for name, share in kept(figures / "top_classes.json", changed_by_top_classes, model, scans[:3]).items():
+        print(f"With 97 absent classes, the top-class path relabels {share:.2%} of three hippocampi, {name}.")
 
 
 if __name__ == "__main__":

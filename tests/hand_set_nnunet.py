@@ -44,11 +44,15 @@ def write_nnunet(folder, grid, patch_size, spacing, num_folds=2, mirror_axes=(2,
     (folder / "dataset.json").write_text(json.dumps(description))
     for fold in range(num_folds):
         torch.manual_seed(fold)
-        checkpoint = {"trainer_name": "nnUNetTrainer", "init_args": {"configuration": "3d_fullres"}}
-        checkpoint |= {"network_weights": weights(grid, layers, noise), "inference_allowed_mirroring_axes": mirror_axes}
-        (folder / f"fold_{fold}").mkdir(exist_ok=True)
-        torch.save(checkpoint, folder / f"fold_{fold}" / "checkpoint_final.pth")
+        write_fold(folder, fold, weights(grid, layers, noise), mirror_axes)
     return folder
+
+
+def write_fold(folder, fold, network_weights, mirror_axes):
+    checkpoint = {"trainer_name": "nnUNetTrainer", "init_args": {"configuration": "3d_fullres"}}
+    checkpoint |= {"network_weights": network_weights, "inference_allowed_mirroring_axes": mirror_axes}
+    (folder / f"fold_{fold}").mkdir(parents=True, exist_ok=True)
+    torch.save(checkpoint, folder / f"fold_{fold}" / "checkpoint_final.pth")
 
 
 @torch.no_grad()

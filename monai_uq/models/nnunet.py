@@ -72,7 +72,7 @@ class NnUNetModel(Model):
         mirror: False is nnU-Net's ``--disable_tta``.
         seed: of the outlines. Nothing else is random.
         postprocessing: the ``postprocessing.json`` to apply to the label. ``nnUNetv2_predict`` applies none.
-        num_samples: the passes through each fold, each under another mirror; by default all mirrors.
+        num_samples: the passes through each fold, each under a different mirror; by default all mirrors.
         tolerance: ends a window's passes once they agree, as :class:`Agreement` describes.
         amp: False keeps the passes that we run ourselves in float32.
     """
@@ -120,11 +120,12 @@ class NnUNetModel(Model):
         """Set the passes over a window, and from them the number of samples, their source and the description."""
         num_folds = len(self.folder.folds)
         self.passes = spread_passes(num_folds, self._mirror_axes)[: num_folds * passes_a_fold]
-        self.num_samples, num_mirrors = len(self.passes), len({step.flips for step in self.passes})
+        self.num_samples, self.passes_a_fold = len(self.passes), passes_a_fold
+        num_mirrors = len({step.flips for step in self.passes})
         sources = [name for name, count in (("mirrors", num_mirrors), ("folds", num_folds)) if count > 1]
         self.source = "+".join(sources) or ONE_SAMPLE
         count = f"{'up to ' if self.tolerance else ''}{self.num_samples} sample(s)"
-        self.description = f"nnU-Net: {count} from {num_folds} fold(s) and {num_mirrors} mirror(s)"
+        self.description = f"nnU-Net: {count} from {num_folds} fold(s) and {passes_a_fold} mirror(s) for each"
         if self.num_samples == 1:
             self.description += ", so there is no epistemic map"
 
@@ -175,8 +176,11 @@ class NnUNetModel(Model):
     @property
     def _uses_its_predictor(self) -> bool:
         """Whether the options ask for just what ``nnUNetv2_predict`` does, which on a GPU is in mixed precision."""
-        has_all_passes = self.num_samples == len(self.folder.folds) * self._num_mirrors and not self.tolerance
-        return has_all_passes and (self.amp or self.device.type != "cuda")
+        return self._takes_all_passes and (self.amp or self.device.type != "cuda")
+
+    @property
+    def _takes_all_passes(self) -> bool:
+        return self.passes_a_fold == self._num_mirrors and not self.tolerance
 
     def _predict_every_class(self, scan: Scan) -> SampledPrediction:
         from nnunetv2.inference.export_prediction import convert_predicted_logits_to_segmentation_with_correct_shape
@@ -215,8 +219,8 @@ class NnUNetModel(Model):
         image, data, affine = scan.image, scan.item["data"], self._network_affine(scan)
         if self._uses_its_predictor:
             logger.warning(
-                "%s: is too large to hold all %d classes, so its label may differ from that of nnUNetv2_predict where "
-                "two classes are nearly tied.",
+                "%s: is too large to hold all %d classes, so its label may differ from that of nnUNetv2_predict at a "
+                "few voxels on the edges of structures.",
                 source_of(image),
                 len(self.labels),
             )
@@ -267,8 +271,10 @@ class NnUNetModel(Model):
         return replace(scan, item={**scan.item, "data": change(scan.item["data"])})
 
     def calibration_key(self) -> CalibrationKey:
-        # Only the parts that two keys both have are compared, and released keys have none for a tolerance.
-        count = f"up to {self.num_samples} at tolerance {self.tolerance:g}" if self.tolerance else self.num_samples
+        count: int | str = self.num_samples
+        if not self._takes_all_passes:
+            # Only the parts that two keys both have are compared, and released keys have none for a tolerance.
+            count = f"{self.passes_a_fold} per fold" + (f", tolerance {self.tolerance:g}" if self.tolerance else "")
         steps = digest(self.postprocessing) if self.postprocessing else "none"
         return {MODEL: self._checksum, "source": self.source, "num_samples": count, "postprocessing": steps}
 

@@ -6,6 +6,7 @@ import os
 import shutil
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import nibabel as nib
@@ -174,6 +175,20 @@ def test_its_splits_say_which_fold_held_a_case_out(root, tmp_path, monkeypatch, 
         assert ("1 patient(s) have scans" in caplog.text) == is_split
 
 
+@pytest.mark.parametrize("name", MODELS)
+def test_our_own_loop_over_all_passes_gives_what_its_predictor_does(root, name, tmp_path):
+    """No window of these barely trained models meets so small a tolerance."""
+    images, model = raw_folder(root, name) / "imagesTs", monai_uq.open_model(model_folder(root, name))
+    monai_uq.predict(model, images, tmp_path / "its")
+    monai_uq.predict(model_folder(root, name), images, tmp_path / "ours", tolerance=1e-9, amp=False)
+    for case in NEW_SCANS:
+        its, ours = (partial(saved, tmp_path / run, case) for run in ("its", "ours"))
+        assert (ours("seg") == its("seg")).mean() > 0.998
+        assert ours("samples_spent").max() == pytest.approx(model.num_samples, abs=0.01)
+        for map_name in ("prob", "epistemic"):
+            np.testing.assert_allclose(ours(map_name), its(map_name), atol=1e-3)
+
+
 def test_a_calibration_of_the_saved_labels_of_its_folds_still_applies(root, tmp_path):
     """Earlier releases calibrated on those as on any hard masks, and knew the model by its weights alone."""
     model, raw = monai_uq.open_model(model_folder(root, "3d")), raw_folder(root, "3d")
@@ -279,6 +294,21 @@ def test_what_cannot_work_is_refused_with_its_reason(root, tmp_path):
     torch.save({"network_weights": Trap(tmp_path / "ran")}, folder / "fold_1" / "checkpoint_final.pth")
     assert "could run code" in refusal(monai_uq.open_model, folder)
     assert not (tmp_path / "ran").exists()
+
+
+def test_the_label_app_serves_it_with_fewer_passes(root, tmp_path, monkeypatch):
+    pytest.importorskip("monailabel")
+    model, studies = model_folder(root, "3d"), tmp_path / "studies"
+    studies.mkdir()
+    scan = shutil.copy(raw_folder(root, "3d") / "imagesTs" / "turned_0000.nii.gz", studies / "turned.nii.gz")
+    main(["label-app", str(tmp_path / "app"), "--model", str(model), "--num_samples", "3", "--tolerance", "0.08"])
+    app = start_app(read_app(tmp_path / "app"), studies, monkeypatch)
+    served = app.infer({"model": "segmentation", "image": "turned"})["params"]["scores"]["confidence"]
+    few, every = (
+        monai_uq.predict(model, scan, tmp_path / str(len(options)), **options).rows[0]["confidence"]
+        for options in ({"num_samples": 3, "tolerance": 0.08}, {})
+    )
+    assert served == pytest.approx(few, abs=1e-4) != every
 
 
 @pytest.mark.parametrize("name", ["3d", "regions"])

@@ -107,7 +107,7 @@ def test_fewer_passes_give_the_maps_of_just_those_passes(folder, tmp_path, capsy
     image = np.random.default_rng(0).uniform(0.1, 2, (17, 13, 12))
     images = write_scan(tmp_path / "images", [image], np.eye(4))
     main(["predict", str(folder), str(images), "--output_dir", str(tmp_path / "out"), "--num_samples", "1"])
-    assert "3 sample(s) from 3 fold(s) and 3 mirror(s)" in capsys.readouterr().err
+    assert "3 sample(s) from 3 fold(s) and 1 mirror(s) for each" in capsys.readouterr().err
     maps, passes = maps_in(tmp_path / "out"), [(0, ()), (1, (2, 3, 4)), (2, (2, 3))]
     label, mean, epistemic = plain_reference(monai_uq.open_model(folder), image, passes)
     assert maps.keys() == {"seg", "prob", "aleatoric", "epistemic"}
@@ -160,7 +160,7 @@ def test_a_calibration_and_a_run_hold_only_for_their_own_passes(folder, tmp_path
     assert key() == key(num_samples=8) == key(tolerance=0) == key(amp=False)
     released = monai_uq.Calibration({"source": "mirrors+folds", "num_samples": 24})
     assert not released.differences(json.loads(key()))
-    assert released.differences(json.loads(key(tolerance=0.08))) == ["num_samples 24, not up to 24 at tolerance 0.08"]
+    assert released.differences(json.loads(key(tolerance=0.08))) == ["num_samples 24, not 8 per fold, tolerance 0.08"]
     others = [{"num_samples": 1}, {"num_samples": 2}, {"mirror": False}, {"tolerance": 0.08}, {"tolerance": 0.04}]
     assert len({key(), *(key(**options) for options in others)}) == 1 + len(others)
 
@@ -168,8 +168,9 @@ def test_a_calibration_and_a_run_hold_only_for_their_own_passes(folder, tmp_path
     fit = monai_uq.calibrate(folder, study, tmp_path / "fit", level=0.5, confidence=0.5, num_copies=0, **few)
     run = monai_uq.evaluate(folder, study, tmp_path / "out", fit.calibration, **few)
     assert all(row["calibrated"] for row in run.rows)
-    for other, named in (({"num_samples": 2}, "tolerance"), ({"tolerance": 0.08}, "num_samples")):
-        assert named in refusal(monai_uq.predict, folder, study / "images", tmp_path / "no", fit.calibration, **other)
+    for other, named in (({"num_samples": 2}, "not 2 per fold,"), ({}, "not 24")):
+        message = refusal(monai_uq.predict, folder, study / "images", tmp_path / "no", fit.calibration, **other)
+        assert f"num_samples 2 per fold, tolerance 0.08, {named}" in message
 
     for name, num_samples in (("repeated", 1), ("repeated", 2), ("fresh", 2)):
         monai_uq.predict(folder, study / "images" / "case00.nii.gz", tmp_path / name, num_samples=num_samples)
