@@ -34,6 +34,13 @@ def held_out_folds(folder: NnUNetFolder, cases: Sequence[Case]) -> dict[str, str
             len(fold_of),
             len(cases),
         )
+        if left_out := [case.name for case in cases if case.name not in fold_of]:
+            logger.warning(
+                "%d case(s), such as %s, are left out, because none of the folds in use (%s) has held them out.",
+                len(left_out),
+                left_out[0],
+                ", ".join(folder.folds),
+            )
         _warn_of_split_patients(cases, known, fold_of)
     if fold_of and folder.checkpoint != FINAL:
         logger.warning("If %s was chosen by these cases, their errors come out too small.", folder.checkpoint)

@@ -159,6 +159,7 @@ def test_its_splits_say_which_fold_held_a_case_out(root, tmp_path, monkeypatch, 
         alone = monai_uq.assess(model, scan, folds=[fold], mirror=False).map("prob").numpy()
         np.testing.assert_allclose(saved(tmp_path / "out", case, "prob"), np.moveaxis(alone, 0, -1), atol=1e-4)
     assert "patient(s) have scans" not in caplog.text
+    assert "none of the folds in use (0, 3) has held them out" in caplog.text
 
     monkeypatch.delenv("nnUNet_preprocessed")
     shutil.copy(path, model)
