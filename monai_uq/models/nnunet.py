@@ -279,7 +279,7 @@ class NnUNetModel(Model):
         return {MODEL: self._checksum, "source": self.source, "num_samples": count, "postprocessing": steps}
 
     def settings(self) -> dict[str, object]:
-        return super().settings() | {"nnunetv2": version("nnunetv2"), "folds": self.folder.folds}
+        return super().settings() | {"nnunetv2": version("nnunetv2"), "folds": self.folder.folds, "amp": self.amp}
 
     def truth_of_case(self, case: Case, prediction: Prediction) -> Truth:
         """Return a case's ground truth. Labels that no dataset.json describes have the model's own ignore label."""
