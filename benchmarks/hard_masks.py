@@ -87,7 +87,8 @@ def case_rows(work, repeats):
 
 def command_rows(work):
     for command in (monai_uq.evaluate, monai_uq.calibrate):
-        seconds, megabytes = run(command, work / "many", work / "cases.csv")
+        labels = {value: f"label {value}" for value in range(1, drawn_ct.NUM_STRUCTURES + 1)}
+        seconds, megabytes = run(command, work / "many", work / "cases.csv", labels=labels)
         yield f"`{command.__name__}`", f"{seconds:.1f}", f"{megabytes:.0f}"
 
 

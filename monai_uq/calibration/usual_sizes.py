@@ -51,6 +51,8 @@ def outlying_sizes(cohort: CohortFigures) -> Iterator[tuple[int, int, Finding]]:
             elif strongest[case, column] <= _OUTLYING:
                 detail += ", and its outline follows the image's edges less than is usual"
             elif abs(plain[case, column]) <= _OUTLYING:
+                detail += ", and that does not fit the sizes of the structures beside it"
+            elif abs(plain[case, column]) <= _OUTLYING:
                 detail += ", which does not fit its neighbours' sizes"
             yield case, value, Finding("size", detail)
 

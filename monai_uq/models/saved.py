@@ -39,6 +39,8 @@ from monai_uq.prediction.voxel_sets import group_by_value
 from monai_uq.prediction.way_back import WayBackByBox
 from monai_uq.uncertainty.activation import Activation
 
+_ONE_MASK = ". One mask a scan gives no map or confidence, but monai-uq audit can judge such masks without labels"
+
 
 class SavedPredictions(Model):
     """Each member is a sample. A case lists its members' files as its predictions.
@@ -61,11 +63,11 @@ class SavedPredictions(Model):
         self.shows_doubt = self.has_probabilities or len(forms) > 1
         self.maps = VARIANCES if len(self.labels) > MAX_SAVED_CLASSES else ("prob", *VARIANCES)
         held = " and ".join(dict.fromkeys(form.value for form in forms))
-        self.description = f"saved predictions: {len(forms)} member(s) with {held}"
+        self.description = f"saved predictions, as {held}" + (f" from {len(forms)} members" if forms[1:] else "")
         if len(forms) == 1 and self.has_probabilities:
             self.description += ", so there is no epistemic map"
         elif not self.has_probabilities:
-            self.description += ", so there is no aleatoric map" if forms[1:] else ", so there is no map or confidence"
+            self.description += ", so there is no aleatoric map" if forms[1:] else _ONE_MASK
 
     def load(self, case: Case) -> Scan:
         stored = read_scan(case.sources[0], case.phase)

@@ -26,6 +26,6 @@ def write_prices(rows: Sequence[Mapping[str, float]], path: Path) -> None:
         for row in rows:
             line = f"{row['min_dice']:8.2f} {row['share_to_review']:10.0%} {row['share_wrongly_accepted']:17.1%}"
             among_accepted = row["share_wrong_among_accepted"]
-            lines.append(line if math.isnan(among_accepted) else f"{line} {among_accepted:16.1%}")
+            lines.append(f"{line} {'too few' if math.isnan(among_accepted) else format(among_accepted, '.1%'):>16}")
         head = "min_dice  to review  wrongly accepted  of the accepted"
-        logger.info("The price of a decision, as in %s:\n%s\n%s", path, head, "\n".join(lines))
+        logger.info("How these patients would fare at each --min_dice, as in %s:\n%s\n%s", path, head, "\n".join(lines))
