@@ -53,3 +53,11 @@ def test_the_stroke_papers_experiment_scores_each_patient_once_and_every_size(tm
     epistemic = [row for row in read_table(tmp_path / "sizes" / "variances.csv") if row["figure"] == "epistemic"]
     assert {(row["source"], row["patients"]) for row in epistemic} == set(product(["dropout", "ensemble"], "47"))
     assert all(0 < float(row["low"]) <= float(row["value"]) <= float(row["high"]) for row in epistemic)
+
+
+@pytest.mark.slow
+def test_the_benchmark_of_hard_masks_times_each_form_and_finds_monais_distances(tmp_path):
+    finished = run_module("hard_masks", "--work", tmp_path, "--shape", 64, 64, 40, "--repeats", 1, cwd=BENCHMARKS)
+    rows = {line.split(" | ")[0]: line for line in finished.stdout.splitlines()}
+    assert {"| 104 files of one structure", "| `calibrate`"} <= rows.keys(), finished.stderr
+    assert rows["| Ours"].endswith("| 0.00 |")
