@@ -158,8 +158,13 @@ class ReviewTable(Table[ReviewNote]):
             )
         if batch:
             logger.warning("%s %s", batch.notice, advice)
-        elif num_void := sum(entry.has_void_part for entry in entries.values()):
-            logger.warning("%d case(s) are unfamiliar or failed, wholly or in part. Their reason says why.", num_void)
+        elif void := [case for case, entry in entries.items() if entry.has_void_part]:
+            logger.warning(
+                "No promise holds for %d case(s), wholly or in part, such as %s. Their reason in cases.csv says why: "
+                "a scan may be unfamiliar, or a structure missing.",
+                len(void),
+                void[0],
+            )
         return {}
 
     def _write_csvs(self, entries: dict[str, ReviewEntry], notes: Notes[ReviewNote]) -> None:
