@@ -262,5 +262,8 @@ def _with_structures(
         more = f" and {len(to_review) - _MAX_NAMED} more" if to_review[_MAX_NAMED:] else ""
         sentences.append(f"Review {', '.join(name_of(value, names) for value in to_review[:_MAX_NAMED])}{more}.")
         sentences += [structures[value].reason for value in to_review[:_MAX_NAMED] if structures[value].is_void]
+        worst = structures[to_review[0]]
+        if not (case.reason or worst.is_void):
+            sentences.append(f"For {name_of(to_review[0], names)}: {worst.reason}" if to_review[1:] else worst.reason)
     limit = float(np.min([case.accepted_up_to, *limits]))
     return replace(case, reason=" ".join(filter(None, sentences)), accepted_up_to=limit, structures=structures)

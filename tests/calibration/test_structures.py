@@ -56,7 +56,7 @@ def test_a_structure_has_a_threshold_of_its_own(organs, tmp_path):
         pd.read_csv(tmp_path / "cases.csv").to_dict("records"),
         pd.read_csv(tmp_path / "structures.csv"),
     )
-    assert (case["decision"], case["reason"]) == ("review", "Review left kidney.")
+    assert (case["decision"], case["reason"]) == ("review", "Review left kidney. Its Dice may be below 0.999.")
     assert structures["reason"].fillna("").tolist() == ["", "Its Dice may be below 0.999.", "", "", ""]
     # A lower one can accept what the general one would not, as far as the case's own Dice allows.
     assert (
