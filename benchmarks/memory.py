@@ -207,7 +207,7 @@ def main(arguments=None):
     if options.runs:
         head = ["Network", "Scan", "Samples", "Seconds", "Outside the network, after the imports", "Peak GB"]
         rows = [time_network(RUNS[name], checkouts, options.clock) for name in options.runs]
-        print_table([*head, "Outside the network, new / old"] if options.rival else head, rows)
+        print_table([*head, "Outside the network, ours / rival"] if options.rival else head, rows)
     if options.saved:
         options.work.mkdir(parents=True, exist_ok=True)
         rows = [time_saved(count, options.work.resolve(), options.clock) for count in options.saved]

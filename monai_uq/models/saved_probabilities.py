@@ -148,5 +148,6 @@ class _Member:
 
 
 def _inverse(turn: np.ndarray) -> np.ndarray:
+    """Return the turn that undoes this one."""
     axes = turn[:, 0].argsort()
     return np.column_stack([axes, turn[axes, 1]])

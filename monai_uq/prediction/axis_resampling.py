@@ -26,12 +26,12 @@ class AxisByAxis(TorchFunctionMode):
     ) -> Made:
         kwargs = kwargs or {}
         if func is functional.affine_grid and _only_zooms_and_shifts(args[0]):
-            self._theta, size = args
-            self._stand_in = torch.tensor(False).expand(1, *size[2:], len(size) - 2)
+            self._theta, self._size = args
+            self._stand_in = torch.tensor(False).expand(1, *self._size[2:], len(self._size) - 2)
             return self._stand_in
         if func is functional.grid_sample and args[1] is self._stand_in:
             assert (kwargs["mode"], kwargs["padding_mode"]) == ("bilinear", "border")
-            return _resample(args[0], self._theta[0], args[1].shape[1:-1], kwargs["align_corners"])
+            return _resample(args[0], self._theta[0], self._size[2:], kwargs["align_corners"])
         return func(*args, **kwargs)
 
 

@@ -10,7 +10,7 @@ from typing_extensions import Self
 NUM_KEPT = 4
 # Voxels times classes. Up to here, holding them all takes about a gigabyte.
 MAX_DENSE_VALUES = 1 << 26
-# Of up to so many classes, a scan holds all whatever its size.
+# Of up to so many classes, a scan holds all whatever its size, since its "prob" map is written.
 MAX_DENSE_CLASSES = 16
 # So many voxels are worked on at once, which bounds the memory of every step.
 _BLOCK = 1 << 16
