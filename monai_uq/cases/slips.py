@@ -50,4 +50,4 @@ def _is_slip(group: str, other: str, num_patients: Mapping[str, int]) -> bool:
     if numbers[0] != numbers[1]:
         return False
     is_rare = num_patients[group] <= _RARE_SHARE * num_patients[other]
-    return letters[0] == letters[1] or (is_rare and SequenceMatcher(None, *letters).ratio() >= _LIKENESS)
+    return letters[0] == letters[1] or (is_rare and SequenceMatcher(None, letters[0], letters[1]).ratio() >= _LIKENESS)
