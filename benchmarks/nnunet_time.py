@@ -24,6 +24,7 @@ import numpy as np
 import torch
 from measuring import print_table
 from nibabel.processing import resample_to_output
+from scipy.ndimage import uniform_filter
 
 import monai_uq
 from monai_uq.models import nnunet
@@ -107,7 +108,7 @@ def kept(path, measure, *arguments):
 def accuracy(model, data, options):
     opened = monai_uq.open_model(model, **options)
     with tempfile.TemporaryDirectory() as out:
-        summary = monai_uq.evaluate(opened, data, out).summary
+        summary = monai_uq.evaluate(opened, data, out, jobs=1).summary
         spent = [nib.load(file).get_fdata().max() for file in Path(out).glob("*/*_samples_spent.nii.gz")]
     passes = float(np.mean(spent or opened.num_samples))
     return {"passes": passes} | {name: summary[name] for name in ("mean_dice", "error_auroc", "spearman")}
@@ -140,12 +141,13 @@ def write_wide_scan(source, folder):
 
 
 def memory_of_many_classes():
-    """Return the peak gigabytes for a drawn scan of 99 organs, with a tiny network so that the maps take them all."""
+    """Return the peak gigabytes for a drawn scan of 99 organs, with a tiny network that doubts only their edges."""
     with tempfile.TemporaryDirectory() as name:
         folder, coarse = Path(name), np.zeros((8, 8, 6), dtype=np.uint8)
         coarse[1:7, 1:7, 1:5].flat = np.arange(144) % CT_CLASSES
-        model = write_nnunet(folder / "model", (CT_CLASSES,), CT_WINDOW, [1.5] * 3, num_folds=1, noise=1e-4)
+        model = write_nnunet(folder / "model", (CT_CLASSES,), CT_WINDOW, [1.5] * 3, num_folds=1, noise=1e-5, lead=15)
         values = np.kron(coarse.astype(np.float32) + 0.01, np.ones(np.floor_divide(CT_SHAPE, coarse.shape), np.float32))
+        values = uniform_filter(values, 2)
         nib.save(nib.Nifti1Image(values, np.diag([1.5, 1.5, 1.5, 1])), folder / "ct.nii")
         return run("-c", WITHOUT_OVERLAP, model, folder / "ct.nii", folder / "out")[1]
 

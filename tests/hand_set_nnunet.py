@@ -13,8 +13,11 @@ LAYERS = {"n_stages": 2, "features_per_stage": 2, "kernel_sizes": 3, "strides": 
 LAYERS |= {"n_conv_per_stage": 1, "n_conv_per_stage_decoder": 1}
 
 
-def write_nnunet(folder, grid, patch_size, spacing, num_folds=2, mirror_axes=(2,), noise=0.01, **other_plans):
-    """Write a model with ``prod(grid)`` classes and ``len(grid)`` channels. Its passes differ by ``noise``."""
+def write_nnunet(folder, grid, patch_size, spacing, num_folds=2, mirror_axes=(2,), noise=0.01, lead=2, **other_plans):
+    """Write a model with ``prod(grid)`` classes and ``len(grid)`` channels.
+
+    Its passes differ by ``noise``. At a class's own point, its logit has this ``lead`` over its neighbours'.
+    """
     layers = LAYERS | {"conv_op": f"torch.nn.Conv{len(patch_size)}d"}
     configuration = {
         "architecture": {"network_class_name": NETWORK, "arch_kwargs": layers, "_kw_requires_import": ["conv_op"]},
@@ -44,7 +47,7 @@ def write_nnunet(folder, grid, patch_size, spacing, num_folds=2, mirror_axes=(2,
     (folder / "dataset.json").write_text(json.dumps(description))
     for fold in range(num_folds):
         torch.manual_seed(fold)
-        write_fold(folder, fold, weights(grid, layers, noise), mirror_axes)
+        write_fold(folder, fold, weights(grid, layers, noise, lead), mirror_axes)
     return folder
 
 
@@ -56,7 +59,7 @@ def write_fold(folder, fold, network_weights, mirror_axes):
 
 
 @torch.no_grad()
-def weights(grid, layers, noise):
+def weights(grid, layers, noise, lead):
     from nnunetv2.utilities.get_network_from_plans import get_network_from_plans
 
     points = torch.from_numpy(np.indices(grid).reshape(len(grid), -1).T).float()
@@ -69,8 +72,8 @@ def weights(grid, layers, noise):
         # Each channel passes through the skip connection.
         for kernel in (first.weight[channel, channel], last.weight[channel, 2 + channel]):
             kernel.view(-1)[kernel.numel() // 2] = 1
-    head.weight.zero_().flatten(1)[:, : len(grid)] = 4 * points
-    head.bias[:] = -2 * points.square().sum(dim=1)
+    head.weight.zero_().flatten(1)[:, : len(grid)] = 2 * lead * points
+    head.bias[:] = -lead * points.square().sum(dim=1)
     return network.state_dict()
 
 

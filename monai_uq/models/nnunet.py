@@ -160,10 +160,8 @@ class NnUNetModel(Model):
 
     def predict(self, scan: Scan) -> Prediction:
         num_voxels = max(scan.item["data"][0].numel(), scan.image[0].numel())
-        if self._keeps_top_classes(num_voxels):
-            prediction = self._predict_top_classes(scan)
-        else:
-            prediction = self._predict_every_class(scan)
+        is_large = self._keeps_top_classes(num_voxels)
+        prediction = self._predict_top_classes(scan) if is_large else self._predict_every_class(scan)
         prediction.image_is_as_stored = True
         return prediction
 

@@ -122,7 +122,7 @@ class WindowSampler:
         assert self.tolerance
         agreement = Agreement(self.activation, self.tolerance, max(len(self.networks), _SHORTEST_ROUND))
         for logits in samples:
-            agreement.update(logits[(..., *core)])
+            agreement.update(logits[(slice(None), slice(None), *core)])
             yield logits
             if agreement.is_enough:
                 return
@@ -180,7 +180,7 @@ def window_cores(windows: Sequence[Window]) -> list[Box]:
     return [tuple(map(core, box, starts)) for box in boxes]
 
 
-def _flip_back(logits: torch.Tensor, axes: Sequence[int]) -> torch.Tensor:
+def _flip_back(logits: torch.Tensor, axes: tuple[int, ...]) -> torch.Tensor:
     """Return ``logits.flip(axes)``. Those of many classes are overwritten, since a copy would take a gigabyte."""
     if not logits.is_cpu or logits.numel() <= _MAX_COPIED:
         return logits.flip(axes)

@@ -100,7 +100,7 @@ class WindowPool:
 
     def _without_padding(self, values: torch.Tensor) -> torch.Tensor:
         """Return the part (B, C, X, Y, Z) of a 2D or 3D window's values that lies in the image."""
-        return values.view(*values.shape[:2], *self._window_size)[(..., *self._inside)]
+        return values.view(*values.shape[:2], *self._window_size)[(slice(None), slice(None), *self._inside)]
 
     def _box_of(self, window: Window) -> Box:
         starts = [side.start if isinstance(side, slice) else side for side in window]
