@@ -150,8 +150,13 @@ def read_label_runs(path: Path, image: MetaTensor, names: Mapping[int, str]) -> 
     if segment_names(path):
         return LabelRuns.of(as_label_values(read_segments(path, names, image), image.shape[1:])[None])
     stored = SavedLabel.read(path)
-    if not is_whole(torch.from_numpy(stored.runs.values)) or stored.runs.values.min() < 0:
-        raise InputError(f"{path}: holds other values than whole numbers from 0, unlike the labels beside it.")
+    held = stored.runs.values
+    if not is_whole(torch.from_numpy(held)) or held.min() < 0:
+        example = held.min() if held.min() < 0 else held[np.abs(held - held.round()).argmax()]
+        raise InputError(
+            f"{path}: holds other values than whole numbers from 0, such as {example:g}. Save it as a label with 0 "
+            "for the background, and resample labels with the nearest neighbour."
+        )
     placed = stored.placed_on(image)
     return replace(placed, values=placed.values.round().astype(np.int32))
 
