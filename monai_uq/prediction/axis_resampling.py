@@ -14,9 +14,10 @@ _NO_SHEAR = 1e-7
 
 
 class AxisByAxis(TorchFunctionMode):
-    """Within this block, a ``Spacing`` that only zooms and shifts a volume on the CPU makes no grid of coordinates.
+    """Within this block, MONAI's steps that only zoom and shift a volume on the CPU make no grid of coordinates.
 
-    Its ``affine_grid`` gives a stand-in, which holds no numbers and which only the next ``grid_sample`` can take.
+    ``affine_grid`` gives a stand-in without numbers, which only the next ``grid_sample`` can take. So no code of the
+    user's may run in the block.
     """
 
     _stand_in: torch.Tensor | None = None
@@ -25,19 +26,35 @@ class AxisByAxis(TorchFunctionMode):
         self, func: Callable, types: object, args: Sequence[HandedOn] = (), kwargs: dict[str, HandedOn] | None = None
     ) -> Made:
         kwargs = kwargs or {}
-        if func is functional.affine_grid and _only_zooms_and_shifts(args[0]):
+        if func is functional.affine_grid and args[0].is_cpu and len(args[0]) == 1:
             self._theta, self._size = args
             self._stand_in = torch.tensor(False).expand(1, *self._size[2:], len(self._size) - 2)
             return self._stand_in
         if func is functional.grid_sample and args[1] is self._stand_in:
-            assert (kwargs["mode"], kwargs["padding_mode"]) == ("bilinear", "border")
-            return _resample(args[0], self._theta[0], self._size[2:], kwargs["align_corners"])
+            return self._sample(args[0], kwargs)
         return func(*args, **kwargs)
 
+    def _sample(self, values: torch.Tensor, options: dict[str, HandedOn]) -> torch.Tensor:
+        matrix, align_corners = self._theta[0, :, :-1], options["align_corners"]
+        shear, way = float((matrix - matrix.diag().diag()).abs().max()), (options["mode"], options["padding_mode"])
+        if way == ("bilinear", "border") and shear < _NO_SHEAR:
+            return _resample(values, self._theta[0], self._size[2:], align_corners)
+        # The least shear would decide the voxels that lie halfway between two.
+        if way == ("nearest", "border") and shear == 0:
+            return _take_nearest(values, self._theta, self._size[2:], align_corners)
+        grid = functional.affine_grid(self._theta, self._size, align_corners=align_corners)
+        return functional.grid_sample(values, grid, **options)
 
-def _only_zooms_and_shifts(theta: torch.Tensor) -> bool:
-    matrix = theta[0, :, :-1]
-    return theta.is_cpu and bool((matrix - matrix.diag().diag()).abs().max() < _NO_SHEAR)
+
+def _take_nearest(values: torch.Tensor, theta: torch.Tensor, shape: Sequence[int], align_corners: bool) -> torch.Tensor:
+    """Return the nearest values (1, C, *shape). Torch finds them along a thin grid, so that it rounds as it would."""
+    for axis, size in reversed(list(enumerate(shape, start=2))):
+        thin = [size if other == axis else 2 for other in range(2, values.dim())]
+        grid = functional.affine_grid(theta, [1, 1, *thin], align_corners=align_corners)
+        indices = torch.arange(values.shape[axis], dtype=values.dtype).view(1, 1, *[1] * (len(shape) - 1), -1)
+        nearest = functional.grid_sample(indices.movedim(-1, axis), grid, "nearest", "border", align_corners)
+        values = values.index_select(axis, nearest.movedim(axis, 0).flatten(1)[:, 0].long())
+    return values
 
 
 def _resample(values: torch.Tensor, theta: torch.Tensor, shape: Sequence[int], align_corners: bool) -> torch.Tensor:

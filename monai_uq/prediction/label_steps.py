@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable, Hashable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 
 from monai.data import MetaTensor
@@ -14,15 +15,19 @@ from monai.transforms import (
     EnsureType,
     EnsureTyped,
     Invertd,
+    Lambda,
+    Lambdad,
     MapTransform,
     SaveImaged,
     ToDevice,
     ToDeviced,
 )
 
+from monai_uq.prediction.axis_resampling import AxisByAxis
 from monai_uq.prediction.final_label import FinalLabel
 from monai_uq.prediction.own_postprocessing import OwnPostprocessing, setting_for_pred, takes_argmax
 from monai_uq.prediction.top_class_maps import TopClassMaps
+from monai_uq.prediction.way_back import steps_of
 from monai_uq.upstream.untyped import Item
 
 _KEEP_VALUES = (EnsureType, EnsureTyped, ToDevice, ToDeviced, SaveImaged)
@@ -79,8 +84,16 @@ class LabelSteps:
             top, like = sampled.on_input_grid, sampled.way_back.coverage
         classes = MetaTensor(top.classes[:, 0].float().view(1, *like.shape[1:])).copy_meta_from(like)
         postprocessing = OwnPostprocessing(Compose(self.steps), image_key, saves=False)
-        _, values = postprocessing({**item, "pred": classes})
+        # The grid with which Invertd undoes a Spacing takes 56 bytes a voxel, which is more than all else.
+        inverted = [part for step in self.steps if isinstance(step, Invertd) for part in steps_of(step.transform)]
+        with AxisByAxis() if all(map(_runs_only_monai, [*self.steps, *inverted])) else nullcontext():
+            _, values = postprocessing({**item, "pred": classes})
         return None if values is None else FinalLabel(values, sampled, postprocessing.inverts or self.interpolates)
+
+
+def _runs_only_monai(step: Callable) -> bool:
+    """Return whether a step is MONAI's, and holds no other steps or functions that may be the user's."""
+    return type(step).__module__.startswith("monai.") and not isinstance(step, Compose | Lambda | Lambdad)
 
 
 def _is_softmax(step: Callable) -> bool:
