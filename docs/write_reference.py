@@ -256,14 +256,19 @@ def commands_page():
     return text
 
 
+def public_names(*left_out):
+    """Return the public names in the order of the alphabet. Study comes before study, whatever the order of the set."""
+    return sorted(set(monai_uq.__all__) - {"__version__", *left_out}, key=lambda name: (name.casefold(), name))
+
+
 def wiring_names():
-    names = sorted(set(monai_uq.__all__) - {"__version__", *MAIN, *ALSO_FOR_USERS}, key=str.casefold)
+    names = public_names(*MAIN, *ALSO_FOR_USERS)
     return [name for name in names if name in WIRING_NAMES or package_of(name) in WIRING_PACKAGES]
 
 
 def render():
     """Return the text of each page, by its path."""
-    others = sorted(set(monai_uq.__all__) - {"__version__", *MAIN, *wiring_names()}, key=str.casefold)
+    others = public_names(*MAIN, *wiring_names())
     assert set(map(package_of, others)) <= {package for packages in TITLES.values() for package in packages}
     folder = Path(__file__).parent
     return {
