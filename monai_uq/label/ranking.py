@@ -124,4 +124,4 @@ def _urgency(scores: Scores, strategy: str) -> tuple[float, ...]:
 
 def shuffled_place(name: str) -> float:
     """Return a number from 0 to 1 that looks random, and that the name fixes."""
-    return int.from_bytes(hashlib.sha256(name.encode()).digest()[:4]) / 2**32
+    return int.from_bytes(hashlib.sha256(name.encode()).digest()[:4], "big") / 2**32

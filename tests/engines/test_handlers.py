@@ -42,7 +42,7 @@ def test_the_rate_decays_by_epoch():
 
 
 def test_progress_logs_the_mean_loss_and_stops_at_an_infinite_one(tmp_path, caplog):
-    progress = monai_uq.TrainingProgress(Engine(print), tmp_path)
+    progress = monai_uq.TrainingProgress(Engine(lambda engine, batch: None), tmp_path)
     with caplog.at_level(logging.INFO, "monai_uq"):
         trainer_with(progress, epochs=1, steps=2, label=3.0).run()
     assert "Epoch 1/1  train_loss 9.0000" in caplog.text
