@@ -82,7 +82,9 @@ def _geometry_of(function: Callable, arguments: Sequence[object]) -> Geometry | 
     match arguments:
         case tuple(stride), tuple(padding), tuple(dilation), Integral() as groups if function in _CONVOLUTIONS:
             return Geometry(stride, padding, dilation, int(groups)) if len(padding) == len(dilation) > 1 else None
-        case tuple(stride), tuple(padding), [*extra], 1, tuple(dilation) if function in _TRANSPOSED_CONVOLUTIONS:
+        case tuple(stride), tuple(padding), (list(extra) | tuple(extra)), 1, tuple(dilation) if (
+            function in _TRANSPOSED_CONVOLUTIONS
+        ):
             is_whole = len(stride) == len(padding) == len(extra) == len(dilation)
             return Geometry(stride, padding, dilation, 1, tuple(extra)) if is_whole else None
     return None

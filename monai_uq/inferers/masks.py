@@ -14,7 +14,7 @@ import math
 import numpy as np
 import torch
 
-from monai_uq.inferers.layout import channels_last_format
+from monai_uq.inferers.layout import channels_last, channels_last_format
 
 # The uniform numbers have 16 bits, which meet a rate to within 1e-5.
 _NUM_LEVELS = 1 << 16
@@ -78,7 +78,10 @@ class StratifiedMasks:
         if values.dtype != torch.bfloat16:
             return values * self.drop(ones, rate)
         # The factor 1 / (1 - rate) would be rounded the same way in every voxel.
-        return (values * self.drop(ones, rate).sign_()).mul_(1 / (1 - rate))
+        kept = self.drop(ones, rate).sign_()
+        # Spread along a row, the mask fills the processor's vectors.
+        along_row = channels_last(kept.expand(*kept.shape[:-1], values.shape[-1]))
+        return (values * along_row).mul_(1 / (1 - rate))
 
     @property
     def vote_variance(self) -> float:

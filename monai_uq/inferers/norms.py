@@ -12,8 +12,6 @@ from monai_uq.inferers.layout import channels_last, rows_of
 
 # The channels that fill one of the processor's vectors.
 _VECTOR = 16
-# So many values stay in the cache between the two sums.
-_CPU_BLOCK = 1 << 19
 
 
 def batch_norm(
@@ -49,39 +47,17 @@ def instance_norm(
 def group_norm(
     images: torch.Tensor, num_groups: int, weight: torch.Tensor | None, bias: torch.Tensor | None, eps: float
 ) -> torch.Tensor:
+    from monai_uq.inferers.group_moments import fill_group_moments
+
     images = channels_last(images)
     output, along_row = torch.empty_like(images), _along_row(images, weight, bias)
-    by_group = along_row.reshape(4, images.shape[-1], num_groups, -1)
-    for rows, target in zip(rows_of(images), rows_of(output), strict=True):
-        by_group[2], by_group[3] = _moments_of_groups(rows, by_group.shape[1:])
-        _normalise(rows, along_row, eps, target)
+    means, variances = along_row[2:].reshape(2, images.shape[-1], num_groups, -1)
+    whole_numbers, shift = (torch.uint16, 16) if images.dtype == torch.bfloat16 else (torch.uint32, 0)
+    rows, targets = rows_of(images), rows_of(output)
+    for index, bits in enumerate(rows.view(whole_numbers).numpy()):
+        fill_group_moments(bits, shift, means, variances)
+        _normalise(rows[index], along_row, eps, targets[index])
     return output
-
-
-def _moments_of_groups(rows: torch.Tensor, row_shape: tuple[int, ...]) -> tuple[np.ndarray, np.ndarray]:
-    """Return the mean and the variance (groups, 1) of rows that each hold (W, groups, channels of a group).
-
-    They are the same to the bit for any number of threads. Otherwise a few later roundings to bfloat16 would differ,
-    and then all. Torch sums a column in one order if the columns fill whole vectors, so they are padded.
-    """
-    width = rows.shape[1]
-    blocks = rows.split(max(_CPU_BLOCK // width, 1))
-    scratch = torch.empty(len(blocks[0]), width + -width % (4 * _VECTOR))
-    scratch[:, width:] = 0
-    of_blocks = []
-    for block in blocks:
-        values = scratch[: len(block)]
-        values[:, :width] = block
-        centre = values.mean(dim=0)
-        of_blocks.append([centre.numpy(), values.sub_(centre).square_().mean(dim=0).numpy()])
-    means, variances = np.array(of_blocks)[..., :width].swapaxes(0, 1)
-    weights = np.array([[len(block) / len(rows)] for block in blocks])
-
-    def of_groups(of_columns: np.ndarray) -> np.ndarray:
-        return (weights * of_columns).sum(axis=0).reshape(row_shape).mean(axis=(0, 2))[:, None]
-
-    mean = of_groups(means)
-    return mean, of_groups(variances + (means - np.broadcast_to(mean, row_shape).ravel()) ** 2)
 
 
 def _along_row(images: torch.Tensor, weight: torch.Tensor | None, bias: torch.Tensor | None) -> np.ndarray:
