@@ -155,6 +155,8 @@ class Batch(Generic[Loaded]):
                 assert self.record is not None
                 end_record(self.record, self.cases, ledger, num_kept, written)
                 set_aside_foreign_corrections(self.output_dir, ledger)
+                if not self.shared:
+                    remove_partial_files(self.output_dir / RECEIPTS_FOLDER)
                 # torchrun ends every process as soon as one fails, so only the one that writes may.
                 self._errors = own_errors
                 logger.info("The outputs are in %s.", self.output_dir)

@@ -74,6 +74,8 @@ class Dispatcher:
                     yield queue.suspects[0], ended
                 queue.suspects.popleft()
             done = wait(running, _WAIT_SECONDS, FIRST_COMPLETED).done
+            if running and not done:
+                self.workers.tell_of_delay()
             for future in [future for future in running if future in done]:
                 attempt = self.workers.result(future)
                 case = running.pop(future)
@@ -97,7 +99,7 @@ class Dispatcher:
         """Queue a case whose worker has died, or return its failure if that has happened too often."""
         if self.work.marks.is_marked(case.name):
             self._has_begun = True
-            logger.warning("A worker has died on %s.", case.name)
+            logger.warning("A worker has died on %s. A case is given up only after a second such death.", case.name)
         num_losses = self._queue.note_loss(case)
         if num_losses > _MAX_LOSSES:
             return Attempt(failure=Failure.of_killer(case))

@@ -2,11 +2,22 @@
 
 import os
 import socket
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 from helpers import refusal
-from worker_runs import ALWAYS_KILLS, KILLS_ONCE, TALKS, Witness, errors_in, processes_in, results_in, study_in
+from worker_runs import (
+    ALWAYS_KILLS,
+    KILLS_ONCE,
+    TALKS,
+    Witness,
+    errors_in,
+    processes_in,
+    results_in,
+    study_in,
+    wait_until,
+)
 
 import monai_uq
 from monai_uq.base.processes import using_threads
@@ -98,6 +109,20 @@ def test_a_killed_worker_loses_no_case_and_a_case_that_kills_gets_its_row(client
     assert "1 of 6 case(s) failed" in refusal(monai_uq.predict, network, images, out, num_samples=2, scheduler=client)
     assert list(errors_in(out)) == ["case01"]
     assert "was killed" in errors_in(out)["case01"]
+
+
+@pytest.mark.slow
+def test_a_run_says_that_it_waits_for_a_worker(client, tmp_path, caplog):
+    study = study_in(tmp_path, 1)
+    client.cluster.scale(0)
+    wait_until(lambda: not client.nthreads())
+    with ThreadPoolExecutor(1) as thread:
+        run = thread.submit(monai_uq.predict, study / "saved", study / "images", tmp_path / "out", scheduler=client)
+        try:
+            wait_until(lambda: "The run waits for one." in caplog.text)
+        finally:
+            client.cluster.scale(1)
+        assert len(run.result().rows) == 1
 
 
 def test_a_scheduler_that_does_not_answer_is_refused_before_anything_is_written(tmp_path):

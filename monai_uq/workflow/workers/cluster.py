@@ -21,11 +21,16 @@ class DaskWorkers(ExecutorWorkers):
 
     def __init__(self, shipment: Shipment, client: Client) -> None:
         super().__init__(client.get_executor(pure=False), shipment.store(shipment.packed()), _threads_of_this_worker)
-        self.client = client
-        if count := len(client.nthreads()):
-            logger.info("The cluster has %d worker(s).", count)
-        else:
-            logger.warning("The cluster has no worker yet. The run waits for one.")
+        self.client, self._had_workers = client, True
+        logger.info("The cluster has %d worker(s).", len(client.nthreads()))
+
+    def tell_of_delay(self) -> None:
+        # A scheduler that has gone is named with the first case that it takes along.
+        with suppress(Exception):
+            has_workers = bool(self.client.nthreads())
+            if self._had_workers and not has_workers:
+                logger.warning("The cluster has no worker now. The run waits for one.")
+            self._had_workers = has_workers
 
     def is_death(self, error: Exception) -> bool:
         return isinstance(error, KilledWorker)

@@ -43,6 +43,9 @@ class Workers(ABC, Generic[Reply]):
         """Return other workers, if those are to take over the ``waiting`` cases now."""
         return None
 
+    def tell_of_delay(self) -> None:
+        """Log why no case has ended for a while, if there is a reason other than slow cases."""
+
     def facts(self) -> dict[str, object]:
         """Return what the run's record is to say of them."""
         return {}
