@@ -94,9 +94,7 @@ def by_seg_metrics(predicted, true, spacing):
     from seg_metrics.seg_metrics import computeQualityMeasures
 
     masks = (mask.view(np.uint8) for mask in (predicted, true))
-    return computeQualityMeasures(*masks, np.array(spacing[::-1]), ["hd95"], fullyConnected=False)[
-        "hd95"
-    ]
+    return computeQualityMeasures(*masks, np.array(spacing[::-1]), ["hd95"], fullyConnected=False)["hd95"]
 
 
 RIVALS = {

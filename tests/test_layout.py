@@ -69,4 +69,5 @@ def test_a_field_quotes_its_whole_type_or_none_of_it():
     for path in SOURCES:
         classes = (node for node in ast.walk(ast.parse(path.read_bytes())) if isinstance(node, ast.ClassDef))
         for field in (node for own in classes for node in own.body if isinstance(node, ast.AnnAssign)):
-            assert not re.search(r"\b(dict|list|tuple|Mapping|Sequence)\[[^\[\]]*'", ast.unparse(field.annotation)), path
+            annotation = ast.unparse(field.annotation)
+            assert not re.search(r"\b(dict|list|tuple|Mapping|Sequence)\[[^\[\]]*'", annotation), path
