@@ -5,6 +5,8 @@ value's class takes the place of its last bits. Of 256 classes, values within 0.
 the first wins, as in an argmax.
 """
 
+import math
+
 import numpy as np
 from numpy import float32, int32
 
@@ -13,6 +15,7 @@ from monai_uq.uncertainty.compiled import compiled
 # The processor overlaps the work of so many rows, where one row's steps would each wait for the last.
 _ROWS_AT_ONCE = 4
 _LOWEST_KEY = -(2**31)
+_LOG2_OF_E = 1 / math.log(2)
 # The polynomial that is nearest to 2 ** x between -0.5 and 0.5, from the highest power. It errs by 1e-7.
 _POWER_OF_TWO = tuple(map(float32, (1.546145e-4, 1.340043e-3, 9.618057e-3, 5.550327e-2, 0.2402265, 0.6931472, 1)))
 
@@ -101,7 +104,7 @@ def _exp(exponent: float32) -> float32:
     """Return an exponential between 1e-30 and 1e9. The C library's takes one value at a time, which is slow."""
     exponent = float32(-69) if exponent < float32(-69) else exponent
     exponent = float32(20) if exponent > float32(20) else exponent
-    of_two = exponent * float32(np.log2(np.e))
+    of_two = exponent * float32(_LOG2_OF_E)
     whole = np.floor(of_two + float32(0.5))
     rest, power = of_two - whole, _POWER_OF_TWO[0]
     for coefficient in _POWER_OF_TWO[1:]:
