@@ -23,7 +23,8 @@ def questions(data, work, rival):
     """Return, by its name, each question's number of cores and its command."""
     scan = min(data.glob("Task04_Hippocampus/imagesTr/h*"))
     return {
-        "nnunet": (1, ["nnunet_time.py", data, "--work", work / "nnunet"]),
+        # nnUNetv2_predict takes every core, whatever the variables say.
+        "nnunet": (2, ["nnunet_time.py", data, "--work", work / "nnunet"]),
         "sampling": (1, ["speed.py", data, "--work", work / "sampling"]),
         "masks": (1, ["hard_masks.py", "--data", data, "--work", work / "masks"]),
         "classes": (1, ["memory.py", *(["--rival", rival] if rival else []), "--saved", 1, "--work", work / "classes"]),
